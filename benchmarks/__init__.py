@@ -1,0 +1,1 @@
+"""Measurements of this product beside its peers."""

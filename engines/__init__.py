@@ -1,0 +1,1 @@
+"""Train any torch model on any dataset."""

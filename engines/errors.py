@@ -1,0 +1,23 @@
+"""The errors that a caller is expected to handle."""
+
+from pathlib import Path
+
+
+class UsageError(ValueError):
+    """The settings or the files are wrong. The message names the place, the cause and the way out."""
+
+
+class TrainingFailed(RuntimeError):
+    """The run cannot go on, for a reason that the message gives in full: a full disk, a loss that stays NaN."""
+
+
+class TrainingStopped(Exception):
+    """A signal or a deadline ended the run early. `checkpoint` resumes it; it is None if no step was taken."""
+
+    def __init__(self, message: str, signal: int, checkpoint: Path | None) -> None:
+        super().__init__(message, signal, checkpoint)
+        self.signal = signal
+        self.checkpoint = checkpoint
+
+    def __str__(self) -> str:
+        return str(self.args[0])

@@ -1,0 +1,104 @@
+"""Dataclass fields that carry their own help and limits.
+
+One declaration gives a setting's flag, its YAML key, its line in the manual and its check.
+"""
+
+import dataclasses
+import math
+import os
+import types
+import typing
+from collections.abc import Mapping
+from typing import Any, Literal, TypeVar
+
+from engines.errors import UsageError
+
+T = TypeVar("T")
+
+_KIND_NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "text", dict: "a mapping"}
+
+
+def option(
+    default: T,
+    help: str,
+    *,
+    group: str,
+    aliases: tuple[str, ...] = (),
+    at_least: float | None = None,
+    above: float | None = None,
+    below: float | None = None,
+) -> T:
+    """Declare a setting: a bool, int, float, str, Literal or `tuple[X, ...]`, any of which may be `| None`."""
+    metadata = {"help": help, "group": group, "aliases": aliases, "at_least": at_least, "above": above, "below": below}
+    return dataclasses.field(default=default, metadata=metadata)
+
+
+def options_of(cls: Any) -> list[dataclasses.Field[Any]]:
+    """The fields of a dataclass that were declared with `option`."""
+    return [field for field in dataclasses.fields(cls) if "help" in field.metadata]
+
+
+def kinds_of(annotation: Any) -> tuple[Any, ...]:
+    """The members of a union, or the annotation alone."""
+    is_union = typing.get_origin(annotation) in (types.UnionType, typing.Union)
+    return typing.get_args(annotation) if is_union else (annotation,)
+
+
+def check_options(instance: Any) -> None:
+    """Refuse a value of the wrong type or outside its limits. Call it from `__post_init__`."""
+    for field in options_of(instance):
+        value = _normalised(getattr(instance, field.name), kinds_of(field.type))
+        object.__setattr__(instance, field.name, value)
+        if fault := _type_fault(value, field.type) or _range_fault(value, field.metadata):
+            raise UsageError(f"--{field.name} must be {fault}, not {value!r}.")
+
+
+def _normalised(value: Any, kinds: tuple[Any, ...]) -> Any:
+    """Accept what Python callers naturally pass: a path for text, a list or one item for a tuple."""
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
+    if value is not None and typing.get_origin(kinds[0]) is tuple:
+        items = value if isinstance(value, list | tuple) else [value]
+        return tuple(_normalised(item, typing.get_args(kinds[0])) for item in items)
+    return value
+
+
+def _type_fault(value: Any, annotation: Any) -> str | None:
+    kinds = kinds_of(annotation)
+    if any(_is_a(value, kind) for kind in kinds):
+        return None
+    return " or ".join(_describe(kind) for kind in kinds if kind is not types.NoneType)
+
+
+def _is_a(value: Any, kind: Any) -> bool:
+    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if origin is Literal:
+        return value in arguments
+    if origin is tuple:
+        return isinstance(value, tuple) and all(_is_a(item, arguments[0]) for item in value)
+    if isinstance(value, bool):
+        return kind is bool
+    if kind is float:
+        return isinstance(value, int | float) and math.isfinite(value)
+    return isinstance(value, origin or kind)
+
+
+def _describe(kind: Any) -> str:
+    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if origin is Literal:
+        return "one of " + ", ".join(map(str, arguments))
+    if origin is tuple:
+        return f"a list, each item {_describe(arguments[0])}"
+    return _KIND_NAMES[origin or kind]
+
+
+def _range_fault(value: Any, limits: Mapping[str, Any]) -> str | None:
+    if not isinstance(value, int | float):
+        return None
+    if limits["at_least"] is not None and value < limits["at_least"]:
+        return f"at least {limits['at_least']}"
+    if limits["above"] is not None and value <= limits["above"]:
+        return f"above {limits['above']}"
+    if limits["below"] is not None and value >= limits["below"]:
+        return f"below {limits['below']}"
+    return None

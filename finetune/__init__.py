@@ -1,0 +1,1 @@
+"""The jobs that users launch, and all that knows about flags and users' files."""

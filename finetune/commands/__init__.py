@@ -1,0 +1,1 @@
+"""The `finetune` commands that do not train."""

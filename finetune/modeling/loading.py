@@ -1,0 +1,56 @@
+"""A model's config and tokenizer: what can be read, and checked, without its weights."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
+
+from engines.errors import UsageError
+from finetune.modeling.options import ModelOptions
+
+
+def load_config(options: ModelOptions) -> PreTrainedConfig:
+    with _explained("--model_name_or_path", options.model_name_or_path):
+        return AutoConfig.from_pretrained(options.model_name_or_path, **_hub_arguments(options))
+
+
+def load_tokenizer(options: ModelOptions) -> PreTrainedTokenizerBase:
+    """The model's tokenizer, with the user's added tokens."""
+    name = options.tokenizer_name or options.model_name_or_path
+    arguments = _hub_arguments(options) | ({"revision": None} if options.tokenizer_name else {})
+    with _explained("--tokenizer_name" if options.tokenizer_name else "--model_name_or_path", name):
+        tokenizer = AutoTokenizer.from_pretrained(name, **arguments)
+    # For a folder with no tokenizer files, transformers makes a tokenizer that knows only its special tokens.
+    if len(tokenizer) <= len(set(tokenizer.all_special_ids)):
+        raise UsageError(f"{name} has no tokenizer files. Name a tokenizer with --tokenizer_name.")
+    tokenizer.add_tokens(list(options.added_tokens))
+    tokenizer.add_tokens(list(options.added_special_tokens), special_tokens=True)
+    return tokenizer
+
+
+def _hub_arguments(options: ModelOptions) -> dict[str, Any]:
+    return {
+        "revision": options.model_revision,
+        "cache_dir": options.cache_dir,
+        "trust_remote_code": options.trust_remote_code,
+    }
+
+
+@contextmanager
+def _explained(flag: str, name: str | None) -> Iterator[None]:
+    if name is None:
+        raise UsageError(f"no model is named. Pass {flag}.")
+    is_folder = Path(name).is_dir()
+    if not is_folder and (name.startswith((".", "/", "~")) or name.count("/") > 1):
+        raise UsageError(f"{flag} {name}: no such folder.")
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        cause = " ".join(str(error).strip().splitlines()[:2])
+        if "trust_remote_code" in str(error):
+            cause = "it comes with its own Python code. Read that code, then pass --trust_remote_code."
+        elif isinstance(error, OSError) and not is_folder:
+            cause = f"it is not a folder here, and the hub did not serve it. {cause}"
+        raise UsageError(f"{flag} {name}: {cause}") from error
