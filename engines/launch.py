@@ -1,0 +1,93 @@
+"""What the launcher told this process: its place among the ranks, and what else the user asked of it."""
+
+import os
+import subprocess
+from dataclasses import dataclass
+
+import psutil
+
+from engines.errors import UsageError
+
+_LAUNCHERS_THAT_SET_THREADS = ("ACCELERATE_MIXED_PRECISION", "TORCHELASTIC_RUN_ID")
+
+
+@dataclass(frozen=True)
+class Placement:
+    rank: int = 0
+    size: int = 1
+    local_rank: int = 0
+
+
+def placement() -> Placement:
+    """This process's place, as deepspeed, torchrun, accelerate, srun or mpirun describe it."""
+    for names in (
+        ("RANK", "WORLD_SIZE", "LOCAL_RANK"),
+        ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK"),
+        # A batch script has SLURM_NTASKS too, but only a task that srun started has SLURM_STEP_NUM_TASKS.
+        ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID"),
+    ):
+        if names[0] in os.environ and names[1] in os.environ:
+            return Placement(*(int(os.environ.get(name, "0")) for name in names))
+    return Placement()
+
+
+def launched_rank() -> int:
+    return placement().rank
+
+
+def rendezvous_environment(place: Placement) -> dict[str, str]:
+    """The variables by which torch.distributed, DeepSpeed and accelerate find the other ranks."""
+    variables = {"RANK": str(place.rank), "WORLD_SIZE": str(place.size), "LOCAL_RANK": str(place.local_rank)}
+    if "MASTER_ADDR" not in os.environ:
+        if "SLURM_STEP_NODELIST" not in os.environ:
+            raise UsageError(f"{place.size} ranks were launched with no MASTER_ADDR. Set it to rank 0's host name.")
+        command = ["scontrol", "show", "hostnames", os.environ["SLURM_STEP_NODELIST"]]
+        variables["MASTER_ADDR"] = subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()[0]
+    if "MASTER_PORT" not in os.environ:
+        # Two Slurm jobs can share a machine, so each takes its own port, below the range that the kernel hands out.
+        variables["MASTER_PORT"] = str(20000 + int(os.environ.get("SLURM_JOB_ID", "9500")) % 10000)
+    return variables
+
+
+def threads_per_rank(ranks_here: int) -> int | None:
+    """This rank's share of the machine's cores, or None if the user has chosen a number.
+
+    Left alone, every rank under `deepspeed` takes all the cores, and every rank under torchrun or accelerate one.
+    """
+    chosen = os.environ.get("OMP_NUM_THREADS")
+    if chosen is not None and not (chosen == "1" and _launcher_chose_threads()):
+        return None
+    allowed = len(os.sched_getaffinity(0))
+    logical = psutil.cpu_count() or allowed
+    cores = psutil.cpu_count(logical=False) or logical
+    is_pinned = allowed * ranks_here <= logical
+    return max(1, min(cores // ranks_here, allowed if is_pinned else allowed // ranks_here))
+
+
+def _launcher_chose_threads() -> bool:
+    """The parent's environment, as it was started, shows whether OMP_NUM_THREADS came from the user."""
+    if not any(name in os.environ for name in _LAUNCHERS_THAT_SET_THREADS):
+        return False
+    try:
+        return "OMP_NUM_THREADS" not in psutil.Process(os.getppid()).environ()
+    except psutil.Error:
+        return False
+
+
+def ranks_asked_of_accelerate() -> int | None:
+    """The number of processes that the user asked `accelerate launch` for. It does not pass that number on."""
+    if "ACCELERATE_MIXED_PRECISION" not in os.environ:
+        return None
+    try:
+        words = psutil.Process(os.getppid()).cmdline()
+    except psutil.Error:
+        return None
+    if "launch" not in words:
+        return None
+    from accelerate.commands.config.config_args import default_config_file, load_config_from_file
+    from accelerate.commands.launch import launch_command_parser
+
+    asked, _ = launch_command_parser().parse_known_args(words[words.index("launch") + 1 :])
+    if asked.num_processes is None and (asked.config_file or os.path.isfile(default_config_file)):  # noqa: PTH113
+        return load_config_from_file(asked.config_file).num_processes
+    return asked.num_processes

@@ -1,0 +1,231 @@
+"""Everything that a caller or a flag can say about a run."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, Self
+
+from engines.errors import UsageError
+from engines.options import check_options, option, options_of
+
+DEFAULT_GLOBAL_BATCH_SIZE = 32
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """The settings of a run. Each keyword is also a flag of the jobs; docs/flags.md describes them."""
+
+    global_batch_size: int | None = option(
+        None,
+        f"Examples in an optimizer step, on any number of ranks. Default: {DEFAULT_GLOBAL_BATCH_SIZE}.",
+        group="batch",
+        at_least=1,
+    )
+    per_device_train_batch_size: int | None = option(
+        None,
+        "The most examples in one forward pass. Without global_batch_size, a step has this many, times "
+        "gradient_accumulation_steps, times the number of ranks.",
+        group="batch",
+        at_least=1,
+    )
+    gradient_accumulation_steps: int | None = option(
+        None, "See per_device_train_batch_size, which is 8 if only this is given.", group="batch", at_least=1
+    )
+    per_device_eval_batch_size: int | None = option(
+        None, "The most examples in one forward pass of evaluation. Default: as in training.", group="batch", at_least=1
+    )
+    max_tokens_per_microbatch: int | None = option(
+        None,
+        "The most tokens in one forward pass; a longer example runs alone. It changes memory and speed, not the "
+        "result. Default: 4096 on a GPU, 1024 on a CPU.",
+        group="batch",
+        at_least=1,
+    )
+    packing: bool | None = option(
+        None,
+        "Join a forward pass's examples with no padding. Default: on where the model passes a check at the start; "
+        "if asked for, a failed check is an error.",
+        group="batch",
+    )
+    fused_loss: bool | None = option(
+        None,
+        "Run a language model's output layer in chunks with the loss, on labelled positions only. "
+        "Default: as for packing.",
+        group="batch",
+    )
+    shuffle: bool = option(True, "Take the examples in a new order each epoch.", group="batch")
+    dataloader_drop_last: bool = option(False, "Leave out each epoch's last step if it is short.", group="batch")
+    dataloader_num_workers: int = option(0, "Processes that read examples ahead, per rank.", group="batch", at_least=0)
+
+    num_train_epochs: float = option(3.0, "Passes over the data; may be a fraction.", group="length and rate", above=0)
+    max_steps: int = option(
+        -1, "Optimizer steps to take, in place of num_train_epochs; -1 is off.", group="length and rate", at_least=-1
+    )
+    learning_rate: float = option(2e-5, "The peak rate.", group="length and rate", at_least=0)
+    lr_scheduler_type: Literal["cosine", "linear", "constant", "constant_with_warmup"] = option(
+        "cosine", "How the rate falls after the warm-up.", group="length and rate"
+    )
+    warmup_steps: int | None = option(
+        None, "Steps of warm-up, in place of warmup_ratio.", group="length and rate", at_least=0
+    )
+    warmup_ratio: float | None = option(
+        None,
+        "The share of the steps that warm up. Default: 0.03, and 0 for the constant schedule.",
+        group="length and rate",
+        at_least=0,
+        below=1,
+    )
+    warmup_lr_init: float = option(0.0, "The rate that the warm-up starts from.", group="length and rate", at_least=0)
+    min_lr: float = option(0.0, "The rate that the schedule falls to.", group="length and rate", at_least=0)
+
+    optim: Literal["adamw", "adamw_8bit", "sgd"] = option("adamw", "The optimizer.", group="optimizer")
+    weight_decay: float = option(0.0, "Weight decay; never on biases and norms.", group="optimizer", at_least=0)
+    adam_beta1: float = option(0.9, "Decay of Adam's first moment.", group="optimizer", at_least=0, below=1)
+    adam_beta2: float = option(0.999, "Decay of Adam's second moment.", group="optimizer", at_least=0, below=1)
+    adam_epsilon: float = option(1e-8, "Adam's epsilon.", group="optimizer", above=0)
+    max_grad_norm: float = option(1.0, "Clip the gradient to this norm; 0 is off.", group="optimizer", at_least=0)
+    max_skipped_steps: int = option(
+        5,
+        "Fail when this many steps in a row are skipped for a non-finite loss or gradient.",
+        group="optimizer",
+        at_least=1,
+    )
+    seed: int = option(42, "Decides the order of examples, dropout and new weights.", group="optimizer", at_least=0)
+    bf16: bool | None = option(
+        None,
+        "Compute in bfloat16, with fp32 master weights. Default: on where the device has bf16 instructions.",
+        group="optimizer",
+    )
+    fp16: bool = option(False, "Compute in float16, with fp32 master weights and loss scaling.", group="optimizer")
+    gradient_checkpointing: bool = option(
+        False,
+        "Recompute activations in the backward pass, to save memory.",
+        group="optimizer",
+        aliases=("activation_checkpointing",),
+    )
+
+    eval_strategy: Literal["steps", "epoch"] = option(
+        "steps",
+        "Whether to evaluate at the end of each epoch too, or only by eval_steps.",
+        group="evaluation",
+        aliases=("evaluation_strategy",),
+    )
+    eval_steps: int | None = option(
+        None, "Evaluate every this many steps. A run always ends with an evaluation.", group="evaluation", at_least=1
+    )
+    metric_for_best_model: str | None = option(
+        None,
+        "Keep a checkpoint of the model that is best by this metric. Default: loss, if load_best_model_at_end or "
+        "early_stopping_patience is set.",
+        group="evaluation",
+    )
+    greater_is_better: bool | None = option(
+        None, "Which way that metric improves. Default: up, except for losses and errors.", group="evaluation"
+    )
+    load_best_model_at_end: bool = option(False, "Make the best model the final one.", group="evaluation")
+    early_stopping_patience: int | None = option(
+        None, "Finish after this many evaluations in a row with no improvement.", group="evaluation", at_least=1
+    )
+    early_stopping_threshold: float = option(
+        0.0, "The least improvement that renews the patience.", group="evaluation", at_least=0
+    )
+
+    output_dir: str | None = option(
+        None, "The run's folder. Default: a new one under checkpoints/.", group="output and checkpoints"
+    )
+    logging_steps: int = option(
+        10, "Steps between printed lines and trackers' points.", group="output and checkpoints", at_least=1
+    )
+    report_to: tuple[str, ...] = option(
+        (), "Trackers to send figures to: tensorboard, wandb, mlflow.", group="output and checkpoints"
+    )
+    save_steps: int = option(
+        500,
+        "Save a checkpoint every this many steps, and at the last; 0 is off.",
+        group="output and checkpoints",
+        at_least=0,
+    )
+    save_minutes: float = option(
+        30.0,
+        "Also save when this long has passed with no checkpoint; 0 is off. The next checkpoint replaces such a one.",
+        group="output and checkpoints",
+        at_least=0,
+    )
+    save_total_limit: int | None = option(
+        None,
+        "Keep only this many checkpoints; the newest and the best always stay.",
+        group="output and checkpoints",
+        at_least=1,
+    )
+    save_only_model: bool = option(
+        False,
+        "Leave the optimizer out of checkpoints, except the one saved on being stopped.",
+        group="output and checkpoints",
+    )
+    max_shard_megabytes: float = option(
+        1000.0,
+        "The size of a saved file, which also bounds the extra memory that a rank needs to save or load.",
+        group="output and checkpoints",
+        above=0,
+    )
+    resume_from_checkpoint: str | None = option(
+        None,
+        "A checkpoint's folder, or `auto`: the newest sound one in output_dir, if there is one.",
+        group="output and checkpoints",
+    )
+    resume_with_changes: bool = option(
+        False,
+        "Resume although the data, model, batch, optimizer or schedule changed, say to train for longer.",
+        group="output and checkpoints",
+    )
+    time_limit_minutes: float | None = option(
+        None,
+        "Save and stop before this much time has passed. Slurm's own limit is heeded without it.",
+        group="output and checkpoints",
+        above=0,
+    )
+
+    deepspeed: str | dict[str, Any] | None = option(
+        None,
+        "A DeepSpeed JSON file, or a bundled one: zero1, zero2, zero3, zero2_offload, zero3_offload.",
+        group="parallel",
+    )
+    ddp_timeout: int = option(1800, "Seconds that a rank waits for the others.", group="parallel", at_least=1)
+    ddp_find_unused_parameters: bool | None = option(
+        None,
+        "Let DDP handle parameters that a forward pass does not use. Default: off for a Hugging Face model, else on.",
+        group="parallel",
+    )
+
+    origins: Mapping[str, str] | None = field(default=None, repr=False, compare=False)
+    """Internal: where each setting that was given came from, so that a conflict can name both sides."""
+
+    def __new__(cls, **keywords: Any) -> Self:
+        # Only here can a keyword that repeats its default be told from one that was left out.
+        self = super().__new__(cls)
+        object.__setattr__(self, "_keywords", tuple(keywords))
+        return self
+
+    def __post_init__(self) -> None:
+        check_options(self)
+        keywords = self.__dict__.pop("_keywords")
+        named = keywords if self.origins is None else ()
+        given = [f.name for f in options_of(self) if f.name in named or getattr(self, f.name) != f.default]
+        origins = {name: f"Settings({name}=...)" for name in given} | dict(self.origins or {})
+        object.__setattr__(self, "origins", origins)
+        if self.max_steps == 0:
+            raise UsageError("--max_steps must be at least 1, or -1 to go by --num_train_epochs.")
+        if self.bf16 and self.fp16:
+            raise UsageError("--bf16 and --fp16 are both set. Choose one.")
+        if self.resume_from_checkpoint == "auto" and self.output_dir is None:
+            raise UsageError("--resume_from_checkpoint auto needs --output_dir, to know where to look.")
+
+
+def origin_of(settings: Settings, name: str) -> str | None:
+    """Where the user gave a setting, or None if it stands at its default."""
+    return (settings.origins or {}).get(name) if getattr(settings, name) is not None else None
+
+
+def as_record(settings: Settings) -> dict[str, Any]:
+    """The settings as JSON values."""
+    return {f.name: getattr(settings, f.name) for f in dataclasses.fields(settings) if f.name != "origins"}

@@ -1,0 +1,39 @@
+"""The `finetune` command."""
+
+import difflib
+import importlib
+import sys
+from collections.abc import Sequence
+
+from engines.errors import UsageError
+from finetune.running import run
+
+COMMANDS = {
+    "clm": ("finetune.clm", "Fine-tune a causal language model."),
+    "inspect": ("finetune.commands.inspect", "Show the examples that a job would train on."),
+    "prepare": ("finetune.commands.prepare", "Tokenise a job's data into the cache, ahead of time."),
+}
+
+
+def main() -> int:
+    return run(_dispatch, sys.argv[1:])
+
+
+def _dispatch(argv: Sequence[str]) -> None:
+    # The deepspeed launcher puts this before all other arguments.
+    argv = [word for word in argv if not word.startswith("--local_rank=")]
+    if not argv or argv[0] in ("-h", "--help"):
+        print("usage: finetune COMMAND [flags]\n")
+        for name, (_, summary) in COMMANDS.items():
+            print(f"  {name:10}{summary}")
+        print("\n`finetune COMMAND --help` lists a command's flags.")
+        return
+    if argv[0] not in COMMANDS:
+        close = difflib.get_close_matches(argv[0], COMMANDS, n=1)
+        advice = f"Did you mean {close[0]}?" if close else f"The commands are {', '.join(COMMANDS)}."
+        raise UsageError(f"unknown command {argv[0]!r}. {advice}")
+    importlib.import_module(COMMANDS[argv[0]][0]).main(argv[1:])
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,30 @@
+import os
+import tempfile
+from pathlib import Path
+
+import pytest
+
+# Before any test imports `datasets`, and inherited by every process that a test starts.
+_CACHE = tempfile.TemporaryDirectory(prefix="finetune-test-cache-")
+os.environ["HF_DATASETS_CACHE"] = _CACHE.name
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    """The folder of public data sets, which is not part of the repository."""
+    folder = os.environ.get("FINETUNE_TEST_DATA")
+    if not folder:
+        pytest.skip("FINETUNE_TEST_DATA is not set")
+    return Path(folder).resolve()
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("no CUDA device")
+
+
+def pytest_unconfigure():
+    _CACHE.cleanup()
