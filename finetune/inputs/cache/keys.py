@@ -1,0 +1,36 @@
+"""Hashes of what a table depends on."""
+
+import functools
+import json
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+
+def file_digest(path: Path) -> str:
+    digest = xxhash.xxh3_128()
+    with path.open("rb") as file:
+        while block := file.read(1 << 20):
+            digest.update(block)
+    return digest.hexdigest()
+
+
+def tokenizer_digest(tokenizer: Any) -> str:
+    """A hash of how a tokenizer behaves, whatever its name or folder. The chat template is not part of it."""
+    if tokenizer.is_fast:
+        rules = json.loads(tokenizer.backend_tokenizer.to_str())
+        # These two record the latest call's arguments.
+        del rules["truncation"], rules["padding"]
+    else:
+        switches = {name: value for name, value in tokenizer.init_kwargs.items() if isinstance(value, bool)}
+        rules = {"vocabulary": tokenizer.get_vocab(), "switches": switches}
+    behaviour = [type(tokenizer).__name__, rules, tokenizer.special_tokens_map, tokenizer.split_special_tokens]
+    return xxhash.xxh3_128_hexdigest(json.dumps(behaviour, sort_keys=True, default=str).encode())
+
+
+@functools.cache
+def code_digest() -> str:
+    """A hash of the code that turns files into examples, so that no table outlives a fix to it."""
+    sources = sorted(Path(__file__).parents[1].rglob("*.py"))
+    return xxhash.xxh3_128_hexdigest(b"".join(source.read_bytes() for source in sources))

@@ -1,0 +1,109 @@
+"""Finding a table by its key, and building it exactly once when it is not there."""
+
+import json
+import logging
+import os
+import shutil
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import xxhash
+from filelock import FileLock, Timeout
+from huggingface_hub.constants import HF_HOME
+
+from engines.errors import UsageError
+from finetune.inputs.cache.keys import code_digest, file_digest
+from finetune.inputs.cache.table import Table, TableWriter
+
+logger = logging.getLogger(__name__)
+
+
+class Cache:
+    """A folder of tables that any number of processes, on any number of machines, may use at once."""
+
+    def __init__(self, cache_dir: str | None) -> None:
+        # The datasets library's own rule, which is not worth the seconds that importing it takes.
+        default = os.environ.get("HF_DATASETS_CACHE") or Path(os.environ.get("HF_HOME") or HF_HOME) / "datasets"
+        self.folder = Path(cache_dir or default).expanduser().absolute() / "ds-finetune"
+
+    def table(
+        self, key: Mapping[str, Any], columns: Mapping[str, str], build: Callable[[TableWriter], Mapping[str, Any]]
+    ) -> Table:
+        """The table for `key`, which is JSON and names all that the rows depend on, apart from this package's code.
+
+        If the table is missing, `build` appends its rows and returns notes (JSON), which come back as `Table.notes`
+        on every later use. One process builds; the others wait for it, for however long it takes.
+        """
+        name = _digest([code_digest(), key, columns])
+        folder = self.folder / name
+        if (table := _finished(folder)) is not None:
+            return table
+        with self._locked(name, "tokenise the data"):
+            if (table := _finished(folder)) is not None:
+                return table
+            if folder.exists():
+                logger.warning("%s is damaged, so it is being built again.", folder)
+                shutil.rmtree(folder)
+            partial = folder.with_suffix(".partial")
+            shutil.rmtree(partial, ignore_errors=True)
+            partial.mkdir()
+            try:
+                with TableWriter(partial, columns) as writer:
+                    writer.finish(build(writer))
+                partial.rename(folder)
+            finally:
+                shutil.rmtree(partial, ignore_errors=True)
+        return Table(folder)
+
+    def content_digest(self, path: Path) -> str:
+        """A hash of a file's bytes. It is remembered until the file is touched, so a restart reads nothing."""
+        status = path.stat()
+        # Unlike the modification time, the change time cannot be put back by `cp -p` or `rsync -t`.
+        name = _digest([str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns]) + ".digest"
+        record = self.folder / name
+        if not record.exists():
+            with self._locked(name, f"read {path}"):
+                if not record.exists():
+                    partial = record.with_suffix(".partial")
+                    with partial.open("w") as file:
+                        file.write(file_digest(path))
+                        file.flush()
+                        os.fsync(file.fileno())
+                    partial.rename(record)
+        return record.read_text()
+
+    @contextmanager
+    def _locked(self, name: str, purpose: str) -> Iterator[None]:
+        """The system releases the lock when its holder dies, so a killed run blocks nobody."""
+        lock = FileLock(self.folder / f"{name}.lock")
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            try:
+                lock.acquire(timeout=2)
+            except Timeout:
+                logger.info("Waiting for another process to %s.", purpose)
+                lock.acquire(poll_interval=0.25)
+            try:
+                yield
+            finally:
+                lock.release()
+        except OSError as error:
+            # A failed write names no file. An error that names one elsewhere is not about the cache.
+            if error.filename and not Path(error.filename).is_relative_to(self.folder.parent):
+                raise
+            raise UsageError(
+                f"cannot write the data cache in {self.folder}: {error.strerror}. Name another place with --cache_dir."
+            ) from error
+
+
+def _finished(folder: Path) -> Table | None:
+    try:
+        return Table(folder)
+    except (OSError, ValueError):
+        return None
+
+
+def _digest(value: Any) -> str:
+    return xxhash.xxh3_128_hexdigest(json.dumps(value, sort_keys=True).encode())
