@@ -1,0 +1,58 @@
+"""Which format a file is in: by its first bytes where they tell, else by its name."""
+
+import json
+from pathlib import Path
+
+from engines.errors import UsageError
+from finetune.inputs.options import FileFormat
+from finetune.inputs.readers.decoding import open_bytes
+
+_SUFFIXES: dict[str, FileFormat] = {
+    **dict.fromkeys((".json", ".jsonl", ".ndjson"), "json"),
+    **dict.fromkeys((".tsv", ".tab"), "tsv"),
+    **dict.fromkeys((".xlsx", ".xlsm"), "xlsx"),
+    **dict.fromkeys((".parquet", ".pq"), "parquet"),
+    **dict.fromkeys((".arrow", ".feather"), "arrow"),
+    **dict.fromkeys((".txt", ".text", ".raw", ".md"), "text"),
+    ".csv": "csv",
+}
+_COMPRESSION_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
+_SIGNATURES: dict[bytes, FileFormat] = {b"PAR1\x15": "parquet", b"ARROW1\0": "arrow", b"\xff\xff\xff\xff": "arrow"}
+_ZIP = b"PK\x03\x04"
+_UNREADABLE = {
+    b"version https://git-lfs": "is a Git LFS pointer, not the data. Run `git lfs pull`",
+    b"\xd0\xcf\x11\xe0": "is an .xls or a password-protected workbook. Save it as plain .xlsx or CSV",
+    b"%PDF-": "is a PDF. Extract its text first",
+    _ZIP: "is a zip archive. Unpack it first, or pass --file_format xlsx if it is a workbook",
+}
+_HEAD_BYTES = 1 << 16
+
+
+def format_by_name(path: Path) -> FileFormat | None:
+    if path.suffix.lower() in _COMPRESSION_SUFFIXES:
+        path = path.with_suffix("")
+    return _SUFFIXES.get(path.suffix.lower())
+
+
+def format_of(path: Path, encoding: str | None) -> FileFormat:
+    with open_bytes(path) as stream:
+        head = stream.read(_HEAD_BYTES)
+    named = format_by_name(path)
+    if named == "xlsx" and head.startswith(_ZIP):
+        return named
+    for signature, kind in _SIGNATURES.items():
+        if head.startswith(signature):
+            return kind
+    for signature, cause in _UNREADABLE.items():
+        if head.startswith(signature):
+            raise UsageError(f"{path} {cause}.")
+    # Training on the braces and keys of JSON Lines that were saved as .txt would go unnoticed.
+    if named in (None, "text") and _starts_with_json(head.decode(encoding or json.detect_encoding(head), "replace")):
+        return "json"
+    if named is None:
+        raise UsageError(f"{path}: its name does not tell its format. Pass --file_format, such as text or csv.")
+    return named
+
+
+def _starts_with_json(head: str) -> bool:
+    return "".join(head[:200].split()).startswith(('{"', '[{"'))

@@ -1,0 +1,199 @@
+"""JSON Lines, a JSON array, or indented objects one after another, whatever the file's suffix."""
+
+import functools
+import json
+import logging
+import re
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+from engines.errors import UsageError
+from finetune.inputs.readers.decoding import UNDECODABLE, is_undecodable, lines_of, text_chunks
+from finetune.inputs.readers.reading import MAX_NESTING, MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LONG, Reading, column_keys
+from finetune.inputs.rows import Place, Row, column_key
+
+logger = logging.getLogger(__name__)
+
+# Not strict: a raw tab inside a string can only mean a tab.
+_DECODER = json.JSONDecoder(strict=False)
+_NOT_SPACE = re.compile(r"[^\s\ufeff]")
+_ESCAPED_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
+_KINDS = {list: "a list", str: "a string", bool: "true or false", type(None): "null"}
+
+# A parsed value, its source text, and where it starts.
+_Value = tuple[Any, str, Place]
+
+
+def read_json(reading: Reading) -> Iterator[Row]:
+    chunks = text_chunks(reading.path, reading.options.encoding)
+    head = next(chunks, "")
+    chunks = chain([head], chunks)
+    if head.lstrip().startswith("["):
+        values = _Scanner(chunks, reading.path).array()
+    elif _is_indented(head):
+        values = _Scanner(chunks, reading.path).sequence()
+    else:
+        values = _lines(chunks, reading)
+
+    @functools.lru_cache(maxsize=256)
+    def keys_of(names: tuple[str, ...]) -> list[str]:
+        return column_keys(names, reading.known, reading.path)
+
+    for value, text, place in _unwrapped(values, reading):
+        if fault := _fault(value, text):
+            reading.faults.add(place, fault)
+        else:
+            yield Row(dict(zip(keys_of(tuple(value)), value.values(), strict=True)), place)
+
+
+def _is_indented(head: str) -> bool:
+    """Whether the first object runs over several lines, as against being a whole or a broken line of JSON Lines."""
+    first, _, rest = head.lstrip().partition("\n")
+    first = first.rstrip()
+    is_open = first.startswith("{") and first.endswith(("{", "[", ",")) and not first.endswith("},")
+    return is_open and (first.endswith("[") or not rest.startswith("{"))
+
+
+def _lines(chunks: Iterable[str], reading: Reading) -> Iterator[_Value]:
+    source = str(reading.path)
+    for number, line in enumerate(lines_of(chunks, reading.path), 1):
+        # Joining files with `cat` leaves byte-order marks inside; cutting the brackets off an array leaves commas.
+        text = line.lstrip("\ufeff").rstrip().removesuffix(",")
+        if not text:
+            continue
+        place = Place(source, number)
+        try:
+            value = _DECODER.decode(text)
+        except RecursionError:
+            reading.faults.add(place, TOO_DEEP)
+        except ValueError as error:
+            reading.faults.add(place, _syntax_fault(error))
+        else:
+            yield value, text, place
+
+
+class _Scanner:
+    """Reads one value at a time from a document that may be far larger than memory."""
+
+    def __init__(self, chunks: Iterator[str], path: Path) -> None:
+        self._chunks = chunks
+        self._source = str(path)
+        self._text = ""
+        self._at = 0
+        self._line = self._start_line = 1
+
+    def sequence(self) -> Iterator[_Value]:
+        while self._peek():
+            yield *self._value(), Place(self._source, self._start_line)
+            self._take(",")
+
+    def array(self) -> Iterator[_Value]:
+        self._take("[")
+        item = 0
+        while not self._take("]"):
+            if not self._peek():
+                raise self._error("the file ends before the array's closing bracket, so it may be cut short")
+            item += 1
+            # An array often stands on one line, where the line alone would say nothing.
+            yield *self._value(), Place(self._source, item, f"line {self._start_line}, item")
+            if not self._take(",") and self._peek() not in ("]", ""):
+                raise self._error(f"a comma is missing after item {item}")
+        if self._peek():
+            raise self._error('more follows the end of the array. A row must be an object, as in {"messages": [...]}')
+
+    def _value(self) -> tuple[Any, str]:
+        self._start_line = self._line
+        while True:
+            try:
+                value, end = _DECODER.raw_decode(self._text, self._at)
+            except RecursionError:
+                raise self._error(TOO_DEEP) from None
+            except json.JSONDecodeError as error:
+                is_cut = error.msg.startswith("Unterminated") or error.pos > len(self._text) - len("-Infinity")
+                if is_cut and self._read_more():
+                    continue
+                self._move_to(error.pos)
+                raise self._error(_syntax_fault(error)) from None
+            except ValueError as error:
+                raise self._error(_syntax_fault(error)) from None
+            text = self._text[self._at : end]
+            self._move_to(end)
+            return value, text
+
+    def _peek(self) -> str:
+        """Move to the next character that is not a space, and return it; "" at the end of the file."""
+        while not (match := _NOT_SPACE.search(self._text, self._at)):
+            self._move_to(len(self._text))
+            if not self._read_more():
+                return ""
+        self._move_to(match.start())
+        return match.group()
+
+    def _take(self, character: str) -> bool:
+        found = self._peek() == character
+        self._at += found
+        return found
+
+    def _move_to(self, position: int) -> None:
+        self._line += self._text.count("\n", self._at, position)
+        self._at = position
+
+    def _read_more(self) -> bool:
+        if len(self._text) - self._at > MAX_ROW_CHARACTERS:
+            raise self._error(TOO_LONG)
+        if chunk := next(self._chunks, ""):
+            self._text, self._at = self._text[self._at :] + chunk, 0
+        return bool(chunk)
+
+    def _error(self, cause: str) -> UsageError:
+        # Unlike a line of JSON Lines, a broken item leaves no sure place to go on from.
+        return UsageError(f"{self._source}, line {self._line}: {cause}. Correct the file; no row after it can be read.")
+
+
+def _unwrapped(values: Iterator[_Value], reading: Reading) -> Iterator[_Value]:
+    """The rows inside a file like {"version": 2, "data": [...]}; any other file's values as they are."""
+    first = list(islice(values, 2))
+    if len(first) == 1 and isinstance(wrapper := first[0][0], dict) and reading.known:
+        lists = [key for key, value in wrapper.items() if _holds_rows(value, reading.known)]
+        if len(lists) == 1 and reading.known.isdisjoint(map(column_key, wrapper)):
+            logger.info('%s: reading the rows under "%s".', reading.path, lists[0])
+            source = str(reading.path)
+            return (
+                (value, json.dumps(value), Place(source, item, "item"))
+                for item, value in enumerate(wrapper[lists[0]], 1)
+            )
+    return chain(first, values)
+
+
+def _holds_rows(value: Any, known: frozenset[str]) -> bool:
+    first = value[0] if isinstance(value, list) and value else None
+    return isinstance(first, dict) and not known.isdisjoint(map(column_key, first))
+
+
+def _fault(value: Any, text: str) -> str | None:
+    if not isinstance(value, dict):
+        return f'the row is {_KINDS.get(type(value), "a number")}, and must be an object, as in {{"text": "..."}}'
+    if text.count("[") + text.count("{") > MAX_NESTING and _nests_too_deep(value):
+        return TOO_DEEP
+    if is_undecodable(text):
+        return UNDECODABLE
+    if _ESCAPED_SURROGATE.search(text) and is_undecodable(json.dumps(value, ensure_ascii=False)):
+        return "the row has half of a \\u surrogate pair, such as an emoji that was cut in two"
+    return None
+
+
+def _nests_too_deep(value: dict[str, Any]) -> bool:
+    level: list[Any] = [value]
+    for _ in range(MAX_NESTING):
+        children = (child for parent in level for child in (parent.values() if isinstance(parent, dict) else parent))
+        level = [child for child in children if isinstance(child, dict | list)]
+    return bool(level)
+
+
+def _syntax_fault(error: ValueError) -> str:
+    if not isinstance(error, json.JSONDecodeError):
+        return f"not valid JSON ({error})"
+    near = error.doc[max(error.pos - 20, 0) : error.pos + 20]
+    return f"not valid JSON ({error.msg.removesuffix(' at').removesuffix(' starting')}, near {near!r})"

@@ -1,0 +1,97 @@
+"""From the files, folders and globs on a command line to a list of files."""
+
+import difflib
+import glob
+import logging
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from engines.errors import UsageError
+from finetune.inputs.readers.formats import format_by_name
+from finetune.inputs.rows import counted
+
+logger = logging.getLogger(__name__)
+
+# Files that stand beside the data and describe it.
+_NOT_DATA = re.compile(
+    r"(readme|licen[cs]e|notice)(\.(md|txt))?|(class|classes)\.txt|(state|dataset_(info|infos|dict))\.json", re.I
+)
+# What editors, Excel, archivers and Jupyter leave behind.
+_HIDDEN_PREFIXES = (".", "~$", "__MACOSX")
+_SPLIT_WORDS = {"train": "train", "test": "test", **dict.fromkeys(("validation", "valid", "val", "dev"), "validation")}
+
+
+def resolve(patterns: Sequence[str], *, flag: str, any_suffix: bool = False) -> tuple[Path, ...]:
+    """The files in the order given; within a folder or a glob, by name, with `part-2` before `part-10`."""
+    files: dict[Path, Path] = {}
+    for pattern in patterns:
+        for path in _expand(pattern, flag, any_suffix):
+            if path.resolve() in files:
+                logger.warning("%s names %s twice; it is read once.", flag, path)
+            files.setdefault(path.resolve(), path)
+    return tuple(files.values())
+
+
+def _expand(pattern: str, flag: str, any_suffix: bool) -> list[Path]:
+    path = Path(pattern).expanduser()
+    if path.is_file():
+        return [path]
+    if pattern and path.is_dir():
+        return _data_files(path, flag, any_suffix)
+    if pattern and path.exists():
+        raise UsageError(f"{flag} {pattern} is a pipe or a device, which cannot be read twice. Save it to a file.")
+    # Path.glob takes no absolute pattern.
+    matches = _in_natural_order(map(Path, glob.glob(str(path), recursive=True))) if pattern else []  # noqa: PTH207
+    if files := [match for match in matches if match.is_file()]:
+        return files
+    if matches:
+        return [file for folder in matches for file in _data_files(folder, flag, any_suffix)]
+    raise UsageError(f"{flag} {pattern}: no such file.{_suggestion(path)}")
+
+
+def _data_files(folder: Path, flag: str, any_suffix: bool) -> list[Path]:
+    files, passed_over = [], []
+    for path in _in_natural_order(folder.rglob("*")):
+        if path.is_dir() or any(part.startswith(_HIDDEN_PREFIXES) for part in path.relative_to(folder).parts):
+            continue
+        is_data = (any_suffix or format_by_name(path)) and not _NOT_DATA.fullmatch(path.name)
+        (files if is_data else passed_over).append(path)
+    if not files:
+        raise UsageError(f"{flag} {folder}: the folder has no data files. If they have no suffix, pass --file_format.")
+    _refuse_mixed_splits(files, folder, flag)
+    if passed_over:
+        names = ", ".join(path.name for path in passed_over[:5])
+        logger.info("%s: passing over %s that hold no data: %s.", folder, counted(len(passed_over), "file"), names)
+    return files
+
+
+def _refuse_mixed_splits(files: list[Path], folder: Path, flag: str) -> None:
+    """A folder with train.csv and test.csv in it would train on the test set."""
+    by_split: dict[str, Path] = {}
+    for path in files:
+        first_word = re.split(r"[^a-z]", path.relative_to(folder).parts[0].lower())[0]
+        if first_word in _SPLIT_WORDS:
+            by_split.setdefault(_SPLIT_WORDS[first_word], path)
+    if "train" in by_split and len(by_split) > 1:
+        first, second, *_ = by_split.values()
+        raise UsageError(
+            f"{flag} {folder}: the folder holds several splits ({first} and {second}). "
+            f"Name the files or use a glob, or pass --dataset_name {folder}."
+        )
+
+
+def _in_natural_order(paths: Iterable[Path]) -> list[Path]:
+    def key(path: Path) -> tuple[list[str | int], str]:
+        pieces = re.split(r"([0-9]+)", path.as_posix())
+        return [int(piece) if index % 2 else piece for index, piece in enumerate(pieces)], path.as_posix()
+
+    return sorted(paths, key=key)
+
+
+def _suggestion(path: Path) -> str:
+    if ":/" in str(path):
+        return " Download it first, or name a hub data set with --dataset_name."
+    neighbours = [neighbour.name for neighbour in path.parent.glob("*")]
+    close = difflib.get_close_matches(path.name, neighbours, n=1, cutoff=0.75)
+    return f" Did you mean {path.parent / close[0]}?" if close else ""

@@ -1,0 +1,99 @@
+"""A split: the rows of some files, one after another."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+from engines.errors import UsageError
+from finetune.inputs.options import DataOptions, FileFormat
+from finetune.inputs.readers.columnar import columnar_class_names, read_columnar
+from finetune.inputs.readers.delimited import read_delimited
+from finetune.inputs.readers.formats import format_of
+from finetune.inputs.readers.json_rows import read_json
+from finetune.inputs.readers.plain_text import read_plain_text
+from finetune.inputs.readers.reading import Reading
+from finetune.inputs.readers.workbook import read_workbook
+from finetune.inputs.rows import Faults, Row, column_key
+
+_READING_FLAGS = ("file_format", "encoding", "delimiter", "quoted_cells", "header_row", "column_names", "sheet")
+
+
+class Split(Protocol):
+    """Rows that can be streamed any number of times. The content of `files`, with `identity`, determines them."""
+
+    @property
+    def name(self) -> str:
+        """What to call the split in a message."""
+
+    @property
+    def files(self) -> tuple[Path, ...]:
+        """The local files, in reading order; none for a hub data set."""
+
+    @property
+    def identity(self) -> Mapping[str, Any]:
+        """All else that a cache must be keyed by, as JSON values: the reading flags, or a data set's fingerprint."""
+
+    def rows(self, faults: Faults, *, known_columns: Iterable[str] = (), plain_text: bool = True) -> Iterator[Row]:
+        """Stream the rows in order, in constant memory. Those that cannot be read go to `faults`.
+
+        `known_columns` are the names that the caller could use; they help to find a table's header. A table with no
+        header has the columns `column_1`, `column_2` and so on. Without `plain_text`, a .txt file is read as a table.
+        """
+
+    def class_names(self) -> Mapping[str, Sequence[str]]:
+        """The names that the data itself gives to the numbers in a column, as `datasets.ClassLabel` does."""
+
+
+@dataclass(frozen=True)
+class FileSplit:
+    files: tuple[Path, ...]
+    options: DataOptions
+
+    @property
+    def name(self) -> str:
+        first, *others = self.files
+        return f"{first} and {len(others):,} more" if others else str(first)
+
+    @property
+    def identity(self) -> Mapping[str, Any]:
+        flags = {flag: getattr(self.options, flag) for flag in _READING_FLAGS}
+        return {**flags, "formats": [self._format(path) for path in self.files]}
+
+    def rows(self, faults: Faults, *, known_columns: Iterable[str] = (), plain_text: bool = True) -> Iterator[Row]:
+        known = frozenset(map(column_key, known_columns))
+        for path in self.files:
+            faults_before, is_empty = faults.count, True
+            for row in _read(Reading(path, self.options, faults, known), self._format(path), plain_text):
+                is_empty = False
+                yield row
+            if is_empty and faults.count == faults_before:
+                _refuse_empty(path, faults, is_alone=len(self.files) == 1)
+
+    def class_names(self) -> Mapping[str, Sequence[str]]:
+        first = self.files[0]
+        kind = self._format(first)
+        return columnar_class_names(first, kind) if kind in ("parquet", "arrow") else {}
+
+    def _format(self, path: Path) -> FileFormat:
+        return self.options.file_format or format_of(path, self.options.encoding)
+
+
+def _read(reading: Reading, kind: FileFormat, plain_text: bool) -> Iterator[Row]:
+    match kind:
+        case "json":
+            return read_json(reading)
+        case "xlsx":
+            return read_workbook(reading)
+        case "parquet" | "arrow":
+            return read_columnar(reading, kind)
+        case "text" if plain_text:
+            return read_plain_text(reading)
+        case _:
+            return read_delimited(reading, usual_delimiter="," if kind == "csv" else "\t")
+
+
+def _refuse_empty(path: Path, faults: Faults, is_alone: bool) -> None:
+    if is_alone:
+        raise UsageError(f"{path} has no rows of data.")
+    faults.add(str(path), "the file has no rows of data")

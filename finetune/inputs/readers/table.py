@@ -1,0 +1,88 @@
+"""From a grid of cells, be it delimited text or a sheet, to rows with named columns."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from itertools import chain, islice
+
+from engines.errors import UsageError
+from finetune.inputs.readers.header import SAMPLE_RECORDS, Record, filled_width, find_header
+from finetune.inputs.readers.reading import Reading, column_keys
+from finetune.inputs.rows import Place, Row, column_key, counted
+
+logger = logging.getLogger(__name__)
+
+
+def table_rows(records: Iterator[Record], reading: Reading, source: str, *, is_sheet: bool) -> Iterator[Row]:
+    """Empty records are no rows. A sheet leaves out a row's empty last cells; in text, a short row is a broken one."""
+    unit = "row" if is_sheet else "line"
+    records = (record for record in records if any(cell.strip() for cell in record.cells))
+    sample = list(islice(records, SAMPLE_RECORDS + (reading.options.header_row or 0)))
+    if not sample:
+        return
+    header, body = _divide(sample, reading, source, unit)
+    keys = _keys(header, body, reading, source)
+    least = len(keys) if header is None or reading.options.column_names else filled_width(header.cells)
+    for number, cells in chain(body, records):
+        place = Place(source, number, unit)
+        if header is not None and cells == header.cells and len(keys) > 1:
+            logger.info("%s: passing over a repeat of the header.", place)
+        elif len(cells) > len(keys) and filled_width(cells) > len(keys):
+            hint = "" if is_sheet else ". A cell with the delimiter in it needs double quotes around it"
+            reading.faults.add(place, f"the row has {filled_width(cells)} cells, and the table {len(keys)}{hint}")
+        elif len(cells) < least and not is_sheet:
+            reading.faults.add(place, f"the row has {counted(len(cells), 'cell')}, and the table {least}")
+        else:
+            yield Row(dict(zip(keys, chain(cells, [""] * (len(keys) - len(cells))), strict=False)), place)
+
+
+def _divide(sample: list[Record], reading: Reading, source: str, unit: str) -> tuple[Record | None, list[Record]]:
+    """The header, if there is one, and the records below it."""
+    options = reading.options
+    if options.header_row == 0:
+        return None, sample
+    if options.header_row:
+        numbers = [record.number for record in sample]
+        if options.header_row not in numbers:
+            raise UsageError(f"--header_row {options.header_row}: that {unit} of {source} is empty.")
+        index = numbers.index(options.header_row)
+        return sample[index], sample[index + 1 :]
+    if options.column_names:
+        first = [column_key(cell) for cell in sample[0].cells[: filled_width(sample[0].cells)]]
+        return (sample[0], sample[1:]) if first == list(map(column_key, options.column_names)) else (None, sample)
+
+    layout = find_header(sample, reading.known)
+    if layout is None:
+        raise UsageError(
+            f"{source}, {unit} {sample[0].number} could be a header or a row of data. "
+            f"Pass --header_row {sample[0].number} if it names the columns, or --header_row 0 if not."
+        )
+    if layout.index is None:
+        logger.info("%s: found no header, so the columns are column_1, column_2... (--column_names).", source)
+        return None, sample
+    header = sample[layout.index]
+    if layout.index or layout.is_guess:
+        above = f", and the {counted(layout.index, unit)} above it as a title" if layout.index else ""
+        logger.info("%s: taking %s %d as the header%s (--header_row).", source, unit, header.number, above)
+    return header, sample[layout.index + 1 :]
+
+
+def _keys(header: Record | None, body: Sequence[Record], reading: Reading, source: str) -> list[str]:
+    widths = sorted(filled_width(record.cells) for record in body)
+    usual = widths[len(widths) // 2] if widths else 0
+    names = list(reading.options.column_names)
+    if names and len(names) < usual:
+        raise UsageError(f"--column_names gives {counted(len(names), 'name')}, and {source} has {usual} columns.")
+    if header is None:
+        # An empty last cell still has its delimiter, so such a row may be the only kind in the sample.
+        whole = min((len(record.cells) for record in body if filled_width(record.cells) >= usual), default=0)
+        return column_keys(names or [""] * max(usual, min(whole, max(widths, default=0))), reading.known, source)
+    if not names:
+        names = header.cells[: max(filled_width(header.cells), min(len(header.cells), max(widths, default=0)))]
+        # R writes row names with no cell above them.
+        if len(header.cells) + 1 == usual and _is_index([record.cells[0] for record in body]):
+            names = ["", *header.cells]
+    return column_keys(names, reading.known, source)
+
+
+def _is_index(cells: Sequence[str]) -> bool:
+    return all(cell.isdecimal() for cell in cells) and len(set(cells)) == len(cells) > 1
