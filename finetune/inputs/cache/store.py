@@ -4,7 +4,7 @@ import json
 import logging
 import os
 import shutil
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from huggingface_hub.constants import HF_HOME
 
 from engines.errors import UsageError
 from finetune.inputs.cache.keys import code_digest, file_digest
+from finetune.inputs.cache.messages import recorded, repeat
 from finetune.inputs.cache.table import Table, TableWriter
 
 logger = logging.getLogger(__name__)
@@ -29,33 +30,27 @@ class Cache:
         self.folder = Path(cache_dir or default).expanduser().absolute() / "ds-finetune"
 
     def table(
-        self, key: Mapping[str, Any], columns: Mapping[str, str], build: Callable[[TableWriter], Mapping[str, Any]]
+        self,
+        key: Mapping[str, Any],
+        columns: Mapping[str, str],
+        build: Callable[[TableWriter], Mapping[str, Any]],
+        *,
+        files: Sequence[Path] = (),
     ) -> Table:
-        """The table for `key`, which is JSON and names all that the rows depend on, apart from this package's code.
+        """The table for the content of `files` and for `key`, which is JSON and names all else that it depends on.
 
-        If the table is missing, `build` appends its rows and returns notes (JSON), which come back as `Table.notes`
-        on every later use. One process builds; the others wait for it, for however long it takes.
+        If the table is missing, `build` appends its rows and returns notes (JSON), which come back as `Table.notes`.
+        One process builds; the others wait, for however long it takes. What `build` logs is logged by all of them,
+        and again whenever the table is reused.
         """
-        name = _digest([code_digest(), key, columns])
-        folder = self.folder / name
-        if (table := _finished(folder)) is not None:
-            return table
-        with self._locked(name, "tokenise the data"):
-            if (table := _finished(folder)) is not None:
-                return table
-            if folder.exists():
-                logger.warning("%s is damaged, so it is being built again.", folder)
-                shutil.rmtree(folder)
-            partial = folder.with_suffix(".partial")
-            shutil.rmtree(partial, ignore_errors=True)
-            partial.mkdir()
-            try:
-                with TableWriter(partial, columns) as writer:
-                    writer.finish(build(writer))
-                partial.rename(folder)
-            finally:
-                shutil.rmtree(partial, ignore_errors=True)
-        return Table(folder)
+        name = _digest([code_digest(), key, columns, [self.content_digest(path) for path in files]])
+        folder, paths = self.folder / name, [str(path) for path in files]
+        if (table := _finished(folder)) is None:
+            with self._locked(name, "tokenise the data"):
+                if (table := _finished(folder)) is None:
+                    return _built(folder, columns, build, paths)
+        repeat(table.notes["messages"], table.notes["paths"], paths)
+        return table
 
     def content_digest(self, path: Path) -> str:
         """A hash of a file's bytes. It is remembered until the file is touched, so a restart reads nothing."""
@@ -96,6 +91,25 @@ class Cache:
             raise UsageError(
                 f"cannot write the data cache in {self.folder}: {error.strerror}. Name another place with --cache_dir."
             ) from error
+
+
+def _built(
+    folder: Path, columns: Mapping[str, str], build: Callable[[TableWriter], Mapping[str, Any]], paths: list[str]
+) -> Table:
+    """Build beside `folder` and rename, so that a table is either whole or absent."""
+    if folder.exists():
+        logger.warning("%s is damaged, so it is being built again.", folder)
+        shutil.rmtree(folder)
+    partial = folder.with_suffix(".partial")
+    shutil.rmtree(partial, ignore_errors=True)
+    partial.mkdir()
+    try:
+        with TableWriter(partial, columns) as writer, recorded() as messages:
+            writer.finish({**build(writer), "messages": messages, "paths": paths})
+        partial.rename(folder)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+    return Table(folder)
 
 
 def _finished(folder: Path) -> Table | None:

@@ -1,0 +1,1 @@
+"""From rows to a causal language model's examples: token ids, and which of them are trained."""

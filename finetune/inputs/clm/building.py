@@ -1,0 +1,143 @@
+"""Filling a cache table from a split: fitting each row to `max_length`, and accounting for every one."""
+
+import itertools
+import logging
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+from typing import Any
+
+from engines.errors import UsageError
+from finetune.inputs.cache.table import Chunk, TableWriter
+from finetune.inputs.cache.workers import batched, map_in_order, progress_bar
+from finetune.inputs.clm.encoding import Encoded, Encoder
+from finetune.inputs.clm.entries import Entries, Entry
+from finetune.inputs.clm.options import ClmDataOptions
+from finetune.inputs.clm.records import BadRow, Chat, Completion, Document, Tokens
+from finetune.inputs.clm.report import Finding, Report
+from finetune.inputs.clm.shapes import candidate_shapes
+from finetune.inputs.clm.template import Template
+from finetune.inputs.readers import Split
+from finetune.inputs.rows import Faults, Place
+
+logger = logging.getLogger(__name__)
+
+_BATCH_ROWS = 256
+_BATCH_CHARACTERS = 400_000
+
+
+class Builder:
+    """Builds one table."""
+
+    def __init__(
+        self, split: Split, options: ClmDataOptions, tokenizer: Any, template: Template | None, max_length: int
+    ) -> None:
+        self._split = split
+        self._options = options
+        self._tokenizer = tokenizer
+        self._template = template
+        self._max_length = max_length
+        self._faults = Faults(options.skip_bad_rows)
+        self._report = Report(max_length)
+        self._kinds: set[type] = set()
+        self._stop_ids: set[int] = set()
+        self._uncut: list[int] = []
+
+    def build(self, writer: TableWriter, columns: dict[str, str], limit: int | None) -> dict[str, Any]:
+        """Write the first `limit` examples, and return the table's notes."""
+        shapes = candidate_shapes(self._options, self._template, len(self._tokenizer))
+        entries = Entries(self._split, shapes, skip_bad_rows=self._options.skip_bad_rows)
+        encoder = Encoder(self._tokenizer, self._template)
+        batches = map_in_order(encoder, _batches(entries), self._options.preprocessing_num_workers)
+        with closing(batches), progress_bar(f"Tokenising {self._split.name}") as bar:
+            examples = itertools.islice(self._examples(itertools.chain.from_iterable(batches)), limit)
+            for batch in batched(examples, _BATCH_ROWS):
+                rows = [{"ids": tokens.ids, "trained": list(itertools.chain(*tokens.trained))} for tokens in batch]
+                writer.append(Chunk.of(rows, columns))
+                bar.update(len(batch))
+
+        self._faults.finish()
+        if not writer.rows:
+            causes = self._report.lines() or ["Every row is bad."]
+            raise UsageError("\n  ".join([f"{self._split.name} has no row with a token to train on:", *causes]))
+        for line in self._report.lines():
+            logger.warning("%s", line)
+        if Completion in self._kinds:
+            logger.info(
+                "%s: each prompt is joined to its answer as it stands, with no chat template.", self._split.name
+            )
+        return {
+            "shapes": entries.shape_names,
+            "rows": self._report.rows,
+            "truncated": self._report.counts[Finding.TRUNCATED] + self._report.counts[Finding.ANSWER_CUT_OFF],
+            "uses_template": Chat in self._kinds,
+            "stop_ids": sorted(self._stop_ids),
+        }
+
+    def _examples(self, results: Iterable[tuple[Place | str, Encoded | BadRow]]) -> Iterator[Tokens]:
+        is_new_row = True
+        for place, result in results:
+            if isinstance(result, BadRow):
+                self._faults.add(place, str(result))
+                continue
+            self._report.rows += is_new_row
+            is_new_row = not result.continues
+            self._kinds.add(result.kind)
+            self._stop_ids.update(result.stop_ids)
+            for finding in result.findings:
+                self._report.add(finding, place)
+            if result.kind is Document and len(self._uncut) + len(result.ids) > 1:
+                yield from self._blocks(result)
+            elif tokens := self._fitted(result, place):
+                yield tokens
+
+    def _fitted(self, row: Encoded, place: Place | str) -> Tokens | None:
+        """The row's first `max_length` tokens, or None if no target is among them."""
+        spans = [(0, len(row.ids))] if self._options.train_on_prompt and row.trained else row.trained
+        # Nothing comes before the first token to predict it from.
+        spans = [(max(start, 1), end) for start, end in spans if end > max(start, 1)]
+        kept = [(start, min(end, self._max_length)) for start, end in spans if start < self._max_length]
+        if not kept:
+            self._report.add(Finding.ANSWER_CUT_OFF if spans else Finding.NO_TARGET, place)
+            return None
+        if len(row.ids) > self._max_length:
+            self._report.add(Finding.TRUNCATED, place)
+        return Tokens(row.ids[: self._max_length], kept)
+
+    def _blocks(self, piece: Encoded) -> Iterator[Tokens]:
+        """Cut a document into blocks. Its end is held back until the rest has come."""
+        ids, start = self._uncut + piece.ids, 0
+        while (left := len(ids) - start) > (self._max_length + 1 if piece.continues else 1):
+            # A block of one token has no target, so the last block never gets the EOS alone.
+            size = max(self._max_length - 1, 2) if left == self._max_length + 1 else min(left, self._max_length)
+            yield Tokens(ids[start : start + size], [(1, size)])
+            start += size
+        self._uncut = ids[start:] if piece.continues else []
+        if not piece.continues and start < len(ids):
+            # Only blocks of two cannot spare a token, so here the last one is repeated.
+            yield Tokens(ids[-2:], [(1, 2)])
+
+
+def _batches(entries: Iterable[Entry]) -> Iterator[list[Entry]]:
+    """Enough rows to be worth sending to a worker, and few enough long ones that memory stays small."""
+    batch, size = [], 0
+    for entry in entries:
+        batch.append(entry)
+        size += _size(entry)
+        if len(batch) == _BATCH_ROWS or size >= _BATCH_CHARACTERS:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
+
+
+def _size(entry: Entry) -> int:
+    match entry.record:
+        case Chat(messages):
+            return sum(len(message["content"]) for message in messages)
+        case Completion(prompt, completion):
+            return len(prompt) + len(completion)
+        case Document(text):
+            return len(text)
+        case Tokens(ids):
+            return len(ids)
+    return 0

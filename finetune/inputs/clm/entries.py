@@ -1,0 +1,142 @@
+"""A split as a stream of records in file order, with its bad rows in their places."""
+
+import itertools
+import logging
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from engines.errors import UsageError
+from finetune.inputs.clm.records import BadRow, Document, Record
+from finetune.inputs.clm.shapes import Shape, recognise
+from finetune.inputs.readers import Split
+from finetune.inputs.rows import Faults, Place, Row
+
+logger = logging.getLogger(__name__)
+
+# A file's shape is that of most of its first rows, so that a bad first row is reported as the odd one out.
+_ROWS_THAT_VOTE = 20
+_PIECE_CHARACTERS = 100_000
+# Text further from a cut than this has no effect on the tokens at the cut.
+_CONTEXT_CHARACTERS = 1_000
+
+
+class Entry(NamedTuple):
+    place: Place | str
+    record: Record | BadRow
+
+
+class _QueuedFaults(Faults):
+    """Holds the reader's faults until the stream reaches them: reading runs ahead of the rest of the work."""
+
+    def __init__(self, skip_bad_rows: bool) -> None:
+        super().__init__(skip_bad_rows)
+        self.queue: deque[Entry] = deque()
+
+    def add(self, place: Place | str, cause: str, *, field: str | None = None) -> None:
+        super().add(place, cause, field=field)
+        self.queue.append(Entry(place, BadRow(f'"{field}" {cause}' if field else cause)))
+
+
+class Entries:
+    """Iterate once. `shape_names` then lists the shapes that were met."""
+
+    def __init__(self, split: Split, shapes: list[Shape], *, skip_bad_rows: bool) -> None:
+        self.shape_names: list[str] = []
+        self._split = split
+        self._shapes = shapes
+        self._faults = _QueuedFaults(skip_bad_rows)
+        self._described: set[str] = set()
+
+    def __iter__(self) -> Iterator[Entry]:
+        for _, in_file in itertools.groupby(self._rows(), key=_source):
+            head = list(itertools.islice(in_file, _ROWS_THAT_VOTE))
+            items = itertools.chain(head, in_file)  # noqa: B031 (the rest of the group, not a second pass)
+            shape = self._shape_of([item for item in head if isinstance(item, Row)])
+            if any(isinstance(item, Row) and item.continues for item in head):
+                yield from _pieces(items)
+                continue
+            for item in items:
+                if isinstance(item, Entry):
+                    yield item
+                else:
+                    shape = shape or self._shape_of([item])
+                    yield _entry(item, shape)
+
+    def _rows(self) -> Iterator[Row | Entry]:
+        known = {column for shape in self._shapes for column in (*shape.required, *shape.optional)}
+        queue = self._faults.queue
+        for row in self._split.rows(self._faults, known_columns=known):
+            while queue:
+                yield queue.popleft()
+            yield row
+        yield from queue
+
+    def _shape_of(self, rows: list[Row]) -> Shape | None:
+        if not rows:
+            return None
+        source, columns = rows[0].place.source, list(dict.fromkeys(name for row in rows for name in row.fields))
+        filled = ([name for name, value in row.fields.items() if value is not None] for row in rows)
+        votes = Counter(shape for names in filled if (shape := recognise(self._shapes, names)))
+        shape = max(votes, key=votes.__getitem__) if votes else recognise(self._shapes, columns)
+        if shape is None:
+            raise UsageError(_unrecognised(source, columns, self._shapes))
+
+        used = [name for name in columns if name in shape.required or name in shape.optional]
+        unused = [name for name in columns if name not in used]
+        description = f"{shape.name}, from {_quoted(used)}" + (f" (not used: {_quoted(unused)})" if unused else "")
+        if description not in self._described:
+            self._described.add(description)
+            logger.info("%s: the shape is %s.", source, description)
+        if shape.name not in self.shape_names:
+            self.shape_names.append(shape.name)
+        return shape
+
+
+def _source(item: Row | Entry) -> str:
+    return item.place if isinstance(item.place, str) else item.place.source
+
+
+def _entry(row: Row, shape: Shape | None) -> Entry:
+    assert shape is not None
+    try:
+        return Entry(row.place, shape.read(row.fields))
+    except BadRow as fault:
+        return Entry(row.place, fault)
+
+
+def _pieces(lines: Iterable[Row | Entry]) -> Iterator[Entry]:
+    """A plain-text file as one document, in pieces that can be tokenised apart and in bounded memory."""
+    before, held, size, cut, place = "", list[str](), 0, 0, None
+    for line in lines:
+        if isinstance(line, Entry):
+            yield line
+            continue
+        place = place or line.place
+        held.append(line.fields["text"])
+        size += len(held[-1])
+        if not cut and size >= _PIECE_CHARACTERS:
+            cut = size
+        if not line.continues:
+            yield Entry(place, Document("".join(held), before))
+            before, held, size, cut, place = "", [], 0, 0, None
+        elif cut and size >= cut + _CONTEXT_CHARACTERS:
+            text = "".join(held)
+            yield Entry(place, Document(text[:cut], before, text[cut : cut + _CONTEXT_CHARACTERS]))
+            before, held, size, cut = text[cut - _CONTEXT_CHARACTERS : cut], [text[cut:]], size - cut, 0
+
+
+def _unrecognised(source: str, columns: list[str], shapes: list[Shape]) -> str:
+    if len(shapes) == 1:
+        missing = [name for name in shapes[0].required if name not in columns]
+        return f"{source} has no column {_quoted(missing)}. Its columns are {_quoted(columns)}."
+    return (
+        f"{source}: the columns {_quoted(columns)} are not a known shape, such as text, messages, prompt/completion, "
+        "question/answer or instruction/output. Name the ones to train on with --text_column, with "
+        "--messages_column, or with --prompt_column and --completion_column."
+    )
+
+
+def _quoted(names: list[str], most: int = 12) -> str:
+    listed = ", ".join(f'"{name[:40]}"' for name in names[:most])
+    return listed + (f" and {len(names) - most} more" if len(names) > most else "")

@@ -1,0 +1,65 @@
+"""Finding where a template put each message, without searching for the message's words.
+
+The chat is rendered twice: as it is, and with a numbered mark after each message's text. If taking the marks out of
+the second text gives the first, the marks changed nothing, and their positions hold for the real text. A mark that
+is missing shows what the template dropped.
+"""
+
+import re
+from typing import Literal
+
+from finetune.inputs.clm.records import Message
+
+Part = Literal["text", "calls", "reasoning"]
+Positions = dict[tuple[int, str], int]
+"""For a message's index and a part of it, the position of that part's mark."""
+
+# Letters and digits pass unchanged through trimming, JSON and escaping.
+_MARK = re.compile(r"zqxj(\d+)(text|calls|reasoning)jxqz")
+
+
+def mark(index: int, part: Part) -> str:
+    return f"zqxj{index}{part}jxqz"
+
+
+def marked(message: Message, index: int) -> Message:
+    """The message with a mark after its text, after its reasoning, and in the name of its last tool call."""
+    message = dict(message)
+    # Templates test whether an answer or a system turn is empty, so an empty one must stay so.
+    if message["content"].strip() or message["role"] in ("user", "tool"):
+        message["content"] = _before_trailing_space(message["content"], mark(index, "text"))
+    if has_reasoning(message):
+        message["reasoning_content"] = _before_trailing_space(message["reasoning_content"], mark(index, "reasoning"))
+    if calls := message.get("tool_calls"):
+        function = calls[-1]["function"]
+        last = calls[-1] | {"function": function | {"name": function["name"] + mark(index, "calls")}}
+        message["tool_calls"] = [*calls[:-1], last]
+    return message
+
+
+def has_reasoning(message: Message) -> bool:
+    reasoning = message.get("reasoning_content")
+    return isinstance(reasoning, str) and bool(reasoning.strip())
+
+
+def unmarked(text: str) -> tuple[str, Positions]:
+    """The text without its marks, and where in that text each first stood."""
+    pieces = _MARK.split(text)
+    positions: Positions = {}
+    position = 0
+    for before, index, part in zip(pieces[::3], pieces[1::3], pieces[2::3], strict=False):
+        position += len(before)
+        positions.setdefault((int(index), part), position)
+    return "".join(pieces[::3]), positions
+
+
+def end_of(positions: Positions, index: int) -> int | None:
+    """The last mark in a message's text or tool calls; None if it has none."""
+    text, calls = positions.get((index, "text")), positions.get((index, "calls"))
+    return text if calls is None else max(calls, text or 0)
+
+
+def _before_trailing_space(text: str, mark: str) -> str:
+    """Templates that trim must still find the space at the end."""
+    body = text.rstrip()
+    return body + mark + text[len(body) :]

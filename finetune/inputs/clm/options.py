@@ -1,0 +1,47 @@
+"""The flags that say how rows become a causal language model's examples."""
+
+from dataclasses import dataclass
+
+from engines.errors import UsageError
+from engines.options import option
+from finetune.inputs.options import DataOptions
+
+DEFAULT_MAX_LENGTH = 4096
+
+_COLUMNS = "columns (recognised by their names unless given)"
+_LABELS = "chats and labels"
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClmDataOptions(DataOptions):
+    max_length: int | None = option(
+        None,
+        f"The most tokens in an example. Default: {DEFAULT_MAX_LENGTH}, or the model's limit if that is lower.",
+        group="data",
+        aliases=("max_seq_length", "block_size"),
+        at_least=2,
+    )
+    preprocessing_num_workers: int | None = option(
+        None, "The processes that tokenise. Default: one for each core, up to 16.", group="data", at_least=1
+    )
+
+    text_column: str | None = option(None, "The column of plain text.", group=_COLUMNS, aliases=("dataset_text_field",))
+    messages_column: str | None = option(None, "The column that holds a list of messages.", group=_COLUMNS)
+    prompt_column: str | None = option(None, "The column of prompts.", group=_COLUMNS)
+    completion_column: str | None = option(None, "The column of answers to those prompts.", group=_COLUMNS)
+
+    chat_template: str | None = option(
+        None,
+        "A Jinja file, Jinja text, or a name: model, plain, chatml, or none to join each prompt to its answer as they "
+        "stand. Default: the model's own, or plain if it has none.",
+        group=_LABELS,
+    )
+    train_on_prompt: bool = option(False, "Train on every token, not only on the answers.", group=_LABELS)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if bool(self.prompt_column) != bool(self.completion_column):
+            raise UsageError("--prompt_column and --completion_column go together. Pass both.")
+        given = [flag for flag in ("text_column", "messages_column", "prompt_column") if getattr(self, flag)]
+        if len(given) > 1:
+            raise UsageError(f"--{given[0]} and --{given[1]} name different shapes of data. Pass one of them.")
