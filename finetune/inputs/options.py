@@ -38,7 +38,7 @@ class DataOptions:
     max_eval_samples: int | None = option(None, "Evaluate on the first N examples only.", group=_DATA, at_least=1)
     skip_bad_rows: bool = option(False, "Leave out and count the rows that cannot be used.", group=_DATA)
 
-    file_format: FileFormat | None = option(None, "The format; json covers JSON Lines.", group=_FILES)
+    file_format: FileFormat | None = option(None, "The format; json covers JSON Lines.", group=_FILES)  # noqa: RUF009
     encoding: str | None = option(None, "The text encoding, by Python's name: utf-8, cp1252, gb18030.", group=_FILES)
     delimiter: str | None = option(None, "The character between a table's cells, or `tab`.", group=_FILES)
     quoted_cells: bool | None = option(

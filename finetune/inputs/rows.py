@@ -3,7 +3,7 @@
 import logging
 import re
 import unicodedata
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from engines.errors import UsageError
@@ -45,11 +45,41 @@ def column_key(name: str) -> str:
     return re.sub(r"[\s_-]+|(?<=[a-z]{2})(?=[A-Z][a-z])", "_", name).casefold()
 
 
-class Faults:
-    """Collects bad rows, so that one message lists several. Call `finish` after the last row."""
+class Notices:
+    """Logs what was guessed or left out while reading, once each however many passes there are.
 
-    def __init__(self, skip_bad_rows: bool = False) -> None:
+    Keep `said` with a cached result and `repeat` it, so that a run that reads no file is told the same.
+    """
+
+    def __init__(self) -> None:
+        self._levels: dict[str, int] = {}
+
+    def info(self, message: str) -> None:
+        self.repeat([(logging.INFO, message)])
+
+    def warning(self, message: str) -> None:
+        self.repeat([(logging.WARNING, message)])
+
+    @property
+    def said(self) -> list[tuple[int, str]]:
+        return [(level, message) for message, level in self._levels.items()]
+
+    def repeat(self, said: Iterable[Sequence[Any]]) -> None:
+        for level, message in said:
+            if message not in self._levels:
+                self._levels[message] = level
+                logger.log(level, "%s", message)
+
+
+class Faults:
+    """Collects bad rows, so that one message lists several. Call `finish` after the last row.
+
+    The readers report their guesses to `notices`.
+    """
+
+    def __init__(self, skip_bad_rows: bool = False, notices: Notices | None = None) -> None:
         self.skip_bad_rows = skip_bad_rows
+        self.notices = notices or Notices()
         self.count = 0
         self._first: list[str] = []
 
@@ -67,7 +97,7 @@ class Faults:
         if self.count and not self.skip_bad_rows:
             raise self._error(f"{self.count:,}")
         if self.count:
-            logger.warning("Skipped %s:\n%s", counted(self.count, "bad row"), self._listing())
+            self.notices.warning(f"Skipped {counted(self.count, 'bad row')}:\n{self._listing()}")
 
     def _error(self, how_many: str) -> UsageError:
         if self.count == 1:

@@ -4,7 +4,6 @@ import bz2
 import codecs
 import gzip
 import io
-import logging
 import lzma
 import re
 import shutil
@@ -16,9 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from engines.errors import UsageError
-from finetune.inputs.readers.reading import MAX_ROW_CHARACTERS, TOO_LONG
-
-logger = logging.getLogger(__name__)
+from finetune.inputs.readers.reading import MAX_ROW_CHARACTERS, TOO_LONG, Reading
 
 UNDECODABLE = "the row has bytes that are not text in the file's encoding (--encoding names another)"
 
@@ -73,15 +70,16 @@ def _decompressed(file: io.BufferedReader) -> Any:
     return file
 
 
-def text_chunks(path: Path, encoding: str | None) -> Iterator[str]:
+def text_chunks(reading: Reading) -> Iterator[str]:
     """The file's text in large pieces, with no byte-order mark and with every line ending in "\\n".
 
     Bytes that cannot be decoded become lone surrogates, so that `is_undecodable` can blame their row alone.
     """
+    path = reading.path
     line_ends = io.IncrementalNewlineDecoder(None, translate=True)
     with open_bytes(path) as stream:
         try:
-            for index, text in enumerate(_decoded(stream, path, encoding)):
+            for index, text in enumerate(_decoded(stream, reading)):
                 if text := line_ends.decode(text if index else text.removeprefix("\ufeff")):
                     yield text
         except UnicodeError as error:
@@ -108,16 +106,16 @@ def is_undecodable(text: str) -> bool:
     return not text.isascii() and _SURROGATE.search(text) is not None
 
 
-def _decoded(stream: Any, path: Path, encoding: str | None) -> Iterator[str]:
+def _decoded(stream: Any, reading: Reading) -> Iterator[str]:
     chunk = stream.read(_CHUNK_BYTES)
-    encoding = encoding or _wide_or_marked_encoding(chunk, path)
+    encoding = reading.options.encoding or _wide_or_marked_encoding(chunk, reading)
     # ASCII reads the same in all that remain, so the guess can wait for a byte that tells them apart.
     while encoding is None and chunk and chunk.isascii():
         yield chunk.decode("ascii")
         chunk = stream.read(_CHUNK_BYTES)
     if encoding is None:
         chunk += stream.read(_CHUNK_BYTES)
-        encoding = _narrow_encoding(chunk, path)
+        encoding = _narrow_encoding(chunk, reading)
     decoder = codecs.getincrementaldecoder(encoding)("surrogateescape")
     while chunk:
         yield decoder.decode(chunk)
@@ -125,7 +123,7 @@ def _decoded(stream: Any, path: Path, encoding: str | None) -> Iterator[str]:
     yield decoder.decode(b"", final=True)
 
 
-def _wide_or_marked_encoding(head: bytes, path: Path) -> str | None:
+def _wide_or_marked_encoding(head: bytes, reading: Reading) -> str | None:
     for mark, encoding in _BYTE_ORDER_MARKS.items():
         if head.startswith(mark):
             return encoding
@@ -133,14 +131,14 @@ def _wide_or_marked_encoding(head: bytes, path: Path) -> str | None:
     even, odd = head[::2].count(0), head[1::2].count(0)
     if max(even, odd) > max(len(head) / 50, 4 * min(even, odd), 2):
         encoding = "utf-16-le" if odd > even else "utf-16-be"
-        logger.info("%s: reading it as %s (--encoding names another).", path, encoding)
+        reading.say(f"reading it as {encoding} (--encoding names another)")
         return encoding
     if even + odd > max(len(head) / 50, 2):
-        raise UsageError(f"{path} is not a text file. Pass --file_format or --encoding to say what it is.")
+        raise UsageError(f"{reading.path} is not a text file. Pass --file_format or --encoding to say what it is.")
     return None
 
 
-def _narrow_encoding(sample: bytes, path: Path) -> str:
+def _narrow_encoding(sample: bytes, reading: Reading) -> str:
     text = codecs.getincrementaldecoder("utf-8")("surrogateescape").decode(sample, final=len(sample) < _CHUNK_BYTES)
     invalid = len(_SURROGATE.findall(text))
     valid = len(text) - len(text.encode("ascii", "ignore")) - invalid
@@ -150,9 +148,9 @@ def _narrow_encoding(sample: bytes, path: Path) -> str:
     runs = [len(run) for run in re.findall(rb"[\x80-\xff]+", sample)]
     is_western = 2 * sum(run for run in runs if run > 2) < sum(runs)
     if is_western and 20 * valid < invalid and not is_undecodable(sample.decode("cp1252", "surrogateescape")):
-        logger.info("%s is not UTF-8: reading it as Windows-1252 (--encoding names another).", path)
+        reading.say("not UTF-8, so reading it as Windows-1252 (--encoding names another)")
         return "cp1252"
     raise UsageError(
-        f"{path} is not UTF-8, and does not look like Windows-1252. Save it as UTF-8, or pass --encoding: "
+        f"{reading.path} is not UTF-8, and does not look like Windows-1252. Save it as UTF-8, or pass --encoding: "
         "gb18030 for Chinese, cp932 for Japanese, cp949 for Korean, cp1251 for Cyrillic."
     )

@@ -1,7 +1,6 @@
 """CSV, TSV and their relatives."""
 
 import csv
-import logging
 import re
 from collections import deque
 from collections.abc import Iterator
@@ -14,8 +13,6 @@ from finetune.inputs.readers.reading import MAX_ROW_CHARACTERS, Reading
 from finetune.inputs.readers.table import table_rows
 from finetune.inputs.rows import Place, Row
 
-logger = logging.getLogger(__name__)
-
 _QUOTING_SAMPLE_LINES = 2000
 _EXCEL_HINT = re.compile(r'"?sep=(.)"?\s*', re.I)
 
@@ -26,7 +23,7 @@ def read_delimited(reading: Reading, usual_delimiter: str) -> Iterator[Row]:
     # The csv module has one limit for the whole process, and its default refuses a long document.
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
     options = reading.options
-    lines: Iterator[_Line] = enumerate(lines_of(text_chunks(reading.path, options.encoding), reading.path), 1)
+    lines: Iterator[_Line] = enumerate(lines_of(text_chunks(reading), reading.path), 1)
     head = list(islice(lines, SAMPLE_RECORDS))
     delimiter = options.delimiter
     if head and (hint := _EXCEL_HINT.fullmatch(head[0][1])):
@@ -62,10 +59,10 @@ def _tab_records(lines: Iterator[_Line], reading: Reading) -> Iterator[Record]:
         return
     ahead = [(number, text), *islice(lines, _QUOTING_SAMPLE_LINES)]
     if quotes_enclose_cells([text for _, text in ahead], width, is_whole=len(ahead) <= _QUOTING_SAMPLE_LINES):
-        logger.info("%s: taking double quotes to enclose cells (--quoted_cells false keeps them).", reading.path)
+        reading.say("taking double quotes to enclose cells (--quoted_cells false keeps them)")
         yield from _quoted_records(chain(ahead, lines), "\t", reading, skip_space=False)
     else:
-        logger.info("%s: taking double quotes as ordinary text (--quoted_cells).", reading.path)
+        reading.say("taking double quotes as ordinary text (--quoted_cells)")
         yield from _literal_records(chain(ahead, lines), "\t")
 
 

@@ -1,7 +1,6 @@
 """How a delimited file is punctuated: what parts its cells, and whether quotes enclose them."""
 
 import csv
-import logging
 import re
 import statistics
 from collections.abc import Sequence
@@ -9,8 +8,6 @@ from collections.abc import Sequence
 from engines.errors import UsageError
 from finetune.inputs.readers.header import MAX_TITLE_RECORDS, filled_width, known_names
 from finetune.inputs.readers.reading import Reading
-
-logger = logging.getLogger(__name__)
 
 _DELIMITERS = {",": "commas", "\t": "tabs", ";": "semicolons", "|": "bars"}
 
@@ -30,7 +27,7 @@ def find_delimiter(lines: Sequence[str], usual: str, reading: Reading) -> str:
         )
     chosen = "\t" if "\t" in best else best[0]
     if chosen != usual and any(len(cells) > 1 for cells in tables[chosen]):
-        logger.info("%s: splitting cells at %s (--delimiter).", reading.path, _DELIMITERS[chosen])
+        reading.say(f"splitting cells at {_DELIMITERS[chosen]} (--delimiter)")
     return chosen
 
 

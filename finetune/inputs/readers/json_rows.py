@@ -2,7 +2,6 @@
 
 import functools
 import json
-import logging
 import re
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice
@@ -13,8 +12,6 @@ from engines.errors import UsageError
 from finetune.inputs.readers.decoding import UNDECODABLE, is_undecodable, lines_of, text_chunks
 from finetune.inputs.readers.reading import MAX_NESTING, MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LONG, Reading, column_keys
 from finetune.inputs.rows import Place, Row, column_key
-
-logger = logging.getLogger(__name__)
 
 # Not strict: a raw tab inside a string can only mean a tab.
 _DECODER = json.JSONDecoder(strict=False)
@@ -27,7 +24,7 @@ _Value = tuple[Any, str, Place]
 
 
 def read_json(reading: Reading) -> Iterator[Row]:
-    chunks = text_chunks(reading.path, reading.options.encoding)
+    chunks = text_chunks(reading)
     head = next(chunks, "")
     chunks = chain([head], chunks)
     if head.lstrip().startswith("["):
@@ -158,7 +155,7 @@ def _unwrapped(values: Iterator[_Value], reading: Reading) -> Iterator[_Value]:
     if len(first) == 1 and isinstance(wrapper := first[0][0], dict) and reading.known:
         lists = [key for key, value in wrapper.items() if _holds_rows(value, reading.known)]
         if len(lists) == 1 and reading.known.isdisjoint(map(column_key, wrapper)):
-            logger.info('%s: reading the rows under "%s".', reading.path, lists[0])
+            reading.say(f'reading the rows under "{lists[0]}"')
             source = str(reading.path)
             return (
                 (value, json.dumps(value), Place(source, item, "item"))

@@ -14,7 +14,7 @@ def read_plain_text(reading: Reading) -> Iterator[Row]:
     """Rows whose `text`, joined, is the whole file. All but the last are marked as continuing."""
     source, number = str(reading.path), 1
     held: Row | None = None
-    for piece in _pieces(text_chunks(reading.path, reading.options.encoding)):
+    for piece in _pieces(text_chunks(reading)):
         place = Place(source, number)
         number += piece.endswith("\n")
         if is_undecodable(piece):

@@ -25,6 +25,9 @@ class Reading:
     faults: Faults
     known: frozenset[str] = frozenset()
 
+    def say(self, guess: str) -> None:
+        self.faults.notices.info(f"{self.path}: {guess}.")
+
 
 def column_keys(names: Iterable[str], known: frozenset[str], where: object) -> list[str]:
     """A distinct key for each column. One with no name is called by its position: `column_3`."""

@@ -1,6 +1,5 @@
 """From a grid of cells, be it delimited text or a sheet, to rows with named columns."""
 
-import logging
 from collections.abc import Iterator, Sequence
 from itertools import chain, islice
 
@@ -8,8 +7,6 @@ from engines.errors import UsageError
 from finetune.inputs.readers.header import SAMPLE_RECORDS, Record, filled_width, find_header
 from finetune.inputs.readers.reading import Reading, column_keys
 from finetune.inputs.rows import Place, Row, column_key, counted
-
-logger = logging.getLogger(__name__)
 
 
 def table_rows(records: Iterator[Record], reading: Reading, source: str, *, is_sheet: bool) -> Iterator[Row]:
@@ -25,7 +22,7 @@ def table_rows(records: Iterator[Record], reading: Reading, source: str, *, is_s
     for number, cells in chain(body, records):
         place = Place(source, number, unit)
         if header is not None and cells == header.cells and len(keys) > 1:
-            logger.info("%s: passing over a repeat of the header.", place)
+            reading.say("passing over repeats of the header")
         elif len(cells) > len(keys) and filled_width(cells) > len(keys):
             hint = "" if is_sheet else ". A cell with the delimiter in it needs double quotes around it"
             reading.faults.add(place, f"the row has {filled_width(cells)} cells, and the table {len(keys)}{hint}")
@@ -57,12 +54,12 @@ def _divide(sample: list[Record], reading: Reading, source: str, unit: str) -> t
             f"Pass --header_row {sample[0].number} if it names the columns, or --header_row 0 if not."
         )
     if layout.index is None:
-        logger.info("%s: found no header, so the columns are column_1, column_2... (--column_names).", source)
+        reading.say("found no header (--header_row), so the columns are column_1, column_2... (--column_names)")
         return None, sample
     header = sample[layout.index]
     if layout.index or layout.is_guess:
         above = f", and the {counted(layout.index, unit)} above it as a title" if layout.index else ""
-        logger.info("%s: taking %s %d as the header%s (--header_row).", source, unit, header.number, above)
+        reading.say(f"taking {unit} {header.number} as the header{above} (--header_row)")
     return header, sample[layout.index + 1 :]
 
 

@@ -1,7 +1,6 @@
 """Excel workbooks. Cells are read as text, so that a sheet gives what its CSV export would."""
 
 import datetime
-import logging
 import re
 import warnings
 import zipfile
@@ -18,8 +17,6 @@ from finetune.inputs.readers.header import MAX_TITLE_RECORDS, Record, filled_wid
 from finetune.inputs.readers.reading import Reading
 from finetune.inputs.readers.table import table_rows
 from finetune.inputs.rows import Row
-
-logger = logging.getLogger(__name__)
 
 # How Excel writes the control characters that XML cannot hold.
 _ESCAPED_CONTROL = re.compile(r"_x(00[01][0-9A-F])_")
@@ -65,7 +62,7 @@ def _choose_sheet(sheets: list[Any], reading: Reading) -> Any:
     best = [sheet for sheet, score in zip(sheets, scores, strict=True) if score == max(scores)]
     if len(best) > 1 and any(max(scores)):
         raise UsageError(f"{reading.path} has several sheets that could hold the data. Pass --sheet: {titles}.")
-    logger.info('%s: reading the sheet "%s" of %s (--sheet).', reading.path, best[0].title, titles)
+    reading.say(f'reading the sheet "{best[0].title}" of {titles} (--sheet)')
     return best[0]
 
 
