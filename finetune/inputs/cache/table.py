@@ -127,6 +127,14 @@ class Table:
         """A view of the given rows."""
         return type(self)(self.folder, self._selected(np.arange(len(self._digests)))[np.asarray(indices, np.int64)])
 
+    def values(self, column: str) -> np.ndarray:
+        """One column's cells, end to end."""
+        if self._selection is None:
+            return self._values[column]
+        lengths = self.lengths(column)
+        shifts = self._offsets[column][self._selection] - (np.cumsum(lengths) - lengths)
+        return self._values[column][np.repeat(shifts, lengths) + np.arange(lengths.sum())]
+
     def lengths(self, column: str) -> np.ndarray:
         return self._selected(np.diff(self._offsets[column]))
 

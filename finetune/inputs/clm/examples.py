@@ -62,6 +62,11 @@ class ClmDataset:
         """Equal exactly when the examples are, whatever the path or the machine."""
         return self.table.fingerprint
 
+    def count_targets(self) -> int:
+        """The number of trained tokens in all the examples."""
+        bounds = self.table.values("trained")
+        return int(bounds[1::2].sum() - bounds[::2].sum())
+
 
 @dataclass(frozen=True)
 class ClmExamples:

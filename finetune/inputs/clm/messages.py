@@ -101,7 +101,7 @@ def _message(raw: Any) -> Message:
     if calls and role != "assistant":
         raise BadRow('has "tool_calls", which only the assistant can make.')
 
-    message = {"role": role, "content": "" if calls and content is None else _content(content, role)}
+    message: Message = {"role": role, "content": "" if calls and content is None else _content(content, role)}
     if calls:
         calls = _parsed(calls)
         message["tool_calls"] = [_tool_call(call) for call in (calls if isinstance(calls, list) else [calls])]

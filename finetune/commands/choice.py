@@ -1,0 +1,20 @@
+"""The first word of `finetune inspect` and `finetune prepare`: the job whose data is meant."""
+
+import importlib
+from collections.abc import Sequence
+from types import ModuleType
+
+from engines.errors import UsageError
+
+_JOBS = {"clm": "finetune.commands.inspect_clm", "classify": "finetune.commands.inspect_classify"}
+
+
+def job_module(command: str, summary: str, argv: Sequence[str]) -> ModuleType | None:
+    """The module with the named job's `main` and `prepare`; None if help was asked for, and has been printed."""
+    usage = f"finetune {command} {'|'.join(_JOBS)} [the job's flags]"
+    if argv and argv[0] in ("-h", "--help"):
+        print(f"usage: {usage}\n\n{summary}\n\n`finetune {command} JOB --help` lists the flags.")
+        return None
+    if not argv or argv[0] not in _JOBS:
+        raise UsageError(f"name the job first: {usage}.")
+    return importlib.import_module(_JOBS[argv[0]])
