@@ -37,6 +37,9 @@ class DataOptions:
     max_train_samples: int | None = option(None, "Train on the first N examples only.", group=_DATA, at_least=1)
     max_eval_samples: int | None = option(None, "Evaluate on the first N examples only.", group=_DATA, at_least=1)
     skip_bad_rows: bool = option(False, "Leave out and count the rows that cannot be used.", group=_DATA)
+    preprocessing_num_workers: int | None = option(
+        None, "The processes that tokenise. Default: one for each core, up to 16.", group=_DATA, at_least=1
+    )
 
     file_format: FileFormat | None = option(None, "The format; json covers JSON Lines.", group=_FILES)  # noqa: RUF009
     encoding: str | None = option(None, "The text encoding, by Python's name: utf-8, cp1252, gb18030.", group=_FILES)

@@ -3,7 +3,7 @@
 import logging
 import re
 import unicodedata
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from engines.errors import UsageError
@@ -46,29 +46,22 @@ def column_key(name: str) -> str:
 
 
 class Notices:
-    """Logs what was guessed or left out while reading, once each however many passes there are.
+    """Logs what was guessed or left out while reading, once each, however many passes are made over a file."""
 
-    Keep `said` with a cached result and `repeat` it, so that a run that reads no file is told the same.
-    """
-
-    def __init__(self) -> None:
-        self._levels: dict[str, int] = {}
+    def __init__(self, *, silent: bool = False) -> None:
+        self._silent = silent
+        self._said: set[str] = set()
 
     def info(self, message: str) -> None:
-        self.repeat([(logging.INFO, message)])
+        self._log(logging.INFO, message)
 
     def warning(self, message: str) -> None:
-        self.repeat([(logging.WARNING, message)])
+        self._log(logging.WARNING, message)
 
-    @property
-    def said(self) -> list[tuple[int, str]]:
-        return [(level, message) for message, level in self._levels.items()]
-
-    def repeat(self, said: Iterable[Sequence[Any]]) -> None:
-        for level, message in said:
-            if message not in self._levels:
-                self._levels[message] = level
-                logger.log(level, "%s", message)
+    def _log(self, level: int, message: str) -> None:
+        if not self._silent and message not in self._said:
+            self._said.add(message)
+            logger.log(level, "%s", message)
 
 
 class Faults:

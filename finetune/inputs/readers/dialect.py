@@ -59,8 +59,9 @@ def quotes_enclose_cells(lines: Sequence[str], width: int, is_whole: bool) -> bo
 
 def _cells(lines: Sequence[str], delimiter: str) -> list[list[str]]:
     is_literal = delimiter == "\t" and not quotes_enclose_cells(lines, 0, is_whole=False)
-    quoting = csv.QUOTE_NONE if is_literal else csv.QUOTE_MINIMAL
-    table = csv.reader(lines, delimiter=delimiter, quoting=quoting, skipinitialspace=True)
+    table = csv.reader(
+        lines, delimiter=delimiter, quoting=csv.QUOTE_NONE if is_literal else csv.QUOTE_MINIMAL, skipinitialspace=True
+    )
     return [cells for cells in table if filled_width(cells)]
 
 

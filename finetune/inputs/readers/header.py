@@ -23,9 +23,9 @@ class Record(NamedTuple):
 
 
 class Layout(NamedTuple):
-    """`index` is the header's among the sample, or None where the table has no header."""
+    """`position` is the header's among the sample, or None where the table has no header."""
 
-    index: int | None
+    position: int | None
     is_guess: bool = False
 
 

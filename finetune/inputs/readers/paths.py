@@ -51,7 +51,8 @@ def _expand(pattern: str, flag: str, any_suffix: bool) -> list[Path]:
 
 
 def _data_files(folder: Path, flag: str, any_suffix: bool) -> list[Path]:
-    files, passed_over = [], []
+    files: list[Path] = []
+    passed_over: list[Path] = []
     for path in _in_natural_order(folder.rglob("*")):
         if path.is_dir() or any(part.startswith(_HIDDEN_PREFIXES) for part in path.relative_to(folder).parts):
             continue

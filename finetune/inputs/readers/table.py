@@ -53,14 +53,14 @@ def _divide(sample: list[Record], reading: Reading, source: str, unit: str) -> t
             f"{source}, {unit} {sample[0].number} could be a header or a row of data. "
             f"Pass --header_row {sample[0].number} if it names the columns, or --header_row 0 if not."
         )
-    if layout.index is None:
+    if layout.position is None:
         reading.say("found no header (--header_row), so the columns are column_1, column_2... (--column_names)")
         return None, sample
-    header = sample[layout.index]
-    if layout.index or layout.is_guess:
-        above = f", and the {counted(layout.index, unit)} above it as a title" if layout.index else ""
+    header = sample[layout.position]
+    if layout.position or layout.is_guess:
+        above = f", and the {counted(layout.position, unit)} above it as a title" if layout.position else ""
         reading.say(f"taking {unit} {header.number} as the header{above} (--header_row)")
-    return header, sample[layout.index + 1 :]
+    return header, sample[layout.position + 1 :]
 
 
 def _keys(header: Record | None, body: Sequence[Record], reading: Reading, source: str) -> list[str]:

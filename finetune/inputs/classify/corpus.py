@@ -1,0 +1,173 @@
+"""A classifier's data as texts and labels, with no tokenizer."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any, NamedTuple, Self
+
+from engines.errors import UsageError
+from finetune.inputs.classify.cells import BadCell, RawLabel, label_of, texts_of
+from finetune.inputs.classify.class_names import given_class_names
+from finetune.inputs.classify.columns import SAMPLE_ROWS, Columns, choose_columns, known_columns
+from finetune.inputs.classify.label_survey import LabelSurvey, LabelTally
+from finetune.inputs.classify.labels import LabelSpace, Target
+from finetune.inputs.classify.options import ClassifyDataOptions
+from finetune.inputs.classify.sources import Sources
+from finetune.inputs.readers import Split
+from finetune.inputs.rows import Faults, Notices, Place, Row
+
+
+class Example(NamedTuple):
+    """`text` has one entry, or two for a pair. `LabelSpace.shown` gives the name of `target`."""
+
+    text: list[str]
+    target: Target
+    place: Place
+
+
+@dataclass(frozen=True)
+class Survey:
+    """What takes a whole pass over the training data to learn. `held_out` counts among its usable rows."""
+
+    columns: Columns
+    labels: LabelSpace
+    held_out: tuple[int, ...] = ()
+
+    def to_json(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+    @classmethod
+    def from_json(cls, saved: dict[str, Any]) -> Self:
+        texts, labels = saved["columns"]
+        space = saved["labels"] | {name: tuple(saved["labels"][name]) for name in ("names", "numbers")}
+        return cls(Columns(tuple(map(tuple, texts)), tuple(labels)), LabelSpace(**space), tuple(saved["held_out"]))
+
+
+class Part(NamedTuple):
+    """A set of examples: a split, or that side of a hold-out for which `is_held_out` is True or False."""
+
+    split: Split
+    limit: int | None
+    is_held_out: bool | None = None
+
+
+@dataclass(frozen=True)
+class Corpus:
+    """Streams examples from the files. Nothing is kept, so every call reads them again."""
+
+    options: ClassifyDataOptions
+    sources: Sources
+    notices: Notices = dataclasses.field(default_factory=Notices)
+
+    @property
+    def train(self) -> Part | None:
+        side = False if self.options.validation_split_percentage else None
+        return None if self.sources.train is None else Part(self.sources.train, self.options.max_train_samples, side)
+
+    @property
+    def validation(self) -> dict[str, Part]:
+        if self.options.validation_split_percentage and self.sources.train:
+            return {"validation": Part(self.sources.train, self.options.max_eval_samples, is_held_out=True)}
+        return {name: Part(split, self.options.max_eval_samples) for name, split in self.sources.validation.items()}
+
+    def survey(self, seed: int, model_labels: Sequence[str] = ()) -> Survey:
+        """Read all the labels, whatever `max_train_samples`: a file sorted by class has few in its first rows."""
+        split, options = self.sources.defining, self.options
+        if options.validation_split_percentage and self.sources.train is None:
+            raise UsageError("--validation_split_percentage needs training data to hold rows out of.")
+        columns = choose_columns(self._sample(split), options, split.name)
+        if not (options.task or (options.text_columns and options.label_column)):
+            self.notices.info(f"{split.name}: taking {columns} (--text_columns, --label_column).")
+        tally, faults = LabelTally(), Faults(options.skip_bad_rows, self.notices)
+        for _, label, _ in self._labelled(split, columns, faults):
+            tally.add(label)
+        # Rows that are to be skipped are reported with those that the next pass finds.
+        if not options.skip_bad_rows or not tally.rows:
+            _finish(faults, split, tally.rows)
+        given = given_class_names(split, columns.labels[0], options, model_labels, self.notices)
+        where = f'"{columns.labels[0]}" in {split.name}'
+        survey = Survey(columns, LabelSurvey(tally, options, given, where, self.notices).label_space())
+        if not options.validation_split_percentage:
+            return survey
+        from finetune.inputs.classify.holdout import held_out_rows
+
+        targets = (example.target for example in self.examples(Part(split, None), survey))
+        return dataclasses.replace(
+            survey, held_out=tuple(held_out_rows(targets, options.validation_split_percentage, seed))
+        )
+
+    def examples(self, part: Part, survey: Survey) -> Iterator[Example]:
+        """The part's examples in file order. Bad rows are raised, or reported, when the last has been given."""
+        faults, count = Faults(self.options.skip_bad_rows, self.notices), 0
+        examples = self._interpreted(part.split, survey, faults)
+        if part.is_held_out is not None:
+            held_out = set(survey.held_out)
+            examples = (each for position, each in enumerate(examples) if (position in held_out) == part.is_held_out)
+        for example in islice(examples, part.limit):
+            count += 1
+            yield example
+        _finish(faults, part.split, count)
+
+    def labelled_test(self, survey: Survey) -> Part | None:
+        """The test set, unless its labels are withheld: the column is absent, empty, or -1 as on the hub."""
+        split = self.sources.test
+        if split is None:
+            return None
+        sample = self._sample(split)
+        columns = choose_columns(sample, self.options, split.name, like=survey.columns)
+        withheld = (None, "") if "-1" in survey.labels.names else (None, "", -1, "-1")
+        if all(row.fields.get(name) in withheld for row in sample for name in columns.labels):
+            self.notices.warning(f"{split.name} has no labels, so it will not be scored.")
+            return None
+        return Part(split, self.options.max_eval_samples)
+
+    def _interpreted(self, split: Split, survey: Survey, faults: Faults) -> Iterator[Example]:
+        columns = choose_columns(self._sample(split), self.options, split.name, like=survey.columns)
+        if not columns.labels:
+            raise UsageError(f'{split.name} has no column "{survey.columns.labels[0]}", so it has no labels to score.')
+        if columns != survey.columns and not self.options.task:
+            self.notices.info(f"{split.name}: taking {columns}.")
+        self._check_numbering(split, columns, survey.labels)
+        for texts, label, place in self._labelled(split, columns, faults):
+            try:
+                target = survey.labels.target(label, columns.labels)
+            except BadCell as bad:
+                faults.add(place, bad.cause, field=bad.column)
+            else:
+                yield Example(texts, target, place)
+
+    def _check_numbering(self, split: Split, columns: Columns, labels: LabelSpace) -> None:
+        recorded = tuple(split.class_names().get(columns.labels[0], ()))
+        if recorded != labels.names and sorted(recorded) == sorted(labels.names):
+            raise UsageError(
+                f"{split.name} numbers its classes as {', '.join(recorded)}, but {labels.origin} as "
+                f"{', '.join(labels.names)}. Write the labels as names, or number them alike."
+            )
+
+    def _labelled(self, split: Split, columns: Columns, faults: Faults) -> Iterator[tuple[list[str], RawLabel, Place]]:
+        for row in self._rows(split, faults):
+            try:
+                # QQP has a few empty questions, and its published scores count them.
+                texts = texts_of(row.fields, columns, may_be_empty=self.options.task is not None)
+                label = label_of(row.fields, columns, self.options)
+            except BadCell as bad:
+                faults.add(row.place, bad.cause, field=bad.column)
+            else:
+                yield texts, label, row.place
+
+    def _sample(self, split: Split) -> list[Row]:
+        faults = Faults(self.options.skip_bad_rows, self.notices)
+        sample = list(islice(self._rows(split, faults), SAMPLE_ROWS))
+        if not sample:
+            _finish(faults, split, 0)
+        return sample
+
+    def _rows(self, split: Split, faults: Faults) -> Iterator[Row]:
+        return split.rows(faults, known_columns=known_columns(self.options), plain_text=False)
+
+
+def _finish(faults: Faults, split: Split, usable_rows: int) -> None:
+    faults.finish()
+    if not usable_rows:
+        raise UsageError(f"{split.name} has no row that can be used.")

@@ -1,0 +1,103 @@
+"""Tokenised examples as they are stored in the cache, and as a model is given them."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from finetune.inputs.cache.table import Chunk, Table, compact_dtype
+from finetune.inputs.classify.labels import LabelSpace, Target
+
+
+@dataclass(frozen=True)
+class Encoder:
+    """Turns a batch of texts and targets into a chunk of a table. It runs in the worker processes."""
+
+    tokenizer: Any
+    max_length: int | None
+
+    @functools.cached_property
+    def columns(self) -> dict[str, str]:
+        types = {"token_type_ids": "<u1"} if "token_type_ids" in self.tokenizer.model_input_names else {}
+        return {"input_ids": compact_dtype(max(self.tokenizer.get_vocab().values()) + 1), **types, "labels": "<i8"}
+
+    def encode(self, batch: Sequence[tuple[list[str], Target]]) -> tuple[Chunk, list[int]]:
+        """The chunk, and each row's length before it was truncated."""
+        rows = self._tokenised([text for text, _ in batch], truncation=False)
+        lengths = [len(row["input_ids"]) for row in rows]
+        # The tokenizer knows which side of a pair to shorten, and where its special tokens go.
+        if too_long := [index for index, length in enumerate(lengths) if length > (self.max_length or length)]:
+            shortened = self._tokenised(
+                [batch[index][0] for index in too_long], truncation=True, max_length=self.max_length
+            )
+            for index, row in zip(too_long, shortened, strict=True):
+                rows[index] = row
+        for row, (_, target) in zip(rows, batch, strict=True):
+            row["labels"] = _stored(target)
+        return Chunk.of(rows, self.columns), lengths
+
+    def _tokenised(self, texts: Sequence[list[str]], **limits: Any) -> list[dict[str, Any]]:
+        sides = [list(side) for side in zip(*texts, strict=True)]
+        encoded = self.tokenizer(*sides, return_attention_mask=False, verbose=False, **limits)
+        return [dict(zip(encoded, row, strict=True)) for row in zip(*encoded.values(), strict=True)]
+
+
+def _stored(target: Target) -> Any:
+    """A table holds integers, so a value is kept as its bits."""
+    return np.array([target], "<f8").view("<i8") if isinstance(target, float) else np.atleast_1d(target)
+
+
+@dataclass(frozen=True)
+class ClassifyDataset:
+    """A memory-mapped, map-style dataset.
+
+    An example has `input_ids`, `token_type_ids` if the tokenizer makes them, and `labels`: a class's number, a value,
+    or a 0.0 or 1.0 for each class.
+    """
+
+    table: Table
+    label_space: LabelSpace
+
+    def __len__(self) -> int:
+        return len(self.table)
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        cells = self.table[index]
+        stored = cells.pop("labels")
+        return {**{name: cell.tolist() for name, cell in cells.items()}, "labels": self._labels(stored)}
+
+    @property
+    def lengths(self) -> np.ndarray:
+        return self.table.lengths("input_ids")
+
+    @property
+    def fingerprint(self) -> str:
+        return self.table.fingerprint
+
+    @property
+    def class_counts(self) -> dict[str, int]:
+        """The examples of each class, in the model's order; empty for regression."""
+        return dict(zip(self.label_space.names, self.table.notes["class_counts"], strict=True))
+
+    @property
+    def truncated(self) -> int:
+        """How many examples were cut to the length limit."""
+        return self.table.notes["truncated"]
+
+    @property
+    def longest(self) -> int:
+        """The most tokens in an example before any was cut."""
+        return self.table.notes["longest"]
+
+    def _labels(self, stored: np.ndarray) -> int | float | list[float]:
+        match self.label_space.problem_type:
+            case "regression":
+                return stored.view("<f8").item()
+            case "single_label_classification":
+                return stored.item()
+            case "multi_label_classification":
+                hot = np.zeros(len(self.label_space.names))
+                hot[stored] = 1
+                return hot.tolist()

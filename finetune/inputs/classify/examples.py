@@ -1,0 +1,194 @@
+"""A classifier's training, validation and test sets: checked, tokenised once, and memory-mapped."""
+
+import functools
+import logging
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from engines.errors import UsageError
+from finetune.inputs.cache.keys import tokenizer_digest
+from finetune.inputs.cache.store import Cache
+from finetune.inputs.cache.table import TableWriter
+from finetune.inputs.cache.workers import batched, map_in_order, progress_bar
+from finetune.inputs.classify.class_names import class_file_of
+from finetune.inputs.classify.corpus import Corpus, Part, Survey
+from finetune.inputs.classify.dataset import ClassifyDataset, Encoder
+from finetune.inputs.classify.options import ClassifyDataOptions, ProblemType
+from finetune.inputs.classify.sources import open_sources
+from finetune.inputs.readers import Split
+from finetune.inputs.rows import counted
+
+logger = logging.getLogger(__name__)
+
+_BATCH_ROWS = 1000
+# These number their positions from one past the padding token's id, which uses up the first rows of the table.
+_POSITIONS_AFTER_PADDING = ("roberta", "xlm-roberta", "xlm-roberta-xl", "camembert", "mpnet", "longformer", "xmod")
+# The flags, other than a split's own, that decide which texts and labels its rows give.
+_MEANING_FLAGS = (
+    *("task_name", "text_columns", "label_column", "problem_type", "label_delimiter", "decimal_comma"),
+    *("skip_bad_rows", "validation_split_percentage"),
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClassifyExamples:
+    """`train` is None in a run that only evaluates, and `test` where none is named or it has no labels.
+
+    A lone validation set is called "validation"; MNLI's are "matched" and "mismatched". `label_names` is empty for
+    regression, and `metric_names`, the official ones of a GLUE task, for other data.
+    """
+
+    train: ClassifyDataset | None
+    validation: dict[str, ClassifyDataset]
+    test: ClassifyDataset | None
+    problem_type: ProblemType
+    label_names: tuple[str, ...]
+    metric_names: tuple[str, ...]
+    max_length: int | None
+
+    @property
+    def num_labels(self) -> int:
+        """The width of the model's head."""
+        return len(self.label_names) or 1
+
+    @property
+    def class_counts(self) -> dict[str, int]:
+        """The training examples of each class."""
+        return {} if self.train is None else self.train.class_counts
+
+    @property
+    def sets(self) -> dict[str, ClassifyDataset]:
+        """All that there are, by name."""
+        named = {"train": self.train, **self.validation, "test": self.test}
+        return {name: dataset for name, dataset in named.items() if dataset is not None}
+
+
+def load_classify_examples(
+    options: ClassifyDataOptions,
+    tokenizer: Any,
+    *,
+    model_limit: int | None,
+    cache_dir: str | None,
+    seed: int,
+    model_labels: Sequence[str] = (),
+) -> ClassifyExamples:
+    """`model_limit` is the most tokens that the model takes. `seed` only chooses the rows that are held out.
+
+    `model_labels` are a trained model's class names, by which a run with no training data numbers its labels.
+    """
+    loader = _Loader(Corpus(options, open_sources(options, cache_dir)), Cache(cache_dir))
+    corpus = loader.corpus
+    survey = loader.survey(seed, model_labels if corpus.train is None else ())
+    encoder = Encoder(tokenizer, _max_length(options, tokenizer, model_limit, is_pair=len(survey.columns.texts) == 2))
+
+    # The small sets go first, so that a mistake in one does not wait for the training data to be tokenised.
+    validation = {name: loader.dataset(part, survey, encoder) for name, part in corpus.validation.items()}
+    test_part = corpus.labelled_test(survey)
+    test = None if test_part is None else loader.dataset(test_part, survey, encoder)
+    examples = ClassifyExamples(
+        train=None if corpus.train is None else loader.dataset(corpus.train, survey, encoder),
+        validation=validation,
+        test=test,
+        problem_type=survey.labels.problem_type,
+        label_names=survey.labels.names,
+        metric_names=options.task.metrics if options.task else (),
+        max_length=encoder.max_length,
+    )
+    _report(examples)
+    return examples
+
+
+def model_length_limit(config: Any, tokenizer: Any) -> int | None:
+    """The most tokens that a model takes, or None if neither its config nor its tokenizer says."""
+    positions = getattr(config.get_text_config(), "max_position_embeddings", None) or 0
+    if config.model_type in _POSITIONS_AFTER_PADDING:
+        positions -= config.pad_token_id + 1
+    # A tokenizer with no limit reports an enormous one.
+    return min((limit for limit in (positions, tokenizer.model_max_length) if 0 < limit < 10**9), default=None)
+
+
+def _max_length(options: ClassifyDataOptions, tokenizer: Any, model_limit: int | None, is_pair: bool) -> int | None:
+    if options.max_length is None:
+        return model_limit
+    if model_limit is not None and options.max_length > model_limit:
+        raise UsageError(
+            f"--max_length {options.max_length} is more than the {model_limit} tokens that the model takes."
+        )
+    least = tokenizer.num_special_tokens_to_add(pair=is_pair) + 1 + is_pair
+    if options.max_length < least:
+        raise UsageError(f"--max_length {options.max_length} leaves no room for text. It must be at least {least}.")
+    return options.max_length
+
+
+@dataclass(frozen=True)
+class _Loader:
+    corpus: Corpus
+    cache: Cache
+
+    def survey(self, seed: int, model_labels: Sequence[str]) -> Survey:
+        """Cached like the examples, so that a restart reads no row."""
+        split, options = self.corpus.sources.defining, self.corpus.options
+        class_file = class_file_of(split, options)
+        key = {
+            **self._key(split),
+            "class_file": [class_file is not None, options.class_file is not None],
+            "seed": seed if options.validation_split_percentage else None,
+            "model_labels": list(model_labels),
+        }
+        files = split.files if class_file is None else (*split.files, class_file)
+        table = self.cache.table(key, {}, lambda _: self.corpus.survey(seed, model_labels).to_json(), files=files)
+        return Survey.from_json(table.notes)
+
+    def dataset(self, part: Part, survey: Survey, encoder: Encoder) -> ClassifyDataset:
+        key = {
+            **self._key(part.split),
+            "survey": replace(survey, labels=replace(survey.labels, origin="")).to_json(),
+            "part": [part.limit, part.is_held_out],
+            "tokenizer": [tokenizer_digest(encoder.tokenizer), encoder.tokenizer.truncation_side, encoder.max_length],
+        }
+        build = functools.partial(self._build, part, survey, encoder)
+        return ClassifyDataset(self.cache.table(key, encoder.columns, build, files=part.split.files), survey.labels)
+
+    def _key(self, split: Split) -> dict[str, Any]:
+        return {"split": split.identity, **{flag: getattr(self.corpus.options, flag) for flag in _MEANING_FLAGS}}
+
+    def _build(self, part: Part, survey: Survey, encoder: Encoder, writer: TableWriter) -> dict[str, Any]:
+        rows = ((example.text, example.target) for example in self.corpus.examples(part, survey))
+        workers = self.corpus.options.preprocessing_num_workers
+        class_counts, truncated, longest = np.zeros(len(survey.labels.names), np.int64), 0, 0
+        with (
+            closing(map_in_order(encoder.encode, batched(rows, _BATCH_ROWS), workers)) as chunks,
+            progress_bar(f"Tokenising {part.split.name}") as bar,
+        ):
+            for chunk, whole_lengths in chunks:
+                writer.append(chunk)
+                if survey.labels.names:
+                    class_counts += np.bincount(chunk.values["labels"], minlength=len(class_counts))
+                truncated += int(np.count_nonzero(chunk.lengths["input_ids"] < whole_lengths))
+                longest = max(longest, *whole_lengths)
+                bar.update(len(chunk))
+        return {"class_counts": class_counts.tolist(), "truncated": truncated, "longest": longest}
+
+
+def _report(examples: ClassifyExamples) -> None:
+    for name, dataset in examples.sets.items():
+        if dataset.truncated:
+            logger.warning(
+                "%s: %s of %s (%.1f%%) cut to %d tokens; the longest has %s.",
+                *(name, f"{dataset.truncated:,}", counted(len(dataset), "example")),
+                *(100 * dataset.truncated / len(dataset), examples.max_length, f"{dataset.longest:,}"),
+            )
+        if examples.train is None or dataset is examples.train:
+            continue
+        if shared := int(np.isin(dataset.table.digests, examples.train.table.digests).sum()):
+            logger.warning(
+                "%s: %s of %s also in the training set, which flatters the scores.",
+                *(name, f"{shared:,}", counted(len(dataset), "example")),
+            )
+    if absent := [name for name, count in examples.class_counts.items() if not count]:
+        listed = ", ".join(absent[:5]) + (", ..." if len(absent) > 5 else "")
+        logger.warning("No training example is in %d of the %d classes: %s", len(absent), examples.num_labels, listed)

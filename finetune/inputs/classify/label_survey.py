@@ -1,0 +1,185 @@
+"""Working out the problem type and the classes from all the labels of the training data."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from engines.errors import UsageError
+from finetune.inputs.classify.cells import RawLabel, tidy
+from finetune.inputs.classify.class_names import ClassNames
+from finetune.inputs.classify.labels import LabelSpace, truth, truth_word, whole_number
+from finetune.inputs.classify.numbers import is_number, uses_decimal_comma
+from finetune.inputs.classify.options import ClassifyDataOptions, ProblemType
+from finetune.inputs.rows import Notices
+
+MAX_CLASSES = 100_000
+# Up to this many different whole numbers are classes or ratings, however few the rows.
+_FEW_CLASSES = 20
+# A column with this share of numbers is numeric, and its other values are mistakes.
+_MOSTLY = 0.75
+
+
+class LabelTally:
+    """How often each value occurs, in bounded memory."""
+
+    def __init__(self) -> None:
+        self.rows = 0
+        self.values: Counter[str] = Counter()
+        self.list_lengths: set[int] = set()
+        self.has_too_many = False
+
+    def add(self, label: RawLabel) -> None:
+        self.rows += 1
+        if isinstance(label, tuple):
+            self.list_lengths.add(len(label))
+        for value in label if isinstance(label, tuple) else (label,):
+            if value in self.values or len(self.values) < MAX_CLASSES:
+                self.values[value] += 1
+            else:
+                self.has_too_many = True
+
+
+@dataclass(frozen=True)
+class LabelSurvey:
+    """`where` names the label column and its file. `given` holds class names from outside the rows."""
+
+    tally: LabelTally
+    options: ClassifyDataOptions
+    given: ClassNames | None
+    where: str
+    notices: Notices
+
+    def label_space(self) -> LabelSpace:
+        if len(self.options.label_column) > 1:
+            return LabelSpace(
+                problem_type="multi_label_classification", names=self.options.label_column, is_multi_hot=True
+            )
+        counts: Counter[str] = Counter()
+        for value, count in self.tally.values.items():
+            counts[tidy(value)] += count
+        problem_type = self.options.problem_type or self._problem_type(counts)
+        if problem_type == "regression":
+            return LabelSpace(problem_type=problem_type, decimal_comma=self._decimal_comma(counts))
+        if self.tally.has_too_many:
+            raise UsageError(f"{self.where} has over {MAX_CLASSES:,} different values. Check --label_column.")
+        self._warn_of_near_twins()
+        if problem_type == "multi_label_classification" and (width := self._multi_hot_width(counts)):
+            return self._multi_hot(width)
+        space = self._given_classes(problem_type, counts) or self._own_classes(problem_type, counts)
+        if len(space.names) < (2 if problem_type == "single_label_classification" else 1):
+            found = f'only the class "{space.names[0]}"' if space.names else "no label in any row"
+            raise UsageError(f"{self.where} has {found}, so there is nothing to learn. Check --label_column.")
+        return space
+
+    def _problem_type(self, counts: Counter[str]) -> ProblemType:
+        if self.options.task is not None:
+            return "single_label_classification" if self.options.task.classes else "regression"
+        if self.tally.list_lengths:
+            return "multi_label_classification"
+        if self.given is not None and self.given.is_binding:
+            return "single_label_classification"
+        numbers = [value for value in counts if is_number(value)]
+        if sum(counts[value] for value in numbers) < _MOSTLY * counts.total():
+            return "single_label_classification"
+        if self.tally.has_too_many or any(whole_number(value) is None and not value.isdecimal() for value in numbers):
+            self.notices.info(f"{self.where} has fractions, so this is regression (--problem_type).")
+            return "regression"
+        if self.given is None and len(numbers) > max(_FEW_CLASSES, self.tally.rows / 3):
+            raise UsageError(
+                f"{self.where} has {len(numbers):,} different whole numbers in {self.tally.rows:,} rows, which could "
+                "be classes or values. Pass --problem_type regression or --problem_type single_label_classification."
+            )
+        return "single_label_classification"
+
+    def _decimal_comma(self, counts: Counter[str]) -> bool:
+        if self.options.decimal_comma is not None:
+            return self.options.decimal_comma
+        decimal_comma = uses_decimal_comma(counts)
+        if decimal_comma is None:
+            example = next(value for value in counts if "," in value and is_number(value))
+            raise UsageError(
+                f'{self.where} has values like "{example}", where the comma could mark decimals or thousands. '
+                "Pass --decimal_comma true or --decimal_comma false."
+            )
+        if decimal_comma:
+            self.notices.info(f"{self.where}: reading commas as decimal marks (--decimal_comma).")
+        return decimal_comma
+
+    def _multi_hot_width(self, counts: Counter[str]) -> int:
+        width = max(self.tally.list_lengths, default=0)
+        is_binary = all(truth(value) is not None for value in counts)
+        # As lists of class numbers, rows of 0 and 1 could have two items at most.
+        return width if is_binary and (width > 2 or self.tally.list_lengths == {2}) else 0
+
+    def _multi_hot(self, width: int) -> LabelSpace:
+        names = tuple(map(str, range(width))) if self.given is None else self.given.names
+        if self.given is not None and len(names) != width:
+            raise UsageError(f"{self.given.origin} names {len(names)} classes, but {self.where} has {width} a row.")
+        self.notices.info(f"{self.where}: reading each list as a 0 or a 1 for each of {width} classes.")
+        return LabelSpace(problem_type="multi_label_classification", names=names, is_multi_hot=True)
+
+    def _given_classes(self, problem_type: ProblemType, counts: Counter[str]) -> LabelSpace | None:
+        given = self.given
+        if given is None:
+            return None
+        names = set(given.names)
+        numbers = {number for value in counts if value not in names and (number := whole_number(value)) is not None}
+        if not given.is_binding:
+            if not numbers and not names.issuperset(counts):
+                self.notices.warning(f"{given.origin} is not used: it does not list the labels in {self.where}.")
+                return None
+            self.notices.info(f"Naming the classes from {given.origin} (--class_file).")
+        first = given.first_number
+        if first is None:
+            first = int(len(names) in numbers and 0 not in numbers)
+            if first:
+                self.notices.info(f"{self.where} counts from 1, so 1 is the first name in {given.origin}.")
+            elif numbers and 0 not in numbers:
+                self.notices.warning(
+                    f"{self.where} has neither 0 nor {len(names)}, so it could count from 0 or from 1. Taking 0 as "
+                    f'"{given.names[0]}"; if that is wrong, delete the unused last names from {given.origin}.'
+                )
+        numbering = tuple(range(first, first + len(names)))
+        return LabelSpace(problem_type=problem_type, names=given.names, numbers=numbering, origin=given.origin)
+
+    def _own_classes(self, problem_type: ProblemType, counts: Counter[str]) -> LabelSpace:
+        numbers = {value: number for value in counts if (number := whole_number(value)) is not None}
+        numeric_rows = sum(counts[value] for value in numbers)
+        has_other_numbers = any(value not in numbers and is_number(value) for value in counts)
+        # Among numbered classes a stray "n/a" is a bad row, unless the user has said that these are all classes.
+        is_numbered = numeric_rows >= (1 if self.options.problem_type else 0.9) * counts.total()
+        if is_numbered and not has_other_numbers:
+            names = tuple(map(str, sorted(set(numbers.values()))))
+            return LabelSpace(problem_type=problem_type, names=names, origin="the training data, which numbers them")
+        if all(map(truth_word, counts)):
+            return LabelSpace(problem_type=problem_type, names=tuple(sorted({value.lower() for value in counts})))
+        if problem_type == "single_label_classification":
+            self._warn_of_unlikely_classes(sorted(counts))
+        return LabelSpace(problem_type=problem_type, names=tuple(sorted(counts)))
+
+    def _warn_of_near_twins(self) -> None:
+        groups = defaultdict(list)
+        for value in self.tally.values:
+            if not is_number(value.strip()) and not truth_word(value.strip()):
+                groups[re.sub(r"[\s_-]+|\.$", "", tidy(value).casefold()) or value].append(value)
+        for spellings in [group for group in groups.values() if len(group) > 1][:_FEW_CLASSES]:
+            listed = " and ".join(f'"{value}" ({self.tally.values[value]:,})' for value in spellings)
+            is_merged = len(set(map(tidy, spellings))) == 1
+            outcome = "one class" if is_merged else "different classes; if they are not, make them the same"
+            self.notices.warning(
+                f"{self.where} has {listed}, which differ only in case or spaces. They count as {outcome}."
+            )
+
+    def _warn_of_unlikely_classes(self, names: Sequence[str]) -> None:
+        if len(names) > max(_FEW_CLASSES, 0.9 * self.tally.rows):
+            self.notices.warning(f"{self.where} is different in nearly every row. Check --label_column.")
+        known = set(names)
+        for delimiter in ",;|":
+            for name in names:
+                if delimiter in name and any(part.strip() in known for part in name.split(delimiter)):
+                    self.notices.warning(
+                        f'{self.where} has "{name}", which counts as one class. '
+                        f"If it lists several labels, pass --label_delimiter '{delimiter}'."
+                    )
+                    return

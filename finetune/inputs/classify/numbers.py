@@ -1,0 +1,40 @@
+"""Numbers as people write them: 1.5, 1,5, 1 234,5, 1,234.5 and 1.5E+00."""
+
+import math
+import re
+import unicodedata
+from collections.abc import Iterable
+
+
+def _pattern(point: str, grouping: str) -> re.Pattern[str]:
+    whole = rf"[1-9]\d{{0,2}}(?:[{grouping} '\N{{RIGHT SINGLE QUOTATION MARK}}]\d{{3}})+|\d+"
+    return re.compile(rf"[-+]?(?:(?:{whole})(?:[{point}]\d*)?|[{point}]\d+)(?:[eE][-+]?\d+)?", re.ASCII)
+
+
+_WITH_POINT = _pattern(".", ",")
+_WITH_COMMA = _pattern(",", ".")
+
+
+def parse_number(text: str, decimal_comma: bool = False) -> float | None:
+    """None unless `text` is a finite number."""
+    text = unicodedata.normalize("NFKC", text).replace("\N{MINUS SIGN}", "-")
+    if not (_WITH_COMMA if decimal_comma else _WITH_POINT).fullmatch(text):
+        return None
+    text = text.replace(".", "").replace(",", ".") if decimal_comma else text
+    value = float(re.sub(r"[^-+\d.eE]", "", text))
+    return value if math.isfinite(value) else None
+
+
+def is_number(text: str) -> bool:
+    return parse_number(text) is not None or parse_number(text, decimal_comma=True) is not None
+
+
+def uses_decimal_comma(column: Iterable[str]) -> bool | None:
+    """By the values that can be read only one way. None if there are none, and a value such as 1,250 needs one."""
+    votes, has_comma = [0, 0], False
+    for text in column:
+        with_point, with_comma = parse_number(text), parse_number(text, decimal_comma=True)
+        if (with_point is None) != (with_comma is None):
+            votes[with_point is None] += 1
+        has_comma |= "," in text and with_point is not None
+    return None if has_comma and not any(votes) else votes[True] > votes[False]
