@@ -19,12 +19,12 @@ def file_digest(path: Path) -> str:
 def tokenizer_digest(tokenizer: Any) -> str:
     """A hash of how a tokenizer behaves, whatever its name or folder. The chat template is not part of it."""
     if tokenizer.is_fast:
-        rules = json.loads(tokenizer.backend_tokenizer.to_str())
-        # These two record the latest call's arguments.
-        del rules["truncation"], rules["padding"]
+        whole = tokenizer.backend_tokenizer.to_str()
+        # What comes before is the latest call's truncation and padding.
+        rules = whole[whole.index('"added_tokens"') :]
     else:
         switches = {name: value for name, value in tokenizer.init_kwargs.items() if isinstance(value, bool)}
-        rules = {"vocabulary": tokenizer.get_vocab(), "switches": switches}
+        rules = [tokenizer.get_vocab(), switches]
     behaviour = [type(tokenizer).__name__, rules, tokenizer.special_tokens_map, tokenizer.split_special_tokens]
     return xxhash.xxh3_128_hexdigest(json.dumps(behaviour, sort_keys=True, default=str).encode())
 

@@ -4,6 +4,7 @@ import json
 import logging
 import os
 import shutil
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -19,6 +20,9 @@ from finetune.inputs.cache.messages import recorded, repeat
 from finetune.inputs.cache.table import Table, TableWriter
 
 logger = logging.getLogger(__name__)
+
+# On the coarsest file systems, a file this new could change again and keep the same times.
+_CLOCK_TICK_SECONDS = 2
 
 
 class Cache:
@@ -55,6 +59,8 @@ class Cache:
     def content_digest(self, path: Path) -> str:
         """A hash of a file's bytes. It is remembered until the file is touched, so a restart reads nothing."""
         status = path.stat()
+        if time.time() - status.st_ctime < _CLOCK_TICK_SECONDS:
+            return file_digest(path)
         # Unlike the modification time, the change time cannot be put back by `cp -p` or `rsync -t`.
         name = _digest([str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns]) + ".digest"
         record = self.folder / name

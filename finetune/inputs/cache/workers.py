@@ -1,5 +1,6 @@
 """Running a function over batches of rows on several cores, in order and in bounded memory."""
 
+import gc
 import itertools
 import multiprocessing
 import os
@@ -67,6 +68,8 @@ def _usable_cores() -> int:
 def _start_worker(work: Callable[[Any], Any]) -> None:
     global _work
     _work = work
+    # A collection would visit, and so copy, every object that is shared with the parent.
+    gc.freeze()
     # The tokenizer's own threads do not survive a fork, and the cores are already shared out.
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     # Ctrl-C reaches the whole process group; the parent answers it by shutting the pool down.

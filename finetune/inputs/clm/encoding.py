@@ -91,7 +91,7 @@ class Encoder:
 
     def _encoded(self, record: Any, ids: list[int], spans: list[Span], findings: Collection[Finding]) -> Encoded:
         if isinstance(record, Chat):
-            stop_ids = {ids[end - 1] for _, end in spans}.intersection(self._renderer.delimiters.stop_ids.values())
+            stop_ids = {ids[end - 1] for _, end in spans} & self._renderer.delimiters.stop_ids
             return Encoded(Chat, ids, spans, stop_ids, findings)
         if not spans:
             return Encoded(type(record), [], [])
@@ -100,7 +100,7 @@ class Encoder:
             opens, closes = not record.before, not record.after
             ids, start = ids[0 if opens else spans[0][0] : None if closes else spans[1][0]], 0
         # Text that spells out its own BOS or EOS does not get a second.
-        leading = self._leading if opens and ids[:1] != self._leading else []
+        leading = self._leading if opens and ids[: len(self._leading)] != self._leading else []
         trailing = [self._eos] if closes and ids[-1:] != [self._eos] else []
         ids = leading + ids + trailing
         return Encoded(type(record), ids, [(len(leading) + start, len(ids))], (self._eos,), continues=not closes)

@@ -10,12 +10,12 @@ from typing import Literal
 
 from finetune.inputs.clm.records import Message
 
-Part = Literal["text", "calls", "reasoning"]
+Part = Literal["text", "calls"]
 Positions = dict[tuple[int, str], int]
 """For a message's index and a part of it, the position of that part's mark."""
 
 # Letters and digits pass unchanged through trimming, JSON and escaping.
-_MARK = re.compile(r"zqxj(\d+)(text|calls|reasoning)jxqz")
+_MARK = re.compile(r"zqxj(\d+)(text|calls)jxqz")
 
 
 def mark(index: int, part: Part) -> str:
@@ -23,23 +23,16 @@ def mark(index: int, part: Part) -> str:
 
 
 def marked(message: Message, index: int) -> Message:
-    """The message with a mark after its text, after its reasoning, and in the name of its last tool call."""
+    """The message with a mark after its text and in the name of its last tool call."""
     message = dict(message)
     # Templates test whether an answer or a system turn is empty, so an empty one must stay so.
     if message["content"].strip() or message["role"] in ("user", "tool"):
         message["content"] = _before_trailing_space(message["content"], mark(index, "text"))
-    if has_reasoning(message):
-        message["reasoning_content"] = _before_trailing_space(message["reasoning_content"], mark(index, "reasoning"))
     if calls := message.get("tool_calls"):
         function = calls[-1]["function"]
         last = calls[-1] | {"function": function | {"name": function["name"] + mark(index, "calls")}}
         message["tool_calls"] = [*calls[:-1], last]
     return message
-
-
-def has_reasoning(message: Message) -> bool:
-    reasoning = message.get("reasoning_content")
-    return isinstance(reasoning, str) and bool(reasoning.strip())
 
 
 def unmarked(text: str) -> tuple[str, Positions]:
@@ -53,13 +46,18 @@ def unmarked(text: str) -> tuple[str, Positions]:
     return "".join(pieces[::3]), positions
 
 
+def filled(outline: str, messages: list[Message]) -> str:
+    """A rendering of marks alone, with each message's text put in before its mark."""
+    return _MARK.sub(lambda found: messages[int(found[1])]["content"] + found[0], outline)
+
+
 def end_of(positions: Positions, index: int) -> int | None:
     """The last mark in a message's text or tool calls; None if it has none."""
     text, calls = positions.get((index, "text")), positions.get((index, "calls"))
     return text if calls is None else max(calls, text or 0)
 
 
-def _before_trailing_space(text: str, mark: str) -> str:
+def _before_trailing_space(text: str, insert: str) -> str:
     """Templates that trim must still find the space at the end."""
     body = text.rstrip()
-    return body + mark + text[len(body) :]
+    return body + insert + text[len(body) :]

@@ -46,6 +46,22 @@ def read_tools(value: Any, where: str) -> list[dict[str, Any]] | None:
     return tools or None
 
 
+def with_quoted_arguments(message: Message) -> Message:
+    """The message with each tool call's arguments as a string of JSON, for the templates that take nothing else."""
+    calls = []
+    for call in message.get("tool_calls", ()):
+        arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+        calls.append(call | {"function": call["function"] | {"arguments": arguments}})
+    return message | {"tool_calls": calls} if calls else message
+
+
+def spelled_messages(value: Any) -> list[Any] | None:
+    """The list of messages that a text cell spells out, if it does."""
+    parsed = _parsed(value)
+    is_messages = isinstance(parsed, list) and parsed and all(isinstance(m, dict) and "role" in m for m in parsed)
+    return parsed if is_messages else None
+
+
 def read_list(value: Any, where: str) -> list[Any]:
     """A list, or one that was written into a text cell as JSON or, as pandas does, as Python."""
     if value is None:

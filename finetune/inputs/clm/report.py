@@ -28,7 +28,7 @@ class Finding(Enum):
     DROPPED_CALLS = "the chat template drops tool calls, so those turns are not trained", _OTHER_TEMPLATE
     DROPPED_REMARK = "the chat template drops the words that come with a tool call", _OTHER_TEMPLATE
     DROPPED_RESULTS = "the chat template drops the results of tools", _OTHER_TEMPLATE
-    DROPPED_REASONING = 'the chat template drops the last answer\'s "reasoning_content"', ""
+    DROPPED_REASONING = "the chat template drops the last answer's thoughts", _OTHER_TEMPLATE
 
 
 class Report:

@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from finetune.inputs.clm.messages import read_list, read_messages, read_text, read_tools, shown
+from finetune.inputs.clm.messages import read_list, read_messages, read_text, read_tools, shown, spelled_messages
 from finetune.inputs.clm.options import ClmDataOptions
 from finetune.inputs.clm.records import BadRow, Chat, Completion, Document, Message, Record, Tokens, spans_of
 from finetune.inputs.clm.template import Template
@@ -97,6 +97,8 @@ class PairShape:
 
     def read(self, fields: Fields) -> Chat | Completion:
         prompt, answer = fields.get(self.prompt), fields.get(self.answer)
+        if isinstance(prompt, str) and (spelled := spelled_messages(prompt)):
+            prompt, answer = spelled, spelled_messages(answer) or answer
         others = {column: fields[column] for column in self.optional if fields.get(column) not in (None, "", [])}
         messages, trained = _history(others.get("history"))
         if isinstance(prompt, list):

@@ -23,15 +23,15 @@ class Template:
     is_fallback: bool = False
 
     def render(
-        self, tokenizer: Any, chats: list[list[Message]], tools: list[Any] | None = None, *, prompt: bool = False
-    ) -> list[str]:
-        """Each chat as text, by the tokenizer's own method and so in Jinja's sandbox."""
+        self, tokenizer: Any, messages: list[Message], tools: list[Any] | None = None, *, prompt: bool = False
+    ) -> str:
+        """A chat as text, by the tokenizer's own method and so in Jinja's sandbox."""
         source = self.source
         if isinstance(source, dict):
             source = source["tool_use" if tools and "tool_use" in source else "default"]
         try:
             return tokenizer.apply_chat_template(
-                chats, tools=tools, chat_template=source, add_generation_prompt=prompt, tokenize=False
+                messages, tools=tools, chat_template=source, add_generation_prompt=prompt, tokenize=False
             )
         except TemplateSyntaxError as error:
             raise UsageError(
@@ -66,14 +66,14 @@ def choose_template(choice: str | None, tokenizer: Any) -> Template | None:
 
 
 def leading_ids(tokenizer: Any) -> list[int]:
-    """The BOS token, if the tokenizer puts it before any text."""
-    bos = tokenizer.bos_token_id
-    return [bos] if tokenizer("a")["input_ids"][0] == bos else []
+    """What the tokenizer puts before any text: a BOS token, or nothing."""
+    whole, bare = (tokenizer("a", add_special_tokens=added)["input_ids"] for added in (True, False))
+    return whole[: whole.index(bare[0])] if bare else []
 
 
 def _bundled(name: str, tokenizer: Any, *, is_fallback: bool = False) -> Template:
     # A rendered chat is tokenised as it stands, so the template has to write the BOS that the model expects.
-    opening = "{{- bos_token -}}\n" if leading_ids(tokenizer) else ""
+    opening = "{{- bos_token -}}\n" if tokenizer.bos_token_id in leading_ids(tokenizer) else ""
     return Template(opening + _BUNDLED[name].read_text("utf-8"), f"the bundled chat template {name!r}", is_fallback)
 
 

@@ -1,10 +1,12 @@
 """Rendering a chat, and finding the characters that the model itself would have to produce."""
 
-from dataclasses import dataclass
+import functools
+from dataclasses import dataclass, replace
 from typing import Any
 
 from finetune.inputs.clm.delimiters import learn_delimiters
-from finetune.inputs.clm.marks import Positions, end_of, has_reasoning, marked, unmarked
+from finetune.inputs.clm.marks import Positions, end_of, filled, mark, marked, unmarked
+from finetune.inputs.clm.messages import with_quoted_arguments
 from finetune.inputs.clm.records import BadRow, Chat, Message, Span
 from finetune.inputs.clm.report import Finding
 from finetune.inputs.clm.template import Template
@@ -12,7 +14,7 @@ from finetune.inputs.clm.template import Template
 _DROPPED = {"system": Finding.DROPPED_SYSTEM, "user": Finding.DROPPED_USER, "tool": Finding.DROPPED_RESULTS}
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Rendered:
     text: str
     trained: list[Span]
@@ -29,20 +31,15 @@ class ChatRenderer:
     def __init__(self, template: Template, tokenizer: Any) -> None:
         self._template = template
         self._tokenizer = tokenizer
+        self._outline = functools.lru_cache(maxsize=256)(self._render_outline)
         self.delimiters = learn_delimiters(template, tokenizer)
 
     def render(self, chat: Chat) -> Rendered:
-        with_marks = [marked(message, index) for index, message in enumerate(chat.messages)]
-        text, probe = self._render([chat.messages, with_marks], chat)
-        restored, positions = unmarked(probe)
-        findings = self._findings(chat, text, positions)
-        if restored != text:
-            # Some templates take switches such as "/no_think" out of the system prompt, and trim what is left.
-            with_marks = [m if m["role"] == "system" else marked(m, index) for index, m in enumerate(chat.messages)]
-            restored, positions = unmarked(self._render([with_marks], chat)[0])
-        if restored != text:
-            raise self._lost("rewrites the messages' text")
-
+        if self.delimiters.quotes_arguments:
+            chat = replace(chat, messages=[with_quoted_arguments(message) for message in chat.messages])
+        text = self._render(chat.messages, chat)
+        with_marks, positions = self._locate(chat, text)
+        findings = self._findings(chat, text, with_marks, positions)
         spans = []
         for index in chat.trained:
             message = chat.messages[index]
@@ -60,6 +57,27 @@ class ChatRenderer:
             else:
                 findings.add(Finding.EMPTY_ANSWER)
         return Rendered(text, spans, findings)
+
+    def _locate(self, chat: Chat, text: str) -> tuple[list[Message], Positions]:
+        """Messages with marks that leave `text` as it is, and where the marks fall in it."""
+        with_marks = [marked(message, index) for index, message in enumerate(chat.messages)]
+        if not chat.tools and all(map(_is_plain, chat.messages)):
+            # Most chats differ only in their words. Filling in an outline, where that gives the text, halves the work.
+            outline = self._outline(tuple(message["role"] for message in chat.messages))
+            restored, positions = unmarked(filled(outline, chat.messages))
+            if restored == text:
+                return with_marks, positions
+        # Some templates take switches such as "/no_think" out of the system prompt, and trim what is left.
+        bare_system = [m if m["role"] == "system" else copy for m, copy in zip(chat.messages, with_marks, strict=True)]
+        for attempt in (with_marks, bare_system):
+            restored, positions = unmarked(self._render(attempt, chat))
+            if restored == text:
+                return attempt, positions
+        raise self._lost("rewrites the messages' text")
+
+    def _render_outline(self, roles: tuple[str, ...]) -> str:
+        marks = [{"role": role, "content": mark(index, "text")} for index, role in enumerate(roles)]
+        return self._template.render(self._tokenizer, marks)
 
     def _start(self, chat: Chat, earlier: list[Message], text: str, positions: Positions) -> int:
         index, delimiters = len(earlier), self.delimiters
@@ -79,7 +97,7 @@ class ChatRenderer:
                 if text.startswith(opening, anchor):
                     return anchor + len(opening)
 
-        prompt, prompt_positions = unmarked(self._render([earlier], chat, prompt=True)[0])
+        prompt, prompt_positions = unmarked(self._render(earlier, chat, prompt=True))
         tail = prompt[end_of(prompt_positions, previous) or 0 :]
         for opening in (tail, tail.removesuffix(delimiters.prefill)):
             if text.startswith(opening, anchor):
@@ -96,30 +114,44 @@ class ChatRenderer:
             return found.end()
         raise self._lost(f"does not close message {index + 1} with an end-of-turn token")
 
-    def _findings(self, chat: Chat, text: str, positions: Positions) -> set[Finding]:
+    def _findings(self, chat: Chat, text: str, with_marks: list[Message], positions: Positions) -> set[Finding]:
         findings = set()
         for index, message in enumerate(chat.messages):
-            if message["role"] in _DROPPED and (index, "text") not in positions and message["content"].strip():
+            is_marked = message["content"].strip() and with_marks[index] is not message
+            is_dropped = is_marked and (index, "text") not in positions
+            if is_dropped and message["role"] in _DROPPED:
                 findings.add(_DROPPED[message["role"]])
             if "tool_calls" in message:
                 if (index, "calls") not in positions:
                     findings.add(Finding.DROPPED_CALLS)
-                elif (index, "text") not in positions and message["content"].strip():
+                elif is_dropped:
                     findings.add(Finding.DROPPED_REMARK)
             if self.delimiters.closers.search(message["content"]):
                 findings.add(Finding.CLOSER_IN_TEXT)
         # Templates are meant to drop the reasoning of earlier turns, but not that of the last.
-        if has_reasoning(chat.messages[-1]) and (len(chat.messages) - 1, "reasoning") not in positions:
+        if _reasoning(chat.messages[-1]) not in text:
             findings.add(Finding.DROPPED_REASONING)
-        if chat.tools and self._template.render(self._tokenizer, [chat.messages]) == [text]:
+        if chat.tools and self._template.render(self._tokenizer, chat.messages) == text:
             findings.add(Finding.DROPPED_TOOLS)
         return findings
 
-    def _render(self, chats: list[list[Message]], chat: Chat, *, prompt: bool = False) -> list[str]:
-        return self._template.render(self._tokenizer, chats, chat.tools, prompt=prompt)
+    def _render(self, messages: list[Message], chat: Chat, *, prompt: bool = False) -> str:
+        return self._template.render(self._tokenizer, messages, chat.tools, prompt=prompt)
 
     def _lost(self, cause: str) -> BadRow:
         return BadRow(
             f"the tokens to train cannot be found, because {self._template.name} {cause}. "
             "Another can be named with --chat_template."
         )
+
+
+def _is_plain(message: Message) -> bool:
+    content = message["content"]
+    return message.keys() == {"role", "content"} and content != "" and content == content.strip()
+
+
+def _reasoning(message: Message) -> str:
+    """What an answer has thought aloud, in a field of its own or between <think> tags."""
+    thought, is_closed, _ = message["content"].partition("</think>")
+    reasoning = message.get("reasoning_content") or (thought.rpartition("<think>")[2] if is_closed else "")
+    return str(reasoning).strip()
