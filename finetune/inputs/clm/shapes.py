@@ -102,6 +102,8 @@ class PairShape:
         others = {column: fields[column] for column in self.optional if fields.get(column) not in (None, "", [])}
         messages, trained = _history(others.get("history"))
         if isinstance(prompt, list):
+            if column := next((column for column in _CONTEXT if column in others), None):
+                raise BadRow(f'"{column}" has no place to go, since "{self.prompt}" is a list of messages.')
             messages += read_messages(prompt, f'"{self.prompt}"')[0]
         else:
             contexts = [read_text(others[column], f'"{column}"') for column in _CONTEXT if column in others]
