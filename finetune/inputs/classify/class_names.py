@@ -13,6 +13,7 @@ from finetune.inputs.options import DataOptions
 from finetune.inputs.readers import FileSplit, Split
 from finetune.inputs.rows import Faults, Notices
 
+MODEL = "the model"
 _USUAL_FILES = ("class.txt", "classes.txt")
 
 
@@ -43,8 +44,8 @@ def given_class_names(
     path = class_file_of(split, options)
     if not options.class_file and (recorded := split.class_names().get(column)):
         return ClassNames(tuple(recorded), split.name)
-    if not options.class_file and model_labels:
-        return ClassNames(tuple(model_labels), "the model")
+    if not options.class_file and len(model_labels) > 1:
+        return ClassNames(tuple(model_labels), MODEL)
     if path is None:
         return None
     return ClassNames(_read(path, notices), str(path), first_number=None, is_binding=bool(options.class_file))

@@ -36,7 +36,7 @@ _LIKELY_LABELS = (
     *("target", "class", "category", "categories", "intent", "sentiment", "topic", "tag", "tags", "emotion"),
     *("score", "rating", "stars", "is_duplicate", "quality"),
 )
-_IDENTIFIER = re.compile(r"(.*_)?(id|idx|index|uuid|guid)|unnamed:_\d+|__index_level_\d+__|_index_level_\d+_|#|no\.?")
+_IDENTIFIER = re.compile(r"(.*_)?(id|idx|index|uuid|guid)|unnamed:_\d+|_index_level_\d+_|#|no\.?")
 
 
 class Columns(NamedTuple):
@@ -199,6 +199,11 @@ def _texts_by_content(table: _Sample, labels: Sequence[str]) -> tuple[tuple[str,
     is_pair = len(found) == len(free) == 2 and all(name.startswith("column_") for name in found)
     if len(found) != 1 and not is_pair:
         table.refuse("text", "--text_columns", found)
+    if halves := [pair for pair in _PAIRS if found[0] in pair]:
+        raise UsageError(
+            f"{table.source} has only half of the pair {_listed(halves[0], ' and ')}. "
+            f"Add the other column, or pass --text_columns {found[0]}."
+        )
     return tuple((name,) for name in found)
 
 

@@ -87,7 +87,7 @@ def load_classify_examples(
 
     # The small sets go first, so that a mistake in one does not wait for the training data to be tokenised.
     validation = {name: loader.dataset(part, survey, encoder) for name, part in corpus.validation.items()}
-    test_part = corpus.labelled_test(survey)
+    test_part = loader.labelled_test(survey)
     test = None if test_part is None else loader.dataset(test_part, survey, encoder)
     examples = ClassifyExamples(
         train=None if corpus.train is None else loader.dataset(corpus.train, survey, encoder),
@@ -142,6 +142,16 @@ class _Loader:
         files = split.files if class_file is None else (*split.files, class_file)
         table = self.cache.table(key, {}, lambda _: self.corpus.survey(seed, model_labels).to_json(), files=files)
         return Survey.from_json(table.notes)
+
+    def labelled_test(self, survey: Survey) -> Part | None:
+        split = self.corpus.sources.test
+        if split is None:
+            return None
+        key = {**self._key(split), "is_labelled": [survey.columns, survey.labels.names]}
+        table = self.cache.table(
+            key, {}, lambda _: {"is_labelled": self.corpus.labelled_test(survey) is not None}, files=split.files
+        )
+        return Part(split, self.corpus.options.max_eval_samples) if table.notes["is_labelled"] else None
 
     def dataset(self, part: Part, survey: Survey, encoder: Encoder) -> ClassifyDataset:
         key = {

@@ -1,13 +1,14 @@
 """Working out the problem type and the classes from all the labels of the training data."""
 
 import re
+import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from engines.errors import UsageError
 from finetune.inputs.classify.cells import RawLabel, tidy
-from finetune.inputs.classify.class_names import ClassNames
+from finetune.inputs.classify.class_names import MODEL, ClassNames
 from finetune.inputs.classify.labels import LabelSpace, truth, truth_word, whole_number
 from finetune.inputs.classify.numbers import is_number, uses_decimal_comma
 from finetune.inputs.classify.options import ClassifyDataOptions, ProblemType
@@ -18,6 +19,7 @@ MAX_CLASSES = 100_000
 _FEW_CLASSES = 20
 # A column with this share of numbers is numeric, and its other values are mistakes.
 _MOSTLY = 0.75
+_FIGURE = re.compile(r"\W*\d[\d\W]*")
 
 
 class LabelTally:
@@ -79,8 +81,10 @@ class LabelSurvey:
             return "multi_label_classification"
         if self.given is not None and self.given.is_binding:
             return "single_label_classification"
-        numbers = [value for value in counts if is_number(value)]
-        if sum(counts[value] for value in numbers) < _MOSTLY * counts.total():
+        numbers = {value for value in counts if is_number(value)}
+        # "(1.5)" and "1.5%" are not read as numbers, but they do not make a column one of names either.
+        figures = sum(count for value, count in counts.items() if value in numbers or _FIGURE.fullmatch(value))
+        if figures < _MOSTLY * counts.total():
             return "single_label_classification"
         if self.tally.has_too_many or any(whole_number(value) is None and not value.isdecimal() for value in numbers):
             self.notices.info(f"{self.where} has fractions, so this is regression (--problem_type).")
@@ -124,12 +128,17 @@ class LabelSurvey:
         if given is None:
             return None
         names = set(given.names)
-        numbers = {number for value in counts if value not in names and (number := whole_number(value)) is not None}
+        numbers = {number for value in counts if (number := whole_number(value)) is not None}
         if not given.is_binding:
             if not numbers and not names.issuperset(counts):
                 self.notices.warning(f"{given.origin} is not used: it does not list the labels in {self.where}.")
                 return None
             self.notices.info(f"Naming the classes from {given.origin} (--class_file).")
+        by_name = LabelSpace(problem_type=problem_type, names=given.names, origin=given.origin)
+        # Where the names are themselves numbers, the labels must be all names or all positions.
+        has_numerals = any(whole_number(name) is not None for name in names)
+        if has_numerals and (given.origin == MODEL or (given.first_number is None and names.issuperset(counts))):
+            return by_name
         first = given.first_number
         if first is None:
             first = int(len(names) in numbers and 0 not in numbers)
@@ -140,8 +149,7 @@ class LabelSurvey:
                     f"{self.where} has neither 0 nor {len(names)}, so it could count from 0 or from 1. Taking 0 as "
                     f'"{given.names[0]}"; if that is wrong, delete the unused last names from {given.origin}.'
                 )
-        numbering = tuple(range(first, first + len(names)))
-        return LabelSpace(problem_type=problem_type, names=given.names, numbers=numbering, origin=given.origin)
+        return replace(by_name, numbers=tuple(range(first, first + len(names))))
 
     def _own_classes(self, problem_type: ProblemType, counts: Counter[str]) -> LabelSpace:
         numbers = {value: number for value in counts if (number := whole_number(value)) is not None}
@@ -151,7 +159,10 @@ class LabelSurvey:
         is_numbered = numeric_rows >= (1 if self.options.problem_type else 0.9) * counts.total()
         if is_numbered and not has_other_numbers:
             names = tuple(map(str, sorted(set(numbers.values()))))
-            return LabelSpace(problem_type=problem_type, names=names, origin="the training data, which numbers them")
+            space = LabelSpace(problem_type=problem_type, names=names)
+            if len(numbers) == len(counts):
+                return space
+            return replace(space, origin=f"a column of numbers (--problem_type {problem_type} makes it one)")
         if all(map(truth_word, counts)):
             return LabelSpace(problem_type=problem_type, names=tuple(sorted({value.lower() for value in counts})))
         if problem_type == "single_label_classification":
@@ -162,7 +173,9 @@ class LabelSurvey:
         groups = defaultdict(list)
         for value in self.tally.values:
             if not is_number(value.strip()) and not truth_word(value.strip()):
-                groups[re.sub(r"[\s_-]+|\.$", "", tidy(value).casefold()) or value].append(value)
+                groups[
+                    re.sub(r"[\s_-]+|\.$", "", unicodedata.normalize("NFKC", value).strip().casefold()) or value
+                ].append(value)
         for spellings in [group for group in groups.values() if len(group) > 1][:_FEW_CLASSES]:
             listed = " and ".join(f'"{value}" ({self.tally.values[value]:,})' for value in spellings)
             is_merged = len(set(map(tidy, spellings))) == 1

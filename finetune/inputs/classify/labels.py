@@ -50,7 +50,7 @@ class LabelSpace:
 
     @functools.cached_property
     def _by_spelling(self) -> dict[str, int]:
-        return {str(spelling): index for each in (self.numbers, self.names) for index, spelling in enumerate(each)}
+        return {str(spelling): index for each in (self.names, self.numbers) for index, spelling in enumerate(each)}
 
     def _class(self, label: str, column: str) -> int:
         label = tidy(label)

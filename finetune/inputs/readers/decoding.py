@@ -5,6 +5,7 @@ import codecs
 import gzip
 import io
 import lzma
+import operator
 import re
 import shutil
 import tempfile
@@ -108,19 +109,30 @@ def is_undecodable(text: str) -> bool:
 
 def _decoded(stream: Any, reading: Reading) -> Iterator[str]:
     chunk = stream.read(_CHUNK_BYTES)
-    encoding = reading.options.encoding or _wide_or_marked_encoding(chunk, reading)
+    stated = reading.options.encoding or _wide_or_marked_encoding(chunk, reading)
     # ASCII reads the same in all that remain, so the guess can wait for a byte that tells them apart.
-    while encoding is None and chunk and chunk.isascii():
+    while stated is None and chunk and chunk.isascii():
         yield chunk.decode("ascii")
         chunk = stream.read(_CHUNK_BYTES)
-    if encoding is None:
+    if stated is None:
         chunk += stream.read(_CHUNK_BYTES)
-        encoding = _narrow_encoding(chunk, reading)
+    encoding = stated or _narrow_encoding(chunk, reading)
     decoder = codecs.getincrementaldecoder(encoding)("surrogateescape")
     while chunk:
+        if stated is None and encoding != "utf-8" and operator.gt(*_utf8_counts(chunk)):
+            raise UsageError(
+                f"{reading.path} mixes UTF-8 with another encoding. Pass --encoding utf-8 to find the rows that differ."
+            )
         yield decoder.decode(chunk)
         chunk = stream.read(_CHUNK_BYTES)
     yield decoder.decode(b"", final=True)
+
+
+def _utf8_counts(sample: bytes) -> tuple[int, int]:
+    """Beyond ASCII, how many characters are valid UTF-8, and how many bytes are not."""
+    text = codecs.getincrementaldecoder("utf-8")("surrogateescape").decode(sample, final=len(sample) < _CHUNK_BYTES)
+    invalid = len(_SURROGATE.findall(text))
+    return len(text) - len(text.encode("ascii", "ignore")) - invalid, invalid
 
 
 def _wide_or_marked_encoding(head: bytes, reading: Reading) -> str | None:
@@ -139,9 +151,7 @@ def _wide_or_marked_encoding(head: bytes, reading: Reading) -> str | None:
 
 
 def _narrow_encoding(sample: bytes, reading: Reading) -> str:
-    text = codecs.getincrementaldecoder("utf-8")("surrogateescape").decode(sample, final=len(sample) < _CHUNK_BYTES)
-    invalid = len(_SURROGATE.findall(text))
-    valid = len(text) - len(text.encode("ascii", "ignore")) - invalid
+    valid, invalid = _utf8_counts(sample)
     if invalid <= valid:
         return "utf-8"
     # Western text has its accents one or two at a time among ASCII letters; other scripts come in runs.

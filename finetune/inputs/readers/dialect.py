@@ -44,7 +44,7 @@ def quotes_enclose_cells(lines: Sequence[str], width: int, is_whole: bool) -> bo
     """
     text = "".join(lines).removesuffix("\n") + "\n"
     cell = re.compile(r'("[^"]*(?:""[^"]*)*"|[^"\t\n]*)[\t\n]')
-    width = width or lines[0].count("\t") + 1
+    width = width or text.partition("\n")[0].count("\t") + 1
     position = 0
     while match := cell.match(text, position):
         # Two stray quotes can pair up across rows that are each complete without them.
@@ -75,5 +75,7 @@ def _score(table: list[list[str]], known: frozenset[str]) -> tuple[int, float]:
     if max(names) and (max(names) > 1 or names[0] or widths[names.index(1)] == width > 1):
         header = names.index(max(names))
         return max(names), statistics.fmean(other == widths[header] for other in widths[header:])
-    share = widths.count(width) / len(widths)
-    return 0, share if width > 1 and share > 0.5 else 0
+    # Lines of prose often have as many commas as each other, but not nearly always.
+    below_title = widths[widths.index(width) :]
+    share = below_title.count(width) / len(below_title)
+    return 0, share if width > 1 and share > 0.7 and 2 * len(below_title) > len(widths) else 0

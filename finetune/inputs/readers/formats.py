@@ -55,4 +55,4 @@ def format_of(path: Path, encoding: str | None) -> FileFormat:
 
 
 def _starts_with_json(head: str) -> bool:
-    return "".join(head[:200].split()).startswith(('{"', '[{"'))
+    return "".join(head[:200].lstrip("\ufeff").split()).startswith(('{"', '[{"'))

@@ -51,15 +51,18 @@ def find_header(sample: Sequence[Record], known: frozenset[str]) -> Layout | Non
 
 
 def _named_header(sample: Sequence[Record], known: frozenset[str]) -> int | None:
-    """The record with the most known names. A data row can have one too, where a class is called "question"."""
+    """The record with the most known names. A title can have one too, and so can data with a class "question"."""
     best, most = None, 0
-    for index, record in enumerate(sample[: MAX_TITLE_RECORDS + 1]):
-        count = known_names(record.cells, known)
-        if count <= most:
+    for index, (_, cells) in enumerate(sample[: MAX_TITLE_RECORDS + 1]):
+        count = known_names(cells, known)
+        if count < max(most, 1) or (best is not None and cells == sample[best].cells):
             continue
-        below = [other for other in sample[index + 1 :] if other.cells != record.cells]
-        stands_first = index <= _below_title(sample) and _filled(record) >= min(2, _usual_filled(sample))
-        if count > 1 or (stands_first and not _repeats_known_name(record.cells, below, known)):
+        if count == _filled(cells) > 1 and all(_filled(above.cells) == 1 for above in sample[:index]):
+            return index
+        below = [other for other in sample[index + 1 :] if other.cells != cells]
+        stands_out = all(map(_is_name, cells)) and _header_evidence(cells, below) > 0 and _is_wide(cells, sample)
+        is_likely = count > most and (count > 1 or index == _below_title(sample))
+        if stands_out or (is_likely and not _repeats_known_name(cells, below, known)):
             best, most = index, count
     return best
 
@@ -74,13 +77,13 @@ def _below_title(sample: Sequence[Record]) -> int:
     """A title is narrower than the table, or is a few lines that an empty one sets apart from a likely header."""
     usual = _usual_filled(sample)
     top = sample[: MAX_TITLE_RECORDS + 1]
-    first_wide = next((index for index, record in enumerate(top) if _filled(record) >= min(usual, 2)), 0)
+    first_wide = next((index for index, record in enumerate(top) if _is_wide(record.cells, sample)), 0)
     for index in range(first_wide + 1, len(top) - 1):
         above = top[first_wide:index]
-        if any(_filled(record) > 2 for record in above):
+        if any(_filled(record.cells) > 2 for record in above):
             break
         is_set_apart = top[index].number > top[index - 1].number + 1 and all(map(_is_name, top[index].cells))
-        is_wider = _filled(top[index]) >= usual > 2
+        is_wider = _filled(top[index].cells) >= usual > 2
         if (is_set_apart or is_wider) and _header_evidence(top[index].cells, sample[index + 1 :]) > 0:
             return index
     return first_wide
@@ -97,7 +100,7 @@ def _cell_evidence(cell: str, column: Sequence[str]) -> int:
     if len(column) > 1 and sum(bool(_NUMBER.fullmatch(value)) for value in column) >= 0.9 * len(column):
         return 3
     if not _is_name(cell):
-        return -2
+        return -3
     if not column:
         return 0
     # Where every other value of a column recurs, a value that stands alone is not one of them.
@@ -114,9 +117,15 @@ def _column(records: Sequence[Record], index: int) -> list[str]:
     return [cell for record in records if index < len(record.cells) and (cell := record.cells[index].strip())]
 
 
-def _filled(record: Record) -> int:
-    return sum(bool(cell.strip()) for cell in record.cells)
+def _is_wide(cells: Sequence[str], sample: Sequence[Record]) -> bool:
+    """Whether the cells span the table, as a title does not. An index column has no name above it."""
+    usual_width = statistics.median_high(filled_width(record.cells) for record in sample[len(sample) // 2 :])
+    return _filled(cells) >= min(_usual_filled(sample), 2) or filled_width(cells) >= usual_width
+
+
+def _filled(cells: Sequence[str]) -> int:
+    return sum(bool(cell.strip()) for cell in cells)
 
 
 def _usual_filled(sample: Sequence[Record]) -> int:
-    return statistics.median_high(map(_filled, sample[len(sample) // 2 :]))
+    return statistics.median_high(_filled(record.cells) for record in sample[len(sample) // 2 :])

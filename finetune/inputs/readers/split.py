@@ -9,7 +9,7 @@ from engines.errors import UsageError
 from finetune.inputs.options import DataOptions, FileFormat
 from finetune.inputs.readers.columnar import columnar_class_names, read_columnar
 from finetune.inputs.readers.delimited import read_delimited
-from finetune.inputs.readers.formats import format_of
+from finetune.inputs.readers.formats import format_by_name, format_of
 from finetune.inputs.readers.json_rows import read_json
 from finetune.inputs.readers.plain_text import read_plain_text
 from finetune.inputs.readers.reading import Reading
@@ -64,7 +64,10 @@ class FileSplit:
         known = frozenset(map(column_key, known_columns))
         for path in self.files:
             faults_before, is_empty = faults.count, True
-            for row in _read(Reading(path, self.options, faults, known), self._format(path), plain_text):
+            reading, kind = Reading(path, self.options, faults, known), self._format(path)
+            if self.options.file_format is None and kind != format_by_name(path):
+                reading.say(f"reading it as {kind}, going by its content (--file_format)")
+            for row in _read(reading, kind, plain_text):
                 is_empty = False
                 yield row
             if is_empty and faults.count == faults_before:

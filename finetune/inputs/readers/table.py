@@ -1,12 +1,16 @@
 """From a grid of cells, be it delimited text or a sheet, to rows with named columns."""
 
+import re
 from collections.abc import Iterator, Sequence
-from itertools import chain, islice
+from itertools import chain, islice, pairwise
 
 from engines.errors import UsageError
 from finetune.inputs.readers.header import SAMPLE_RECORDS, Record, filled_width, find_header
 from finetune.inputs.readers.reading import Reading, column_keys
 from finetune.inputs.rows import Place, Row, column_key, counted
+
+_END = Record(0, [])
+_TOTAL = re.compile(r"((Grand|GRAND) )?(Totals?|TOTALS?|total(?=:)|Sum|SUM):?\t[-\d.,\s]+")
 
 
 def table_rows(records: Iterator[Record], reading: Reading, source: str, *, is_sheet: bool) -> Iterator[Row]:
@@ -19,10 +23,12 @@ def table_rows(records: Iterator[Record], reading: Reading, source: str, *, is_s
     header, body = _divide(sample, reading, source, unit)
     keys = _keys(header, body, reading, source)
     least = len(keys) if header is None or reading.options.column_names else filled_width(header.cells)
-    for number, cells in chain(body, records):
+    for (number, cells), following in pairwise(chain(body, records, [_END])):
         place = Place(source, number, unit)
         if header is not None and cells == header.cells and len(keys) > 1:
             reading.say("passing over repeats of the header")
+        elif following is _END and _TOTAL.fullmatch("\t".join(cells).strip()):
+            reading.faults.add(place, "the last row is a spreadsheet's total, not an example")
         elif len(cells) > len(keys) and filled_width(cells) > len(keys):
             hint = "" if is_sheet else ". A cell with the delimiter in it needs double quotes around it"
             reading.faults.add(place, f"the row has {filled_width(cells)} cells, and the table {len(keys)}{hint}")
@@ -43,11 +49,10 @@ def _divide(sample: list[Record], reading: Reading, source: str, unit: str) -> t
             raise UsageError(f"--header_row {options.header_row}: that {unit} of {source} is empty.")
         index = numbers.index(options.header_row)
         return sample[index], sample[index + 1 :]
-    if options.column_names:
-        first = [column_key(cell) for cell in sample[0].cells[: filled_width(sample[0].cells)]]
-        return (sample[0], sample[1:]) if first == list(map(column_key, options.column_names)) else (None, sample)
-
-    layout = find_header(sample, reading.known)
+    layout = find_header(sample, reading.known.union(map(column_key, options.column_names)))
+    # Whoever names the columns most likely does so because the file does not.
+    if options.column_names and (layout is None or layout.position is None or layout.is_guess):
+        return None, sample
     if layout is None:
         raise UsageError(
             f"{source}, {unit} {sample[0].number} could be a header or a row of data. "

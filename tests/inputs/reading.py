@@ -1,0 +1,26 @@
+"""Shorthand for the tests of the readers."""
+
+from finetune.inputs.options import DataOptions
+from finetune.inputs.readers import open_split
+from finetune.inputs.rows import Faults
+
+KNOWN = ("text", "label", "question", "title")
+
+
+def write(folder, name, content):
+    path = folder / name
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return path
+
+
+def read_rows(source, *, known=KNOWN, plain_text=True, **flags):
+    options = DataOptions(train_file=source, **flags)
+    faults = Faults(options.skip_bad_rows)
+    rows = list(open_split(options, "train").rows(faults, known_columns=known, plain_text=plain_text))
+    faults.finish()
+    return rows
+
+
+def read(source, **keywords):
+    return [dict(row.fields) for row in read_rows(source, **keywords)]
