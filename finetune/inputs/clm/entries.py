@@ -4,7 +4,7 @@ import itertools
 import logging
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from engines.errors import UsageError
 from finetune.inputs.clm.records import BadRow, Document, Record
@@ -100,9 +100,19 @@ def _source(item: Row | Entry) -> str:
 def _entry(row: Row, shape: Shape | None) -> Entry:
     assert shape is not None
     try:
-        return Entry(row.place, shape.read(row.fields))
+        # Arrow gives each object in a column the keys of all the others, as nulls: one tool's arguments to another.
+        fields = _without_nulls(row.fields) if row.place.unit == "row" else row.fields
+        return Entry(row.place, shape.read(fields))
     except BadRow as fault:
         return Entry(row.place, fault)
+
+
+def _without_nulls(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    if isinstance(value, list) and value and isinstance(value[0], dict):
+        return [_without_nulls(item) for item in value]
+    return value
 
 
 def _pieces(lines: Iterable[Row | Entry]) -> Iterator[Entry]:

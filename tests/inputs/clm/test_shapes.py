@@ -4,6 +4,8 @@ import csv
 import json
 import random
 
+import pyarrow
+import pyarrow.parquet
 import pytest
 
 from engines.errors import UsageError
@@ -104,6 +106,19 @@ def test_messages_survive_a_csv_cell(load, tmp_path, spell):
         with (tmp_path / "rows.csv").open("w", newline="") as file:
             csv.writer(file).writerows([row.keys(), map(spell, row.values())])
         assert load(tmp_path / "rows.csv", tokenizer).train.fingerprint == reference
+
+
+def test_parquet_does_not_lend_one_tool_the_arguments_of_another(load, tmp_path):
+    rows = [
+        chat(
+            *(user("Q"), assistant("", function_call={"name": "f", "arguments": {name: 1}})),
+            functions=[{"name": "f", "parameters": {name: "number"}}],
+        )
+        for name in "xy"
+    ]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "rows.parquet")
+    tokenizer = tiny_tokenizer("qwen3")
+    assert load(tmp_path / "rows.parquet", tokenizer).train.fingerprint == load(rows, tokenizer).train.fingerprint
 
 
 def test_any_pairs_give_the_same_examples_in_every_shape(load):
