@@ -1,1 +1,36 @@
-"""Train any torch model on any dataset."""
+"""Train any torch model on any dataset. What is named here is the public API; everything else may change."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from engines.errors import TrainingFailed, TrainingStopped, UsageError
+from engines.settings import Settings
+
+if TYPE_CHECKING:
+    from engines.api import evaluate, train_clm, train_clm_dist, train_clm_ds
+    from engines.callbacks import Callback
+    from engines.models.pretrained import Pretrained
+    from engines.result import Result
+
+__all__ = [
+    "Callback",
+    "Pretrained",
+    "Result",
+    "Settings",
+    "TrainingFailed",
+    "TrainingStopped",
+    "UsageError",
+    "evaluate",
+    "train_clm",
+    "train_clm_dist",
+    "train_clm_ds",
+]
+
+_HOMES = {"Callback": "callbacks", "Pretrained": "models.pretrained", "Result": "result"}
+
+
+def __getattr__(name: str) -> Any:
+    """What needs torch is imported on first use, so that a job's `--help` does not wait for it."""
+    if name not in __all__:
+        raise AttributeError(f"module 'engines' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"engines.{_HOMES.get(name, 'api')}"), name)

@@ -14,9 +14,10 @@ class TrainingFailed(RuntimeError):
 class TrainingStopped(Exception):
     """A signal or a deadline ended the run early. `checkpoint` resumes it; it is None if no step was taken."""
 
-    def __init__(self, message: str, signal: int, checkpoint: Path | None) -> None:
-        super().__init__(message, signal, checkpoint)
+    def __init__(self, message: str, signal: int, output_dir: Path, checkpoint: Path | None) -> None:
+        super().__init__(message, signal, output_dir, checkpoint)
         self.signal = signal
+        self.output_dir = output_dir
         self.checkpoint = checkpoint
 
     def __str__(self) -> str:

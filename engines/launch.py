@@ -2,7 +2,10 @@
 
 import os
 import subprocess
+import sys
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -74,20 +77,35 @@ def _launcher_chose_threads() -> bool:
         return False
 
 
-def ranks_asked_of_accelerate() -> int | None:
-    """The number of processes that the user asked `accelerate launch` for. It does not pass that number on."""
+def asked_of_accelerate(name: str) -> Any:
+    """What the user gave `accelerate launch` for an option, as a flag or in its YAML file; None if nothing.
+
+    accelerate does not pass on `num_processes`, and passes on its own defaults as if they had been chosen.
+    """
     if "ACCELERATE_MIXED_PRECISION" not in os.environ:
         return None
     try:
         words = psutil.Process(os.getppid()).cmdline()
     except psutil.Error:
         return None
-    if "launch" not in words:
+    if "launch" not in words[:3] or not any(Path(word).name == "accelerate" for word in words[:2]):
         return None
     from accelerate.commands.config.config_args import default_config_file, load_config_from_file
     from accelerate.commands.launch import launch_command_parser
 
     asked, _ = launch_command_parser().parse_known_args(words[words.index("launch") + 1 :])
-    if asked.num_processes is None and (asked.config_file or os.path.isfile(default_config_file)):  # noqa: PTH113
-        return load_config_from_file(asked.config_file).num_processes
-    return asked.num_processes
+    if getattr(asked, name) is None and Path(asked.config_file or default_config_file).is_file():
+        asked = load_config_from_file(asked.config_file)
+    return getattr(asked, name)
+
+
+def launch_command() -> list[str]:
+    """The command that the user typed: the launcher's if there is one on this machine, else this process's."""
+    try:
+        for ancestor in psutil.Process().parents()[:2]:
+            words = ancestor.cmdline()
+            if len(words) > 1 and Path(words[1]).name in ("deepspeed", "ds", "torchrun", "accelerate"):
+                return words[1:]
+    except psutil.Error:
+        return sys.orig_argv
+    return sys.orig_argv

@@ -9,6 +9,7 @@ from engines.errors import UsageError
 from engines.options import check_options, option, options_of
 
 DEFAULT_GLOBAL_BATCH_SIZE = 32
+DEFAULT_DDP_TIMEOUT = 1800
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -136,8 +137,8 @@ class Settings:
     logging_steps: int = option(
         10, "Steps between printed lines and trackers' points.", group="output and checkpoints", at_least=1
     )
-    report_to: tuple[str, ...] = option(
-        (), "Trackers to send figures to: tensorboard, wandb, mlflow.", group="output and checkpoints"
+    report_to: tuple[Literal["none", "tensorboard"], ...] = option(
+        (), "Trackers to send the figures to. Default: none.", group="output and checkpoints"
     )
     save_steps: int = option(
         500,
@@ -190,11 +191,8 @@ class Settings:
         "A DeepSpeed JSON file, or a bundled one: zero1, zero2, zero3, zero2_offload, zero3_offload.",
         group="parallel",
     )
-    ddp_timeout: int = option(1800, "Seconds that a rank waits for the others.", group="parallel", at_least=1)
-    ddp_find_unused_parameters: bool | None = option(
-        None,
-        "Let DDP handle parameters that a forward pass does not use. Default: off for a Hugging Face model, else on.",
-        group="parallel",
+    ddp_timeout: int = option(
+        DEFAULT_DDP_TIMEOUT, "Seconds that a rank waits for the others.", group="parallel", at_least=1
     )
 
     origins: Mapping[str, str] | None = field(default=None, repr=False, compare=False)

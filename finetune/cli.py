@@ -10,13 +10,18 @@ from finetune.running import run
 
 COMMANDS = {
     "clm": ("finetune.clm", "Fine-tune a causal language model."),
+    "classify": ("finetune.classify", "Fine-tune a text classifier or regressor."),
+    "vision": ("finetune.vision", "Fine-tune a timm image model."),
+    "predict": ("finetune.commands.predict", "Label a file's rows with a fine-tuned classifier."),
+    "generate": ("finetune.commands.generate", "Answer prompts, or chat, with a language model."),
+    "export": ("finetune.commands.export", "Turn a run or a checkpoint into a plain model folder."),
     "inspect": ("finetune.commands.inspect", "Show the examples that a job would train on."),
     "prepare": ("finetune.commands.prepare", "Tokenise a job's data into the cache, ahead of time."),
 }
 
 
-def main() -> int:
-    return run(_dispatch, sys.argv[1:])
+def main(argv: Sequence[str] | None = None) -> int:
+    return run(_dispatch, sys.argv[1:] if argv is None else argv)
 
 
 def _dispatch(argv: Sequence[str]) -> None:

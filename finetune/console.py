@@ -15,6 +15,13 @@ _QUIET_LIBRARIES = {
     "HF_HUB_VERBOSITY": "error",
     "TORCH_CPP_LOG_LEVEL": "ERROR",
 }
+_NOISY_LOGGERS = (
+    "DeepSpeed",
+    "accelerate.accelerator",
+    "accelerate.utils.other",
+    "bitsandbytes.backends.cpu.ops",
+    "timm.scheduler.cosine_lr",
+)
 
 
 class _Handler(logging.Handler):
@@ -40,5 +47,5 @@ def set_up(verbose: bool) -> None:
     if not sys.warnoptions:
         warnings.simplefilter("ignore")
     # These libraries set their loggers' levels as they are imported, but leave filters alone.
-    for name in ("DeepSpeed", "accelerate.utils.other", "accelerate.accelerator", "bitsandbytes.backends.cpu.ops"):
+    for name in _NOISY_LOGGERS:
         logging.getLogger(name).addFilter(lambda record: record.levelno >= logging.ERROR)

@@ -1,17 +1,19 @@
-"""A command's life: its messages, its ranks' agreement on errors, and its exit status."""
+"""A command's life: its messages, its ranks' agreement on who reports an error, and its exit status."""
 
-import logging
 import os
+import shlex
 import signal
 import sys
 from collections.abc import Callable, Sequence
 
+from engines import launch
 from engines.errors import TrainingFailed, TrainingStopped, UsageError
 from finetune import console
 
-logger = logging.getLogger(__name__)
-
 Main = Callable[[Sequence[str]], None]
+
+_JOIN_SECONDS = 120
+_MEETING_SECONDS = 20
 
 
 def run(main: Main, argv: Sequence[str]) -> int:
@@ -24,7 +26,7 @@ def run(main: Main, argv: Sequence[str]) -> int:
     except TrainingFailed as error:
         return _report(f"error: {error}", 1)
     except TrainingStopped as stop:
-        return _report(f"{stop}", 128 + stop.signal)
+        return _report(f"{stop} To go on:\n  {_resume_command(stop)}", 128 + stop.signal)
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except BrokenPipeError:
@@ -35,5 +37,35 @@ def run(main: Main, argv: Sequence[str]) -> int:
 
 
 def _report(message: str, status: int) -> int:
-    print(message, file=sys.stderr, flush=True)
+    """Rank 0 speaks for all. The others wait for it, since a launcher kills every rank as soon as one exits."""
+    place = launch.placement()
+    if place.rank == 0:
+        print(message, file=sys.stderr, flush=True)
+    if place.size > 1:
+        if not _all_ranks_end_too() and place.rank > 0:
+            print(f"rank {place.rank}: {message}", file=sys.stderr, flush=True)
+        # This rank's status must be its own, not the launcher's answer to a peer that exited first.
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
     return status
+
+
+def _all_ranks_end_too() -> bool:
+    from engines import world
+
+    try:
+        return world.launched(_JOIN_SECONDS).all_arrive(_MEETING_SECONDS)
+    except (RuntimeError, UsageError):
+        return False
+
+
+def _resume_command(stop: TrainingStopped) -> str:
+    words = launch.launch_command()
+    if stop.checkpoint is None or stop.checkpoint.parent.resolve() != stop.output_dir.resolve():
+        # Nothing was saved, so the run starts again where it started this time.
+        return shlex.join(words)
+    # The last of a repeated flag wins, so one that is there with another value need not be found and removed.
+    for flag, value in (("--output_dir", str(stop.output_dir)), ("--resume_from_checkpoint", "auto")):
+        given = [words[place + 1] for place, word in enumerate(words[:-1]) if word == flag]
+        if given[-1:] != [value]:
+            words = [*words, flag, value]
+    return shlex.join(words)

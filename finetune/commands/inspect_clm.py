@@ -71,9 +71,9 @@ def _view(argv: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
 def _load(job: ClmJob) -> tuple[Any, "ClmExamples"]:
     # These take seconds to import, which `--help` and a mistyped flag should not wait for.
     from finetune.inputs.clm.examples import load_clm_examples
-    from finetune.modeling.loading import load_config, load_tokenizer
+    from finetune.modeling.loading import load_config, load_tokenizer, position_limit
 
-    limit = getattr(load_config(job.model).get_text_config(), "max_position_embeddings", None)
+    limit = position_limit(load_config(job.model))
     tokenizer = load_tokenizer(job.model)
     return tokenizer, load_clm_examples(
         job.data, tokenizer, model_limit=limit, cache_dir=job.model.cache_dir, seed=job.training.seed

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedConfig, PreTrainedTokenizerBase
 
 from engines.errors import UsageError
 from finetune.modeling.options import ModelOptions
@@ -14,6 +14,21 @@ from finetune.modeling.options import ModelOptions
 def load_config(options: ModelOptions) -> PreTrainedConfig:
     with _explained("--model_name_or_path", options.model_name_or_path):
         return AutoConfig.from_pretrained(options.model_name_or_path, **_hub_arguments(options))
+
+
+def position_limit(config: PreTrainedConfig) -> int | None:
+    """The most tokens that a causal LM takes at once, if it has such a limit."""
+    return getattr(config.get_text_config(), "max_position_embeddings", None)
+
+
+def load_generation_config(options: ModelOptions, config: PreTrainedConfig) -> GenerationConfig:
+    try:
+        return GenerationConfig.from_pretrained(
+            options.model_name_or_path, revision=options.model_revision, cache_dir=options.cache_dir
+        )
+    except OSError:
+        # Older models have no such file; transformers then goes by their config too.
+        return GenerationConfig.from_model_config(config)
 
 
 def load_tokenizer(options: ModelOptions) -> PreTrainedTokenizerBase:

@@ -1,0 +1,1 @@
+"""How a step is run, and where each tensor lives."""

@@ -1,0 +1,45 @@
+"""The backend that a recipe calls for."""
+
+from collections.abc import Callable
+from typing import Any
+
+from engines.backends.base import Backend, MakeOptimizer
+from engines.backends.replicated import Replicated
+from engines.config.recipe import Recipe
+from engines.errors import UsageError
+from engines.models.source import Blueprint
+from engines.objectives.base import Objective
+
+MakeBackend = Callable[[Objective, MakeOptimizer | None], Backend]
+"""With no optimizer, the backend only evaluates."""
+
+
+def choose_backend(recipe: Recipe, blueprint: Blueprint, *, trains: bool) -> MakeBackend:
+    """Check the choice now; allocate nothing until the result is called."""
+    world, dtype, settings = recipe.world, recipe.dtype, recipe.settings
+    # Evaluation has no gradients or optimizer to shard.
+    if recipe.deepspeed is None or recipe.zero_stage < (1 if trains else 3):
+        return lambda objective, optimizer: Replicated(
+            blueprint, objective, world, dtype, optimizer, settings.max_grad_norm
+        )
+
+    # DeepSpeed takes seconds to import, and only its users should wait for that.
+    from engines.backends import deepspeed_adapter
+    from engines.backends.zero import Zero
+
+    config = recipe.deepspeed.for_engine(settings, dtype, world.device, _hidden_size(blueprint.model))
+    deepspeed_adapter.join(world)
+    try:
+        deepspeed_adapter.check_config(config)
+    except (AssertionError, TypeError, ValueError) as error:
+        cause = " ".join(line.strip() for line in str(error).splitlines() if "further information" not in line)
+        raise UsageError(f"DeepSpeed refuses {recipe.deepspeed.origin}: {cause}") from error
+    return lambda objective, optimizer: Zero(blueprint, objective, world, dtype, optimizer, config)
+
+
+def _hidden_size(model: Any) -> int:
+    """What Hugging Face sizes "auto" buckets by. For a model with no such config, the width of its largest matrix."""
+    config = getattr(model, "config", None)
+    stated = getattr(config.get_text_config(), "hidden_size", None) if hasattr(config, "get_text_config") else None
+    largest = max(model.parameters(), key=lambda parameter: parameter.numel())
+    return stated or (min(len(largest), largest[0].numel()) if largest.ndim > 1 else 1)

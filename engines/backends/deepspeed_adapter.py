@@ -1,0 +1,105 @@
+"""Every use of a name that DeepSpeed does not publish. tests/engines/test_adapters.py fails if one changes."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import deepspeed
+import torch
+from accelerate.utils import patch_environment
+from deepspeed.runtime.bf16_optimizer import BF16_Optimizer
+from deepspeed.runtime.config import DeepSpeedConfig
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from engines.backends.base import Piece, Span, Unit
+from engines.world import World, ensure_process_group
+
+
+def join(world: World) -> None:
+    """Let DeepSpeed use the process group that is already there."""
+    ensure_process_group(world)
+    if not deepspeed.comm.is_initialized():
+        # On a CPU, DeepSpeed would spend a minute compiling a shared-memory all-reduce, which then spins for ever on
+        # a dead peer. This table is the only switch, and filling it in for real probes for every compiler.
+        vars(deepspeed.ops).setdefault("__compatible_ops__", defaultdict(bool))["deepspeed_shm_comm"] = False
+        deepspeed.init_distributed(torch.distributed.get_backend(), auto_mpi_discovery=False, verbose=False)
+
+
+def check_config(config: dict[str, Any]) -> None:
+    """Have DeepSpeed parse a config, which it would otherwise first do with the weights loaded."""
+    DeepSpeedConfig(config)
+
+
+def start(
+    module: nn.Module, optimizer: Optimizer | None, config: dict[str, Any], world: World
+) -> tuple[Any, Callable[[], None]]:
+    """An engine, and a function that ends it and takes back what it hung on the modules and parameters."""
+    owners = [*module.modules(), *module.parameters()]
+    before = [dict(vars(owner)) for owner in owners]
+    linear = nn.functional.linear
+    with patch_environment(local_rank=world.device.index or 0):
+        engine, *_ = deepspeed.initialize(model=module, optimizer=optimizer, config=config)
+    changed = [
+        [key for key, value in vars(owner).items() if key not in own or own[key] is not value]
+        for owner, own in zip(owners, before, strict=True)
+    ]
+
+    def stop() -> None:
+        engine.destroy()
+        for owner, own, keys in zip(owners, before, changed, strict=True):
+            for key in keys if isinstance(owner, nn.Module) else list(vars(owner)):
+                vars(owner).pop(key, None)
+                if key in own:
+                    vars(owner)[key] = own[key]
+        # ZeRO-3 puts a function of its own in this one's place, for the whole process.
+        nn.functional.linear = linear
+
+    return engine, stop
+
+
+def step(engine: Any, divisor: float) -> float:
+    """Step with the gradient divided by `divisor`. Gives its norm, or NaN if DeepSpeed skipped the step."""
+    zero = engine.optimizer
+    if isinstance(zero, BF16_Optimizer):
+        for gradient in zero.fp32_groups_gradient_flat_partition if divisor != 1 else ():
+            gradient.div_(divisor)
+        engine.step()
+    else:
+        # ZeRO divides by its loss scale before it clips. The scale is 1 in the backward pass, where we apply our own.
+        zero.loss_scaler.cur_scale = divisor
+        engine.step()
+        zero.loss_scaler.cur_scale = 1.0
+    return float(engine.get_global_grad_norm()) if engine.was_step_applied() else math.nan
+
+
+def units(engine: Any, optimizer: Optimizer, parameters: Mapping[str, Any], rank: int) -> list[Unit]:
+    """This rank's flat fp32 partitions, and which part of which parameter lies where in them."""
+    zero = engine.optimizer
+    is_stage_3 = engine.zero_optimization_partition_weights()
+    flats = zero.fp32_partitioned_groups_flat if is_stage_3 else [g["params"][0] for g in optimizer.param_groups]
+    found = [Unit(flat, []) for flat in flats]
+    for name, parameter in parameters.items():
+        if not parameter.requires_grad:
+            continue
+        if is_stage_3 and (piece := partition(parameter, rank)):
+            number, offset, _ = zero.grad_position[zero.get_param_id(parameter)]
+            found[number].spans.append(Span(name, piece.start, len(piece.values), offset))
+        elif not is_stage_3 and (mapping := parameter._hp_mapping):
+            inner, outer = mapping.lp_fragment_address, mapping.hp_fragment_address
+            found[mapping.param_group_index].spans.append(Span(name, inner.start, inner.numel, outer.start))
+    return found
+
+
+def partition(parameter: Any, rank: int) -> Piece | None:
+    """This rank's share of a ZeRO-3 parameter's working copy, without its padding."""
+    share: Tensor = parameter.ds_tensor.detach().view(-1)
+    start = rank * len(share)
+    size = min(len(share), parameter.ds_numel - start)
+    return Piece(start, share[:size]) if size > 0 else None
+
+
+def forget_gathered(engine: Any) -> None:
+    """ZeRO-3 keeps small and recently used parameters whole. Those copies go stale when their shares are written."""
+    getattr(engine.optimizer, "parameter_offload", engine.optimizer).partition_all_parameters()

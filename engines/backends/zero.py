@@ -1,0 +1,97 @@
+"""DeepSpeed's ZeRO stages 1 to 3, with or without offload."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from engines.backends import deepspeed_adapter
+from engines.backends.base import Backend, MakeOptimizer, Piece, Unit, weighted
+from engines.models.source import Blueprint
+from engines.objectives.base import Batch, Criterion, Objective, Outcome
+from engines.world import World
+
+
+class Zero(Backend):
+    """The parameters are working copies in `dtype`; each rank has a share of the fp32 master weights."""
+
+    shards_optimizer = True
+
+    def __init__(
+        self,
+        blueprint: Blueprint,
+        objective: Objective,
+        world: World,
+        dtype: torch.dtype,
+        make_optimizer: MakeOptimizer | None,
+        config: dict[str, Any],
+    ) -> None:
+        self._shards_parameters = config["zero_optimization"]["stage"] == 3
+        self._is_fp32 = dtype == torch.float32
+        super().__init__(blueprint, world, dtype)
+        optimizer = make_optimizer(self.model) if make_optimizer else None
+        self._engine, self._stop = deepspeed_adapter.start(Criterion(self.model, objective), optimizer, config, world)
+        self._units = []
+        if optimizer is not None:
+            self.optimizer = optimizer
+            self._units = deepspeed_adapter.units(self._engine, optimizer, self.parameters, world.rank)
+        self._masters = {
+            span.name: Piece(span.start, unit.parameter.detach()[span.offset : span.offset + span.size])
+            for unit in self._units
+            for span in unit.spans
+        }
+
+    def accumulate(self, batch: Batch, weight: float, *, is_last: bool) -> Outcome:
+        self._engine.set_gradient_accumulation_boundary(is_last)
+        outcome = Outcome(*self._engine(batch.to(self.world.device)))
+        # DeepSpeed averages over the ranks, where a sum is wanted.
+        self._engine.backward(weighted(outcome.loss, weight * self.world.size), scale_wrt_gas=False)
+        if not is_last:
+            # It changes no weight here, but DeepSpeed counts its micro-batches by these calls.
+            self._engine.step()
+        return outcome
+
+    def update(self, divisor: float) -> float:
+        return deepspeed_adapter.step(self._engine, divisor)
+
+    def infer(self, batch: Batch) -> Outcome:
+        with torch.no_grad():
+            return Outcome(*self._engine(batch.to(self.world.device)))
+
+    def units(self) -> list[Unit]:
+        return self._units
+
+    def piece(self, name: str) -> Piece | None:
+        parameter = self.parameters.get(name)
+        if parameter is None or (self._is_fp32 and not self._shards_parameters):
+            return super().piece(name)
+        if parameter.requires_grad and self._units:
+            return self._masters.get(name)
+        if self._shards_parameters:
+            return deepspeed_adapter.partition(parameter, self.world.rank)
+        return super().piece(name)
+
+    def load(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
+        if self._shards_parameters:
+            deepspeed_adapter.forget_gathered(self._engine)
+        super().load(tensors)
+
+    def close(self) -> None:
+        self._stop()
+
+    def _parameter_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        return dtype
+
+    def _parameter_device(self) -> torch.device:
+        # Host memory that nothing has written to takes no room. ZeRO-3 then moves and shards one tensor at a time.
+        return torch.device("cpu") if self._shards_parameters else self.world.device
+
+    def _assign(self, name: str, tensor: Tensor) -> None:
+        pieces = [self._masters.get(name)]
+        if self._shards_parameters and name in self.parameters:
+            pieces.append(deepspeed_adapter.partition(self.parameters[name], self.world.rank))
+        else:
+            super()._assign(name, tensor)
+        for piece in filter(None, pieces):
+            piece.values.copy_(tensor.reshape(-1)[piece.start : piece.start + len(piece.values)])

@@ -1,0 +1,1 @@
+"""Saving, finding and restoring checkpoints. docs/checkpoint-format.md describes the files."""

@@ -1,0 +1,157 @@
+"""The optimizer's state in a checkpoint.
+
+Most optimizers keep one number for each value of a parameter. Such moments are stored as slices of the flattened
+parameter, by its name, and any layout can pick out the slices that it needs. Any other state, such as 8-bit AdamW's
+blocks, is stored as each rank has it, and only the same layout can take it back.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from engines import durable
+from engines.backends.base import Backend, Span, Unit
+from engines.checkpoint import shards
+from engines.errors import UsageError
+from engines.models.weight_files import read_tensor
+
+FOLDER = "optimizer"
+
+
+def write(backend: Backend, folder: Path, shard_bytes: int) -> tuple[dict[str, Any], list[Path]]:
+    """Collective. Gives the manifest's record, and the files that this rank wrote. No tensor changes rank."""
+    world = backend.world
+    states = [(unit, backend.optimizer.state.get(unit.parameter, {})) for unit in backend.units()]
+    is_portable = not world.sum([not all(_is_portable(unit, state) for unit, state in states)])[0]
+    entries = list(_slices(states, shard_bytes) if is_portable else _as_held(states, world.rank))
+    plan = shards.cut(((entry, entry[1].nbytes) for entry in entries), shard_bytes)
+    if is_portable and not backend.shards_optimizer:
+        plan = plan[world.rank :: world.size]
+    files, paths = {}, []
+    with world.together(), durable.writing(str(folder)):
+        for number, shard in enumerate(plan):
+            name = f"{FOLDER}/rank{world.rank:05d}-{number:05d}.safetensors"
+            shards.write(folder / name, dict(shard))
+            files[name] = [key for key, _ in shard]
+            paths.append(folder / name)
+    scalars = {
+        owner: {key: _as_json(value) for key, value in state.items() if _is_scalar(key, value, unit)}
+        for number, (unit, state) in enumerate(states)
+        for owner in ([span.name for span in unit.spans] if is_portable else [f"{world.rank}/{number}"])
+    }
+    parts = world.gather({"files": files, "scalars": scalars})
+    record = {
+        "class": type(backend.optimizer).__name__,
+        "portable": is_portable,
+        "units": None if is_portable else world.gather(_unit_sizes(backend)),
+        **{key: {name: value for part in parts for name, value in part[key].items()} for key in ("files", "scalars")},
+    }
+    return record, paths
+
+
+def read(backend: Backend, folder: Path, record: dict[str, Any]) -> None:
+    """Take back this rank's share. It holds no collective."""
+    located = [(key, folder / file) for file, keys in record["files"].items() for key in keys]
+    (_read_slices if record["portable"] else _read_as_held)(backend, located, record)
+
+
+def _slices(states: list[tuple[Unit, dict[str, Any]]], shard_bytes: int) -> Iterator[tuple[str, Tensor]]:
+    for unit, state in states:
+        for key, value in state.items():
+            for span in unit.spans if not _is_scalar(key, value, unit) else ():
+                values = value.view(-1)[span.offset : span.offset + span.size]
+                most = max(shard_bytes // values.element_size(), 1)
+                for done in range(0, span.size, most):
+                    part = values[done : done + most]
+                    yield f"{span.name}/{key}/{span.start + done}:{span.start + done + len(part)}", part
+
+
+def _read_slices(backend: Backend, located: list[tuple[str, Path]], record: dict[str, Any]) -> None:
+    stored: dict[str, dict[str, list[tuple[int, int, str, Path]]]] = defaultdict(lambda: defaultdict(list))
+    for key, path in located:
+        name, moment, bounds = key.rsplit("/", 2)
+        start, end = map(int, bounds.split(":"))
+        stored[name][moment].append((start, end, key, path))
+    for unit in backend.units():
+        state = backend.optimizer.state[unit.parameter]
+        for span in unit.spans:
+            if span.name not in record["scalars"]:
+                raise UsageError(f"the checkpoint has no optimizer state for {span.name}.")
+            state.update(_from_json(record["scalars"][span.name], unit, backend))
+            for moment, slices in stored[span.name].items():
+                if moment not in state:
+                    state[moment] = torch.zeros_like(unit.parameter)
+                _fill(state[moment].view(-1)[span.offset : span.offset + span.size], span, slices)
+
+
+def _fill(values: Tensor, span: Span, slices: list[tuple[int, int, str, Path]]) -> None:
+    filled = 0
+    for start, end, key, path in slices:
+        first, last = max(start, span.start), min(end, span.start + span.size)
+        if first < last:
+            values[first - span.start : last - span.start] = read_tensor(path, key)[first - start : last - start]
+            filled += last - first
+    if filled != span.size:
+        raise UsageError(f"the checkpoint's optimizer state for {span.name} does not cover the parameter.")
+
+
+def _as_held(states: list[tuple[Unit, dict[str, Any]]], rank: int) -> Iterator[tuple[str, Tensor]]:
+    for number, (unit, state) in enumerate(states):
+        for key, value in state.items():
+            if not _is_scalar(key, value, unit):
+                # Units may share one small table, and a file cannot hold the same memory twice.
+                yield f"{rank}/{number}/{key}", value.clone() if value.numel() <= 256 else value
+
+
+def _read_as_held(backend: Backend, located: list[tuple[str, Path]], record: dict[str, Any]) -> None:
+    rank, units = backend.world.rank, backend.units()
+    if record["units"][rank] != _unit_sizes(backend):
+        raise UsageError(
+            f"the state of {record['class']} cannot be laid out anew, and this DeepSpeed config groups the "
+            "parameters otherwise than the checkpoint's did. Resume with that config."
+        )
+    for number, unit in enumerate(units):
+        backend.optimizer.state[unit.parameter].update(_from_json(record["scalars"][f"{rank}/{number}"], unit, backend))
+    for key, path in located:
+        owner, place, name = key.split("/", 2)
+        if int(owner) == rank:
+            parameter = units[int(place)].parameter
+            backend.optimizer.state[parameter][name] = read_tensor(path, key).to(parameter.device, copy=True)
+
+
+def _unit_sizes(backend: Backend) -> list[list[int]]:
+    return [[unit.parameter.numel(), *(span.offset for span in unit.spans)] for unit in backend.units()]
+
+
+def _is_portable(unit: Unit, state: dict[str, Any]) -> bool:
+    return all(
+        _is_scalar(key, value, unit) or (value.shape == unit.parameter.shape and value.is_floating_point())
+        for key, value in state.items()
+    )
+
+
+def _is_scalar(key: str, value: Any, unit: Unit) -> bool:
+    """A count or the like, as opposed to a moment. A parameter can itself be one number, and so its moments."""
+    return not isinstance(value, Tensor) or (value.ndim == 0 and (unit.parameter.ndim > 0 or key == "step"))
+
+
+def _as_json(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return {"tensor": value.item()}
+    if value is not None and not isinstance(value, int | float | str):
+        raise UsageError(f"the optimizer keeps a {type(value).__name__} in its state, which cannot be saved.")
+    return value
+
+
+def _from_json(scalars: dict[str, Any], unit: Unit, backend: Backend) -> dict[str, Any]:
+    # Fused kernels read the step count on the parameter's device; the others want it on the host.
+    on_device = any(backend.optimizer.defaults.get(kind) for kind in ("fused", "capturable"))
+    device = unit.parameter.device if on_device else "cpu"
+    return {
+        key: torch.tensor(value["tensor"], device=device) if isinstance(value, dict) else value
+        for key, value in scalars.items()
+    }

@@ -1,0 +1,99 @@
+"""Finds the checkpoint to resume from, checks that it is of this run, and restores it."""
+
+import json
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from engines.backends.base import Backend
+from engines.checkpoint import optimizer_state
+from engines.checkpoint.manifest import FILE_NAME, DamagedCheckpoint, Manifest, read_verified
+from engines.errors import UsageError
+from engines.models.source import Blueprint
+from engines.run_folder import RunFolder
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    manifest: Manifest
+
+    def restore(self, backend: Backend, blueprint: Blueprint, *, with_optimizer: bool) -> None:
+        """It holds no collective."""
+        backend.load(blueprint.format.read(self.path))
+        if with_optimizer:
+            assert self.manifest.optimizer is not None
+            optimizer_state.read(backend, self.path, self.manifest.optimizer)
+
+    def optimizer_obstacle(self, optimizer_class: str, layout: str) -> str | None:
+        """Why this run cannot take the checkpoint's optimizer state, if it cannot."""
+        saved = self.manifest.optimizer
+        if saved is None:
+            return "it holds weights only (--save_only_model)"
+        if saved["class"] != optimizer_class:
+            return f"its optimizer was {saved['class']} and is now {optimizer_class}"
+        if not saved["portable"] and self.manifest.layout != layout:
+            return (
+                f"the state of {saved['class']} cannot be laid out anew, so it resumes only on the layout that saved "
+                f"it, {self.manifest.layout}, and not on {layout}"
+            )
+        return None
+
+
+def find(run: RunFolder, wanted: str | None) -> Checkpoint | None:
+    """Collective. Nothing is moved here: the run may yet be refused."""
+    if wanted is None:
+        return None
+    if wanted == "auto":
+        return _newest_sound(run)
+    path = Path(wanted)
+    with run.world.together():
+        if not path.is_dir():
+            raise UsageError(f"--resume_from_checkpoint {wanted}: no such folder.")
+        if not (path / FILE_NAME).exists() and any(path.glob("checkpoint-*")):
+            raise UsageError(
+                f"--resume_from_checkpoint {wanted} is a run's folder. Name one of its checkpoints, or pass "
+                f"--output_dir {wanted} --resume_from_checkpoint auto."
+            )
+    try:
+        return Checkpoint(path, read_verified(path, run.world))
+    except DamagedCheckpoint as error:
+        raise UsageError(f"{wanted} is damaged, or is not a checkpoint of ds-finetune: {error}.") from error
+
+
+def _newest_sound(run: RunFolder) -> Checkpoint | None:
+    faults = []
+    for step in reversed(run.world.gather(run.checkpoint_steps())[0]):
+        path = run.checkpoint(step)
+        try:
+            found = Checkpoint(path, read_verified(path, run.world))
+        except DamagedCheckpoint as error:
+            faults.append(error)
+            continue
+        for fault in faults:
+            logger.warning("A checkpoint is damaged: %s. Falling back to %s.", fault, path.name)
+        return found
+    if faults:
+        raise UsageError(
+            f"every checkpoint in {run.path} is damaged: {faults[0]}. Restore one from a backup, or start afresh in "
+            "another --output_dir."
+        )
+    return None
+
+
+def changes(recorded: Mapping[str, Any], current: Mapping[str, Any]) -> dict[str, str]:
+    """What differs between two runs' identities. A key that only one release or library version knows is no change."""
+    current = json.loads(json.dumps(current))
+    return {
+        key: f"{key} changed" if _is_digest(value) else f"{key} was {recorded[key]} and is now {value}"
+        for key, value in current.items()
+        if key in recorded and recorded[key] != value
+    }
+
+
+def _is_digest(value: Any) -> bool:
+    return isinstance(value, str) and len(value) >= 16 and all(letter in "0123456789abcdef" for letter in value)

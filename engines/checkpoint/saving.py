@@ -1,0 +1,124 @@
+"""Saves checkpoints and the final model, each whole or not at all, and removes the checkpoints that are superseded."""
+
+import logging
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from engines import durable
+from engines.checkpoint import manifest, optimizer_state
+from engines.checkpoint.manifest import DamagedCheckpoint, Manifest
+from engines.checkpoint.weights import ModelWriter
+from engines.progress import Progress
+from engines.run_folder import RunFolder
+from engines.settings import Settings
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Saver:
+    run: RunFolder
+    writer: ModelWriter
+    settings: Settings
+    description: Callable[[Progress], dict[str, Any]]
+    """The manifest's fields that describe the run."""
+
+    def checkpoint_bytes(self) -> int:
+        """An estimate, for Adam: a master weight and two moments for each value that trains."""
+        backend = self.writer.backend
+        trains = {name for name, parameter in backend.parameters.items() if parameter.requires_grad}
+        names = self.writer.blueprint.format.names
+        return sum(backend.shapes[name].numel() * (12 if name in trains else 4) for name in names)
+
+    def check(self) -> None:
+        """Collective. Find out now, not at the first save, whether the model's other files can be written."""
+        with self._staging("trial") as scratch, self.run.on_main():
+            if self.run.world.is_main:
+                self.writer.write_other_files(scratch, self.writer.blueprint.dtype)
+                free, needed = shutil.disk_usage(scratch).free, 2 * self.checkpoint_bytes()
+                if free < needed:
+                    message = "%s has %.1f GB free; a checkpoint and its successor need %.1f GB."
+                    logger.warning(message, self.run.path, free / 1e9, needed / 1e9)
+
+    def checkpoint(self, progress: Progress, *, is_temporary: bool, with_optimizer: bool) -> Path:
+        """Collective. Write to a scratch folder, force it to the disk, rename it; only then remove older ones."""
+        world, target = self.run.world, self.run.checkpoint(progress.step)
+        with self._staging(target.name) as scratch:
+            paths = self.writer.write(scratch, is_final=False)
+            optimizer = None
+            if with_optimizer:
+                optimizer, more = optimizer_state.write(self.writer.backend, scratch, self.writer.shard_bytes)
+                paths += more
+            with world.together(), durable.writing(str(target)):
+                _sync_all(paths)
+                mine = {path.relative_to(scratch).as_posix(): manifest.describe(path) for path in paths}
+            files = {name: record for part in world.gather(mine) for name, record in part.items()}
+            with self.run.on_main(target.name):
+                if world.is_main:
+                    self.run.metrics.sync()
+                    Manifest(
+                        progress=progress.as_record(),
+                        is_temporary=is_temporary,
+                        optimizer=optimizer,
+                        files=dict(sorted(files.items())),
+                        libraries=manifest.library_versions(),
+                        **self.description(progress),
+                    ).write(scratch)
+                    if target.exists():
+                        # Only a weights-only checkpoint of this step is ever saved again, now with the optimizer.
+                        target.rename(target.with_name(durable.scratch_name(target.name)))
+                    durable.publish(scratch, target)
+                    self._prune(progress)
+        return target
+
+    def final_model(self) -> None:
+        """Collective. The file that a loader opens first is moved in last, so no loader meets a part of the model."""
+        stem = self.writer.blueprint.format.stem
+        entries = (f"{stem}.safetensors", f"{stem}.safetensors.index.json")
+        with self._staging("model") as scratch:
+            paths = self.writer.write(scratch, is_final=True)
+            with self.run.world.together(), durable.writing(str(self.run.path)):
+                _sync_all(paths)
+            with self.run.on_main("the final model"):
+                if self.run.world.is_main:
+                    for path in sorted(scratch.iterdir(), key=lambda path: path.name in entries):
+                        if path.is_dir() and (self.run.path / path.name).is_dir():
+                            durable.remove_folder(self.run.path / path.name)
+                        durable.publish(path, self.run.path / path.name)
+
+    @contextmanager
+    def _staging(self, purpose: str) -> Iterator[Path]:
+        scratch = self.run.path / self.run.world.gather(durable.scratch_name(purpose))[0]
+        try:
+            with self.run.world.together(), durable.writing(str(scratch)):
+                scratch.mkdir(exist_ok=True)
+            yield scratch
+        finally:
+            if self.run.world.is_main:
+                durable.sweep(self.run.path)
+
+    def _prune(self, progress: Progress) -> None:
+        steps = self.run.checkpoint_steps()
+        others = [step for step in steps if step not in (progress.step, progress.best_step)]
+        doomed = [step for step in others if _is_temporary(self.run.checkpoint(step))]
+        lasting = [step for step in others if step not in doomed]
+        if self.settings.save_total_limit is not None:
+            doomed += lasting[: max(len(steps) - len(doomed) - self.settings.save_total_limit, 0)]
+        for step in doomed:
+            durable.remove_folder(self.run.checkpoint(step))
+
+
+def _sync_all(paths: list[Path]) -> None:
+    for path in [*paths, *{path.parent for path in paths}]:
+        durable.sync(path)
+
+
+def _is_temporary(folder: Path) -> bool:
+    try:
+        return Manifest.read(folder).is_temporary
+    except DamagedCheckpoint:
+        return False

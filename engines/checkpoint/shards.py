@@ -1,0 +1,30 @@
+"""Tensors into files of a bounded size."""
+
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import TypeVar
+
+from safetensors.torch import save_file
+from torch import Tensor
+
+T = TypeVar("T")
+
+
+def cut(items: Iterable[tuple[T, int]], limit: int) -> list[list[T]]:
+    """Runs of (item, bytes) that keep within `limit`. An item larger than that stands alone."""
+    shards: list[list[T]] = []
+    room = 0
+    for item, size in items:
+        if not shards or size > room:
+            shards.append([])
+            room = limit
+        shards[-1].append(item)
+        room -= size
+    return shards
+
+
+def write(path: Path, tensors: Mapping[str, Tensor]) -> None:
+    path.parent.mkdir(exist_ok=True)
+    save_file({key: tensor.detach().cpu().contiguous() for key, tensor in tensors.items()}, path, {"format": "pt"})
+    # safetensors makes a file that only its owner can read, whatever the umask.
+    path.chmod(path.parent.stat().st_mode & 0o666)

@@ -1,0 +1,85 @@
+"""Writes a model folder that its own library loads, with the files shared out among the ranks."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from engines import durable
+from engines.backends.base import Backend
+from engines.backends.gathering import Gatherer
+from engines.checkpoint import shards
+from engines.models.source import Blueprint
+
+
+@dataclass(frozen=True)
+class ModelWriter:
+    backend: Backend
+    blueprint: Blueprint
+    tokenizer: Any
+    shard_bytes: int
+
+    def write(self, folder: Path, *, is_final: bool) -> list[Path]:
+        """Collective. Gives the files that this rank wrote.
+
+        A checkpoint holds the fp32 master weights; the final model has the dtype that the model came in.
+        """
+        world, layout = self.backend.world, self.blueprint.format
+        dtype_of = self.blueprint.dtype_of if is_final else lambda name: torch.float32
+        sizes = ((group, sum(4 * self.backend.shapes[name].numel() for name in group)) for group in layout.groups())
+        plan = [
+            [name for group in groups for name in group]
+            for groups in shards.cut(sizes, self.shard_bytes if layout.may_shard else 2**62)
+        ]
+        suffixes = [f"-{number + 1:05d}-of-{len(plan):05d}" for number in range(len(plan))] if len(plan) > 1 else [""]
+        files = [f"{layout.stem}{suffix}.safetensors" for suffix in suffixes]
+
+        self.backend.agree_on_buffers()
+        gatherer = Gatherer(self.backend, layout.names)
+        written: dict[str, tuple[str, int]] = {}
+        for turn in range(math.ceil(len(plan) / world.size)):
+            first = turn * world.size
+            tensors = gatherer.to_each(plan[first : first + world.size])
+            with world.together(), durable.writing(str(folder)):
+                if tensors:
+                    written |= self._write_shard(folder / files[first + world.rank], tensors, dtype_of)
+        everyones = {key: entry for entries in world.gather(written) for key, entry in entries.items()}
+        mine = sorted({folder / file for file, _ in written.values()})
+        with world.together(), durable.writing(str(folder)):
+            if world.is_main:
+                if len(files) > 1:
+                    _write_index(folder / f"{layout.stem}.safetensors.index.json", everyones)
+                self.write_other_files(folder, self.blueprint.dtype if is_final else torch.float32)
+                mine += [path for path in folder.rglob("*") if path.is_file() and path.name not in files]
+        return mine
+
+    def write_other_files(self, folder: Path, dtype: torch.dtype) -> None:
+        self.blueprint.format.write_files(folder, dtype)
+        if self.tokenizer is not None:
+            try:
+                self.tokenizer.save_pretrained(folder)
+            except Exception as error:
+                # The tokenizers library reports a failed write as a bare Exception.
+                if "os error" in str(error):
+                    raise OSError(str(error)) from error
+                raise
+
+    def _write_shard(
+        self, path: Path, tensors: dict[str, torch.Tensor], dtype_of: Callable[[str], torch.dtype]
+    ) -> dict[str, tuple[str, int]]:
+        """Empties `tensors`, so that one shard is gone before the next is gathered."""
+        for name in tensors.keys() & self.backend.parameters.keys():
+            tensors[name] = tensors[name].to(dtype_of(name))
+        stored = self.blueprint.format.to_stored(tensors)
+        tensors.clear()
+        shards.write(path, stored)
+        return {key: (path.name, tensor.nbytes) for key, tensor in stored.items()}
+
+
+def _write_index(path: Path, entries: dict[str, tuple[str, int]]) -> None:
+    weight_map = {key: file for key, (file, _) in sorted(entries.items())}
+    total = sum(size for _, size in entries.values())
+    durable.write_json(path, {"metadata": {"total_size": total}, "weight_map": weight_map})

@@ -1,0 +1,1 @@
+"""From settings, a DeepSpeed JSON and the launcher's wishes to one agreed description of the run."""

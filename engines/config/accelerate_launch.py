@@ -1,0 +1,73 @@
+"""What `accelerate launch` asks for, by its flags or its YAML file. It arrives in ACCELERATE_* variables."""
+
+import logging
+import os
+from collections.abc import Iterator
+
+from engines import launch
+from engines.config.claims import Claim
+from engines.config.deepspeed_json import DeepSpeedJson
+from engines.errors import UsageError
+
+logger = logging.getLogger(__name__)
+
+_ORIGIN = "accelerate's config"
+
+
+def check(ranks: int) -> None:
+    for name in ("FSDP", "MEGATRON_LM"):
+        if _variable(f"USE_{name}") == "true":
+            raise UsageError(f"{_ORIGIN} asks for {name}, which is not supported. Use DeepSpeed or MULTI_GPU.")
+    if _variable("DYNAMO_BACKEND") is not None:
+        logger.warning("%s asks for a dynamo backend, but the model is not compiled.", _ORIGIN)
+    asked = launch.asked_of_accelerate("num_processes")
+    if asked is not None and asked > ranks:
+        logger.warning(
+            "accelerate launch was asked for %d processes, but started %d. Without a GPU it starts several only with "
+            "--multi_gpu or --use_deepspeed.",
+            asked,
+            ranks,
+        )
+
+
+def claims() -> Iterator[Claim]:
+    precision = _variable("MIXED_PRECISION") or launch.asked_of_accelerate("mixed_precision")
+    if precision == "fp8":
+        raise UsageError(f"mixed_precision in {_ORIGIN} is fp8, which is not supported. Use bf16.")
+    if precision is not None:
+        for name in ("bf16", "fp16"):
+            yield Claim(name, precision == name, f"{name} by mixed_precision: {precision} in {_ORIGIN}")
+    if steps := _variable("GRADIENT_ACCUMULATION_STEPS"):
+        yield Claim("gradient_accumulation_steps", int(steps), f"gradient_accumulation_steps in {_ORIGIN}")
+    if norm := _variable("GRADIENT_CLIPPING"):
+        yield Claim("max_grad_norm", float(norm), f"gradient_clipping in {_ORIGIN}")
+
+
+def deepspeed_json(from_settings: DeepSpeedJson | None) -> DeepSpeedJson | None:
+    """The DeepSpeed config of the run: the settings', if the launcher asks for nothing else."""
+    if _variable("USE_DEEPSPEED") != "true":
+        return from_settings
+    if _variable("DEEPSPEED_CONFIG_FILE"):
+        launchers = DeepSpeedJson.load(os.environ["ACCELERATE_DEEPSPEED_CONFIG_FILE"])
+        if from_settings is not None and from_settings.content != launchers.content:
+            raise UsageError(f"{_ORIGIN} names {launchers.origin}, but --deepspeed {from_settings.origin}. Keep one.")
+        return launchers
+    stage = _variable("DEEPSPEED_ZERO_STAGE")
+    offloads = {key: _variable(f"DEEPSPEED_{key.upper()}_DEVICE") for key in ("offload_optimizer", "offload_param")}
+    if from_settings is None:
+        zero = {"stage": int(stage or 2)} | {key: {"device": device} for key, device in offloads.items() if device}
+        return DeepSpeedJson({"zero_optimization": zero}, _ORIGIN)
+    asked = {"stage": stage and int(stage)} | {f"{key}.device": device for key, device in offloads.items()}
+    conflicts = [
+        f"zero_optimization.{key} in {from_settings.origin} is {own}, but in {_ORIGIN} it is {value}"
+        for key, value in asked.items()
+        if value is not None and (own := from_settings.get(f"zero_optimization.{key}")) != value
+    ]
+    if conflicts:
+        raise UsageError(f"settings disagree: {'; '.join(conflicts)}. Change one side.")
+    return from_settings
+
+
+def _variable(name: str) -> str | None:
+    value = os.environ.get(f"ACCELERATE_{name}", "").lower()
+    return None if value in ("", "no", "none", "auto") else value

@@ -1,0 +1,185 @@
+"""A DeepSpeed config as its user wrote it, and as DeepSpeed is given it."""
+
+import copy
+import json
+import logging
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from engines.config.claims import Claim
+from engines.errors import UsageError
+from engines.optimization.loss_scale import LossScaling
+from engines.settings import Settings
+
+logger = logging.getLogger(__name__)
+
+_SETTING_OF = {
+    "train_batch_size": "global_batch_size",
+    "train_micro_batch_size_per_gpu": "per_device_train_batch_size",
+    "gradient_accumulation_steps": "gradient_accumulation_steps",
+    "gradient_clipping": "max_grad_norm",
+    "bf16.enabled": "bf16",
+    "bfloat16.enabled": "bf16",
+    "fp16.enabled": "fp16",
+    "optimizer.params.lr": "learning_rate",
+    "optimizer.params.eps": "adam_epsilon",
+    "optimizer.params.weight_decay": "weight_decay",
+    "scheduler.params.warmup_max_lr": "learning_rate",
+    "scheduler.params.warmup_min_lr": "warmup_lr_init",
+    "scheduler.params.warmup_num_steps": "warmup_steps",
+}
+_BY_HIDDEN_SIZE = {
+    "reduce_bucket_size": lambda width: width * width,
+    "stage3_prefetch_bucket_size": lambda width: int(0.9 * width * width),
+    "stage3_param_persistence_threshold": lambda width: 10 * width,
+}
+_MAY_BE_AUTO = {
+    *_SETTING_OF,
+    *(f"zero_optimization.{key}" for key in _BY_HIDDEN_SIZE),
+    "optimizer.params.betas",
+    "scheduler.params.total_num_steps",
+    "data_types.keep_in_fp32_modules",
+}
+_SAME_SCHEDULES = {
+    "WarmupLR": ("constant", "constant_with_warmup"),
+    "WarmupDecayLR": ("linear",),
+    "WarmupCosineLR": ("cosine",),
+}
+_SAME_OPTIMIZERS = {"adam": ("adamw",), "adamw": ("adamw",), "sgd": ("sgd",)}
+_OFFLOADS = ("offload_optimizer", "offload_param")
+_UNSUPPORTED = (
+    "amp.enabled",
+    "torch_autocast.enabled",
+    "bf16.bf16_master_weights_and_grads",
+    "fp16.fp16_master_weights_and_grads",
+    "tensor_parallel",
+    "pipeline",
+    "zero_optimization.zenflow",
+    "zero_optimization.reflow",
+    "zero_optimization.offload_optimizer.super_offload",
+)
+
+
+@dataclass(frozen=True)
+class DeepSpeedJson:
+    content: Mapping[str, Any]
+    origin: str
+
+    @classmethod
+    def load(cls, given: str | Mapping[str, Any]) -> "DeepSpeedJson":
+        """From a dict, a path, or the name of a bundled file."""
+        if not isinstance(given, str):
+            return cls(given, "the DeepSpeed config")
+        bundled = {path.stem: path for path in sorted(_bundled_folder().glob("*.json"))}
+        path = Path(given) if Path(given).is_file() else bundled.get(given)
+        if path is None:
+            raise UsageError(f"--deepspeed {given}: no such file. The bundled configs are {', '.join(bundled)}.")
+        try:
+            content = json.loads(path.read_bytes())
+        except (OSError, ValueError) as error:
+            raise UsageError(f"{given} is not valid JSON: {error}.") from error
+        return cls(content, given)
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.content, Mapping):
+            raise UsageError(f"{self.origin} must hold a JSON object.")
+        if strays := [key for key, value in _leaves(self.content) if value == "auto" and key not in _MAY_BE_AUTO]:
+            raise UsageError(f'{strays[0]} in {self.origin} is "auto", but no setting fills it in. Give it a value.')
+        if self.stage not in (0, 1, 2, 3):
+            raise UsageError(f"zero_optimization.stage in {self.origin} must be 0, 1, 2 or 3, not {self.stage!r}.")
+        for block in ("optimizer", "scheduler"):
+            if self.get(block) is not None and not isinstance(self.get(f"{block}.type"), str):
+                raise UsageError(f'{block} in {self.origin} needs a "type".')
+        for key in _UNSUPPORTED:
+            if self.get(key):
+                raise UsageError(f"{key} in {self.origin} is not supported. Remove it.")
+        for key in (f"zero_optimization.{name}" for name in _OFFLOADS):
+            if self.get(f"{key}.device") == "nvme" or self.get(f"{key}.ratio") not in (None, 1):
+                raise UsageError(f'{key} in {self.origin}: only whole offload to "cpu" is supported.')
+
+    @property
+    def stage(self) -> int:
+        return self.get("zero_optimization.stage") or 0
+
+    @property
+    def offloads(self) -> list[str]:
+        return [key for key in _OFFLOADS if self.get(f"zero_optimization.{key}.device") == "cpu"]
+
+    def get(self, key: str) -> Any:
+        """The value at a dotted key; None where it is absent or "auto"."""
+        value: Any = self.content
+        for part in key.split("."):
+            value = value.get(part) if isinstance(value, Mapping) else None
+        return None if value == "auto" else value
+
+    def claims(self) -> Iterator[Claim]:
+        for key, name in _SETTING_OF.items():
+            if (value := self.get(key)) is not None:
+                yield Claim(name, value, f"{key} in {self.origin}")
+        for name, beta in zip(("adam_beta1", "adam_beta2"), self.get("optimizer.params.betas") or (), strict=False):
+            if beta != "auto":
+                yield Claim(name, beta, f"optimizer.params.betas in {self.origin}")
+        if kind := self.get("optimizer.type"):
+            yield Claim("optim", kind, f"optimizer.type in {self.origin}", _SAME_OPTIMIZERS.get(kind.lower(), ()))
+        if kind := self.get("scheduler.type"):
+            yield Claim("lr_scheduler_type", kind, f"scheduler.type in {self.origin}", _SAME_SCHEDULES.get(kind, ()))
+            yield Claim("min_lr", kind, f"scheduler.type in {self.origin}", (0,))
+        if steps := self.get("scheduler.params.warmup_num_steps"):
+            yield Claim("warmup_ratio", steps, f"scheduler.params.warmup_num_steps in {self.origin}", ())
+        if steps := self.get("scheduler.params.total_num_steps"):
+            yield Claim("max_steps", steps, f"scheduler.params.total_num_steps in {self.origin}", (steps, -1))
+
+    def loss_scaling(self) -> LossScaling:
+        if fixed := self.get("fp16.loss_scale"):
+            return LossScaling(initial=fixed, is_dynamic=False)
+        power = self.get("fp16.initial_scale_power")
+        given = {
+            "initial": None if power is None else 2.0**power,
+            "minimum": self.get("fp16.min_loss_scale"),
+            "window": self.get("fp16.loss_scale_window"),
+            "hysteresis": self.get("fp16.hysteresis"),
+        }
+        return LossScaling(**{name: value for name, value in given.items() if value is not None})
+
+    def for_engine(self, settings: Settings, dtype: torch.dtype, device: torch.device, width: int) -> dict[str, Any]:
+        """The config for `deepspeed.initialize`. The loop keeps the batch, the optimizer, the rate and the scale."""
+        ours = ("optimizer", "scheduler", "bfloat16", "train_batch_size")
+        config = {key: copy.deepcopy(value) for key, value in self.content.items() if key not in ours}
+        zero = config["zero_optimization"]
+        zero.update({key: fill(width) for key, fill in _BY_HIDDEN_SIZE.items() if zero.get(key) == "auto"})
+        if self.stage < 3:
+            zero.pop("compute_grad_norm", None)
+        for key in self.offloads if device.type == "cpu" else ():
+            logger.info("%s in %s saves no memory here: the device is the CPU itself.", key, self.origin)
+            zero[key]["pin_memory"] = False
+        if dtype == torch.bfloat16:
+            # DeepSpeed would add up and reduce gradients in bf16, and the result would depend on the layout.
+            config.setdefault("data_types", {}).setdefault("grad_accum_dtype", "fp32")
+            config.setdefault("communication_data_type", "fp32")
+        return config | {
+            "train_micro_batch_size_per_gpu": 1,
+            "gradient_accumulation_steps": 1,
+            "gradient_clipping": settings.max_grad_norm,
+            "bf16": {"enabled": dtype == torch.bfloat16, "check_grad_overflow": True},
+            "fp16": {"enabled": dtype == torch.float16, "loss_scale": 1.0},
+            "zero_allow_untested_optimizer": True,
+            "zero_force_ds_cpu_optimizer": False,
+        }
+
+
+def _bundled_folder() -> Path:
+    """A wheel carries ds_configs/ inside the package; a checkout keeps it beside it."""
+    package = Path(__file__).resolve().parents[1]
+    return package / "ds_configs" if (package / "ds_configs").is_dir() else package.parent / "ds_configs"
+
+
+def _leaves(content: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in content.items():
+        if isinstance(value, Mapping):
+            yield from _leaves(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value

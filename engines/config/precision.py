@@ -1,0 +1,43 @@
+"""The dtype that a run computes in."""
+
+import logging
+
+import torch
+
+from engines.errors import UsageError
+from engines.settings import Settings, origin_of
+from engines.world import World
+
+logger = logging.getLogger(__name__)
+
+NAMES = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
+
+
+def choose(settings: Settings, world: World) -> torch.dtype:
+    # Machines may differ, and all ranks must choose alike.
+    lacks_bf16, lacks_fp16 = world.max([not has_bf16(world.device), not has_fp16(world.device)])
+    if settings.fp16:
+        if lacks_fp16:
+            raise UsageError(f"{origin_of(settings, 'fp16')} asks for fp16, which this CPU lacks. Use fp32 or bf16.")
+        return torch.float16
+    if settings.bf16 and lacks_bf16:
+        logger.warning(
+            "%s is on, but this device has no bf16 instructions: the run will be several times slower than in fp32.",
+            origin_of(settings, "bf16"),
+        )
+    return torch.bfloat16 if settings.bf16 or (settings.bf16 is None and not lacks_bf16) else torch.float32
+
+
+def has_bf16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return _cpu_has("avx512_bf16", "amx_bf16", "bf16")
+
+
+def has_fp16(device: torch.device) -> bool:
+    return device.type == "cuda" or _cpu_has("avx512_fp16", "amx_fp16")
+
+
+def _cpu_has(*features: str) -> bool:
+    capabilities = torch.cpu.get_capabilities()
+    return any(capabilities.get(feature) for feature in features)

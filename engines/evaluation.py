@@ -1,0 +1,83 @@
+"""Scores every example exactly once, with the same result on any number of ranks."""
+
+import math
+from collections.abc import Callable, Mapping
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from engines.backends.base import Backend
+from engines.batching.feed import Feed, MicroBatch
+from engines.batching.order import Position
+from engines.objectives.base import Objective, Outcome
+from engines.reporting.metrics_file import finite
+from engines.seeds import seed_all
+from engines.world import World
+
+
+@dataclass(frozen=True)
+class Evaluator:
+    backend: Backend
+    objective: Objective
+
+    def run(self, feeds: Mapping[str, Feed], between_steps: Callable[[], object] = lambda: None) -> dict[str, Any]:
+        """Collective. Each feed's figures are prefixed with its name. `between_steps` may raise to end it early."""
+        self.backend.agree_on_buffers()
+        self.backend.model.eval()
+        return {
+            f"{prefix}_{name}": value
+            for prefix, feed in feeds.items()
+            for name, value in finite(self._figures(feed, between_steps)).items()
+        }
+
+    def _figures(self, feed: Feed, between_steps: Callable[[], object]) -> dict[str, Any]:
+        world = self.backend.world
+        totals = Totals()
+        examples: list[int] = []
+        predictions: list[Tensor] = []
+        with closing(feed.steps(Position(), feed.order.steps_per_epoch)) as steps:
+            for number in range(feed.order.steps_per_epoch):
+                with world.together():
+                    step = next(steps)
+                seed_all(world.device, feed.order.seed, "evaluation", number)
+                with self.objective.active(self.backend.model):
+                    for micro in step:
+                        outcome = self.backend.infer(micro.batch)
+                        totals.add(micro, outcome)
+                        if outcome.predictions is not None:
+                            examples += micro.examples
+                            predictions.append(outcome.predictions[: len(micro.examples)])
+                between_steps()
+        loss_sum, count, _, samples = totals.over(world)
+        loss = loss_sum / count if count else math.nan
+        ordered = _in_order(torch.cat(predictions), examples, world) if predictions else None
+        return {"loss": loss, **self.objective.metrics(loss, ordered), "samples": int(samples)}
+
+
+class Totals:
+    """Sums over micro-batches. They stay on the device until `over` asks for them, so no micro-batch waits."""
+
+    def __init__(self) -> None:
+        self._loss: Tensor | float = 0.0
+        self._count: Tensor | float = 0.0
+        self._tokens = self._examples = 0
+
+    def add(self, micro: MicroBatch, outcome: Outcome) -> None:
+        if micro.examples:
+            self._loss = self._loss + outcome.loss.detach().double()
+            self._count = self._count + (outcome.count.double() if isinstance(outcome.count, Tensor) else outcome.count)
+            self._tokens += micro.batch.tokens
+            self._examples += len(micro.examples)
+
+    def over(self, world: World) -> list[float]:
+        """Collective: the loss, its count, the tokens and the examples of all ranks."""
+        return world.sum([float(self._loss), float(self._count), self._tokens, self._examples])
+
+
+def _in_order(rows: Tensor, examples: list[int], world: World) -> Tensor:
+    places = torch.cat(world.gather_vectors(torch.tensor(examples, dtype=torch.int64)))
+    everyones = torch.cat(world.gather_vectors(rows.cpu().flatten())).view(-1, *rows.shape[1:])
+    return everyones[places.argsort()]

@@ -1,0 +1,81 @@
+"""Signals and clocks that ask a run to save or to stop, and the ranks' agreement on them."""
+
+import os
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from engines.settings import Settings
+from engines.world import World
+
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
+DEADLINE_SIGNAL = signal.SIGALRM
+"""A run that stops for its deadline reports this signal, so that it has an exit status of its own."""
+
+_ASSUMED_SAVE_BYTES_PER_SECOND = 250e6
+_SLURM_SLACK_SECONDS = 60
+
+
+@dataclass(frozen=True)
+class Verdict:
+    stop_signal: int
+    """0 to go on."""
+    save_is_due: bool
+
+
+class Interrupts:
+    def __init__(self, settings: Settings, world: World) -> None:
+        self._world = world
+        self._save_seconds = settings.save_minutes * 60
+        self._deadline = _deadline(settings)
+        self._received = 0
+        self._last_save = self._last_poll = time.monotonic()
+        self._slowest_step = 0.0
+        self._save_duration = 0.0
+
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        """Note the stop signals instead of dying of them. Python lets only the main thread do so."""
+        signals = STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ()
+        previous = {number: signal.signal(number, self._note) for number in signals}
+        try:
+            yield
+        finally:
+            for number, handler in previous.items():
+                signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+    def start(self, checkpoint_bytes: int) -> None:
+        """Training begins. Until a save has been timed, its duration is guessed from its size."""
+        self._last_save = self._last_poll = time.monotonic()
+        self._save_duration = checkpoint_bytes / _ASSUMED_SAVE_BYTES_PER_SECOND
+
+    def saved(self, seconds: float) -> None:
+        self._last_save = self._last_poll = time.monotonic()
+        self._save_duration = seconds
+
+    def poll(self) -> Verdict:
+        """What any rank has heard, or reads from its clock, holds for all. Call it after each step."""
+        now = time.monotonic()
+        self._slowest_step = max(self._slowest_step, now - self._last_poll)
+        self._last_poll = now
+        is_late = now + 2 * (self._slowest_step + self._save_duration) >= self._deadline
+        is_due = 0 < self._save_seconds <= now - self._last_save
+        received, late, due = self._world.max([self._received, is_late, is_due])
+        return Verdict(int(received) or (DEADLINE_SIGNAL if late else 0), bool(due))
+
+    def _note(self, number: int, frame: object) -> None:
+        # Launchers follow a Ctrl-C with a SIGTERM, so a second signal must not cut the save short.
+        if not self._received:
+            self._received = number
+            if self._world.is_main:
+                os.write(2, f"\n{signal.Signals(number).name}: saving and stopping after this step.\n".encode())
+
+
+def _deadline(settings: Settings) -> float:
+    seconds = [float("inf") if settings.time_limit_minutes is None else settings.time_limit_minutes * 60]
+    if (end := os.environ.get("SLURM_JOB_END_TIME", "")).isdigit() and int(end) > 0:
+        seconds.append(int(end) - time.time() - _SLURM_SLACK_SECONDS)
+    return time.monotonic() + min(seconds)

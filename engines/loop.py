@@ -1,0 +1,175 @@
+"""The one training loop. It knows an objective and a backend, and nothing of what is behind them."""
+
+import logging
+import math
+import signal
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from engines.backends.base import Backend
+from engines.batching.feed import Feed, MicroBatch
+from engines.callbacks import Callback
+from engines.checkpoint.saving import Saver
+from engines.errors import TrainingFailed, TrainingStopped
+from engines.evaluation import Evaluator, Totals
+from engines.interrupts import DEADLINE_SIGNAL, Interrupts
+from engines.objectives.base import Objective
+from engines.optimization.loss_scale import LossScaling
+from engines.optimization.schedules import Schedule
+from engines.progress import BestModelRule, Progress
+from engines.reporting.metrics_file import finite
+from engines.run_folder import RunFolder
+from engines.seeds import seed_all
+from engines.settings import Settings
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class Loop:
+    settings: Settings
+    progress: Progress
+    objective: Objective
+    backend: Backend
+    feed: Feed
+    eval_feeds: Mapping[str, Feed]
+    schedule: Schedule
+    loss_scaling: LossScaling
+    best_rule: BestModelRule | None
+    callbacks: Sequence[Callback]
+    run_folder: RunFolder
+    saver: Saver
+    interrupts: Interrupts
+    resumable: Path | None = None
+    """The checkpoint that holds the current step with its optimizer state, if there is one."""
+
+    def run(self) -> None:
+        """Collective. Train to the end, or raise `TrainingStopped` after saving."""
+        progress = self.progress
+        self.interrupts.start(self.saver.checkpoint_bytes())
+        with closing(self.feed.steps(progress.position, max(progress.total_steps - progress.step, 0))) as steps:
+            # A run that was stopped just before an evaluation, or during one, makes it up first.
+            self._evaluate_and_save()
+            while not self._is_done():
+                self._train(steps)
+                self._evaluate_and_save()
+
+    def _is_done(self) -> bool:
+        return self.progress.step >= self.progress.total_steps or self.progress.ended_early
+
+    def _train(self, steps: Iterator[list[MicroBatch]]) -> None:
+        progress, backend, world = self.progress, self.backend, self.backend.world
+        started = time.perf_counter()
+        with world.together():
+            micro_batches = next(steps)
+        targets = world.sum([sum(micro.batch.targets for micro in micro_batches if micro.examples)])[0] or 1
+        self.schedule(progress.step)
+        rate = float(backend.optimizer.param_groups[0]["lr"])
+        scale = progress.loss_scale.value
+
+        totals = Totals()
+        backend.model.train()
+        with self.objective.active(backend.model):
+            for number, micro in enumerate(micro_batches):
+                seed_all(world.device, self.settings.seed, "dropout", progress.step, world.rank, 0, number)
+                weight = scale / targets if micro.examples else 0.0
+                totals.add(micro, backend.accumulate(micro.batch, weight, is_last=micro is micro_batches[-1]))
+        loss_sum, count, tokens, examples = totals.over(world)
+        # A caller's loss may count something else than the targets, which is known only now.
+        norm = backend.update(scale * (count / targets if count else 1))
+
+        loss = loss_sum / count if count else loss_sum
+        progress.step += 1
+        progress.position = self.feed.order.advanced(progress.position, 1)
+        progress.learning_rate = rate
+        progress.tokens += int(tokens)
+        progress.examples += int(examples)
+        progress.seconds += time.perf_counter() - started
+        self.resumable = None
+        epoch = round(self.feed.order.epochs_at(progress.position), 6)
+        record = {"step": progress.step, "epoch": epoch, "loss": loss, "grad_norm": norm, "learning_rate": rate}
+        self._report({**finite(record), "tokens": int(tokens), **self._note_outcome(loss, norm)}, "on_step")
+        if progress.skipped_in_a_row >= self.settings.max_skipped_steps:
+            raise TrainingFailed(
+                f"the loss or its gradient was not finite for {progress.skipped_in_a_row} steps in a row, up to step "
+                f"{progress.step}. Lower --learning_rate, use bf16 in place of fp16, or look for bad examples."
+            )
+
+    def _note_outcome(self, loss: float, norm: float) -> dict[str, Any]:
+        """Count a skipped step and move the loss scale. Gives what the step's record says of them."""
+        progress, scale = self.progress, self.progress.loss_scale
+        is_skipped = not math.isfinite(norm)
+        progress.loss_scale = self.loss_scaling.after(scale, overflowed=is_skipped)
+        notes: dict[str, Any] = {"loss_scale": scale.value} if self.loss_scaling.is_dynamic else {}
+        if not is_skipped:
+            progress.loss_sum += loss
+            progress.skipped_in_a_row = 0
+            return notes
+        progress.skipped_steps += 1
+        if math.isfinite(loss) and self.loss_scaling.can_fall(scale):
+            logger.info("Step %d is skipped: its gradient overflowed at the loss scale %g.", progress.step, scale.value)
+        else:
+            progress.skipped_in_a_row += 1
+            logger.warning("Step %d is skipped: its loss or gradient is not finite.", progress.step)
+        return notes | {"skipped": True}
+
+    def _evaluate_and_save(self) -> None:
+        progress, settings = self.progress, self.settings
+        clock_says_save = self._heed_interrupts()
+        if self._evaluation_is_due():
+            figures = Evaluator(self.backend, self.objective).run(self.eval_feeds, self._heed_interrupts)
+            progress.evaluation, progress.evaluated_step = figures, progress.step
+            if self.best_rule is not None:
+                self.best_rule.judge(progress)
+            epoch = round(self.feed.order.epochs_at(progress.position), 6)
+            self._report({"step": progress.step, "epoch": epoch, **figures}, "on_evaluate")
+        is_regular = settings.save_steps > 0 and (progress.step % settings.save_steps == 0 or self._is_done())
+        is_due = (is_regular or clock_says_save) and progress.step > 0 and self.resumable is None
+        is_best = progress.best_step == progress.step and not self.run_folder.checkpoint(progress.step).exists()
+        # The ranks may not yet see the same folders, so rank 0 decides.
+        if self.backend.world.sum([(is_due or is_best) and self.backend.world.is_main])[0]:
+            self._save(is_temporary=not is_regular, with_optimizer=not settings.save_only_model)
+            self._heed_interrupts()
+
+    def _evaluation_is_due(self) -> bool:
+        progress, settings = self.progress, self.settings
+        if not self.eval_feeds or not progress.step or progress.evaluated_step == progress.step:
+            return False
+        by_steps = settings.eval_steps is not None and progress.step % settings.eval_steps == 0
+        return by_steps or (settings.eval_strategy == "epoch" and progress.position.offset == 0) or self._is_done()
+
+    def _heed_interrupts(self) -> bool:
+        """Save and raise if the run must stop. Otherwise, say whether the clock calls for a checkpoint."""
+        verdict = self.interrupts.poll()
+        if not verdict.stop_signal:
+            return verdict.save_is_due
+        step = self.progress.step
+        if step and self.resumable is None:
+            self._save(is_temporary=False, with_optimizer=True)
+        cause = "its time limit" if verdict.stop_signal == DEADLINE_SIGNAL else signal.Signals(verdict.stop_signal).name
+        where = f"after step {step}, which {self.resumable} holds" if step else "before its first step"
+        message = f"The run was stopped by {cause} {where}."
+        raise TrainingStopped(message, verdict.stop_signal, self.run_folder.path, self.resumable)
+
+    def _save(self, *, is_temporary: bool, with_optimizer: bool) -> None:
+        started = time.perf_counter()
+        path = self.saver.checkpoint(self.progress, is_temporary=is_temporary, with_optimizer=with_optimizer)
+        self.interrupts.saved(time.perf_counter() - started)
+        self.resumable = path if with_optimizer else None
+        self._call(lambda callback: callback.on_save(path))
+
+    def _report(self, record: dict[str, Any], event: str) -> None:
+        with self.run_folder.on_main(self.run_folder.metrics.path.name):
+            if self.backend.world.is_main:
+                self.run_folder.metrics.append(record)
+        if self._call(lambda callback: getattr(callback, event)(dict(record), self.backend.model)):
+            self.progress.ended_early = True
+
+    def _call(self, tell: Callable[[Callback], object]) -> bool:
+        """Tell every callback. Gives whether one of them, on any rank, asks to finish."""
+        answers = [tell(callback) is True for callback in self.callbacks]
+        return bool(self.backend.world.sum([any(answers)])[0])

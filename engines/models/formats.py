@@ -1,0 +1,100 @@
+"""How a model's tensors and other files lie in a folder, so that its own library loads them."""
+
+import copy
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from engines.errors import UsageError
+from engines.models import transformers_adapter
+from engines.models.weight_files import WeightFiles
+
+
+class FolderFormat:
+    """Any torch module: its state dict, with tied tensors once. `safetensors.torch.load_model` reads it."""
+
+    stem = "model"
+    may_shard = True
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model = model
+        self.names = unique_names(model)
+        """The model's names of the tensors that the folder holds."""
+
+    def groups(self) -> list[list[str]]:
+        """`names`, in the sets that `to_stored` must be given whole."""
+        return [[name] for name in self.names]
+
+    def to_stored(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return dict(tensors)
+
+    def from_stored(self, files: WeightFiles) -> Iterator[tuple[str, Tensor]]:
+        stored = set(files.keys())
+        return ((name, files.read(name)) for name in self.names if name in stored)
+
+    def write_files(self, folder: Path, dtype: torch.dtype) -> None:
+        """Write all that is not weights. `dtype` is that of the weights beside it."""
+
+    def read(self, folder: Path) -> Iterator[tuple[str, Tensor]]:
+        """All of `names`, from a folder in this format."""
+        files = WeightFiles.in_folder(folder, f"{self.stem}.safetensors")
+        missing = dict.fromkeys(self.names, True)
+        for name, tensor in self.from_stored(files) if files else ():
+            if missing.pop(name, False):
+                yield name, tensor
+        if missing:
+            raise UsageError(f"{folder} lacks {len(missing)} of the model's tensors, such as {next(iter(missing))}.")
+
+
+class TransformersFormat(FolderFormat):
+    """What `save_pretrained` writes."""
+
+    model: Any
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__(model)
+        self._translator = transformers_adapter.StoredNames(model)
+
+    def groups(self) -> list[list[str]]:
+        return self._translator.groups(self.names)
+
+    def to_stored(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return self._translator.to_stored(tensors)
+
+    def from_stored(self, files: WeightFiles) -> Iterator[tuple[str, Tensor]]:
+        return self._translator.from_stored(files.keys(), files.read)
+
+    def write_files(self, folder: Path, dtype: torch.dtype) -> None:
+        config = copy.deepcopy(self.model.config)
+        config.architectures = [type(self.model).__name__]
+        for part in (config, *(getattr(config, name, None) for name in config.sub_configs)):
+            if part is not None:
+                part.dtype = dtype
+        transformers_adapter.save_custom_code(self.model, config, folder)
+        config.save_pretrained(folder)
+        if self.model.can_generate():
+            # `save_pretrained` refuses settings that many published models have, and that load without complaint.
+            self.model.generation_config.to_json_file(folder / "generation_config.json")
+
+
+def format_of(model: nn.Module) -> FolderFormat:
+    return TransformersFormat(model) if transformers_adapter.inner_model(model) is model else FolderFormat(model)
+
+
+def named_tensors(model: nn.Module) -> dict[str, Tensor]:
+    """Parameters and buffers, by all their names."""
+    return dict(model.named_parameters(remove_duplicate=False)) | dict(model.named_buffers(remove_duplicate=False))
+
+
+def unique_names(model: nn.Module) -> list[str]:
+    """One name for each parameter and persistent buffer: for a tied one, the name that `save_pretrained` keeps."""
+    tensors = named_tensors(model)
+    copies = transformers_adapter.tied_copies(model)
+    names: dict[int, str] = {}
+    for name in sorted(model.state_dict(), key=lambda name: name in copies):
+        if name in tensors:
+            names.setdefault(id(tensors[name]), name)
+    return list(names.values())

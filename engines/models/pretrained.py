@@ -1,0 +1,180 @@
+"""A Hugging Face model, by name or folder, read a tensor at a time."""
+
+import copy
+import functools
+import logging
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate import init_empty_weights
+from torch import Tensor, nn
+from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
+from transformers.utils import cached_file
+
+from engines.errors import UsageError
+from engines.models import transformers_adapter
+from engines.models.formats import TransformersFormat, named_tensors
+from engines.models.source import Blueprint, ModelSource
+from engines.models.weight_files import WeightFiles
+from engines.seeds import derive
+from engines.world import World
+
+logger = logging.getLogger(__name__)
+
+
+class Pretrained(ModelSource):
+    """Names a Hugging Face model without loading it, so that under ZeRO-3 each rank reads only its share.
+
+    `config` and `generation_config` replace the model's own. With a larger `vocab_size`, the new rows start as the
+    mean of the old ones. The other keywords mean what they do to `from_pretrained`.
+    """
+
+    def __init__(
+        self,
+        name_or_path: str | Path,
+        *,
+        auto_class: Any = AutoModelForCausalLM,
+        config: Any = None,
+        generation_config: Any = None,
+        revision: str | None = None,
+        cache_dir: str | None = None,
+        trust_remote_code: bool = False,
+        attn_implementation: str | None = None,
+    ) -> None:
+        self._name = str(name_or_path)
+        self._auto_class = auto_class
+        self._config = config
+        self._generation_config = generation_config
+        self._location: dict[str, Any] = {"revision": revision, "cache_dir": cache_dir}
+        self._building: dict[str, Any] = {"trust_remote_code": trust_remote_code}
+        if attn_implementation is not None:
+            self._building["attn_implementation"] = attn_implementation
+
+    def blueprint(self, seed: int) -> "PretrainedBlueprint":
+        config = self._config or AutoConfig.from_pretrained(
+            self._name, trust_remote_code=self._building["trust_remote_code"], **self._location
+        )
+        if getattr(config, "quantization_config", None):
+            raise UsageError(f"{self._name} is stored quantised, and cannot be trained. Name the unquantised model.")
+        try:
+            with init_empty_weights(include_buffers=False):
+                model = self._auto_class.from_config(copy.deepcopy(config), dtype=torch.float32, **self._building)
+        except (ImportError, ValueError) as error:
+            cause = str(error).splitlines()[0]
+            raise UsageError(f"{self._name} cannot be built as an {self._auto_class.__name__}: {cause}") from error
+        model.tie_weights()
+        if model.can_generate():
+            model.generation_config = self._generation_config or self._own_generation_config(model)
+        return PretrainedBlueprint(model, config.dtype, self, seed)
+
+    def _own_generation_config(self, model: Any) -> Any:
+        if self._fetch("generation_config.json") is None:
+            return model.generation_config
+        return GenerationConfig.from_pretrained(self._name, **self._location)
+
+    def _fetch(self, file: str) -> Path | None:
+        if Path(self._name).is_dir():
+            return Path(self._name, file) if Path(self._name, file).is_file() else None
+        try:
+            return Path(cached_file(self._name, file, **self._location))
+        except OSError as error:
+            if error.errno is not None:
+                raise
+            return None
+
+    def _files(self) -> WeightFiles:
+        files = WeightFiles.find(self._fetch, "model.safetensors", "pytorch_model.bin")
+        if files is None:
+            raise UsageError(f"{self._name} has no weights: no model.safetensors or pytorch_model.bin could be read.")
+        return files
+
+
+class PretrainedBlueprint(Blueprint):
+    model: Any
+
+    def __init__(self, model: Any, dtype: torch.dtype | None, source: Pretrained, seed: int) -> None:
+        self._source = source
+        self._seed = seed
+        super().__init__(model, TransformersFormat(model), dtype or self._stored_dtype())
+        tensors = named_tensors(model)
+        self._shapes = {name: tensors[name].shape for name in self.format.names}
+        by_tensor = {id(tensors[name]): name for name in self.format.names}
+        self._stored_as = {name: by_tensor.get(id(tensor)) for name, tensor in tensors.items()}
+        # Made now, since a backend empties or shards the model's own modules.
+        self._templates = {
+            name: copy.deepcopy(module) for name, module in model.named_modules() if self._may_be_new(f"{name}.")
+        }
+
+    @functools.cached_property
+    def _files(self) -> WeightFiles:
+        return self._source._files()
+
+    def identity(self) -> dict[str, Any]:
+        return super().identity() | {"the base model's weights": self._files.fingerprint()}
+
+    def reference(self) -> dict[str, Any]:
+        config = self._source._fetch("config.json")
+        # The hub's cache keeps a model's files in a folder named for their commit.
+        commit = config.parent.name if config and config.parent.parent.name == "snapshots" else None
+        return {"name_or_path": self._source._name, "revision": commit}
+
+    def tensors(self, world: World) -> Iterator[tuple[str, Tensor]]:
+        missing = dict.fromkeys(self._shapes, True)
+        samples: dict[str, Tensor] = {}
+        for alias, stored in self.format.from_stored(self._files):
+            name = self._stored_as.get(alias)
+            if name is None or (tensor := self._fitted(name, stored)) is None:
+                continue
+            sample = tensor.reshape(-1)[:1024].clone()
+            if not torch.equal(samples.setdefault(name, sample), sample) and name not in missing:
+                raise UsageError(
+                    f"{self._source._name}: the config ties {alias} to another tensor, but the files hold different "
+                    'values for the two. Set "tie_word_embeddings": false in its config.json.'
+                )
+            if missing.pop(name, False):
+                yield name, tensor
+        # A buffer that the files lack keeps the value that its module gave it.
+        new = [name for name in missing if isinstance(named_tensors(self.model)[name], nn.Parameter)]
+        if lost := [name for name in new if not self._may_be_new(name)]:
+            raise UsageError(f"{self._source._name} lacks {len(lost)} of the model's tensors, such as {lost[0]}.")
+        if new:
+            logger.warning("%s has no %s: starting from random values.", self._source._name, ", ".join(new))
+        yield from ((name, self._new_tensor(name)) for name in new)
+
+    def release(self, trained: Mapping[str, Tensor] | None, folder: Path | None) -> Callable[[], nn.Module]:
+        source = self._source
+        return lambda: source._auto_class.from_pretrained(folder, **source._building)
+
+    def _stored_dtype(self) -> torch.dtype:
+        matrices = (tensor for tensor in map(self._files.read, self._files.keys()) if tensor.ndim == 2)
+        return next((tensor.dtype for tensor in matrices if tensor.is_floating_point()), torch.float32)
+
+    def _may_be_new(self, name: str) -> bool:
+        """A head, or a pooler that pretraining did not use. Any other tensor that is missing is an error."""
+        return name != "." and (not name.startswith(f"{self.model.base_model_prefix}.") or ".pooler." in name)
+
+    def _fitted(self, name: str, tensor: Tensor) -> Tensor | None:
+        """A stored tensor in the model's shape; None for a head of another size, which is made new."""
+        shape = self._shapes[name]
+        if tensor.shape == shape:
+            return tensor
+        vocabulary = getattr(self.model.config.get_text_config(), "vocab_size", None)
+        if tensor.shape[1:] == shape[1:] and len(tensor) < shape[0] == vocabulary:
+            mean = tensor.mean(dim=0, keepdim=True, dtype=torch.float32).to(tensor.dtype)
+            return torch.cat([tensor, mean.expand(shape[0] - len(tensor), *shape[1:])])
+        if self._may_be_new(name):
+            return None
+        raise UsageError(
+            f"{self._source._name}: {name} is stored as {tuple(tensor.shape)}, but the config needs {tuple(shape)}."
+        )
+
+    def _new_tensor(self, name: str) -> Tensor:
+        owner, _, attribute = name.rpartition(".")
+        module = copy.deepcopy(self._templates[owner]).to_empty(device="cpu")
+        with torch.random.fork_rng(devices=[]), torch.no_grad():
+            torch.default_generator.manual_seed(derive(self._seed, "weights", owner))
+            getattr(module, attribute).zero_()
+            transformers_adapter.initialise(self.model, module)
+        return getattr(module, attribute).detach()

@@ -1,0 +1,145 @@
+"""Where a model comes from. A backend lays out its structure, then takes the weights that it needs, by name."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from engines.errors import UsageError
+from engines.models import transformers_adapter
+from engines.models.formats import FolderFormat, format_of, named_tensors, unique_names
+from engines.world import World
+
+_NOT_THE_MODEL = ("transformers_version", "dtype", "use_cache")
+
+
+class Blueprint(ABC):
+    """A model for the length of one run."""
+
+    def __init__(self, model: nn.Module, folder_format: FolderFormat, dtype: torch.dtype) -> None:
+        self.model = model
+        """Its parameters may be on the meta device until a backend lays them out."""
+        self.names = unique_names(model)
+        self.format = folder_format
+        self.dtype = dtype
+        """That of the final model."""
+
+    @abstractmethod
+    def tensors(self, world: World) -> Iterator[tuple[str, Tensor]]:
+        """The starting value of every tensor that needs one, the same on all ranks."""
+
+    @abstractmethod
+    def release(self, trained: Mapping[str, Tensor] | None, folder: Path | None) -> Callable[[], nn.Module]:
+        """The run is over. Give a way to get the model, which `folder` holds if the run finished."""
+
+    def finished_earlier(self, folder: Path) -> Callable[[], nn.Module]:
+        """Like `release`, when no training was needed since `folder` already holds the final model."""
+        return self.release(dict(self.format.read(folder)) if self.wants_weights_back else None, folder)
+
+    @property
+    def wants_weights_back(self) -> bool:
+        """Whether `release` needs the whole trained tensors."""
+        return False
+
+    def dtype_of(self, name: str) -> torch.dtype:
+        """A parameter's dtype in the final model."""
+        return self.dtype
+
+    def identity(self) -> dict[str, Any]:
+        """What must be the same for a checkpoint to be of this model."""
+        parameters = list(self.model.parameters())
+        inner = transformers_adapter.inner_model(self.model)
+        config = inner.config.get_text_config().to_dict() if inner else {}
+        return {
+            "the model's class": type(self.model).__name__,
+            "the model's parameter count": sum(p.numel() for p in parameters),
+            "the model's trainable parameter count": sum(p.numel() for p in parameters if p.requires_grad),
+            **{
+                f"the model's {key}": value
+                for key, value in config.items()
+                if isinstance(value, int | float | str) and not key.startswith("_") and key not in _NOT_THE_MODEL
+            },
+        }
+
+    def reference(self) -> dict[str, Any]:
+        """Where the starting weights came from, for a checkpoint's record."""
+        return {}
+
+
+class ModelSource(ABC):
+    """A model that is not loaded yet, so that no rank need ever hold all of it."""
+
+    @abstractmethod
+    def blueprint(self, seed: int) -> Blueprint:
+        """Build the structure, with no weights. `seed` decides the values of tensors that have to be made new."""
+
+
+class BorrowedModule(Blueprint):
+    """The caller's own module. It comes back whole and trained, with the dtypes and devices that it had."""
+
+    def __init__(self, model: nn.Module) -> None:
+        if any(p.is_meta or hasattr(p, "ds_id") for p in model.parameters()):
+            raise UsageError(
+                "the model has no weights of its own: it is on the meta device, or was made under zero.Init. "
+                "To train a model that no rank can hold, pass engines.Pretrained(name) in its place."
+            )
+        dtypes = [p.dtype for p in model.parameters() if p.is_floating_point()]
+        super().__init__(model, format_of(model), dtypes[0] if dtypes else torch.float32)
+        tensors = named_tensors(model)
+        self._modes = {module: module.training for module in model.modules()}
+        self._devices = {name: tensor.device for name, tensor in tensors.items()}
+        self._originals = {name: tensors[name].detach().cpu().contiguous() for name in self.names}
+
+    @property
+    def wants_weights_back(self) -> bool:
+        return True
+
+    def dtype_of(self, name: str) -> torch.dtype:
+        return self._originals[name].dtype
+
+    def tensors(self, world: World) -> Iterator[tuple[str, Tensor]]:
+        for name, tensor in self._originals.items():
+            # Each rank may have drawn its own random weights; rank 0's are the ones that count, as in DDP.
+            world.broadcast(tensor)
+            yield name, tensor
+
+    def release(self, trained: Mapping[str, Tensor] | None, folder: Path | None) -> Callable[[], nn.Module]:
+        for name, tensor in named_tensors(self.model).items():
+            if name in self._originals:
+                value = (trained or {}).get(name, self._originals[name])
+                tensor.grad = None
+                tensor.data = value.to(self._devices[name], self._originals[name].dtype)
+            elif not isinstance(tensor, nn.Parameter):
+                tensor.data = tensor.data.to(self._devices.get(name, tensor.device))
+        for module, mode in self._modes.items():
+            module.training = mode
+        return lambda: self.model
+
+
+def blueprint_of(model: Any, seed: int) -> Blueprint:
+    if isinstance(model, ModelSource):
+        return model.blueprint(seed)
+    if type(model).__module__.startswith("deepspeed.") or isinstance(model, nn.parallel.DistributedDataParallel):
+        raise UsageError(
+            f"the model is already wrapped in a {type(model).__name__}. Pass the plain module, with your optimizer as "
+            "a factory: train_clm_ds(module, data, Settings(deepspeed=...), "
+            "optimizer=lambda model: torch.optim.AdamW(model.parameters(), lr=1e-5))."
+        )
+    if not isinstance(model, nn.Module):
+        raise UsageError(f"the model must be a torch module or engines.Pretrained(name), not a {type(model).__name__}.")
+    return BorrowedModule(model)
+
+
+def enable_activation_checkpointing(model: Any) -> None:
+    inner = transformers_adapter.inner_model(model)
+    try:
+        if inner is not None:
+            transformers_adapter.enable_activation_checkpointing(inner)
+        else:
+            model.set_grad_checkpointing(True)
+    except (AssertionError, AttributeError, ValueError) as error:
+        name = type(inner or model).__name__
+        raise UsageError(f"--gradient_checkpointing is set, but {name} does not offer it.") from error

@@ -1,0 +1,118 @@
+"""Every use of a name that transformers does not publish. tests/engines/test_adapters.py fails if one changes."""
+
+import copy
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import (
+    WeightConverter,
+    WeightRenaming,
+    dot_natural_key,
+    rename_source_key,
+    revert_weight_conversion,
+)
+from transformers.dynamic_module_utils import custom_object_save
+
+
+def inner_model(model: Any) -> Any:
+    """The transformers model that `model` is, or that it wraps with PEFT; else None."""
+    if not isinstance(model, PreTrainedModel) and hasattr(model, "get_base_model"):
+        model = model.get_base_model()
+    return model if isinstance(model, PreTrainedModel) else None
+
+
+def attention_of(model: Any) -> str:
+    return model.config.get_text_config()._attn_implementation or ""
+
+
+def set_attention(config: Any, name: str) -> None:
+    config._attn_implementation = name
+
+
+@contextmanager
+def using_attention(model: Any, name: str) -> Iterator[None]:
+    config, own = model.config.get_text_config(), attention_of(model)
+    set_attention(config, name)
+    try:
+        yield
+    finally:
+        set_attention(config, own)
+
+
+def enable_activation_checkpointing(model: Any) -> None:
+    # The method was renamed within the versions that we support.
+    enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
+    enable({"use_reentrant": False})
+
+
+def initialise(model: Any, module: nn.Module) -> None:
+    """Give a module the values that `model`'s class gives a new one."""
+    model._init_weights(module)
+
+
+def tied_copies(model: Any) -> set[str]:
+    """The names that `save_pretrained` leaves out, since their tensors stand under other names too."""
+    return set(model.all_tied_weights_keys) if isinstance(model, PreTrainedModel) else set()
+
+
+def save_custom_code(model: Any, config: Any, folder: Path) -> None:
+    if model._auto_class is not None:
+        custom_object_save(model, folder, config=config)
+
+
+class StoredNames:
+    """Translates between a model's tensors and those in its files, a few at a time.
+
+    The two differ for many architectures: a file has a matrix for each expert, say, and the model one for all.
+    """
+
+    def __init__(self, model: Any) -> None:
+        self._names = dict.fromkeys(model.state_dict(), True)
+        converters = [c for c in get_model_conversion_mapping(model) if isinstance(c, WeightConverter)]
+        self._splits_tensors = any(len(converter.target_patterns) > 1 for converter in converters)
+        self._model = model
+        if converters:
+            # Converters look at the shapes of parameters, which ZeRO-3 empties.
+            with torch.device("meta"):
+                self._model = type(model)(copy.deepcopy(model.config))
+            self._model._weight_conversions = getattr(model, "_weight_conversions", None)
+
+    def groups(self, names: Iterable[str]) -> list[list[str]]:
+        """The names that must be stored together, because a file may join them: a layer's q, k and v."""
+        groups = defaultdict(list)
+        for name in names:
+            groups[name.rsplit(".", 2)[0] if self._splits_tensors else name].append(name)
+        return list(groups.values())
+
+    def to_stored(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return revert_weight_conversion(self._model, dict(tensors))
+
+    def from_stored(self, keys: Iterable[str], read: Callable[[str], Tensor]) -> Iterator[tuple[str, Tensor]]:
+        """The model's tensors among a folder's. Keys that the model has no use for are never read."""
+        mapping = get_model_conversion_mapping(self._model)
+        renamings = [entry for entry in mapping if isinstance(entry, WeightRenaming)]
+        converters = [entry for entry in mapping if isinstance(entry, WeightConverter)]
+        prefix = self._model.base_model_prefix
+        parts = defaultdict(list)
+        for key in sorted(keys, key=dot_natural_key):
+            name, pattern = rename_source_key(key, renamings, converters, prefix, self._names)
+            if name not in self._names and key in self._names:
+                name, pattern = key, None
+            if name in self._names and pattern is None:
+                yield name, read(key)
+            elif name in self._names:
+                parts[name].append((key, pattern))
+        by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
+        for name, sources in parts.items():
+            converter = copy.deepcopy(by_pattern[sources[0][1]])
+            for key, pattern in sources:
+                converter.add_tensor(name, key, pattern, read(key))
+            for target, tensor in converter.convert(name, model=self._model, config=self._model.config).items():
+                yield target, tensor[0] if isinstance(tensor, list) else tensor

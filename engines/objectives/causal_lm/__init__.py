@@ -1,0 +1,1 @@
+"""Next-token prediction, with packed documents and an output layer fused with the loss."""

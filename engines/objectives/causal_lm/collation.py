@@ -1,0 +1,86 @@
+"""Token sequences into batches: end to end in one row, or padded."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from engines.errors import UsageError
+from engines.objectives.attention import Documents
+from engines.objectives.base import Batch, Collation
+
+IGNORED = -100
+
+
+@dataclass(frozen=True)
+class TokenCollation(Collation):
+    packed: bool = False
+    vocabulary: int | None = None
+
+    def length(self, example: Any) -> int:
+        if not isinstance(example, Mapping) or "input_ids" not in example:
+            return 1
+        mask = example.get("attention_mask")
+        return len(example["input_ids"]) if mask is None else int(torch.as_tensor(mask).count_nonzero())
+
+    def collate(self, examples: Sequence[Any], numbers: Sequence[int]) -> Batch:
+        ids, labels = zip(*map(self._tokens, examples, numbers), strict=True)
+        lengths = [len(row) for row in ids]
+        if not self.packed:
+            mask = torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]
+            inputs = {"input_ids": pad_sequence(list(ids), batch_first=True), "attention_mask": mask.long()}
+            return _batch(inputs, pad_sequence(list(labels), batch_first=True, padding_value=IGNORED), sum(lengths))
+        joined = torch.cat(labels)
+        # A document's first token must not be predicted from its neighbour's last.
+        joined[list(accumulate(lengths[:-1], initial=0))] = IGNORED
+        inputs = {"input_ids": torch.cat(ids)[None], **Documents.model_inputs(lengths)}
+        return _batch(inputs, joined[None], sum(lengths))
+
+    def adopt(self, collated: Any, numbers: Sequence[int]) -> Batch:
+        if not isinstance(collated, Mapping) or not isinstance(collated.get("input_ids"), Tensor):
+            raise UsageError("the DataLoader's collate_fn must return a dict with an `input_ids` tensor.")
+        inputs = dict(collated)
+        ids, mask = inputs["input_ids"], inputs.get("attention_mask")
+        is_real = (
+            mask.bool() if mask is not None and mask.shape == ids.shape else torch.ones_like(ids, dtype=torch.bool)
+        )
+        labels = inputs.pop("labels", ids).masked_fill(~is_real, IGNORED)
+        # After left padding, the first real token has nothing to be predicted from.
+        labels[:, 1:].masked_fill_(~is_real[:, :-1], IGNORED)
+        return _batch(inputs, labels, int(is_real.sum()))
+
+    def _tokens(self, example: Any, number: int) -> tuple[Tensor, Tensor]:
+        """An example's ids and labels, without any padding that it came with."""
+        if not isinstance(example, Mapping) or "input_ids" not in example:
+            raise UsageError(f"example {number} must be a dict with `input_ids`, not {str(example)[:60]}.")
+        ids = torch.as_tensor(example["input_ids"]).long()
+        columns = {"labels": ids, "attention_mask": torch.ones_like(ids)}
+        for name in columns:
+            if example.get(name) is not None:
+                columns[name] = torch.as_tensor(example[name]).long()
+            if ids.ndim != 1 or columns[name].shape != ids.shape:
+                raise UsageError(
+                    f"example {number}: `input_ids` has shape {tuple(ids.shape)} and `{name}` "
+                    f"{tuple(columns[name].shape)}. Both must be flat and equally long; labels are not shifted."
+                )
+        is_real = columns["attention_mask"].bool()
+        ids, labels = ids[is_real], columns["labels"][is_real]
+        if not len(ids):
+            raise UsageError(f"example {number} has no tokens.")
+        used = torch.cat([ids, labels[labels != IGNORED]])
+        if self.vocabulary is not None and len(strays := used[(used < 0) | (used >= self.vocabulary)]):
+            raise UsageError(
+                f"example {number} has token {int(strays[0])}, but the model's vocabulary has {self.vocabulary}. "
+                "Was it made with another tokenizer?"
+            )
+        return ids, labels
+
+
+def _batch(inputs: dict[str, Any], labels: Tensor, tokens: int) -> Batch:
+    following = torch.nn.functional.pad(labels[:, 1:], (0, 1), value=IGNORED).flatten()
+    positions = (following != IGNORED).nonzero().squeeze(1)
+    return Batch(inputs, labels, len(positions), tokens, {"positions": positions, "answers": following[positions]})

@@ -1,0 +1,96 @@
+"""The optimizer: the caller's, the DeepSpeed JSON's, or the one that the settings name."""
+
+import inspect
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from engines.errors import UsageError
+from engines.settings import Settings, origin_of
+
+OptimizerFactory = Callable[[list[nn.Parameter]], Optimizer]
+
+FACTORY_FORM = "optimizer=lambda parameters: torch.optim.AdamW(parameters, lr=1e-5)"
+
+_ONLY_FOR_DEEPSPEED = ("torch_adam", "adam_w_mode", "fp32_optimizer_states", "bias_correction")
+_ELEMENTWISE = ("adadelta", "adamax", "nadam", "radam", "rmsprop", "sgd")
+_NORM = re.compile(r"Norm(\dd|Act\dd|Gated)?$")
+
+
+def from_factory(factory: OptimizerFactory, model: nn.Module, settings: Settings) -> Optimizer:
+    trainable = {id(p): name for name, p in model.named_parameters() if p.requires_grad}
+    optimizer = factory([p for p in model.parameters() if p.requires_grad])
+    if not isinstance(optimizer, Optimizer):
+        raise UsageError(f"the optimizer factory returned a {type(optimizer).__name__}. Its form is {FACTORY_FORM}.")
+    for group in optimizer.param_groups:
+        group["params"] = [p for p in group["params"] if p.requires_grad]
+    optimizer.param_groups = [group for group in optimizer.param_groups if group["params"]]
+    updated = {id(p) for group in optimizer.param_groups for p in group["params"]}
+    if updated - trainable.keys():
+        raise UsageError("the optimizer factory's optimizer has parameters that are not the model's.")
+    if left_out := [name for key, name in trainable.items() if key not in updated]:
+        raise UsageError(f"the optimizer leaves out {left_out[0]}. Give it to it, or set its requires_grad to False.")
+    rates = [group["lr"] for group in optimizer.param_groups]
+    if (origin := origin_of(settings, "learning_rate")) and settings.learning_rate not in rates:
+        raise UsageError(f"{origin} is {settings.learning_rate}, but the factory's optimizer has the rate {rates[0]}.")
+    return optimizer
+
+
+def from_settings(model: nn.Module, settings: Settings, block: Mapping[str, Any] | None) -> Optimizer:
+    """`block` is a DeepSpeed JSON's "optimizer". Torch's fused kernels do the same sums, and compile nothing."""
+    extras = dict(block.get("params", {})) if block else {}
+    name = block["type"].lower() if block else settings.optim
+    if name == "adam" and extras.get("adam_w_mode", True):
+        name = "adamw"
+    if extras.get("bias_correction") is False:
+        raise UsageError("optimizer.params.bias_correction false is not supported. Remove it.")
+    kind = _optimizer_class(name)
+    accepted = inspect.signature(kind).parameters
+    ours = {
+        "lr": settings.learning_rate,
+        "betas": (settings.adam_beta1, settings.adam_beta2),
+        "eps": settings.adam_epsilon,
+    }
+    # An optimizer outside Adam's family keeps its own defaults, unless the JSON mentions the key.
+    keywords = {key: value for key, value in ours.items() if key == "lr" or key in extras or name.startswith("adam")}
+    keywords |= {key: extras[key] for key in extras.keys() - {*ours, "weight_decay", *_ONLY_FOR_DEEPSPEED}}
+    if unknown := sorted(keywords.keys() - accepted.keys()):
+        raise UsageError(f"optimizer.params.{unknown[0]} in the DeepSpeed config is not a setting of {kind.__name__}.")
+    if name in ("adam", "adamw"):
+        keywords["fused"] = True
+    return kind(_decay_groups(model, settings.weight_decay), **keywords)
+
+
+def _optimizer_class(name: str) -> Any:
+    if name == "adamw_8bit":
+        try:
+            from bitsandbytes.optim import AdamW8bit
+        except ImportError as error:
+            raise UsageError("--optim adamw_8bit needs bitsandbytes: pip install bitsandbytes.") from error
+        return AdamW8bit
+    if name == "lion":
+        from timm.optim import Lion
+
+        return Lion
+    if name not in ("adam", "adamw", *_ELEMENTWISE):
+        raise UsageError(
+            f"the DeepSpeed config's optimizer {name!r} is not supported. ZeRO cuts tensors into pieces, so only one "
+            "that treats each value alone gives one result on all layouts: "
+            f"adam, adamw, lion, {', '.join(_ELEMENTWISE)}."
+        )
+    return next(getattr(torch.optim, known) for known in dir(torch.optim) if known.lower() == name and known != name)
+
+
+def _decay_groups(model: nn.Module, weight_decay: float) -> list[dict[str, Any]]:
+    in_norms = {id(p) for m in model.modules() if _NORM.search(type(m).__name__) for p in m.parameters(recurse=False)}
+    decayed, spared = [], []
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad:
+            is_spared = parameter.ndim < 2 or name.endswith("bias") or id(parameter) in in_norms
+            (spared if is_spared else decayed).append(parameter)
+    groups = [{"params": decayed, "weight_decay": weight_decay}, {"params": spared, "weight_decay": 0.0}]
+    return [group for group in groups if group["params"]]

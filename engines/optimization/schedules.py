@@ -1,0 +1,116 @@
+"""Learning-rate schedules. Each is a function of the step, so a resume has no state of theirs to restore."""
+
+import math
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+
+from engines.errors import UsageError
+from engines.settings import Settings
+
+Schedule = Callable[[int], None]
+"""Sets the optimizer's rates, given the number of steps already taken."""
+
+SchedulerFactory = Callable[[Optimizer, int], LRScheduler]
+
+FACTORY_FORM = (
+    "scheduler=lambda optimizer, total_steps: torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, total_steps)"
+)
+
+_DEFAULT_WARMUP_RATIO = 0.03
+
+
+def warmup_steps(settings: Settings, total_steps: int) -> int:
+    # As in Hugging Face's Trainer, a positive number of steps wins over a ratio.
+    if settings.warmup_steps or (settings.warmup_steps == 0 and settings.warmup_ratio is None):
+        return settings.warmup_steps
+    default = 0.0 if settings.lr_scheduler_type == "constant" else _DEFAULT_WARMUP_RATIO
+    return math.ceil(total_steps * (default if settings.warmup_ratio is None else settings.warmup_ratio))
+
+
+def from_settings(optimizer: Optimizer, settings: Settings, total_steps: int) -> Schedule:
+    """Each parameter group's own rate is its peak."""
+    peaks = [group["lr"] for group in optimizer.param_groups]
+    for name in ("min_lr", "warmup_lr_init"):
+        if getattr(settings, name) > max(peaks):
+            raise UsageError(f"--{name} {getattr(settings, name)} is above the peak, --learning_rate {max(peaks)}.")
+    warmup = warmup_steps(settings, total_steps)
+    falling = max(total_steps - warmup, 1)
+    if settings.lr_scheduler_type == "cosine":
+        from timm.scheduler import CosineLRScheduler
+
+        return CosineLRScheduler(
+            optimizer,
+            t_initial=falling,
+            lr_min=settings.min_lr,
+            warmup_t=warmup,
+            warmup_lr_init=settings.warmup_lr_init,
+            warmup_prefix=True,
+            t_in_epochs=False,
+        ).step_update
+
+    def straight_lines(step: int) -> None:
+        for group, peak in zip(optimizer.param_groups, peaks, strict=True):
+            if step < warmup:
+                group["lr"] = settings.warmup_lr_init + (peak - settings.warmup_lr_init) * step / warmup
+            elif settings.lr_scheduler_type == "linear":
+                group["lr"] = settings.min_lr + (peak - settings.min_lr) * (total_steps - step) / falling
+            else:
+                group["lr"] = peak
+
+    return straight_lines
+
+
+def from_json(optimizer: Optimizer, block: Mapping[str, Any], settings: Settings, total_steps: int) -> Schedule:
+    """A DeepSpeed JSON's "scheduler", with each "auto" filled in as Hugging Face does."""
+    from deepspeed.runtime import lr_schedules
+
+    automatic = {
+        "warmup_min_lr": settings.warmup_lr_init,
+        "warmup_max_lr": settings.learning_rate,
+        "warmup_num_steps": max(1, warmup_steps(settings, total_steps)),
+        "total_num_steps": total_steps,
+    }
+    name = block["type"]
+    keywords = {key: automatic[key] if value == "auto" else value for key, value in block.get("params", {}).items()}
+    is_deepspeeds = name in lr_schedules.VALID_LR_SCHEDULES
+    kind = getattr(lr_schedules if is_deepspeeds else torch.optim.lr_scheduler, name, None)
+    if kind is None:
+        known = ", ".join(lr_schedules.VALID_LR_SCHEDULES)
+        raise UsageError(f"the DeepSpeed config's scheduler {name!r} is unknown. DeepSpeed's are {known}.")
+    try:
+        scheduler = kind(optimizer, **keywords)
+    except (TypeError, ValueError) as error:
+        raise UsageError(f"the DeepSpeed config's scheduler {name}: {error}") from error
+    if not is_deepspeeds:
+        return _replayed(scheduler)
+    # DeepSpeed's engine first steps a scheduler after the first update, and calls that iteration 0.
+    return lambda step: scheduler.step(step - 1) if step else None
+
+
+def from_factory(optimizer: Optimizer, factory: SchedulerFactory, total_steps: int) -> Schedule:
+    scheduler = factory(optimizer, total_steps)
+    if not callable(getattr(scheduler, "step", None)):
+        raise UsageError(f"the scheduler factory returned a {type(scheduler).__name__}. Its form is {FACTORY_FORM}.")
+    return _replayed(scheduler)
+
+
+def _replayed(scheduler: LRScheduler) -> Schedule:
+    """Torch's schedulers save their state only as a pickle, so a resume steps a new one up to where the run was."""
+    if isinstance(scheduler, ReduceLROnPlateau):
+        raise UsageError("ReduceLROnPlateau is not supported: a schedule must depend on the step alone.")
+    taken = 0
+
+    def advance(step: int) -> None:
+        nonlocal taken
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*lr_scheduler.step")
+            for _ in range(taken, step):
+                scheduler.step()
+        taken = step
+
+    return advance

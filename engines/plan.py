@@ -1,0 +1,170 @@
+"""All of a run that can be settled, and checked, before a weight is loaded."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from torch import nn
+
+from engines.backends.choice import choose_backend
+from engines.batching.data import Data, digest
+from engines.batching.feed import Feed
+from engines.batching.order import Order, Position
+from engines.config import precision
+from engines.config.recipe import Recipe
+from engines.errors import UsageError
+from engines.models.source import blueprint_of, enable_activation_checkpointing
+from engines.progress import BestModelRule
+from engines.reporting.trackers import TensorBoard
+from engines.seeds import keeping_generators
+from engines.settings import origin_of
+from engines.task import Task, scored_sets, scoring_feeds
+
+logger = logging.getLogger(__name__)
+
+DATA_SIZE = "the number of training examples"
+DATA = "the training data"
+VALIDATION_DATA = "the validation data"
+BEST_RULE = "the rule for the best model"
+
+_DECIDE_THE_RESULT = (
+    "seed",
+    "shuffle",
+    "dataloader_drop_last",
+    "max_steps",
+    "learning_rate",
+    "lr_scheduler_type",
+    "warmup_steps",
+    "warmup_ratio",
+    "warmup_lr_init",
+    "min_lr",
+    "optim",
+    "weight_decay",
+    "adam_beta1",
+    "adam_beta2",
+    "adam_epsilon",
+    "max_grad_norm",
+)
+_EXAMPLES_PROBED = 4
+
+
+class Plan:
+    """Making one is collective."""
+
+    def __init__(self, task: Task, train: Data, recipe: Recipe) -> None:
+        self.task, self.train, self.recipe = task, train, recipe
+        settings, world = recipe.settings, recipe.world
+        with world.together():
+            evals, tests = scored_sets(task.eval_data, "eval"), scored_sets(task.test_data, "test")
+            self.best_rule = BestModelRule.of(settings)
+            self._check_settings(evals)
+            self.blueprint = blueprint_of(task.model, settings.seed)
+            model = self.blueprint.model
+            if not any(parameter.requires_grad for parameter in model.parameters()):
+                raise UsageError("no parameter of the model has requires_grad set, so there is nothing to train.")
+            if settings.gradient_checkpointing:
+                enable_activation_checkpointing(model)
+            has_collator = any(data.collator for data in (train, *evals.values(), *tests.values()))
+            self.collation = task.objective.prepare(model, settings, world.device, has_collator=has_collator)
+            self.eval_feeds = scoring_feeds(evals, self.collation, recipe)
+            self.test_feeds = scoring_feeds(tests, self.collation, recipe)
+            self._fingerprint = train.fingerprint()
+        self.make_backend = choose_backend(recipe, self.blueprint, trains=True)
+        with world.together():
+            self._identity = self._describe(evals)
+        first, *others = world.gather(self._identity)
+        for rank, theirs in enumerate(others, start=1):
+            if differing := [key for key, value in first.items() if theirs.get(key) != value]:
+                raise UsageError(
+                    f"{differing[0]} is not the same on rank {rank} as on rank 0. Give all ranks the same."
+                )
+
+    def order(self, batch_size: int) -> Order:
+        settings = self.recipe.settings
+        order = Order(len(self.train), batch_size, settings.seed, settings.shuffle, settings.dataloader_drop_last)
+        if not order.steps_per_epoch:
+            raise UsageError(
+                f"a step has {batch_size} examples and short steps are dropped, but there are {order.size}."
+            )
+        return order
+
+    def feed(self, order: Order) -> Feed:
+        recipe, collation = self.recipe, self.collation
+        limits = recipe.limits(packed=collation.packed, has_tokens=collation.has_tokens)
+        workers = recipe.settings.dataloader_num_workers
+        return Feed(self.train, order, collation, limits, recipe.world.rank, recipe.world.size, workers)
+
+    def total_steps(self, order: Order, step: int, position: Position) -> int:
+        settings = self.recipe.settings
+        if settings.max_steps > 0:
+            return settings.max_steps
+        return step + order.steps_until(settings.num_train_epochs, position)
+
+    def identity(self, order: Order) -> dict[str, Any]:
+        """All that decides the result. The keys are stored in checkpoints, so they must not be reworded."""
+        return {"global_batch_size": order.batch_size, **self._identity}
+
+    def upcoming_examples(self, order: Order, position: Position) -> str | None:
+        """For a dataset with no fingerprint: a digest of the next few examples, which a resume reads in any case."""
+        if self._fingerprint is not None:
+            return None
+        with keeping_generators(self.recipe.world.device):
+            indices = order.examples_at(position)[:_EXAMPLES_PROBED]
+            return digest(self.train.read(index, order.seed, position.epoch) for index in indices)
+
+    def announce(self, order: Order, total_steps: int) -> None:
+        recipe, settings = self.recipe, self.recipe.settings
+        lengths = getattr(self.train.dataset, "lengths", None) if self.collation.has_tokens else None
+        examples = min(order.batch_size, order.size)
+        tokens = "" if lengths is None else f" (about {round(float(np.mean(lengths)) * examples):,} tokens)"
+        logger.info(
+            "Training with %s, in %s%s: %s examples, %d a step%s, %s steps.",
+            recipe.layout,
+            precision.NAMES[recipe.dtype],
+            ", packed" * self.collation.packed,
+            f"{order.size:,}",
+            examples,
+            tokens,
+            f"{total_steps:,}",
+        )
+        per_device = settings.per_device_train_batch_size
+        is_like_a_packed_recipe = per_device is not None and (settings.packing or per_device == 1)
+        if self.collation.packed and settings.global_batch_size is None and is_like_a_packed_recipe:
+            logger.warning(
+                "A step has %d examples%s. Batch sizes here count examples, where TRL and Axolotl count packed rows: "
+                "if these flags come from such a recipe, set a larger --global_batch_size in their place.",
+                examples,
+                tokens,
+            )
+
+    def _check_settings(self, evals: Mapping[str, Data]) -> None:
+        settings, task = self.recipe.settings, self.task
+        self.recipe.global_batch_size()
+        if task.optimizer is None and task.scheduler is None:
+            task.make_schedule(task.make_optimizer(nn.Linear(1, 1), self.recipe), self.recipe, total_steps=1)
+        if "tensorboard" in settings.report_to:
+            TensorBoard.check()
+        if not evals and settings.eval_steps is not None:
+            logger.warning("%s is set, but there is no validation data.", origin_of(settings, "eval_steps"))
+        if self.best_rule is None:
+            return
+        if not evals:
+            raise UsageError("keeping the best model and stopping early need validation data, and there is none.")
+        known = [f"{prefix}_{name}" for prefix in evals for name in ("loss", *task.objective.metric_names())]
+        if self.best_rule.metric not in known:
+            raise UsageError(f"--metric_for_best_model: there is no {self.best_rule.metric}, only {', '.join(known)}.")
+
+    def _describe(self, evals: Mapping[str, Data]) -> dict[str, Any]:
+        settings, rule = self.recipe.settings, self.best_rule
+        validation = [f"{len(data)} {data.fingerprint()}" for data in evals.values()]
+        return {
+            DATA_SIZE: len(self.train),
+            DATA: self._fingerprint,
+            **self.blueprint.identity(),
+            **{name: getattr(settings, name) for name in _DECIDE_THE_RESULT},
+            "num_train_epochs": None if settings.max_steps > 0 else settings.num_train_epochs,
+            **{f"the DeepSpeed config's {name}": self.recipe.json_block(name) for name in ("optimizer", "scheduler")},
+            # Only a best model depends on the validation data.
+            **({VALIDATION_DATA: digest(validation), BEST_RULE: [rule.metric, rule.sign]} if rule else {}),
+        }

@@ -1,0 +1,65 @@
+"""One progress bar on a terminal, and plain lines anywhere else."""
+
+import sys
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+from tqdm import tqdm
+
+from engines.callbacks import Callback
+
+
+class Display(Callback):
+    def __init__(self, first_step: int, total_steps: int, every: int) -> None:
+        self._first_step, self._total_steps, self._every = first_step, total_steps, every
+        self._started = self._last = time.monotonic()
+        self._tokens, self._seconds = 0, 0.0
+        self._bar = tqdm(
+            total=total_steps,
+            initial=first_step,
+            disable=not sys.stderr.isatty(),
+            dynamic_ncols=True,
+            smoothing=0.05,
+            bar_format="{n_fmt}/{total_fmt} |{bar}| {remaining} left{postfix}",
+        )
+
+    def on_step(self, record: Mapping[str, Any], model: nn.Module) -> None:
+        now, step = time.monotonic(), record["step"]
+        self._tokens += record["tokens"]
+        self._seconds += now - self._last
+        self._last = now
+        figures = f"loss {_shown(record['loss'])}, rate {record['learning_rate']:.2e}"
+        if self._tokens:
+            figures += f", {self._tokens / self._seconds:,.0f} tokens/s"
+        if not self._bar.disable:
+            self._bar.set_postfix_str(figures, refresh=False)
+            self._bar.update()
+        elif step % self._every == 0 or step in (self._first_step + 1, self._total_steps):
+            left = (now - self._started) / (step - self._first_step) * (self._total_steps - step)
+            self._say(f"step {step}/{self._total_steps}: {figures}, {tqdm.format_interval(left)} left")
+
+    def on_evaluate(self, record: Mapping[str, Any], model: nn.Module) -> None:
+        self._say(f"step {record['step']}: {summary({k: v for k, v in record.items() if k.startswith('eval_')})}")
+        self._last = time.monotonic()
+
+    def on_save(self, checkpoint: Path) -> None:
+        self._say(f"Saved {checkpoint}")
+        self._last = time.monotonic()
+
+    def close(self) -> None:
+        self._bar.close()
+
+    def _say(self, line: str) -> None:
+        tqdm.write(line, file=sys.stdout)
+        sys.stdout.flush()
+
+
+def summary(figures: Mapping[str, Any]) -> str:
+    return ", ".join(f"{name} {_shown(value)}" for name, value in figures.items() if not isinstance(value, list | dict))
+
+
+def _shown(value: Any) -> str:
+    return "not finite" if value is None else f"{value:.4f}" if isinstance(value, float) else str(value)

@@ -1,0 +1,196 @@
+"""One run from end to end: claim the folder, plan, load, loop, and leave the final model."""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from typing import Any
+
+from torch import Tensor, nn
+
+from engines import durable, run_folder
+from engines.backends.base import Backend
+from engines.backends.gathering import Gatherer
+from engines.batching.data import as_data
+from engines.callbacks import Callback
+from engines.checkpoint.manifest import DamagedCheckpoint, read_verified
+from engines.checkpoint.saving import Saver
+from engines.checkpoint.weights import ModelWriter
+from engines.config import precision
+from engines.config.recipe import agree
+from engines.errors import TrainingFailed, TrainingStopped
+from engines.evaluation import Evaluator
+from engines.interrupts import Interrupts
+from engines.loop import Loop
+from engines.plan import Plan
+from engines.progress import Progress
+from engines.reporting.display import Display
+from engines.reporting.trackers import TensorBoard
+from engines.result import Result, training_figures
+from engines.run_folder import RESULTS_FILE, RunFolder
+from engines.seeds import keeping_generators
+from engines.settings import Settings, as_record
+from engines.starting import Start, find_start
+from engines.task import Task
+from engines.world import World, sharing_cores
+
+logger = logging.getLogger(__name__)
+
+
+def fit(task: Task, settings: Settings, world: World, *, default_json: str | None = None) -> Result:
+    interrupts = Interrupts(settings, world)
+    with interrupts.listening(), sharing_cores(world), keeping_generators(world.device):
+        train = as_data(task.train_data, "train_data")
+        recipe = agree(settings, world, train.loader_settings, default_json=default_json)
+        with run_folder.claim(recipe.settings, world) as run:
+            plan = Plan(task, train, recipe)
+            start = find_start(plan, run)
+            if start is None:
+                logger.info("%s has finished; there is nothing to do.", run.path)
+                return Result(run.path, run.read_json(RESULTS_FILE) or {}, plan.blueprint.finished_earlier(run.path))
+            return _Session(start, run, interrupts).complete()
+
+
+class _Session:
+    def __init__(self, start: Start, run: RunFolder, interrupts: Interrupts) -> None:
+        self._start, self._run, self._interrupts = start, run, interrupts
+        self._plan, self._progress, self._world = start.plan, start.progress, run.world
+        self._settings = start.plan.recipe.settings
+        self._trained: dict[str, Tensor] | None = None
+
+    def complete(self) -> Result:
+        plan, task = self._plan, self._plan.task
+        try:
+            backend = plan.make_backend(task.objective, lambda model: task.make_optimizer(model, plan.recipe))
+            with closing(backend):
+                figures = self._train(backend)
+        finally:
+            model: Callable[[], nn.Module] = plan.blueprint.release(self._trained, self._run.path)
+        return Result(self._run.path, figures, model)
+
+    def _train(self, backend: Backend) -> dict[str, Any]:
+        plan, task, start, settings = self._plan, self._plan.task, self._start, self._settings
+        schedule = task.make_schedule(backend.optimizer, plan.recipe, self._progress.total_steps)
+        writer = ModelWriter(backend, plan.blueprint, task.tokenizer, int(settings.max_shard_megabytes * 1e6))
+        saver = Saver(self._run, writer, settings, self._describe_checkpoint)
+        saver.check()
+        resumable = start.load(backend, schedule)
+        plan.announce(start.order, self._progress.total_steps)
+        with self._keeping_status():
+            start.rewind(self._run)
+            try:
+                with self._reporters() as reporters:
+                    Loop(
+                        settings=settings,
+                        progress=self._progress,
+                        objective=task.objective,
+                        backend=backend,
+                        feed=plan.feed(start.order),
+                        eval_feeds=plan.eval_feeds,
+                        schedule=schedule,
+                        loss_scaling=plan.recipe.loss_scaling,
+                        best_rule=plan.best_rule,
+                        callbacks=[*reporters, *task.callbacks],
+                        run_folder=self._run,
+                        saver=saver,
+                        interrupts=self._interrupts,
+                        resumable=resumable,
+                    ).run()
+            except TrainingStopped:
+                self._gather_for_caller(backend)
+                raise
+            return self._finish(backend, saver)
+
+    def _finish(self, backend: Backend, saver: Saver) -> dict[str, Any]:
+        progress, plan = self._progress, self._plan
+        evaluator = Evaluator(backend, plan.task.objective)
+        scores = progress.evaluation
+        if progress.step < progress.total_steps:
+            logger.info("Finishing early, at step %d of %d.", progress.step, progress.total_steps)
+        if self._settings.load_best_model_at_end and self._load_best(backend):
+            scores = evaluator.run(plan.eval_feeds)
+        saver.final_model()
+        scores = scores | evaluator.run(plan.test_feeds)
+        figures = training_figures(progress, self._start.order, backend) | scores
+        if progress.best_step is not None:
+            figures |= {"best_step": progress.best_step, "best_metric": progress.best_metric}
+        with self._run.on_main(RESULTS_FILE):
+            if self._world.is_main:
+                durable.write_json(self._run.path / RESULTS_FILE, figures)
+        self._gather_for_caller(backend)
+        return figures
+
+    def _load_best(self, backend: Backend) -> bool:
+        """Gives whether the weights changed."""
+        progress = self._progress
+        if progress.best_step in (None, progress.step):
+            return False
+        assert progress.best_step is not None
+        best = self._run.checkpoint(progress.best_step)
+        try:
+            read_verified(best, self._world)
+        except DamagedCheckpoint as error:
+            logger.warning("The best checkpoint is damaged (%s), so the final model is the last one.", error)
+            progress.best_step = progress.best_metric = None
+            return False
+        with self._world.together():
+            backend.load(self._plan.blueprint.format.read(best))
+        logger.info("The final model is the best one, from step %d.", progress.best_step)
+        return True
+
+    def _gather_for_caller(self, backend: Backend) -> None:
+        if self._plan.blueprint.wants_weights_back:
+            backend.agree_on_buffers()
+            # A frozen parameter keeps the caller's own values, unless a checkpoint gave it others.
+            frozen = {name for name, p in backend.parameters.items() if not p.requires_grad}
+            restored = self._plan.blueprint.format.names if self._start.checkpoint else ()
+            names = [name for name in backend.shapes if name not in frozen.difference(restored)]
+            gatherer = Gatherer(backend, names)
+            self._trained = {name: gatherer.to_all(name) for name in names}
+
+    def _describe_checkpoint(self, progress: Progress) -> dict[str, Any]:
+        plan, order = self._plan, self._start.order
+        return {
+            **self._describe_run(),
+            "base_model": plan.blueprint.reference(),
+            "upcoming_examples": plan.upcoming_examples(order, progress.position),
+        }
+
+    def _describe_run(self) -> dict[str, Any]:
+        return {
+            "layout": self._plan.recipe.layout,
+            "precision": precision.NAMES[self._plan.recipe.dtype],
+            "settings": as_record(self._settings),
+            "identity": self._plan.identity(self._start.order),
+        }
+
+    @contextmanager
+    def _keeping_status(self) -> Iterator[None]:
+        """Launchers hide a rank's exit status, so run.json says how the run ended."""
+
+        def record(status: str, message: str | None = None) -> None:
+            self._run.set_status(status, message=message, step=self._progress.step, **self._describe_run())
+
+        with self._run.on_main():
+            record("running")
+        try:
+            yield
+        except BaseException as error:
+            try:
+                with durable.writing(f"the run's status in {self._run.path}"):
+                    record("stopped" if isinstance(error, TrainingStopped) else "failed", str(error) or repr(error))
+            except TrainingFailed as second:
+                logger.warning("%s", second)
+            raise
+        with self._run.on_main():
+            record("finished")
+
+    @contextmanager
+    def _reporters(self) -> Iterator[list[Callback]]:
+        step, every = self._progress.step, self._settings.logging_steps
+        with ExitStack() as stack:
+            reporters: list[Callback] = []
+            if self._world.is_main:
+                reporters.append(stack.enter_context(closing(Display(step, self._progress.total_steps, every))))
+                if "tensorboard" in self._settings.report_to:
+                    reporters.append(stack.enter_context(closing(TensorBoard(self._run.path, step, every))))
+            yield reporters

@@ -1,0 +1,132 @@
+"""Where a run starts: at step 0, at a checkpoint, or nowhere because it has finished."""
+
+import logging
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from engines import plan as keys
+from engines.backends.base import Backend
+from engines.batching.order import Order, Position
+from engines.checkpoint import resuming
+from engines.checkpoint.resuming import Checkpoint
+from engines.config import precision
+from engines.errors import UsageError
+from engines.optimization.loss_scale import LossScale
+from engines.optimization.schedules import Schedule
+from engines.plan import Plan
+from engines.progress import Progress
+from engines.run_folder import STATUS_FILE, RunFolder
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Start:
+    plan: Plan
+    order: Order
+    progress: Progress
+    checkpoint: Checkpoint | None = None
+
+    def load(self, backend: Backend, schedule: Schedule) -> Path | None:
+        """Collective. Give the backend its weights. If it got its optimizer state too, say which checkpoint has it."""
+        plan, checkpoint, world = self.plan, self.checkpoint, backend.world
+        if checkpoint is None or len(plan.blueprint.format.names) < len(plan.blueprint.names):
+            backend.load(plan.blueprint.tensors(world))
+        if checkpoint is None:
+            return None
+        with world.together():
+            schedule(self.progress.step - 1)
+            was, now = self.progress.learning_rate, float(backend.optimizer.param_groups[0]["lr"])
+            if not math.isclose(was, now, rel_tol=1e-9):
+                _refuse_unless_deliberate(plan, checkpoint.path, [f"the rate of that step was {was} and is now {now}"])
+            obstacle = checkpoint.optimizer_obstacle(type(backend.optimizer).__name__, plan.recipe.layout)
+            if obstacle is not None:
+                _refuse_unless_deliberate(plan, checkpoint.path, [obstacle], " with a new optimizer")
+            checkpoint.restore(backend, plan.blueprint, with_optimizer=obstacle is None)
+        logger.info(
+            "Resuming from %s, step %d, saved with %s.", checkpoint.path, self.progress.step, checkpoint.manifest.layout
+        )
+        return checkpoint.path if obstacle is None else None
+
+    def rewind(self, run: RunFolder) -> None:
+        """Collective. Make the output folder as it was at the starting step."""
+        progress = self.progress
+        source = self.checkpoint.path if self.checkpoint else None
+        evaluated = progress.evaluated_step == progress.step
+        with run.on_main():
+            if run.world.is_main:
+                run.start_from(progress.step, source, evaluated=evaluated, best_step=progress.best_step)
+        best = progress.best_step
+        if best is not None and not run.world.gather(run.checkpoint(best).is_dir())[0]:
+            logger.warning(
+                "The best checkpoint so far, of step %d, is gone. The search for the best starts anew.", best
+            )
+            progress.best_step = progress.best_metric = None
+
+
+def find_start(plan: Plan, run: RunFolder) -> Start | None:
+    """Collective. None if `auto` meets a run that has finished."""
+    settings = plan.recipe.settings
+    with run.world.together():
+        status = run.read_json(STATUS_FILE) if run.world.is_main else None
+    status = run.world.gather(status)[0]
+    has_finished = settings.resume_from_checkpoint == "auto" and status is not None and status["status"] == "finished"
+    if has_finished:
+        changes = resuming.changes(
+            status["identity"], plan.identity(_order(plan, status["settings"], status["identity"]))
+        )
+        if not changes:
+            return None
+        if not settings.resume_with_changes:
+            _refuse_unless_deliberate(plan, run.path, list(changes.values()))
+    checkpoint = resuming.find(run, settings.resume_from_checkpoint)
+    if checkpoint is not None:
+        return _resumed(plan, checkpoint)
+    if has_finished:
+        raise UsageError(f"{run.path} has finished and kept no checkpoint. Train its model in another --output_dir.")
+    order = plan.order(plan.recipe.global_batch_size())
+    scale = LossScale(plan.recipe.loss_scaling.initial)
+    return Start(plan, order, Progress(plan.total_steps(order, 0, Position()), loss_scale=scale))
+
+
+def _resumed(plan: Plan, checkpoint: Checkpoint) -> Start:
+    manifest, recipe = checkpoint.manifest, plan.recipe
+    order = _order(plan, manifest.settings, manifest.identity)
+    progress = Progress.from_record(manifest.progress)
+    changes = resuming.changes(manifest.identity, plan.identity(order))
+    if not changes and manifest.upcoming_examples != plan.upcoming_examples(order, progress.position):
+        changes[keys.DATA] = f"{keys.DATA} changed"
+    if changes:
+        _refuse_unless_deliberate(plan, checkpoint.path, list(changes.values()))
+        if changes.keys() & {keys.DATA, keys.DATA_SIZE, "seed", "shuffle"}:
+            logger.warning("The examples' order is no longer the checkpoint's, so the epoch starts again.")
+            progress.position = Position(progress.position.epoch)
+        if changes.keys() & {keys.VALIDATION_DATA, keys.BEST_RULE}:
+            progress.best_step = progress.best_metric = None
+        progress.position = order.advanced(progress.position, 0)
+        progress.total_steps = plan.total_steps(order, progress.step, progress.position)
+        progress.ended_early, progress.evaluations_without_gain = False, 0
+        if progress.total_steps < progress.step:
+            raise UsageError(
+                f"{checkpoint.path} is past the run's end, step {progress.total_steps}. Raise --max_steps."
+            )
+    if manifest.precision != (now := precision.NAMES[recipe.dtype]):
+        logger.warning("%s was trained in %s; the run goes on in %s.", checkpoint.path, manifest.precision, now)
+        progress.loss_scale = LossScale(recipe.loss_scaling.initial)
+    return Start(plan, order, progress, checkpoint)
+
+
+def _order(plan: Plan, settings: Mapping[str, Any], identity: Mapping[str, Any]) -> Order:
+    return plan.order(plan.recipe.global_batch_size(settings, identity["global_batch_size"]))
+
+
+def _refuse_unless_deliberate(plan: Plan, path: Path, changes: list[str], consequence: str = "") -> None:
+    listed = "; ".join(changes)
+    if not plan.recipe.settings.resume_with_changes:
+        raise UsageError(
+            f"cannot resume {path}: {listed}. To go on{consequence} all the same, pass --resume_with_changes."
+        )
+    logger.warning("Resuming%s although %s.", consequence, listed)

@@ -1,0 +1,193 @@
+"""The ranks of a run, and the small messages by which they stay in agreement."""
+
+import atexit
+import json
+import os
+import socket
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from engines import launch
+from engines.errors import TrainingFailed, UsageError
+
+_host_groups: dict[Any, Any] = {}
+
+
+@dataclass(frozen=True)
+class World:
+    """This process among its peers.
+
+    Messages travel in host memory over a gloo group of their own, so none of them waits for a GPU, and a dead peer
+    is an error at once.
+    """
+
+    device: torch.device
+    rank: int = 0
+    size: int = 1
+    group: Any = None
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    def sum(self, values: Sequence[float]) -> list[float]:
+        return self._reduce(values, dist.ReduceOp.SUM)
+
+    def max(self, values: Sequence[float]) -> list[float]:
+        return self._reduce(values, dist.ReduceOp.MAX)
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every rank's value, on every rank. Values travel as JSON: nothing received is unpickled."""
+        payload = torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8)
+        return [json.loads(part.numpy().tobytes()) for part in self.gather_vectors(payload)]
+
+    def gather_vectors(self, vector: torch.Tensor) -> list[torch.Tensor]:
+        """Every rank's one-dimensional host tensor, on every rank. Their lengths may differ."""
+        sizes = self.sum([len(vector) * (rank == self.rank) for rank in range(self.size)])
+        parts = [vector if rank == self.rank else vector.new_empty(int(size)) for rank, size in enumerate(sizes)]
+        for rank, part in enumerate(parts):
+            self.broadcast(part, source=rank)
+        return parts
+
+    def broadcast(self, tensor: torch.Tensor, source: int = 0) -> None:
+        """Overwrite a contiguous host tensor with the source rank's."""
+        if self.size > 1 and tensor.numel():
+            with _peers_alive():
+                dist.broadcast(_as_bytes(tensor), source, group=self.group)
+
+    def exchange(self, sends: Sequence[tuple[int, torch.Tensor]], receives: Sequence[tuple[int, torch.Tensor]]) -> None:
+        """Send and receive (peer, tensor) pairs; two ranks list what passes between them in the same order."""
+        with _peers_alive():
+            # With every receive posted first, the sends can block, so only one of them is ever copied to the host.
+            pending = [dist.irecv(_as_bytes(t), peer, self.group, tag) for tag, peer, t in _tagged(receives)]
+            for tag, peer, tensor in _tagged(sends):
+                dist.send(_as_bytes(tensor.cpu()), peer, self.group, tag)
+            for request in pending:
+                assert request is not None
+                request.wait()
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """Run a block that holds no collective; if it fails on any rank, it fails on all, with the cause."""
+        failure: Exception | None = None
+        try:
+            yield
+        except Exception as error:  # noqa: BLE001 - raised again below, once the other ranks know
+            failure = error
+        if not self.sum([failure is not None])[0]:
+            return
+        is_ours = isinstance(failure, UsageError | TrainingFailed)
+        cause = str(failure) if is_ours else f"{type(failure).__name__}: {failure}"
+        reports = self.gather(failure and {"usage": isinstance(failure, UsageError), "cause": cause})
+        if failure is not None:
+            raise failure
+        rank, report = next((rank, report) for rank, report in enumerate(reports) if report)
+        raise (UsageError if report["usage"] else TrainingFailed)(f"on rank {rank}: {report['cause']}")
+
+    def all_arrive(self, seconds: float) -> bool:
+        """Wait for the other ranks to make this call too, but not for long."""
+        try:
+            if self.size > 1:
+                dist.monitored_barrier(self.group, timedelta(seconds=seconds))
+        except RuntimeError:
+            return False
+        return True
+
+    def _reduce(self, values: Sequence[float], operation: Any) -> list[float]:
+        totals = torch.tensor(values, dtype=torch.float64)
+        if self.size > 1:
+            with _peers_alive():
+                dist.all_reduce(totals, operation, group=self.group)
+        return totals.tolist()
+
+
+def one_device() -> World:
+    """This process alone, whatever else was launched."""
+    return World(_claim_device(launch.placement().local_rank))
+
+
+def launched(timeout_seconds: int) -> World:
+    """All the ranks that the launcher started, or those of a process group that the caller made."""
+    place = launch.placement()
+    if not dist.is_initialized() and place.size > 1:
+        os.environ.update(launch.rendezvous_environment(place))
+        _start_process_group(_claim_device(place.local_rank), timeout=timedelta(seconds=timeout_seconds))
+    if not dist.is_initialized() or dist.get_world_size() == 1:
+        return one_device()
+    group = _host_group(timeout_seconds)
+    return World(_claim_device(place.local_rank), dist.get_rank(), dist.get_world_size(), group)
+
+
+def ensure_process_group(world: World) -> None:
+    """DeepSpeed wants a process group even for one rank. This one needs no port, so such runs never collide."""
+    if not dist.is_initialized():
+        _start_process_group(world.device, store=dist.HashStore(), rank=0, world_size=1)
+
+
+@contextmanager
+def sharing_cores(world: World) -> Iterator[None]:
+    """Give each of a machine's ranks its share of the cores."""
+    hosts = world.gather(socket.gethostname())
+    before = torch.get_num_threads()
+    threads = launch.threads_per_rank(hosts.count(socket.gethostname()))
+    if threads is not None:
+        # A process that no launcher started keeps a lower number that its caller chose.
+        torch.set_num_threads(threads if world.size > 1 or "OMP_NUM_THREADS" in os.environ else min(threads, before))
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def _claim_device(local_rank: int) -> torch.device:
+    if not torch.cuda.is_available() or os.environ.get("ACCELERATE_USE_CPU", "").lower() == "true":
+        return torch.device("cpu")
+    count = torch.cuda.device_count()
+    if local_rank >= count > 1:
+        raise UsageError(f"local rank {local_rank} has no GPU: this machine shows {count}. Launch fewer ranks.")
+    # Slurm can bind one GPU to each task, which then sees it as device 0.
+    torch.cuda.set_device(local_rank % count)
+    return torch.device("cuda", local_rank % count)
+
+
+def _start_process_group(device: torch.device, **arguments: Any) -> None:
+    dist.init_process_group("nccl" if device.type == "cuda" else "gloo", **arguments)
+    atexit.register(_end_process_group)
+
+
+def _end_process_group() -> None:
+    _host_groups.clear()
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+def _host_group(timeout_seconds: int) -> Any:
+    """One for each default group, which a caller may destroy and make again."""
+    if dist.group.WORLD not in _host_groups:
+        _host_groups[dist.group.WORLD] = dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout_seconds))
+    return _host_groups[dist.group.WORLD]
+
+
+def _as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().view(-1).view(torch.uint8)
+
+
+def _tagged(transfers: Sequence[tuple[int, torch.Tensor]]) -> Iterator[tuple[int, int, torch.Tensor]]:
+    counts: dict[int, int] = {}
+    for peer, tensor in transfers:
+        counts[peer] = counts.get(peer, 0) + 1
+        yield counts[peer], peer, tensor
+
+
+@contextmanager
+def _peers_alive() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise TrainingFailed(f"lost contact with another rank: {str(error).splitlines()[0]}") from error

@@ -1,0 +1,39 @@
+"""Fine-tune a causal language model: `deepspeed finetune/clm.py --deepspeed ds_configs/zero2.json`."""
+
+import sys
+from collections.abc import Sequence
+
+from finetune.jobs.clm import ClmJob, parse_clm_job
+from finetune.running import run
+
+
+def main(argv: Sequence[str]) -> None:
+    fine_tune(parse_clm_job(argv, "finetune clm"))
+
+
+def fine_tune(job: ClmJob) -> None:
+    # These take seconds to import, which `--help` and a mistyped flag should not cost.
+    from engines import train_clm_dist, train_clm_ds
+    from finetune import ending, sample_run
+    from finetune.inputs.clm.examples import load_clm_examples
+    from finetune.modeling.causal_lm import causal_lm_source
+    from finetune.modeling.loading import load_config, load_tokenizer, position_limit
+
+    if job.is_sample:
+        sample_run.announce(job)
+    config, tokenizer = load_config(job.model), load_tokenizer(job.model)
+    examples = load_clm_examples(
+        job.data, tokenizer, model_limit=position_limit(config), cache_dir=job.model.cache_dir, seed=job.training.seed
+    )
+    model = causal_lm_source(job.model, config, tokenizer, examples.stop_token_ids)
+    engine = train_clm_ds if job.training.deepspeed else train_clm_dist
+    result = engine(
+        model, examples.train, job.training, eval_data=examples.validation, test_data=examples.test, tokenizer=tokenizer
+    )
+    ending.summarise(result)
+    if job.is_sample:
+        sample_run.show_answers(job, result, tokenizer, examples.validation)
+
+
+if __name__ == "__main__":
+    sys.exit(run(main, sys.argv[1:]))

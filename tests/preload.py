@@ -1,0 +1,23 @@
+"""What the server that forks test ranks imports once."""
+
+import importlib
+import os
+
+# Its ranks run on the CPU, and a process that has touched CUDA cannot be forked.
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
+os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
+
+for name in (
+    "pytest",
+    "deepspeed",
+    "engines.api",
+    "engines.backends.zero",
+    "engines.models.pretrained",
+    "timm.scheduler",
+    "transformers.models.llama.modeling_llama",
+    "transformers.models.gpt2.modeling_gpt2",
+    "transformers.models.bert.modeling_bert",
+    "transformers.models.auto.tokenization_auto",
+    "peft",
+):
+    importlib.import_module(name)

@@ -1,0 +1,111 @@
+"""Runs a test's function on real ranks, each a process of its own.
+
+The ranks are forked from a server that has already imported the libraries, so they start in a fraction of a second.
+The function must stand at the top level of a module, and its arguments and result must pickle.
+"""
+
+import multiprocessing
+import os
+import pickle
+import socket
+import sys
+import tempfile
+import time
+import traceback
+from multiprocessing.connection import wait
+from pathlib import Path
+
+_CONTEXT = multiprocessing.get_context("forkserver")
+_CONTEXT.set_forkserver_preload(["tests.preload"])
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+class Ranks:
+    """`size` running ranks. As a context manager, it kills those that outlive the block."""
+
+    def __init__(self, size, function, *arguments, env=None, gpu=False):
+        self._folder = tempfile.TemporaryDirectory(prefix="ranks-")
+        shared = {"WORLD_SIZE": size, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "OMP_NUM_THREADS": 1}
+        shared |= {"GLOO_SOCKET_IFNAME": "lo"} | ({} if gpu else {"CUDA_VISIBLE_DEVICES": ""})
+        context = multiprocessing.get_context("spawn") if gpu else _CONTEXT
+        self.processes = []
+        for rank in range(size):
+            variables = {**os.environ, **shared, "RANK": rank, "LOCAL_RANK": rank, **(env or {})}
+            process = context.Process(target=_rank, args=(variables, Path(self._folder.name), function, arguments))
+            process.start()
+            self.processes.append(process)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.kill()
+        self._folder.cleanup()
+
+    def kill(self):
+        for process in self.processes:
+            process.kill()
+        for process in self.processes:
+            process.join()
+
+    def outcomes(self, timeout=120):
+        """What each rank returned or raised; None for a rank that died."""
+        deadline = time.monotonic() + timeout
+        while running := [process.sentinel for process in self.processes if process.is_alive()]:
+            assert wait(running, max(deadline - time.monotonic(), 0)), f"ranks still running after {timeout} s"
+        paths = [Path(self._folder.name, str(rank)) for rank in range(len(self.processes))]
+        return [pickle.loads(path.read_bytes()) if path.exists() else None for path in paths]
+
+    def output(self, rank=0):
+        """All that a rank printed or logged."""
+        return Path(self._folder.name, f"{rank}.log").read_text()
+
+
+def on_ranks(size, function, *arguments, timeout=120, env=None, gpu=False):
+    """Each rank's result. If a rank raises, so does this."""
+    with Ranks(size, function, *arguments, env=env, gpu=gpu) as ranks:
+        outcomes = ranks.outcomes(timeout)
+        for rank, process in enumerate(ranks.processes):
+            print(ranks.output(rank))
+            if isinstance(outcomes[rank], BaseException):
+                raise outcomes[rank]
+            assert process.exitcode == 0, f"rank {rank} ended with {process.exitcode}"
+        return outcomes
+
+
+def run_command(size, *argv, timeout=120, env=None):
+    """`finetune ARGV` on each of `size` ranks. Gives their exit statuses, and all that they printed."""
+    with Ranks(size, _command, [str(word) for word in argv], env=env) as ranks:
+        statuses = ranks.outcomes(timeout)
+        output = "".join(ranks.output(rank) for rank in range(size))
+    print(output)
+    return statuses, output
+
+
+def _command(argv):
+    from finetune import cli
+
+    return cli.main(argv)
+
+
+def _rank(variables, folder, function, arguments):
+    import torch
+
+    os.environ.clear()
+    os.environ.update({name: str(value) for name, value in variables.items()})
+    torch.set_num_threads(1)
+    with (folder / f"{os.environ['RANK']}.log").open("w") as log:
+        os.dup2(log.fileno(), 1)
+        os.dup2(log.fileno(), 2)
+    try:
+        outcome = function(*arguments)
+    except BaseException as error:  # noqa: BLE001 - handed to the test
+        traceback.print_exc()
+        outcome = error
+    sys.stdout.flush()
+    (folder / os.environ["RANK"]).write_bytes(pickle.dumps(outcome))
