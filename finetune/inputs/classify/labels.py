@@ -54,9 +54,9 @@ class LabelSpace:
 
     def _class(self, label: str, column: str) -> int:
         label = tidy(label)
-        for spelling in (label, whole_number(label), truth_word(label)):
-            if (index := self._by_spelling.get(str(spelling))) is not None and spelling is not None:
-                return index
+        for respell in (str, whole_number, truth_word):
+            if (spelling := respell(label)) is not None and str(spelling) in self._by_spelling:
+                return self._by_spelling[str(spelling)]
         close = difflib.get_close_matches(label.casefold(), {name.casefold() for name in self.names}, n=1, cutoff=0.8)
         advice = next((f' (it has "{name}")' for name in self.names if name.casefold() in close), "")
         raise BadCell(column, f'is "{label:.60}", which is not a class in {self.origin}{advice}')
