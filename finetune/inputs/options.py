@@ -41,7 +41,7 @@ class DataOptions:
         None, "The processes that tokenise. Default: one for each core, up to 16.", group=_DATA, at_least=1
     )
 
-    file_format: FileFormat | None = option(None, "The format; json covers JSON Lines.", group=_FILES)  # noqa: RUF009
+    file_format: FileFormat | None = option(None, "The format; json covers JSON Lines.", group=_FILES)
     encoding: str | None = option(None, "The text encoding, by Python's name: utf-8, cp1252, gb18030.", group=_FILES)
     delimiter: str | None = option(None, "The character between a table's cells, or `tab`.", group=_FILES)
     quoted_cells: bool | None = option(

@@ -30,7 +30,7 @@ class ClassifyDataOptions(DataOptions):
         group=_GROUP,
         aliases=("label_column_name",),
     )
-    problem_type: ProblemType | None = option(  # noqa: RUF009
+    problem_type: ProblemType | None = option(
         None, "What to predict. Default: worked out from the labels.", group=_GROUP
     )
     class_file: str | None = option(

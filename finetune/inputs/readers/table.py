@@ -63,7 +63,7 @@ def _divide(sample: list[Record], reading: Reading, source: str, unit: str) -> t
         return None, sample
     header = sample[layout.position]
     if layout.position or layout.is_guess:
-        above = f", and the {counted(layout.position, unit)} above it as a title" if layout.position else ""
+        above = ", and what is above it as a title" if layout.position else ""
         reading.say(f"taking {unit} {header.number} as the header{above} (--header_row)")
     return header, sample[layout.position + 1 :]
 
