@@ -1,7 +1,9 @@
-"""The flags that name a Hugging Face model and its tokenizer."""
+"""The flags that name a model and its tokenizer, and those that put adapters on it."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
+from engines.errors import UsageError
 from engines.options import check_options, option
 
 
@@ -22,3 +24,43 @@ class ModelOptions:
 
     def __post_init__(self) -> None:
         check_options(self)
+
+
+@dataclass(frozen=True, kw_only=True)
+class AdapterOptions:
+    use_peft: bool = option(False, "Freeze the model and train LoRA adapters, with any new head.", group="adapters")
+    lora_r: int = option(16, "The adapters' rank.", group="adapters", at_least=1)
+    lora_alpha: int = option(32, "An adapter's output is scaled by this over lora_r.", group="adapters", at_least=1)
+    lora_dropout: float = option(0.0, "Dropout on an adapter's input.", group="adapters", at_least=0, below=1)
+    lora_target_modules: tuple[str, ...] = option(
+        (),
+        "The layers that get adapters, by the ends of their names: q_proj v_proj. Default: all-linear, which is every "
+        "linear layer outside the head, and an image model's convolutions.",
+        group="adapters",
+    )
+    lora_modules_to_save: tuple[str, ...] = option(
+        (), "Modules to train whole and save with the adapters, besides a classifier's head.", group="adapters"
+    )
+    use_dora: bool = option(False, "DoRA: also train a length for each of a layer's outputs.", group="adapters")
+    use_rslora: bool = option(False, "rsLoRA: scale by lora_alpha over the square root of lora_r.", group="adapters")
+    load_in_4bit: bool = option(False, "QLoRA: keep the frozen linear layers in 4-bit NF4.", group="adapters")
+    load_in_8bit: bool = option(False, "Keep the frozen linear layers in 8 bits.", group="adapters")
+
+    origins: Mapping[str, str] = field(default_factory=dict, repr=False, compare=False)
+    """Where each flag that was given came from."""
+
+    def __post_init__(self) -> None:
+        check_options(self)
+        if self.load_in_4bit and self.load_in_8bit:
+            raise UsageError("--load_in_4bit and --load_in_8bit are both set. Choose one.")
+        if self.use_peft:
+            return
+        if self.bits:
+            raise UsageError(f"--load_in_{self.bits}bit is set, but quantised weights cannot train. Add --use_peft.")
+        # `--use_peft false` may switch off the adapters of a YAML file.
+        if "use_peft" not in self.origins and (stray := [name for name in self.origins if getattr(self, name)]):
+            raise UsageError(f"{self.origins[stray[0]]} is set, but adapters are off. Add --use_peft.")
+
+    @property
+    def bits(self) -> int | None:
+        return 4 if self.load_in_4bit else 8 if self.load_in_8bit else None
