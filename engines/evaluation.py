@@ -68,7 +68,8 @@ class Totals:
     def add(self, micro: MicroBatch, outcome: Outcome) -> None:
         if micro.examples:
             self._loss = self._loss + outcome.loss.detach().double()
-            self._count = self._count + (outcome.count.double() if isinstance(outcome.count, Tensor) else outcome.count)
+            count = outcome.targets
+            self._count = self._count + (count.double() if isinstance(count, Tensor) else count)
             self._tokens += micro.batch.tokens
             self._examples += len(micro.examples)
 

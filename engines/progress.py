@@ -35,8 +35,8 @@ class Progress:
 
     @classmethod
     def from_record(cls, record: dict[str, Any]) -> "Progress":
-        nested = {"position": Position(**record["position"]), "loss_scale": LossScale(**record["loss_scale"])}
-        return cls(**record | nested)
+        position, scale = Position(**record["position"]), LossScale(**record["loss_scale"])
+        return dataclasses.replace(cls(**record), position=position, loss_scale=scale)
 
     def as_record(self) -> dict[str, Any]:
         return dataclasses.asdict(self)

@@ -40,7 +40,8 @@ def show_answers(job: ClmJob, result: Result, tokenizer: Any, held_out: Any) -> 
     base = AutoModelForCausalLM.from_pretrained(job.model.model_name_or_path, cache_dir=job.model.cache_dir)
     print()
     _show("Prompt", prompt.removeprefix(before_question).removesuffix(after_question))
-    for title, model in (("Before", base), ("After", result.model)):
+    models: dict[str, Any] = {"Before": base, "After": result.model}
+    for title, model in models.items():
         with torch.no_grad():
             output = model.float().generate(**ids, max_new_tokens=_ANSWER_TOKENS, do_sample=False)
         _show(title, tokenizer.decode(output[0, ids["input_ids"].shape[1] :], skip_special_tokens=True))

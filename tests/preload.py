@@ -10,9 +10,11 @@ os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
 for name in (
     "pytest",
     "deepspeed",
+    "deepspeed.runtime.zero.muon.muon_optimizer",
     "engines.api",
     "engines.backends.zero",
     "engines.models.pretrained",
+    "timm.data",
     "timm.scheduler",
     "transformers.models.llama.modeling_llama",
     "transformers.models.gpt2.modeling_gpt2",

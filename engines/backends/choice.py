@@ -39,7 +39,7 @@ def choose_backend(recipe: Recipe, blueprint: Blueprint, *, trains: bool) -> Mak
 
 def _hidden_size(model: Any) -> int:
     """What Hugging Face sizes "auto" buckets by. For a model with no such config, the width of its largest matrix."""
-    config = getattr(model, "config", None)
+    config: Any = getattr(model, "config", None)
     stated = getattr(config.get_text_config(), "hidden_size", None) if hasattr(config, "get_text_config") else None
     largest = max(model.parameters(), key=lambda parameter: parameter.numel())
     return stated or (min(len(largest), largest[0].numel()) if largest.ndim > 1 else 1)

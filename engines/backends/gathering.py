@@ -57,4 +57,7 @@ class Gatherer:
         return whole, parts
 
     def _holders(self, name: str) -> Iterator[tuple[int, int, int, str]]:
-        return ((rank, *held[name]) for rank, held in enumerate(self._held) if name in held)
+        for rank, held in enumerate(self._held):
+            if name in held:
+                start, size, dtype = held[name]
+                yield rank, start, size, dtype

@@ -38,7 +38,7 @@ class Batch:
 class Outcome(NamedTuple):
     loss: Tensor
     """Summed over the batch's targets."""
-    count: Tensor | float
+    targets: Tensor | float
     """What to divide it by: the batch's targets, unless a caller's loss says otherwise."""
     predictions: Tensor | None = None
     """A row for each example, in evaluation, if the objective's metrics need them."""

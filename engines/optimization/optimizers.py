@@ -87,7 +87,8 @@ def _optimizer_class(name: str) -> Any:
 
 def _decay_groups(model: nn.Module, weight_decay: float) -> list[dict[str, Any]]:
     in_norms = {id(p) for m in model.modules() if _NORM.search(type(m).__name__) for p in m.parameters(recurse=False)}
-    decayed, spared = [], []
+    decayed: list[nn.Parameter] = []
+    spared: list[nn.Parameter] = []
     for name, parameter in model.named_parameters():
         if parameter.requires_grad:
             is_spared = parameter.ndim < 2 or name.endswith("bias") or id(parameter) in in_norms
