@@ -14,7 +14,7 @@ from finetune.inputs.cache.store import Cache
 from finetune.inputs.cache.table import Table, compact_dtype
 from finetune.inputs.clm.building import Builder
 from finetune.inputs.clm.options import DEFAULT_MAX_LENGTH, ClmDataOptions
-from finetune.inputs.clm.template import Template, choose_template
+from finetune.inputs.clm.template import TRAINED_WITHOUT_TEMPLATE, Template, choose_template
 from finetune.inputs.readers import Split, open_split
 from finetune.inputs.rows import counted
 
@@ -113,7 +113,9 @@ def load_clm_examples(
                 name,
             )
     is_used = any(table is not None and table.notes["uses_template"] for table in (train, validation, test))
-    if template is not None and (is_used or options.chat_template):
+    if template is None:
+        tokenizer.init_kwargs[TRAINED_WITHOUT_TEMPLATE] = True
+    elif is_used or options.chat_template:
         _adopt(template, tokenizer)
     return ClmExamples(
         train=ClmDataset(train),
@@ -182,3 +184,4 @@ def _adopt(template: Template, tokenizer: Any) -> None:
             template.name,
         )
     tokenizer.chat_template = template.source
+    tokenizer.init_kwargs.pop(TRAINED_WITHOUT_TEMPLATE, None)

@@ -13,6 +13,9 @@ from finetune.inputs.clm.records import BadRow, Message
 _BUNDLED = {path.stem: path for path in sorted(Path(__file__).with_name("templates").glob("*.jinja"))}
 _DEFAULT = "plain"
 
+TRAINED_WITHOUT_TEMPLATE = "trained_without_chat_template"
+"""A key of tokenizer_config.json: the model keeps its template, but was last trained with `--chat_template none`."""
+
 
 @dataclass(frozen=True)
 class Template:
