@@ -1,0 +1,1 @@
+"""From class folders and list files to an image model's examples."""

@@ -1,0 +1,69 @@
+"""Opening every picture before training does, once for all ranks and for later runs."""
+
+import itertools
+from collections.abc import Sequence
+from contextlib import closing
+from pathlib import Path
+
+import xxhash
+
+from finetune.inputs.cache.store import Cache
+from finetune.inputs.cache.table import Chunk, Table, TableWriter
+from finetune.inputs.cache.workers import batched, map_in_order, progress_bar
+from finetune.inputs.images.folders import Listed
+from finetune.inputs.images.pictures import BadPicture, open_picture
+from finetune.inputs.rows import Faults
+
+_COLUMNS = {"position": "<i8", "size": "<i8", "content": "<i8"}
+_BATCH_PICTURES = 64
+
+
+def check_pictures(listed: Sequence[Listed], cache: Cache, *, skip_bad_rows: bool, workers: int | None) -> Table:
+    """A row for each sound picture: its `position` in `listed`, its `size` and a hash of its file's `content`.
+
+    The table stands until a file is touched, so a requeued job opens none of them again.
+    """
+
+    def build(writer: TableWriter) -> dict[str, object]:
+        faults = Faults(skip_bad_rows)
+        results = map_in_order(_examine, batched((picture.path for picture in listed), _BATCH_PICTURES), workers)
+        with closing(results), progress_bar("Checking pictures") as bar:
+            for batch in batched(enumerate(itertools.chain.from_iterable(results)), _BATCH_PICTURES):
+                rows = []
+                for position, result in batch:
+                    path, _, place = listed[position]
+                    if isinstance(result, str):
+                        faults.add(place or path, f"{path if place else 'the file'} {result}")
+                    else:
+                        rows.append({"position": [position], **result})
+                writer.append(Chunk.of(rows, _COLUMNS))
+                bar.update(len(batch))
+        faults.finish()
+        return {}
+
+    states = xxhash.xxh3_128()
+    for picture in listed:
+        states.update(_state(picture.path).encode(errors="surrogateescape"))
+    return cache.table({"job": "vision", "files": states.hexdigest(), "skip_bad_rows": skip_bad_rows}, _COLUMNS, build)
+
+
+def _state(path: str) -> str:
+    try:
+        status = Path(path).stat()
+    except (OSError, ValueError):
+        return f"{path}\n"
+    return f"{path} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}\n"
+
+
+def _examine(paths: list[str]) -> list[dict[str, list[int]] | str]:
+    """Each picture's cells, or what is wrong with it."""
+    results: list[dict[str, list[int]] | str] = []
+    for path in paths:
+        try:
+            size = open_picture(path).size
+        except BadPicture as fault:
+            results.append(str(fault))
+        else:
+            # The file's bytes, not its pixels, which another release of a decoder may round otherwise.
+            results.append({"size": list(size), "content": [xxhash.xxh3_64_intdigest(Path(path).read_bytes()) >> 1]})
+    return results

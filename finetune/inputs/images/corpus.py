@@ -1,0 +1,194 @@
+"""A job's pictures with their classes: found, divided into sets and checked. No model is needed for this."""
+
+import itertools
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import numpy.typing as npt
+
+from engines.errors import UsageError
+from finetune.inputs.cache.store import Cache
+from finetune.inputs.cache.table import Table
+from finetune.inputs.classify.cells import BadCell
+from finetune.inputs.classify.class_names import MODEL, ClassNames, given_class_names
+from finetune.inputs.classify.holdout import held_out_rows
+from finetune.inputs.classify.label_survey import LabelSurvey, LabelTally
+from finetune.inputs.classify.labels import LabelSpace
+from finetune.inputs.images.checking import check_pictures
+from finetune.inputs.images.folders import Listed, in_class_folders, splits_in
+from finetune.inputs.images.lists import ListFile
+from finetune.inputs.images.options import ImageDataOptions
+from finetune.inputs.options import SplitName
+from finetune.inputs.readers import FileSplit
+from finetune.inputs.readers.paths import resolve
+from finetune.inputs.rows import Faults, Notices, counted
+
+logger = logging.getLogger(__name__)
+
+_Labelled = list[tuple[Listed, int]]
+
+
+@dataclass(frozen=True)
+class PictureSet:
+    """Pictures that are known to open. `sizes` has each one's width and height, and `contents` a hash of its file."""
+
+    paths: list[str]
+    targets: np.ndarray
+    sizes: np.ndarray
+    contents: np.ndarray
+
+    @classmethod
+    def of(cls, checked: Table, listed: Sequence[Listed], targets: npt.ArrayLike) -> "PictureSet":
+        """Those of `listed` that passed the check."""
+        sound = checked.values("position")
+        paths, sizes = [listed[position].path for position in sound], checked.values("size").reshape(-1, 2)
+        return cls(paths, np.asarray(targets, np.int64)[sound], sizes, checked.values("content"))
+
+
+@dataclass(frozen=True)
+class Corpus:
+    class_names: tuple[str, ...]
+    sets: dict[SplitName, PictureSet]
+
+
+def find_sources(options: ImageDataOptions) -> dict[SplitName, list[Path]]:
+    """Each set's class folders and list files. `--data_dir` supplies those that no flag of their own names."""
+    named: dict[SplitName, tuple[str, ...]] = {
+        "train": options.train_file,
+        "validation": options.validation_file,
+        "test": options.test_file,
+    }
+    sources: dict[SplitName, list[Path]] = {}
+    if options.data_dir is not None:
+        folder = Path(options.data_dir).expanduser()
+        if not folder.is_dir():
+            raise UsageError(f"--data_dir {options.data_dir}: no such folder.")
+        if not options.train_file:
+            sources = {split: [path] for split, path in splits_in(folder).items()} or {"train": [folder]}
+    if options.validation_split_percentage and "validation" in sources:
+        logger.warning("%s is not used, since --validation_split_percentage is set.", sources.pop("validation")[0])
+    for split, patterns in named.items():
+        if patterns:
+            sources[split] = [path for pattern in patterns for path in _expand(pattern, f"--{split}_file")]
+    return sources
+
+
+def load_corpus(
+    sources: dict[SplitName, list[Path]],
+    options: ImageDataOptions,
+    *,
+    model_classes: Sequence[str] = (),
+    cache_dir: str | None,
+    seed: int,
+) -> Corpus:
+    """Any number of ranks may call this at once. With no training data, the classes are `model_classes`."""
+    faults = Faults(options.skip_bad_rows)
+    listed = {split: _listed(split, paths, options, faults) for split, paths in sources.items()}
+    if not listed.get("test", True):
+        del listed["test"]
+    if not listed:
+        raise UsageError("no labelled pictures are named. Pass --data_dir or --train_file.")
+    first: SplitName = "train" if "train" in listed else next(iter(listed))
+    given = ClassNames(tuple(model_classes), MODEL) if first != "train" and model_classes else None
+    space = _label_space(listed[first], sources[first][0], options, given, faults.notices)
+    labelled = {split: _with_targets(pictures, space, faults) for split, pictures in listed.items()}
+    faults.finish()
+    if options.validation_split_percentage:
+        labelled |= _hold_out(labelled.get("train", []), options.validation_split_percentage, seed)
+
+    sets: dict[SplitName, PictureSet] = {}
+    for split in ("train", "validation", "test"):
+        if split in labelled:
+            limit = options.max_train_samples if split == "train" else options.max_eval_samples
+            sets[split] = _checked(split, labelled[split][:limit], options, Cache(cache_dir))
+    corpus = Corpus(space.names, sets)
+    if "train" in sets:
+        _warn_of_gaps_and_leaks(corpus)
+    return corpus
+
+
+def _expand(pattern: str, flag: str) -> Sequence[Path]:
+    path = Path(pattern).expanduser()
+    return [path] if pattern and path.is_dir() else resolve([pattern], flag=flag)
+
+
+def _listed(split: SplitName, sources: list[Path], options: ImageDataOptions, faults: Faults) -> list[Listed]:
+    listed: list[Listed] = []
+    for source in sources:
+        if source.is_dir():
+            found, lack = in_class_folders(source, faults.notices), "no class folders with pictures in them"
+        else:
+            root = options.data_dir and str(Path(options.data_dir).expanduser())
+            columns = {"image_column": options.image_column, "label_column": options.label_column}
+            file = ListFile(source, options.for_tables(), faults, root=root, **columns)
+            found, lack = list(file.labelled()) if file.has_labels() else [], "no labels"
+        if not found and split == "test":
+            logger.warning("%s has %s, so it is not scored. `finetune predict` labels pictures.", source, lack)
+        elif not found:
+            faults.finish()
+            raise UsageError(f"{source} has {lack}. Give each class a folder, or list `path label` lines in a file.")
+        listed += found
+    return listed
+
+
+def _label_space(
+    listed: list[Listed], source: Path, options: ImageDataOptions, given: ClassNames | None, notices: Notices
+) -> LabelSpace:
+    tables, tally = options.for_tables(), LabelTally()
+    for picture in listed:
+        tally.add(picture.label)
+    if given is None and (options.class_file or source.is_file()):
+        given = given_class_names(FileSplit((source,), tables), options.label_column or "label", tables, (), notices)
+    if given is None and len(tally.values) == 1:
+        raise UsageError(f'{source} has only the class "{listed[0].label}", so there is nothing to learn.')
+    return LabelSurvey(tally, tables, given, str(source), notices).label_space()
+
+
+def _with_targets(listed: list[Listed], space: LabelSpace, faults: Faults) -> _Labelled:
+    labelled = []
+    for picture in listed:
+        try:
+            target = space.target(picture.label, ("label",))
+        except BadCell as fault:
+            faults.add(picture.place or picture.path, f"its label {fault.cause}")
+        else:
+            assert isinstance(target, int)
+            labelled.append((picture, target))
+    return labelled
+
+
+def _hold_out(train: _Labelled, percentage: float, seed: int) -> dict[SplitName, _Labelled]:
+    if not train:
+        raise UsageError("--validation_split_percentage needs training data to hold pictures out of.")
+    is_held = np.zeros(len(train), bool)
+    is_held[held_out_rows((target for _, target in train), percentage, seed)] = True
+    logger.info("Holding out %s of %s for validation.", f"{is_held.sum():,}", counted(len(train), "picture"))
+    return {"train": list(itertools.compress(train, ~is_held)), "validation": list(itertools.compress(train, is_held))}
+
+
+def _checked(split: SplitName, labelled: _Labelled, options: ImageDataOptions, cache: Cache) -> PictureSet:
+    listed = [picture for picture, _ in labelled]
+    table = check_pictures(
+        listed, cache, skip_bad_rows=options.skip_bad_rows, workers=options.preprocessing_num_workers
+    )
+    if not len(table):
+        raise UsageError(f"none of the {split} pictures can be used.")
+    return PictureSet.of(table, listed, [target for _, target in labelled])
+
+
+def _warn_of_gaps_and_leaks(corpus: Corpus) -> None:
+    train = corpus.sets["train"]
+    if absent := np.setdiff1d(np.arange(len(corpus.class_names)), train.targets).tolist():
+        message = 'No training picture is in %d of the %d classes, such as "%s".'
+        logger.warning(message, len(absent), len(corpus.class_names), corpus.class_names[absent[0]])
+    for split, pictures in corpus.sets.items():
+        if split != "train" and (shared := np.flatnonzero(np.isin(pictures.contents, train.contents))).size:
+            logger.warning(
+                "The training set also has %s of the %s set, such as %s, so its scores will look better than they are.",
+                counted(shared.size, "picture"),
+                split,
+                pictures.paths[shared[0]],
+            )

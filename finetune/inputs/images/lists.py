@@ -1,0 +1,146 @@
+"""List files: `path label` lines, or a table in any format with a column of paths."""
+
+import itertools
+import os
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from engines.errors import UsageError
+from finetune.inputs.images.folders import Listed
+from finetune.inputs.images.pictures import SUFFIXES, has_picture_suffix
+from finetune.inputs.options import DataOptions
+from finetune.inputs.readers import FileSplit
+from finetune.inputs.readers.formats import format_of
+from finetune.inputs.rows import Faults, Row, column_key
+
+_PATH_COLUMNS = (
+    "path",
+    "image",
+    "image_path",
+    "img",
+    "img_path",
+    "file",
+    "file_name",
+    "filename",
+    "file_path",
+    "filepath",
+)
+_LABEL_COLUMNS = ("label", "labels", "class", "class_name", "category", "target")
+_ROWS_SAMPLED = 50
+# A path may hold spaces and so may a label, so a line is cut after the path's suffix wherever it has one.
+_LINE_FORMS = (
+    re.compile(r'"(?P<path>[^"]+)"[\s,;]*(?P<label>.*)'),
+    re.compile(r"(?P<path>[^\t]+?) *\t\s*(?P<label>.*)"),
+    re.compile(rf"(?P<path>.*?(?:{'|'.join(map(re.escape, SUFFIXES))}))(?:[\s,;]+|$)(?P<label>.*)", re.I),
+    re.compile(r"(?P<path>\S+)\s*(?P<label>.*)"),
+)
+
+
+class ListFile:
+    """`root` is what its paths are relative to. By default that is its own folder, or else the working one."""
+
+    def __init__(
+        self,
+        path: Path,
+        options: DataOptions,
+        faults: Faults,
+        *,
+        root: str | None,
+        image_column: str | None = None,
+        label_column: str | None = None,
+    ) -> None:
+        self._path, self._faults, self._named_label = path, faults, label_column
+        named = [name for name in (image_column, label_column) if name]
+        split = FileSplit((path,), options)
+        describes_a_table = options.delimiter or options.header_row or options.column_names or named
+        if (options.file_format or format_of(path, options.encoding)) == "text" and not describes_a_table:
+            rows = self._lines(split.rows(faults))
+        else:
+            rows = split.rows(faults, known_columns=[*_PATH_COLUMNS, *_LABEL_COLUMNS, *named], plain_text=False)
+        self._sample = list(itertools.islice(rows, _ROWS_SAMPLED))
+        self._rows = itertools.chain(self._sample, rows)
+        self._columns = list(dict.fromkeys(name for row in self._sample for name in row.fields))
+        if not self._sample:
+            faults.finish()
+            raise UsageError(f"{path} lists no pictures.")
+        self._image_column = self._column("image_column", image_column, _PATH_COLUMNS, self._columns_of_pictures())
+        self._root = self._find_root([root] if root else [str(path.parent), ""])
+
+    def located(self) -> Iterator[tuple[Row, str]]:
+        """Each row, with its picture's path. Iterate once."""
+        for row in self._rows:
+            if written := self._cell(row, self._image_column):
+                yield row, _joined(self._root, written)
+
+    def has_labels(self) -> bool:
+        filled = {name for row in self._sample for name, value in row.fields.items() if value not in (None, "")}
+        return bool(filled - {self._image_column})
+
+    def labelled(self) -> Iterator[Listed]:
+        others = [name for name in self._columns if name != self._image_column]
+        column = self._column("label_column", self._named_label, _LABEL_COLUMNS, others)
+        for row, path in self.located():
+            if label := self._cell(row, column):
+                yield Listed(path, label, row.place)
+
+    def _lines(self, lines: Iterator[Row]) -> Iterator[Row]:
+        header = None
+        for number, line in enumerate(line for line in lines if line.fields["text"].strip()):
+            text = line.fields["text"].strip()
+            words = [column_key(word.strip('"')) for word in re.split(r"[\s,;]+", text)]
+            if text == header or (number == 0 and words[0] in _PATH_COLUMNS):
+                header = text
+                self._faults.notices.info(f"{self._path}: passing over the header, {text!r:.60}.")
+                continue
+            found = next(found for form in _LINE_FORMS if (found := form.fullmatch(text)))
+            label = found["label"].removeprefix('"').removesuffix('"')
+            if "\t" in label:
+                self._faults.add(
+                    line.place, "the line has more than a path and a label. For a table, pass --delimiter tab"
+                )
+            else:
+                yield Row({"path": found["path"], **({"label": label} if label else {})}, line.place)
+
+    def _columns_of_pictures(self) -> list[str]:
+        cells = ((name, str(value).strip()) for row in self._sample for name, value in row.fields.items())
+        return list({name for name, cell in cells if has_picture_suffix(cell)}) or self._columns
+
+    def _column(self, flag: str, named: str | None, usual: Sequence[str], possible: list[str]) -> str:
+        listed = ", ".join(f'"{name:.40}"' for name in self._columns[:12])
+        if named is not None:
+            if found := {column_key(named), f"column_{named}"}.intersection(self._columns):
+                return min(found)
+            raise UsageError(f'--{flag}: {self._path} has no column "{named}". Its columns are {listed}.')
+        fitting = [name for name in possible if name in usual] or possible
+        if len(fitting) != 1:
+            raise UsageError(f"{self._path} has the columns {listed}. Pass --{flag} to say which is meant.")
+        return fitting[0]
+
+    def _find_root(self, roots: list[str]) -> str:
+        written = [cell.strip() for row in self._sample if isinstance(cell := row.fields.get(self._image_column), str)]
+        for root in roots:
+            if any(Path(_joined(root, path)).is_file() for path in written):
+                return root
+        example = f', such as "{written[0]:.200}",' if written else ""
+        raise UsageError(
+            f"{self._path}: its first pictures{example} are not in {roots[0]}. "
+            "Pass --data_dir with the folder that their paths start from."
+        )
+
+    def _cell(self, row: Row, column: str) -> str | None:
+        value: Any = row.fields.get(column)
+        if isinstance(value, list | dict | bytes):
+            self._faults.add(row.place, f"must be one value, not {value!r:.60}", field=column)
+        # pandas writes NaN for a missing value of any type.
+        elif value is None or value != value or not str(value).strip():
+            self._faults.add(row.place, "is missing", field=column)
+        else:
+            return str(value).strip()
+        return None
+
+
+def _joined(root: str, written: str) -> str:
+    # A list that was made on Windows has backslashes. pathlib would take seconds for a million lines.
+    return os.path.join(root, written.replace("\\", "/"))  # noqa: PTH118

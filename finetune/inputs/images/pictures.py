@@ -1,0 +1,54 @@
+"""A picture's file, opened as a viewer would show it."""
+
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+# Pillow cannot read HEIC, but a phone's photos should be named as unreadable, not passed over as stray files.
+SUFFIXES = (
+    *(".jpg", ".jpeg", ".jfif", ".png", ".webp", ".avif", ".bmp", ".gif", ".tif", ".tiff"),
+    *(".ppm", ".pgm", ".pbm", ".jp2", ".heic", ".heif"),
+)
+
+# Left to itself Pillow tries every format, whatever the suffix, and for EPS it runs Ghostscript.
+_FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "BMP", "GIF", "TIFF", "PPM", "JPEG2000")
+_MOST_16_BIT = 65535
+
+
+class BadPicture(Exception):
+    """The message completes a sentence that starts with the file's name."""
+
+
+def has_picture_suffix(name: str) -> bool:
+    return name.lower().endswith(SUFFIXES)
+
+
+def open_picture(path: str | Path) -> Image.Image:
+    """In 8-bit RGB, turned as its EXIF tag says, and on white where it is transparent."""
+    try:
+        with Image.open(path, formats=_FORMATS) as stored:
+            picture = _in_8_bits(ImageOps.exif_transpose(stored))
+        if picture.has_transparency_data:
+            picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
+        return picture.convert("RGB")
+    except BadPicture:
+        raise
+    except FileNotFoundError:
+        raise BadPicture("does not exist") from None
+    except UnidentifiedImageError:
+        raise BadPicture("is not a picture in a format that can be read, such as JPEG, PNG or WebP") from None
+    except Exception as error:
+        # A decoder that meets damaged bytes may raise anything.
+        cause = getattr(error, "strerror", None) or str(error).rstrip(".") or type(error).__name__
+        raise BadPicture(f"cannot be read ({cause})") from error
+
+
+def _in_8_bits(picture: Image.Image) -> Image.Image:
+    """Pillow's own conversion clips at 255, which turns a 16-bit scan white."""
+    if not picture.mode.startswith(("I", "F")):
+        return picture
+    values = np.asarray(picture)
+    if picture.mode == "F" or values.min() < 0 or values.max() > _MOST_16_BIT:
+        raise BadPicture("has 32-bit values, whose range is not known. Save it with 8 or 16 bits")
+    return Image.fromarray(np.rint(values * (255 / _MOST_16_BIT)).astype(np.uint8))

@@ -1,0 +1,57 @@
+"""Tiny timm models in folders, and pictures of noise."""
+
+import json
+
+import numpy as np
+import timm
+import torch
+from PIL import Image
+from safetensors.torch import save_file
+
+SIZE = 16
+PREPROCESSING = {"mean": [0.4, 0.5, 0.6], "std": [0.2, 0.3, 0.4], "interpolation": "bilinear", "crop_pct": 0.8}
+MODELS = {
+    "vit": ("vit_tiny_patch16_224", {"patch_size": 8, "embed_dim": 16, "depth": 2, "num_heads": 2}, "head"),
+    "resnet": ("resnet10t", {"channels": [8, 8, 8, 8], "stem_width": 8}, "fc"),
+}
+
+
+def save_model(folder, name="vit", classes=("x", "y")):
+    """A folder as the hub holds one. The ViT has no BatchNorm; the ResNet has."""
+    architecture, arguments, head = MODELS[name]
+    size = {"img_size": SIZE} if name == "vit" else {}
+    torch.manual_seed(0)
+    model = timm.create_model(architecture, num_classes=len(classes), **arguments, **size)
+    stored = {"input_size": [3, SIZE, SIZE], "fixed_input_size": bool(size), "classifier": head, **PREPROCESSING}
+    config = {"architecture": architecture, "num_classes": len(classes), "label_names": list(classes)}
+    folder.mkdir()
+    (folder / "config.json").write_text(json.dumps(config | {"model_args": arguments, "pretrained_cfg": stored}))
+    save_file(model.state_dict(), folder / "model.safetensors")
+    return folder
+
+
+def load_model(folder):
+    """With plain timm."""
+    return timm.create_model(f"local-dir:{folder}", pretrained=True).eval()
+
+
+def save_picture(path, seed=0, size=(24, 20)):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    Image.fromarray(np.random.default_rng(seed).integers(256, size=(*size[::-1], 3), dtype=np.uint8)).save(path)
+    return path
+
+
+def save_class_folders(folder, classes="abc", each=3, seed=0):
+    """Gives (path, class number) in the order in which the job takes them: one from each class in turn."""
+    return [
+        (save_picture(folder / name / f"{number}.png", (seed, number, target)), target)
+        for number in range(each)
+        for target, name in enumerate(classes)
+    ]
+
+
+def as_batch(pictures, model):
+    """By the model's own preprocessing, as timm's documentation does it."""
+    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
+    inputs = torch.stack([transform(Image.open(path).convert("RGB")) for path, _ in pictures])
+    return inputs, torch.tensor([target for _, target in pictures])
