@@ -7,7 +7,7 @@ from engines.errors import TrainingFailed, TrainingStopped, UsageError
 from engines.settings import Settings
 
 if TYPE_CHECKING:
-    from engines.api import evaluate, train_clm, train_clm_dist, train_clm_ds
+    from engines.api import evaluate, train, train_clm, train_clm_dist, train_clm_ds, train_dist
     from engines.callbacks import Callback
     from engines.models.pretrained import Pretrained
     from engines.result import Result
@@ -21,9 +21,11 @@ __all__ = [
     "TrainingStopped",
     "UsageError",
     "evaluate",
+    "train",
     "train_clm",
     "train_clm_dist",
     "train_clm_ds",
+    "train_dist",
 ]
 
 _HOMES = {"Callback": "callbacks", "Pretrained": "models.pretrained", "Result": "result"}

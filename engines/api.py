@@ -3,18 +3,24 @@
 from collections.abc import Sequence
 from typing import Any, TypedDict, Unpack
 
+from torch import nn
+
 from engines import world
+from engines.batching.data import as_data
 from engines.callbacks import Callback
 from engines.errors import UsageError
-from engines.objectives.base import LossFn
+from engines.objectives.base import LossFn, Objective
 from engines.objectives.causal_lm.objective import CausalLM
+from engines.objectives.classification.examples import is_language_modelling
+from engines.objectives.classification.objective import Classification
+from engines.objectives.classification.problems import ProblemType
 from engines.optimization.optimizers import OptimizerFactory
 from engines.optimization.schedules import SchedulerFactory
 from engines.result import Result
 from engines.scoring import score
 from engines.session import fit
 from engines.settings import Settings
-from engines.task import Task
+from engines.task import Task, scored_sets
 
 _DEFAULTS = Settings()
 
@@ -33,6 +39,41 @@ class Extras(TypedDict, total=False):
     """`scheduler(optimizer, total_steps)`, in place of the settings' schedule."""
     tokenizer: Any
     """Saved beside the model, in every checkpoint and at the end."""
+
+
+class ClassifierExtras(Extras, total=False):
+    """The keywords that `train` and `train_dist` take besides."""
+
+    problem_type: ProblemType | None
+    """What the labels mean. Default: what the model's config says, or else what the first label looks like."""
+    class_weights: Sequence[float] | None
+    """One for each class, as in `CrossEntropyLoss`; for multi-label data, as `pos_weight` in `BCEWithLogitsLoss`."""
+    label_smoothing: float
+
+
+def train(
+    model: Any,
+    train_data: Any,
+    settings: Settings = _DEFAULTS,
+    *,
+    loss_fn: LossFn | None = None,
+    **extras: Unpack[ClassifierExtras],
+) -> Result:
+    """Train a classifier or a regressor on one device. Examples are `(x, y)`, or dicts with `labels`."""
+    _refuse_deepspeed(settings, "train", "train_dist")
+    return fit(_classifying(model, train_data, loss_fn, **extras), settings, world.one_device())
+
+
+def train_dist(
+    model: Any,
+    train_data: Any,
+    settings: Settings = _DEFAULTS,
+    *,
+    loss_fn: LossFn | None = None,
+    **extras: Unpack[ClassifierExtras],
+) -> Result:
+    """Train a classifier or a regressor on all launched ranks: with DDP, or ZeRO if `settings.deepspeed` is set."""
+    return fit(_classifying(model, train_data, loss_fn, **extras), settings, world.launched(settings.ddp_timeout))
 
 
 def train_clm(
@@ -74,9 +115,49 @@ def train_clm_ds(
     return fit(task, settings, world.launched(settings.ddp_timeout), default_json="zero2")
 
 
-def evaluate(model: Any, data: Any, settings: Settings = _DEFAULTS, *, loss_fn: LossFn | None = None) -> dict[str, Any]:
-    """Score every example once, on all launched ranks. Gives `eval_loss`, `eval_samples` and the task's metrics."""
-    return score(model, data, settings, world.launched(settings.ddp_timeout), lambda _: CausalLM(loss_fn))
+def evaluate(
+    model: Any,
+    data: Any,
+    settings: Settings = _DEFAULTS,
+    *,
+    loss_fn: LossFn | None = None,
+    problem_type: ProblemType | None = None,
+) -> dict[str, Any]:
+    """Score every example once, on all launched ranks. Gives `eval_loss`, `eval_samples` and the task's metrics.
+
+    The model and the first example show whether the task is a causal LM's or a classifier's.
+    """
+    sets = scored_sets(data, "eval")
+    if not sets:
+        raise UsageError("evaluate was given no data.")
+
+    def objective_for(module: nn.Module) -> Objective:
+        first = next(iter(sets.values()))
+        if problem_type is None and is_language_modelling(module, first):
+            return CausalLM(loss_fn)
+        return Classification(first, loss_fn, problem_type=problem_type)
+
+    return score(model, sets, settings, world.launched(settings.ddp_timeout), objective_for)
+
+
+def _classifying(
+    model: Any,
+    train_data: Any,
+    loss_fn: LossFn | None,
+    *,
+    problem_type: ProblemType | None = None,
+    class_weights: Sequence[float] | None = None,
+    label_smoothing: float = 0.0,
+    **extras: Unpack[Extras],
+) -> Task:
+    objective = Classification(
+        as_data(train_data, "train_data"),
+        loss_fn,
+        problem_type=problem_type,
+        class_weights=class_weights,
+        label_smoothing=label_smoothing,
+    )
+    return Task(model, objective, train_data, **extras)
 
 
 def _refuse_deepspeed(settings: Settings, function: str, other: str) -> None:

@@ -33,7 +33,18 @@ class Evaluator:
             for name, value in finite(self._figures(feed, between_steps)).items()
         }
 
+    def predictions(self, feed: Feed) -> Tensor | None:
+        """Collective. What the objective keeps of each example, in the dataset's order."""
+        self.backend.model.eval()
+        return self._pass(feed, lambda: None)[1]
+
     def _figures(self, feed: Feed, between_steps: Callable[[], object]) -> dict[str, Any]:
+        totals, predictions = self._pass(feed, between_steps)
+        loss_sum, count, _, samples = totals.over(self.backend.world)
+        loss = loss_sum / count if count else math.nan
+        return {"loss": loss, **self.objective.metrics(loss, predictions), "samples": int(samples)}
+
+    def _pass(self, feed: Feed, between_steps: Callable[[], object]) -> tuple["Totals", Tensor | None]:
         world = self.backend.world
         totals = Totals()
         examples: list[int] = []
@@ -51,10 +62,7 @@ class Evaluator:
                             examples += micro.examples
                             predictions.append(outcome.predictions[: len(micro.examples)])
                 between_steps()
-        loss_sum, count, _, samples = totals.over(world)
-        loss = loss_sum / count if count else math.nan
-        ordered = _in_order(torch.cat(predictions), examples, world) if predictions else None
-        return {"loss": loss, **self.objective.metrics(loss, ordered), "samples": int(samples)}
+        return totals, _in_order(torch.cat(predictions), examples, world) if predictions else None
 
 
 class Totals:

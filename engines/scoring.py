@@ -1,37 +1,57 @@
 """An evaluation on its own: no optimizer, and no output folder."""
 
-from collections.abc import Callable
-from contextlib import closing
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing, contextmanager
 from typing import Any
 
 from torch import nn
 
 from engines.backends.choice import choose_backend
+from engines.batching.data import Data
+from engines.batching.feed import Feed
 from engines.config.recipe import agree
 from engines.evaluation import Evaluator
 from engines.models.source import blueprint_of
 from engines.objectives.base import Objective
 from engines.seeds import keeping_generators
 from engines.settings import Settings
-from engines.task import scored_sets, scoring_feeds
+from engines.task import scoring_feeds
 from engines.world import World, sharing_cores
 
 
 def score(
-    model: Any, data: Any, settings: Settings, world: World, objective_for: Callable[[nn.Module], Objective]
+    model: Any,
+    sets: Mapping[str, Data],
+    settings: Settings,
+    world: World,
+    objective_for: Callable[[nn.Module], Objective],
 ) -> dict[str, Any]:
+    """Collective. Each set's figures are prefixed with its name."""
+    has_collator = any(data.collator for data in sets.values())
+    with loaded(model, settings, world, objective_for, has_collator=has_collator) as (evaluator, feeds):
+        return evaluator.run(feeds(sets))
+
+
+@contextmanager
+def loaded(
+    model: Any,
+    settings: Settings,
+    world: World,
+    objective_for: Callable[[nn.Module], Objective],
+    *,
+    has_collator: bool = False,
+) -> Iterator[tuple[Evaluator, Callable[[Mapping[str, Data]], dict[str, Feed]]]]:
+    """Collective. The model laid out on the ranks, and a way to make the feeds of any number of sets for it."""
     with sharing_cores(world), keeping_generators(world.device):
         recipe = agree(settings, world, {})
         with world.together():
-            sets = scored_sets(data, "eval")
             blueprint = blueprint_of(model, settings.seed)
             objective = objective_for(blueprint.model)
-            has_collator = any(data.collator for data in sets.values())
             collation = objective.prepare(blueprint.model, recipe.settings, world.device, has_collator=has_collator)
         make_backend = choose_backend(recipe, blueprint, trains=False)
         try:
             with closing(make_backend(objective, None)) as backend:
                 backend.load(blueprint.tensors(world))
-                return Evaluator(backend, objective).run(scoring_feeds(sets, collation, recipe))
+                yield Evaluator(backend, objective), lambda sets: scoring_feeds(sets, collation, recipe)
         finally:
             blueprint.release(None, None)

@@ -83,6 +83,10 @@ class Objective(ABC):
     def metric_names(self) -> list[str]:
         """The keys of `metrics`, so that a wrong name is refused before training."""
 
+    def identity(self) -> dict[str, Any]:
+        """What a resume must find unchanged, once `prepare` has run. Checkpoints store the keys."""
+        return {}
+
     def active(self, model: nn.Module) -> AbstractContextManager[None]:
         """Held around forward and backward passes. Outside it the model is as its owner made it."""
         return nullcontext()

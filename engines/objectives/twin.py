@@ -15,7 +15,7 @@ logger = logging.getLogger(__name__)
 VOCABULARY = 128
 _MOST_PARAMETERS = 200_000_000
 _CEILINGS = {
-    32: ("intermediate_size", "n_inner", "ffn_dim", "ffn_hidden_size", "intermediate_size_mlp"),
+    32: ("intermediate_size", "n_inner", "ffn_dim", "ffn_hidden_size", "intermediate_size_mlp", "hidden_dim"),
     16: ("moe_intermediate_size", "shared_expert_intermediate_size", "q_lora_rank", "kv_lora_rank"),
     4: ("num_experts", "num_local_experts", "n_routed_experts", "sliding_window", "attention_chunk_size"),
     2: ("num_experts_per_tok",),

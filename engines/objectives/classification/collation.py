@@ -1,0 +1,163 @@
+"""A classifier's examples into batches: stacked as they are, or, if they are tokens, padded or packed."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.data import default_collate
+
+from engines.errors import UsageError
+from engines.objectives.base import Batch, Collation
+from engines.objectives.classification.examples import Inputs, take_apart, taken_by
+from engines.objectives.classification.packing import Packing
+from engines.objectives.classification.problems import Problem
+
+_COLLATED = "the batch that the DataLoader's collate_fn makes"
+
+
+@dataclass(frozen=True)
+class Stacking(Collation):
+    """`keywords` are those that the model takes. With no `problem`, the labels are not ours to judge."""
+
+    keywords: frozenset[str] | None = None
+    problem: Problem | None = None
+    has_tokens: bool = False
+
+    def length(self, example: Any) -> int:
+        return 1
+
+    def collate(self, examples: Sequence[Any], numbers: Sequence[int]) -> Batch:
+        inputs, labels = zip(
+            *(self._parts(e, f"example {n}") for e, n in zip(examples, numbers, strict=True)), strict=True
+        )
+        joined, tokens = self._join(inputs, numbers)
+        return self._batch(joined, stacked_labels(labels, numbers), tokens, numbers)
+
+    def adopt(self, collated: Any, numbers: Sequence[int]) -> Batch:
+        inputs, labels = self._parts(collated, _COLLATED)
+        tokens = 0
+        if isinstance(inputs, dict) and isinstance(ids := inputs.get("input_ids"), Tensor):
+            tokens = int(inputs["attention_mask"].count_nonzero()) if "attention_mask" in inputs else ids.numel()
+        return self._batch(inputs, stacked_labels(labels, numbers), tokens, numbers)
+
+    def _parts(self, example: Any, place: str) -> tuple[Inputs, Any]:
+        inputs, label = take_apart(example, place)
+        if label is None:
+            raise UsageError(f"{place} has no label. A dict must have it under `labels` or `label`.")
+        return taken_by(self.keywords, inputs, place), label
+
+    def _join(self, inputs: Sequence[Any], numbers: Sequence[int]) -> tuple[Inputs, int]:
+        """The model's inputs, and the tokens in them."""
+        if isinstance(inputs[0], tuple):
+            return tuple(_stacked(column, numbers) for column in zip(*inputs, strict=True)), 0
+        return {key: _stacked([each[key] for each in inputs], numbers) for key in inputs[0]}, 0
+
+    def _batch(self, inputs: Inputs, labels: Tensor, tokens: int, numbers: Sequence[int]) -> Batch:
+        extras = {"labels": _OnHost(labels, numbers)}
+        if self.problem is None:
+            return Batch(inputs, labels, len(numbers), tokens, extras)
+        extras["labels"].check(self.problem, len(self.problem.names) or None)
+        return Batch(inputs, labels, self.problem.weight(labels), tokens, extras)
+
+
+@dataclass(frozen=True)
+class TextCollation(Stacking):
+    """Dicts of `input_ids`, with other values for each token. `trims` drops the padding that they came with."""
+
+    has_tokens: bool = True
+    trims: bool = True
+    pad_id: int = 0
+    padding_side: Literal["left", "right"] = "right"
+    vocabulary: int | None = None
+    packing: Packing | None = None
+    packed: bool = False
+
+    def length(self, example: Any) -> int:
+        inputs, _ = take_apart(example, "an example")
+        if not isinstance(inputs, dict) or "input_ids" not in inputs:
+            return 1
+        mask = inputs.get("attention_mask") if self.trims else None
+        return len(inputs["input_ids"]) if mask is None else int(torch.as_tensor(mask).count_nonzero())
+
+    def _join(self, inputs: Sequence[Any], numbers: Sequence[int]) -> tuple[Inputs, int]:
+        rows = list(map(self._tokens, inputs, numbers))
+        columns = {key: [row[key] for row in rows] for key in rows[0]}
+        tokens = sum(int(mask.count_nonzero()) for mask in columns["attention_mask"])
+        if self.packing is not None:
+            return self.packing.model_inputs(columns), tokens
+        padded = {
+            key: pad_sequence(column, True, self.pad_id if key == "input_ids" else 0, self.padding_side)
+            for key, column in columns.items()
+        }
+        return padded, tokens
+
+    def _tokens(self, inputs: Any, number: int) -> dict[str, Tensor]:
+        if not isinstance(inputs, dict) or "input_ids" not in inputs:
+            raise UsageError(f"example {number} has no `input_ids`, as the first example does.")
+        row = {key: torch.as_tensor(value) for key, value in inputs.items()}
+        ids = row["input_ids"] = row["input_ids"].long()
+        is_real = row.setdefault("attention_mask", torch.ones_like(ids)).bool()
+        for key, values in row.items():
+            if ids.ndim != 1 or values.shape != ids.shape:
+                raise UsageError(
+                    f"example {number}: `input_ids` has shape {tuple(ids.shape)} and `{key}` {tuple(values.shape)}. "
+                    "Both must be flat and equally long."
+                )
+        if not is_real.any():
+            raise UsageError(f"example {number} has no tokens.")
+        if self.vocabulary is not None and len(strays := ids[(ids < 0) | (ids >= self.vocabulary)]):
+            raise UsageError(
+                f"example {number} has token {int(strays[0])}, but the model's vocabulary has {self.vocabulary}. "
+                "Was it made with another tokenizer?"
+            )
+        return {key: values[is_real] for key, values in row.items()} if self.trims else row
+
+
+@dataclass(frozen=True)
+class _OnHost:
+    """A batch's labels where checking them waits for no device."""
+
+    labels: Tensor
+    numbers: Sequence[int]
+
+    def check(self, problem: Problem, outputs: int | None) -> None:
+        if problem.fault(self.labels, outputs) is None:
+            return
+        for label, number in zip(self.labels.split(1), self.numbers, strict=False):
+            if fault := problem.fault(label, outputs):
+                raise UsageError(
+                    f"the label of example {number} {fault}. Correct it; or, if the labels mean something else, "
+                    "pass problem_type or a loss_fn."
+                )
+
+
+def stacked_labels(labels: Any, numbers: Sequence[int]) -> Tensor:
+    """Whole numbers as int64, and others as float32."""
+    stacked = labels if isinstance(labels, Tensor) else _stacked(list(labels), numbers)
+    if not isinstance(stacked, Tensor):
+        raise UsageError(f"the label of example {numbers[0]} is {labels[0]!r:.60}. Give classes by their numbers.")
+    return stacked.float() if stacked.is_floating_point() else stacked.long()
+
+
+def _stacked(values: Sequence[Any], numbers: Sequence[int]) -> Any:
+    try:
+        return default_collate([_as_tensors(value) for value in values])
+    except (RuntimeError, TypeError) as error:
+        raise UsageError(
+            f"example {numbers[0]} and those beside it cannot be stacked ({str(error).splitlines()[0]}). Make them "
+            "tensors of one shape, or pass a DataLoader with a collate_fn."
+        ) from error
+
+
+def _as_tensors(value: Any) -> Any:
+    """PyTorch's collator would turn lists of numbers inside out, and stack 1 with 2.5 as whole numbers."""
+    is_numbers = isinstance(value, list | int | float) and _is_numeric(value)
+    return torch.as_tensor(value) if is_numbers else value
+
+
+def _is_numeric(value: Any) -> bool:
+    return all(map(_is_numeric, value)) if isinstance(value, list) else isinstance(value, int | float | np.number)

@@ -1,0 +1,195 @@
+"""The classification objective: any module's logits against a label for each example."""
+
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from engines.batching.data import Data
+from engines.errors import UsageError
+from engines.models import transformers_adapter
+from engines.objectives.base import (
+    Batch,
+    Collation,
+    LossFn,
+    Objective,
+    Outcome,
+    callers_loss,
+    logits_of,
+    map_tensors,
+)
+from engines.objectives.classification.batch_norm import bearing_lone_examples
+from engines.objectives.classification.collation import Stacking, TextCollation
+from engines.objectives.classification.examples import keywords_of, take_apart
+from engines.objectives.classification.packing import Packing, pad_id_of, proven_packing
+from engines.objectives.classification.problems import Problem, ProblemType, checked_problem, problem_type_of
+from engines.objectives.twin import is_allowed, shrunken_twin
+from engines.settings import Settings
+
+logger = logging.getLogger(__name__)
+
+_TOKEN_COLUMNS = {"input_ids", "attention_mask", "token_type_ids", "position_ids", "global_attention_mask"}
+
+
+class Classification(Objective):
+    """The first example of `data` shows what form the others take, and what their labels mean."""
+
+    _problem: Problem
+
+    def __init__(
+        self,
+        data: Data,
+        loss_fn: LossFn | None = None,
+        *,
+        problem_type: ProblemType | None = None,
+        class_weights: Sequence[float] | None = None,
+        label_smoothing: float = 0.0,
+    ) -> None:
+        if loss_fn is not None and (class_weights is not None or label_smoothing):
+            raise UsageError("loss_fn replaces the loss that class_weights and label_smoothing shape. Pass only one.")
+        self._data, self._loss_fn = data, loss_fn
+        self._problem_type, self._class_weights, self._label_smoothing = problem_type, class_weights, label_smoothing
+        self._packing: Packing | None = None
+        self._keywords: dict[str, Any] = {}
+
+    def prepare(self, model: nn.Module, settings: Settings, device: torch.device, *, has_collator: bool) -> Collation:
+        inner, data = transformers_adapter.inner_model(model), self._data
+        if inner is not None and inner.can_generate() and self._loss_fn is None:
+            raise UsageError(
+                f"{type(inner).__name__} is a language model, not a classifier. Load it with "
+                "AutoModelForSequenceClassification, which engines.Pretrained takes as auto_class."
+            )
+        if hasattr(inner, "score") and inner.config.get_text_config().pad_token_id is None:
+            raise UsageError(
+                f"{type(inner).__name__} finds a text's end by the padding token, but its config has none. "
+                "Set config.pad_token_id, to the tokenizer's eos_token_id if it has no other."
+            )
+        stacking = Stacking(keywords_of(inner or model, only_named=inner is not None))
+        if inner is not None and "use_cache" in (stacking.keywords or ()):
+            self._keywords = {"use_cache": False}
+        example = data.read(0, settings.seed, epoch=0)
+        first = stacking.adopt(data.collator([example]), [0]) if data.collator else stacking.collate([example], [0])
+        is_dict = data.collator is None and isinstance(first.inputs, dict)
+        if is_dict and (unused := [key for key in take_apart(example, "example 0")[0] if key not in first.inputs]):
+            logger.info("The model does not take the examples' %s.", ", ".join(unused))
+
+        names = _class_names(model, inner, data.dataset)
+        stated = self._problem_type or (inner.config.problem_type if inner is not None else None)
+        self._problem_type = stated or problem_type_of(first.labels, len(names) or None)
+        self._problem = checked_problem(self._problem_type, names, self._class_weights, self._label_smoothing)
+        stacking = replace(stacking, problem=None if self._loss_fn else self._problem)
+        # A caller's collator is given the batches that it would be given by its DataLoader.
+        columns = [] if data.collator else _token_columns(first.inputs, stacking.keywords)
+        self._choose_packing(inner, columns, settings.packing, has_collator)
+        return self._text_collation(inner, stacking) if columns else stacking
+
+    @contextmanager
+    def active(self, model: nn.Module) -> Iterator[None]:
+        packed = self._packing.applied(transformers_adapter.inner_model(model)) if self._packing else nullcontext()
+        with packed, bearing_lone_examples(model):
+            yield
+
+    def outcome(self, model: nn.Module, batch: Batch) -> Outcome:
+        outputs = self._forward(model, batch)
+        is_scoring = not torch.is_grad_enabled()
+        problem, logits = self._problem, _logit_rows(outputs, len(batch.labels))
+        if self._loss_fn is not None:
+            outcome = callers_loss(self._loss_fn, outputs, batch, model)
+            # A caller's loss may serve a task of which our metrics know nothing.
+            if is_scoring and logits is not None and problem.can_score(logits, batch.labels):
+                return outcome._replace(predictions=problem.predictions(logits, batch.labels))
+            return outcome
+        if logits is None:
+            raise UsageError(
+                "the model must return logits of shape (examples, classes): alone, first in a tuple, or as `logits`. "
+                "For any other output, pass a loss_fn."
+            )
+        if logits.shape[1] != len(problem.names):
+            batch.extras["labels"].check(problem, logits.shape[1])
+        if not is_scoring:
+            return Outcome(problem.loss(logits, batch.labels), batch.targets)
+        # With no weights and no smoothing, an evaluation's loss can be compared with any other run's.
+        loss = replace(problem, class_weights=None, label_smoothing=0.0).loss(logits, batch.labels)
+        return Outcome(loss, len(logits), problem.predictions(logits, batch.labels))
+
+    def metrics(self, loss: float, predictions: Tensor | None) -> dict[str, Any]:
+        return {} if predictions is None else self._problem.metrics(predictions)
+
+    def metric_names(self) -> list[str]:
+        return self._problem.metric_names()
+
+    def identity(self) -> dict[str, Any]:
+        return {
+            "problem_type": self._problem_type,
+            "the classes": self._problem.names,
+            "class_weights": self._problem.class_weights,
+            "label_smoothing": self._problem.label_smoothing,
+        }
+
+    def _forward(self, model: nn.Module, batch: Batch) -> Any:
+        # ZeRO has no autocast: there the weights themselves are in 16 bits, and the inputs must be too.
+        weights = (p.dtype for p in model.parameters() if p.is_floating_point())
+        dtype = torch.float32 if torch.is_autocast_enabled(batch.labels.device.type) else next(weights, torch.float32)
+        inputs = map_tensors(batch.inputs, lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor)
+        return model(**{**self._keywords, **inputs}) if isinstance(inputs, dict) else model(*inputs)
+
+    def _choose_packing(self, inner: Any, columns: Sequence[str], asked: bool | None, has_collator: bool) -> None:
+        collator = "the DataLoader's collate_fn makes the batches" if has_collator else None
+        foreign = "the model is not one of transformers'" if inner is None else None
+        obstacle = collator or foreign or (None if columns else "the examples are not tokens")
+
+        def objection() -> str | None:
+            if obstacle is not None:
+                return obstacle
+            if not inner.is_backend_compatible():
+                return f"{type(inner).__name__} has attention of its own, which cannot keep documents apart"
+            found = proven_packing(inner, shrunken_twin(inner), columns)
+            self._packing = found if isinstance(found, Packing) else None
+            return found if isinstance(found, str) else None
+
+        # What the caller's own choices rule out is no news. A loss_fn may read hidden states, which packing changes.
+        asked = asked or (False if obstacle or self._loss_fn else asked)
+        is_allowed("packing", asked, "examples are sorted by length and padded", objection)
+
+    def _text_collation(self, inner: Any, stacking: Stacking) -> TextCollation:
+        if inner is None:
+            return TextCollation(stacking.keywords, stacking.problem, trims=False)
+        config = inner.config.get_text_config()
+        return TextCollation(
+            stacking.keywords,
+            stacking.problem,
+            pad_id=pad_id_of(inner),
+            # XLNet's head reads a row's last position, whatever is there.
+            padding_side="left" if getattr(config, "summary_type", None) == "last" else "right",
+            vocabulary=getattr(config, "vocab_size", None),
+            packing=self._packing,
+            packed=self._packing is not None,
+        )
+
+
+def _token_columns(inputs: Any, keywords: frozenset[str] | None) -> list[str]:
+    """The inputs' keys, if all are values for each token, and the model can be told which tokens are padding."""
+    is_text = isinstance(inputs, dict) and "input_ids" in inputs and inputs.keys() <= _TOKEN_COLUMNS
+    return list(inputs) if is_text and (keywords is None or "attention_mask" in keywords) else []
+
+
+def _class_names(model: nn.Module, inner: Any, dataset: Any) -> list[str]:
+    """From a transformers config; or else by the conventions of torchvision's datasets and timm's models."""
+    if inner is not None:
+        return [str(name) for _, name in sorted(inner.config.id2label.items())]
+    names = [str(name) for name in getattr(dataset, "classes", None) or ()]
+    count = getattr(model, "num_classes", None)
+    return list(map(str, range(count))) if isinstance(count, int) and count != len(names) else names
+
+
+def _logit_rows(outputs: Any, examples: int) -> Tensor | None:
+    """A row for each example, in fp32; None if the outputs are of some other kind."""
+    logits = None if isinstance(outputs, Mapping) and "logits" not in outputs else logits_of(outputs)
+    if not isinstance(logits, Tensor) or logits.ndim > 2 or not logits.numel():
+        return None
+    # `squeeze()` leaves a single example's outputs with no batch dimension.
+    return logits.float().reshape(examples, -1) if examples == 1 or logits.shape[:1] == (examples,) else None

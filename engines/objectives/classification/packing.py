@@ -1,0 +1,120 @@
+"""A sequence classifier on documents that lie end to end in one row.
+
+A model's head expects a row for each example, and reads one state of it: the first, the last or their mean. So the
+layers run on the packed row, and hooks then show the head each document as a row of that single state.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from engines.models import transformers_adapter
+from engines.objectives import attention
+from engines.objectives.attention import Documents
+
+_LENGTHS = (21, 7, 7, 2)
+_KNOWN_PACKAGES = ("torch.", "transformers.", "peft.", "bitsandbytes.", "engines.")
+
+
+@dataclass(frozen=True)
+class Packing:
+    """`pooled_after` names the module of the base model whose output is pooled; "" is the base model itself.
+
+    With `positions_follow_pad`, positions count from one past the padding token's id, as in RoBERTa.
+    """
+
+    pooled_after: str
+    pooling: Literal["first", "last", "mean"]
+    pad_id: int
+    positions_follow_pad: bool
+
+    def model_inputs(self, columns: Mapping[str, Sequence[Tensor]]) -> dict[str, Any]:
+        """`columns` has each document's `input_ids`, and any other values that its tokens have."""
+        documents = columns["input_ids"]
+        row = Documents.model_inputs([len(ids) for ids in documents])
+        row |= {key: torch.cat(list(column))[None] for key, column in columns.items() if key != "attention_mask"}
+        if self.positions_follow_pad and "position_ids" not in columns:
+            counts = [(ids != self.pad_id).cumsum(0) * (ids != self.pad_id) for ids in documents]
+            row["position_ids"] = torch.cat(counts)[None] + self.pad_id
+        places = row["cu_seq_lens_q"][:-1].long()
+        if self.pooling == "last":
+            # A decoder's head passes over padding tokens, even those that are part of the text.
+            places += torch.stack([(torch.arange(len(ids)) * (ids != self.pad_id)).argmax() for ids in documents])
+        return {"input_ids": row["input_ids"][0, places, None], "packed_row": row | {"pooled_places": places}}
+
+    @contextmanager
+    def applied(self, model: Any) -> Iterator[None]:
+        """All that the hooks need comes with each call, so a layer that is recomputed gives the same result."""
+        base = model.base_model
+        with ExitStack() as stack:
+            # transformers' FlashAttention keeps documents apart by itself.
+            if "flash" not in transformers_adapter.attention_of(model):
+                stack.enter_context(transformers_adapter.using_attention(model, attention.NAME))
+            stack.enter_context(base.register_forward_pre_hook(_take_packed_row, with_kwargs=True))
+            pooled = base.get_submodule(self.pooled_after)
+            stack.enter_context(pooled.register_forward_hook(self._pool, with_kwargs=True))
+            yield
+
+    def _pool(self, module: nn.Module, arguments: Any, keywords: dict[str, Any], output: Any) -> Any:
+        states = output[0][0]
+        if self.pooling == "mean":
+            pooled = torch.stack([document.mean(dim=0) for document in states.split(keywords["documents"].lengths)])
+        else:
+            pooled = states.index_select(0, keywords["pooled_places"])
+        if isinstance(output, tuple):
+            return pooled[:, None], *output[1:]
+        output["last_hidden_state"] = pooled[:, None]
+        return output
+
+
+def _take_packed_row(module: nn.Module, arguments: Any, keywords: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    return (), {key: value for key, value in keywords.items() if key != "packed_row"} | keywords["packed_row"]
+
+
+def proven_packing(model: Any, twin: Any, columns: Sequence[str]) -> Packing | str:
+    """The way to pack under which the twin gives each document the logits that it has alone, or else an objection."""
+    name, twins = type(twin).__name__, {type(module) for module in twin.modules()}
+    for kind in {type(module) for module in model.modules()} - twins:
+        if not kind.__module__.startswith(_KNOWN_PACKAGES):
+            return f"the model holds a {kind.__name__}, which its config does not describe"
+    documents = _documents(twin, columns)
+    rows = [{key: column[number][None] for key, column in documents.items()} for number in range(len(_LENGTHS))]
+    alone = torch.cat([twin(**row).logits for row in rows])
+    for packing in _candidates(twin.base_model, pad_id_of(twin)):
+        try:
+            with packing.applied(twin):
+                packed = twin(**packing.model_inputs(documents)).logits
+        except (IndexError, KeyError, RuntimeError, TypeError):
+            continue
+        if packed.shape == alone.shape and (packed - alone).abs().max() <= 2e-5 * alone.abs().max():
+            return replace(packing, pad_id=pad_id_of(model))
+    return f"{name} gives a packed document other outputs than it gives that document alone"
+
+
+def _candidates(base: Any, pad_id: int) -> Iterator[Packing]:
+    follow_pad = hasattr(getattr(base, "embeddings", None), "padding_idx")
+    modules = [name for name, _ in base.named_modules()]
+    # Where only the first token is read, the last layer's feed-forward part need run on no other.
+    last_attention = [name for name in modules if name.endswith(".attention")][-1:]
+    # BERT's pooler lies inside the base model, after its encoder.
+    for name in (*last_attention, *(name for name in modules if name == "encoder"), ""):
+        yield Packing(name, "first", pad_id, follow_pad)
+    yield Packing("", "last", pad_id, follow_pad)
+    yield Packing("", "mean", pad_id, follow_pad)
+
+
+def _documents(twin: Any, columns: Sequence[str]) -> dict[str, Sequence[Tensor]]:
+    vocabulary = twin.get_input_embeddings().num_embeddings
+    ids = torch.randint(vocabulary, (sum(_LENGTHS),), generator=torch.Generator().manual_seed(0))
+    # A text may hold the padding token itself: often it is the one that ends a text.
+    ids[[3, _LENGTHS[0] - 1]] = pad_id_of(twin)
+    known = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+    return {key: known.get(key, torch.zeros_like(ids)).split(_LENGTHS) for key in {*known, *columns}}
+
+
+def pad_id_of(model: Any) -> int:
+    return getattr(model.config.get_text_config(), "pad_token_id", None) or 0
