@@ -1,5 +1,8 @@
 """The last lines of a job."""
 
+from collections.abc import Mapping
+from typing import Any
+
 from tqdm import tqdm
 
 from engines import Result
@@ -19,8 +22,13 @@ def summarise(result: Result) -> None:
     print(f"\nFinished {figures['step']:,} steps in {tqdm.format_interval(figures['train_runtime'])}: {speed}.")
     if losses:
         print(f"Loss: {losses[0]:.4f} at the first step, {losses[-1]:.4f} at the last.")
-    if scores := summary({name: value for name, value in figures.items() if name.startswith(("eval_", "test_"))}):
-        print(f"Scores: {scores}.")
+    show_scores(figures)
     print(f"Trained {figures['trainable_parameters']:,} of {figures['total_parameters']:,} parameters.")
     print(f"Peak memory of each rank: {memory} GB.")
     print(f"The model is in {result.output_dir}", flush=True)
+
+
+def show_scores(figures: Mapping[str, Any]) -> None:
+    for prefix in ("eval_", "test_"):
+        if scores := summary({name: value for name, value in figures.items() if name.startswith(prefix)}):
+            print(f"Scores: {scores}.")

@@ -34,7 +34,7 @@ class InspectJob(ClassifyJob):
 
 
 def main(argv: Sequence[str]) -> None:
-    job = parse_classify_job(InspectJob, argv, "finetune inspect classify")
+    job = parse_classify_job(InspectJob, argv, "finetune inspect classify", needs_model=False)
     # Tokenising makes the same guesses and gives the same warnings, and they should be shown once.
     tokenised = _tokenised(job) if job.model.model_name_or_path and not job.json else None
     corpus = Corpus(job.data, open_sources(job.data, job.model.cache_dir), Notices(silent=tokenised is not None))
@@ -59,14 +59,10 @@ def prepare(argv: Sequence[str]) -> None:
 
 
 def _tokenised(job: ClassifyJob) -> "ClassifyExamples":
-    from finetune.inputs.classify.examples import load_classify_examples, model_length_limit
+    from finetune.classifying import examples_for
     from finetune.modeling.loading import load_config, load_tokenizer
 
-    config, tokenizer = load_config(job.model), load_tokenizer(job.model)
-    limit = model_length_limit(config, tokenizer)
-    return load_classify_examples(
-        job.data, tokenizer, model_limit=limit, cache_dir=job.model.cache_dir, seed=job.training.seed
-    )
+    return examples_for(job, load_config(job.model), load_tokenizer(job.model))
 
 
 def _description(corpus: Corpus, survey: Survey, count: int) -> Iterator[str]:

@@ -9,7 +9,8 @@ from engines.errors import UsageError
 from engines.settings import Settings
 from finetune import flags
 from finetune.inputs.classify.options import ClassifyDataOptions
-from finetune.modeling.options import ModelOptions
+from finetune.jobs.goal import GoalOptions
+from finetune.modeling.options import AdapterOptions, ModelOptions
 from finetune.samples import sample_path
 
 SAMPLE_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
@@ -22,7 +23,9 @@ class ClassifyJob:
     """Fine-tune a sequence classifier. With no model and no data named, do the sample run."""
 
     model: ModelOptions
+    adapters: AdapterOptions
     data: ClassifyDataOptions
+    goal: GoalOptions
     training: Settings
     is_sample: bool = False
 
@@ -30,17 +33,25 @@ class ClassifyJob:
 Job = TypeVar("Job", bound=ClassifyJob)
 
 
-def parse_classify_job(job: type[Job], argv: Sequence[str], prog: str) -> Job:
-    """`job` is `ClassifyJob`, or a subclass with a command's own flags. It may name data and no model."""
+def parse_classify_job(job: type[Job], argv: Sequence[str], prog: str, *, needs_model: bool = True) -> Job:
+    """`job` is `ClassifyJob`, or a subclass with a command's own flags."""
     given, _ = flags.given(job, argv, prog=prog)
-    if given.keys() & _DATA_FLAGS:
-        return flags.parse(job, argv, prog=prog)
-    if "model_name_or_path" in given:
+    has_model, has_data = "model_name_or_path" in given, bool(given.keys() & _DATA_FLAGS)
+    if has_model and not has_data:
         raise UsageError("a model is named, but no data for it. Pass --train_file, --dataset_name or --task_name.")
-    sample: dict[str, Any] = {
+    defaults: dict[str, Any] = {} if "eval_steps" in given else {"eval_strategy": "epoch"}
+    if has_data:
+        parsed = flags.parse(job, argv, prog=prog, defaults=defaults)
+        if needs_model and not has_model:
+            raise UsageError("data is named, but no model. Pass --model_name_or_path.")
+        return parsed
+    defaults |= {
         "model_name_or_path": SAMPLE_MODEL,
         "train_file": (str(sample_path("classify_train.csv")),),
+        "learning_rate": 1e-3 if given.get("use_peft") else 2e-4,
     }
     if "validation_split_percentage" not in given:
-        sample["validation_file"] = (str(sample_path("classify_validation.csv")),)
-    return dataclasses.replace(flags.parse(job, argv, prog=prog, defaults=sample), is_sample=True)
+        defaults["validation_file"] = (str(sample_path("classify_validation.csv")),)
+    if not given.keys() & {"per_device_train_batch_size", "gradient_accumulation_steps"}:
+        defaults["global_batch_size"] = 8
+    return dataclasses.replace(flags.parse(job, argv, prog=prog, defaults=defaults), is_sample=True)

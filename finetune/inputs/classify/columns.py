@@ -3,6 +3,7 @@
 import difflib
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple, NoReturn
 
 from engines.errors import UsageError
@@ -45,12 +46,17 @@ class Columns(NamedTuple):
     texts: tuple[tuple[str, ...], ...]
     labels: tuple[str, ...]
 
+    @property
+    def names(self) -> list[str]:
+        return [*(name for joined in self.texts for name in joined), *self.labels]
+
     def __str__(self) -> str:
         texts = " and ".join(" + ".join(f'"{name}"' for name in joined) for joined in self.texts)
-        return f"{'the pair' if len(self.texts) == 2 else 'text'} from {texts}, labels from {_listed(self.labels)}"
+        labels = f", labels from {_listed(self.labels)}" if self.labels else ""
+        return f"{'the pair' if len(self.texts) == 2 else 'text'} from {texts}{labels}"
 
 
-def known_columns(options: ClassifyDataOptions) -> list[str]:
+def known_columns(options: ClassifyDataOptions, trained: Columns | None = None) -> list[str]:
     """The names by which a header can be recognised."""
     named = [part for name in options.text_columns for part in (name, *re.split("[+,]", name))]
     usual = [
@@ -60,7 +66,26 @@ def known_columns(options: ClassifyDataOptions) -> list[str]:
         *_PLAIN_LABELS,
         *_LIKELY_LABELS,
     ]
-    return [*named, *options.label_column, *usual]
+    return [*named, *options.label_column, *usual, *(trained.names if trained else ())]
+
+
+def following(trained: Columns | None, sample: Sequence[Row], options: ClassifyDataOptions) -> ClassifyDataOptions:
+    """The flags, with the columns that a model was trained on where none are named and the data has them."""
+    if trained is None or options.task is not None:
+        return options
+    present = {name for row in sample for name in row.fields}
+    if not options.text_columns and all(present.issuperset(joined) for joined in trained.texts):
+        options = replace(options, text_columns=tuple("+".join(joined) for joined in trained.texts))
+    if not options.label_column and present.issuperset(trained.labels):
+        options = replace(options, label_column=trained.labels)
+    return options
+
+
+def choose_texts(sample: Sequence[Row], options: ClassifyDataOptions, source: str) -> tuple[tuple[str, ...], ...]:
+    """For rows that are to be labelled. They may have labels already."""
+    table = _Sample(sample, source)
+    labels = [name for name in table.columns if name in (*_PLAIN_LABELS, *_LIKELY_LABELS)]
+    return _named_texts(table, options.text_columns) or _texts_by_name(table, ()) or _texts_by_content(table, labels)
 
 
 def choose_columns(

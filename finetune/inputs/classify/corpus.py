@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self
 from engines.errors import UsageError
 from finetune.inputs.classify.cells import BadCell, RawLabel, label_of, texts_of
 from finetune.inputs.classify.class_names import given_class_names
-from finetune.inputs.classify.columns import SAMPLE_ROWS, Columns, choose_columns, known_columns
+from finetune.inputs.classify.columns import SAMPLE_ROWS, Columns, choose_columns, following, known_columns
 from finetune.inputs.classify.label_survey import LabelSurvey, LabelTally
 from finetune.inputs.classify.labels import LabelSpace, Target
 from finetune.inputs.classify.options import ClassifyDataOptions
@@ -59,6 +59,7 @@ class Corpus:
     options: ClassifyDataOptions
     sources: Sources
     notices: Notices = dataclasses.field(default_factory=Notices)
+    trained_columns: Columns | None = None
 
     @property
     def train(self) -> Part | None:
@@ -76,7 +77,8 @@ class Corpus:
         split, options = self.sources.defining, self.options
         if options.validation_split_percentage and self.sources.train is None:
             raise UsageError("--validation_split_percentage needs training data to hold rows out of.")
-        columns = choose_columns(self._sample(split), options, split.name)
+        sample = self._sample(split)
+        columns = choose_columns(sample, following(self.trained_columns, sample, options), split.name)
         if not (options.task or (options.text_columns and options.label_column)):
             self.notices.info(f"{split.name}: taking {columns} (--text_columns, --label_column).")
         tally, faults = LabelTally(), Faults(options.skip_bad_rows, self.notices)
@@ -164,7 +166,7 @@ class Corpus:
         return sample
 
     def _rows(self, split: Split, faults: Faults) -> Iterator[Row]:
-        return split.rows(faults, known_columns=known_columns(self.options), plain_text=False)
+        return split.rows(faults, known_columns=known_columns(self.options, self.trained_columns), plain_text=False)
 
 
 def _finish(faults: Faults, split: Split, usable_rows: int) -> None:

@@ -15,6 +15,7 @@ from finetune.inputs.cache.store import Cache
 from finetune.inputs.cache.table import TableWriter
 from finetune.inputs.cache.workers import batched, map_in_order, progress_bar
 from finetune.inputs.classify.class_names import class_file_of
+from finetune.inputs.classify.columns import Columns
 from finetune.inputs.classify.corpus import Corpus, Part, Survey
 from finetune.inputs.classify.dataset import ClassifyDataset, Encoder
 from finetune.inputs.classify.options import ClassifyDataOptions, ProblemType
@@ -49,6 +50,7 @@ class ClassifyExamples:
     label_names: tuple[str, ...]
     metric_names: tuple[str, ...]
     max_length: int | None
+    columns: Columns
 
     @property
     def num_labels(self) -> int:
@@ -59,6 +61,16 @@ class ClassifyExamples:
     def class_counts(self) -> dict[str, int]:
         """The training examples of each class."""
         return {} if self.train is None else self.train.class_counts
+
+    @property
+    def multi_label_rows(self) -> int | None:
+        """The training examples, if each may be in several classes."""
+        return len(self.train) if self.train and self.problem_type == "multi_label_classification" else None
+
+    @property
+    def eval_data(self) -> ClassifyDataset | dict[str, ClassifyDataset] | None:
+        """The validation sets as an engine takes them: a lone one's metrics need no name."""
+        return self.validation.get("validation", self.validation or None)
 
     @property
     def sets(self) -> dict[str, ClassifyDataset]:
@@ -75,28 +87,39 @@ def load_classify_examples(
     cache_dir: str | None,
     seed: int,
     model_labels: Sequence[str] = (),
+    trained_columns: Columns | None = None,
+    trains: bool = True,
 ) -> ClassifyExamples:
     """`model_limit` is the most tokens that the model takes. `seed` only chooses the rows that are held out.
 
-    `model_labels` are a trained model's class names, by which a run with no training data numbers its labels.
+    `model_labels` are a trained model's class names, by which a run with no training data numbers its labels,
+    and `trained_columns` are those that it is given where the data has them.
+    Unless the run `trains`, training data is read only if the validation rows are held out of it.
     """
-    loader = _Loader(Corpus(options, open_sources(options, cache_dir)), Cache(cache_dir))
+    sources = open_sources(options, cache_dir)
+    if not trains and not options.validation_split_percentage and (sources.validation or sources.test):
+        sources = replace(sources, train=None)
+    loader = _Loader(Corpus(options, sources, trained_columns=trained_columns), Cache(cache_dir))
     corpus = loader.corpus
-    survey = loader.survey(seed, model_labels if corpus.train is None else ())
-    encoder = Encoder(tokenizer, _max_length(options, tokenizer, model_limit, is_pair=len(survey.columns.texts) == 2))
+    survey = loader.survey(seed, model_labels if corpus.train is None or not trains else ())
+    encoder = Encoder(
+        tokenizer,
+        checked_max_length(options.max_length, tokenizer, model_limit, is_pair=len(survey.columns.texts) == 2),
+    )
 
     # The small sets go first, so that a mistake in one does not wait for the training data to be tokenised.
     validation = {name: loader.dataset(part, survey, encoder) for name, part in corpus.validation.items()}
     test_part = loader.labelled_test(survey)
     test = None if test_part is None else loader.dataset(test_part, survey, encoder)
     examples = ClassifyExamples(
-        train=None if corpus.train is None else loader.dataset(corpus.train, survey, encoder),
+        train=None if corpus.train is None or not trains else loader.dataset(corpus.train, survey, encoder),
         validation=validation,
         test=test,
         problem_type=survey.labels.problem_type,
         label_names=survey.labels.names,
         metric_names=options.task.metrics if options.task else (),
         max_length=encoder.max_length,
+        columns=survey.columns,
     )
     _report(examples)
     return examples
@@ -111,17 +134,15 @@ def model_length_limit(config: Any, tokenizer: Any) -> int | None:
     return min((limit for limit in (positions, tokenizer.model_max_length) if 0 < limit < 10**9), default=None)
 
 
-def _max_length(options: ClassifyDataOptions, tokenizer: Any, model_limit: int | None, is_pair: bool) -> int | None:
-    if options.max_length is None:
+def checked_max_length(asked: int | None, tokenizer: Any, model_limit: int | None, is_pair: bool) -> int | None:
+    if asked is None:
         return model_limit
-    if model_limit is not None and options.max_length > model_limit:
-        raise UsageError(
-            f"--max_length {options.max_length} is more than the {model_limit} tokens that the model takes."
-        )
+    if model_limit is not None and asked > model_limit:
+        raise UsageError(f"--max_length {asked} is more than the {model_limit} tokens that the model takes.")
     least = tokenizer.num_special_tokens_to_add(pair=is_pair) + 1 + is_pair
-    if options.max_length < least:
-        raise UsageError(f"--max_length {options.max_length} leaves no room for text. It must be at least {least}.")
-    return options.max_length
+    if asked < least:
+        raise UsageError(f"--max_length {asked} leaves no room for text. It must be at least {least}.")
+    return asked
 
 
 @dataclass(frozen=True)
@@ -138,6 +159,7 @@ class _Loader:
             "class_file": [class_file is not None, options.class_file is not None],
             "seed": seed if options.validation_split_percentage else None,
             "model_labels": list(model_labels),
+            "trained_columns": self.corpus.trained_columns,
         }
         files = split.files if class_file is None else (*split.files, class_file)
         table = self.cache.table(key, {}, lambda _: self.corpus.survey(seed, model_labels).to_json(), files=files)

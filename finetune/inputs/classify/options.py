@@ -62,6 +62,10 @@ class ClassifyDataOptions(DataOptions):
     def names_data(self) -> bool:
         return super().names_data or self.task_name is not None
 
+    @property
+    def names_training_data(self) -> bool:
+        return bool(self.train_file or self.data_dir) or self._reads_the_hub()
+
     def _check_task(self) -> None:
         if self.task_name is None:
             if self.data_dir:

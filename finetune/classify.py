@@ -1,0 +1,51 @@
+"""Fine-tune a text classifier: `accelerate launch finetune/classify.py --task_name mrpc --model_name_or_path …`."""
+
+import sys
+from collections.abc import Sequence
+
+from finetune.jobs.classify import ClassifyJob, parse_classify_job
+from finetune.running import run
+
+
+def main(argv: Sequence[str]) -> None:
+    fine_tune(parse_classify_job(ClassifyJob, argv, "finetune classify"))
+
+
+def fine_tune(job: ClassifyJob) -> None:
+    # These take seconds to import, which `--help` and a mistyped flag should not cost.
+    from engines import train_dist
+    from finetune import ending
+    from finetune.classifying import announce_sample, examples_for, settings_for
+    from finetune.judging import Targets, evaluate_alone
+    from finetune.modeling.adapters import with_adapters
+    from finetune.modeling.classifier import classifier_source, trained_source
+    from finetune.modeling.loading import load_config, load_tokenizer
+
+    if job.is_sample:
+        announce_sample(job)
+    config, tokenizer = load_config(job.model), load_tokenizer(job.model)
+    examples = examples_for(job, config, tokenizer)
+    scored = examples.eval_data, examples.test
+    targets = Targets.of(job.goal.targets(), examples.problem_type, examples.label_names, *scored)
+    if examples.train is None:
+        figures, folder = evaluate_alone(trained_source(job.model, config, tokenizer), job.training, *scored)
+        targets.enforce(figures, folder, job.training)
+        return
+    added = tokenizer.convert_tokens_to_ids([*job.model.added_tokens, *job.model.added_special_tokens])
+    model = with_adapters(classifier_source(job.model, config, tokenizer, examples), job.adapters, token_ids=added)
+    result = train_dist(
+        model,
+        examples.train,
+        settings_for(job, examples),
+        eval_data=examples.eval_data,
+        test_data=examples.test,
+        class_weights=job.goal.weights(examples.class_counts, multi_label_rows=examples.multi_label_rows),
+        label_smoothing=job.goal.label_smoothing_factor,
+        tokenizer=tokenizer,
+    )
+    ending.summarise(result)
+    targets.enforce(result.metrics, result.output_dir, job.training)
+
+
+if __name__ == "__main__":
+    sys.exit(run(main, sys.argv[1:]))

@@ -1,0 +1,73 @@
+"""The flags that the text and image classifiers share: what the loss stresses, and what the run must reach."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from engines.errors import UsageError
+from engines.options import check_options, option
+
+_GROUP = "loss and scores"
+
+
+@dataclass(frozen=True, kw_only=True)
+class GoalOptions:
+    class_weights: tuple[str, ...] = option(
+        (),
+        "What each class counts for in the loss: `balanced`; a number for each, in the classes' order; or "
+        "NAME=WEIGHT for those that are not 1.",
+        group=_GROUP,
+    )
+    label_smoothing_factor: float = option(
+        0.0,
+        "The share of a label that is spread over all the classes.",
+        group=_GROUP,
+        aliases=("label_smoothing",),
+        at_least=0,
+        below=1,
+    )
+    target_metric: tuple[str, ...] = option(
+        (), "Fail the run if a final score misses this: f1=0.86, test_accuracy=0.9, mse=0.5.", group=_GROUP
+    )
+    do_train: bool = option(True, "If false, only score the model on the validation and test data.", group=_GROUP)
+
+    def __post_init__(self) -> None:
+        check_options(self)
+        self.targets()
+
+    def targets(self) -> dict[str, float]:
+        return dict(_named_number(each, "--target_metric", "f1=0.86") for each in self.target_metric)
+
+    def weights(self, class_counts: Mapping[str, int], *, multi_label_rows: int | None = None) -> list[float] | None:
+        """`class_counts` has each class's training examples, in the model's order."""
+        given, counts = self.class_weights, class_counts.values()
+        if not given:
+            return None
+        if not counts:
+            raise UsageError("--class_weights is set, but this is regression, which has no classes.")
+        if given == ("balanced",):
+            if multi_label_rows is not None:
+                return [(multi_label_rows - count) / count if 0 < count < multi_label_rows else 1.0 for count in counts]
+            mean = sum(counts) / sum(count > 0 for count in counts)
+            return [mean / count if count else 1.0 for count in counts]
+        if not any("=" in each for each in given):
+            try:
+                return [float(number) for each in given for number in each.split(",")]
+            except ValueError:
+                raise UsageError(
+                    f"--class_weights must be `balanced`, numbers or NAME=WEIGHT, not {' '.join(given)!r}."
+                ) from None
+        named = dict(_named_number(each, "--class_weights", "spam=5") for each in given)
+        if strays := [name for name in named if name not in class_counts]:
+            raise UsageError(f'--class_weights: there is no class "{strays[0]}", only {", ".join(class_counts):.300}.')
+        return [named.get(name, 1.0) for name in class_counts]
+
+
+def _named_number(text: str, flag: str, example: str) -> tuple[str, float]:
+    name, _, number = text.rpartition("=")
+    try:
+        if name and math.isfinite(value := float(number)):
+            return name.strip(), value
+    except ValueError:
+        pass
+    raise UsageError(f"{flag} takes a name and a number, as in {example}, not {text!r}.")

@@ -1,0 +1,99 @@
+"""A sequence classifier as the flags name it, ready for an engine to load."""
+
+import copy
+import logging
+from dataclasses import dataclass
+from typing import Any, Self
+
+from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING, AutoModelForSequenceClassification
+
+from engines import Pretrained, UsageError
+from finetune.inputs.classify.columns import Columns
+from finetune.inputs.classify.examples import ClassifyExamples
+from finetune.inputs.classify.options import ProblemType
+from finetune.modeling.options import ModelOptions
+from finetune.modeling.sources import grow_vocabulary, pretrained
+
+logger = logging.getLogger(__name__)
+
+# The entry of config.json that says how texts were given to the model.
+_RECORD = "ds_finetune"
+
+
+@dataclass(frozen=True)
+class TrainedHead:
+    """What a classifier's config says of its task. Only a model that was trained here knows its columns and length."""
+
+    problem_type: ProblemType
+    names: tuple[str, ...]
+    columns: Columns | None
+    max_length: int | None
+
+    @classmethod
+    def of(cls, config: Any) -> Self | None:
+        if not any(name.endswith("ForSequenceClassification") for name in config.architectures or ()):
+            return None
+        names = tuple(str(name) for _, name in sorted(config.id2label.items()))
+        problem_type = config.problem_type or ("regression" if len(names) == 1 else "single_label_classification")
+        record = getattr(config, _RECORD, None)
+        if record is None:
+            return cls(problem_type, names, None, None)
+        columns = Columns(tuple(map(tuple, record["text_columns"])), tuple(record["label_column"]))
+        return cls(problem_type, names, columns, record["max_length"])
+
+    @classmethod
+    def required(cls, config: Any, name: str | None) -> Self:
+        if (head := cls.of(config)) is None:
+            raise UsageError(
+                f"{name} is not a trained classifier: it has no head. Fine-tune it first, on --train_file."
+            )
+        return head
+
+
+def check_architecture(options: ModelOptions, config: Any) -> None:
+    is_custom = "AutoModelForSequenceClassification" in getattr(config, "auto_map", {})
+    if not is_custom and type(config) not in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
+        raise UsageError(
+            f"{options.model_name_or_path} is a {config.model_type} model, for which transformers has no sequence "
+            "classifier. Name a text model such as google-bert/bert-base-uncased."
+        )
+
+
+def classifier_source(options: ModelOptions, config: Any, tokenizer: Any, examples: ClassifyExamples) -> Pretrained:
+    """A model to train: its head has an output for each class, and its config keeps their names."""
+    earlier, config = TrainedHead.of(config), copy.deepcopy(config)
+    names = examples.label_names or examples.columns.labels
+    if earlier is not None and len(earlier.names) == len(names) > 1 and earlier.names != names:
+        logger.warning(
+            "The head of %s was trained for %.100s, and is the starting point for %.100s, in that order.",
+            *(options.model_name_or_path, ", ".join(earlier.names), ", ".join(names)),
+        )
+    config.id2label, config.label2id = dict(enumerate(names)), {name: number for number, name in enumerate(names)}
+    config.problem_type = examples.problem_type
+    texts, labels = examples.columns
+    setattr(config, _RECORD, {"text_columns": texts, "label_column": labels, "max_length": examples.max_length})
+    grow_vocabulary(config, tokenizer)
+    return trained_source(options, config, tokenizer)
+
+
+def trained_source(options: ModelOptions, config: Any, tokenizer: Any) -> Pretrained:
+    """A decoder finds a text's end by the padding token, which many were published without."""
+    text_config = config.get_text_config()
+    if getattr(text_config, "pad_token_id", None) is None:
+        if tokenizer.pad_token_id is None and tokenizer.eos_token_id is None:
+            raise UsageError(f"the tokenizer of {options.model_name_or_path} has no padding token and no end token.")
+        text_config.pad_token_id = tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
+    if tokenizer.pad_token_id is None:
+        tokenizer.pad_token_id = text_config.pad_token_id
+    return pretrained(options, auto_class=AutoModelForSequenceClassification, config=config)
+
+
+def check_head_fits(head: TrainedHead, examples: ClassifyExamples, name: str | None) -> None:
+    """For an evaluation alone. Classes with wholly other names, such as LABEL_0, are matched by their numbers."""
+    own, given = ([name.casefold() for name in names] for names in (head.names, examples.label_names))
+    is_alike = own == given or set(own).isdisjoint(given)
+    if head.problem_type != examples.problem_type or len(head.names) != examples.num_labels or not is_alike:
+        raise UsageError(
+            f"{name} was trained for {head.problem_type} ({', '.join(head.names):.200}), but the data is for "
+            f"{examples.problem_type} ({', '.join(examples.label_names or examples.columns.labels):.200})."
+        )
