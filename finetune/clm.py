@@ -16,8 +16,10 @@ def fine_tune(job: ClmJob) -> None:
     from engines import train_clm_dist, train_clm_ds
     from finetune import ending, sample_run
     from finetune.inputs.clm.examples import load_clm_examples
+    from finetune.modeling.adapters import with_adapters
     from finetune.modeling.causal_lm import causal_lm_source
     from finetune.modeling.loading import load_config, load_tokenizer, position_limit
+    from finetune.modeling.special_tokens import unlearned_tokens
 
     if job.is_sample:
         sample_run.announce(job)
@@ -25,7 +27,11 @@ def fine_tune(job: ClmJob) -> None:
     examples = load_clm_examples(
         job.data, tokenizer, model_limit=position_limit(config), cache_dir=job.model.cache_dir, seed=job.training.seed
     )
-    model = causal_lm_source(job.model, config, tokenizer, examples.stop_token_ids)
+    unlearned, doubtful = (
+        unlearned_tokens(job.model, config, tokenizer, examples) if job.adapters.use_peft else ((), ())
+    )
+    source = causal_lm_source(job.model, config, tokenizer, examples.stop_token_ids)
+    model = with_adapters(source, job.adapters, token_ids=unlearned, token_ids_if_blank=doubtful)
     engine = train_clm_ds if job.training.deepspeed else train_clm_dist
     result = engine(
         model, examples.train, job.training, eval_data=examples.validation, test_data=examples.test, tokenizer=tokenizer

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from engines.errors import UsageError
+from engines.models import quantised
 from engines.models.formats import named_tensors
 from engines.models.source import Blueprint
 from engines.objectives.base import Batch, Outcome
@@ -55,6 +56,7 @@ class Backend(ABC):
         tensors = named_tensors(self.model)
         self.shapes = {name: tensors[name].shape for name in blueprint.names}
         self.parameters = {name: p for name in self.shapes if isinstance(p := tensors[name], nn.Parameter)}
+        self.parameter_count = quantised.parameter_count(self.model)
         stored = set(blueprint.format.names)
         for name, parameter in self.parameters.items():
             is_only_read = not parameter.requires_grad and name not in stored and parameter.ndim > 1

@@ -7,6 +7,8 @@ from engines.backends.base import Backend, MakeOptimizer
 from engines.backends.replicated import Replicated
 from engines.config.recipe import Recipe
 from engines.errors import UsageError
+from engines.models.formats import is_peft
+from engines.models.quantised import is_packed
 from engines.models.source import Blueprint
 from engines.objectives.base import Objective
 
@@ -17,6 +19,7 @@ MakeBackend = Callable[[Objective, MakeOptimizer | None], Backend]
 def choose_backend(recipe: Recipe, blueprint: Blueprint, *, trains: bool) -> MakeBackend:
     """Check the choice now; allocate nothing until the result is called."""
     world, dtype, settings = recipe.world, recipe.dtype, recipe.settings
+    _check_callers_quantised_weights(blueprint.model, recipe)
     # Evaluation has no gradients or optimizer to shard.
     if recipe.deepspeed is None or recipe.zero_stage < (1 if trains else 3):
         return lambda objective, optimizer: Replicated(
@@ -28,6 +31,8 @@ def choose_backend(recipe: Recipe, blueprint: Blueprint, *, trains: bool) -> Mak
     from engines.backends.zero import Zero
 
     config = recipe.deepspeed.for_engine(settings, dtype, world.device, _hidden_size(blueprint.model))
+    if recipe.zero_stage == 3 and is_peft(blueprint.model):
+        _gather_adapted_layers_whole(blueprint.model, config["zero_optimization"])
     deepspeed_adapter.join(world)
     try:
         deepspeed_adapter.check_config(config)
@@ -35,6 +40,35 @@ def choose_backend(recipe: Recipe, blueprint: Blueprint, *, trains: bool) -> Mak
         cause = " ".join(line.strip() for line in str(error).splitlines() if "further information" not in line)
         raise UsageError(f"DeepSpeed refuses {recipe.deepspeed.origin}: {cause}") from error
     return lambda objective, optimizer: Zero(blueprint, objective, world, dtype, optimizer, config)
+
+
+def _check_callers_quantised_weights(model: Any, recipe: Recipe) -> None:
+    """bitsandbytes' own layers hold packed bytes as parameters, which nothing here may move, cast or cut."""
+    packed = [parameter for parameter in model.parameters() if is_packed(parameter)]
+    if packed and recipe.zero_stage == 3:
+        raise UsageError(
+            "ZeRO-3 would cut the model's quantised weights off from their scales. Use stage 2 or lower, where only "
+            "the adapters' state is sharded."
+        )
+    for parameter in packed:
+        if parameter.device != recipe.world.device:
+            raise UsageError(
+                f"the model is quantised on {parameter.device}, but this rank runs on {recipe.world.device}. Load it "
+                f'with device_map={{"": "{recipe.world.device}"}}.'
+            )
+        if recipe.zero_stage and parameter.is_floating_point() and parameter.dtype != recipe.dtype:
+            raise UsageError(
+                f"DeepSpeed would cast the quantised weights, which are packed into {parameter.dtype}, as if they were "
+                "numbers. Leave bnb_4bit_quant_storage at its default."
+            )
+
+
+def _gather_adapted_layers_whole(model: Any, zero: dict[str, Any]) -> None:
+    """DoRA and trained embedding rows read the frozen weight outside its own module, where ZeRO-3 has let it go."""
+    from engines.models.adapters import peft_adapter
+
+    leaves = zero.setdefault("leaf_module", {})
+    leaves["names"] = [*leaves.get("names", ()), *(f"model.{name}" for name in peft_adapter.wrappers(model))]
 
 
 def _hidden_size(model: Any) -> int:

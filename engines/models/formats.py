@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from engines.errors import UsageError
 from engines.models import transformers_adapter
+from engines.models.quantised import is_packed
 from engines.models.weight_files import WeightFiles
 
 
@@ -23,6 +24,14 @@ class FolderFormat:
         self.model = model
         self.names = unique_names(model)
         """The model's names of the tensors that the folder holds."""
+
+    def identity(self) -> dict[str, Any]:
+        """What a checkpoint's tensors mean, beyond their shapes."""
+        return {}
+
+    def reference(self) -> dict[str, Any]:
+        """The model that supplies the tensors that the folder leaves out."""
+        return {}
 
     def groups(self) -> list[list[str]]:
         """`names`, in the sets that `to_stored` must be given whole."""
@@ -67,6 +76,11 @@ class TransformersFormat(FolderFormat):
     def from_stored(self, files: WeightFiles) -> Iterator[tuple[str, Tensor]]:
         return self._translator.from_stored(files.keys(), files.read)
 
+    def stored_shapes(self, files: WeightFiles) -> dict[str, torch.Size]:
+        """Like `from_stored`, but no value is read."""
+        tensors = self._translator.from_stored(files.keys(), lambda key: files.read(key).to("meta"))
+        return {name: tensor.shape for name, tensor in tensors}
+
     def write_files(self, folder: Path, dtype: torch.dtype) -> None:
         config = copy.deepcopy(self.model.config)
         config.architectures = [type(self.model).__name__]
@@ -80,6 +94,10 @@ class TransformersFormat(FolderFormat):
             self.model.generation_config.to_json_file(folder / "generation_config.json")
 
 
+def is_peft(model: nn.Module) -> bool:
+    return hasattr(type(model), "get_base_model")
+
+
 def format_of(model: nn.Module) -> FolderFormat:
     return TransformersFormat(model) if transformers_adapter.inner_model(model) is model else FolderFormat(model)
 
@@ -90,11 +108,14 @@ def named_tensors(model: nn.Module) -> dict[str, Tensor]:
 
 
 def unique_names(model: nn.Module) -> list[str]:
-    """One name for each parameter and persistent buffer: for a tied one, the name that `save_pretrained` keeps."""
+    """One name for each parameter and persistent buffer: for a tied one, the name that `save_pretrained` keeps.
+
+    A weight that a caller has quantised is left out: it stays as it is, where it is.
+    """
     tensors = named_tensors(model)
     copies = transformers_adapter.tied_copies(model)
     names: dict[int, str] = {}
     for name in sorted(model.state_dict(), key=lambda name: name in copies):
-        if name in tensors:
+        if name in tensors and not is_packed(tensors[name]):
             names.setdefault(id(tensors[name]), name)
     return list(names.values())

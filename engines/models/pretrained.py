@@ -15,7 +15,9 @@ from transformers.utils import cached_file
 
 from engines.errors import UsageError
 from engines.models import transformers_adapter
+from engines.models.adapters.folder import AdapterFolder
 from engines.models.formats import TransformersFormat, named_tensors
+from engines.models.heads import may_be_new
 from engines.models.source import Blueprint, ModelSource
 from engines.models.weight_files import WeightFiles
 from engines.seeds import derive
@@ -28,7 +30,8 @@ class Pretrained(ModelSource):
     """Names a Hugging Face model without loading it, so that under ZeRO-3 each rank reads only its share.
 
     `config` and `generation_config` replace the model's own. With a larger `vocab_size`, the new rows start as the
-    mean of the old ones. The other keywords mean what they do to `from_pretrained`.
+    mean of the old ones. The other keywords mean what they do to `from_pretrained`. A LoRA adapter's folder names its
+    base model with that adapter on it.
     """
 
     def __init__(
@@ -43,7 +46,9 @@ class Pretrained(ModelSource):
         trust_remote_code: bool = False,
         attn_implementation: str | None = None,
     ) -> None:
-        self._name = str(name_or_path)
+        self._given = self._name = str(name_or_path)
+        if adapter := AdapterFolder.at(name_or_path):
+            self.adapter_folder, self._name, revision = adapter.path, adapter.base_name, adapter.base_revision
         self._auto_class = auto_class
         self._config = config
         self._generation_config = generation_config
@@ -53,8 +58,8 @@ class Pretrained(ModelSource):
             self._building["attn_implementation"] = attn_implementation
 
     def blueprint(self, seed: int) -> "PretrainedBlueprint":
-        config = self._config or AutoConfig.from_pretrained(
-            self._name, trust_remote_code=self._building["trust_remote_code"], **self._location
+        config = self._config or read_config(
+            self._given, trust_remote_code=self._building["trust_remote_code"], **self._location
         )
         if getattr(config, "quantization_config", None):
             raise UsageError(f"{self._name} is stored quantised, and cannot be trained. Name the unquantised model.")
@@ -70,6 +75,8 @@ class Pretrained(ModelSource):
         return PretrainedBlueprint(model, config.dtype, self, seed)
 
     def _own_generation_config(self, model: Any) -> Any:
+        if self.adapter_folder is not None and (self.adapter_folder / "generation_config.json").is_file():
+            return GenerationConfig.from_pretrained(self.adapter_folder)
         if self._fetch("generation_config.json") is None:
             return model.generation_config
         return GenerationConfig.from_pretrained(self._name, **self._location)
@@ -91,8 +98,20 @@ class Pretrained(ModelSource):
         return files
 
 
+def read_config(name: str, **keywords: Any) -> Any:
+    """A model's config. That of an adapter with none of its own is its base's, with the vocabulary that it had."""
+    adapter = AdapterFolder.at(name)
+    if adapter is None or (adapter.path / "config.json").is_file():
+        return AutoConfig.from_pretrained(name, **keywords)
+    config = AutoConfig.from_pretrained(adapter.base_name, **keywords | {"revision": adapter.base_revision})
+    if size := adapter.base_record.get("vocab_size"):
+        config.get_text_config().vocab_size = size
+    return config
+
+
 class PretrainedBlueprint(Blueprint):
     model: Any
+    format: TransformersFormat
 
     def __init__(self, model: Any, dtype: torch.dtype | None, source: Pretrained, seed: int) -> None:
         self._source = source
@@ -100,11 +119,12 @@ class PretrainedBlueprint(Blueprint):
         super().__init__(model, TransformersFormat(model), dtype or self._stored_dtype())
         tensors = named_tensors(model)
         self._shapes = {name: tensors[name].shape for name in self.format.names}
+        self._parameters = [name for name in self.format.names if isinstance(tensors[name], nn.Parameter)]
         by_tensor = {id(tensors[name]): name for name in self.format.names}
         self._stored_as = {name: by_tensor.get(id(tensor)) for name, tensor in tensors.items()}
         # Made now, since a backend empties or shards the model's own modules.
         self._templates = {
-            name: copy.deepcopy(module) for name, module in model.named_modules() if self._may_be_new(f"{name}.")
+            name: copy.deepcopy(module) for name, module in model.named_modules() if may_be_new(model, f"{name}.")
         }
 
     @functools.cached_property
@@ -118,7 +138,18 @@ class PretrainedBlueprint(Blueprint):
         config = self._source._fetch("config.json")
         # The hub's cache keeps a model's files in a folder named for their commit.
         commit = config.parent.name if config and config.parent.parent.name == "snapshots" else None
-        return {"name_or_path": self._source._name, "revision": commit}
+        name = str(Path(self._source._name).resolve()) if Path(self._source._name).is_dir() else self._source._name
+        return super().reference() | {
+            "name_or_path": name,
+            "revision": commit,
+            "fingerprint": self._files.fingerprint(),
+        }
+
+    def new_parameters(self) -> dict[str, int]:
+        stored = {self._stored_as.get(alias): shape for alias, shape in self.format.stored_shapes(self._files).items()}
+        unlike = [name for name in self._parameters if stored.get(name) != self._shapes[name]]
+        grown = {name: stored[name][0] for name in unlike if name in stored and self._is_grown(name, stored[name])}
+        return {name: 0 for name in unlike if may_be_new(self.model, name)} | grown
 
     def tensors(self, world: World) -> Iterator[tuple[str, Tensor]]:
         missing = dict.fromkeys(self._shapes, True)
@@ -136,10 +167,10 @@ class PretrainedBlueprint(Blueprint):
             if missing.pop(name, False):
                 yield name, tensor
         # A buffer that the files lack keeps the value that its module gave it.
-        new = [name for name in missing if isinstance(named_tensors(self.model)[name], nn.Parameter)]
-        if lost := [name for name in new if not self._may_be_new(name)]:
+        new = [name for name in missing if name in self._parameters]
+        if lost := [name for name in new if not may_be_new(self.model, name)]:
             raise UsageError(f"{self._source._name} lacks {len(lost)} of the model's tensors, such as {lost[0]}.")
-        if new:
+        if new and self._source.adapter_folder is None:
             logger.warning("%s has no %s: starting from random values.", self._source._name, ", ".join(new))
         yield from ((name, self._new_tensor(name)) for name in new)
 
@@ -151,20 +182,20 @@ class PretrainedBlueprint(Blueprint):
         matrices = (tensor for tensor in map(self._files.read, self._files.keys()) if tensor.ndim == 2)
         return next((tensor.dtype for tensor in matrices if tensor.is_floating_point()), torch.float32)
 
-    def _may_be_new(self, name: str) -> bool:
-        """A head, or a pooler that pretraining did not use. Any other tensor that is missing is an error."""
-        return name != "." and (not name.startswith(f"{self.model.base_model_prefix}.") or ".pooler." in name)
+    def _is_grown(self, name: str, stored: torch.Size) -> bool:
+        """Whether a tensor has a row for each token, and the vocabulary is larger than it was."""
+        shape, vocabulary = self._shapes[name], getattr(self.model.config.get_text_config(), "vocab_size", None)
+        return stored[1:] == shape[1:] and stored[0] < shape[0] == vocabulary
 
     def _fitted(self, name: str, tensor: Tensor) -> Tensor | None:
         """A stored tensor in the model's shape; None for a head of another size, which is made new."""
         shape = self._shapes[name]
         if tensor.shape == shape:
             return tensor
-        vocabulary = getattr(self.model.config.get_text_config(), "vocab_size", None)
-        if tensor.shape[1:] == shape[1:] and len(tensor) < shape[0] == vocabulary:
+        if self._is_grown(name, tensor.shape):
             mean = tensor.mean(dim=0, keepdim=True, dtype=torch.float32).to(tensor.dtype)
             return torch.cat([tensor, mean.expand(shape[0] - len(tensor), *shape[1:])])
-        if self._may_be_new(name):
+        if may_be_new(self.model, name):
             return None
         raise UsageError(
             f"{self._source._name}: {name} is stored as {tuple(tensor.shape)}, but the config needs {tuple(shape)}."

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from engines.errors import UsageError
-from engines.models import transformers_adapter
-from engines.models.formats import FolderFormat, format_of, named_tensors, unique_names
+from engines.models import quantised, transformers_adapter
+from engines.models.formats import FolderFormat, format_of, is_peft, named_tensors, unique_names
 from engines.world import World
 
 _NOT_THE_MODEL = ("transformers_version", "dtype", "use_cache")
@@ -48,15 +48,20 @@ class Blueprint(ABC):
         """A parameter's dtype in the final model."""
         return self.dtype
 
+    def new_parameters(self) -> dict[str, int]:
+        """The parameters that the stored model does not wholly supply, each with how many of its rows it does."""
+        return {}
+
     def identity(self) -> dict[str, Any]:
         """What must be the same for a checkpoint to be of this model."""
-        parameters = list(self.model.parameters())
+        trainable = [p for p in self.model.parameters() if p.requires_grad]
         inner = transformers_adapter.inner_model(self.model)
         config = inner.config.get_text_config().to_dict() if inner else {}
         return {
             "the model's class": type(self.model).__name__,
-            "the model's parameter count": sum(p.numel() for p in parameters),
-            "the model's trainable parameter count": sum(p.numel() for p in parameters if p.requires_grad),
+            "the model's parameter count": quantised.parameter_count(self.model),
+            "the model's trainable parameter count": sum(p.numel() for p in trainable),
+            **self.format.identity(),
             **{
                 f"the model's {key}": value
                 for key, value in config.items()
@@ -66,11 +71,14 @@ class Blueprint(ABC):
 
     def reference(self) -> dict[str, Any]:
         """Where the starting weights came from, for a checkpoint's record."""
-        return {}
+        return {"dtype": str(self.dtype).removeprefix("torch."), **self.format.reference()}
 
 
 class ModelSource(ABC):
     """A model that is not loaded yet, so that no rank need ever hold all of it."""
+
+    adapter_folder: Path | None = None
+    """A saved adapter that belongs on top of the model that `blueprint` gives."""
 
     @abstractmethod
     def blueprint(self, seed: int) -> Blueprint:
@@ -87,7 +95,8 @@ class BorrowedModule(Blueprint):
                 "To train a model that no rank can hold, pass engines.Pretrained(name) in its place."
             )
         dtypes = [p.dtype for p in model.parameters() if p.is_floating_point()]
-        super().__init__(model, format_of(model), dtypes[0] if dtypes else torch.float32)
+        super().__init__(model, _callers_format(model), dtypes[0] if dtypes else torch.float32)
+        quantised.keep_trainable(model)
         tensors = named_tensors(model)
         self._modes = {module: module.training for module in model.modules()}
         self._devices = {name: tensor.device for name, tensor in tensors.items()}
@@ -119,7 +128,25 @@ class BorrowedModule(Blueprint):
         return lambda: self.model
 
 
+def _callers_format(model: nn.Module) -> FolderFormat:
+    if is_peft(model):
+        # peft takes seconds to import, and only its users should wait for that.
+        from engines.models.adapters.format import AdapterFormat
+
+        return AdapterFormat.of_callers(model)
+    if hasattr(model, "peft_config") or any(map(quantised.is_packed, model.parameters())):
+        raise UsageError(
+            "the model is quantised or has adapters, but is not a PeftModel, so it could not be saved. Make it with "
+            "peft.get_peft_model(model, config) or PeftModel.from_pretrained(model, folder, is_trainable=True)."
+        )
+    return format_of(model)
+
+
 def blueprint_of(model: Any, seed: int) -> Blueprint:
+    if isinstance(model, ModelSource) and model.adapter_folder is not None:
+        from engines.models.adapters.source import Adapted
+
+        model = Adapted(model)
     if isinstance(model, ModelSource):
         return model.blueprint(seed)
     if type(model).__module__.startswith("deepspeed.") or isinstance(model, nn.parallel.DistributedDataParallel):

@@ -1,4 +1,4 @@
-"""Every use of a name that transformers does not publish. tests/engines/test_adapters.py fails if one changes."""
+"""Every use of a name that transformers does not publish. tests/engines/test_private_names.py fails if one changes."""
 
 import copy
 from collections import defaultdict

@@ -8,7 +8,7 @@ from engines.errors import UsageError
 from engines.settings import Settings
 from finetune import flags
 from finetune.inputs.clm.options import ClmDataOptions
-from finetune.modeling.options import ModelOptions
+from finetune.modeling.options import AdapterOptions, ModelOptions
 from finetune.samples import sample_path
 
 SAMPLE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -19,6 +19,7 @@ class ClmJob:
     """Fine-tune a causal language model. With no model and no data named, do the sample run."""
 
     model: ModelOptions
+    adapters: AdapterOptions
     data: ClmDataOptions
     training: Settings
     is_sample: bool = False

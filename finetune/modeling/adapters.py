@@ -1,13 +1,36 @@
 """Any job's model with the adapters that the flags ask for."""
 
+import logging
 from collections.abc import Collection
 
+from engines.errors import UsageError
+from engines.models.adapters.folder import AdapterFolder
 from engines.models.source import ModelSource
 from finetune.modeling.options import AdapterOptions
 
+logger = logging.getLogger(__name__)
 
-def with_adapters(source: ModelSource, options: AdapterOptions, *, token_ids: Collection[int] = ()) -> ModelSource:
-    """`token_ids` are tokens whose embedding rows must train. Rows that the base model lacks always do."""
+_KEY_OF = {
+    "lora_r": "r",
+    "lora_alpha": "lora_alpha",
+    "lora_dropout": "lora_dropout",
+    "use_dora": "use_dora",
+    "use_rslora": "use_rslora",
+}
+_LIST_KEY_OF = {"lora_target_modules": "target_modules", "lora_modules_to_save": "modules_to_save"}
+
+
+def with_adapters(
+    source: ModelSource,
+    options: AdapterOptions,
+    *,
+    token_ids: Collection[int] = (),
+    token_ids_if_blank: Collection[int] = (),
+) -> ModelSource:
+    """The tokens are those whose embedding rows must train too. Rows that the base model lacks always do."""
+    if source.adapter_folder is not None and (saved := AdapterFolder.at(source.adapter_folder)):
+        _check_same_adapter(saved, options)
+        logger.info("%s is an adapter on %s, which stays frozen.", saved.path, saved.base_name)
     if not options.use_peft:
         return source
     # peft takes seconds to import, and only its users should wait for that.
@@ -15,16 +38,31 @@ def with_adapters(source: ModelSource, options: AdapterOptions, *, token_ids: Co
     from engines.models.adapters.source import Adapted
 
     lora = Lora(
-        r=options.lora_r,
-        lora_alpha=options.lora_alpha,
-        lora_dropout=options.lora_dropout,
-        use_dora=options.use_dora,
-        use_rslora=options.use_rslora,
+        **{key: getattr(options, flag) for flag, key in _KEY_OF.items()},
         target_modules=_names(options.lora_target_modules),
         modules_to_save=_names(options.lora_modules_to_save),
         token_ids=token_ids,
+        token_ids_if_blank=token_ids_if_blank,
     )
     return Adapted(source, lora, options.bits)
+
+
+def _check_same_adapter(saved: AdapterFolder, options: AdapterOptions) -> None:
+    """A saved adapter goes on as it is, so a flag that asks for anything else must not pass unnoticed."""
+    for flag, origin in options.origins.items():
+        value, key = getattr(options, flag), (_KEY_OF | _LIST_KEY_OF).get(flag)
+        own = saved.config.get(key) if key else None
+        if flag in _LIST_KEY_OF:
+            ends = [f".{name}" for name in _names(value) if name != "all-linear"]
+            differs = not all(any(f".{name}".endswith(end) for name in own or ()) for end in ends)
+        else:
+            differs = value != (own or 0) if key else flag == "use_peft" and not value
+        if differs:
+            held = f"an adapter with {key} {own}" if key else "an adapter"
+            raise UsageError(
+                f"{origin} is {value}, but {saved.path} holds {held}, which would go on training. Leave the flag out; "
+                f"or merge the adapter (finetune export {saved.path} --merge --output_dir OUT) and name that folder."
+            )
 
 
 def _names(words: tuple[str, ...]) -> tuple[str, ...]:

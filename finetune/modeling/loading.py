@@ -5,15 +5,17 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedConfig, PreTrainedTokenizerBase
+from transformers import AutoTokenizer, GenerationConfig, PreTrainedConfig, PreTrainedTokenizerBase
 
 from engines.errors import UsageError
+from engines.models.adapters.folder import AdapterFolder
+from engines.models.pretrained import read_config
 from finetune.modeling.options import ModelOptions
 
 
 def load_config(options: ModelOptions) -> PreTrainedConfig:
     with _explained("--model_name_or_path", options.model_name_or_path):
-        return AutoConfig.from_pretrained(options.model_name_or_path, **_hub_arguments(options))
+        return read_config(options.model_name_or_path or "", **_hub_arguments(options))
 
 
 def position_limit(config: PreTrainedConfig) -> int | None:
@@ -22,10 +24,9 @@ def position_limit(config: PreTrainedConfig) -> int | None:
 
 
 def load_generation_config(options: ModelOptions, config: PreTrainedConfig) -> GenerationConfig:
+    name, revision = _holder_of("generation_config.json", options)
     try:
-        return GenerationConfig.from_pretrained(
-            options.model_name_or_path, revision=options.model_revision, cache_dir=options.cache_dir
-        )
+        return GenerationConfig.from_pretrained(name, revision=revision, cache_dir=options.cache_dir)
     except OSError:
         # Older models have no such file; transformers then goes by their config too.
         return GenerationConfig.from_model_config(config)
@@ -33,8 +34,9 @@ def load_generation_config(options: ModelOptions, config: PreTrainedConfig) -> G
 
 def load_tokenizer(options: ModelOptions) -> PreTrainedTokenizerBase:
     """The model's tokenizer, with the user's added tokens."""
-    name = options.tokenizer_name or options.model_name_or_path
-    arguments = _hub_arguments(options) | ({"revision": None} if options.tokenizer_name else {})
+    own = options.tokenizer_name
+    name, revision = (own, None) if own else _holder_of("tokenizer_config.json", options)
+    arguments = _hub_arguments(options) | {"revision": revision}
     with _explained("--tokenizer_name" if options.tokenizer_name else "--model_name_or_path", name):
         tokenizer = AutoTokenizer.from_pretrained(name, **arguments)
     # For a folder with no tokenizer files, transformers makes a tokenizer that knows only its special tokens.
@@ -43,6 +45,14 @@ def load_tokenizer(options: ModelOptions) -> PreTrainedTokenizerBase:
     tokenizer.add_tokens(list(options.added_tokens))
     tokenizer.add_tokens(list(options.added_special_tokens), special_tokens=True)
     return tokenizer
+
+
+def _holder_of(file: str, options: ModelOptions) -> tuple[str | None, str | None]:
+    """The model's name and revision; or its base's, if it is an adapter that was saved without the file."""
+    adapter = AdapterFolder.at(options.model_name_or_path) if options.model_name_or_path else None
+    if adapter is None or (adapter.path / file).is_file():
+        return options.model_name_or_path, options.model_revision
+    return adapter.base_name, adapter.base_revision
 
 
 def _hub_arguments(options: ModelOptions) -> dict[str, Any]:
@@ -62,6 +72,8 @@ def _explained(flag: str, name: str | None) -> Iterator[None]:
         raise UsageError(f"{flag} {name}: no such folder.")
     try:
         yield
+    except UsageError:
+        raise
     except (OSError, ValueError) as error:
         cause = " ".join(str(error).strip().splitlines()[:2])
         if "trust_remote_code" in str(error):

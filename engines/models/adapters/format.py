@@ -1,0 +1,120 @@
+"""An adapter's folder, as PEFT loads it: what trains, and a reference to the rest."""
+
+import copy
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import get_peft_model_state_dict
+from torch import Tensor
+
+from engines import durable
+from engines.errors import UsageError
+from engines.models import transformers_adapter
+from engines.models.adapters.folder import BASE_FILE
+from engines.models.formats import FolderFormat, format_of, named_tensors
+from engines.models.heads import may_be_new
+from engines.models.quantised import is_packed
+from engines.models.weight_files import WeightFiles
+
+_DECIDE_THE_RESULT = ("peft_type", "r", "lora_alpha", "lora_dropout", "use_dora", "use_rslora")
+
+
+class AdapterFormat(FolderFormat):
+    """PEFT's own tensors, and those that change in training but that it would lose: BatchNorm's statistics, say.
+
+    The latter are stored under the model's names for them, which PEFT's loader takes too.
+    """
+
+    stem = "adapter_model"
+    may_shard = False
+    model: Any
+
+    def __init__(
+        self, model: Any, base_format: FolderFormat, base: Mapping[str, Any], also: Collection[str] = ()
+    ) -> None:
+        """`base` describes the base model; `also` names frozen tensors that it does not supply."""
+        super().__init__(model)
+        self._base_format, self._base = base_format, base
+        self._config = model.peft_config[model.active_adapter]
+        tensors = named_tensors(model)
+        name_of = {id(tensors[name]): name for name in self.names}
+        self._keys: dict[str, list[str]] = defaultdict(list)
+        for key, tensor in _peft_state(model, save_embedding_layers=False).items():
+            if id(tensor) not in name_of:
+                raise UsageError(f"{key} is made only as PEFT saves, so this kind of adapter cannot be checkpointed.")
+            self._keys[name_of[id(tensor)]].append(key)
+        norms = [module for module in model.modules() if getattr(module, "track_running_stats", False)]
+        others = {id(tensors[name]) for name in also} | {id(buffer) for norm in norms for buffer in norm.buffers()}
+        for name in self.names:
+            if name not in self._keys and (tensors[name].requires_grad or id(tensors[name]) in others):
+                self._keys[name].append(name)
+        self.names = [name for name in self.names if name in self._keys]
+
+    @classmethod
+    def of_callers(cls, model: Any) -> "AdapterFormat":
+        """Nothing tells which of a caller's frozen tensors were made new, so those that may have been are stored."""
+        if model.active_peft_config.is_prompt_learning:
+            raise UsageError(
+                f"{type(model.active_peft_config).__name__} adds virtual tokens, which would shift each example "
+                "against its labels here. Use LoRA, or another method that adapts weights."
+            )
+        if len(model.active_adapters) != 1:
+            raise UsageError("the PeftModel has several active adapters, and a folder holds one. Call set_adapter.")
+        base, tensors = model.get_base_model(), named_tensors(model)
+        resized = {id(tensor) for tensor in _peft_state(model, save_embedding_layers="auto").values()}
+        also = [name for name, tensor in tensors.items() if id(tensor) in resized and not is_packed(tensor)]
+        if transformers_adapter.inner_model(base) is not None and not base.can_generate():
+            heads = {id(p) for name, p in base.named_parameters() if may_be_new(base, name) and not is_packed(p)}
+            also += [name for name, tensor in tensors.items() if id(tensor) in heads and "original_module" not in name]
+        name = model.active_peft_config.base_model_name_or_path
+        record = {"name_or_path": str(Path(name).resolve()) if name and Path(name).is_dir() else name}
+        return cls(model, format_of(base), record | {"revision": model.active_peft_config.revision}, also)
+
+    def identity(self) -> dict[str, Any]:
+        return {f"the adapter's {key}": getattr(self._config, key, None) for key in _DECIDE_THE_RESULT}
+
+    def reference(self) -> dict[str, Any]:
+        return dict(self._base)
+
+    def keys(self) -> set[str]:
+        """Those of the file."""
+        return {key for keys in self._keys.values() for key in keys}
+
+    def to_stored(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        # PEFT reads a tied tensor under each of its names, and a file cannot hold the same memory twice.
+        return {
+            key: tensor.clone() if number else tensor
+            for name, tensor in tensors.items()
+            for number, key in enumerate(self._keys[name])
+        }
+
+    def from_stored(self, files: WeightFiles) -> Iterator[tuple[str, Tensor]]:
+        stored = set(files.keys())
+        return ((name, files.read(keys[0])) for name, keys in self._keys.items() if keys[0] in stored)
+
+    def write_files(self, folder: Path, dtype: torch.dtype) -> None:
+        base, record = self.model.get_base_model(), dict(self._base)
+        self._base_format.write_files(folder, getattr(torch, record["dtype"]) if "dtype" in record else dtype)
+        if transformers_adapter.inner_model(base) is not None and base.can_generate():
+            # Beside a config.json, transformers would look for a whole model. A classifier needs one for its labels.
+            (folder / "config.json").unlink()
+            record["vocab_size"] = getattr(base.config.get_text_config(), "vocab_size", None)
+        config = copy.deepcopy(self._config)
+        config.inference_mode = True
+        config.base_model_name_or_path, config.revision = record.pop("name_or_path", None), record.pop("revision", None)
+        for key, value in vars(config).items():
+            if isinstance(value, set):
+                setattr(config, key, sorted(value))
+        own_class = {"base_model_class": type(base).__name__, "parent_library": type(base).__module__}
+        config.save_pretrained(folder, auto_mapping_dict=None if config.task_type else own_class)
+        durable.write_json(folder / BASE_FILE, record)
+
+
+def _peft_state(model: Any, save_embedding_layers: bool | str) -> dict[str, Tensor]:
+    """The model's own tensor objects, by the keys that PEFT would store them under."""
+    return get_peft_model_state_dict(
+        model, model.state_dict(keep_vars=True), model.active_adapter, save_embedding_layers=save_embedding_layers
+    )

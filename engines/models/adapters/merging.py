@@ -1,0 +1,72 @@
+"""Folds an adapter into its base model's weights, one layer at a time."""
+
+import copy
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from engines.models import transformers_adapter
+from engines.models.adapters import peft_adapter
+from engines.models.adapters.source import AdaptedBlueprint
+from engines.models.formats import FolderFormat, TransformersFormat, named_tensors
+from engines.world import World
+
+
+def merged_format(adapted: AdaptedBlueprint) -> FolderFormat:
+    """The base model's format, with the embeddings untied if the adapter has made the two differ."""
+    model: Any = adapted.base.model
+    if transformers_adapter.inner_model(model) is None or not _has_tied_weights(model):
+        return adapted.base.format
+    if _parameters(adapted.model.get_input_embeddings()) == _parameters(adapted.model.get_output_embeddings()):
+        return adapted.base.format
+    model = copy.deepcopy(model)
+    model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
+    head = model.get_output_embeddings()
+    head.weight = copy.deepcopy(head.weight)
+    return TransformersFormat(model)
+
+
+def merged_tensors(adapted: AdaptedBlueprint, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
+    """The merged model's tensors, a tied one under each of its names. Sums are made in fp32 and rounded once."""
+    tensors, wrappers = named_tensors(adapted.model), peft_adapter.wrappers(adapted.model)
+    names_of = defaultdict(list)
+    for name, tensor in tensors.items():
+        names_of[id(tensor)].append(name)
+    place_of = {f"{owner}.{key}": (owner, key) for owner, wrapper in wrappers.items() for key in wrapper.state_dict()}
+    waiting: dict[str, dict[str, Tensor]] = defaultdict(dict)
+    for first_name, value in adapted.tensors(World(torch.device("cpu"))):
+        for name in names_of[id(tensors[first_name])]:
+            if name not in place_of:
+                yield (
+                    peft_adapter.base_name(name),
+                    value.to(dtype) if isinstance(tensors[name], nn.Parameter) else value,
+                )
+                continue
+            owner, key = place_of[name]
+            waiting[owner][key] = value
+            if len(waiting[owner]) == len(wrappers[owner].state_dict()):
+                for key, merged in _merged(wrappers[owner], waiting.pop(owner), dtype).items():
+                    yield f"{peft_adapter.base_name(owner)}.{key}", merged
+
+
+@torch.no_grad()
+def _merged(skeleton: nn.Module, values: dict[str, Tensor], dtype: torch.dtype) -> dict[str, Tensor]:
+    wrapper, is_summed = copy.deepcopy(skeleton), peft_adapter.is_lora(skeleton)
+    for key, _ in wrapper.named_parameters(remove_duplicate=False):
+        # peft adds in place, and a tied layer has the same values.
+        values[key] = values[key].to(torch.float32, copy=True) if is_summed else values[key].to(dtype)
+    wrapper.load_state_dict(values, assign=True)
+    module = peft_adapter.merged(wrapper)
+    return module.state_dict() | {key: parameter.detach().to(dtype) for key, parameter in module.named_parameters()}
+
+
+def _has_tied_weights(model: Any) -> bool:
+    head = model.get_output_embeddings()
+    return head is not None and head.weight is model.get_input_embeddings().weight
+
+
+def _parameters(module: nn.Module) -> set[int]:
+    return {id(parameter) for name, parameter in module.named_parameters() if not name.endswith("bias")}

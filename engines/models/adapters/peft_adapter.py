@@ -1,0 +1,55 @@
+"""All that depends on how peft nests and names its modules. The tests in tests/adapters fail if that changes."""
+
+import re
+from typing import Any
+
+from peft.tuners.lora import LoraLayer
+from peft.tuners.tuners_utils import BaseTunerLayer
+from peft.utils.other import AuxiliaryTrainingWrapper
+from torch import nn
+
+_PREFIX = "base_model.model."
+_WRAPPING = re.compile(r"\.(base_layer|original_module|modules_to_save\.default|token_adapter)(?=\.|$)")
+_ADDED = re.compile(r"(.+)\.(lora_\w+|trainable_tokens_delta)\.default(\.\w+)?")
+
+
+def base_name(name: str) -> str:
+    """The name that a tensor or a module had before peft wrapped it. A trainable copy has its original's."""
+    return _WRAPPING.sub("", name.removeprefix(_PREFIX))
+
+
+def added_tensor(name: str) -> tuple[str, str] | None:
+    """For a tensor that peft added: its layer's name, and its role there, such as `lora_A`."""
+    found = _ADDED.fullmatch(name)
+    return (found[1], found[2]) if found else None
+
+
+def wrappers(model: nn.Module) -> dict[str, Any]:
+    """The outermost modules that peft put in place of the model's own."""
+    found: dict[str, Any] = {}
+    last = "."
+    for name, module in model.named_modules():
+        if isinstance(module, BaseTunerLayer | AuxiliaryTrainingWrapper) and not name.startswith(last):
+            found[name], last = module, f"{name}."
+    return found
+
+
+def is_lora(wrapper: nn.Module) -> bool:
+    """As opposed to a wrapper that trains a whole module, or some rows of one."""
+    return isinstance(wrapper, LoraLayer)
+
+
+def has_outputs_in_columns(dora_layer: Any) -> bool:
+    return bool(dora_layer.lora_magnitude_vector["default"].fan_in_fan_out)
+
+
+def token_ids(rows_layer: Any) -> list[int]:
+    return list(rows_layer.token_indices["default"])
+
+
+def merged(wrapper: Any) -> nn.Module:
+    """The model's own kind of module, with what the wrapper learned in its weights. The wrapper is used up."""
+    if hasattr(type(wrapper), "unload_and_optionally_merge_module"):
+        return wrapper.unload_and_optionally_merge_module(merge=True, safe_merge=False, adapter_names=None)
+    wrapper.merge()
+    return wrapper.get_base_layer()

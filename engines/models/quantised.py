@@ -1,0 +1,145 @@
+"""Frozen linear layers in 4 or 8 bits, by bitsandbytes.
+
+Their weights are not parameters, so no backend casts, broadcasts or shards them: each rank holds them whole.
+"""
+
+import logging
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from engines.errors import UsageError
+
+logger = logging.getLogger(__name__)
+
+
+class QuantisedLinear(nn.Module, ABC):
+    """Stands in for a Linear, or for transformers' Conv1D, whose weight is transposed."""
+
+    bias: Tensor | None
+
+    def __init__(self, layer: Any) -> None:
+        super().__init__()
+        self._is_transposed = isinstance(layer, Conv1D)
+        self.out_features, self.in_features = (layer.weight.T if self._is_transposed else layer.weight).shape
+        self.register_parameter("bias", layer.bias)
+
+    def take(self, weight: Tensor, device: torch.device) -> None:
+        self._pack((weight.T if self._is_transposed else weight).to(device, torch.float32).contiguous())
+
+    @property
+    def weight(self) -> Tensor:
+        """What the quantised values stand for, made anew on each use. DoRA reads it."""
+        return self._unpacked().T if self._is_transposed else self._unpacked()
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        if torch.is_autocast_enabled(inputs.device.type):
+            inputs = inputs.to(torch.get_autocast_dtype(inputs.device.type))
+        outputs = self._product(inputs)
+        return outputs if self.bias is None else outputs + self.bias.to(outputs.dtype)
+
+    @abstractmethod
+    def _pack(self, weight: Tensor) -> None: ...
+
+    @abstractmethod
+    def _unpacked(self) -> Tensor: ...
+
+    @abstractmethod
+    def _product(self, inputs: Tensor) -> Tensor: ...
+
+
+class _Nf4Linear(QuantisedLinear):
+    """QLoRA's format: NF4 in blocks of 64, whose scales are quantised too."""
+
+    def _pack(self, weight: Tensor) -> None:
+        self._codes, self._state = _bnb().functional.quantize_4bit(
+            weight, blocksize=64, compress_statistics=True, quant_type="nf4"
+        )
+
+    def _unpacked(self) -> Tensor:
+        return _bnb().functional.dequantize_4bit(self._codes, self._state)
+
+    def _product(self, inputs: Tensor) -> Tensor:
+        # The backward pass unpacks the weight into this dtype.
+        self._state.dtype = inputs.dtype
+        return _bnb().matmul_4bit(inputs, self._codes, self._state)
+
+
+class _Int8Linear(QuantisedLinear):
+    """LLM.int8()'s weights, with a scale for each row.
+
+    Its product is not used: that rounds the inputs too, except for outliers that it looks for across the batch, so an
+    example's result would depend on which others share its forward pass.
+    """
+
+    def _pack(self, weight: Tensor) -> None:
+        self._codes, self._scales, _ = _bnb().functional.int8_vectorwise_quant(weight.half())
+
+    def _unpacked(self) -> Tensor:
+        return _bnb().functional.int8_vectorwise_dequant(self._codes, self._scales)
+
+    def _product(self, inputs: Tensor) -> Tensor:
+        return _UnpackingProduct.apply(inputs, self._unpacked)
+
+
+class _UnpackingProduct(torch.autograd.Function):
+    """Unpacks the weight again for the backward pass. Autograd would keep it, and so the whole model, in memory."""
+
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, unpacked: Any) -> Tensor:
+        ctx.unpacked = unpacked
+        return inputs @ unpacked().to(inputs.dtype).T
+
+    @staticmethod
+    def backward(ctx: Any, *to_outputs: Tensor) -> tuple[Tensor, None]:
+        return to_outputs[0] @ ctx.unpacked().to(to_outputs[0].dtype), None
+
+
+def replace_layers(model: Any, bits: int, spared: Iterable[nn.Module]) -> dict[str, QuantisedLinear]:
+    """Replace the frozen linear layers, except the output layer and those in `spared`.
+
+    Gives the new, empty layers by the names of the weights that they must `take`.
+    """
+    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
+    kept = {part for module in (*spared, head) if module is not None for part in module.modules()}
+    layers = {}
+    for name, layer in list(model.named_modules()):
+        # A subclass may compute something else, as a router does.
+        if type(layer) in (nn.Linear, Conv1D) and layer not in kept and not layer.weight.requires_grad:
+            layers[f"{name}.weight"] = _Nf4Linear(layer) if bits == 4 else _Int8Linear(layer)
+            model.set_submodule(name, layers[f"{name}.weight"])
+    if not layers:
+        raise UsageError(f"--load_in_{bits}bit: only frozen linear layers can be quantised, and this model has none.")
+    count = sum(layer.in_features * layer.out_features for layer in layers.values())
+    logger.info("%s of %s parameters are kept in %d bits.", f"{count:,}", f"{parameter_count(model):,}", bits)
+    return layers
+
+
+def is_packed(tensor: Tensor) -> bool:
+    """Whether it is a weight that a caller had bitsandbytes quantise."""
+    return type(tensor).__name__ in ("Params4bit", "Int8Params")
+
+
+def keep_trainable(model: nn.Module) -> None:
+    """On a CPU with bf16, a caller's 4-bit layers would repack themselves in evaluation, and then pass no gradient."""
+    for module in model.modules():
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            vars(module)["support_avx512bf16_for_cpu"] = False
+
+
+def parameter_count(model: nn.Module) -> int:
+    """With quantised weights counted by the values that they stand for."""
+    shapes = [getattr(getattr(p, "quant_state", None), "shape", p.shape) for p in model.parameters()]
+    layers = [module for module in model.modules() if isinstance(module, QuantisedLinear)]
+    return sum(torch.Size(shape).numel() for shape in shapes) + sum(m.in_features * m.out_features for m in layers)
+
+
+def _bnb() -> Any:
+    """Imported on first use: it takes a second, and most runs never need it."""
+    import bitsandbytes
+
+    return bitsandbytes
