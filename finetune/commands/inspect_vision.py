@@ -46,9 +46,9 @@ def prepare(argv: Sequence[str]) -> None:
 
 
 def _load(job: VisionJob) -> "Corpus":
-    from finetune.inputs.images.corpus import find_sources, load_corpus
+    from finetune.inputs.images.corpus import load_corpus
 
-    return load_corpus(find_sources(job.data), job.data, cache_dir=job.model.cache_dir, seed=job.training.seed)
+    return load_corpus(job.data, trains=job.goal.do_train, cache_dir=job.model.cache_dir, seed=job.training.seed)
 
 
 def _description(corpus: "Corpus") -> Iterator[str]:
@@ -61,5 +61,4 @@ def _description(corpus: "Corpus") -> Iterator[str]:
         smallest, median, largest = ("{}x{}".format(*by_area[index]) for index in (0, len(by_area) // 2, -1))
         sizes = f"smallest {smallest}, median {median}, largest {largest}"
         yield f"{name.capitalize()}: {counted(len(pictures.paths), 'picture')}; {sizes}"
-        counts = np.bincount(pictures.targets, minlength=len(corpus.class_names))
-        yield from bar_chart(dict(zip(corpus.class_names, counts.tolist(), strict=True)))
+        yield from bar_chart(corpus.counts(name))

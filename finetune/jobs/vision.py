@@ -7,9 +7,10 @@ from typing import Any, TypeVar
 
 from engines.errors import UsageError
 from engines.options import check_options, option
-from engines.settings import Settings, origin_of
+from engines.settings import Settings
 from finetune import flags
 from finetune.inputs.images.options import Augmentation, ImageDataOptions
+from finetune.jobs.goal import GoalOptions
 from finetune.modeling.options import AdapterOptions
 from finetune.samples import sample_path
 
@@ -58,6 +59,7 @@ class VisionJob:
     data: ImageDataOptions
     augmentation: Augmentation
     adapters: AdapterOptions
+    goal: GoalOptions
     training: Settings
     is_sample: bool = False
 
@@ -72,11 +74,12 @@ Job = TypeVar("Job", bound=VisionJob)
 def parse_vision_job(job: type[Job], argv: Sequence[str], prog: str) -> Job:
     """`job` is `VisionJob`, or a subclass with a command's own flags. It may name data and no model."""
     given, _ = flags.given(job, argv, prog=prog)
+    defaults: dict[str, Any] = {} if "eval_steps" in given else {"eval_strategy": "epoch"}
     if given.keys() & _DATA_FLAGS:
-        return flags.parse(job, argv, prog=prog)
+        return flags.parse(job, argv, prog=prog, defaults=defaults)
     if "model_name_or_path" in given:
         raise UsageError("a model is named, but no pictures for it. Pass --data_dir or --train_file.")
-    sample: dict[str, Any] = {
+    defaults |= {
         "model_name_or_path": SAMPLE_MODEL,
         "data_dir": str(sample_path("shapes")),
         "image_size": 64,
@@ -84,13 +87,5 @@ def parse_vision_job(job: type[Job], argv: Sequence[str], prog: str) -> Job:
         "num_train_epochs": 8.0,
     }
     if not given.keys() & {"per_device_train_batch_size", "gradient_accumulation_steps"}:
-        sample["global_batch_size"] = 16
-    return dataclasses.replace(flags.parse(job, argv, prog=prog, defaults=sample), is_sample=True)
-
-
-def keeping_the_best(settings: Settings) -> Settings:
-    """This job's defaults where there is validation data, for the settings that the user left alone."""
-    defaults: dict[str, Any] = {"metric_for_best_model": "accuracy", "load_best_model_at_end": True}
-    if settings.eval_steps is None:
-        defaults["eval_strategy"] = "epoch"
-    return dataclasses.replace(settings, **{name: v for name, v in defaults.items() if not origin_of(settings, name)})
+        defaults["global_batch_size"] = 16
+    return dataclasses.replace(flags.parse(job, argv, prog=prog, defaults=defaults), is_sample=True)

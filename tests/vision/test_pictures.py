@@ -13,7 +13,7 @@ from PIL import Image
 
 from engines.errors import UsageError
 from finetune.inputs.images import checking
-from finetune.inputs.images.corpus import find_sources, load_corpus
+from finetune.inputs.images.corpus import load_corpus
 from finetune.inputs.images.dataset import PictureDataset
 from finetune.inputs.images.options import Augmentation, ImageDataOptions
 from finetune.inputs.images.pictures import open_picture
@@ -32,9 +32,8 @@ def said(caplog, monkeypatch):
     return caplog
 
 
-def load(model_classes=(), **flags):
-    options = ImageDataOptions(**flags)
-    return load_corpus(find_sources(options), options, model_classes=model_classes, cache_dir=None, seed=0)
+def load(model_classes=(), trains=True, **flags):
+    return load_corpus(ImageDataOptions(**flags), trains=trains, model_classes=model_classes, cache_dir=None, seed=0)
 
 
 def named(corpus, split="train"):
@@ -181,7 +180,8 @@ def test_validation_keeps_the_training_classes_numbers_and_refuses_others(tmp_pa
 
 def test_with_no_training_data_the_classes_are_the_models(tmp_path):
     save_class_folders(tmp_path, "ac", each=1)
-    assert load(("c", "b", "a"), validation_file=tmp_path).sets["validation"].targets.tolist() == [2, 0]
+    for flags in ({"validation_file": tmp_path}, {"data_dir": tmp_path, "trains": False}):
+        assert load(("c", "b", "a"), **flags).sets["validation"].targets.tolist() == [2, 0]
 
 
 def test_a_class_may_be_called_valid(tmp_path):

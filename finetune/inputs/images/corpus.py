@@ -5,6 +5,7 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import get_args
 
 import numpy as np
 import numpy.typing as npt
@@ -53,46 +54,23 @@ class Corpus:
     class_names: tuple[str, ...]
     sets: dict[SplitName, PictureSet]
 
-
-def find_sources(options: ImageDataOptions) -> dict[SplitName, list[Path]]:
-    """Each set's class folders and list files. `--data_dir` supplies those that no flag of their own names."""
-    named: dict[SplitName, tuple[str, ...]] = {
-        "train": options.train_file,
-        "validation": options.validation_file,
-        "test": options.test_file,
-    }
-    sources: dict[SplitName, list[Path]] = {}
-    if options.data_dir is not None:
-        folder = Path(options.data_dir).expanduser()
-        if not folder.is_dir():
-            raise UsageError(f"--data_dir {options.data_dir}: no such folder.")
-        if not options.train_file:
-            sources = {split: [path] for split, path in splits_in(folder).items()} or {"train": [folder]}
-    if options.validation_split_percentage and "validation" in sources:
-        logger.warning("%s is not used, since --validation_split_percentage is set.", sources.pop("validation")[0])
-    for split, patterns in named.items():
-        if patterns:
-            sources[split] = [path for pattern in patterns for path in _expand(pattern, f"--{split}_file")]
-    return sources
+    def counts(self, split: SplitName) -> dict[str, int]:
+        """Each class's pictures in a set."""
+        counts = np.bincount(self.sets[split].targets, minlength=len(self.class_names))
+        return dict(zip(self.class_names, counts.tolist(), strict=True))
 
 
 def load_corpus(
-    sources: dict[SplitName, list[Path]],
-    options: ImageDataOptions,
-    *,
-    model_classes: Sequence[str] = (),
-    cache_dir: str | None,
-    seed: int,
+    options: ImageDataOptions, *, trains: bool, model_classes: Sequence[str] = (), cache_dir: str | None, seed: int
 ) -> Corpus:
-    """Any number of ranks may call this at once. With no training data, the classes are `model_classes`."""
-    faults = Faults(options.skip_bad_rows)
-    listed = {split: _listed(split, paths, options, faults) for split, paths in sources.items()}
-    if not listed.get("test", True):
-        del listed["test"]
+    """Any number of ranks may call this at once. If nothing is trained on, the classes are `model_classes`."""
+    sources, faults = _sources(options, trains), Faults(options.skip_bad_rows)
+    listed = {split: found for split in sources if (found := _listed(split, sources[split], options, faults))}
     if not listed:
-        raise UsageError("no labelled pictures are named. Pass --data_dir or --train_file.")
+        raise UsageError("no labelled pictures are named. Pass --data_dir, --train_file or --validation_file.")
+    trains = trains and "train" in listed
     first: SplitName = "train" if "train" in listed else next(iter(listed))
-    given = ClassNames(tuple(model_classes), MODEL) if first != "train" and model_classes else None
+    given = ClassNames(tuple(model_classes), MODEL) if model_classes and not trains else None
     space = _label_space(listed[first], sources[first][0], options, given, faults.notices)
     labelled = {split: _with_targets(pictures, space, faults) for split, pictures in listed.items()}
     faults.finish()
@@ -101,13 +79,33 @@ def load_corpus(
 
     sets: dict[SplitName, PictureSet] = {}
     for split in ("train", "validation", "test"):
-        if split in labelled:
+        if split in labelled and (trains or split != "train"):
             limit = options.max_train_samples if split == "train" else options.max_eval_samples
             sets[split] = _checked(split, labelled[split][:limit], options, Cache(cache_dir))
     corpus = Corpus(space.names, sets)
-    if "train" in sets:
+    if trains:
         _warn_of_gaps_and_leaks(corpus)
     return corpus
+
+
+def _sources(options: ImageDataOptions, trains: bool) -> dict[SplitName, list[Path]]:
+    """Each set's folders and list files. Without `--train_file`, `--data_dir` supplies those that no flag names."""
+    needs_train = trains or options.validation_split_percentage is not None
+    sources: dict[SplitName, list[Path]] = {}
+    if options.data_dir is not None:
+        folder = Path(options.data_dir).expanduser()
+        if not folder.is_dir():
+            raise UsageError(f"--data_dir {options.data_dir}: no such folder.")
+        if not options.train_file:
+            sources = {split: [path] for split, path in splits_in(folder).items()}
+        if not sources and not options.train_file:
+            sources = {"train" if needs_train or options.test_file else "validation": [folder]}
+    if options.validation_split_percentage and "validation" in sources:
+        logger.warning("%s is not used, since --validation_split_percentage is set.", sources.pop("validation")[0])
+    for split in get_args(SplitName):
+        if patterns := getattr(options, f"{split}_file"):
+            sources[split] = [path for pattern in patterns for path in _expand(pattern, f"--{split}_file")]
+    return {split: paths for split, paths in sources.items() if needs_train or split != "train"}
 
 
 def _expand(pattern: str, flag: str) -> Sequence[Path]:
@@ -181,9 +179,9 @@ def _checked(split: SplitName, labelled: _Labelled, options: ImageDataOptions, c
 
 def _warn_of_gaps_and_leaks(corpus: Corpus) -> None:
     train = corpus.sets["train"]
-    if absent := np.setdiff1d(np.arange(len(corpus.class_names)), train.targets).tolist():
+    if absent := [name for name, count in corpus.counts("train").items() if not count]:
         message = 'No training picture is in %d of the %d classes, such as "%s".'
-        logger.warning(message, len(absent), len(corpus.class_names), corpus.class_names[absent[0]])
+        logger.warning(message, len(absent), len(corpus.class_names), absent[0])
     for split, pictures in corpus.sets.items():
         if split != "train" and (shared := np.flatnonzero(np.isin(pictures.contents, train.contents))).size:
             logger.warning(

@@ -1,0 +1,57 @@
+"""Fine-tune a timm image model: `torchrun finetune/vision.py --model_name_or_path resnet50 --data_dir pictures`."""
+
+import sys
+from collections.abc import Sequence
+
+from engines.errors import UsageError
+from finetune.jobs.vision import VisionJob, parse_vision_job
+from finetune.running import run
+
+
+def main(argv: Sequence[str]) -> None:
+    fine_tune(parse_vision_job(VisionJob, argv, "finetune vision"))
+
+
+def fine_tune(job: VisionJob) -> None:
+    if job.model.model_name_or_path is None:
+        raise UsageError("data is named, but no model. Pass --model_name_or_path.")
+    # These take seconds to import, which `--help` and a mistyped flag should not cost.
+    from engines import train_dist
+    from finetune import ending
+    from finetune.inputs.images.corpus import load_corpus
+    from finetune.judging import Targets, evaluate_alone
+    from finetune.modeling.adapters import with_adapters
+    from finetune.modeling.image_model import ImageModel
+    from finetune.vision_setup import announce_sample, datasets_for, fitted_to, settings_for
+
+    if job.is_sample:
+        announce_sample(job)
+    options, seed = job.model, job.training.seed
+    stored = ImageModel.named(
+        job.model.model_name_or_path, revision=options.model_revision, cache_dir=options.cache_dir
+    )
+    corpus = load_corpus(
+        job.data, trains=job.goal.do_train, model_classes=stored.class_names, cache_dir=options.cache_dir, seed=seed
+    )
+    model = fitted_to(stored, corpus, options)
+    train, validation, test = datasets_for(corpus, model, job.augmentation)
+    targets = Targets.of(job.goal.targets(), "single_label_classification", corpus.class_names, validation, test)
+    if train is None:
+        figures, folder = evaluate_alone(model, job.training, validation, test)
+        targets.enforce(figures, folder, job.training)
+        return
+    result = train_dist(
+        with_adapters(model, job.adapters),
+        train,
+        settings_for(job, corpus),
+        eval_data=validation,
+        test_data=test,
+        class_weights=job.goal.weights(corpus.counts("train")),
+        label_smoothing=job.goal.label_smoothing_factor,
+    )
+    ending.summarise(result)
+    targets.enforce(result.metrics, result.output_dir, job.training)
+
+
+if __name__ == "__main__":
+    sys.exit(run(main, sys.argv[1:]))
