@@ -96,10 +96,13 @@ def _command(argv):
 def _rank(variables, folder, function, arguments):
     import torch
 
+    rank = variables["RANK"]
     os.environ.clear()
     os.environ.update({name: str(value) for name, value in variables.items()})
     torch.set_num_threads(1)
-    with (folder / f"{os.environ['RANK']}.log").open("w") as log:
+    # As in a process that a launcher started. The forkserver's method would make data workers import everything anew.
+    multiprocessing.set_start_method("fork", force=True)
+    with (folder / f"{rank}.log").open("w") as log:
         os.dup2(log.fileno(), 1)
         os.dup2(log.fileno(), 2)
     try:
@@ -108,4 +111,4 @@ def _rank(variables, folder, function, arguments):
         traceback.print_exc()
         outcome = error
     sys.stdout.flush()
-    (folder / os.environ["RANK"]).write_bytes(pickle.dumps(outcome))
+    (folder / str(rank)).write_bytes(pickle.dumps(outcome))

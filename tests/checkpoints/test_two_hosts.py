@@ -1,0 +1,69 @@
+"""One run on two hosts: network namespaces joined by a veth pair, each with a torchrun of its own."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from contextlib import ExitStack
+
+import pytest
+
+from tests.checkpoints.runs import history, status, weights
+from tests.engines.reference import assert_same_curve, assert_same_weights
+from tests.jobs.clm_job import flags_for, launched
+from tests.ranks import run_command
+
+# An address block that is set aside for tests of networks. The two hosts can reach nothing but each other.
+ADDRESSES = ("198.18.0.1", "198.18.0.2")
+
+
+def ip(*words):
+    subprocess.run(["ip", *words], check=True, capture_output=True)
+
+
+@pytest.fixture
+def hosts():
+    names = [f"finetune-{os.getpid()}-{number}" for number in range(2)]
+    with ExitStack() as made:
+        try:
+            for name in names:
+                ip("netns", "add", name)
+                made.callback(ip, "netns", "delete", name)
+            ip("link", "add", "wire", "netns", names[0], "type", "veth", "peer", "name", "wire", "netns", names[1])
+        except (FileNotFoundError, subprocess.CalledProcessError):
+            pytest.skip("network namespaces cannot be made here")
+        for name, address in zip(names, ADDRESSES, strict=True):
+            ip("-n", name, "address", "add", f"{address}/24", "dev", "wire")
+            for device in ("wire", "lo"):
+                ip("-n", name, "link", "set", device, "up")
+        yield names
+
+
+def test_a_run_on_two_hosts_stops_together_and_resumes_on_one(hosts, tmp_path):
+    flags = [*flags_for(tmp_path), "--max_steps", 40, "--resume_from_checkpoint", "auto"]
+    folder = tmp_path / "two"
+    with ExitStack() as running:
+        launchers = []
+        for number, host in enumerate(hosts):
+            torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes", 2, "--node_rank", number]
+            torchrun += ["--master_addr", ADDRESSES[0], "--master_port", 29500, "finetune/clm.py"]
+            command = [shutil.which("ip"), "netns", "exec", host, *torchrun, *flags, "--deepspeed", "zero3"]
+            variables = {"GLOO_SOCKET_IFNAME": "wire", "OMP_NUM_THREADS": "1"}
+            launchers.append(running.enter_context(launched(*command, "--output_dir", folder, env=variables)))
+        deadline = time.monotonic() + 240
+        while not (folder / "metrics.jsonl").exists():
+            assert time.monotonic() < deadline
+            assert all(launcher.poll() is None for launcher in launchers)
+            time.sleep(0.005)
+        launchers[1].send_signal(signal.SIGTERM)
+        for launcher in launchers:
+            print(launcher.communicate(timeout=60)[0])
+    assert status(folder) == "stopped"
+    assert history(folder)[-1]["step"] < 40
+
+    for output in (folder, tmp_path / "one"):
+        assert run_command(1, "clm", *flags, "--output_dir", output)[0] == [0]
+    assert_same_curve(history(folder), history(tmp_path / "one"))
+    assert_same_weights(weights(folder), weights(tmp_path / "one"))
