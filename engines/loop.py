@@ -126,7 +126,9 @@ class Loop:
             if self.best_rule is not None:
                 self.best_rule.judge(progress)
             epoch = round(self.feed.order.epochs_at(progress.position), 6)
-            self._report({"step": progress.step, "epoch": epoch, **figures}, "on_evaluate")
+            # Tables, such as a confusion matrix, are kept for all_results.json.
+            numbers = {name: value for name, value in figures.items() if not isinstance(value, dict)}
+            self._report({"step": progress.step, "epoch": epoch, **numbers}, "on_evaluate")
         is_regular = settings.save_steps > 0 and (progress.step % settings.save_steps == 0 or self._is_done())
         is_due = (is_regular or clock_says_save) and progress.step > 0 and self.resumable is None
         is_best = progress.best_step == progress.step and not self.run_folder.checkpoint(progress.step).exists()

@@ -58,7 +58,6 @@ class Plan:
         with world.together():
             evals, tests = scored_sets(task.eval_data, "eval"), scored_sets(task.test_data, "test")
             self.best_rule = BestModelRule.of(settings)
-            self._check_settings(evals)
             self.blueprint = blueprint_of(task.model, settings.seed)
             model = self.blueprint.model
             if not any(parameter.requires_grad for parameter in model.parameters()):
@@ -67,6 +66,7 @@ class Plan:
                 enable_activation_checkpointing(model)
             has_collator = any(data.collator for data in (train, *evals.values(), *tests.values()))
             self.collation = task.objective.prepare(model, settings, world.device, has_collator=has_collator)
+            self._check_settings(evals)
             self.eval_feeds = scoring_feeds(evals, self.collation, recipe)
             self.test_feeds = scoring_feeds(tests, self.collation, recipe)
             self._fingerprint = train.fingerprint()
@@ -162,6 +162,7 @@ class Plan:
             DATA_SIZE: len(self.train),
             DATA: self._fingerprint,
             **self.blueprint.identity(),
+            **self.task.objective.identity(),
             **{name: getattr(settings, name) for name in _DECIDE_THE_RESULT},
             "num_train_epochs": None if settings.max_steps > 0 else settings.num_train_epochs,
             **{f"the DeepSpeed config's {name}": self.recipe.json_block(name) for name in ("optimizer", "scheduler")},

@@ -39,7 +39,7 @@ def training_figures(progress: Progress, order: Order, backend: Backend) -> dict
     """Collective. Times and rates count the training steps of the whole run, without evaluations and saves."""
     taken = progress.step - progress.skipped_steps
     memory = backend.world.gather(peak_memory_bytes(backend.world.device))
-    sizes = [(backend.shapes[name].numel(), p.requires_grad) for name, p in backend.parameters.items()]
+    trainable = [backend.shapes[name].numel() for name, p in backend.parameters.items() if p.requires_grad]
     figures = {
         "step": progress.step,
         "epoch": round(order.epochs_at(progress.position), 6),
@@ -50,8 +50,8 @@ def training_figures(progress: Progress, order: Order, backend: Backend) -> dict
         "train_tokens": progress.tokens,
         "train_tokens_per_second": progress.tokens / progress.seconds,
         "skipped_steps": progress.skipped_steps,
-        "total_parameters": sum(size for size, _ in sizes),
-        "trainable_parameters": sum(size for size, trains in sizes if trains),
+        "total_parameters": backend.parameter_count,
+        "trainable_parameters": sum(trainable),
         "peak_memory_bytes": max(memory),
         "peak_memory_bytes_by_rank": memory,
     }

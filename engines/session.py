@@ -149,16 +149,13 @@ class _Session:
 
     def _describe_checkpoint(self, progress: Progress) -> dict[str, Any]:
         plan, order = self._plan, self._start.order
-        return {
-            **self._describe_run(),
-            "base_model": plan.blueprint.reference(),
-            "upcoming_examples": plan.upcoming_examples(order, progress.position),
-        }
+        return {**self._describe_run(), "upcoming_examples": plan.upcoming_examples(order, progress.position)}
 
     def _describe_run(self) -> dict[str, Any]:
         return {
             "layout": self._plan.recipe.layout,
             "precision": precision.NAMES[self._plan.recipe.dtype],
+            "base_model": self._plan.blueprint.reference(),
             "settings": as_record(self._settings),
             "identity": self._plan.identity(self._start.order),
         }

@@ -8,12 +8,17 @@ os.environ["CUDA_VISIBLE_DEVICES"] = ""
 os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
 
 for name in (
+    "bitsandbytes",
     "pytest",
+    "scipy.stats",
+    "sklearn.metrics",
     "deepspeed",
     "deepspeed.runtime.zero.muon.muon_optimizer",
     "engines.api",
     "engines.backends.zero",
+    "engines.models.adapters.source",
     "engines.models.pretrained",
+    "finetune.inputs.clm.examples",
     "timm.data",
     "timm.scheduler",
     "transformers.models.llama.modeling_llama",

@@ -56,7 +56,7 @@ class Feed:
         step = []
         for places in share(lengths, self.ranks, self.limits)[self.rank]:
             chosen = [indices[place] for place in places]
-            numbers = chosen or [shortest] * self.collation.fewest_examples
+            numbers = chosen or [shortest]
             examples = [read(index) for index in numbers]
             if self.data.collator is None:
                 batch = self.collation.collate(examples, numbers)

@@ -50,8 +50,6 @@ class Collation(ABC):
     has_tokens = True
     """Whether examples differ in cost. If not, a rank never reads another's examples."""
     packed = False
-    fewest_examples = 1
-    """The smallest batch that the model can train on."""
 
     @abstractmethod
     def length(self, example: Any) -> int:

@@ -16,7 +16,34 @@ _TAB_SPELLINGS = ("tab", "\\t")
 
 
 @dataclass(frozen=True, kw_only=True)
-class DataOptions:
+class ReadingOptions:
+    file_format: FileFormat | None = option(None, "The format; json covers JSON Lines.", group=_FILES)
+    encoding: str | None = option(None, "The text encoding, by Python's name: utf-8, cp1252, gb18030.", group=_FILES)
+    delimiter: str | None = option(None, "The character between a table's cells, or `tab`.", group=_FILES)
+    quoted_cells: bool | None = option(
+        None, "Whether double quotes enclose cells, as in CSV, or are ordinary text, as in GLUE.", group=_FILES
+    )
+    header_row: int | None = option(
+        None, "The line or row of a table that names its columns, from 1; 0 for none.", group=_FILES, at_least=0
+    )
+    column_names: tuple[str, ...] = option((), "Names for a table's columns, from left to right.", group=_FILES)
+    sheet: str | None = option(None, "The name of the workbook's sheet to read.", group=_FILES)
+
+    def __post_init__(self) -> None:
+        check_options(self)
+        if self.delimiter in _TAB_SPELLINGS:
+            object.__setattr__(self, "delimiter", "\t")
+        if self.delimiter is not None and (len(self.delimiter) != 1 or self.delimiter in '"\r\n'):
+            raise UsageError(f"--delimiter must be `tab` or one character other than a quote, not {self.delimiter!r}.")
+        if self.encoding is not None:
+            try:
+                "".encode(codecs.lookup(self.encoding).name)
+            except LookupError:
+                raise UsageError(f"--encoding {self.encoding} is not a text encoding that Python knows.") from None
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataOptions(ReadingOptions):
     train_file: tuple[str, ...] = option((), "The training data: files, folders or globs.", group=_DATA)
     validation_file: tuple[str, ...] = option((), "The data to evaluate on during training.", group=_DATA)
     test_file: tuple[str, ...] = option((), "The data to score once, at the end.", group=_DATA)
@@ -41,30 +68,9 @@ class DataOptions:
         None, "The processes that tokenise. Default: one for each core, up to 16.", group=_DATA, at_least=1
     )
 
-    file_format: FileFormat | None = option(None, "The format; json covers JSON Lines.", group=_FILES)
-    encoding: str | None = option(None, "The text encoding, by Python's name: utf-8, cp1252, gb18030.", group=_FILES)
-    delimiter: str | None = option(None, "The character between a table's cells, or `tab`.", group=_FILES)
-    quoted_cells: bool | None = option(
-        None, "Whether double quotes enclose cells, as in CSV, or are ordinary text, as in GLUE.", group=_FILES
-    )
-    header_row: int | None = option(
-        None, "The line or row of a table that names its columns, from 1; 0 for none.", group=_FILES, at_least=0
-    )
-    column_names: tuple[str, ...] = option((), "Names for a table's columns, from left to right.", group=_FILES)
-    sheet: str | None = option(None, "The name of the workbook's sheet to read.", group=_FILES)
-
     def __post_init__(self) -> None:
-        check_options(self)
+        super().__post_init__()
         self._check_sources()
-        if self.delimiter in _TAB_SPELLINGS:
-            object.__setattr__(self, "delimiter", "\t")
-        if self.delimiter is not None and (len(self.delimiter) != 1 or self.delimiter in '"\r\n'):
-            raise UsageError(f"--delimiter must be `tab` or one character other than a quote, not {self.delimiter!r}.")
-        if self.encoding is not None:
-            try:
-                "".encode(codecs.lookup(self.encoding).name)
-            except LookupError:
-                raise UsageError(f"--encoding {self.encoding} is not a text encoding that Python knows.") from None
 
     @property
     def names_data(self) -> bool:

@@ -37,6 +37,13 @@ class Row(NamedTuple):
     fields: Mapping[str, Any]
     place: Place
     continues: bool = False
+    spellings: Mapping[str, str] | None = None
+
+    @property
+    def as_written(self) -> dict[str, Any]:
+        """`fields` under the file's own names for them, for output that stands beside the input."""
+        spelt = {(self.spellings or {}).get(key) or key: value for key, value in self.fields.items()}
+        return spelt if len(spelt) == len(self.fields) else dict(self.fields)
 
 
 def column_key(name: str) -> str:

@@ -20,7 +20,7 @@ def read_columnar(reading: Reading, kind: str) -> Iterator[Row]:
         keys = column_keys(schema.names, reading.known, source)
         for batch in batches:
             for start in range(0, batch.num_rows, BATCH_ROWS):
-                part = batch.slice(start, BATCH_ROWS).rename_columns(keys)
+                part = batch.slice(start, BATCH_ROWS).rename_columns(list(keys))
                 may_be_too_long = part.nbytes > MAX_ROW_CHARACTERS
                 for fields in part.to_pylist():
                     number += 1
@@ -28,7 +28,7 @@ def read_columnar(reading: Reading, kind: str) -> Iterator[Row]:
                     if may_be_too_long and _characters(fields) > MAX_ROW_CHARACTERS:
                         reading.faults.add(place, TOO_LONG)
                     else:
-                        yield Row(fields, place)
+                        yield Row(fields, place, spellings=keys)
 
 
 def columnar_class_names(path: Path, kind: str) -> dict[str, list[str]]:

@@ -35,14 +35,15 @@ def read_json(reading: Reading) -> Iterator[Row]:
         values = _lines(chunks, reading)
 
     @functools.lru_cache(maxsize=256)
-    def keys_of(names: tuple[str, ...]) -> list[str]:
+    def keys_of(names: tuple[str, ...]) -> dict[str, str]:
         return column_keys(names, reading.known, reading.path)
 
     for value, text, place in _unwrapped(values, reading):
         if fault := _fault(value, text):
             reading.faults.add(place, fault)
         else:
-            yield Row(dict(zip(keys_of(tuple(value)), value.values(), strict=True)), place)
+            keys = keys_of(tuple(value))
+            yield Row(dict(zip(keys, value.values(), strict=True)), place, spellings=keys)
 
 
 def _is_indented(head: str) -> bool:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from engines.errors import UsageError
-from finetune.inputs.options import DataOptions
+from finetune.inputs.options import ReadingOptions
 from finetune.inputs.rows import Faults, column_key
 
 # A document of a million tokens has about four million characters; a tool's schema nests about ten deep.
@@ -21,7 +21,7 @@ class Reading:
     """One pass over one file. `known` holds the keys of the columns that the job can use."""
 
     path: Path
-    options: DataOptions
+    options: ReadingOptions
     faults: Faults
     known: frozenset[str] = frozenset()
 
@@ -29,8 +29,8 @@ class Reading:
         self.faults.notices.info(f"{self.path}: {guess}.")
 
 
-def column_keys(names: Iterable[str], known: frozenset[str], where: object) -> list[str]:
-    """A distinct key for each column. One with no name is called by its position: `column_3`."""
+def column_keys(names: Iterable[str], known: frozenset[str], where: object) -> dict[str, str]:
+    """A distinct key for each column, with its name. One with no name is called by its position: `column_3`."""
     keys: dict[str, str] = {}
     for position, name in enumerate(names, 1):
         key = column_key(name) or f"column_{position}"
@@ -39,4 +39,4 @@ def column_keys(names: Iterable[str], known: frozenset[str], where: object) -> l
         while key in keys:
             key += f"_{position}"
         keys[key] = name
-    return list(keys)
+    return keys

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from engines.errors import UsageError
-from finetune.inputs.options import DataOptions, FileFormat
+from finetune.inputs.options import FileFormat, ReadingOptions
 from finetune.inputs.readers.columnar import columnar_class_names, read_columnar
 from finetune.inputs.readers.delimited import read_delimited
 from finetune.inputs.readers.formats import format_by_name, format_of
@@ -48,7 +48,7 @@ class Split(Protocol):
 @dataclass(frozen=True)
 class FileSplit:
     files: tuple[Path, ...]
-    options: DataOptions
+    options: ReadingOptions
 
     @property
     def name(self) -> str:

@@ -35,7 +35,8 @@ def table_rows(records: Iterator[Record], reading: Reading, source: str, *, is_s
         elif len(cells) < least and not is_sheet:
             reading.faults.add(place, f"the row has {counted(len(cells), 'cell')}, and the table {least}")
         else:
-            yield Row(dict(zip(keys, chain(cells, [""] * (len(keys) - len(cells))), strict=False)), place)
+            fields = dict(zip(keys, chain(cells, [""] * (len(keys) - len(cells))), strict=False))
+            yield Row(fields, place, spellings=keys)
 
 
 def _divide(sample: list[Record], reading: Reading, source: str, unit: str) -> tuple[Record | None, list[Record]]:
@@ -68,7 +69,7 @@ def _divide(sample: list[Record], reading: Reading, source: str, unit: str) -> t
     return header, sample[layout.position + 1 :]
 
 
-def _keys(header: Record | None, body: Sequence[Record], reading: Reading, source: str) -> list[str]:
+def _keys(header: Record | None, body: Sequence[Record], reading: Reading, source: str) -> dict[str, str]:
     widths = sorted(filled_width(record.cells) for record in body)
     usual = widths[len(widths) // 2] if widths else 0
     names = list(reading.options.column_names)
