@@ -1,5 +1,6 @@
 """The backend that a recipe calls for."""
 
+import logging
 from collections.abc import Callable
 from typing import Any
 
@@ -8,9 +9,11 @@ from engines.backends.replicated import Replicated
 from engines.config.recipe import Recipe
 from engines.errors import UsageError
 from engines.models.formats import is_peft
-from engines.models.quantised import is_packed
+from engines.models.quantised import QuantisedLinear, is_packed
 from engines.models.source import Blueprint
 from engines.objectives.base import Objective
+
+logger = logging.getLogger(__name__)
 
 MakeBackend = Callable[[Objective, MakeOptimizer | None], Backend]
 """With no optimizer, the backend only evaluates."""
@@ -26,20 +29,27 @@ def choose_backend(recipe: Recipe, blueprint: Blueprint, *, trains: bool) -> Mak
             blueprint, objective, world, dtype, optimizer, settings.max_grad_norm
         )
 
+    if recipe.zero_stage == 3 and any(isinstance(module, QuantisedLinear) for module in blueprint.model.modules()):
+        logger.warning("Each rank holds all the quantised weights. ZeRO-3 shards only the rest of the model.")
     # DeepSpeed takes seconds to import, and only its users should wait for that.
     from engines.backends import deepspeed_adapter
     from engines.backends.zero import Zero
 
     config = recipe.deepspeed.for_engine(settings, dtype, world.device, _hidden_size(blueprint.model))
-    if recipe.zero_stage == 3 and is_peft(blueprint.model):
-        _gather_adapted_layers_whole(blueprint.model, config["zero_optimization"])
     deepspeed_adapter.join(world)
     try:
         deepspeed_adapter.check_config(config)
     except (AssertionError, TypeError, ValueError) as error:
         cause = " ".join(line.strip() for line in str(error).splitlines() if "further information" not in line)
         raise UsageError(f"DeepSpeed refuses {recipe.deepspeed.origin}: {cause}") from error
-    return lambda objective, optimizer: Zero(blueprint, objective, world, dtype, optimizer, config)
+
+    def make(objective: Objective, optimizer: MakeOptimizer | None) -> Backend:
+        backend = Zero(blueprint, objective, world, dtype, optimizer, config)
+        if recipe.zero_stage == 3 and is_peft(blueprint.model):
+            _gather_adapted_layers_whole(blueprint.model)
+        return backend
+
+    return make
 
 
 def _check_callers_quantised_weights(model: Any, recipe: Recipe) -> None:
@@ -63,12 +73,18 @@ def _check_callers_quantised_weights(model: Any, recipe: Recipe) -> None:
             )
 
 
-def _gather_adapted_layers_whole(model: Any, zero: dict[str, Any]) -> None:
-    """DoRA and trained embedding rows read the frozen weight outside its own module, where ZeRO-3 has let it go."""
+def _gather_adapted_layers_whole(model: Any) -> None:
+    """ZeRO-3 gathers a weight only around its own module's call, but DoRA and trained rows read theirs from outside.
+
+    Its leaf modules would not do: one whose input needs no gradient is reduced before it has its own.
+    """
+    import deepspeed
+
     from engines.models.adapters import peft_adapter
 
-    leaves = zero.setdefault("leaf_module", {})
-    leaves["names"] = [*leaves.get("names", ()), *(f"model.{name}" for name in peft_adapter.wrappers(model))]
+    for layer in peft_adapter.wrappers(model).values():
+        for parameter in () if peft_adapter.is_whole_copy(layer) else layer.parameters():
+            deepspeed.zero.register_external_parameter(layer, parameter)
 
 
 def _hidden_size(model: Any) -> int:

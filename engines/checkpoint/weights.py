@@ -1,7 +1,7 @@
 """Writes a model folder that its own library loads, with the files shared out among the ranks."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -34,8 +34,7 @@ class ModelWriter:
             [name for group in groups for name in group]
             for groups in shards.cut(sizes, self.shard_bytes if layout.may_shard else 2**62)
         ]
-        suffixes = [f"-{number + 1:05d}-of-{len(plan):05d}" for number in range(len(plan))] if len(plan) > 1 else [""]
-        files = [f"{layout.stem}{suffix}.safetensors" for suffix in suffixes]
+        files = _file_names(layout.stem, len(plan))
 
         self.backend.agree_on_buffers()
         gatherer = Gatherer(self.backend, layout.names)
@@ -77,6 +76,36 @@ class ModelWriter:
         tensors.clear()
         shards.write(path, stored)
         return {key: (path.name, tensor.nbytes) for key, tensor in stored.items()}
+
+
+def write_in_turn(folder: Path, stem: str, groups: Iterable[dict[str, torch.Tensor]], shard_bytes: int | None) -> None:
+    """One process writes tensors as they come, and so holds only a shard of them. With no size, one file has all."""
+    written: list[dict[str, int]] = []
+    shard: dict[str, torch.Tensor] = {}
+
+    def flush() -> None:
+        shards.write(folder / f"{len(written)}.part", shard)
+        written.append({key: tensor.nbytes for key, tensor in shard.items()})
+        shard.clear()
+
+    for group in groups:
+        if shard and shard_bytes and sum(t.nbytes for t in (*shard.values(), *group.values())) > shard_bytes:
+            flush()
+        # A layer that was tied to another may still share its memory, which a file cannot hold twice.
+        held = {tensor.data_ptr() for tensor in shard.values()}
+        shard |= {key: tensor.clone() if tensor.data_ptr() in held else tensor for key, tensor in group.items()}
+    flush()
+    files = _file_names(stem, len(written))
+    for number, file in enumerate(files):
+        (folder / f"{number}.part").rename(folder / file)
+    if len(files) > 1:
+        entries = {key: (file, size) for file, sizes in zip(files, written, strict=True) for key, size in sizes.items()}
+        _write_index(folder / f"{stem}.safetensors.index.json", entries)
+
+
+def _file_names(stem: str, count: int) -> list[str]:
+    suffixes = [f"-{number + 1:05d}-of-{count:05d}" for number in range(count)] if count > 1 else [""]
+    return [f"{stem}{suffix}.safetensors" for suffix in suffixes]
 
 
 def _write_index(path: Path, entries: dict[str, tuple[str, int]]) -> None:

@@ -135,15 +135,12 @@ class PretrainedBlueprint(Blueprint):
         return super().identity() | {"the base model's weights": self._files.fingerprint()}
 
     def reference(self) -> dict[str, Any]:
-        config = self._source._fetch("config.json")
-        # The hub's cache keeps a model's files in a folder named for their commit.
-        commit = config.parent.name if config and config.parent.parent.name == "snapshots" else None
-        name = str(Path(self._source._name).resolve()) if Path(self._source._name).is_dir() else self._source._name
-        return super().reference() | {
-            "name_or_path": name,
-            "revision": commit,
-            "fingerprint": self._files.fingerprint(),
-        }
+        name, files = self._source._name, self._files
+        if Path(name).is_dir():
+            place = {"name_or_path": str(Path(name).resolve()), "revision": None}
+        else:
+            place = {"name_or_path": name, "revision": files.commit()}
+        return super().reference() | place | {"fingerprint": files.fingerprint()}
 
     def new_parameters(self) -> dict[str, int]:
         stored = {self._stored_as.get(alias): shape for alias, shape in self.format.stored_shapes(self._files).items()}

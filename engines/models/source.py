@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from engines.errors import UsageError
 from engines.models import quantised, transformers_adapter
 from engines.models.formats import FolderFormat, format_of, is_peft, named_tensors, unique_names
+from engines.optimization.optimizers import FACTORY_FORM
 from engines.world import World
 
 _NOT_THE_MODEL = ("transformers_version", "dtype", "use_cache")
@@ -134,7 +135,8 @@ def _callers_format(model: nn.Module) -> FolderFormat:
         from engines.models.adapters.format import AdapterFormat
 
         return AdapterFormat.of_callers(model)
-    if hasattr(model, "peft_config") or any(map(quantised.is_packed, model.parameters())):
+    has_adapters = any(type(module).__module__.startswith("peft.") for module in model.modules())
+    if has_adapters or any(map(quantised.is_packed, model.parameters())):
         raise UsageError(
             "the model is quantised or has adapters, but is not a PeftModel, so it could not be saved. Make it with "
             "peft.get_peft_model(model, config) or PeftModel.from_pretrained(model, folder, is_trainable=True)."
@@ -152,8 +154,7 @@ def blueprint_of(model: Any, seed: int) -> Blueprint:
     if type(model).__module__.startswith("deepspeed.") or isinstance(model, nn.parallel.DistributedDataParallel):
         raise UsageError(
             f"the model is already wrapped in a {type(model).__name__}. Pass the plain module, with your optimizer as "
-            "a factory: train_clm_ds(module, data, Settings(deepspeed=...), "
-            "optimizer=lambda model: torch.optim.AdamW(model.parameters(), lr=1e-5))."
+            f"a factory: train_clm_ds(module, data, Settings(deepspeed=...), {FACTORY_FORM})."
         )
     if not isinstance(model, nn.Module):
         raise UsageError(f"the model must be a torch module or engines.Pretrained(name), not a {type(model).__name__}.")

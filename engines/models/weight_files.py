@@ -40,6 +40,11 @@ class WeightFiles:
     def in_folder(cls, folder: Path, *entries: str) -> "WeightFiles | None":
         return cls.find(lambda name: folder / name if (folder / name).is_file() else None, *entries)
 
+    def commit(self) -> str | None:
+        """The hub's cache keeps a model's files in a folder named for their commit."""
+        folder = self._paths[0].parent
+        return folder.name if folder.parent.name == "snapshots" else None
+
     def keys(self) -> list[str]:
         return list(self._file_of)
 

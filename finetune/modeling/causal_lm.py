@@ -1,6 +1,5 @@
 """A causal language model as the flags name it, ready for an engine to load."""
 
-import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,8 +8,7 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_MASKED_LM_MAPPIN
 from engines import Pretrained, UsageError
 from finetune.modeling.loading import load_generation_config
 from finetune.modeling.options import ModelOptions
-
-logger = logging.getLogger(__name__)
+from finetune.modeling.sources import grow_vocabulary, pretrained
 
 
 def causal_lm_source(options: ModelOptions, config: Any, tokenizer: Any, stop_token_ids: Sequence[int]) -> Pretrained:
@@ -19,20 +17,9 @@ def causal_lm_source(options: ModelOptions, config: Any, tokenizer: Any, stop_to
     is_encoder = type(config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
     if is_encoder or config.is_encoder_decoder or not (is_custom or type(config) in MODEL_FOR_CAUSAL_LM_MAPPING):
         raise UsageError(f"{options.model_name_or_path} is a {config.model_type} model, not a causal language model.")
-    text_config = config.get_text_config()
-    if len(tokenizer) > text_config.vocab_size:
-        logger.info("The vocabulary grows from %d tokens to %d.", text_config.vocab_size, len(tokenizer))
-        text_config.vocab_size = len(tokenizer)
+    grow_vocabulary(config, tokenizer)
     generation = load_generation_config(options, config)
     own = generation.eos_token_id
     stops = list(dict.fromkeys([*([own] if isinstance(own, int) else own or ()), *stop_token_ids]))
     generation.eos_token_id = stops[0] if len(stops) == 1 else stops or None
-    return Pretrained(
-        options.model_name_or_path or "",
-        config=config,
-        generation_config=generation,
-        revision=options.model_revision,
-        cache_dir=options.cache_dir,
-        trust_remote_code=options.trust_remote_code,
-        attn_implementation=options.attn_implementation,
-    )
+    return pretrained(options, config=config, generation_config=generation)

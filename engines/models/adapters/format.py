@@ -16,7 +16,6 @@ from engines.models import transformers_adapter
 from engines.models.adapters.folder import BASE_FILE
 from engines.models.formats import FolderFormat, format_of, named_tensors
 from engines.models.heads import may_be_new
-from engines.models.quantised import is_packed
 from engines.models.weight_files import WeightFiles
 
 _DECIDE_THE_RESULT = ("peft_type", "r", "lora_alpha", "lora_dropout", "use_dora", "use_rslora")
@@ -47,10 +46,12 @@ class AdapterFormat(FolderFormat):
                 raise UsageError(f"{key} is made only as PEFT saves, so this kind of adapter cannot be checkpointed.")
             self._keys[name_of[id(tensor)]].append(key)
         norms = [module for module in model.modules() if getattr(module, "track_running_stats", False)]
-        others = {id(tensors[name]) for name in also} | {id(buffer) for norm in norms for buffer in norm.buffers()}
-        for name in self.names:
-            if name not in self._keys and (tensors[name].requires_grad or id(tensors[name]) in others):
-                self._keys[name].append(name)
+        statistics = {id(buffer) for norm in norms for buffer in norm.buffers()}
+        changing = [name for name in self.names if tensors[name].requires_grad or id(tensors[name]) in statistics]
+        pefts = set(self._keys)
+        for key in dict.fromkeys([*changing, *also]):
+            if (name := name_of.get(id(tensors[key]))) and name not in pefts:
+                self._keys[name].append(key)
         self.names = [name for name in self.names if name in self._keys]
 
     @classmethod
@@ -65,13 +66,17 @@ class AdapterFormat(FolderFormat):
             raise UsageError("the PeftModel has several active adapters, and a folder holds one. Call set_adapter.")
         base, tensors = model.get_base_model(), named_tensors(model)
         resized = {id(tensor) for tensor in _peft_state(model, save_embedding_layers="auto").values()}
-        also = [name for name, tensor in tensors.items() if id(tensor) in resized and not is_packed(tensor)]
+        also = [name for name, tensor in tensors.items() if id(tensor) in resized]
         if transformers_adapter.inner_model(base) is not None and not base.can_generate():
-            heads = {id(p) for name, p in base.named_parameters() if may_be_new(base, name) and not is_packed(p)}
+            heads = {id(p) for name, p in base.named_parameters() if may_be_new(base, name)}
             also += [name for name, tensor in tensors.items() if id(tensor) in heads and "original_module" not in name]
         name = model.active_peft_config.base_model_name_or_path
-        record = {"name_or_path": str(Path(name).resolve()) if name and Path(name).is_dir() else name}
-        return cls(model, format_of(base), record | {"revision": model.active_peft_config.revision}, also)
+        record = {
+            "name_or_path": str(Path(name).resolve()) if name and Path(name).is_dir() else name,
+            "revision": model.active_peft_config.revision,
+            "dtype": str(next(p.dtype for p in base.parameters() if p.is_floating_point())).removeprefix("torch."),
+        }
+        return cls(model, format_of(base), record, also)
 
     def identity(self) -> dict[str, Any]:
         return {f"the adapter's {key}": getattr(self._config, key, None) for key in _DECIDE_THE_RESULT}
@@ -93,11 +98,12 @@ class AdapterFormat(FolderFormat):
 
     def from_stored(self, files: WeightFiles) -> Iterator[tuple[str, Tensor]]:
         stored = set(files.keys())
-        return ((name, files.read(keys[0])) for name, keys in self._keys.items() if keys[0] in stored)
+        # Copied: each of an adapter's many small tensors would hold a mapping of the file, and pages around its own.
+        return ((name, files.read(keys[0]).clone()) for name, keys in self._keys.items() if keys[0] in stored)
 
     def write_files(self, folder: Path, dtype: torch.dtype) -> None:
         base, record = self.model.get_base_model(), dict(self._base)
-        self._base_format.write_files(folder, getattr(torch, record["dtype"]) if "dtype" in record else dtype)
+        self._base_format.write_files(folder, getattr(torch, record["dtype"]))
         if transformers_adapter.inner_model(base) is not None and base.can_generate():
             # Beside a config.json, transformers would look for a whole model. A classifier needs one for its labels.
             (folder / "config.json").unlink()

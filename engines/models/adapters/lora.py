@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import torch
@@ -78,10 +79,8 @@ class Lora:
         name, size = f"{embeddings[0]}.weight", len(base.model.get_submodule(embeddings[0]).get_parameter("weight"))
         kept = base.new_parameters().get(name, size)
         ids = {*self.token_ids, *range(kept, size)}
-        if doubtful := sorted(set(self.token_ids_if_blank) - ids):
-            table = next(tensor for found, tensor in base.tensors(World(torch.device("cpu"))) if found == name)
-            usual = table[:: max(size // _ROWS_SAMPLED, 1)].float().norm(dim=1).median()
-            ids |= {token for token in doubtful if table[token].float().norm() < _BLANK_SHARE * usual}
+        if doubtful := set(self.token_ids_if_blank) - ids:
+            ids |= _blank_rows(base, embeddings, doubtful)
         return sorted(ids)
 
     def _targets(self, model: Any, taken: list[str]) -> list[str]:
@@ -102,6 +101,20 @@ class Lora:
         return sorted({*exact, *set(chosen).difference(_matching(exact, chosen))})
 
 
+def _blank_rows(base: Blueprint, embeddings: list[str], tokens: set[int]) -> set[int]:
+    """Only these rows and a sample of the others are read."""
+    modules = {f"{name}.weight": base.model.get_submodule(name) for name in embeddings}
+    wanted = modules.keys() & base.names
+    tables = ((name, tensor) for name, tensor in base.tensors(World(torch.device("cpu"))) if name in wanted)
+    blank = set()
+    for name, table in islice(tables, len(wanted)):
+        usual = table[:: max(len(table) // _ROWS_SAMPLED, 1)].float().norm(dim=1).median()
+        # The padding token's row is meant to be zero, unless the output layer uses it too.
+        padding = getattr(modules[name], "padding_idx", None) if len(wanted) == len(modules) else None
+        blank |= {token for token in tokens - {padding} if table[token].float().norm() < _BLANK_SHARE * usual}
+    return blank
+
+
 def _task_type(model: Any) -> str | None:
     if transformers_adapter.inner_model(model) is None:
         return None
@@ -113,7 +126,11 @@ def _embeddings(model: Any) -> list[str]:
     if transformers_adapter.inner_model(model) is None:
         return []
     name_of = {module: name for name, module in model.named_modules()}
-    return [name_of[module] for module in (model.get_input_embeddings(), model.get_output_embeddings()) if module]
+    return [
+        name_of[module]
+        for module in (model.get_input_embeddings(), model.get_output_embeddings())
+        if module is not None
+    ]
 
 
 def _is_usual_target(module: nn.Module, is_text: bool) -> bool:

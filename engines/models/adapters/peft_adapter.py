@@ -5,7 +5,7 @@ from typing import Any
 
 from peft.tuners.lora import LoraLayer
 from peft.tuners.tuners_utils import BaseTunerLayer
-from peft.utils.other import AuxiliaryTrainingWrapper
+from peft.utils.other import AuxiliaryTrainingWrapper, ModulesToSaveWrapper
 from torch import nn
 
 _PREFIX = "base_model.model."
@@ -37,6 +37,10 @@ def wrappers(model: nn.Module) -> dict[str, Any]:
 def is_lora(wrapper: nn.Module) -> bool:
     """As opposed to a wrapper that trains a whole module, or some rows of one."""
     return isinstance(wrapper, LoraLayer)
+
+
+def is_whole_copy(wrapper: nn.Module) -> bool:
+    return isinstance(wrapper, ModulesToSaveWrapper)
 
 
 def has_outputs_in_columns(dora_layer: Any) -> bool:

@@ -52,6 +52,8 @@ class SavedAdapter:
         if strays := sorted(set(self._files.keys()) - layout.keys()):
             raise UsageError(f"{self.path} holds {strays[0]}, which a {type(base.model).__name__} has no place for.")
         way_out = f"Merge it first (finetune export {self.path} --merge --output_dir OUT), and name that folder."
+        if not self._folder.base_record:
+            way_out = "Save the config of the model that it was trained on beside it, as config.json."
         tensors = named_tensors(layout.model)
         for name, tensor in layout.read(self.path):
             if tensor.shape != tensors[name].shape:

@@ -1,0 +1,89 @@
+"""All that is made new, or that training changes, is in the adapter: heads, poolers and BatchNorm's statistics."""
+
+import copy
+
+import pytest
+import torch
+from peft import LoraConfig, PeftModel, get_peft_model
+from torch import nn
+from transformers import AutoConfig, AutoModelForMaskedLM, AutoModelForSequenceClassification
+
+import engines
+from engines.models.adapters.lora import Lora
+from engines.models.adapters.source import Adapted
+from engines.models.loading import load_model
+from tests.adapters.jobs import export
+from tests.classify import tiny
+from tests.engines.layouts import deepspeed_config
+from tests.engines.reference import assert_same_weights
+from tests.ranks import on_ranks
+
+ROWS = tiny.rows(6)
+SETTINGS = {"max_steps": 2, "learning_rate": 0.01, "lr_scheduler_type": "constant", "bf16": False, "save_steps": 0}
+
+
+def save_base(folder, name):
+    """A BERT that was pretrained as a masked LM has no pooler."""
+    model = tiny.classifier(name)
+    (AutoModelForMaskedLM.from_config(model.config) if name == "bert" else model.base_model).save_pretrained(folder)
+    return folder
+
+
+def source_of(folder):
+    config = AutoConfig.from_pretrained(folder, num_labels=3)
+    return engines.Pretrained(folder, auto_class=AutoModelForSequenceClassification, config=config)
+
+
+def trained(base, folder, layout, bits):
+    settings = engines.Settings(output_dir=folder, deepspeed=deepspeed_config(layout), **SETTINGS)
+    source = Adapted(source_of(base), Lora(r=2, lora_alpha=4, token_ids=ROWS[0]["input_ids"][:1]), bits)
+    return engines.train_dist(source, ROWS, settings, eval_data=ROWS).metrics["eval_loss"]
+
+
+def loss_of(model):
+    with torch.no_grad():
+        return nn.functional.cross_entropy(tiny.logits_alone(model.eval(), ROWS), tiny.labels_of(ROWS)).item()
+
+
+def loaded_by_peft(base, run):
+    return PeftModel.from_pretrained(AutoModelForSequenceClassification.from_pretrained(base, num_labels=3), run)
+
+
+@pytest.mark.parametrize(
+    ("name", "layout"),
+    [("bert", "zero3"), *((name, "ddp") for name in ("roberta", "deberta", "distilbert", "modernbert", "gpt2"))],
+)
+def test_plain_peft_and_the_merged_export_score_a_classifier_as_its_run_did(name, layout, tmp_path):
+    base, run = save_base(tmp_path / "base", name), tmp_path / "run"
+    loss = trained(base, run, layout, None) if layout == "ddp" else on_ranks(2, trained, base, run, layout, None)[0]
+    model = loaded_by_peft(base, run)
+    assert loss_of(model) == pytest.approx(loss, rel=1e-5)
+    merged = AutoModelForSequenceClassification.from_pretrained(export(run, tmp_path / "merged", "--merge"))
+    assert_same_weights(merged.state_dict(), model.merge_and_unload().state_dict(), tolerance=1e-7)
+
+
+def test_a_qlora_classifier_is_loaded_as_it_was_trained(tmp_path):
+    base, run = save_base(tmp_path / "base", "bert"), tmp_path / "run"
+    loss = trained(base, run, "ddp", 4)
+    assert loss_of(load_model(source_of(run), torch.device("cpu"))) == pytest.approx(loss, rel=1e-5)
+    assert engines.evaluate(source_of(run), ROWS, engines.Settings(bf16=False))["eval_loss"] == pytest.approx(loss)
+    with pytest.raises(engines.UsageError, match=r"has no trained bert.pooler"):
+        load_model(source_of(base), torch.device("cpu"))
+
+
+def test_a_callers_new_pooler_is_saved_although_peft_would_miss_it(tmp_path):
+    base, run = save_base(tmp_path / "base", "bert"), tmp_path / "run"
+    model = AutoModelForSequenceClassification.from_pretrained(base, num_labels=3)
+    model = get_peft_model(model, LoraConfig(task_type="SEQ_CLS"))
+    engines.train(model, ROWS, engines.Settings(output_dir=run, **SETTINGS))
+    assert loss_of(loaded_by_peft(base, run)) == pytest.approx(loss_of(model), rel=1e-6)
+
+
+def test_a_callers_batch_norm_statistics_are_saved(tmp_path):
+    torch.manual_seed(0)
+    base, inputs = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Linear(8, 2)), torch.randn(8, 4) + 3
+    model = get_peft_model(copy.deepcopy(base), LoraConfig(target_modules=["0"], modules_to_save=["2"]))
+    engines.train(model, [(x, n % 2) for n, x in enumerate(inputs)], engines.Settings(output_dir=tmp_path, **SETTINGS))
+    loaded = PeftModel.from_pretrained(base, tmp_path).eval()
+    assert base[1].num_batches_tracked == 2
+    torch.testing.assert_close(loaded(inputs), model.eval()(inputs))
