@@ -27,7 +27,7 @@ def announce_sample(job: VisionJob) -> None:
 def fitted_to(stored: ImageModel, corpus: Corpus, options: ImageModelOptions) -> ImageModel:
     name, is_same = options.model_name_or_path, corpus.class_names == stored.class_names
     if "train" not in corpus.sets and not is_same:
-        raise UsageError(f"{name} has no classifier, so its scores would be random. Fine-tune it first.")
+        raise UsageError(f"{name} has no head for these classes, in this order, so it cannot be scored. Fine-tune it.")
     if stored.adapter_folder is not None and (options.head_only or not is_same):
         raise UsageError(
             f"{name} is an adapter, which can go on training only as it did, on the same classes. "
@@ -40,6 +40,9 @@ def fitted_to(stored: ImageModel, corpus: Corpus, options: ImageModelOptions) ->
         head_only=options.head_only,
         freeze_batch_norm=options.head_only if options.freeze_batch_norm is None else options.freeze_batch_norm,
     )
+    # A few models cannot run without their weights at any size, and then nothing is known.
+    if options.image_size and (fault := model.size_fault()) and not stored.size_fault():
+        raise UsageError(f"--image_size {options.image_size} does not fit {name}: {fault}. Choose another.")
     _, height, width = model.preprocessing["input_size"]
     head = "its own head" if is_same else "a new head"
     logger.info("%s sees pictures at %dx%d, with %s for %d classes.", name, width, height, head, len(model.class_names))

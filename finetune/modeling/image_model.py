@@ -64,6 +64,16 @@ class ImageModel(ModelSource):
     def blueprint(self, seed: int) -> "TimmBlueprint":
         return TimmBlueprint(self, seed)
 
+    def size_fault(self) -> str | None:
+        """Why a picture of this size cannot pass through the model, by a trial with no weights and no values."""
+        model, picture = copy.deepcopy(self.skeleton).to("meta"), torch.empty(1, *self.preprocessing["input_size"])
+        try:
+            with torch.no_grad():
+                model.eval()(picture.to("meta"))
+        except (AssertionError, RuntimeError) as error:
+            return str(error).partition("\n")[0].rstrip(".")
+        return None
+
     def head_names(self) -> set[str]:
         """The classifier's tensors, and any others whose shape follows the classes, such as an auxiliary head's."""
         heads = tuple(f"{name}." for name in head_modules(self.skeleton))

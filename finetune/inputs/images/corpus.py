@@ -70,7 +70,8 @@ def load_corpus(
         raise UsageError("no labelled pictures are named. Pass --data_dir, --train_file or --validation_file.")
     trains = trains and "train" in listed
     first: SplitName = "train" if "train" in listed else next(iter(listed))
-    given = ClassNames(tuple(model_classes), MODEL) if model_classes and not trains else None
+    takes_the_models = model_classes and not trains and not options.class_file
+    given = ClassNames(tuple(model_classes), MODEL, first_number=None) if takes_the_models else None
     space = _label_space(listed[first], sources[first][0], options, given, faults.notices)
     labelled = {split: _with_targets(pictures, space, faults) for split, pictures in listed.items()}
     faults.finish()
@@ -121,7 +122,7 @@ def _listed(split: SplitName, sources: list[Path], options: ImageDataOptions, fa
         else:
             root = options.data_dir and str(Path(options.data_dir).expanduser())
             columns = {"image_column": options.image_column, "label_column": options.label_column}
-            file = ListFile(source, options.for_tables(), faults, root=root, **columns)
+            file = ListFile(source, options, faults, root=root, **columns)
             found, lack = list(file.labelled()) if file.has_labels() else [], "no labels"
         if not found and split == "test":
             logger.warning("%s has %s, so it is not scored. `finetune predict` labels pictures.", source, lack)

@@ -10,7 +10,7 @@ from typing import Any
 from engines.errors import UsageError
 from finetune.inputs.images.folders import Listed
 from finetune.inputs.images.pictures import SUFFIXES, has_picture_suffix
-from finetune.inputs.options import DataOptions
+from finetune.inputs.options import ReadingOptions
 from finetune.inputs.readers import FileSplit
 from finetune.inputs.readers.formats import format_of
 from finetune.inputs.rows import Faults, Row, column_key
@@ -44,7 +44,7 @@ class ListFile:
     def __init__(
         self,
         path: Path,
-        options: DataOptions,
+        options: ReadingOptions,
         faults: Faults,
         *,
         root: str | None,

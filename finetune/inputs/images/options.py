@@ -1,26 +1,20 @@
 """The flags that name the pictures, and say how they are varied in training."""
 
-import copy
 import dataclasses
 from dataclasses import dataclass
-from typing import Any
 
 from engines.errors import UsageError
 from engines.options import check_options, option, options_of
 from finetune.inputs.classify.options import ClassifyDataOptions
-from finetune.inputs.options import FileFormat
+from finetune.inputs.options import ReadingOptions
 
 _DATA = "data"
 _AUGMENTATION = "augmentation"
-_TABLE_FLAGS = {field.name: field for field in options_of(ClassifyDataOptions)}
-
-
-def _as_for_texts(name: str) -> Any:
-    return copy.copy(_TABLE_FLAGS[name])
+_TABLE_FLAGS = {field.name for field in options_of(ClassifyDataOptions)}
 
 
 @dataclass(frozen=True, kw_only=True)
-class ImageDataOptions:
+class ImageDataOptions(ReadingOptions):
     data_dir: str | None = option(
         None,
         "A folder of class folders, or one that holds train, validation and test as such folders or as list files. "
@@ -34,9 +28,13 @@ class ImageDataOptions:
         (), "The same, to evaluate on during training.", group=_DATA, aliases=("validation_dir",)
     )
     test_file: tuple[str, ...] = option((), "The same, to score once, at the end.", group=_DATA, aliases=("test_dir",))
-    validation_split_percentage: float | None = _as_for_texts("validation_split_percentage")
-    max_train_samples: int | None = _as_for_texts("max_train_samples")
-    max_eval_samples: int | None = _as_for_texts("max_eval_samples")
+    validation_split_percentage: float | None = option(
+        None, "Hold out this percentage of each class for validation.", group=_DATA, above=0, below=100
+    )
+    max_train_samples: int | None = option(
+        None, "Train on the first N pictures only; class folders give one each in turn.", group=_DATA, at_least=1
+    )
+    max_eval_samples: int | None = option(None, "Evaluate on the first N pictures only.", group=_DATA, at_least=1)
     skip_bad_rows: bool = option(False, "Leave out and count the pictures that cannot be used.", group=_DATA)
     preprocessing_num_workers: int | None = option(
         None, "The processes that check the pictures. Default: one for each core, up to 16.", group=_DATA, at_least=1
@@ -51,25 +49,15 @@ class ImageDataOptions:
         None, "The classes' names in order, one a line or a JSON list. Default: class.txt by a list file.", group=_DATA
     )
 
-    file_format: FileFormat | None = _as_for_texts("file_format")  # noqa: RUF009 - it makes a field
-    encoding: str | None = _as_for_texts("encoding")
-    delimiter: str | None = _as_for_texts("delimiter")
-    quoted_cells: bool | None = _as_for_texts("quoted_cells")
-    header_row: int | None = _as_for_texts("header_row")
-    column_names: tuple[str, ...] = _as_for_texts("column_names")
-    sheet: str | None = _as_for_texts("sheet")
-
     def __post_init__(self) -> None:
-        check_options(self)
+        super().__post_init__()
         self.for_tables()
 
     def for_tables(self) -> ClassifyDataOptions:
         """A list file is a table of labels, and is read by the rules of the text classifier's."""
         shared = {name: value for name, value in dataclasses.asdict(self).items() if name in _TABLE_FLAGS}
-        return ClassifyDataOptions(
-            **shared | {"data_dir": None, "label_column": self.label_column or ()},
-            problem_type="single_label_classification",
-        )
+        shared.update(data_dir=None, label_column=self.label_column or ())
+        return ClassifyDataOptions(**shared, problem_type="single_label_classification")
 
 
 @dataclass(frozen=True, kw_only=True)
