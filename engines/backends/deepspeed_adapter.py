@@ -1,4 +1,4 @@
-"""Every use of a name that DeepSpeed does not publish. tests/engines/test_adapters.py fails if one changes."""
+"""Every use of a name that DeepSpeed does not publish. tests/engines/test_private_names.py fails if one changes."""
 
 import math
 from collections import defaultdict
@@ -40,6 +40,9 @@ def start(
     before = [dict(vars(owner)) for owner in owners]
     linear = nn.functional.linear
     with patch_environment(local_rank=world.device.index or 0):
+        if config["zero_optimization"]["stage"] == 3:
+            # This shards one tensor at a time. The engine would first put the whole model on every rank's device.
+            deepspeed.zero.Init(module=module, config_dict_or_path=config)
         engine, *_ = deepspeed.initialize(model=module, optimizer=optimizer, config=config)
     changed = [
         [key for key, value in vars(owner).items() if key not in own or own[key] is not value]
@@ -74,22 +77,30 @@ def step(engine: Any, divisor: float) -> float:
     return float(engine.get_global_grad_norm()) if engine.was_step_applied() else math.nan
 
 
-def units(engine: Any, optimizer: Optimizer, parameters: Mapping[str, Any], rank: int) -> list[Unit]:
+def stage_3_units(engine: Any, parameters: Mapping[str, Any], rank: int) -> list[Unit]:
     """This rank's flat fp32 partitions, and which part of which parameter lies where in them."""
     zero = engine.optimizer
-    is_stage_3 = engine.zero_optimization_partition_weights()
-    flats = zero.fp32_partitioned_groups_flat if is_stage_3 else [g["params"][0] for g in optimizer.param_groups]
-    found = [Unit(flat, []) for flat in flats]
+    units = [Unit(flat, []) for flat in zero.fp32_partitioned_groups_flat]
     for name, parameter in parameters.items():
-        if not parameter.requires_grad:
-            continue
-        if is_stage_3 and (piece := partition(parameter, rank)):
+        if parameter.requires_grad and (piece := partition(parameter, rank)):
             number, offset, _ = zero.grad_position[zero.get_param_id(parameter)]
-            found[number].spans.append(Span(name, piece.start, len(piece.values), offset))
-        elif not is_stage_3 and (mapping := parameter._hp_mapping):
-            inner, outer = mapping.lp_fragment_address, mapping.hp_fragment_address
-            found[mapping.param_group_index].spans.append(Span(name, inner.start, inner.numel, outer.start))
-    return found
+            units[number].spans.append(Span(name, piece.start, len(piece.values), offset))
+    return units
+
+
+def flat_unit(share: Tensor, members: Mapping[str, Tensor], rank: int) -> Unit:
+    """The same for stages 1 and 2, which make a group's `members` views of one buffer, and cut it in equal shares.
+
+    DeepSpeed's own record of this, `_hp_mapping`, is wrong under "round_robin_gradients".
+    """
+    assert len({member.untyped_storage().data_ptr() for member in members.values()}) == 1
+    first, spans = rank * len(share), []
+    for name, member in members.items():
+        place = int(member.storage_offset())
+        start, end = max(place, first), min(place + member.numel(), first + len(share))
+        if start < end:
+            spans.append(Span(name, start - place, end - start, start - first))
+    return Unit(share, spans)
 
 
 def partition(parameter: Any, rank: int) -> Piece | None:

@@ -1,6 +1,6 @@
 """DeepSpeed's ZeRO stages 1 to 3, with or without offload."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import torch
@@ -30,12 +30,17 @@ class Zero(Backend):
         self._shards_parameters = config["zero_optimization"]["stage"] == 3
         self._is_fp32 = dtype == torch.float32
         super().__init__(blueprint, world, dtype)
+        if self._shards_parameters:
+            _overlay(self.parameters.values())
         optimizer = make_optimizer(self.model) if make_optimizer else None
+        # DeepSpeed puts one flat tensor in the place of each group's parameters.
+        names = {parameter: name for name, parameter in self.parameters.items()}
+        groups = [{names[p]: p for p in group["params"]} for group in (optimizer.param_groups if optimizer else ())]
         self._engine, self._stop = deepspeed_adapter.start(Criterion(self.model, objective), optimizer, config, world)
         self._units = []
         if optimizer is not None:
             self.optimizer = optimizer
-            self._units = deepspeed_adapter.units(self._engine, optimizer, self.parameters, world.rank)
+            self._units = self._find_units(groups)
         self._masters = {
             span.name: Piece(span.start, unit.parameter.detach()[span.offset : span.offset + span.size])
             for unit in self._units
@@ -80,11 +85,17 @@ class Zero(Backend):
     def close(self) -> None:
         self._stop()
 
+    def _find_units(self, groups: list[dict[str, Tensor]]) -> list[Unit]:
+        if self._shards_parameters:
+            return deepspeed_adapter.stage_3_units(self._engine, self.parameters, self.world.rank)
+        pairs = zip(self.optimizer.param_groups, groups, strict=True)
+        return [deepspeed_adapter.flat_unit(group["params"][0], members, self.world.rank) for group, members in pairs]
+
     def _parameter_dtype(self, dtype: torch.dtype) -> torch.dtype:
         return dtype
 
     def _parameter_device(self) -> torch.device:
-        # Host memory that nothing has written to takes no room. ZeRO-3 then moves and shards one tensor at a time.
+        # Host memory that nothing has written to takes no room.
         return torch.device("cpu") if self._shards_parameters else self.world.device
 
     def _assign(self, name: str, tensor: Tensor) -> None:
@@ -95,3 +106,10 @@ class Zero(Backend):
             super()._assign(name, tensor)
         for piece in filter(None, pieces):
             piece.values.copy_(tensor.reshape(-1)[piece.start : piece.start + len(piece.values)])
+
+
+def _overlay(parameters: Collection[Tensor]) -> None:
+    """Put all parameters on one piece of memory. ZeRO-3 writes to each as it shards it, and `load` comes later."""
+    memory = torch.empty(max(parameter.nbytes for parameter in parameters), dtype=torch.uint8)
+    for parameter in parameters:
+        parameter.data = memory[: parameter.nbytes].view(parameter.dtype).view(parameter.shape)

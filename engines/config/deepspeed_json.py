@@ -51,13 +51,19 @@ _SAME_SCHEDULES = {
 }
 _SAME_OPTIMIZERS = {"adam": ("adamw",), "adamw": ("adamw",), "sgd": ("sgd",)}
 _OFFLOADS = ("offload_optimizer", "offload_param")
+_ONLY_AS_ONE = ("sequence_parallel_size", "zero_optimization.zero_hpz_partition_size")
 _UNSUPPORTED = (
     "amp.enabled",
     "torch_autocast.enabled",
     "bf16.bf16_master_weights_and_grads",
     "fp16.fp16_master_weights_and_grads",
+    "data_efficiency.enabled",
+    "expert_parallel",
     "tensor_parallel",
     "pipeline",
+    "zero_optimization.zero_quantized_weights",
+    "zero_optimization.zero_quantized_nontrainable_weights",
+    "zero_optimization.zero_quantized_gradients",
     "zero_optimization.zenflow",
     "zero_optimization.reflow",
     "zero_optimization.offload_optimizer.super_offload",
@@ -94,8 +100,8 @@ class DeepSpeedJson:
         for block in ("optimizer", "scheduler"):
             if self.get(block) is not None and not isinstance(self.get(f"{block}.type"), str):
                 raise UsageError(f'{block} in {self.origin} needs a "type".')
-        for key in _UNSUPPORTED:
-            if self.get(key):
+        for key in (*_UNSUPPORTED, *_ONLY_AS_ONE):
+            if self.get(key) and not (key in _ONLY_AS_ONE and self.get(key) == 1):
                 raise UsageError(f"{key} in {self.origin} is not supported. Remove it.")
         for key in (f"zero_optimization.{name}" for name in _OFFLOADS):
             if self.get(f"{key}.device") == "nvme" or self.get(f"{key}.ratio") not in (None, 1):
@@ -147,12 +153,15 @@ class DeepSpeedJson:
 
     def for_engine(self, settings: Settings, dtype: torch.dtype, device: torch.device, width: int) -> dict[str, Any]:
         """The config for `deepspeed.initialize`. The loop keeps the batch, the optimizer, the rate and the scale."""
-        ours = ("optimizer", "scheduler", "bfloat16", "train_batch_size")
+        ours = ("optimizer", "scheduler", "bfloat16", "train_batch_size", "gradient_allreduce_op")
         config = {key: copy.deepcopy(value) for key, value in self.content.items() if key not in ours}
         zero = config["zero_optimization"]
         zero.update({key: fill(width) for key, fill in _BY_HIDDEN_SIZE.items() if zero.get(key) == "auto"})
         if self.stage < 3:
             zero.pop("compute_grad_norm", None)
+        if zero.pop("stage3_module_granularity_threshold", 0):
+            # It can make the whole model one unit, whose weights DeepSpeed then fails to gather for a fused loss.
+            logger.warning("stage3_module_granularity_threshold in %s, which tunes speed, is ignored.", self.origin)
         for key in self.offloads if device.type == "cpu" else ():
             logger.info("%s in %s saves no memory here: the device is the CPU itself.", key, self.origin)
             zero[key]["pin_memory"] = False
