@@ -63,6 +63,25 @@ def test_sets_too_small_to_share_evenly_match_plain_pytorch(count, layout, tmp_p
     check(2, layout, tmp_path, count=count)
 
 
+@pytest.mark.parametrize("bf16", [False, True], ids=["fp32", "bf16"])
+@pytest.mark.parametrize(
+    "zero",
+    [
+        {"stage": 1, "round_robin_gradients": True, "reduce_scatter": False},
+        {"stage": 2, "round_robin_gradients": True, "parameter_alignment": True, "contiguous_gradients": False},
+        {"stage": 3, "stage3_param_persistence_threshold": 100, "stage3_module_granularity_threshold": 10**4},
+    ],
+    ids=lambda zero: f"zero{zero['stage']}",
+)
+def test_options_that_move_tensors_about_inside_deepspeed_change_nothing(zero, bf16, tmp_path):
+    settings = {"deepspeed": {"zero_optimization": zero | {"reduce_bucket_size": 5000}}, "bf16": bf16}
+    (history, weights), _ = on_ranks(2, trained, "zero2", "gpt2", 10, tmp_path, settings)
+    model = tiny.causal_lm("gpt2")
+    expected = plain_training(model, tiny.rows(10), batch_size=4, epochs=2, make_optimizer=sgd(RATE))
+    assert_same_curve(history, expected, 0.02 if bf16 else 1e-5)
+    assert_same_weights(weights, model.state_dict(), 0.005 if bf16 else 1e-5)
+
+
 def test_three_ranks_match_plain_pytorch(tmp_path):
     check(3, "zero3", tmp_path, "llama_tied")
 

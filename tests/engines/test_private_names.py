@@ -1,0 +1,62 @@
+"""The unpublished names that the adapters lean on. If a library changes one, this says which."""
+
+import functools
+import inspect
+
+import pytest
+import torch
+
+from engines.models import transformers_adapter
+from engines.world import one_device
+from tests import tiny
+from tests.ranks import on_ranks
+
+OF_THE_ENGINE = {
+    1: ["optimizer.fp32_groups_gradient_flat_partition"],
+    2: ["optimizer.loss_scaler.cur_scale"],
+    3: [
+        "optimizer.loss_scaler.cur_scale",
+        "optimizer.fp32_partitioned_groups_flat",
+        "optimizer.grad_position",
+        "optimizer.get_param_id",
+        "optimizer.parameter_offload.partition_all_parameters",
+        "module.weight.ds_tensor",
+        "module.weight.ds_numel",
+        "module.weight.ds_id",
+    ],
+}
+
+
+def look_up_on_an_engine(stage):
+    from engines.backends import deepspeed_adapter
+
+    deepspeed_adapter.join(one_device())
+    config = {"train_batch_size": 1, "zero_optimization": {"stage": stage, "reduce_bucket_size": 100}}
+    if stage == 1:
+        # This gets DeepSpeed's BF16_Optimizer.
+        config |= {"bf16": {"enabled": True}, "data_types": {"grad_accum_dtype": "fp32"}}
+    module = torch.nn.Linear(4, 4)
+    engine, _ = deepspeed_adapter.start(module, torch.optim.AdamW(module.parameters()), config, one_device())
+    return [functools.reduce(getattr, path.split("."), engine) is not None for path in OF_THE_ENGINE[stage]]
+
+
+@pytest.mark.parametrize("stage", OF_THE_ENGINE)
+def test_deepspeeds_engine_has_what_the_adapter_reads(stage):
+    assert all(*on_ranks(1, look_up_on_an_engine, stage))
+
+
+def test_deepspeed_still_reads_the_switch_for_its_shared_memory_extension():
+    from deepspeed.comm.torch import build_shm_op
+
+    assert "__compatible_ops__" in inspect.getsource(build_shm_op)
+
+
+def test_transformers_has_what_the_adapter_reads():
+    model = tiny.causal_lm("llama_tied")
+    assert transformers_adapter.tied_copies(model) == {"lm_head.weight"}
+    with transformers_adapter.using_attention(model, "eager"):
+        assert model(torch.tensor([[1, 2]]), output_attentions=True).attentions[0].shape == (1, 4, 2, 2)
+    assert transformers_adapter.attention_of(model) == "sdpa"
+    layer = torch.nn.Linear(100, 100)
+    transformers_adapter.initialise(model, layer)
+    assert layer.weight.std().item() == pytest.approx(model.config.initializer_range, rel=0.05)
