@@ -9,6 +9,7 @@ from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING, AutoModelFor
 
 from engines import Pretrained, UsageError
 from finetune.inputs.classify.columns import Columns
+from finetune.inputs.classify.corpus import Habits
 from finetune.inputs.classify.examples import ClassifyExamples
 from finetune.inputs.classify.options import ProblemType
 from finetune.modeling.options import ModelOptions
@@ -26,7 +27,7 @@ class TrainedHead:
 
     problem_type: ProblemType
     names: tuple[str, ...]
-    columns: Columns | None
+    habits: Habits | None
     max_length: int | None
 
     @classmethod
@@ -39,7 +40,7 @@ class TrainedHead:
         if record is None:
             return cls(problem_type, names, None, None)
         columns = Columns(tuple(map(tuple, record["text_columns"])), tuple(record["label_column"]))
-        return cls(problem_type, names, columns, record["max_length"])
+        return cls(problem_type, names, Habits(columns, record["first_class_number"]), record["max_length"])
 
     @classmethod
     def required(cls, config: Any, name: str | None) -> Self:
@@ -62,7 +63,7 @@ def check_architecture(options: ModelOptions, config: Any) -> None:
 def classifier_source(options: ModelOptions, config: Any, tokenizer: Any, examples: ClassifyExamples) -> Pretrained:
     """A model to train: its head has an output for each class, and its config keeps their names."""
     earlier, config = TrainedHead.of(config), copy.deepcopy(config)
-    names = examples.label_names or examples.columns.labels
+    names = examples.label_names or examples.habits.columns.labels
     if earlier is not None and len(earlier.names) == len(names) > 1 and earlier.names != names:
         logger.warning(
             "The head of %s was trained for %.100s, and is the starting point for %.100s, in that order.",
@@ -70,8 +71,9 @@ def classifier_source(options: ModelOptions, config: Any, tokenizer: Any, exampl
         )
     config.id2label, config.label2id = dict(enumerate(names)), {name: number for number, name in enumerate(names)}
     config.problem_type = examples.problem_type
-    texts, labels = examples.columns
-    setattr(config, _RECORD, {"text_columns": texts, "label_column": labels, "max_length": examples.max_length})
+    (texts, labels), first = examples.habits
+    record = {"text_columns": texts, "label_column": labels, "first_class_number": first}
+    setattr(config, _RECORD, record | {"max_length": examples.max_length})
     grow_vocabulary(config, tokenizer)
     return trained_source(options, config, tokenizer)
 
@@ -95,5 +97,5 @@ def check_head_fits(head: TrainedHead, examples: ClassifyExamples, name: str | N
     if head.problem_type != examples.problem_type or len(head.names) != examples.num_labels or not is_alike:
         raise UsageError(
             f"{name} was trained for {head.problem_type} ({', '.join(head.names):.200}), but the data is for "
-            f"{examples.problem_type} ({', '.join(examples.label_names or examples.columns.labels):.200})."
+            f"{examples.problem_type} ({', '.join(examples.label_names or examples.habits.columns.labels):.200})."
         )

@@ -14,7 +14,7 @@ def bearing_lone_examples(model: nn.Module) -> Iterator[None]:
     """A layer that meets a single value for each channel uses its running statistics, where PyTorch would raise."""
 
     def before(layer: nn.Module, arguments: tuple[Tensor, ...]) -> None:
-        layer.training = arguments[0].numel() > arguments[0].shape[1]
+        layer.training = layer.training and arguments[0].numel() > arguments[0].shape[1]
 
     def after(layer: nn.Module, *_: Any) -> None:
         layer.training = True

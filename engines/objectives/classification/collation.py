@@ -31,18 +31,16 @@ class Stacking(Collation):
         return 1
 
     def collate(self, examples: Sequence[Any], numbers: Sequence[int]) -> Batch:
-        inputs, labels = zip(
-            *(self._parts(e, f"example {n}") for e, n in zip(examples, numbers, strict=True)), strict=True
-        )
+        inputs, labels = zip(*map(self._parts, examples, (f"example {number}" for number in numbers)), strict=True)
         joined, tokens = self._join(inputs, numbers)
-        return self._batch(joined, stacked_labels(labels, numbers), tokens, numbers)
+        return self._batch(joined, _stacked_labels(labels, numbers), tokens, numbers)
 
     def adopt(self, collated: Any, numbers: Sequence[int]) -> Batch:
         inputs, labels = self._parts(collated, _COLLATED)
         tokens = 0
         if isinstance(inputs, dict) and isinstance(ids := inputs.get("input_ids"), Tensor):
             tokens = int(inputs["attention_mask"].count_nonzero()) if "attention_mask" in inputs else ids.numel()
-        return self._batch(inputs, stacked_labels(labels, numbers), tokens, numbers)
+        return self._batch(inputs, _stacked_labels(labels, numbers), tokens, numbers)
 
     def _parts(self, example: Any, place: str) -> tuple[Inputs, Any]:
         inputs, label = take_apart(example, place)
@@ -57,11 +55,12 @@ class Stacking(Collation):
         return {key: _stacked([each[key] for each in inputs], numbers) for key in inputs[0]}, 0
 
     def _batch(self, inputs: Inputs, labels: Tensor, tokens: int, numbers: Sequence[int]) -> Batch:
-        extras = {"labels": _OnHost(labels, numbers)}
         if self.problem is None:
-            return Batch(inputs, labels, len(numbers), tokens, extras)
-        extras["labels"].check(self.problem, len(self.problem.names) or None)
-        return Batch(inputs, labels, self.problem.weight(labels), tokens, extras)
+            return Batch(inputs, labels, len(numbers), tokens)
+        labels = self.problem.shaped(labels)
+        on_host = HostLabels(labels, numbers)
+        on_host.check(self.problem, len(self.problem.names) or None)
+        return Batch(inputs, labels, self.problem.weight(labels), tokens, {"labels": on_host})
 
 
 @dataclass(frozen=True)
@@ -118,8 +117,8 @@ class TextCollation(Stacking):
 
 
 @dataclass(frozen=True)
-class _OnHost:
-    """A batch's labels where checking them waits for no device."""
+class HostLabels:
+    """A batch's labels where checking them waits for no device: some models show their classes only as they run."""
 
     labels: Tensor
     numbers: Sequence[int]
@@ -135,7 +134,7 @@ class _OnHost:
                 )
 
 
-def stacked_labels(labels: Any, numbers: Sequence[int]) -> Tensor:
+def _stacked_labels(labels: Any, numbers: Sequence[int]) -> Tensor:
     """Whole numbers as int64, and others as float32."""
     stacked = labels if isinstance(labels, Tensor) else _stacked(list(labels), numbers)
     if not isinstance(stacked, Tensor):
@@ -154,7 +153,7 @@ def _stacked(values: Sequence[Any], numbers: Sequence[int]) -> Any:
 
 
 def _as_tensors(value: Any) -> Any:
-    """PyTorch's collator would turn lists of numbers inside out, and stack 1 with 2.5 as whole numbers."""
+    """PyTorch's collator would turn lists of numbers inside out."""
     is_numbers = isinstance(value, list | int | float) and _is_numeric(value)
     return torch.as_tensor(value) if is_numbers else value
 

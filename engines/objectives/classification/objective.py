@@ -12,22 +12,13 @@ from torch import Tensor, nn
 from engines.batching.data import Data
 from engines.errors import UsageError
 from engines.models import transformers_adapter
-from engines.objectives.base import (
-    Batch,
-    Collation,
-    LossFn,
-    Objective,
-    Outcome,
-    callers_loss,
-    logits_of,
-    map_tensors,
-)
+from engines.objectives.base import Batch, LossFn, Objective, Outcome, callers_loss, logits_of, map_tensors
 from engines.objectives.classification.batch_norm import bearing_lone_examples
 from engines.objectives.classification.collation import Stacking, TextCollation
 from engines.objectives.classification.examples import keywords_of, take_apart
 from engines.objectives.classification.packing import Packing, pad_id_of, proven_packing
 from engines.objectives.classification.problems import Problem, ProblemType, checked_problem, problem_type_of
-from engines.objectives.twin import is_allowed, shrunken_twin
+from engines.objectives.twin import is_allowed
 from engines.settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -56,34 +47,18 @@ class Classification(Objective):
         self._packing: Packing | None = None
         self._keywords: dict[str, Any] = {}
 
-    def prepare(self, model: nn.Module, settings: Settings, device: torch.device, *, has_collator: bool) -> Collation:
-        inner, data = transformers_adapter.inner_model(model), self._data
-        if inner is not None and inner.can_generate() and self._loss_fn is None:
-            raise UsageError(
-                f"{type(inner).__name__} is a language model, not a classifier. Load it with "
-                "AutoModelForSequenceClassification, which engines.Pretrained takes as auto_class."
-            )
-        if hasattr(inner, "score") and inner.config.get_text_config().pad_token_id is None:
-            raise UsageError(
-                f"{type(inner).__name__} finds a text's end by the padding token, but its config has none. "
-                "Set config.pad_token_id, to the tokenizer's eos_token_id if it has no other."
-            )
+    def prepare(self, model: nn.Module, settings: Settings, device: torch.device, *, has_collator: bool) -> Stacking:
+        inner = transformers_adapter.inner_model(model)
+        if inner is not None and self._loss_fn is None:
+            _check_is_classifier(inner)
         stacking = Stacking(keywords_of(inner or model, only_named=inner is not None))
         if inner is not None and "use_cache" in (stacking.keywords or ()):
             self._keywords = {"use_cache": False}
-        example = data.read(0, settings.seed, epoch=0)
-        first = stacking.adopt(data.collator([example]), [0]) if data.collator else stacking.collate([example], [0])
-        is_dict = data.collator is None and isinstance(first.inputs, dict)
-        if is_dict and (unused := [key for key in take_apart(example, "example 0")[0] if key not in first.inputs]):
-            logger.info("The model does not take the examples' %s.", ", ".join(unused))
-
-        names = _class_names(model, inner, data.dataset)
-        stated = self._problem_type or (inner.config.problem_type if inner is not None else None)
-        self._problem_type = stated or problem_type_of(first.labels, len(names) or None)
-        self._problem = checked_problem(self._problem_type, names, self._class_weights, self._label_smoothing)
+        first = self._first_batch(stacking, settings.seed)
+        self._choose_problem(model, inner, first.labels)
         stacking = replace(stacking, problem=None if self._loss_fn else self._problem)
         # A caller's collator is given the batches that it would be given by its DataLoader.
-        columns = [] if data.collator else _token_columns(first.inputs, stacking.keywords)
+        columns = [] if self._data.collator else _token_columns(first.inputs, stacking.keywords)
         self._choose_packing(inner, columns, settings.packing, has_collator)
         return self._text_collation(inner, stacking) if columns else stacking
 
@@ -109,6 +84,7 @@ class Classification(Objective):
                 "For any other output, pass a loss_fn."
             )
         if logits.shape[1] != len(problem.names):
+            problem.check_class_count(logits.shape[1])
             batch.extras["labels"].check(problem, logits.shape[1])
         if not is_scoring:
             return Outcome(problem.loss(logits, batch.labels), batch.targets)
@@ -137,17 +113,32 @@ class Classification(Objective):
         inputs = map_tensors(batch.inputs, lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor)
         return model(**{**self._keywords, **inputs}) if isinstance(inputs, dict) else model(*inputs)
 
+    def _first_batch(self, stacking: Stacking, seed: int) -> Batch:
+        example = self._data.read(0, seed, epoch=0)
+        if self._data.collator is not None:
+            return stacking.adopt(self._data.collator([example]), [0])
+        batch = stacking.collate([example], [0])
+        given, _ = take_apart(example, "example 0")
+        if isinstance(batch.inputs, dict) and (unused := [key for key in given if key not in batch.inputs]):
+            logger.info("The model does not take the examples' %s.", ", ".join(unused))
+        return batch
+
+    def _choose_problem(self, model: nn.Module, inner: Any, labels: Tensor) -> None:
+        names = _class_names(model, inner, self._data.dataset)
+        stated = self._problem_type or (inner.config.problem_type if inner is not None else None)
+        self._problem_type = stated or problem_type_of(labels, len(names) or None)
+        self._problem = checked_problem(self._problem_type, names, self._class_weights, self._label_smoothing)
+        if inner is not None and self._loss_fn is None:
+            # As transformers does on its first labelled batch, so that the saved model says what its outputs mean.
+            inner.config.problem_type = self._problem_type
+
     def _choose_packing(self, inner: Any, columns: Sequence[str], asked: bool | None, has_collator: bool) -> None:
         collator = "the DataLoader's collate_fn makes the batches" if has_collator else None
         foreign = "the model is not one of transformers'" if inner is None else None
         obstacle = collator or foreign or (None if columns else "the examples are not tokens")
 
         def objection() -> str | None:
-            if obstacle is not None:
-                return obstacle
-            if not inner.is_backend_compatible():
-                return f"{type(inner).__name__} has attention of its own, which cannot keep documents apart"
-            found = proven_packing(inner, shrunken_twin(inner), columns)
+            found = obstacle or proven_packing(inner, columns)
             self._packing = found if isinstance(found, Packing) else None
             return found if isinstance(found, str) else None
 
@@ -171,6 +162,31 @@ class Classification(Objective):
         )
 
 
+class Prediction(Classification):
+    """Keeps each example's logits, and judges nothing."""
+
+    def prepare(self, model: nn.Module, settings: Settings, device: torch.device, *, has_collator: bool) -> Stacking:
+        return replace(super().prepare(model, settings, device, has_collator=has_collator), problem=None)
+
+    def outcome(self, model: nn.Module, batch: Batch) -> Outcome:
+        logits = logits_of(self._forward(model, batch)).float()
+        return Outcome(logits.new_zeros(()), len(logits), logits)
+
+
+def _check_is_classifier(inner: Any) -> None:
+    name = type(inner).__name__
+    if inner.can_generate():
+        raise UsageError(
+            f"{name} is a language model, not a classifier. Load it with AutoModelForSequenceClassification, which "
+            "engines.Pretrained takes as auto_class."
+        )
+    if hasattr(inner, "score") and inner.config.get_text_config().pad_token_id is None:
+        raise UsageError(
+            f"{name} finds a text's end by the padding token, but its config has none. Set config.pad_token_id, to "
+            "the tokenizer's eos_token_id if it has no other."
+        )
+
+
 def _token_columns(inputs: Any, keywords: frozenset[str] | None) -> list[str]:
     """The inputs' keys, if all are values for each token, and the model can be told which tokens are padding."""
     is_text = isinstance(inputs, dict) and "input_ids" in inputs and inputs.keys() <= _TOKEN_COLUMNS
@@ -179,11 +195,15 @@ def _token_columns(inputs: Any, keywords: frozenset[str] | None) -> list[str]:
 
 def _class_names(model: nn.Module, inner: Any, dataset: Any) -> list[str]:
     """From a transformers config; or else by the conventions of torchvision's datasets and timm's models."""
+    stated = inner.config.num_labels if inner is not None else getattr(model, "num_classes", None)
+    # A caller who replaces the head leaves these counts as they were.
+    widths = {getattr(module, "out_features", getattr(module, "out_channels", None)) for module in model.modules()}
+    names = [str(name) for name in getattr(dataset, "classes", None) or ()]
+    if not isinstance(stated, int) or stated not in widths:
+        return names
     if inner is not None:
         return [str(name) for _, name in sorted(inner.config.id2label.items())]
-    names = [str(name) for name in getattr(dataset, "classes", None) or ()]
-    count = getattr(model, "num_classes", None)
-    return list(map(str, range(count))) if isinstance(count, int) and count != len(names) else names
+    return names if len(names) == stated else list(map(str, range(stated)))
 
 
 def _logit_rows(outputs: Any, examples: int) -> Tensor | None:

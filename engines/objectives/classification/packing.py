@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from engines.models import transformers_adapter
 from engines.objectives import attention
 from engines.objectives.attention import Documents
+from engines.objectives.twin import shrunken_twin
 
 _LENGTHS = (21, 7, 7, 2)
 _KNOWN_PACKAGES = ("torch.", "transformers.", "peft.", "bitsandbytes.", "engines.")
@@ -75,10 +76,13 @@ def _take_packed_row(module: nn.Module, arguments: Any, keywords: dict[str, Any]
     return (), {key: value for key, value in keywords.items() if key != "packed_row"} | keywords["packed_row"]
 
 
-def proven_packing(model: Any, twin: Any, columns: Sequence[str]) -> Packing | str:
+def proven_packing(model: Any, columns: Sequence[str]) -> Packing | str:
     """The way to pack under which the twin gives each document the logits that it has alone, or else an objection."""
-    name, twins = type(twin).__name__, {type(module) for module in twin.modules()}
-    for kind in {type(module) for module in model.modules()} - twins:
+    name = type(model).__name__
+    if not model.is_backend_compatible():
+        return f"{name} has attention of its own, which cannot keep documents apart"
+    twin = shrunken_twin(model)
+    for kind in {type(module) for module in model.modules()} - {type(module) for module in twin.modules()}:
         if not kind.__module__.startswith(_KNOWN_PACKAGES):
             return f"the model holds a {kind.__name__}, which its config does not describe"
     documents = _documents(twin, columns)

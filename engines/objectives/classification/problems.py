@@ -25,9 +25,16 @@ class Problem(ABC):
     class_weights: tuple[float, ...] | None = None
     label_smoothing: float = 0.0
 
+    def shaped(self, labels: Tensor) -> Tensor:
+        return labels
+
     @abstractmethod
     def fault(self, labels: Tensor, outputs: int | None) -> str | None:
         """What is wrong with a batch's labels, on the host, for a model with so many outputs."""
+
+    def check_class_count(self, count: int) -> None:
+        if self.class_weights is not None and len(self.class_weights) != count:
+            raise UsageError(f"there are {len(self.class_weights)} class weights for {count} classes. Give one each.")
 
     def weight(self, labels: Tensor) -> float:
         """What a batch adds to the number that a step's summed loss is divided by."""
@@ -59,6 +66,9 @@ class Problem(ABC):
 
 class SingleLabel(Problem):
     """A class's number; or a probability for each class, as mixup makes."""
+
+    def shaped(self, labels: Tensor) -> Tensor:
+        return labels[:, 0] if labels.shape[1:] == (1,) else labels
 
     def fault(self, labels: Tensor, outputs: int | None) -> str | None:
         if labels.ndim == 2 and labels.is_floating_point():
@@ -172,9 +182,9 @@ def checked_problem(
         raise UsageError(f"class_weights must be a number for each class, not {class_weights!r}.") from None
     if not any(weights) or not all(0 <= weight < math.inf for weight in weights):
         raise UsageError(f"class weights must be finite, not negative and not all zero, but are {list(weights)}.")
-    if names and len(weights) != len(names):
-        raise UsageError(f"there are {len(weights)} class weights for {len(names)} classes. Give one for each.")
-    return kind(tuple(names) or tuple(map(str, range(len(weights)))), weights, label_smoothing)
+    problem = kind(tuple(names) or tuple(map(str, range(len(weights)))), weights, label_smoothing)
+    problem.check_class_count(len(problem.names))
+    return problem
 
 
 def _width_fault(labels: Tensor, outputs: int | None) -> str | None:

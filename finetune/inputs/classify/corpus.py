@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Self
 
 from engines.errors import UsageError
 from finetune.inputs.classify.cells import BadCell, RawLabel, label_of, texts_of
-from finetune.inputs.classify.class_names import given_class_names
+from finetune.inputs.classify.class_names import MODEL, given_class_names
 from finetune.inputs.classify.columns import SAMPLE_ROWS, Columns, choose_columns, following, known_columns
 from finetune.inputs.classify.label_survey import LabelSurvey, LabelTally
 from finetune.inputs.classify.labels import LabelSpace, Target
@@ -44,6 +44,13 @@ class Survey:
         return cls(Columns(tuple(map(tuple, texts)), tuple(labels)), LabelSpace(**space), tuple(saved["held_out"]))
 
 
+class Habits(NamedTuple):
+    """How a model's training data was read. `first_number` stood for the first class, where classes had numbers."""
+
+    columns: Columns
+    first_number: int = 0
+
+
 class Part(NamedTuple):
     """A set of examples: a split, or that side of a hold-out for which `is_held_out` is True or False."""
 
@@ -59,7 +66,7 @@ class Corpus:
     options: ClassifyDataOptions
     sources: Sources
     notices: Notices = dataclasses.field(default_factory=Notices)
-    trained_columns: Columns | None = None
+    trained: Habits | None = None
 
     @property
     def train(self) -> Part | None:
@@ -72,13 +79,17 @@ class Corpus:
             return {"validation": Part(self.sources.train, self.options.max_eval_samples, is_held_out=True)}
         return {name: Part(split, self.options.max_eval_samples) for name, split in self.sources.validation.items()}
 
+    @property
+    def _trained_columns(self) -> Columns | None:
+        return None if self.trained is None else self.trained.columns
+
     def survey(self, seed: int, model_labels: Sequence[str] = ()) -> Survey:
         """Read all the labels, whatever `max_train_samples`: a file sorted by class has few in its first rows."""
         split, options = self.sources.defining, self.options
         if options.validation_split_percentage and self.sources.train is None:
             raise UsageError("--validation_split_percentage needs training data to hold rows out of.")
         sample = self._sample(split)
-        columns = choose_columns(sample, following(self.trained_columns, sample, options), split.name)
+        columns = choose_columns(sample, following(self._trained_columns, sample, options), split.name)
         if not (options.task or (options.text_columns and options.label_column)):
             self.notices.info(f"{split.name}: taking {columns} (--text_columns, --label_column).")
         tally, faults = LabelTally(), Faults(options.skip_bad_rows, self.notices)
@@ -88,6 +99,8 @@ class Corpus:
         if not options.skip_bad_rows or not tally.rows:
             _finish(faults, split, tally.rows)
         given = given_class_names(split, columns.labels[0], options, model_labels, self.notices)
+        if given is not None and given.origin == MODEL and self.trained is not None:
+            given = given._replace(first_number=self.trained.first_number)
         where = f'"{columns.labels[0]}" in {split.name}'
         survey = Survey(columns, LabelSurvey(tally, options, given, where, self.notices).label_space())
         if not options.validation_split_percentage:
@@ -166,7 +179,7 @@ class Corpus:
         return sample
 
     def _rows(self, split: Split, faults: Faults) -> Iterator[Row]:
-        return split.rows(faults, known_columns=known_columns(self.options, self.trained_columns), plain_text=False)
+        return split.rows(faults, known_columns=known_columns(self.options, self._trained_columns), plain_text=False)
 
 
 def _finish(faults: Faults, split: Split, usable_rows: int) -> None:

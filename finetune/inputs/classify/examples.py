@@ -15,8 +15,7 @@ from finetune.inputs.cache.store import Cache
 from finetune.inputs.cache.table import TableWriter
 from finetune.inputs.cache.workers import batched, map_in_order, progress_bar
 from finetune.inputs.classify.class_names import class_file_of
-from finetune.inputs.classify.columns import Columns
-from finetune.inputs.classify.corpus import Corpus, Part, Survey
+from finetune.inputs.classify.corpus import Corpus, Habits, Part, Survey
 from finetune.inputs.classify.dataset import ClassifyDataset, Encoder
 from finetune.inputs.classify.options import ClassifyDataOptions, ProblemType
 from finetune.inputs.classify.sources import open_sources
@@ -50,7 +49,7 @@ class ClassifyExamples:
     label_names: tuple[str, ...]
     metric_names: tuple[str, ...]
     max_length: int | None
-    columns: Columns
+    habits: Habits
 
     @property
     def num_labels(self) -> int:
@@ -87,19 +86,19 @@ def load_classify_examples(
     cache_dir: str | None,
     seed: int,
     model_labels: Sequence[str] = (),
-    trained_columns: Columns | None = None,
+    trained: Habits | None = None,
     trains: bool = True,
 ) -> ClassifyExamples:
     """`model_limit` is the most tokens that the model takes. `seed` only chooses the rows that are held out.
 
     `model_labels` are a trained model's class names, by which a run with no training data numbers its labels,
-    and `trained_columns` are those that it is given where the data has them.
+    and `trained` says how that model's own data was read.
     Unless the run `trains`, training data is read only if the validation rows are held out of it.
     """
     sources = open_sources(options, cache_dir)
     if not trains and not options.validation_split_percentage and (sources.validation or sources.test):
         sources = replace(sources, train=None)
-    loader = _Loader(Corpus(options, sources, trained_columns=trained_columns), Cache(cache_dir))
+    loader = _Loader(Corpus(options, sources, trained=trained), Cache(cache_dir))
     corpus = loader.corpus
     survey = loader.survey(seed, model_labels if corpus.train is None or not trains else ())
     encoder = Encoder(
@@ -119,7 +118,7 @@ def load_classify_examples(
         label_names=survey.labels.names,
         metric_names=options.task.metrics if options.task else (),
         max_length=encoder.max_length,
-        columns=survey.columns,
+        habits=Habits(survey.columns, *survey.labels.numbers[:1]),
     )
     _report(examples)
     return examples
@@ -159,7 +158,7 @@ class _Loader:
             "class_file": [class_file is not None, options.class_file is not None],
             "seed": seed if options.validation_split_percentage else None,
             "model_labels": list(model_labels),
-            "trained_columns": self.corpus.trained_columns,
+            "trained": self.corpus.trained,
         }
         files = split.files if class_file is None else (*split.files, class_file)
         table = self.cache.table(key, {}, lambda _: self.corpus.survey(seed, model_labels).to_json(), files=files)
