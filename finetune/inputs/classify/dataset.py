@@ -25,18 +25,21 @@ class Encoder:
 
     def encode(self, batch: Sequence[tuple[list[str], Target]]) -> tuple[Chunk, list[int]]:
         """The chunk, and each row's length before it was truncated."""
-        rows = self._tokenised([text for text, _ in batch], truncation=False)
-        lengths = [len(row["input_ids"]) for row in rows]
-        # The tokenizer knows which side of a pair to shorten, and where its special tokens go.
-        if too_long := [index for index, length in enumerate(lengths) if length > (self.max_length or length)]:
-            shortened = self._tokenised(
-                [batch[index][0] for index in too_long], truncation=True, max_length=self.max_length
-            )
-            for index, row in zip(too_long, shortened, strict=True):
-                rows[index] = row
+        rows, lengths = self.tokens([text for text, _ in batch])
         for row, (_, target) in zip(rows, batch, strict=True):
             row["labels"] = _stored(target)
         return Chunk.of(rows, self.columns), lengths
+
+    def tokens(self, texts: Sequence[list[str]]) -> tuple[list[dict[str, Any]], list[int]]:
+        """Each text or pair as a model's inputs, and its length before it was truncated."""
+        rows = self._tokenised(texts, truncation=False)
+        lengths = [len(row["input_ids"]) for row in rows]
+        # The tokenizer knows which side of a pair to shorten, and where its special tokens go.
+        if too_long := [index for index, length in enumerate(lengths) if length > (self.max_length or length)]:
+            cut = self._tokenised([texts[index] for index in too_long], truncation=True, max_length=self.max_length)
+            for index, row in zip(too_long, cut, strict=True):
+                rows[index] = row
+        return rows, lengths
 
     def _tokenised(self, texts: Sequence[list[str]], **limits: Any) -> list[dict[str, Any]]:
         sides = [list(side) for side in zip(*texts, strict=True)]

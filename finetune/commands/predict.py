@@ -1,0 +1,102 @@
+"""`finetune predict MODEL FILE`."""
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import takewhile
+from pathlib import Path
+from typing import Any
+
+from engines.errors import UsageError
+from engines.options import check_options, option, options_of
+from engines.settings import Settings
+from finetune import flags
+from finetune.inputs.classify.options import ClassifyDataOptions
+from finetune.inputs.options import ReadingOptions
+from finetune.modeling.options import ModelOptions
+from finetune.tables import FORMATS
+
+_USAGE = "finetune predict MODEL FILE..."
+
+
+@dataclass(frozen=True, kw_only=True)
+class PredictJob:
+    """Label texts or pictures. MODEL is a trained classifier: a model, a run, a checkpoint or an adapter."""
+
+    reading: ReadingOptions
+
+    model_name_or_path: str | None = option(None, "MODEL: a folder, or a name on the hub.", group="model")
+    model_revision: str | None = option(None, "The branch, tag or commit of a hub model.", group="model")
+    tokenizer_name: str | None = option(None, "Where the tokenizer is, if not with the model.", group="model")
+    cache_dir: str | None = option(None, "Where downloads are kept. Default: Hugging Face's cache.", group="model")
+    trust_remote_code: bool = option(False, "Run the Python code that comes with a model.", group="model")
+
+    input_file: tuple[str, ...] = option(
+        (), "FILE: tables or lines of text; pictures, folders or lists.", group="input"
+    )
+    text_columns: tuple[str, ...] = option((), "As in training. Default: the model's own columns.", group="input")
+    max_length: int | None = option(None, "The most tokens read. Default: as in training.", group="input", at_least=2)
+    image_column: str | None = option(None, "The column of a table that holds pictures' paths.", group="input")
+    data_dir: str | None = option(None, "The folder that a list's paths start from.", group="input")
+    skip_bad_rows: bool = option(
+        False, "Give a row with no text no label, and leave out one that cannot be read.", group="input"
+    )
+
+    output_file: str | None = option(None, "A .csv, .tsv or .jsonl file. Default: the standard output.", group="output")
+    all_scores: bool = option(False, "Add a column with each class's probability.", group="output")
+    threshold: float | None = option(
+        None,
+        "For multi-label models, the probability above which a label applies. Default: 0.5.",
+        group="output",
+        above=0,
+        below=1,
+    )
+
+    per_device_eval_batch_size: int | None = option(
+        None, "The most examples in a forward pass.", group="speed", at_least=1
+    )
+    max_tokens_per_microbatch: int | None = option(
+        None, "The most tokens in a forward pass.", group="speed", at_least=1
+    )
+    dataloader_num_workers: int = option(0, "Processes that read pictures ahead, per rank.", group="speed", at_least=0)
+    bf16: bool | None = option(None, "Compute in bfloat16. Default: where the device has it.", group="speed")
+    fp16: bool = option(False, "Compute in float16.", group="speed")
+
+    def __post_init__(self) -> None:
+        check_options(self)
+        if self.model_name_or_path is None or not self.input_file:
+            raise UsageError(f"name the model and then what to label: {_USAGE} [flags].")
+        if self.output_file is None:
+            return
+        path = Path(self.output_file).expanduser()
+        if path.suffix.lower() not in FORMATS or path.is_dir():
+            raise UsageError(f"--output_file {path} must be a file that ends in {', '.join(FORMATS)}.")
+
+    @property
+    def model(self) -> ModelOptions:
+        return ModelOptions(**self._shared_with(ModelOptions))
+
+    @property
+    def data(self) -> ClassifyDataOptions:
+        reading = dataclasses.asdict(self.reading)
+        return ClassifyDataOptions(text_columns=self.text_columns, skip_bad_rows=self.skip_bad_rows, **reading)
+
+    @property
+    def settings(self) -> Settings:
+        return Settings(**self._shared_with(Settings))
+
+    def _shared_with(self, cls: type) -> dict[str, Any]:
+        """The flags that `cls` has too, if they were given."""
+        names = {field.name for field in options_of(cls)}
+        mine = {field.name: field.default for field in options_of(self) if field.name in names}
+        return {name: getattr(self, name) for name, default in mine.items() if getattr(self, name) != default}
+
+
+def main(argv: Sequence[str]) -> None:
+    model, *files = list(takewhile(lambda word: not word.startswith("-"), argv)) or [None]
+    named = [*(["--model_name_or_path", model] if model else []), *(["--input_file", *files] if files else [])]
+    job = flags.parse(PredictJob, [*named, *argv[len(files) + bool(model) :]], prog=_USAGE)
+    # This takes seconds to import, which `--help` and a mistyped flag should not cost.
+    from finetune.labelling import label
+
+    label(job)
