@@ -84,9 +84,8 @@ class TimmLocation:
         return WeightFiles([self._weights_file]).fingerprint() if self._weights_file else self.name
 
     def commit(self) -> str | None:
-        # The hub's cache keeps a model's files in a folder named for their commit.
-        file = self._weights_file
-        return file.parent.name if file and not self._is_folder and "/" in self.name else self.revision
+        is_from_the_hub = "/" in self.name and not self._is_folder
+        return WeightFiles([self._weights_file]).commit() if is_from_the_hub and self._weights_file else self.revision
 
     def _built(self, *, pretrained: bool, **arguments: int) -> Any:
         return timm.create_model(self._timm_name, pretrained=pretrained, cache_dir=self.cache_dir, **arguments)

@@ -21,6 +21,7 @@ CPU = torch.device("cpu")
 def test_a_published_model_is_the_one_that_timm_loads(name):
     source, plain = ImageModel.named(name), timm.create_model("resnet18.a1_in1k", pretrained=True)
     assert source.preprocessing == timm.data.resolve_model_data_config(plain)
+    assert name == "resnet18" or len(source.blueprint(seed=0).reference()["revision"]) == 40
     assert source.class_names[:2] == ("n01440764", "n01443537")
     torch.testing.assert_close(load_model(source, CPU).state_dict(), plain.state_dict(), atol=0, rtol=0)
 

@@ -16,7 +16,7 @@ from finetune.inputs.images import checking
 from finetune.inputs.images.corpus import load_corpus
 from finetune.inputs.images.dataset import PictureDataset
 from finetune.inputs.images.options import Augmentation, ImageDataOptions
-from finetune.inputs.images.pictures import open_picture
+from finetune.inputs.images.pictures import BadPicture, open_picture
 from finetune.inputs.images.unlabelled import pictures_to_label
 from finetune.inputs.options import DataOptions
 from tests.ranks import run_command
@@ -62,6 +62,7 @@ def palette_with_a_clear_colour():
         ("grey.png", Image.new("L", (8, 8), 90), (90, 90, 90)),
         ("bilevel.bmp", Image.new("1", (8, 8), 1), (255, 255, 255)),
         ("deep.png", Image.fromarray(np.full((8, 8), 90 * 257, np.uint16)), (90, 90, 90)),
+        ("deep.pgm", Image.fromarray(np.full((8, 8), 90 * 257, np.uint16)), (90, 90, 90)),
         ("opaque.png", Image.new("RGBA", (8, 8), (10, 20, 30, 255)), (10, 20, 30)),
         ("clear.png", Image.new("RGBA", (8, 8), (10, 20, 30, 0)), (255, 255, 255)),
         ("half_clear.png", Image.new("LA", (8, 8), (0, 128)), (127, 127, 127)),
@@ -75,6 +76,13 @@ def test_odd_pictures_open_in_the_colours_that_a_viewer_shows(name, picture, col
     picture.save(tmp_path / name)
     opened = open_picture(tmp_path / name)
     assert (opened.mode, opened.getpixel((4, 4))) == ("RGB", colour)
+
+
+@pytest.mark.parametrize("mode", ["I", "F"])
+def test_a_picture_with_no_known_range_is_refused(mode, tmp_path):
+    Image.new(mode, (8, 8), 90).save(tmp_path / "scan.tif")
+    with pytest.raises(BadPicture, match="Save it with 8 or 16 bits"):
+        open_picture(tmp_path / "scan.tif")
 
 
 def test_a_picture_is_turned_as_its_exif_tag_says(tmp_path):

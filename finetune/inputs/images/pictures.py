@@ -28,6 +28,9 @@ def open_picture(path: str | Path) -> Image.Image:
     """In 8-bit RGB, turned as its EXIF tag says, and on white where it is transparent."""
     try:
         with Image.open(path, formats=_FORMATS) as stored:
+            # Pillow gives a 16-bit PGM the mode of 32-bit integers.
+            if stored.mode == "F" or (stored.mode == "I" and stored.format != "PPM"):
+                raise BadPicture("has signed or 32-bit values, whose range is not known. Save it with 8 or 16 bits")
             picture = _in_8_bits(ImageOps.exif_transpose(stored))
         if picture.has_transparency_data:
             picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
@@ -46,9 +49,6 @@ def open_picture(path: str | Path) -> Image.Image:
 
 def _in_8_bits(picture: Image.Image) -> Image.Image:
     """Pillow's own conversion clips at 255, which turns a 16-bit scan white."""
-    if not picture.mode.startswith(("I", "F")):
+    if not picture.mode.startswith("I"):
         return picture
-    values = np.asarray(picture)
-    if picture.mode == "F" or values.min() < 0 or values.max() > _MOST_16_BIT:
-        raise BadPicture("has 32-bit values, whose range is not known. Save it with 8 or 16 bits")
-    return Image.fromarray(np.rint(values * (255 / _MOST_16_BIT)).astype(np.uint8))
+    return Image.fromarray(np.rint(np.asarray(picture) * (255 / _MOST_16_BIT)).astype(np.uint8))
