@@ -13,7 +13,7 @@ from engines.objectives.base import LossFn, Objective
 from engines.objectives.causal_lm.objective import CausalLM
 from engines.objectives.classification.examples import is_language_modelling
 from engines.objectives.classification.objective import Classification
-from engines.objectives.classification.problems import ProblemType
+from engines.objectives.classification.problem_types import ProblemType
 from engines.optimization.optimizers import OptimizerFactory
 from engines.optimization.schedules import SchedulerFactory
 from engines.result import Result

@@ -9,7 +9,8 @@ from typing import Any, Self
 from engines import Settings, TrainingFailed, UsageError, durable, run_folder, world
 from engines.launch import launched_rank
 from engines.objectives.classification.objective import Classification
-from engines.objectives.classification.problems import PROBLEMS, ProblemType
+from engines.objectives.classification.problem_types import ProblemType
+from engines.objectives.classification.problems import PROBLEMS
 from engines.progress import BestModelRule
 from engines.run_folder import RESULTS_FILE, STATUS_FILE, RunFolder
 from engines.scoring import score
@@ -40,7 +41,7 @@ class Targets:
             raise UsageError("--target_metric needs data to score. Pass --validation_file or --test_file.")
         metrics = [*PROBLEMS[problem_type](tuple(classes)).metric_names(), "loss"]
         known = [f"{prefix}_{metric}" for prefix in (*evals, *tests) for metric in metrics]
-        bounds = {}
+        bounds: dict[str, float] = {}
         for name, bound in asked.items():
             keys = [key for key in known if key in (name, f"eval_{name}")]
             keys = keys or [f"{prefix}_{name}" for prefix in evals or tests if name in metrics]

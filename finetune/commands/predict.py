@@ -11,10 +11,10 @@ from engines.errors import UsageError
 from engines.options import check_options, option, options_of
 from engines.settings import Settings
 from finetune import flags
+from finetune.commands.table_output import FORMATS
 from finetune.inputs.classify.options import ClassifyDataOptions
 from finetune.inputs.options import ReadingOptions
 from finetune.modeling.options import ModelOptions
-from finetune.tables import FORMATS
 
 _USAGE = "finetune predict MODEL FILE..."
 
@@ -93,10 +93,11 @@ class PredictJob:
 
 
 def main(argv: Sequence[str]) -> None:
-    model, *files = list(takewhile(lambda word: not word.startswith("-"), argv)) or [None]
-    named = [*(["--model_name_or_path", model] if model else []), *(["--input_file", *files] if files else [])]
-    job = flags.parse(PredictJob, [*named, *argv[len(files) + bool(model) :]], prog=_USAGE)
+    words = list(takewhile(lambda word: not word.startswith("-"), argv))
+    named = ["--model_name_or_path", words[0]] if words else []
+    named += ["--input_file", *words[1:]] if words[1:] else []
+    job = flags.parse(PredictJob, [*named, *argv[len(words) :]], prog=_USAGE)
     # This takes seconds to import, which `--help` and a mistyped flag should not cost.
-    from finetune.labelling import label
+    from finetune.commands.labelling import label
 
     label(job)

@@ -8,10 +8,10 @@ from typing import Any, Self
 from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING, AutoModelForSequenceClassification
 
 from engines import Pretrained, UsageError
+from engines.objectives.classification.problem_types import ProblemType
 from finetune.inputs.classify.columns import Columns
 from finetune.inputs.classify.corpus import Habits
 from finetune.inputs.classify.examples import ClassifyExamples
-from finetune.inputs.classify.options import ProblemType
 from finetune.modeling.options import ModelOptions
 from finetune.modeling.sources import grow_vocabulary, pretrained
 
@@ -35,7 +35,8 @@ class TrainedHead:
         if not any(name.endswith("ForSequenceClassification") for name in config.architectures or ()):
             return None
         names = tuple(str(name) for _, name in sorted(config.id2label.items()))
-        problem_type = config.problem_type or ("regression" if len(names) == 1 else "single_label_classification")
+        usual: ProblemType = "regression" if len(names) == 1 else "single_label_classification"
+        problem_type = config.problem_type or usual
         record = getattr(config, _RECORD, None)
         if record is None:
             return cls(problem_type, names, None, None)

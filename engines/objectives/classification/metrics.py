@@ -39,12 +39,12 @@ def multi_label(truth: np.ndarray, predicted: np.ndarray, names: Sequence[str]) 
     from sklearn.metrics import f1_score
 
     # scikit-learn would take a single column for the numbers of two classes.
-    with_spare = [np.pad(side, ((0, 0), (0, 1))) for side in (truth, predicted)]
-    table = _per_class(*with_spare, len(names))
+    truth, predicted = (np.pad(side, ((0, 0), (0, 1))) for side in (truth, predicted))
+    table = _per_class(truth, predicted, len(names))
     return {
         "accuracy": float((truth == predicted).all(axis=1).mean()),
         **{name: float(table[name].mean()) for name in ("f1", "precision", "recall")},
-        "micro_f1": float(f1_score(*with_spare, average="micro", zero_division=0)),
+        "micro_f1": float(f1_score(truth, predicted, average="micro", zero_division=0)),
         "per_class": _by_name(table, names),
     }
 

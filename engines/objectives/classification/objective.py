@@ -17,7 +17,8 @@ from engines.objectives.classification.batch_norm import bearing_lone_examples
 from engines.objectives.classification.collation import Stacking, TextCollation
 from engines.objectives.classification.examples import keywords_of, take_apart
 from engines.objectives.classification.packing import Packing, pad_id_of, proven_packing
-from engines.objectives.classification.problems import Problem, ProblemType, checked_problem, problem_type_of
+from engines.objectives.classification.problem_types import ProblemType
+from engines.objectives.classification.problems import Problem, checked_problem, problem_type_of
 from engines.objectives.twin import is_allowed
 from engines.settings import Settings
 

@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, get_args
+from typing import Any, get_args
 
 import torch
 from torch import Tensor
@@ -12,9 +12,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy
 
 from engines.errors import UsageError
 from engines.objectives.classification import metrics
-
-# transformers' own names, which a model's config records.
-ProblemType = Literal["single_label_classification", "multi_label_classification", "regression"]
+from engines.objectives.classification.problem_types import ProblemType
 
 
 @dataclass(frozen=True)

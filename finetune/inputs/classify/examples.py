@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from engines.errors import UsageError
+from engines.objectives.classification.problem_types import ProblemType
 from finetune.inputs.cache.keys import tokenizer_digest
 from finetune.inputs.cache.store import Cache
 from finetune.inputs.cache.table import TableWriter
@@ -17,7 +18,7 @@ from finetune.inputs.cache.workers import batched, map_in_order, progress_bar
 from finetune.inputs.classify.class_names import class_file_of
 from finetune.inputs.classify.corpus import Corpus, Habits, Part, Survey
 from finetune.inputs.classify.dataset import ClassifyDataset, Encoder
-from finetune.inputs.classify.options import ClassifyDataOptions, ProblemType
+from finetune.inputs.classify.options import ClassifyDataOptions
 from finetune.inputs.classify.sources import open_sources
 from finetune.inputs.readers import Split
 from finetune.inputs.rows import counted

@@ -7,11 +7,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from engines.errors import UsageError
+from engines.objectives.classification.problem_types import ProblemType
 from finetune.inputs.classify.cells import RawLabel, tidy
 from finetune.inputs.classify.class_names import MODEL, ClassNames
 from finetune.inputs.classify.labels import LabelSpace, truth, truth_word, whole_number
 from finetune.inputs.classify.numbers import is_number, uses_decimal_comma
-from finetune.inputs.classify.options import ClassifyDataOptions, ProblemType
+from finetune.inputs.classify.options import ClassifyDataOptions
 from finetune.inputs.rows import Notices
 
 MAX_CLASSES = 100_000

@@ -4,9 +4,9 @@ import difflib
 import functools
 from dataclasses import dataclass
 
+from engines.objectives.classification.problem_types import ProblemType
 from finetune.inputs.classify.cells import BadCell, RawLabel, tidy
 from finetune.inputs.classify.numbers import parse_number
-from finetune.inputs.classify.options import ProblemType
 
 Target = int | float | tuple[int, ...]
 

@@ -1,15 +1,12 @@
 """The flags that say which of a table's columns are texts and labels, and what the labels mean."""
 
 from dataclasses import dataclass
-from typing import Literal
 
 from engines.errors import UsageError
+from engines.objectives.classification.problem_types import ProblemType
 from engines.options import option
 from finetune.inputs.classify.glue import TASKS, GlueTask
 from finetune.inputs.options import DataOptions
-
-# transformers' own names, which a model's config records.
-ProblemType = Literal["single_label_classification", "multi_label_classification", "regression"]
 
 _GROUP = "texts and labels"
 

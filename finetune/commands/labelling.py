@@ -2,29 +2,29 @@
 
 import logging
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from torch import Tensor
 from torch.utils.data import Subset
 from tqdm import tqdm
 
 from engines import UsageError, world
+from engines.objectives.classification.problem_types import ProblemType
 from engines.predicting import predictor
 from finetune.commands.predict import PredictJob
+from finetune.commands.table_output import FORMATS, table_writer
 from finetune.inputs.cache.workers import batched
 from finetune.inputs.classify.dataset import Encoder
 from finetune.inputs.classify.examples import checked_max_length, model_length_limit
-from finetune.inputs.classify.options import ProblemType
 from finetune.inputs.classify.unlabelled import Texts
 from finetune.inputs.readers.formats import format_by_name
 from finetune.inputs.rows import Row, counted
 from finetune.modeling.classifier import TrainedHead, trained_source
 from finetune.modeling.loading import load_config, load_tokenizer
-from finetune.tables import FORMATS, table_writer
 
 logger = logging.getLogger(__name__)
 
@@ -133,7 +133,7 @@ def _pictures(job: PredictJob, chunk_rows: int) -> Work:
         image_column=job.image_column,
     )
     chunks = (
-        Chunk([rows[number] for number in numbers], [True] * len(numbers), Subset(dataset, numbers))
+        Chunk([rows[number] for number in numbers], [True] * len(numbers), Subset(cast(Any, dataset), numbers))
         for numbers in batched(range(len(rows)), chunk_rows)
     )
     files = [path for name in job.input_file if (path := Path(name).expanduser()).is_file()]
@@ -170,7 +170,7 @@ class _Answers:
             taken[name] = None
         return cls(work.problem_type, work.classes, job.threshold or 0.5, list(taken)[len(work.columns) :])
 
-    def fields(self, logits: Tensor | None) -> Mapping[str, Any]:
+    def fields(self, logits: Tensor | None) -> dict[str, Any]:
         if logits is None:
             return dict.fromkeys(self.columns)
         return dict(zip(self.columns, self._values(logits), strict=False))
