@@ -12,6 +12,7 @@ from engines import durable
 from engines.backends.base import Backend
 from engines.backends.gathering import Gatherer
 from engines.checkpoint import shards
+from engines.models.heap import give_back_free_memory
 from engines.models.source import Blueprint
 
 
@@ -87,6 +88,7 @@ def write_in_turn(folder: Path, stem: str, groups: Iterable[dict[str, torch.Tens
         shards.write(folder / f"{len(written)}.part", shard)
         written.append({key: tensor.nbytes for key, tensor in shard.items()})
         shard.clear()
+        give_back_free_memory()
 
     for group in groups:
         if shard and shard_bytes and sum(t.nbytes for t in (*shard.values(), *group.values())) > shard_bytes:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from engines.errors import UsageError
+from engines.models.heap import give_back_free_memory
 
 logger = logging.getLogger(__name__)
 
@@ -30,6 +31,7 @@ class QuantisedLinear(nn.Module, ABC):
 
     def take(self, weight: Tensor, device: torch.device) -> None:
         self._pack((weight.T if self._is_transposed else weight).to(device, torch.float32).contiguous())
+        give_back_free_memory()
 
     @property
     def weight(self) -> Tensor:
@@ -106,7 +108,7 @@ def replace_layers(model: Any, bits: int, spared: Iterable[nn.Module]) -> dict[s
     """
     head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
     kept = {part for module in (*spared, head) if module is not None for part in module.modules()}
-    layers = {}
+    layers: dict[str, QuantisedLinear] = {}
     for name, layer in list(model.named_modules()):
         # A subclass may compute something else, as a router does.
         if type(layer) in (nn.Linear, Conv1D) and layer not in kept and not layer.weight.requires_grad:
