@@ -54,9 +54,9 @@ class Replicated(Backend):
             gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.to_dense()
             parameter.grad = gradient
             gradients.append(gradient)
-        # In fp32, the sum of many millions of squares is off by enough to tell one layout from another.
-        norms = [torch.linalg.vector_norm(gradient, dtype=torch.float64) for gradient in gradients]
-        norm = torch.linalg.vector_norm(torch.stack(norms)).item() / divisor
+        # In fp32, the sum of many millions of squares is off by enough to tell one layout from another. A row's is not.
+        rows = torch.cat([torch.linalg.vector_norm(gradient, dim=-1).flatten() for gradient in gradients])
+        norm = torch.linalg.vector_norm(rows, dtype=torch.float64).item() / divisor
         if math.isfinite(norm):
             clipping = min(1.0, self._max_grad_norm / (norm + 1e-6)) if self._max_grad_norm else 1.0
             if clipping != divisor:
