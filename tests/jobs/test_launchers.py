@@ -1,0 +1,110 @@
+"""Every launcher gives the same result. These start real launchers, so each takes many seconds."""
+
+import json
+import os
+import shlex
+import signal
+import sys
+import time
+
+import pytest
+
+from engines import launch as launching
+from tests.checkpoints.runs import history, status
+from tests.engines.reference import assert_same_curve
+from tests.jobs.clm_job import ROOT, flags_for, launch, launched
+from tests.ranks import Ranks, free_port, run_command
+
+
+@pytest.fixture(scope="module")
+def flags(tmp_path_factory):
+    return [*flags_for(tmp_path_factory.mktemp("model")), "--max_steps", 30]
+
+
+@pytest.fixture(scope="module")
+def expected(flags, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("run")
+    assert run_command(1, "clm", *flags, "--output_dir", folder)[0] == [0]
+    return history(folder)
+
+
+def layout(folder):
+    record = json.loads((folder / "run.json").read_text())
+    return f"{record['layout']}, {record['precision']}"
+
+
+def test_ctrl_c_under_deepspeed_saves_and_prints_the_command_that_resumes(flags, expected, tmp_path):
+    deepspeed = ["deepspeed", "--num_accelerators", 2, "--master_port", free_port(), "finetune/clm.py"]
+    with launched(*deepspeed, *flags, "--deepspeed", "ds_configs/zero3.json", "--output_dir", tmp_path) as launcher:
+        while launcher.poll() is None and not (tmp_path / "metrics.jsonl").exists():
+            time.sleep(0.005)
+        os.killpg(launcher.pid, signal.SIGINT)
+        output = launcher.communicate(timeout=60)[0]
+    print(output)
+    assert status(tmp_path) == "stopped"
+    command = output.split("To go on:\n")[1].splitlines()[0]
+    assert launch(*shlex.split(command))[0] == 0
+    assert layout(tmp_path) == "ZeRO-3 on 2 ranks, fp32"
+    assert_same_curve(history(tmp_path), expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "wanted"),
+    [
+        ("trl__deepspeed_zero2.yaml", "ZeRO-2 on 2 ranks, bf16"),
+        ("trl__deepspeed_zero3.yaml", "ZeRO-3 on 2 ranks, bf16"),
+        ("trl__multi_gpu.yaml", "DDP on 2 ranks, bf16"),
+    ],
+)
+def test_accelerate_runs_other_projects_configs_as_they_are(name, wanted, shared_data, flags, expected, tmp_path):
+    config = ["--config_file", shared_data / "launch_configs" / name, "--num_processes", 2]
+    accelerate = ["accelerate", "launch", *config, "--main_process_port", free_port(), "finetune/clm.py"]
+    assert launch(*accelerate, *flags, "--bf16", "true", "--output_dir", tmp_path)[0] == 0
+    assert layout(tmp_path) == wanted
+    assert_same_curve(history(tmp_path), expected, tolerance=0.02)
+
+
+def test_accelerate_runs_a_bundled_config(flags, expected, tmp_path):
+    config = ["--config_file", ROOT / "ds_configs/accelerate_zero2.yaml", "--main_process_port", free_port()]
+    assert launch("accelerate", "launch", *config, "--module", "finetune.clm", *flags, "--output_dir", tmp_path)[0] == 0
+    assert layout(tmp_path) == "ZeRO-2 on 2 ranks, fp32"
+    assert_same_curve(history(tmp_path), expected)
+
+
+def test_a_launcher_that_starts_fewer_ranks_than_asked_is_reported(flags, expected, tmp_path):
+    accelerate = ["accelerate", "launch", "--num_processes", 2, "finetune/clm.py"]
+    code, output = launch(*accelerate, *flags, "--output_dir", tmp_path)
+    assert code == 0
+    assert "was asked for 2 processes, but started 1" in output
+    assert_same_curve(history(tmp_path), expected)
+
+
+def as_srun_starts_it(argv):
+    from finetune import cli
+
+    rank = os.environ.pop("RANK")
+    del os.environ["WORLD_SIZE"], os.environ["LOCAL_RANK"]
+    os.environ.update(SLURM_PROCID=rank, SLURM_LOCALID=rank, SLURM_STEP_NUM_TASKS="2")
+    return cli.main(argv)
+
+
+def test_tasks_that_srun_starts_train_together(flags, expected, tmp_path):
+    argv = ["clm", *map(str, flags), "--deepspeed", "zero1", "--output_dir", str(tmp_path)]
+    with Ranks(2, as_srun_starts_it, argv) as ranks:
+        ranks.outcomes()
+    assert (status(tmp_path), layout(tmp_path)) == ("finished", "ZeRO-1 on 2 ranks, fp32")
+    assert_same_curve(history(tmp_path), expected)
+
+
+def test_help_needs_no_torch():
+    code, output = launch(sys.executable, "-X", "importtime", "finetune/clm.py", "--help")
+    assert code == 0
+    assert "--global_batch_size" in output
+    assert "| torch\n" not in output.replace("  ", "")
+
+
+def test_ranks_share_the_cores_unless_the_user_chose_a_number(monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    assert launching.threads_per_rank(2) == max(launching.threads_per_rank(1) // 2, 1)
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    assert launching.threads_per_rank(1) is None
