@@ -1,0 +1,82 @@
+"""Writes flags.md from the dataclasses that declare the flags: `python docs/generate_flags.py`."""
+
+import dataclasses
+import typing
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, Literal
+
+from engines import Settings
+from engines.options import kinds_of
+from finetune.commands.export import ExportJob
+from finetune.commands.generate import Generation
+from finetune.commands.predict import PredictJob
+from finetune.flags import all_options, shown_default
+from finetune.jobs.classify import ClassifyJob
+from finetune.jobs.clm import ClmJob
+from finetune.jobs.vision import VisionJob
+
+PAGE = Path(__file__).with_name("flags.md")
+
+_INTRODUCTION = """\
+<!-- generate_flags.py writes this page from the code. -->
+# Flags
+
+A flag may be spelled with `_` or `-`. A boolean is `--flag` or `--flag false`. `--config run.yaml` sets any flags, as
+`name: value` lines, and a flag on the command line wins. `finetune inspect JOB` and `finetune prepare JOB` take that
+job's flags.
+
+The flags under [Training](#training) belong to all three jobs, and are also the keywords of `engines.Settings`. Where
+several jobs or commands have the same flag, it is described under the first, and only named under the others.
+"""
+_SECTIONS = {
+    "Training": Settings,
+    "finetune clm": ClmJob,
+    "finetune classify": ClassifyJob,
+    "finetune vision": VisionJob,
+    "finetune predict": PredictJob,
+    "finetune generate": Generation,
+    "finetune export": ExportJob,
+}
+
+
+def page() -> str:
+    return "\n".join([_INTRODUCTION, *_lines()])
+
+
+def _lines() -> Iterator[str]:
+    described: dict[str, str] = {}
+    for title, job in _SECTIONS.items():
+        own, shared = defaultdict(list), defaultdict(list)
+        for field in all_options(job):
+            if (home := described.setdefault(row := _row(field), title)) == title:
+                own[field.metadata["group"]].append(row)
+            elif home != "Training":
+                shared[home].append(f"`--{field.name}`")
+        yield f"## {title}\n"
+        for home, names in shared.items():
+            yield f"As in [{home}](#{home.replace(' ', '-')}): {', '.join(names)}.\n"
+        for group, rows in own.items():
+            yield f"### {group[0].upper()}{group[1:]}\n"
+            yield from ("| Flag | Default | Meaning |", "|---|---|---|", *rows, "")
+
+
+def _row(field: dataclasses.Field[Any]) -> str:
+    names = _listed(f"--{name}" for name in (field.name, *field.metadata["aliases"]))
+    kind = kinds_of(field.type)[0]
+    if is_list := typing.get_origin(kind) is tuple:
+        kind = typing.get_args(kind)[0]
+    meaning = field.metadata["help"]
+    if typing.get_origin(kind) is Literal:
+        meaning += f" Choices: {_listed(typing.get_args(kind))}."
+    cells = (names + " …" * is_list, shown_default(field), meaning.replace("|", r"\|"))
+    return f"| {' | '.join(cells)} |"
+
+
+def _listed(words: Iterable[str]) -> str:
+    return ", ".join(f"`{word}`" for word in words)
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page(), "utf-8")
