@@ -82,11 +82,36 @@ def test_files_come_in_the_order_given_and_shards_in_the_order_of_their_numbers(
     assert texts(tmp_path / "more/a[1].json") == ["more/a[1].json"]
 
 
-def test_a_folder_with_a_test_set_in_it_is_not_trained_on(tmp_path):
-    for name in ("train.jsonl", "test.jsonl"):
-        one_row(tmp_path, name)
+@pytest.mark.parametrize("name", ["{}.jsonl", "{}/a.jsonl", "data/{}-00000-of-00001.jsonl", "wiki.{}.raw"])
+def test_a_folder_with_a_test_set_in_it_is_not_trained_on(tmp_path, name):
+    for split in ("train", "test"):
+        one_row(tmp_path, name.format(split))
     with pytest.raises(UsageError, match="holds several splits"):
         read(tmp_path)
+
+
+def test_documents_that_mention_splits_in_their_names_are_not_splits(tmp_path):
+    names = ["how-to-train.jsonl", "test-plan.jsonl"]
+    for name in names:
+        one_row(tmp_path, name)
+    assert texts(tmp_path) == names
+
+
+@pytest.mark.parametrize(("delimiter", "encoding"), [("\t", "utf-16"), ("\t", "cp1252"), (",", "utf-8-sig")])
+def test_a_table_saved_as_txt_is_a_table(tmp_path, delimiter, encoding):
+    path = write(tmp_path, "a.txt", f"Question{delimiter}Answer\r\nWho?{delimiter}Zoë\r\n".encode(encoding))
+    assert read(path) == [{"question": "Who?", "answer": "Zoë"}]
+    assert len(texts(path, file_format="text")) == 2
+
+
+@pytest.mark.parametrize("line", ["Question, please", "Question\tWhere do you keep the tea?", "Text"])
+def test_prose_that_starts_with_a_columns_name_stays_text(tmp_path, line):
+    assert texts(write(tmp_path, "a.txt", line)) == [line]
+
+
+def test_a_date_that_python_cannot_hold_does_not_stop_a_parquet_file(tmp_path):
+    pq.write_table(pa.table({"text": ["a"], "until": pa.array([2**62], pa.timestamp("us"))}), tmp_path / "a.parquet")
+    assert texts(tmp_path / "a.parquet") == ["a"]
 
 
 def test_a_missing_file_gets_a_suggestion(tmp_path):

@@ -26,6 +26,10 @@ FORMS = {
     "indented objects": "\n".join(json.dumps(row, indent=2) for row in ROWS),
     "wrapped": json.dumps({"version": 1, "data": ROWS}),
     "wrapped and indented": json.dumps({"data": ROWS}, indent=2),
+    "columns as lists": json.dumps({name: [row[name] for row in ROWS] for name in ROWS[0]}),
+    "pandas, by column": json.dumps({name: {"7": ROWS[0][name], "3": ROWS[1][name]} for name in ROWS[0]}),
+    "pandas, by index": json.dumps(dict(enumerate(ROWS))),
+    "pandas, split": json.dumps({"columns": list(ROWS[0]), "index": [0, 1], "data": [[*row.values()] for row in ROWS]}),
 }
 
 
@@ -44,9 +48,10 @@ def test_it_does_not_matter_where_a_chunk_ends(tmp_path, monkeypatch, size):
         assert read(write(tmp_path, "a.json", content)) == rows
 
 
-def test_a_lone_conversation_is_one_row_and_not_a_wrapper(tmp_path):
-    row = {"messages": [{"role": "user", "text": "Hi"}]}
-    assert read(write(tmp_path, "a.json", json.dumps(row, indent=2)), known=["messages", "text"]) == [row]
+@pytest.mark.parametrize("row", [{"messages": [{"role": "user", "text": "Hi"}]}, {"input_ids": [1], "tokens": ["a"]}])
+def test_a_lone_row_of_lists_is_not_taken_apart(tmp_path, row):
+    known = ["messages", "text", "input_ids"]
+    assert read(write(tmp_path, "a.json", json.dumps(row, indent=2)), known=known) == [row]
 
 
 def test_an_item_of_an_array_is_placed_by_line_and_number(tmp_path):

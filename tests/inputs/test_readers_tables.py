@@ -197,3 +197,12 @@ def test_a_sheets_cells_are_read_as_they_are_shown(tmp_path):
     values = [3, 3.0, 0.1 + 0.2, True, datetime.datetime(2024, 3, 1), "a_x000D_\nb", None]
     path = workbook(tmp_path, Data=[["text", "label"], *(["x", value] for value in values)])
     assert [row["label"] for row in read(path)] == ["3", "3", "0.3", "TRUE", "2024-03-01", "a\nb", ""]
+
+
+def test_a_number_that_its_format_pads_with_zeros_keeps_them(tmp_path):
+    book = openpyxl.Workbook()
+    for row in (["text", "label"], [7, 7]):
+        book.active.append(row)
+    book.active["A2"].number_format = "000"
+    book.save(tmp_path / "a.xlsx")
+    assert read(tmp_path / "a.xlsx") == [{"text": "007", "label": "7"}]

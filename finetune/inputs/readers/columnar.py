@@ -22,7 +22,7 @@ def read_columnar(reading: Reading, kind: str) -> Iterator[Row]:
             for start in range(0, batch.num_rows, BATCH_ROWS):
                 part = batch.slice(start, BATCH_ROWS).rename_columns(list(keys))
                 may_be_too_long = part.nbytes > MAX_ROW_CHARACTERS
-                for fields in part.to_pylist():
+                for fields in _as_python(part):
                     number += 1
                     place = Place(source, number, "row")
                     if may_be_too_long and _characters(fields) > MAX_ROW_CHARACTERS:
@@ -67,8 +67,19 @@ def _opened(path: Path, kind: str) -> Iterator[tuple[Any, Iterable[Any]]]:
             else:
                 reader = pyarrow.ipc.open_stream(file)
                 yield reader.schema, reader
-        except (pyarrow.ArrowException, OSError, UnicodeError) as error:
+        except (pyarrow.ArrowException, OSError, UnicodeError, OverflowError) as error:
             raise UsageError(f"{path} is damaged, cut short, or not {kind.title()}: {error}") from error
+
+
+def _as_python(batch: Any) -> list[dict[str, Any]]:
+    try:
+        return batch.to_pylist()
+    except OverflowError:
+        import pyarrow
+
+        # Databases write "never" as a date past the year 9999, at which Python's dates end.
+        columns = [each.cast("string") if pyarrow.types.is_temporal(each.type) else each for each in batch.columns]
+        return pyarrow.record_batch(columns, names=batch.schema.names).to_pylist()
 
 
 def _characters(value: Any) -> int:

@@ -1,11 +1,13 @@
 """Which format a file is in: by its first bytes where they tell, else by its name."""
 
 import json
+import re
 from pathlib import Path
 
 from engines.errors import UsageError
 from finetune.inputs.options import FileFormat
 from finetune.inputs.readers.decoding import open_bytes
+from finetune.inputs.rows import column_key
 
 _SUFFIXES: dict[str, FileFormat] = {
     **dict.fromkeys((".json", ".jsonl", ".ndjson"), "json"),
@@ -26,6 +28,10 @@ _UNREADABLE = {
     _ZIP: "is a zip archive. Unpack it first, or pass --file_format xlsx if it is a workbook",
 }
 _HEAD_BYTES = 1 << 16
+_USUAL_NAMES = frozenset(
+    ("text", "messages", "prompt", "completion", "instruction", "input", "output", "question", "answer", "response")
+)
+_MOST_WORDS_IN_A_NAME = 3
 
 
 def format_by_name(path: Path) -> FileFormat | None:
@@ -46,13 +52,24 @@ def format_of(path: Path, encoding: str | None) -> FileFormat:
     for signature, cause in _UNREADABLE.items():
         if head.startswith(signature):
             raise UsageError(f"{path} {cause}.")
-    # Training on the braces and keys of JSON Lines that were saved as .txt would go unnoticed.
-    if named in (None, "text") and _starts_with_json(head.decode(encoding or json.detect_encoding(head), "replace")):
-        return "json"
+    # Training on the keys and delimiters of rows that were saved as .txt, as Excel saves them, would go unnoticed.
+    if named in (None, "text") and (kind_of_rows := _rows_in(head, encoding)):
+        return kind_of_rows
     if named is None:
         raise UsageError(f"{path}: its name does not tell its format. Pass --file_format, such as text or csv.")
     return named
 
 
-def _starts_with_json(head: str) -> bool:
-    return "".join(head[:200].lstrip("\ufeff").split()).startswith(('{"', '[{"'))
+def _rows_in(head: bytes, encoding: str | None) -> FileFormat | None:
+    """The format of a text that starts with a JSON object or with a table's header."""
+    text = head.decode(encoding or json.detect_encoding(head), "replace").lstrip("\ufeff")
+    if "".join(text[:200].split()).startswith(('{"', '[{"')):
+        return "json"
+    first_line = re.split("[\r\n]", text.lstrip("\r\n"), maxsplit=1)[0]
+    for delimiter in "\t,;":
+        cells = [column_key(cell.strip('" ')) for cell in first_line.split(delimiter)]
+        # Prose has commas, so there one usual name could be chance.
+        is_named = len(_USUAL_NAMES.intersection(cells)) >= (1 if delimiter == "\t" else 2)
+        if is_named and len(cells) > 1 and all(cell.count("_") < _MOST_WORDS_IN_A_NAME for cell in cells):
+            return "tsv" if delimiter == "\t" else "csv"
+    return None

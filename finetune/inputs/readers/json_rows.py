@@ -10,8 +10,9 @@ from typing import Any
 
 from engines.errors import UsageError
 from finetune.inputs.readers.decoding import UNDECODABLE, is_undecodable, lines_of, text_chunks
+from finetune.inputs.readers.json_layouts import rows_within
 from finetune.inputs.readers.reading import MAX_NESTING, MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LONG, Reading, column_keys
-from finetune.inputs.rows import Place, Row, column_key
+from finetune.inputs.rows import Place, Row
 
 # Not strict: a raw tab inside a string can only mean a tab.
 _DECODER = json.JSONDecoder(strict=False)
@@ -153,21 +154,12 @@ class _Scanner:
 def _unwrapped(values: Iterator[_Value], reading: Reading) -> Iterator[_Value]:
     """The rows inside a file like {"version": 2, "data": [...]}; any other file's values as they are."""
     first = list(islice(values, 2))
-    if len(first) == 1 and isinstance(wrapper := first[0][0], dict) and reading.known:
-        lists = [key for key, value in wrapper.items() if _holds_rows(value, reading.known)]
-        if len(lists) == 1 and reading.known.isdisjoint(map(column_key, wrapper)):
-            reading.say(f'reading the rows under "{lists[0]}"')
-            source = str(reading.path)
-            return (
-                (value, json.dumps(value), Place(source, item, "item"))
-                for item, value in enumerate(wrapper[lists[0]], 1)
-            )
-    return chain(first, values)
-
-
-def _holds_rows(value: Any, known: frozenset[str]) -> bool:
-    first = value[0] if isinstance(value, list) and value else None
-    return isinstance(first, dict) and not known.isdisjoint(map(column_key, first))
+    is_one_object = len(first) == 1 and isinstance(first[0][0], dict)
+    if not is_one_object or (found := rows_within(first[0][0], reading.known)) is None:
+        return chain(first, values)
+    rows, where = found
+    reading.say(f"reading the rows {where}")
+    return ((row, json.dumps(row), Place(str(reading.path), item, "item")) for item, row in enumerate(rows, 1))
 
 
 def _fault(value: Any, text: str) -> str | None:

@@ -19,7 +19,11 @@ _NOT_DATA = re.compile(
 )
 # What editors, Excel, archivers and Jupyter leave behind.
 _HIDDEN_PREFIXES = (".", "~$", "__MACOSX")
-_SPLIT_WORDS = {"train": "train", "test": "test", **dict.fromkeys(("validation", "valid", "val", "dev"), "validation")}
+_SPLIT_WORDS = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("validation", "valid", "val", "dev", "eval"), "validation"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
 
 
 def resolve(patterns: Sequence[str], *, flag: str, any_suffix: bool = False) -> tuple[Path, ...]:
@@ -68,18 +72,23 @@ def _data_files(folder: Path, flag: str, any_suffix: bool) -> list[Path]:
 
 
 def _refuse_mixed_splits(files: list[Path], folder: Path, flag: str) -> None:
-    """A folder with train.csv and test.csv in it would train on the test set."""
-    by_split: dict[str, Path] = {}
+    """A folder with train.csv and test.csv in it would train on the test set.
+
+    So would data/train-0.parquet with data/test-0.parquet: the paths are the same up to the word for the split.
+    """
+    by_start: dict[str, dict[str, Path]] = {}
     for path in files:
-        first_word = re.split(r"[^a-z]", path.relative_to(folder).parts[0].lower())[0]
-        if first_word in _SPLIT_WORDS:
-            by_split.setdefault(_SPLIT_WORDS[first_word], path)
-    if "train" in by_split and len(by_split) > 1:
-        first, second, *_ = by_split.values()
-        raise UsageError(
-            f"{flag} {folder}: the folder holds several splits ({first} and {second}). "
-            f"Name the files or use a glob, or pass --dataset_name {folder}."
-        )
+        name = path.relative_to(folder).as_posix().lower()
+        for word in re.finditer("[a-z]+", name):
+            if word[0] in _SPLIT_WORDS:
+                by_start.setdefault(name[: word.start()], {}).setdefault(_SPLIT_WORDS[word[0]], path)
+    for by_split in by_start.values():
+        if "train" in by_split and len(by_split) > 1:
+            first, second, *_ = by_split.values()
+            raise UsageError(
+                f"{flag} {folder}: the folder holds several splits ({first} and {second}). "
+                f"Name the files or use a glob, or pass --dataset_name {folder}."
+            )
 
 
 def _in_natural_order(paths: Iterable[Path]) -> list[Path]:

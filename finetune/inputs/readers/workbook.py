@@ -1,4 +1,4 @@
-"""Excel workbooks. Cells are read as text, so that a sheet gives what its CSV export would."""
+"""Excel workbooks. Cells are read as text, like those of any other table."""
 
 import datetime
 import re
@@ -79,20 +79,23 @@ def _likelihood(sheet: Any, known: frozenset[str]) -> tuple[bool, bool, bool]:
 def _records(sheet: Any) -> Iterator[Record]:
     # Some programs record a wrong size for a sheet, and openpyxl would stop there.
     sheet.reset_dimensions()
-    for number, values in enumerate(sheet.iter_rows(values_only=True), 1):
-        cells = [_text(value) for value in values]
+    for number, row in enumerate(sheet.iter_rows(), 1):
+        cells = [_text(cell) for cell in row]
         if filled_width(cells):
             yield Record(number, cells)
 
 
-def _text(value: Any) -> str:
-    match value:
+def _text(cell: Any) -> str:
+    match value := cell.value:
         case None:
             return ""
         case str():
             return _ESCAPED_CONTROL.sub(lambda match: chr(int(match[1], 16)), value).replace("\r\n", "\n")
         case bool():
             return str(value).upper()
+        case int() if set(cell.number_format) == {"0"}:
+            # A code such as 007 is kept as the number 7, with a format that pads it.
+            return str(value).zfill(len(cell.number_format))
         case float():
             # Excel shows fifteen digits; the rest are rounding noise.
             return f"{value:.15g}"
