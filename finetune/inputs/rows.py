@@ -13,6 +13,9 @@ logger = logging.getLogger(__name__)
 FAULTS_SHOWN = 5
 # A file with this many bad rows is wrong as a whole, and reading the rest would only delay the message.
 FAULTS_BEFORE_STOPPING = 100
+SPREADSHEET_ERRORS = frozenset(
+    ("#N/A", "#REF!", "#VALUE!", "#DIV/0!", "#NAME?", "#NUM!", "#NULL!", "#SPILL!", "#CALC!")
+)
 
 
 class Place(NamedTuple):

@@ -9,11 +9,11 @@ from typing import Any
 
 from finetune.inputs.classify.columns import Columns
 from finetune.inputs.classify.options import ClassifyDataOptions
+from finetune.inputs.rows import SPREADSHEET_ERRORS
 
 # A label as the file has it, as text: one value, or a list of them.
 RawLabel = str | tuple[str, ...]
 
-_EXCEL_ERRORS = frozenset(("#N/A", "#REF!", "#VALUE!", "#DIV/0!", "#NAME?", "#NUM!", "#NULL!", "#SPILL!", "#CALC!"))
 _USUAL_LABEL_DELIMITERS = re.compile("[,;|]")
 _MAX_LIST_CHARACTERS = 100_000
 
@@ -60,7 +60,7 @@ def _present(fields: Mapping[str, Any], name: str) -> Any:
 
 def _text(value: Any, name: str) -> str:
     if isinstance(value, str):
-        if value in _EXCEL_ERRORS:
+        if value in SPREADSHEET_ERRORS:
             raise BadCell(name, f"is {value}, a spreadsheet's error")
         return value
     if _is_absent(value):
@@ -76,7 +76,7 @@ def _scalar(value: Any, name: str) -> str:
     text = "" if _is_absent(value) else str(value).lower() if isinstance(value, bool) else str(value)
     if not text.strip():
         raise BadCell(name, "is empty")
-    if text in _EXCEL_ERRORS:
+    if text in SPREADSHEET_ERRORS:
         raise BadCell(name, f"is {text}, a spreadsheet's error")
     return text
 

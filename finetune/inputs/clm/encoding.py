@@ -2,7 +2,7 @@
 
 import bisect
 import functools
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ from finetune.inputs.clm.records import BadRow, Chat, Completion, Document, Reco
 from finetune.inputs.clm.report import Finding
 from finetune.inputs.clm.template import Template, leading_ids
 from finetune.inputs.clm.turns import ChatRenderer
-from finetune.inputs.rows import Place
+from finetune.inputs.rows import SPREADSHEET_ERRORS, Place
 
 
 class Encoded(NamedTuple):
@@ -60,7 +60,8 @@ class Encoder:
             for number, (index, text) in enumerate(texts.items()):
                 ids = batch["input_ids"][number]
                 spans = self._token_spans(text, ids, batch.encodings[number].offsets if batch.encodings else None)
-                results[index] = self._encoded(entries[index].record, ids, spans, text.findings)
+                record = entries[index].record
+                results[index] = self._encoded(record, ids, spans, {*text.findings, *_lost_cells(record)})
         return [(entry.place, results[index]) for index, entry in enumerate(entries)]
 
     @functools.cached_property
@@ -103,7 +104,7 @@ class Encoder:
         leading = self._leading if opens and ids[: len(self._leading)] != self._leading else []
         trailing = [self._eos] if closes and ids[-1:] != [self._eos] else []
         ids = leading + ids + trailing
-        return Encoded(type(record), ids, [(len(leading) + start, len(ids))], (self._eos,), continues=not closes)
+        return Encoded(type(record), ids, [(len(leading) + start, len(ids))], (self._eos,), findings, not closes)
 
     def _token_spans(self, text: _Text, ids: list[int], offsets: list[Span] | None) -> list[Span]:
         """A token is in a span if any of its characters is."""
@@ -128,6 +129,24 @@ class Encoder:
         return self._tokenizer(
             texts, add_special_tokens=False, return_attention_mask=False, return_token_type_ids=False, verbose=False
         )
+
+
+def _lost_cells(record: Record | BadRow) -> Iterator[Finding]:
+    """Signs that a cell's text was lost before the file was saved. Either can be meant, so neither is a bad row."""
+    match record:
+        case Chat(messages):
+            texts = [(message["role"], message["content"]) for message in messages]
+        case Completion(prompt, completion):
+            texts = [("user", prompt), ("assistant", completion)]
+        case Document(text):
+            texts = [("assistant", text)]
+        case _:
+            return
+    for role, text in texts:
+        if role == "user" and not text.strip():
+            yield Finding.EMPTY_PROMPT
+        elif role != "tool" and text in SPREADSHEET_ERRORS:
+            yield Finding.SPREADSHEET_ERROR
 
 
 def _checked(text: _Text) -> _Text:

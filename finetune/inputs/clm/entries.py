@@ -102,7 +102,8 @@ def _entry(row: Row, shape: Shape | None) -> Entry:
     try:
         # Arrow gives each object in a column the keys of all the others, as nulls: one tool's arguments to another.
         fields = _without_nulls(row.fields) if row.place.unit == "row" else row.fields
-        return Entry(row.place, shape.read(fields))
+        # pandas writes NaN for a missing value of any type.
+        return Entry(row.place, shape.read({name: value for name, value in fields.items() if value == value}))
     except BadRow as fault:
         return Entry(row.place, fault)
 

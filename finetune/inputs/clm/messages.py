@@ -2,6 +2,7 @@
 
 import ast
 import json
+import re
 from typing import Any
 
 from finetune.inputs.clm.records import BadRow, Message
@@ -15,6 +16,10 @@ _ROLES = {
 _TEXT_PARTS = ("text", "input_text", "output_text")
 # The keys that are translated here. Any other, such as `name` or `reasoning_content`, goes on to the template.
 _TRANSLATED = frozenset({"role", "from", "content", "value", "weight", "tool_calls", "function_call"})
+# Other toolkits' spellings of `"weight": 0`.
+_SWITCHES = ("loss", "train", "training")
+# A string, which must stay as it is, or the space with which numpy parts the items of an array.
+_STRING_OR_GAP = re.compile(r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")|(?<=[\d}\]])\s++(?=[-\d{\[])""")
 
 
 def read_messages(value: Any, where: str) -> tuple[list[Message], list[int]]:
@@ -28,7 +33,7 @@ def read_messages(value: Any, where: str) -> tuple[list[Message], list[int]]:
         except BadRow as fault:
             raise BadRow(f"message {index + 1} of {where} {fault}") from None
         messages.append(message)
-        if message["role"] == "assistant" and raw.get("weight") != 0:
+        if message["role"] == "assistant" and all(raw.get(key) != 0 for key in ("weight", *_SWITCHES)):
             trained.append(index)
     return messages, trained
 
@@ -63,7 +68,7 @@ def spelled_messages(value: Any) -> list[Any] | None:
 
 
 def read_list(value: Any, where: str) -> list[Any]:
-    """A list, or one that was written into a text cell as JSON or, as pandas does, as Python."""
+    """A list, or one that was written into a text cell as JSON or, as pandas and `datasets` do, as Python."""
     if value is None:
         raise BadRow(f"{where} is missing.")
     parsed = _parsed(value)
@@ -93,12 +98,16 @@ def _parsed(value: Any) -> Any:
     """What a string spells, if it spells a list or an object; otherwise the value itself."""
     if not isinstance(value, str) or not value.lstrip().startswith(("[", "{")):
         return value
-    for parse in (json.loads, ast.literal_eval):
+    for parse in (json.loads, ast.literal_eval, _numpy_list):
         try:
             return parse(value.strip())
         except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             continue
     return value
+
+
+def _numpy_list(text: str) -> Any:
+    return ast.literal_eval(_STRING_OR_GAP.sub(lambda found: found[1] or ",", text))
 
 
 def _message(raw: Any) -> Message:
@@ -117,7 +126,8 @@ def _message(raw: Any) -> Message:
     if calls and role != "assistant":
         raise BadRow('has "tool_calls", which only the assistant can make.')
 
-    message: Message = {"role": role, "content": "" if calls and content is None else _content(content, role)}
+    is_wordless = (calls and content in (None, [])) or (role == "tool" and content is None)
+    message: Message = {"role": role, "content": "" if is_wordless else _content(content, role)}
     if calls:
         calls = _parsed(calls)
         message["tool_calls"] = [_tool_call(call) for call in (calls if isinstance(calls, list) else [calls])]

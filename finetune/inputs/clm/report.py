@@ -18,6 +18,8 @@ class Finding(Enum):
     )
     NO_TARGET = "there is no token to train on, so the row is left out", ""
     EMPTY_ANSWER = "an answer is empty, and is not trained", ""
+    EMPTY_PROMPT = "a prompt is empty, and its answer is trained all the same", ""
+    SPREADSHEET_ERROR = "a text is only a spreadsheet's error, such as #NAME?, and is kept as it stands", ""
     CLOSER_IN_TEXT = (
         "a message holds the token that ends a turn, and it is read as that token",
         "If the text is already formatted for the model, pass --chat_template none.",

@@ -107,7 +107,7 @@ class PairShape:
             messages += read_messages(prompt, f'"{self.prompt}"')[0]
         else:
             contexts = [read_text(others[column], f'"{column}"') for column in _CONTEXT if column in others]
-            question = "\n\n".join([read_text(prompt, f'"{self.prompt}"'), *filter(str.strip, contexts)])
+            question = "\n\n".join(filter(None, [read_text(prompt, f'"{self.prompt}"'), *filter(str.strip, contexts)]))
             if not (self.uses_template or isinstance(answer, list) or others.keys() - _CONTEXT):
                 return Completion(question, read_text(answer, f'"{self.answer}"'))
             messages.append({"role": "user", "content": question})
@@ -146,24 +146,28 @@ class TokensShape:
 
 def candidate_shapes(options: ClmDataOptions, template: Template | None, vocabulary_size: int) -> list[Shape]:
     """The shapes that the flags allow. Where a row fits several, the earliest is meant."""
-    # With no template of the model's or the user's, a prompt is taken to be written just as the model should see it.
-    wraps_prompts = template is not None and not template.is_fallback
     if options.text_column:
         return [TextShape(column_key(options.text_column))]
     if options.messages_column:
         return [ChatShape(column_key(options.messages_column))]
     if options.prompt_column and options.completion_column:
-        return [PairShape(column_key(options.prompt_column), column_key(options.completion_column), wraps_prompts)]
+        return [_pair(column_key(options.prompt_column), column_key(options.completion_column), template)]
     return [
         TokensShape(vocabulary_size),
         *map(ChatShape, _MESSAGES),
-        *(PairShape(*pair, wraps_prompts if pair == _PAIRS[0] else template is not None) for pair in _PAIRS),
+        *(_pair(*pair, template) for pair in _PAIRS),
         TextShape("text"),
     ]
 
 
 def recognise(shapes: list[Shape], columns: Collection[str]) -> Shape | None:
     return next((shape for shape in shapes if all(column in columns for column in shape.required)), None)
+
+
+def _pair(prompt: str, answer: str, template: Template | None) -> PairShape:
+    # With no template of the model's or the user's, what is called a completion is taken to continue its prompt.
+    is_joined = template is None or (template.is_fallback and answer == "completion")
+    return PairShape(prompt, answer, uses_template=not is_joined)
 
 
 def _with_answer(value: Any, column: str) -> tuple[list[Message], list[int]]:
@@ -194,7 +198,7 @@ def _history(value: Any) -> tuple[list[Message], list[int]]:
         return read_messages(rounds, '"history"')
     messages = []
     for item in rounds:
-        if not isinstance(item, list) or len(item) != 2:
+        if not isinstance(item, list | tuple) or len(item) != 2:
             raise BadRow(f'"history" must hold [question, answer] pairs, not {shown(item)}.')
         for role, text in zip(("user", "assistant"), item, strict=True):
             messages.append({"role": role, "content": read_text(text, 'an item of "history"')})

@@ -153,5 +153,6 @@ def _is_plain(message: Message) -> bool:
 def _reasoning(message: Message) -> str:
     """What an answer has thought aloud, in a field of its own or between <think> tags."""
     thought, is_closed, _ = message["content"].partition("</think>")
-    reasoning = message.get("reasoning_content") or (thought.rpartition("<think>")[2] if is_closed else "")
+    fields = filter(None, map(message.get, ("reasoning_content", "reasoning", "thinking")))
+    reasoning = next(fields, thought.rpartition("<think>")[2] if is_closed else "")
     return str(reasoning).strip()

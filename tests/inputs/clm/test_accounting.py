@@ -50,6 +50,13 @@ def test_a_row_with_no_target_is_left_out_and_only_such_rows_stop_the_run(load, 
         load([empty], tiny_tokenizer())
 
 
+@pytest.mark.parametrize("header", ["question,answer", "prompt,completion"])
+def test_cells_that_lost_their_text_are_kept_and_reported(load, write, said, header):
+    assert len(load(write(f"{header}\nWho?,Me\n,You\nWhy?,#NAME?\n", "rows.csv"), tiny_tokenizer()).train) == 3
+    assert any("a prompt is empty" in message and "line 3" in message for message in said.messages)
+    assert any("a spreadsheet's error" in message and "line 4" in message for message in said.messages)
+
+
 @pytest.mark.parametrize(
     ("good", "bad", "cause"),
     [

@@ -3,7 +3,9 @@
 import csv
 import json
 import random
+from math import nan
 
+import numpy as np
 import pyarrow
 import pyarrow.parquet
 import pytest
@@ -41,6 +43,9 @@ def parts(*texts):
         ({"instruction": "Q", "context": "C", "response": "A"}, [user("Q\n\nC"), assistant("A")]),
         ({"instruction": "Q", "output": "A", "system": "S", "history": []}, WITH_SYSTEM),
         ({"instruction": "Q", "output": "A", "history": [["Q1", "A1"]]}, TWO_ROUNDS),
+        ({"instruction": "Q", "output": "A", "history": "[('Q1', 'A1')]"}, TWO_ROUNDS),
+        ({"instruction": "Q", "input": nan, "output": "A", "system": nan, "history": nan}, SIMPLE),
+        ({"instruction": "", "input": "Q", "output": "A"}, SIMPLE),
         ({"input": "Q", "output": "A"}, SIMPLE),
         (sharegpt(("system", "S"), ("human", "Q"), ("gpt", "A")), WITH_SYSTEM),
         (sharegpt(("human", "Q"), ("gpt", "A"), system="S"), WITH_SYSTEM),
@@ -60,6 +65,7 @@ def test_a_row_gives_the_chat_that_it_means(load, row, messages):
     "row",
     [
         chat(user("Q1"), assistant("A1", weight=0), *SIMPLE),
+        chat(user("Q1"), assistant("A1", loss=False), user("Q"), assistant("A", loss=True)),
         {"prompt": TWO_ROUNDS[:3], "completion": TWO_ROUNDS[3:]},
     ],
 )
@@ -98,11 +104,26 @@ def test_every_form_of_tool_call_gives_the_same_example(load, row):
     assert load([row], tokenizer).train[0]["input_ids"].tolist() == reference["input_ids"]
 
 
-@pytest.mark.parametrize("spell", [json.dumps, repr], ids=["json", "pandas"])
+def test_a_call_and_its_result_need_no_words(load):
+    tokenizer = tiny_tokenizer("qwen3")
+    null, empty = (
+        load([chat(user("Q"), assistant(said, function_call=CALL), {"role": "tool", "content": result})], tokenizer)
+        for said, result in [([], None), ("", "")]
+    )
+    assert null.train.fingerprint == empty.train.fingerprint
+
+
+def as_numpy(items):
+    return str(np.array(items))
+
+
+@pytest.mark.parametrize("spell", [json.dumps, repr, as_numpy], ids=["json", "pandas", "datasets"])
 def test_messages_survive_a_csv_cell(load, tmp_path, spell):
     tokenizer = tiny_tokenizer("chatml")
-    reference = load([chat(*SIMPLE)], tokenizer).train.fingerprint
-    for row in (chat(*SIMPLE), {"prompt": SIMPLE[:1], "completion": SIMPLE[1:]}):
+    turns = [user("It's 1 2"), assistant("'{a} {b}' \"[1] [2]\"")]
+    tokens = {"input_ids": [20, 21, 22], "labels": [-100, -100, 22]}
+    for row in (chat(*turns), {"prompt": turns[:1], "completion": turns[1:]}, tokens):
+        reference = load([row], tokenizer).train.fingerprint
         with (tmp_path / "rows.csv").open("w", newline="") as file:
             csv.writer(file).writerows([row.keys(), map(spell, row.values())])
         assert load(tmp_path / "rows.csv", tokenizer).train.fingerprint == reference
@@ -158,6 +179,13 @@ def test_flags_name_other_columns(load):
         ({"prompt_column": "ask", "completion_column": "my_text"}, ["A<|im_end|>"]),
     ]:
         assert trained(load([row], tokenizer, **flags).train[0], tokenizer) == spans
+
+
+@pytest.mark.parametrize("columns", [("question", "answer"), ("prompt", "completion")])
+def test_naming_the_columns_that_would_be_recognised_changes_nothing(load, columns):
+    rows = [dict(zip(columns, "QA", strict=True))]
+    named = load(rows, tiny_tokenizer(), prompt_column=columns[0], completion_column=columns[1])
+    assert named.train.fingerprint == load(rows, tiny_tokenizer()).train.fingerprint
 
 
 def test_each_file_has_its_own_shape_and_the_guess_is_said(load, write, said):
