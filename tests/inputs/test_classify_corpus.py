@@ -321,3 +321,9 @@ def test_with_no_flags_inspect_shows_the_sample(capsys):
     inspect_classify.main(["--json"])
     labels = Counter(json.loads(line)["label"] for line in capsys.readouterr().out.splitlines())
     assert labels == dict.fromkeys(["account", "billing", "bug", "shipping"], 38)
+
+
+def test_a_list_that_makes_the_data_multi_label_is_pointed_out(tmp_path, caplog):
+    labels, _ = load(train_file=labelled(tmp_path, ["spam", "ham", "[]"]))
+    assert labels.problem_type == MULTI
+    assert "has lists, so a row may be in several classes (--problem_type)" in caplog.text

@@ -79,6 +79,7 @@ class LabelSurvey:
         if self.options.task is not None:
             return "single_label_classification" if self.options.task.classes else "regression"
         if self.tally.list_lengths:
+            self.notices.info(f"{self.where} has lists, so a row may be in several classes (--problem_type).")
             return "multi_label_classification"
         if self.given is not None and self.given.is_binding:
             return "single_label_classification"
