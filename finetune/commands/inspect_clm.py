@@ -30,7 +30,7 @@ _TOKENS_AT_EACH_END = 150
 def main(argv: Sequence[str]) -> None:
     view, job_flags = _view(argv)
     tokenizer, examples = _load(parse_clm_job(job_flags, _INSPECT))
-    if view.json:
+    if view.json == "true":
         for example in examples.train:
             print(json.dumps({name: values.tolist() for name, values in example.items()}))
         return
@@ -55,7 +55,14 @@ def _view(argv: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
         allow_abbrev=False,
         exit_on_error=False,
     )
-    parser.add_argument("--json", action="store_true", help="Print input_ids and labels, a line for each example.")
+    parser.add_argument(
+        "--json",
+        nargs="?",
+        type=str.lower,
+        choices=("true", "false"),
+        const="true",
+        help="Print input_ids and labels, a line for each example.",
+    )
     parser.add_argument("--show", type=int, default=3, metavar="N", help="The examples to show. Default: 3.")
     try:
         view, job_flags = parser.parse_known_args(argv)

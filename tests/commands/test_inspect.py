@@ -33,6 +33,12 @@ def test_json_is_a_line_for_each_example_in_file_order_and_nothing_else(flags, c
     assert tokenizer.decode([label for label in lines[0]["labels"] if label != -100]) == "Yes<end_of_turn>"
 
 
+def test_json_takes_a_value_like_any_other_switch(flags, capsys):
+    for value, start in (("true", '{"input_ids"'), ("False", "Example 1")):
+        inspect.main([*flags, "--json", value])
+        assert capsys.readouterr().out.startswith(start)
+
+
 def test_the_report_is_readable_without_colour_and_safe_for_a_terminal(flags, capsys):
     inspect.main(flags)
     out = capsys.readouterr().out
