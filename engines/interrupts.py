@@ -5,7 +5,7 @@ import signal
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 from engines.settings import Settings
@@ -35,6 +35,7 @@ class Interrupts:
         self._last_save = self._last_poll = time.monotonic()
         self._slowest_step = 0.0
         self._save_duration = 0.0
+        self.has_timed_a_save = False
 
     @contextmanager
     def listening(self) -> Iterator[None]:
@@ -52,16 +53,18 @@ class Interrupts:
         self._last_save = self._last_poll = time.monotonic()
         self._save_duration = checkpoint_bytes / _ASSUMED_SAVE_BYTES_PER_SECOND
 
-    def saved(self, seconds: float) -> None:
-        self._last_save = self._last_poll = time.monotonic()
-        self._save_duration = seconds
+    def saved(self, seconds: float, *, is_complete: bool) -> None:
+        """Weights alone resume nothing, so they neither put off the clock's save nor tell how long it takes."""
+        self._last_poll = time.monotonic()
+        if is_complete:
+            self._last_save, self._save_duration, self.has_timed_a_save = self._last_poll, seconds, True
 
-    def poll(self) -> Verdict:
+    def poll(self, *, heeds_deadline: bool = True) -> Verdict:
         """What any rank has heard, or reads from its clock, holds for all. Call it after each step."""
         now = time.monotonic()
         self._slowest_step = max(self._slowest_step, now - self._last_poll)
         self._last_poll = now
-        is_late = now + 2 * (self._slowest_step + self._save_duration) >= self._deadline
+        is_late = heeds_deadline and now + 2 * (self._slowest_step + self._save_duration) >= self._deadline
         is_due = 0 < self._save_seconds <= now - self._last_save
         received, late, due = self._world.max([self._received, is_late, is_due])
         return Verdict(int(received) or (DEADLINE_SIGNAL if late else 0), bool(due))
@@ -71,7 +74,8 @@ class Interrupts:
         if not self._received:
             self._received = number
             if self._world.is_main:
-                os.write(2, f"\n{signal.Signals(number).name}: saving and stopping after this step.\n".encode())
+                with suppress(OSError):
+                    os.write(2, f"\n{signal.Signals(number).name}: saving and stopping after this step.\n".encode())
 
 
 def _deadline(settings: Settings) -> float:

@@ -45,7 +45,10 @@ class Loop:
     saver: Saver
     interrupts: Interrupts
     resumable: Path | None = None
-    """The checkpoint that holds the current step with its optimizer state, if there is one."""
+    """The checkpoint from which the current step can be resumed, if there is one."""
+
+    def __post_init__(self) -> None:
+        self._first_step = self.progress.step
 
     def run(self) -> None:
         """Collective. Train to the end, or raise `TrainingStopped` after saving."""
@@ -134,7 +137,7 @@ class Loop:
         is_best = progress.best_step == progress.step and not self.run_folder.checkpoint(progress.step).exists()
         # The ranks may not yet see the same folders, so rank 0 decides.
         if self.backend.world.sum([(is_due or is_best) and self.backend.world.is_main])[0]:
-            self._save(is_temporary=not is_regular, with_optimizer=not settings.save_only_model)
+            self._save(is_temporary=not is_regular, with_optimizer=clock_says_save or not settings.save_only_model)
             self._heed_interrupts()
 
     def _evaluation_is_due(self) -> bool:
@@ -146,12 +149,16 @@ class Loop:
 
     def _heed_interrupts(self) -> bool:
         """Save and raise if the run must stop. Otherwise, say whether the clock calls for a checkpoint."""
-        verdict = self.interrupts.poll()
+        step, interrupts = self.progress.step, self.interrupts
+        # A job that stopped before its first step would be requeued for ever.
+        verdict = interrupts.poll(heeds_deadline=step > self._first_step)
         if not verdict.stop_signal:
             return verdict.save_is_due
-        step = self.progress.step
         if step and self.resumable is None:
+            was_guessed = not interrupts.has_timed_a_save
             self._save(is_temporary=False, with_optimizer=True)
+            if was_guessed and not interrupts.poll().stop_signal:
+                return False
         cause = "its time limit" if verdict.stop_signal == DEADLINE_SIGNAL else signal.Signals(verdict.stop_signal).name
         where = f"after step {step}, which {self.resumable} holds" if step else "before its first step"
         message = f"The run was stopped by {cause} {where}."
@@ -160,7 +167,7 @@ class Loop:
     def _save(self, *, is_temporary: bool, with_optimizer: bool) -> None:
         started = time.perf_counter()
         path = self.saver.checkpoint(self.progress, is_temporary=is_temporary, with_optimizer=with_optimizer)
-        self.interrupts.saved(time.perf_counter() - started)
+        self.interrupts.saved(time.perf_counter() - started, is_complete=with_optimizer)
         self.resumable = path if with_optimizer else None
         self._call(lambda callback: callback.on_save(path))
 
@@ -173,5 +180,6 @@ class Loop:
 
     def _call(self, tell: Callable[[Callback], object]) -> bool:
         """Tell every callback. Gives whether one of them, on any rank, asks to finish."""
-        answers = [tell(callback) is True for callback in self.callbacks]
+        with self.backend.world.together():
+            answers = [tell(callback) is True for callback in self.callbacks]
         return bool(self.backend.world.sum([any(answers)])[0])

@@ -15,6 +15,7 @@ from engines.config import precision
 from engines.config.recipe import Recipe
 from engines.errors import UsageError
 from engines.models.source import blueprint_of, enable_activation_checkpointing
+from engines.optimization.optimizers import beyond_settings
 from engines.progress import BestModelRule
 from engines.reporting.trackers import TensorBoard
 from engines.seeds import keeping_generators
@@ -45,6 +46,8 @@ _DECIDE_THE_RESULT = (
     "adam_beta2",
     "adam_epsilon",
     "max_grad_norm",
+    "early_stopping_patience",
+    "early_stopping_threshold",
 )
 _EXAMPLES_PROBED = 4
 
@@ -73,6 +76,8 @@ class Plan:
         self.make_backend = choose_backend(recipe, self.blueprint, trains=True)
         with world.together():
             self._identity = self._describe(evals)
+            # Read now: the base model's files may be gone by the time of a save.
+            self.base_model = self.blueprint.reference()
         first, *others = world.gather(self._identity)
         for rank, theirs in enumerate(others, start=1):
             if differing := [key for key, value in first.items() if theirs.get(key) != value]:
@@ -165,7 +170,8 @@ class Plan:
             **self.task.objective.identity(),
             **{name: getattr(settings, name) for name in _DECIDE_THE_RESULT},
             "num_train_epochs": None if settings.max_steps > 0 else settings.num_train_epochs,
-            **{f"the DeepSpeed config's {name}": self.recipe.json_block(name) for name in ("optimizer", "scheduler")},
+            "the DeepSpeed config's optimizer": beyond_settings(self.recipe.json_block("optimizer"), settings),
+            "the DeepSpeed config's scheduler": self.recipe.json_block("scheduler"),
             # Only a best model depends on the validation data.
             **({VALIDATION_DATA: digest(validation), BEST_RULE: [rule.metric, rule.sign]} if rule else {}),
         }

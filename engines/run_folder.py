@@ -103,14 +103,22 @@ class RunFolder:
 
     def _refuse_another_run(self, resume: str | None) -> None:
         history = [self.metrics.path] if self.metrics.path.exists() and self.metrics.path.stat().st_size else []
-        found = [*map(self.checkpoint, self.checkpoint_steps()), *self._weights(), *history]
-        is_ours = (self.path / STATUS_FILE).exists() or any(self.path.glob("checkpoint-*/checkpoint.json"))
-        is_resumed_here = resume == "auto" or (
-            resume is not None and Path(resume).resolve().parent == self.path.resolve()
-        )
-        if found and not (is_resumed_here and is_ours):
+        status = self.read_json(STATUS_FILE)
+        record = status if isinstance(status, dict) and "identity" in status else {}
+        names = (RESULTS_FILE, "config.json", *(() if record else (STATUS_FILE,)))
+        others = [self.path / name for name in names if (self.path / name).exists()]
+        found = [*map(self.checkpoint, self.checkpoint_steps()), *self._weights(), *history, *others]
+        is_ours = bool(record) or (status is None and any(self.path.glob("checkpoint-*/checkpoint.json")))
+        if found and not (is_ours and self._is_continued_by(resume, record.get("branched_from"))):
             way_out = ", or continue that run with --resume_from_checkpoint auto" if is_ours else ""
             raise UsageError(f"{self.path} holds another run ({found[0].name}). Choose another --output_dir{way_out}.")
+
+    def _is_continued_by(self, resume: str | None, branched_from: str | None) -> bool:
+        if resume in (None, "auto"):
+            return resume == "auto"
+        checkpoint = Path(str(resume)).resolve()
+        is_the_same_branch = str(checkpoint) == branched_from and not (self.checkpoint_steps() or self._weights())
+        return checkpoint.parent == self.path.resolve() or is_the_same_branch
 
 
 @contextmanager

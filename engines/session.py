@@ -38,7 +38,7 @@ logger = logging.getLogger(__name__)
 
 def fit(task: Task, settings: Settings, world: World, *, default_json: str | None = None) -> Result:
     interrupts = Interrupts(settings, world)
-    with interrupts.listening(), sharing_cores(world), keeping_generators(world.device):
+    with sharing_cores(world), keeping_generators(world.device):
         train = as_data(task.train_data, "train_data")
         recipe = agree(settings, world, train.loader_settings, default_json=default_json)
         with run_folder.claim(recipe.settings, world) as run:
@@ -73,9 +73,10 @@ class _Session:
         writer = ModelWriter(backend, plan.blueprint, task.tokenizer, int(settings.max_shard_megabytes * 1e6))
         saver = Saver(self._run, writer, settings, self._describe_checkpoint)
         saver.check()
-        resumable = start.load(backend, schedule)
+        start.load(backend, schedule)
         plan.announce(start.order, self._progress.total_steps)
-        with self._keeping_status():
+        # Until now there was nothing to save, and a signal could end a long download at once.
+        with self._interrupts.listening(), self._keeping_status():
             start.rewind(self._run)
             try:
                 with self._reporters() as reporters:
@@ -93,7 +94,7 @@ class _Session:
                         run_folder=self._run,
                         saver=saver,
                         interrupts=self._interrupts,
-                        resumable=resumable,
+                        resumable=start.checkpoint.path if start.checkpoint else None,
                     ).run()
             except TrainingStopped:
                 self._gather_for_caller(backend)
@@ -155,7 +156,7 @@ class _Session:
         return {
             "layout": self._plan.recipe.layout,
             "precision": precision.NAMES[self._plan.recipe.dtype],
-            "base_model": self._plan.blueprint.reference(),
+            "base_model": self._plan.base_model,
             "settings": as_record(self._settings),
             "identity": self._plan.identity(self._start.order),
         }
@@ -163,9 +164,12 @@ class _Session:
     @contextmanager
     def _keeping_status(self) -> Iterator[None]:
         """Launchers hide a rank's exit status, so run.json says how the run ended."""
+        branch_point = self._start.branch_point(self._run)
 
         def record(status: str, message: str | None = None) -> None:
-            self._run.set_status(status, message=message, step=self._progress.step, **self._describe_run())
+            # A job may yet judge a trained model to have failed, and a restart must not train it again.
+            details = {"message": message, "step": self._progress.step, "is_trained": status == "finished"}
+            self._run.set_status(status, **details, branched_from=branch_point, **self._describe_run())
 
         with self._run.on_main():
             record("running")

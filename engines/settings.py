@@ -160,7 +160,7 @@ class Settings:
     )
     save_only_model: bool = option(
         False,
-        "Leave the optimizer out of checkpoints, except the one saved on being stopped.",
+        "Leave the optimizer out of checkpoints, except those saved by the clock or on being stopped.",
         group="output and checkpoints",
     )
     max_shard_megabytes: float = option(

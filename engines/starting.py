@@ -30,13 +30,13 @@ class Start:
     progress: Progress
     checkpoint: Checkpoint | None = None
 
-    def load(self, backend: Backend, schedule: Schedule) -> Path | None:
-        """Collective. Give the backend its weights. If it got its optimizer state too, say which checkpoint has it."""
+    def load(self, backend: Backend, schedule: Schedule) -> None:
+        """Collective. Give the backend its weights, and its optimizer's state."""
         plan, checkpoint, world = self.plan, self.checkpoint, backend.world
         if checkpoint is None or len(plan.blueprint.format.names) < len(plan.blueprint.names):
             backend.load(plan.blueprint.tensors(world))
         if checkpoint is None:
-            return None
+            return
         with world.together():
             schedule(self.progress.step - 1)
             was, now = self.progress.learning_rate, float(backend.optimizer.param_groups[0]["lr"])
@@ -49,7 +49,11 @@ class Start:
         logger.info(
             "Resuming from %s, step %d, saved with %s.", checkpoint.path, self.progress.step, checkpoint.manifest.layout
         )
-        return checkpoint.path if obstacle is None else None
+
+    def branch_point(self, run: RunFolder) -> str | None:
+        """The checkpoint, if it is another run's. `auto` goes back to it until this run has one of its own."""
+        path = self.checkpoint.path.resolve() if self.checkpoint else None
+        return str(path) if path and path.parent != run.path.resolve() else None
 
     def rewind(self, run: RunFolder) -> None:
         """Collective. Make the output folder as it was at the starting step."""
@@ -73,7 +77,7 @@ def find_start(plan: Plan, run: RunFolder) -> Start | None:
     with run.world.together():
         status = run.read_json(STATUS_FILE) if run.world.is_main else None
     status = run.world.gather(status)[0]
-    has_finished = settings.resume_from_checkpoint == "auto" and status is not None and status["status"] == "finished"
+    has_finished = settings.resume_from_checkpoint == "auto" and status is not None and status.get("is_trained")
     if has_finished:
         changes = resuming.changes(
             status["identity"], plan.identity(_order(plan, status["settings"], status["identity"]))
@@ -83,6 +87,8 @@ def find_start(plan: Plan, run: RunFolder) -> Start | None:
         if not settings.resume_with_changes:
             _refuse_unless_deliberate(plan, run.path, list(changes.values()))
     checkpoint = resuming.find(run, settings.resume_from_checkpoint)
+    if checkpoint is None and settings.resume_from_checkpoint and status is not None:
+        checkpoint = resuming.find(run, status.get("branched_from"))
     if checkpoint is not None:
         return _resumed(plan, checkpoint)
     if has_finished:

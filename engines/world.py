@@ -4,6 +4,7 @@ import atexit
 import json
 import os
 import socket
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -163,7 +164,8 @@ def _start_process_group(device: torch.device, **arguments: Any) -> None:
 
 def _end_process_group() -> None:
     _host_groups.clear()
-    if dist.is_initialized():
+    # After an uncaught error, such as running out of memory, NCCL would wait for peers that wait for this rank.
+    if dist.is_initialized() and not (hasattr(sys, "last_value") and dist.get_backend() == "nccl"):
         dist.destroy_process_group()
 
 

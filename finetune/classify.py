@@ -28,7 +28,8 @@ def fine_tune(job: ClassifyJob) -> None:
     scored = examples.eval_data, examples.test
     targets = Targets.of(job.goal.targets(), examples.problem_type, examples.label_names, *scored)
     if examples.train is None:
-        figures, folder = evaluate_alone(trained_source(job.model, config, tokenizer), job.training, *scored)
+        trained = trained_source(job.model, config, tokenizer)
+        figures, folder = evaluate_alone(trained, job.training, job.adapters, *scored)
         targets.enforce(figures, folder, job.training)
         return
     added = tokenizer.convert_tokens_to_ids([*job.model.added_tokens, *job.model.added_special_tokens])

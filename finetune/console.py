@@ -5,9 +5,8 @@ import os
 import sys
 import warnings
 
-from tqdm import tqdm
-
 from engines.launch import launched_rank
+from engines.reporting.terminal import say
 
 _QUIET_LIBRARIES = {
     "TRANSFORMERS_VERBOSITY": "error",
@@ -27,8 +26,7 @@ _NOISY_LOGGERS = (
 class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         prefix = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
-        # Through tqdm, so that a message does not tear a progress bar.
-        tqdm.write(prefix + self.format(record), file=sys.stderr)
+        say(prefix + self.format(record), sys.stderr)
 
 
 def set_up(verbose: bool) -> None:

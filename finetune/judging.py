@@ -16,6 +16,7 @@ from engines.run_folder import RESULTS_FILE, STATUS_FILE, RunFolder
 from engines.scoring import score
 from engines.task import scored_sets
 from finetune import ending
+from finetune.modeling.options import AdapterOptions
 
 logger = logging.getLogger(__name__)
 
@@ -62,20 +63,24 @@ class Targets:
             value = figures.get(key)
             if value is None or (value < bound if _rises(key) else value > bound):
                 misses.append(f"{key} is {'undefined' if value is None else f'{value:.4f}'}, against {bound:g}")
-        if not misses:
-            if self.bounds:
-                logger.info("--target_metric is met.")
-            return
-        message = f"--target_metric is missed: {'; '.join(misses)}."
+        message = f"--target_metric is missed: {'; '.join(misses)}." if misses else None
         run = RunFolder(folder, world.launched(settings.ddp_timeout))
         with run.on_main(STATUS_FILE):
-            if run.world.is_main and (status := run.read_json(STATUS_FILE)):
-                run.set_status(**status | {"status": "failed", "message": message})
-        raise TrainingFailed(message)
+            # An earlier start may have judged the same finished run by another target.
+            if run.world.is_main and (status := run.read_json(STATUS_FILE) or {}).get("message") != message:
+                run.set_status(**status | {"status": "failed" if misses else "finished", "message": message})
+        if message:
+            raise TrainingFailed(message)
+        if self.bounds:
+            logger.info("--target_metric is met.")
 
 
-def evaluate_alone(model: Any, settings: Settings, eval_data: Any, test_data: Any) -> tuple[dict[str, Any], Path]:
+def evaluate_alone(
+    model: Any, settings: Settings, adapters: AdapterOptions, eval_data: Any, test_data: Any
+) -> tuple[dict[str, Any], Path]:
     """Collective. Score the sets, and show and save the figures. Gives them, and the folder that holds them."""
+    if adapters.bits:
+        logger.warning("--load_in_%dbit has no effect without training: the model is scored as saved.", adapters.bits)
     sets = scored_sets(eval_data, "eval") | scored_sets(test_data, "test")
     if not sets:
         raise UsageError("there is nothing to train on or to score. Pass --validation_file, or a labelled --test_file.")
@@ -87,6 +92,7 @@ def evaluate_alone(model: Any, settings: Settings, eval_data: Any, test_data: An
         with run.on_main(RESULTS_FILE):
             if ranks.is_main:
                 durable.write_json(run.path / RESULTS_FILE, figures)
+            run.set_status("finished")
     if launched_rank() == 0:
         ending.show_scores(figures)
         print(f"The figures are in {run.path / RESULTS_FILE}", flush=True)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 
 from engines import launch
 from engines.errors import TrainingFailed, TrainingStopped, UsageError
+from engines.reporting.terminal import say
 from finetune import console
 
 Main = Callable[[Sequence[str]], None]
@@ -30,20 +31,30 @@ def run(main: Main, argv: Sequence[str]) -> int:
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except BrokenPipeError:
-        # Whoever read the output, such as `head`, has had enough. Python would complain again as it exits.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        # Whoever read the output, such as `head`, has had enough.
         return 128 + signal.SIGPIPE
+    finally:
+        _drop_unwritable_output()
     return 0
+
+
+def _drop_unwritable_output() -> None:
+    """Python would try again as it exits, complain, and change the exit status."""
+    for stream in (sys.stdout, sys.stderr):
+        try:
+            stream.flush()
+        except BrokenPipeError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def _report(message: str, status: int) -> int:
     """Rank 0 speaks for all. The others wait for it, since a launcher kills every rank as soon as one exits."""
     place = launch.placement()
     if place.rank == 0:
-        print(message, file=sys.stderr, flush=True)
+        say(message, sys.stderr)
     if place.size > 1:
         if not _all_ranks_end_too() and place.rank > 0:
-            print(f"rank {place.rank}: {message}", file=sys.stderr, flush=True)
+            say(f"rank {place.rank}: {message}", sys.stderr)
         # This rank's status must be its own, not the launcher's answer to a peer that exited first.
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
     return status

@@ -18,6 +18,7 @@ def fine_tune(job: VisionJob) -> None:
     # These take seconds to import, which `--help` and a mistyped flag should not cost.
     from engines import train_dist
     from finetune import ending
+    from finetune.inputs.classify.class_names import MODEL, ClassNames
     from finetune.inputs.images.corpus import load_corpus
     from finetune.judging import Targets, evaluate_alone
     from finetune.modeling.adapters import with_adapters
@@ -30,14 +31,13 @@ def fine_tune(job: VisionJob) -> None:
     stored = ImageModel.named(
         job.model.model_name_or_path, revision=options.model_revision, cache_dir=options.cache_dir
     )
-    corpus = load_corpus(
-        job.data, trains=job.goal.do_train, model_classes=stored.class_names, cache_dir=options.cache_dir, seed=seed
-    )
+    known = ClassNames(stored.class_names, MODEL, stored.first_class_number)
+    corpus = load_corpus(job.data, trains=job.goal.do_train, of_model=known, cache_dir=options.cache_dir, seed=seed)
     model = fitted_to(stored, corpus, options)
     train, validation, test = datasets_for(corpus, model, job.augmentation)
     targets = Targets.of(job.goal.targets(), "single_label_classification", corpus.class_names, validation, test)
     if train is None:
-        figures, folder = evaluate_alone(model, job.training, validation, test)
+        figures, folder = evaluate_alone(model, job.training, job.adapters, validation, test)
         targets.enforce(figures, folder, job.training)
         return
     result = train_dist(

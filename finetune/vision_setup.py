@@ -36,6 +36,7 @@ def fitted_to(stored: ImageModel, corpus: Corpus, options: ImageModelOptions) ->
     model = replace(
         stored,
         class_names=corpus.class_names,
+        first_class_number=corpus.first_class_number,
         image_size=options.image_size or stored.image_size,
         head_only=options.head_only,
         freeze_batch_norm=options.head_only if options.freeze_batch_norm is None else options.freeze_batch_norm,

@@ -1,8 +1,10 @@
 """Every use of a name that DeepSpeed does not publish. tests/engines/test_private_names.py fails if one changes."""
 
+import io
 import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack, redirect_stdout
 from typing import Any
 
 import deepspeed
@@ -39,18 +41,25 @@ def start(
     owners = [*module.modules(), *module.parameters()]
     before = [dict(vars(owner)) for owner in owners]
     linear = nn.functional.linear
-    with patch_environment(local_rank=world.device.index or 0):
+    with ExitStack() as starting:
+        # DeepSpeed reads this as it runs too, and only a launcher sets it.
+        starting.enter_context(patch_environment(local_rank=world.device.index or 0))
         if config["zero_optimization"]["stage"] == 3:
             # This shards one tensor at a time. The engine would first put the whole model on every rank's device.
             deepspeed.zero.Init(module=module, config_dict_or_path=config)
-        engine, *_ = deepspeed.initialize(model=module, optimizer=optimizer, config=config)
+        # Some of its reports go round its logger, and so round a user's choice of how much to see.
+        with redirect_stdout(io.StringIO()) as printed:
+            engine, *_ = deepspeed.initialize(model=module, optimizer=optimizer, config=config)
+        deepspeed.utils.logger.info(printed.getvalue())
+        environment = starting.pop_all()
     changed = [
         [key for key, value in vars(owner).items() if key not in own or own[key] is not value]
         for owner, own in zip(owners, before, strict=True)
     ]
 
     def stop() -> None:
-        engine.destroy()
+        with environment:
+            engine.destroy()
         for owner, own, keys in zip(owners, before, changed, strict=True):
             for key in keys if isinstance(owner, nn.Module) else list(vars(owner)):
                 vars(owner).pop(key, None)

@@ -92,7 +92,9 @@ def _distributed(criterion: nn.Module, world: World) -> Any:
         gradient_as_bucket_view=True,
     )
     # What `accelerate launch` asked for is already in the settings, and must not be applied a second time.
-    with patch_environment(accelerate_use_deepspeed="false", accelerate_mixed_precision="no"):
+    plain = {"accelerate_use_deepspeed": "false", "accelerate_mixed_precision": "no"}
+    # Or it would take the local rank for the GPU's number, which is wrong where Slurm shows each task one GPU.
+    with patch_environment(**plain, accelerate_bypass_device_map="true"):
         # Without `cpu`, accelerate takes CPU ranks for separate runs, and each trains alone.
         accelerator = Accelerator(cpu=world.device.type == "cpu", kwargs_handlers=[options])
         wrapped = accelerator.prepare_model(criterion, device_placement=False)

@@ -4,7 +4,8 @@ from collections.abc import Collection, Iterable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from engines.backends import deepspeed_adapter
 from engines.backends.base import Backend, MakeOptimizer, Piece, Unit, weighted
@@ -37,6 +38,7 @@ class Zero(Backend):
         names = {parameter: name for name, parameter in self.parameters.items()}
         groups = [{names[p]: p for p in group["params"]} for group in (optimizer.param_groups if optimizer else ())]
         self._engine, self._stop = deepspeed_adapter.start(Criterion(self.model, objective), optimizer, config, world)
+        self._hooks = [] if self._is_fp32 else _normalising_in_fp32(self.model)
         self._units = []
         if optimizer is not None:
             self.optimizer = optimizer
@@ -83,6 +85,8 @@ class Zero(Backend):
         super().load(tensors)
 
     def close(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
         self._stop()
 
     def _find_units(self, groups: list[dict[str, Tensor]]) -> list[Unit]:
@@ -106,6 +110,27 @@ class Zero(Backend):
             super()._assign(name, tensor)
         for piece in filter(None, pieces):
             piece.values.copy_(tensor.reshape(-1)[piece.start : piece.start + len(piece.values)])
+
+
+def _normalising_in_fp32(model: nn.Module) -> list[RemovableHandle]:
+    """Running statistics stay in fp32, and BatchNorm's kernels want the layer's parameters in the same dtype.
+
+    For the length of a call, fp32 copies hide them. These hooks must follow ZeRO-3's, which gather the parameters.
+    """
+
+    def before(layer: nn.Module, _: Any) -> None:
+        vars(layer).update({name: parameter.float() for name, parameter in layer.named_parameters(recurse=False)})
+
+    def after(layer: nn.Module, *_: Any) -> None:
+        for name, _parameter in layer.named_parameters(recurse=False):
+            vars(layer).pop(name, None)
+
+    layers = [layer for layer in model.modules() if getattr(layer, "running_var", None) is not None]
+    return [
+        hook
+        for layer in layers
+        for hook in (layer.register_forward_pre_hook(before), layer.register_forward_hook(after, always_call=True))
+    ]
 
 
 def _overlay(parameters: Collection[Tensor]) -> None:

@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -49,7 +49,14 @@ def find(run: RunFolder, wanted: str | None) -> Checkpoint | None:
     if wanted is None:
         return None
     if wanted == "auto":
-        return _newest_sound(run)
+        sound = sound_checkpoints(run)
+        newest = next(sound, None)
+        if newest is None or newest.manifest.optimizer:
+            return newest
+        complete = next((checkpoint for checkpoint in sound if checkpoint.manifest.optimizer), None)
+        if complete is not None:
+            logger.warning("%s holds weights only. Falling back to %s.", newest.path, complete.path.name)
+        return complete or newest
     path = Path(wanted)
     with run.world.together():
         if not path.is_dir():
@@ -65,8 +72,10 @@ def find(run: RunFolder, wanted: str | None) -> Checkpoint | None:
         raise UsageError(f"{wanted} is damaged, or is not a checkpoint of ds-finetune: {error}.") from error
 
 
-def _newest_sound(run: RunFolder) -> Checkpoint | None:
-    faults = []
+def sound_checkpoints(run: RunFolder) -> Iterator[Checkpoint]:
+    """Collective. The newest first; it is an error if there are some, and none is sound."""
+    faults: list[DamagedCheckpoint] = []
+    found = None
     for step in reversed(run.world.gather(run.checkpoint_steps())[0]):
         path = run.checkpoint(step)
         try:
@@ -76,13 +85,13 @@ def _newest_sound(run: RunFolder) -> Checkpoint | None:
             continue
         for fault in faults:
             logger.warning("A checkpoint is damaged: %s. Falling back to %s.", fault, path.name)
-        return found
-    if faults:
+        faults.clear()
+        yield found
+    if faults and found is None:
         raise UsageError(
             f"every checkpoint in {run.path} is damaged: {faults[0]}. Restore one from a backup, or start afresh in "
             "another --output_dir."
         )
-    return None
 
 
 def changes(recorded: Mapping[str, Any], current: Mapping[str, Any]) -> dict[str, str]:

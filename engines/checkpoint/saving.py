@@ -103,8 +103,10 @@ class Saver:
 
     def _prune(self, progress: Progress) -> None:
         steps = self.run.checkpoint_steps()
-        others = [step for step in steps if step not in (progress.step, progress.best_step)]
-        doomed = [step for step in others if _is_temporary(self.run.checkpoint(step))]
+        records = {step: record for step in steps if (record := _manifest_of(self.run.checkpoint(step)))}
+        resumable = max((step for step, record in records.items() if record.optimizer), default=None)
+        others = [step for step in steps if step not in (progress.step, progress.best_step, resumable)]
+        doomed = [step for step in others if step in records and records[step].is_temporary]
         lasting = [step for step in others if step not in doomed]
         if self.settings.save_total_limit is not None:
             doomed += lasting[: max(len(steps) - len(doomed) - self.settings.save_total_limit, 0)]
@@ -117,8 +119,8 @@ def _sync_all(paths: list[Path]) -> None:
         durable.sync(path)
 
 
-def _is_temporary(folder: Path) -> bool:
+def _manifest_of(folder: Path) -> Manifest | None:
     try:
-        return Manifest.read(folder).is_temporary
+        return Manifest.read(folder)
     except DamagedCheckpoint:
-        return False
+        return None

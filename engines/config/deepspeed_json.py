@@ -51,7 +51,9 @@ _SAME_SCHEDULES = {
 }
 _SAME_OPTIMIZERS = {"adam": ("adamw",), "adamw": ("adamw",), "sgd": ("sgd",)}
 _OFFLOADS = ("offload_optimizer", "offload_param")
-_ONLY_AS_ONE = ("sequence_parallel_size", "zero_optimization.zero_hpz_partition_size")
+_ONLY_AS_ONE = ("gradient_predivide_factor", "sequence_parallel_size", "zero_optimization.zero_hpz_partition_size")
+_BLOCKS = ("zero_optimization", "bf16", "fp16", "optimizer", "optimizer.params", "scheduler", "scheduler.params")
+_CONTAINERS: dict[str, Any] = dict.fromkeys(_BLOCKS, Mapping) | {"optimizer.params.betas": list | tuple}
 _UNSUPPORTED = (
     "amp.enabled",
     "torch_autocast.enabled",
@@ -95,6 +97,14 @@ class DeepSpeedJson:
             raise UsageError(f"{self.origin} must hold a JSON object.")
         if strays := [key for key, value in _leaves(self.content) if value == "auto" and key not in _MAY_BE_AUTO]:
             raise UsageError(f'{strays[0]} in {self.origin} is "auto", but no setting fills it in. Give it a value.')
+        for key, kind in _CONTAINERS.items():
+            parent, _, name = key.rpartition(".")
+            value = ((self.get(parent) if parent else self.content) or {}).get(name, "auto")
+            if value != "auto" and not isinstance(value, kind):
+                wanted = "an object" if kind is Mapping else "a list"
+                raise UsageError(f"{key} in {self.origin} must be {wanted}, not {json.dumps(value)}.")
+        if self.get("managed_gradient_accumulation") is False:
+            raise UsageError(f"managed_gradient_accumulation in {self.origin} cannot be false. Remove it.")
         if self.stage not in (0, 1, 2, 3):
             raise UsageError(f"zero_optimization.stage in {self.origin} must be 0, 1, 2 or 3, not {self.stage!r}.")
         for block in ("optimizer", "scheduler"):

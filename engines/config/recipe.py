@@ -44,7 +44,7 @@ class Recipe:
 
     @property
     def layout(self) -> str:
-        """In words. Runs with the same layout hold the same tensors on the same ranks."""
+        """Runs with the same layout hold the same tensors on the same ranks. Checkpoints store these very words."""
         size = self.world.size
         if self.deepspeed is None or not self.zero_stage:
             return "one device" if size == 1 else f"DDP on {size} ranks"

@@ -17,6 +17,7 @@ OptimizerFactory = Callable[[list[nn.Parameter]], Optimizer]
 FACTORY_FORM = "optimizer=lambda parameters: torch.optim.AdamW(parameters, lr=1e-5)"
 
 _ONLY_FOR_DEEPSPEED = ("torch_adam", "adam_w_mode", "fp32_optimizer_states", "bias_correction")
+_IN_SETTINGS = ("lr", "betas", "eps", "weight_decay")
 _ELEMENTWISE = ("adadelta", "adamax", "nadam", "radam", "rmsprop", "sgd")
 _NORM = re.compile(r"Norm(\dd|Act\dd|Gated)?$")
 
@@ -43,9 +44,7 @@ def from_factory(factory: OptimizerFactory, model: nn.Module, settings: Settings
 def from_settings(model: nn.Module, settings: Settings, block: Mapping[str, Any] | None) -> Optimizer:
     """`block` is a DeepSpeed JSON's "optimizer". Torch's fused kernels do the same sums, and compile nothing."""
     extras = dict(block.get("params", {})) if block else {}
-    name = block["type"].lower() if block else settings.optim
-    if name == "adam" and extras.get("adam_w_mode", True):
-        name = "adamw"
+    name = _name_in(block) if block else settings.optim
     if extras.get("bias_correction") is False:
         raise UsageError("optimizer.params.bias_correction false is not supported. Remove it.")
     kind = _optimizer_class(name)
@@ -57,12 +56,28 @@ def from_settings(model: nn.Module, settings: Settings, block: Mapping[str, Any]
     }
     # An optimizer outside Adam's family keeps its own defaults, unless the JSON mentions the key.
     keywords = {key: value for key, value in ours.items() if key == "lr" or key in extras or name.startswith("adam")}
-    keywords |= {key: extras[key] for key in extras.keys() - {*ours, "weight_decay", *_ONLY_FOR_DEEPSPEED}}
+    keywords |= {key: extras[key] for key in extras.keys() - {*_IN_SETTINGS, *_ONLY_FOR_DEEPSPEED}}
     if unknown := sorted(keywords.keys() - accepted.keys()):
         raise UsageError(f"optimizer.params.{unknown[0]} in the DeepSpeed config is not a setting of {kind.__name__}.")
     if name in ("adam", "adamw"):
         keywords["fused"] = True
-    return kind(_decay_groups(model, settings.weight_decay), **keywords)
+    try:
+        return kind(_decay_groups(model, settings.weight_decay), **keywords)
+    except (TypeError, ValueError) as error:
+        raise UsageError(f"{kind.__name__} does not take its settings: {error}.") from error
+
+
+def beyond_settings(block: Mapping[str, Any] | None, settings: Settings) -> dict[str, Any] | None:
+    """What a DeepSpeed JSON's "optimizer" says that the settings do not."""
+    if not block:
+        return None
+    extras = {k: v for k, v in block.get("params", {}).items() if k not in (*_IN_SETTINGS, *_ONLY_FOR_DEEPSPEED)}
+    return {"type": _name_in(block), **extras} if extras or _name_in(block) != settings.optim else None
+
+
+def _name_in(block: Mapping[str, Any]) -> str:
+    name = block["type"].lower()
+    return "adamw" if name == "adam" and block.get("params", {}).get("adam_w_mode", True) else name
 
 
 def _optimizer_class(name: str) -> Any:

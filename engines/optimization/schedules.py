@@ -28,7 +28,8 @@ def warmup_steps(settings: Settings, total_steps: int) -> int:
     # As in Hugging Face's Trainer, a positive number of steps wins over a ratio.
     if settings.warmup_steps or (settings.warmup_steps == 0 and settings.warmup_ratio is None):
         return settings.warmup_steps
-    default = 0.0 if settings.lr_scheduler_type == "constant" else _DEFAULT_WARMUP_RATIO
+    # A warm-up starts at a rate of 0, so a run of one step would learn nothing.
+    default = 0.0 if settings.lr_scheduler_type == "constant" or total_steps == 1 else _DEFAULT_WARMUP_RATIO
     return math.ceil(total_steps * (default if settings.warmup_ratio is None else settings.warmup_ratio))
 
 

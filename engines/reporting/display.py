@@ -10,6 +10,7 @@ from torch import nn
 from tqdm import tqdm
 
 from engines.callbacks import Callback
+from engines.reporting.terminal import say
 
 
 class Display(Callback):
@@ -53,8 +54,7 @@ class Display(Callback):
         self._bar.close()
 
     def _say(self, line: str) -> None:
-        tqdm.write(line, file=sys.stdout)
-        sys.stdout.flush()
+        say(line, sys.stdout)
 
 
 def summary(figures: Mapping[str, Any]) -> str:

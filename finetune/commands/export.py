@@ -3,13 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
 from engines.errors import UsageError
 from engines.launch import placement
 from engines.options import check_options, option
 from finetune import flags
-from finetune.modeling.options import ModelOptions
+from finetune.modeling.options import DtypeName, ModelOptions
 
 _USAGE = "finetune export FOLDER"
 
@@ -21,7 +20,7 @@ class ExportJob:
     model_name_or_path: str = option("", "FOLDER: a run's folder, or one of its checkpoints.", group="export")
     output_dir: str = option("", "The folder to make. It must be new or empty.", group="export")
     merge: bool = option(False, "Fold an adapter into its base model, and write the whole model.", group="export")
-    dtype: Literal["float32", "bfloat16", "float16", "fp32", "bf16", "fp16"] | None = option(
+    dtype: DtypeName | None = option(
         None, "That of the weights. Default: the base model's, and float32 for an adapter.", group="export"
     )
     max_shard_megabytes: float | None = option(

@@ -2,21 +2,21 @@
 
 import dataclasses
 import importlib
-import json
 import logging
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
 from engines.errors import UsageError
 from engines.launch import placement
 from engines.options import check_options, option
 from finetune import flags
+from finetune.commands.table_output import added_columns, table_writer
 from finetune.inputs.clm.records import BadRow, Message
 from finetune.inputs.options import ReadingOptions
-from finetune.modeling.options import ModelOptions
+from finetune.modeling.options import DtypeName, ModelOptions, dtype_named
 
 # torch and transformers are imported where they are needed, so that `--help` is answered at once.
 if TYPE_CHECKING:
@@ -68,7 +68,7 @@ class Generation:
     tokenizer_name: str | None = option(None, "Where the tokenizer is, if not with the model.", group="model")
     cache_dir: str | None = option(None, "Where downloads are kept. Default: Hugging Face's cache.", group="model")
     trust_remote_code: bool = option(False, "Run the Python code that comes with a model.", group="model")
-    dtype: Literal["float32", "bfloat16", "float16"] | None = option(
+    dtype: DtypeName | None = option(
         None,
         "What to compute in. Default: as stored, or float32 on a device with no instructions for that.",
         group="model",
@@ -146,7 +146,7 @@ def _answerer(job: Generation, config: Any, tokenizer: Any) -> "Answerer":
 
     device = one_device().device
     is_fast = {torch.bfloat16: has_bf16(device), torch.float16: has_fp16(device)}.get(config.dtype, True)
-    dtype = getattr(torch, job.dtype) if job.dtype else None if is_fast else torch.float32
+    dtype = dtype_named(job.dtype) if job.dtype else None if is_fast else torch.float32
     bits = 4 if job.load_in_4bit else 8 if job.load_in_8bit else None
     model = load_model(causal_lm_source(job.model, config, tokenizer, ()), device, dtype, bits)
     seed_all(device, job.seed, "generation")
@@ -159,10 +159,12 @@ def _answer_all(prompts: list["Prompt"], answerer: "Answerer", batch_size: int) 
     answers = answerer.answers((prompt.ids for prompt in prompts), batch_size)
     is_watched = sys.stderr.isatty() and not sys.stdout.isatty()
     cut = 0
-    for prompt, answer in zip(tqdm(prompts, unit=" prompts", disable=not is_watched), answers, strict=True):
-        added = {"generated": answer.text, "finish_reason": "stop" if answer.is_whole else "length"}
-        print(json.dumps({**prompt.fields, **added}, ensure_ascii=False, default=str), flush=True)
-        cut += not answer.is_whole
+    own = list(dict.fromkeys(name for prompt in prompts for name in prompt.fields))
+    text, reason = added_columns(("generated", "finish_reason"), own)
+    with table_writer(None, "json", [*own, text, reason]) as write:
+        for prompt, answer in zip(tqdm(prompts, unit=" prompts", disable=not is_watched), answers, strict=True):
+            write({**prompt.fields, text: answer.text, reason: "stop" if answer.is_whole else "length"})
+            cut += not answer.is_whole
     if cut:
         logger.warning("%d of %d answers were cut off by --max_new_tokens or the model's limit.", cut, len(prompts))
 

@@ -16,7 +16,7 @@ from engines import UsageError, world
 from engines.objectives.classification.problem_types import ProblemType
 from engines.predicting import predictor
 from finetune.commands.predict import PredictJob
-from finetune.commands.table_output import FORMATS, table_writer
+from finetune.commands.table_output import added_columns, format_for, table_writer
 from finetune.inputs.cache.workers import batched
 from finetune.inputs.classify.dataset import Encoder
 from finetune.inputs.classify.examples import checked_max_length, model_length_limit
@@ -124,6 +124,8 @@ def _pictures(job: PredictJob, chunk_rows: int) -> Work:
 
     _refuse(job, "an image model", "text_columns", "max_length", "tokenizer_name")
     model = ImageModel.named(job.model_name_or_path or "", revision=job.model_revision, cache_dir=job.cache_dir)
+    if not model.class_names:
+        raise UsageError(f"{job.model_name_or_path} is not a trained classifier: it has no head. Fine-tune it first.")
     rows, dataset = pictures_to_label(
         job.input_file,
         job.data,
@@ -162,13 +164,7 @@ class _Answers:
                 "predicted_score",
                 *(f"score_{name}" for name in work.classes if job.all_scores),
             ]
-        # The input may be an earlier output, and keeps what it has; a published model may name two classes alike.
-        taken = dict.fromkeys(work.columns)
-        for name in names:
-            while name in taken:
-                name += "_2"
-            taken[name] = None
-        return cls(work.problem_type, work.classes, job.threshold or 0.5, list(taken)[len(work.columns) :])
+        return cls(work.problem_type, work.classes, job.threshold or 0.5, added_columns(names, work.columns))
 
     def fields(self, logits: Tensor | None) -> dict[str, Any]:
         if logits is None:
@@ -208,7 +204,7 @@ def _survey(rows: Iterable[Row]) -> tuple[list[str], int]:
 def _format(path: Path | None, inputs: Sequence[Path]) -> str:
     """The standard output gets the format that is nearest to the input's."""
     if path is not None:
-        return FORMATS[path.suffix.lower()]
+        return format_for(path)
     kind = format_by_name(inputs[0]) if inputs else None
     return "json" if kind in ("json", "parquet", "arrow") else "tsv" if kind == "tsv" else "csv"
 

@@ -11,7 +11,7 @@ from engines.errors import UsageError
 from engines.options import check_options, option, options_of
 from engines.settings import Settings
 from finetune import flags
-from finetune.commands.table_output import FORMATS
+from finetune.commands.table_output import format_for
 from finetune.inputs.classify.options import ClassifyDataOptions
 from finetune.inputs.options import ReadingOptions
 from finetune.modeling.options import ModelOptions
@@ -66,11 +66,8 @@ class PredictJob:
         check_options(self)
         if self.model_name_or_path is None or not self.input_file:
             raise UsageError(f"name the model and then what to label: {_USAGE} [flags].")
-        if self.output_file is None:
-            return
-        path = Path(self.output_file).expanduser()
-        if path.suffix.lower() not in FORMATS or path.is_dir():
-            raise UsageError(f"--output_file {path} must be a file that ends in {', '.join(FORMATS)}.")
+        if self.output_file is not None:
+            format_for(Path(self.output_file).expanduser())
 
     @property
     def model(self) -> ModelOptions:

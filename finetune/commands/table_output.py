@@ -1,11 +1,13 @@
 """Rows that a command writes for its user: CSV, TSV or JSON Lines."""
 
 import csv
+import io
 import json
+import logging
 import math
 import re
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TextIO
@@ -13,20 +15,38 @@ from typing import Any, TextIO
 from engines import durable
 from engines.errors import UsageError
 
-FORMATS = {".csv": "csv", ".tsv": "tsv", ".jsonl": "json"}
+logger = logging.getLogger(__name__)
 
 WriteRow = Callable[[Mapping[str, Any]], None]
 
-# Some spreadsheets pass over leading space, and take the full-width forms of these signs too.
-_FORMULA = re.compile(r"[\t\r]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
+_FORMATS = {".csv": "csv", ".tsv": "tsv", ".jsonl": "json"}
+# Some spreadsheets pass over leading space, and take the full-width forms of these signs too. A sign alone is text.
+_FORMULA = re.compile(r"[\t\r]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]\s*\S")
 _NUMBER = re.compile(r"[-+]?[\d.,]*\d([eE][-+]?\d+)?")
+
+
+def format_for(path: Path) -> str:
+    if path.suffix.lower() not in _FORMATS or path.is_dir():
+        raise UsageError(f"--output_file {path} must be a file that ends in {', '.join(_FORMATS)}.")
+    return _FORMATS[path.suffix.lower()]
+
+
+def added_columns(names: Iterable[str], own: Sequence[str]) -> list[str]:
+    """`names`, made to differ from each other and from the input's `own` columns, which may be an earlier output's."""
+    taken = dict.fromkeys(own)
+    for name in names:
+        while name in taken:
+            name += "_2"
+        taken[name] = None
+    return list(taken)[len(own) :]
 
 
 @contextmanager
 def table_writer(path: Path | None, kind: str, columns: Sequence[str]) -> Iterator[WriteRow]:
     """To a file, which appears whole or not at all; or, with no path, to the standard output."""
     if path is None:
-        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")  # type: ignore[union-attr]
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
         yield _writer(sys.stdout, kind, columns)
         sys.stdout.flush()
         return
@@ -51,16 +71,26 @@ def table_writer(path: Path | None, kind: str, columns: Sequence[str]) -> Iterat
 
 def _writer(file: TextIO, kind: str, columns: Sequence[str]) -> WriteRow:
     if kind == "json":
-        return lambda row: print(_as_json(row), file=file)
+        return lambda row: print(_as_json(row), file=file, flush=file is sys.stdout)
     table = csv.writer(file, delimiter="\t" if kind == "tsv" else ",")
-    table.writerow(map(_as_cell, columns))
-    return lambda row: table.writerow(_as_cell(row.get(column)) for column in columns)
+    has_warned = False
 
+    def as_cell(value: Any) -> str:
+        nonlocal has_warned
+        text = "" if value is None else _as_json(value) if isinstance(value, list | dict) else str(value)
+        if not _FORMULA.match(text) or _NUMBER.fullmatch(text.strip(" ")):
+            return text
+        if not has_warned:
+            has_warned = True
+            logger.warning(
+                "Cells such as %.40r get an apostrophe before them, so that no spreadsheet runs them as formulas. "
+                "An --output_file that ends in .jsonl keeps them as they are.",
+                text,
+            )
+        return f"'{text}"
 
-def _as_cell(value: Any) -> str:
-    """Text that a spreadsheet would run as a formula gets an apostrophe before it."""
-    text = "" if value is None else _as_json(value) if isinstance(value, list | dict) else str(value)
-    return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text.strip(" ")) else text
+    table.writerow(map(as_cell, columns))
+    return lambda row: table.writerow(as_cell(row.get(column)) for column in columns)
 
 
 def _as_json(value: Any) -> str:

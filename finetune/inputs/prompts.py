@@ -76,7 +76,7 @@ def read_prompts(split: FileSplit, prompter: Prompter, *, column: str | None, sk
     known = {name for shape in shapes for name in (*shape.required, *shape.optional)}
     for row in _rows(split, faults, known):
         try:
-            prompts.append(Prompt(_ids_of(row.fields, shapes, prompter), row.fields))
+            prompts.append(Prompt(_ids_of(row.fields, shapes, prompter), row.as_written))
         except BadRow as fault:
             faults.add(row.place, str(fault))
     faults.finish()

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -22,6 +22,9 @@ from engines.world import World
 from finetune.modeling import timm_adapter
 from finetune.modeling.timm_location import TimmLocation
 
+# The entry of config.json that says how the model's training data was read.
+_RECORD = "ds_finetune"
+
 
 @dataclass(frozen=True, kw_only=True)
 class ImageModel(ModelSource):
@@ -30,6 +33,8 @@ class ImageModel(ModelSource):
     base: TimmLocation
     class_names: tuple[str, ...]
     """The base's own head is kept only if it is for the same classes, in the same order."""
+    first_class_number: int | None = None
+    """The number that stood for the first class in training, if the classes had numbers."""
     image_size: int | None = None
     head_only: bool = False
     freeze_batch_norm: bool = False
@@ -40,12 +45,14 @@ class ImageModel(ModelSource):
         """The model as it is stored: by timm's name, a hub's, or a folder, which may be an adapter's."""
         location = TimmLocation.of(name, revision, cache_dir)
         adapter, classes = AdapterFolder.at(location.name), _class_names(location.stored)
+        first = location.folders_config().get(_RECORD, {}).get("first_class_number")
+        model = cls(base=location, class_names=classes, first_class_number=first)
         if adapter is None:
-            return cls(base=location, class_names=classes)
+            return model
         base = TimmLocation.of(adapter.base_name, adapter.base_revision, cache_dir)
         size, base_size = (tuple(each.stored.pretrained_cfg["input_size"]) for each in (location, base))
         image_size = None if size == base_size else size[-1]
-        return cls(base=base, class_names=classes, image_size=image_size, adapter_folder=adapter.path)
+        return replace(model, base=base, image_size=image_size, adapter_folder=adapter.path)
 
     @cached_property
     def preprocessing(self) -> dict[str, Any]:
@@ -129,7 +136,8 @@ class TimmFormat(FolderFormat):
         source, model = self._source, copy.deepcopy(self._source.skeleton)
         if not source.keeps_head:
             model.pretrained_cfg.pop("label_descriptions", None)
-        timm_adapter.write_config(model, folder, source.class_names, source.preprocessing)
+        entries = {"label_names": list(source.class_names), _RECORD: {"first_class_number": source.first_class_number}}
+        timm_adapter.write_config(model, folder, entries, source.preprocessing)
 
 
 class TimmBlueprint(Blueprint):

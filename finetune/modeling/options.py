@@ -2,9 +2,18 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any, Literal
 
 from engines.errors import UsageError
 from engines.options import check_options, option
+
+DtypeName = Literal["float32", "bfloat16", "float16", "fp32", "bf16", "fp16"]
+
+
+def dtype_named(name: DtypeName) -> Any:
+    import torch
+
+    return getattr(torch, {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}.get(name, name))
 
 
 @dataclass(frozen=True, kw_only=True)

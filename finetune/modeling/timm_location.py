@@ -1,6 +1,7 @@
 """Where a timm model is stored: in timm's own registry, on the hub, or in a folder."""
 
 import difflib
+import json
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -78,6 +79,10 @@ class TimmLocation:
     def stored(self) -> Any:
         """The skeleton of the model as it is stored."""
         return self.skeleton()
+
+    def folders_config(self) -> dict[str, Any]:
+        """All of a folder's config.json, of which timm keeps only the entries that it knows."""
+        return json.loads(Path(self.name, "config.json").read_bytes()) if self._is_folder else {}
 
     def fingerprint(self) -> str:
         """What tells these weights from others: their file's bytes where that is at hand, or else their name."""

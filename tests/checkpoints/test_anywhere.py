@@ -114,3 +114,28 @@ def test_a_deliberately_changed_batch_goes_on_from_the_same_example(tmp_path):
     figures = train_here(tmp_path, global_batch_size=5, **settings, **resume)
     assert [line["epoch"] for line in history(tmp_path)] == [0.4, 0.8, 1.0, 1.5, 2.0]
     assert figures["train_tokens"] == 2 * sum(len(row["input_ids"]) for row in tiny.rows(10))
+
+
+def test_resuming_with_a_new_optimizer_leaves_the_checkpoint_as_it_was(tmp_path):
+    train_here(tmp_path)
+    before = contents(tmp_path / "checkpoint-8")
+    train_here(tmp_path, optim="sgd", max_steps=9, resume_with_changes=True, **AUTO)
+    assert contents(tmp_path / "checkpoint-8") == before
+
+
+def test_a_jsons_adamw_block_that_says_nothing_new_does_not_tie_a_run_to_that_json(unbroken, tmp_path):
+    block = {"type": "AdamW", "params": dict.fromkeys(("lr", "betas", "eps", "weight_decay"), "auto")}
+    settings = {"deepspeed": {"zero_optimization": {"stage": 2}, "optimizer": block}}
+    train_at("zero2-1", tmp_path, settings | {"resume_from_checkpoint": unbroken / "ddp-1/checkpoint-4"})
+    assert_same_curve(history(tmp_path), history(unbroken / "ddp-1"))
+
+
+class RemovesTheBase(engines.Callback):
+    def on_save(self, checkpoint):
+        shutil.rmtree(checkpoint.parent.with_name("base"), ignore_errors=True)
+
+
+def test_a_run_outlives_its_base_models_files(unbroken, tmp_path):
+    base = engines.Pretrained(tiny.save_causal_lm(tmp_path / "base", "llama_tied"))
+    train_here(tmp_path / "run", model=base, extras={"callbacks": [RemovesTheBase()]})
+    assert_same_weights(weights(tmp_path / "run"), weights(unbroken / "ddp-1"))

@@ -49,6 +49,8 @@ def test_the_best_metric_and_the_patience_carry_on_over_a_resume(tmp_path):
     for folder, resume in (("elsewhere", elsewhere), ("resumed", AUTO)):
         train_here(tmp_path / folder, extras=EXTRAS, **settings, **resume)
         assert_identical(tmp_path / folder, tmp_path / "unbroken")
+    more_patient = settings | AUTO | {"early_stopping_patience": 5, "resume_with_changes": True}
+    assert train_here(tmp_path / "resumed", extras=EXTRAS, **more_patient)["step"] > figures["step"]
 
 
 @pytest.mark.parametrize(

@@ -100,3 +100,10 @@ def test_a_folder_that_holds_another_run_is_left_alone(stopped):
     with pytest.raises(engines.UsageError, match=r"holds another run.*--resume_from_checkpoint auto"):
         train_here(stopped)
     assert contents(stopped) == before
+
+
+@pytest.mark.parametrize("name", ["config.json", "run.json", "all_results.json"])
+def test_a_users_own_file_is_never_overwritten(name, tmp_path):
+    (tmp_path / name).write_text("[]")
+    with pytest.raises(engines.UsageError, match=f"holds another run \\({name}"):
+        train_here(tmp_path, **AUTO)

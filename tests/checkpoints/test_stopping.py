@@ -1,5 +1,6 @@
 """Signals and clocks make the ranks agree, save and stop."""
 
+import os
 import signal
 import time
 
@@ -87,3 +88,71 @@ def test_weights_only_checkpoints_are_refused_for_a_resume_but_a_stop_saves_ever
     train_here(folder, save_only_model=True, **AUTO)
     train_here(tmp_path / "unbroken")
     assert_identical(folder, tmp_path / "unbroken")
+
+
+class Crash(engines.Callback):
+    def __init__(self, step):
+        self.step = step
+
+    def on_step(self, record, model):
+        if record["step"] == self.step and os.environ.get("RANK", "0") == "0":
+            raise OSError("the callback's disk is full")
+
+
+def test_auto_goes_back_past_weights_only_checkpoints_to_a_complete_one_that_outlasts_the_limit(tmp_path):
+    folder, settings = tmp_path / "run", AUTO | {"save_only_model": True, "save_total_limit": 1}
+    for ending, error in ((Signal(3), engines.TrainingStopped), (Crash(7), OSError)):
+        with pytest.raises(error):
+            train_here(folder, extras={"callbacks": [ending]}, **settings)
+    assert saved_steps(folder) == [3, 6]
+    train_here(folder, **settings)
+    train_here(tmp_path / "unbroken")
+    assert_identical(folder, tmp_path / "unbroken")
+
+
+@pytest.mark.parametrize("again", ["auto", "the same command"])
+def test_a_branch_that_dies_before_its_first_save_starts_from_the_same_checkpoint(again, tmp_path):
+    train_here(tmp_path / "trunk")
+    branching = {"resume_from_checkpoint": tmp_path / "trunk/checkpoint-4"}
+    with pytest.raises(OSError, match="disk is full"):
+        train_here(tmp_path / "branch", extras={"callbacks": [Crash(5)]}, **branching)
+    saves = Saves()
+    train_here(tmp_path / "branch", extras={"callbacks": [saves]}, **(AUTO if again == "auto" else branching))
+    assert saves.seen == [[6], [6, 8]]
+    assert_identical(tmp_path / "branch", tmp_path / "trunk")
+
+
+def test_a_callback_that_fails_on_one_rank_ends_all_with_the_cause(tmp_path):
+    with Ranks(2, train, "zero2", tmp_path, None, {"callbacks": [Crash(3)]}) as ranks:
+        assert all("the callback's disk is full" in str(error) for error in ranks.outcomes(timeout=60))
+
+
+def test_a_deadline_that_has_passed_still_lets_each_job_take_a_step(tmp_path):
+    for step in (1, 2):
+        with pytest.raises(engines.TrainingStopped, match=f"time limit after step {step}"):
+            train_here(tmp_path, time_limit_minutes=1e-9, **AUTO)
+
+
+def test_a_run_goes_on_when_a_save_is_faster_than_it_was_guessed_to_be(tmp_path, monkeypatch):
+    monkeypatch.setattr("engines.interrupts._ASSUMED_SAVE_BYTES_PER_SECOND", 1)
+    assert train_here(tmp_path, time_limit_minutes=60, save_steps=0)["step"] == 8
+    assert saved_steps(tmp_path) == [1]
+
+
+def with_no_reader(folder):
+    """As when Ctrl-C has killed the `tee` that the output went to."""
+    reading, writing = os.pipe()
+    os.close(reading)
+    for descriptor in (1, 2):
+        os.dup2(writing, descriptor)
+    try:
+        train("ddp", folder, {"logging_steps": 1}, {"callbacks": [Signal(3, signal.SIGINT)]})
+    finally:
+        for descriptor in (1, 2):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
+
+
+def test_a_stop_is_saved_although_nobody_reads_the_output(tmp_path):
+    with Ranks(1, with_no_reader, tmp_path) as ranks:
+        ranks.outcomes()
+    assert (saved_steps(tmp_path), status(tmp_path)) == ([2, 3], "stopped")

@@ -121,6 +121,9 @@ def test_numbered_labels_keep_their_meaning_in_a_later_evaluation(base, tmp_path
     main(["--model_name_or_path", str(base), "--train_file", str(tmp_path / "train.txt"), "--output_dir", run])
     main(["--model_name_or_path", run, "--test_file", str(tmp_path / "later.txt"), "--output_dir", out])
     assert list(read_json(tmp_path / "out/all_results.json")["test_confusion_matrix"]) == ["low"]
+    (tmp_path / "class.txt").write_text("high\nmiddle\nlow\n")
+    with pytest.raises(UsageError, match="numbers the classes as high, middle, low, but the model as low, middle"):
+        main(["--model_name_or_path", run, "--test_file", str(tmp_path / "later.txt"), "--output_dir", f"{out}2"])
 
 
 def test_mnli_is_scored_on_both_its_sets(base, shared_data, tmp_path):

@@ -13,7 +13,7 @@ from engines import launch as launching
 from tests.checkpoints.runs import history, status
 from tests.engines.reference import assert_same_curve
 from tests.jobs.clm_job import ROOT, flags_for, launch, launched
-from tests.ranks import Ranks, free_port, run_command
+from tests.ranks import Ranks, free_port, on_ranks, run_command
 
 
 @pytest.fixture(scope="module")
@@ -108,3 +108,18 @@ def test_ranks_share_the_cores_unless_the_user_chose_a_number(monkeypatch):
     assert launching.threads_per_rank(2) == max(launching.threads_per_rank(1) // 2, 1)
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     assert launching.threads_per_rank(1) is None
+
+
+def with_no_launcher(argv):
+    from finetune import cli
+
+    for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"):
+        del os.environ[name]
+    return cli.main(argv)
+
+
+@pytest.mark.parametrize("config", ["zero2", "zero3_offload"])
+def test_deepspeed_needs_no_launcher(config, flags, expected, tmp_path):
+    argv = ["clm", *map(str, flags), "--deepspeed", config, "--output_dir", str(tmp_path)]
+    assert on_ranks(1, with_no_launcher, argv) == [0]
+    assert_same_curve(history(tmp_path), expected)

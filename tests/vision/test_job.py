@@ -122,7 +122,7 @@ def test_head_only_changes_nothing_but_the_head(tmp_path):
     assert {name for name in before if not before[name].equal(after[name])} == {"fc.weight", "fc.bias"}
 
 
-@pytest.mark.parametrize("layout", ["ddp", "zero3"])
+@pytest.mark.parametrize("layout", ["ddp", "zero2", "zero3"])
 def test_batch_norm_trains_in_bf16(layout, tmp_path):
     tiny.save_model(tmp_path / "base", "resnet")
     tiny.save_class_folders(tmp_path / "pictures")
@@ -158,6 +158,25 @@ def test_each_epoch_is_scored_as_scikit_learn_does_and_the_best_is_kept(tmp_path
     alone = {"model_name_or_path": tmp_path / "run", "output_dir": tmp_path / "scores", "do_train": False}
     assert "--target_metric is missed" in vision(tmp_path, status=1, target_metric="accuracy=0.99", **alone)
     assert results(tmp_path / "scores")["test_loss"] == pytest.approx(figures["test_loss"], rel=1e-5)
+
+
+def test_labels_that_counted_from_1_keep_their_meaning_in_a_later_evaluation(tmp_path):
+    tiny.save_model(tmp_path / "base")
+    tiny.save_picture(tmp_path / "pictures/a.png")
+    for name, text in {"class": "x\ny\nz\n", "train": "a.png 1\na.png 2\na.png 3\n", "val": "a.png 1\n"}.items():
+        (tmp_path / f"pictures/{name}.txt").write_text(text)
+    vision(tmp_path, max_steps=1)
+    vision(tmp_path, model_name_or_path=tmp_path / "run", output_dir=tmp_path / "scores", do_train=False)
+    assert list(results(tmp_path / "scores")["eval_confusion_matrix"]) == ["x"]
+
+
+def test_a_run_that_missed_its_target_is_judged_again_and_not_trained_again(tmp_path):
+    tiny.save_model(tmp_path / "base")
+    tiny.save_class_folders(tmp_path / "pictures")
+    flags = {"max_steps": 1, "save_steps": 0, "test_file": tmp_path / "pictures", "resume_from_checkpoint": "auto"}
+    vision(tmp_path, status=1, target_metric="loss=0", **flags)
+    assert "nothing to do" in vision(tmp_path, target_metric="loss=9", **flags)
+    assert json.loads((tmp_path / "run/run.json").read_text())["status"] == "finished"
 
 
 def test_an_adapter_folder_is_scored_as_its_run_scored_it(tmp_path):

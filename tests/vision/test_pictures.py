@@ -12,6 +12,7 @@ import pytest
 from PIL import Image
 
 from engines.errors import UsageError
+from finetune.inputs.classify.class_names import MODEL, ClassNames
 from finetune.inputs.images import checking
 from finetune.inputs.images.corpus import load_corpus
 from finetune.inputs.images.dataset import PictureDataset
@@ -33,7 +34,8 @@ def said(caplog, monkeypatch):
 
 
 def load(model_classes=(), trains=True, **flags):
-    return load_corpus(ImageDataOptions(**flags), trains=trains, model_classes=model_classes, cache_dir=None, seed=0)
+    known = ClassNames(tuple(model_classes), MODEL, None)
+    return load_corpus(ImageDataOptions(**flags), trains=trains, of_model=known, cache_dir=None, seed=0)
 
 
 def named(corpus, split="train"):
@@ -245,3 +247,26 @@ def test_inspect_shows_the_samples_classes_and_sizes():
     lines = [json.loads(line) for line in run_command(1, "inspect", "vision", "--json")[1].splitlines()]
     assert [line["label"] for line in lines] == [Path(line["path"]).parent.name for line in lines]
     assert len(lines) == 48
+
+
+@pytest.mark.parametrize(("label", "message"), [("n/a", "not a class in a list of numbers"), ("0 24 20", "several")])
+def test_a_stray_label_among_a_lists_numbers_is_a_bad_row(label, message, tmp_path):
+    save_picture(tmp_path / "a.png")
+    (tmp_path / "list.txt").write_text("a.png 0\na.png 1\n" * 10 + f"a.png {label}\n")
+    with pytest.raises(UsageError, match=f"line 21.*{message}"):
+        load(train_file=tmp_path / "list.txt")
+
+
+def test_a_column_of_ids_is_not_taken_for_labels(tmp_path, said):
+    save_class_folders(tmp_path / "train", classes="01")
+    (tmp_path / "test.csv").write_text("id,path\n0,train/0/0.png\n1,train/0/1.png\n")
+    assert list(load(train_file=tmp_path / "train", test_file=tmp_path / "test.csv").sets) == ["train"]
+    assert "has no labels, so it is not scored" in said.text
+
+
+def test_a_class_file_that_numbers_the_models_classes_otherwise_is_refused(tmp_path):
+    save_picture(tmp_path / "a.png")
+    (tmp_path / "class.txt").write_text("c\nb\na\n")
+    (tmp_path / "val.txt").write_text("a.png 0\na.png 2\n")
+    with pytest.raises(UsageError, match="numbers the classes as c, b, a, but the model as a, b, c"):
+        load("abc", trains=False, validation_file=tmp_path / "val.txt")

@@ -1,7 +1,7 @@
 """What a new adapter trains in a given model: its layers, the model's head, and some rows of its embeddings."""
 
 import logging
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
@@ -86,6 +86,7 @@ class Lora:
     def _targets(self, model: Any, taken: list[str]) -> list[str]:
         """`taken` names the modules that train in another way."""
         modules = dict(model.named_modules())
+        taken = [*taken, *_never_called(modules)]
         free = [name for name, m in modules.items() if isinstance(m, _ADAPTABLE) and not _is_inside(name, taken)]
         named = [name for name in self.target_modules if name not in _ALL_LINEAR]
         _check_names("--lora_target_modules", named, free)
@@ -134,9 +135,18 @@ def _embeddings(model: Any) -> list[str]:
 
 
 def _is_usual_target(module: nn.Module, is_text: bool) -> bool:
-    return isinstance(module, nn.Linear | Conv1D) or (
-        not is_text and isinstance(module, nn.Conv2d) and module.groups == 1
-    )
+    # peft cannot copy timm's own kinds of convolution, which pad or standardise differently.
+    return isinstance(module, nn.Linear | Conv1D) or (not is_text and type(module) is nn.Conv2d and module.groups == 1)
+
+
+def _never_called(modules: dict[str, nn.Module]) -> Iterator[str]:
+    """Layers whose weight their parent reads itself, so that an adapter on them would have no effect."""
+    for name, module in modules.items():
+        if isinstance(module, nn.MultiheadAttention):
+            yield f"{name}.out_proj"
+        # timm's BEiT, EVA and Swin V2.
+        elif getattr(module, "q_bias", None) is not None and not getattr(module, "qkv_bias_separate", True):
+            yield f"{name}.qkv"
 
 
 def _with_parameters(modules: dict[str, nn.Module]) -> list[str]:

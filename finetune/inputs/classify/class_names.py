@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -49,6 +49,21 @@ def given_class_names(
     if path is None:
         return None
     return ClassNames(_read(path, notices), str(path), first_number=None, is_binding=bool(options.class_file))
+
+
+def check_numbered_alike(
+    split: Split, options: ClassifyDataOptions, labels: Iterable[str], model_labels: Sequence[str], notices: Notices
+) -> None:
+    """Numbers that go by a class file beside the data would be scored as other classes by the model's own order."""
+    path = class_file_of(split, options)
+    if path is None or set(labels) <= set(model_labels):
+        return
+    names = _read(path, notices)
+    if names != tuple(model_labels[: len(names)]) and not set(names).isdisjoint(model_labels):
+        raise UsageError(
+            f"{path} numbers the classes as {', '.join(names):.200}, but {MODEL} as {', '.join(model_labels):.200}. "
+            "Write the labels as names, or number them alike."
+        )
 
 
 def _read(path: Path, notices: Notices) -> tuple[str, ...]:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Self
 
 from engines.errors import UsageError
 from finetune.inputs.classify.cells import BadCell, RawLabel, label_of, texts_of
-from finetune.inputs.classify.class_names import MODEL, given_class_names
+from finetune.inputs.classify.class_names import MODEL, check_numbered_alike, given_class_names
 from finetune.inputs.classify.columns import SAMPLE_ROWS, Columns, choose_columns, following, known_columns
 from finetune.inputs.classify.label_survey import LabelSurvey, LabelTally
 from finetune.inputs.classify.labels import LabelSpace, Target
@@ -99,8 +99,9 @@ class Corpus:
         if not options.skip_bad_rows or not tally.rows:
             _finish(faults, split, tally.rows)
         given = given_class_names(split, columns.labels[0], options, model_labels, self.notices)
-        if given is not None and given.origin == MODEL and self.trained is not None:
-            given = given._replace(first_number=self.trained.first_number)
+        if given is not None and given.origin == MODEL:
+            check_numbered_alike(split, options, tally.values, given.names, self.notices)
+            given = given._replace(first_number=self.trained.first_number if self.trained else 0)
         where = f'"{columns.labels[0]}" in {split.name}'
         survey = Survey(columns, LabelSurvey(tally, options, given, where, self.notices).label_space())
         if not options.validation_split_percentage:

@@ -30,7 +30,9 @@ class Texts:
     def open(cls, patterns: Sequence[str], options: ClassifyDataOptions, trained: Columns | None) -> Self:
         """`trained` are the model's columns. They are taken where the files have them and the flags name none."""
         files = resolve(patterns, flag="FILE", any_suffix=bool(options.file_format))
-        if _is_a_text_a_line(files[0], options):
+        if plain := [path for path in files if _is_a_text_a_line(path, options)]:
+            if tables := [path for path in files if path not in plain]:
+                raise UsageError(f"{plain[0]} has a text a line, but {tables[0]} is a table. Label them in two runs.")
             options = replace(options, delimiter="\t", quoted_cells=False, header_row=0, column_names=("text",))
         split, known, notices = FileSplit(files, options), known_columns(options, trained), Notices()
         faults = Faults(options.skip_bad_rows, notices)

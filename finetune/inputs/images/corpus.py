@@ -3,7 +3,7 @@
 import itertools
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import get_args
 
@@ -14,10 +14,10 @@ from engines.errors import UsageError
 from finetune.inputs.cache.store import Cache
 from finetune.inputs.cache.table import Table
 from finetune.inputs.classify.cells import BadCell
-from finetune.inputs.classify.class_names import MODEL, ClassNames, given_class_names
+from finetune.inputs.classify.class_names import ClassNames, check_numbered_alike, given_class_names
 from finetune.inputs.classify.holdout import held_out_rows
 from finetune.inputs.classify.label_survey import LabelSurvey, LabelTally
-from finetune.inputs.classify.labels import LabelSpace
+from finetune.inputs.classify.labels import LabelSpace, whole_number
 from finetune.inputs.images.checking import check_pictures
 from finetune.inputs.images.folders import Listed, in_class_folders, splits_in
 from finetune.inputs.images.lists import ListFile
@@ -52,6 +52,7 @@ class PictureSet:
 @dataclass(frozen=True)
 class Corpus:
     class_names: tuple[str, ...]
+    first_class_number: int | None
     sets: dict[SplitName, PictureSet]
 
     def counts(self, split: SplitName) -> dict[str, int]:
@@ -61,17 +62,16 @@ class Corpus:
 
 
 def load_corpus(
-    options: ImageDataOptions, *, trains: bool, model_classes: Sequence[str] = (), cache_dir: str | None, seed: int
+    options: ImageDataOptions, *, trains: bool, of_model: ClassNames | None = None, cache_dir: str | None, seed: int
 ) -> Corpus:
-    """Any number of ranks may call this at once. If nothing is trained on, the classes are `model_classes`."""
+    """Any number of ranks may call this at once. If nothing is trained on, the classes are those `of_model`."""
     sources, faults = _sources(options, trains), Faults(options.skip_bad_rows)
     listed = {split: found for split in sources if (found := _listed(split, sources[split], options, faults))}
     if not listed:
         raise UsageError("no labelled pictures are named. Pass --data_dir, --train_file or --validation_file.")
     trains = trains and "train" in listed
     first: SplitName = "train" if "train" in listed else next(iter(listed))
-    takes_the_models = model_classes and not trains and not options.class_file
-    given = ClassNames(tuple(model_classes), MODEL, first_number=None) if takes_the_models else None
+    given = of_model if of_model and of_model.names and not trains and not options.class_file else None
     space = _label_space(listed[first], sources[first][0], options, given, faults.notices)
     labelled = {split: _with_targets(pictures, space, faults) for split, pictures in listed.items()}
     faults.finish()
@@ -83,7 +83,7 @@ def load_corpus(
         if split in labelled and (trains or split != "train"):
             limit = options.max_train_samples if split == "train" else options.max_eval_samples
             sets[split] = _checked(split, labelled[split][:limit], options, Cache(cache_dir))
-    corpus = Corpus(space.names, sets)
+    corpus = Corpus(space.names, next(iter(space.numbers), None), sets)
     if trains:
         _warn_of_gaps_and_leaks(corpus)
     return corpus
@@ -136,14 +136,22 @@ def _listed(split: SplitName, sources: list[Path], options: ImageDataOptions, fa
 def _label_space(
     listed: list[Listed], source: Path, options: ImageDataOptions, given: ClassNames | None, notices: Notices
 ) -> LabelSpace:
-    tables, tally = options.for_tables(), LabelTally()
-    for picture in listed:
-        tally.add(picture.label)
+    tables, labels = options.for_tables(), [picture.label for picture in listed]
+    split = FileSplit((source,), tables)
+    if given is not None and source.is_file():
+        check_numbered_alike(split, tables, labels, given.names, notices)
     if given is None and (options.class_file or source.is_file()):
-        given = given_class_names(FileSplit((source,), tables), options.label_column or "label", tables, (), notices)
+        given = given_class_names(split, options.label_column or "label", tables, (), notices)
+    # Among a list's numbered classes, a stray "n/a" is a bad row. A folder's name is never a stray.
+    numbers = [label for label in labels if whole_number(label) is not None]
+    has_strays = given is None and source.is_file() and 0.9 * len(labels) <= len(numbers) < len(labels)
+    tally = LabelTally()
+    for label in numbers if has_strays else labels:
+        tally.add(label)
     if given is None and len(tally.values) == 1:
-        raise UsageError(f'{source} has only the class "{listed[0].label}", so there is nothing to learn.')
-    return LabelSurvey(tally, tables, given, str(source), notices).label_space()
+        raise UsageError(f'{source} has only the class "{next(iter(tally.values))}", so there is nothing to learn.')
+    space = LabelSurvey(tally, tables, given, str(source), notices).label_space()
+    return replace(space, origin="a list of numbers (--class_file can make it one)") if has_strays else space
 
 
 def _with_targets(listed: list[Listed], space: LabelSpace, faults: Faults) -> _Labelled:

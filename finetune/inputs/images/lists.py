@@ -28,7 +28,9 @@ _PATH_COLUMNS = (
     "filepath",
 )
 _LABEL_COLUMNS = ("label", "labels", "class", "class_name", "category", "target")
+_ID_COLUMNS = ("id", "idx", "index", "image_id", "img_id")
 _ROWS_SAMPLED = 50
+_NUMBERS = re.compile(r"-?[\d.]+( +-?[\d.]+)+")
 # A path may hold spaces and so may a label, so a line is cut after the path's suffix wherever it has one.
 _LINE_FORMS = (
     re.compile(r'"(?P<path>[^"]+)"[\s,;]*(?P<label>.*)'),
@@ -76,14 +78,17 @@ class ListFile:
 
     def has_labels(self) -> bool:
         filled = {name for row in self._sample for name, value in row.fields.items() if value not in (None, "")}
-        return bool(filled - {self._image_column})
+        return not filled.isdisjoint(self._possible_labels())
 
     def labelled(self) -> Iterator[Listed]:
-        others = [name for name in self._columns if name != self._image_column]
-        column = self._column("label_column", self._named_label, _LABEL_COLUMNS, others)
+        column = self._column("label_column", self._named_label, _LABEL_COLUMNS, self._possible_labels())
         for row, path in self.located():
             if label := self._cell(row, column):
                 yield Listed(path, label, row.place)
+
+    def _possible_labels(self) -> list[str]:
+        unfit = (self._image_column, *(() if self._named_label else _ID_COLUMNS))
+        return [name for name in self._columns if name not in unfit]
 
     def _lines(self, lines: Iterator[Row]) -> Iterator[Row]:
         header = None
@@ -100,6 +105,8 @@ class ListFile:
                 self._faults.add(
                     line.place, "the line has more than a path and a label. For a table, pass --delimiter tab"
                 )
+            elif _NUMBERS.fullmatch(label):
+                self._faults.add(line.place, "the line has several numbers. For a table, pass --delimiter ' '")
             else:
                 yield Row({"path": found["path"], **({"label": label} if label else {})}, line.place)
 

@@ -85,9 +85,11 @@ def _labels(origin: Origin) -> list[str]:
 def _usage(origin: Origin, name: str, base: str | None, is_adapter: bool) -> str:
     if origin.is_timm and is_adapter:
         location = f"local-dir:{base}" if _is_folder(origin) else f"hf-hub:{base}" if "/" in str(base) else base
+        stored = origin.config["pretrained_cfg"]
+        size = f", img_size={tuple(stored['input_size'][1:])}" * bool(stored.get("fixed_input_size"))
         return (
             "import timm\nfrom peft import PeftModel\n\n"
-            f'base = timm.create_model("{location}", pretrained=True, num_classes={len(_labels(origin))})\n'
+            f'base = timm.create_model("{location}", pretrained=True, num_classes={len(_labels(origin))}{size})\n'
             f'model = PeftModel.from_pretrained(base, "{name}").eval()'
         )
     if origin.is_timm:
@@ -99,7 +101,7 @@ def _usage(origin: Origin, name: str, base: str | None, is_adapter: bool) -> str
         imports = f"from transformers import AutoModelFor{suffix}, AutoTokenizer"
     # PEFT builds the base model from the base's own config, which knows nothing of this head.
     keys = ("problem_type", "pad_token_id") if is_adapter and origin.is_classifier else ()
-    extras = [f"num_labels={len(_labels(origin)) or 2}"] * bool(keys)
+    extras = [f"id2label=dict(enumerate({_labels(origin)!r}))"] if keys and _labels(origin) else []
     extras += [f"{key}={origin.config[key]!r}" for key in keys if origin.config.get(key) is not None]
     arguments = ", ".join([f'"{name}"', *extras])
     return (

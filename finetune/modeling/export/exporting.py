@@ -19,10 +19,10 @@ from engines.models.source import ModelSource
 from finetune.commands.export import ExportJob
 from finetune.modeling.export.card import model_card
 from finetune.modeling.export.origin import Origin
+from finetune.modeling.options import dtype_named
 
 logger = logging.getLogger(__name__)
 
-_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 # By name, since a run's folder also holds its history, and perhaps predictions on private data.
 _MODEL_FILES = ("config.json", "generation_config.json", "adapter_config.json", "base_model.json")
 _TOKENIZER_FILES = (
@@ -39,7 +39,7 @@ def export(job: ExportJob) -> None:
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise UsageError(f"--output_dir {job.output_dir} is in use. Name a new or empty folder.")
     origin = Origin.find(Path(job.model_name_or_path))
-    dtype = getattr(torch, _DTYPES.get(job.dtype, job.dtype)) if job.dtype else None
+    dtype = dtype_named(job.dtype) if job.dtype else None
     is_merged = job.merge and origin.adapter is not None
     if job.merge and not is_merged:
         logger.info("%s holds a whole model, so there is nothing to merge.", origin.path)
