@@ -147,3 +147,9 @@ def test_wrong_flags_are_refused(words, message, base, trained):
     names = {"RUN": trained / "run", "BASE": base, "DATA": trained / "test.csv"}
     with pytest.raises(UsageError, match=message):
         run(predict, *(names.get(word, word) for word in words.split()))
+
+
+def test_a_table_among_plain_texts_is_not_read_as_lines(trained, tmp_path):
+    (tmp_path / "lines.txt").write_text("my parcel is late\n")
+    with pytest.raises(UsageError, match=r"lines\.txt has a text a line, but .*test\.csv is a table"):
+        run(predict, trained / "run", tmp_path / "lines.txt", trained / "test.csv")

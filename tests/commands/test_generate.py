@@ -114,6 +114,12 @@ def test_a_chat_remembers_its_turns_until_it_is_cleared(gemma_like):
     assert generate(gemma_like, typed="Cow?\nAgain\n\x04", on_terminal=True)[:2] == (0, "> Moo\n> MooMoo\n> ")
 
 
+def test_a_rows_own_columns_are_kept_as_they_were_written(gemma_like, tmp_path):
+    row = {"Ticket ID": 7, "prompt": "Cat?", "generated": "earlier"}
+    _, printed, _ = generate(gemma_like, "--prompt_file", write(tmp_path / "rows.jsonl", [row]))
+    assert json.loads(printed) == row | {"generated_2": "Meow", "finish_reason": "stop"}
+
+
 def test_sampling_follows_the_seed(gemma_like):
     hot = [gemma_like, "--prompt", "Cat?", "--temperature", 20, "--max_new_tokens", 8]
     first, same, other = (generate(*hot, "--seed", seed)[1] for seed in (1, 1, 2))

@@ -131,6 +131,21 @@ def test_a_users_mistake_exits_2_with_one_line_and_leaves_nothing(more, message,
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ({"zero_optimization": True}, "must be an object, not true"),
+        ({"optimizer": {"type": "AdamW", "params": None}}, "optimizer.params in"),
+        ({"optimizer": {"type": "AdamW", "params": {"betas": 0.9}}}, "must be a list, not 0.9"),
+        ({"optimizer": {"type": "SGD", "params": {"momentum": -1}}}, "Invalid momentum"),
+        ({"gradient_predivide_factor": 4}, "is not supported"),
+    ],
+)
+def test_a_malformed_deepspeed_json_exits_2(content, message, flags, tmp_path):
+    (tmp_path / "ds.json").write_text(json.dumps(content))
+    assert message in refusal(*flags, "--deepspeed", tmp_path / "ds.json", "--output_dir", tmp_path / "run")
+
+
 def test_a_named_model_with_no_data_is_never_run_on_the_sample(flags):
     assert "a model is named, but no data" in refusal(*flags[:2], ranks=2)
 

@@ -3,13 +3,16 @@
 import json
 from dataclasses import replace
 
+import peft
 import pytest
 import timm
 import torch
 from safetensors.torch import load_file, save_file
 
 from engines.errors import UsageError
+from engines.models.adapters.lora import Lora
 from engines.models.loading import load_model, materialise
+from engines.models.source import BorrowedModule
 from finetune.modeling.image_model import ImageModel, is_image_model
 from tests import tiny as tiny_text
 from tests.vision import tiny
@@ -88,3 +91,20 @@ def test_a_wrong_name_is_explained(tmp_path):
             ImageModel.named(name)
     assert not is_image_model(text_model)
     assert is_image_model(str(tiny.save_model(tmp_path / "vit")))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: timm.models.Beit(img_size=32, embed_dim=12, depth=1, num_heads=1, num_classes=2),
+        lambda: timm.create_model("test_efficientnet", pad_type="same", num_classes=2),
+    ],
+    ids=["its qkv is never called", "peft cannot copy its convolutions"],
+)
+def test_every_default_adapter_gets_a_gradient(make):
+    base = make()
+    model = peft.get_peft_model(base, Lora(r=2, lora_alpha=2).config_for(BorrowedModule(base)))
+    model(torch.randn(2, 3, 32, 32)).sum().backward()
+    gradients = [parameter.grad for name, parameter in model.named_parameters() if "lora_B" in name]
+    assert gradients
+    assert all(gradient is not None for gradient in gradients)
