@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 from pathlib import Path
@@ -7,6 +8,8 @@ import pytest
 # Before any test imports `datasets`, and inherited by every process that a test starts.
 _CACHE = tempfile.TemporaryDirectory(prefix="finetune-test-cache-")
 os.environ["HF_DATASETS_CACHE"] = _CACHE.name
+# The tests run two at a time, and their models are too small to gain from threads.
+os.environ["OMP_NUM_THREADS"] = "1"
 
 
 @pytest.fixture(scope="session")
@@ -16,6 +19,11 @@ def shared_data():
     if not folder:
         pytest.skip("FINETUNE_TEST_DATA is not set")
     return Path(folder).resolve()
+
+
+def pytest_collection_finish():
+    """Every full collection of garbage would walk through all the libraries' objects."""
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):

@@ -1,5 +1,6 @@
 """What the server that forks test ranks imports once."""
 
+import gc
 import importlib
 import os
 
@@ -28,3 +29,8 @@ for name in (
     "peft",
 ):
     importlib.import_module(name)
+
+# Otherwise each rank would spend most of its short life on these: building this table, and collecting garbage among
+# the libraries' objects, which also copies every page that it shares with this process.
+importlib.import_module("transformers.conversion_mapping").get_checkpoint_conversion_mapping("llama")
+gc.freeze()

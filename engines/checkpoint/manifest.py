@@ -1,6 +1,7 @@
 """checkpoint.json: the record that makes a folder a checkpoint, and the check of its files against it."""
 
 import dataclasses
+import functools
 import importlib.metadata
 import json
 from dataclasses import dataclass
@@ -89,6 +90,7 @@ def describe(path: Path) -> dict[str, Any]:
     return {"bytes": path.stat().st_size, "xxh3_128": hasher.hexdigest()}
 
 
+@functools.cache
 def library_versions() -> dict[str, str]:
     found = {name: next(iter(importlib.metadata.distributions(name=name)), None) for name in _LIBRARIES}
     return {name: distribution.version for name, distribution in found.items() if distribution}
