@@ -8,12 +8,14 @@ has a new process, and the contenders take turns. The clock runs from the first 
 
 import argparse
 import functools
+import json
 import statistics
 import sys
 import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from benchmarks.harness import on_fresh_ranks, print_table, with_spread
@@ -44,24 +46,20 @@ def tokenised(options: argparse.Namespace) -> Rows:
     return [{name: values.tolist() for name, values in row.items()} for row in examples.train]
 
 
-def with_engines(options: argparse.Namespace, rows: Rows) -> Run:
-    from engines import Pretrained, Settings, train_clm_ds
+def with_our_job(options: argparse.Namespace, rows: Rows) -> Run:
+    """`finetune clm`, which reads the same rows from the file itself."""
+    from finetune import cli
 
     with tempfile.TemporaryDirectory() as folder:
-        settings = Settings(
-            deepspeed=_ZERO,
-            global_batch_size=options.batch,
-            num_train_epochs=1,
-            learning_rate=_RATE,
-            lr_scheduler_type="constant",
-            shuffle=False,
-            bf16=False,
-            save_steps=0,
-            output_dir=folder,
-        )
-        result = train_clm_ds(Pretrained(options.model), rows, settings)
-    losses = [line["loss"] for line in result.history]
-    return Run(result.metrics["train_runtime"], result.metrics["peak_memory_bytes"], losses)
+        config, run = Path(folder, "zero2.json"), Path(folder, "run")
+        config.write_text(json.dumps(_ZERO))
+        flags = {"model_name_or_path": options.model, "train_file": options.train_file, "max_train_samples": len(rows)}
+        flags |= {"deepspeed": config, "global_batch_size": options.batch, "num_train_epochs": 1, "shuffle": False}
+        flags |= {"learning_rate": _RATE, "lr_scheduler_type": "constant", "bf16": False, "save_steps": 0}
+        assert cli.main(["clm", f"--output_dir={run}", *(f"--{name}={value}" for name, value in flags.items())]) == 0
+        figures = json.loads((run / "all_results.json").read_text())
+        losses = [json.loads(line)["loss"] for line in (run / "metrics.jsonl").read_text().splitlines()]
+    return Run(figures["train_runtime"], figures["peak_memory_bytes"], losses)
 
 
 def with_trainer(options: argparse.Namespace, rows: Rows, *, is_padded: bool) -> Run:
@@ -104,7 +102,7 @@ def with_trainer(options: argparse.Namespace, rows: Rows, *, is_padded: bool) ->
 
 
 CONTENDERS: dict[str, Callable[[argparse.Namespace, Rows], Run]] = {
-    "ds-finetune": with_engines,
+    "ds-finetune": with_our_job,
     "Trainer, padding-free": functools.partial(with_trainer, is_padded=False),
     "Trainer, padded": functools.partial(with_trainer, is_padded=True),
 }

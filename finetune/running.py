@@ -5,6 +5,7 @@ import shlex
 import signal
 import sys
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
 from engines import launch
 from engines.errors import TrainingFailed, TrainingStopped, UsageError
@@ -13,6 +14,7 @@ from finetune import console
 
 Main = Callable[[Sequence[str]], None]
 
+_HUGE_PAGES = Path("/sys/kernel/mm/transparent_hugepage")
 _JOIN_SECONDS = 120
 _MEETING_SECONDS = 20
 
@@ -20,6 +22,9 @@ _MEETING_SECONDS = 20
 def run(main: Main, argv: Sequence[str]) -> int:
     """Run a command, and give its exit status. An error that the user can act on is one message, with no traceback."""
     console.set_up(verbose=bool(os.environ.get("FINETUNE_VERBOSE")))
+    if _HUGE_PAGES.exists():
+        # torch reads this once, so it is set before the import. It spares a CPU step a million page faults.
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     try:
         main(argv)
     except UsageError as error:
