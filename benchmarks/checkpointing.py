@@ -21,6 +21,7 @@ from typing import Any
 import psutil
 
 from benchmarks.harness import on_fresh_ranks, print_table, with_spread
+from engines.models.heap import give_back_free_memory
 
 _SAVES = 3
 _ZERO = {"zero_optimization": {"stage": 3, "sub_group_size": 10_000_000, "reduce_bucket_size": 10_000_000}}
@@ -37,7 +38,13 @@ class Meter:
     @contextmanager
     def measuring(self) -> Iterator[None]:
         process, ended = psutil.Process(), threading.Event()
-        samples = [process.memory_info().rss]
+
+        def in_use() -> int:
+            """Without what the heap holds in reserve, which the block could use unseen."""
+            give_back_free_memory()
+            return process.memory_info().rss
+
+        samples = [in_use()]
 
         def watch() -> None:
             while not ended.wait(0.002):
@@ -53,7 +60,7 @@ class Meter:
             ended.set()
             watcher.join()
         # What is still held at the end, such as moments that were read, is state and not overhead.
-        self.extra_bytes = max(self.extra_bytes, max(samples) - max(samples[0], process.memory_info().rss))
+        self.extra_bytes = max(self.extra_bytes, max(samples) - max(samples[0], in_use()))
 
 
 def write_model(folder: Path, layers: int) -> int:

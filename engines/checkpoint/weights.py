@@ -46,6 +46,7 @@ class ModelWriter:
             with world.together(), durable.writing(str(folder)):
                 if tensors:
                     written |= self._write_shard(folder / files[first + world.rank], tensors, dtype_of)
+            give_back_free_memory()
         everyones = {key: entry for entries in world.gather(written) for key, entry in entries.items()}
         mine = sorted({folder / file for file, _ in written.values()})
         with world.together(), durable.writing(str(folder)):
