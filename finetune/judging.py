@@ -68,7 +68,8 @@ class Targets:
         with run.on_main(STATUS_FILE):
             # An earlier start may have judged the same finished run by another target.
             if run.world.is_main and (status := run.read_json(STATUS_FILE) or {}).get("message") != message:
-                run.set_status(**status | {"status": "failed" if misses else "finished", "message": message})
+                status.pop("status", None)
+                run.set_status("failed" if misses else "finished", **status | {"message": message})
         if message:
             raise TrainingFailed(message)
         if self.bounds:
