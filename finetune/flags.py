@@ -61,6 +61,13 @@ def all_options(job: Any) -> Iterator[dataclasses.Field[Any]]:
     yield from options_of(job)
 
 
+def shared_with(cls: type, job: Any) -> dict[str, Any]:
+    """The values of a job's own flags that `cls` has too, where they differ from the job's defaults."""
+    names = {field.name for field in options_of(cls)}
+    mine = {field.name: field.default for field in options_of(job) if field.name in names}
+    return {name: getattr(job, name) for name, default in mine.items() if getattr(job, name) != default}
+
+
 def shown_default(field: dataclasses.Field[Any]) -> str:
     """A default as the user would type it; empty where the help explains it instead."""
     if field.default is None or field.default == ():

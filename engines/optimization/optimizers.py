@@ -56,7 +56,7 @@ def from_settings(model: nn.Module, settings: Settings, block: Mapping[str, Any]
     }
     # An optimizer outside Adam's family keeps its own defaults, unless the JSON mentions the key.
     keywords = {key: value for key, value in ours.items() if key == "lr" or key in extras or name.startswith("adam")}
-    keywords |= {key: extras[key] for key in extras.keys() - {*_IN_SETTINGS, *_ONLY_FOR_DEEPSPEED}}
+    keywords |= _other_params(extras)
     if unknown := sorted(keywords.keys() - accepted.keys()):
         raise UsageError(f"optimizer.params.{unknown[0]} in the DeepSpeed config is not a setting of {kind.__name__}.")
     if name in ("adam", "adamw"):
@@ -71,8 +71,12 @@ def beyond_settings(block: Mapping[str, Any] | None, settings: Settings) -> dict
     """What a DeepSpeed JSON's "optimizer" says that the settings do not."""
     if not block:
         return None
-    extras = {k: v for k, v in block.get("params", {}).items() if k not in (*_IN_SETTINGS, *_ONLY_FOR_DEEPSPEED)}
+    extras = _other_params(block.get("params", {}))
     return {"type": _name_in(block), **extras} if extras or _name_in(block) != settings.optim else None
+
+
+def _other_params(params: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in params.items() if key not in (*_IN_SETTINGS, *_ONLY_FOR_DEEPSPEED)}
 
 
 def _name_in(block: Mapping[str, Any]) -> str:

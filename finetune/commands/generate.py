@@ -102,8 +102,7 @@ class Generation:
 
     @property
     def model(self) -> ModelOptions:
-        shared = ("model_name_or_path", "model_revision", "tokenizer_name", "cache_dir", "trust_remote_code")
-        return ModelOptions(**{name: getattr(self, name) for name in shared})
+        return ModelOptions(**flags.shared_with(ModelOptions, self))
 
 
 def main(argv: Sequence[str]) -> None:

@@ -5,10 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 from pathlib import Path
-from typing import Any
 
 from engines.errors import UsageError
-from engines.options import check_options, option, options_of
+from engines.options import check_options, option
 from engines.settings import Settings
 from finetune import flags
 from finetune.commands.table_output import format_for
@@ -71,7 +70,7 @@ class PredictJob:
 
     @property
     def model(self) -> ModelOptions:
-        return ModelOptions(**self._shared_with(ModelOptions))
+        return ModelOptions(**flags.shared_with(ModelOptions, self))
 
     @property
     def data(self) -> ClassifyDataOptions:
@@ -80,13 +79,7 @@ class PredictJob:
 
     @property
     def settings(self) -> Settings:
-        return Settings(**self._shared_with(Settings))
-
-    def _shared_with(self, cls: type) -> dict[str, Any]:
-        """The flags that `cls` has too, if they were given."""
-        names = {field.name for field in options_of(cls)}
-        mine = {field.name: field.default for field in options_of(self) if field.name in names}
-        return {name: getattr(self, name) for name, default in mine.items() if getattr(self, name) != default}
+        return Settings(**flags.shared_with(Settings, self))
 
 
 def main(argv: Sequence[str]) -> None:

@@ -12,13 +12,10 @@ from engines.objectives.classification.problem_types import ProblemType
 from finetune.inputs.classify.columns import Columns
 from finetune.inputs.classify.corpus import Habits
 from finetune.inputs.classify.examples import ClassifyExamples
-from finetune.modeling.options import ModelOptions
+from finetune.modeling.options import CONFIG_RECORD, ModelOptions
 from finetune.modeling.sources import grow_vocabulary, pretrained
 
 logger = logging.getLogger(__name__)
-
-# The entry of config.json that says how texts were given to the model.
-_RECORD = "ds_finetune"
 
 
 @dataclass(frozen=True)
@@ -37,7 +34,7 @@ class TrainedHead:
         names = tuple(str(name) for _, name in sorted(config.id2label.items()))
         usual: ProblemType = "regression" if len(names) == 1 else "single_label_classification"
         problem_type = config.problem_type or usual
-        record = getattr(config, _RECORD, None)
+        record = getattr(config, CONFIG_RECORD, None)
         if record is None:
             return cls(problem_type, names, None, None)
         columns = Columns(tuple(map(tuple, record["text_columns"])), tuple(record["label_column"]))
@@ -74,7 +71,7 @@ def classifier_source(options: ModelOptions, config: Any, tokenizer: Any, exampl
     config.problem_type = examples.problem_type
     (texts, labels), first = examples.habits
     record = {"text_columns": texts, "label_column": labels, "first_class_number": first}
-    setattr(config, _RECORD, record | {"max_length": examples.max_length})
+    setattr(config, CONFIG_RECORD, record | {"max_length": examples.max_length})
     grow_vocabulary(config, tokenizer)
     return trained_source(options, config, tokenizer)
 

@@ -20,10 +20,8 @@ from engines.models.source import Blueprint, ModelSource
 from engines.seeds import derive
 from engines.world import World
 from finetune.modeling import timm_adapter
+from finetune.modeling.options import CONFIG_RECORD
 from finetune.modeling.timm_location import TimmLocation
-
-# The entry of config.json that says how the model's training data was read.
-_RECORD = "ds_finetune"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,7 +43,7 @@ class ImageModel(ModelSource):
         """The model as it is stored: by timm's name, a hub's, or a folder, which may be an adapter's."""
         location = TimmLocation.of(name, revision, cache_dir)
         adapter, classes = AdapterFolder.at(location.name), _class_names(location.stored)
-        first = location.folders_config().get(_RECORD, {}).get("first_class_number")
+        first = location.folders_config().get(CONFIG_RECORD, {}).get("first_class_number")
         model = cls(base=location, class_names=classes, first_class_number=first)
         if adapter is None:
             return model
@@ -136,7 +134,10 @@ class TimmFormat(FolderFormat):
         source, model = self._source, copy.deepcopy(self._source.skeleton)
         if not source.keeps_head:
             model.pretrained_cfg.pop("label_descriptions", None)
-        entries = {"label_names": list(source.class_names), _RECORD: {"first_class_number": source.first_class_number}}
+        entries = {
+            "label_names": list(source.class_names),
+            CONFIG_RECORD: {"first_class_number": source.first_class_number},
+        }
         timm_adapter.write_config(model, folder, entries, source.preprocessing)
 
 

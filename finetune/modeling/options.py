@@ -7,6 +7,9 @@ from typing import Any, Literal
 from engines.errors import UsageError
 from engines.options import check_options, option
 
+# The entry of a classifier's config.json that says how its training data was read.
+CONFIG_RECORD = "ds_finetune"
+
 DtypeName = Literal["float32", "bfloat16", "float16", "fp32", "bf16", "fp16"]
 
 

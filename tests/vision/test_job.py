@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 from sklearn.metrics import top_k_accuracy_score
 from torch.nn.functional import cross_entropy
 
+from tests.checkpoints.runs import history
 from tests.engines.layouts import deepspeed_config
 from tests.engines.reference import assert_same_curve, assert_same_weights
 from tests.ranks import run_command
@@ -30,10 +31,6 @@ def vision(folder, ranks=1, layout="ddp", status=0, **flags):
     statuses, output = run_command(ranks, "vision", *words)
     assert statuses == [status] * ranks
     return output
-
-
-def history(run):
-    return [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
 
 
 def results(run):
