@@ -110,9 +110,13 @@ def train_clm_ds(
     loss_fn: LossFn | None = None,
     **extras: Unpack[Extras],
 ) -> Result:
-    """Train a causal LM on all launched ranks with DeepSpeed: by `settings.deepspeed`, or else the bundled zero2."""
+    """Train a causal LM on all launched ranks with DeepSpeed: by `settings.deepspeed`, or else the bundled zero2.
+
+    In a pipeline, which takes no higher stage, the default is zero1.
+    """
     task = Task(model, CausalLM(loss_fn), train_data, **extras)
-    return fit(task, settings, world.launched(settings.ddp_timeout), default_json="zero2")
+    bundled = "zero1" if settings.pipeline_parallel_size > 1 else "zero2"
+    return fit(task, settings, world.launched(settings.ddp_timeout), default_json=bundled)
 
 
 def evaluate(

@@ -39,9 +39,9 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def write_json(path: Path, value: Any) -> None:
+def write_json(path: Path, value: Any, indent: int | None = 2) -> None:
     scratch = path.with_name(scratch_name(path.name))
-    scratch.write_text(json.dumps(value, indent=2, allow_nan=False) + "\n")
+    scratch.write_text(json.dumps(value, indent=indent, allow_nan=False) + "\n")
     sync(scratch)
     publish(scratch, path)
 

@@ -1,7 +1,7 @@
 """Scores every example exactly once, with the same result on any number of ranks."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from engines.backends.base import Backend
-from engines.batching.feed import Feed, MicroBatch
+from engines.backends.step import Scored
+from engines.batching.feed import Feed
 from engines.batching.order import Position
-from engines.objectives.base import Objective, Outcome
+from engines.objectives.base import Objective
 from engines.reporting.metrics_file import finite
 from engines.seeds import seed_all
 from engines.world import World
@@ -55,38 +56,45 @@ class Evaluator:
                     step = next(steps)
                 seed_all(world.device, feed.order.seed, "evaluation", number)
                 with self.objective.active(self.backend.model):
-                    for micro in step:
-                        outcome = self.backend.infer(micro.batch)
-                        totals.add(micro, outcome)
-                        if outcome.predictions is not None:
-                            examples += micro.examples
-                            predictions.append(outcome.predictions[: len(micro.examples)])
+                    scored = self.backend.infer(step)
+                totals.add(scored)
+                for micro, outcome in scored:
+                    if outcome.predictions is not None:
+                        examples += micro.examples
+                        predictions.append(outcome.predictions[: len(micro.examples)])
                 between_steps()
-        return totals, _in_order(torch.cat(predictions), examples, world) if predictions else None
+        return totals, _in_order(predictions, examples, world)
 
 
 class Totals:
     """Sums over micro-batches. They stay on the device until `over` asks for them, so no micro-batch waits."""
 
-    def __init__(self) -> None:
+    def __init__(self, scored: Iterable[Scored] = ()) -> None:
         self._loss: Tensor | float = 0.0
         self._count: Tensor | float = 0.0
         self._tokens = self._examples = 0
+        self.add(scored)
 
-    def add(self, micro: MicroBatch, outcome: Outcome) -> None:
-        if micro.examples:
-            self._loss = self._loss + outcome.loss.detach().double()
-            count = outcome.targets
-            self._count = self._count + (count.double() if isinstance(count, Tensor) else count)
-            self._tokens += micro.batch.tokens
-            self._examples += len(micro.examples)
+    def add(self, scored: Iterable[Scored]) -> None:
+        for micro, (loss, count, _) in scored:
+            if micro.examples:
+                self._loss = self._loss + loss.double()
+                self._count = self._count + (count.double() if isinstance(count, Tensor) else count)
+                self._tokens += micro.batch.tokens
+                self._examples += len(micro.examples)
 
     def over(self, world: World) -> list[float]:
         """Collective: the loss, its count, the tokens and the examples of all ranks."""
         return world.sum([float(self._loss), float(self._count), self._tokens, self._examples])
 
 
-def _in_order(rows: Tensor, examples: list[int], world: World) -> Tensor:
+def _in_order(predictions: list[Tensor], examples: list[int], world: World) -> Tensor | None:
+    """Collective. Of the ranks that share a model, only one has predictions; the others learn their form from it."""
+    forms = world.gather([predictions[0].shape[1:], str(predictions[0].dtype)] if predictions else None)
+    if not any(forms):
+        return None
+    shape, dtype = next(filter(None, forms))
+    rows = torch.cat(predictions) if predictions else torch.empty(0, dtype=getattr(torch, dtype.removeprefix("torch.")))
     places = torch.cat(world.gather_vectors(torch.tensor(examples, dtype=torch.int64)))
-    everyones = torch.cat(world.gather_vectors(rows.cpu().flatten())).view(-1, *rows.shape[1:])
+    everyones = torch.cat(world.gather_vectors(rows.cpu().flatten())).view(-1, *shape)
     return everyones[places.argsort()]

@@ -4,7 +4,7 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
@@ -27,8 +27,8 @@ class Verdict:
 
 
 class Interrupts:
-    def __init__(self, settings: Settings, world: World) -> None:
-        self._world = world
+    def __init__(self, settings: Settings, world: World, heard_elsewhere: Callable[[], int] = lambda: 0) -> None:
+        self._world, self._heard_elsewhere = world, heard_elsewhere
         self._save_seconds = settings.save_minutes * 60
         self._deadline = _deadline(settings)
         self._received = 0
@@ -66,7 +66,7 @@ class Interrupts:
         self._last_poll = now
         is_late = heeds_deadline and now + 2 * (self._slowest_step + self._save_duration) >= self._deadline
         is_due = 0 < self._save_seconds <= now - self._last_save
-        received, late, due = self._world.max([self._received, is_late, is_due])
+        received, late, due = self._world.max([self._received or self._heard_elsewhere(), is_late, is_due])
         return Verdict(int(received) or (DEADLINE_SIGNAL if late else 0), bool(due))
 
     def _note(self, number: int, frame: object) -> None:

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from engines.backends.base import Backend
+from engines.backends.step import Step
 from engines.batching.feed import Feed, MicroBatch
 from engines.callbacks import Callback
 from engines.checkpoint.saving import Saver
@@ -22,8 +23,8 @@ from engines.optimization.loss_scale import LossScaling
 from engines.optimization.schedules import Schedule
 from engines.progress import BestModelRule, Progress
 from engines.reporting.metrics_file import finite
+from engines.reporting.profile import Profiler
 from engines.run_folder import RunFolder
-from engines.seeds import seed_all
 from engines.settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -44,6 +45,7 @@ class Loop:
     run_folder: RunFolder
     saver: Saver
     interrupts: Interrupts
+    profiler: Profiler
     resumable: Path | None = None
     """The checkpoint from which the current step can be resumed, if there is one."""
 
@@ -60,30 +62,33 @@ class Loop:
             while not self._is_done():
                 self._train(steps)
                 self._evaluate_and_save()
+        self.profiler.finish()
 
     def _is_done(self) -> bool:
         return self.progress.step >= self.progress.total_steps or self.progress.ended_early
 
     def _train(self, steps: Iterator[list[MicroBatch]]) -> None:
-        progress, backend, world = self.progress, self.backend, self.backend.world
-        started = time.perf_counter()
-        with world.together():
-            micro_batches = next(steps)
-        targets = world.sum([sum(micro.batch.targets for micro in micro_batches if micro.examples)])[0] or 1
-        self.schedule(progress.step)
-        rate = float(backend.optimizer.param_groups[0]["lr"])
-        scale = progress.loss_scale.value
+        progress, backend, world, timeline = self.progress, self.backend, self.backend.world, self.backend.timeline
+        with self.profiler.step(progress.step + 1, is_last=progress.step + 1 == progress.total_steps):
+            started = time.perf_counter()
+            with world.together(), timeline.span("data", "read and collate"):
+                micro_batches = next(steps)
+            own = sum(micro.batch.targets for micro in micro_batches if micro.examples)
+            targets = world.sum([own * backend.grid.speaks_for_replica])[0] or 1
+            self.schedule(progress.step)
+            rate = float(backend.optimizer.param_groups[0]["lr"])
+            scale = progress.loss_scale.value
 
-        totals = Totals()
-        backend.model.train()
-        with self.objective.active(backend.model):
-            for number, micro in enumerate(micro_batches):
-                seed_all(world.device, self.settings.seed, "dropout", progress.step, world.rank, 0, number)
-                weight = scale / targets if micro.examples else 0.0
-                totals.add(micro, backend.accumulate(micro.batch, weight, is_last=micro is micro_batches[-1]))
-        loss_sum, count, tokens, examples = totals.over(world)
-        # A caller's loss may count something else than the targets, which is known only now.
-        norm = backend.update(scale * (count / targets if count else 1))
+            step = Step(micro_batches, scale / targets, progress.step, progress.position.epoch, self.settings.seed)
+            backend.model.train()
+            with self.objective.active(backend.model):
+                totals = Totals(backend.accumulate(step))
+            with timeline.span("wait", "wait for the other ranks"):
+                loss_sum, count, tokens, examples = totals.over(world)
+            with timeline.span("compute", "update"):
+                # A caller's loss may count something else than the targets, which is known only now.
+                norm = backend.update(scale * (count / targets if count else 1))
+            progress.seconds += time.perf_counter() - started
 
         loss = loss_sum / count if count else loss_sum
         progress.step += 1
@@ -91,11 +96,11 @@ class Loop:
         progress.learning_rate = rate
         progress.tokens += int(tokens)
         progress.examples += int(examples)
-        progress.seconds += time.perf_counter() - started
         self.resumable = None
         epoch = round(self.feed.order.epochs_at(progress.position), 6)
         record = {"step": progress.step, "epoch": epoch, "loss": loss, "grad_norm": norm, "learning_rate": rate}
-        self._report({**finite(record), "tokens": int(tokens), **self._note_outcome(loss, norm)}, "on_step")
+        counts = {"tokens": int(tokens), **backend.traffic()}
+        self._report(finite(record) | counts | self._note_outcome(loss, norm), "on_step")
         if progress.skipped_in_a_row >= self.settings.max_skipped_steps:
             raise TrainingFailed(
                 f"the loss or its gradient was not finite for {progress.skipped_in_a_row} steps in a row, up to step "
@@ -159,6 +164,7 @@ class Loop:
             self._save(is_temporary=False, with_optimizer=True)
             if was_guessed and not interrupts.poll().stop_signal:
                 return False
+        self.profiler.finish()
         cause = "its time limit" if verdict.stop_signal == DEADLINE_SIGNAL else signal.Signals(verdict.stop_signal).name
         where = f"after step {step}, which {self.resumable} holds" if step else "before its first step"
         message = f"The run was stopped by {cause} {where}."

@@ -25,12 +25,13 @@ def option(
     group: str,
     aliases: tuple[str, ...] = (),
     at_least: float | None = None,
+    at_most: float | None = None,
     above: float | None = None,
     below: float | None = None,
 ) -> T:
     """Declare a setting: a bool, int, float, str, Literal or `tuple[X, ...]`, any of which may be `| None`."""
-    metadata = {"help": help, "group": group, "aliases": aliases, "at_least": at_least, "above": above, "below": below}
-    return dataclasses.field(default=default, metadata=metadata)
+    limits = {"at_least": at_least, "at_most": at_most, "above": above, "below": below}
+    return dataclasses.field(default=default, metadata={"help": help, "group": group, "aliases": aliases, **limits})
 
 
 def options_of(cls: Any) -> list[dataclasses.Field[Any]]:
@@ -93,10 +94,14 @@ def _describe(kind: Any) -> str:
 
 
 def _range_fault(value: Any, limits: Mapping[str, Any]) -> str | None:
+    if isinstance(value, tuple):
+        return next((f"{fault} each" for item in value if (fault := _range_fault(item, limits))), None)
     if not isinstance(value, int | float):
         return None
     if limits["at_least"] is not None and value < limits["at_least"]:
         return f"at least {limits['at_least']}"
+    if limits["at_most"] is not None and value > limits["at_most"]:
+        return f"at most {limits['at_most']}"
     if limits["above"] is not None and value <= limits["above"]:
         return f"above {limits['above']}"
     if limits["below"] is not None and value >= limits["below"]:

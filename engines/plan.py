@@ -1,22 +1,23 @@
 """All of a run that can be settled, and checked, before a weight is loaded."""
 
 import logging
+import math
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from torch import nn
 
-from engines.backends.choice import choose_backend
 from engines.batching.data import Data, digest
 from engines.batching.feed import Feed
 from engines.batching.order import Order, Position
 from engines.config import precision
 from engines.config.recipe import Recipe
 from engines.errors import UsageError
-from engines.models.source import blueprint_of, enable_activation_checkpointing
+from engines.models.source import blueprint_of, enable_activation_checkpointing, freeze_embeddings
 from engines.optimization.optimizers import beyond_settings
-from engines.progress import BestModelRule
+from engines.progress import BestModelRule, Progress
 from engines.reporting.trackers import TensorBoard
 from engines.seeds import keeping_generators
 from engines.settings import origin_of
@@ -63,6 +64,9 @@ class Plan:
             self.best_rule = BestModelRule.of(settings)
             self.blueprint = blueprint_of(task.model, settings.seed)
             model = self.blueprint.model
+            if settings.freeze_embeddings:
+                freeze_embeddings(model)
+            task.placement.prepare(self.blueprint, recipe)
             if not any(parameter.requires_grad for parameter in model.parameters()):
                 raise UsageError("no parameter of the model has requires_grad set, so there is nothing to train.")
             if settings.gradient_checkpointing:
@@ -73,7 +77,10 @@ class Plan:
             self.eval_feeds = scoring_feeds(evals, self.collation, recipe)
             self.test_feeds = scoring_feeds(tests, self.collation, recipe)
             self._fingerprint = train.fingerprint()
-        self.make_backend = choose_backend(recipe, self.blueprint, trains=True)
+        self.make_backend = task.placement.choose_backend(recipe, self.blueprint, self._any_feed())
+        self.layout = task.placement.layout(recipe)
+        self.counterpart = task.placement.counterpart
+        self.checkpoint_format = self.counterpart.checkpoint_format(self.blueprint)
         with world.together():
             self._identity = self._describe(evals)
             # Read now: the base model's files may be gone by the time of a save.
@@ -95,10 +102,14 @@ class Plan:
         return order
 
     def feed(self, order: Order) -> Feed:
-        recipe, collation = self.recipe, self.collation
-        limits = recipe.limits(packed=collation.packed, has_tokens=collation.has_tokens)
-        workers = recipe.settings.dataloader_num_workers
-        return Feed(self.train, order, collation, limits, recipe.world.rank, recipe.world.size, workers)
+        settings, grid, collation = self.recipe.settings, self.recipe.grid, self.collation
+        limits = self.recipe.limits(packed=collation.packed, has_tokens=collation.has_tokens)
+        limits = replace(limits, least_passes=self.task.placement.least_passes(grid))
+        # An example's activations are remembered by the ranks that it passed through.
+        pins = settings.activation_compression == "delta"
+        return Feed(
+            self.train, order, collation, limits, grid.replica, grid.replicas, settings.dataloader_num_workers, pins
+        )
 
     def total_steps(self, order: Order, step: int, position: Position) -> int:
         settings = self.recipe.settings
@@ -118,21 +129,23 @@ class Plan:
             indices = order.examples_at(position)[:_EXAMPLES_PROBED]
             return digest(self.train.read(index, order.seed, position.epoch) for index in indices)
 
-    def announce(self, order: Order, total_steps: int) -> None:
+    def announce(self, order: Order, progress: Progress) -> None:
         recipe, settings = self.recipe, self.recipe.settings
         lengths = getattr(self.train.dataset, "lengths", None) if self.collation.has_tokens else None
         examples = min(order.batch_size, order.size)
         tokens = "" if lengths is None else f" (about {round(float(np.mean(lengths)) * examples):,} tokens)"
         logger.info(
             "Training with %s, in %s%s: %s examples, %d a step%s, %s steps.",
-            recipe.layout,
+            self.layout,
             precision.NAMES[recipe.dtype],
             ", packed" * self.collation.packed,
             f"{order.size:,}",
             examples,
             tokens,
-            f"{total_steps:,}",
+            f"{progress.total_steps:,}",
         )
+        if settings.activation_compression == "delta":
+            self._say_what_delta_gains(order, progress)
         per_device = settings.per_device_train_batch_size
         is_like_a_packed_recipe = per_device is not None and (settings.packing or per_device == 1)
         if self.collation.packed and settings.global_batch_size is None and is_like_a_packed_recipe:
@@ -141,6 +154,26 @@ class Plan:
                 "if these flags come from such a recipe, set a larger --global_batch_size in their place.",
                 examples,
                 tokens,
+            )
+
+    def _any_feed(self) -> Feed:
+        """For what does not depend on the size of a step, which a checkpoint may yet decide."""
+        settings = self.recipe.settings
+        return self.feed(Order(len(self.train), self.recipe.global_batch_size(), settings.seed, settings.shuffle))
+
+    def _say_what_delta_gains(self, order: Order, progress: Progress) -> None:
+        start = order.epochs_at(progress.position)
+        end = order.epochs_at(order.advanced(progress.position, progress.total_steps - progress.step))
+        # The memories start empty, after a resume too, and a whole epoch must pass before they hold every example.
+        warm = max(self.recipe.settings.compression_warmup_epochs, math.ceil(start) + 1)
+        if progress.step:
+            logger.info("The memories of delta compression start empty, so each example goes whole once more.")
+        if end - warm < (end - start) / 4:
+            logger.warning(
+                "This run is too short to gain much from --activation_compression delta: it ends at epoch %.3g, and "
+                "activations go whole until epoch %d. `direct` compresses them from the first step.",
+                end,
+                warm,
             )
 
     def _check_settings(self, evals: Mapping[str, Data]) -> None:

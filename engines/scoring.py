@@ -48,7 +48,7 @@ def loaded(
             blueprint = blueprint_of(model, settings.seed)
             objective = objective_for(blueprint.model)
             collation = objective.prepare(blueprint.model, recipe.settings, world.device, has_collator=has_collator)
-        make_backend = choose_backend(recipe, blueprint, trains=False)
+        make_backend = choose_backend(recipe, blueprint)
         try:
             with closing(make_backend(objective, None)) as backend:
                 backend.load(blueprint.tensors(world))

@@ -9,7 +9,6 @@ from torch import Tensor, nn
 
 from engines import durable, run_folder
 from engines.backends.base import Backend
-from engines.backends.gathering import Gatherer
 from engines.batching.data import as_data
 from engines.callbacks import Callback
 from engines.checkpoint.manifest import DamagedCheckpoint, read_verified
@@ -24,6 +23,7 @@ from engines.loop import Loop
 from engines.plan import Plan
 from engines.progress import Progress
 from engines.reporting.display import Display
+from engines.reporting.profile import Profiler
 from engines.reporting.trackers import TensorBoard
 from engines.result import Result, training_figures
 from engines.run_folder import RESULTS_FILE, RunFolder
@@ -37,7 +37,7 @@ logger = logging.getLogger(__name__)
 
 
 def fit(task: Task, settings: Settings, world: World, *, default_json: str | None = None) -> Result:
-    interrupts = Interrupts(settings, world)
+    interrupts = Interrupts(settings, world, lambda: task.placement.counterpart.stop_signal)
     with sharing_cores(world), keeping_generators(world.device):
         train = as_data(task.train_data, "train_data")
         recipe = agree(settings, world, train.loader_settings, default_json=default_json)
@@ -70,11 +70,12 @@ class _Session:
     def _train(self, backend: Backend) -> dict[str, Any]:
         plan, task, start, settings = self._plan, self._plan.task, self._start, self._settings
         schedule = task.make_schedule(backend.optimizer, plan.recipe, self._progress.total_steps)
-        writer = ModelWriter(backend, plan.blueprint, task.tokenizer, int(settings.max_shard_megabytes * 1e6))
-        saver = Saver(self._run, writer, settings, self._describe_checkpoint)
+        shard_bytes, name = int(settings.max_shard_megabytes * 1e6), task.placement.name_of_rank(backend.grid)
+        writer = ModelWriter(backend, plan.blueprint, plan.checkpoint_format, task.tokenizer, shard_bytes)
+        saver = Saver(self._run, writer, settings, self._describe_checkpoint, plan.counterpart)
         saver.check()
         start.load(backend, schedule)
-        plan.announce(start.order, self._progress.total_steps)
+        plan.announce(start.order, self._progress)
         # Until now there was nothing to save, and a signal could end a long download at once.
         with self._interrupts.listening(), self._keeping_status():
             start.rewind(self._run)
@@ -94,6 +95,7 @@ class _Session:
                         run_folder=self._run,
                         saver=saver,
                         interrupts=self._interrupts,
+                        profiler=Profiler(settings, self._run, backend.timeline, plan.counterpart, name),
                         resumable=start.checkpoint.path if start.checkpoint else None,
                     ).run()
             except TrainingStopped:
@@ -122,19 +124,22 @@ class _Session:
 
     def _load_best(self, backend: Backend) -> bool:
         """Gives whether the weights changed."""
-        progress = self._progress
+        progress, counterpart = self._progress, self._plan.counterpart
         if progress.best_step in (None, progress.step):
             return False
         assert progress.best_step is not None
         best = self._run.checkpoint(progress.best_step)
         try:
-            read_verified(best, self._world)
+            manifest = read_verified(best, self._world)
+            if obstacle := counterpart.obstacle(manifest):
+                raise DamagedCheckpoint(obstacle)
         except DamagedCheckpoint as error:
             logger.warning("The best checkpoint is damaged (%s), so the final model is the last one.", error)
             progress.best_step = progress.best_metric = None
             return False
         with self._world.together():
-            backend.load(self._plan.blueprint.format.read(best))
+            backend.load(self._plan.checkpoint_format.read(best))
+            counterpart.load_weights(manifest)
         logger.info("The final model is the best one, from step %d.", progress.best_step)
         return True
 
@@ -145,7 +150,7 @@ class _Session:
             frozen = {name for name, p in backend.parameters.items() if not p.requires_grad}
             restored = self._plan.blueprint.format.names if self._start.checkpoint else ()
             names = [name for name in backend.shapes if name not in frozen.difference(restored)]
-            gatherer = Gatherer(backend, names)
+            gatherer = backend.gatherer(names)
             self._trained = {name: gatherer.to_all(name) for name in names}
 
     def _describe_checkpoint(self, progress: Progress) -> dict[str, Any]:
@@ -154,7 +159,7 @@ class _Session:
 
     def _describe_run(self) -> dict[str, Any]:
         return {
-            "layout": self._plan.recipe.layout,
+            "layout": self._plan.layout,
             "precision": precision.NAMES[self._plan.recipe.dtype],
             "base_model": self._plan.base_model,
             "settings": as_record(self._settings),

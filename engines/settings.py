@@ -25,7 +25,7 @@ class Settings:
     per_device_train_batch_size: int | None = option(
         None,
         "The most examples in one forward pass. Without global_batch_size, a step has this many, times "
-        "gradient_accumulation_steps, times the number of ranks.",
+        "gradient_accumulation_steps, times the number of copies of the model.",
         group="batch",
         at_least=1,
     )
@@ -98,6 +98,12 @@ class Settings:
         group="optimizer",
     )
     fp16: bool = option(False, "Compute in float16, with fp32 master weights and loss scaling.", group="optimizer")
+    freeze_embeddings: bool = option(
+        False,
+        "Do not train the token embeddings, nor an output layer that is tied to them. In a pipeline, their gradient "
+        "then need not cross from the last stage to the first.",
+        group="optimizer",
+    )
     gradient_checkpointing: bool = option(
         False,
         "Recompute activations in the backward pass, to save memory.",
@@ -194,6 +200,43 @@ class Settings:
     ddp_timeout: int = option(
         DEFAULT_DDP_TIMEOUT, "Seconds that a rank waits for the others.", group="parallel", at_least=1
     )
+    tensor_parallel_size: int = option(
+        1, "Share each layer's heads and feed-forward columns among this many ranks.", group="parallel", at_least=1
+    )
+    pipeline_parallel_size: int = option(
+        1, "Share the layers among this many stages, of one rank each.", group="parallel", at_least=1
+    )
+    pipeline_layers: tuple[int, ...] = option(
+        (), "How many layers each stage has. Default: balanced by cost.", group="parallel", at_least=1
+    )
+
+    activation_compression: Literal["none", "direct", "delta"] = option(
+        "none",
+        "Quantise what crosses between stages: the activations themselves, or their change since an example's last "
+        "visit (AQ-SGD). Either quantises their gradients.",
+        group="slow links",
+    )
+    forward_bits: int = option(4, "Bits of a quantised activation.", group="slow links", at_least=1, at_most=8)
+    backward_bits: int = option(8, "Bits of a quantised gradient.", group="slow links", at_least=1, at_most=8)
+    compression_warmup_epochs: int = option(
+        1, "For delta: epochs in which activations go whole.", group="slow links", at_least=0
+    )
+    compression_memory_bits: int = option(
+        16, "For delta: bits of a remembered activation, 16 or from 2 to 8.", group="slow links", at_least=2
+    )
+    compression_memory_dir: str | None = option(
+        None,
+        "For delta: a folder for the memory, best on each machine's own disk. Default: the temporary folder.",
+        group="slow links",
+    )
+
+    profile: bool = option(
+        False, "Write trace.json, a timeline of a few steps on all ranks, and say where the time went.", group="profile"
+    )
+    profile_mode: Literal["light", "full"] = option(
+        "light", "Whether to record the passes and transfers, or every operator too.", group="profile"
+    )
+    profile_steps: int = option(3, "How many steps to record, after one that warms up.", group="profile", at_least=1)
 
     origins: Mapping[str, str] | None = field(default=None, repr=False, compare=False)
     """Internal: where each setting that was given came from, so that a conflict can name both sides."""
@@ -215,6 +258,10 @@ class Settings:
             raise UsageError("--max_steps must be at least 1, or -1 to go by --num_train_epochs.")
         if self.bf16 and self.fp16:
             raise UsageError("--bf16 and --fp16 are both set. Choose one.")
+        if self.compression_memory_bits not in (*range(2, 9), 16):
+            raise UsageError(
+                f"--compression_memory_bits must be 16 or from 2 to 8, not {self.compression_memory_bits}."
+            )
         if self.resume_from_checkpoint == "auto" and self.output_dir is None:
             raise UsageError("--resume_from_checkpoint auto needs --output_dir, to know where to look.")
 

@@ -33,19 +33,21 @@ class Start:
     def load(self, backend: Backend, schedule: Schedule) -> None:
         """Collective. Give the backend its weights, and its optimizer's state."""
         plan, checkpoint, world = self.plan, self.checkpoint, backend.world
-        if checkpoint is None or len(plan.blueprint.format.names) < len(plan.blueprint.names):
+        if checkpoint is None or len(plan.checkpoint_format.names) < len(plan.blueprint.names):
             backend.load(plan.blueprint.tensors(world))
         if checkpoint is None:
+            plan.counterpart.start_from(None, with_optimizer=False)
             return
         with world.together():
             schedule(self.progress.step - 1)
             was, now = self.progress.learning_rate, float(backend.optimizer.param_groups[0]["lr"])
             if not math.isclose(was, now, rel_tol=1e-9):
                 _refuse_unless_deliberate(plan, checkpoint.path, [f"the rate of that step was {was} and is now {now}"])
-            obstacle = checkpoint.optimizer_obstacle(type(backend.optimizer).__name__, plan.recipe.layout)
+            obstacle = checkpoint.optimizer_obstacle(type(backend.optimizer).__name__, plan.layout)
             if obstacle is not None:
                 _refuse_unless_deliberate(plan, checkpoint.path, [obstacle], " with a new optimizer")
-            checkpoint.restore(backend, plan.blueprint, with_optimizer=obstacle is None)
+            checkpoint.restore(backend, plan.checkpoint_format, with_optimizer=obstacle is None)
+            plan.counterpart.start_from(checkpoint.manifest, with_optimizer=obstacle is None)
         logger.info(
             "Resuming from %s, step %d, saved with %s.", checkpoint.path, self.progress.step, checkpoint.manifest.layout
         )
@@ -86,9 +88,9 @@ def find_start(plan: Plan, run: RunFolder) -> Start | None:
             return None
         if not settings.resume_with_changes:
             _refuse_unless_deliberate(plan, run.path, list(changes.values()))
-    checkpoint = resuming.find(run, settings.resume_from_checkpoint)
+    checkpoint = resuming.find(run, settings.resume_from_checkpoint, plan.counterpart.obstacle)
     if checkpoint is None and settings.resume_from_checkpoint and status is not None:
-        checkpoint = resuming.find(run, status.get("branched_from"))
+        checkpoint = resuming.find(run, status.get("branched_from"), plan.counterpart.obstacle)
     if checkpoint is not None:
         return _resumed(plan, checkpoint)
     if has_finished:

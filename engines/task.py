@@ -1,7 +1,7 @@
 """What a caller asks for, besides the settings."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import nn
@@ -17,6 +17,7 @@ from engines.objectives.base import Collation, Objective
 from engines.optimization import optimizers, schedules
 from engines.optimization.optimizers import OptimizerFactory
 from engines.optimization.schedules import Schedule, SchedulerFactory
+from engines.placement import Placement
 
 _EVAL_EXAMPLES_A_RANK = 64
 
@@ -32,6 +33,7 @@ class Task:
     optimizer: OptimizerFactory | None = None
     scheduler: SchedulerFactory | None = None
     tokenizer: Any = None
+    placement: Placement = field(default_factory=Placement)
 
     def __post_init__(self) -> None:
         for name, form in (("optimizer", optimizers.FACTORY_FORM), ("scheduler", schedules.FACTORY_FORM)):
@@ -76,12 +78,12 @@ def scored_sets(given: Any, prefix: str) -> dict[str, Data]:
 
 def scoring_feeds(sets: Mapping[str, Data], collation: Collation, recipe: Recipe) -> dict[str, Feed]:
     """Every example once and in order, whatever a DataLoader says of shuffling or of its last batch."""
-    settings, world = recipe.settings, recipe.world
+    settings, grid = recipe.settings, recipe.grid
     feeds = {}
     for prefix, data in sets.items():
         examples = data.loader_settings.get("per_device_train_batch_size", settings.per_device_eval_batch_size)
         limits = recipe.limits(packed=collation.packed, has_tokens=collation.has_tokens, examples=examples)
-        order = Order(len(data), max(_EVAL_EXAMPLES_A_RANK, examples or 0) * world.size, settings.seed)
+        order = Order(len(data), max(_EVAL_EXAMPLES_A_RANK, examples or 0) * grid.replicas, settings.seed)
         workers = data.loader_settings.get("dataloader_num_workers", settings.dataloader_num_workers)
-        feeds[prefix] = Feed(data, order, collation, limits, world.rank, world.size, workers)
+        feeds[prefix] = Feed(data, order, collation, limits, grid.replica, grid.replicas, workers)
     return feeds

@@ -17,7 +17,8 @@ import torch.distributed as dist
 from engines import launch
 from engines.errors import TrainingFailed, UsageError
 
-_host_groups: dict[Any, Any] = {}
+_groups: dict[Any, Any] = {}
+"""By the default group too, which a caller may destroy and make again."""
 
 
 @dataclass(frozen=True)
@@ -45,8 +46,15 @@ class World:
 
     def gather(self, value: Any) -> list[Any]:
         """Every rank's value, on every rank. Values travel as JSON: nothing received is unpickled."""
-        payload = torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8)
-        return [json.loads(part.numpy().tobytes()) for part in self.gather_vectors(payload)]
+        return [from_json_bytes(part) for part in self.gather_vectors(as_json_bytes(value))]
+
+    def gather_on_main(self, value: Any) -> list[Any]:
+        """The same for large values, which only rank 0 gets."""
+        payload = as_json_bytes(value)
+        sizes = self.gather(len(payload))
+        others = [(rank, payload.new_empty(sizes[rank])) for rank in range(1, self.size) if self.is_main]
+        self.exchange([] if self.is_main else [(0, payload)], others)
+        return [value, *(from_json_bytes(part) for _, part in others)] if self.is_main else []
 
     def gather_vectors(self, vector: torch.Tensor) -> list[torch.Tensor]:
         """Every rank's one-dimensional host tensor, on every rank. Their lengths may differ."""
@@ -59,12 +67,12 @@ class World:
     def broadcast(self, tensor: torch.Tensor, source: int = 0) -> None:
         """Overwrite a contiguous host tensor with the source rank's."""
         if self.size > 1 and tensor.numel():
-            with _peers_alive():
+            with peers_alive():
                 dist.broadcast(_as_bytes(tensor), source, group=self.group)
 
     def exchange(self, sends: Sequence[tuple[int, torch.Tensor]], receives: Sequence[tuple[int, torch.Tensor]]) -> None:
         """Send and receive (peer, tensor) pairs; two ranks list what passes between them in the same order."""
-        with _peers_alive():
+        with peers_alive():
             # With every receive posted first, the sends can block, so only one of them is ever copied to the host.
             pending = [dist.irecv(_as_bytes(t), peer, self.group, tag) for tag, peer, t in _tagged(receives)]
             for tag, peer, tensor in _tagged(sends):
@@ -103,7 +111,7 @@ class World:
     def _reduce(self, values: Sequence[float], operation: Any) -> list[float]:
         totals = torch.tensor(values, dtype=torch.float64)
         if self.size > 1:
-            with _peers_alive():
+            with peers_alive():
                 dist.all_reduce(totals, operation, group=self.group)
         return totals.tolist()
 
@@ -129,6 +137,14 @@ def ensure_process_group(world: World) -> None:
     """DeepSpeed wants a process group even for one rank. This one needs no port, so such runs never collide."""
     if not dist.is_initialized():
         _start_process_group(world.device, store=dist.HashStore(), rank=0, world_size=1)
+
+
+def device_group(partition: list[list[int]], timeout_seconds: int) -> Any:
+    """Collective. For tensors on the device: the group of whichever of these sets of ranks holds this one, if any."""
+    key = dist.group.WORLD, str(partition)
+    if key not in _groups:
+        _groups[key], _ = dist.new_subgroups_by_enumeration(partition, timedelta(seconds=timeout_seconds))
+    return _groups[key]
 
 
 @contextmanager
@@ -163,17 +179,24 @@ def _start_process_group(device: torch.device, **arguments: Any) -> None:
 
 
 def _end_process_group() -> None:
-    _host_groups.clear()
+    _groups.clear()
     # After an uncaught error, such as running out of memory, NCCL would wait for peers that wait for this rank.
     if dist.is_initialized() and not (hasattr(sys, "last_value") and dist.get_backend() == "nccl"):
         dist.destroy_process_group()
 
 
 def _host_group(timeout_seconds: int) -> Any:
-    """One for each default group, which a caller may destroy and make again."""
-    if dist.group.WORLD not in _host_groups:
-        _host_groups[dist.group.WORLD] = dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout_seconds))
-    return _host_groups[dist.group.WORLD]
+    if dist.group.WORLD not in _groups:
+        _groups[dist.group.WORLD] = dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout_seconds))
+    return _groups[dist.group.WORLD]
+
+
+def as_json_bytes(value: Any) -> torch.Tensor:
+    return torch.frombuffer(bytearray(json.dumps(value, separators=(",", ":")).encode()), dtype=torch.uint8)
+
+
+def from_json_bytes(payload: torch.Tensor) -> Any:
+    return json.loads(payload.numpy().tobytes())
 
 
 def _as_bytes(tensor: torch.Tensor) -> torch.Tensor:
@@ -188,7 +211,7 @@ def _tagged(transfers: Sequence[tuple[int, torch.Tensor]]) -> Iterator[tuple[int
 
 
 @contextmanager
-def _peers_alive() -> Iterator[None]:
+def peers_alive() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:

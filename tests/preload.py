@@ -16,6 +16,8 @@ for name in (
     "deepspeed",
     "deepspeed.runtime.zero.muon.muon_optimizer",
     "engines.api",
+    "engines.backends.pipeline.backend",
+    "engines.backends.tensor_parallel",
     "engines.backends.zero",
     "engines.models.adapters.source",
     "engines.models.pretrained",

@@ -12,6 +12,8 @@ _LLAMA = {"intermediate_size": 48, "num_key_value_heads": 2}
 CONFIGS = {
     "llama": ("llama", _LLAMA),
     "llama_tied": ("llama", {**_LLAMA, "tie_word_embeddings": True}),
+    "mistral": ("mistral", {**_LLAMA, "sliding_window": 6}),
+    "qwen2": ("qwen2", _LLAMA),
     "qwen": ("qwen3", {**_LLAMA, "head_dim": 8}),
     "gpt2": ("gpt2", {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0}),
     "gpt2_dropout": ("gpt2", {}),

@@ -1,88 +1,69 @@
 """The seam between the loop and the way that a step is run."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from engines.backends.gathering import Gatherer
+from engines.backends.pieces import Piece, Unit
+from engines.backends.step import Scored, Step
+from engines.batching.feed import MicroBatch
 from engines.errors import UsageError
+from engines.grid import Grid
 from engines.models import quantised
 from engines.models.formats import named_tensors
 from engines.models.source import Blueprint
-from engines.objectives.base import Batch, Outcome
-from engines.world import World
+from engines.reporting.timeline import Timeline
 
 MakeOptimizer = Callable[[nn.Module], Optimizer]
-
-
-@dataclass(frozen=True)
-class Piece:
-    """A run of a flattened tensor's values, as a view of where this rank keeps them."""
-
-    start: int
-    values: Tensor
-
-
-@dataclass(frozen=True)
-class Span:
-    """`size` values of the flattened parameter `name`, from `start`, lie at `offset` in a unit."""
-
-    name: str
-    start: int
-    size: int
-    offset: int
-
-
-@dataclass(frozen=True)
-class Unit:
-    """A tensor that the optimizer updates: one parameter, or this rank's flat share of many."""
-
-    parameter: Tensor
-    spans: list[Span]
 
 
 class Backend(ABC):
     """Lays a model out on the ranks, runs steps on it, and hands over or takes back its tensors by name."""
 
-    shards_optimizer: bool
     optimizer: Optimizer
 
-    def __init__(self, blueprint: Blueprint, world: World, dtype: torch.dtype) -> None:
+    def __init__(self, blueprint: Blueprint, grid: Grid) -> None:
         self.model = blueprint.model
-        self.world = world
+        self.grid, self.world = grid, grid.world
+        self.timeline = Timeline(grid.world.device)
         tensors = named_tensors(self.model)
         self.shapes = {name: tensors[name].shape for name in blueprint.names}
         self.parameters = {name: p for name in self.shapes if isinstance(p := tensors[name], nn.Parameter)}
         self.parameter_count = quantised.parameter_count(self.model)
-        stored = set(blueprint.format.names)
-        for name, parameter in self.parameters.items():
-            is_only_read = not parameter.requires_grad and name not in stored and parameter.ndim > 1
-            self._allocate(parameter, dtype if is_only_read else self._parameter_dtype(dtype))
-        for buffer in self.model.buffers():
-            buffer.data = buffer.data.to(world.device)
+        self._stored = set(blueprint.format.names)
+        self._elsewhere: set[str] = set()
 
     @abstractmethod
-    def accumulate(self, batch: Batch, weight: float, *, is_last: bool) -> Outcome:
-        """Add `weight` times the gradient of the batch's summed loss. Over the ranks, gradients add up too."""
+    def accumulate(self, step: Step) -> list[Scored]:
+        """Add up a step's gradient, over the replicas too. Of a replica's ranks, one gives the outcomes."""
 
     @abstractmethod
     def update(self, divisor: float) -> float:
         """Divide the gradient, clip it and step. Gives its norm before clipping; if not finite, nothing changed."""
 
     @abstractmethod
-    def infer(self, batch: Batch) -> Outcome:
-        """A forward pass alone."""
+    def infer(self, micro_batches: Sequence[MicroBatch]) -> list[Scored]:
+        """Forward passes alone."""
 
     @abstractmethod
     def units(self) -> list[Unit]:
         """What this rank's optimizer updates. Its state is `optimizer.state[unit.parameter]`."""
 
+    def traffic(self) -> dict[str, int]:
+        """Collective. The bytes that crossed links in the last step, by their names in metrics.jsonl."""
+        return {}
+
     def piece(self, name: str) -> Piece | None:
-        """What this rank has of a tensor's master copy: all of it, or a part that no other rank has."""
-        return Piece(0, self._tensor(name).detach().reshape(-1))
+        """What this rank has of a tensor's master copy. Two ranks' pieces are the same, or do not overlap."""
+        return None if name in self._elsewhere else Piece(0, self._tensor(name).detach().reshape(-1))
+
+    def gatherer(self, names: Sequence[str]) -> Gatherer:
+        """Collective. A way to get these tensors whole."""
+        return Gatherer(self.world, self.shapes, {name: piece for name in names if (piece := self.piece(name))})
 
     @torch.no_grad()
     def load(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
@@ -90,7 +71,8 @@ class Backend(ABC):
         for name, tensor in tensors:
             if tensor.shape != self.shapes[name]:
                 raise UsageError(f"{name} is stored as {tuple(tensor.shape)}, not as {tuple(self.shapes[name])}.")
-            self._assign(name, tensor)
+            if name not in self._elsewhere:
+                self._assign(name, tensor)
 
     def agree_on_buffers(self) -> None:
         """BatchNorm's statistics differ from rank to rank. Rank 0's are evaluated and saved."""
@@ -102,6 +84,16 @@ class Backend(ABC):
 
     def close(self) -> None:  # noqa: B027 - most backends leave nothing behind
         """Take this backend's hooks off the model."""
+
+    def _lay_out(self, dtype: torch.dtype, elsewhere: Iterable[str] = ()) -> None:
+        """Give the parameters their memory, except those that are held `elsewhere`."""
+        self._elsewhere = set(elsewhere)
+        for name, parameter in self.parameters.items():
+            is_only_read = not parameter.requires_grad and name not in self._stored and parameter.ndim > 1
+            if name not in self._elsewhere:
+                self._allocate(parameter, dtype if is_only_read else self._parameter_dtype(dtype))
+        for buffer in self.model.buffers():
+            buffer.data = buffer.data.to(self.world.device)
 
     def _parameter_dtype(self, dtype: torch.dtype) -> torch.dtype:
         return torch.float32
@@ -125,8 +117,3 @@ class Backend(ABC):
         elif parameter.is_floating_point():
             parameter.data = parameter.data.to(device, dtype).contiguous()
         parameter.grad = None
-
-
-def weighted(loss: Tensor, weight: float) -> Tensor:
-    """What to call `backward` on. A loss that is not finite spoils the gradient, so that every rank skips the step."""
-    return loss * torch.where(loss.detach().isfinite(), weight, torch.nan)

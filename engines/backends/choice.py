@@ -4,8 +4,11 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
+from engines.backends import model_parallel
 from engines.backends.base import Backend, MakeOptimizer
+from engines.backends.pipeline.balance import layers_by_stage
 from engines.backends.replicated import Replicated
+from engines.batching.feed import Feed
 from engines.config.recipe import Recipe
 from engines.errors import UsageError
 from engines.models.formats import is_peft
@@ -19,19 +22,43 @@ MakeBackend = Callable[[Objective, MakeOptimizer | None], Backend]
 """With no optimizer, the backend only evaluates."""
 
 
-def choose_backend(recipe: Recipe, blueprint: Blueprint, *, trains: bool) -> MakeBackend:
-    """Check the choice now; allocate nothing until the result is called."""
-    world, dtype, settings = recipe.world, recipe.dtype, recipe.settings
+def choose_backend(recipe: Recipe, blueprint: Blueprint, feed: Feed | None = None) -> MakeBackend:
+    """Check the choice now; allocate nothing until the result is called. `feed` is that of training, if any."""
+    grid, settings = recipe.grid, recipe.settings
     _check_callers_quantised_weights(blueprint.model, recipe)
+    model_parallel.check_link_settings(settings, has_link=grid.stages > 1)
+    # Backends are imported where they are chosen: DeepSpeed takes seconds, and only its users should wait for it.
+    if grid.stages > 1:
+        anatomy = model_parallel.for_pipeline(blueprint, recipe)
+        layers = layers_by_stage(anatomy, settings)
+        with recipe.world.together():
+            remembered = feed and model_parallel.remembered_lengths(feed)
+        from engines.backends.pipeline.backend import Pipeline
+
+        return lambda objective, optimizer: Pipeline(
+            blueprint, anatomy, objective, recipe, optimizer, layers, remembered
+        )
+    if grid.shards > 1:
+        anatomy = model_parallel.for_tensor_parallelism(blueprint, recipe)
+        make_inner = _data_parallel(recipe, blueprint, trains=feed is not None)
+        from engines.backends.tensor_parallel import TensorParallel
+
+        return lambda objective, optimizer: TensorParallel(
+            blueprint, anatomy, grid, lambda: make_inner(objective, optimizer)
+        )
+    return _data_parallel(recipe, blueprint, trains=feed is not None)
+
+
+def _data_parallel(recipe: Recipe, blueprint: Blueprint, *, trains: bool) -> MakeBackend:
+    grid, world, dtype, settings = recipe.grid, recipe.world, recipe.dtype, recipe.settings
     # Evaluation has no gradients or optimizer to shard.
     if recipe.deepspeed is None or recipe.zero_stage < (1 if trains else 3):
         return lambda objective, optimizer: Replicated(
-            blueprint, objective, world, dtype, optimizer, settings.max_grad_norm
+            blueprint, objective, grid, dtype, optimizer, settings.max_grad_norm
         )
 
     if recipe.zero_stage == 3 and any(isinstance(module, QuantisedLinear) for module in blueprint.model.modules()):
         logger.warning("Each rank holds all the quantised weights. ZeRO-3 shards only the rest of the model.")
-    # DeepSpeed takes seconds to import, and only its users should wait for that.
     from engines.backends import deepspeed_adapter
     from engines.backends.zero import Zero
 
@@ -44,7 +71,7 @@ def choose_backend(recipe: Recipe, blueprint: Blueprint, *, trains: bool) -> Mak
         raise UsageError(f"DeepSpeed refuses {recipe.deepspeed.origin}: {cause}") from error
 
     def make(objective: Objective, optimizer: MakeOptimizer | None) -> Backend:
-        backend = Zero(blueprint, objective, world, dtype, optimizer, config)
+        backend = Zero(blueprint, objective, grid, dtype, optimizer, config)
         if recipe.zero_stage == 3 and is_peft(blueprint.model):
             _gather_adapted_layers_whole(blueprint.model)
         return backend

@@ -5,17 +5,21 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, redirect_stdout
+from types import SimpleNamespace
 from typing import Any
 
 import deepspeed
 import torch
 from accelerate.utils import patch_environment
+from deepspeed.module_inject.layers import ColumnParallel, LinearAllreduce, LinearLayer
+from deepspeed.module_inject.tp_shard import AutoTPMeta
 from deepspeed.runtime.bf16_optimizer import BF16_Optimizer
 from deepspeed.runtime.config import DeepSpeedConfig
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from engines.backends.base import Piece, Span, Unit
+from engines.backends.pieces import Piece, Span, Unit
+from engines.grid import Grid
 from engines.world import World, ensure_process_group
 
 
@@ -35,7 +39,7 @@ def check_config(config: dict[str, Any]) -> None:
 
 
 def start(
-    module: nn.Module, optimizer: Optimizer | None, config: dict[str, Any], world: World
+    module: nn.Module, optimizer: Optimizer | None, config: dict[str, Any], grid: Grid
 ) -> tuple[Any, Callable[[], None]]:
     """An engine, and a function that ends it and takes back what it hung on the modules and parameters."""
     owners = [*module.modules(), *module.parameters()]
@@ -43,13 +47,15 @@ def start(
     linear = nn.functional.linear
     with ExitStack() as starting:
         # DeepSpeed reads this as it runs too, and only a launcher sets it.
-        starting.enter_context(patch_environment(local_rank=world.device.index or 0))
+        starting.enter_context(patch_environment(local_rank=grid.world.device.index or 0))
         if config["zero_optimization"]["stage"] == 3:
             # This shards one tensor at a time. The engine would first put the whole model on every rank's device.
             deepspeed.zero.Init(module=module, config_dict_or_path=config)
+        # DeepSpeed keeps the groups of its last engine for the whole process.
+        starting.callback(setattr, deepspeed.utils.groups, "mpu", deepspeed.utils.groups.mpu)
         # Some of its reports go round its logger, and so round a user's choice of how much to see.
         with redirect_stdout(io.StringIO()) as printed:
-            engine, *_ = deepspeed.initialize(model=module, optimizer=optimizer, config=config)
+            engine, *_ = deepspeed.initialize(model=module, optimizer=optimizer, config=config, mpu=_groups(grid))
         deepspeed.utils.logger.info(printed.getvalue())
         environment = starting.pop_all()
     changed = [
@@ -69,6 +75,34 @@ def start(
         nn.functional.linear = linear
 
     return engine, stop
+
+
+def _groups(grid: Grid) -> Any:
+    """The grid, as the "model parallelism unit" that DeepSpeed asks for its process groups."""
+    if grid.shards == 1:
+        return None
+    replicas, shards = grid.across_replicas(), grid.across_shards()
+    return SimpleNamespace(
+        get_data_parallel_group=lambda: replicas,
+        get_data_parallel_rank=lambda: grid.replica,
+        get_data_parallel_world_size=lambda: grid.replicas,
+        get_model_parallel_group=lambda: shards,
+        get_model_parallel_rank=lambda: grid.shard,
+        get_model_parallel_world_size=lambda: grid.shards,
+    )
+
+
+def sharded_layer(layer: nn.Module, dimension: int, group: Any) -> nn.Module:
+    """AutoTP's layer in a Linear's place. It cuts the same parameters down, in place, to equal parts by rank.
+
+    By outputs (0), it takes the whole input; by inputs (1), it adds up the ranks' outputs.
+    """
+    return (LinearAllreduce if dimension else LinearLayer)(layer, group, tp_meta=AutoTPMeta(training=True))
+
+
+def summing_gradient(tensor: Tensor, group: Any) -> Tensor:
+    """The same values, whose gradient is added up over the group."""
+    return ColumnParallel.apply(group, tensor)
 
 
 def step(engine: Any, divisor: float) -> float:

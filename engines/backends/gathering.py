@@ -1,63 +1,83 @@
 """Puts tensors together from the pieces that the ranks hold."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from engines.backends.base import Backend
+from engines.backends.pieces import Columns, Piece, put_run, run_of
+from engines.world import World
+
+
+class _Source(NamedTuple):
+    rank: int
+    start: int
+    size: int
+    columns: Columns
+    dtype: torch.dtype
 
 
 class Gatherer:
-    """Collective: make it, and call its methods, on all ranks alike."""
+    """Collective: make it, and call its methods, on all ranks alike. `pieces` are this rank's."""
 
-    def __init__(self, backend: Backend, names: Sequence[str]) -> None:
-        self._world = backend.world
-        self._shapes = backend.shapes
-        self._mine = {name: piece for name in names if (piece := backend.piece(name))}
-        self._held = self._world.gather(
-            {name: [piece.start, len(piece.values), str(piece.values.dtype)] for name, piece in self._mine.items()}
+    def __init__(self, world: World, shapes: Mapping[str, torch.Size], pieces: Mapping[str, Piece]) -> None:
+        self._world, self._shapes, self._mine = world, shapes, pieces
+        self._held = world.gather(
+            {
+                name: [piece.start, len(piece.values), piece.columns, str(piece.values.dtype).removeprefix("torch.")]
+                for name, piece in pieces.items()
+            }
         )
 
     def to_each(self, wanted: Sequence[Sequence[str]]) -> dict[str, Tensor]:
         """`wanted[r]` names what rank r gets, whole and on the host. Do not write to it: it may be the model's own."""
-        mine, sends, receives = {}, [], []
+        rank, mine, sends, arriving = self._world.rank, {}, [], []
         for receiver, names in enumerate(wanted):
             for name in names:
-                if self._has_whole(receiver, name):
-                    if receiver == self._world.rank:
-                        mine[name] = self._mine[name].values.cpu().view(self._shapes[name])
-                elif receiver == self._world.rank:
-                    mine[name], parts = self._assembly(name)
-                    receives += [(rank, part) for rank, part in parts if rank != receiver]
-                elif name in self._mine:
-                    sends.append((receiver, self._mine[name].values))
-        self._world.exchange(sends, receives)
+                sources = self._sources(name, receiver)
+                if receiver != rank:
+                    sends += [(receiver, self._mine[name].values) for source in sources if source.rank == rank]
+                elif self._has_whole(rank, name):
+                    mine[name] = self._mine[name].values.cpu().view(self._shapes[name])
+                else:
+                    mine[name] = torch.empty(self._shapes[name], dtype=sources[0].dtype)
+                    arriving += [(mine[name], source, self._room(name, mine[name], source)) for source in sources]
+        self._world.exchange(sends, [(source.rank, room) for _, source, room in arriving if source.rank != rank])
+        for whole, source, room in arriving:
+            _settle(whole, source, room)
         return mine
 
     def to_all(self, name: str) -> Tensor:
         if all(self._has_whole(rank, name) for rank in range(self._world.size)):
             return self._mine[name].values.cpu().view(self._shapes[name])
-        whole, parts = self._assembly(name)
-        for rank, part in parts:
-            self._world.broadcast(part, source=rank)
+        sources = self._sources(name, 0)
+        whole = torch.empty(self._shapes[name], dtype=sources[0].dtype)
+        for source in sources:
+            room = self._room(name, whole, source)
+            self._world.broadcast(room, source=source.rank)
+            _settle(whole, source, room)
         return whole
 
     def _has_whole(self, rank: int, name: str) -> bool:
         return name in self._held[rank] and self._held[rank][name][1] == self._shapes[name].numel()
 
-    def _assembly(self, name: str) -> tuple[Tensor, list[tuple[int, Tensor]]]:
-        """An empty tensor with this rank's piece in place, and the view that each holder has to fill."""
-        holders = list(self._holders(name))
-        whole = torch.empty(self._shapes[name], dtype=getattr(torch, holders[0][3].removeprefix("torch.")))
-        parts = [(rank, whole.view(-1)[start : start + size]) for rank, start, size, _ in holders]
-        for rank, part in parts:
-            if rank == self._world.rank:
-                part.copy_(self._mine[name].values)
-        return whole, parts
+    def _sources(self, name: str, receiver: int) -> list[_Source]:
+        """A holder for each distinct piece: the receiver itself, or else the rank that is nearest to it."""
+        sources: dict[tuple[int, Columns], _Source] = {}
+        for rank in sorted(range(self._world.size), key=lambda rank: abs(rank - receiver)):
+            if name in self._held[rank]:
+                start, size, columns, dtype = self._held[rank][name]
+                source = _Source(rank, start, size, columns and tuple(columns), getattr(torch, dtype))
+                sources.setdefault((start, source.columns), source)
+        return list(sources.values())
 
-    def _holders(self, name: str) -> Iterator[tuple[int, int, int, str]]:
-        for rank, held in enumerate(self._held):
-            if name in held:
-                start, size, dtype = held[name]
-                yield rank, start, size, dtype
+    def _room(self, name: str, whole: Tensor, source: _Source) -> Tensor:
+        """Where a piece arrives: in its place, unless it has columns. This rank's own is there at once."""
+        room = whole.new_empty(source.size) if source.columns else run_of(whole, source.start, source.size, None)
+        return room.copy_(self._mine[name].values) if source.rank == self._world.rank else room
+
+
+def _settle(whole: Tensor, source: _Source, room: Tensor) -> None:
+    if source.columns:
+        put_run(whole, source.start, room, source.columns)

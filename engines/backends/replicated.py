@@ -1,102 +1,91 @@
-"""Every rank holds the whole model and optimizer: one device, or DDP through accelerate. This is ZeRO stage 0."""
+"""Every replica holds its whole model and optimizer: one device, or DDP through accelerate. This is ZeRO stage 0."""
 
-import math
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import nn
 
-from engines.backends.base import Backend, MakeOptimizer, Span, Unit, weighted
+from engines.backends.base import MakeOptimizer
+from engines.backends.masters import Masters, sum_of_squares
+from engines.backends.pieces import SHARDED
+from engines.backends.step import Scored, Step, weighted
+from engines.batching.feed import MicroBatch
 from engines.errors import UsageError
+from engines.grid import Grid
 from engines.models.source import Blueprint
-from engines.objectives.base import Batch, Criterion, Objective, Outcome
-from engines.world import World
+from engines.objectives.base import Criterion, Objective, Outcome
+
+_DDP_OPTIONS: dict[str, Any] = {
+    # This also stops DDP from regrouping gradients after a process's first step. That would change the order of the
+    # sums, and a resumed run would differ from an unbroken one in its last bits.
+    "find_unused_parameters": True,
+    "broadcast_buffers": False,
+    "gradient_as_bucket_view": True,
+}
 
 
-class Replicated(Backend):
-    """The parameters are the fp32 master weights; autocast does the computing in `dtype`."""
-
-    shards_optimizer = False
-
+class Replicated(Masters):
     def __init__(
         self,
         blueprint: Blueprint,
         objective: Objective,
-        world: World,
+        grid: Grid,
         dtype: torch.dtype,
         make_optimizer: MakeOptimizer | None,
         max_grad_norm: float,
     ) -> None:
-        super().__init__(blueprint, world, dtype)
-        self._dtype = dtype
-        self._max_grad_norm = max_grad_norm
-        self._trainable = {name: parameter for name, parameter in self.parameters.items() if parameter.requires_grad}
+        super().__init__(blueprint, grid, dtype, max_grad_norm)
         self._criterion = Criterion(self.model, objective)
         self._wrapped: Any = self._criterion
         if make_optimizer is not None:
             self.optimizer = make_optimizer(self.model)
-            if world.size > 1:
-                self._wrapped = _distributed(self._criterion, world)
+            if grid.replicas > 1:
+                self._wrapped = _distributed(self._criterion, grid)
 
-    def accumulate(self, batch: Batch, weight: float, *, is_last: bool) -> Outcome:
-        with nullcontext() if is_last or self.world.size == 1 else self._wrapped.no_sync():
-            with self._autocast():
-                outcome = Outcome(*self._wrapped(batch.to(self.world.device)))
-            # DDP averages over the ranks, where a sum is wanted.
-            weighted(outcome.loss, weight * self.world.size).backward()
-        return outcome
+    def accumulate(self, step: Step) -> list[Scored]:
+        scored, replicas = [], self.grid.replicas
+        for number, micro in enumerate(step.micro_batches):
+            step.seed_dropout(self.grid, number)
+            with nullcontext() if micro is step.micro_batches[-1] or replicas == 1 else self._wrapped.no_sync():
+                with self.timeline.span("compute", "forward", number), self._autocast():
+                    outcome = Outcome(*self._wrapped(micro.batch.to(self.world.device)))
+                with self.timeline.span("compute", "backward", number):
+                    # DDP averages over the replicas, where a sum is wanted.
+                    weighted(outcome.loss, step.weight * replicas if micro.examples else 0.0).backward()
+            scored.append(Scored.of(micro, outcome))
+        return scored
 
     def update(self, divisor: float) -> float:
-        gradients = []
-        for parameter in self._trainable.values():
-            # ZeRO cannot tell an unused parameter from one whose gradient is zero, so neither does this.
-            gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.to_dense()
-            parameter.grad = gradient
-            gradients.append(gradient)
-        # In fp32, the sum of many millions of squares is off by enough to tell one layout from another. A row's is not.
-        rows = torch.cat([torch.linalg.vector_norm(gradient, dim=-1).flatten() for gradient in gradients])
-        norm = torch.linalg.vector_norm(rows, dtype=torch.float64).item() / divisor
-        if math.isfinite(norm):
-            clipping = min(1.0, self._max_grad_norm / (norm + 1e-6)) if self._max_grad_norm else 1.0
-            if clipping != divisor:
-                for gradient in gradients:
-                    gradient.mul_(clipping / divisor)
-            self.optimizer.step()
-        self.model.zero_grad()
-        return norm
+        gradients, grid = self._gradients(), self.grid
+        if grid.shards == 1:
+            return self._step(sum_of_squares(gradients.values()), divisor)
+        counted = (g for name, g in gradients.items() if grid.shard == 0 or hasattr(self.parameters[name], SHARDED))
+        return self._step(self.world.sum([sum_of_squares(counted) if grid.replica == 0 else 0.0])[0], divisor)
 
-    def infer(self, batch: Batch) -> Outcome:
+    def infer(self, micro_batches: Sequence[MicroBatch]) -> list[Scored]:
         with torch.no_grad(), self._autocast():
-            return Outcome(*self._criterion(batch.to(self.world.device)))
-
-    def units(self) -> list[Unit]:
-        return [Unit(parameter, [Span(name, 0, parameter.numel(), 0)]) for name, parameter in self._trainable.items()]
+            return [Scored(m, Outcome(*self._criterion(m.batch.to(self.world.device)))) for m in micro_batches]
 
     def close(self) -> None:
         self._wrapped = None
 
-    def _autocast(self) -> AbstractContextManager[Any]:
-        return nullcontext() if self._dtype == torch.float32 else torch.autocast(self.world.device.type, self._dtype)
 
-
-def _distributed(criterion: nn.Module, world: World) -> Any:
+def _distributed(criterion: nn.Module, grid: Grid) -> Any:
+    if grid.shards > 1:
+        # accelerate would reduce over all the ranks.
+        return nn.parallel.DistributedDataParallel(criterion, process_group=grid.across_replicas(), **_DDP_OPTIONS)
     from accelerate import Accelerator, DistributedDataParallelKwargs
     from accelerate.utils import patch_environment
 
-    options = DistributedDataParallelKwargs(
-        # This also stops DDP from regrouping gradients after a process's first step. That would change the order of
-        # the sums, and a resumed run would differ from an unbroken one in its last bits.
-        find_unused_parameters=True,
-        broadcast_buffers=False,
-        gradient_as_bucket_view=True,
-    )
+    options = DistributedDataParallelKwargs(**_DDP_OPTIONS)
     # What `accelerate launch` asked for is already in the settings, and must not be applied a second time.
     plain = {"accelerate_use_deepspeed": "false", "accelerate_mixed_precision": "no"}
     # Or it would take the local rank for the GPU's number, which is wrong where Slurm shows each task one GPU.
     with patch_environment(**plain, accelerate_bypass_device_map="true"):
         # Without `cpu`, accelerate takes CPU ranks for separate runs, and each trains alone.
-        accelerator = Accelerator(cpu=world.device.type == "cpu", kwargs_handlers=[options])
+        accelerator = Accelerator(cpu=grid.world.device.type == "cpu", kwargs_handlers=[options])
         wrapped = accelerator.prepare_model(criterion, device_placement=False)
     if accelerator.native_amp or not isinstance(wrapped, nn.parallel.DistributedDataParallel):
         raise UsageError(

@@ -1,6 +1,6 @@
 """DeepSpeed's ZeRO stages 1 to 3, with or without offload."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -8,36 +8,38 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from engines.backends import deepspeed_adapter
-from engines.backends.base import Backend, MakeOptimizer, Piece, Unit, weighted
+from engines.backends.base import Backend, MakeOptimizer
+from engines.backends.pieces import Piece, Unit
+from engines.backends.step import Scored, Step, weighted
+from engines.batching.feed import MicroBatch
+from engines.grid import Grid
 from engines.models.source import Blueprint
-from engines.objectives.base import Batch, Criterion, Objective, Outcome
-from engines.world import World
+from engines.objectives.base import Criterion, Objective, Outcome
 
 
 class Zero(Backend):
     """The parameters are working copies in `dtype`; each rank has a share of the fp32 master weights."""
 
-    shards_optimizer = True
-
     def __init__(
         self,
         blueprint: Blueprint,
         objective: Objective,
-        world: World,
+        grid: Grid,
         dtype: torch.dtype,
         make_optimizer: MakeOptimizer | None,
         config: dict[str, Any],
     ) -> None:
         self._shards_parameters = config["zero_optimization"]["stage"] == 3
         self._is_fp32 = dtype == torch.float32
-        super().__init__(blueprint, world, dtype)
+        super().__init__(blueprint, grid)
+        self._lay_out(dtype)
         if self._shards_parameters:
             _overlay(self.parameters.values())
         optimizer = make_optimizer(self.model) if make_optimizer else None
         # DeepSpeed puts one flat tensor in the place of each group's parameters.
         names = {parameter: name for name, parameter in self.parameters.items()}
         groups = [{names[p]: p for p in group["params"]} for group in (optimizer.param_groups if optimizer else ())]
-        self._engine, self._stop = deepspeed_adapter.start(Criterion(self.model, objective), optimizer, config, world)
+        self._engine, self._stop = deepspeed_adapter.start(Criterion(self.model, objective), optimizer, config, grid)
         self._hooks = [] if self._is_fp32 else _normalising_in_fp32(self.model)
         self._units = []
         if optimizer is not None:
@@ -49,22 +51,30 @@ class Zero(Backend):
             for span in unit.spans
         }
 
-    def accumulate(self, batch: Batch, weight: float, *, is_last: bool) -> Outcome:
-        self._engine.set_gradient_accumulation_boundary(is_last)
-        outcome = Outcome(*self._engine(batch.to(self.world.device)))
-        # DeepSpeed averages over the ranks, where a sum is wanted.
-        self._engine.backward(weighted(outcome.loss, weight * self.world.size), scale_wrt_gas=False)
-        if not is_last:
-            # It changes no weight here, but DeepSpeed counts its micro-batches by these calls.
-            self._engine.step()
-        return outcome
+    def accumulate(self, step: Step) -> list[Scored]:
+        scored = []
+        for number, micro in enumerate(step.micro_batches):
+            step.seed_dropout(self.grid, number)
+            is_last = micro is step.micro_batches[-1]
+            self._engine.set_gradient_accumulation_boundary(is_last)
+            with self.timeline.span("compute", "forward", number):
+                outcome = Outcome(*self._engine(micro.batch.to(self.world.device)))
+            # DeepSpeed averages over the replicas, where a sum is wanted.
+            weight = step.weight * self.grid.replicas if micro.examples else 0.0
+            with self.timeline.span("compute", "backward", number):
+                self._engine.backward(weighted(outcome.loss, weight), scale_wrt_gas=False)
+            if not is_last:
+                # It changes no weight here, but DeepSpeed counts its micro-batches by these calls.
+                self._engine.step()
+            scored.append(Scored.of(micro, outcome))
+        return scored
 
     def update(self, divisor: float) -> float:
         return deepspeed_adapter.step(self._engine, divisor)
 
-    def infer(self, batch: Batch) -> Outcome:
+    def infer(self, micro_batches: Sequence[MicroBatch]) -> list[Scored]:
         with torch.no_grad():
-            return Outcome(*self._engine(batch.to(self.world.device)))
+            return [Scored(m, Outcome(*self._engine(m.batch.to(self.world.device)))) for m in micro_batches]
 
     def units(self) -> list[Unit]:
         return self._units
@@ -92,8 +102,8 @@ class Zero(Backend):
     def _find_units(self, groups: list[dict[str, Tensor]]) -> list[Unit]:
         if self._shards_parameters:
             return deepspeed_adapter.stage_3_units(self._engine, self.parameters, self.world.rank)
-        pairs = zip(self.optimizer.param_groups, groups, strict=True)
-        return [deepspeed_adapter.flat_unit(group["params"][0], members, self.world.rank) for group, members in pairs]
+        pairs, replica = zip(self.optimizer.param_groups, groups, strict=True), self.grid.replica
+        return [deepspeed_adapter.flat_unit(group["params"][0], members, replica) for group, members in pairs]
 
     def _parameter_dtype(self, dtype: torch.dtype) -> torch.dtype:
         return dtype

@@ -34,6 +34,8 @@ class Feed:
     rank: int
     ranks: int
     workers: int = 0
+    pins_examples: bool = False
+    """Whether an example always goes to the same rank, its `owner`."""
 
     def steps(self, start: Position, count: int) -> Generator[list[MicroBatch], None, None]:
         """The next `count` steps. Close the generator to end the workers."""
@@ -53,8 +55,9 @@ class Feed:
         read = functools.cache(lambda index: self.data.read(index, self.order.seed, position.epoch))
         lengths = [self._length(index, read) for index in indices]
         shortest = indices[lengths.index(min(lengths))]
+        owners = [self.owner(index) for index in indices] if self.pins_examples else None
         step = []
-        for places in share(lengths, self.ranks, self.limits)[self.rank]:
+        for places in share(lengths, self.ranks, self.limits, owners)[self.rank]:
             chosen = [indices[place] for place in places]
             numbers = chosen or [shortest]
             examples = [read(index) for index in numbers]
@@ -65,6 +68,14 @@ class Feed:
                 batch = self.collation.adopt(self.data.collator(examples), numbers)
             step.append(MicroBatch(batch, chosen))
         return step
+
+    def owner(self, index: int) -> int:
+        return index % self.ranks
+
+    def own_lengths(self) -> dict[int, int]:
+        """The tokens of each example that is pinned to this rank. It reads them all, unless the dataset knows."""
+        read = functools.partial(self.data.read, seed=self.order.seed, epoch=0)
+        return {index: self._length(index, read) for index in range(self.order.size) if self.owner(index) == self.rank}
 
     def _length(self, index: int, read: Callable[[int], Any]) -> int:
         if not self.collation.has_tokens:

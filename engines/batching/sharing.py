@@ -18,15 +18,22 @@ class Limits:
     packed: bool = False
     pass_cost: int = 0
     """What a forward pass costs beyond its tokens, in tokens: more padding than this is worth another pass."""
+    least_passes: int = 1
+    """Stages can work at the same time only on different micro-batches."""
 
 
-def share(lengths: Sequence[int], ranks: int, limits: Limits) -> list[list[list[int]]]:
-    """For each rank, its micro-batches, as indices into `lengths`.
+def share(
+    lengths: Sequence[int], ranks: int, limits: Limits, owners: Sequence[int] | None = None
+) -> list[list[list[int]]]:
+    """For each rank, its micro-batches, as indices into `lengths`. `owners` pins each example to a rank.
 
     All ranks get equally many micro-batches, so that no collective is left waiting; some may be empty.
     """
     longest_first = sorted(range(len(lengths)), key=lambda index: -lengths[index])
-    shares = _balance(longest_first, lengths, ranks)
+    if owners is None:
+        shares = _balance(longest_first, lengths, ranks)
+    else:
+        shares = [[index for index in longest_first if owners[index] == rank] for rank in range(ranks)]
     group = _pack if limits.packed else _pad
     plans = [group(examples, lengths, limits) for examples in shares]
     count = max(map(len, plans))
@@ -52,6 +59,7 @@ def _pack(longest_first: Sequence[int], lengths: Sequence[int], limits: Limits) 
         return alone
     most = limits.examples or len(rest)
     count = max(math.ceil(sum(lengths[index] for index in rest) / limits.tokens), math.ceil(len(rest) / most))
+    count = max(count, min(limits.least_passes - len(alone), len(rest)))
     while (packs := _fill(rest, lengths, count, limits.tokens, most)) is None:
         count += 1
     return alone + packs
@@ -89,7 +97,7 @@ def _pad(longest_first: Sequence[int], lengths: Sequence[int], limits: Limits) -
     while start < total:
         runs.append(list(longest_first[start : end_of[start]]))
         start = end_of[start]
-    return runs
+    return _split_to(runs, min(limits.least_passes, total))
 
 
 def _split_to(plan: list[list[int]], count: int) -> list[list[int]]:

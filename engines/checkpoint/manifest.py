@@ -15,7 +15,7 @@ from engines.errors import UsageError
 from engines.world import World
 
 FILE_NAME = "checkpoint.json"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 _LIBRARIES = ("ds-finetune", "torch", "deepspeed", "transformers", "accelerate", "safetensors", "peft", "bitsandbytes")
 
@@ -39,6 +39,8 @@ class Manifest:
     optimizer: dict[str, Any] | None
     files: dict[str, dict[str, Any]]
     libraries: dict[str, str]
+    half: dict[str, Any] | None = None
+    """In a split run: this `side`, and the `pair` token that the other side's checkpoint of this step has too."""
 
     @property
     def step(self) -> int:
@@ -64,7 +66,8 @@ class Manifest:
             )
         if record.pop("checksum", None) != _checksum_of(record):
             raise DamagedCheckpoint(f"{folder / FILE_NAME} does not match its own checksum")
-        return cls(**{field.name: record[field.name] for field in dataclasses.fields(cls)})
+        # Version 1 lacks `half`.
+        return cls(**{field.name: record[field.name] for field in dataclasses.fields(cls) if field.name in record})
 
 
 def read_verified(folder: Path, world: World) -> Manifest:

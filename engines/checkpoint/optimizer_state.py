@@ -8,18 +8,28 @@ blocks, is stored as each rank has it, and only the same layout can take it back
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from engines import durable
-from engines.backends.base import Backend, Span, Unit
+from engines.backends.base import Backend
+from engines.backends.pieces import Columns, Span, Unit, put_run, run_of
 from engines.checkpoint import shards
 from engines.errors import UsageError
 from engines.models.weight_files import read_tensor
+from engines.world import World
 
 FOLDER = "optimizer"
+
+
+class _Slice(NamedTuple):
+    start: int
+    end: int
+    columns: Columns
+    key: str
+    path: Path
 
 
 def write(backend: Backend, folder: Path, shard_bytes: int) -> tuple[dict[str, Any], list[Path]]:
@@ -27,10 +37,8 @@ def write(backend: Backend, folder: Path, shard_bytes: int) -> tuple[dict[str, A
     world = backend.world
     states = [(unit, backend.optimizer.state.get(unit.parameter, {})) for unit in backend.units()]
     is_portable = not world.sum([not all(_is_portable(unit, state) for unit, state in states)])[0]
-    entries = list(_slices(states, shard_bytes) if is_portable else _as_held(states, world.rank))
-    plan = shards.cut(((entry, entry[1].nbytes) for entry in entries), shard_bytes)
-    if is_portable and not backend.shards_optimizer:
-        plan = plan[world.rank :: world.size]
+    held = dict(_slices(states, shard_bytes) if is_portable else _as_held(states, world.rank))
+    plan = shards.cut((((key, held[key]), held[key].nbytes) for key in _own_keys(held, world)), shard_bytes)
     files, paths = {}, []
     with world.together(), durable.writing(str(folder)):
         for number, shard in enumerate(plan):
@@ -67,15 +75,31 @@ def _slices(states: list[tuple[Unit, dict[str, Any]]], shard_bytes: int) -> Iter
                 most = max(shard_bytes // values.element_size(), 1)
                 for done in range(0, span.size, most):
                     part = values[done : done + most]
-                    yield f"{span.name}/{key}/{span.start + done}:{span.start + done + len(part)}", part
+                    columns = "@{}:{}".format(*span.columns) if span.columns else ""
+                    yield f"{span.name}/{key}/{span.start + done}:{span.start + done + len(part)}{columns}", part
+
+
+def _own_keys(held: dict[str, Tensor], world: World) -> list[str]:
+    """Collective. What several ranks hold is written once, by whichever of them has the least to write so far."""
+    holders, sizes = defaultdict(list), {}
+    for rank, theirs in enumerate(world.gather({key: tensor.nbytes for key, tensor in held.items()})):
+        sizes |= theirs
+        for key in theirs:
+            holders[key].append(rank)
+    loads, own = [0] * world.size, []
+    for key, ranks in holders.items():
+        writer = min(ranks, key=loads.__getitem__)
+        loads[writer] += sizes[key]
+        own += [key] * (writer == world.rank)
+    return own
 
 
 def _read_slices(backend: Backend, located: list[tuple[str, Path]], record: dict[str, Any]) -> None:
-    stored: dict[str, dict[str, list[tuple[int, int, str, Path]]]] = defaultdict(lambda: defaultdict(list))
+    stored: dict[str, dict[str, list[_Slice]]] = defaultdict(lambda: defaultdict(list))
     for key, path in located:
         name, moment, bounds = key.rsplit("/", 2)
-        start, end = map(int, bounds.split(":"))
-        stored[name][moment].append((start, end, key, path))
+        start, end, *columns = map(int, bounds.replace("@", ":").split(":"))
+        stored[name][moment].append(_Slice(start, end, (columns[0], columns[1]) if columns else None, key, path))
     for unit in backend.units():
         state = backend.optimizer.state[unit.parameter]
         for span in unit.spans:
@@ -85,18 +109,27 @@ def _read_slices(backend: Backend, located: list[tuple[str, Path]], record: dict
             for moment, slices in stored[span.name].items():
                 if moment not in state:
                     state[moment] = torch.zeros_like(unit.parameter)
-                _fill(state[moment].view(-1)[span.offset : span.offset + span.size], span, slices)
+                values = state[moment].view(-1)[span.offset : span.offset + span.size]
+                if not _fill(values, span, slices, backend.shapes[span.name]):
+                    raise UsageError(f"the checkpoint's optimizer state for {span.name} does not cover the parameter.")
 
 
-def _fill(values: Tensor, span: Span, slices: list[tuple[int, int, str, Path]]) -> None:
+def _fill(values: Tensor, span: Span, slices: list[_Slice], shape: torch.Size) -> bool:
+    """Gives whether the slices had all the values."""
+    if not (alike := [each for each in slices if each.columns == span.columns]):
+        # The matrix was cut in another way, so it is put together first.
+        whole = torch.empty(shape)
+        for each in slices:
+            put_run(whole, each.start, read_tensor(each.path, each.key), each.columns)
+        values.copy_(run_of(whole, span.start, span.size, span.columns))
+        return sum(each.end - each.start for each in slices) == whole.numel()
     filled = 0
-    for start, end, key, path in slices:
+    for start, end, _, key, path in alike:
         first, last = max(start, span.start), min(end, span.start + span.size)
         if first < last:
             values[first - span.start : last - span.start] = read_tensor(path, key)[first - start : last - start]
             filled += last - first
-    if filled != span.size:
-        raise UsageError(f"the checkpoint's optimizer state for {span.name} does not cover the parameter.")
+    return filled == span.size
 
 
 def _as_held(states: list[tuple[Unit, dict[str, Any]]], rank: int) -> Iterator[tuple[str, Tensor]]:
@@ -111,8 +144,8 @@ def _read_as_held(backend: Backend, located: list[tuple[str, Path]], record: dic
     rank, units = backend.world.rank, backend.units()
     if record["units"][rank] != _unit_sizes(backend):
         raise UsageError(
-            f"the state of {record['class']} cannot be laid out anew, and this DeepSpeed config groups the "
-            "parameters otherwise than the checkpoint's did. Resume with that config."
+            f"the state of {record['class']} cannot be laid out anew, and this run groups the parameters otherwise "
+            "than the checkpoint's did. Resume with its DeepSpeed config and its --pipeline_layers."
         )
     for number, unit in enumerate(units):
         backend.optimizer.state[unit.parameter].update(_from_json(record["scalars"][f"{rank}/{number}"], unit, backend))

@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ from engines.backends.base import Backend
 from engines.checkpoint import optimizer_state
 from engines.checkpoint.manifest import FILE_NAME, DamagedCheckpoint, Manifest, read_verified
 from engines.errors import UsageError
-from engines.models.source import Blueprint
+from engines.models.formats import FolderFormat
 from engines.run_folder import RunFolder
 
 logger = logging.getLogger(__name__)
@@ -22,9 +22,9 @@ class Checkpoint:
     path: Path
     manifest: Manifest
 
-    def restore(self, backend: Backend, blueprint: Blueprint, *, with_optimizer: bool) -> None:
+    def restore(self, backend: Backend, layout: FolderFormat, *, with_optimizer: bool) -> None:
         """It holds no collective."""
-        backend.load(blueprint.format.read(self.path))
+        backend.load(layout.read(self.path))
         if with_optimizer:
             assert self.manifest.optimizer is not None
             optimizer_state.read(backend, self.path, self.manifest.optimizer)
@@ -44,12 +44,12 @@ class Checkpoint:
         return None
 
 
-def find(run: RunFolder, wanted: str | None) -> Checkpoint | None:
-    """Collective. Nothing is moved here: the run may yet be refused."""
+def find(run: RunFolder, wanted: str | None, obstacle: Callable[[Manifest], str | None]) -> Checkpoint | None:
+    """Collective. Nothing is moved here: the run may yet be refused. `obstacle` can rule a sound checkpoint out."""
     if wanted is None:
         return None
     if wanted == "auto":
-        sound = sound_checkpoints(run)
+        sound = _usable(sound_checkpoints(run), obstacle)
         newest = next(sound, None)
         if newest is None or newest.manifest.optimizer:
             return newest
@@ -67,9 +67,24 @@ def find(run: RunFolder, wanted: str | None) -> Checkpoint | None:
                 f"--output_dir {wanted} --resume_from_checkpoint auto."
             )
     try:
-        return Checkpoint(path, read_verified(path, run.world))
+        return next(_usable([Checkpoint(path, read_verified(path, run.world))], obstacle))
     except DamagedCheckpoint as error:
         raise UsageError(f"{wanted} is damaged, or is not a checkpoint of ds-finetune: {error}.") from error
+
+
+def _usable(checkpoints: Iterable[Checkpoint], obstacle: Callable[[Manifest], str | None]) -> Iterator[Checkpoint]:
+    """It is an error if there are some, and none is of use: starting afresh would lose the run."""
+    faults, found = [], False
+    for checkpoint in checkpoints:
+        if fault := obstacle(checkpoint.manifest):
+            faults.append(f"cannot resume {checkpoint.path}: {fault}.")
+            continue
+        for fault in faults:
+            logger.warning("%s Falling back to %s.", fault, checkpoint.path.name)
+        faults, found = [], True
+        yield checkpoint
+    if faults and not found:
+        raise UsageError(faults[0])
 
 
 def sound_checkpoints(run: RunFolder) -> Iterator[Checkpoint]:

@@ -4,12 +4,13 @@ import logging
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from engines import durable
 from engines.checkpoint import manifest, optimizer_state
+from engines.checkpoint.counterpart import Counterpart
 from engines.checkpoint.manifest import DamagedCheckpoint, Manifest
 from engines.checkpoint.weights import ModelWriter
 from engines.progress import Progress
@@ -23,22 +24,28 @@ logger = logging.getLogger(__name__)
 class Saver:
     run: RunFolder
     writer: ModelWriter
+    """For checkpoints."""
     settings: Settings
     description: Callable[[Progress], dict[str, Any]]
     """The manifest's fields that describe the run."""
+    counterpart: Counterpart
+
+    @property
+    def _final_writer(self) -> ModelWriter:
+        return replace(self.writer, format=self.writer.blueprint.format)
 
     def checkpoint_bytes(self) -> int:
         """An estimate, for Adam: a master weight and two moments for each value that trains."""
         backend = self.writer.backend
         trains = {name for name, parameter in backend.parameters.items() if parameter.requires_grad}
-        names = self.writer.blueprint.format.names
+        names = self.writer.format.names
         return sum(backend.shapes[name].numel() * (12 if name in trains else 4) for name in names)
 
     def check(self) -> None:
         """Collective. Find out now, not at the first save, whether the model's other files can be written."""
         with self._staging("trial") as scratch, self.run.on_main():
             if self.run.world.is_main:
-                self.writer.write_other_files(scratch, self.writer.blueprint.dtype)
+                self._final_writer.write_other_files(scratch, self.writer.blueprint.dtype)
                 free, needed = shutil.disk_usage(scratch).free, 2 * self.checkpoint_bytes()
                 if free < needed:
                     message = "%s has %.1f GB free; a checkpoint and its successor need %.1f GB."
@@ -47,6 +54,7 @@ class Saver:
     def checkpoint(self, progress: Progress, *, is_temporary: bool, with_optimizer: bool) -> Path:
         """Collective. Write to a scratch folder, force it to the disk, rename it; only then remove older ones."""
         world, target = self.run.world, self.run.checkpoint(progress.step)
+        half = self.counterpart.save(progress.step, with_optimizer=with_optimizer)
         with self._staging(target.name) as scratch:
             paths = self.writer.write(scratch, is_final=False)
             optimizer = None
@@ -66,6 +74,7 @@ class Saver:
                         optimizer=optimizer,
                         files=dict(sorted(files.items())),
                         libraries=manifest.library_versions(),
+                        half=half,
                         **self.description(progress),
                     ).write(scratch)
                     if target.exists():
@@ -80,7 +89,7 @@ class Saver:
         stem = self.writer.blueprint.format.stem
         entries = (f"{stem}.safetensors", f"{stem}.safetensors.index.json")
         with self._staging("model") as scratch:
-            paths = self.writer.write(scratch, is_final=True)
+            paths = self._final_writer.write(scratch, is_final=True)
             with self.run.world.together(), durable.writing(str(self.run.path)):
                 _sync_all(paths)
             with self.run.on_main("the final model"):
@@ -112,6 +121,7 @@ class Saver:
             doomed += lasting[: max(len(steps) - len(doomed) - self.settings.save_total_limit, 0)]
         for step in doomed:
             durable.remove_folder(self.run.checkpoint(step))
+        self.counterpart.forget(doomed)
 
 
 def _sync_all(paths: list[Path]) -> None:

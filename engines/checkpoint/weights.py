@@ -10,8 +10,8 @@ import torch
 
 from engines import durable
 from engines.backends.base import Backend
-from engines.backends.gathering import Gatherer
 from engines.checkpoint import shards
+from engines.models.formats import FolderFormat
 from engines.models.heap import give_back_free_memory
 from engines.models.source import Blueprint
 
@@ -20,6 +20,7 @@ from engines.models.source import Blueprint
 class ModelWriter:
     backend: Backend
     blueprint: Blueprint
+    format: FolderFormat
     tokenizer: Any
     shard_bytes: int
 
@@ -28,7 +29,7 @@ class ModelWriter:
 
         A checkpoint holds the fp32 master weights; the final model has the dtype that the model came in.
         """
-        world, layout = self.backend.world, self.blueprint.format
+        world, layout = self.backend.world, self.format
         dtype_of = self.blueprint.dtype_of if is_final else lambda name: torch.float32
         sizes = ((group, sum(4 * self.backend.shapes[name].numel() for name in group)) for group in layout.groups())
         plan = [
@@ -38,7 +39,7 @@ class ModelWriter:
         files = _file_names(layout.stem, len(plan))
 
         self.backend.agree_on_buffers()
-        gatherer = Gatherer(self.backend, layout.names)
+        gatherer = self.backend.gatherer(layout.names)
         written: dict[str, tuple[str, int]] = {}
         for turn in range(math.ceil(len(plan) / world.size)):
             first = turn * world.size
@@ -58,7 +59,7 @@ class ModelWriter:
         return mine
 
     def write_other_files(self, folder: Path, dtype: torch.dtype) -> None:
-        self.blueprint.format.write_files(folder, dtype)
+        self.format.write_files(folder, dtype)
         if self.tokenizer is not None:
             try:
                 self.tokenizer.save_pretrained(folder)
@@ -74,7 +75,7 @@ class ModelWriter:
         """Empties `tensors`, so that one shard is gone before the next is gathered."""
         for name in tensors.keys() & self.backend.parameters.keys():
             tensors[name] = tensors[name].to(dtype_of(name))
-        stored = self.blueprint.format.to_stored(tensors)
+        stored = self.format.to_stored(tensors)
         tensors.clear()
         shards.write(path, stored)
         return {key: (path.name, tensor.nbytes) for key, tensor in stored.items()}

@@ -54,6 +54,7 @@ _OFFLOADS = ("offload_optimizer", "offload_param")
 _ONLY_AS_ONE = ("gradient_predivide_factor", "sequence_parallel_size", "zero_optimization.zero_hpz_partition_size")
 _BLOCKS = ("zero_optimization", "bf16", "fp16", "optimizer", "optimizer.params", "scheduler", "scheduler.params")
 _CONTAINERS: dict[str, Any] = dict.fromkeys(_BLOCKS, Mapping) | {"optimizer.params.betas": list | tuple}
+_FLAG_INSTEAD = {"tensor_parallel": "--tensor_parallel_size", "pipeline": "--pipeline_parallel_size"}
 _UNSUPPORTED = (
     "amp.enabled",
     "torch_autocast.enabled",
@@ -61,8 +62,7 @@ _UNSUPPORTED = (
     "fp16.fp16_master_weights_and_grads",
     "data_efficiency.enabled",
     "expert_parallel",
-    "tensor_parallel",
-    "pipeline",
+    *_FLAG_INSTEAD,
     "zero_optimization.zero_quantized_weights",
     "zero_optimization.zero_quantized_nontrainable_weights",
     "zero_optimization.zero_quantized_gradients",
@@ -112,7 +112,8 @@ class DeepSpeedJson:
                 raise UsageError(f'{block} in {self.origin} needs a "type".')
         for key in (*_UNSUPPORTED, *_ONLY_AS_ONE):
             if self.get(key) and not (key in _ONLY_AS_ONE and self.get(key) == 1):
-                raise UsageError(f"{key} in {self.origin} is not supported. Remove it.")
+                instead = f", and pass {_FLAG_INSTEAD[key]}" if key in _FLAG_INSTEAD else ""
+                raise UsageError(f"{key} in {self.origin} is not supported. Remove it{instead}.")
         for key in (f"zero_optimization.{name}" for name in _OFFLOADS):
             if self.get(f"{key}.device") == "nvme" or self.get(f"{key}.ratio") not in (None, 1):
                 raise UsageError(f'{key} in {self.origin}: only whole offload to "cpu" is supported.')

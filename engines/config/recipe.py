@@ -13,6 +13,7 @@ from engines.config import accelerate_launch, precision
 from engines.config.claims import Claim, merge
 from engines.config.deepspeed_json import DeepSpeedJson
 from engines.errors import UsageError
+from engines.grid import Grid
 from engines.optimization.loss_scale import NO_SCALING, LossScaling
 from engines.settings import DEFAULT_GLOBAL_BATCH_SIZE, Settings, origin_of
 from engines.world import World
@@ -36,7 +37,11 @@ class Recipe:
     settings: Settings
     deepspeed: DeepSpeedJson | None
     dtype: torch.dtype
-    world: World
+    grid: Grid
+
+    @property
+    def world(self) -> World:
+        return self.grid.world
 
     @property
     def zero_stage(self) -> int:
@@ -45,7 +50,14 @@ class Recipe:
     @property
     def layout(self) -> str:
         """Runs with the same layout hold the same tensors on the same ranks. Checkpoints store these very words."""
-        size = self.world.size
+        grid = self.grid
+        if grid.replicas == self.world.size:
+            return self._data_parallel_layout()
+        cut = f"{grid.shards} tensor shards" if grid.shards > 1 else f"{grid.stages} pipeline stages"
+        return f"{cut}, each {self._data_parallel_layout()}" if grid.replicas > 1 or self.zero_stage else cut
+
+    def _data_parallel_layout(self) -> str:
+        size = self.grid.replicas
         if self.deepspeed is None or not self.zero_stage:
             return "one device" if size == 1 else f"DDP on {size} ranks"
         return (
@@ -65,13 +77,13 @@ class Recipe:
         """`resumed` has the settings of a checkpoint that is resumed, and `resumed_size` what they came to there."""
         settings = self.settings
         per_device, steps = (getattr(settings, name) for name in _PER_DEVICE_FLAGS)
-        product = (per_device or _DEFAULT_PER_DEVICE) * (steps or 1) * self.world.size
+        product = (per_device or _DEFAULT_PER_DEVICE) * (steps or 1) * self.grid.replicas
         if settings.global_batch_size is not None:
             if per_device and steps and product != settings.global_batch_size:
                 origins = [origin_of(settings, name) for name in ("global_batch_size", *_PER_DEVICE_FLAGS)]
                 raise UsageError(
                     f"settings disagree: {origins[0]} is {settings.global_batch_size}, but {origins[1]} ({per_device}) "
-                    f"times {origins[2]} ({steps}) times {self.world.size} ranks is {product}. Leave one out."
+                    f"times {origins[2]} ({steps}) times {self.grid.replicas} ranks is {product}. Leave one out."
                 )
             return settings.global_batch_size
         if per_device is None and steps is None:
@@ -93,7 +105,7 @@ class Recipe:
         settings, device = self.settings, self.world.device.type
         examples = examples or settings.per_device_train_batch_size
         if examples is None and settings.gradient_accumulation_steps is not None:
-            examples = math.ceil(self.global_batch_size() / self.world.size / settings.gradient_accumulation_steps)
+            examples = math.ceil(self.global_batch_size() / self.grid.replicas / settings.gradient_accumulation_steps)
         if not has_tokens:
             return Limits(examples or DEFAULT_GLOBAL_BATCH_SIZE, examples, pass_cost=1)
         tokens = settings.max_tokens_per_microbatch or (2**62 if examples else _TOKENS_A_PASS[device])
@@ -111,4 +123,4 @@ def agree(settings: Settings, world: World, loader: Mapping[str, Any], *, defaul
         *(Claim(name, value, f"the DataLoader's {_LOADER_NAMES[name]}") for name, value in loader.items()),
     ]
     settings = merge(settings, claims)
-    return Recipe(settings, deepspeed, precision.choose(settings, world), world)
+    return Recipe(settings, deepspeed, precision.choose(settings, world), Grid.of(settings, world))

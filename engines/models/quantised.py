@@ -22,6 +22,8 @@ class QuantisedLinear(nn.Module, ABC):
     """Stands in for a Linear, or for transformers' Conv1D, whose weight is transposed."""
 
     bias: Tensor | None
+    is_elsewhere = False
+    """Whether another stage runs it, so that this one need not load it."""
 
     def __init__(self, layer: Any) -> None:
         super().__init__()
@@ -30,8 +32,9 @@ class QuantisedLinear(nn.Module, ABC):
         self.register_parameter("bias", layer.bias)
 
     def take(self, weight: Tensor, device: torch.device) -> None:
-        self._pack((weight.T if self._is_transposed else weight).to(device, torch.float32).contiguous())
-        give_back_free_memory()
+        if not self.is_elsewhere:
+            self._pack((weight.T if self._is_transposed else weight).to(device, torch.float32).contiguous())
+            give_back_free_memory()
 
     @property
     def weight(self) -> Tensor:

@@ -100,6 +100,7 @@ class BorrowedModule(Blueprint):
         quantised.keep_trainable(model)
         tensors = named_tensors(model)
         self._modes = {module: module.training for module in model.modules()}
+        self._trains = [(parameter, parameter.requires_grad) for parameter in model.parameters()]
         self._devices = {name: tensor.device for name, tensor in tensors.items()}
         self._originals = {name: tensors[name].detach().cpu().contiguous() for name in self.names}
 
@@ -126,6 +127,8 @@ class BorrowedModule(Blueprint):
                 tensor.data = tensor.data.to(self._devices.get(name, tensor.device))
         for module, mode in self._modes.items():
             module.training = mode
+        for parameter, trains in self._trains:
+            parameter.requires_grad_(trains)
         return lambda: self.model
 
 
@@ -159,6 +162,13 @@ def blueprint_of(model: Any, seed: int) -> Blueprint:
     if not isinstance(model, nn.Module):
         raise UsageError(f"the model must be a torch module or engines.Pretrained(name), not a {type(model).__name__}.")
     return BorrowedModule(model)
+
+
+def freeze_embeddings(model: nn.Module) -> None:
+    inner = transformers_adapter.inner_model(model)
+    if inner is None:
+        raise UsageError(f"--freeze_embeddings is set, but {type(model).__name__} is not one of transformers' models.")
+    inner.get_input_embeddings().requires_grad_(False)
 
 
 def enable_activation_checkpointing(model: Any) -> None:

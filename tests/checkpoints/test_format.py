@@ -60,7 +60,7 @@ def test_a_checkpoint_describes_itself_and_holds_no_pickle(checkpoint):
         for name, path in files.items()
     }
     assert {path.suffix for path in files.values()} == {".json", ".safetensors"}
-    assert (record["format_version"], record["settings"]["learning_rate"]) == (1, 1e-2)
+    assert (record["format_version"], record["settings"]["learning_rate"]) == (2, 1e-2)
     assert torch.__version__.startswith(record["libraries"]["torch"])
 
 
@@ -75,7 +75,7 @@ def test_a_newer_format_is_refused_by_name(wanted, tmp_path):
     train_here(tmp_path)
     (tmp_path / "run.json").unlink()
     (tmp_path / "checkpoint-8/checkpoint.json").write_text('{"format_version": 99}')
-    with pytest.raises(engines.UsageError, match="format version 99, and this release reads up to version 1"):
+    with pytest.raises(engines.UsageError, match="format version 99, and this release reads up to version 2"):
         train_here(tmp_path, resume_from_checkpoint=wanted if wanted == "auto" else tmp_path / wanted)
 
 

@@ -12,10 +12,20 @@ PAD = 256
 _SHARED = {"vocab_size": tiny.VOCABULARY, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
 _SHARED |= {"pad_token_id": PAD, "bos_token_id": PAD, "eos_token_id": PAD, "initializer_range": 0.2}
 _BERT = {"intermediate_size": 48, "hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+_DEBERTA = {**_BERT, "pooler_hidden_size": 32, "relative_attention": True, "pos_att_type": ["p2c", "c2p"]}
+_DEBERTA |= {
+    "position_buckets": 16,
+    "norm_rel_ebd": "layer_norm",
+    "share_att_key": True,
+    "position_biased_input": False,
+}
 _MODERN = {"intermediate_size": 48, "local_attention": 8, "cls_token_id": 1, "sep_token_id": 2}
 CONFIGS = {
     "bert": ("bert", _BERT),
     "roberta": ("roberta", _BERT),
+    "xlm-roberta": ("xlm-roberta", _BERT),
+    "deberta_v2": ("deberta-v2", {**_DEBERTA, "conv_kernel_size": 3}),
+    "deberta_v3": ("deberta-v2", _DEBERTA),
     "albert": ("albert", {**_BERT, "embedding_size": 16, "classifier_dropout_prob": 0.0}),
     "deberta": ("deberta-v2", {**_BERT, "pooler_hidden_size": 32, "relative_attention": True, "pos_att_type": ["c2p"]}),
     "distilbert": ("distilbert", {"hidden_dim": 48, "dropout": 0, "attention_dropout": 0, "seq_classif_dropout": 0}),
@@ -67,7 +77,7 @@ def labels_of(rows):
     return torch.tensor([row["labels"] for row in rows])
 
 
-def plain_training(model, rows, loss_of, *, rate, batch_size=4, epochs=2):
+def plain_training(model, rows, loss_of, *, rate, batch_size=4, epochs=2, max_norm=0.0):
     """SGD in file order on `loss_of(model, rows)`. Gives each step's loss and gradient norm."""
     optimizer, history = torch.optim.SGD(model.parameters(), lr=rate), []
     model.train()
@@ -75,7 +85,7 @@ def plain_training(model, rows, loss_of, *, rate, batch_size=4, epochs=2):
         loss = loss_of(model, rows[start : start + batch_size])
         optimizer.zero_grad()
         loss.backward()
-        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), float("inf"))
+        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), max_norm or float("inf"))
         optimizer.step()
         history.append({"loss": loss.item(), "grad_norm": norm.item()})
     return history

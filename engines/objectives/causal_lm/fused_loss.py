@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from engines.models.overriding import overriding
 from engines.objectives.base import Batch
 
 _CHUNK_ROWS = 512
@@ -44,15 +45,8 @@ def fused_loss(model: Any, inputs: dict[str, Any], batch: Batch, shape: LogitSha
         losses.append(loss)
         return loss.new_zeros(1, 1, 1)
 
-    own_forward = vars(head).get("forward")
-    head.forward = loss_of
-    try:
-        with head.register_forward_hook(keep):
-            model(**inputs)
-    finally:
-        del head.forward
-        if own_forward is not None:
-            head.forward = own_forward
+    with overriding(head, forward=loss_of), head.register_forward_hook(keep):
+        model(**inputs)
     (loss,) = losses
     return loss
 

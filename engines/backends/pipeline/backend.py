@@ -1,0 +1,153 @@
+"""Pipeline parallelism: each rank of a replica holds a run of layers, and micro-batches flow through them."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from engines.backends.base import MakeOptimizer
+from engines.backends.masters import Masters, sum_of_squares
+from engines.backends.pipeline import replicas
+from engines.backends.pipeline.parts import Part, blocks_of
+from engines.backends.pipeline.stages import Border, Stage, carry_out
+from engines.backends.step import Scored, Step, weighted
+from engines.batching.feed import MicroBatch
+from engines.config.recipe import Recipe
+from engines.links.codecs import Load
+from engines.links.link import Link, codecs_for
+from engines.links.rank_channel import RankChannel
+from engines.models.families import Anatomy
+from engines.models.source import Blueprint
+from engines.objectives.base import Objective
+from engines.objectives.tokens import Tokens
+
+logger = logging.getLogger(__name__)
+
+
+class Pipeline(Masters):
+    """Every stage reads the replica's examples for itself, so only hidden states and their gradients cross.
+
+    `layers` has how many each stage gets. `remembered` has the tokens of this replica's examples, for a delta.
+    """
+
+    def __init__(
+        self,
+        blueprint: Blueprint,
+        anatomy: Anatomy,
+        objective: Objective,
+        recipe: Recipe,
+        make_optimizer: MakeOptimizer | None,
+        layers: Sequence[int],
+        remembered: Mapping[int, int] | None,
+    ) -> None:
+        grid, blocks = recipe.grid, blocks_of(anatomy)
+        borders = list(accumulate(layers[:-1], initial=len(blocks) - len(anatomy.layers)))[1:]
+        parts = [Part(anatomy, blocks, *ends) for ends in zip([0, *borders], [*borders, None], strict=True)]
+        self._part, self._objective = parts[grid.stage], objective
+        elsewhere = self._part.leave_out_the_rest(blueprint)
+        super().__init__(blueprint, grid, recipe.dtype, recipe.settings.max_grad_norm, elsewhere)
+        logger.info("The stages have %s layers.", " + ".join(map(str, layers)))
+
+        self._holders: dict[str, tuple[int, ...]] = defaultdict(tuple)
+        for stage, part in enumerate(parts):
+            for name in part.parameter_names(blueprint):
+                if self.parameters[name].requires_grad:
+                    self._holders[name] += (stage,)
+        with self.world.together():
+            self._before = self._link(grid.stage - 1, recipe, anatomy.width, remembered)
+            self._after = self._link(grid.stage + 1, recipe, anatomy.width, remembered)
+        if make_optimizer is not None:
+            self._prepare_updates(make_optimizer, shares_optimizer=recipe.zero_stage == 1)
+
+    def accumulate(self, step: Step) -> list[Scored]:
+        scored = self._run(step.micro_batches, step)
+        gradients = self._gradients()
+        # In this order the copies of a tied gradient come out equal to the last bit, whatever the number of replicas.
+        if self.grid.replicas > 1:
+            with self.timeline.span("send", "add up the replicas' gradients"):
+                replicas.add_up(list(gradients.values()), self._replicas)
+        for stages, (names, group) in self._tied.items():
+            if self.grid.stage in stages:
+                with self.timeline.span("send", "add up tied gradients"):
+                    replicas.add_up([gradients[name] for name in names], group)
+        return scored
+
+    def update(self, divisor: float) -> float:
+        grid = self.grid
+        counted = (gradient for name, gradient in self._gradients().items() if self._holders[name][0] == grid.stage)
+        norm = self._step(self.world.sum([sum_of_squares(counted) if grid.replica == 0 else 0.0])[0], divisor)
+        for replica in sorted(set(self._owners.values())):
+            updated = [self._trainable[name] for name, owner in self._owners.items() if owner == replica]
+            replicas.hand_round(updated, grid.rank_of(replica=replica), self._replicas)
+        return norm
+
+    def infer(self, micro_batches: Sequence[MicroBatch]) -> list[Scored]:
+        with torch.no_grad():
+            return self._run(micro_batches, None)
+
+    def traffic(self) -> dict[str, int]:
+        figures = {"link_bytes": int(self.world.sum([self._after.take_bytes() if self._after else 0])[0])}
+        return figures | ({"tied_bytes": self._tied_bytes} if self._tied_bytes else {})
+
+    def close(self) -> None:
+        for link in filter(None, (self._before, self._after)):
+            link.close()
+
+    def _link(self, stage: int, recipe: Recipe, width: int, remembered: Mapping[int, int] | None) -> Link | None:
+        if not 0 <= stage < self.grid.stages:
+            return None
+        # By then the schedule has had the oldest payload taken, so a send in training never waits.
+        channel = RankChannel(self.world, self.grid.rank_of(stage=stage), in_flight=self.grid.stages + 1)
+        forward, backward = codecs_for(recipe.settings, width, recipe.dtype, remembered)
+        trains_before = any(stages[0] <= min(stage, self.grid.stage) for stages in self._holders.values())
+        return Link(channel, forward, backward if trains_before else None, self.timeline)
+
+    def _prepare_updates(self, make_optimizer: MakeOptimizer, *, shares_optimizer: bool) -> None:
+        grid = self.grid
+        self._replicas = grid.across_replicas() if grid.replicas > 1 else None
+        self._owners = replicas.owners(self._trainable, grid.replicas) if shares_optimizer and grid.replicas > 1 else {}
+        own = {name: p for name, p in self._trainable.items() if self._owners.get(name, grid.replica) == grid.replica}
+        self._start_optimizer(make_optimizer, own)
+        self._tied = {
+            stages: ([name for name in self._holders if self._holders[name] == stages], grid.across_stages(stages))
+            for stages in sorted({stages for stages in self._holders.values() if len(stages) > 1})
+        }
+        # An all-reduce sends each value to all the other holders, and back.
+        values = sum(self.shapes[name].numel() * 2 * (len(stages) - 1) for name, stages in self._holders.items())
+        self._tied_bytes = 4 * values * grid.replicas
+        if (0, grid.stages - 1) in self._tied and self._part.anatomy.model.get_output_embeddings() is not None:
+            logger.info(
+                "The tied embeddings' gradient crosses between the first and the last stage, %s MB a step. "
+                "--freeze_embeddings avoids that.",
+                f"{self._tied_bytes / 1e6:,.1f}",
+            )
+
+    def _run(self, micro_batches: Sequence[MicroBatch], step: Step | None) -> list[Scored]:
+        # No collective lies within a pass, so one with no examples need not run.
+        micro_batches = [micro for micro in micro_batches if micro.examples]
+        tokens = [Tokens.of(micro.batch) for micro in micro_batches]
+        epoch = step.epoch if step else None
+        loads = [Load(each.lengths, micro.examples, epoch) for each, micro in zip(tokens, micro_batches, strict=True)]
+        scored = []
+
+        def compute(number: int, received: Tensor | None) -> Tensor:
+            micro, batch = micro_batches[number], micro_batches[number].batch.to(self.world.device)
+            if step is not None:
+                step.seed_dropout(self.grid, number, self.grid.stage)
+            hidden = None if received is None else tokens[number].hidden_of(received)
+            with self._autocast():
+                output = self._part.run(lambda: self._objective.outcome(self.model, batch), hidden)
+            if self._after is not None:
+                return tokens[number].rows_of(output)
+            scored.append(Scored.of(micro, output))
+            return weighted(output.loss, step.weight) if step else output.loss
+
+        before, after = (link and Border(link, loads) for link in (self._before, self._after))
+        stage = Stage(self.grid.stage, compute, before, after, self.timeline, self.world.device)
+        carry_out([stage], self.grid.stages, len(micro_batches))
+        if step is None and self._after is not None:
+            self._after.take_bytes()
+        return scored

@@ -1,0 +1,123 @@
+"""Runs a stretch of a stock model, by that model's own forward pass.
+
+The modules before the stretch are stood in for, and the first one after it ends the pass. So masks, positions, packing,
+adapters and the loss all work as they do on a whole model, and every tensor keeps its name.
+"""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from engines.models.families import Anatomy
+from engines.models.formats import named_tensors
+from engines.models.overriding import overriding
+from engines.models.quantised import QuantisedLinear
+from engines.models.source import Blueprint
+
+
+@dataclass(frozen=True)
+class Block:
+    """A module on the way through the model. It takes the hidden states first, unless it takes the ids."""
+
+    module: nn.Module
+    takes_ids: bool = False
+    returns_pair: bool = False
+    companions: Sequence[nn.Module] = ()
+    """Modules that rework its output, which they take as their second argument."""
+
+    def modules(self) -> list[nn.Module]:
+        return [self.module, *self.companions]
+
+
+def blocks_of(anatomy: Anatomy) -> list[Block]:
+    """The embeddings, then the layers."""
+    family = anatomy.family
+    first = anatomy.modules(family.with_first_layer)
+    return [
+        *(Block(module, takes_ids=True) for module in anatomy.modules(family.embeddings)),
+        *(Block(layer, False, family.layer_returns_pair, () if n else first) for n, layer in enumerate(anatomy.layers)),
+    ]
+
+
+class _Left(Exception):
+    def __init__(self, hidden: Tensor) -> None:
+        self.hidden = hidden
+
+
+@dataclass(frozen=True)
+class Part:
+    """`blocks[start:end]`; with no `end`, all that follows too, up to the model's output."""
+
+    anatomy: Anatomy
+    blocks: Sequence[Block]
+    start: int
+    end: int | None
+
+    def modules(self) -> set[nn.Module]:
+        """All that it runs."""
+        shared = self.anatomy.modules(self.anatomy.family.shared)
+        own = [module for block in self.blocks[self.start : self.end] for module in block.modules()]
+        if self.end is not None:
+            return {module for root in (*own, *shared) for module in root.modules()}
+        earlier = {module for block in self.blocks[: self.start] for module in block.modules()}
+        return set(_reached(self.anatomy.model, earlier))
+
+    def parameter_names(self, blueprint: Blueprint) -> list[str]:
+        """A tied parameter belongs to every part that runs one of its modules."""
+        held = {id(parameter) for module in self.modules() for parameter in module.parameters(recurse=False)}
+        tensors = named_tensors(blueprint.model)
+        return [name for name in blueprint.names if id(tensors[name]) in held]
+
+    def leave_out_the_rest(self, blueprint: Blueprint) -> list[str]:
+        """Gives the parameters that this part does without. The other parts' quantised layers are not loaded either."""
+        own, tensors, held = self.modules(), named_tensors(blueprint.model), set(self.parameter_names(blueprint))
+        for module in blueprint.model.modules():
+            if isinstance(module, QuantisedLinear):
+                module.is_elsewhere = module not in own
+        return [name for name in blueprint.names if name not in held and isinstance(tensors[name], nn.Parameter)]
+
+    def run(self, forward: Callable[[], Any], hidden: Tensor | None) -> Any:
+        """`forward` calls the model. Gives the hidden states at this part's end, or else what `forward` does."""
+        with ExitStack() as stack:
+
+            def stand_in(module: nn.Module, function: Callable[..., Any]) -> None:
+                # A stand-in must not be recomputed: by the backward pass, it is gone.
+                stack.enter_context(overriding(module, forward=function, gradient_checkpointing=False))
+
+            for number, block in enumerate(self.blocks[: self.start], start=1):
+                stand_in(block.module, self._passing(block, hidden if number == self.start else None))
+                for companion in block.companions:
+                    stand_in(companion, lambda _, output, *__: output)
+            if self.end is not None:
+                stand_in(self.blocks[self.end].module, _leave)
+            try:
+                return forward()
+            except _Left as left:
+                return left.hidden
+
+    def _passing(self, block: Block, hidden: Tensor | None) -> Callable[..., Any]:
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            if hidden is not None:
+                output = hidden
+            elif block.takes_ids:
+                ids = args[0] if args else kwargs["input_ids"]
+                output = torch.zeros((), device=ids.device).expand(*ids.shape, self.anatomy.width)
+            else:
+                output = args[0] if args else kwargs["hidden_states"]
+            return (output, None) if block.returns_pair else output
+
+        return forward
+
+
+def _leave(*args: Any, **kwargs: Any) -> None:
+    raise _Left(args[0] if args else kwargs["hidden_states"])
+
+
+def _reached(module: nn.Module, barred: set[nn.Module]) -> list[nn.Module]:
+    if module in barred:
+        return []
+    return [module, *(below for child in module.children() for below in _reached(child, barred))]

@@ -1,0 +1,90 @@
+"""A stage's forward and backward passes, in the order of DeepSpeed's one-forward-one-backward schedule."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from itertools import count
+
+import torch
+from deepspeed.runtime.pipe.schedule import BackwardPass, ForwardPass, TrainSchedule
+from torch import Tensor
+
+from engines.links.codecs import Load
+from engines.links.link import Link
+from engines.reporting.timeline import Timeline
+
+
+@dataclass(frozen=True)
+class Border:
+    """A link, and what each micro-batch of a step puts on it."""
+
+    link: Link
+    loads: Sequence[Load]
+
+
+@dataclass
+class Stage:
+    """One stage's work on one step.
+
+    `compute` takes a micro-batch's number and the rows that came over the border `before`. It gives the rows for the
+    border `after`, or, on the last stage, the loss to call `backward` on.
+    """
+
+    number: int
+    compute: Callable[[int, Tensor | None], Tensor]
+    before: Border | None
+    after: Border | None
+    timeline: Timeline
+    device: torch.device
+    _open: dict[int, tuple[Tensor | None, Tensor]] = field(default_factory=dict)
+
+    def forward(self, micro_batch: int) -> None:
+        before, after, received = self.before, self.after, None
+        if before is not None:
+            received = before.link.activations.receive(before.loads[micro_batch], micro_batch, self.device)
+            received.requires_grad_(before.link.gradients is not None and torch.is_grad_enabled())
+        with self.timeline.span("compute", "forward", micro_batch):
+            output = self.compute(micro_batch, received)
+        if after is not None:
+            after.link.activations.send(output, after.loads[micro_batch], micro_batch)
+        if torch.is_grad_enabled():
+            self._open[micro_batch] = received, output
+
+    def backward(self, micro_batch: int) -> None:
+        before, after, gradient = self.before, self.after, None
+        received, output = self._open.pop(micro_batch)
+        if after is not None and after.link.gradients is not None:
+            gradient = after.link.gradients.receive(after.loads[micro_batch], micro_batch, self.device)
+        if output.requires_grad:
+            with self.timeline.span("compute", "backward", micro_batch):
+                output.backward(gradient)
+        if before is not None and before.link.gradients is not None:
+            assert received is not None
+            assert received.grad is not None
+            before.link.gradients.send(received.grad, before.loads[micro_batch], micro_batch)
+
+
+def carry_out(own: Sequence[Stage], stages: int, micro_batches: int) -> None:
+    """Run the stages that this process has, of so many in all. Where gradients are off, only their forward passes.
+
+    DeepSpeed's schedule gives the order of the passes. Its transfers are made as early as they can be: a send starts
+    when its values exist, and a receive is posted ahead, so both go on while the stage computes.
+    """
+    trains = torch.is_grad_enabled()
+    for stage in own:
+        if stage.before is not None:
+            stage.before.link.activations.expect(stage.before.loads)
+        if trains and stage.after is not None and stage.after.link.gradients is not None:
+            stage.after.link.gradients.expect(stage.after.loads)
+    forwards, backwards = ({stage.number: count() for stage in own} for _ in range(2))
+    for tick in zip(*(TrainSchedule(micro_batches, stages, stage.number).steps() for stage in own), strict=True):
+        due = [(stage, {type(instruction) for instruction in each}) for stage, each in zip(own, tick, strict=True)]
+        for stage, kinds in due:
+            if ForwardPass in kinds:
+                stage.forward(next(forwards[stage.number]))
+        for stage, kinds in reversed(due):
+            if BackwardPass in kinds and trains:
+                stage.backward(next(backwards[stage.number]))
+    for stage in own:
+        for border in filter(None, (stage.before, stage.after)):
+            with stage.timeline.span("wait", "wait for sends to end"):
+                border.link.channel.flush()

@@ -1,0 +1,88 @@
+"""Which ranks share one copy of the model, and which hold the same part of it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from engines.errors import UsageError
+from engines.settings import DEFAULT_DDP_TIMEOUT, Settings
+from engines.world import World, device_group
+
+
+@dataclass(frozen=True)
+class Grid:
+    """A *replica* is one copy of the model. It is cut into `stages` by layers, or into `shards` within each layer.
+
+    Ranks are numbered by shard first and by stage last. Neighbouring ranks share a machine, so a slow network then
+    lies between stages, where the least crosses.
+    """
+
+    world: World
+    shards: int = 1
+    stages: int = 1
+    timeout_seconds: int = DEFAULT_DDP_TIMEOUT
+
+    @classmethod
+    def of(cls, settings: Settings, world: World) -> "Grid":
+        shards, stages = settings.tensor_parallel_size, settings.pipeline_parallel_size
+        if shards > 1 and stages > 1:
+            raise UsageError(
+                "--tensor_parallel_size and --pipeline_parallel_size do not combine. Keep the first within a machine, "
+                "or the second across machines."
+            )
+        if world.size % (width := shards * stages):
+            flag = "tensor" if shards > 1 else "pipeline"
+            raise UsageError(
+                f"--{flag}_parallel_size {width} needs {width} ranks, or a multiple of that, but this run has "
+                f"{world.size}. Launch it with, say, `torchrun --nproc_per_node {width}`."
+            )
+        return cls(world, shards, stages, settings.ddp_timeout)
+
+    @property
+    def replicas(self) -> int:
+        return self.world.size // (self.shards * self.stages)
+
+    @property
+    def replica(self) -> int:
+        return self.world.rank // self.shards % self.replicas
+
+    @property
+    def shard(self) -> int:
+        return self.world.rank % self.shards
+
+    @property
+    def stage(self) -> int:
+        return self.world.rank // (self.shards * self.replicas)
+
+    @property
+    def speaks_for_replica(self) -> bool:
+        """Of the ranks that see the same examples, this is the one whose losses and counts are added up."""
+        return self.shard == 0 and self.stage == self.stages - 1
+
+    def rank_of(self, *, stage: int | None = None, replica: int | None = None) -> int:
+        """The rank that differs from this one in nothing but what is named."""
+        stage, replica = self.stage if stage is None else stage, self.replica if replica is None else replica
+        return (stage * self.replicas + replica) * self.shards + self.shard
+
+    def across_replicas(self) -> Any:
+        """Collective. The process group of the ranks that hold the same part of the model as this one."""
+        return self._group([(stage, None, shard) for stage in range(self.stages) for shard in range(self.shards)])
+
+    def across_shards(self) -> Any:
+        """Collective. The process group of the ranks that share this one's layers."""
+        return self._group([(stage, replica, None) for stage in range(self.stages) for replica in range(self.replicas)])
+
+    def across_stages(self, stages: tuple[int, ...]) -> Any:
+        """Collective. The process group of these stages of this rank's replica; None on any other stage."""
+        partition = [[self.rank_of(stage=s, replica=replica) for s in stages] for replica in range(self.replicas)]
+        return device_group(partition, self.timeout_seconds)
+
+    def _group(self, patterns: list[tuple[int, int | None, int | None]]) -> Any:
+        partition = [
+            [
+                (stage * self.replicas + r) * self.shards + s
+                for r in (range(self.replicas) if replica is None else [replica])
+                for s in (range(self.shards) if shard is None else [shard])
+            ]
+            for stage, replica, shard in patterns
+        ]
+        return device_group(partition, self.timeout_seconds)

@@ -1,0 +1,1 @@
+"""What crosses a slow network, and how it is made small."""

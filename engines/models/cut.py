@@ -1,0 +1,124 @@
+"""A low-rank cut: a place in an encoder where all that later layers know of a token is a few numbers."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from engines.errors import UsageError
+from engines.models.families import Anatomy
+
+CONFIG_KEY = "low_rank_cut"
+DOWN, UP = "cut_down", "cut_up"
+STEM_PREFIX = "cut_"
+"""The weights of such a model have a file name of their own, so that a loader that knows nothing of the cut fails,
+where it would otherwise give wrong answers."""
+
+
+@dataclass(frozen=True)
+class Cut:
+    """In `layer`, counted from 1: on its output for `pca`, and in its first feed-forward matrix for `svd`."""
+
+    method: Literal["pca", "svd"]
+    layer: int
+    rank: int
+
+    @classmethod
+    def of(cls, config: Any) -> "Cut | None":
+        record = getattr(config, CONFIG_KEY, None)
+        try:
+            cut = None if record is None else cls(**record)
+        except TypeError as error:
+            raise UsageError(
+                f"{CONFIG_KEY} in the model's config is not one that this release knows: {record}."
+            ) from error
+        if cut is not None and cut.method not in ("pca", "svd"):
+            raise UsageError(f"the model has a cut by {cut.method!r}, which this release does not know. Upgrade it.")
+        return cut
+
+    def write_to(self, config: Any) -> None:
+        setattr(config, CONFIG_KEY, dataclasses.asdict(self))
+
+    def install(self, model: Any) -> None:
+        """Give a model the factors, as two modules beside its head, and route its forward pass through them."""
+        anatomy = encoder_anatomy(model)
+        layer, names = anatomy.layers[self.layer - 1], anatomy.family.feed_forward
+        assert names is not None
+        width = anatomy.width if self.method == "pca" else layer.get_submodule(names.first).out_features
+        model.add_module(DOWN, Down(anatomy.width, self.rank))
+        model.add_module(UP, nn.Linear(self.rank, width))
+        bottleneck = _Bottleneck(model)
+        if self.method == "pca":
+            layer.register_forward_hook(bottleneck.after_layer)
+            return
+        layer.set_submodule(names.first, bottleneck)
+        # The residual would carry the whole activation past the cut.
+        layer.get_submodule(names.result).register_forward_hook(bottleneck.note_result)
+        layer.get_submodule(names.norm).register_forward_pre_hook(bottleneck.result_alone)
+
+
+class Down(nn.Module):
+    """`scale * (weight @ x + bias)`: ΣVᵀ, with the two kept apart so that each trains at its own size."""
+
+    def __init__(self, width: int, rank: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(rank, width))
+        self.bias = nn.Parameter(torch.empty(rank))
+        self.scale = nn.Parameter(torch.empty(rank))
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        return nn.functional.linear(hidden, self.weight, self.bias) * self.scale
+
+
+class _Bottleneck(nn.Module):
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        # Not as a child. The factors are looked up on each call, since an adapter puts copies in their place.
+        vars(self)["_model"] = model
+        self._result: list[Tensor] = []
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        return getattr(self._model, UP)(getattr(self._model, DOWN)(hidden))
+
+    def after_layer(self, layer: nn.Module, arguments: Any, hidden: Tensor) -> Tensor:
+        return self(hidden).to(hidden.dtype)
+
+    def note_result(self, module: nn.Module, arguments: Any, result: Tensor) -> None:
+        self._result[:] = [result]
+
+    def result_alone(self, norm: nn.Module, arguments: Any) -> tuple[Tensor]:
+        return (self._result.pop().to(arguments[0].dtype),)
+
+
+def encoder_anatomy(model: nn.Module) -> Anatomy:
+    return Anatomy.of(model, "split training", lambda family: family.feed_forward)
+
+
+def is_factor(name: str) -> bool:
+    """Whether a tensor of the model, or of an adapter on it, is one of the cut's."""
+    return bool({DOWN, UP} & set(name.split(".")))
+
+
+def svd_factors(weight: Tensor, bias: Tensor, rank: int) -> dict[str, Tensor]:
+    """The best approximation of a linear layer in this rank, by the factors' names."""
+    u, sigma, vt = torch.linalg.svd(weight.float(), full_matrices=False)
+    down = {"weight": vt[:rank], "bias": torch.zeros(rank), "scale": sigma[:rank]}
+    return _named(down, {"weight": u[:, :rank], "bias": bias.float()})
+
+
+def pca_factors(activations: Tensor, rank: int) -> dict[str, Tensor]:
+    """The projection that keeps the most of these rows' variance."""
+    mean = activations.double().mean(dim=0)
+    centred = activations.double() - mean
+    components = torch.linalg.eigh(centred.T @ centred).eigenvectors.flip(1)[:, :rank]
+    down = {"weight": components.T, "bias": -components.T @ mean, "scale": torch.ones(rank)}
+    return _named(down, {"weight": components, "bias": mean})
+
+
+def _named(down: dict[str, Tensor], up: dict[str, Tensor]) -> dict[str, Tensor]:
+    modules = ((DOWN, down), (UP, up))
+    return {
+        f"{name}.{key}": tensor.float().contiguous() for name, tensors in modules for key, tensor in tensors.items()
+    }

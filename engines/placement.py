@@ -1,0 +1,29 @@
+"""Where a run's model lives: on the launched ranks, unless a subclass says otherwise."""
+
+from engines.backends.choice import MakeBackend, choose_backend
+from engines.batching.feed import Feed
+from engines.checkpoint.counterpart import Counterpart
+from engines.config.recipe import Recipe
+from engines.grid import Grid
+from engines.models.source import Blueprint
+
+
+class Placement:
+    counterpart = Counterpart()
+
+    def prepare(self, blueprint: Blueprint, recipe: Recipe) -> None:
+        """Settle which parameters train."""
+
+    def choose_backend(self, recipe: Recipe, blueprint: Blueprint, feed: Feed) -> MakeBackend:
+        return choose_backend(recipe, blueprint, feed)
+
+    def least_passes(self, grid: Grid) -> int:
+        """A pipeline idles for `stages - 1` passes of each step, which is a third of the time at most with so many."""
+        return 2 * grid.stages if grid.stages > 1 else 1
+
+    def layout(self, recipe: Recipe) -> str:
+        return recipe.layout
+
+    def name_of_rank(self, grid: Grid) -> str:
+        place = f", stage {grid.stage}" if grid.stages > 1 else f", shard {grid.shard}" if grid.shards > 1 else ""
+        return f"rank {grid.world.rank}{place}"

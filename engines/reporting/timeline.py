@@ -1,0 +1,39 @@
+"""What a rank was doing when. It costs nothing while it is not recording."""
+
+import time
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Literal, NamedTuple
+
+import torch
+
+Kind = Literal["compute", "send", "receive", "wait", "data", "step"]
+
+
+class Event(NamedTuple):
+    """The times are `time.perf_counter`'s."""
+
+    kind: Kind
+    name: str
+    micro_batch: int | None
+    start: float
+    end: float
+
+
+class Timeline:
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self.events: list[Event] | None = None
+        """A list while it records."""
+
+    def span(self, kind: Kind, name: str, micro_batch: int | None = None) -> AbstractContextManager[None]:
+        return nullcontext() if self.events is None else self._recording(self.events, kind, name, micro_batch)
+
+    @contextmanager
+    def _recording(self, events: list[Event], kind: Kind, name: str, micro_batch: int | None) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        if self._device.type == "cuda":
+            # Otherwise a kernel's time would be booked to whatever next waits for it.
+            torch.cuda.current_stream(self._device).synchronize()
+        events.append(Event(kind, name, micro_batch, start, time.perf_counter()))
