@@ -11,11 +11,15 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 
-def on_fresh_ranks(count: int, measure: Callable[..., T], *arguments: Any) -> list[T]:
-    """Each rank's result. The processes are new, so nothing is warm and their peak memory is their own."""
+def free_port() -> int:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+        return probe.getsockname()[1]
+
+
+def on_fresh_ranks(count: int, measure: Callable[..., T], *arguments: Any) -> list[T]:
+    """Each rank's result. The processes are new, so nothing is warm and their peak memory is their own."""
+    port = free_port()
     with ProcessPoolExecutor(count, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
         ranks = [pool.submit(_as_rank, rank, count, port, measure, arguments) for rank in range(count)]
         return [rank.result() for rank in ranks]

@@ -15,6 +15,7 @@ from finetune.commands.predict import PredictJob
 from finetune.flags import all_options, shown_default
 from finetune.jobs.classify import ClassifyJob
 from finetune.jobs.clm import ClmJob
+from finetune.jobs.split import SplitJob
 from finetune.jobs.vision import VisionJob
 
 PAGE = Path(__file__).with_name("flags.md")
@@ -27,7 +28,7 @@ A flag may be spelled with `_` or `-`. A boolean is `--flag` or `--flag false`. 
 `name: value` lines, and a flag on the command line wins. `finetune inspect JOB` and `finetune prepare JOB` take that
 job's flags.
 
-The flags under [Training](#training) belong to all three jobs, and are also the keywords of `engines.Settings`. Where
+The flags under [Training](#training) belong to all the jobs, and are also the keywords of `engines.Settings`. Where
 several jobs or commands have the same flag, it is described under the first, and only named under the others.
 """
 _SECTIONS = {
@@ -35,6 +36,7 @@ _SECTIONS = {
     "finetune clm": ClmJob,
     "finetune classify": ClassifyJob,
     "finetune vision": VisionJob,
+    "finetune split": SplitJob,
     "finetune predict": PredictJob,
     "finetune generate": Generation,
     "finetune export": ExportJob,

@@ -16,6 +16,7 @@ from engines.objectives.classification.objective import Classification
 from engines.objectives.classification.problem_types import ProblemType
 from engines.optimization.optimizers import OptimizerFactory
 from engines.optimization.schedules import SchedulerFactory
+from engines.placement import Placement
 from engines.result import Result
 from engines.scoring import score
 from engines.session import fit
@@ -61,7 +62,7 @@ def train(
 ) -> Result:
     """Train a classifier or a regressor on one device. Examples are `(x, y)`, or dicts with `labels`."""
     _refuse_deepspeed(settings, "train", "train_dist")
-    return fit(_classifying(model, train_data, loss_fn, **extras), settings, world.one_device())
+    return fit(classification_task(model, train_data, loss_fn, Placement(), **extras), settings, world.one_device())
 
 
 def train_dist(
@@ -73,7 +74,11 @@ def train_dist(
     **extras: Unpack[ClassifierExtras],
 ) -> Result:
     """Train a classifier or a regressor on all launched ranks: with DDP, or ZeRO if `settings.deepspeed` is set."""
-    return fit(_classifying(model, train_data, loss_fn, **extras), settings, world.launched(settings.ddp_timeout))
+    return fit(
+        classification_task(model, train_data, loss_fn, Placement(), **extras),
+        settings,
+        world.launched(settings.ddp_timeout),
+    )
 
 
 def train_clm(
@@ -144,10 +149,11 @@ def evaluate(
     return score(model, sets, settings, world.launched(settings.ddp_timeout), objective_for)
 
 
-def _classifying(
+def classification_task(
     model: Any,
     train_data: Any,
     loss_fn: LossFn | None,
+    placement: Placement,
     *,
     problem_type: ProblemType | None = None,
     class_weights: Sequence[float] | None = None,
@@ -161,7 +167,7 @@ def _classifying(
         class_weights=class_weights,
         label_smoothing=label_smoothing,
     )
-    return Task(model, objective, train_data, **extras)
+    return Task(model, objective, train_data, placement=placement, **extras)
 
 
 def _refuse_deepspeed(settings: Settings, function: str, other: str) -> None:

@@ -1,5 +1,9 @@
 """Where a run's model lives: on the launched ranks, unless a subclass says otherwise."""
 
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from typing import Any
+
 from engines.backends.choice import MakeBackend, choose_backend
 from engines.batching.feed import Feed
 from engines.checkpoint.counterpart import Counterpart
@@ -11,11 +15,19 @@ from engines.models.source import Blueprint
 class Placement:
     counterpart = Counterpart()
 
+    def opened(self, folder: Path) -> AbstractContextManager[None]:
+        """Held for the length of the run in this folder."""
+        return nullcontext()
+
     def prepare(self, blueprint: Blueprint, recipe: Recipe) -> None:
         """Settle which parameters train."""
 
     def choose_backend(self, recipe: Recipe, blueprint: Blueprint, feed: Feed) -> MakeBackend:
         return choose_backend(recipe, blueprint, feed)
+
+    def identity(self) -> dict[str, Any]:
+        """What of this placement decides the result. Checkpoints store the keys."""
+        return {}
 
     def least_passes(self, grid: Grid) -> int:
         """A pipeline idles for `stages - 1` passes of each step, which is a third of the time at most with so many."""

@@ -201,6 +201,7 @@ class Plan:
             DATA: self._fingerprint,
             **self.blueprint.identity(),
             **self.task.objective.identity(),
+            **self.task.placement.identity(),
             **{name: getattr(settings, name) for name in _DECIDE_THE_RESULT},
             "num_train_epochs": None if settings.max_steps > 0 else settings.num_train_epochs,
             "the DeepSpeed config's optimizer": beyond_settings(self.recipe.json_block("optimizer"), settings),

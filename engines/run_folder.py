@@ -9,13 +9,13 @@ import re
 import shutil
 import socket
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 from engines import durable
-from engines.errors import UsageError
+from engines.errors import TrainingFailed, TrainingStopped, UsageError
 from engines.reporting.metrics_file import MetricsFile
 from engines.settings import Settings
 from engines.world import World
@@ -59,6 +59,28 @@ class RunFolder:
         if self.world.is_main:
             stamp = time.strftime("%Y-%m-%dT%H:%M:%S%z")
             durable.write_json(self.path / STATUS_FILE, {"status": status, "time": stamp, **details})
+
+    @contextmanager
+    def keeping_status(self, details: Callable[[], dict[str, Any]]) -> Iterator[None]:
+        """Collective, around a run's training. Launchers hide a rank's exit status, so run.json says how it ended."""
+
+        def record(status: str, message: str | None = None) -> None:
+            # A job may yet judge a trained model to have failed, and a restart must not train it again.
+            self.set_status(status, message=message, is_trained=status == "finished", **details())
+
+        with self.on_main():
+            record("running")
+        try:
+            yield
+        except BaseException as error:
+            try:
+                with durable.writing(f"the run's status in {self.path}"):
+                    record("stopped" if isinstance(error, TrainingStopped) else "failed", str(error) or repr(error))
+            except TrainingFailed as second:
+                logger.warning("%s", second)
+            raise
+        with self.on_main():
+            record("finished")
 
     @contextmanager
     def on_main(self, what: str = "") -> Iterator[None]:

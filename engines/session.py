@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from typing import Any
 
 from torch import Tensor, nn
@@ -16,7 +16,7 @@ from engines.checkpoint.saving import Saver
 from engines.checkpoint.weights import ModelWriter
 from engines.config import precision
 from engines.config.recipe import agree
-from engines.errors import TrainingFailed, TrainingStopped
+from engines.errors import TrainingStopped
 from engines.evaluation import Evaluator
 from engines.interrupts import Interrupts
 from engines.loop import Loop
@@ -37,11 +37,11 @@ logger = logging.getLogger(__name__)
 
 
 def fit(task: Task, settings: Settings, world: World, *, default_json: str | None = None) -> Result:
-    interrupts = Interrupts(settings, world, lambda: task.placement.counterpart.stop_signal)
+    interrupts = Interrupts(settings, world, task.placement.counterpart.stop_signal)
     with sharing_cores(world), keeping_generators(world.device):
         train = as_data(task.train_data, "train_data")
         recipe = agree(settings, world, train.loader_settings, default_json=default_json)
-        with run_folder.claim(recipe.settings, world) as run:
+        with run_folder.claim(recipe.settings, world) as run, task.placement.opened(run.path):
             plan = Plan(task, train, recipe)
             start = find_start(plan, run)
             if start is None:
@@ -166,29 +166,9 @@ class _Session:
             "identity": self._plan.identity(self._start.order),
         }
 
-    @contextmanager
-    def _keeping_status(self) -> Iterator[None]:
-        """Launchers hide a rank's exit status, so run.json says how the run ended."""
-        branch_point = self._start.branch_point(self._run)
-
-        def record(status: str, message: str | None = None) -> None:
-            # A job may yet judge a trained model to have failed, and a restart must not train it again.
-            details = {"message": message, "step": self._progress.step, "is_trained": status == "finished"}
-            self._run.set_status(status, **details, branched_from=branch_point, **self._describe_run())
-
-        with self._run.on_main():
-            record("running")
-        try:
-            yield
-        except BaseException as error:
-            try:
-                with durable.writing(f"the run's status in {self._run.path}"):
-                    record("stopped" if isinstance(error, TrainingStopped) else "failed", str(error) or repr(error))
-            except TrainingFailed as second:
-                logger.warning("%s", second)
-            raise
-        with self._run.on_main():
-            record("finished")
+    def _keeping_status(self) -> AbstractContextManager[None]:
+        branch = {"branched_from": self._start.branch_point(self._run)}
+        return self._run.keeping_status(lambda: {"step": self._progress.step} | branch | self._describe_run())
 
     @contextmanager
     def _reporters(self) -> Iterator[list[Callback]]:

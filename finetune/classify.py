@@ -15,9 +15,8 @@ def fine_tune(job: ClassifyJob) -> None:
     # These take seconds to import, which `--help` and a mistyped flag should not cost.
     from engines import train_dist
     from finetune import ending
-    from finetune.classifying import announce_sample, examples_for, settings_for
-    from finetune.judging import Targets, evaluate_alone
-    from finetune.modeling.adapters import with_adapters
+    from finetune.classifying import adapted, announce_sample, examples_for, extras_of, settings_for, targets_of
+    from finetune.judging import evaluate_alone
     from finetune.modeling.classifier import classifier_source, trained_source
     from finetune.modeling.loading import load_config, load_tokenizer
 
@@ -25,25 +24,14 @@ def fine_tune(job: ClassifyJob) -> None:
         announce_sample(job)
     config, tokenizer = load_config(job.model), load_tokenizer(job.model)
     examples = examples_for(job, config, tokenizer)
-    scored = examples.eval_data, examples.test
-    targets = Targets.of(job.goal.targets(), examples.problem_type, examples.label_names, *scored)
+    targets = targets_of(job, examples)
     if examples.train is None:
         trained = trained_source(job.model, config, tokenizer)
-        figures, folder = evaluate_alone(trained, job.training, job.adapters, *scored)
+        figures, folder = evaluate_alone(trained, job.training, job.adapters, examples.eval_data, examples.test)
         targets.enforce(figures, folder, job.training)
         return
-    added = tokenizer.convert_tokens_to_ids([*job.model.added_tokens, *job.model.added_special_tokens])
-    model = with_adapters(classifier_source(job.model, config, tokenizer, examples), job.adapters, token_ids=added)
-    result = train_dist(
-        model,
-        examples.train,
-        settings_for(job, examples),
-        eval_data=examples.eval_data,
-        test_data=examples.test,
-        class_weights=job.goal.weights(examples.class_counts, multi_label_rows=examples.multi_label_rows),
-        label_smoothing=job.goal.label_smoothing_factor,
-        tokenizer=tokenizer,
-    )
+    model = adapted(classifier_source(job.model, config, tokenizer, examples), job, tokenizer)
+    result = train_dist(model, examples.train, settings_for(job, examples), **extras_of(job, examples, tokenizer))
     ending.summarise(result)
     targets.enforce(result.metrics, result.output_dir, job.training)
 

@@ -1,14 +1,18 @@
-"""What the classify job works out from its flags, its model's config and its data together."""
+"""What the classify and split jobs work out from their flags, their model's config and their data together."""
 
 import logging
 from dataclasses import replace
 from typing import Any
 
 from engines import Settings
+from engines.api import ClassifierExtras
+from engines.models.source import ModelSource
 from engines.settings import origin_of
 from finetune.inputs.classify.examples import ClassifyExamples, load_classify_examples, model_length_limit
 from finetune.inputs.classify.options import ClassifyDataOptions
 from finetune.jobs.classify import ClassifyJob
+from finetune.judging import Targets
+from finetune.modeling.adapters import with_adapters
 from finetune.modeling.classifier import TrainedHead, check_architecture, check_head_fits
 
 logger = logging.getLogger(__name__)
@@ -42,6 +46,27 @@ def examples_for(job: ClassifyJob, config: Any, tokenizer: Any) -> ClassifyExamp
     if head is not None:
         check_head_fits(head, examples, name)
     return examples
+
+
+def targets_of(job: ClassifyJob, examples: ClassifyExamples) -> Targets:
+    return Targets.of(
+        job.goal.targets(), examples.problem_type, examples.label_names, examples.eval_data, examples.test
+    )
+
+
+def adapted(source: ModelSource, job: ClassifyJob, tokenizer: Any) -> ModelSource:
+    added = tokenizer.convert_tokens_to_ids([*job.model.added_tokens, *job.model.added_special_tokens])
+    return with_adapters(source, job.adapters, token_ids=added)
+
+
+def extras_of(job: ClassifyJob, examples: ClassifyExamples, tokenizer: Any) -> ClassifierExtras:
+    return ClassifierExtras(
+        eval_data=examples.eval_data,
+        test_data=examples.test,
+        class_weights=job.goal.weights(examples.class_counts, multi_label_rows=examples.multi_label_rows),
+        label_smoothing=job.goal.label_smoothing_factor,
+        tokenizer=tokenizer,
+    )
 
 
 def settings_for(job: ClassifyJob, examples: ClassifyExamples) -> Settings:

@@ -12,6 +12,7 @@ COMMANDS = {
     "clm": ("finetune.clm", "Fine-tune a causal language model."),
     "classify": ("finetune.classify", "Fine-tune a text classifier or regressor."),
     "vision": ("finetune.vision", "Fine-tune a timm image model."),
+    "split": ("finetune.split", "Fine-tune a text classifier between an edge and a cloud."),
     "predict": ("finetune.commands.predict", "Label a file's rows with a fine-tuned classifier."),
     "generate": ("finetune.commands.generate", "Answer prompts, or chat, with a language model."),
     "export": ("finetune.commands.export", "Turn a run or a checkpoint into a plain model folder."),

@@ -30,7 +30,7 @@ def parse(job: type[Job], argv: Sequence[str], *, prog: str, defaults: Mapping[s
     value that the user gave came from.
     """
     values, origins = given(job, argv, prog=prog)
-    return _build(job, {**(defaults or {}), **values}, origins)
+    return build(job, {**(defaults or {}), **values}, origins)
 
 
 def given(job: type, argv: Sequence[str], *, prog: str) -> tuple[dict[str, Any], dict[str, str]]:
@@ -157,11 +157,12 @@ def _suggestion(name: str, known: Mapping[str, Any], prefix: str) -> str:
     return f" Did you mean {prefix}{close[0]}?" if close else ""
 
 
-def _build(cls: Any, values: Mapping[str, Any], origins: Mapping[str, str]) -> Any:
+def build(cls: Any, values: Mapping[str, Any], origins: Mapping[str, str]) -> Any:
+    """From values that are already read. The other options keep their defaults."""
     keywords = {field.name: values[field.name] for field in options_of(cls) if field.name in values}
     for field in dataclasses.fields(cls):
         if dataclasses.is_dataclass(field.type):
-            keywords[field.name] = _build(field.type, values, origins)
+            keywords[field.name] = build(field.type, values, origins)
         elif field.name == "origins":
             keywords["origins"] = {name: origins[name] for name in keywords if name in origins}
     return cls(**keywords)

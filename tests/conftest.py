@@ -1,9 +1,13 @@
 import gc
 import os
+import subprocess
 import tempfile
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
+
+from benchmarks.hosts import two_hosts
 
 # Before any test imports `datasets`, and inherited by every process that a test starts.
 _CACHE = tempfile.TemporaryDirectory(prefix="finetune-test-cache-")
@@ -19,6 +23,16 @@ def shared_data():
     if not folder:
         pytest.skip("FINETUNE_TEST_DATA is not set")
     return Path(folder).resolve()
+
+
+@pytest.fixture
+def hosts():
+    with ExitStack() as made:
+        try:
+            pair = made.enter_context(two_hosts())
+        except (FileNotFoundError, subprocess.CalledProcessError):
+            pytest.skip("network namespaces cannot be made here")
+        yield pair
 
 
 def pytest_collection_finish():

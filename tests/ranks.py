@@ -7,7 +7,6 @@ The function must stand at the top level of a module, and its arguments and resu
 import multiprocessing
 import os
 import pickle
-import socket
 import sys
 import tempfile
 import time
@@ -15,14 +14,10 @@ import traceback
 from multiprocessing.connection import wait
 from pathlib import Path
 
+from benchmarks.harness import free_port
+
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["tests.preload"])
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 class Ranks:

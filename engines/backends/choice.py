@@ -32,7 +32,7 @@ def choose_backend(recipe: Recipe, blueprint: Blueprint, feed: Feed | None = Non
         anatomy = model_parallel.for_pipeline(blueprint, recipe)
         layers = layers_by_stage(anatomy, settings)
         with recipe.world.together():
-            remembered = feed and model_parallel.remembered_lengths(feed)
+            remembered = model_parallel.remembered_lengths(feed) if feed else None
         from engines.backends.pipeline.backend import Pipeline
 
         return lambda objective, optimizer: Pipeline(

@@ -11,7 +11,7 @@ from typing import Any
 import deepspeed
 import torch
 from accelerate.utils import patch_environment
-from deepspeed.module_inject.layers import ColumnParallel, LinearAllreduce, LinearLayer
+from deepspeed.module_inject.layers import ColumnParallel, LinearAllreduce, LinearLayer, RowParallel
 from deepspeed.module_inject.tp_shard import AutoTPMeta
 from deepspeed.runtime.bf16_optimizer import BF16_Optimizer
 from deepspeed.runtime.config import DeepSpeedConfig
@@ -95,9 +95,17 @@ def _groups(grid: Grid) -> Any:
 def sharded_layer(layer: nn.Module, dimension: int, group: Any) -> nn.Module:
     """AutoTP's layer in a Linear's place. It cuts the same parameters down, in place, to equal parts by rank.
 
-    By outputs (0), it takes the whole input; by inputs (1), it adds up the ranks' outputs.
+    Cut by outputs (0), it would add up its input's gradient by itself, three times over for q, k and v. That is left
+    to the caller.
     """
-    return (LinearAllreduce if dimension else LinearLayer)(layer, group, tp_meta=AutoTPMeta(training=True))
+    sharded = (LinearAllreduce if dimension else LinearLayer)(layer, group, tp_meta=AutoTPMeta(training=True))
+    sharded.mp_group = group if dimension else None
+    return sharded
+
+
+def summed(tensor: Tensor, group: Any) -> Tensor:
+    """The sum over the group, in place. Its gradient goes back unchanged."""
+    return RowParallel.apply(group, tensor, False)
 
 
 def summing_gradient(tensor: Tensor, group: Any) -> Tensor:

@@ -1,24 +1,21 @@
 """Tensor parallelism: each rank of a replica holds some of every layer's heads and feed-forward columns."""
 
-import functools
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from engines.backends import deepspeed_adapter
 from engines.backends.base import Backend
 from engines.backends.pieces import SHARDED, Piece, Span, Unit
+from engines.backends.sharding import Sharder
 from engines.backends.step import Scored, Step
 from engines.batching.feed import MicroBatch
 from engines.grid import Grid
 from engines.models.families import Anatomy
-from engines.models.overriding import overriding
 from engines.models.source import Blueprint
-from engines.seeds import seed_all
 
 Run = TypeVar("Run", Piece, Span)
 
@@ -51,14 +48,14 @@ class TensorParallel(Backend):
     def __init__(self, blueprint: Blueprint, anatomy: Anatomy, grid: Grid, make_inner: Callable[[], Backend]) -> None:
         super().__init__(blueprint, grid)
         with ExitStack() as undo:
-            _shard_layers(anatomy, grid, undo)
+            Sharder(grid, self.timeline, undo).shard(anatomy)
             self._shards = dict(self._find_shards())
             self._inner = make_inner()
             undo.callback(self._inner.close)
             self._undo = undo.pop_all()
         for name in self._shards:
             setattr(self.parameters[name], SHARDED, True)
-        self.timeline = self._inner.timeline
+        self._inner.timeline = self.timeline
         if hasattr(self._inner, "optimizer"):
             self.optimizer = self._inner.optimizer
 
@@ -100,42 +97,3 @@ class TensorParallel(Backend):
                         name,
                         _Shard(self.shapes[name], dimension, size * self.grid.shard, size * (self.grid.shard + 1)),
                     )
-
-
-def _shard_layers(anatomy: Anatomy, grid: Grid, undo: ExitStack) -> None:
-    sharding = anatomy.family.sharding
-    assert sharding is not None
-    deepspeed_adapter.join(grid.world)
-    group = grid.across_shards()
-    for layer in anatomy.layers:
-        for dimension, names in enumerate((sharding.by_outputs, sharding.by_inputs)):
-            for name in names:
-                whole = layer.get_submodule(name)
-                undo.callback(layer.set_submodule, name, whole)
-                for parameter in whole.parameters():
-                    # AutoTP hangs methods of its own on them.
-                    undo.callback(lambda parameter: vars(parameter).clear(), parameter)
-                layer.set_submodule(name, deepspeed_adapter.sharded_layer(whole, dimension, group))
-        heads = layer.get_submodule(sharding.heads)
-        undo.enter_context(overriding(heads, forward=functools.partial(_with_own_dropout, heads, heads.forward, grid)))
-    head_norms = {layer.get_submodule(name) for layer in anatomy.layers for name in sharding.head_norms}
-    for norm in anatomy.model.modules():
-        # torch's LayerNorm is one kernel already, where transformers spells an RMSNorm out in six.
-        if type(norm).__name__.endswith("RMSNorm") and hasattr(norm, "variance_epsilon"):
-            forward = functools.partial(_fused_rms_norm, norm, group if norm in head_norms else None)
-            undo.enter_context(overriding(norm, forward=forward))
-
-
-def _with_own_dropout(heads: nn.Module, forward: Callable[..., Any], grid: Grid, *args: Any, **kwargs: Any) -> Any:
-    """A replica's ranks draw the same random numbers, but their heads must not all drop the same places."""
-    if not heads.training:
-        return forward(*args, **kwargs)
-    seed, device = int(torch.randint(2**62, (), device="cpu")), grid.world.device
-    with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
-        seed_all(device, seed, grid.shard)
-        return forward(*args, **kwargs)
-
-
-def _fused_rms_norm(norm: Any, group: Any, hidden: Tensor) -> Tensor:
-    weight = norm.weight if group is None else deepspeed_adapter.summing_gradient(norm.weight, group)
-    return nn.functional.rms_norm(hidden, weight.shape, weight.to(hidden.dtype), norm.variance_epsilon)

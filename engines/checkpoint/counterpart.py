@@ -11,8 +11,9 @@ from engines.models.source import Blueprint
 class Counterpart:
     """This one is that of every other run, which has none."""
 
-    stop_signal = 0
-    """The signal that has asked the other side to stop, if one has."""
+    def stop_signal(self) -> int:
+        """The signal that has asked the other side to stop, if one has."""
+        return 0
 
     def checkpoint_format(self, blueprint: Blueprint) -> FolderFormat:
         """How this side's checkpoints hold its weights."""

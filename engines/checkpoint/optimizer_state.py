@@ -81,7 +81,7 @@ def _slices(states: list[tuple[Unit, dict[str, Any]]], shard_bytes: int) -> Iter
 
 def _own_keys(held: dict[str, Tensor], world: World) -> list[str]:
     """Collective. What several ranks hold is written once, by whichever of them has the least to write so far."""
-    holders, sizes = defaultdict(list), {}
+    holders, sizes = defaultdict(list), dict[str, int]()
     for rank, theirs in enumerate(world.gather({key: tensor.nbytes for key, tensor in held.items()})):
         sizes |= theirs
         for key in theirs:

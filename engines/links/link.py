@@ -73,7 +73,7 @@ class Link:
     ) -> None:
         self.channel = channel
         self.activations = Stream(name, channel, forward, timeline)
-        self.gradients = backward and Stream(f"the gradient of {name}", channel, backward, timeline)
+        self.gradients = Stream(f"the gradient of {name}", channel, backward, timeline) if backward else None
         self.memory = forward.memory if isinstance(forward, Delta) else None
 
     def take_bytes(self) -> int:

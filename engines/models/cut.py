@@ -46,7 +46,7 @@ class Cut:
         anatomy = encoder_anatomy(model)
         layer, names = anatomy.layers[self.layer - 1], anatomy.family.feed_forward
         assert names is not None
-        width = anatomy.width if self.method == "pca" else layer.get_submodule(names.first).out_features
+        width = anatomy.width if self.method == "pca" else first_matrix(model, self.layer).out_features
         model.add_module(DOWN, Down(anatomy.width, self.rank))
         model.add_module(UP, nn.Linear(self.rank, width))
         bottleneck = _Bottleneck(model)
@@ -96,9 +96,23 @@ def encoder_anatomy(model: nn.Module) -> Anatomy:
     return Anatomy.of(model, "split training", lambda family: family.feed_forward)
 
 
-def is_factor(name: str) -> bool:
-    """Whether a tensor of the model, or of an adapter on it, is one of the cut's."""
-    return bool({DOWN, UP} & set(name.split(".")))
+def first_matrix(model: nn.Module, layer: int) -> Any:
+    """The Linear that an `svd` cut in this layer replaces."""
+    anatomy = encoder_anatomy(model)
+    assert anatomy.family.feed_forward is not None
+    return anatomy.layers[layer - 1].get_submodule(anatomy.family.feed_forward.first)
+
+
+def factor_name(name: str) -> str | None:
+    """For a tensor of the cut, or an adapter's copy of one, its name among the factors."""
+    *modules, own = name.split(".")
+    return next((f"{module}.{own}" for module in modules if module in (DOWN, UP)), None)
+
+
+def stem_for(config: Any, stem: str) -> str:
+    """`config` is a transformers config, or its JSON."""
+    record = config.get(CONFIG_KEY) if isinstance(config, dict) else getattr(config, CONFIG_KEY, None)
+    return STEM_PREFIX + stem if record else stem
 
 
 def svd_factors(weight: Tensor, bias: Tensor, rank: int) -> dict[str, Tensor]:

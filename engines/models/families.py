@@ -12,12 +12,13 @@ from engines.models import transformers_adapter
 
 @dataclass(frozen=True)
 class Sharding:
-    """A layer's modules under tensor parallelism. The first projections give the heads, the second take them in."""
+    """A layer's modules under tensor parallelism. Matrices cut by their outputs feed those cut by their inputs."""
 
     by_outputs: tuple[str, ...]
     by_inputs: tuple[str, ...]
     heads: str
-    """The module whose dropout falls on single heads."""
+    columns: str
+    """This and `heads` are the modules whose input goes to the matrices that are cut by outputs, and nowhere else."""
     head_norms: tuple[str, ...] = ()
     """Norms that all heads share, so that each rank sees only a part of their gradient."""
 
@@ -53,6 +54,7 @@ _BERT = Family(
         ("attention.self.query", "attention.self.key", "attention.self.value", "intermediate.dense"),
         ("attention.output.dense", "output.dense"),
         "attention.self",
+        "intermediate",
     ),
     feed_forward=FeedForward(("attention",), "intermediate.dense", "output.dropout", "output.LayerNorm"),
 )
@@ -60,6 +62,7 @@ _LLAMA_SHARDING = Sharding(
     ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj", "mlp.gate_proj", "mlp.up_proj"),
     ("self_attn.o_proj", "mlp.down_proj"),
     "self_attn",
+    "mlp",
 )
 _LLAMA = Family(("embed_tokens",), "layers", sharding=_LLAMA_SHARDING)
 

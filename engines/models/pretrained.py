@@ -14,10 +14,11 @@ from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 from transformers.utils import cached_file
 
 from engines.errors import UsageError
-from engines.models import transformers_adapter
+from engines.models import cut, transformers_adapter
 from engines.models.adapters.folder import AdapterFolder
 from engines.models.formats import TransformersFormat, named_tensors
 from engines.models.heads import may_be_new
+from engines.models.loading import load_model
 from engines.models.source import Blueprint, ModelSource
 from engines.models.weight_files import WeightFiles
 from engines.seeds import derive
@@ -33,6 +34,8 @@ class Pretrained(ModelSource):
     mean of the old ones. The other keywords mean what they do to `from_pretrained`. A LoRA adapter's folder names its
     base model with that adapter on it.
     """
+
+    _has_new_cut = False
 
     def __init__(
         self,
@@ -69,6 +72,9 @@ class Pretrained(ModelSource):
         except (ImportError, ValueError) as error:
             cause = str(error).splitlines()[0]
             raise UsageError(f"{self._name} cannot be built as an {self._auto_class.__name__}: {cause}") from error
+        if low_rank := cut.Cut.of(config):
+            with init_empty_weights():
+                low_rank.install(model)
         model.tie_weights()
         if model.can_generate():
             model.generation_config = self._generation_config or self._own_generation_config(model)
@@ -92,10 +98,19 @@ class Pretrained(ModelSource):
             return None
 
     def _files(self) -> WeightFiles:
-        files = WeightFiles.find(self._fetch, "model.safetensors", "pytorch_model.bin")
+        names = ("model.safetensors", "pytorch_model.bin", f"{cut.STEM_PREFIX}model.safetensors")
+        files = WeightFiles.find(self._fetch, *names)
         if files is None:
             raise UsageError(f"{self._name} has no weights: no model.safetensors or pytorch_model.bin could be read.")
         return files
+
+
+def with_new_cut(source: Pretrained, low_rank: cut.Cut) -> Pretrained:
+    """For a source that was given its config. The factors have no meaning until the caller loads its own."""
+    source = copy.copy(source)
+    source._config, source._has_new_cut = copy.deepcopy(source._config), True
+    low_rank.write_to(source._config)
+    return source
 
 
 def read_config(name: str, **keywords: Any) -> Any:
@@ -165,14 +180,18 @@ class PretrainedBlueprint(Blueprint):
                 yield name, tensor
         # A buffer that the files lack keeps the value that its module gave it.
         new = [name for name in missing if name in self._parameters]
-        if lost := [name for name in new if not may_be_new(self.model, name)]:
+        is_given_factors = self._source._has_new_cut or self._source.adapter_folder is not None
+        factors = [name for name in new if cut.factor_name(name)]
+        if lost := [name for name in new if not may_be_new(self.model, name)] + factors * (not is_given_factors):
             raise UsageError(f"{self._source._name} lacks {len(lost)} of the model's tensors, such as {lost[0]}.")
-        if new and self._source.adapter_folder is None:
-            logger.warning("%s has no %s: starting from random values.", self._source._name, ", ".join(new))
+        if (drawn := [name for name in new if name not in factors]) and self._source.adapter_folder is None:
+            logger.warning("%s has no %s: starting from random values.", self._source._name, ", ".join(drawn))
         yield from ((name, self._new_tensor(name)) for name in new)
 
     def release(self, trained: Mapping[str, Tensor] | None, folder: Path | None) -> Callable[[], nn.Module]:
         source = self._source
+        if cut.Cut.of(self.model.config):
+            return lambda: load_model(Pretrained(str(folder), auto_class=source._auto_class), torch.device("cpu"))
         return lambda: source._auto_class.from_pretrained(folder, **source._building)
 
     def _stored_dtype(self) -> torch.dtype:

@@ -27,7 +27,8 @@ _ANCHOR = "clock anchor"
 _OPERATORS_SHOWN = 8
 
 Recorded = dict[str, Any]
-"""`events` in Chrome's form, in microseconds of one process's `time.perf_counter`, and its `operators`' own seconds."""
+"""`events` in Chrome's form, in microseconds of one process's `time.perf_counter`; and the seconds that
+went to each of the `kinds`, and to each of torch's `operators`."""
 
 
 class Recording:
@@ -58,12 +59,13 @@ class Recording:
             }
             for span in spans
         ]
+        kinds = {kind: sum(span.own_seconds for span in spans if span.kind == kind) for kind in _KINDS}
         if self._profiler is None:
-            return {"events": events, "operators": {}}
+            return {"events": events, "kinds": kinds, "operators": {}}
         self._profiler.stop()
         own_time = "self_device_time_total" if self._on_gpu else "self_cpu_time_total"
         operators = {each.key: getattr(each, own_time) / 1e6 for each in self._profiler.key_averages()}
-        return {"events": events + self._operator_events(self._profiler), "operators": operators}
+        return {"events": events + self._operator_events(self._profiler), "kinds": kinds, "operators": operators}
 
     def abandon(self) -> None:
         self._timeline.events = None
@@ -119,9 +121,9 @@ class Profiler:
         if self._recording is None:
             return
         recording, self._recording, world = self._recording, None, self._run.world
-        mine = shifted(recording.finish(), -self._meeting_time())
-        rows = dict(world.gather_on_main([self._name, mine]))
-        rows |= {name: shifted(theirs, -self._met) for name, theirs in self._counterpart.finish_recording().items()}
+        mine, met = recording.finish(), self._meeting_time()
+        rows = dict(world.gather_on_main([self._name, shifted(mine, -met)]))
+        rows |= {name: shifted(theirs, -met) for name, theirs in self._counterpart.finish_recording().items()}
         with self._run.on_main(TRACE_FILE):
             if world.is_main:
                 durable.write_json(self._run.path / TRACE_FILE, _trace(rows), indent=None)
@@ -131,8 +133,7 @@ class Profiler:
         """Machines' clocks differ, but ranks leave a collective at the same moment, to within the network's delay."""
         for _ in range(3):
             self._run.world.sum([0])
-        self._met = time.perf_counter()
-        return self._met
+        return time.perf_counter()
 
 
 def shifted(recorded: Recorded, seconds: float) -> Recorded:
@@ -151,14 +152,14 @@ def _trace(rows: Mapping[str, Recorded]) -> dict[str, Any]:
 
 def _summary(rows: Mapping[str, Recorded], steps: int) -> str:
     width = max(map(len, rows))
-    total = sum(event["dur"] for event in next(iter(rows.values()))["events"] if event["cat"] == "step")
+    total = sum(event["dur"] for event in next(iter(rows.values()))["events"] if event["cat"] == "step") / 1e6
     lines = [
-        f"Where the time went, in {steps} step{'s' * (steps > 1)} of {total / steps / 1e6:.3f} s:",
+        f"Where the time went, in {steps} step{'s' * (steps > 1)} of {total / steps:.3f} s:",
         " " * (width + 2) + "".join(f"{kind:>9}" for kind in (*_KINDS, "other")),
     ]
     operators = Counter[str]()
     for name, recorded in rows.items():
-        shares = [sum(e["dur"] for e in recorded["events"] if e["cat"] == kind) / total for kind in _KINDS]
+        shares = [recorded["kinds"][kind] / total for kind in _KINDS]
         lines.append(f"  {name:{width}}" + "".join(f"{share:9.1%}" for share in (*shares, max(1 - sum(shares), 0))))
         operators.update(recorded["operators"])
     if operators:

@@ -18,6 +18,8 @@ class Event(NamedTuple):
     micro_batch: int | None
     start: float
     end: float
+    own_seconds: float
+    """Without the events that lie within it."""
 
 
 class Timeline:
@@ -31,9 +33,10 @@ class Timeline:
 
     @contextmanager
     def _recording(self, events: list[Event], kind: Kind, name: str, micro_batch: int | None) -> Iterator[None]:
-        start = time.perf_counter()
+        start, earlier = time.perf_counter(), len(events)
         yield
         if self._device.type == "cuda":
             # Otherwise a kernel's time would be booked to whatever next waits for it.
             torch.cuda.current_stream(self._device).synchronize()
-        events.append(Event(kind, name, micro_batch, start, time.perf_counter()))
+        end, within = time.perf_counter(), sum(event.own_seconds for event in events[earlier:])
+        events.append(Event(kind, name, micro_batch, start, end, end - start - within))

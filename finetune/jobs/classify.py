@@ -1,7 +1,7 @@
 """The flags of the sequence-classification job."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -33,13 +33,20 @@ class ClassifyJob:
 Job = TypeVar("Job", bound=ClassifyJob)
 
 
-def parse_classify_job(job: type[Job], argv: Sequence[str], prog: str, *, needs_model: bool = True) -> Job:
+def parse_classify_job(
+    job: type[Job],
+    argv: Sequence[str],
+    prog: str,
+    *,
+    needs_model: bool = True,
+    defaults: Mapping[str, Any] | None = None,
+) -> Job:
     """`job` is `ClassifyJob`, or a subclass with a command's own flags."""
     given, _ = flags.given(job, argv, prog=prog)
     has_model, has_data = "model_name_or_path" in given, bool(given.keys() & _DATA_FLAGS)
     if has_model and not has_data:
         raise UsageError("a model is named, but no data for it. Pass --train_file, --dataset_name or --task_name.")
-    defaults: dict[str, Any] = {} if "eval_steps" in given else {"eval_strategy": "epoch"}
+    defaults = dict(defaults or {}) | ({} if "eval_steps" in given else {"eval_strategy": "epoch"})
     if has_data:
         parsed = flags.parse(job, argv, prog=prog, defaults=defaults)
         if needs_model and not has_model:

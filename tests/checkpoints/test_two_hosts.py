@@ -1,44 +1,15 @@
 """One run on two hosts: network namespaces joined by a veth pair, each with a torchrun of its own."""
 
-import os
-import shutil
 import signal
-import subprocess
 import sys
 import time
 from contextlib import ExitStack
 
-import pytest
-
+from benchmarks.hosts import ADDRESSES, DEVICE
 from tests.checkpoints.runs import history, status, weights
 from tests.engines.reference import assert_same_curve, assert_same_weights
 from tests.jobs.clm_job import flags_for, launched
 from tests.ranks import run_command
-
-# An address block that is set aside for tests of networks. The two hosts can reach nothing but each other.
-ADDRESSES = ("198.18.0.1", "198.18.0.2")
-
-
-def ip(*words):
-    subprocess.run(["ip", *words], check=True, capture_output=True)
-
-
-@pytest.fixture
-def hosts():
-    names = [f"finetune-{os.getpid()}-{number}" for number in range(2)]
-    with ExitStack() as made:
-        try:
-            for name in names:
-                ip("netns", "add", name)
-                made.callback(ip, "netns", "delete", name)
-            ip("link", "add", "wire", "netns", names[0], "type", "veth", "peer", "name", "wire", "netns", names[1])
-        except (FileNotFoundError, subprocess.CalledProcessError):
-            pytest.skip("network namespaces cannot be made here")
-        for name, address in zip(names, ADDRESSES, strict=True):
-            ip("-n", name, "address", "add", f"{address}/24", "dev", "wire")
-            for device in ("wire", "lo"):
-                ip("-n", name, "link", "set", device, "up")
-        yield names
 
 
 def test_a_run_on_two_hosts_stops_together_and_resumes_on_one(hosts, tmp_path):
@@ -46,11 +17,11 @@ def test_a_run_on_two_hosts_stops_together_and_resumes_on_one(hosts, tmp_path):
     folder = tmp_path / "two"
     with ExitStack() as running:
         launchers = []
-        for number, host in enumerate(hosts):
+        for number in range(2):
             torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes", 2, "--node_rank", number]
             torchrun += ["--master_addr", ADDRESSES[0], "--master_port", 29500, "finetune/clm.py"]
-            command = [shutil.which("ip"), "netns", "exec", host, *torchrun, *flags, "--deepspeed", "zero3"]
-            variables = {"GLOO_SOCKET_IFNAME": "wire", "OMP_NUM_THREADS": "1"}
+            command = [*hosts.prefix(number), *torchrun, *flags, "--deepspeed", "zero3"]
+            variables = {"GLOO_SOCKET_IFNAME": DEVICE, "OMP_NUM_THREADS": "1"}
             launchers.append(running.enter_context(launched(*command, "--output_dir", folder, env=variables)))
         deadline = time.monotonic() + 240
         while not (folder / "metrics.jsonl").exists():

@@ -9,11 +9,12 @@ import time
 
 import pytest
 
+from benchmarks.harness import free_port
 from engines import launch as launching
 from tests.checkpoints.runs import history, status
 from tests.engines.reference import assert_same_curve
 from tests.jobs.clm_job import ROOT, flags_for, launch, launched
-from tests.ranks import Ranks, free_port, on_ranks, run_command
+from tests.ranks import Ranks, on_ranks, run_command
 
 
 @pytest.fixture(scope="module")

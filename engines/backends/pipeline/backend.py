@@ -9,25 +9,24 @@ import torch
 from torch import Tensor
 
 from engines.backends.base import MakeOptimizer
-from engines.backends.masters import Masters, sum_of_squares
+from engines.backends.masters import sum_of_squares
 from engines.backends.pipeline import replicas
+from engines.backends.pipeline.partial import Partial
 from engines.backends.pipeline.parts import Part, blocks_of
 from engines.backends.pipeline.stages import Border, Stage, carry_out
 from engines.backends.step import Scored, Step, weighted
 from engines.batching.feed import MicroBatch
 from engines.config.recipe import Recipe
-from engines.links.codecs import Load
 from engines.links.link import Link, codecs_for
 from engines.links.rank_channel import RankChannel
 from engines.models.families import Anatomy
 from engines.models.source import Blueprint
 from engines.objectives.base import Objective
-from engines.objectives.tokens import Tokens
 
 logger = logging.getLogger(__name__)
 
 
-class Pipeline(Masters):
+class Pipeline(Partial):
     """Every stage reads the replica's examples for itself, so only hidden states and their gradients cross.
 
     `layers` has how many each stage gets. `remembered` has the tokens of this replica's examples, for a delta.
@@ -46,9 +45,7 @@ class Pipeline(Masters):
         grid, blocks = recipe.grid, blocks_of(anatomy)
         borders = list(accumulate(layers[:-1], initial=len(blocks) - len(anatomy.layers)))[1:]
         parts = [Part(anatomy, blocks, *ends) for ends in zip([0, *borders], [*borders, None], strict=True)]
-        self._part, self._objective = parts[grid.stage], objective
-        elsewhere = self._part.leave_out_the_rest(blueprint)
-        super().__init__(blueprint, grid, recipe.dtype, recipe.settings.max_grad_norm, elsewhere)
+        super().__init__(blueprint, parts[grid.stage], objective, recipe)
         logger.info("The stages have %s layers.", " + ".join(map(str, layers)))
 
         self._holders: dict[str, tuple[int, ...]] = defaultdict(tuple)
@@ -128,24 +125,18 @@ class Pipeline(Masters):
     def _run(self, micro_batches: Sequence[MicroBatch], step: Step | None) -> list[Scored]:
         # No collective lies within a pass, so one with no examples need not run.
         micro_batches = [micro for micro in micro_batches if micro.examples]
-        tokens = [Tokens.of(micro.batch) for micro in micro_batches]
-        epoch = step.epoch if step else None
-        loads = [Load(each.lengths, micro.examples, epoch) for each, micro in zip(tokens, micro_batches, strict=True)]
-        scored = []
+        loads, scored = self._loads(micro_batches, step), []
 
         def compute(number: int, received: Tensor | None) -> Tensor:
-            micro, batch = micro_batches[number], micro_batches[number].batch.to(self.world.device)
             if step is not None:
                 step.seed_dropout(self.grid, number, self.grid.stage)
-            hidden = None if received is None else tokens[number].hidden_of(received)
-            with self._autocast():
-                output = self._part.run(lambda: self._objective.outcome(self.model, batch), hidden)
+            output = self._forward(micro_batches[number], received)
             if self._after is not None:
-                return tokens[number].rows_of(output)
-            scored.append(Scored.of(micro, output))
+                return output
+            scored.append(Scored.of(micro_batches[number], output))
             return weighted(output.loss, step.weight) if step else output.loss
 
-        before, after = (link and Border(link, loads) for link in (self._before, self._after))
+        before, after = (Border(link, loads) if link else None for link in (self._before, self._after))
         stage = Stage(self.grid.stage, compute, before, after, self.timeline, self.world.device)
         carry_out([stage], self.grid.stages, len(micro_batches))
         if step is None and self._after is not None:

@@ -35,6 +35,8 @@ class Stage:
     after: Border | None
     timeline: Timeline
     device: torch.device
+    prefix: str = ""
+    """Tells its passes from those of another stage on the same timeline."""
     _open: dict[int, tuple[Tensor | None, Tensor]] = field(default_factory=dict)
 
     def forward(self, micro_batch: int) -> None:
@@ -42,7 +44,7 @@ class Stage:
         if before is not None:
             received = before.link.activations.receive(before.loads[micro_batch], micro_batch, self.device)
             received.requires_grad_(before.link.gradients is not None and torch.is_grad_enabled())
-        with self.timeline.span("compute", "forward", micro_batch):
+        with self.timeline.span("compute", f"{self.prefix}forward", micro_batch):
             output = self.compute(micro_batch, received)
         if after is not None:
             after.link.activations.send(output, after.loads[micro_batch], micro_batch)
@@ -55,7 +57,7 @@ class Stage:
         if after is not None and after.link.gradients is not None:
             gradient = after.link.gradients.receive(after.loads[micro_batch], micro_batch, self.device)
         if output.requires_grad:
-            with self.timeline.span("compute", "backward", micro_batch):
+            with self.timeline.span("compute", f"{self.prefix}backward", micro_batch):
                 output.backward(gradient)
         if before is not None and before.link.gradients is not None:
             assert received is not None

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from engines import durable
 from engines.errors import UsageError
-from engines.models import transformers_adapter
+from engines.models import cut, transformers_adapter
 from engines.models.adapters.folder import BASE_FILE
 from engines.models.formats import FolderFormat, format_of, named_tensors
 from engines.models.heads import may_be_new
@@ -36,6 +36,7 @@ class AdapterFormat(FolderFormat):
     ) -> None:
         """`base` describes the base model; `also` names frozen tensors that it does not supply."""
         super().__init__(model)
+        self.stem = cut.stem_for(getattr(base_format.model, "config", None), self.stem)
         self._base_format, self._base = base_format, base
         self._config = model.peft_config[model.active_adapter]
         tensors = named_tensors(model)

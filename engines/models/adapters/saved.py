@@ -8,6 +8,7 @@ from peft import LoraConfig, PeftConfig
 from torch import nn
 
 from engines.errors import UsageError
+from engines.models import cut
 from engines.models.adapters import peft_adapter
 from engines.models.adapters.folder import BASE_FILE, CONFIG_FILE, AdapterFolder
 from engines.models.adapters.format import AdapterFormat
@@ -22,9 +23,10 @@ _LEAVE_THE_BASE_ALONE = (True, False, "gaussian", "eva", "orthogonal")
 
 class SavedAdapter:
     def __init__(self, path: Path) -> None:
-        folder, files = AdapterFolder.at(path), WeightFiles.in_folder(path, f"{AdapterFormat.stem}.safetensors")
+        name = f"{AdapterFormat.stem}.safetensors"
+        folder, files = AdapterFolder.at(path), WeightFiles.in_folder(path, name, cut.STEM_PREFIX + name)
         if folder is None or files is None:
-            raise UsageError(f"{path} has no {AdapterFormat.stem}.safetensors. Name a finished run, or a checkpoint.")
+            raise UsageError(f"{path} has no {name}. Name a finished run, or a checkpoint.")
         self.path, self._folder, self._files = path, folder, files
         self.bits: int | None = folder.base_record.get("bits")
         try:

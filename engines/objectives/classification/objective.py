@@ -70,7 +70,10 @@ class Classification(Objective):
             yield
 
     def outcome(self, model: nn.Module, batch: Batch) -> Outcome:
-        outputs = self._forward(model, batch)
+        return self.judge(self._forward(model, batch), model, batch)
+
+    def judge(self, outputs: Any, model: nn.Module, batch: Batch) -> Outcome:
+        """The outcome of outputs that may have been computed elsewhere."""
         is_scoring = not torch.is_grad_enabled()
         problem, logits = self._problem, _logit_rows(outputs, len(batch.labels))
         if self._loss_fn is not None:

@@ -6,6 +6,7 @@ from typing import Any
 
 from huggingface_hub import ModelCardData
 
+from engines.models import cut
 from engines.plan import DATA_SIZE
 from finetune.modeling.export.origin import Origin
 
@@ -83,6 +84,11 @@ def _labels(origin: Origin) -> list[str]:
 
 
 def _usage(origin: Origin, name: str, base: str | None, is_adapter: bool) -> str:
+    if origin.config.get(cut.CONFIG_KEY):
+        return (
+            "# The model has a low-rank cut, which only ds-finetune loads.\n"
+            f'from finetune.cli import main\n\nmain(["predict", "{name}", "texts.csv"])'
+        )
     if origin.is_timm and is_adapter:
         location = f"local-dir:{base}" if _is_folder(origin) else f"hf-hub:{base}" if "/" in str(base) else base
         stored = origin.config["pretrained_cfg"]

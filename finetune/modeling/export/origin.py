@@ -11,6 +11,7 @@ import torch
 from engines.checkpoint import manifest, resuming
 from engines.checkpoint.resuming import Checkpoint
 from engines.errors import UsageError
+from engines.models import cut
 from engines.models.adapters.folder import AdapterFolder
 from engines.models.weight_files import WeightFiles
 from engines.run_folder import RESULTS_FILE, STATUS_FILE, RunFolder
@@ -53,6 +54,11 @@ class Origin:
     @classmethod
     def _of(cls, checkpoint: Checkpoint) -> "Origin":
         path, saved = checkpoint.path, checkpoint.manifest
+        if saved.half is not None:
+            raise UsageError(
+                f"{path} holds only the {saved.half['side']}'s half of a split run. Finish the run, and export the "
+                "edge's folder."
+            )
         weights = _weights_in(path)
         assert weights is not None
         scores = saved.progress["evaluation"] if saved.progress["evaluated_step"] == saved.step else {}
@@ -80,7 +86,8 @@ class Origin:
 
 
 def _weights_in(folder: Path) -> WeightFiles | None:
-    return WeightFiles.in_folder(folder, "adapter_model.safetensors", "model.safetensors")
+    names = ("adapter_model.safetensors", "model.safetensors")
+    return WeightFiles.in_folder(folder, *names, *(cut.STEM_PREFIX + name for name in names))
 
 
 def _ends_on_best(record: dict[str, Any], scores: dict[str, Any]) -> bool:

@@ -1,0 +1,256 @@
+"""The cloud's side of a split run: it checks who has come, and then does what the edge's loop asks for."""
+
+import copy
+import dataclasses
+import json
+import logging
+import signal
+import time
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import Any
+
+from engines import durable, run_folder
+from engines.backends.step import Step
+from engines.checkpoint.counterpart import Counterpart
+from engines.checkpoint.manifest import DamagedCheckpoint, Manifest, read_verified
+from engines.checkpoint.resuming import Checkpoint
+from engines.checkpoint.saving import Saver
+from engines.checkpoint.weights import ModelWriter
+from engines.config import precision
+from engines.config.recipe import Recipe
+from engines.errors import TrainingFailed, TrainingStopped, UsageError
+from engines.grid import Grid
+from engines.interrupts import Interrupts
+from engines.links.wire import Farewell, Wire
+from engines.models.pretrained import Pretrained
+from engines.models.source import Blueprint, ModelSource, enable_activation_checkpointing
+from engines.progress import Progress
+from engines.reporting.profile import Recording
+from engines.result import peak_memory_bytes
+from engines.run_folder import RunFolder
+from engines.settings import Settings, as_record, origin_of
+from engines.split.cloud_backend import CloudBackend
+from engines.split.halves import Division, HalfFormat, model_identity
+from engines.split.protocol import SHARED_SETTINGS, Dialogue, Terms, release
+from engines.world import World
+
+logger = logging.getLogger(__name__)
+
+_EDGE_FAILED = "the edge has failed. Its own output says why."
+
+
+def serve(config: Any, source_of: Callable[[Any], Pretrained], own: Settings, world: World, wire: Wire) -> None:
+    """Until the edge is done. `source_of` gives this side's pretrained weights under a config."""
+    edge, words = Dialogue(wire), {"status": "failed", "message": "it was interrupted."}
+    try:
+        hello = edge.hear()
+        if hello.get("release") != release():
+            raise UsageError(f"the edge runs {hello.get('release')} and the cloud {release()}. Install one on both.")
+        settings = _settings(own, hello)
+        recipe = Recipe(settings, None, precision.choose(settings, world), Grid(world))
+        with run_folder.claim(settings, world) as run:
+            _Cloud(_source(config, source_of, hello).blueprint(settings.seed), recipe, run, edge, hello).serve()
+    except Exception as error:
+        is_ours = isinstance(error, UsageError | TrainingFailed)
+        message = str(error) if is_ours else f"{type(error).__name__}: {error}"
+        words = {"status": "refused" if isinstance(error, UsageError) else "failed", "message": message}
+        if isinstance(error, Farewell):
+            raise TrainingFailed(_EDGE_FAILED) from None
+        raise
+    finally:
+        wire.close(words)
+
+
+def _settings(own: Settings, hello: Mapping[str, Any]) -> Settings:
+    """The edge's, but for the cloud's own folders, clocks and, if it chose one, precision."""
+    theirs = {name: hello["settings"][name] for name in SHARED_SETTINGS}
+    if origin_of(own, "bf16"):
+        theirs["bf16"] = own.bf16
+    resume = "auto" if hello["resumes"] and own.output_dir is not None else None
+    return dataclasses.replace(own, **theirs, resume_from_checkpoint=resume, save_total_limit=None)
+
+
+def _source(config: Any, source_of: Callable[[Any], Pretrained], hello: Mapping[str, Any]) -> ModelSource:
+    # Sizes first: with other ones, the edge's division may not even fit this model.
+    _check_same(hello["model"], {f"the model's {key}": value for key, value in config.to_dict().items()})
+    config, division = copy.deepcopy(config), Division(**hello["division"])
+    config.num_labels, config.problem_type = hello["terms"]["classes"], hello["problem_type"]
+    division.check(config)
+    source = division.applied_to(source_of(config))
+    if hello["adapter"] is None:
+        return source
+    # peft takes seconds to import, and only its users should wait for that.
+    from engines.models.adapters.lora import Lora
+    from engines.models.adapters.source import Adapted
+
+    return Adapted(source, Lora(**hello["adapter"]), hello["bits"])
+
+
+def _check_same(theirs: Mapping[str, Any], own: Mapping[str, Any]) -> None:
+    for key, value in json.loads(json.dumps(own)).items():
+        if theirs.get(key, value) != value:
+            is_digest = isinstance(value, str) and len(value) == 32
+            values = "" if is_digest else f", {theirs[key]} on the edge and {value} on the cloud"
+            raise UsageError(
+                f"the two sides have different models: they differ in {key}{values}. "
+                "Give both the same --model_name_or_path and --model_revision, or copies of one folder."
+            )
+
+
+class _Cloud(Counterpart):
+    """As a counterpart, it stands for the edge, which has asked for the save that is being made."""
+
+    _backend: CloudBackend
+    _saver: Saver
+    _recording: Recording
+
+    def __init__(
+        self, blueprint: Blueprint, recipe: Recipe, run: RunFolder, edge: Dialogue, hello: Mapping[str, Any]
+    ) -> None:
+        self._blueprint, self._recipe, self._run, self._edge, self._hello = blueprint, recipe, run, edge, hello
+        if recipe.settings.gradient_checkpointing:
+            enable_activation_checkpointing(blueprint.model)
+        self._division = Division(**hello["division"])
+        _, self._part = self._division.parts(blueprint)
+        self._identity = model_identity(blueprint, self._part)
+        _check_same(hello["model"], self._identity)
+        self._format = HalfFormat(blueprint, self._part)
+        self._interrupts = Interrupts(recipe.settings, recipe.world)
+        self._held = ExitStack()
+        self._step, self._pair = 0, ""
+        self._saved: Path | None = None
+
+    def serve(self) -> None:
+        requests: dict[str, Callable[..., dict[str, Any] | None]] = {
+            "find": self._find,
+            "start": self._start,
+            "take": self._take,
+            "step": self._train,
+            "update": self._update,
+            "infer": self._infer,
+            "save": self._save,
+            "forget": self._forget,
+            "load": self._load,
+            "fetch": self._fetch,
+            "record": self._record,
+            "report": lambda: self._recording.finish(),
+            "clock": lambda: {"time": time.perf_counter()},
+        }
+        self._edge.say()
+        logger.info(
+            "The edge has come. It keeps the first %d layers; checkpoints go to %s.",
+            self._division.layer,
+            self._run.path,
+        )
+        with self._held:
+            try:
+                while True:
+                    request = self._edge.hear()
+                    if (answer := requests[request.pop("do")](**request)) is not None:
+                        self._edge.say(**answer)
+            except Farewell as farewell:
+                self._end(farewell.words)
+
+    def save(self, step: int, *, with_optimizer: bool) -> dict[str, Any]:
+        return {"side": "cloud", "pair": self._pair}
+
+    def _find(self, step: int, pair: str) -> dict[str, Any]:
+        path = self._run.checkpoint(int(step))
+        try:
+            is_pair = read_verified(path, self._run.world).half == {"side": "cloud", "pair": pair}
+            obstacle = None if is_pair else f"the cloud's {path} is of another run"
+        except DamagedCheckpoint as error:
+            obstacle = f"the cloud's half is damaged ({error})"
+        if not path.is_dir():
+            obstacle = f"the cloud has no {path}; start it with the --output_dir that it had"
+        return {"obstacle": obstacle}
+
+    def _start(self, step: int, with_optimizer: bool) -> dict[str, Any]:
+        blueprint, recipe, run, lengths = self._blueprint, self._recipe, self._run, self._hello["lengths"]
+        terms, remembered = Terms(**self._hello["terms"]), lengths and dict(enumerate(lengths))
+        backend = self._backend = CloudBackend(blueprint, self._part, recipe, self._edge, terms, remembered)
+        self._held.enter_context(closing(backend))
+        backend.load(blueprint.tensors(recipe.world))
+        self._step = int(step)
+        if self._step:
+            self._saved = run.checkpoint(self._step)
+            Checkpoint(self._saved, Manifest.read(self._saved)).restore(
+                backend, self._format, with_optimizer=with_optimizer
+            )
+            logger.info("Resuming from %s.", self._saved)
+        with run.on_main():
+            run.start_from(self._step, None, evaluated=False, best_step=None)
+        writer = ModelWriter(backend, blueprint, self._format, None, int(recipe.settings.max_shard_megabytes * 1e6))
+        description = self._description()
+        self._saver = Saver(run, writer, recipe.settings, lambda _: description | {"upcoming_examples": None}, self)
+        self._saver.check()
+        self._held.enter_context(self._interrupts.listening())
+        self._held.enter_context(run.keeping_status(lambda: {"step": self._step} | description))
+        self._interrupts.start(self._saver.checkpoint_bytes())
+        return {}
+
+    def _take(self, names: list[str]) -> None:
+        self._backend.load(self._edge.receive_tensors({name: self._backend.shapes[name] for name in names}))
+
+    def _train(self, number: int, epoch: int, lengths: list[list[int]], examples: Any) -> dict[str, Any]:
+        backend, self._step = self._backend, number + 1
+        with backend.timeline.span("step", f"step {self._step}"):
+            backend.accumulate(Step(backend.blanks(lengths, examples), 1.0, number, epoch, self._recipe.settings.seed))
+        return {"squares": backend.squares, "stop_signal": int(self._interrupts.poll().stop_signal)}
+
+    def _update(self, squares: float, divisor: float, rate: float) -> None:
+        self._backend.squares = squares
+        for group in self._backend.optimizer.param_groups:
+            group["lr"] = rate
+        with self._backend.timeline.span("compute", "update"):
+            self._backend.update(divisor)
+        if self._step % self._recipe.settings.logging_steps == 0:
+            logger.info("step %d", self._step)
+
+    def _infer(self, lengths: list[list[int]]) -> None:
+        self._backend.infer(self._backend.blanks(lengths, None))
+
+    def _save(self, step: int, pair: str, with_optimizer: bool) -> dict[str, Any]:
+        self._pair, progress = pair, Progress(total_steps=int(step), step=int(step))
+        # It stays until the edge, which saves next, says that it has no more use for it.
+        self._saved = self._saver.checkpoint(progress, is_temporary=False, with_optimizer=with_optimizer)
+        logger.info("Saved %s", self._saved)
+        return {}
+
+    def _forget(self, steps: list[int]) -> None:
+        with self._run.on_main():
+            for path in (self._run.checkpoint(int(step)) for step in steps):
+                if path.is_dir():
+                    durable.remove_folder(path)
+
+    def _load(self, step: int) -> dict[str, Any]:
+        self._backend.load(self._format.read(self._run.checkpoint(int(step))))
+        return {}
+
+    def _fetch(self, names: list[str]) -> None:
+        self._edge.send_tensors(self._backend.parameters[name] for name in names)
+
+    def _record(self, is_full: bool) -> dict[str, Any]:
+        self._recording = Recording(self._backend.timeline, self._run.world.device, is_full=is_full)
+        return {}
+
+    def _end(self, words: Mapping[str, Any]) -> None:
+        if words.get("status") == "stopped":
+            number = int(words["signal"])
+            message = f"The run was stopped by {signal.Signals(number).name} after step {self._step}."
+            raise TrainingStopped(message, number, self._run.path, self._saved)
+        if words.get("status") != "finished":
+            raise TrainingFailed(_EDGE_FAILED)
+        peak = peak_memory_bytes(self._run.world.device)
+        logger.info("The run has finished, and the edge has the model. Peak memory here: %.2f GB.", peak / 1e9)
+
+    def _description(self) -> dict[str, Any]:
+        return {
+            "layout": "an edge and a cloud",
+            "precision": precision.NAMES[self._recipe.dtype],
+            "base_model": self._blueprint.reference(),
+            "settings": as_record(self._recipe.settings),
+            "identity": self._identity,
+        }

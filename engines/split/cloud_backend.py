@@ -1,0 +1,82 @@
+"""The cloud's backend: the layers after the cut, and the head. It knows how long each example is, and nothing else."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from engines.backends.masters import sum_of_squares
+from engines.backends.pipeline.partial import Partial
+from engines.backends.pipeline.parts import Part
+from engines.backends.pipeline.stages import Border, Stage, carry_out
+from engines.backends.step import Scored, Step
+from engines.batching.data import as_data
+from engines.batching.feed import MicroBatch
+from engines.config.recipe import Recipe
+from engines.links.codecs import Load
+from engines.models.source import Blueprint
+from engines.objectives.classification.objective import Prediction
+from engines.optimization import optimizers
+from engines.split.protocol import CLOUD, LOSS, Dialogue, Terms
+
+
+class CloudBackend(Partial):
+    def __init__(
+        self,
+        blueprint: Blueprint,
+        part: Part,
+        recipe: Recipe,
+        edge: Dialogue,
+        terms: Terms,
+        remembered: Mapping[int, int] | None,
+    ) -> None:
+        objective, settings = Prediction(as_data([_blank(1)], "a blank example")), recipe.settings
+        self._collation = objective.prepare(blueprint.model, settings, recipe.world.device, has_collator=False)
+        super().__init__(blueprint, part, objective, recipe)
+        self._start_optimizer(lambda model: optimizers.from_settings(model, settings, None), self._trainable)
+        self._cut, self._logits = edge.links(terms, recipe, remembered, self.timeline)
+        self.squares = 0.0
+        """Of this side's gradient after `accumulate`. Put the whole model's here before `update`."""
+
+    def blanks(self, lengths: Sequence[Sequence[int]], examples: Sequence[list[int]] | None) -> list[MicroBatch]:
+        """Micro-batches that give the model the right masks and positions. Their ids are never looked up."""
+        numbers = examples or [list(range(len(each))) for each in lengths]
+        return [
+            MicroBatch(self._collation.collate(list(map(_blank, each)), own), own)
+            for each, own in zip(lengths, numbers, strict=True)
+        ]
+
+    def accumulate(self, step: Step) -> list[Scored]:
+        self.model.train()
+        self._run(step.micro_batches, step)
+        self.squares = sum_of_squares(self._gradients().values())
+        return []
+
+    def update(self, divisor: float) -> float:
+        return self._step(self.squares, divisor)
+
+    @torch.no_grad()
+    def infer(self, micro_batches: Sequence[MicroBatch]) -> list[Scored]:
+        self.model.eval()
+        self._run(micro_batches, None)
+        return []
+
+    def close(self) -> None:
+        self._cut.close()
+
+    def _run(self, micro_batches: Sequence[MicroBatch], step: Step | None) -> None:
+        def layers(number: int, received: Tensor | None) -> Tensor:
+            if step is not None:
+                step.seed_dropout(self.grid, number, CLOUD)
+            return self._forward(micro_batches[number], received).predictions
+
+        before = Border(self._cut, self._loads(micro_batches, step))
+        after = Border(self._logits, [Load([1] * len(micro.examples)) for micro in micro_batches])
+        with self._objective.active(self.model):
+            carry_out(
+                [Stage(CLOUD, layers, before, after, self.timeline, self.world.device)], LOSS + 1, len(micro_batches)
+            )
+
+
+def _blank(length: int) -> tuple[dict[str, list[int]], int]:
+    return {"input_ids": [0] * length}, 0

@@ -1,0 +1,135 @@
+"""The edge's backend: its own layers and the loss, with the cloud's layers between them."""
+
+import logging
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from engines.backends.base import MakeOptimizer
+from engines.backends.gathering import Gatherer
+from engines.backends.masters import sum_of_squares
+from engines.backends.pipeline.partial import Partial
+from engines.backends.pipeline.parts import Part
+from engines.backends.pipeline.stages import Border, Stage, carry_out
+from engines.backends.step import Scored, Step, weighted
+from engines.batching.feed import MicroBatch
+from engines.config.recipe import Recipe
+from engines.links.codecs import Load
+from engines.models import cut
+from engines.models.source import Blueprint
+from engines.objectives.classification.objective import Classification
+from engines.split.halves import before_cut
+from engines.split.protocol import EDGE, LOSS, Dialogue, Terms
+
+logger = logging.getLogger(__name__)
+
+
+class EdgeBackend(Partial):
+    _objective: Classification
+
+    def __init__(
+        self,
+        blueprint: Blueprint,
+        part: Part,
+        objective: Classification,
+        recipe: Recipe,
+        make_optimizer: MakeOptimizer,
+        cloud: Dialogue,
+        terms: Terms,
+        remembered: Mapping[int, int] | None,
+    ) -> None:
+        super().__init__(blueprint, part, objective, recipe)
+        self._start_optimizer(make_optimizer, self._trainable)
+        self._cloud, self._names_examples = cloud, remembered is not None
+        self._cut, self._logits = cloud.links(terms, recipe, remembered, self.timeline)
+        self.clouds_signal = 0
+
+    def accumulate(self, step: Step) -> list[Scored]:
+        scored = self._run(step.micro_batches, step)
+        with self.timeline.span("wait", "wait for the cloud's norm"):
+            answer = self._cloud.hear()
+        self._clouds_squares, self.clouds_signal = answer["squares"], answer["stop_signal"]
+        return scored
+
+    def update(self, divisor: float) -> float:
+        squares = sum_of_squares(self._gradients().values()) + self._clouds_squares
+        self._cloud.say(do="update", squares=squares, divisor=divisor, rate=float(self.optimizer.param_groups[0]["lr"]))
+        return self._step(squares, divisor)
+
+    @torch.no_grad()
+    def infer(self, micro_batches: Sequence[MicroBatch]) -> list[Scored]:
+        scored = self._run(micro_batches, None)
+        self.traffic()
+        return scored
+
+    def traffic(self) -> dict[str, int]:
+        return {"link_bytes": self._cut.take_bytes() + self._logits.take_bytes()}
+
+    def gatherer(self, names: Sequence[str]) -> Gatherer:
+        if size := sum(4 * self.shapes[name].numel() for name in self._elsewhere.intersection(names)):
+            logger.info("Fetching the cloud's part of the model, %s MB.", f"{size / 1e6:,.1f}")
+        pieces = {name: piece for name in names if (piece := self.piece(name))}
+        return _Fetching(self.world, self.shapes, pieces, fetch=self._fetch)
+
+    def close(self) -> None:
+        self._cut.close()
+
+    @torch.no_grad()
+    def activations(self, micro_batches: Iterable[MicroBatch]) -> Tensor:
+        """What the cut would be given, with dropout off."""
+        self.model.eval()
+        with self._objective.active(self.model):
+            return torch.cat([self._forward(micro, None, before_cut(self._part)).cpu() for micro in micro_batches])
+
+    def take_factors(self, factors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Start the cut from these. Gives those that are the cloud's, by the model's names."""
+        named = {name: factors[key] for name in self.shapes if (key := cut.factor_name(name))}
+        self.load(named.items())
+        return {name: tensor for name, tensor in named.items() if name in self._elsewhere}
+
+    def _fetch(self, names: Sequence[str]) -> dict[str, Tensor]:
+        self._cloud.say(do="fetch", names=names)
+        return dict(self._cloud.receive_tensors({name: self.shapes[name] for name in names}))
+
+    def _run(self, micro_batches: Sequence[MicroBatch], step: Step | None) -> list[Scored]:
+        loads, scored = self._loads(micro_batches, step), []
+        header: dict[str, Any] = {"lengths": [load.lengths for load in loads]}
+        if step is None:
+            self._cloud.say(do="infer", **header)
+        else:
+            examples = [load.examples for load in loads] if self._names_examples else None
+            self._cloud.say(do="step", number=step.number, epoch=step.epoch, examples=examples, **header)
+
+        def layers(number: int, _: Tensor | None) -> Tensor:
+            if step is not None:
+                step.seed_dropout(self.grid, number, EDGE)
+            return self._forward(micro_batches[number], None)
+
+        def loss(number: int, logits: Tensor | None) -> Tensor:
+            micro = micro_batches[number]
+            outcome = self._objective.judge(logits, self.model, micro.batch.to(self.world.device))
+            scored.append(Scored.of(micro, outcome))
+            return weighted(outcome.loss, step.weight) if step else outcome.loss
+
+        answers = Border(self._logits, [Load([1] * len(load.lengths)) for load in loads])
+        first = Stage(EDGE, layers, None, Border(self._cut, loads), self.timeline, self.world.device)
+        last = Stage(LOSS, loss, answers, None, self.timeline, self.world.device, "loss ")
+        carry_out([first, last], LOSS + 1, len(loads))
+        return scored
+
+
+class _Fetching(Gatherer):
+    """Has the cloud send what the edge lacks, no more than is asked for at a time."""
+
+    def __init__(self, *arguments: Any, fetch: Callable[[Sequence[str]], dict[str, Tensor]]) -> None:
+        super().__init__(*arguments)
+        self._fetch = fetch
+
+    def to_each(self, wanted: Sequence[Sequence[str]]) -> dict[str, Tensor]:
+        (names,) = wanted
+        lacking = [name for name in names if name not in self._mine]
+        return super().to_each([[name for name in names if name in self._mine]]) | (
+            self._fetch(lacking) if lacking else {}
+        )

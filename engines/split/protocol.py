@@ -1,0 +1,87 @@
+"""What the two sides say to each other: JSON, and tensors as raw numbers. docs/split.md lists what is sent."""
+
+import importlib.metadata
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from engines.config.recipe import Recipe
+from engines.errors import TrainingFailed
+from engines.links.codecs import Direct
+from engines.links.link import Link, codecs_for
+from engines.links.quantiser import Whole
+from engines.links.wire import Lane, Wire
+from engines.reporting.timeline import Timeline
+from engines.world import as_json_bytes, from_json_bytes
+
+PROTOCOL = 1
+"""Raise it with any change to the messages."""
+
+SHARED_SETTINGS = (
+    *("seed", "optim", "learning_rate", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon", "max_grad_norm"),
+    *("bf16", "fp16", "packing", "gradient_checkpointing", "logging_steps"),
+    *(
+        "activation_compression",
+        "forward_bits",
+        "backward_bits",
+        "compression_warmup_epochs",
+        "compression_memory_bits",
+    ),
+)
+"""All the settings that the edge sends, and all that the cloud takes: none names a file."""
+
+EDGE, CLOUD, LOSS = range(3)
+"""A step is a pipeline of three stages. The last is the edge's again, so that the labels stay there."""
+
+_CONTROL, _ACTIVATIONS, _LOGITS = range(3)
+_FP32 = Whole(torch.float32)
+
+
+def release() -> str:
+    return f"ds-finetune {importlib.metadata.version('ds-finetune')} (protocol {PROTOCOL})"
+
+
+@dataclass(frozen=True)
+class Terms:
+    """What both sides must know of what crosses in a step."""
+
+    channels: int
+    classes: int
+    dtype: str
+    returns_gradients: bool
+
+
+@dataclass(frozen=True)
+class Dialogue:
+    wire: Wire
+
+    def say(self, **words: Any) -> None:
+        self.wire.send(_CONTROL, as_json_bytes(words))
+
+    def hear(self) -> dict[str, Any]:
+        return from_json_bytes(self.wire.receive(_CONTROL))
+
+    def send_tensors(self, tensors: Iterable[Tensor]) -> None:
+        for tensor in tensors:
+            self.wire.send(_CONTROL, _FP32.encode(tensor.detach()).cpu())
+
+    def receive_tensors(self, shapes: Mapping[str, torch.Size]) -> Iterable[tuple[str, Tensor]]:
+        for name, shape in shapes.items():
+            if len(payload := self.wire.receive(_CONTROL)) != _FP32.size(1, shape.numel()):
+                raise TrainingFailed(f"the other side sent {len(payload)} bytes for {name}, which is {tuple(shape)}.")
+            yield name, _FP32.decode(payload, 1, shape.numel()).view(shape)
+
+    def links(
+        self, terms: Terms, recipe: Recipe, remembered: Mapping[int, int] | None, timeline: Timeline
+    ) -> tuple[Link, Link]:
+        """From the edge to the cloud, and from the cloud to the loss."""
+        dtype = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}[terms.dtype]
+        forward, backward = codecs_for(recipe.settings, terms.channels, dtype, remembered)
+        logits = Direct(terms.classes, _FP32, _FP32)
+        return (
+            Link(Lane(self.wire, _ACTIVATIONS), forward, backward if terms.returns_gradients else None, timeline),
+            Link(Lane(self.wire, _LOGITS), logits, logits, timeline, "logits"),
+        )
