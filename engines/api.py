@@ -62,6 +62,7 @@ def train(
 ) -> Result:
     """Train a classifier or a regressor on one device. Examples are `(x, y)`, or dicts with `labels`."""
     _refuse_deepspeed(settings, "train", "train_dist")
+    _refuse_model_parallelism(settings, "train", "train_dist")
     return fit(classification_task(model, train_data, loss_fn, Placement(), **extras), settings, world.one_device())
 
 
@@ -91,6 +92,7 @@ def train_clm(
 ) -> Result:
     """Train a causal LM on one device. Examples are dicts of `input_ids`, and optionally `labels`, `attention_mask`."""
     _refuse_deepspeed(settings, "train_clm", "train_clm_ds")
+    _refuse_model_parallelism(settings, "train_clm", "train_clm_dist")
     return fit(Task(model, CausalLM(loss_fn), train_data, **extras), settings, world.one_device())
 
 
@@ -173,3 +175,9 @@ def classification_task(
 def _refuse_deepspeed(settings: Settings, function: str, other: str) -> None:
     if settings.deepspeed is not None:
         raise UsageError(f"{function} does not use DeepSpeed, but settings.deepspeed is set. Call {other}.")
+
+
+def _refuse_model_parallelism(settings: Settings, function: str, other: str) -> None:
+    for name in ("tensor_parallel_size", "pipeline_parallel_size"):
+        if getattr(settings, name) > 1:
+            raise UsageError(f"{function} trains on one device, but settings.{name} is set. Call {other}.")

@@ -1,7 +1,6 @@
 """Where a run's model lives: on the launched ranks, unless a subclass says otherwise."""
 
 from contextlib import AbstractContextManager, nullcontext
-from pathlib import Path
 from typing import Any
 
 from engines.backends.choice import MakeBackend, choose_backend
@@ -10,13 +9,14 @@ from engines.checkpoint.counterpart import Counterpart
 from engines.config.recipe import Recipe
 from engines.grid import Grid
 from engines.models.source import Blueprint
+from engines.run_folder import RunFolder
 
 
 class Placement:
     counterpart = Counterpart()
 
-    def opened(self, folder: Path) -> AbstractContextManager[None]:
-        """Held for the length of the run in this folder."""
+    def opened(self, run: RunFolder) -> AbstractContextManager[None]:
+        """Held for the length of the run."""
         return nullcontext()
 
     def prepare(self, blueprint: Blueprint, recipe: Recipe) -> None:
@@ -27,6 +27,10 @@ class Placement:
 
     def identity(self) -> dict[str, Any]:
         """What of this placement decides the result. Checkpoints store the keys."""
+        return {}
+
+    def status(self) -> dict[str, Any]:
+        """What it adds to run.json."""
         return {}
 
     def least_passes(self, grid: Grid) -> int:

@@ -65,17 +65,17 @@ class Plan:
             self.blueprint = blueprint_of(task.model, settings.seed)
             model = self.blueprint.model
             if settings.freeze_embeddings:
-                freeze_embeddings(model)
+                freeze_embeddings(self.blueprint)
+            if settings.gradient_checkpointing:
+                enable_activation_checkpointing(model)
             task.placement.prepare(self.blueprint, recipe)
             if not any(parameter.requires_grad for parameter in model.parameters()):
                 raise UsageError("no parameter of the model has requires_grad set, so there is nothing to train.")
-            if settings.gradient_checkpointing:
-                enable_activation_checkpointing(model)
             has_collator = any(data.collator for data in (train, *evals.values(), *tests.values()))
             self.collation = task.objective.prepare(model, settings, world.device, has_collator=has_collator)
             self._check_settings(evals)
-            self.eval_feeds = scoring_feeds(evals, self.collation, recipe)
-            self.test_feeds = scoring_feeds(tests, self.collation, recipe)
+            self.eval_feeds = scoring_feeds(evals, self.collation, recipe, task.placement)
+            self.test_feeds = scoring_feeds(tests, self.collation, recipe, task.placement)
             self._fingerprint = train.fingerprint()
         self.make_backend = task.placement.choose_backend(recipe, self.blueprint, self._any_feed())
         self.layout = task.placement.layout(recipe)

@@ -13,6 +13,7 @@ from engines.config.recipe import agree
 from engines.evaluation import Evaluator
 from engines.models.source import blueprint_of
 from engines.objectives.base import Objective
+from engines.placement import Placement
 from engines.seeds import keeping_generators
 from engines.settings import Settings
 from engines.task import scoring_feeds
@@ -52,6 +53,6 @@ def loaded(
         try:
             with closing(make_backend(objective, None)) as backend:
                 backend.load(blueprint.tensors(world))
-                yield Evaluator(backend, objective), lambda sets: scoring_feeds(sets, collation, recipe)
+                yield Evaluator(backend, objective), lambda sets: scoring_feeds(sets, collation, recipe, Placement())
         finally:
             blueprint.release(None, None)

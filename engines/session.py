@@ -41,7 +41,7 @@ def fit(task: Task, settings: Settings, world: World, *, default_json: str | Non
     with sharing_cores(world), keeping_generators(world.device):
         train = as_data(task.train_data, "train_data")
         recipe = agree(settings, world, train.loader_settings, default_json=default_json)
-        with run_folder.claim(recipe.settings, world) as run, task.placement.opened(run.path):
+        with run_folder.claim(recipe.settings, world) as run, task.placement.opened(run):
             plan = Plan(task, train, recipe)
             start = find_start(plan, run)
             if start is None:
@@ -73,6 +73,7 @@ class _Session:
         shard_bytes, name = int(settings.max_shard_megabytes * 1e6), task.placement.name_of_rank(backend.grid)
         writer = ModelWriter(backend, plan.blueprint, plan.checkpoint_format, task.tokenizer, shard_bytes)
         saver = Saver(self._run, writer, settings, self._describe_checkpoint, plan.counterpart)
+        profiler = Profiler(settings, self._run, backend.timeline, plan.counterpart, name)
         saver.check()
         start.load(backend, schedule)
         plan.announce(start.order, self._progress)
@@ -80,7 +81,7 @@ class _Session:
         with self._interrupts.listening(), self._keeping_status():
             start.rewind(self._run)
             try:
-                with self._reporters() as reporters:
+                with self._reporters() as reporters, closing(profiler):
                     Loop(
                         settings=settings,
                         progress=self._progress,
@@ -95,7 +96,7 @@ class _Session:
                         run_folder=self._run,
                         saver=saver,
                         interrupts=self._interrupts,
-                        profiler=Profiler(settings, self._run, backend.timeline, plan.counterpart, name),
+                        profiler=profiler,
                         resumable=start.checkpoint.path if start.checkpoint else None,
                     ).run()
             except TrainingStopped:
@@ -167,8 +168,8 @@ class _Session:
         }
 
     def _keeping_status(self) -> AbstractContextManager[None]:
-        branch = {"branched_from": self._start.branch_point(self._run)}
-        return self._run.keeping_status(lambda: {"step": self._progress.step} | branch | self._describe_run())
+        fixed = {"branched_from": self._start.branch_point(self._run), **self._plan.task.placement.status()}
+        return self._run.keeping_status(lambda: {"step": self._progress.step} | fixed | self._describe_run())
 
     @contextmanager
     def _reporters(self) -> Iterator[list[Callback]]:

@@ -1,7 +1,7 @@
 """What a caller asks for, besides the settings."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import nn
@@ -76,13 +76,16 @@ def scored_sets(given: Any, prefix: str) -> dict[str, Data]:
     return {prefix: as_data(given, f"{prefix}_data")}
 
 
-def scoring_feeds(sets: Mapping[str, Data], collation: Collation, recipe: Recipe) -> dict[str, Feed]:
+def scoring_feeds(
+    sets: Mapping[str, Data], collation: Collation, recipe: Recipe, placement: Placement
+) -> dict[str, Feed]:
     """Every example once and in order, whatever a DataLoader says of shuffling or of its last batch."""
     settings, grid = recipe.settings, recipe.grid
     feeds = {}
     for prefix, data in sets.items():
         examples = data.loader_settings.get("per_device_train_batch_size", settings.per_device_eval_batch_size)
         limits = recipe.limits(packed=collation.packed, has_tokens=collation.has_tokens, examples=examples)
+        limits = replace(limits, least_passes=placement.least_passes(grid))
         order = Order(len(data), max(_EVAL_EXAMPLES_A_RANK, examples or 0) * grid.replicas, settings.seed)
         workers = data.loader_settings.get("dataloader_num_workers", settings.dataloader_num_workers)
         feeds[prefix] = Feed(data, order, collation, limits, grid.replica, grid.replicas, workers)

@@ -45,7 +45,7 @@ def be_cloud(job: SplitJob) -> None:
     device, config = splitting.own_device(), load_config(job.model)
     source_of = splitting.clouds_source(job, config)
     with sharing_cores(device):
-        serve(config, source_of, job.training, device, splitting.listen(job))
+        serve(config, source_of, job.training, device, lambda: splitting.listen(job))
 
 
 if __name__ == "__main__":

@@ -1,9 +1,11 @@
 """What the split job works out from its flags: the division of the model, and how the two sides find each other."""
 
+import ctypes
 import functools
 import ipaddress
 import logging
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -30,6 +32,7 @@ from finetune.modeling.sources import pretrained
 logger = logging.getLogger(__name__)
 
 _LEAVING_SECONDS = 10
+_PR_SET_PDEATHSIG = 1
 
 
 def own_device() -> world.World:
@@ -83,9 +86,10 @@ def _cloud_here(job: SplitJob, folder: Path) -> Iterator[Callable[[], Wire]]:
     if (threads := launch.threads_per_rank(2)) is not None:
         torch.set_num_threads(threads)
     variables = os.environ | {"OMP_NUM_THREADS": str(torch.get_num_threads())}
+    dies_with_us = functools.partial(ctypes.CDLL(None).prctl, _PR_SET_PDEATHSIG, signal.SIGKILL)
     with (
         tempfile.TemporaryFile("w+") as output,
-        subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, env=variables) as cloud,
+        subprocess.Popen(command, stdout=output, stderr=output, env=variables, preexec_fn=dies_with_us) as cloud,
     ):
         wires: list[Wire] = []
 

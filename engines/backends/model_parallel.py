@@ -73,7 +73,14 @@ def for_pipeline(blueprint: Blueprint, recipe: Recipe) -> Anatomy:
             f"{flag} does not combine with {what}, which {recipe.deepspeed.origin} asks for: a stage keeps its whole "
             "gradient until a step's last micro-batch. Use --deepspeed zero1, or no DeepSpeed config."
         )
-    return _uncut(Anatomy.of(blueprint.model, flag), flag)
+    anatomy = _uncut(Anatomy.of(blueprint.model, flag), flag)
+    for name in ("output_hidden_states", "output_attentions"):
+        if getattr(anatomy.model.config, name, False):
+            raise UsageError(
+                f"the model's config sets {name}, but under {flag} the loss sees only the last stage's layers. "
+                "Set it to False, or use ZeRO."
+            )
+    return anatomy
 
 
 def _uncut(anatomy: Anatomy, flag: str) -> Anatomy:

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import importlib.metadata
 import json
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -40,7 +41,7 @@ class Manifest:
     files: dict[str, dict[str, Any]]
     libraries: dict[str, str]
     half: dict[str, Any] | None = None
-    """In a split run: this `side`, and the `pair` token that the other side's checkpoint of this step has too."""
+    """In a split run: this `side`, a token for the `run`, and one, `pair`, that the other half has too."""
 
     @property
     def step(self) -> int:
@@ -83,6 +84,16 @@ def read_verified(folder: Path, world: World) -> Manifest:
     if found := [fault for faults_of_rank in world.gather(faults) for fault in faults_of_rank]:
         raise DamagedCheckpoint(found[0])
     return manifest
+
+
+def refuse_half(folder: Path) -> None:
+    """For whoever wants a model from a folder."""
+    with suppress(DamagedCheckpoint):
+        if half := Manifest.read(folder).half:
+            raise UsageError(
+                f"{folder} holds only the {half['side']}'s half of a split run. Finish the run, and name the edge's "
+                "--output_dir."
+            )
 
 
 def describe(path: Path) -> dict[str, Any]:

@@ -75,15 +75,16 @@ class Recipe:
 
     def global_batch_size(self, resumed: Mapping[str, Any] | None = None, resumed_size: int = 0) -> int:
         """`resumed` has the settings of a checkpoint that is resumed, and `resumed_size` what they came to there."""
-        settings = self.settings
+        settings, replicas = self.settings, self.grid.replicas
         per_device, steps = (getattr(settings, name) for name in _PER_DEVICE_FLAGS)
-        product = (per_device or _DEFAULT_PER_DEVICE) * (steps or 1) * self.grid.replicas
+        product = (per_device or _DEFAULT_PER_DEVICE) * (steps or 1) * replicas
         if settings.global_batch_size is not None:
             if per_device and steps and product != settings.global_batch_size:
                 origins = [origin_of(settings, name) for name in ("global_batch_size", *_PER_DEVICE_FLAGS)]
+                copies = f"{replicas} {'ranks' if replicas == self.world.size else 'copies of the model'}"
                 raise UsageError(
                     f"settings disagree: {origins[0]} is {settings.global_batch_size}, but {origins[1]} ({per_device}) "
-                    f"times {origins[2]} ({steps}) times {self.grid.replicas} ranks is {product}. Leave one out."
+                    f"times {origins[2]} ({steps}) times {copies} is {product}. Leave one out."
                 )
             return settings.global_batch_size
         if per_device is None and steps is None:

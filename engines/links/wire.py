@@ -5,15 +5,18 @@ listens and the other only connects. A message is bytes: what they mean is the r
 """
 
 import logging
+import os
 import queue
 import socket
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, Self
 
+import psutil
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -44,8 +47,9 @@ class Patience:
 class Farewell(TrainingFailed):
     """The other side has ended, and said how."""
 
-    def __init__(self, words: dict[str, Any]) -> None:
-        super().__init__(words)
+    def __init__(self, side: str, words: dict[str, Any]) -> None:
+        cause = f"on the {side}: {words['message']}" if "message" in words else None
+        super().__init__(cause or f"the {side} has failed. Its own output says why.")
         self.words = words
 
 
@@ -53,7 +57,7 @@ class Wire:
     """Threads send, receive and watch for signs of life, so a transfer goes on while the caller computes."""
 
     def __init__(self, address: Address, patience: Patience, server: dist.TCPStore | None) -> None:
-        self._server, self._patience = server, patience
+        self._address, self._server, self._patience = address, server, patience
         self._me, self._peer = ("edge", "cloud") if server is None else ("cloud", "edge")
         self._outbox: queue.SimpleQueue[tuple[int, Tensor]] = queue.SimpleQueue()
         self._lanes = [queue.SimpleQueue[Tensor]() for _ in range(_FAREWELL)]
@@ -77,6 +81,7 @@ class Wire:
         except OSError as error:
             raise UsageError(f"cannot listen on --cloud_address {address}: {error.strerror}.") from error
         server = dist.TCPStore(*address, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
+        server.set("silence", str(patience.silence))
         logger.info("Waiting for the edge on %s.", address)
         _wait_until(lambda: server.add("edges", 0) > 0, patience.waiting, f"no edge connected to {address}")
         return cls(address, patience, server)
@@ -127,11 +132,12 @@ class Wire:
         give_up = time.monotonic() + _PARTING_SECONDS
         for thread in () if is_lost else self._threads:
             thread.join(max(give_up - time.monotonic(), 0))
-        if self._server is not None:
-            # This ends the server, which wakes any of this side's threads that still waits on it.
-            self._server = None
-            for thread in self._threads:
-                thread.join(_PARTING_SECONDS)
+        # A thread that woke up within torch while Python exits would abort the process, so all are woken now.
+        if self._server is None:
+            _hang_up(self._address)
+        self._server = None
+        for thread in self._threads:
+            thread.join(_PARTING_SECONDS)
 
     def _keep_sending(self, store: dist.TCPStore) -> None:
         lane = None
@@ -153,7 +159,7 @@ class Wire:
                 continue
             payload, content = torch.frombuffer(content, dtype=torch.uint8)[:-1], bytearray()
             if lane == _FAREWELL:
-                self._failure = self._failure or Farewell(from_json_bytes(payload))
+                self._failure = self._failure or Farewell(self._peer, from_json_bytes(payload))
                 # An empty one in return tells the other side that its own has arrived.
                 self.send(_FAREWELL, as_json_bytes({}))
                 return
@@ -161,8 +167,8 @@ class Wire:
 
     def _keep_watch(self, store: dist.TCPStore) -> None:
         """The edge counts up. That it gets an answer shows that the cloud lives, and the count that the edge does."""
-        last = None
-        while not self._closing.wait(self._patience.silence / 10):
+        last, seconds = None, min(self._patience.silence, float(store.get("silence"))) / 10
+        while not self._closing.wait(seconds):
             if (count := store.add("pulse", int(self._me == "edge"))) != last:
                 last, self._heard = count, time.monotonic()
 
@@ -204,6 +210,14 @@ def _client(address: Address, seconds: float) -> dist.TCPStore:
         return dist.TCPStore(*address, is_master=False, wait_for_workers=False, timeout=timedelta(seconds=seconds))
     except dist.DistError as error:
         raise TrainingFailed(f"cannot connect to {address}: {str(error).splitlines()[0]}") from error
+
+
+def _hang_up(address: Address) -> None:
+    """A store's client has no way to interrupt a call, nor does it show its socket."""
+    for connection in psutil.Process().net_connections("tcp"):
+        if connection.raddr == address:
+            with suppress(OSError), socket.socket(fileno=os.dup(connection.fd)) as own:
+                own.shutdown(socket.SHUT_RDWR)
 
 
 def _wait_until(is_done: Callable[[], bool], seconds: float, complaint: str) -> None:

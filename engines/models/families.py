@@ -104,7 +104,7 @@ class Anatomy:
         inner = transformers_adapter.inner_model(model)
         known = [name for name, family in _FAMILIES.items() if suits(family)]
         # A model's own code may do anything under a known name.
-        is_stock = inner is not None and type(inner.base_model).__module__.startswith("transformers.models.")
+        is_stock = inner is not None and type(inner).__module__.startswith("transformers.models.")
         if not is_stock or inner.config.model_type not in known:
             raise UsageError(
                 f"{purpose} does not know how to cut a {type(inner or model).__name__}. It takes transformers' models "

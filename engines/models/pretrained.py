@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 from transformers.utils import cached_file
 
+from engines.checkpoint.manifest import refuse_half
 from engines.errors import UsageError
 from engines.models import cut, transformers_adapter
 from engines.models.adapters.folder import AdapterFolder
@@ -116,6 +117,8 @@ def with_new_cut(source: Pretrained, low_rank: cut.Cut) -> Pretrained:
 def read_config(name: str, **keywords: Any) -> Any:
     """A model's config. That of an adapter with none of its own is its base's, with the vocabulary that it had."""
     adapter = AdapterFolder.at(name)
+    if adapter is None and Path(name).is_dir() and not Path(name, "config.json").exists():
+        refuse_half(Path(name))
     if adapter is None or (adapter.path / "config.json").is_file():
         return AutoConfig.from_pretrained(name, **keywords)
     config = AutoConfig.from_pretrained(adapter.base_name, **keywords | {"revision": adapter.base_revision})

@@ -1,7 +1,7 @@
 """Where a model comes from. A backend lays out its structure, then takes the weights that it needs, by name."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -164,11 +164,25 @@ def blueprint_of(model: Any, seed: int) -> Blueprint:
     return BorrowedModule(model)
 
 
-def freeze_embeddings(model: nn.Module) -> None:
-    inner = transformers_adapter.inner_model(model)
+def freeze_embeddings(blueprint: Blueprint) -> None:
+    inner = transformers_adapter.inner_model(blueprint.model)
     if inner is None:
-        raise UsageError(f"--freeze_embeddings is set, but {type(model).__name__} is not one of transformers' models.")
-    inner.get_input_embeddings().requires_grad_(False)
+        name = type(blueprint.model).__name__
+        raise UsageError(f"--freeze_embeddings is set, but {name} is not one of transformers' models.")
+    freeze(blueprint, inner.get_input_embeddings().parameters(), "--freeze_embeddings")
+
+
+def freeze(blueprint: Blueprint, parameters: Iterable[Tensor], flag: str) -> None:
+    """New tokens would keep their first, meaningless embeddings, so their rows are not frozen."""
+    doomed, grown = set(map(id, parameters)), {name for name, kept in blueprint.new_parameters().items() if kept}
+    for name, parameter in blueprint.model.named_parameters():
+        if id(parameter) in doomed and name in grown:
+            raise UsageError(
+                f"{flag} would leave the added tokens unlearned. Leave it out; or add --use_peft, which trains their "
+                "rows alone."
+            )
+        if id(parameter) in doomed and "trainable_tokens_delta" not in name:
+            parameter.requires_grad_(False)
 
 
 def enable_activation_checkpointing(model: Any) -> None:

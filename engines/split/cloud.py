@@ -7,7 +7,7 @@ import logging
 import signal
 import time
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +27,7 @@ from engines.links.wire import Farewell, Wire
 from engines.models.pretrained import Pretrained
 from engines.models.source import Blueprint, ModelSource, enable_activation_checkpointing
 from engines.progress import Progress
-from engines.reporting.profile import Recording
+from engines.reporting.recording import Recording
 from engines.result import peak_memory_bytes
 from engines.run_folder import RunFolder
 from engines.settings import Settings, as_record, origin_of
@@ -38,11 +38,13 @@ from engines.world import World
 
 logger = logging.getLogger(__name__)
 
-_EDGE_FAILED = "the edge has failed. Its own output says why."
 
-
-def serve(config: Any, source_of: Callable[[Any], Pretrained], own: Settings, world: World, wire: Wire) -> None:
+def serve(
+    config: Any, source_of: Callable[[Any], Pretrained], own: Settings, world: World, listen: Callable[[], Wire]
+) -> None:
     """Until the edge is done. `source_of` gives this side's pretrained weights under a config."""
+    # The time limit runs while the edge is waited for.
+    interrupts, wire = Interrupts(own, world), listen()
     edge, words = Dialogue(wire), {"status": "failed", "message": "it was interrupted."}
     try:
         hello = edge.hear()
@@ -51,13 +53,12 @@ def serve(config: Any, source_of: Callable[[Any], Pretrained], own: Settings, wo
         settings = _settings(own, hello)
         recipe = Recipe(settings, None, precision.choose(settings, world), Grid(world))
         with run_folder.claim(settings, world) as run:
-            _Cloud(_source(config, source_of, hello).blueprint(settings.seed), recipe, run, edge, hello).serve()
+            blueprint = _source(config, source_of, hello).blueprint(settings.seed)
+            _Cloud(blueprint, recipe, run, edge, hello, interrupts).serve()
     except Exception as error:
         is_ours = isinstance(error, UsageError | TrainingFailed)
         message = str(error) if is_ours else f"{type(error).__name__}: {error}"
         words = {"status": "refused" if isinstance(error, UsageError) else "failed", "message": message}
-        if isinstance(error, Farewell):
-            raise TrainingFailed(_EDGE_FAILED) from None
         raise
     finally:
         wire.close(words)
@@ -107,7 +108,13 @@ class _Cloud(Counterpart):
     _recording: Recording
 
     def __init__(
-        self, blueprint: Blueprint, recipe: Recipe, run: RunFolder, edge: Dialogue, hello: Mapping[str, Any]
+        self,
+        blueprint: Blueprint,
+        recipe: Recipe,
+        run: RunFolder,
+        edge: Dialogue,
+        hello: Mapping[str, Any],
+        interrupts: Interrupts,
     ) -> None:
         self._blueprint, self._recipe, self._run, self._edge, self._hello = blueprint, recipe, run, edge, hello
         if recipe.settings.gradient_checkpointing:
@@ -117,9 +124,9 @@ class _Cloud(Counterpart):
         self._identity = model_identity(blueprint, self._part)
         _check_same(hello["model"], self._identity)
         self._format = HalfFormat(blueprint, self._part)
-        self._interrupts = Interrupts(recipe.settings, recipe.world)
+        self._interrupts = interrupts
         self._held = ExitStack()
-        self._step, self._pair = 0, ""
+        self._step, self._token, self._pair = 0, "", ""
         self._saved: Path | None = None
 
     def serve(self) -> None:
@@ -151,15 +158,16 @@ class _Cloud(Counterpart):
                     if (answer := requests[request.pop("do")](**request)) is not None:
                         self._edge.say(**answer)
             except Farewell as farewell:
-                self._end(farewell.words)
+                self._end(farewell)
 
     def save(self, step: int, *, with_optimizer: bool) -> dict[str, Any]:
-        return {"side": "cloud", "pair": self._pair}
+        return {"side": "cloud", "run": self._token, "pair": self._pair}
 
     def _find(self, step: int, pair: str) -> dict[str, Any]:
         path = self._run.checkpoint(int(step))
         try:
-            is_pair = read_verified(path, self._run.world).half == {"side": "cloud", "pair": pair}
+            half = read_verified(path, self._run.world).half or {}
+            is_pair = (half.get("side"), half.get("pair")) == ("cloud", pair)
             obstacle = None if is_pair else f"the cloud's {path} is of another run"
         except DamagedCheckpoint as error:
             obstacle = f"the cloud's half is damaged ({error})"
@@ -167,29 +175,37 @@ class _Cloud(Counterpart):
             obstacle = f"the cloud has no {path}; start it with the --output_dir that it had"
         return {"obstacle": obstacle}
 
-    def _start(self, step: int, with_optimizer: bool) -> dict[str, Any]:
-        blueprint, recipe, run, lengths = self._blueprint, self._recipe, self._run, self._hello["lengths"]
+    def _start(self, run: str, step: int, with_optimizer: bool) -> dict[str, Any]:
+        self._token, self._step = run, int(step)
+        self._refuse_another_run()
+        blueprint, recipe, folder, lengths = self._blueprint, self._recipe, self._run, self._hello["lengths"]
         terms, remembered = Terms(**self._hello["terms"]), lengths and dict(enumerate(lengths))
         backend = self._backend = CloudBackend(blueprint, self._part, recipe, self._edge, terms, remembered)
         self._held.enter_context(closing(backend))
         backend.load(blueprint.tensors(recipe.world))
-        self._step = int(step)
         if self._step:
-            self._saved = run.checkpoint(self._step)
+            self._saved = folder.checkpoint(self._step)
             Checkpoint(self._saved, Manifest.read(self._saved)).restore(
                 backend, self._format, with_optimizer=with_optimizer
             )
             logger.info("Resuming from %s.", self._saved)
-        with run.on_main():
-            run.start_from(self._step, None, evaluated=False, best_step=None)
+        with folder.on_main():
+            folder.start_from(self._step, None, evaluated=False, best_step=None)
         writer = ModelWriter(backend, blueprint, self._format, None, int(recipe.settings.max_shard_megabytes * 1e6))
         description = self._description()
-        self._saver = Saver(run, writer, recipe.settings, lambda _: description | {"upcoming_examples": None}, self)
+        self._saver = Saver(folder, writer, recipe.settings, lambda _: description | {"upcoming_examples": None}, self)
         self._saver.check()
         self._held.enter_context(self._interrupts.listening())
-        self._held.enter_context(run.keeping_status(lambda: {"step": self._step} | description))
+        self._held.enter_context(folder.keeping_status(lambda: {"step": self._step} | description))
         self._interrupts.start(self._saver.checkpoint_bytes())
         return {}
+
+    def _refuse_another_run(self) -> None:
+        """Starting sets later checkpoints aside, and another run could not go on without its own."""
+        for path in map(self._run.checkpoint, self._run.checkpoint_steps()):
+            with suppress(DamagedCheckpoint):
+                if (Manifest.read(path).half or {}).get("run") != self._token:
+                    raise UsageError(f"{self._run.path} holds another run ({path.name}). Choose another --output_dir.")
 
     def _take(self, names: list[str]) -> None:
         self._backend.load(self._edge.receive_tensors({name: self._backend.shapes[name] for name in names}))
@@ -204,7 +220,8 @@ class _Cloud(Counterpart):
         self._backend.squares = squares
         for group in self._backend.optimizer.param_groups:
             group["lr"] = rate
-        with self._backend.timeline.span("compute", "update"):
+        timeline = self._backend.timeline
+        with timeline.span("step", f"end of step {self._step}"), timeline.span("compute", "update"):
             self._backend.update(divisor)
         if self._step % self._recipe.settings.logging_steps == 0:
             logger.info("step %d", self._step)
@@ -236,13 +253,14 @@ class _Cloud(Counterpart):
         self._recording = Recording(self._backend.timeline, self._run.world.device, is_full=is_full)
         return {}
 
-    def _end(self, words: Mapping[str, Any]) -> None:
+    def _end(self, farewell: Farewell) -> None:
+        words = farewell.words
         if words.get("status") == "stopped":
             number = int(words["signal"])
             message = f"The run was stopped by {signal.Signals(number).name} after step {self._step}."
             raise TrainingStopped(message, number, self._run.path, self._saved)
         if words.get("status") != "finished":
-            raise TrainingFailed(_EDGE_FAILED)
+            raise farewell
         peak = peak_memory_bytes(self._run.world.device)
         logger.info("The run has finished, and the edge has the model. Peak memory here: %.2f GB.", peak / 1e9)
 

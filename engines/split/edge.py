@@ -1,6 +1,7 @@
 """The edge's side of a split run: the one loop, placed half here and half on a cloud."""
 
 import dataclasses
+import functools
 import logging
 import secrets
 import time
@@ -20,17 +21,18 @@ from engines.checkpoint.counterpart import Counterpart
 from engines.checkpoint.manifest import Manifest
 from engines.config import precision
 from engines.config.recipe import Recipe
-from engines.errors import TrainingFailed, TrainingStopped, UsageError
+from engines.errors import TrainingStopped, UsageError
 from engines.grid import Grid
 from engines.links.wire import Farewell, Wire
 from engines.models import cut
 from engines.models.formats import FolderFormat, named_tensors
 from engines.models.pretrained import Pretrained
-from engines.models.source import Blueprint, ModelSource
+from engines.models.source import Blueprint, ModelSource, freeze
 from engines.objectives.base import Objective
 from engines.objectives.classification.objective import Classification
 from engines.placement import Placement
-from engines.reporting.profile import shifted
+from engines.reporting.recording import shifted
+from engines.run_folder import STATUS_FILE, RunFolder
 from engines.split.edge_backend import EdgeBackend
 from engines.split.halves import Division, HalfFormat, model_identity
 from engines.split.protocol import SHARED_SETTINGS, Dialogue, Terms, release
@@ -58,8 +60,12 @@ class Edge(Placement, Counterpart):
         self._pair = secrets.token_hex(8)
 
     @contextmanager
-    def opened(self, folder: Path) -> Iterator[None]:
-        with self._reach(folder) as self._connect:
+    def opened(self, run: RunFolder) -> Iterator[None]:
+        self._folder, self._token = (
+            run.path,
+            (run.read_json(STATUS_FILE) or {}).get("split_run") or secrets.token_hex(8),
+        )
+        with self._reach(run.path) as self._connect:
             # An error's message may quote the data, so the cloud is told only that there was one.
             words: dict[str, Any] = {"status": "failed"}
             try:
@@ -69,8 +75,9 @@ class Edge(Placement, Counterpart):
                 words = {"status": "stopped", "signal": int(stop.signal)}
                 raise
             except Farewell as farewell:
-                kind = UsageError if farewell.words.get("status") == "refused" else TrainingFailed
-                raise kind(f"on the cloud: {farewell.words.get('message')}") from None
+                if farewell.words.get("status") == "refused":
+                    raise UsageError(str(farewell)) from None
+                raise
             finally:
                 if self._wire is not None:
                     self._wire.close(words)
@@ -80,12 +87,17 @@ class Edge(Placement, Counterpart):
             raise UsageError(
                 "each side of a split run is one device, so there is nothing for ZeRO. Leave --deepspeed out."
             )
+        resumed = recipe.settings.resume_from_checkpoint
+        if resumed not in (None, "auto") and Path(str(resumed)).resolve().parent != self._folder.resolve():
+            raise UsageError(
+                f"{resumed} is not in --output_dir, and a split run goes on only in its own two folders. To branch "
+                "off, copy the folder of each side, and resume the copies."
+            )
         model_parallel.check_link_settings(recipe.settings, has_link=True)
         self._part, self._clouds_part = self._division.parts(blueprint)
-        tensors = named_tensors(blueprint.model)
-        for name in self._part.parameter_names(blueprint) if self._is_frozen else ():
-            if not cut.factor_name(name):
-                tensors[name].requires_grad_(False)
+        if self._is_frozen:
+            tensors, names = named_tensors(blueprint.model), self._part.parameter_names(blueprint)
+            freeze(blueprint, (tensors[name] for name in names if not cut.factor_name(name)), "--freeze_edge")
 
     def choose_backend(self, recipe: Recipe, blueprint: Blueprint, feed: Feed) -> MakeBackend:
         self._feed, config = feed, self._part.anatomy.model.config
@@ -95,20 +107,18 @@ class Edge(Placement, Counterpart):
             self._division.rank or config.hidden_size, config.num_labels, precision.NAMES[recipe.dtype], trains
         )
         lora = getattr(self._model, "lora", None)
-        self._wire = self._connect()
-        self._cloud = Dialogue(self._wire)
-        self._ask(
-            release=release(),
-            model=model_identity(blueprint, self._clouds_part),
-            problem_type=config.problem_type,
-            division=dataclasses.asdict(self._division),
-            adapter=lora and {name: getattr(lora, name) for name in _OF_AN_ADAPTER},
-            bits=getattr(self._model, "bits", None),
-            terms=dataclasses.asdict(terms),
-            settings={name: getattr(recipe.settings, name) for name in SHARED_SETTINGS},
-            resumes=recipe.settings.resume_from_checkpoint is not None,
-            lengths=remembered and list(remembered.values()),
-        )
+        self._hello = {
+            "release": release(),
+            "model": model_identity(blueprint, self._clouds_part),
+            "problem_type": config.problem_type,
+            "division": dataclasses.asdict(self._division),
+            "adapter": lora and {name: getattr(lora, name) for name in _OF_AN_ADAPTER},
+            "bits": getattr(self._model, "bits", None),
+            "terms": dataclasses.asdict(terms),
+            "settings": {name: getattr(recipe.settings, name) for name in SHARED_SETTINGS},
+            "resumes": recipe.settings.resume_from_checkpoint is not None,
+            "lengths": remembered and list(remembered.values()),
+        }
 
         def make(objective: Objective, optimizer: MakeOptimizer | None) -> Backend:
             assert isinstance(objective, Classification)
@@ -125,6 +135,9 @@ class Edge(Placement, Counterpart):
         return {"split_layer": division.layer, "split_rank": division.rank} | (
             {"split_method": division.method} if division.rank else {}
         )
+
+    def status(self) -> dict[str, Any]:
+        return {"split_run": self._token}
 
     def least_passes(self, grid: Grid) -> int:
         return _PASSES
@@ -148,7 +161,11 @@ class Edge(Placement, Counterpart):
 
     def start_from(self, manifest: Manifest | None, *, with_optimizer: bool) -> None:
         assert self._backend is not None
-        self._cloud.say(do="start", step=manifest.step if manifest else 0, with_optimizer=with_optimizer)
+        if manifest is not None and manifest.half is not None:
+            self._token = manifest.half["run"]
+        self._cloud.say(
+            do="start", run=self._token, step=manifest.step if manifest else 0, with_optimizer=with_optimizer
+        )
         if manifest is None and self._division.rank:
             # A singular vector's sign differs from one machine to another, so only one side computes them.
             theirs = self._backend.take_factors(self._factors(self._backend))
@@ -161,7 +178,7 @@ class Edge(Placement, Counterpart):
 
     def save(self, step: int, *, with_optimizer: bool) -> dict[str, Any]:
         self._ask(do="save", step=step, pair=self._pair, with_optimizer=with_optimizer)
-        return {"side": "edge", "pair": self._pair}
+        return {"side": "edge", "run": self._token, "pair": self._pair}
 
     def forget(self, steps: Sequence[int]) -> None:
         if steps:
@@ -176,6 +193,15 @@ class Edge(Placement, Counterpart):
             asked, theirs, answered = time.perf_counter(), self._ask(do="clock")["time"], time.perf_counter()
             trials.append((answered - asked, (asked + answered) / 2 - theirs))
         return {"cloud": shifted(recorded, min(trials)[1])}
+
+    @functools.cached_property
+    def _cloud(self) -> Dialogue:
+        """Reached when it is first needed: a run that has finished, or is refused, does not wait for it."""
+        self._wire = self._connect()
+        cloud = Dialogue(self._wire)
+        cloud.say(**self._hello)
+        cloud.hear()
+        return cloud
 
     def _ask(self, **words: Any) -> dict[str, Any]:
         self._cloud.say(**words)

@@ -17,7 +17,7 @@ _GROUP = "split"
 _CLOUDS_OWN = {
     *("role", "cloud_address", "link_timeout", "ddp_timeout", "time_limit_minutes", "bf16", "compression_memory_dir"),
     *("model_name_or_path", "model_revision", "cache_dir", "attn_implementation", "trust_remote_code"),
-    *("output_dir", "resume_from_checkpoint", "max_shard_megabytes"),
+    *("output_dir", "max_shard_megabytes"),
 }
 
 
@@ -62,7 +62,10 @@ class SplitJob(ClassifyJob):
 def parse_split_job(argv: Sequence[str], prog: str) -> SplitJob:
     given, origins = flags.given(SplitJob, argv, prog=prog)
     if given.get("role") == "cloud":
-        if ignored := [origin for name, origin in origins.items() if name not in _CLOUDS_OWN]:
+        # The edge decides where to resume, and `auto` says no more than that.
+        is_auto = given.get("resume_from_checkpoint") == "auto"
+        harmless = _CLOUDS_OWN | ({"resume_from_checkpoint"} if is_auto else set())
+        if ignored := [origin for name, origin in origins.items() if name not in harmless]:
             logger.warning(
                 "The cloud takes its settings from the edge, so these have no effect: %s.", ", ".join(ignored)
             )

@@ -10,6 +10,7 @@ from tests.checkpoints.runs import history, train
 from tests.engines.layouts import LAYOUTS
 from tests.engines.reference import assert_same_curve, assert_same_weights, plain_training, sgd
 from tests.engines.test_parity import PLAIN, RATE, trained
+from tests.parallel.runs import PIPELINE, TENSOR
 from tests.ranks import on_ranks
 
 pytestmark = pytest.mark.gpu
@@ -30,6 +31,23 @@ def test_every_layout_on_a_gpu_matches_plain_pytorch_on_the_cpu(precision, tmp_p
         assert_same_curve(lines, expected, 1e-5 if precision == "fp32" else 0.02)
         if precision == "fp32":
             assert_same_weights(weights, model.state_dict())
+
+
+def with_the_model_cut(folder, settings):
+    layouts = [("ddp", TENSOR), ("zero2", TENSOR), ("ddp", PIPELINE), ("zero1", PIPELINE)]
+    return [
+        trained(layout, "llama_tied", 10, folder / str(n), settings | cut)[0] for n, (layout, cut) in enumerate(layouts)
+    ]
+
+
+@pytest.mark.skipif(RANKS < 2, reason="needs two GPUs")
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+def test_shards_and_stages_on_gpus_match_plain_pytorch_on_the_cpu(precision, tmp_path):
+    model = tiny.causal_lm("llama_tied")
+    expected = plain_training(model, tiny.rows(10), batch_size=4, epochs=2, make_optimizer=sgd(RATE))
+    settings = {"bf16": precision == "bf16", "fp16": precision == "fp16"}
+    for lines in on_ranks(2, with_the_model_cut, tmp_path, settings, gpu=True, timeout=500)[0]:
+        assert_same_curve(lines, expected, 1e-5 if precision == "fp32" else 0.02)
 
 
 @pytest.mark.parametrize("window", [None, 8])

@@ -28,7 +28,7 @@ def held_under(case, folder, model=None):
 
 
 def held_of_a_folder(folder):
-    cases = [Case("llama", cut) for cut in (TENSOR, PIPELINE, PIPELINE | {"pipeline_layers": (3, 1)})]
+    cases = [Case("llama", cut) for cut in (TENSOR, PIPELINE, PIPELINE | {"pipeline_layers": (1, 3)})]
     return [held_under(case, folder / str(n), engines.Pretrained(folder / "base")) for n, case in enumerate(cases)]
 
 
@@ -40,9 +40,9 @@ def test_each_ranks_parameter_bytes_shrink_as_they_should(tmp_path):
         [sum(t.nbytes for t in held.values()) for held in rank] for rank in on_ranks(2, held_of_a_folder, tmp_path)
     ]
     sharded = 2 * table + norm + 4 * (matrices // 2 + 2 * norm)
-    # The output layer costs about as much as a layer here, so the last stage's two make it the slower by no more.
-    assert sizes[0] == [sharded, table + 2 * layer, table + 3 * layer]
-    assert sizes[1] == [sharded, 2 * layer + norm + table, layer + norm + table]
+    # The output layer costs a little more than a layer here, so the balanced stages have three layers and one.
+    assert sizes[0] == [sharded, table + 3 * layer, table + layer]
+    assert sizes[1] == [sharded, layer + norm + table, 3 * layer + norm + table]
 
 
 @pytest.mark.parametrize(
@@ -104,7 +104,14 @@ def test_a_process_can_train_on_one_layout_after_another(tmp_path):
         assert_same_curve(history(tmp_path / number), history(tmp_path / "0"))
 
 
-@pytest.mark.parametrize("flags", [["--added_special_tokens", "<|a|>"], ["--load_in_4bit"]], ids=["rows", "4bit"])
+ADAPTERS = {
+    "new rows": ["--added_special_tokens", "<|a|>", "--freeze_embeddings"],
+    "quantised": ["--load_in_4bit", "--use_dora"],
+    "none in the first stage": ["--lora_target_modules", "layers.1.mlp.up_proj", "--gradient_checkpointing"],
+}
+
+
+@pytest.mark.parametrize("flags", ADAPTERS.values(), ids=ADAPTERS)
 def test_a_pipeline_with_lora_matches_one_process(flags, tmp_path):
     base = tiny.save_causal_lm(tmp_path / "base", "llama_tied", hidden_size=64, vocab_size=257)
     job = ["clm", "--model_name_or_path", base, "--train_file", ROOT / "data/clm_train.jsonl", "--use_peft", *flags]
@@ -116,11 +123,43 @@ def test_a_pipeline_with_lora_matches_one_process(flags, tmp_path):
     assert_same_weights(*(plain_peft.saved_weights(tmp_path / name) for name in ("two", "one")))
 
 
+def with_a_callers_losses(folder):
+    def spoilt(outputs, labels, model):
+        return torch.nn.functional.cross_entropy(outputs.logits, labels) * (torch.nan if len(steps) == 1 else 1)
+
+    def penalty(outputs, labels, model):
+        return outputs.logits.sum() + sum(parameter.square().sum() for parameter in model.parameters())
+
+    class Counting(engines.Callback):
+        def on_step(self, record, model):
+            steps.append(record)
+
+    histories = []
+    for number, cut in enumerate(({}, TENSOR, PIPELINE)):
+        steps = []
+        histories.append(
+            Case("classify bert", cut).train(folder / str(number), loss_fn=spoilt, callbacks=[Counting()]).history
+        )
+    with pytest.raises(engines.UsageError, match=r"loss_fn reads bert\.embeddings"):
+        Case("classify bert", PIPELINE).train(folder / "penalty", loss_fn=penalty)
+    with pytest.raises(engines.UsageError, match="sets output_hidden_states"):
+        Case("classify bert", PIPELINE, {"output_hidden_states": True}).train(folder / "hidden")
+    return histories
+
+
+def test_all_ranks_skip_a_spoilt_step_and_a_loss_that_reads_other_stages_is_refused(tmp_path):
+    (whole, *others), _ = on_ranks(2, with_a_callers_losses, tmp_path)
+    for lines in others:
+        assert [line["step"] for line in lines if line.get("skipped")] == [2]
+        assert_same_curve(lines, whole)
+
+
 REFUSED = {
     "--tensor_parallel_size 3": "needs 3 ranks",
     "--tensor_parallel_size 2 --model_name_or_path {}/odd": "the model's 3 key/value heads. Use a size of 3",
     "--tensor_parallel_size 2 --model_name_or_path {}/gpt2": "of the types bert, roberta",
-    "--tensor_parallel_size 2 --use_peft": "cannot shard a model with adapters. Use --pipeline_parallel_size",
+    "--tensor_parallel_size 2 --use_peft --model_name_or_path {}/whole": "a model with adapters. Use --pipeline",
+    "--freeze_embeddings --added_tokens a1 a2 a3 a4 a5 a6 a7 a8 --model_name_or_path {}/whole": "tokens unlearned",
     "--tensor_parallel_size 2 --deepspeed zero3": "Use --deepspeed zero2 or zero1",
     "--tensor_parallel_size 2 --pipeline_parallel_size 2": "do not combine",
     "--pipeline_parallel_size 2 --deepspeed zero2": "does not combine with ZeRO-2.*Use --deepspeed zero1",
@@ -150,5 +189,6 @@ def test_a_layout_that_cannot_work_is_refused_before_loading_and_names_what_woul
     models["shallow"] = "llama", {"num_hidden_layers": 1}
     for folder, (name, changes) in models.items():
         (tiny.save_causal_lm(tmp_path / folder, name, **changes) / "model.safetensors").unlink()
+    tiny.save_causal_lm(tmp_path / "whole")
     on_ranks(2, refusals, tmp_path)
     assert not (tmp_path / "run").exists()

@@ -6,11 +6,14 @@ import time
 
 import pytest
 
+from tests import tiny
 from tests.checkpoints.runs import assert_identical, train
 from tests.parallel.runs import PIPELINE, TENSOR
 from tests.ranks import Ranks
 
 PROFILED = {"profile": True, "profile_steps": 2, "save_steps": 0}
+# In microseconds. On a busy machine, a rank can be kept from reading its clock for so long.
+SLACK = 50_000
 RUNS = {
     "pipeline": ("ddp", PIPELINE),
     "tensor": ("ddp", TENSOR),
@@ -23,12 +26,14 @@ def profile_each(folder):
     import torch.distributed as dist
 
     logging.basicConfig(level=logging.INFO)
-    train("ddp", folder / "plain", PIPELINE | {"save_steps": 0})
+    # Evaluations between the recorded steps are no part of them.
+    scored, often = {"eval_data": tiny.rows(3)}, {"eval_steps": 1}
+    train("ddp", folder / "plain", PIPELINE | often | {"save_steps": 0}, scored)
     # As on another machine, whose clock started at another time.
     clock, lead = time.perf_counter, 1000 * dist.get_rank()
     time.perf_counter = lambda: clock() + lead
     for name, (layout, settings) in RUNS.items():
-        train(layout, folder / name, PROFILED | settings)
+        train(layout, folder / name, PROFILED | often | settings, scored)
 
 
 @pytest.fixture(scope="module")
@@ -53,8 +58,9 @@ def test_a_pipelines_trace_has_every_micro_batchs_passes_and_transfers_on_one_cl
     sent, received = spans(run, 0, "send activations"), spans(run, 1, "receive activations")
     # Steps of four examples and of two.
     assert [span["args"]["micro_batch"] for span in sent] == [0, 1, 2, 3, 0, 1]
+    last = spans(run, 0, "step")[-1]
     for send, receive in zip(sent, received, strict=True):
-        assert abs(receive["ts"] - send["ts"]) < 100e6
+        assert send["ts"] - SLACK < receive["ts"] < last["ts"] + last["dur"] + SLACK
     assert_identical(run, folder / "plain")
     assert "rank 1, stage 1" in (folder / "output.txt").read_text()
 
@@ -65,12 +71,12 @@ def test_tensor_parallelisms_trace_has_two_sums_a_layer_each_way(folder):
         assert len(spans(folder / "tensor", 1, f"add up the shards' {what}")) == 2 * 2 * passes > 0
 
 
-def test_the_full_mode_puts_each_ranks_operators_within_its_steps(folder):
+def test_the_full_mode_puts_each_ranks_operators_within_its_passes(folder):
     for rank in range(2):
-        first, last = spans(folder / "zero", rank, "step ")
         products = spans(folder / "zero", rank, "aten::mm")
         assert products
-        assert all(first["ts"] - 1e5 < product["ts"] < last["ts"] + last["dur"] + 1e5 for product in products)
+        passes = spans(folder / "zero", rank, "forward") + spans(folder / "zero", rank, "backward")
+        assert all(any(0 < product["ts"] - each["ts"] < each["dur"] for each in passes) for product in products)
     assert "The operators' own time" in (folder / "output.txt").read_text()
 
 

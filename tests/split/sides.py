@@ -1,5 +1,6 @@
 """An edge and a cloud, each a process of its own that runs `finetune split`, on a tiny encoder."""
 
+import threading
 import time
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -89,4 +90,7 @@ def _side(first, words):
 
     if first is not None:
         first()
-    return cli.main(["split", *words])
+    status = cli.main(["split", *words])
+    # One that woke up later, while Python exits, would abort the process.
+    assert not [thread for thread in threading.enumerate() if "_guarded" in thread.name]
+    return status

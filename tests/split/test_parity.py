@@ -1,6 +1,7 @@
 """A split run is ordinary training of the same model, with its cut if it has one."""
 
 import csv
+import json
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ import engines
 from tests.adapters.plain_peft import saved_weights
 from tests.checkpoints.runs import history, weights
 from tests.classify import tiny
-from tests.classify.conftest import TEAMS
+from tests.classify.conftest import TEAMS, tickets, write_csv
 from tests.engines.reference import assert_same_curve, assert_same_weights
 from tests.ranks import run_command
 from tests.split.plain_cuts import CutClassifier
@@ -75,6 +76,19 @@ def test_a_frozen_edge_trains_only_the_cut_and_with_none_is_sent_no_gradient(ran
     assert_follows(setup, "run", CutClassifier(base, "pca", 2, rank, setup.rows()) if rank else base)
     first = history(tmp_path / "run")[0]
     assert first["link_bytes"] == 4 * (first["tokens"] * (2 * rank or 32) + 2 * 4 * 3)
+
+
+def test_regression_on_pairs_with_a_test_file_matches_the_classify_job(tmp_path):
+    setup = Setup.of(tmp_path)
+    flags = [*PLAIN, "--text_columns", "text", "--problem_type", "regression", "--test_file", tmp_path / "train.csv"]
+    for name in ("train.csv", "validation.csv"):
+        header, *rows = tickets(10)
+        write_csv(tmp_path / name, [header, *([n, text, text[::-1], n / 7] for n, text, _, _ in rows)])
+    setup.run("run", *flags, "--split_rank", 0)
+    assert run_command(1, "classify", *setup.job, *flags, "--output_dir", tmp_path / "one")[0] == [0]
+    assert_same_curve(history(tmp_path / "run"), history(tmp_path / "one"))
+    split, whole = (json.loads((tmp_path / name / "all_results.json").read_text()) for name in ("run", "one"))
+    assert split["test_mse"] == pytest.approx(whole["test_mse"], rel=1e-5)
 
 
 def test_lora_at_rank_0_matches_the_classify_job(tmp_path):

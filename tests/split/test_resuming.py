@@ -4,11 +4,13 @@ import functools
 import os
 import shutil
 import signal
+import time
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
+from benchmarks.harness import free_port
 from benchmarks.hosts import ADDRESSES
 from tests.checkpoints.runs import history, saved_steps, status
 from tests.ranks import run_command
@@ -34,6 +36,11 @@ def assert_as_unbroken(setup, name):
     folders = [setup.folder / name, setup.folder / "unbroken"]
     assert history(folders[0]) == history(folders[1])
     torch.testing.assert_close(*(load_file(folder / "cut_model.safetensors") for folder in folders), atol=0, rtol=0)
+
+
+def assert_made_of_halves(setup, name, step):
+    halves = (load_file(setup.folder / f"{name}{side}/checkpoint-{step}/half.safetensors") for side in ("", "-cloud"))
+    torch.testing.assert_close(load_file(setup.folder / name / "cut_model.safetensors"), next(halves) | next(halves))
 
 
 def signalled_in_update(count, number):
@@ -116,16 +123,61 @@ def test_a_run_is_not_resumed_with_a_stranger_nor_started_afresh(setup):
         (setup.folder / name / "run.json").unlink()
     cloud = ["--output_dir", setup.folder / "unbroken-cloud"]
     assert "is of another run" in setup.run("other", *RUN, "--seed", 1, cloud=cloud, statuses=(2, 1))[0]
-    assert "holds another run" in setup.run("new", cloud=cloud, statuses=(2, 2))[0]
+    for flags in ([], AUTO):
+        assert "holds another run" in setup.run("new", *flags, cloud=cloud, statuses=(2, 2))[0]
     assert "split_rank was 8 and is now 4" in setup.run("unbroken", *RUN, "--split_rank", 4, statuses=(2, 1))[0]
     assert saved_steps(setup.folder / "unbroken-cloud") == [2, 4, 6, 8]
     for command in (
         ["classify", *setup.job, *AUTO, "--output_dir", setup.folder / "unbroken"],
+        ["predict", setup.folder / "unbroken/checkpoint-4", setup.folder / "validation.csv"],
         ["export", setup.folder / "unbroken/checkpoint-4", "--output_dir", setup.folder / "exported"],
     ):
         statuses, output = run_command(1, *command)
         assert statuses == [2]
         assert "only the edge's half of a split run" in output
+
+
+def test_a_finished_run_and_a_branch_are_answered_with_no_cloud(setup):
+    edge = [
+        "split",
+        "--role",
+        "edge",
+        "--cloud_address",
+        f"127.0.0.1:{free_port()}",
+        "--ddp_timeout",
+        1,
+        *setup.job,
+        *RUN,
+    ]
+    statuses, output = run_command(1, *edge, "--output_dir", setup.folder / "unbroken")
+    assert (statuses, "there is nothing to do" in output) == ([0], True)
+    branch = [
+        "--output_dir",
+        setup.folder / "branch",
+        "--resume_from_checkpoint",
+        setup.folder / "unbroken/checkpoint-2",
+    ]
+    statuses, output = run_command(1, *edge, *branch)
+    assert (statuses, "copy the folder of each side" in output) == ([2], True)
+
+
+def test_a_stopped_run_can_be_ended_where_it_is(setup):
+    (setup.folder / "unbroken/run.json").unlink()
+    early = ["--resume_from_checkpoint", setup.folder / "unbroken/checkpoint-4", "--resume_with_changes"]
+    setup.run("unbroken", *RUN, *early, "--max_steps", 4)
+    assert_made_of_halves(setup, "unbroken", 4)
+
+
+def slow_to_update():
+    from engines.backends.masters import Masters
+
+    step = Masters._step
+    Masters._step = lambda *arguments: time.sleep(3) or step(*arguments)
+
+
+def test_a_side_that_is_only_slow_is_waited_for_whatever_its_own_time_out(setup):
+    patience = {"cloud": ["--link_timeout", 2], "before": (slow_to_update, None)}
+    setup.run("run", "--max_steps", 1, "--link_timeout", 100, **patience)
 
 
 def test_the_best_model_is_taken_from_both_sides(setup):
@@ -134,5 +186,4 @@ def test_the_best_model_is_taken_from_both_sides(setup):
     scores = {line["step"]: line["eval_loss"] for line in history(setup.folder / "run") if "eval_loss" in line}
     step = max(scores, key=scores.get)
     assert step < 8
-    halves = (load_file(setup.folder / f"run{side}/checkpoint-{step}/half.safetensors") for side in ("", "-cloud"))
-    torch.testing.assert_close(load_file(setup.folder / "run/cut_model.safetensors"), next(halves) | next(halves))
+    assert_made_of_halves(setup, "run", step)

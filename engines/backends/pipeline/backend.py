@@ -17,6 +17,7 @@ from engines.backends.pipeline.stages import Border, Stage, carry_out
 from engines.backends.step import Scored, Step, weighted
 from engines.batching.feed import MicroBatch
 from engines.config.recipe import Recipe
+from engines.errors import UsageError
 from engines.links.link import Link, codecs_for
 from engines.links.rank_channel import RankChannel
 from engines.models.families import Anatomy
@@ -48,6 +49,7 @@ class Pipeline(Partial):
         super().__init__(blueprint, parts[grid.stage], objective, recipe)
         logger.info("The stages have %s layers.", " + ".join(map(str, layers)))
 
+        self._has_stepped = False
         self._holders: dict[str, tuple[int, ...]] = defaultdict(tuple)
         for stage, part in enumerate(parts):
             for name in part.parameter_names(blueprint):
@@ -61,7 +63,10 @@ class Pipeline(Partial):
 
     def accumulate(self, step: Step) -> list[Scored]:
         scored = self._run(step.micro_batches, step)
-        gradients = self._gradients()
+        if not self._has_stepped:
+            with self.world.together():
+                self._check_loss_kept_to_this_stage()
+        gradients, self._has_stepped = self._gradients(), True
         # In this order the copies of a tied gradient come out equal to the last bit, whatever the number of replicas.
         if self.grid.replicas > 1:
             with self.timeline.span("send", "add up the replicas' gradients"):
@@ -92,6 +97,13 @@ class Pipeline(Partial):
     def close(self) -> None:
         for link in filter(None, (self._before, self._after)):
             link.close()
+
+    def _check_loss_kept_to_this_stage(self) -> None:
+        if strays := sorted(name for name in self._elsewhere if self.parameters[name].grad is not None):
+            raise UsageError(
+                f"loss_fn reads {strays[0]}, which another stage trains. In a pipeline it may use only the model's "
+                "outputs: for a penalty on the weights, use weight_decay or ZeRO."
+            )
 
     def _link(self, stage: int, recipe: Recipe, width: int, remembered: Mapping[int, int] | None) -> Link | None:
         if not 0 <= stage < self.grid.stages:

@@ -11,6 +11,7 @@ from engines.backends.step import Step
 from engines.batching.feed import MicroBatch
 from engines.config.recipe import Recipe
 from engines.links.codecs import Load
+from engines.models.overriding import overriding
 from engines.models.source import Blueprint
 from engines.objectives.base import Objective
 from engines.objectives.tokens import Tokens
@@ -32,6 +33,7 @@ class Partial(Masters):
         """From a row for each real token to the same at the part's end; or, at the model's, to the outcome."""
         part, tokens, batch = part or self._part, Tokens.of(micro.batch), micro.batch.to(self.world.device)
         hidden = None if received is None else tokens.hidden_of(received)
-        with self._autocast():
+        # A dense gradient of the whole table for each of a step's many small passes would cost more than a layer does.
+        with self._autocast(), overriding(part.anatomy.model.get_input_embeddings(), sparse=True):
             output = part.run(lambda: self._objective.outcome(self.model, batch), hidden)
         return output if part.end is None else tokens.rows_of(output)

@@ -41,10 +41,12 @@ class Stage:
 
     def forward(self, micro_batch: int) -> None:
         before, after, received = self.before, self.after, None
+        # With nothing to train so far no gradient comes back, even if the model asks for one for its embeddings.
+        learns = torch.is_grad_enabled() and (after is None or after.link.gradients is not None)
         if before is not None:
             received = before.link.activations.receive(before.loads[micro_batch], micro_batch, self.device)
             received.requires_grad_(before.link.gradients is not None and torch.is_grad_enabled())
-        with self.timeline.span("compute", f"{self.prefix}forward", micro_batch):
+        with self.timeline.span("compute", f"{self.prefix}forward", micro_batch), torch.set_grad_enabled(learns):
             output = self.compute(micro_batch, received)
         if after is not None:
             after.link.activations.send(output, after.loads[micro_batch], micro_batch)

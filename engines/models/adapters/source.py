@@ -119,7 +119,8 @@ class AdaptedBlueprint(Blueprint):
         if added[1] == "trainable_tokens_delta":
             return original[peft_adapter.token_ids(layer)]
         frozen = layer.get_base_layer()
-        weight = (frozen.weight if isinstance(frozen, quantised.QuantisedLinear) else original).float()
+        is_quantised_here = isinstance(frozen, quantised.QuantisedLinear) and not frozen.is_elsewhere
+        weight = (frozen.weight if is_quantised_here else original).float()
         rows = weight.T if peft_adapter.has_outputs_in_columns(layer) else weight
         return rows.flatten(1).norm(dim=1).view(self._shapes[name])
 

@@ -54,11 +54,7 @@ class Origin:
     @classmethod
     def _of(cls, checkpoint: Checkpoint) -> "Origin":
         path, saved = checkpoint.path, checkpoint.manifest
-        if saved.half is not None:
-            raise UsageError(
-                f"{path} holds only the {saved.half['side']}'s half of a split run. Finish the run, and export the "
-                "edge's folder."
-            )
+        manifest.refuse_half(path)
         weights = _weights_in(path)
         assert weights is not None
         scores = saved.progress["evaluation"] if saved.progress["evaluated_step"] == saved.step else {}
