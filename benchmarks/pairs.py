@@ -57,8 +57,8 @@ def as_edge_and_cloud(flags: Flags, hosts: Hosts | None) -> list[Side]:
 
 
 def finished(sides: Sequence[Side], folder: Path) -> list[dict[str, Any]]:
-    """The lines of metrics.jsonl, once a run into this folder has ended."""
-    with _running(sides, None) as processes:
+    """The lines of metrics.jsonl, once a run into this folder has ended. One that had is not made again."""
+    with _running(() if (folder / "all_results.json").exists() else sides, None) as processes:
         for process in processes:
             assert process.wait(_TIMEOUT_SECONDS) == 0, "the run failed"
     return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]

@@ -8,6 +8,7 @@ from engines.batching.feed import Feed
 from engines.checkpoint.counterpart import Counterpart
 from engines.config.recipe import Recipe
 from engines.grid import Grid
+from engines.models.formats import FolderFormat
 from engines.models.source import Blueprint
 from engines.run_folder import RunFolder
 
@@ -24,6 +25,9 @@ class Placement:
 
     def choose_backend(self, recipe: Recipe, blueprint: Blueprint, feed: Feed) -> MakeBackend:
         return choose_backend(recipe, blueprint, feed)
+
+    def checkpoint_format(self, blueprint: Blueprint) -> FolderFormat:
+        return blueprint.format
 
     def identity(self) -> dict[str, Any]:
         """What of this placement decides the result. Checkpoints store the keys."""

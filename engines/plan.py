@@ -80,7 +80,7 @@ class Plan:
         self.make_backend = task.placement.choose_backend(recipe, self.blueprint, self._any_feed())
         self.layout = task.placement.layout(recipe)
         self.counterpart = task.placement.counterpart
-        self.checkpoint_format = self.counterpart.checkpoint_format(self.blueprint)
+        self.checkpoint_format = task.placement.checkpoint_format(self.blueprint)
         with world.together():
             self._identity = self._describe(evals)
             # Read now: the base model's files may be gone by the time of a save.

@@ -23,8 +23,8 @@ from engines.links.address import Address
 from engines.links.wire import Patience, Wire
 from engines.models import cut
 from engines.models.adapters.folder import AdapterFolder
-from engines.split.edge import Reach
 from engines.split.halves import Division
+from engines.split.remote import Reach
 from finetune.jobs.split import SplitJob
 from finetune.modeling.classifier import check_architecture
 from finetune.modeling.sources import pretrained

@@ -22,6 +22,7 @@ for name in (
     "engines.models.adapters.source",
     "engines.models.pretrained",
     "engines.split.cloud",
+    "engines.split.edge",
     "finetune.classifying",
     "finetune.inputs.clm.examples",
     "finetune.splitting",

@@ -4,8 +4,6 @@ from collections.abc import Sequence
 from typing import Any
 
 from engines.checkpoint.manifest import Manifest
-from engines.models.formats import FolderFormat
-from engines.models.source import Blueprint
 
 
 class Counterpart:
@@ -14,10 +12,6 @@ class Counterpart:
     def stop_signal(self) -> int:
         """The signal that has asked the other side to stop, if one has."""
         return 0
-
-    def checkpoint_format(self, blueprint: Blueprint) -> FolderFormat:
-        """How this side's checkpoints hold its weights."""
-        return blueprint.format
 
     def obstacle(self, manifest: Manifest) -> str | None:
         """Why a checkpoint of this side is of no use, if it is not."""

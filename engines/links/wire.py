@@ -215,7 +215,8 @@ def _client(address: Address, seconds: float) -> dist.TCPStore:
 def _hang_up(address: Address) -> None:
     """A store's client has no way to interrupt a call, nor does it show its socket."""
     for connection in psutil.Process().net_connections("tcp"):
-        if connection.raddr == address:
+        # It reaches an IPv4 host through an IPv6 socket.
+        if connection.raddr in (address, (f"::ffff:{address.host}", address.port)):
             with suppress(OSError), socket.socket(fileno=os.dup(connection.fd)) as own:
                 own.shutdown(socket.SHUT_RDWR)
 

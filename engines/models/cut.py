@@ -113,26 +113,3 @@ def stem_for(config: Any, stem: str) -> str:
     """`config` is a transformers config, or its JSON."""
     record = config.get(CONFIG_KEY) if isinstance(config, dict) else getattr(config, CONFIG_KEY, None)
     return STEM_PREFIX + stem if record else stem
-
-
-def svd_factors(weight: Tensor, bias: Tensor, rank: int) -> dict[str, Tensor]:
-    """The best approximation of a linear layer in this rank, by the factors' names."""
-    u, sigma, vt = torch.linalg.svd(weight.float(), full_matrices=False)
-    down = {"weight": vt[:rank], "bias": torch.zeros(rank), "scale": sigma[:rank]}
-    return _named(down, {"weight": u[:, :rank], "bias": bias.float()})
-
-
-def pca_factors(activations: Tensor, rank: int) -> dict[str, Tensor]:
-    """The projection that keeps the most of these rows' variance."""
-    mean = activations.double().mean(dim=0)
-    centred = activations.double() - mean
-    components = torch.linalg.eigh(centred.T @ centred).eigenvectors.flip(1)[:, :rank]
-    down = {"weight": components.T, "bias": -components.T @ mean, "scale": torch.ones(rank)}
-    return _named(down, {"weight": components, "bias": mean})
-
-
-def _named(down: dict[str, Tensor], up: dict[str, Tensor]) -> dict[str, Tensor]:
-    modules = ((DOWN, down), (UP, up))
-    return {
-        f"{name}.{key}": tensor.float().contiguous() for name, tensors in modules for key, tensor in tensors.items()
-    }

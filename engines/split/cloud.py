@@ -33,7 +33,7 @@ from engines.run_folder import RunFolder
 from engines.settings import Settings, as_record, origin_of
 from engines.split.cloud_backend import CloudBackend
 from engines.split.halves import Division, HalfFormat, model_identity
-from engines.split.protocol import SHARED_SETTINGS, Dialogue, Terms, release
+from engines.split.protocol import LAYOUT, SHARED_SETTINGS, Dialogue, Terms, release
 from engines.world import World
 
 logger = logging.getLogger(__name__)
@@ -266,7 +266,7 @@ class _Cloud(Counterpart):
 
     def _description(self) -> dict[str, Any]:
         return {
-            "layout": "an edge and a cloud",
+            "layout": LAYOUT,
             "precision": precision.NAMES[self._recipe.dtype],
             "base_model": self._blueprint.reference(),
             "settings": as_record(self._recipe.settings),

@@ -21,7 +21,8 @@ from engines.models import cut
 from engines.models.source import Blueprint
 from engines.objectives.classification.objective import Classification
 from engines.split.halves import before_cut
-from engines.split.protocol import EDGE, LOSS, Dialogue, Terms
+from engines.split.protocol import EDGE, LOSS, Terms
+from engines.split.remote import RemoteCloud
 
 logger = logging.getLogger(__name__)
 
@@ -36,21 +37,20 @@ class EdgeBackend(Partial):
         objective: Classification,
         recipe: Recipe,
         make_optimizer: MakeOptimizer,
-        cloud: Dialogue,
+        cloud: RemoteCloud,
         terms: Terms,
         remembered: Mapping[int, int] | None,
     ) -> None:
         super().__init__(blueprint, part, objective, recipe)
         self._start_optimizer(make_optimizer, self._trainable)
-        self._cloud, self._names_examples = cloud, remembered is not None
-        self._cut, self._logits = cloud.links(terms, recipe, remembered, self.timeline)
-        self.clouds_signal = 0
+        self._remote, self._cloud, self._names_examples = cloud, cloud.dialogue, remembered is not None
+        self._cut, self._logits = self._cloud.links(terms, recipe, remembered, self.timeline)
 
     def accumulate(self, step: Step) -> list[Scored]:
         scored = self._run(step.micro_batches, step)
         with self.timeline.span("wait", "wait for the cloud's norm"):
             answer = self._cloud.hear()
-        self._clouds_squares, self.clouds_signal = answer["squares"], answer["stop_signal"]
+        self._clouds_squares, self._remote.signal = answer["squares"], answer["stop_signal"]
         return scored
 
     def update(self, divisor: float) -> float:

@@ -33,6 +33,8 @@ SHARED_SETTINGS = (
 )
 """All the settings that the edge sends, and all that the cloud takes: none names a file."""
 
+LAYOUT = "an edge and a cloud"
+
 EDGE, CLOUD, LOSS = range(3)
 """A step is a pipeline of three stages. The last is the edge's again, so that the labels stay there."""
 

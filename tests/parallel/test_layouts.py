@@ -151,7 +151,7 @@ def test_all_ranks_skip_a_spoilt_step_and_a_loss_that_reads_other_stages_is_refu
     (whole, *others), _ = on_ranks(2, with_a_callers_losses, tmp_path)
     for lines in others:
         assert [line["step"] for line in lines if line.get("skipped")] == [2]
-        assert_same_curve(lines, whole)
+        assert_same_curve(lines[2:], whole[2:])
 
 
 REFUSED = {

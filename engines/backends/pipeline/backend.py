@@ -109,7 +109,7 @@ class Pipeline(Partial):
         if not 0 <= stage < self.grid.stages:
             return None
         # By then the schedule has had the oldest payload taken, so a send in training never waits.
-        channel = RankChannel(self.world, self.grid.rank_of(stage=stage), in_flight=self.grid.stages + 1)
+        channel = RankChannel(self.world, self.grid.rank_of(stage=stage), in_flight=self.grid.stages + 2)
         forward, backward = codecs_for(recipe.settings, width, recipe.dtype, remembered)
         trains_before = any(stages[0] <= min(stage, self.grid.stage) for stages in self._holders.values())
         return Link(channel, forward, backward if trains_before else None, self.timeline)
@@ -149,8 +149,11 @@ class Pipeline(Partial):
             return weighted(output.loss, step.weight) if step else output.loss
 
         before, after = (Border(link, loads) if link else None for link in (self._before, self._after))
-        stage = Stage(self.grid.stage, compute, before, after, self.timeline, self.world.device)
-        carry_out([stage], self.grid.stages, len(micro_batches))
+        # The schedule takes transfers to be instant. An idle stage before the last puts one more micro-batch in
+        # flight, which keeps a slow link busy while both of its ends compute.
+        place = self.grid.stage + (after is None)
+        stage = Stage(place, compute, before, after, self.timeline, self.world.device)
+        carry_out([stage], self.grid.stages + 1, len(micro_batches))
         if step is None and self._after is not None:
             self._after.take_bytes()
         return scored

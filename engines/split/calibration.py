@@ -1,0 +1,59 @@
+"""The factors that a new cut starts from."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from engines.batching.feed import Feed, MicroBatch
+from engines.batching.order import Position
+from engines.models import cut
+from engines.models.formats import named_tensors
+from engines.models.pretrained import Pretrained
+from engines.split.edge_backend import EdgeBackend
+from engines.split.halves import Division
+
+_TOKENS = 4096
+
+
+def starting_factors(division: Division, base: Pretrained, backend: EdgeBackend, feed: Feed) -> dict[str, Tensor]:
+    """By their names in a model with a cut."""
+    if division.method == "pca":
+        return principal_components(backend.activations(_first_batches(feed)), division.rank)
+    uncut = base.blueprint(seed=0)
+    own = set(map(id, cut.first_matrix(uncut.model, division.layer).parameters()))
+    wanted = {name for name, tensor in named_tensors(uncut.model).items() if id(tensor) in own}
+    found = (tensor for name, tensor in uncut.tensors(backend.world) if name in wanted)
+    bias, weight = sorted((next(found), next(found)), key=Tensor.dim)
+    return singular_terms(weight, bias, division.rank)
+
+
+def singular_terms(weight: Tensor, bias: Tensor, rank: int) -> dict[str, Tensor]:
+    """The best approximation of a linear layer in this rank."""
+    u, sigma, vt = torch.linalg.svd(weight.float(), full_matrices=False)
+    down = {"weight": vt[:rank], "bias": torch.zeros(rank), "scale": sigma[:rank]}
+    return _named(down, {"weight": u[:, :rank], "bias": bias})
+
+
+def principal_components(activations: Tensor, rank: int) -> dict[str, Tensor]:
+    """The projection that keeps the most of these rows' variance."""
+    mean = activations.double().mean(dim=0)
+    centred = activations.double() - mean
+    components = torch.linalg.eigh(centred.T @ centred).eigenvectors.flip(1)[:, :rank]
+    down = {"weight": components.T, "bias": -components.T @ mean, "scale": torch.ones(rank)}
+    return _named(down, {"weight": components, "bias": mean})
+
+
+def _named(down: dict[str, Tensor], up: dict[str, Tensor]) -> dict[str, Tensor]:
+    modules = ((cut.DOWN, down), (cut.UP, up))
+    return {f"{name}.{key}": value.float().contiguous() for name, own in modules for key, value in own.items()}
+
+
+def _first_batches(feed: Feed) -> Iterator[MicroBatch]:
+    order, tokens = feed.order, 0
+    for number in range(order.steps_per_epoch):
+        for micro in feed.step_at(order.advanced(Position(), number)):
+            tokens += micro.batch.tokens
+            yield micro
+        if tokens >= _TOKENS:
+            return

@@ -1,0 +1,112 @@
+"""The cloud, as the edge sees it."""
+
+import functools
+import secrets
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from engines.checkpoint.counterpart import Counterpart
+from engines.checkpoint.manifest import Manifest
+from engines.errors import TrainingStopped, UsageError
+from engines.links.wire import Farewell, Wire
+from engines.reporting.recording import shifted
+from engines.run_folder import STATUS_FILE, RunFolder
+from engines.split.protocol import Dialogue
+
+Reach = Callable[[Path], AbstractContextManager[Callable[[], Wire]]]
+"""Given the run's folder, and held for the length of the run: a way to connect to the cloud."""
+
+
+class RemoteCloud(Counterpart):
+    hello: dict[str, Any]
+    """The edge's first words."""
+    calibrate: Callable[[], Mapping[str, Tensor]] | None = None
+    """Starts the edge's side of a new cut, and gives the cloud's tensors of it."""
+    run_token: str
+    """It lasts for all of a run, and keeps the cloud from setting another's checkpoints aside."""
+    signal = 0
+
+    def __init__(self, reach: Reach) -> None:
+        self._reach, self._pair = reach, secrets.token_hex(8)
+        self._wire: Wire | None = None
+
+    @contextmanager
+    def opened(self, run: RunFolder) -> Iterator[None]:
+        """Held for the length of the run, after which the cloud is told how it ended."""
+        self.run_token = (run.read_json(STATUS_FILE) or {}).get("split_run") or secrets.token_hex(8)
+        with self._reach(run.path) as self._connect:
+            # An error's message may quote the data, so the cloud is told only that there was one.
+            words: dict[str, Any] = {"status": "failed"}
+            try:
+                yield
+                words = {"status": "finished"}
+            except TrainingStopped as stop:
+                words = {"status": "stopped", "signal": int(stop.signal)}
+                raise
+            except Farewell as farewell:
+                if farewell.words.get("status") == "refused":
+                    raise UsageError(str(farewell)) from None
+                raise
+            finally:
+                if self._wire is not None:
+                    self._wire.close(words)
+
+    @functools.cached_property
+    def dialogue(self) -> Dialogue:
+        """It starts when it is first needed: a run that has finished, or is refused, does not wait for a cloud."""
+        self._wire = self._connect()
+        dialogue = Dialogue(self._wire)
+        dialogue.say(**self.hello)
+        dialogue.hear()
+        return dialogue
+
+    def stop_signal(self) -> int:
+        return self.signal
+
+    def obstacle(self, manifest: Manifest) -> str | None:
+        if manifest.half is None or manifest.half["side"] != "edge":
+            return "it is not the edge's half of a split run"
+        return self._ask(do="find", step=manifest.step, pair=manifest.half["pair"])["obstacle"]
+
+    def start_from(self, manifest: Manifest | None, *, with_optimizer: bool) -> None:
+        if manifest is not None and manifest.half is not None:
+            self.run_token = manifest.half["run"]
+        step = manifest.step if manifest else 0
+        self.dialogue.say(do="start", run=self.run_token, step=step, with_optimizer=with_optimizer)
+        if manifest is None and self.calibrate is not None:
+            # A singular vector's sign differs from one machine to another, so only one side computes them.
+            factors = self.calibrate()
+            self.dialogue.say(do="take", names=list(factors))
+            self.dialogue.send_tensors(factors.values())
+        self.dialogue.hear()
+
+    def load_weights(self, manifest: Manifest) -> None:
+        self._ask(do="load", step=manifest.step)
+
+    def save(self, step: int, *, with_optimizer: bool) -> dict[str, Any]:
+        self._ask(do="save", step=step, pair=self._pair, with_optimizer=with_optimizer)
+        return {"side": "edge", "run": self.run_token, "pair": self._pair}
+
+    def forget(self, steps: Sequence[int]) -> None:
+        if steps:
+            self.dialogue.say(do="forget", steps=steps)
+
+    def start_recording(self, *, is_full: bool) -> None:
+        self._ask(do="record", is_full=is_full)
+
+    def finish_recording(self) -> dict[str, Any]:
+        recorded, trials = self._ask(do="report"), []
+        for _ in range(3):
+            asked, theirs, answered = time.perf_counter(), self._ask(do="clock")["time"], time.perf_counter()
+            trials.append((answered - asked, (asked + answered) / 2 - theirs))
+        # The quickest answer tells the two clocks' difference best.
+        return {"cloud": shifted(recorded, min(trials)[1])}
+
+    def _ask(self, **words: Any) -> dict[str, Any]:
+        self.dialogue.say(**words)
+        return self.dialogue.hear()
