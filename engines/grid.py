@@ -3,9 +3,23 @@
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from engines.errors import UsageError
 from engines.settings import DEFAULT_DDP_TIMEOUT, Settings
 from engines.world import World, device_group
+
+# Each machine has a command line of its own. With these unequal, ranks would wait for messages that never come.
+_IN_STEP = (
+    *("tensor_parallel_size", "pipeline_parallel_size", "pipeline_layers", "profile", "profile_steps"),
+    *(
+        "activation_compression",
+        "forward_bits",
+        "backward_bits",
+        "compression_warmup_epochs",
+        "compression_memory_bits",
+    ),
+)
 
 
 @dataclass(frozen=True)
@@ -23,6 +37,12 @@ class Grid:
 
     @classmethod
     def of(cls, settings: Settings, world: World) -> "Grid":
+        """Collective."""
+        for rank, theirs in enumerate(everyones := world.gather({name: getattr(settings, name) for name in _IN_STEP})):
+            if differing := [name for name in _IN_STEP if theirs[name] != everyones[0][name]]:
+                raise UsageError(
+                    f"--{differing[0]} is not the same on rank {rank} as on rank 0. Give all ranks the same."
+                )
         shards, stages = settings.tensor_parallel_size, settings.pipeline_parallel_size
         if shards > 1 and stages > 1:
             raise UsageError(
@@ -61,28 +81,23 @@ class Grid:
     def rank_of(self, *, stage: int | None = None, replica: int | None = None) -> int:
         """The rank that differs from this one in nothing but what is named."""
         stage, replica = self.stage if stage is None else stage, self.replica if replica is None else replica
-        return (stage * self.replicas + replica) * self.shards + self.shard
+        return int(self._ranks[stage, replica, self.shard])
 
     def across_replicas(self) -> Any:
         """Collective. The process group of the ranks that hold the same part of the model as this one."""
-        return self._group([(stage, None, shard) for stage in range(self.stages) for shard in range(self.shards)])
+        return self._group(self._ranks, 1)
 
     def across_shards(self) -> Any:
         """Collective. The process group of the ranks that share this one's layers."""
-        return self._group([(stage, replica, None) for stage in range(self.stages) for replica in range(self.replicas)])
+        return self._group(self._ranks, 2)
 
     def across_stages(self, stages: tuple[int, ...]) -> Any:
         """Collective. The process group of these stages of this rank's replica; None on any other stage."""
-        partition = [[self.rank_of(stage=s, replica=replica) for s in stages] for replica in range(self.replicas)]
-        return device_group(partition, self.timeout_seconds)
+        return self._group(self._ranks[list(stages)], 0)
 
-    def _group(self, patterns: list[tuple[int, int | None, int | None]]) -> Any:
-        partition = [
-            [
-                (stage * self.replicas + r) * self.shards + s
-                for r in (range(self.replicas) if replica is None else [replica])
-                for s in (range(self.shards) if shard is None else [shard])
-            ]
-            for stage, replica, shard in patterns
-        ]
-        return device_group(partition, self.timeout_seconds)
+    @property
+    def _ranks(self) -> np.ndarray:
+        return np.arange(self.world.size).reshape(self.stages, self.replicas, self.shards)
+
+    def _group(self, ranks: np.ndarray, axis: int) -> Any:
+        return device_group(np.moveaxis(ranks, axis, -1).reshape(-1, ranks.shape[axis]).tolist(), self.timeout_seconds)

@@ -77,7 +77,9 @@ class Plan:
             self.eval_feeds = scoring_feeds(evals, self.collation, recipe, task.placement)
             self.test_feeds = scoring_feeds(tests, self.collation, recipe, task.placement)
             self._fingerprint = train.fingerprint()
-        self.make_backend = task.placement.choose_backend(recipe, self.blueprint, self._any_feed())
+        # A checkpoint may yet change the size of a step, on which nothing that is decided here depends.
+        feed = self.feed(Order(len(train), recipe.global_batch_size(), settings.seed, settings.shuffle))
+        self.make_backend = task.placement.choose_backend(recipe, self.blueprint, feed)
         self.layout = task.placement.layout(recipe)
         self.counterpart = task.placement.counterpart
         self.checkpoint_format = task.placement.checkpoint_format(self.blueprint)
@@ -85,7 +87,9 @@ class Plan:
             self._identity = self._describe(evals)
             # Read now: the base model's files may be gone by the time of a save.
             self.base_model = self.blueprint.reference()
-        first, *others = world.gather(self._identity)
+        # The ranks of one replica must also cut a step into the same micro-batches.
+        passes = {"the size of a micro-batch": repr(feed.limits)} if recipe.grid.replicas < world.size else {}
+        first, *others = world.gather(self._identity | passes)
         for rank, theirs in enumerate(others, start=1):
             if differing := [key for key, value in first.items() if theirs.get(key) != value]:
                 raise UsageError(
@@ -155,11 +159,6 @@ class Plan:
                 examples,
                 tokens,
             )
-
-    def _any_feed(self) -> Feed:
-        """For what does not depend on the size of a step, which a checkpoint may yet decide."""
-        settings = self.recipe.settings
-        return self.feed(Order(len(self.train), self.recipe.global_batch_size(), settings.seed, settings.shuffle))
 
     def _say_what_delta_gains(self, order: Order, progress: Progress) -> None:
         start = order.epochs_at(progress.position)

@@ -93,7 +93,5 @@ class TensorParallel(Backend):
         for name, parameter in self.parameters.items():
             for dimension, (size, whole) in enumerate(zip(parameter.shape, self.shapes[name], strict=True)):
                 if size != whole:
-                    yield (
-                        name,
-                        _Shard(self.shapes[name], dimension, size * self.grid.shard, size * (self.grid.shard + 1)),
-                    )
+                    first = size * self.grid.shard
+                    yield name, _Shard(self.shapes[name], dimension, first, first + size)

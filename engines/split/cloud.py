@@ -1,8 +1,5 @@
 """The cloud's side of a split run: it checks who has come, and then does what the edge's loop asks for."""
 
-import copy
-import dataclasses
-import json
 import logging
 import signal
 import time
@@ -25,15 +22,16 @@ from engines.grid import Grid
 from engines.interrupts import Interrupts
 from engines.links.wire import Farewell, Wire
 from engines.models.pretrained import Pretrained
-from engines.models.source import Blueprint, ModelSource, enable_activation_checkpointing
+from engines.models.source import Blueprint, enable_activation_checkpointing
 from engines.progress import Progress
 from engines.reporting.recording import Recording
 from engines.result import peak_memory_bytes
 from engines.run_folder import RunFolder
-from engines.settings import Settings, as_record, origin_of
+from engines.settings import Settings, as_record
 from engines.split.cloud_backend import CloudBackend
 from engines.split.halves import Division, HalfFormat, model_identity
-from engines.split.protocol import LAYOUT, SHARED_SETTINGS, Dialogue, Terms, release
+from engines.split.handshake import agreed_settings, agreed_source, check_same_model
+from engines.split.protocol import LAYOUT, Dialogue, Terms
 from engines.world import World
 
 logger = logging.getLogger(__name__)
@@ -48,12 +46,10 @@ def serve(
     edge, words = Dialogue(wire), {"status": "failed", "message": "it was interrupted."}
     try:
         hello = edge.hear()
-        if hello.get("release") != release():
-            raise UsageError(f"the edge runs {hello.get('release')} and the cloud {release()}. Install one on both.")
-        settings = _settings(own, hello)
+        settings = agreed_settings(own, hello)
         recipe = Recipe(settings, None, precision.choose(settings, world), Grid(world))
         with run_folder.claim(settings, world) as run:
-            blueprint = _source(config, source_of, hello).blueprint(settings.seed)
+            blueprint = agreed_source(config, source_of, hello).blueprint(settings.seed)
             _Cloud(blueprint, recipe, run, edge, hello, interrupts).serve()
     except Exception as error:
         is_ours = isinstance(error, UsageError | TrainingFailed)
@@ -62,42 +58,6 @@ def serve(
         raise
     finally:
         wire.close(words)
-
-
-def _settings(own: Settings, hello: Mapping[str, Any]) -> Settings:
-    """The edge's, but for the cloud's own folders, clocks and, if it chose one, precision."""
-    theirs = {name: hello["settings"][name] for name in SHARED_SETTINGS}
-    if origin_of(own, "bf16"):
-        theirs["bf16"] = own.bf16
-    resume = "auto" if hello["resumes"] and own.output_dir is not None else None
-    return dataclasses.replace(own, **theirs, resume_from_checkpoint=resume, save_total_limit=None)
-
-
-def _source(config: Any, source_of: Callable[[Any], Pretrained], hello: Mapping[str, Any]) -> ModelSource:
-    # Sizes first: with other ones, the edge's division may not even fit this model.
-    _check_same(hello["model"], {f"the model's {key}": value for key, value in config.to_dict().items()})
-    config, division = copy.deepcopy(config), Division(**hello["division"])
-    config.num_labels, config.problem_type = hello["terms"]["classes"], hello["problem_type"]
-    division.check(config)
-    source = division.applied_to(source_of(config))
-    if hello["adapter"] is None:
-        return source
-    # peft takes seconds to import, and only its users should wait for that.
-    from engines.models.adapters.lora import Lora
-    from engines.models.adapters.source import Adapted
-
-    return Adapted(source, Lora(**hello["adapter"]), hello["bits"])
-
-
-def _check_same(theirs: Mapping[str, Any], own: Mapping[str, Any]) -> None:
-    for key, value in json.loads(json.dumps(own)).items():
-        if theirs.get(key, value) != value:
-            is_digest = isinstance(value, str) and len(value) == 32
-            values = "" if is_digest else f", {theirs[key]} on the edge and {value} on the cloud"
-            raise UsageError(
-                f"the two sides have different models: they differ in {key}{values}. "
-                "Give both the same --model_name_or_path and --model_revision, or copies of one folder."
-            )
 
 
 class _Cloud(Counterpart):
@@ -119,10 +79,9 @@ class _Cloud(Counterpart):
         self._blueprint, self._recipe, self._run, self._edge, self._hello = blueprint, recipe, run, edge, hello
         if recipe.settings.gradient_checkpointing:
             enable_activation_checkpointing(blueprint.model)
-        self._division = Division(**hello["division"])
-        _, self._part = self._division.parts(blueprint)
+        _, self._part = Division(**hello["division"]).parts(blueprint)
         self._identity = model_identity(blueprint, self._part)
-        _check_same(hello["model"], self._identity)
+        check_same_model(hello["model"], self._identity)
         self._format = HalfFormat(blueprint, self._part)
         self._interrupts = interrupts
         self._held = ExitStack()
@@ -146,11 +105,8 @@ class _Cloud(Counterpart):
             "clock": lambda: {"time": time.perf_counter()},
         }
         self._edge.say()
-        logger.info(
-            "The edge has come. It keeps the first %d layers; checkpoints go to %s.",
-            self._division.layer,
-            self._run.path,
-        )
+        layer = self._hello["division"]["layer"]
+        logger.info("The edge has come. This side starts after layer %d, and saves to %s.", layer, self._run.path)
         with self._held:
             try:
                 while True:
@@ -185,9 +141,8 @@ class _Cloud(Counterpart):
         backend.load(blueprint.tensors(recipe.world))
         if self._step:
             self._saved = folder.checkpoint(self._step)
-            Checkpoint(self._saved, Manifest.read(self._saved)).restore(
-                backend, self._format, with_optimizer=with_optimizer
-            )
+            checkpoint = Checkpoint(self._saved, Manifest.read(self._saved))
+            checkpoint.restore(backend, self._format, with_optimizer=with_optimizer)
             logger.info("Resuming from %s.", self._saved)
         with folder.on_main():
             folder.start_from(self._step, None, evaluated=False, best_step=None)

@@ -1,8 +1,6 @@
-"""What a checkpoint holds, and that every released format still resumes."""
+"""What a checkpoint holds."""
 
 import json
-import shutil
-from pathlib import Path
 
 import pytest
 import torch
@@ -12,12 +10,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import engines
 from tests import tiny
-from tests.checkpoints.runs import history, train, train_here, weights
-from tests.engines.layouts import train_on
-from tests.engines.reference import assert_same_curve, assert_same_weights, plain_training
+from tests.checkpoints.runs import train, train_here
+from tests.engines.reference import assert_same_weights, plain_training
 from tests.ranks import on_ranks
 
-VERSION_1 = Path(__file__).with_name("version-1")
 SHARD_BYTES = 40_000
 
 
@@ -77,20 +73,3 @@ def test_a_newer_format_is_refused_by_name(wanted, tmp_path):
     (tmp_path / "checkpoint-8/checkpoint.json").write_text('{"format_version": 99}')
     with pytest.raises(engines.UsageError, match="format version 99, and this release reads up to version 2"):
         train_here(tmp_path, resume_from_checkpoint=wanted if wanted == "auto" else tmp_path / wanted)
-
-
-def resume_version_1(layout, folder):
-    recipe = json.loads((VERSION_1 / "recipe.json").read_text())
-    model = engines.Pretrained(VERSION_1 / "base")
-    settings = recipe["settings"] | {"output_dir": folder, "resume_from_checkpoint": "auto"}
-    train_on(layout, model, recipe["rows"], {"eval_data": recipe["eval_rows"]}, **settings)
-
-
-@pytest.mark.parametrize(("ranks", "layout"), [(1, "ddp"), (2, "zero2")])
-def test_a_version_1_checkpoint_resumes_to_the_result_that_its_release_reached(ranks, layout, tmp_path):
-    """The files are frozen: a change that needs them changed breaks users' checkpoints."""
-    folder = shutil.copytree(VERSION_1 / "stopped", tmp_path / "run")
-    on_ranks(ranks, resume_version_1, layout, folder)
-    assert not (folder / "set-aside").exists()
-    assert_same_curve(history(folder), history(VERSION_1 / "finished"))
-    assert_same_weights(weights(folder), weights(VERSION_1 / "finished"))

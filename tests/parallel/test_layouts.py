@@ -181,6 +181,10 @@ def refusals(folder):
     for flags, message in REFUSED.items():
         with pytest.raises(engines.UsageError, match=message):
             clm.main(f"{job} --max_train_samples 4 {flags.format(folder)}".split())
+    job += f" --max_train_samples 4 --model_name_or_path {folder}/whole --pipeline_parallel_size 2"
+    for flag in ("forward_bits", "max_tokens_per_microbatch"):
+        with pytest.raises(engines.UsageError, match="is not the same on rank 1 as on rank 0"):
+            clm.main(f"{job} --{flag} {3 + torch.distributed.get_rank()}".split())
 
 
 def test_a_layout_that_cannot_work_is_refused_before_loading_and_names_what_would(tmp_path):

@@ -1,0 +1,48 @@
+"""The wire between two programs, on loopback."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from benchmarks.harness import free_port
+from engines import TrainingFailed, UsageError
+from engines.links.address import Address
+from engines.links.wire import Farewell, Patience, Wire
+
+PATIENCE = Patience(silence=30, waiting=60)
+
+
+def test_messages_of_any_size_arrive_whole_in_their_lanes_and_before_the_farewell():
+    address = Address("127.0.0.1", free_port())
+    with ThreadPoolExecutor() as pool:
+        listening = pool.submit(Wire.listen, address, PATIENCE)
+        edge, cloud = Wire.connect(address, PATIENCE), listening.result()
+    with pytest.raises(TrainingFailed, match="no cloud that is free"):
+        Wire.connect(address, Patience(silence=30, waiting=0))
+    with pytest.raises(UsageError, match="Address already in use"):
+        Wire.listen(address, PATIENCE)
+    # The store itself takes no more than 8 MiB at a time.
+    payloads = [torch.randint(256, (size,), dtype=torch.uint8) for size in (12_000_001, 0, 4_000_000, 1)]
+    for number, payload in enumerate(payloads):
+        cloud.send(number % 2, payload)
+    cloud.close({"message": "the disk is full."})
+    for number in (1, 3, 0, 2):
+        assert torch.equal(edge.receive(number % 2), payloads[number])
+    with pytest.raises(Farewell, match="on the cloud: the disk is full"):
+        edge.receive(0)
+    edge.close({})
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [("cloud", ("cloud", 29600)), ("cloud:5", ("cloud", 5)), ("[::1]", ("::1", 29600)), ("[::1]:5", ("::1", 5))],
+)
+def test_an_address_may_leave_out_its_port(text, expected):
+    assert Address.parse(text) == expected
+
+
+@pytest.mark.parametrize("text", ["", ":5", "::1", "cloud:0", "cloud:65536", "tcp://cloud:5"])
+def test_an_address_of_another_form_is_refused(text):
+    with pytest.raises(UsageError, match="HOST or HOST:PORT"):
+        Address.parse(text)
