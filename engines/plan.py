@@ -170,7 +170,7 @@ class Plan:
         if end - warm < (end - start) / 4:
             logger.warning(
                 "This run is too short to gain much from --activation_compression delta: it ends at epoch %.3g, and "
-                "activations go whole until epoch %d. `direct` compresses them from the first step.",
+                "activations go whole until the end of epoch %d. `direct` compresses them from the first step.",
                 end,
                 warm,
             )
