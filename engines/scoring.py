@@ -9,6 +9,7 @@ from torch import nn
 from engines.backends.choice import choose_backend
 from engines.batching.data import Data
 from engines.batching.feed import Feed
+from engines.config import precision
 from engines.config.recipe import agree
 from engines.evaluation import Evaluator
 from engines.models.source import blueprint_of
@@ -43,7 +44,7 @@ def loaded(
     has_collator: bool = False,
 ) -> Iterator[tuple[Evaluator, Callable[[Mapping[str, Data]], dict[str, Feed]]]]:
     """Collective. The model laid out on the ranks, and a way to make the feeds of any number of sets for it."""
-    with sharing_cores(world), keeping_generators(world.device):
+    with sharing_cores(world), keeping_generators(world.device), precision.of_products(settings, world.device):
         recipe = agree(settings, world, {})
         with world.together():
             blueprint = blueprint_of(model, settings.seed)

@@ -38,7 +38,7 @@ logger = logging.getLogger(__name__)
 
 def fit(task: Task, settings: Settings, world: World, *, default_json: str | None = None) -> Result:
     interrupts = Interrupts(settings, world, task.placement.counterpart.stop_signal)
-    with sharing_cores(world), keeping_generators(world.device):
+    with sharing_cores(world), keeping_generators(world.device), precision.of_products(settings, world.device):
         train = as_data(task.train_data, "train_data")
         recipe = agree(settings, world, train.loader_settings, default_json=default_json)
         with run_folder.claim(recipe.settings, world) as run, task.placement.opened(run):

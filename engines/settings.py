@@ -54,6 +54,12 @@ class Settings:
         "Default: as for packing.",
         group="batch",
     )
+    fused_layers: bool | None = option(
+        None,
+        "Run RMSNorm, SwiGLU and LoRA layers as single operations, which need less time and memory. Default: on, "
+        "unless there is a loss_fn.",
+        group="batch",
+    )
     shuffle: bool = option(True, "Take the examples in a new order each epoch.", group="batch")
     dataloader_drop_last: bool = option(False, "Leave out each epoch's last step if it is short.", group="batch")
     dataloader_num_workers: int = option(0, "Processes that read examples ahead, per rank.", group="batch", at_least=0)
@@ -98,6 +104,9 @@ class Settings:
         group="optimizer",
     )
     fp16: bool = option(False, "Compute in float16, with fp32 master weights and loss scaling.", group="optimizer")
+    tf32: bool = option(
+        False, "On a GPU, run fp32 matrix products in TF32: much faster, and exact to three digits.", group="optimizer"
+    )
     freeze_embeddings: bool = option(
         False,
         "Do not train the token embeddings, nor an output layer that is tied to them. In a pipeline, their gradient "

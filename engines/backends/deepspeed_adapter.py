@@ -128,6 +128,11 @@ def step(engine: Any, divisor: float) -> float:
     return float(engine.get_global_grad_norm()) if engine.was_step_applied() else math.nan
 
 
+def skip_pending_reduction(engine: Any) -> None:
+    """Let `coalesce_grad_reduction` end with no collective. The engine is of no use afterwards."""
+    engine._flush_coalesced_reduction_zero12 = lambda _: None
+
+
 def stage_3_units(engine: Any, parameters: Mapping[str, Any], rank: int) -> list[Unit]:
     """This rank's flat fp32 partitions, and which part of which parameter lies where in them."""
     zero = engine.optimizer

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from engines.backends import deepspeed_adapter
 from engines.grid import Grid
+from engines.layers import kernels
 from engines.models.families import Anatomy
 from engines.models.overriding import overriding
 from engines.reporting.timeline import Timeline
@@ -81,4 +82,4 @@ class Sharder:
 
     def _fused_rms_norm(self, norm: Any, is_of_heads: bool, hidden: Tensor) -> Tensor:
         weight = self._summing_gradient(norm.weight) if is_of_heads else norm.weight
-        return nn.functional.rms_norm(hidden, weight.shape, weight.to(hidden.dtype), norm.variance_epsilon)
+        return kernels.rms_norm(hidden, weight, norm.variance_epsilon)

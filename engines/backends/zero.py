@@ -1,6 +1,7 @@
 """DeepSpeed's ZeRO stages 1 to 3, with or without offload."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -41,6 +42,8 @@ class Zero(Backend):
         groups = [{names[p]: p for p in group["params"]} for group in (optimizer.param_groups if optimizer else ())]
         self._engine, self._stop = deepspeed_adapter.start(Criterion(self.model, objective), optimizer, config, grid)
         self._hooks = [] if self._is_fp32 else _normalising_in_fp32(self.model)
+        # In 16 bits the micro-batches' gradients would be added up in 16 bits too.
+        self._reduces_once = self._is_fp32 and _can_keep_whole_gradient(self._engine, self.parameters.values(), grid)
         self._units = []
         if optimizer is not None:
             self.optimizer = optimizer
@@ -52,21 +55,16 @@ class Zero(Backend):
         }
 
     def accumulate(self, step: Step) -> list[Scored]:
+        defers = self._reduces_once and len(step.micro_batches) > 1
         scored = []
-        for number, micro in enumerate(step.micro_batches):
-            step.seed_dropout(self.grid, number)
-            is_last = micro is step.micro_batches[-1]
-            self._engine.set_gradient_accumulation_boundary(is_last)
-            with self.timeline.span("compute", "forward", number):
-                outcome = Outcome(*self._engine(micro.batch.to(self.world.device)))
-            # DeepSpeed averages over the replicas, where a sum is wanted.
-            weight = step.weight * self.grid.replicas if micro.examples else 0.0
-            with self.timeline.span("compute", "backward", number):
-                self._engine.backward(weighted(outcome.loss, weight), scale_wrt_gas=False)
-            if not is_last:
-                # It changes no weight here, but DeepSpeed counts its micro-batches by these calls.
-                self._engine.step()
-            scored.append(Scored.of(micro, outcome))
+        with self._reducing_at_the_end() if defers else nullcontext():
+            for number, micro in enumerate(step.micro_batches):
+                is_last = micro is step.micro_batches[-1]
+                self._engine.set_gradient_accumulation_boundary(is_last)
+                scored.append(self._pass(step, number))
+                if not is_last and not defers:
+                    # It changes no weight here, but DeepSpeed counts its micro-batches by these calls.
+                    self._engine.step()
         return scored
 
     def update(self, divisor: float) -> float:
@@ -99,6 +97,31 @@ class Zero(Backend):
             hook.remove()
         self._stop()
 
+    def _pass(self, step: Step, number: int) -> Scored:
+        micro = step.micro_batches[number]
+        step.seed_dropout(self.grid, number)
+        with self.timeline.span("compute", "forward", number):
+            outcome = Outcome(*self._engine(micro.batch.to(self.world.device)))
+        # DeepSpeed averages over the replicas, where a sum is wanted.
+        weight = step.weight * self.grid.replicas if micro.examples else 0.0
+        with self.timeline.span("compute", "backward", number):
+            self._engine.backward(weighted(outcome.loss, weight), scale_wrt_gas=False)
+        return Scored.of(micro, outcome)
+
+    @contextmanager
+    def _reducing_at_the_end(self) -> Iterator[None]:
+        with ExitStack() as reduction:
+            reduction.enter_context(self._engine.coalesce_grad_reduction())
+            try:
+                yield
+            except BaseException:
+                # DeepSpeed would start a collective here, which the other ranks may never join.
+                deepspeed_adapter.skip_pending_reduction(self._engine)
+                raise
+            with self.timeline.span("send", "add up the replicas' gradients"):
+                reduction.close()
+        self._engine.set_gradient_accumulation_boundary(True)
+
     def _find_units(self, groups: list[dict[str, Tensor]]) -> list[Unit]:
         if self._shards_parameters:
             return deepspeed_adapter.stage_3_units(self._engine, self.parameters, self.world.rank)
@@ -120,6 +143,15 @@ class Zero(Backend):
             super()._assign(name, tensor)
         for piece in filter(None, pieces):
             piece.values.copy_(tensor.reshape(-1)[piece.start : piece.start + len(piece.values)])
+
+
+def _can_keep_whole_gradient(engine: Any, parameters: Iterable[Tensor], grid: Grid) -> bool:
+    """Whether ZeRO-2 may reduce once a step, as ZeRO-1 does: the other ranks' shares must fit in its idle buckets."""
+    if engine.zero_optimization_stage() != 2 or engine.zero_offload_optimizer() is not None:
+        return False
+    size = sum(parameter.numel() for parameter in parameters if parameter.requires_grad)
+    buckets = 2 if engine.zero_overlap_comm() else 1
+    return size - size // grid.replicas <= buckets * engine.zero_reduce_bucket_size()
 
 
 def _normalising_in_fp32(model: nn.Module) -> list[RemovableHandle]:

@@ -24,6 +24,10 @@ class MicroBatch:
     batch: Batch
     examples: list[int]
 
+    def pin_memory(self) -> "MicroBatch":
+        """A DataLoader calls this; with workers, on a thread that runs ahead of the loop."""
+        return MicroBatch(self.batch.changed(lambda t: t.pin_memory() if t.is_cpu else t), self.examples)
+
 
 @dataclass(frozen=True)
 class Feed:
@@ -47,6 +51,8 @@ class Feed:
             collate_fn=_unchanged,
             num_workers=self.workers,
             generator=torch.Generator(),
+            # Only from pinned memory does a copy to the GPU leave the host free to go on.
+            pin_memory=torch.cuda.is_initialized(),
             **options,
         )
 

@@ -1,6 +1,8 @@
 """The dtype that a run computes in."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 
 import torch
 
@@ -26,6 +28,18 @@ def choose(settings: Settings, world: World) -> torch.dtype:
             origin_of(settings, "bf16"),
         )
     return torch.bfloat16 if settings.bf16 or (settings.bf16 is None and not lacks_bf16) else torch.float32
+
+
+@contextmanager
+def of_products(settings: Settings, device: torch.device) -> Iterator[None]:
+    """TF32 for the length of a run, if it is asked for."""
+    with ExitStack() as undo:
+        if settings.tf32 and device.type == "cuda":
+            undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+            torch.set_float32_matmul_precision("high")
+        elif settings.tf32:
+            logger.warning("%s has no effect: the device is a CPU.", origin_of(settings, "tf32"))
+        yield
 
 
 def has_bf16(device: torch.device) -> bool:

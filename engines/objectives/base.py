@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from engines.errors import UsageError
+from engines.layers.fusing import FusedLayers
 from engines.settings import Settings
 
 LossFn = Callable[[Any, Tensor, nn.Module], Tensor | tuple[Tensor, Tensor | float]]
@@ -29,9 +30,10 @@ class Batch:
     """Whatever else the objective prepared for itself."""
 
     def to(self, device: torch.device) -> "Batch":
-        inputs, labels, extras = map_tensors(
-            (self.inputs, self.labels, self.extras), lambda tensor: tensor.to(device, non_blocking=True)
-        )
+        return self.changed(lambda tensor: tensor.to(device, non_blocking=True))
+
+    def changed(self, change: Callable[[Tensor], Tensor]) -> "Batch":
+        inputs, labels, extras = map_tensors((self.inputs, self.labels, self.extras), change)
         return replace(self, inputs=inputs, labels=labels, extras=extras)
 
 
@@ -100,6 +102,12 @@ class Criterion(nn.Module):
 
     def forward(self, batch: Batch) -> tuple[Any, ...]:
         return tuple(self.objective.outcome(self.model, batch))
+
+
+def fused_layers(model: nn.Module, settings: Settings, loss_fn: LossFn | None) -> FusedLayers:
+    """A caller's loss may take a gradient's gradient, which the kernels do not have."""
+    is_wanted = loss_fn is None if settings.fused_layers is None else settings.fused_layers
+    return FusedLayers(model if is_wanted else None)
 
 
 def callers_loss(loss_fn: LossFn, outputs: Any, batch: Batch, model: nn.Module) -> Outcome:

@@ -48,7 +48,7 @@ def serve(
         hello = edge.hear()
         settings = agreed_settings(own, hello)
         recipe = Recipe(settings, None, precision.choose(settings, world), Grid(world))
-        with run_folder.claim(settings, world) as run:
+        with run_folder.claim(settings, world) as run, precision.of_products(settings, world.device):
             blueprint = agreed_source(config, source_of, hello).blueprint(settings.seed)
             _Cloud(blueprint, recipe, run, edge, hello, interrupts).serve()
     except Exception as error:

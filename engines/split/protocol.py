@@ -22,7 +22,7 @@ PROTOCOL = 1
 
 SHARED_SETTINGS = (
     *("seed", "optim", "learning_rate", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon", "max_grad_norm"),
-    *("bf16", "fp16", "packing", "gradient_checkpointing", "logging_steps"),
+    *("bf16", "fp16", "packing", "fused_layers", "gradient_checkpointing", "logging_steps"),
     *(
         "activation_compression",
         "forward_bits",

@@ -1,9 +1,9 @@
 """All that depends on how peft nests and names its modules. The tests in tests/adapters fail if that changes."""
 
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
-from peft.tuners.lora import LoraLayer
+from peft.tuners.lora import Linear, LoraLayer
 from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils.other import AuxiliaryTrainingWrapper, ModulesToSaveWrapper
 from torch import nn
@@ -11,6 +11,13 @@ from torch import nn
 _PREFIX = "base_model.model."
 _WRAPPING = re.compile(r"\.(base_layer|original_module|modules_to_save\.default|token_adapter)(?=\.|$)")
 _ADDED = re.compile(r"(.+)\.(lora_\w+|trainable_tokens_delta)\.default(\.\w+)?")
+
+
+class PlainLora(NamedTuple):
+    base: nn.Linear
+    down: nn.Linear
+    up: nn.Linear
+    scale: float
 
 
 def base_name(name: str) -> str:
@@ -37,6 +44,19 @@ def wrappers(model: nn.Module) -> dict[str, Any]:
 def is_lora(wrapper: nn.Module) -> bool:
     """As opposed to a wrapper that trains a whole module, or some rows of one."""
     return isinstance(wrapper, LoraLayer)
+
+
+def plain_lora(wrapper: Any) -> PlainLora | None:
+    """A layer's parts, if it now computes `base(x) + scale * up(down(x))` and no more, with `base` frozen."""
+    if type(wrapper) is not Linear or wrapper.disable_adapters or wrapper.merged or wrapper.lora_variant:
+        return None
+    name, *others = wrapper.active_adapters or [""]
+    if others or name not in wrapper.lora_A or type(wrapper.lora_dropout[name]) is not nn.Identity:
+        return None
+    parts = PlainLora(wrapper.base_layer, wrapper.lora_A[name], wrapper.lora_B[name], wrapper.scaling[name])
+    if any(type(part) is not nn.Linear for part in parts[:3]) or parts.up.bias is not None:
+        return None
+    return None if any(parameter.requires_grad for parameter in parts.base.parameters()) else parts
 
 
 def is_whole_copy(wrapper: nn.Module) -> bool:

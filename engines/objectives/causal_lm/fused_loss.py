@@ -45,7 +45,11 @@ def fused_loss(model: Any, inputs: dict[str, Any], batch: Batch, shape: LogitSha
         losses.append(loss)
         return loss.new_zeros(1, 1, 1)
 
-    with overriding(head, forward=loss_of), head.register_forward_hook(keep):
+    # A tied table gets a whole gradient from the loss. The embeddings add their few rows to it, and make no second one.
+    table = model.get_input_embeddings()
+    is_tied = type(table) is nn.Embedding and table.weight is head.weight and head.weight.is_cpu
+    sparse = {"sparse": True} if is_tied and head.weight.dtype == torch.float32 and not table.scale_grad_by_freq else {}
+    with overriding(head, forward=loss_of), overriding(table, **sparse), head.register_forward_hook(keep):
         model(**inputs)
     (loss,) = losses
     return loss
@@ -71,7 +75,8 @@ class _ChunkedLoss(torch.autograd.Function):
             hidden, weight = hidden.to(dtype), weight.to(dtype)
             for start in range(0, len(hidden), size):
                 rows = slice(start, start + size)
-                logits = (hidden[rows] @ weight.T).float()
+                # A CPU writes rows as long as a vocabulary slowly, and a GPU wants them for their alignment.
+                logits = ((weight @ hidden[rows].T).T if device == "cpu" else hidden[rows] @ weight.T).float()
                 loss += _loss_leaving_gradient(logits if bias is None else logits.add_(bias), answers[rows], shape)
                 gradient = logits.to(dtype)
                 if to_hidden is not None:

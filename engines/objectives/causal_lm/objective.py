@@ -3,15 +3,17 @@
 import functools
 import inspect
 import math
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from engines.layers.fusing import FusedLayers
 from engines.models import transformers_adapter
 from engines.objectives import attention
-from engines.objectives.base import Batch, Collation, LossFn, Objective, Outcome, callers_loss, logits_of
+from engines.objectives.base import Batch, Collation, LossFn, Objective, Outcome, callers_loss, fused_layers, logits_of
 from engines.objectives.causal_lm import checks
 from engines.objectives.causal_lm.collation import TokenCollation
 from engines.objectives.causal_lm.fused_loss import LogitShape, fused_loss
@@ -25,6 +27,7 @@ class CausalLM(Objective):
         self._is_transformers = False
         self._swaps_attention = False
         self._fused: LogitShape | None = None
+        self._layers = FusedLayers()
 
     def prepare(self, model: nn.Module, settings: Settings, device: torch.device, *, has_collator: bool) -> Collation:
         inner = transformers_adapter.inner_model(model)
@@ -46,6 +49,7 @@ class CausalLM(Objective):
             lambda: foreign or loss_fn or checks.fused_loss_objection(twin(), inner.get_output_embeddings()),
         ):
             self._fused = LogitShape.of(inner.config.get_text_config())
+        self._layers = fused_layers(model, settings, self._loss_fn)
         if inner is None:
             return TokenCollation()
         self._is_transformers = True
@@ -53,8 +57,11 @@ class CausalLM(Objective):
         self._swaps_attention = packed and "flash" not in transformers_adapter.attention_of(inner)
         return TokenCollation(packed, getattr(inner.config.get_text_config(), "vocab_size", None))
 
-    def active(self, model: nn.Module) -> AbstractContextManager[None]:
-        return transformers_adapter.using_attention(model, attention.NAME) if self._swaps_attention else nullcontext()
+    @contextmanager
+    def active(self, model: nn.Module) -> Iterator[None]:
+        packed = transformers_adapter.using_attention(model, attention.NAME) if self._swaps_attention else nullcontext()
+        with packed, self._layers.applied():
+            yield
 
     def outcome(self, model: nn.Module, batch: Batch) -> Outcome:
         inputs = {**batch.inputs, "use_cache": False}

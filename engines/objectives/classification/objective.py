@@ -11,8 +11,18 @@ from torch import Tensor, nn
 
 from engines.batching.data import Data
 from engines.errors import UsageError
+from engines.layers.fusing import FusedLayers
 from engines.models import transformers_adapter
-from engines.objectives.base import Batch, LossFn, Objective, Outcome, callers_loss, logits_of, map_tensors
+from engines.objectives.base import (
+    Batch,
+    LossFn,
+    Objective,
+    Outcome,
+    callers_loss,
+    fused_layers,
+    logits_of,
+    map_tensors,
+)
 from engines.objectives.classification.batch_norm import bearing_lone_examples
 from engines.objectives.classification.collation import Stacking, TextCollation
 from engines.objectives.classification.examples import keywords_of, take_apart
@@ -47,6 +57,7 @@ class Classification(Objective):
         self._problem_type, self._class_weights, self._label_smoothing = problem_type, class_weights, label_smoothing
         self._packing: Packing | None = None
         self._keywords: dict[str, Any] = {}
+        self._layers = FusedLayers()
 
     def prepare(self, model: nn.Module, settings: Settings, device: torch.device, *, has_collator: bool) -> Stacking:
         inner = transformers_adapter.inner_model(model)
@@ -61,12 +72,13 @@ class Classification(Objective):
         # A caller's collator is given the batches that it would be given by its DataLoader.
         columns = [] if self._data.collator else _token_columns(first.inputs, stacking.keywords)
         self._choose_packing(inner, columns, settings.packing, has_collator)
+        self._layers = fused_layers(model, settings, self._loss_fn)
         return self._text_collation(inner, stacking) if columns else stacking
 
     @contextmanager
     def active(self, model: nn.Module) -> Iterator[None]:
         packed = self._packing.applied(transformers_adapter.inner_model(model)) if self._packing else nullcontext()
-        with packed, bearing_lone_examples(model):
+        with packed, self._layers.applied(), bearing_lone_examples(model):
             yield
 
     def outcome(self, model: nn.Module, batch: Batch) -> Outcome:
