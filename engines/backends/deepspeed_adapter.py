@@ -3,8 +3,8 @@
 import io
 import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack, redirect_stdout
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, redirect_stdout
 from types import SimpleNamespace
 from typing import Any
 
@@ -15,11 +15,13 @@ from deepspeed.module_inject.layers import ColumnParallel, LinearAllreduce, Line
 from deepspeed.module_inject.tp_shard import AutoTPMeta
 from deepspeed.runtime.bf16_optimizer import BF16_Optimizer
 from deepspeed.runtime.config import DeepSpeedConfig
+from deepspeed.runtime.zero.stage_1_and_2 import GradPartitionBufferGroup
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from engines.backends.pieces import Piece, Span, Unit
 from engines.grid import Grid
+from engines.models.overriding import overriding
 from engines.world import World, ensure_process_group
 
 
@@ -128,9 +130,33 @@ def step(engine: Any, divisor: float) -> float:
     return float(engine.get_global_grad_norm()) if engine.was_step_applied() else math.nan
 
 
-def skip_pending_reduction(engine: Any) -> None:
-    """Let `coalesce_grad_reduction` end with no collective. The engine is of no use afterwards."""
-    engine._flush_coalesced_reduction_zero12 = lambda _: None
+def share_master_weights(engine: Any, rank: int) -> None:
+    """For stages 1 and 2 in fp32, where DeepSpeed's master weights are only a second copy of the rank's share."""
+    zero = engine.optimizer
+    if not zero.cpu_offload:
+        for masters, shares in zip(
+            zero.single_partition_of_fp32_groups, zero.parallel_partitioned_bit16_groups, strict=True
+        ):
+            masters.data = shares[rank].data
+        zero._link_all_hp_params()
+
+
+@contextmanager
+def not_reducing(engine: Any) -> Iterator[None]:
+    """Stage 2's backward passes leave their gradients on the parameters, until `set_gradient`."""
+    with overriding(engine, _flush_coalesced_reduction_zero12=lambda _: None), engine.coalesce_grad_reduction():
+        yield
+    engine.set_gradient_accumulation_boundary(True)
+
+
+def set_gradient(engine: Any, group: int, whole: Tensor, rank: int) -> None:
+    """Give stage 2 its share of a group's reduced gradient, which is laid out as the group's weights are."""
+    zero = engine.optimizer
+    size = int(zero.partition_size[group])
+    share = whole[rank * size : (rank + 1) * size]
+    starts = [(member.storage_offset() - rank * size, member.numel()) for member in zero.params_in_partition[group]]
+    parts = [share[max(start, 0) : start + count] for start, count in starts]
+    zero.averaged_gradients[group] = GradPartitionBufferGroup(parts, share)
 
 
 def stage_3_units(engine: Any, parameters: Mapping[str, Any], rank: int) -> list[Unit]:

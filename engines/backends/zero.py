@@ -1,14 +1,13 @@
 """DeepSpeed's ZeRO stages 1 to 3, with or without offload."""
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from engines.backends import deepspeed_adapter
+from engines.backends import deepspeed_adapter, flat_gradient
 from engines.backends.base import Backend, MakeOptimizer
 from engines.backends.pieces import Piece, Unit
 from engines.backends.step import Scored, Step, weighted
@@ -42,8 +41,13 @@ class Zero(Backend):
         groups = [{names[p]: p for p in group["params"]} for group in (optimizer.param_groups if optimizer else ())]
         self._engine, self._stop = deepspeed_adapter.start(Criterion(self.model, objective), optimizer, config, grid)
         self._hooks = [] if self._is_fp32 else _normalising_in_fp32(self.model)
-        # In 16 bits the micro-batches' gradients would be added up in 16 bits too.
-        self._reduces_once = self._is_fp32 and _can_keep_whole_gradient(self._engine, self.parameters.values(), grid)
+        self._flat = None
+        members = [list(group.values()) for group in groups]
+        # In 16 bits the master weights are no mere copy, and the micro-batches' sum would lose digits.
+        if self._is_fp32 and optimizer is not None and not self._shards_parameters:
+            deepspeed_adapter.share_master_weights(self._engine, grid.replica)
+            if flat_gradient.is_affordable(self._engine, [p for group in members for p in group], grid):
+                self._flat = flat_gradient.FlatGradient(self._engine, members, grid)
         self._units = []
         if optimizer is not None:
             self.optimizer = optimizer
@@ -55,16 +59,18 @@ class Zero(Backend):
         }
 
     def accumulate(self, step: Step) -> list[Scored]:
-        defers = self._reduces_once and len(step.micro_batches) > 1
+        numbers = range(len(step.micro_batches))
+        if self._flat is not None:
+            with self._flat.collecting(self.timeline):
+                return [self._pass(step, number, step.weight) for number in numbers]
         scored = []
-        with self._reducing_at_the_end() if defers else nullcontext():
-            for number, micro in enumerate(step.micro_batches):
-                is_last = micro is step.micro_batches[-1]
-                self._engine.set_gradient_accumulation_boundary(is_last)
-                scored.append(self._pass(step, number))
-                if not is_last and not defers:
-                    # It changes no weight here, but DeepSpeed counts its micro-batches by these calls.
-                    self._engine.step()
+        for number in numbers:
+            self._engine.set_gradient_accumulation_boundary(number == numbers[-1])
+            # DeepSpeed averages over the replicas, where a sum is wanted.
+            scored.append(self._pass(step, number, step.weight * self.grid.replicas))
+            if number != numbers[-1]:
+                # It changes no weight here, but DeepSpeed counts its micro-batches by these calls.
+                self._engine.step()
         return scored
 
     def update(self, divisor: float) -> float:
@@ -96,31 +102,17 @@ class Zero(Backend):
         for hook in self._hooks:
             hook.remove()
         self._stop()
+        self._flat = None
+        self.model.zero_grad()
 
-    def _pass(self, step: Step, number: int) -> Scored:
+    def _pass(self, step: Step, number: int, weight: float) -> Scored:
         micro = step.micro_batches[number]
         step.seed_dropout(self.grid, number)
         with self.timeline.span("compute", "forward", number):
             outcome = Outcome(*self._engine(micro.batch.to(self.world.device)))
-        # DeepSpeed averages over the replicas, where a sum is wanted.
-        weight = step.weight * self.grid.replicas if micro.examples else 0.0
         with self.timeline.span("compute", "backward", number):
-            self._engine.backward(weighted(outcome.loss, weight), scale_wrt_gas=False)
+            self._engine.backward(weighted(outcome.loss, weight if micro.examples else 0.0), scale_wrt_gas=False)
         return Scored.of(micro, outcome)
-
-    @contextmanager
-    def _reducing_at_the_end(self) -> Iterator[None]:
-        with ExitStack() as reduction:
-            reduction.enter_context(self._engine.coalesce_grad_reduction())
-            try:
-                yield
-            except BaseException:
-                # DeepSpeed would start a collective here, which the other ranks may never join.
-                deepspeed_adapter.skip_pending_reduction(self._engine)
-                raise
-            with self.timeline.span("send", "add up the replicas' gradients"):
-                reduction.close()
-        self._engine.set_gradient_accumulation_boundary(True)
 
     def _find_units(self, groups: list[dict[str, Tensor]]) -> list[Unit]:
         if self._shards_parameters:
@@ -143,15 +135,6 @@ class Zero(Backend):
             super()._assign(name, tensor)
         for piece in filter(None, pieces):
             piece.values.copy_(tensor.reshape(-1)[piece.start : piece.start + len(piece.values)])
-
-
-def _can_keep_whole_gradient(engine: Any, parameters: Iterable[Tensor], grid: Grid) -> bool:
-    """Whether ZeRO-2 may reduce once a step, as ZeRO-1 does: the other ranks' shares must fit in its idle buckets."""
-    if engine.zero_optimization_stage() != 2 or engine.zero_offload_optimizer() is not None:
-        return False
-    size = sum(parameter.numel() for parameter in parameters if parameter.requires_grad)
-    buckets = 2 if engine.zero_overlap_comm() else 1
-    return size - size // grid.replicas <= buckets * engine.zero_reduce_bucket_size()
 
 
 def _normalising_in_fp32(model: nn.Module) -> list[RemovableHandle]:

@@ -90,3 +90,10 @@ def test_bf16_is_the_default_where_the_gpu_has_it(tmp_path, caplog):
     caplog.set_level("INFO", "engines")
     engines.train_clm(tiny.causal_lm(), tiny.rows(4), engines.Settings(**PLAIN, output_dir=tmp_path))
     assert ("in bf16" in caplog.text) == torch.cuda.is_bf16_supported(including_emulation=False)
+
+
+def test_tf32_follows_fp32_and_lasts_only_for_the_run(tmp_path):
+    settings = engines.Settings(**PLAIN, bf16=False, tf32=True, output_dir=tmp_path)
+    expected = plain_training(tiny.causal_lm(), tiny.rows(10), batch_size=4, epochs=2, make_optimizer=sgd(RATE))
+    assert_same_curve(engines.train_clm(tiny.causal_lm(), tiny.rows(10), settings).history, expected, 0.005)
+    assert torch.get_float32_matmul_precision() == "highest"

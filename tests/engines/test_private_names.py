@@ -14,7 +14,15 @@ from tests.ranks import on_ranks
 
 OF_THE_ENGINE = {
     1: ["optimizer.fp32_groups_gradient_flat_partition"],
-    2: ["optimizer.loss_scaler.cur_scale"],
+    2: [
+        "optimizer.loss_scaler.cur_scale",
+        "optimizer.single_partition_of_fp32_groups",
+        "optimizer.parallel_partitioned_bit16_groups",
+        "optimizer.params_in_partition",
+        "optimizer.averaged_gradients",
+        "optimizer._link_all_hp_params",
+        "_flush_coalesced_reduction_zero12",
+    ],
     3: [
         "optimizer.loss_scaler.cur_scale",
         "optimizer.fp32_partitioned_groups_flat",
@@ -50,6 +58,16 @@ def test_deepspeed_still_reads_the_switch_for_its_shared_memory_extension():
     from deepspeed.comm.torch import build_shm_op
 
     assert "__compatible_ops__" in inspect.getsource(build_shm_op)
+
+
+def test_deepspeed_has_the_tensor_parallel_layers_and_groups_that_the_adapter_uses():
+    from deepspeed.module_inject import layers
+    from deepspeed.utils import groups
+
+    assert hasattr(groups, "mpu")
+    assert "self.mp_group" in inspect.getsource(layers.LinearLayer)
+    assert list(inspect.signature(layers.RowParallel.forward).parameters)[1:3] == ["group", "input"]
+    assert list(inspect.signature(layers.ColumnParallel.forward).parameters)[1:3] == ["group", "input"]
 
 
 def test_transformers_has_what_the_adapter_reads():

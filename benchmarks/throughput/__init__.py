@@ -1,0 +1,1 @@
+"""This product's speed and memory, beside its peers'."""

@@ -1,0 +1,49 @@
+"""The least time that a workload could take here: its matrix products, at the rate of a large square one."""
+
+import statistics
+import time
+from itertools import pairwise
+
+from benchmarks.throughput.work import Work
+
+_SECONDS = 3
+
+
+def product_rate(*, bf16: bool) -> float:
+    """FLOPs a second, with this process's threads or its GPU."""
+    import torch
+
+    device, size = ("cuda", 8192) if torch.cuda.is_available() else ("cpu", 2048)
+    left, right, out = torch.randn(3, size, size, device=device, dtype=torch.bfloat16 if bf16 else torch.float32)
+    marks = [time.perf_counter()]
+    while marks[-1] < marks[0] + _SECONDS:
+        torch.mm(left, right, out=out)[0, 0].item()
+        marks.append(time.perf_counter())
+    return 2 * size**3 / statistics.median(end - start for start, end in pairwise(marks))
+
+
+def matrix_flops(work: Work) -> float:
+    """Only what the loss needs: no padding, no masked half of attention, and no output that nothing reads."""
+    import torch
+    import transformers
+
+    config = transformers.AutoConfig.from_pretrained(work.model)
+    with torch.device("meta"):
+        model = transformers.AutoModel.from_config(config)
+    linears = [
+        module for name, module in model.named_modules() if isinstance(module, torch.nn.Linear) and "layer" in name
+    ]
+    width, layers, lengths = config.hidden_size, config.num_hidden_layers, [len(row["input_ids"]) for row in work.rows]
+    # A product is 2 FLOPs a weight and token. The backward pass has one for the input, and one for a trained weight.
+    products = 2 if work.lora_r else 3
+    weights = products * sum(linear.weight.numel() for linear in linears)
+    weights += 3 * (work.lora_r or 0) * sum(sum(linear.weight.shape) for linear in linears)
+    flops = 2 * weights * sum(lengths)
+    pairs = sum(length * length for length in lengths)
+    if work.job == "clm":
+        labelled = sum(label != -100 for row in work.rows for label in row["labels"][1:])
+        flops += 2 * products * width * config.vocab_size * labelled + 3 * 2 * width * layers * pairs
+    else:
+        unread = 2 * width * config.intermediate_size * (sum(lengths) - len(lengths))
+        flops += 3 * 4 * width * layers * pairs - 2 * products * unread
+    return work.epochs * flops

@@ -1,0 +1,112 @@
+"""transformers' Trainer and TRL's SFTTrainer, on rows that are tokenised already."""
+
+import json
+import math
+import time
+from pathlib import Path
+from typing import Any, Literal
+
+from benchmarks.throughput.work import RATE, Rows, Run, Work
+
+Batching = Literal["padded to 128", "padded", "grouped", "padding-free"]
+
+_ZERO2 = Path(__file__).parents[2] / "ds_configs" / "zero2.json"
+_LEFT_TO_THE_TRAINER = ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping")
+
+
+def trainer(work: Work, folder: Path, batching: Batching, size: int) -> Run:
+    """`size` examples go in one pass."""
+    import transformers
+
+    tokenizer, size = transformers.AutoTokenizer.from_pretrained(work.model), min(size, work.batch)
+    if work.job == "classify":
+        padding = {"padding": "max_length", "max_length": 128} if batching == "padded to 128" else {}
+        collator = transformers.DataCollatorWithPadding(tokenizer, **padding)
+    elif batching == "padding-free":
+        collator = transformers.DataCollatorWithFlattening()
+    else:
+        collator = transformers.DataCollatorForSeq2Seq(tokenizer)
+    # The best that the Trainer's own grouping comes to on a large set. On so few rows it would hardly sort at all.
+    rows: Rows = sorted(work.rows, key=lambda row: -len(row["input_ids"])) if batching == "grouped" else work.rows
+    arguments = transformers.TrainingArguments(folder, **_arguments(work, size, work.batch // size))
+    return _timed(transformers.Trainer(_model(work), arguments, collator, rows), work)
+
+
+def packed(work: Work, folder: Path, size: int) -> Run:
+    """A pass is one pack of `size` tokens, or of the longest example's, so that none is cut."""
+    import datasets
+    import transformers
+    import trl
+
+    rows, size = datasets.Dataset.from_list(work.rows), max(size, *(len(row["input_ids"]) for row in work.rows))
+    passes = math.ceil(len(trl.pack_dataset(rows, size)) / work.steps)
+    config = trl.SFTConfig(folder, packing=True, max_length=size, **_arguments(work, 1, passes))
+    tokenizer = transformers.AutoTokenizer.from_pretrained(work.model)
+    peer = trl.SFTTrainer(_model(work), config, train_dataset=rows, processing_class=tokenizer)
+    assert work.epochs * sum(map(len, peer.train_dataset["input_ids"])) == work.tokens
+    return _timed(peer, work)
+
+
+def _model(work: Work) -> Any:
+    import torch
+    import transformers
+
+    kind = transformers.AutoModelForCausalLM if work.job == "clm" else transformers.AutoModelForSequenceClassification
+    options = {"dtype": torch.float32, "use_cache": False}
+    if work.bf16 and transformers.utils.is_flash_attn_2_available():
+        options |= {"dtype": torch.bfloat16, "attn_implementation": "flash_attention_2"}
+    model = kind.from_pretrained(work.model, **options)
+    if work.lora_r is None:
+        return model
+    import peft
+
+    lora = peft.LoraConfig(task_type="CAUSAL_LM", r=work.lora_r, lora_alpha=work.lora_r, target_modules="all-linear")
+    return peft.get_peft_model(model, lora)
+
+
+def _arguments(work: Work, size: int, passes: int) -> dict[str, Any]:
+    import torch
+    import transformers
+
+    zero2 = json.loads(_ZERO2.read_text()) | dict.fromkeys(_LEFT_TO_THE_TRAINER, "auto") | {"bf16": {"enabled": "auto"}}
+    has_gpu = torch.cuda.is_available()
+    return {
+        "deepspeed": zero2 if work.zero2 else None,
+        "per_device_train_batch_size": size,
+        "gradient_accumulation_steps": passes,
+        "num_train_epochs": work.epochs,
+        "learning_rate": RATE,
+        "lr_scheduler_type": "constant",
+        "optim": "adamw_torch_fused",
+        "bf16": work.bf16,
+        "gradient_checkpointing": False,
+        "use_liger_kernel": has_gpu and transformers.utils.is_liger_kernel_available(),
+        "train_sampling_strategy": "sequential",
+        "logging_steps": 1,
+        "save_strategy": "no",
+        "report_to": "none",
+        "use_cpu": not has_gpu,
+    }
+
+
+def _timed(peer: Any, work: Work) -> Run:
+    import torch
+    import transformers
+
+    from engines.result import peak_memory_bytes
+
+    times = []
+
+    class Clock(transformers.TrainerCallback):
+        def on_step_begin(self, *_: Any, **__: Any) -> None:
+            if torch.cuda.is_available():
+                torch.cuda.synchronize()
+            times.append(time.time())
+
+        on_step_end = on_step_begin
+
+    peer.add_callback(Clock())
+    peer.train()
+    assert not work.zero2 or peer.deepspeed.zero_optimization_stage() == 2
+    losses = [line["loss"] for line in peer.state.log_history if "loss" in line]
+    return Run(times[-1] - times[0], times[-1], peak_memory_bytes(peer.model.device), losses)

@@ -1,0 +1,74 @@
+"""ZeRO-2 in fp32 reduces once a step where that takes no more than its buckets, with the same result."""
+
+import pytest
+import torch.distributed as dist
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import engines
+from tests import tiny
+from tests.engines.layouts import train_on
+from tests.engines.reference import assert_same_curve, assert_same_weights, plain_training, sgd
+from tests.engines.test_parity import PLAIN, RATE, trained
+from tests.ranks import on_ranks
+
+
+def zero2(**options):
+    return {"deepspeed": {"zero_optimization": {"stage": 2, "reduce_bucket_size": 10**6, **options}}}
+
+
+@pytest.mark.parametrize(
+    ("ranks", "options", "settings"),
+    [
+        (2, {}, {}),
+        (3, {"round_robin_gradients": True, "parameter_alignment": True}, {}),
+        (4, {}, {"tensor_parallel_size": 2}),
+    ],
+    ids=["plain", "rearranged", "sharded"],
+)
+def test_one_reduction_a_step_matches_plain_pytorch(ranks, options, settings, tmp_path):
+    settings = zero2(**options) | settings | {"max_grad_norm": 0.3}
+    model = tiny.causal_lm("llama_tied")
+    expected = plain_training(model, tiny.rows(10), batch_size=4, epochs=2, make_optimizer=sgd(RATE), max_norm=0.3)
+    for history, weights in on_ranks(ranks, trained, "zero2", "llama_tied", 10, tmp_path, settings):
+        assert_same_curve(history, expected)
+        assert_same_weights(weights, model.state_dict())
+
+
+class Reduced(TorchDispatchMode):
+    values = 0
+
+    def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
+        if "allreduce" in str(function):
+            self.values += sum(tensor.numel() for tensor in arguments[0])
+        return function(*arguments, **(keywords or {}))
+
+
+def gradients_reduced(folder, bucket):
+    model, settings = tiny.causal_lm(), {"max_steps": 1, "global_batch_size": 6, "per_device_train_batch_size": 1}
+    settings |= {"max_tokens_per_microbatch": None, **zero2(reduce_bucket_size=bucket)}
+    with Reduced() as reduced:
+        train_on("zero2", model, tiny.rows(1) * 6, output_dir=folder, **PLAIN | settings)
+    return reduced.values / model.num_parameters()
+
+
+@pytest.mark.parametrize(("bucket", "times"), [(10**6, 1), (5000, 3)], ids=["roomy", "tight"])
+def test_a_rank_keeps_the_whole_gradient_only_if_the_buckets_have_room(bucket, times, tmp_path):
+    assert on_ranks(2, gradients_reduced, tmp_path, bucket) == pytest.approx([times] * 2, rel=0.02)
+
+
+def with_a_loss_that_fails(folder):
+    def fail(outputs, labels, model):
+        raise ZeroDivisionError(f"on rank {dist.get_rank()}")
+
+    with pytest.raises(ZeroDivisionError):
+        engines.train_clm_ds(
+            model := tiny.causal_lm(),
+            tiny.rows(4),
+            engines.Settings(**PLAIN, **zero2(), output_dir=folder),
+            loss_fn=fail,
+        )
+    return [parameter.grad for parameter in model.parameters()]
+
+
+def test_a_failed_pass_raises_its_own_error_and_leaves_no_gradient(tmp_path):
+    assert {gradient for gradients in on_ranks(2, with_a_loss_that_fails, tmp_path) for gradient in gradients} == {None}

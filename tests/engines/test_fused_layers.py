@@ -1,0 +1,126 @@
+"""Fused layers give what the model's own give, keep less, and stay away from what they do not match."""
+
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+
+import engines
+from engines.layers import kernels
+from engines.layers.fusing import FusedLayers
+from tests import tiny
+from tests.engines.test_fast_paths import prepared
+from tests.engines.test_parity import PLAIN
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+IDS = torch.arange(24).view(2, 12)
+
+
+def spelled_norm(hidden, weight):
+    return hidden / (hidden.square().mean(-1, keepdim=True) + 0.1).sqrt() * weight
+
+
+KERNELS = {
+    "norm": (lambda hidden, weight: kernels.rms_norm(hidden, weight, 0.1), spelled_norm, [(2, 5, 3, 16), (16,)]),
+    "swiglu": (kernels.swiglu, lambda gate, values: gate * gate.sigmoid() * values, [(2, 5, 16)] * 2),
+}
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 0.03)], ids=["fp32", "bf16"])
+@pytest.mark.parametrize("name", KERNELS)
+def test_a_kernel_and_its_gradients_match_the_formula_in_float64(name, dtype, tolerance, device):
+    kernel, formula, shapes = KERNELS[name]
+    torch.manual_seed(0)
+    # Values that are not centred show a mean that is wrongly taken off.
+    inputs = [(torch.randn(shape, device=device) + 1).to(dtype).requires_grad_() for shape in shapes]
+    exact = [tensor.detach().double().requires_grad_() for tensor in inputs]
+    gradient = (torch.randn(shapes[0], device=device) + 1).to(dtype)
+    output, expected = kernel(*inputs), formula(*exact)
+    assert output.dtype == dtype
+    ours = (output.detach().clone(), *torch.autograd.grad(output, inputs, gradient.clone()))
+    theirs = (expected, *torch.autograd.grad(expected, exact, gradient.double()))
+    torch.testing.assert_close(ours, theirs, atol=tolerance, rtol=tolerance, check_dtype=False)
+
+
+def with_lora(name="qwen2", **lora):
+    config = LoraConfig(r=4, lora_alpha=12, target_modules="all-linear", init_lora_weights=False, **lora)
+    return get_peft_model(tiny.causal_lm(name), config)
+
+
+def fused_kinds(model):
+    return {type(module).__name__ for module in FusedLayers(model).forwards}
+
+
+def test_only_layers_that_are_spelled_like_a_kernel_are_fused():
+    assert fused_kinds(tiny.causal_lm("qwen")) == {"Qwen3RMSNorm", "Qwen3MLP"}
+    # Gemma's norm adds one to its weight, and its gate is a GELU.
+    assert fused_kinds(tiny.causal_lm("gemma")) == fused_kinds(tiny.causal_lm("gpt2")) == set()
+    assert "Linear" in fused_kinds(with_lora())
+    for variant in ({"use_dora": True}, {"lora_dropout": 0.1}, {"lora_bias": True}):
+        assert "Linear" not in fused_kinds(with_lora(**variant))
+
+
+def gradient_of(model, autocast=False):
+    with torch.autocast("cpu", enabled=autocast):
+        loss = model(input_ids=IDS, labels=IDS).loss
+    return torch.cat(
+        [g.flatten() for g in torch.autograd.grad(loss, [p for p in model.parameters() if p.requires_grad])]
+    )
+
+
+def test_fused_lora_matches_peft_and_is_as_exact_under_autocast():
+    model = with_lora()
+    exact, rounded = gradient_of(model), gradient_of(model, autocast=True)
+    with FusedLayers(model).applied():
+        torch.testing.assert_close(gradient_of(model), exact, atol=1e-6, rtol=1e-5)
+        assert (gradient_of(model, autocast=True) - exact).norm() < 1.5 * (rounded - exact).norm()
+    assert not any("forward" in vars(module) for module in model.modules())
+
+
+def test_an_adapter_that_is_switched_off_later_stays_off():
+    model = with_lora()
+    with FusedLayers(model).applied(), model.disable_adapter():
+        torch.testing.assert_close(model(input_ids=IDS).logits, tiny.causal_lm("qwen2")(input_ids=IDS).logits)
+
+
+def test_a_callers_hooks_on_inner_modules_still_run(tmp_path):
+    model, seen = with_lora(), set()
+    block = model.base_model.model.model.layers[0].mlp
+    block.act_fn.register_forward_hook(lambda *_: seen.add("activation"))
+    block.up_proj.lora_B["default"].register_forward_pre_hook(lambda *_: seen.add("adapter"))
+    engines.train_clm(model, tiny.rows(2), engines.Settings(**PLAIN, bf16=False, output_dir=tmp_path))
+    assert seen == {"activation", "adapter"}
+
+
+def test_a_callers_loss_can_take_a_gradients_gradient(tmp_path):
+    def penalised(outputs, labels, model):
+        loss = outputs.logits.square().mean()
+        (gradient,) = torch.autograd.grad(loss, model.model.layers[-1].mlp.up_proj.weight, create_graph=True)
+        return loss + gradient.square().sum()
+
+    settings = engines.Settings(**PLAIN, bf16=False, output_dir=tmp_path)
+    history = engines.train_clm(tiny.causal_lm(), tiny.rows(2), settings, loss_fn=penalised).history
+    assert history[1]["loss"] < history[0]["loss"]
+
+
+def kept_bytes(tokens, vocabulary=1000, **settings):
+    """What a forward pass over one document keeps for the backward pass, weights aside."""
+    model = tiny.causal_lm(vocab_size=vocabulary, max_position_embeddings=tokens)
+    objective, collation = prepared(model, **settings)
+    kept = {}
+
+    def note(tensor):
+        kept[tensor.untyped_storage().data_ptr()] = tensor
+        return tensor
+
+    with objective.active(model), torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        objective.outcome(model, collation.collate([{"input_ids": torch.arange(tokens) % 256}], [0]))
+    weights = {parameter.untyped_storage().data_ptr() for parameter in model.parameters()}
+    return sum(tensor.untyped_storage().nbytes() for place, tensor in kept.items() if place not in weights)
+
+
+def test_memory_grows_linearly_with_a_document_and_not_with_the_vocabulary():
+    short, long = kept_bytes(512), kept_bytes(5120)
+    assert long == pytest.approx(10 * short, rel=0.01)
+    assert kept_bytes(5120, vocabulary=4000) == long
+    assert short < 0.85 * kept_bytes(512, fused_layers=False)
