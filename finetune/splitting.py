@@ -44,7 +44,8 @@ def own_device() -> world.World:
 def division_of(job: SplitJob, config: Any) -> Division:
     _checked_source(job, config)
     options = job.split
-    division = Division(options.split_layer or config.num_hidden_layers - 1, options.split_rank, options.split_method)
+    layer = options.split_layer or max(config.num_hidden_layers // 2, 1)
+    division = Division(layer, options.split_rank, options.split_method)
     division.check(config)
     return division
 

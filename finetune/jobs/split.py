@@ -35,7 +35,7 @@ class SplitOptions:
         30.0, "Give up after this many seconds with no sign of life from the other side.", group=_GROUP, at_least=1
     )
     split_layer: int | None = option(
-        None, "How many layers the edge has. Default: all but the last.", group=_GROUP, at_least=1
+        None, "How many layers the edge has. Default: half.", group=_GROUP, at_least=1
     )
     split_rank: int = option(
         8, "The numbers that cross for a token, each way; 0 sends the whole activation.", group=_GROUP, at_least=0

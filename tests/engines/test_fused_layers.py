@@ -44,7 +44,11 @@ def test_a_kernel_and_its_gradients_match_the_formula_in_float64(name, dtype, to
 
 def with_lora(name="qwen2", **lora):
     config = LoraConfig(r=4, lora_alpha=12, target_modules="all-linear", init_lora_weights=False, **lora)
-    return get_peft_model(tiny.causal_lm(name), config)
+    model = get_peft_model(tiny.causal_lm(name), config)
+    # At their default size, random adapters swamp the model, and rounding then decides its attention.
+    for parameter in model.parameters():
+        parameter.data.mul_(0.2 if parameter.requires_grad else 1)
+    return model
 
 
 def fused_kinds(model):
