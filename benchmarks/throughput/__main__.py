@@ -53,8 +53,9 @@ def main() -> None:
     parser.add_argument("--contests", nargs="+", choices=contests.NAMES, default=contests.ON_A_CPU)
     parser.add_argument("--steps", type=int, default=4, help="Of 16 rows of Dolly; the other contests scale with it.")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--tune", action="store_true", help="First find each peer's fastest size of a pass.")
-    parser.add_argument("--folder", type=Path, help="Keeps finished rounds, which are then not run again.")
+    either = parser.add_mutually_exclusive_group()
+    either.add_argument("--tune", action="store_true", help="First find each peer's fastest size of a pass.")
+    either.add_argument("--folder", type=Path, help="Keeps rounds, to go on after a stop. Empty it after any change.")
     parser.add_argument("--chart")
     options = parser.parse_args()
     results = {}

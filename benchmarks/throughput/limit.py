@@ -23,7 +23,7 @@ def product_rate(*, bf16: bool) -> float:
 
 
 def matrix_flops(work: Work) -> float:
-    """Only what the loss needs: no padding, no masked half of attention, and no output that nothing reads."""
+    """Without padding, attention's masked half, unlabelled logits and BERT's last feed-forward block past [CLS]."""
     import torch
     import transformers
 

@@ -27,10 +27,10 @@ def table(contest: str, rounds: Rounds) -> None:
             with_spread([first / own for first, own in zip(_speeds(by_entry[0]), _speeds(runs), strict=True)], ".2f"),
             f"{statistics.median(run.flops / run.rate / run.seconds for run in runs):.0%}",
             f"{_gigabytes(runs):.2f} GB",
-            f"{runs[0].losses[0]:.4f}, {runs[0].losses[-1]:.4f}",
+            f"{runs[0].losses[0]:.4f}, {runs[0].losses[-1]:.4f} ({len(runs[0].losses)})",
         ]
 
-    columns = ("", "Tokens/s", "Times slower", "Of the limit", "Peak memory", "First and last loss")
+    columns = ("", "Tokens/s", "Times slower", "Of the limit", "Peak memory", "First and last loss (steps)")
     print_table(columns, map(cells, by_entry))
     rates = (f"{with_spread([run.rate / 1e9 for run in runs], '.0f')}" for runs in by_entry)
     print(f"\nGFLOP/s of matrix products after those runs: {', '.join(rates)}.")

@@ -3,7 +3,7 @@
 import io
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stdout
 from types import SimpleNamespace
 from typing import Any
@@ -143,20 +143,20 @@ def share_master_weights(engine: Any, rank: int) -> None:
 
 @contextmanager
 def not_reducing(engine: Any) -> Iterator[None]:
-    """Stage 2's backward passes leave their gradients on the parameters, until `set_gradient`."""
+    """Stage 2's backward passes leave their gradients on the parameters, and reduce nothing."""
     with overriding(engine, _flush_coalesced_reduction_zero12=lambda _: None), engine.coalesce_grad_reduction():
         yield
     engine.set_gradient_accumulation_boundary(True)
 
 
-def set_gradient(engine: Any, group: int, whole: Tensor, rank: int) -> None:
-    """Give stage 2 its share of a group's reduced gradient, which is laid out as the group's weights are."""
-    zero = engine.optimizer
-    size = int(zero.partition_size[group])
-    share = whole[rank * size : (rank + 1) * size]
-    starts = [(member.storage_offset() - rank * size, member.numel()) for member in zero.params_in_partition[group]]
-    parts = [share[max(start, 0) : start + count] for start, count in starts]
-    zero.averaged_gradients[group] = GradPartitionBufferGroup(parts, share)
+def gradient_setter(engine: Any, wholes: Sequence[Tensor], rank: int) -> Callable[[], None]:
+    """A function that gives stage 2 its share of each group's reduced gradient, which lies as the weights do now."""
+    zero, shares = engine.optimizer, []
+    for whole, size, members in zip(wholes, map(int, zero.partition_size), zero.params_in_partition, strict=True):
+        share = whole[rank * size : (rank + 1) * size]
+        starts = [(member.storage_offset() - rank * size, member.numel()) for member in members]
+        shares.append(([share[max(start, 0) : start + count] for start, count in starts], share))
+    return lambda: zero.averaged_gradients.update(enumerate(GradPartitionBufferGroup(*share) for share in shares))
 
 
 def stage_3_units(engine: Any, parameters: Mapping[str, Any], rank: int) -> list[Unit]:

@@ -8,7 +8,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -31,21 +30,32 @@ class FlatGradient:
     """`groups` are the optimizer's parameters, which DeepSpeed has made views of one buffer for each group."""
 
     def __init__(self, engine: Any, groups: Sequence[Sequence[Tensor]], grid: Grid) -> None:
-        self._engine, self._groups, self._grid = engine, groups, grid
+        self._engine = engine
         self._replicas = grid.across_replicas() if grid.replicas > 1 else None
         self._flats = [first.new_empty(first.untyped_storage().nbytes() // first.itemsize) for first, *_ in groups]
+        self._views = [
+            (parameter, flat.as_strided(parameter.shape, parameter.stride(), parameter.storage_offset()))
+            for group, flat in zip(groups, self._flats, strict=True)
+            for parameter in group
+        ]
+        self._hand_over = deepspeed_adapter.gradient_setter(engine, self._flats, grid.replica)
 
     @contextmanager
     def collecting(self, timeline: Timeline) -> Iterator[None]:
         """Around a step's passes. Afterwards the engine has its share of their sum over the replicas."""
-        for group, flat in zip(self._groups, self._flats, strict=True):
+        for flat in self._flats:
             flat.zero_()
-            for parameter in group:
-                parameter.grad = torch.as_strided(flat, parameter.shape, parameter.stride(), parameter.storage_offset())
+        for parameter, view in self._views:
+            parameter.grad = view
         with deepspeed_adapter.not_reducing(self._engine):
             yield
-        for number, flat in enumerate(self._flats):
-            if self._replicas is not None:
-                with timeline.span("send", "add up the replicas' gradients"), peers_alive():
-                    dist.all_reduce(flat, group=self._replicas)
-            deepspeed_adapter.set_gradient(self._engine, number, flat, self._grid.replica)
+        for parameter, view in self._views:
+            # A caller's hook may have put another tensor in its place.
+            if parameter.grad is None:
+                view.zero_()
+            elif parameter.grad is not view:
+                view.copy_(parameter.grad.detach())
+        for flat in self._flats if self._replicas is not None else ():
+            with timeline.span("send", "add up the replicas' gradients"), peers_alive():
+                dist.all_reduce(flat, group=self._replicas)
+        self._hand_over()

@@ -26,7 +26,7 @@ class MicroBatch:
 
     def pin_memory(self) -> "MicroBatch":
         """A DataLoader calls this; with workers, on a thread that runs ahead of the loop."""
-        return MicroBatch(self.batch.changed(lambda t: t.pin_memory() if t.is_cpu else t), self.examples)
+        return MicroBatch(self.batch.changed(lambda t: t.contiguous().pin_memory() if t.is_cpu else t), self.examples)
 
 
 @dataclass(frozen=True)

@@ -5,38 +5,45 @@ import inspect
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from transformers.activations import ACT2FN
 
 from engines.layers import kernels
+from engines.layers.torch_adapter import is_watched
 from engines.models.formats import is_peft
-from engines.models.overriding import is_watched, overriding
+from engines.models.overriding import overriding
 
 Forward = Callable[..., Tensor]
 
 _WIDTH = 8
 
 
+class _Fusion(NamedTuple):
+    forward: Forward
+    skipped: tuple[nn.Module, ...] = ()
+    """The modules within that it does not call."""
+
+
 class FusedLayers:
     """No module is replaced, so names, hooks and checkpoints stay as they are. With no model, it does nothing."""
 
     def __init__(self, model: nn.Module | None = None) -> None:
-        self.forwards: dict[nn.Module, Forward] = dict(_found(model)) if model is not None else {}
+        self.fusions = dict(_found(model)) if model is not None else {}
 
     @contextmanager
     def applied(self) -> Iterator[None]:
         with ExitStack() as stack:
-            for module, forward in self.forwards.items():
+            for module, (forward, skipped) in self.fusions.items():
                 # Tensor parallelism, or the model's owner, may have given it a `forward` of its own.
-                if "forward" not in vars(module):
+                if "forward" not in vars(module) and not any(map(is_watched, skipped)):
                     stack.enter_context(overriding(module, forward=functools.partial(forward, module)))
             yield
 
 
-def _found(model: Any) -> Iterator[tuple[nn.Module, Forward]]:
+def _found(model: Any) -> Iterator[tuple[nn.Module, _Fusion]]:
     silus = nn.SiLU, type(ACT2FN["silu"])
     for module in model.modules():
         kind: Any = type(module)
@@ -44,16 +51,15 @@ def _found(model: Any) -> Iterator[tuple[nn.Module, Forward]]:
             continue
         activation: Any = getattr(module, "act_fn", None)
         if kind.__name__.endswith("RMSNorm") and _is_spelled_like(kind, _norm):
-            yield module, _norm
-        elif type(activation) in silus and not is_watched(activation) and _is_spelled_like(kind, _gated):
-            yield module, _gated
+            yield module, _Fusion(_norm)
+        elif type(activation) in silus and _is_spelled_like(kind, _gated):
+            yield module, _Fusion(_gated, (activation,))
     if is_peft(model):
         from engines.models.adapters import peft_adapter
 
         for layer in peft_adapter.wrappers(model).values():
-            parts = peft_adapter.plain_lora(layer)
-            if parts is not None and not any(map(is_watched, (parts.base, parts.down, parts.up))):
-                yield layer, functools.partial(_adapted, peft_adapter.plain_lora)
+            if parts := peft_adapter.plain_lora(layer):
+                yield layer, _Fusion(functools.partial(_adapted, peft_adapter.plain_lora), parts[:3])
 
 
 def _norm(norm: Any, hidden_states: Tensor) -> Tensor:

@@ -33,7 +33,7 @@ def lora(inputs: Tensor, weight: Tensor, bias: Tensor | None, down: Tensor, up: 
     device, rows = inputs.device.type, inputs.reshape(-1, inputs.shape[-1])
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
     tensors = (None if tensor is None else tensor.to(dtype) for tensor in (rows, weight, bias, down, up))
-    return _Lora.apply(*tensors, scale).view(*inputs.shape[:-1], -1)
+    return _Lora.apply(*tensors, scale).view(*inputs.shape[:-1], len(weight))
 
 
 class _RmsNorm(torch.autograd.Function):

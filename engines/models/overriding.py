@@ -18,8 +18,3 @@ def overriding(module: nn.Module, **attributes: Any) -> Iterator[None]:
         for name in attributes:
             del vars(module)[name]
         vars(module).update(own)
-
-
-def is_watched(module: nn.Module) -> bool:
-    """Whether someone would notice if this module were not called: it has hooks, or a `forward` of its own."""
-    return any(value for name, value in vars(module).items() if name.endswith(("forward", "ward_hooks", "pre_hooks")))

@@ -34,9 +34,7 @@ class SplitOptions:
     link_timeout: float = option(
         30.0, "Give up after this many seconds with no sign of life from the other side.", group=_GROUP, at_least=1
     )
-    split_layer: int | None = option(
-        None, "How many layers the edge has. Default: half.", group=_GROUP, at_least=1
-    )
+    split_layer: int | None = option(None, "How many layers the edge has. Default: half.", group=_GROUP, at_least=1)
     split_rank: int = option(
         8, "The numbers that cross for a token, each way; 0 sends the whole activation.", group=_GROUP, at_least=0
     )

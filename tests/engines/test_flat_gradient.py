@@ -34,6 +34,28 @@ def test_one_reduction_a_step_matches_plain_pytorch(ranks, options, settings, tm
         assert_same_weights(weights, model.state_dict())
 
 
+class Rebinding(engines.Callback):
+    def on_step(self, record, model):
+        for parameter in model.parameters():
+            parameter.data = parameter.data.clone()
+
+
+def with_a_frozen_norm():
+    model = tiny.causal_lm()
+    model.model.norm.weight.register_post_accumulate_grad_hook(lambda weight: setattr(weight, "grad", weight.grad * 0))
+    return model
+
+
+def meddled_with(folder):
+    extras = {"callbacks": [Rebinding()]}
+    return train_on("zero2", with_a_frozen_norm(), tiny.rows(10), extras, output_dir=folder, **PLAIN).history
+
+
+def test_a_caller_may_replace_weights_and_gradients_with_other_tensors(tmp_path):
+    expected = plain_training(with_a_frozen_norm(), tiny.rows(10), batch_size=4, epochs=2, make_optimizer=sgd(RATE))
+    assert_same_curve(*on_ranks(1, meddled_with, tmp_path), expected)
+
+
 class Reduced(TorchDispatchMode):
     values = 0
 

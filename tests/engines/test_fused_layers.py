@@ -52,7 +52,7 @@ def with_lora(name="qwen2", **lora):
 
 
 def fused_kinds(model):
-    return {type(module).__name__ for module in FusedLayers(model).forwards}
+    return {type(module).__name__ for module in FusedLayers(model).fusions}
 
 
 def test_only_layers_that_are_spelled_like_a_kernel_are_fused():
@@ -87,12 +87,24 @@ def test_an_adapter_that_is_switched_off_later_stays_off():
         torch.testing.assert_close(model(input_ids=IDS).logits, tiny.causal_lm("qwen2")(input_ids=IDS).logits)
 
 
+def test_an_adapted_expert_may_get_no_tokens():
+    model = with_lora()
+    with FusedLayers(model).applied():
+        assert model.base_model.model.model.layers[0].mlp(torch.empty(0, 32)).shape == (0, 32)
+
+
 def test_a_callers_hooks_on_inner_modules_still_run(tmp_path):
     model, seen = with_lora(), set()
     block = model.base_model.model.model.layers[0].mlp
-    block.act_fn.register_forward_hook(lambda *_: seen.add("activation"))
-    block.up_proj.lora_B["default"].register_forward_pre_hook(lambda *_: seen.add("adapter"))
-    engines.train_clm(model, tiny.rows(2), engines.Settings(**PLAIN, bf16=False, output_dir=tmp_path))
+
+    class Hooking(engines.Callback):
+        def on_step(self, record, model):
+            block.act_fn.register_forward_hook(lambda *_: seen.add("activation"))
+            block.up_proj.lora_B["default"].register_forward_pre_hook(lambda *_: seen.add("adapter"))
+
+    engines.train_clm(
+        model, tiny.rows(2), engines.Settings(**PLAIN, bf16=False, output_dir=tmp_path), callbacks=[Hooking()]
+    )
     assert seen == {"activation", "adapter"}
 
 

@@ -1,8 +1,6 @@
 """The output layer and the cross-entropy in one step, a chunk of positions at a time: the full logits never exist."""
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -47,35 +45,10 @@ def fused_loss(model: Any, inputs: dict[str, Any], batch: Batch, shape: LogitSha
         losses.append(loss)
         return loss.new_zeros(1, 1, 1)
 
-    table = model.get_input_embeddings()
-    with overriding(head, forward=loss_of), head.register_forward_hook(keep), _adding_rows_in_place(table, head):
+    with overriding(head, forward=loss_of), head.register_forward_hook(keep):
         model(**inputs)
     (loss,) = losses
     return loss
-
-
-@contextmanager
-def _adding_rows_in_place(table: Any, head: Any) -> Iterator[None]:
-    """A tied table gets a whole gradient from the loss, so the embeddings need not make a second for a few rows.
-
-    They add those to the gradient so far, where there is one. On a GPU that would be in no fixed order.
-    """
-    weight = head.weight
-    is_plain = type(table) is nn.Embedding and table.weight is weight and not table.scale_grad_by_freq
-    if not (is_plain and weight.is_cpu and weight.dtype == torch.float32 and weight.grad is not None):
-        yield
-        return
-
-    def add(rows: tuple[Tensor], _: Any) -> tuple[None]:
-        weight.grad.add_(rows[0])
-        return (None,)
-
-    def watch(module: nn.Module, arguments: Any, output: Tensor) -> None:
-        if output.grad_fn is not None:
-            output.grad_fn.register_hook(add)
-
-    with overriding(table, sparse=True), table.register_forward_hook(watch, prepend=True):
-        yield
 
 
 class _ChunkedLoss(torch.autograd.Function):
