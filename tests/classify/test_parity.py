@@ -42,7 +42,7 @@ def check(ranks, layout, folder, model=("bert",), rows=None, loss=cross_entropy,
 @pytest.mark.parametrize("name", tiny.CONFIGS)
 @pytest.mark.parametrize("packing", [True, False], ids=["packed", "padded"])
 def test_every_architecture_matches_plain_pytorch(name, packing, tmp_path):
-    if name == "deberta" and packing:
+    if name.startswith("deberta") and packing:
         with pytest.raises(engines.UsageError, match="--packing cannot be used: DebertaV2"):
             check(1, "ddp", tmp_path, (name,), packing=True)
     else:

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 import socket
 import threading
 import time
@@ -100,7 +101,9 @@ def test_only_the_logits_gradient_depends_on_the_labels(tmp_path):
         flags = ["--max_steps", 1, "--learning_rate", 0, "--save_steps", 0]
         setup.run(name, *flags, before=(functools.partial(recording_messages, record), None))
         sent.append([json.loads(line) for line in record.read_text().splitlines()])
-    differing = [(lane, bytes(first)) for (lane, first), (_, second) in zip(*sent, strict=True) if first != second]
+    # The name that pairs the two sides' folders is drawn at random.
+    sent = [[(lane, re.sub(rb'"run":"\w+"', b"", bytes(payload))) for lane, payload in run] for run in sent]
+    differing = [(lane, first) for (lane, first), (_, second) in zip(*sent, strict=True) if first != second]
     assert [json.loads(payload)["do"] for lane, payload in differing if lane != 2] == ["update"]
     gradients = [np.frombuffer(payload, "<f4") for lane, payload in differing if lane == 2]
     assert gradients
