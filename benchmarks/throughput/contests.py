@@ -34,9 +34,9 @@ def entries(contest: str, data: Path, steps: int, scratch: Path) -> list[Entry]:
     clm = Work("clm", SMOL, {"train_file": data / "dolly/bench_64.jsonl"}, batch=16, steps=steps)
     match contest:
         case "clm":
-            return list(_with_peers(clm, padded=2, grouped=4, free=4))
+            return list(_with_peers(clm, padded=2, grouped=2, free=4))
         case "lora":
-            return list(_with_peers(replace(clm, lora_r=16), padded=1, grouped=2, free=4))
+            return list(_with_peers(replace(clm, lora_r=16), padded=1, grouped=2, free=2))
         case "billion":
             work = replace(clm, model=str(scratch), batch=64, steps=1, epochs=10 * steps, bf16=True)
             return list(_with_peers(work, padded=8, grouped=16, free=32, pack=4096))
