@@ -49,7 +49,7 @@ def chart(contests: Mapping[str, Rounds], path: str) -> None:
         for runs in by_entry:
             speed.plot(_speeds(runs), [runs[0].name] * len(runs), "k.", markersize=4)
         memory.barh(names, [_gigabytes(runs) for runs in by_entry], color=colours)
-        speed.set_title(f"{title}: tokens a second (a dot is a run)", fontsize=10, loc="left")
+        speed.set_title(f"{title}: tokens/s; a dot is a run", fontsize=10, loc="left")
         memory.set_title("Peak memory, GB", fontsize=10, loc="left")
     figure.savefig(path, dpi=100)
 
