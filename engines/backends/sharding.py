@@ -35,12 +35,10 @@ class Sharder:
                 self._override(sharded, partial(self._leaving, sharded))
             heads, columns = layer.get_submodule(names.heads), layer.get_submodule(names.columns)
             self._override(heads, partial(self._entering, partial(self._with_own_dropout, heads, heads.forward)))
-            self._override(columns, partial(self._entering, columns.forward))
-        head_norms = {layer.get_submodule(name) for layer in anatomy.layers for name in names.head_norms}
-        for norm in anatomy.model.modules():
-            # torch's LayerNorm is one kernel already, where transformers spells an RMSNorm out in six.
-            if type(norm).__name__.endswith("RMSNorm") and hasattr(norm, "variance_epsilon"):
-                self._override(norm, partial(self._fused_rms_norm, norm, norm in head_norms))
+            # A hook leaves the block's `forward` free to be fused.
+            self._undo.enter_context(columns.register_forward_pre_hook(self._entering_columns))
+            for norm in map(layer.get_submodule, names.head_norms):
+                self._override(norm, partial(self._norm_of_heads, norm))
 
     def _replace(self, layer: nn.Module, name: str, dimension: int) -> nn.Module:
         whole = layer.get_submodule(name)
@@ -56,6 +54,9 @@ class Sharder:
 
     def _entering(self, forward: Callable[..., Any], hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
         return forward(self._summing_gradient(hidden_states), *args, **kwargs)
+
+    def _entering_columns(self, block: nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+        return self._summing_gradient(arguments[0]), *arguments[1:]
 
     def _leaving(self, layer: Any, inputs: Tensor) -> Tensor:
         own = nn.functional.linear(inputs, layer.weight)
@@ -80,6 +81,6 @@ class Sharder:
             seed_all(device, seed, self._grid.shard)
             return forward(*args, **kwargs)
 
-    def _fused_rms_norm(self, norm: Any, is_of_heads: bool, hidden: Tensor) -> Tensor:
-        weight = self._summing_gradient(norm.weight) if is_of_heads else norm.weight
-        return kernels.rms_norm(hidden, weight, norm.variance_epsilon)
+    def _norm_of_heads(self, norm: Any, hidden: Tensor) -> Tensor:
+        """All heads share its weight, so each shard has only a part of the weight's gradient."""
+        return kernels.rms_norm(hidden, self._summing_gradient(norm.weight), norm.variance_epsilon)
