@@ -56,7 +56,7 @@ class Settings:
     )
     fused_layers: bool | None = option(
         None,
-        "Run RMSNorm, SwiGLU and LoRA layers as single operations, which need less time and memory. Default: on, "
+        "Run RMSNorm, SwiGLU, LoRA and dropout layers by kernels that need less time and memory. Default: on, "
         "unless there is a loss_fn.",
         group="batch",
     )

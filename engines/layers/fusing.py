@@ -49,6 +49,7 @@ def _found(model: Any) -> Iterator[tuple[nn.Module, _Fusion]]:
         kind: Any = type(module)
         if not kind.__module__.startswith("transformers.models."):
             continue
+        yield from ((child, _Fusion(_dropout)) for child in module.children() if type(child) is nn.Dropout and child.p)
         activation: Any = getattr(module, "act_fn", None)
         if kind.__name__.endswith("RMSNorm") and _is_spelled_like(kind, _norm):
             yield module, _Fusion(_norm)
@@ -64,6 +65,11 @@ def _found(model: Any) -> Iterator[tuple[nn.Module, _Fusion]]:
 
 def _norm(norm: Any, hidden_states: Tensor) -> Tensor:
     return kernels.rms_norm(hidden_states, norm.weight, norm.variance_epsilon)
+
+
+def _dropout(layer: Any, values: Tensor) -> Tensor:
+    is_plain = layer.training and not layer.inplace
+    return kernels.dropout(values, layer.p) if is_plain else nn.Dropout.forward(layer, values)
 
 
 def _gated(block: Any, hidden_states: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Layers as single operations, which pass over their tensors less often and keep less for the backward pass."""
+"""Faster forms of common layers. Most pass over their tensors less often, and keep less for the backward pass."""
 
 import functools
 import importlib.util
@@ -6,6 +6,7 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
@@ -34,6 +35,17 @@ def lora(inputs: Tensor, weight: Tensor, bias: Tensor | None, down: Tensor, up: 
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
     tensors = (None if tensor is None else tensor.to(dtype) for tensor in (rows, weight, bias, down, up))
     return _Lora.apply(*tensors, scale).view(*inputs.shape[:-1], len(weight))
+
+
+def dropout(values: Tensor, share: float) -> Tensor:
+    """On a CPU, torch draws a mask a number at a time, which takes a twentieth of an encoder's step."""
+    if not (values.is_cpu and 0 < share < 1) or torch.compiler.is_compiling():
+        return functional.dropout(values, share)
+    # Seeded from torch's generator, so that a run's seed, and a layer's recomputation, give the same mask again.
+    generator, count = np.random.PCG64(int(torch.randint(2**62, (), device="cpu"))), values.numel()
+    draws = generator.random_raw(count // 2 + 1).view(np.uint32)[:count]
+    mask = (draws >= np.uint32(share * 2**32)) * np.float32(1 / (1 - share))
+    return values * torch.from_numpy(mask).view(values.shape).to(values.dtype)
 
 
 class _RmsNorm(torch.autograd.Function):

@@ -12,6 +12,8 @@ from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
+from engines.layers import kernels
+
 logger = logging.getLogger(__name__)
 
 NAME = "packed_documents"
@@ -131,21 +133,27 @@ def _in_blocks(query: Tensor, key: Tensor, value: Tensor, rule: Rule) -> Tensor:
     for start in range(0, length, _QUERY_BLOCK):
         rows, columns = slice(start, start + _QUERY_BLOCK), slice(max(0, start - behind), start + _QUERY_BLOCK + ahead)
         visible = rule.visible(places[rows], places[columns])
-        q, k, v = query[:, :, rows], key[:, :, columns], value[:, :, columns]
-        if rule.cap is None:
-            outputs.append(_sdpa(q, k, v, visible, rule))
-            continue
-        scores = torch.tanh(q @ _repeated(k, q).mT * (rule.scale / rule.cap)) * rule.cap
-        weights = scores.masked_fill(~visible, -torch.inf).softmax(dim=-1, dtype=torch.float32).to(q.dtype)
-        outputs.append(nn.functional.dropout(weights, rule.dropout) @ _repeated(v, q))
+        outputs.append(_sdpa(query[:, :, rows], key[:, :, columns], value[:, :, columns], visible, rule))
     return torch.cat(outputs, dim=2)
 
 
 def _sdpa(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, rule: Rule) -> Tensor:
     is_causal, is_grouped = rule.is_causal and mask is None, key.shape[1] != query.shape[1]
+    # No kernel of torch's has a cap, and its kernel for a CPU has no dropout.
+    if rule.cap is not None or (rule.dropout and query.is_cpu):
+        places = torch.arange(query.shape[2], device=query.device)
+        return _spelled_out(query, key, value, rule.visible(places, places) if is_causal else mask, rule)
     return scaled_dot_product_attention(
         query, key, value, mask, rule.dropout, is_causal=is_causal, scale=rule.scale, enable_gqa=is_grouped
     )
+
+
+def _spelled_out(query: Tensor, key: Tensor, value: Tensor, visible: Tensor | None, rule: Rule) -> Tensor:
+    scores = query @ _repeated(key, query).mT
+    scores = scores * rule.scale if rule.cap is None else torch.tanh(scores * (rule.scale / rule.cap)) * rule.cap
+    scores = scores if visible is None else scores.masked_fill(~visible, -torch.inf)
+    weights = scores.softmax(dim=-1, dtype=torch.float32).to(query.dtype)
+    return kernels.dropout(weights, rule.dropout) @ _repeated(value, query)
 
 
 def _repeated(states: Tensor, query: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ from peft import LoraConfig, get_peft_model
 import engines
 from engines.layers import kernels
 from engines.layers.fusing import FusedLayers
+from engines.objectives import attention
 from tests import tiny
 from tests.engines.test_fast_paths import prepared
 from tests.engines.test_parity import PLAIN
@@ -140,3 +141,29 @@ def test_memory_grows_linearly_with_a_document_and_not_with_the_vocabulary():
     assert long == pytest.approx(10 * short, rel=0.01)
     assert kept_bytes(5120, vocabulary=4000) == long
     assert short < 0.85 * kept_bytes(512, fused_layers=False)
+
+
+@pytest.mark.parametrize("share", [0.1, 0.5])
+def test_dropout_drops_its_share_independently_and_follows_the_seed(share):
+    values = torch.ones(999, 1001, requires_grad=True)
+    torch.manual_seed(0)
+    first, second = kernels.dropout(values, share), kernels.dropout(values, share)
+    torch.testing.assert_close(first.unique(), torch.nn.functional.dropout(values, share).unique())
+    assert torch.equal(torch.autograd.grad(first.sum(), values)[0], first)
+    dropped, again = first.flatten() == 0, second.flatten() == 0
+    shares = [mask.float().mean().item() for mask in (dropped, dropped & again, dropped[1:] & dropped[:-1])]
+    # Four standard deviations, at the most.
+    assert shares == pytest.approx([share, share**2, share**2], abs=0.002)
+    torch.manual_seed(0)
+    assert torch.equal(kernels.dropout(values, share), first)
+
+
+@pytest.mark.parametrize("is_causal", [True, False])
+def test_attention_with_dropout_is_on_average_attention_without(is_causal):
+    torch.manual_seed(0)
+    query, key, value = torch.randn(3, 1, 1, 6, 4).expand(-1, -1, 20000, -1, -1)
+    rule = attention.Rule(0.5, is_causal, dropout=0.2)
+    heads = attention.one_by_one(query, key, value, [6], rule)[0].transpose(0, 1)
+    plain = torch.nn.functional.scaled_dot_product_attention(query, key, value, is_causal=is_causal, scale=0.5)
+    assert not torch.equal(heads[0], heads[1])
+    torch.testing.assert_close(heads.mean(dim=0), plain[0, 0], atol=0.03, rtol=0)
