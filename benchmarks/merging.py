@@ -11,7 +11,7 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 from benchmarks.harness import on_fresh_ranks, print_table
-from engines.result import peak_memory_bytes
+from engines.memory import peak_memory_bytes
 from finetune.commands import export
 
 

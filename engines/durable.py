@@ -40,10 +40,17 @@ def sync(path: Path) -> None:
 
 
 def write_json(path: Path, value: Any, indent: int | None = 2) -> None:
+    write_bytes(path, f"{json.dumps(value, indent=indent, allow_nan=False)}\n".encode())
+
+
+def write_bytes(path: Path, content: bytes) -> None:
     scratch = path.with_name(scratch_name(path.name))
-    scratch.write_text(json.dumps(value, indent=indent, allow_nan=False) + "\n")
-    sync(scratch)
-    publish(scratch, path)
+    try:
+        scratch.write_bytes(content)
+        sync(scratch)
+        publish(scratch, path)
+    finally:
+        scratch.unlink(missing_ok=True)
 
 
 def publish(scratch: Path, path: Path) -> None:

@@ -29,7 +29,7 @@ class Verdict:
 class Interrupts:
     def __init__(self, settings: Settings, world: World, heard_elsewhere: Callable[[], int] = lambda: 0) -> None:
         self._world, self._heard_elsewhere = world, heard_elsewhere
-        self._save_seconds = settings.save_minutes * 60
+        self._save_seconds = 0 if settings.save_strategy == "no" else settings.save_minutes * 60
         self._deadline = _deadline(settings)
         self._received = 0
         self._last_save = self._last_poll = time.monotonic()

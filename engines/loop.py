@@ -22,6 +22,7 @@ from engines.objectives.base import Objective
 from engines.optimization.loss_scale import LossScaling
 from engines.optimization.schedules import Schedule
 from engines.progress import BestModelRule, Progress
+from engines.reporting.journal import Journal
 from engines.reporting.metrics_file import finite
 from engines.reporting.profile import Profiler
 from engines.run_folder import RunFolder
@@ -43,6 +44,7 @@ class Loop:
     best_rule: BestModelRule | None
     callbacks: Sequence[Callback]
     run_folder: RunFolder
+    journal: Journal
     saver: Saver
     interrupts: Interrupts
     profiler: Profiler
@@ -88,10 +90,11 @@ class Loop:
             with timeline.span("compute", "update"):
                 # A caller's loss may count something else than the targets, which is known only now.
                 norm = backend.update(scale * (count / targets if count else 1))
-            progress.seconds += time.perf_counter() - started
+            seconds = time.perf_counter() - started
 
         loss = loss_sum / count if count else loss_sum
         progress.step += 1
+        progress.seconds += seconds
         progress.position = self.feed.order.advanced(progress.position, 1)
         progress.learning_rate = rate
         progress.tokens += int(tokens)
@@ -99,8 +102,9 @@ class Loop:
         self.resumable = None
         epoch = round(self.feed.order.epochs_at(progress.position), 6)
         record = {"step": progress.step, "epoch": epoch, "loss": loss, "grad_norm": norm, "learning_rate": rate}
-        counts = {"tokens": int(tokens), **backend.traffic()}
-        self._report(finite(record) | counts | self._note_outcome(loss, norm), "on_step")
+        record = finite(record) | {"tokens": int(tokens), **backend.traffic()} | self._note_outcome(loss, norm)
+        self.journal.step(record, seconds, int(examples), is_last=self._is_done())
+        self._tell(record, "on_step")
         if progress.skipped_in_a_row >= self.settings.max_skipped_steps:
             raise TrainingFailed(
                 f"the loss or its gradient was not finite for {progress.skipped_in_a_row} steps in a row, up to step "
@@ -136,8 +140,10 @@ class Loop:
             epoch = round(self.feed.order.epochs_at(progress.position), 6)
             # Tables, such as a confusion matrix, are kept for all_results.json.
             numbers = {name: value for name, value in figures.items() if not isinstance(value, dict)}
-            self._report({"step": progress.step, "epoch": epoch, **numbers}, "on_evaluate")
-        is_regular = settings.save_steps > 0 and (progress.step % settings.save_steps == 0 or self._is_done())
+            record = {"step": progress.step, "epoch": epoch, **numbers}
+            self.journal.evaluation(record)
+            self._tell(record, "on_evaluate")
+        is_regular = self._regular_save_is_due()
         is_due = (is_regular or clock_says_save) and progress.step > 0 and self.resumable is None
         is_best = progress.best_step == progress.step and not self.run_folder.checkpoint(progress.step).exists()
         # The ranks may not yet see the same folders, so rank 0 decides.
@@ -149,8 +155,16 @@ class Loop:
         progress, settings = self.progress, self.settings
         if not self.eval_feeds or not progress.step or progress.evaluated_step == progress.step:
             return False
-        by_steps = settings.eval_steps is not None and progress.step % settings.eval_steps == 0
+        every = None if settings.eval_strategy == "no" else settings.eval_steps
+        by_steps = every is not None and progress.step % every == 0
         return by_steps or (settings.eval_strategy == "epoch" and progress.position.offset == 0) or self._is_done()
+
+    def _regular_save_is_due(self) -> bool:
+        progress, settings = self.progress, self.settings
+        if settings.save_strategy == "epoch":
+            return progress.position.offset == 0 or self._is_done()
+        every = 0 if settings.save_strategy == "no" else settings.save_steps
+        return every > 0 and (progress.step % every == 0 or self._is_done())
 
     def _heed_interrupts(self) -> bool:
         """Save and raise if the run must stop. Otherwise, say whether the clock calls for a checkpoint."""
@@ -175,12 +189,10 @@ class Loop:
         path = self.saver.checkpoint(self.progress, is_temporary=is_temporary, with_optimizer=with_optimizer)
         self.interrupts.saved(time.perf_counter() - started, is_complete=with_optimizer)
         self.resumable = path if with_optimizer else None
+        self.journal.event("checkpoint", self.progress.step)
         self._call(lambda callback: callback.on_save(path))
 
-    def _report(self, record: dict[str, Any], event: str) -> None:
-        with self.run_folder.on_main(self.run_folder.metrics.path.name):
-            if self.backend.world.is_main:
-                self.run_folder.metrics.append(record)
+    def _tell(self, record: dict[str, Any], event: str) -> None:
         if self._call(lambda callback: getattr(callback, event)(dict(record), self.backend.model)):
             self.progress.ended_early = True
 

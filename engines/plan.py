@@ -18,7 +18,7 @@ from engines.errors import UsageError
 from engines.models.source import blueprint_of, enable_activation_checkpointing, freeze_embeddings
 from engines.optimization.optimizers import beyond_settings
 from engines.progress import BestModelRule, Progress
-from engines.reporting.trackers import TensorBoard
+from engines.reporting import trackers
 from engines.seeds import keeping_generators
 from engines.settings import origin_of
 from engines.task import Task, scored_sets, scoring_feeds
@@ -180,8 +180,7 @@ class Plan:
         self.recipe.global_batch_size()
         if task.optimizer is None and task.scheduler is None:
             task.make_schedule(task.make_optimizer(nn.Linear(1, 1), self.recipe), self.recipe, total_steps=1)
-        if "tensorboard" in settings.report_to:
-            TensorBoard.check()
+        trackers.check_installed(settings)
         if not evals and settings.eval_steps is not None:
             logger.warning("%s is set, but there is no validation data.", origin_of(settings, "eval_steps"))
         if self.best_rule is None:

@@ -6,11 +6,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import nn
 
 from engines.backends.base import Backend
 from engines.batching.order import Order
+from engines.memory import peak_memory_bytes
 from engines.progress import Progress
 from engines.reporting.metrics_file import MetricsFile, finite
 
@@ -56,11 +56,3 @@ def training_figures(progress: Progress, order: Order, backend: Backend) -> dict
         "peak_memory_bytes_by_rank": memory,
     }
     return finite(figures)
-
-
-def peak_memory_bytes(device: torch.device) -> int:
-    if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device)
-    # getrusage would count the launcher's peak too, which a process inherits.
-    status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
-    return int(status["VmHWM"].split()[0]) * 1024

@@ -1,44 +1,50 @@
-"""A run's output folder: who may write to it, what state it is in, and where everything lies."""
+"""A run's output folder: what state it is in, and where everything lies."""
 
-import errno
-import fcntl
 import json
 import logging
 import os
 import re
 import shutil
-import socket
 import time
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from engines import durable
 from engines.errors import TrainingFailed, TrainingStopped, UsageError
 from engines.reporting.metrics_file import MetricsFile
-from engines.settings import Settings
 from engines.world import World
 
 logger = logging.getLogger(__name__)
 
 STATUS_FILE = "run.json"
 RESULTS_FILE = "all_results.json"
+EVENTS_FILE = "events.jsonl"
+REPORT_FILE = "report.html"
+ANSWERS_FILE = "sample_answers.json"
+TRACKERS_FILE = "trackers.json"
+TENSORBOARD_FOLDER = "runs"
 SET_ASIDE = "set-aside"
 
-_LOCK_FILE = ".lock"
+MODEL_FILES = ("config.json", "generation_config.json", "adapter_config.json", "base_model.json")
+TOKENIZER_FILES = (
+    *("tokenizer*", "special_tokens_map.json", "added_tokens.json", "chat_template.*", "additional_chat_templates"),
+    *("vocab*", "merges.txt", "dict.txt", "*.model", "*.spm", "*.codes", "*.tiktoken"),
+)
 _WEIGHTS = ("*model.safetensors.index.json", "*model*.safetensors", "pytorch_model*.bin")
-_SHARING_SECONDS = 30
-_held_here: set[Path] = set()
+_RECORDS = (STATUS_FILE, RESULTS_FILE, EVENTS_FILE, REPORT_FILE, ANSWERS_FILE, TRACKERS_FILE, "trace.json")
 
 
 class RunFolder:
     """Only rank 0 changes the folder's names and records; the other ranks write into scratch folders."""
 
-    def __init__(self, path: Path, world: World) -> None:
+    def __init__(self, path: Path, world: World, *, replaces_another: bool = False) -> None:
         self.path = path
         self.world = world
         self.metrics = MetricsFile(path)
+        self.events = MetricsFile(path, EVENTS_FILE)
+        self._replaces_another = replaces_another
 
     def checkpoint(self, step: int) -> Path:
         return self.path / f"checkpoint-{step}"
@@ -46,6 +52,9 @@ class RunFolder:
     def checkpoint_steps(self) -> list[int]:
         names = (re.fullmatch(r"checkpoint-(\d+)", path.name) for path in self.path.iterdir() if path.is_dir())
         return sorted(int(name[1]) for name in names if name)
+
+    def weights(self) -> list[Path]:
+        return self._matching(_WEIGHTS)
 
     def read_json(self, name: str) -> dict[str, Any] | None:
         try:
@@ -88,6 +97,21 @@ class RunFolder:
         with self.world.together(), durable.writing(f"{what} in {self.path}" if what else f"to {self.path}"):
             yield
 
+    def make_room(self, inputs: Iterable[str | Path | None]) -> None:
+        """Collective. Set aside the run that `overwrite_output_dir` replaces, unless it holds one of the `inputs`."""
+        with self.on_main():
+            if not self._replaces_another:
+                return
+            files = self._matching((*_RECORDS, *MODEL_FILES, *TOKENIZER_FILES, f"{TENSORBOARD_FOLDER}/events.out.*"))
+            paths = [*map(self.checkpoint, self.checkpoint_steps()), *self.weights(), *files]
+            for needed in (Path(name).resolve() for name in inputs if name):
+                if needed == self.path.resolve() or any(needed.is_relative_to(path.resolve()) for path in paths):
+                    raise UsageError(
+                        f"--overwrite_output_dir would move {needed}, which this run starts from. "
+                        "Choose another --output_dir."
+                    )
+            self._set_aside([*paths, *self.path.glob(self.metrics.path.name)])
+
     def start_from(self, step: int, source: Path | None, *, evaluated: bool, best_step: int | None) -> None:
         """Make the folder as it was at `step`. What came later is set aside, never removed.
 
@@ -95,14 +119,19 @@ class RunFolder:
         checkpoint come along.
         """
         later = [self.checkpoint(other) for other in self.checkpoint_steps() if other > step]
-        self._set_aside([*later, *self._weights(), *self.path.glob(RESULTS_FILE)])
+        self._set_aside([*later, *self.weights(), *self.path.glob(RESULTS_FILE)])
+        # These describe a model that is no longer the last, and are made anew.
+        for path in self._matching((REPORT_FILE, ANSWERS_FILE)):
+            path.unlink()
         if source is not None and not source.parent.samefile(self.path):
             origin = RunFolder(source.parent, self.world)
-            if origin.metrics.path.exists() and (origin.path / STATUS_FILE).exists():
-                shutil.copyfile(origin.metrics.path, self.metrics.path)
+            for history in (origin.metrics.path, origin.events.path):
+                if history.exists() and (origin.path / STATUS_FILE).exists():
+                    shutil.copyfile(history, self.path / history.name)
             if best_step is not None and not self.checkpoint(best_step).exists():
                 self._adopt(source if best_step == step else origin.checkpoint(best_step), best_step)
         self.metrics.rewind(step, keep_its_evaluation=evaluated)
+        self.events.rewind(step, keep_its_evaluation=True)
 
     def _adopt(self, checkpoint: Path, step: int) -> None:
         if checkpoint.is_dir():
@@ -114,75 +143,17 @@ class RunFolder:
     def _set_aside(self, paths: list[Path]) -> None:
         if not paths:
             return
-        folder = _new_folder(self.path / SET_ASIDE, time.strftime("%Y%m%d-%H%M%S"))
+        folder = new_folder(self.path / SET_ASIDE, time.strftime("%Y%m%d-%H%M%S"))
         for path in paths:
             path.rename(folder / path.name)
         durable.sync(self.path)
         logger.warning("Moved to %s: %s.", folder, ", ".join(path.name for path in paths))
 
-    def _weights(self) -> list[Path]:
-        return list(dict.fromkeys(path for pattern in _WEIGHTS for path in sorted(self.path.glob(pattern))))
-
-    def _refuse_another_run(self, resume: str | None) -> None:
-        history = [self.metrics.path] if self.metrics.path.exists() and self.metrics.path.stat().st_size else []
-        status = self.read_json(STATUS_FILE)
-        record = status if isinstance(status, dict) and "identity" in status else {}
-        names = (RESULTS_FILE, "config.json", *(() if record else (STATUS_FILE,)))
-        others = [self.path / name for name in names if (self.path / name).exists()]
-        found = [*map(self.checkpoint, self.checkpoint_steps()), *self._weights(), *history, *others]
-        is_ours = bool(record) or (status is None and any(self.path.glob("checkpoint-*/checkpoint.json")))
-        if found and not (is_ours and self._is_continued_by(resume, record.get("branched_from"))):
-            way_out = ", or continue that run with --resume_from_checkpoint auto" if is_ours else ""
-            raise UsageError(f"{self.path} holds another run ({found[0].name}). Choose another --output_dir{way_out}.")
-
-    def _is_continued_by(self, resume: str | None, branched_from: str | None) -> bool:
-        if resume in (None, "auto"):
-            return resume == "auto"
-        checkpoint = Path(str(resume)).resolve()
-        is_the_same_branch = str(checkpoint) == branched_from and not (self.checkpoint_steps() or self._weights())
-        return checkpoint.parent == self.path.resolve() or is_the_same_branch
+    def _matching(self, patterns: Iterable[str]) -> list[Path]:
+        return list(dict.fromkeys(path for pattern in patterns for path in sorted(self.path.glob(pattern))))
 
 
-@contextmanager
-def claim(settings: Settings, world: World) -> Iterator[RunFolder]:
-    """Collective. Take the output folder for the length of a run."""
-    with ExitStack() as held:
-        name = None
-        with world.together():
-            if world.is_main:
-                try:
-                    path = held.enter_context(_made(settings))
-                    held.enter_context(_locked(path))
-                except OSError as error:
-                    raise UsageError(f"--output_dir {settings.output_dir or 'checkpoints'}: {error}.") from error
-                RunFolder(path, world)._refuse_another_run(settings.resume_from_checkpoint)
-                durable.sweep(path)
-                name = str(path)
-        run = RunFolder(Path(world.gather(name)[0]), world)
-        _check_shared(run)
-        yield run
-
-
-@contextmanager
-def _made(settings: Settings) -> Iterator[Path]:
-    """The folder. One that is made here is removed again if the run is refused before it writes anything."""
-    resumed = Path(settings.resume_from_checkpoint or "")
-    if settings.output_dir is not None:
-        path = Path(settings.output_dir)
-    elif settings.resume_from_checkpoint and (resumed.parent / STATUS_FILE).exists():
-        path = resumed.parent
-    else:
-        path = _new_folder(Path("checkpoints"), time.strftime("run-%Y%m%d-%H%M%S"))
-    is_new = settings.output_dir is None or not path.exists()
-    path.mkdir(parents=True, exist_ok=True)
-    try:
-        yield path
-    finally:
-        if is_new and path.is_dir() and not any(path.iterdir()):
-            path.rmdir()
-
-
-def _new_folder(parent: Path, name: str) -> Path:
+def new_folder(parent: Path, name: str) -> Path:
     parent.mkdir(parents=True, exist_ok=True)
     number = 1
     while True:
@@ -193,60 +164,3 @@ def _new_folder(parent: Path, name: str) -> Path:
             number += 1
         else:
             return path
-
-
-@contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    """A POSIX lock: the kernel frees it when its process dies, and forked data workers do not inherit it."""
-    path = folder.resolve() / _LOCK_FILE
-    busy = f"{folder} is in use by a live job%s. Wait for it to end, or choose another --output_dir."
-    # Such a lock does not keep out its own process.
-    if path in _held_here:
-        raise UsageError(busy % " in this process")
-    with path.open("a+") as file:
-        try:
-            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            # The last holder removes the file, perhaps after it was opened here.
-            if not path.exists() or not os.path.samestat(path.stat(), os.fstat(file.fileno())):
-                raise UsageError(busy % "")
-        except (BlockingIOError, PermissionError):
-            raise UsageError(busy % f" ({path.read_text().strip()})") from None
-        except OSError as error:
-            if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP):
-                raise
-            logger.warning("%s is on a file system with no locks: a second job there would go unnoticed.", folder)
-        file.truncate(0)
-        print(f"process {os.getpid()} on {socket.gethostname()}", file=file, flush=True)
-        _held_here.add(path)
-        try:
-            yield
-        finally:
-            _held_here.remove(path)
-            path.unlink(missing_ok=True)
-
-
-def _check_shared(run: RunFolder) -> None:
-    """Each rank writes its own part of a checkpoint, and on resuming reads any part."""
-    world = run.world
-    if world.size == 1:
-        return
-    probe = run.path / world.gather(durable.scratch_name("probe"))[0]
-    try:
-        with run.on_main():
-            if world.is_main:
-                probe.mkdir()
-        with world.together():
-            # A network file system may take a moment to show another machine's folder.
-            give_up = time.monotonic() + _SHARING_SECONDS
-            while not probe.is_dir() and run.path.is_dir() and time.monotonic() < give_up:
-                time.sleep(0.2)
-            try:
-                (probe / str(world.rank)).touch()
-            except OSError as error:
-                raise UsageError(
-                    f"{socket.gethostname()} cannot write to the {run.path} that rank 0 made ({error.strerror}). "
-                    "--output_dir must be on a file system that all the machines share."
-                ) from error
-    finally:
-        if world.is_main:
-            durable.sweep(run.path)

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import nn
 
+from engines import out_of_memory
 from engines.backends.choice import choose_backend
 from engines.batching.data import Data
 from engines.batching.feed import Feed
@@ -52,7 +53,7 @@ def loaded(
             collation = objective.prepare(blueprint.model, recipe.settings, world.device, has_collator=has_collator)
         make_backend = choose_backend(recipe, blueprint)
         try:
-            with closing(make_backend(objective, None)) as backend:
+            with out_of_memory.explained(recipe, trains=False), closing(make_backend(objective, None)) as backend:
                 backend.load(blueprint.tensors(world))
                 yield Evaluator(backend, objective), lambda sets: scoring_feeds(sets, collation, recipe, Placement())
         finally:

@@ -2,12 +2,13 @@
 
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
 
-from engines import durable, run_folder
+from engines import claiming, durable, out_of_memory
 from engines.backends.base import Backend
 from engines.batching.data import as_data
 from engines.callbacks import Callback
@@ -23,8 +24,10 @@ from engines.loop import Loop
 from engines.plan import Plan
 from engines.progress import Progress
 from engines.reporting.display import Display
+from engines.reporting.journal import Journal
 from engines.reporting.profile import Profiler
-from engines.reporting.trackers import TensorBoard
+from engines.reporting.report.page import leave_report
+from engines.reporting.trackers import Trackers
 from engines.result import Result, training_figures
 from engines.run_folder import RESULTS_FILE, RunFolder
 from engines.seeds import keeping_generators
@@ -41,7 +44,11 @@ def fit(task: Task, settings: Settings, world: World, *, default_json: str | Non
     with sharing_cores(world), keeping_generators(world.device), precision.of_products(settings, world.device):
         train = as_data(task.train_data, "train_data")
         recipe = agree(settings, world, train.loader_settings, default_json=default_json)
-        with run_folder.claim(recipe.settings, world) as run, task.placement.opened(run):
+        with (
+            out_of_memory.explained(recipe),
+            claiming.claim(recipe.settings, world) as run,
+            task.placement.opened(run),
+        ):
             plan = Plan(task, train, recipe)
             start = find_start(plan, run)
             if start is None:
@@ -76,12 +83,12 @@ class _Session:
         profiler = Profiler(settings, self._run, backend.timeline, plan.counterpart, name)
         saver.check()
         start.load(backend, schedule)
+        self._run.make_room([plan.base_model.get("name_or_path"), getattr(task.model, "adapter_folder", None)])
         plan.announce(start.order, self._progress)
         # Until now there was nothing to save, and a signal could end a long download at once.
-        with self._interrupts.listening(), self._keeping_status():
-            start.rewind(self._run)
+        with self._interrupts.listening(), self._keeping_status(), self._journal() as journal:
             try:
-                with self._reporters() as reporters, closing(profiler):
+                with self._display() as display, closing(profiler):
                     Loop(
                         settings=settings,
                         progress=self._progress,
@@ -92,8 +99,9 @@ class _Session:
                         schedule=schedule,
                         loss_scaling=plan.recipe.loss_scaling,
                         best_rule=plan.best_rule,
-                        callbacks=[*reporters, *task.callbacks],
+                        callbacks=[*display, *task.callbacks],
                         run_folder=self._run,
+                        journal=journal,
                         saver=saver,
                         interrupts=self._interrupts,
                         profiler=profiler,
@@ -102,7 +110,9 @@ class _Session:
             except TrainingStopped:
                 self._gather_for_caller(backend)
                 raise
-            return self._finish(backend, saver)
+            figures = self._finish(backend, saver)
+            journal.finish(figures)
+            return figures
 
     def _finish(self, backend: Backend, saver: Saver) -> dict[str, Any]:
         progress, plan = self._progress, self._plan
@@ -167,17 +177,30 @@ class _Session:
             "identity": self._plan.identity(self._start.order),
         }
 
-    def _keeping_status(self) -> AbstractContextManager[None]:
+    @contextmanager
+    def _keeping_status(self) -> Iterator[None]:
+        """However the run ends, its folder says so, and has a report."""
         fixed = {"branched_from": self._start.branch_point(self._run), **self._plan.task.placement.status()}
-        return self._run.keeping_status(lambda: {"step": self._progress.step} | fixed | self._describe_run())
+        fixed |= {"command": self._settings.command, "directory": str(Path.cwd())}
+        try:
+            with self._run.keeping_status(lambda: {"step": self._progress.step} | fixed | self._describe_run()):
+                yield
+        finally:
+            leave_report(self._run)
 
     @contextmanager
-    def _reporters(self) -> Iterator[list[Callback]]:
-        step, every = self._progress.step, self._settings.logging_steps
+    def _journal(self) -> Iterator[Journal]:
+        """The run's history, cut back to where it starts."""
+        plan, step = self._plan, self._progress.step
+        self._start.rewind(self._run)
+        with Trackers(self._run, self._settings, plan.identity(self._start.order)) as trackers:
+            journal = Journal(self._run, trackers)
+            if step:
+                journal.event("resume", step, layout=plan.layout)
+            yield journal
+
+    @contextmanager
+    def _display(self) -> Iterator[list[Callback]]:
         with ExitStack() as stack:
-            reporters: list[Callback] = []
-            if self._world.is_main:
-                reporters.append(stack.enter_context(closing(Display(step, self._progress.total_steps, every))))
-                if "tensorboard" in self._settings.report_to:
-                    reporters.append(stack.enter_context(closing(TensorBoard(self._run.path, step, every))))
-            yield reporters
+            shown = self._progress.step, self._progress.total_steps, self._settings.logging_steps
+            yield [stack.enter_context(closing(Display(*shown)))] if self._world.is_main else []

@@ -1,6 +1,5 @@
 """Everything that a caller or a flag can say about a run."""
 
-import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self
@@ -10,6 +9,8 @@ from engines.options import check_options, option, options_of
 
 DEFAULT_GLOBAL_BATCH_SIZE = 32
 DEFAULT_DDP_TIMEOUT = 1800
+OF_ONE_FOLDER = ("output_dir", "overwrite_output_dir", "resume_from_checkpoint", "resume_with_changes")
+"""The settings that a repetition of a run leaves out."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -120,9 +121,9 @@ class Settings:
         aliases=("activation_checkpointing",),
     )
 
-    eval_strategy: Literal["steps", "epoch"] = option(
+    eval_strategy: Literal["steps", "epoch", "no"] = option(
         "steps",
-        "Whether to evaluate at the end of each epoch too, or only by eval_steps.",
+        "Whether to evaluate by eval_steps, at the end of each epoch too, or only at the end of the run.",
         group="evaluation",
         aliases=("evaluation_strategy",),
     )
@@ -149,11 +150,24 @@ class Settings:
     output_dir: str | None = option(
         None, "The run's folder. Default: a new one under checkpoints/.", group="output and checkpoints"
     )
+    overwrite_output_dir: bool = option(
+        False,
+        "Start anew in a folder that holds another run. That run moves to set-aside/, and is not deleted.",
+        group="output and checkpoints",
+    )
     logging_steps: int = option(
         10, "Steps between printed lines and trackers' points.", group="output and checkpoints", at_least=1
     )
-    report_to: tuple[Literal["none", "tensorboard"], ...] = option(
+    report_to: tuple[Literal["none", "tensorboard", "wandb", "mlflow"], ...] = option(
         (), "Trackers to send the figures to. Default: none.", group="output and checkpoints"
+    )
+    run_name: str | None = option(
+        None, "The run's name in trackers and reports. Default: its folder's.", group="output and checkpoints"
+    )
+    save_strategy: Literal["steps", "epoch", "no"] = option(
+        "steps",
+        "Whether to save by save_steps, at the end of each epoch, or only a best model and on being stopped.",
+        group="output and checkpoints",
     )
     save_steps: int = option(
         500,
@@ -249,6 +263,8 @@ class Settings:
 
     origins: Mapping[str, str] | None = field(default=None, repr=False, compare=False)
     """Internal: where each setting that was given came from, so that a conflict can name both sides."""
+    command: str | None = field(default=None, repr=False, compare=False)
+    """Internal: a job's command line, as it would repeat the run in another folder."""
 
     def __new__(cls, **keywords: Any) -> Self:
         # Only here can a keyword that repeats its default be told from one that was left out.
@@ -282,4 +298,4 @@ def origin_of(settings: Settings, name: str) -> str | None:
 
 def as_record(settings: Settings) -> dict[str, Any]:
     """The settings as JSON values."""
-    return {f.name: getattr(settings, f.name) for f in dataclasses.fields(settings) if f.name != "origins"}
+    return {f.name: getattr(settings, f.name) for f in options_of(settings)}

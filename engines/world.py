@@ -178,9 +178,15 @@ def _start_process_group(device: torch.device, **arguments: Any) -> None:
     atexit.register(_end_process_group)
 
 
+def abandon_peers() -> None:
+    """Before this rank exits on an error of its own. NCCL would wait for peers that wait for this rank."""
+    if dist.is_initialized() and dist.get_backend() == "nccl":
+        atexit.unregister(_end_process_group)
+
+
 def _end_process_group() -> None:
     _groups.clear()
-    # After an uncaught error, such as running out of memory, NCCL would wait for peers that wait for this rank.
+    # An uncaught error abandons the peers too.
     if dist.is_initialized() and not (hasattr(sys, "last_value") and dist.get_backend() == "nccl"):
         dist.destroy_process_group()
 

@@ -1,4 +1,5 @@
 import gc
+import logging
 import os
 import subprocess
 import tempfile
@@ -23,6 +24,16 @@ def shared_data():
     if not folder:
         pytest.skip("FINETUNE_TEST_DATA is not set")
     return Path(folder).resolve()
+
+
+@pytest.fixture(autouse=True)
+def _console_as_it_was():
+    """A command that runs in this process takes over the packages' loggers, which `caplog` needs."""
+    yield
+    for name in ("engines", "finetune"):
+        logger = logging.getLogger(name)
+        logger.handlers, logger.propagate = [], True
+        logger.setLevel(logging.NOTSET)
 
 
 @pytest.fixture

@@ -93,7 +93,7 @@ def _timed(peer: Any, work: Work) -> Run:
     import torch
     import transformers
 
-    from engines.result import peak_memory_bytes
+    from engines.memory import peak_memory_bytes
 
     times = []
 

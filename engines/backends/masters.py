@@ -51,8 +51,11 @@ class Masters(Backend):
                 assert parameter.grad is not None
                 parameter.grad.mul_(clipping / divisor)
             self.optimizer.step()
-        self.model.zero_grad()
+        self._clear_gradients()
         return norm
+
+    def _clear_gradients(self) -> None:
+        self.model.zero_grad()
 
     def _autocast(self) -> AbstractContextManager[Any]:
         return nullcontext() if self._dtype == torch.float32 else torch.autocast(self.world.device.type, self._dtype)

@@ -70,6 +70,12 @@ class Replicated(Masters):
 
     def close(self) -> None:
         self._wrapped = None
+        self.model.zero_grad()
+
+    def _clear_gradients(self) -> None:
+        """DDP's gradients are views of its buckets. Dropped, they would be made a second time beside those."""
+        is_sparse = any(getattr(module, "sparse", None) is True for module in self.model.modules())
+        self.model.zero_grad(set_to_none=self.grid.replicas == 1 or is_sparse)
 
 
 def _distributed(criterion: nn.Module, grid: Grid) -> Any:

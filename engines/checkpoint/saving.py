@@ -68,6 +68,7 @@ class Saver:
             with self.run.on_main(target.name):
                 if world.is_main:
                     self.run.metrics.sync()
+                    self.run.events.sync()
                     Manifest(
                         progress=progress.as_record(),
                         is_temporary=is_temporary,

@@ -39,7 +39,7 @@ def lora(inputs: Tensor, weight: Tensor, bias: Tensor | None, down: Tensor, up: 
 
 def dropout(values: Tensor, share: float) -> Tensor:
     """On a CPU, torch draws a mask a number at a time, which takes a twentieth of an encoder's step."""
-    if not (values.is_cpu and 0 < share < 1) or torch.compiler.is_compiling():
+    if not (type(values) is Tensor and values.is_cpu and 0 < share < 1) or torch.compiler.is_compiling():
         return functional.dropout(values, share)
     # Seeded from torch's generator, so that a run's seed, and a layer's recomputation, give the same mask again.
     generator, count = np.random.PCG64(int(torch.randint(2**62, (), device="cpu"))), values.numel()
@@ -109,6 +109,7 @@ def _ligers_swiglu(device: torch.device) -> Callable[[Tensor, Tensor], Tensor] |
     """Liger's Triton kernel, if it is installed and passes a trial on this device."""
     if importlib.util.find_spec("liger_kernel") is None:
         return None
+    logger.info("Liger is installed. Triton compiles its kernel now, unless it has done so before.")
     gate, values = torch.randn(2, 3, 64, device=device, generator=torch.Generator(device).manual_seed(0))
     try:
         from liger_kernel.transformers.functional import liger_swiglu

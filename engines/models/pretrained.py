@@ -62,6 +62,10 @@ class Pretrained(ModelSource):
             self._building["attn_implementation"] = attn_implementation
 
     def blueprint(self, seed: int) -> "PretrainedBlueprint":
+        return PretrainedBlueprint(*self._skeleton(), self, seed)
+
+    def _skeleton(self) -> tuple[Any, torch.dtype | None]:
+        """The model with no weights, and the dtype that its config says they have."""
         config = self._config or read_config(
             self._given, trust_remote_code=self._building["trust_remote_code"], **self._location
         )
@@ -79,7 +83,7 @@ class Pretrained(ModelSource):
         model.tie_weights()
         if model.can_generate():
             model.generation_config = self._generation_config or self._own_generation_config(model)
-        return PretrainedBlueprint(model, config.dtype, self, seed)
+        return model, config.dtype
 
     def _own_generation_config(self, model: Any) -> Any:
         if self.adapter_folder is not None and (self.adapter_folder / "generation_config.json").is_file():
@@ -104,6 +108,11 @@ class Pretrained(ModelSource):
         if files is None:
             raise UsageError(f"{self._name} has no weights: no model.safetensors or pytorch_model.bin could be read.")
         return files
+
+
+def skeleton_of(source: Pretrained) -> Any:
+    """Unlike a blueprint, this never fetches the weights' files."""
+    return source._skeleton()[0]
 
 
 def with_new_cut(source: Pretrained, low_rank: cut.Cut) -> Pretrained:

@@ -104,19 +104,21 @@ class _UnpackingProduct(torch.autograd.Function):
         return to_outputs[0] @ ctx.unpacked().to(to_outputs[0].dtype), None
 
 
-def replace_layers(model: Any, bits: int, spared: Iterable[nn.Module]) -> dict[str, QuantisedLinear]:
-    """Replace the frozen linear layers, except the output layer and those in `spared`.
-
-    Gives the new, empty layers by the names of the weights that they must `take`.
-    """
+def frozen_linear_layers(model: Any, spared: Iterable[nn.Module]) -> dict[str, Any]:
+    """Those that can be quantised: all but the output layer and those in `spared`."""
     head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
     kept = {part for module in (*spared, head) if module is not None for part in module.modules()}
+    # A subclass may compute something else, as a router does.
+    plain = {name: layer for name, layer in model.named_modules() if type(layer) in (nn.Linear, Conv1D)}
+    return {name: layer for name, layer in plain.items() if layer not in kept and not layer.weight.requires_grad}
+
+
+def replace_layers(model: Any, bits: int, spared: Iterable[nn.Module]) -> dict[str, QuantisedLinear]:
+    """Replace the frozen linear layers. Gives the new, empty ones by the names of the weights that they must `take`."""
     layers: dict[str, QuantisedLinear] = {}
-    for name, layer in list(model.named_modules()):
-        # A subclass may compute something else, as a router does.
-        if type(layer) in (nn.Linear, Conv1D) and layer not in kept and not layer.weight.requires_grad:
-            layers[f"{name}.weight"] = _Nf4Linear(layer) if bits == 4 else _Int8Linear(layer)
-            model.set_submodule(name, layers[f"{name}.weight"])
+    for name, layer in frozen_linear_layers(model, spared).items():
+        layers[f"{name}.weight"] = _Nf4Linear(layer) if bits == 4 else _Int8Linear(layer)
+        model.set_submodule(name, layers[f"{name}.weight"])
     if not layers:
         raise UsageError(f"--load_in_{bits}bit: only frozen linear layers can be quantised, and this model has none.")
     count = sum(layer.in_features * layer.out_features for layer in layers.values())

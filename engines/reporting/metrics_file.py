@@ -9,11 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from engines import durable
+from engines.errors import UsageError
 
 
 class MetricsFile:
-    def __init__(self, folder: Path) -> None:
-        self.path = folder / "metrics.jsonl"
+    """Another file of lines that each have a `step` can be kept the same way."""
+
+    def __init__(self, folder: Path, name: str = "metrics.jsonl") -> None:
+        self.path = folder / name
 
     def append(self, record: Mapping[str, Any]) -> None:
         with self.path.open("a") as file:
@@ -24,10 +27,12 @@ class MetricsFile:
             durable.sync(self.path)
 
     def read(self) -> list[dict[str, Any]]:
-        if not self.path.exists():
-            return []
-        with self.path.open() as file:
-            return [json.loads(line) for line in file]
+        """A live run, or a killed one, may have written only a part of its last line, which is left out."""
+        *lines, _ = self.path.read_bytes().split(b"\n") if self.path.exists() else [b""]
+        records = list(map(_record, lines))
+        if None in records:
+            raise UsageError(f"{self.path}, line {records.index(None) + 1}: not a record of a step. Remove the line.")
+        return list(filter(None, records))
 
     def rewind(self, step: int, *, keep_its_evaluation: bool) -> None:
         """Drop what came after a checkpoint, reading back from the end: a long run costs no more than a short one."""
@@ -48,10 +53,16 @@ def finite(figures: Mapping[str, Any]) -> dict[str, Any]:
     return {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in figures.items()}
 
 
-def _came_by(line: bytes, step: int, keep_its_evaluation: bool) -> bool:
+def _record(line: bytes) -> dict[str, Any] | None:
     try:
         record = json.loads(line)
     except ValueError:
-        # A cut in power can leave anything in the part that was not yet forced to the disk.
+        return None
+    return record if isinstance(record, dict) and isinstance(record.get("step"), int) else None
+
+
+def _came_by(line: bytes, step: int, keep_its_evaluation: bool) -> bool:
+    # A cut in power can leave anything in the part that was not yet forced to the disk.
+    if (record := _record(line)) is None:
         return False
     return record["step"] < step or (record["step"] == step and (keep_its_evaluation or "loss" in record))

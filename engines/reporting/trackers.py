@@ -1,40 +1,114 @@
-"""Sends the figures to TensorBoard."""
+"""Keeps one curve in each of a run's trackers, however often the run is resumed, and never lets one end the run."""
 
 import importlib.util
-from collections.abc import Mapping
-from pathlib import Path
-from typing import Any
+import json
+import logging
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, Self
 
-from torch import nn
+import xxhash
 
-from engines.callbacks import Callback
-from engines.errors import UsageError
+from engines import durable
+from engines.errors import TrainingStopped, UsageError
+from engines.reporting.history import History
+from engines.reporting.services import SERVICES, Ending, Opening, Service
+from engines.run_folder import TRACKERS_FILE, RunFolder
+from engines.settings import Settings, as_record
+
+logger = logging.getLogger(__name__)
+
+_SECTIONS = ("train", "eval", "test")
 
 
-class TensorBoard(Callback):
-    @staticmethod
-    def check() -> None:
-        if importlib.util.find_spec("tensorboard") is None:
-            raise UsageError("--report_to tensorboard needs TensorBoard: pip install tensorboard.")
+def check_installed(settings: Settings) -> None:
+    for name in settings.report_to:
+        if name in SERVICES and importlib.util.find_spec(name) is None:
+            raise UsageError(f"--report_to {name} needs its package: pip install {name}.")
 
-    def __init__(self, folder: Path, first_step: int, every: int) -> None:
-        from torch.utils.tensorboard import SummaryWriter
 
-        # The points that a lost stretch of the run left after its checkpoint are hidden, so the curve stays one line.
-        self._writer = SummaryWriter(str(folder / "runs"), purge_step=first_step + 1)
-        self._every = every
+class Trackers:
+    """Entering is collective, and rank 0 sends.
 
-    def on_step(self, record: Mapping[str, Any], model: nn.Module) -> None:
-        if record["step"] % self._every == 0:
-            self._send("train", record)
+    trackers.json has each tracker's id for the run, and the last point that it got. One that is behind, or new, is
+    sent the history. One that is ahead is sent nothing until the run is back there, since the run repeats itself.
+    """
 
-    def on_evaluate(self, record: Mapping[str, Any], model: nn.Module) -> None:
-        self._send("eval", record)
+    def __init__(self, run: RunFolder, settings: Settings, identity: Mapping[str, Any]) -> None:
+        self._run, self._settings = run, settings
+        self._identity = xxhash.xxh3_64_hexdigest(json.dumps(identity, sort_keys=True).encode())
+        self._services: dict[str, Service] = {}
+        self._states: dict[str, Any] = {}
 
-    def close(self) -> None:
-        self._writer.close()
+    def __enter__(self) -> Self:
+        names: list[str] = [name for name in SERVICES if name in self._settings.report_to]
+        with self._run.world.together():
+            if names and self._run.world.is_main:
+                self._start(names)
+        return self
 
-    def _send(self, section: str, record: Mapping[str, Any]) -> None:
-        for name, value in record.items():
-            if name != "step" and isinstance(value, int | float):
-                self._writer.add_scalar(f"{section}/{name.removeprefix('eval_')}", value, record["step"])
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._close("finished" if error is None else "stopped" if isinstance(error, TrainingStopped) else "failed")
+
+    def send(self, section: str, record: Mapping[str, Any], *, is_last: bool = False) -> None:
+        step, place = record["step"], _place(section, record)
+        if section == "train" and step % self._settings.logging_steps and not is_last:
+            return
+        numbers = {name: value for name, value in record.items() if name != "step" and isinstance(value, int | float)}
+        figures = {f"{section}/{name.removeprefix(f'{section}_')}": float(value) for name, value in numbers.items()}
+        for name in [name for name in self._services if self._states[name]["sent"] < place]:
+            with self._forgiving(name):
+                self._services[name].send(figures, step)
+                self._states[name]["sent"] = place
+                durable.write_json(self._run.path / TRACKERS_FILE, self._states)
+
+    def _start(self, names: list[str]) -> None:
+        history = History.of(self._run)
+        past = [*(("train", line) for line in history.steps), *(("eval", line) for line in history.evaluations)]
+        past.sort(key=lambda point: _place(*point))
+        self._states = self._run.read_json(TRACKERS_FILE) or {}
+        for name in names:
+            with self._forgiving(name, is_fatal=not past):
+                self._open(name, _place(*past[-1]) if past else [0, 0])
+        for section, record in past:
+            self.send(section, record)
+
+    def _open(self, name: str, place: list[int]) -> None:
+        kind, new = SERVICES[name], {"id": None, "sent": [0, 0]}
+        state = self._states.get(name, new)
+        if kind.can_forget:
+            state["sent"] = min(state["sent"], place)
+        elif state["sent"][0] > place[0] and state["identity"] != self._identity:
+            logger.info("%s has later steps of the run as it was before a change, so it gets a new run.", name)
+            state = new
+        folder, settings = self._run.path, self._settings
+        title = settings.run_name or folder.resolve().name
+        self._services[name] = service = kind(
+            Opening(folder, title, as_record(settings), state["id"], state["sent"][0])
+        )
+        self._states[name] = state | {"id": service.id, "identity": self._identity}
+        durable.write_json(folder / TRACKERS_FILE, self._states)
+
+    def _close(self, ending: Ending) -> None:
+        for name, service in list(self._services.items()):
+            with self._forgiving(name):
+                service.close(ending)
+        self._services.clear()
+
+    @contextmanager
+    def _forgiving(self, name: str, *, is_fatal: bool = False) -> Iterator[None]:
+        """At the first start, a tracker's failure is most likely a wrong address or key, and nothing is lost yet."""
+        try:
+            yield
+        except Exception as error:
+            self._services.pop(name, None)
+            cause = f"--report_to {name} failed ({type(error).__name__}: {' '.join(str(error).split()):.300})."
+            if is_fatal:
+                self._close("failed")
+                raise UsageError(f"{cause} Correct its settings, or leave it out.") from error
+            logger.warning("%s The run goes on without it; a resume sends what it misses.", cause)
+
+
+def _place(section: str, record: Mapping[str, Any]) -> list[int]:
+    """Points are sent in this order."""
+    return [record["step"], _SECTIONS.index(section)]

@@ -8,7 +8,7 @@ from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import Any
 
-from engines import durable, run_folder
+from engines import claiming, durable
 from engines.backends.step import Step
 from engines.checkpoint.counterpart import Counterpart
 from engines.checkpoint.manifest import DamagedCheckpoint, Manifest, read_verified
@@ -21,11 +21,11 @@ from engines.errors import TrainingFailed, TrainingStopped, UsageError
 from engines.grid import Grid
 from engines.interrupts import Interrupts
 from engines.links.wire import Farewell, Wire
+from engines.memory import peak_memory_bytes
 from engines.models.pretrained import Pretrained
 from engines.models.source import Blueprint, enable_activation_checkpointing
 from engines.progress import Progress
 from engines.reporting.recording import Recording
-from engines.result import peak_memory_bytes
 from engines.run_folder import RunFolder
 from engines.settings import Settings, as_record
 from engines.split.cloud_backend import CloudBackend
@@ -48,7 +48,7 @@ def serve(
         hello = edge.hear()
         settings = agreed_settings(own, hello)
         recipe = Recipe(settings, None, precision.choose(settings, world), Grid(world))
-        with run_folder.claim(settings, world) as run, precision.of_products(settings, world.device):
+        with claiming.claim(settings, world) as run, precision.of_products(settings, world.device):
             blueprint = agreed_source(config, source_of, hello).blueprint(settings.seed)
             _Cloud(blueprint, recipe, run, edge, hello, interrupts).serve()
     except Exception as error:

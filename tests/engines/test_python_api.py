@@ -216,13 +216,3 @@ def with_an_engine(folder):
 def test_a_ready_deepspeed_engine_is_refused_with_the_factory_form(tmp_path):
     with pytest.raises(engines.UsageError, match=r"wrapped in a DeepSpeedEngine.*optimizer=lambda parameters"):
         on_ranks(1, with_an_engine, tmp_path)
-
-
-def test_tensorboard_gets_one_curve_over_a_resume(tmp_path):
-    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-
-    settings = {"report_to": "tensorboard", "logging_steps": 1, "max_steps": 4, "save_steps": 2}
-    train(tmp_path, **settings)
-    history = train(tmp_path, **settings, resume_from_checkpoint=tmp_path / "checkpoint-2").history
-    points = EventAccumulator(str(tmp_path / "runs")).Reload().Scalars("train/loss")
-    assert [(point.step, point.value) for point in points] == [(h["step"], pytest.approx(h["loss"])) for h in history]

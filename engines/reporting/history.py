@@ -1,0 +1,54 @@
+"""All that a run's folder says of the run, read back."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from engines.errors import UsageError
+from engines.run_folder import ANSWERS_FILE, RESULTS_FILE, STATUS_FILE, RunFolder
+
+Record = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class History:
+    path: Path
+    status: Record
+    results: Record
+    """Empty unless the run has finished."""
+    answers: Record
+    steps: list[Record]
+    """The steps' lines of metrics.jsonl, each with its speed and memory if those are on record."""
+    evaluations: list[Record]
+    checkpoints: list[int]
+    """The steps that were saved, whether or not their checkpoints are still kept."""
+    resumes: dict[int, str]
+    """The layout on which the run went on, by the step that it went on from."""
+
+    @classmethod
+    def of(cls, run: RunFolder) -> Self:
+        status, results, answers = (_object(run, name) for name in (STATUS_FILE, RESULTS_FILE, ANSWERS_FILE))
+        lines = run.metrics.read()
+        events: dict[str, dict[int, Record]] = {"step": {}, "checkpoint": {}, "resume": {}}
+        for event in run.events.read():
+            events.get(event.pop("event", ""), {})[event["step"]] = event
+        return cls(
+            run.path,
+            status,
+            results,
+            answers,
+            steps=[line | events["step"].get(line["step"], {}) for line in lines if "loss" in line],
+            evaluations=[line for line in lines if "loss" not in line],
+            checkpoints=sorted({*events["checkpoint"], *run.checkpoint_steps()}),
+            resumes={step: event["layout"] for step, event in events["resume"].items()},
+        )
+
+    @property
+    def settings(self) -> Record:
+        return self.status.get("settings", {})
+
+
+def _object(run: RunFolder, name: str) -> Record:
+    if not isinstance(record := run.read_json(name) or {}, dict):
+        raise UsageError(f"{run.path / name} is damaged: it holds no JSON object. Remove it.")
+    return record

@@ -1,0 +1,1 @@
+"""report.html: one page that shows some runs, and needs nothing else."""

@@ -1,0 +1,66 @@
+"""Puts a report together."""
+
+import logging
+import math
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import jinja2
+
+from engines import durable
+from engines.reporting.history import History, Record
+from engines.reporting.report import charts, tables
+from engines.run_folder import REPORT_FILE, RunFolder
+
+logger = logging.getLogger(__name__)
+
+_TEMPLATE = Path(__file__).with_name("page.html.jinja")
+
+
+def leave_report(run: RunFolder) -> None:
+    """Rank 0 writes the run's own report. How the run ended matters more, so this never raises."""
+    try:
+        if run.world.is_main:
+            write_report([History.of(run)], run.path / REPORT_FILE)
+    except Exception as error:  # noqa: BLE001
+        logger.warning("Could not write %s (%s). `finetune report` tries again.", run.path / REPORT_FILE, error)
+
+
+def write_report(runs: Sequence[History], path: Path) -> None:
+    # Every value is escaped, so the template needs no trust in a class name, a prompt or a path.
+    environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    environment.filters["shown"] = tables.shown
+    page = environment.from_string(_TEMPLATE.read_text("utf-8")).render(
+        runs=runs, names=_names(runs), charts=list(_charts(runs)), tables=tables, box=charts
+    )
+    durable.write_bytes(path, page.encode("utf-8", "backslashreplace"))
+
+
+def _names(runs: Sequence[History]) -> list[str]:
+    short = [run.settings.get("run_name") or run.path.resolve().name for run in runs]
+    return [name if short.count(name) == 1 else str(run.path) for name, run in zip(short, runs, strict=True)]
+
+
+def _charts(runs: Sequence[History]) -> Iterator[charts.Chart]:
+    steps, evaluations = [run.steps for run in runs], [run.evaluations for run in runs]
+    last_step = max([1, *(lines[-1]["step"] for lines in (*steps, *evaluations) if lines)])
+
+    def of(title: str, key: str, lines: list[list[Record]], unit: float = 1, zero: bool = False) -> list[charts.Chart]:
+        series = {number: points for number, own in enumerate(lines) if (points := _points(own, key, unit))}
+        return [charts.chart(title, series, last_step, from_zero=zero)] if series else []
+
+    yield from of("Training loss", "loss", steps)
+    for key in dict.fromkeys(key for lines in evaluations for line in lines for key in line):
+        if key.startswith("eval_") and not key.endswith("_samples"):
+            yield from of(tables.set_title(key), key, evaluations)
+    yield from of("Learning rate", "learning_rate", steps, zero=True)
+    yield from of("Gradient norm, before clipping", "grad_norm", steps)
+    tokens = of("Tokens a second", "tokens_per_second", steps, zero=True)
+    yield from tokens or of("Examples a second", "samples_per_second", steps, zero=True)
+    yield from of("Peak memory of the largest rank, GB", "peak_memory_bytes", steps, 1e9, zero=True)
+    yield from of("Sent over links in a step, MB", "link_bytes", steps, 1e6, zero=True)
+
+
+def _points(lines: list[Record], key: str, unit: float) -> charts.Points:
+    pairs = ((line["step"], line.get(key)) for line in lines)
+    return [(step, value / unit) for step, value in pairs if isinstance(value, int | float) and math.isfinite(value)]

@@ -1,0 +1,114 @@
+"""TensorBoard, Weights & Biases and MLflow, behind one small interface."""
+
+import os
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from engines.run_folder import TENSORBOARD_FOLDER
+
+Ending = Literal["finished", "stopped", "failed"]
+
+_PROJECT = "ds-finetune"
+_WANDB_STEP = "train/global_step"
+
+
+@dataclass(frozen=True)
+class Opening:
+    folder: Path
+    name: str
+    settings: Mapping[str, Any]
+    id: str | None
+    """The service's own name for the run that is continued; None for a new one."""
+    step: int
+    """Where that run goes on from."""
+
+
+class Service(ABC):
+    id: str
+    can_forget = False
+    """Whether it drops the points that lie past the step that a run goes on from."""
+
+    @abstractmethod
+    def __init__(self, opening: Opening) -> None: ...
+
+    @abstractmethod
+    def send(self, figures: Mapping[str, float], step: int) -> None: ...
+
+    @abstractmethod
+    def close(self, ending: Ending) -> None: ...
+
+
+class TensorBoard(Service):
+    id = TENSORBOARD_FOLDER
+    can_forget = True
+
+    def __init__(self, opening: Opening) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        self._writer = SummaryWriter(str(opening.folder / self.id), purge_step=opening.step + 1 if opening.id else 0)
+
+    def send(self, figures: Mapping[str, float], step: int) -> None:
+        for name, value in figures.items():
+            self._writer.add_scalar(name, value, step)
+        self._writer.flush()
+
+    def close(self, ending: Ending) -> None:
+        self._writer.close()
+
+
+class WeightsAndBiases(Service):
+    def __init__(self, opening: Opening) -> None:
+        import wandb
+
+        self._run = wandb.init(
+            project=os.environ.get("WANDB_PROJECT", _PROJECT),
+            dir=os.environ.get("WANDB_DIR", opening.folder),
+            name=opening.name,
+            config=dict(opening.settings),
+            id=opening.id,
+            resume="allow" if opening.id else None,
+            reinit="create_new",
+        )
+        self.id = self._run.id
+        # Its own step counts calls, and drops a second call for the same one.
+        self._run.define_metric("*", step_metric=_WANDB_STEP)
+
+    def send(self, figures: Mapping[str, float], step: int) -> None:
+        self._run.log({**figures, _WANDB_STEP: step})
+
+    def close(self, ending: Ending) -> None:
+        self._run.finish(exit_code=int(ending == "failed"))
+
+
+class MLflow(Service):
+    def __init__(self, opening: Opening) -> None:
+        from mlflow import MlflowClient
+        from mlflow.entities import Param
+
+        client = self._client = MlflowClient()
+        if opening.id:
+            self.id = opening.id
+            client.update_run(self.id, status="RUNNING")
+            return
+        title = os.environ.get("MLFLOW_EXPERIMENT_NAME", _PROJECT)
+        experiment = client.get_experiment_by_name(title)
+        number = experiment.experiment_id if experiment else client.create_experiment(title)
+        self.id = client.create_run(number, run_name=opening.name).info.run_id
+        client.log_batch(self.id, params=[Param(name, str(value)) for name, value in opening.settings.items()])
+
+    def send(self, figures: Mapping[str, float], step: int) -> None:
+        from mlflow.entities import Metric
+
+        now = int(time.time() * 1000)
+        self._client.log_batch(self.id, metrics=[Metric(name, value, now, step) for name, value in figures.items()])
+
+    def close(self, ending: Ending) -> None:
+        self._client.set_terminated(self.id, {"finished": "FINISHED", "stopped": "KILLED", "failed": "FAILED"}[ending])
+
+
+SERVICES: dict[str, type[Service]] = {"tensorboard": TensorBoard, "wandb": WeightsAndBiases, "mlflow": MLflow}
+"""By their names in `report_to`, which are also their packages'."""
