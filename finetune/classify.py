@@ -14,11 +14,12 @@ def main(argv: Sequence[str]) -> None:
 def fine_tune(job: ClassifyJob) -> None:
     # These take seconds to import, which `--help` and a mistyped flag should not cost.
     from engines import train_dist
+    from engines.objectives.classification.objective import Classification
     from finetune import ending
     from finetune.classifying import adapted, announce_sample, examples_for, extras_of, settings_for, targets_of
-    from finetune.judging import evaluate_alone
     from finetune.modeling.classifier import classifier_source, trained_source
     from finetune.modeling.loading import load_config, load_tokenizer
+    from finetune.scoring_alone import score_alone
 
     if job.is_sample:
         announce_sample(job)
@@ -27,7 +28,7 @@ def fine_tune(job: ClassifyJob) -> None:
     targets = targets_of(job, examples)
     if examples.train is None:
         trained = trained_source(job.model, config, tokenizer)
-        figures, folder = evaluate_alone(trained, job.training, job.adapters, examples.eval_data, examples.test)
+        figures, folder = score_alone(job, trained, Classification, examples.eval_data, examples.test)
         targets.enforce(figures, folder, job.training)
         return
     model = adapted(classifier_source(job.model, config, tokenizer, examples), job, tokenizer)

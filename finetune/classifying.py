@@ -11,9 +11,9 @@ from engines.settings import origin_of
 from finetune.inputs.classify.examples import ClassifyExamples, load_classify_examples, model_length_limit
 from finetune.inputs.classify.options import ClassifyDataOptions
 from finetune.jobs.classify import ClassifyJob
-from finetune.judging import Targets
 from finetune.modeling.adapters import with_adapters
 from finetune.modeling.classifier import TrainedHead, check_architecture, check_head_fits
+from finetune.targets import Targets
 
 logger = logging.getLogger(__name__)
 

@@ -2,23 +2,34 @@
 
 import difflib
 import importlib
+import importlib.metadata
 import sys
 from collections.abc import Sequence
 
 from engines.errors import UsageError
 from finetune.running import run
 
-COMMANDS = {
-    "clm": ("finetune.clm", "Fine-tune a causal language model."),
-    "classify": ("finetune.classify", "Fine-tune a text classifier or regressor."),
-    "vision": ("finetune.vision", "Fine-tune a timm image model."),
-    "split": ("finetune.split", "Fine-tune a text classifier between an edge and a cloud."),
-    "predict": ("finetune.commands.predict", "Label a file's rows with a fine-tuned classifier."),
-    "generate": ("finetune.commands.generate", "Answer prompts, or chat, with a language model."),
-    "export": ("finetune.commands.export", "Turn a run or a checkpoint into a plain model folder."),
-    "inspect": ("finetune.commands.inspect", "Show the examples that a job would train on."),
-    "prepare": ("finetune.commands.prepare", "Tokenise a job's data into the cache, ahead of time."),
+_GROUPS = {
+    "before a run": {
+        "doctor": ("finetune.commands.doctor", "Check that this machine can train, and say how to mend what cannot."),
+        "plan": ("finetune.commands.plan", "Say whether a model fits, and how to launch it."),
+        "inspect": ("finetune.commands.inspect", "Show the examples that a job would train on."),
+        "prepare": ("finetune.commands.prepare", "Tokenise a job's data into the cache, ahead of time."),
+    },
+    "jobs (with no flags, each does a sample run)": {
+        "clm": ("finetune.clm", "Fine-tune a causal language model."),
+        "classify": ("finetune.classify", "Fine-tune a text classifier or regressor."),
+        "vision": ("finetune.vision", "Fine-tune a timm image model."),
+        "split": ("finetune.split", "Fine-tune a text classifier between an edge and a cloud."),
+    },
+    "after a run": {
+        "report": ("finetune.commands.report", "Write a page of charts on a run, or on several."),
+        "generate": ("finetune.commands.generate", "Answer prompts, or chat, with a language model."),
+        "predict": ("finetune.commands.predict", "Label a file's rows with a fine-tuned classifier."),
+        "export": ("finetune.commands.export", "Turn a run or a checkpoint into a plain model folder."),
+    },
 }
+COMMANDS = {name: command for group in _GROUPS.values() for name, command in group.items()}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -29,10 +40,13 @@ def _dispatch(argv: Sequence[str]) -> None:
     # The deepspeed launcher puts this before all other arguments.
     argv = [word for word in argv if not word.startswith("--local_rank=")]
     if not argv or argv[0] in ("-h", "--help"):
-        print("usage: finetune COMMAND [flags]\n")
-        for name, (_, summary) in COMMANDS.items():
-            print(f"  {name:10}{summary}")
+        print("usage: finetune COMMAND [flags]")
+        for title, group in _GROUPS.items():
+            print(f"\n{title}:", *(f"  {name:10}{summary}" for name, (_, summary) in group.items()), sep="\n")
         print("\n`finetune COMMAND --help` lists a command's flags.")
+        return
+    if argv[0] == "--version":
+        print(f"ds-finetune {importlib.metadata.version('ds-finetune')}")
         return
     if argv[0] not in COMMANDS:
         close = difflib.get_close_matches(argv[0], COMMANDS, n=1)

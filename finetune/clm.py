@@ -8,13 +8,14 @@ from finetune.running import run
 
 
 def main(argv: Sequence[str]) -> None:
-    fine_tune(parse_clm_job(argv, "finetune clm"))
+    job = parse_clm_job(argv, "finetune clm")
+    (fine_tune if job.do_train else score)(job)
 
 
 def fine_tune(job: ClmJob) -> None:
     # These take seconds to import, which `--help` and a mistyped flag should not cost.
     from engines import train_clm_dist, train_clm_ds
-    from finetune import ending, sample_run
+    from finetune import ending, sample_answers, sample_run
     from finetune.inputs.clm.examples import load_clm_examples
     from finetune.modeling.adapters import with_adapters
     from finetune.modeling.causal_lm import causal_lm_source
@@ -36,9 +37,24 @@ def fine_tune(job: ClmJob) -> None:
     result = engine(
         model, examples.train, job.training, eval_data=examples.validation, test_data=examples.test, tokenizer=tokenizer
     )
+    samples = sample_answers.add_to_report(job, result, tokenizer, examples)
     ending.summarise(result)
-    if job.is_sample:
-        sample_run.show_answers(job, result, tokenizer, examples.validation)
+    if job.is_sample and samples:
+        sample_run.show_change(job, samples[0], tokenizer)
+
+
+def score(job: ClmJob) -> None:
+    from engines.objectives.causal_lm.objective import CausalLM
+    from finetune.inputs.clm.examples import load_scored_sets
+    from finetune.modeling.causal_lm import causal_lm_source
+    from finetune.modeling.loading import load_config, load_tokenizer, position_limit
+    from finetune.scoring_alone import score_alone
+
+    config, tokenizer = load_config(job.model), load_tokenizer(job.model)
+    validation, test = load_scored_sets(
+        job.data, tokenizer, model_limit=position_limit(config), cache_dir=job.model.cache_dir, seed=job.training.seed
+    )
+    score_alone(job, causal_lm_source(job.model, config, tokenizer, ()), lambda _: CausalLM(), validation, test)
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ from tqdm import tqdm
 from engines import Result
 from engines.launch import launched_rank
 from engines.reporting.display import summary
+from engines.run_folder import REPORT_FILE
 
 
 def summarise(result: Result) -> None:
@@ -25,6 +26,8 @@ def summarise(result: Result) -> None:
     show_scores(figures)
     print(f"Trained {figures['trainable_parameters']:,} of {figures['total_parameters']:,} parameters.")
     print(f"Peak memory of each rank: {memory} GB.")
+    if (report := result.output_dir / REPORT_FILE).exists():
+        print(f"The report is in {report}")
     print(f"The model is in {result.output_dir}", flush=True)
 
 

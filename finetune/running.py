@@ -38,9 +38,29 @@ def run(main: Main, argv: Sequence[str]) -> int:
     except BrokenPipeError:
         # Whoever read the output, such as `head`, has had enough.
         return 128 + signal.SIGPIPE
+    except (MemoryError, OSError, RuntimeError) as error:
+        if not _report_lack_of_memory(error):
+            raise
+        return 1
     finally:
         _drop_unwritable_output()
     return 0
+
+
+def _report_lack_of_memory(error: Exception) -> bool:
+    """Gives whether that is the cause. This rank may be the only one, so it speaks for itself, and at once."""
+    if "torch" not in sys.modules or os.environ.get("FINETUNE_VERBOSE"):
+        return False
+    from engines import out_of_memory, world
+
+    if not out_of_memory.is_cause_of(error):
+        return False
+    place = launch.placement()
+    cause = f"{type(error).__name__}: {error}".partition("\n")[0]
+    where = f" on rank {place.rank}" * (place.size > 1)
+    say("\n".join([f"error: out of memory{where} ({cause:.300}).", *getattr(error, "__notes__", ())]), sys.stderr)
+    world.abandon_peers()
+    return True
 
 
 def _drop_unwritable_output() -> None:

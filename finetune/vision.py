@@ -17,12 +17,14 @@ def fine_tune(job: VisionJob) -> None:
         raise UsageError("data is named, but no model. Pass --model_name_or_path.")
     # These take seconds to import, which `--help` and a mistyped flag should not cost.
     from engines import train_dist
+    from engines.objectives.classification.objective import Classification
     from finetune import ending
     from finetune.inputs.classify.class_names import MODEL, ClassNames
     from finetune.inputs.images.corpus import load_corpus
-    from finetune.judging import Targets, evaluate_alone
     from finetune.modeling.adapters import with_adapters
     from finetune.modeling.image_model import ImageModel
+    from finetune.scoring_alone import score_alone
+    from finetune.targets import Targets
     from finetune.vision_setup import announce_sample, datasets_for, fitted_to, settings_for
 
     if job.is_sample:
@@ -37,7 +39,7 @@ def fine_tune(job: VisionJob) -> None:
     train, validation, test = datasets_for(corpus, model, job.augmentation)
     targets = Targets.of(job.goal.targets(), "single_label_classification", corpus.class_names, validation, test)
     if train is None:
-        figures, folder = evaluate_alone(model, job.training, job.adapters, validation, test)
+        figures, folder = score_alone(job, model, Classification, validation, test)
         targets.enforce(figures, folder, job.training)
         return
     result = train_dist(

@@ -133,23 +133,15 @@ def main(argv: Sequence[str]) -> None:
 
 
 def _answerer(job: Generation, config: Any, tokenizer: Any) -> "Answerer":
-    import torch
-
-    from engines.config.precision import has_bf16, has_fp16
-    from engines.models.loading import load_model
     from engines.seeds import seed_all
     from engines.world import one_device
-    from finetune.modeling.answering import Answerer
-    from finetune.modeling.causal_lm import causal_lm_source
-    from finetune.modeling.loading import position_limit
+    from finetune.modeling.answering import load_answerer
 
-    device = one_device().device
-    is_fast = {torch.bfloat16: has_bf16(device), torch.float16: has_fp16(device)}.get(config.dtype, True)
-    dtype = dtype_named(job.dtype) if job.dtype else None if is_fast else torch.float32
+    dtype = dtype_named(job.dtype) if job.dtype else None
     bits = 4 if job.load_in_4bit else 8 if job.load_in_8bit else None
-    model = load_model(causal_lm_source(job.model, config, tokenizer, ()), device, dtype, bits)
-    seed_all(device, job.seed, "generation")
-    return Answerer(model, tokenizer, job.decoding.choices(), position_limit(config))
+    answerer = load_answerer(job.model, config, tokenizer, job.decoding.choices(), dtype, bits)
+    seed_all(one_device().device, job.seed, "generation")
+    return answerer
 
 
 def _answer_all(prompts: list["Prompt"], answerer: "Answerer", batch_size: int) -> None:

@@ -42,7 +42,7 @@ def parse_classify_job(
     defaults: Mapping[str, Any] | None = None,
 ) -> Job:
     """`job` is `ClassifyJob`, or a subclass with a command's own flags."""
-    given, _ = flags.given(job, argv, prog=prog)
+    given = flags.given(job, argv, prog=prog).values
     has_model, has_data = "model_name_or_path" in given, bool(given.keys() & _DATA_FLAGS)
     if has_model and not has_data:
         raise UsageError("a model is named, but no data for it. Pass --train_file, --dataset_name or --task_name.")

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from engines.errors import UsageError
+from engines.options import check_options, option
 from engines.settings import Settings
 from finetune import flags
 from finetune.inputs.clm.options import ClmDataOptions
@@ -22,12 +23,20 @@ class ClmJob:
     adapters: AdapterOptions
     data: ClmDataOptions
     training: Settings
+    do_train: bool = option(True, "If false, only score the model on the validation and test data.", group="evaluation")
+    sample_answers: int = option(
+        3, "How many prompts the final model answers for the report.", group="evaluation", at_least=0
+    )
     is_sample: bool = False
+
+    def __post_init__(self) -> None:
+        check_options(self)
 
 
 def parse_clm_job(argv: Sequence[str], prog: str) -> ClmJob:
-    given, _ = flags.given(ClmJob, argv, prog=prog)
-    has_model, has_data = "model_name_or_path" in given, bool(given.keys() & {"train_file", "dataset_name"})
+    given = flags.given(ClmJob, argv, prog=prog).values
+    scored = () if given.get("do_train", True) else ("validation_file", "test_file")
+    has_model, has_data = "model_name_or_path" in given, bool(given.keys() & {"train_file", "dataset_name", *scored})
     if has_model and not has_data:
         raise UsageError("a model is named, but no data to train it on. Pass --train_file or --dataset_name.")
     if has_data and not has_model:

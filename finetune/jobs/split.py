@@ -58,7 +58,9 @@ class SplitJob(ClassifyJob):
 
 
 def parse_split_job(argv: Sequence[str], prog: str) -> SplitJob:
-    given, origins = flags.given(SplitJob, argv, prog=prog)
+    given, origins, _ = flags.given(SplitJob, argv, prog=prog)
+    if given.get("overwrite_output_dir"):
+        raise UsageError(f"{origins['overwrite_output_dir']} cannot clear both sides. Choose another --output_dir.")
     if given.get("role") == "cloud":
         # The edge decides where to resume, and `auto` says no more than that.
         is_auto = given.get("resume_from_checkpoint") == "auto"

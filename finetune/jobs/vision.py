@@ -73,7 +73,7 @@ Job = TypeVar("Job", bound=VisionJob)
 
 def parse_vision_job(job: type[Job], argv: Sequence[str], prog: str) -> Job:
     """`job` is `VisionJob`, or a subclass with a command's own flags. It may name data and no model."""
-    given, _ = flags.given(job, argv, prog=prog)
+    given = flags.given(job, argv, prog=prog).values
     defaults: dict[str, Any] = {} if "eval_steps" in given else {"eval_strategy": "epoch"}
     if given.keys() & _DATA_FLAGS:
         return flags.parse(job, argv, prog=prog, defaults=defaults)

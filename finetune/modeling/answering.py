@@ -8,7 +8,13 @@ import torch
 from torch import Tensor
 from transformers import TextStreamer
 
+from engines.config.precision import has_bf16, has_fp16
+from engines.models.loading import load_model
+from engines.world import one_device
 from finetune.inputs.cache.workers import batched
+from finetune.modeling.causal_lm import causal_lm_source
+from finetune.modeling.loading import position_limit
+from finetune.modeling.options import ModelOptions
 
 
 class Answer(NamedTuple):
@@ -54,6 +60,22 @@ class Answerer:
             before_stop = list(itertools.takewhile(lambda token: token not in self._stops, row))
             text = self._tokenizer.decode(before_stop, clean_up_tokenization_spaces=False)
             yield Answer(text, is_whole=len(before_stop) < len(row))
+
+
+def load_answerer(
+    options: ModelOptions,
+    config: Any,
+    tokenizer: Any,
+    choices: Mapping[str, Any],
+    dtype: torch.dtype | None = None,
+    bits: int | None = None,
+) -> Answerer:
+    """By default in the stored dtype, or in fp32 on a device with no instructions for that."""
+    device = one_device().device
+    is_fast = {torch.bfloat16: has_bf16(device), torch.float16: has_fp16(device)}.get(config.dtype, True)
+    source = causal_lm_source(options, config, tokenizer, ())
+    model = load_model(source, device, dtype or (None if is_fast else torch.float32), bits)
+    return Answerer(model, tokenizer, choices, position_limit(config))
 
 
 class _Streamer(TextStreamer):

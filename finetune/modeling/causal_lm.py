@@ -13,13 +13,21 @@ from finetune.modeling.sources import grow_vocabulary, pretrained
 
 def causal_lm_source(options: ModelOptions, config: Any, tokenizer: Any, stop_token_ids: Sequence[int]) -> Pretrained:
     """The model has a row for each of the tokenizer's tokens, and its generation ends on the ones that were trained."""
-    is_custom = "AutoModelForCausalLM" in getattr(config, "auto_map", {})
-    is_encoder = type(config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
-    if is_encoder or config.is_encoder_decoder or not (is_custom or type(config) in MODEL_FOR_CAUSAL_LM_MAPPING):
-        raise UsageError(f"{options.model_name_or_path} is a {config.model_type} model, not a causal language model.")
+    check_causal_lm(options, config)
     grow_vocabulary(config, tokenizer)
     generation = load_generation_config(options, config)
     own = generation.eos_token_id
     stops = list(dict.fromkeys([*([own] if isinstance(own, int) else own or ()), *stop_token_ids]))
     generation.eos_token_id = stops[0] if len(stops) == 1 else stops or None
     return pretrained(options, config=config, generation_config=generation)
+
+
+def is_causal_lm(config: Any) -> bool:
+    is_custom = "AutoModelForCausalLM" in getattr(config, "auto_map", {})
+    is_encoder = type(config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
+    return not (is_encoder or config.is_encoder_decoder) and (is_custom or type(config) in MODEL_FOR_CAUSAL_LM_MAPPING)
+
+
+def check_causal_lm(options: ModelOptions, config: Any) -> None:
+    if not is_causal_lm(config):
+        raise UsageError(f"{options.model_name_or_path} is a {config.model_type} model, not a causal language model.")

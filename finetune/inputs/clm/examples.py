@@ -15,6 +15,7 @@ from finetune.inputs.cache.table import Table, compact_dtype
 from finetune.inputs.clm.building import Builder
 from finetune.inputs.clm.options import DEFAULT_MAX_LENGTH, ClmDataOptions
 from finetune.inputs.clm.template import TRAINED_WITHOUT_TEMPLATE, Template, choose_template
+from finetune.inputs.options import SplitName
 from finetune.inputs.readers import Split, open_split
 from finetune.inputs.rows import counted
 
@@ -90,7 +91,7 @@ def load_clm_examples(
     `model_limit` is the number of positions that the model has. The chat template that was used is left in
     `tokenizer.chat_template`, so that it is saved with the model.
     """
-    max_length = _max_length(options.max_length, model_limit)
+    max_length = checked_max_length(options.max_length, model_limit)
     template = choose_template(options.chat_template, tokenizer)
     splits = [open_split(options, name, cache_dir=cache_dir) for name in ("train", "validation", "test")]
     if splits[0] is None:
@@ -126,6 +127,25 @@ def load_clm_examples(
     )
 
 
+def load_scored_sets(
+    options: ClmDataOptions, tokenizer: Any, *, model_limit: int | None, cache_dir: str | None, seed: int
+) -> tuple[ClmDataset | None, ClmDataset | None]:
+    """The same validation and test examples. The training data is read only if they are held out of it."""
+    if options.validation_split_percentage is not None:
+        examples = load_clm_examples(options, tokenizer, model_limit=model_limit, cache_dir=cache_dir, seed=seed)
+        return examples.validation, examples.test
+    template = choose_template(options.chat_template, tokenizer)
+    tables = _Tables(
+        options, tokenizer, template, checked_max_length(options.max_length, model_limit), Cache(cache_dir)
+    )
+
+    def scored(name: SplitName) -> ClmDataset | None:
+        split = open_split(options, name, cache_dir=cache_dir)
+        return None if split is None else ClmDataset(tables.of(split, options.max_eval_samples))
+
+    return scored("validation"), scored("test")
+
+
 class _Tables:
     """Each split's table, under a key that names everything its examples depend on."""
 
@@ -152,7 +172,7 @@ class _Tables:
         )
 
 
-def _max_length(wanted: int | None, model_limit: int | None) -> int:
+def checked_max_length(wanted: int | None, model_limit: int | None) -> int:
     if wanted is None:
         return min(DEFAULT_MAX_LENGTH, model_limit or DEFAULT_MAX_LENGTH)
     if model_limit is not None and wanted > model_limit:

@@ -17,6 +17,7 @@ from engines.errors import UsageError
 from engines.models import cut
 from engines.models.formats import FolderFormat
 from engines.models.source import ModelSource
+from engines.run_folder import MODEL_FILES, TOKENIZER_FILES
 from finetune.commands.export import ExportJob
 from finetune.modeling.export.card import model_card
 from finetune.modeling.export.origin import Origin
@@ -24,12 +25,6 @@ from finetune.modeling.options import dtype_named
 
 logger = logging.getLogger(__name__)
 
-# By name, since a run's folder also holds its history, and perhaps predictions on private data.
-_MODEL_FILES = ("config.json", "generation_config.json", "adapter_config.json", "base_model.json")
-_TOKENIZER_FILES = (
-    *("tokenizer*", "special_tokens_map.json", "added_tokens.json", "chat_template.*", "additional_chat_templates"),
-    *("vocab*", "merges.txt", "dict.txt", "*.model", "*.spm", "*.codes", "*.tiktoken"),
-)
 _CODE_FILES = ("configuration_*.py", "modeling_*.py", "tokenization_*.py")
 _SHARD_BYTES = (100e6, 2000e6)
 _SHARDS = 10
@@ -63,7 +58,7 @@ def _write_converted(origin: Origin, folder: Path, asked: torch.dtype | None, jo
         is_statistic = tensor.ndim < 2 and not key.endswith((".weight", ".bias"))
         return tensor.to(dtype) if dtype and tensor.is_floating_point() and (asked or not is_statistic) else tensor
 
-    _copy(origin.path, folder, [*_MODEL_FILES, *_TOKENIZER_FILES, *_CODE_FILES])
+    _copy(origin.path, folder, [*MODEL_FILES, *TOKENIZER_FILES, *_CODE_FILES])
     is_transformers = "model_type" in config and origin.adapter is None
     if is_transformers and dtype:
         durable.write_json(folder / "config.json", _with_dtype(config, str(dtype).removeprefix("torch.")))
@@ -86,7 +81,7 @@ def _write_merged(origin: Origin, folder: Path, dtype: torch.dtype | None, job: 
     if saved.bits:
         logger.info("The adapter was trained on %d-bit weights, and is merged into the unquantised ones.", saved.bits)
     layout.write_files(folder, dtype)
-    _copy(origin.path, folder, [*_TOKENIZER_FILES, *_CODE_FILES])
+    _copy(origin.path, folder, [*TOKENIZER_FILES, *_CODE_FILES])
     if not origin.is_timm and not (folder / "tokenizer_config.json").exists():
         _write_tokenizer_of_base(origin, folder, job)
     size = sum(parameter.numel() for parameter in layout.model.parameters()) * dtype.itemsize
@@ -152,6 +147,7 @@ def _with_dtype(config: Mapping[str, Any], name: str) -> dict[str, Any]:
 
 
 def _copy(source: Path, folder: Path, patterns: Iterable[str]) -> None:
+    """By name, since a run's folder also holds its history, and perhaps predictions on private data."""
     for path in {path for pattern in patterns for path in source.glob(pattern)}:
         (shutil.copytree if path.is_dir() else shutil.copyfile)(path, folder / path.name)
 

@@ -1,4 +1,4 @@
-"""A classifier's scores: made with no training, and held against --target_metric."""
+"""Holds a classifier's scores against --target_metric."""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -6,17 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from engines import Settings, TrainingFailed, UsageError, durable, run_folder, world
-from engines.launch import launched_rank
-from engines.objectives.classification.objective import Classification
+from engines import Settings, TrainingFailed, UsageError, world
 from engines.objectives.classification.problem_types import ProblemType
 from engines.objectives.classification.problems import PROBLEMS
 from engines.progress import BestModelRule
-from engines.run_folder import RESULTS_FILE, STATUS_FILE, RunFolder
-from engines.scoring import score
+from engines.reporting.report.page import leave_report
+from engines.run_folder import STATUS_FILE, RunFolder
 from engines.task import scored_sets
-from finetune import ending
-from finetune.modeling.options import AdapterOptions
 
 logger = logging.getLogger(__name__)
 
@@ -70,34 +66,11 @@ class Targets:
             if run.world.is_main and (status := run.read_json(STATUS_FILE) or {}).get("message") != message:
                 status.pop("status", None)
                 run.set_status("failed" if misses else "finished", **status | {"message": message})
+                leave_report(run)
         if message:
             raise TrainingFailed(message)
         if self.bounds:
             logger.info("--target_metric is met.")
-
-
-def evaluate_alone(
-    model: Any, settings: Settings, adapters: AdapterOptions, eval_data: Any, test_data: Any
-) -> tuple[dict[str, Any], Path]:
-    """Collective. Score the sets, and show and save the figures. Gives them, and the folder that holds them."""
-    if adapters.bits:
-        logger.warning("--load_in_%dbit has no effect without training: the model is scored as saved.", adapters.bits)
-    sets = scored_sets(eval_data, "eval") | scored_sets(test_data, "test")
-    if not sets:
-        raise UsageError("there is nothing to train on or to score. Pass --validation_file, or a labelled --test_file.")
-    if settings.resume_from_checkpoint is not None:
-        raise UsageError("--resume_from_checkpoint needs training. To score a checkpoint, name it as the model.")
-    ranks = world.launched(settings.ddp_timeout)
-    with run_folder.claim(settings, ranks) as run:
-        figures = score(model, sets, settings, ranks, lambda _: Classification(next(iter(sets.values()))))
-        with run.on_main(RESULTS_FILE):
-            if ranks.is_main:
-                durable.write_json(run.path / RESULTS_FILE, figures)
-            run.set_status("finished")
-    if launched_rank() == 0:
-        ending.show_scores(figures)
-        print(f"The figures are in {run.path / RESULTS_FILE}", flush=True)
-    return figures, run.path
 
 
 def _rises(metric: str) -> bool:
