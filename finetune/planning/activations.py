@@ -1,0 +1,150 @@
+"""The memory of one forward and backward pass, found by running the job's own pass on tensors that have no values."""
+
+import copy
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from engines.batching.data import as_data
+from engines.errors import UsageError
+from engines.models import transformers_adapter
+from engines.models.overriding import overriding
+from engines.models.source import enable_activation_checkpointing
+from engines.objectives.base import Collation, Objective
+from engines.objectives.causal_lm.objective import CausalLM
+from engines.objectives.classification.objective import Classification
+from engines.settings import Settings
+from finetune.planning.sketch import Sketch
+from finetune.planning.torch_adapter import Meter, swap_parameters, without_values
+
+logger = logging.getLogger(__name__)
+
+_CPU = torch.device("cpu")
+# In 16 bits, for a token, a layer and a unit of width: Korthikanti et al., 2022, without the attention's scores.
+_BYTES_BY_RULE = 34
+
+
+@dataclass(frozen=True)
+class Pass:
+    lengths: tuple[int, ...]
+    """Each example's tokens; 1 for a picture."""
+    dtype: torch.dtype
+    is_autocast: bool
+    """Whether the weights that train are in fp32, as they are without ZeRO."""
+    recomputes: bool
+
+
+class Activations:
+    def __init__(self, sketch: Sketch, settings: Settings, *, is_clm: bool) -> None:
+        self._sketch, self._is_clm = sketch, is_clm
+        self._settings = settings
+        self._prepared: dict[bool, tuple[nn.Module, Objective, Collation]] = {}
+        self._known: dict[Pass, int] = {}
+        self._mode = without_values()
+        self.is_rough = False
+        """Whether a rule of thumb stood in for the trial."""
+
+    def peak(self, shape: Pass) -> int:
+        """With each gradient for as long as it takes to hand it over."""
+        if shape not in self._known:
+            self._known[shape] = self._by_trial(shape) or self._by_rule(shape)
+        return self._known[shape]
+
+    def can_recompute(self) -> bool:
+        try:
+            self._prepare(recomputes=True)
+        except UsageError:
+            return False
+        return True
+
+    def _by_trial(self, shape: Pass) -> int | None:
+        if self.is_rough:
+            return None
+        model, objective, collation = self._prepare(shape.recomputes)
+        batch, meter = collation.collate(list(map(self._example, shape.lengths)), range(len(shape.lengths))), Meter()
+        try:
+            with self._mode, objective.active(model):
+                _lay_out(model, shape)
+                batch = batch.changed(self._mode.from_tensor)
+                with _skipping_alike_layers(model, meter) as unseen, meter:
+                    with torch.autocast("cpu", shape.dtype, enabled=shape.is_autocast):
+                        loss = objective.outcome(model, batch).loss
+                    loss.backward()
+        except Exception as error:  # a model that needs its values to run may fail in any way
+            if self._sketch.length is None:
+                raise
+            logger.info("A trial pass without weights failed (%s).", str(error).partition("\n")[0])
+            self.is_rough = True
+            return None
+        return meter.peak + sum(unseen)
+
+    def _by_rule(self, shape: Pass) -> int:
+        config = transformers_adapter.inner_model(self._sketch.model).config.get_text_config()
+        width = sum(shape.lengths) * config.hidden_size * (4 if shape.is_autocast else shape.dtype.itemsize)
+        layer, layers = width * _BYTES_BY_RULE // 2, config.num_hidden_layers
+        logits = 12 * sum(shape.lengths) * config.vocab_size * self._is_clm
+        return logits + (layer + layers * width if shape.recomputes else layers * layer)
+
+    def _prepare(self, recomputes: bool) -> tuple[nn.Module, Objective, Collation]:
+        if recomputes not in self._prepared:
+            model = copy.deepcopy(self._sketch.model).train()
+            if recomputes:
+                enable_activation_checkpointing(model)
+            objective = CausalLM() if self._is_clm else Classification(as_data([self._example(2)], "a trial"))
+            collation = objective.prepare(model, self._settings, _CPU, has_collator=False)
+            self._prepared[recomputes] = model, objective, collation
+        return self._prepared[recomputes]
+
+    def _example(self, length: int) -> Any:
+        if self._sketch.length is None:
+            return torch.zeros(self._sketch.picture), 0
+        ids = torch.full((length,), 5)
+        return {"input_ids": ids} if self._is_clm else {"input_ids": ids, "labels": 0}
+
+
+def _lay_out(model: nn.Module, shape: Pass) -> None:
+    """As a backend would."""
+    replacements = {}
+    for old in model.parameters():
+        is_fp32 = shape.is_autocast and (old.requires_grad or old.ndim < 2)
+        dtype = torch.float32 if is_fp32 else shape.dtype
+        new = replacements[id(old)] = nn.Parameter(torch.empty(old.shape, dtype=dtype), old.requires_grad)
+        if new.requires_grad:
+            new.register_post_accumulate_grad_hook(lambda parameter: setattr(parameter, "grad", None))
+    swap_parameters(model, replacements)
+
+
+@contextmanager
+def _skipping_alike_layers(model: nn.Module, meter: Meter) -> Iterator[Sequence[int]]:
+    """Run the first layer and the last two. Gives what the others would have kept: as much as the last but one."""
+    if len(layers := _layers(model)) <= 3:
+        yield ()
+        return
+    unseen: list[int] = []
+    before: list[int] = []
+    output: list[Any] = []
+
+    def note_kept(*_: Any) -> None:
+        # A layer that is recomputed comes by again.
+        if not unseen:
+            unseen.append((meter.live - before[0]) * (len(layers) - 3))
+
+    with ExitStack() as stack:
+        stack.enter_context(layers[0].register_forward_hook(lambda _, __, result: output.append(result)))
+        for layer in layers[1:-2]:
+            stack.enter_context(overriding(layer, forward=lambda *_, **__: output[0]))
+        stack.enter_context(layers[-2].register_forward_pre_hook(lambda *_: before.append(meter.live)))
+        stack.enter_context(layers[-1].register_forward_pre_hook(note_kept))
+        yield unseen
+
+
+def _layers(model: nn.Module) -> list[nn.Module]:
+    inner = transformers_adapter.inner_model(model)
+    count = inner and getattr(inner.config.get_text_config(), "num_hidden_layers", None)
+    stacks = (list(m) for m in model.modules() if isinstance(m, nn.ModuleList) and len(m) == count)
+    return next((stack for stack in stacks if len(set(map(type, stack))) == 1), [])

@@ -1,0 +1,154 @@
+"""A job's model as far as its config shows it: every parameter's shape, and no values."""
+
+import copy
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+from transformers import AutoModelForSequenceClassification, GenerationConfig
+
+from engines.errors import UsageError
+from engines.models import quantised
+from engines.models.adapters.folder import AdapterFolder
+from engines.models.formats import FolderFormat
+from engines.models.heads import head_modules
+from engines.models.pretrained import skeleton_of
+from engines.models.source import Blueprint, ModelSource, freeze_embeddings
+from engines.world import World
+from finetune import flags
+from finetune.inputs.clm.examples import checked_max_length
+from finetune.modeling.adapters import with_adapters
+from finetune.modeling.causal_lm import check_causal_lm, is_causal_lm
+from finetune.modeling.classifier import TrainedHead, check_architecture
+from finetune.modeling.loading import load_config, position_limit
+from finetune.modeling.options import AdapterOptions, ModelOptions
+from finetune.modeling.sources import pretrained
+
+_USUAL_TEXT = 512
+
+
+@dataclass(frozen=True)
+class Counts:
+    """Of values."""
+
+    trainable: int
+    frozen: int
+    quantisable: int
+    """Those of the frozen ones that QLoRA keeps in few bits."""
+    largest_quantisable: int
+    largest_trainable: int
+
+
+@dataclass(frozen=True)
+class Sketch:
+    model: nn.Module
+    length: int | None = None
+    """The tokens of the longest example, if the examples are texts."""
+    picture: tuple[int, ...] = ()
+
+    def adapted(self, adapters: AdapterOptions) -> "Sketch":
+        unquantised = replace(adapters, use_peft=True, load_in_4bit=False, load_in_8bit=False)
+        return replace(self, model=with_adapters(_Weightless(self.model), unquantised).blueprint(seed=0).model)
+
+    def with_frozen_embeddings(self) -> "Sketch":
+        freeze_embeddings(blueprint := _Weightless(copy.deepcopy(self.model)))
+        return replace(self, model=blueprint.model)
+
+    def counts(self) -> Counts:
+        sizes = [(parameter.numel(), parameter.requires_grad) for parameter in self.model.parameters()]
+        trainable = [size for size, trains in sizes if trains]
+        inner: Any = getattr(self.model, "get_base_model", lambda: self.model)()
+        # peft keeps a frozen original beside a head that trains.
+        heads = map(inner.get_submodule, head_modules(inner))
+        linears = [layer.weight.numel() for layer in quantised.frozen_linear_layers(inner, heads).values()]
+        return Counts(
+            trainable=sum(trainable),
+            frozen=sum(size for size, trains in sizes if not trains),
+            quantisable=sum(linears),
+            largest_quantisable=max(linears, default=0),
+            largest_trainable=max(trainable),
+        )
+
+
+def job_for(values: Mapping[str, Any], jobs: Sequence[str]) -> str:
+    """Of the `jobs` that take the user's flags, the one that trains such a model."""
+    if len(jobs) == 1:
+        return jobs[0]
+    try:
+        config = load_config(flags.build(ModelOptions, values, {}))
+    except UsageError:
+        if "vision" in jobs and _is_image_model(values["model_name_or_path"]):
+            return "vision"
+        raise
+    if "vision" in jobs and config.model_type == "timm_wrapper":
+        return "vision"
+    return "clm" if "clm" in jobs and is_causal_lm(config) and not TrainedHead.of(config) else "classify"
+
+
+def sketch_of(name: str, job: Any) -> Sketch:
+    if name == "vision":
+        return _of_pictures(job.model)
+    config = load_config(job.model)
+    limit = position_limit(config)
+    if name == "clm":
+        check_causal_lm(job.model, config)
+        source = pretrained(job.model, config=config, generation_config=GenerationConfig())
+        return Sketch(skeleton_of(source), checked_max_length(job.data.max_length, limit))
+    check_architecture(job.model, config)
+    config.get_text_config().pad_token_id = getattr(config.get_text_config(), "pad_token_id", None) or 0
+    model = skeleton_of(pretrained(job.model, auto_class=AutoModelForSequenceClassification, config=config))
+    return Sketch(model, checked_max_length(job.data.max_length or min(limit or _USUAL_TEXT, _USUAL_TEXT), limit))
+
+
+def adapters_of(job: Any) -> AdapterOptions:
+    """A saved adapter goes on training as it is, whatever the flags leave unsaid."""
+    if (saved := AdapterFolder.at(job.model.model_name_or_path)) is None:
+        return job.adapters
+    bits, targets = job.adapters.bits or saved.base_record.get("bits"), saved.config.get("target_modules")
+    return AdapterOptions(
+        use_peft=True,
+        lora_r=saved.config["r"],
+        lora_target_modules=tuple(targets) if isinstance(targets, list) else (),
+        load_in_4bit=bits == 4,
+        load_in_8bit=bits == 8,
+    )
+
+
+def _is_image_model(name: str) -> bool:
+    # timm takes seconds to import.
+    from finetune.modeling.image_model import is_image_model
+
+    return is_image_model(name)
+
+
+def _of_pictures(options: Any) -> Sketch:
+    from finetune.modeling.image_model import ImageModel
+
+    stored = ImageModel.named(options.model_name_or_path, revision=options.model_revision, cache_dir=options.cache_dir)
+    model = replace(stored, image_size=options.image_size or stored.image_size, head_only=options.head_only)
+    if fault := model.size_fault():
+        raise UsageError(f"--image_size {options.image_size} does not suit this model: {fault}.")
+    return Sketch(model.blueprint(seed=0).model, picture=tuple(model.preprocessing["input_size"]))
+
+
+class _Weightless(ModelSource, Blueprint):
+    """Enough of a source for an adapter to be put on it, which for a real one would fetch the weights."""
+
+    def __init__(self, model: nn.Module) -> None:
+        Blueprint.__init__(self, model, FolderFormat(model), torch.float32)
+
+    def blueprint(self, seed: int) -> Blueprint:
+        return self
+
+    def tensors(self, world: World) -> Iterator[tuple[str, Tensor]]:
+        _has_no_values()
+
+    def release(self, trained: Mapping[str, Tensor] | None, folder: Path | None) -> Callable[[], nn.Module]:
+        _has_no_values()
+
+
+def _has_no_values() -> NoReturn:
+    raise TypeError("a sketch of a model has no weights")

@@ -1,0 +1,51 @@
+"""Tensors with no values, and a count of their memory: names that torch does not publish.
+
+tests/planning/test_estimates.py fails if they change.
+"""
+
+import weakref
+from typing import Any
+
+from torch import Tensor, nn
+from torch._subclasses import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+
+def without_values() -> Any:
+    """Within it, a new tensor has a shape and a device but no memory, and operators choose their kernels as ever."""
+    return FakeTensorMode(allow_non_fake_inputs=True)
+
+
+def swap_parameters(model: nn.Module, replacements: dict[int, nn.Parameter]) -> None:
+    """By the old parameters' ids, so that ties hold."""
+    for module in model.modules():
+        module._parameters.update(
+            {name: replacements[id(p)] for name, p in module._parameters.items() if p is not None}
+        )
+
+
+class Meter(TorchDispatchMode):
+    """Counts the bytes of the tensors that are made within it, for as long as they live."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.live = self.peak = 0
+
+    def __torch_dispatch__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
+        result = function(*arguments, **(keywords or {}))
+        given = _storages((arguments, keywords))
+        for key, storage in _storages(result).items():
+            if key not in given:
+                self._count(storage.nbytes())
+                weakref.finalize(storage, self._count, -storage.nbytes())
+        return result
+
+    def _count(self, size: int) -> None:
+        self.live += size
+        self.peak = max(self.peak, self.live)
+
+
+def _storages(values: Any) -> dict[int, Any]:
+    storages = (leaf.untyped_storage() for leaf in tree_leaves(values) if isinstance(leaf, Tensor))
+    return {id(storage): storage for storage in storages}
