@@ -1,0 +1,1 @@
+"""`finetune doctor`: what makes an install fail, and how to mend it."""
