@@ -9,10 +9,14 @@ from typing import Any, Literal
 
 from engines import Settings
 from engines.options import kinds_of
+from finetune.argument_parser import shown_default
+from finetune.commands.doctor import Examination
 from finetune.commands.export import ExportJob
 from finetune.commands.generate import Generation
+from finetune.commands.plan import PlanOptions
 from finetune.commands.predict import PredictJob
-from finetune.flags import all_options, shown_default
+from finetune.commands.report import ReportJob
+from finetune.flags import all_options
 from finetune.jobs.classify import ClassifyJob
 from finetune.jobs.clm import ClmJob
 from finetune.jobs.split import SplitJob
@@ -25,8 +29,8 @@ _INTRODUCTION = """\
 # Flags
 
 A flag may be spelled with `_` or `-`. A boolean is `--flag` or `--flag false`. `--config run.yaml` sets any flags, as
-`name: value` lines, and a flag on the command line wins. `finetune inspect JOB` and `finetune prepare JOB` take that
-job's flags.
+`name: value` lines, and a flag on the command line wins. `finetune inspect`, `finetune prepare` and `finetune plan`
+also take a job's flags. [trainer.md](trainer.md) says what becomes of the other flags of Hugging Face's Trainer.
 
 The flags under [Training](#training) belong to all the jobs, and are also the keywords of `engines.Settings`. Where
 several jobs or commands have the same flag, it is described under the first, and only named under the others.
@@ -40,6 +44,9 @@ _SECTIONS = {
     "finetune predict": PredictJob,
     "finetune generate": Generation,
     "finetune export": ExportJob,
+    "finetune plan": PlanOptions,
+    "finetune report": ReportJob,
+    "finetune doctor": Examination,
 }
 
 
