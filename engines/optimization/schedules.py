@@ -108,10 +108,14 @@ def _replayed(scheduler: LRScheduler) -> Schedule:
 
     def advance(step: int) -> None:
         nonlocal taken
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".*lr_scheduler.step")
-            for _ in range(taken, step):
+        # torch warns at the first step alone, and any change of the filters makes Python show old warnings anew.
+        if taken == 0 < step:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", ".*lr_scheduler.step")
                 scheduler.step()
+            taken = 1
+        for _ in range(taken, step):
+            scheduler.step()
         taken = step
 
     return advance
