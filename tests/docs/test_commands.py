@@ -92,7 +92,7 @@ def shortened(words):
         words[(place := words.index("…")) : place + 1] = tiny_run(job)
     if "--target_metric" in words:
         del words[(place := words.index("--target_metric")) : place + 2]
-    if "--task_name" in words and "--data_dir" not in words:
+    if {"--task_name", "recipes/mrpc-bert.yaml"}.intersection(words) and "--data_dir" not in words:
         words += ["--data_dir", "glue/MRPC"]
     is_trained = any(word.startswith(("runs/", "checkpoints/")) for word in words[2:3])
     if command == "plan" or ({"--model_name_or_path", "--config"}.intersection(words) and not is_trained):

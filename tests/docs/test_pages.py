@@ -64,5 +64,6 @@ def run_the_plain_loop(folder, code):
 def test_a_deepspeed_loop_that_is_moved_over_ends_with_the_same_weights(tmp_path):
     before, after = scripts_under("Moving a DeepSpeed loop")
     theirs, ours = on_ranks(2, run_the_plain_loop, tmp_path, before), on_ranks(2, run_in, tmp_path, after)
-    assert ours[0]["weight"].abs().min() > 0.1
+    # The label is the sign of the inputs' sum, so training makes every input count for class 1.
+    assert ours[0]["weight"].diff(dim=0).mean() > 0.2
     torch.testing.assert_close(ours[0], theirs[0])
