@@ -47,7 +47,7 @@ class Activations:
         self._known: dict[Pass, int] = {}
         self._mode = without_values()
         self.is_rough = False
-        """Whether a rule of thumb stood in for the trial."""
+        """Whether a rule of thumb stood in for any trial."""
 
     def peak(self, shape: Pass) -> int:
         """With each gradient for as long as it takes to hand it over."""
@@ -63,8 +63,6 @@ class Activations:
         return True
 
     def _by_trial(self, shape: Pass) -> int | None:
-        if self.is_rough:
-            return None
         model, objective, collation = self._prepare(shape.recomputes)
         batch, meter = collation.collate(list(map(self._example, shape.lengths)), range(len(shape.lengths))), Meter()
         try:
@@ -78,7 +76,8 @@ class Activations:
         except Exception as error:  # a model that needs its values to run may fail in any way
             if self._sketch.length is None:
                 raise
-            logger.info("A trial pass without weights failed (%s).", str(error).partition("\n")[0])
+            if not self.is_rough:
+                logger.info("A trial pass without weights failed: %s", str(error).partition("\n")[0])
             self.is_rough = True
             return None
         return meter.peak + sum(unseen)

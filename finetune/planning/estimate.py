@@ -45,7 +45,9 @@ class Estimate:
 
 def checkpoint_bytes(counts: Counts, recipe: Recipe, *, is_adapter: bool) -> float:
     moments = 0 if recipe.settings.save_only_model else _MOMENTS.get(recipe.settings.optim, _MOMENTS["adamw"])
-    return counts.trainable * (_FP32 + moments) + (0 if is_adapter else counts.frozen * _FP32)
+    # Each rank saves the 8-bit state that it holds, which without ZeRO is all of it.
+    copies = recipe.world.size if recipe.settings.optim == "adamw_8bit" and not recipe.zero_stage else 1
+    return counts.trainable * (_FP32 + moments * copies) + (0 if is_adapter else counts.frozen * _FP32)
 
 
 def estimate(counts: Counts, recipe: Recipe, bits: int | None, activations: float, *, is_adapter: bool) -> Estimate:
@@ -87,11 +89,10 @@ class _Rank:
             return State(weights, counts.trainable * _FP32, counts.trainable * self._moments), nothing
         working = (counts.trainable + frozen) * self._working / (self._ranks if stage == 3 else 1)
         if self._offloads_optimizer:
-            # The host has an fp32 gradient for the update, beside the sum so far; stage 2 in bf16 needs only one.
-            sums = 0 if stage < 3 and self._dtype == torch.bfloat16 else self._gradient
             staging = self._working if stage < 3 else 0
             gone = working if "offload_param" in self._json.offloads and stage == 3 else 0
-            host = State(gone, share * (_FP32 + sums), share * (_FP32 + self._moments + staging))
+            # The host has an fp32 gradient for the update, beside the sum so far.
+            host = State(gone, share * (_FP32 + self._gradient), share * (_FP32 + self._moments + staging))
             return State(working - gone + packed, (stage == 1) * counts.trainable * self._gradient, 0), host
         masters = 0 if self._dtype == torch.float32 else _FP32
         return State(working + packed, self._gradients(), share * (masters + self._moments)), nothing

@@ -115,7 +115,13 @@ class Planner:
         full = Method("Full fine-tuning", {}, None, whole.counts(), Activations(whole, settings, is_clm=is_clm))
         if self._flags.get("head_only"):
             return [full := replace(full, name="The head alone")], full
-        adapted, bits = self._sketch.adapted(adapters), adapters.bits or 4
+        try:
+            adapted, bits = self._sketch.adapted(adapters), adapters.bits or 4
+        except UsageError as error:
+            if adapters.use_peft:
+                raise
+            logger.info("Adapters are left out of the plan, since %s", error)
+            return [full], full
         trial = Activations(adapted, settings, is_clm=is_clm)
         lora = Method(f"LoRA, rank {adapters.lora_r}", {"use_peft": True}, None, adapted.counts(), trial)
         flags = {"use_peft": True, f"load_in_{bits}bit": True}

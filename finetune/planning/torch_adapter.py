@@ -3,6 +3,7 @@
 tests/planning/test_estimates.py fails if they change.
 """
 
+import logging
 import weakref
 from typing import Any
 
@@ -14,6 +15,8 @@ from torch.utils._pytree import tree_leaves
 
 def without_values() -> Any:
     """Within it, a new tensor has a shape and a device but no memory, and operators choose their kernels as ever."""
+    # An operator that cannot run so raises an error, and would log its traceback too.
+    logging.getLogger(FakeTensorMode.__module__).setLevel(logging.CRITICAL)
     return FakeTensorMode(allow_non_fake_inputs=True)
 
 

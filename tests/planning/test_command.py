@@ -35,10 +35,10 @@ def llama(tmp_path_factory):
     [
         ("--devices 8 --device_memory 80GB", "--global_batch_size 32 --deepspeed zero2"),
         (
-            "--devices 4 --device_memory 80GB --gradient_accumulation_steps 2",
+            "--devices 4 --device_memory 64GB --gradient_accumulation_steps 2",
             "--global_batch_size 64 --deepspeed zero3",
         ),
-        ("--device_memory 24GB --host_memory 32GB", "--global_batch_size 32 --use_peft --load_in_4bit"),
+        ("--device_memory 16GB --host_memory 16GB", "--global_batch_size 32 --use_peft --load_in_4bit"),
     ],
 )
 def test_it_recommends_the_cheapest_layout_that_fits_from_the_config_alone(hardware, wanted, llama, capsys):

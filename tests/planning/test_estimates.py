@@ -7,6 +7,7 @@ import transformers
 from benchmarks.harness import on_fresh_ranks
 from benchmarks.planning import measured, planned
 from engines import Settings
+from engines.models.source import enable_activation_checkpointing
 from finetune.planning.activations import Activations, Pass
 from finetune.planning.sketch import Sketch
 from finetune.planning.torch_adapter import Meter
@@ -32,7 +33,7 @@ def model(tmp_path_factory):
     [
         {},
         *({"deepspeed": config, "bf16": bf16} for config in ("zero1", "zero2", "zero3") for bf16 in (False, True)),
-        {"deepspeed": "zero2_offload", "bf16": True},
+        *({"deepspeed": "zero2_offload", "bf16": bf16} for bf16 in (False, True)),
         {"deepspeed": "zero3_offload"},
         {"optim": "sgd", "bf16": True},
         {"optim": "adamw_8bit"},
@@ -72,7 +73,7 @@ def test_a_trial_of_three_layers_with_no_values_finds_the_peak_of_a_real_pass(na
     trial = Activations(Sketch(model, 200), Settings(), is_clm=True)
     expected = trial.peak(Pass(lengths, torch.float32, is_autocast=False, recomputes=recomputes))
     if recomputes:
-        model.gradient_checkpointing_enable()
+        enable_activation_checkpointing(model)
     objective, collation = prepared(model)
     batch = collation.collate([{"input_ids": [1] * length} for length in lengths], range(2))
     with objective.active(model), torch.profiler.profile(profile_memory=True) as profile:
