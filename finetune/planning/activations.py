@@ -27,6 +27,8 @@ logger = logging.getLogger(__name__)
 _CPU = torch.device("cpu")
 # In 16 bits, for a token, a layer and a unit of width: Korthikanti et al., 2022, without the attention's scores.
 _BYTES_BY_RULE = 34
+# A recurrent layer loops over the tokens in Python, so that each of its trials would take minutes.
+_MOST_CALLS = 50_000
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,7 @@ class Activations:
         self._prepared: dict[bool, tuple[nn.Module, Objective, Collation]] = {}
         self._known: dict[Pass, int] = {}
         self._mode = without_values()
+        self._is_too_slow = False
         self.is_rough = False
         """Whether a rule of thumb stood in for any trial."""
 
@@ -63,8 +66,11 @@ class Activations:
         return True
 
     def _by_trial(self, shape: Pass) -> int | None:
+        if self._is_too_slow:
+            return None
         model, objective, collation = self._prepare(shape.recomputes)
-        batch, meter = collation.collate(list(map(self._example, shape.lengths)), range(len(shape.lengths))), Meter()
+        batch = collation.collate(list(map(self._example, shape.lengths)), range(len(shape.lengths)))
+        meter = Meter(_MOST_CALLS) if self._sketch.length else Meter()
         try:
             with self._mode, objective.active(model):
                 _lay_out(model, shape)
@@ -78,7 +84,7 @@ class Activations:
                 raise
             if not self.is_rough:
                 logger.info("A trial pass without weights failed: %s", str(error).partition("\n")[0])
-            self.is_rough = True
+            self.is_rough, self._is_too_slow = True, meter.is_spent
             return None
         return meter.peak + sum(unseen)
 

@@ -108,7 +108,7 @@ def _notes(plan: Plan) -> Iterator[str]:
     elif plan.recipe.dtype == torch.bfloat16:
         yield "In bf16, ZeRO sums gradients in fp32 here. The ZeRO paper's figures are those of --fp16."
     if any(row.method.activations.is_rough for row in plan.rows):
-        yield "Not every pass of this model runs without weights, so some activations are only a rule of thumb."
+        yield "Not every pass runs without weights, so some activations are a rule of thumb, and may be far off."
 
 
 def _recommendation(plan: Plan) -> Iterator[str]:

@@ -4,6 +4,7 @@ tests/planning/test_estimates.py fails if they change.
 """
 
 import logging
+import math
 import weakref
 from typing import Any
 
@@ -31,11 +32,19 @@ def swap_parameters(model: nn.Module, replacements: dict[int, nn.Parameter]) -> 
 class Meter(TorchDispatchMode):
     """Counts the bytes of the tensors that are made within it, for as long as they live."""
 
-    def __init__(self) -> None:
+    def __init__(self, most_calls: float = math.inf) -> None:
         super().__init__()
-        self.live = self.peak = 0
+        self._most_calls = most_calls
+        self.live = self.peak = self._calls = 0
+
+    @property
+    def is_spent(self) -> bool:
+        return self._calls > self._most_calls
 
     def __torch_dispatch__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
+        self._calls += 1
+        if self.is_spent:
+            raise RuntimeError(f"it has over {self._most_calls:,} operations")
         result = function(*arguments, **(keywords or {}))
         given = _storages((arguments, keywords))
         for key, storage in _storages(result).items():

@@ -70,6 +70,14 @@ def test_only_the_model_has_to_be_named(save, job, tmp_path, capsys):
     assert "rule of thumb" not in output
 
 
+def test_a_recurrent_model_that_takes_no_adapter_gets_a_rough_plan(tmp_path, capsys):
+    transformers.MambaConfig(hidden_size=32, num_hidden_layers=2, vocab_size=100).save_pretrained(tmp_path)
+    assert cli.main(["plan", str(tmp_path)]) == 0
+    output = capsys.readouterr().out
+    assert "rule of thumb" in output
+    assert "LoRA, rank" not in output
+
+
 def test_it_says_when_only_another_method_fits_and_when_nothing_does(tmp_path, capsys):
     model = tiny.save_causal_lm(tmp_path, hidden_size=512, intermediate_size=2048)
     hardware = ["--max_length", "16", "--global_batch_size", "1", "--deepspeed", "zero2", "--device_memory"]
