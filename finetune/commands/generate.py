@@ -14,9 +14,10 @@ from engines.launch import placement
 from engines.options import check_options, option
 from finetune import flags
 from finetune.commands.table_output import added_columns, table_writer
+from finetune.commands.trained_model import OnTrainedModel
 from finetune.inputs.clm.records import BadRow, Message
 from finetune.inputs.options import ReadingOptions
-from finetune.modeling.options import DtypeName, ModelOptions, dtype_named
+from finetune.modeling.options import DtypeName, dtype_named
 
 # torch and transformers are imported where they are needed, so that `--help` is answered at once.
 if TYPE_CHECKING:
@@ -57,17 +58,12 @@ class Decoding:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Generation:
+class Generation(OnTrainedModel):
     """Answer a prompt or a file of them, or with neither, chat. MODEL is a model, a run, a checkpoint or an adapter."""
 
     decoding: Decoding
     reading: ReadingOptions
 
-    model_name_or_path: str | None = option(None, "MODEL: a folder, or a name on the hub.", group="model")
-    model_revision: str | None = option(None, "The branch, tag or commit of a hub model.", group="model")
-    tokenizer_name: str | None = option(None, "Where the tokenizer is, if not with the model.", group="model")
-    cache_dir: str | None = option(None, "Where downloads are kept. Default: Hugging Face's cache.", group="model")
-    trust_remote_code: bool = option(False, "Run the Python code that comes with a model.", group="model")
     dtype: DtypeName | None = option(
         None,
         "What to compute in. Default: as stored, or float32 on a device with no instructions for that.",
@@ -99,10 +95,6 @@ class Generation:
             raise UsageError("--prompt_column needs --prompt_file.")
         if self.load_in_4bit and self.load_in_8bit:
             raise UsageError("--load_in_4bit and --load_in_8bit are both set. Choose one.")
-
-    @property
-    def model(self) -> ModelOptions:
-        return ModelOptions(**flags.shared_with(ModelOptions, self))
 
 
 def main(argv: Sequence[str]) -> None:

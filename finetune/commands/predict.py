@@ -11,24 +11,18 @@ from engines.options import check_options, option
 from engines.settings import Settings
 from finetune import flags
 from finetune.commands.table_output import format_for
+from finetune.commands.trained_model import OnTrainedModel
 from finetune.inputs.classify.options import ClassifyDataOptions
 from finetune.inputs.options import ReadingOptions
-from finetune.modeling.options import ModelOptions
 
 _USAGE = "finetune predict MODEL FILE..."
 
 
 @dataclass(frozen=True, kw_only=True)
-class PredictJob:
+class PredictJob(OnTrainedModel):
     """Label texts or pictures. MODEL is a trained classifier: a model, a run, a checkpoint or an adapter."""
 
     reading: ReadingOptions
-
-    model_name_or_path: str | None = option(None, "MODEL: a folder, or a name on the hub.", group="model")
-    model_revision: str | None = option(None, "The branch, tag or commit of a hub model.", group="model")
-    tokenizer_name: str | None = option(None, "Where the tokenizer is, if not with the model.", group="model")
-    cache_dir: str | None = option(None, "Where downloads are kept. Default: Hugging Face's cache.", group="model")
-    trust_remote_code: bool = option(False, "Run the Python code that comes with a model.", group="model")
 
     input_file: tuple[str, ...] = option(
         (), "FILE: tables or lines of text; pictures, folders or lists.", group="input"
@@ -67,10 +61,6 @@ class PredictJob:
             raise UsageError(f"name the model and then what to label: {_USAGE} [flags].")
         if self.output_file is not None:
             format_for(Path(self.output_file).expanduser())
-
-    @property
-    def model(self) -> ModelOptions:
-        return ModelOptions(**flags.shared_with(ModelOptions, self))
 
     @property
     def data(self) -> ClassifyDataOptions:
