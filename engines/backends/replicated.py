@@ -5,6 +5,7 @@ from contextlib import nullcontext
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 
 from engines.backends.base import MakeOptimizer
@@ -43,6 +44,7 @@ class Replicated(Masters):
             self.optimizer = make_optimizer(self.model)
             if grid.replicas > 1:
                 self._wrapped = _distributed(self._criterion, grid)
+                self._wrapped.register_comm_hook(self._wrapped.process_group, _summed)
 
     def accumulate(self, step: Step) -> list[Scored]:
         scored, replicas = [], self.grid.replicas
@@ -52,8 +54,7 @@ class Replicated(Masters):
                 with self.timeline.span("compute", "forward", number), self._autocast():
                     outcome = Outcome(*self._wrapped(micro.batch.to(self.world.device)))
                 with self.timeline.span("compute", "backward", number):
-                    # DDP averages over the replicas, where a sum is wanted.
-                    weighted(outcome.loss, step.weight * replicas if micro.examples else 0.0).backward()
+                    weighted(outcome.loss, step.weight if micro.examples else 0.0).backward()
             scored.append(Scored.of(micro, outcome))
         return scored
 
@@ -76,6 +77,13 @@ class Replicated(Masters):
         """DDP's gradients are views of its buckets. Dropped, they would be made a second time beside those."""
         is_sparse = any(getattr(module, "sparse", None) is True for module in self.model.modules())
         self.model.zero_grad(set_to_none=self.grid.replicas == 1 or is_sparse)
+
+
+def _summed(group: dist.ProcessGroup, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+    """In place of DDP's mean, which rounds one way in a process's first step and another way in its later ones."""
+    work = dist.all_reduce(bucket.buffer(), group=group, async_op=True)
+    assert work is not None
+    return work.get_future().then(lambda done: done.value()[0])
 
 
 def _distributed(criterion: nn.Module, grid: Grid) -> Any:
