@@ -84,7 +84,9 @@ def test_weighted_and_smoothed_loss_is_that_of_the_whole_step(tmp_path):
 
 
 def test_regression_matches_plain_pytorch(tmp_path):
-    check(2, "ddp", tmp_path, ("bert", 1), tiny.rows(9, "value"), lambda logits, labels: mse_loss(logits[:, 0], labels))
+    """No step has one row alone: a squared error near zero has too few good digits, in plain PyTorch too."""
+    rows = tiny.rows(11, "value")
+    check(2, "ddp", tmp_path, ("bert", 1), rows, lambda logits, labels: mse_loss(logits[:, 0], labels))
 
 
 def test_multi_label_with_class_weights_matches_plain_pytorch(tmp_path):
