@@ -6,7 +6,6 @@ import ipaddress
 import logging
 import os
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
@@ -19,7 +18,7 @@ import torch
 from transformers import AutoModelForSequenceClassification
 
 from engines import Pretrained, TrainingFailed, UsageError, launch, world
-from engines.links.address import Address
+from engines.links.address import Address, reserved_on_loopback
 from engines.links.wire import Patience, Wire
 from engines.models import cut
 from engines.models.adapters.folder import AdapterFolder
@@ -75,29 +74,25 @@ def reach_of(job: SplitJob) -> Reach:
 @contextmanager
 def _cloud_here(job: SplitJob, folder: Path) -> Iterator[Callable[[], Wire]]:
     """A cloud in a process of its own, with half of the cores, and its checkpoints within the run's folder."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        address = Address(*probe.getsockname())
-    model, settings = job.model, job.training
-    flags = {"role": "cloud", "cloud_address": address, "link_timeout": job.split.link_timeout}
-    flags |= {"output_dir": folder / "cloud", "ddp_timeout": settings.ddp_timeout}
-    flags |= {"compression_memory_dir": settings.compression_memory_dir}
-    flags |= {name: getattr(model, name) for name in ("model_name_or_path", "model_revision", "cache_dir")}
-    flags |= {name: getattr(model, name) for name in ("attn_implementation", "trust_remote_code")}
-    command = [sys.executable, "-m", "finetune.split", *(f"--{k}={v}" for k, v in flags.items() if v is not None)]
     if (threads := launch.threads_per_rank(2)) is not None:
         torch.set_num_threads(threads)
     variables = os.environ | {"OMP_NUM_THREADS": str(torch.get_num_threads())}
     dies_with_us = functools.partial(ctypes.CDLL(None).prctl, _PR_SET_PDEATHSIG, signal.SIGKILL)
+    start = functools.partial(subprocess.Popen, env=variables, preexec_fn=dies_with_us)
     with (
+        reserved_on_loopback() as address,
         tempfile.TemporaryFile("w+") as output,
-        subprocess.Popen(command, stdout=output, stderr=output, env=variables, preexec_fn=dies_with_us) as cloud,
+        start(_clouds_command(job, address, folder), stdout=output, stderr=output) as cloud,
     ):
         wires: list[Wire] = []
 
+        def said() -> str:
+            output.seek(0)
+            return output.read().strip()
+
         def check() -> None:
             if cloud.poll() is not None:
-                output.seek(0)
-                raise TrainingFailed(f"the cloud's process ended before the edge reached it:\n{output.read().strip()}")
+                raise TrainingFailed(f"the cloud's process ended before the edge reached it:\n{said()}")
 
         def connect() -> Wire:
             wires.append(Wire.connect(address, _patience(job), check))
@@ -107,9 +102,21 @@ def _cloud_here(job: SplitJob, folder: Path) -> Iterator[Callable[[], Wire]]:
             yield connect
         finally:
             try:
-                cloud.wait(_LEAVING_SECONDS if wires else 0)
+                if (status := cloud.wait(_LEAVING_SECONDS if wires else 0)) < 0:
+                    # It could not tell the edge why, and its output goes nowhere else.
+                    logger.warning("The cloud's process was ended by signal %d. Its output:\n%s", -status, said())
             except subprocess.TimeoutExpired:
                 cloud.kill()
+
+
+def _clouds_command(job: SplitJob, address: Address, folder: Path) -> list[str]:
+    model, settings = job.model, job.training
+    flags = {"role": "cloud", "cloud_address": address, "link_timeout": job.split.link_timeout}
+    flags |= {"output_dir": folder / "cloud", "ddp_timeout": settings.ddp_timeout}
+    flags |= {"compression_memory_dir": settings.compression_memory_dir}
+    flags |= {name: getattr(model, name) for name in ("model_name_or_path", "model_revision", "cache_dir")}
+    flags |= {name: getattr(model, name) for name in ("attn_implementation", "trust_remote_code")}
+    return [sys.executable, "-m", "finetune.split", *(f"--{k}={v}" for k, v in flags.items() if v is not None)]
 
 
 def _patience(job: SplitJob) -> Patience:

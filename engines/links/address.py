@@ -1,6 +1,8 @@
 """Where one side of a split run listens."""
 
 import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from engines.errors import UsageError
@@ -35,3 +37,12 @@ class Address(NamedTuple):
 
     def __str__(self) -> str:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+@contextmanager
+def reserved_on_loopback() -> Iterator[Address]:
+    """A free port for a process that is yet to start. Linux gives it to no one else, but lets a server ask for it."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        yield Address(*holder.getsockname())

@@ -13,11 +13,12 @@ import psutil
 import pytest
 
 from benchmarks.harness import free_port
+from finetune import cli
 from tests import tiny as language_models
 from tests.checkpoints.runs import history
 from tests.classify import tiny
 from tests.classify.conftest import TEAMS
-from tests.ranks import run_command
+from tests.ranks import Ranks, run_command
 from tests.split.sides import Setup, ended
 
 
@@ -186,3 +187,24 @@ def test_with_no_role_both_sides_run_here(tmp_path):
     setup.run("apart")
     assert history(tmp_path / "here") == history(tmp_path / "apart")
     assert json.loads((tmp_path / "here/cloud/run.json").read_text())["status"] == "finished"
+
+
+def with_its_cloud_killed(argv, metrics):
+    def kill():
+        while not metrics.exists():
+            time.sleep(0.05)
+        for child in psutil.Process().children():
+            if "--role=cloud" in child.cmdline():
+                child.kill()
+
+    threading.Thread(target=kill, daemon=True).start()
+    return cli.main(argv)
+
+
+def test_with_no_role_a_cloud_that_is_killed_is_reported_with_its_output(tmp_path):
+    argv = list(map(str, ["split", *Setup.of(tmp_path).job, "--max_steps", 10_000, "--output_dir", tmp_path / "run"]))
+    with Ranks(1, with_its_cloud_killed, argv, tmp_path / "run/metrics.jsonl") as running:
+        assert running.outcomes() == [1]
+        output = running.output(0)
+    assert "The cloud's process was ended by signal 9" in output
+    assert "The edge has come" in output
