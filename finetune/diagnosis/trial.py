@@ -3,7 +3,6 @@
 import os
 import re
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
@@ -11,6 +10,7 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 
+from engines.links.address import reserved_on_loopback
 from finetune.diagnosis.finding import Finding
 
 _FIXES = {
@@ -34,7 +34,8 @@ def step(ranks: int, *, is_gpu: bool, timeout: float) -> Finding:
     layout = f"ZeRO-2 on {ranks} {'GPU' if is_gpu else 'CPU'} rank{'s' * (ranks > 1)}"
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="finetune-doctor-")))
-        shared = {"WORLD_SIZE": str(ranks), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(_free_port())}
+        host, port = stack.enter_context(reserved_on_loopback())
+        shared = {"WORLD_SIZE": str(ranks), "MASTER_ADDR": host, "MASTER_PORT": str(port)}
         shared |= {"TMPDIR": str(folder)} | ({} if is_gpu else {"CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu"})
         processes = []
         for rank in map(str, range(ranks)):
@@ -59,9 +60,3 @@ def _failure(layout: str, code: int, log: str) -> Finding:
     cause = f"a rank died of {signal.Signals(-code).name}" if code < 0 else lines[-1].strip()
     fix = next((fix for sign, fix in _FIXES.items() if re.search(sign, cause)), _OTHERWISE)
     return Finding("training step", "fault", f"{layout} failed: {cause:.400}", fix)
-
-
-def _free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
