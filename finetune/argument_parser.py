@@ -8,11 +8,19 @@ from typing import Any, Literal, NoReturn
 
 from engines.errors import UsageError
 from engines.options import kinds_of
+from finetune import trainer_flags
+from finetune.translating import Typed
 
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message}.")
+
+
+class _TrainersFlag(argparse.Action):
+    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> None:
+        words = values if isinstance(values, list) else [] if values is None else [values]
+        setattr(namespace, self.dest, Typed(" ".join(words) if words else self.const, str(option_string)))
 
 
 def parser_for(options: Iterable[dataclasses.Field[Any]], prog: str, description: str | None) -> _Parser:
@@ -35,14 +43,24 @@ def parser_for(options: Iterable[dataclasses.Field[Any]], prog: str, description
             groups[title] = parser.add_argument_group(title)
         default = shown_default(field)
         text = field.metadata["help"] + (f" Default: {default}." if default else "")
-        names = [field.name, *field.metadata["aliases"]]
-        spellings = dict.fromkeys(f"--{spelling}" for name in names for spelling in (name, name.replace("_", "-")))
-        shown, *hidden = spellings
+        shown, *hidden = _spellings(field.name, *field.metadata["aliases"])
         shape = {"dest": field.name, **_shape(kinds_of(field.type)[0])}
         groups[title].add_argument(shown, help=text.replace("%", "%%"), **shape)
         if hidden:
             parser.add_argument(*hidden, help=argparse.SUPPRESS, **shape)
     return parser
+
+
+def add_trainers_flags(parser: argparse.ArgumentParser, names: Iterable[str]) -> None:
+    """Left out of the help. Each gives a `Typed`, and `--no_flag` is `--flag false`."""
+    for name in names:
+        shape: dict[str, Any] = {"dest": name, "action": _TrainersFlag, "help": argparse.SUPPRESS}
+        parser.add_argument(*_spellings(name), nargs="*" if name in trainer_flags.LISTS else "?", const="true", **shape)
+        parser.add_argument(*_spellings(f"no_{name}"), nargs=0, const="false", **shape)
+
+
+def _spellings(*names: str) -> list[str]:
+    return list(dict.fromkeys(f"--{spelling}" for name in names for spelling in (name, name.replace("_", "-"))))
 
 
 def shown_default(field: dataclasses.Field[Any]) -> str:

@@ -13,7 +13,7 @@ import yaml
 from engines.errors import UsageError
 from engines.options import kinds_of, options_of
 from finetune import command_line, trainer_flags
-from finetune.argument_parser import parser_for
+from finetune.argument_parser import add_trainers_flags, parser_for
 from finetune.translating import BOOLEANS, Typed, translate
 
 logger = logging.getLogger(__name__)
@@ -44,17 +44,21 @@ def given(job: type, argv: Sequence[str], *, prog: str) -> Given:
     """The values that the user gave, and where each came from."""
     fields = {field.name: field for field in all_options(job)}
     trains = "learning_rate" in fields
-    foreign = trainer_flags.NAMES - fields.keys() if trains else set()
+    spellings = fields.keys() | {alias for field in fields.values() for alias in field.metadata["aliases"]}
+    foreign = trainer_flags.NAMES - spellings if trains else set()
     words = [word for word in argv if not word.startswith("--local_rank=")]
     if trains and len(words) == 1 and not words[0].startswith("-") and words[0].endswith((".json", ".yaml", ".yml")):
         words.insert(0, "--config")
-    namespace, unknown = parser_for(fields.values(), prog, job.__doc__).parse_known_args(words)
-    others = _other_flags(unknown, fields, foreign, prog)
+    parser = parser_for(fields.values(), prog, job.__doc__)
+    add_trainers_flags(parser, foreign)
+    namespace, unknown = parser.parse_known_args(words)
+    if unknown:
+        raise UsageError(_complaint(unknown[0], fields, prog))
     flags = vars(namespace)
     flags.pop("local_rank", None)
     config = flags.pop("config", None)
     typed = _read_config(Path(config), fields, foreign) if config else {}
-    typed |= {name: Typed(raw, f"--{name}") for name, raw in flags.items()} | others
+    typed |= {name: raw if name in foreign else Typed(raw, f"--{name}") for name, raw in flags.items()}
     notes = translate(typed, fields) if trains else []
     values = {name: _convert(raw, fields[name], origin) for name, (raw, origin) in typed.items()}
     return Given(values, {name: origin for name, (_, origin) in typed.items()}, notes)
@@ -88,31 +92,21 @@ def shared_with(cls: type, job: Any) -> dict[str, Any]:
     return {name: getattr(job, name) for name, default in mine.items() if getattr(job, name) != default}
 
 
-def _other_flags(words: Sequence[str], own: Collection[str], foreign: Collection[str], prog: str) -> dict[str, Typed]:
-    """Those of the Trainer's. Any other word that the job's parser left over is a mistake."""
-    typed, name = {}, None
-    for word in words:
-        if word.startswith("--") or (name is None and word.startswith("-")):
-            flag, has_value, value = word.partition("=")
-            name = flag.removeprefix("--").replace("-", "_")
-            if name not in foreign and name.removeprefix("no_") in foreign:
-                name, has_value, value = name.removeprefix("no_"), "=", "false"
-            if name not in foreign:
-                raise UsageError(f"unknown flag {flag}.{_suggestion(flag, own, '--') or f' See `{prog} --help`.'}")
-            typed[name] = Typed(value if has_value else "true", flag)
-        elif name is None:
-            raise UsageError(f"{word!r} belongs to no flag. See `{prog} --help`.")
-        else:
-            typed[name] = typed[name]._replace(value=word)
-    return typed
+def _complaint(word: str, own: Collection[str], prog: str) -> str:
+    if not word.startswith("-"):
+        return f"{word!r} belongs to no flag. See `{prog} --help`."
+    flag = word.partition("=")[0]
+    return f"unknown flag {flag}.{_suggestion(flag, own, '--') or f' See `{prog} --help`.'}"
 
 
 def _read_config(
     path: Path, fields: Mapping[str, dataclasses.Field[Any]], foreign: Collection[str]
 ) -> dict[str, Typed]:
     try:
+        # JSON is YAML too, but for tabs between its tokens.
+        text = path.read_bytes().replace(b"\t", b" ") if path.suffix == ".json" else path.read_bytes()
         # Every scalar stays text and is read as a flag's would be; YAML's own rules make "1e-5" text and "no" false.
-        content = yaml.load(path.read_bytes(), yaml.BaseLoader) or {}
+        content = yaml.load(text, yaml.BaseLoader) or {}
     except OSError as error:
         raise UsageError(f"--config {path}: {error.strerror}.") from error
     except yaml.YAMLError as error:

@@ -16,7 +16,8 @@ NOT_NEEDED = frozenset(
         *("include_inputs_for_metrics", "group_by_length", "length_column_name", "pad_to_max_length"),
         *("torch_compile", "torch_compile_backend", "torch_compile_mode", "use_liger_kernel", "liger_kernel_config"),
         *("overwrite_cache", "low_cpu_mem_usage", "use_fast_tokenizer", "ignore_mismatched_sizes", "model_type"),
-        *("dtype", "torch_dtype"),
+        *("dtype", "torch_dtype", "jit_mode_eval", "use_ipex", "torchdynamo", "dispatch_batches", "ray_scope"),
+        *("tpu_metrics_debug", "use_legacy_prediction_loop"),
     }
 )
 """They tune how the Trainer goes about its work, which is done another way here. They are accepted, and named."""
@@ -56,6 +57,9 @@ NO_COUNTERPART = {
     "eval_delay": ("0", "--eval_steps and --eval_strategy say when to evaluate"),
     "eval_on_start": ("false", "--do_train false scores a model as it is"),
     "save_on_each_node": ("false", "--output_dir must be on a file system that the machines share"),
+    "split_batches": ("false", "--global_batch_size is the batch of all the devices together"),
+    "past_index": ("-1", "no state is carried from one batch to the next"),
+    **dict.fromkeys(("use_mps_device", "tpu_num_cores"), ("", "the devices are CUDA's and the CPU")),
     "fsdp": ("", _FSDP),
     "fsdp_config": ("", _FSDP),
     "sharded_ddp": ("", _FSDP),
@@ -81,5 +85,8 @@ OTHER_DEFAULTS = {
     "per_device_train_batch_size": "--per_device_train_batch_size 8",
 }
 """The Trainer's defaults, where they are not this toolkit's."""
+
+LISTS = frozenset({"debug", "fsdp", "include_for_metrics", "label_names", "sharded_ddp"})
+"""Those that take several words."""
 
 NAMES = NOT_NEEDED | RENAMED.keys() | TRANSLATED | NO_COUNTERPART.keys()

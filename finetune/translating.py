@@ -30,10 +30,13 @@ def translate(typed: dict[str, Typed], own: Collection[str]) -> list[str]:
     foreign = {name: typed.pop(name) for name in list(typed) if name not in own}
     if "data_seed" in foreign and foreign["data_seed"].value == typed.get("seed", Typed("42", "")).value:
         del foreign["data_seed"]
+    for switch in (foreign[name] for name in ("do_eval", "use_cpu") if name in foreign):
+        if str(switch.value).lower() not in BOOLEANS:
+            raise UsageError(f"{switch.origin} must be true or false, not {switch.value!r}.")
     _refuse_what_has_no_counterpart(foreign)
     _respell_values(typed)
     _set_variables(foreign)
-    notes = _other_defaults(typed) if foreign and _is_on(typed.get("do_train")) else []
+    notes = _other_defaults(typed) if _is_on(typed.get("do_train")) else []
     if _is_on(foreign.get("do_eval")):
         notes += _evaluate(typed, foreign["do_eval"].origin, is_clm="train_on_prompt" in own)
     elif "do_eval" in foreign:

@@ -50,7 +50,11 @@ def open_hub_split(options: DataOptions, split: SplitName, cache_dir: str | None
     splits = load()
     wanted = wanted or next((usual for usual in _VALIDATION_NAMES if usual in splits), None)
     if wanted is None:
-        logger.info("%s has no validation split; --dataset_validation_split names one of %s.", name, ", ".join(splits))
+        logger.info(
+            "%s has no validation split, so nothing is evaluated. --validation_split_percentage 5 holds some rows "
+            "out, or --dataset_validation_split names one of: %s.",
+            *(name, ", ".join(splits)),
+        )
         return None
     if wanted not in splits and wanted.isidentifier():
         raise UsageError(f'{name} has no split "{wanted}". Pass --dataset_{split}_split, one of: {", ".join(splits)}.')
