@@ -24,7 +24,7 @@ _held_here: set[Path] = set()
 
 
 @contextmanager
-def claim(settings: Settings, world: World) -> Iterator[RunFolder]:
+def claim(settings: Settings, world: World, *, trains: bool = True) -> Iterator[RunFolder]:
     """Collective. Take the output folder for the length of a run."""
     with ExitStack() as held:
         name, replaces = None, False
@@ -35,7 +35,7 @@ def claim(settings: Settings, world: World) -> Iterator[RunFolder]:
                     held.enter_context(_locked(path))
                 except OSError as error:
                     raise UsageError(f"--output_dir {settings.output_dir or 'checkpoints'}: {error}.") from error
-                replaces = _must_replace(RunFolder(path, world), settings)
+                replaces = _must_replace(RunFolder(path, world), settings, trains)
                 durable.sweep(path)
                 name = str(path)
         run = RunFolder(Path(world.gather(name)[0]), world, replaces_another=replaces)
@@ -43,7 +43,7 @@ def claim(settings: Settings, world: World) -> Iterator[RunFolder]:
         yield run
 
 
-def _must_replace(run: RunFolder, settings: Settings) -> bool:
+def _must_replace(run: RunFolder, settings: Settings, trains: bool) -> bool:
     """Whether the folder holds a run, or a model, that this one does not continue. Unasked, that is an error."""
     history = [run.metrics.path] if run.metrics.path.exists() and run.metrics.path.stat().st_size else []
     status = run.read_json(STATUS_FILE)
@@ -55,7 +55,7 @@ def _must_replace(run: RunFolder, settings: Settings) -> bool:
     if not found or (is_ours and _continues(run, settings.resume_from_checkpoint, record.get("branched_from"))):
         return False
     if not settings.overwrite_output_dir:
-        way_out = ", or continue that run with --resume_from_checkpoint auto" if is_ours else ""
+        way_out = ", or continue that run with --resume_from_checkpoint auto" if is_ours and trains else ""
         raise UsageError(f"{run.path} holds another run ({found[0].name}). Choose another --output_dir{way_out}.")
     return True
 

@@ -29,8 +29,9 @@ SET_ASIDE = "set-aside"
 
 MODEL_FILES = ("config.json", "generation_config.json", "adapter_config.json", "base_model.json")
 TOKENIZER_FILES = (
-    *("tokenizer*", "special_tokens_map.json", "added_tokens.json", "chat_template.*", "additional_chat_templates"),
-    *("vocab*", "merges.txt", "dict.txt", "*.model", "*.spm", "*.codes", "*.tiktoken"),
+    *("tokenizer.*", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("chat_template.*", "additional_chat_templates"),
+    *("vocab.json", "vocab.txt", "merges.txt", "dict.txt", "*.model", "*.spm", "*.codes", "*.tiktoken"),
 )
 _WEIGHTS = ("*model.safetensors.index.json", "*model*.safetensors", "pytorch_model*.bin")
 _RECORDS = (STATUS_FILE, RESULTS_FILE, EVENTS_FILE, REPORT_FILE, ANSWERS_FILE, TRACKERS_FILE, "trace.json")

@@ -37,9 +37,9 @@ def score_alone(
     if settings.resume_from_checkpoint is not None:
         raise UsageError("--resume_from_checkpoint needs training. To score a checkpoint, name it as the model.")
     ranks = world.launched(settings.ddp_timeout)
-    with claiming.claim(settings, ranks) as run:
-        run.make_room([name])
+    with claiming.claim(settings, ranks, trains=False) as run:
         figures = score(model, sets, settings, ranks, lambda _: objective_for(next(iter(sets.values()))))
+        run.make_room([name])
         with run.on_main(RESULTS_FILE):
             if ranks.is_main:
                 durable.write_json(run.path / RESULTS_FILE, figures)

@@ -38,10 +38,24 @@ def test_every_argument_of_the_installed_trainer_has_a_fate(job):
         ("--do_train --do_eval", "--validation_split_percentage 5"),
         ("--do_eval --validation_file v", "--do_train false --validation_file v"),
         ("--push_to_hub False --no_use_fast_tokenizer --label_smoothing_factor 0.0 --data_seed 42 --fsdp=", ""),
+        ("--use_mps_device False --past_index -1 --label_names a b", ""),
     ],
 )
 def test_other_spellings_mean_the_same(theirs, ours):
     assert parsed(theirs) == parsed(ours)
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("--group_by_length --seed 1 -learning_rate 1e-3", "unknown flag -learning_rate. Did you mean"),
+        ("--do_eval --output_dir my run", "'run' belongs to no flag"),
+        ("--do_eval maybe", "--do_eval must be true or false"),
+    ],
+)
+def test_a_trainers_flag_does_not_swallow_a_mistake(words, message):
+    with pytest.raises(engines.UsageError, match=message):
+        parsed(words)
 
 
 def test_one_error_names_every_flag_that_has_no_counterpart():
@@ -58,7 +72,7 @@ def test_a_run_clm_command_trains_and_overwrites_without_losing_anything(tmp_pat
     arguments |= {"max_train_samples": 12, "per_device_train_batch_size": 4, "num_train_epochs": 2, "hub_token": None}
     arguments |= {"evaluation_strategy": "epoch", "save_strategy": "epoch", "logging_first_step": True}
     arguments["file_format"] = "text"
-    (tmp_path / "args.json").write_text(json.dumps(arguments))
+    (tmp_path / "args.json").write_text(json.dumps(arguments, indent="\t"))
     statuses, output = run_command(1, "clm", tmp_path / "args.json")
     assert statuses == [0]
     assert output.count("without effect: logging_first_step in") == 1
@@ -66,14 +80,15 @@ def test_a_run_clm_command_trains_and_overwrites_without_losing_anything(tmp_pat
     assert saved_steps(run) == [line["step"] for line in history(run) if "eval_loss" in line] == [3, 6]
 
     first, again = contents(run), ["--config", tmp_path / "args.json", "--save_strategy", "no", "--max_steps", 1]
-    (run / "notes.txt").write_text("mine")
-    for refused in (["--model_name_or_path", run], ["--model_name_or_path", run / "checkpoint-3"], ["--min_lr", 1]):
+    (run / "vocab_notes.txt").write_text("mine")
+    inputs = (["--model_name_or_path", run], ["--model_name_or_path", run / "checkpoint-3"], ["--tokenizer_name", run])
+    for refused in (*inputs, ["--min_lr", 1], ["--do_train", "false", "--pipeline_layers", 1, 1]):
         assert run_command(1, "clm", *again, *refused)[0] == [2]
     assert not (run / "set-aside").exists()
     assert run_command(2, "clm", *again)[0] == [0, 0]
     (aside,) = (run / "set-aside").iterdir()
     assert contents(aside) == first
-    assert (saved_steps(run), history(run)[-1]["step"], (run / "notes.txt").read_text()) == ([], 1, "mine")
+    assert (saved_steps(run), history(run)[-1]["step"], (run / "vocab_notes.txt").read_text()) == ([], 1, "mine")
 
 
 def test_do_eval_alone_gives_the_loss_of_plain_pytorch_and_trains_nothing(tmp_path):
