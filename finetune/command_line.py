@@ -1,6 +1,7 @@
-"""From a job's values back to a command that a user can type."""
+"""From a job's values back to a command, for a user to type or for a process of our own."""
 
 import shlex
+import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -33,6 +34,12 @@ def repetition(values: Mapping[str, Any], argv: Sequence[str], prog: str) -> str
         del start[0]
     program = [Path(start[0]).name, *start[1:]] if is_this_command else prog.split()
     return shlex.join([*program, *spelled({name: v for name, v in values.items() if name not in OF_ONE_FOLDER})])
+
+
+def python_running(module: str) -> list[str]:
+    """One of this package's modules. A user's own finetune.py in the current folder must not be taken for it."""
+    is_in_checkout = Path(__file__).resolve().parents[1] == Path.cwd().resolve()
+    return [sys.executable, *([] if is_in_checkout else ["-P"]), "-m", module]
 
 
 def _items(value: Any) -> tuple[Any, ...]:

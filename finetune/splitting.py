@@ -7,7 +7,6 @@ import logging
 import os
 import signal
 import subprocess
-import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -24,6 +23,7 @@ from engines.models import cut
 from engines.models.adapters.folder import AdapterFolder
 from engines.split.halves import Division
 from engines.split.remote import Reach
+from finetune.command_line import python_running
 from finetune.jobs.split import SplitJob
 from finetune.modeling.classifier import check_architecture
 from finetune.modeling.sources import pretrained
@@ -116,7 +116,7 @@ def _clouds_command(job: SplitJob, address: Address, folder: Path) -> list[str]:
     flags |= {"compression_memory_dir": settings.compression_memory_dir}
     flags |= {name: getattr(model, name) for name in ("model_name_or_path", "model_revision", "cache_dir")}
     flags |= {name: getattr(model, name) for name in ("attn_implementation", "trust_remote_code")}
-    return [sys.executable, "-m", "finetune.split", *(f"--{k}={v}" for k, v in flags.items() if v is not None)]
+    return [*python_running("finetune.split"), *(f"--{k}={v}" for k, v in flags.items() if v is not None)]
 
 
 def _patience(job: SplitJob) -> Patience:

@@ -1,16 +1,17 @@
 """Whether the libraries are of the right versions, and load."""
 
 import json
+import os
 import platform
 import signal
 import subprocess
-import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib import metadata
 
 from packaging.requirements import Requirement
 
+from finetune.command_line import python_running
 from finetune.diagnosis.device import TorchBuild
 from finetune.diagnosis.finding import Finding
 from finetune.diagnosis.importing import MARK, TRIALS
@@ -49,11 +50,14 @@ def versions(package: str = "ds-finetune") -> list[Finding]:
 
 def load(timeout: float) -> Loaded:
     """In another process, which a broken library may crash or hang."""
-    command = [sys.executable, "-m", "finetune.diagnosis.importing"]
+    command = python_running("finetune.diagnosis.importing")
+    # On some CPUs, bitsandbytes would look on the hub for a kernel.
+    offline = os.environ | {"HF_HUB_OFFLINE": "1"}
     try:
-        ended = subprocess.run(command, capture_output=True, timeout=timeout, check=False)
+        ended = subprocess.run(command, capture_output=True, timeout=timeout, env=offline, check=False)
         output, code = ended.stdout, ended.returncode
         cause = f"it crashed with {signal.Signals(-code).name}" if code < 0 else f"it exited with status {code}"
+        cause += "".join(f", after {line!r:.300}" for line in ended.stderr.decode(errors="replace").splitlines()[-1:])
     except subprocess.TimeoutExpired as late:
         output, cause = late.stdout or b"", f"it was still loading after {timeout:g} s (--timeout)"
     lines = output.decode(errors="replace").splitlines()

@@ -4,13 +4,13 @@ import os
 import re
 import signal
 import subprocess
-import sys
 import tempfile
 import time
 from contextlib import ExitStack
 from pathlib import Path
 
 from engines.links.address import reserved_on_loopback
+from finetune.command_line import python_running
 from finetune.diagnosis.finding import Finding
 
 _FIXES = {
@@ -36,12 +36,13 @@ def step(ranks: int, *, is_gpu: bool, timeout: float) -> Finding:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="finetune-doctor-")))
         host, port = stack.enter_context(reserved_on_loopback())
         shared = {"WORLD_SIZE": str(ranks), "MASTER_ADDR": host, "MASTER_PORT": str(port)}
-        shared |= {"TMPDIR": str(folder)} | ({} if is_gpu else {"CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu"})
+        shared |= {"TMPDIR": str(folder), "HF_HUB_OFFLINE": "1"}
+        shared |= {} if is_gpu else {"CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu"}
         processes = []
         for rank in map(str, range(ranks)):
             log = stack.enter_context((folder / f"{rank}.log").open("w"))
             variables = os.environ | shared | {"RANK": rank, "LOCAL_RANK": rank}
-            command = [sys.executable, "-m", "finetune.diagnosis.trial_rank"]
+            command = python_running("finetune.diagnosis.trial_rank")
             processes.append(stack.enter_context(subprocess.Popen(command, stdout=log, stderr=log, env=variables)))
             stack.callback(processes[-1].kill)
         deadline = time.monotonic() + timeout

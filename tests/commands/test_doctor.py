@@ -55,6 +55,13 @@ def test_a_torch_that_does_not_load_is_a_fault_and_no_traceback(code, seen, tmp_
     assert "Traceback" not in output
 
 
+def test_a_users_own_finetune_py_is_not_run(tmp_path, monkeypatch):
+    (tmp_path / "finetune.py").write_text("open('ran', 'w')")
+    monkeypatch.chdir(tmp_path)
+    assert libraries.load(timeout=300).can_train
+    assert not (tmp_path / "ran").exists()
+
+
 def test_each_unmet_requirement_gets_its_command(tmp_path, monkeypatch):
     (tmp_path / "app-1.dist-info").mkdir()
     needs = ["torch<1", "numpy", "absent-package", 'other; extra == "dev"']
