@@ -10,6 +10,7 @@ import torch
 
 from engines.config.claims import merge
 from engines.config.deepspeed_json import DeepSpeedJson
+from engines.config.precision import has_fp16
 from engines.config.recipe import Recipe
 from engines.errors import UsageError
 from engines.grid import Grid
@@ -76,10 +77,12 @@ class Planner:
     def __init__(self, name: str, job: Any, flags: Mapping[str, Any], hardware: Hardware) -> None:
         self._name, self._job, self._flags, self._hardware = name, job, flags, hardware
         settings = job.training
-        if settings.tensor_parallel_size * settings.pipeline_parallel_size > 1:
+        if settings.tensor_parallel_size * settings.pipeline_parallel_size > 1 or settings.pipeline_layers:
             raise UsageError("finetune plan covers DDP and ZeRO, and not tensor shards or pipeline stages.")
         given = None if settings.deepspeed is None else DeepSpeedJson.load(settings.deepspeed)
         settings = merge(settings, given.claims() if given else ())
+        if settings.fp16 and not has_fp16(hardware.device):
+            raise UsageError("this CPU lacks fp16. To plan for a GPU, describe it with --device_memory.")
         in_bf16 = hardware.has_bf16 if settings.bf16 is None else settings.bf16
         dtype = torch.float16 if settings.fp16 else torch.bfloat16 if in_bf16 else torch.float32
         self._recipe = Recipe(settings, given, dtype, Grid(World(hardware.device, size=hardware.devices)))

@@ -107,6 +107,8 @@ def _notes(plan: Plan) -> Iterator[str]:
         yield "Offload saves nothing on a CPU."
     elif plan.recipe.dtype == torch.bfloat16:
         yield "In bf16, ZeRO sums gradients in fp32 here. The ZeRO paper's figures are those of --fp16."
+    if hardware.is_gpu and plan.recipe.dtype == torch.bfloat16 and plan.recipe.settings.bf16 is None:
+        yield "A GPU with no bf16, such as a T4 or a V100, would train in fp32. Plan for one with --bf16 false."
     if any(row.method.activations.is_rough for row in plan.rows):
         yield "Not every pass runs without weights, so some activations are a rule of thumb, and may be far off."
 

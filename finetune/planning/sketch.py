@@ -1,6 +1,7 @@
 """A job's model as far as its config shows it: every parameter's shape, and no values."""
 
 import copy
+import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -19,15 +20,18 @@ from engines.models.pretrained import skeleton_of
 from engines.models.source import Blueprint, ModelSource, freeze_embeddings
 from engines.world import World
 from finetune import flags
+from finetune.inputs.classify.examples import model_length_limit
 from finetune.inputs.clm.examples import checked_max_length
 from finetune.modeling.adapters import with_adapters
 from finetune.modeling.causal_lm import check_causal_lm, is_causal_lm
 from finetune.modeling.classifier import TrainedHead, check_architecture
-from finetune.modeling.loading import load_config, position_limit
+from finetune.modeling.loading import load_config, load_tokenizer, position_limit
 from finetune.modeling.options import AdapterOptions, ModelOptions
 from finetune.modeling.sources import pretrained
 
-_USUAL_TEXT = 512
+logger = logging.getLogger(__name__)
+
+_LONGEST_UNASKED = 8192
 
 
 @dataclass(frozen=True)
@@ -92,15 +96,31 @@ def sketch_of(name: str, job: Any) -> Sketch:
     if name == "vision":
         return _of_pictures(job.model)
     config = load_config(job.model)
-    limit = position_limit(config)
     if name == "clm":
         check_causal_lm(job.model, config)
         source = pretrained(job.model, config=config, generation_config=GenerationConfig())
-        return Sketch(skeleton_of(source), checked_max_length(job.data.max_length, limit))
+        return Sketch(skeleton_of(source), checked_max_length(job.data.max_length, position_limit(config)))
     check_architecture(job.model, config)
     config.get_text_config().pad_token_id = getattr(config.get_text_config(), "pad_token_id", None) or 0
     model = skeleton_of(pretrained(job.model, auto_class=AutoModelForSequenceClassification, config=config))
-    return Sketch(model, checked_max_length(job.data.max_length or min(limit or _USUAL_TEXT, _USUAL_TEXT), limit))
+    return Sketch(model, _classified_length(job, config))
+
+
+def _classified_length(job: Any, config: Any) -> int:
+    try:
+        tokenizer = load_tokenizer(job.model)
+    except UsageError:
+        # A config alone is enough for a plan.
+        tokenizer = None
+    limit = model_length_limit(config, tokenizer)
+    if job.data.max_length:
+        return checked_max_length(job.data.max_length, limit)
+    if limit is None or limit > _LONGEST_UNASKED:
+        logger.warning(
+            "The job would keep longer texts, but the plan and its command cut them at %d tokens. Pass --max_length.",
+            _LONGEST_UNASKED,
+        )
+    return min(limit or _LONGEST_UNASKED, _LONGEST_UNASKED)
 
 
 def adapters_of(job: Any) -> AdapterOptions:

@@ -70,6 +70,14 @@ def test_only_the_model_has_to_be_named(save, job, tmp_path, capsys):
     assert "rule of thumb" not in output
 
 
+def test_a_classifier_is_planned_at_the_length_that_its_job_keeps(tmp_path, capsys):
+    transformers.ModernBertConfig(num_hidden_layers=2, max_position_embeddings=2048).save_pretrained(tmp_path / "long")
+    assert plan_of(capsys, tmp_path / "long", "--device_memory 80GB")["max_length"] == 2048
+    short = save_base(tmp_path / "short")
+    transformers.AutoTokenizer.from_pretrained(short, model_max_length=24).save_pretrained(short)
+    assert plan_of(capsys, short)["max_length"] == 24
+
+
 def test_a_recurrent_model_that_takes_no_adapter_gets_a_rough_plan(tmp_path, capsys):
     transformers.MambaConfig(hidden_size=32, num_hidden_layers=2, vocab_size=100).save_pretrained(tmp_path)
     assert cli.main(["plan", str(tmp_path)]) == 0

@@ -131,7 +131,8 @@ def model_length_limit(config: Any, tokenizer: Any) -> int | None:
     if config.model_type in _POSITIONS_AFTER_PADDING:
         positions -= config.pad_token_id + 1
     # A tokenizer with no limit reports an enormous one.
-    return min((limit for limit in (positions, tokenizer.model_max_length) if 0 < limit < 10**9), default=None)
+    tokens = 0 if tokenizer is None else tokenizer.model_max_length
+    return min((limit for limit in (positions, tokens) if 0 < limit < 10**9), default=None)
 
 
 def checked_max_length(asked: int | None, tokenizer: Any, model_limit: int | None, is_pair: bool) -> int | None:
