@@ -83,7 +83,8 @@ class _Session:
         profiler = Profiler(settings, self._run, backend.timeline, plan.counterpart, name)
         saver.check()
         start.load(backend, schedule)
-        self._run.make_room([plan.base_model.get("name_or_path"), getattr(task.model, "adapter_folder", None)])
+        inputs = getattr(task.model, "adapter_folder", None), getattr(task.tokenizer, "name_or_path", None)
+        self._run.make_room([plan.base_model.get("name_or_path"), *inputs])
         plan.announce(start.order, self._progress)
         # Until now there was nothing to save, and a signal could end a long download at once.
         with self._interrupts.listening(), self._keeping_status(), self._journal() as journal:
@@ -196,7 +197,7 @@ class _Session:
         with Trackers(self._run, self._settings, plan.identity(self._start.order)) as trackers:
             journal = Journal(self._run, trackers)
             if step:
-                journal.event("resume", step, layout=plan.layout)
+                journal.event("resume", step, layout=plan.layout, changes="; ".join(self._start.changes))
             yield journal
 
     @contextmanager

@@ -29,6 +29,8 @@ class Start:
     order: Order
     progress: Progress
     checkpoint: Checkpoint | None = None
+    changes: tuple[str, ...] = ()
+    """How the run differs from the one that saved the checkpoint."""
 
     def load(self, backend: Backend, schedule: Schedule) -> None:
         """Collective. Give the backend its weights, and its optimizer's state."""
@@ -124,7 +126,7 @@ def _resumed(plan: Plan, checkpoint: Checkpoint) -> Start:
     if manifest.precision != (now := precision.NAMES[recipe.dtype]):
         logger.warning("%s was trained in %s; the run goes on in %s.", checkpoint.path, manifest.precision, now)
         progress.loss_scale = LossScale(recipe.loss_scaling.initial)
-    return Start(plan, order, progress, checkpoint)
+    return Start(plan, order, progress, checkpoint, tuple(changes.values()))
 
 
 def _order(plan: Plan, settings: Mapping[str, Any], identity: Mapping[str, Any]) -> Order:

@@ -24,6 +24,8 @@ class History:
     """The steps that were saved, whether or not their checkpoints are still kept."""
     resumes: dict[int, str]
     """The layout on which the run went on, by the step that it went on from."""
+    changes: dict[int, str]
+    """What such a resume changed in the run, if anything."""
 
     @classmethod
     def of(cls, run: RunFolder) -> Self:
@@ -41,6 +43,7 @@ class History:
             evaluations=[line for line in lines if "loss" not in line],
             checkpoints=sorted({*events["checkpoint"], *run.checkpoint_steps()}),
             resumes={step: event["layout"] for step, event in events["resume"].items()},
+            changes={step: event["changes"] for step, event in events["resume"].items() if event.get("changes")},
         )
 
     @property

@@ -65,6 +65,13 @@ def test_a_resumed_run_has_each_step_once_with_its_checkpoints_and_its_resume(tm
     assert any(text.startswith("Settings(global_batch_size=4, ") for text in page.texts("pre"))
 
 
+def test_a_run_that_was_changed_on_the_way_does_not_claim_to_be_repeatable(tmp_path):
+    train_here(tmp_path, max_steps=2)
+    assert not any("another curve" in text for text in Page(tmp_path / "report.html").texts("p"))
+    train_here(tmp_path, max_steps=4, resume_with_changes=True, **AUTO)
+    assert any("changed after step 2: " in text for text in Page(tmp_path / "report.html").texts("p"))
+
+
 def test_a_language_models_report_has_its_answers_and_a_command_that_repeats_the_run(tmp_path):
     rows = [{"prompt": f"\n{MARKUP} {n}", "completion": f"{n}{MARKUP}"} for n in range(4)]
     (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))

@@ -60,7 +60,7 @@ def repetition(run: History) -> str:
     if command := run.status.get("command"):
         return f"cd {shlex.quote(run.status['directory'])}\n{command}"
     keywords = [f"{name}={value!r}" for name, value in _changed(run).items() if name not in OF_ONE_FOLDER]
-    return f"Settings({', '.join(keywords)})" if run.settings else ""
+    return f"Settings({', '.join(keywords)})" if "command" in run.status else ""
 
 
 def classes(run: History) -> list[Classes]:
