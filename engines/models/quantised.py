@@ -17,6 +17,8 @@ from engines.models.heap import give_back_free_memory
 
 logger = logging.getLogger(__name__)
 
+_UNPACKED_BETWEEN_TRIMS = 2**24
+
 
 class QuantisedLinear(nn.Module, ABC):
     """Stands in for a Linear, or for transformers' Conv1D, whose weight is transposed."""
@@ -24,6 +26,8 @@ class QuantisedLinear(nn.Module, ABC):
     bias: Tensor | None
     is_elsewhere = False
     """Whether another stage runs it, so that this one need not load it."""
+    trims_the_heap = False
+    """On a CPU, activations settle in the holes that unpacked weights leave, until 4 bits save nothing."""
 
     def __init__(self, layer: Any) -> None:
         super().__init__()
@@ -45,6 +49,8 @@ class QuantisedLinear(nn.Module, ABC):
         if torch.is_autocast_enabled(inputs.device.type):
             inputs = inputs.to(torch.get_autocast_dtype(inputs.device.type))
         outputs = self._product(inputs)
+        if self.trims_the_heap and inputs.is_cpu and torch.is_grad_enabled():
+            give_back_free_memory()
         return outputs if self.bias is None else outputs + self.bias.to(outputs.dtype)
 
     @abstractmethod
@@ -116,12 +122,14 @@ def frozen_linear_layers(model: Any, spared: Iterable[nn.Module]) -> dict[str, A
 def replace_layers(model: Any, bits: int, spared: Iterable[nn.Module]) -> dict[str, QuantisedLinear]:
     """Replace the frozen linear layers. Gives the new, empty ones by the names of the weights that they must `take`."""
     layers: dict[str, QuantisedLinear] = {}
+    count = 0
     for name, layer in frozen_linear_layers(model, spared).items():
-        layers[f"{name}.weight"] = _Nf4Linear(layer) if bits == 4 else _Int8Linear(layer)
-        model.set_submodule(name, layers[f"{name}.weight"])
+        new = layers[f"{name}.weight"] = _Nf4Linear(layer) if bits == 4 else _Int8Linear(layer)
+        before, count = count, count + new.in_features * new.out_features
+        new.trims_the_heap = count // _UNPACKED_BETWEEN_TRIMS > before // _UNPACKED_BETWEEN_TRIMS
+        model.set_submodule(name, new)
     if not layers:
         raise UsageError(f"--load_in_{bits}bit: only frozen linear layers can be quantised, and this model has none.")
-    count = sum(layer.in_features * layer.out_features for layer in layers.values())
     logger.info("%s of %s parameters are kept in %d bits.", f"{count:,}", f"{parameter_count(model):,}", bits)
     return layers
 
