@@ -11,6 +11,7 @@ import io
 import json
 import os
 import tempfile
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import redirect_stdout
 from pathlib import Path
@@ -74,6 +75,8 @@ def measured(flags: Mapping[str, Any]) -> dict[str, int]:
 def _tensor_bytes() -> int:
     import torch
 
+    # gloo's thread lets go of a reduced bucket only a moment after the reduction has returned.
+    time.sleep(0.5)
     gc.collect()
     tensors = [each for each in gc.get_objects() if issubclass(type(each), torch.Tensor) and not each.is_meta]
     # ZeRO-1 holds on to its bucket between passes, and the plan has that under "other".
