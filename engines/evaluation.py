@@ -41,7 +41,7 @@ class Evaluator:
 
     def _figures(self, feed: Feed, between_steps: Callable[[], object]) -> dict[str, Any]:
         totals, predictions = self._pass(feed, between_steps)
-        loss_sum, count, _, samples = totals.over(self.backend.world)
+        loss_sum, count, _, samples = self.backend.world.sum(totals.read())
         loss = loss_sum / count if count else math.nan
         return {"loss": loss, **self.objective.metrics(loss, predictions), "samples": int(samples)}
 
@@ -67,7 +67,7 @@ class Evaluator:
 
 
 class Totals:
-    """Sums over micro-batches. They stay on the device until `over` asks for them, so no micro-batch waits."""
+    """Sums over micro-batches. They stay on the device until `read` asks for them, so no micro-batch waits."""
 
     def __init__(self, scored: Iterable[Scored] = ()) -> None:
         self._loss: Tensor | float = 0.0
@@ -83,9 +83,12 @@ class Totals:
                 self._tokens += micro.batch.tokens
                 self._examples += len(micro.examples)
 
-    def over(self, world: World) -> list[float]:
-        """Collective: the loss, its count, the tokens and the examples of all ranks."""
-        return world.sum([float(self._loss), float(self._count), self._tokens, self._examples])
+    def read(self) -> list[float]:
+        """This rank's loss, its count, the tokens and the examples. It waits for the device once."""
+        loss, count = self._loss, self._count
+        if isinstance(loss, Tensor) and isinstance(count, Tensor) and count.device == loss.device:
+            loss, count = torch.stack([loss.reshape(()), count.reshape(())]).tolist()
+        return [float(loss), float(count), self._tokens, self._examples]
 
 
 def _in_order(predictions: list[Tensor], examples: list[int], world: World) -> Tensor | None:

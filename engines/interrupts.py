@@ -59,15 +59,23 @@ class Interrupts:
         if is_complete:
             self._last_save, self._save_duration, self.has_timed_a_save = self._last_poll, seconds, True
 
+    def is_pending(self) -> bool:
+        """Whether this rank has anything to bring to a `poll`. Call one of the two after each step."""
+        return any(self._own_news(heeds_deadline=True))
+
     def poll(self, *, heeds_deadline: bool = True) -> Verdict:
-        """What any rank has heard, or reads from its clock, holds for all. Call it after each step."""
+        """Collective. What any rank has heard, or reads from its clock, holds for all."""
+        received, late, due = self._world.max(self._own_news(heeds_deadline=heeds_deadline))
+        return Verdict(int(received) or (DEADLINE_SIGNAL if late else 0), bool(due))
+
+    def _own_news(self, *, heeds_deadline: bool) -> tuple[int, bool, bool]:
+        """The signal that was heard, whether the deadline is near, and whether the clock calls for a save."""
         now = time.monotonic()
         self._slowest_step = max(self._slowest_step, now - self._last_poll)
         self._last_poll = now
         is_late = heeds_deadline and now + 2 * (self._slowest_step + self._save_duration) >= self._deadline
         is_due = 0 < self._save_seconds <= now - self._last_save
-        received, late, due = self._world.max([self._received or self._heard_elsewhere(), is_late, is_due])
-        return Verdict(int(received) or (DEADLINE_SIGNAL if late else 0), bool(due))
+        return self._received or self._heard_elsewhere(), is_late, is_due
 
     def _note(self, number: int, frame: object) -> None:
         # Launchers follow a Ctrl-C with a SIGTERM, so a second signal must not cut the save short.

@@ -1,10 +1,13 @@
-"""The one training loop. It knows an objective and a backend, and nothing of what is behind them."""
+"""The one training loop. It knows an objective and a backend, and nothing of what is behind them.
+
+In a step with no evaluation, save or stop, it waits for the device once and for the other ranks twice.
+"""
 
 import logging
 import math
 import signal
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,17 +15,20 @@ from typing import Any
 
 from engines.backends.base import Backend
 from engines.backends.step import Step
-from engines.batching.feed import Feed, MicroBatch
+from engines.batching.feed import Feed
+from engines.batching.prefetching import Prefetcher
 from engines.callbacks import Callback
 from engines.checkpoint.saving import Saver
 from engines.errors import TrainingFailed, TrainingStopped
 from engines.evaluation import Evaluator, Totals
+from engines.exchanges import DeferredError, in_own_slot, sum_each
 from engines.interrupts import DEADLINE_SIGNAL, Interrupts
+from engines.memory import peak_memory_bytes
 from engines.objectives.base import Objective
 from engines.optimization.loss_scale import LossScaling
 from engines.optimization.schedules import Schedule
 from engines.progress import BestModelRule, Progress
-from engines.reporting.journal import Journal
+from engines.reporting.journal import Journal, Pace
 from engines.reporting.metrics_file import finite
 from engines.reporting.profile import Profiler
 from engines.run_folder import RunFolder
@@ -56,27 +62,25 @@ class Loop:
 
     def run(self) -> None:
         """Collective. Train to the end, or raise `TrainingStopped` after saving."""
-        progress = self.progress
         self.interrupts.start(self.saver.checkpoint_bytes())
-        with closing(self.feed.steps(progress.position, max(progress.total_steps - progress.step, 0))) as steps:
+        with closing(Prefetcher(self.feed, self.progress, self.backend.grid)) as steps:
             # A run that was stopped just before an evaluation, or during one, makes it up first.
             self._evaluate_and_save()
             while not self._is_done():
-                self._train(steps)
-                self._evaluate_and_save()
+                record, pace = self._train(steps)
+                if self._report(record, pace):
+                    self._evaluate_and_save()
         self.profiler.finish()
 
     def _is_done(self) -> bool:
         return self.progress.step >= self.progress.total_steps or self.progress.ended_early
 
-    def _train(self, steps: Iterator[list[MicroBatch]]) -> None:
+    def _train(self, steps: Prefetcher) -> tuple[dict[str, Any], Pace]:
         progress, backend, world, timeline = self.progress, self.backend, self.backend.world, self.backend.timeline
         with self.profiler.step(progress.step + 1, is_last=progress.step + 1 == progress.total_steps):
             started = time.perf_counter()
-            with world.together(), timeline.span("data", "read and collate"):
-                micro_batches = next(steps)
-            own = sum(micro.batch.targets for micro in micro_batches if micro.examples)
-            targets = world.sum([own * backend.grid.speaks_for_replica])[0] or 1
+            with timeline.span("data", "take the step"):
+                micro_batches, targets = steps.take()
             self.schedule(progress.step)
             rate = float(backend.optimizer.param_groups[0]["lr"])
             scale = progress.loss_scale.value
@@ -85,8 +89,12 @@ class Loop:
             backend.model.train()
             with self.objective.active(backend.model):
                 totals = Totals(backend.accumulate(step))
+            with timeline.span("data", "read and collate the next step"):
+                upcoming = steps.read_ahead()
             with timeline.span("wait", "wait for the other ranks"):
-                loss_sum, count, tokens, examples = totals.over(world)
+                peaks = in_own_slot(world, peak_memory_bytes(world.device))
+                (loss_sum, count, tokens, examples), upcoming, peaks = sum_each(world, totals.read(), upcoming, peaks)
+            steps.receive(upcoming)
             with timeline.span("compute", "update"):
                 # A caller's loss may count something else than the targets, which is known only now.
                 norm = backend.update(scale * (count / targets if count else 1))
@@ -103,13 +111,30 @@ class Loop:
         epoch = round(self.feed.order.epochs_at(progress.position), 6)
         record = {"step": progress.step, "epoch": epoch, "loss": loss, "grad_norm": norm, "learning_rate": rate}
         record = finite(record) | {"tokens": int(tokens), **backend.traffic()} | self._note_outcome(loss, norm)
-        self.journal.step(record, seconds, int(examples), is_last=self._is_done())
-        self._tell(record, "on_step")
+        return record, Pace(seconds, int(examples), int(max(peaks)))
+
+    def _report(self, record: dict[str, Any], pace: Pace) -> bool:
+        """Tell the journal and the callbacks. Gives whether any rank has cause to evaluate, save or stop."""
+        progress, world, error = self.progress, self.backend.world, DeferredError()
+        with error.catching():
+            self.journal.step(record, pace, is_last=self._is_done())
+        # Also after a failed write: a callback may hold a collective, in which the other ranks would wait.
+        asks_to_finish = False
+        with error.catching():
+            asks_to_finish = self._ask(lambda callback: callback.on_step(dict(record), self.backend.model))
+        is_interrupted = self.interrupts.is_pending()
+        is_due = is_interrupted or self._evaluation_is_due() or self._regular_save_is_due()
+        has_failed, asks_to_finish, is_due = map(bool, world.sum([error.has_occurred, asks_to_finish, is_due]))
+        if has_failed:
+            error.raise_on_all(world)
+        if asks_to_finish:
+            progress.ended_early = True
         if progress.skipped_in_a_row >= self.settings.max_skipped_steps:
             raise TrainingFailed(
                 f"the loss or its gradient was not finite for {progress.skipped_in_a_row} steps in a row, up to step "
                 f"{progress.step}. Lower --learning_rate, use bf16 in place of fp16, or look for bad examples."
             )
+        return is_due or asks_to_finish
 
     def _note_outcome(self, loss: float, norm: float) -> dict[str, Any]:
         """Count a skipped step and move the loss scale. Gives what the step's record says of them."""
@@ -142,7 +167,8 @@ class Loop:
             numbers = {name: value for name, value in figures.items() if not isinstance(value, dict)}
             record = {"step": progress.step, "epoch": epoch, **numbers}
             self.journal.evaluation(record)
-            self._tell(record, "on_evaluate")
+            if self._call(lambda callback: callback.on_evaluate(dict(record), self.backend.model)):
+                progress.ended_early = True
         is_regular = self._regular_save_is_due()
         is_due = (is_regular or clock_says_save) and progress.step > 0 and self.resumable is None
         is_best = progress.best_step == progress.step and not self.run_folder.checkpoint(progress.step).exists()
@@ -192,12 +218,13 @@ class Loop:
         self.journal.event("checkpoint", self.progress.step)
         self._call(lambda callback: callback.on_save(path))
 
-    def _tell(self, record: dict[str, Any], event: str) -> None:
-        if self._call(lambda callback: getattr(callback, event)(dict(record), self.backend.model)):
-            self.progress.ended_early = True
-
     def _call(self, tell: Callable[[Callback], object]) -> bool:
-        """Tell every callback. Gives whether one of them, on any rank, asks to finish."""
+        """Collective. Gives whether a callback, on any rank, asks to finish."""
         with self.backend.world.together():
-            answers = [tell(callback) is True for callback in self.callbacks]
-        return bool(self.backend.world.sum([any(answers)])[0])
+            asks_to_finish = self._ask(tell)
+        return bool(self.backend.world.sum([asks_to_finish])[0])
+
+    def _ask(self, tell: Callable[[Callback], object]) -> bool:
+        """Tell every callback of this rank. Gives whether one of them asks to finish."""
+        answers = [tell(callback) is True for callback in self.callbacks]
+        return any(answers)

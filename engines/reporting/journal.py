@@ -2,16 +2,26 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
+from engines import durable
 from engines.memory import peak_memory_bytes
 from engines.reporting.trackers import Trackers
 from engines.run_folder import RunFolder
 
 
+class Pace(NamedTuple):
+    """Of one step, on all ranks."""
+
+    seconds: float
+    examples: int
+    peak_memory_bytes: int
+    """The largest rank's, when the ranks last met: before the update."""
+
+
 @dataclass(frozen=True)
 class Journal:
-    """Every call is collective, and rank 0 writes.
+    """Every rank makes every call, and rank 0 writes.
 
     Times and memory go to events.jsonl, so that metrics.jsonl is the same for the same run on any machine.
     """
@@ -19,16 +29,19 @@ class Journal:
     run: RunFolder
     trackers: Trackers
 
-    def step(self, record: Mapping[str, Any], seconds: float, examples: int, *, is_last: bool) -> None:
-        world = self.run.world
-        pace = {"samples_per_second": examples / seconds}
-        pace |= {"tokens_per_second": record["tokens"] / seconds} if record["tokens"] else {}
-        pace |= {"peak_memory_bytes": int(world.max([peak_memory_bytes(world.device)])[0])}
-        with self.run.on_main(self.run.metrics.path.name):
-            if world.is_main:
-                self.run.metrics.append(record)
-                self.run.events.append({"step": record["step"], "event": "step", **pace})
-        self.trackers.send("train", {**record, **pace}, is_last=is_last)
+    def step(self, record: Mapping[str, Any], pace: Pace, *, is_last: bool) -> None:
+        """Unlike the other calls it is no collective, so the caller must tell the other ranks if it fails."""
+        run = self.run
+        if not run.world.is_main:
+            return
+        metrics = {"samples_per_second": pace.examples / pace.seconds}
+        if record["tokens"]:
+            metrics["tokens_per_second"] = record["tokens"] / pace.seconds
+        metrics["peak_memory_bytes"] = max(pace.peak_memory_bytes, peak_memory_bytes(run.world.device))
+        with durable.writing(f"{run.metrics.path.name} in {run.path}"):
+            run.metrics.append(record)
+            run.events.append({"step": record["step"], "event": "step", **metrics})
+        self.trackers.send("train", {**record, **metrics}, is_last=is_last)
 
     def evaluation(self, record: Mapping[str, Any]) -> None:
         with self.run.on_main(self.run.metrics.path.name):
