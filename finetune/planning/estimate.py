@@ -16,7 +16,7 @@ _QUANTISED = {4: 1 / 2 + 1 / 64 + 4 / (64 * 256), 8: 1.0}
 # Fitted to runs on a CPU: a process with the libraries loaded, and the holes that brief tensors leave in its heap.
 _LIBRARIES, _WITH_HOLES = 1.1e9, 1.25
 # Assumed, not measured: the CUDA context, and NCCL's and cuBLAS's buffers.
-_CUDA_RUNTIME = 1.5e9
+CUDA_RUNTIME = 1.5e9
 # DeepSpeed's own defaults.
 _BUCKET, _LIVE_PARAMETERS, _SUB_GROUP = 5e8, 1e9, 1e9
 
@@ -57,8 +57,8 @@ def estimate(counts: Counts, recipe: Recipe, bits: int | None, activations: floa
     saved = counts.trainable + (0 if is_adapter else counts.frozen)
     in_a_save = max(min(saved * _FP32, recipe.settings.max_shard_megabytes * 1e6), counts.largest_trainable * _FP32)
     if recipe.world.device.type == "cuda":
-        other = max(in_a_pass, in_the_update) - activations + _CUDA_RUNTIME
-        return Estimate(on_device, activations, other, sum(on_host) + in_a_save + _LIBRARIES + _CUDA_RUNTIME)
+        other = max(in_a_pass, in_the_update) - activations + CUDA_RUNTIME
+        return Estimate(on_device, activations, other, sum(on_host) + in_a_save + _LIBRARIES + CUDA_RUNTIME)
     whole = State(*map(sum, zip(on_device, on_host, strict=True)))
     # gloo gathers the updated weights into a buffer of its own.
     gathered = counts.trainable * recipe.dtype.itemsize * (recipe.zero_stage in (1, 2) and recipe.world.size > 1)

@@ -1,0 +1,92 @@
+"""What to trace: a model's sizes, a layout, and the shape of a step."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, fields, replace
+from typing import Any, Self
+
+
+def _sizes(model_type: str, vocabulary: int, hidden: int, intermediate: int, layers: int, heads: int) -> dict[str, Any]:
+    return {
+        "model_type": model_type,
+        "vocab_size": vocabulary,
+        "hidden_size": hidden,
+        "intermediate_size": intermediate,
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads,
+    }
+
+
+def _decoder(key_value_heads: int, *, is_tied: bool = True) -> dict[str, Any]:
+    return {"num_key_value_heads": key_value_heads, "tie_word_embeddings": is_tied, "max_position_embeddings": 8192}
+
+
+MODELS = {
+    "tiny": _sizes("llama", 512, 64, 128, 2, 4) | _decoder(2),
+    "135M": _sizes("llama", 49152, 576, 1536, 30, 9) | _decoder(3),
+    "0.5B": _sizes("qwen2", 151936, 896, 4864, 24, 14) | _decoder(2),
+    "1.5B": _sizes("qwen2", 151936, 1536, 8960, 28, 12) | _decoder(2),
+    "8B": _sizes("llama", 128256, 4096, 14336, 32, 32) | _decoder(8, is_tied=False),
+    "bert": _sizes("bert", 30522, 768, 3072, 12, 12),
+}
+"""A tiny Llama; the sizes of SmolLM2-135M, Qwen2.5-0.5B and 1.5B, Llama-3-8B and BERT-base."""
+
+LAYOUTS = ("zero1", "zero2", "zero3", "zero2_offload", "zero3_offload")
+_SWITCHES = ("lora", "gradient_checkpointing", "fp16", "classify")
+
+
+@dataclass(frozen=True)
+class Case:
+    config: Mapping[str, Any]
+    deepspeed: str | None = None
+    ranks: int = 1
+    micro_batches: int = 2
+    """On each rank, in a step."""
+    tokens: int = 4096
+    """In a micro-batch."""
+    length: int = 1024
+    """The tokens of each example. All are trained on."""
+    lora: bool = False
+    gradient_checkpointing: bool = False
+    fp16: bool = False
+    classify: bool = False
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        """From words such as `1.5B,zero2,ranks=8,lora,num_hidden_layers=4`."""
+        name, *words = text.split(",")
+        if name not in MODELS:
+            raise ValueError(f"{text}: the model must be one of {', '.join(MODELS)}")
+        case = cls(MODELS[name], classify=True, length=128) if name == "bert" else cls(MODELS[name])
+        numbers = [field.name for field in fields(cls) if field.type is int]
+        for word in words:
+            key, _, value = word.partition("=")
+            if word in LAYOUTS:
+                case = replace(case, deepspeed=word)
+            elif word in _SWITCHES or (key in numbers and value.isdigit()):
+                case = replace(case, **{key: json.loads(value or "true")})
+            elif key in case.config and value:
+                case = case.resized(**{key: json.loads(value)})
+            else:
+                known = [*LAYOUTS, *_SWITCHES, *(f"{setting}=" for setting in (*numbers, *case.config))]
+                raise ValueError(f"{text}: {word!r} is none of {', '.join(known)}")
+        return case
+
+    def __post_init__(self) -> None:
+        if self.tokens % self.length:
+            raise ValueError(f"tokens={self.tokens} must be a multiple of length={self.length}")
+        if self.ranks > 1 and self.deepspeed is None:
+            raise ValueError("DDP cannot be traced, since its reducer calls CUDA itself. Name a ZeRO stage")
+
+    def resized(self, **sizes: Any) -> Self:
+        return replace(self, config={**self.config, **sizes})
+
+    def settings(self) -> dict[str, Any]:
+        """By their names both in `Settings` and as flags."""
+        return {
+            "global_batch_size": self.ranks * self.micro_batches * self.tokens // self.length,
+            "max_tokens_per_microbatch": self.tokens,
+            "gradient_checkpointing": self.gradient_checkpointing,
+            "fp16" if self.fp16 else "bf16": True,
+            **({"deepspeed": self.deepspeed} if self.deepspeed else {}),
+        }

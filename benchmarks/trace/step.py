@@ -1,0 +1,128 @@
+"""Runs a case through the engines until they are warm, and keeps the trace of the next step."""
+
+import gc
+import io
+import os
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from accelerate import init_empty_weights
+from torch import Tensor, nn
+
+from benchmarks.trace import cuda_adapter
+from benchmarks.trace.cases import Case
+from benchmarks.trace.dispatch_adapter import Recorder
+from benchmarks.trace.records import Trace
+from engines import Callback, Settings
+from engines.api import classification_task
+from engines.layers import kernels, trials
+from engines.models.adapters.lora import Lora
+from engines.models.adapters.source import Adapted
+from engines.models.formats import TransformersFormat
+from engines.models.source import Blueprint, ModelSource
+from engines.objectives import attention
+from engines.objectives.causal_lm.objective import CausalLM
+from engines.placement import Placement
+from engines.session import fit
+from engines.task import Task
+from engines.world import World
+
+ChangeModel = Callable[[nn.Module], object]
+
+# The first step makes the optimizer's state and shows ZeRO-3 what to prefetch. DeepSpeed's timer starts after two.
+_TRACED_STEP = 3
+
+
+def trace_step(case: Case, change_model: ChangeModel | None = None) -> Trace:
+    """This leaves the process with a fake GPU."""
+    recorder = Recorder()
+    cuda_adapter.install(recorder, case.ranks)
+    # A kernel's trial needs values.
+    vars(trials)["_passes"] = lambda *_: True
+    vars(attention)["_kernel_is_sound"] = lambda *_: True
+    vars(kernels)["_ligers_swiglu"] = lambda *_: None
+    os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE=str(case.ranks))
+    world = _AlikeRanks(torch.device("cuda", 0), size=case.ranks)
+    with tempfile.TemporaryDirectory(prefix="trace-") as folder, redirect_stdout(io.StringIO()), recorder:
+        try:
+            fit(_task(case, recorder, change_model), Settings(output_dir=folder, **case.settings()), world)
+        except _Traced as done:
+            return done.trace
+    raise RuntimeError("the run ended before the step that is traced")
+
+
+def config_of(case: Case) -> Any:
+    labels = {"num_labels": 2, "pad_token_id": 0} if case.classify else {}
+    return transformers.AutoConfig.for_model(**case.config, **labels)
+
+
+def _task(case: Case, recorder: Recorder, change_model: ChangeModel | None) -> Task:
+    source: ModelSource = _Weightless(case, change_model)
+    if case.lora:
+        source = Adapted(source, Lora(r=16, lora_alpha=16))
+    example = {"input_ids": np.full(case.length, 5), **({"labels": 0} if case.classify else {})}
+    # Enough that the traced step is followed by others, as most are.
+    examples = [example] * case.settings()["global_batch_size"] * (_TRACED_STEP + 4)
+    if case.classify:
+        return classification_task(source, examples, None, Placement(), callbacks=[_Stopper(recorder)])
+    return Task(source, CausalLM(), examples, callbacks=[_Stopper(recorder)])
+
+
+class _Traced(BaseException):
+    """Ends the run before it saves. The engines would take an `Exception` for a failure."""
+
+    def __init__(self, trace: Trace) -> None:
+        self.trace = trace
+
+
+class _Stopper(Callback):
+    """A trace runs from one step's `on_step` to the next one's, so it holds all that the loop does between steps."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+
+    def on_step(self, record: dict[str, Any], model: nn.Module) -> None:
+        if record.get("skipped"):
+            raise RuntimeError("the step was skipped, so its trace has no update")
+        gc.collect()
+        trace = self._recorder.restart()
+        if record["step"] == _TRACED_STEP:
+            # ZeRO-3 leaves a parameter empty.
+            sizes = [(getattr(p, "ds_numel", p.numel()), p.requires_grad) for p in model.parameters()]
+            trace.parameters = sum(size for size, _ in sizes)
+            trace.trainable = sum(size for size, trains in sizes if trains)
+            raise _Traced(trace)
+
+
+class _AlikeRanks(World):
+    """Nothing comes back from the other ranks, so they are taken to say what this one says."""
+
+    def gather_vectors(self, vector: Tensor) -> list[Tensor]:
+        super().gather_vectors(vector)
+        return [vector] * self.size
+
+
+class _Weightless(ModelSource, Blueprint):
+    def __init__(self, case: Case, change_model: ChangeModel | None) -> None:
+        auto = transformers.AutoModelForSequenceClassification if case.classify else transformers.AutoModelForCausalLM
+        with init_empty_weights(include_buffers=False):
+            model = auto.from_config(config_of(case), dtype=torch.float32)
+        model.tie_weights()
+        if change_model is not None:
+            change_model(model)
+        Blueprint.__init__(self, model, TransformersFormat(model), torch.bfloat16)
+
+    def blueprint(self, seed: int) -> Blueprint:
+        return self
+
+    def tensors(self, world: World) -> Iterator[tuple[str, Tensor]]:
+        return iter(())
+
+    def release(self, trained: Mapping[str, Tensor] | None, folder: Path | None) -> Callable[[], nn.Module]:
+        return lambda: self.model
