@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from engines.layers.attention.sdpa import without_cudnn
 from engines.layers.fusing import FusedLayers
 from engines.models import transformers_adapter
 from engines.objectives import attention
@@ -60,7 +61,7 @@ class CausalLM(Objective):
     @contextmanager
     def active(self, model: nn.Module) -> Iterator[None]:
         packed = transformers_adapter.using_attention(model, attention.NAME) if self._swaps_attention else nullcontext()
-        with packed, self._layers.applied():
+        with packed, without_cudnn(), self._layers.applied():
             yield
 
     def outcome(self, model: nn.Module, batch: Batch) -> Outcome:

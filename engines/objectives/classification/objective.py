@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from engines.batching.data import Data
 from engines.errors import UsageError
+from engines.layers.attention.sdpa import without_cudnn
 from engines.layers.fusing import FusedLayers
 from engines.models import transformers_adapter
 from engines.objectives.base import (
@@ -57,6 +58,7 @@ class Classification(Objective):
         self._problem_type, self._class_weights, self._label_smoothing = problem_type, class_weights, label_smoothing
         self._packing: Packing | None = None
         self._keywords: dict[str, Any] = {}
+        self._has_tokens = False
         self._layers = FusedLayers()
 
     def prepare(self, model: nn.Module, settings: Settings, device: torch.device, *, has_collator: bool) -> Stacking:
@@ -71,6 +73,7 @@ class Classification(Objective):
         stacking = replace(stacking, problem=None if self._loss_fn else self._problem)
         # A caller's collator is given the batches that it would be given by its DataLoader.
         columns = [] if self._data.collator else _token_columns(first.inputs, stacking.keywords)
+        self._has_tokens = isinstance(first.inputs, dict) and "input_ids" in first.inputs
         self._choose_packing(inner, columns, settings.packing, has_collator)
         self._layers = fused_layers(model, settings, self._loss_fn)
         return self._text_collation(inner, stacking) if columns else stacking
@@ -78,7 +81,9 @@ class Classification(Objective):
     @contextmanager
     def active(self, model: nn.Module) -> Iterator[None]:
         packed = self._packing.applied(transformers_adapter.inner_model(model)) if self._packing else nullcontext()
-        with packed, self._layers.applied(), bearing_lone_examples(model):
+        # Images all have one shape, which is where cuDNN's attention pays.
+        backends = without_cudnn() if self._has_tokens else nullcontext()
+        with packed, backends, self._layers.applied(), bearing_lone_examples(model):
             yield
 
     def outcome(self, model: nn.Module, batch: Batch) -> Outcome:
