@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import torch
 from torch import nn
 
 from engines.batching.data import Data, digest
@@ -134,12 +135,13 @@ class Plan:
             return digest(self.train.read(index, order.seed, position.epoch) for index in indices)
 
     def announce(self, order: Order, progress: Progress) -> None:
-        recipe, settings = self.recipe, self.recipe.settings
+        recipe, settings, device = self.recipe, self.recipe.settings, self.recipe.world.device
         lengths = getattr(self.train.dataset, "lengths", None) if self.collation.has_tokens else None
         examples = min(order.batch_size, order.size)
         tokens = "" if lengths is None else f" (about {round(float(np.mean(lengths)) * examples):,} tokens)"
         logger.info(
-            "Training with %s, in %s%s: %s examples, %d a step%s, %s steps.",
+            "Training on %s with %s, in %s%s: %s examples, %d a step%s, %s steps.",
+            "the CPU" if device.type == "cpu" else torch.cuda.get_device_properties(device).name,
             self.layout,
             precision.NAMES[recipe.dtype],
             ", packed" * self.collation.packed,
