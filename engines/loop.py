@@ -17,6 +17,7 @@ from engines.backends.base import Backend
 from engines.backends.step import Step
 from engines.batching.feed import Feed
 from engines.batching.prefetching import Prefetcher
+from engines.batching.sizing import MicroBatchSizer
 from engines.callbacks import Callback
 from engines.checkpoint.saving import Saver
 from engines.errors import TrainingFailed, TrainingStopped
@@ -43,7 +44,7 @@ class Loop:
     progress: Progress
     objective: Objective
     backend: Backend
-    feed: Feed
+    sizer: MicroBatchSizer
     eval_feeds: Mapping[str, Feed]
     schedule: Schedule
     loss_scaling: LossScaling
@@ -58,17 +59,21 @@ class Loop:
     """The checkpoint from which the current step can be resumed, if there is one."""
 
     def __post_init__(self) -> None:
-        self._first_step = self.progress.step
+        self._first_step, self._order = self.progress.step, self.sizer.feed.order
 
     def run(self) -> None:
         """Collective. Train to the end, or raise `TrainingStopped` after saving."""
         self.interrupts.start(self.saver.checkpoint_bytes())
-        with closing(Prefetcher(self.feed, self.progress, self.backend.grid)) as steps:
+        with closing(Prefetcher(self.sizer.feed, self.progress, self.backend.grid)) as steps:
             # A run that was stopped just before an evaluation, or during one, makes it up first.
             self._evaluate_and_save()
             while not self._is_done():
                 record, pace = self._train(steps)
-                if self._report(record, pace):
+                may_be_due = self._report(record, pace)
+                # Before a save, so that the checkpoint has the size of the steps that follow it.
+                if self.sizer.after_step(self.progress, steps.most_tokens, pace.peak_memory_bytes):
+                    steps.restart(self.sizer.feed, self.progress)
+                if may_be_due:
                     self._evaluate_and_save()
         self.profiler.finish()
 
@@ -103,12 +108,12 @@ class Loop:
         loss = loss_sum / count if count else loss_sum
         progress.step += 1
         progress.seconds += seconds
-        progress.position = self.feed.order.advanced(progress.position, 1)
+        progress.position = self._order.advanced(progress.position, 1)
         progress.learning_rate = rate
         progress.tokens += int(tokens)
         progress.examples += int(examples)
         self.resumable = None
-        epoch = round(self.feed.order.epochs_at(progress.position), 6)
+        epoch = round(self._order.epochs_at(progress.position), 6)
         record = {"step": progress.step, "epoch": epoch, "loss": loss, "grad_norm": norm, "learning_rate": rate}
         record = finite(record) | {"tokens": int(tokens), **backend.traffic()} | self._note_outcome(loss, norm)
         return record, Pace(seconds, int(examples), int(max(peaks)))
@@ -162,7 +167,7 @@ class Loop:
             progress.evaluation, progress.evaluated_step = figures, progress.step
             if self.best_rule is not None:
                 self.best_rule.judge(progress)
-            epoch = round(self.feed.order.epochs_at(progress.position), 6)
+            epoch = round(self._order.epochs_at(progress.position), 6)
             # Tables, such as a confusion matrix, are kept for all_results.json.
             numbers = {name: value for name, value in figures.items() if not isinstance(value, dict)}
             record = {"step": progress.step, "epoch": epoch, **numbers}

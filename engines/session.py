@@ -86,6 +86,7 @@ class _Session:
         inputs = getattr(task.model, "adapter_folder", None), getattr(task.tokenizer, "name_or_path", None)
         self._run.make_room([plan.base_model.get("name_or_path"), *inputs])
         plan.announce(start.order, self._progress)
+        self._sizer = start.sizer(backend)
         # Until now there was nothing to save, and a signal could end a long download at once.
         with self._interrupts.listening(), self._keeping_status(), self._journal() as journal:
             try:
@@ -95,7 +96,7 @@ class _Session:
                         progress=self._progress,
                         objective=task.objective,
                         backend=backend,
-                        feed=plan.feed(start.order),
+                        sizer=self._sizer,
                         eval_feeds=plan.eval_feeds,
                         schedule=schedule,
                         loss_scaling=plan.recipe.loss_scaling,
@@ -167,7 +168,8 @@ class _Session:
 
     def _describe_checkpoint(self, progress: Progress) -> dict[str, Any]:
         plan, order = self._plan, self._start.order
-        return {**self._describe_run(), "upcoming_examples": plan.upcoming_examples(order, progress.position)}
+        upcoming = plan.upcoming_examples(order, progress.position)
+        return {**self._describe_run(), "upcoming_examples": upcoming, "micro_batch": self._sizer.as_record()}
 
     def _describe_run(self) -> dict[str, Any]:
         return {

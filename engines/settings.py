@@ -39,7 +39,7 @@ class Settings:
     max_tokens_per_microbatch: int | None = option(
         None,
         "The most tokens in one forward pass; a longer example runs alone. It changes memory and speed, not the "
-        "result. Default: 4096 on a GPU, 1024 on a CPU.",
+        "result. Default: 1024 on a CPU; on a GPU 4096, and up to 16384 once two steps have shown that there is room.",
         group="batch",
         at_least=1,
     )

@@ -10,6 +10,7 @@ from typing import Any
 from engines import plan as keys
 from engines.backends.base import Backend
 from engines.batching.order import Order, Position
+from engines.batching.sizing import MicroBatchSizer
 from engines.checkpoint import resuming
 from engines.checkpoint.resuming import Checkpoint
 from engines.config import precision
@@ -53,6 +54,15 @@ class Start:
         logger.info(
             "Resuming from %s, step %d, saved with %s.", checkpoint.path, self.progress.step, checkpoint.manifest.layout
         )
+
+    def sizer(self, backend: Backend) -> MicroBatchSizer:
+        """Collective. After a change to the run, such as longer examples, the checkpoint's size may no longer fit."""
+        plan, checkpoint, optimizer = self.plan, self.checkpoint, type(backend.optimizer).__name__
+        saved = checkpoint.manifest.micro_batch if checkpoint and not self.changes else None
+        forgotten_updates = 0
+        if checkpoint is not None and checkpoint.optimizer_obstacle(optimizer, plan.layout):
+            forgotten_updates = self.progress.step - self.progress.skipped_steps
+        return MicroBatchSizer(plan.feed(self.order), plan.recipe, optimizer, saved, forgotten_updates)
 
     def branch_point(self, run: RunFolder) -> str | None:
         """The checkpoint, if it is another run's. `auto` goes back to it until this run has one of its own."""

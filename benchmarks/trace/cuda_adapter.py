@@ -70,6 +70,7 @@ def _answer_queries(recorder: Recorder) -> None:
         "get_device_capability": (_H100.major, _H100.minor),
         "get_rng_state": torch.zeros(16, dtype=torch.uint8),
         "memory_stats": {},
+        "get_per_process_memory_fraction": 1.0,
     }
     for name in ("_lazy_init", "set_device", "manual_seed", "set_rng_state", "empty_cache", "reset_peak_memory_stats"):
         answers[name] = None

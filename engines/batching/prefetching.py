@@ -19,6 +19,8 @@ class Prefetcher:
 
     def __init__(self, feed: Feed, progress: Progress, grid: Grid) -> None:
         self._grid = grid
+        self.most_tokens = 0
+        """Of one micro-batch, in the step that was last taken."""
         self._open(feed, progress)
 
     def take(self) -> tuple[list[MicroBatch], float]:
@@ -28,6 +30,7 @@ class Prefetcher:
         targets, failed_ranks = sums
         if failed_ranks:
             self._error.raise_on_all(self._grid.world)
+        self.most_tokens = max(micro.batch.tokens for micro in self._micro_batches)
         return self._micro_batches, targets or 1
 
     def read_ahead(self) -> list[float]:
@@ -40,6 +43,11 @@ class Prefetcher:
 
     def receive(self, sums: Sequence[float]) -> None:
         self._sums = sums
+
+    def restart(self, feed: Feed, progress: Progress) -> None:
+        """Drop what was read ahead, and go on with another feed."""
+        self.close()
+        self._open(feed, progress)
 
     def close(self) -> None:
         """End the data workers."""

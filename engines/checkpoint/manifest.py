@@ -42,6 +42,8 @@ class Manifest:
     libraries: dict[str, str]
     half: dict[str, Any] | None = None
     """In a split run: this `side`, a token for the `run`, and one, `pair`, that the other half has too."""
+    micro_batch: dict[str, Any] | None = None
+    """The limit on `tokens` that was found from a GPU's memory, and the `conditions` that it holds for."""
 
     @property
     def step(self) -> int:
@@ -67,7 +69,7 @@ class Manifest:
             )
         if record.pop("checksum", None) != _checksum_of(record):
             raise DamagedCheckpoint(f"{folder / FILE_NAME} does not match its own checksum")
-        # Version 1 lacks `half`.
+        # Version 1 lacks `half`, and `micro_batch` is optional.
         return cls(**{field.name: record[field.name] for field in dataclasses.fields(cls) if field.name in record})
 
 
