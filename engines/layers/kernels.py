@@ -1,9 +1,5 @@
-"""Faster forms of common layers. Most pass over their tensors less often, and keep less for the backward pass."""
+"""Faster forms of norms, RoPE, SwiGLU and dropout: Liger's kernels on a GPU, and fewer passes of torch's elsewhere."""
 
-import functools
-import importlib.util
-import logging
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -12,29 +8,41 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.nn import functional
 
-logger = logging.getLogger(__name__)
+from engines.layers import liger_adapter, trials
+
+_TRIAL_ROWS = 67
+# From 32,768 rows on, Liger has another kernel for norms as narrow as a head.
+_TRIAL_VALUES = 32768 * 256
 
 
 def rms_norm(hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-    dtype = torch.promote_types(hidden.dtype, weight.dtype)
-    # torch has one kernel for this on a GPU, and spells it out on a CPU.
-    if hidden.is_cuda:
-        return functional.rms_norm(hidden.to(dtype), weight.shape, weight.to(dtype), epsilon)
-    return _RmsNorm.apply(hidden, weight, epsilon).to(dtype)
+    """Under autocast the result keeps the dtype of `hidden`, where each layer that reads it would cast it back."""
+    is_autocast = torch.is_autocast_enabled(hidden.device.type)
+    dtype = hidden.dtype if is_autocast else torch.promote_types(hidden.dtype, weight.dtype)
+    if not hidden.is_cuda:
+        return _RmsNorm.apply(hidden, weight, epsilon).to(dtype)
+    name = f"Liger's RMSNorm of {len(weight):,} features"
+    if trials.passes(name, _try_rms_norm, hidden.device, hidden.dtype, weight.dtype, len(weight)):
+        return liger_adapter.rms_norm(hidden, weight, epsilon).to(dtype)
+    return functional.rms_norm(hidden.to(dtype), weight.shape, weight.to(dtype), epsilon)
 
 
 def swiglu(gate: Tensor, values: Tensor) -> Tensor:
     """`silu(gate) * values`."""
-    kernel = _ligers_swiglu(gate.device) if gate.is_cuda else None
-    return (kernel or _Swiglu.apply)(gate, values)
+    if gate.is_cuda and gate.dtype == values.dtype:
+        width = gate.shape[-1]
+        if trials.passes(f"Liger's SwiGLU of {width:,} features", _try_swiglu, gate.device, gate.dtype, width):
+            return liger_adapter.swiglu(gate, values)
+    return _Swiglu.apply(gate, values)
 
 
-def lora(inputs: Tensor, weight: Tensor, bias: Tensor | None, down: Tensor, up: Tensor, scale: float) -> Tensor:
-    """A frozen linear layer plus `scale * up @ down`. All are of one dtype, or else autocast is on."""
-    device, rows = inputs.device.type, inputs.reshape(-1, inputs.shape[-1])
-    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
-    tensors = (None if tensor is None else tensor.to(dtype) for tensor in (rows, weight, bias, down, up))
-    return _Lora.apply(*tensors, scale).view(*inputs.shape[:-1], len(weight))
+def rope(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    """Llama's rotation of (rows, heads, tokens, width) states. The two halves of a table's width must be equal."""
+    sizes = query.shape[1], key.shape[1], query.shape[3]
+    if query.is_cuda and trials.passes("Liger's RoPE", _try_rope, query.device, query.dtype, cos.dtype, *sizes):
+        return liger_adapter.rope(query, key, cos, sin)
+    cos, sin = cos[:, None], sin[:, None, :, : sin.shape[-1] // 2]
+    return _Rope.apply(query, cos, sin, 1), _Rope.apply(key, cos, sin, 1)
 
 
 def dropout(values: Tensor, share: float) -> Tensor:
@@ -83,39 +91,51 @@ class _Swiglu(torch.autograd.Function):
         return to_gate, functional.silu(gate).mul_(gradient)
 
 
-class _Lora(torch.autograd.Function):
-    """The adapter's products are added in place, and its scale is applied where the tensors are narrow."""
+class _Rope(torch.autograd.Function):
+    """With no rotated copy of the states. The backward pass is the same rotation, the other way."""
 
     @staticmethod
-    def forward(
-        ctx: Any, rows: Tensor, weight: Tensor, bias: Tensor | None, down: Tensor, up: Tensor, scale: float
-    ) -> Tensor:
-        narrow = (rows @ down.T).mul_(scale)
-        ctx.save_for_backward(rows, narrow, weight, down, up)
-        ctx.scale = scale
-        return functional.linear(rows, weight, bias).addmm_(narrow, up.T)
+    def forward(ctx: Any, states: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
+        ctx.save_for_backward(cos, sin)
+        ctx.direction = direction
+        rotated = torch.mul(states, cos, out=torch.empty_like(states))
+        (first, second), (new_first, new_second) = states.chunk(2, dim=-1), rotated.chunk(2, dim=-1)
+        new_first.addcmul_(second, sin, value=-direction)
+        new_second.addcmul_(first, sin, value=direction)
+        return rotated
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        rows, narrow, weight, down, up = ctx.saved_tensors
-        to_narrow = (gradient @ up).mul_(ctx.scale)
-        to_rows = (gradient @ weight).addmm_(to_narrow, down) if ctx.needs_input_grad[0] else None
-        return to_rows, None, None, to_narrow.T @ rows, gradient.T @ narrow, None
+    def backward(ctx: Any, *to_rotated: Tensor) -> tuple[Tensor | None, ...]:
+        return _Rope.apply(*to_rotated, *ctx.saved_tensors, -ctx.direction), None, None, None
 
 
-@functools.cache
-def _ligers_swiglu(device: torch.device) -> Callable[[Tensor, Tensor], Tensor] | None:
-    """Liger's Triton kernel, if it is installed and passes a trial on this device."""
-    if importlib.util.find_spec("liger_kernel") is None:
-        return None
-    logger.info("Liger is installed. Triton compiles its kernel now, unless it has done so before.")
-    gate, values = torch.randn(2, 3, 64, device=device, generator=torch.Generator(device).manual_seed(0))
-    try:
-        from liger_kernel.transformers.functional import liger_swiglu
+def _try_rms_norm(device: torch.device, dtype: torch.dtype, weight_dtype: torch.dtype, width: int) -> None:
+    weight = _sample(device, weight_dtype, width)
+    for rows in (_TRIAL_ROWS, _TRIAL_VALUES // width):
+        trials.assert_agrees(
+            lambda hidden, weight: liger_adapter.rms_norm(hidden, weight, 0.1),
+            lambda hidden, weight: functional.rms_norm(hidden, (width,), weight, 0.1),
+            _sample(device, dtype, 1, rows, width),
+            weight,
+        )
 
-        torch.testing.assert_close(liger_swiglu(gate, values), functional.silu(gate) * values)
-    except Exception as error:  # noqa: BLE001 - Triton fails in many ways where it has no compiler
-        logger.warning("Liger is installed but not used: its kernel failed here (%s).", str(error).partition("\n")[0])
-        return None
-    return liger_swiglu
+
+def _try_swiglu(device: torch.device, dtype: torch.dtype, width: int) -> None:
+    gate, values = (_sample(device, dtype, 1, _TRIAL_ROWS, width) for _ in range(2))
+    trials.assert_agrees(liger_adapter.swiglu, lambda gate, values: functional.silu(gate) * values, gate, values)
+
+
+def _try_rope(
+    device: torch.device, dtype: torch.dtype, table_dtype: torch.dtype, heads: int, key_heads: int, width: int
+) -> None:
+    def spelled_out(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
+        return tuple(s * cos + torch.cat([-s[..., width // 2 :], s[..., : width // 2]], -1) * sin for s in (query, key))
+
+    states = (_sample(device, dtype, 2, _TRIAL_ROWS, count, width).transpose(1, 2) for count in (heads, key_heads))
+    angles = torch.randn(1, _TRIAL_ROWS, width // 2, device=device, dtype=table_dtype).repeat(1, 1, 2)
+    trials.assert_agrees(liger_adapter.rope, spelled_out, *states, angles.cos(), angles.sin())
+
+
+def _sample(device: torch.device, dtype: torch.dtype, *shape: int) -> Tensor:
+    """Not centred, which shows a mean that is wrongly taken off."""
+    return torch.randn(shape, device=device, dtype=dtype).add_(1).requires_grad_()

@@ -1,6 +1,7 @@
-"""A module's hooks, which torch does not publish. tests/engines/test_fused_layers.py fails if they move."""
+"""What torch does not publish of hooks and of autograd. tests/engines/test_fused_layers.py fails if it moves."""
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 
 def is_watched(module: nn.Module) -> bool:
@@ -8,3 +9,12 @@ def is_watched(module: nn.Module) -> bool:
     tables = module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks
     origins = (getattr(hook, "__module__", None) or "" for table in tables for hook in table.values())
     return "forward" in vars(module) or any(not origin.startswith("deepspeed.") for origin in origins)
+
+
+def has_gradient_hooks(parameter: Tensor) -> bool:
+    return bool(parameter._backward_hooks or parameter._post_accumulate_grad_hooks)
+
+
+def backward_fills_every_grad() -> bool:
+    """Within a backward pass: false under `torch.autograd.grad`, and under `backward(inputs=...)`."""
+    return torch.autograd._is_checkpoint_valid()

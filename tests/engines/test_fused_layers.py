@@ -1,8 +1,12 @@
 """Fused layers give what the model's own give, keep less, and stay away from what they do not match."""
 
+import inspect
+
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
+from transformers import AutoConfig, AutoModelForCausalLM
+from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
 import engines
 from engines.layers import kernels
@@ -20,7 +24,16 @@ def spelled_norm(hidden, weight):
     return hidden / (hidden.square().mean(-1, keepdim=True) + 0.1).sqrt() * weight
 
 
+def with_tables(rotate):
+    def rotated(query, key):
+        angles = torch.arange(20, device=query.device).view(1, 5, 4).repeat(1, 1, 2).double()
+        return torch.cat(rotate(query, key, angles.cos().to(query.dtype), angles.sin().to(query.dtype)), dim=1)[:, 1:4]
+
+    return rotated
+
+
 KERNELS = {
+    "rope": (with_tables(kernels.rope), with_tables(apply_rotary_pos_emb), [(2, 3, 5, 8), (2, 1, 5, 8)]),
     "norm": (lambda hidden, weight: kernels.rms_norm(hidden, weight, 0.1), spelled_norm, [(2, 5, 3, 16), (16,)]),
     "swiglu": (kernels.swiglu, lambda gate, values: gate * gate.sigmoid() * values, [(2, 5, 16)] * 2),
 }
@@ -53,16 +66,35 @@ def with_lora(name="qwen2", **lora):
 
 
 def fused_kinds(model):
-    return {type(module).__name__ for module in FusedLayers(model).fusions}
+    """Of transformers' and peft's own classes."""
+    return {type(module).__name__ for module in FusedLayers(model).fusions if "torch." not in type(module).__module__}
 
 
 def test_only_layers_that_are_spelled_like_a_kernel_are_fused():
-    assert fused_kinds(tiny.causal_lm("qwen")) == {"Qwen3RMSNorm", "Qwen3MLP"}
-    # Gemma's norm adds one to its weight, and its gate is a GELU.
-    assert fused_kinds(tiny.causal_lm("gemma")) == fused_kinds(tiny.causal_lm("gpt2")) == set()
+    assert fused_kinds(tiny.causal_lm("qwen")) == {"Qwen3RMSNorm", "Qwen3MLP", "Qwen3Attention"}
+    # Gemma's gate is a GELU.
+    assert fused_kinds(tiny.causal_lm("gemma")) == {"Gemma2RMSNorm", "Gemma2Attention"}
+    assert fused_kinds(tiny.causal_lm("gpt2")) == set()
+    # Cohere rotates neighbouring features, and not a head's two halves.
+    cohere = AutoConfig.for_model("cohere", vocab_size=9, hidden_size=64, intermediate_size=8, num_hidden_layers=1)
+    cohere.num_attention_heads = cohere.num_key_value_heads = cohere.head_dim = 8
+    assert fused_kinds(AutoModelForCausalLM.from_config(cohere)) == {"CohereMLP"}
     assert "Linear" in fused_kinds(with_lora())
     for variant in ({"use_dora": True}, {"lora_dropout": 0.1}, {"lora_bias": True}):
         assert "Linear" not in fused_kinds(with_lora(**variant))
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma", "gpt_neox"])
+def test_rope_is_fused_with_no_change_to_the_models_file(name, monkeypatch):
+    """GPT-NeoX rotates a quarter of each head, which the kernel leaves to it."""
+    model, calls = tiny.causal_lm(name, initializer_range=0.3), []
+    expected, layers, rope = gradient_of(model), FusedLayers(model), kernels.rope
+    names = dict(vars(inspect.getmodule(model)))
+    monkeypatch.setattr(kernels, "rope", lambda *tensors: calls.append(1) or rope(*tensors))
+    with layers.applied():
+        torch.testing.assert_close(gradient_of(model), expected, atol=2e-5, rtol=1e-4)
+        assert vars(inspect.getmodule(model)) == names
+    assert len(calls) == (0 if name == "gpt_neox" else 2)
 
 
 def gradient_of(model, autocast=False):
