@@ -3,7 +3,7 @@
 import io
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, redirect_stdout
 from types import SimpleNamespace
 from typing import Any
@@ -15,7 +15,6 @@ from deepspeed.module_inject.layers import ColumnParallel, LinearAllreduce, Line
 from deepspeed.module_inject.tp_shard import AutoTPMeta
 from deepspeed.runtime.bf16_optimizer import BF16_Optimizer
 from deepspeed.runtime.config import DeepSpeedConfig
-from deepspeed.runtime.zero.stage_1_and_2 import GradPartitionBufferGroup
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -149,14 +148,28 @@ def not_reducing(engine: Any) -> Iterator[None]:
     engine.set_gradient_accumulation_boundary(True)
 
 
-def gradient_setter(engine: Any, wholes: Sequence[Tensor], rank: int) -> Callable[[], None]:
-    """A function that gives stage 2 its share of each group's reduced gradient, which lies as the weights do now."""
-    zero, shares = engine.optimizer, []
-    for whole, size, members in zip(wholes, map(int, zero.partition_size), zero.params_in_partition, strict=True):
-        share = whole[rank * size : (rank + 1) * size]
-        starts = [(member.storage_offset() - rank * size, member.numel()) for member in members]
-        shares.append(([share[max(start, 0) : start + count] for start, count in starts], share))
-    return lambda: zero.averaged_gradients.update(enumerate(GradPartitionBufferGroup(*share) for share in shares))
+def remove_gradient_hooks(engine: Any) -> None:
+    """Those by which stage 2 takes each gradient into a bucket."""
+    for hook in engine.optimizer._grad_acc_hooks:
+        hook.remove()
+
+
+def step_by(engine: Any, update: Callable[[], float]) -> float:
+    """Stage 2's step, with `update` to change this rank's master weights and give the norm, as `step` does."""
+    zero = engine.optimizer
+
+    def own_step() -> None:
+        zero._global_grad_norm = update()
+        zero.overflow = not math.isfinite(zero._global_grad_norm)
+        if not zero.overflow:
+            zero._lazy_init_hp_params_optimizer_state()
+            zero.update_lp_params()
+            for group in range(len(zero.bit16_groups)):
+                zero._update_model_bit16_weights(group)
+
+    with overriding(zero, step=own_step):
+        engine.step()
+    return float(engine.get_global_grad_norm())
 
 
 def stage_3_units(engine: Any, parameters: Mapping[str, Any], rank: int) -> list[Unit]:

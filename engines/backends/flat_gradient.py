@@ -1,61 +1,101 @@
-"""ZeRO-2's gradient in fp32, added up in place over a step and reduced once.
+"""ZeRO-2 with one flat fp32 gradient, which is added up in place over a step and reduced once.
 
-DeepSpeed copies each micro-batch's gradient into a bucket, reduces it, copies the rank's share out, adds that to the
-sum so far, and at the end copies the sum into one piece. Here the gradient is in one piece from the start.
+DeepSpeed copies each micro-batch's gradient into a bucket, reduces it, copies the rank's share out, and adds that to
+the sum so far. Its update then reads the share twice more, once in fp64, and waits for the device five times.
+`flat_gradient_fits`, in engines/config/deepspeed_json.py, says where this is done in its place.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from engines.backends import deepspeed_adapter
+from engines.backends import clipping, deepspeed_adapter
+from engines.backends.pieces import SHARDED, Unit
 from engines.grid import Grid
 from engines.reporting.timeline import Timeline
 from engines.world import peers_alive
 
-
-def is_affordable(engine: Any, parameters: Sequence[Tensor], grid: Grid) -> bool:
-    """The other ranks' shares must fit in the buckets that this saves: so on one rank, or with adapters."""
-    if engine.zero_optimization_stage() != 2 or engine.zero_offload_optimizer() is not None:
-        return False
-    size = sum(parameter.numel() for parameter in parameters)
-    buckets = 2 if engine.zero_overlap_comm() else 1
-    return size - size // grid.replicas <= buckets * engine.zero_reduce_bucket_size()
+# torch 2.14 has a new name for it.
+_reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 
 
 class FlatGradient:
-    """`groups` are the optimizer's parameters, which DeepSpeed has made views of one buffer for each group."""
+    """`groups` are the optimizer's parameters, which DeepSpeed has made views of one buffer for each group.
 
-    def __init__(self, engine: Any, groups: Sequence[Sequence[Tensor]], grid: Grid) -> None:
-        self._engine = engine
-        self._replicas = grid.across_replicas() if grid.replicas > 1 else None
-        self._flats = [first.new_empty(first.untyped_storage().nbytes() // first.itemsize) for first, *_ in groups]
+    `units` are this rank's shares of those buffers' master weights.
+    """
+
+    def __init__(self, engine: Any, groups: Sequence[Mapping[str, Tensor]], units: Sequence[Unit], grid: Grid) -> None:
+        self._engine, self._groups, self._units, self._grid = engine, groups, units, grid
+        self._flats = [unit.parameter.new_empty(len(unit.parameter) * grid.replicas) for unit in units]
+        self._shares = [flat.view(grid.replicas, -1)[grid.replica] for flat in self._flats]
         self._views = [
             (parameter, flat.as_strided(parameter.shape, parameter.stride(), parameter.storage_offset()))
             for group, flat in zip(groups, self._flats, strict=True)
-            for parameter in group
+            for parameter in group.values()
         ]
-        self._hand_over = deepspeed_adapter.gradient_setter(engine, self._flats, grid.replica)
+        deepspeed_adapter.remove_gradient_hooks(engine)
 
     @contextmanager
     def collecting(self, timeline: Timeline) -> Iterator[None]:
-        """Around a step's passes. Afterwards the engine has its share of their sum over the replicas."""
+        """Around a step's micro-batches. Afterwards this rank has its share of their sum over the replicas."""
         for flat in self._flats:
             flat.zero_()
-        for parameter, view in self._views:
-            parameter.grad = view
+        given = [_as_gradient(view, parameter) for parameter, view in self._views]
         with deepspeed_adapter.not_reducing(self._engine):
             yield
-        for parameter, view in self._views:
+        for (parameter, view), gradient in zip(self._views, given, strict=True):
             # A caller's hook may have put another tensor in its place.
             if parameter.grad is None:
                 view.zero_()
-            elif parameter.grad is not view:
+            elif parameter.grad is not gradient:
                 view.copy_(parameter.grad.detach())
-        for flat in self._flats if self._replicas is not None else ():
+        if self._grid.replicas > 1:
             with timeline.span("send", "add up the replicas' gradients"), peers_alive():
-                dist.all_reduce(flat, group=self._replicas)
-        self._hand_over()
+                self._reduce()
+
+    def update(self, optimizer: torch.optim.Optimizer, divisor: float) -> float:
+        max_norm = self._engine.gradient_clipping()
+        squares = clipping.squared_norm(self._counted(), self._grid.world.device)
+        if self._grid.world.size > 1:
+            with peers_alive():
+                dist.all_reduce(squares)
+        for unit, share in zip(self._units, self._shares, strict=True):
+            unit.parameter.grad = share
+        return deepspeed_adapter.step_by(
+            self._engine, lambda: clipping.clipped_step(optimizer, float(squares), divisor, max_norm)
+        )
+
+    def _reduce(self) -> None:
+        group = self._grid.across_replicas()
+        for flat, share in zip(self._flats, self._shares, strict=True):
+            if dist.get_backend(group) == "gloo":
+                # Its reduce-scatter is an all-reduce of a copy.
+                dist.all_reduce(flat, group=group)
+            else:
+                _reduce_scatter(share, flat, group=group)
+
+    def _counted(self) -> Sequence[Tensor]:
+        """In the norm, a weight that all of a replica's tensor-parallel ranks hold counts on the first of them."""
+        if self._grid.shard == 0:
+            return self._shares
+        return [
+            share[span.offset : span.offset + span.size]
+            for group, unit, share in zip(self._groups, self._units, self._shares, strict=True)
+            for span in unit.spans
+            if hasattr(group[span.name], SHARDED)
+        ]
+
+
+def _as_gradient(view: Tensor, parameter: Tensor) -> Tensor:
+    """Autograd adds to an fp32 `.grad` of a bf16 parameter, but refuses to be handed one.
+
+    Setting `grad_dtype` would allow it, and would stay on the caller's parameter for good.
+    """
+    parameter.grad = gradient = parameter.detach()
+    gradient.data = view
+    return gradient

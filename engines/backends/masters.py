@@ -1,6 +1,5 @@
 """What the backends share whose parameters are the fp32 master weights, with autocast to do the computing."""
 
-import math
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from engines.backends import clipping
 from engines.backends.base import Backend, MakeOptimizer
 from engines.backends.pieces import Span, Unit
 from engines.grid import Grid
@@ -42,15 +42,12 @@ class Masters(Backend):
             parameter.grad = gradients[name]
         return gradients
 
+    def _squares(self, gradients: Iterable[Tensor]) -> float:
+        return float(clipping.squared_norm(gradients, self.world.device))
+
     def _step(self, squares: float, divisor: float) -> float:
         """`squares` is the sum of those of the whole model's gradient. Gives the norm, as `update` does."""
-        norm = math.sqrt(squares) / divisor
-        if math.isfinite(norm):
-            clipping = min(1.0, self._max_grad_norm / (norm + 1e-6)) if self._max_grad_norm else 1.0
-            for parameter in self._updated.values() if clipping != divisor else ():
-                assert parameter.grad is not None
-                parameter.grad.mul_(clipping / divisor)
-            self.optimizer.step()
+        norm = clipping.clipped_step(self.optimizer, squares, divisor, self._max_grad_norm)
         self._clear_gradients()
         return norm
 
@@ -59,9 +56,3 @@ class Masters(Backend):
 
     def _autocast(self) -> AbstractContextManager[Any]:
         return nullcontext() if self._dtype == torch.float32 else torch.autocast(self.world.device.type, self._dtype)
-
-
-def sum_of_squares(gradients: Iterable[Tensor]) -> float:
-    # In fp32, the sum of many millions of squares is off by enough to tell one layout from another. A row's is not.
-    rows = [torch.linalg.vector_norm(gradient, dim=-1).flatten() for gradient in gradients]
-    return torch.cat(rows).double().square().sum().item() if rows else 0.0

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import nn
 
 from engines.backends.base import MakeOptimizer
-from engines.backends.masters import Masters, sum_of_squares
+from engines.backends.masters import Masters
 from engines.backends.pieces import SHARDED
 from engines.backends.step import Scored, Step, weighted
 from engines.batching.feed import MicroBatch
@@ -61,9 +61,9 @@ class Replicated(Masters):
     def update(self, divisor: float) -> float:
         gradients, grid = self._gradients(), self.grid
         if grid.shards == 1:
-            return self._step(sum_of_squares(gradients.values()), divisor)
+            return self._step(self._squares(gradients.values()), divisor)
         counted = (g for name, g in gradients.items() if grid.shard == 0 or hasattr(self.parameters[name], SHARDED))
-        return self._step(self.world.sum([sum_of_squares(counted) if grid.replica == 0 else 0.0])[0], divisor)
+        return self._step(self.world.sum([self._squares(counted) if grid.replica == 0 else 0.0])[0], divisor)
 
     def infer(self, micro_batches: Sequence[MicroBatch]) -> list[Scored]:
         with torch.no_grad(), self._autocast():

@@ -7,11 +7,14 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from engines.backends import deepspeed_adapter, flat_gradient
+from engines import memory
+from engines.backends import deepspeed_adapter
 from engines.backends.base import Backend, MakeOptimizer
+from engines.backends.flat_gradient import FlatGradient
 from engines.backends.pieces import Piece, Unit
 from engines.backends.step import Scored, Step, weighted
 from engines.batching.feed import MicroBatch
+from engines.config.deepspeed_json import flat_gradient_fits
 from engines.grid import Grid
 from engines.models.source import Blueprint
 from engines.objectives.base import Criterion, Objective, Outcome
@@ -42,16 +45,15 @@ class Zero(Backend):
         self._engine, self._stop = deepspeed_adapter.start(Criterion(self.model, objective), optimizer, config, grid)
         self._hooks = [] if self._is_fp32 else _normalising_in_fp32(self.model)
         self._flat = None
-        members = [list(group.values()) for group in groups]
-        # In 16 bits the master weights are no mere copy, and the micro-batches' sum would lose digits.
+        # In 16 bits the master weights are no mere copy.
         if self._is_fp32 and optimizer is not None and not self._shards_parameters:
             deepspeed_adapter.share_master_weights(self._engine, grid.replica)
-            if flat_gradient.is_affordable(self._engine, [p for group in members for p in group], grid):
-                self._flat = flat_gradient.FlatGradient(self._engine, members, grid)
         self._units = []
         if optimizer is not None:
             self.optimizer = optimizer
             self._units = self._find_units(groups)
+            if self._has_room_for_flat_gradient(config, dtype):
+                self._flat = FlatGradient(self._engine, groups, self._units, grid)
         self._masters = {
             span.name: Piece(span.start, unit.parameter.detach()[span.offset : span.offset + span.size])
             for unit in self._units
@@ -62,19 +64,22 @@ class Zero(Backend):
         numbers = range(len(step.micro_batches))
         if self._flat is not None:
             with self._flat.collecting(self.timeline):
-                return [self._pass(step, number, step.weight) for number in numbers]
+                return [self._pass(step, number) for number in numbers]
         scored = []
         for number in numbers:
             self._engine.set_gradient_accumulation_boundary(number == numbers[-1])
-            # DeepSpeed averages over the replicas, where a sum is wanted.
-            scored.append(self._pass(step, number, step.weight * self.grid.replicas))
+            scored.append(self._pass(step, number))
             if number != numbers[-1]:
                 # It changes no weight here, but DeepSpeed counts its micro-batches by these calls.
                 self._engine.step()
         return scored
 
     def update(self, divisor: float) -> float:
-        return deepspeed_adapter.step(self._engine, divisor)
+        if self._flat is not None:
+            return self._flat.update(self.optimizer, divisor)
+        # DeepSpeed averaged over the replicas, where a sum is wanted. To make up for that in the loss would bring on
+        # fp16's overflows sooner than on one rank.
+        return deepspeed_adapter.step(self._engine, divisor / self.grid.replicas)
 
     def infer(self, micro_batches: Sequence[MicroBatch]) -> list[Scored]:
         with torch.no_grad():
@@ -105,14 +110,23 @@ class Zero(Backend):
         self._flat = None
         self.model.zero_grad()
 
-    def _pass(self, step: Step, number: int, weight: float) -> Scored:
+    def _pass(self, step: Step, number: int) -> Scored:
         micro = step.micro_batches[number]
         step.seed_dropout(self.grid, number)
         with self.timeline.span("compute", "forward", number):
             outcome = Outcome(*self._engine(micro.batch.to(self.world.device)))
         with self.timeline.span("compute", "backward", number):
-            self._engine.backward(weighted(outcome.loss, weight if micro.examples else 0.0), scale_wrt_gas=False)
+            self._engine.backward(weighted(outcome.loss, step.weight if micro.examples else 0.0), scale_wrt_gas=False)
         return Scored.of(micro, outcome)
+
+    def _has_room_for_flat_gradient(self, config: dict[str, Any], dtype: torch.dtype) -> bool:
+        """Collective, since the ranks' GPUs may differ."""
+        device = self.world.device
+        gpu_bytes = memory.room_on(device).total if device.type == "cuda" else 0
+        trainable = sum(p.numel() for p in self.parameters.values() if p.requires_grad)
+        frozen = sum(p.numel() for p in self.parameters.values()) - trainable
+        fits = flat_gradient_fits(config, dtype, trainable, frozen, self.grid.replicas, gpu_bytes)
+        return not self.world.max([not fits])[0]
 
     def _find_units(self, groups: list[dict[str, Tensor]]) -> list[Unit]:
         if self._shards_parameters:
@@ -160,6 +174,6 @@ def _normalising_in_fp32(model: nn.Module) -> list[RemovableHandle]:
 
 def _overlay(parameters: Collection[Tensor]) -> None:
     """Put all parameters on one piece of memory. ZeRO-3 writes to each as it shards it, and `load` comes later."""
-    memory = torch.empty(max(parameter.nbytes for parameter in parameters), dtype=torch.uint8)
+    shared = torch.empty(max(parameter.nbytes for parameter in parameters), dtype=torch.uint8)
     for parameter in parameters:
-        parameter.data = memory[: parameter.nbytes].view(parameter.dtype).view(parameter.shape)
+        parameter.data = shared[: parameter.nbytes].view(parameter.dtype).view(parameter.shape)

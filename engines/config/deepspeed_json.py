@@ -70,6 +70,9 @@ _UNSUPPORTED = (
     "zero_optimization.reflow",
     "zero_optimization.offload_optimizer.super_offload",
 )
+_DEEPSPEEDS_BUCKET = 5e8
+# Of a GPU's memory: the most that the other ranks' shares may take, and the most that all the state then may.
+_MOST_EXTRA, _MOST_STATE = 1 / 8, 1 / 2
 
 
 @dataclass(frozen=True)
@@ -180,6 +183,8 @@ class DeepSpeedJson:
             # DeepSpeed would add up and reduce gradients in bf16, and the result would depend on the layout.
             config.setdefault("data_types", {}).setdefault("grad_accum_dtype", "fp32")
             config.setdefault("communication_data_type", "fp32")
+        # This timer waits for the device before and after each micro-batch.
+        config.setdefault("timers", {}).setdefault("throughput", {"enabled": False})
         return config | {
             "train_micro_batch_size_per_gpu": 1,
             "gradient_accumulation_steps": 1,
@@ -189,6 +194,30 @@ class DeepSpeedJson:
             "zero_allow_untested_optimizer": True,
             "zero_force_ds_cpu_optimizer": False,
         }
+
+
+def flat_gradient_fits(
+    config: Mapping[str, Any], dtype: torch.dtype, trainable: int, frozen: int, replicas: int, gpu_bytes: float
+) -> bool:
+    """Whether ZeRO-2 keeps the whole gradient on each rank, in fp32, and reduces it once a step.
+
+    The other ranks' shares must fit in the buckets that this saves, as on one rank or with adapters, or else be a small
+    part of a GPU that has room to spare. `config` is from `for_engine`, the counts are of a rank's model's values, and
+    `gpu_bytes` is 0 on a CPU.
+    """
+    zero = config["zero_optimization"]
+    sums = config.get("data_types", {}).get("grad_accum_dtype"), config.get("communication_data_type")
+    is_in_fp32 = dtype == torch.float32 or sums == ("fp32", "fp32")
+    offloads = zero.get("cpu_offload") or (zero.get("offload_optimizer") or {}).get("device", "none") != "none"
+    if zero["stage"] != 2 or offloads or not is_in_fp32:
+        return False
+    share = trainable // replicas
+    buckets = 2 if zero.get("overlap_comm") else 1
+    if trainable - share <= buckets * float(zero.get("reduce_bucket_size", _DEEPSPEEDS_BUCKET)):
+        return True
+    # The weights, the gradient, and this rank's share of the master weights and of Adam's state.
+    state = (trainable + frozen) * dtype.itemsize + 4 * trainable + 12 * share
+    return 4 * (trainable - share) <= _MOST_EXTRA * gpu_bytes and state <= _MOST_STATE * gpu_bytes
 
 
 def _bundled_folder() -> Path:

@@ -1,14 +1,12 @@
-"""Changes to one module that last for a block, and leave no trace."""
+"""Changes to one module, or other object, that last for a block, and leave no trace."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from torch import nn
-
 
 @contextmanager
-def overriding(module: nn.Module, **attributes: Any) -> Iterator[None]:
+def overriding(module: object, **attributes: Any) -> Iterator[None]:
     """Set plain attributes, such as `forward`, on this instance alone. Its hooks still run."""
     own = {name: vars(module)[name] for name in attributes if name in vars(module)}
     vars(module).update(attributes)

@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from engines.backends.masters import sum_of_squares
 from engines.backends.pipeline.partial import Partial
 from engines.backends.pipeline.parts import Part
 from engines.backends.pipeline.stages import Border, Stage, carry_out
@@ -49,7 +48,7 @@ class CloudBackend(Partial):
     def accumulate(self, step: Step) -> list[Scored]:
         self.model.train()
         self._run(step.micro_batches, step)
-        self.squares = sum_of_squares(self._gradients().values())
+        self.squares = self._squares(self._gradients().values())
         return []
 
     def update(self, divisor: float) -> float:

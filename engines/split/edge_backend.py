@@ -9,7 +9,6 @@ from torch import Tensor
 
 from engines.backends.base import MakeOptimizer
 from engines.backends.gathering import Gatherer
-from engines.backends.masters import sum_of_squares
 from engines.backends.pipeline.partial import Partial
 from engines.backends.pipeline.parts import Part
 from engines.backends.pipeline.stages import Border, Stage, carry_out
@@ -54,7 +53,7 @@ class EdgeBackend(Partial):
         return scored
 
     def update(self, divisor: float) -> float:
-        squares = sum_of_squares(self._gradients().values()) + self._clouds_squares
+        squares = self._squares(self._gradients().values()) + self._clouds_squares
         self._cloud.say(do="update", squares=squares, divisor=divisor, rate=float(self.optimizer.param_groups[0]["lr"]))
         return self._step(squares, divisor)
 

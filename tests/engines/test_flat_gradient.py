@@ -1,10 +1,12 @@
-"""ZeRO-2 in fp32 reduces once a step where that takes no more than its buckets, with the same result."""
+"""ZeRO-2 reduces once a step where the whole fp32 gradient fits, with the same result."""
 
 import pytest
+import torch
 import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import engines
+from engines.config.deepspeed_json import DeepSpeedJson, flat_gradient_fits
 from tests import tiny
 from tests.engines.layouts import train_on
 from tests.engines.reference import assert_same_curve, assert_same_weights, plain_training, sgd
@@ -94,3 +96,63 @@ def with_a_loss_that_fails(folder):
 
 def test_a_failed_pass_raises_its_own_error_and_leaves_no_gradient(tmp_path):
     assert {gradient for gradients in on_ranks(2, with_a_loss_that_fails, tmp_path) for gradient in gradients} == {None}
+
+
+def in_bf16(folder, settings):
+    """The first step's gradient, by SGD's update, and what the model can do afterwards."""
+    model = tiny.causal_lm("llama_tied")
+    start = torch.nn.utils.parameters_to_vector(model.parameters()).detach()
+    one_step = {"bf16": True, "max_steps": 1, "learning_rate": 1.0, "per_device_train_batch_size": 1}
+    train_on("zero2", model, tiny.rows(3)[2:] * 32, output_dir=folder, **PLAIN | zero2() | one_step | settings)
+    moved = start - torch.nn.utils.parameters_to_vector(model.parameters()).detach()
+    model.half()(torch.tensor([[1, 2]])).logits.sum().backward()
+    return moved, {parameter.grad.dtype for parameter in model.parameters()}
+
+
+@pytest.mark.parametrize("fused", [True, False], ids=["fused", "plain"])
+def test_bf16_gradients_of_many_micro_batches_are_summed_in_fp32(fused, tmp_path):
+    """A bf16 sum of 32 equal terms is off in its third digit. A power of two leaves each term's rounding alone."""
+    settings = {"fused_layers": fused, "fused_loss": fused}
+    ((one, _),) = on_ranks(1, in_bf16, tmp_path / "one", settings | {"global_batch_size": 1})
+    ((many, dtypes),) = on_ranks(1, in_bf16, tmp_path / "many", settings | {"global_batch_size": 32})
+    torch.testing.assert_close(many, one, atol=2e-6, rtol=0)
+    assert dtypes == {torch.float16}
+
+
+@pytest.mark.parametrize(("ranks", "settings"), [(2, {}), (4, {"tensor_parallel_size": 2})], ids=["plain", "sharded"])
+def test_one_reduction_a_step_in_bf16_follows_plain_pytorch_with_clipped_adamw(ranks, settings, tmp_path):
+    """With so large an epsilon, Adam's update shows the scale of the clipped gradient."""
+    adam = {"optim": "adamw", "learning_rate": 0.1, "adam_epsilon": 1.0, "max_grad_norm": 0.3, "bf16": True}
+    start, model = tiny.causal_lm("llama_tied").state_dict(), tiny.causal_lm("llama_tied")
+    expected = plain_training(
+        model,
+        tiny.rows(10),
+        batch_size=4,
+        epochs=2,
+        make_optimizer=lambda model: torch.optim.AdamW(model.parameters(), lr=0.1, eps=1.0, weight_decay=0),
+        max_norm=0.3,
+    )
+    for history, weights in on_ranks(ranks, trained, "zero2", "llama_tied", 10, tmp_path, zero2() | settings | adam):
+        assert_same_curve(history, expected, 0.02)
+        moved, due = (
+            torch.cat([(end[k] - start[k]).flatten() for k in start]) for end in (weights, model.state_dict())
+        )
+        assert (moved - due).norm() < 0.02 * due.norm()
+
+
+@pytest.mark.parametrize(
+    ("billions", "replicas", "gigabytes", "changes", "fits"),
+    [
+        (8, 1, 80, {}, True),
+        (1.5, 8, 80, {}, True),
+        (1.5, 8, 0, {}, False),
+        (1.5, 2, 24, {}, False),
+        (8, 8, 80, {}, False),
+        (1.5, 8, 80, {"communication_data_type": "bf16"}, False),
+        (1.5, 1, 80, {"zero_optimization": {"stage": 2, "cpu_offload": True}}, False),
+    ],
+)
+def test_a_gpu_keeps_the_whole_gradient_only_with_room_to_spare(billions, replicas, gigabytes, changes, fits):
+    given = DeepSpeedJson.load({**DeepSpeedJson.load("zero2").content, **changes})
+    config = given.for_engine(engines.Settings(), torch.bfloat16, torch.device("cuda"), 1024)
+    assert flat_gradient_fits(config, torch.bfloat16, int(billions * 1e9), 0, replicas, gigabytes * 1e9) == fits

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from engines.backends.base import MakeOptimizer
-from engines.backends.masters import sum_of_squares
 from engines.backends.pipeline import replicas
 from engines.backends.pipeline.partial import Partial
 from engines.backends.pipeline.parts import Part, blocks_of
@@ -80,7 +79,7 @@ class Pipeline(Partial):
     def update(self, divisor: float) -> float:
         grid = self.grid
         counted = (gradient for name, gradient in self._gradients().items() if self._holders[name][0] == grid.stage)
-        norm = self._step(self.world.sum([sum_of_squares(counted) if grid.replica == 0 else 0.0])[0], divisor)
+        norm = self._step(self.world.sum([self._squares(counted) if grid.replica == 0 else 0.0])[0], divisor)
         for replica in sorted(set(self._owners.values())):
             updated = [self._trainable[name] for name, owner in self._owners.items() if owner == replica]
             replicas.hand_round(updated, grid.rank_of(replica=replica), self._replicas)

@@ -1,0 +1,49 @@
+"""The gradient's norm, and an optimizer step with the gradient clipped to a given one."""
+
+import math
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+_ROW = 4096
+
+
+def squared_norm(gradients: Iterable[Tensor], device: torch.device) -> Tensor:
+    """In fp64, and still on the device."""
+    if device.type == "cuda":
+        return torch.nn.utils.get_total_norm(list(gradients)).to(device, torch.float64, non_blocking=True).square()
+    # On a CPU, an fp32 sum of millions of squares is off by enough to tell one layout from another. A row's is not.
+    norms = [torch.zeros(1)]
+    for gradient in gradients:
+        rows, rest = gradient.reshape(-1).tensor_split([gradient.numel() // _ROW * _ROW])
+        norms += [torch.linalg.vector_norm(rows.view(-1, _ROW), dim=1), torch.linalg.vector_norm(rest)[None]]
+    return torch.cat(norms).double().square().sum()
+
+
+def clipped_step(optimizer: Optimizer, squares: float, divisor: float, max_norm: float) -> float:
+    """Step with the gradient divided by `divisor` and clipped. `squares` is the whole model's squared norm.
+
+    Gives the norm before clipping. If that is not finite, nothing changes.
+    """
+    norm = math.sqrt(squares) / divisor
+    if not math.isfinite(norm):
+        return norm
+    if max_norm:
+        divisor *= max(1.0, (norm + 1e-6) / max_norm)
+    gradients = [p.grad for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
+    if divisor == 1 or not gradients:
+        optimizer.step()
+    elif type(optimizer) is torch.optim.AdamW and all(group["fused"] for group in optimizer.param_groups):
+        # As GradScaler does: the fused kernel then divides each gradient as it reads it.
+        vars(optimizer)["grad_scale"] = gradients[0].new_full((), divisor, dtype=torch.float32)
+        try:
+            optimizer.step()
+        finally:
+            del vars(optimizer)["grad_scale"]
+    else:
+        for gradient in gradients:
+            gradient.div_(divisor)
+        optimizer.step()
+    return norm
