@@ -118,8 +118,10 @@ def step(engine: Any, divisor: float) -> float:
     """Step with the gradient divided by `divisor`. Gives its norm, or NaN if DeepSpeed skipped the step."""
     zero = engine.optimizer
     if isinstance(zero, BF16_Optimizer):
-        for gradient in zero.fp32_groups_gradient_flat_partition if divisor != 1 else ():
-            gradient.div_(divisor)
+        if divisor != 1:
+            # It takes the norm from the whole gradient, and not from this rank's share.
+            for gradient in zero.fp32_groups_gradients_flat:
+                gradient.div_(divisor)
         engine.step()
     else:
         # ZeRO divides by its loss scale before it clips. The scale is 1 in the backward pass, where we apply our own.

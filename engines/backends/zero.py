@@ -35,6 +35,9 @@ class Zero(Backend):
         self._shards_parameters = config["zero_optimization"]["stage"] == 3
         self._is_fp32 = dtype == torch.float32
         super().__init__(blueprint, grid)
+        # DeepSpeed averages over the replicas, where a sum is wanted, so the loss is multiplied by their number. In
+        # fp16 that would overflow sooner than on one rank, and the update makes up for the average instead.
+        self._boost = 1 if dtype == torch.float16 else grid.replicas
         self._lay_out(dtype)
         if self._shards_parameters:
             _overlay(self.parameters.values())
@@ -64,11 +67,11 @@ class Zero(Backend):
         numbers = range(len(step.micro_batches))
         if self._flat is not None:
             with self._flat.collecting(self.timeline):
-                return [self._pass(step, number) for number in numbers]
+                return [self._pass(step, number, step.weight) for number in numbers]
         scored = []
         for number in numbers:
             self._engine.set_gradient_accumulation_boundary(number == numbers[-1])
-            scored.append(self._pass(step, number))
+            scored.append(self._pass(step, number, step.weight * self._boost))
             if number != numbers[-1]:
                 # It changes no weight here, but DeepSpeed counts its micro-batches by these calls.
                 self._engine.step()
@@ -77,9 +80,7 @@ class Zero(Backend):
     def update(self, divisor: float) -> float:
         if self._flat is not None:
             return self._flat.update(self.optimizer, divisor)
-        # DeepSpeed averaged over the replicas, where a sum is wanted. To make up for that in the loss would bring on
-        # fp16's overflows sooner than on one rank.
-        return deepspeed_adapter.step(self._engine, divisor / self.grid.replicas)
+        return deepspeed_adapter.step(self._engine, divisor * self._boost / self.grid.replicas)
 
     def infer(self, micro_batches: Sequence[MicroBatch]) -> list[Scored]:
         with torch.no_grad():
@@ -110,13 +111,13 @@ class Zero(Backend):
         self._flat = None
         self.model.zero_grad()
 
-    def _pass(self, step: Step, number: int) -> Scored:
+    def _pass(self, step: Step, number: int, weight: float) -> Scored:
         micro = step.micro_batches[number]
         step.seed_dropout(self.grid, number)
         with self.timeline.span("compute", "forward", number):
             outcome = Outcome(*self._engine(micro.batch.to(self.world.device)))
         with self.timeline.span("compute", "backward", number):
-            self._engine.backward(weighted(outcome.loss, step.weight if micro.examples else 0.0), scale_wrt_gas=False)
+            self._engine.backward(weighted(outcome.loss, weight if micro.examples else 0.0), scale_wrt_gas=False)
         return Scored.of(micro, outcome)
 
     def _has_room_for_flat_gradient(self, config: dict[str, Any], dtype: torch.dtype) -> bool:

@@ -13,7 +13,7 @@ from tests import tiny
 from tests.ranks import on_ranks
 
 OF_THE_ENGINE = {
-    1: ["optimizer.fp32_groups_gradient_flat_partition"],
+    1: ["optimizer.fp32_groups_gradients_flat"],
     2: [
         "optimizer.loss_scaler.cur_scale",
         "optimizer.single_partition_of_fp32_groups",
