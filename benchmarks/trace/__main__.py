@@ -37,9 +37,7 @@ def main() -> None:
             if "step" in options.only:
                 _print_step(tracer, case, options.operators)
             if "plan" in options.only:
-                traced, planned = tracer.trace(case).peak, tracer.planned(case)["tensors"]
-                print(f"  Peak of tensors: {traced / 1e9:.3f} GB", end="; ")
-                print(f"the plan has {planned / 1e9:.3f} ({planned / traced - 1:+.1%})")
+                _print_memory(tracer, case, options.operators)
             if "parameter" in options.only:
                 _print_splits(tracer, case, options.operators)
             if "logit" in options.only and not case.classify:
@@ -58,6 +56,13 @@ def _print_step(tracer: Tracer, case: Case, lists_operators: bool) -> None:
     _print_sum("Waits for the device", Counter(trace.waits), lists=True)
     if case.ranks > 1:
         _print_sum("Host collectives", Counter(trace.host_collectives), lists=True)
+
+
+def _print_memory(tracer: Tracer, case: Case, lists_operators: bool) -> None:
+    trace, planned = tracer.trace(case), tracer.planned(case)["tensors"]
+    gigabytes = {site: size / 1e9 for site, size in trace.held_at_peak.items()}
+    _print_sum("GB of tensors at the peak", gigabytes, lists_operators)
+    print(f"  The same in the plan: {planned / 1e9:.4g} ({planned / trace.peak - 1:+.1%})")
 
 
 def _print_splits(tracer: Tracer, case: Case, lists_operators: bool) -> None:

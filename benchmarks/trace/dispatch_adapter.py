@@ -4,8 +4,10 @@ It uses names that torch does not publish. tests/trace fails if they change.
 """
 
 import logging
+import math
 import sys
 import weakref
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from types import FrameType
@@ -17,7 +19,7 @@ from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from benchmarks.trace.records import Kernel, Kind, Trace
+from benchmarks.trace.records import Kernel, Kind, Site, Trace
 
 aten = torch.ops.aten
 
@@ -47,7 +49,8 @@ class Recorder(TorchDispatchMode):
         # An operator that fails raises an error, and would log its traceback too.
         logging.getLogger(FakeTensorMode.__module__).setLevel(logging.CRITICAL)
         self._without_values = FakeTensorMode(allow_non_fake_inputs=True)
-        self._allocated: dict[int, int] = {}
+        self._allocated: set[int] = set()
+        self._held = Counter[Site]()
         self._pinned: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self.live = 0
         self.trace = Trace()
@@ -108,10 +111,9 @@ class Recorder(TorchDispatchMode):
             arguments, keywords = tree_map_only(Tensor, self._forget_values, (arguments, keywords))
         with self._without_values:
             result = operator(*arguments, **keywords)
-        returned = _tensors(result)
+        name, returned = operator.overloadpacket.__name__, _tensors(result)
         for tensor in returned:
-            self._count_memory(tensor.untyped_storage())
-        name = operator.overloadpacket.__name__
+            self._count_memory(tensor.untyped_storage(), name)
         is_view = operator.is_view or torch.Tag.inplace_view in operator.tags
         if not is_view and name not in _NO_KERNEL and operator.namespace not in ("prim", "profiler"):
             sizes = _counted_and_traffic(operator, arguments, keywords, returned)
@@ -133,16 +135,21 @@ class Recorder(TorchDispatchMode):
         shapes = tuple(tuple(tensor.shape) for tensor in tensors)
         self.trace.kernels.append(Kernel(name, _source(), kind, shapes, counted, traffic))
 
-    def _count_memory(self, storage: torch.UntypedStorage) -> None:
-        key, size = id(storage), -(-storage.nbytes() // _ALLOCATION_UNIT) * _ALLOCATION_UNIT
-        if key not in self._allocated:
-            weakref.finalize(storage, self._free, key)
-        self.live += size - self._allocated.get(key, 0)
-        self._allocated[key] = size
-        self.trace.peak = max(self.trace.peak, self.live)
+    def _count_memory(self, storage: torch.UntypedStorage, name: str) -> None:
+        if id(storage) in self._allocated:
+            return
+        site, size = (name, _source()), math.ceil(storage.nbytes() / _ALLOCATION_UNIT) * _ALLOCATION_UNIT
+        self._allocated.add(id(storage))
+        weakref.finalize(storage, self._free, id(storage), site, size)
+        self._held[site] += size
+        self.live += size
+        if self.live > self.trace.peak:
+            self.trace.peak, self.trace.held_at_peak = self.live, dict(self._held)
 
-    def _free(self, key: int) -> None:
-        self.live -= self._allocated.pop(key)
+    def _free(self, key: int, site: Site, size: int) -> None:
+        self._allocated.remove(key)
+        self._held[site] -= size
+        self.live -= size
 
 
 def _kind(operator: Any) -> Kind:

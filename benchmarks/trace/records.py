@@ -36,6 +36,8 @@ class Trace:
     """The bytes copied between the host and the device."""
     peak: int = 0
     """The most bytes that the device's tensors hold at once."""
+    held_at_peak: dict[Site, int] = field(default_factory=dict)
+    """Those bytes, by what allocated them."""
     pinned: list[int] = field(default_factory=list)
     """The bytes of each pinned host buffer that outlives the step."""
     parameters: int = 0

@@ -26,7 +26,6 @@ from engines.models.adapters.lora import Lora
 from engines.models.adapters.source import Adapted
 from engines.models.formats import TransformersFormat
 from engines.models.source import Blueprint, ModelSource
-from engines.objectives import attention
 from engines.objectives.causal_lm.objective import CausalLM
 from engines.placement import Placement
 from engines.session import fit
@@ -45,7 +44,6 @@ def trace_step(case: Case, change_model: ChangeModel | None = None) -> Trace:
     cuda_adapter.install(recorder, case.ranks)
     # A kernel's trial needs values.
     vars(trials)["_passes"] = lambda *_: True
-    vars(attention)["_kernel_is_sound"] = lambda *_: True
     vars(kernels)["_ligers_swiglu"] = lambda *_: None
     os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE=str(case.ranks))
     world = _AlikeRanks(torch.device("cuda", 0), size=case.ranks)
