@@ -21,7 +21,7 @@ from benchmarks.trace.dispatch_adapter import Recorder
 from benchmarks.trace.records import Trace
 from engines import Callback, Settings
 from engines.api import classification_task
-from engines.layers import kernels, trials
+from engines.layers import trials
 from engines.models.adapters.lora import Lora
 from engines.models.adapters.source import Adapted
 from engines.models.formats import TransformersFormat
@@ -44,7 +44,6 @@ def trace_step(case: Case, change_model: ChangeModel | None = None) -> Trace:
     cuda_adapter.install(recorder, case.ranks)
     # A kernel's trial needs values.
     vars(trials)["_passes"] = lambda *_: True
-    vars(kernels)["_ligers_swiglu"] = lambda *_: None
     os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE=str(case.ranks))
     world = _AlikeRanks(torch.device("cuda", 0), size=case.ranks)
     with tempfile.TemporaryDirectory(prefix="trace-") as folder, redirect_stdout(io.StringIO()), recorder:
