@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch
 
@@ -32,14 +33,29 @@ def choose(settings: Settings, world: World) -> torch.dtype:
 
 @contextmanager
 def of_products(settings: Settings, device: torch.device) -> Iterator[None]:
-    """TF32 for the length of a run, if it is asked for."""
+    """For the length of a run, fp32 matrix multiplications and convolutions use TF32 only if it is asked for."""
     with ExitStack() as undo:
+        if device.type == "cuda":
+            undo.enter_context(_cudnn_tf32(settings.tf32))
         if settings.tf32 and device.type == "cuda":
             undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
             torch.set_float32_matmul_precision("high")
         elif settings.tf32:
             logger.warning("%s has no effect: the device is a CPU.", origin_of(settings, "tf32"))
         yield
+
+
+@contextmanager
+def _cudnn_tf32(is_allowed: bool) -> Iterator[None]:
+    """torch allows it by default. Its `allow_tf32` cannot be read once a caller has set one operator's precision."""
+    cudnn: Any = torch.backends.cudnn
+    conv, rnn = cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision
+    cudnn.allow_tf32 = is_allowed
+    try:
+        yield
+    finally:
+        cudnn.allow_tf32 = conv == "tf32"
+        cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision = conv, rnn
 
 
 def has_bf16(device: torch.device) -> bool:
