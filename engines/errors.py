@@ -11,6 +11,10 @@ class TrainingFailed(RuntimeError):
     """The run cannot go on, for a reason that the message gives in full: a full disk, a loss that stays NaN."""
 
 
+class RanksNotConnected(TrainingFailed):
+    """The ranks could not reach each other at the start, so they cannot agree on who reports it either."""
+
+
 class TrainingStopped(Exception):
     """A signal or a deadline ended the run early. `checkpoint` resumes it; it is None if no step was taken."""
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 
 from engines.errors import UsageError
 from engines.settings import DEFAULT_DDP_TIMEOUT, Settings
@@ -53,7 +54,7 @@ class Grid:
             flag = "tensor" if shards > 1 else "pipeline"
             raise UsageError(
                 f"--{flag}_parallel_size {width} needs {width} ranks, or a multiple of that, but this run has "
-                f"{world.size}. Launch it with, say, `torchrun --nproc_per_node {width}`."
+                f"{world.size}. {_how_to_launch(width, world)}"
             )
         return cls(world, shards, stages, settings.ddp_timeout)
 
@@ -101,3 +102,12 @@ class Grid:
 
     def _group(self, ranks: np.ndarray, axis: int) -> Any:
         return device_group(np.moveaxis(ranks, axis, -1).reshape(-1, ranks.shape[axis]).tolist(), self.timeout_seconds)
+
+
+def _how_to_launch(ranks: int, world: World) -> str:
+    if world.device.type == "cuda" and torch.cuda.device_count() < ranks:
+        return (
+            f"Each rank needs a GPU of its own, and this process sees {torch.cuda.device_count()}. Launch it on "
+            f"{ranks} GPUs, or leave the flag out."
+        )
+    return f"Launch it with, say, `torchrun --nproc_per_node {ranks}`."

@@ -1,7 +1,7 @@
 """What the launcher told this process: its place among the ranks, and what else the user asked of it."""
 
 import os
-import subprocess
+import re
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -44,12 +44,16 @@ def rendezvous_environment(place: Placement) -> dict[str, str]:
     if "MASTER_ADDR" not in os.environ:
         if "SLURM_STEP_NODELIST" not in os.environ:
             raise UsageError(f"{place.size} ranks were launched with no MASTER_ADDR. Set it to rank 0's host name.")
-        command = ["scontrol", "show", "hostnames", os.environ["SLURM_STEP_NODELIST"]]
-        variables["MASTER_ADDR"] = subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()[0]
+        variables["MASTER_ADDR"] = _first_host(os.environ["SLURM_STEP_NODELIST"])
     if "MASTER_PORT" not in os.environ:
         # Two Slurm jobs can share a machine, so each takes its own port, below the range that the kernel hands out.
         variables["MASTER_PORT"] = str(20000 + int(os.environ.get("SLURM_JOB_ID", "9500")) % 10000)
     return variables
+
+
+def _first_host(hostlist: str) -> str:
+    """`gpu07` of Slurm's `gpu[07-09,12],login1`. Most containers have no `scontrol` to ask."""
+    return re.sub(r"\[(\w+)[^\]]*\]", r"\1", hostlist).partition(",")[0]
 
 
 def threads_per_rank(ranks_here: int) -> int | None:

@@ -14,8 +14,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from engines import launch
-from engines.errors import TrainingFailed, UsageError
+from engines import launch, network
+from engines.device import claim_device, gpu_id
+from engines.errors import RanksNotConnected, TrainingFailed, UsageError
 
 _groups: dict[Any, Any] = {}
 """By the default group too, which a caller may destroy and make again."""
@@ -118,19 +119,31 @@ class World:
 
 def one_device() -> World:
     """This process alone, whatever else was launched."""
-    return World(_claim_device(launch.placement().local_rank))
+    return World(claim_device(launch.placement().local_rank))
 
 
 def launched(timeout_seconds: int) -> World:
     """All the ranks that the launcher started, or those of a process group that the caller made."""
-    place = launch.placement()
+    place, timeout = launch.placement(), timedelta(seconds=timeout_seconds)
+    device = claim_device(place.local_rank)
     if not dist.is_initialized() and place.size > 1:
-        os.environ.update(launch.rendezvous_environment(place))
-        _start_process_group(_claim_device(place.local_rank), timeout=timedelta(seconds=timeout_seconds))
+        _join_launched_ranks(place, device, timeout)
     if not dist.is_initialized() or dist.get_world_size() == 1:
-        return one_device()
-    group = _host_group(timeout_seconds)
-    return World(_claim_device(place.local_rank), dist.get_rank(), dist.get_world_size(), group)
+        return World(device)
+    default_group, rank, size = dist.group.WORLD, dist.get_rank(), dist.get_world_size()
+    assert default_group is not None
+    if default_group in _groups:
+        return World(device, rank, size, _groups[default_group])
+    # Where the default group is gloo's, the interface that it uses has proved itself.
+    uses_nccl = "nccl" in dist.get_backend_config()
+    with _connecting_gloo():
+        if uses_nccl:
+            network.choose_gloo_interface(default_group.get_group_store(), rank, size)
+        _groups[default_group] = dist.new_group(backend="gloo", timeout=timeout)
+    world = World(device, rank, size, _groups[default_group])
+    if uses_nccl:
+        _refuse_shared_gpu(world)
+    return world
 
 
 def ensure_process_group(world: World) -> None:
@@ -162,15 +175,45 @@ def sharing_cores(world: World) -> Iterator[None]:
         torch.set_num_threads(before)
 
 
-def _claim_device(local_rank: int) -> torch.device:
-    if not torch.cuda.is_available() or os.environ.get("ACCELERATE_USE_CPU", "").lower() == "true":
-        return torch.device("cpu")
-    count = torch.cuda.device_count()
-    if local_rank >= count > 1:
-        raise UsageError(f"local rank {local_rank} has no GPU: this machine shows {count}. Launch fewer ranks.")
-    # Slurm can bind one GPU to each task, which then sees it as device 0.
-    torch.cuda.set_device(local_rank % count)
-    return torch.device("cuda", local_rank % count)
+def _join_launched_ranks(place: launch.Placement, device: torch.device, timeout: timedelta) -> None:
+    os.environ.update(launch.rendezvous_environment(place))
+    try:
+        store, _, _ = next(dist.rendezvous("env://", timeout=timeout))
+    except RuntimeError as error:
+        raise RanksNotConnected(
+            f"the {place.size} ranks did not all meet at {os.environ['MASTER_ADDR']}, port "
+            f"{os.environ['MASTER_PORT']}: {_first_line(error)}. Check that every rank started, that MASTER_ADDR names "
+            "rank 0's machine, and that MASTER_PORT is free there and open to the others."
+        ) from error
+    store.set_timeout(timeout)
+    # The launcher keeps its own keys in the same store.
+    store = dist.PrefixStore("default_pg", store)
+    with _connecting_gloo():
+        if device.type == "cpu":
+            network.choose_gloo_interface(store, place.rank, place.size)
+        _start_process_group(device, store=store, rank=place.rank, world_size=place.size, timeout=timeout)
+
+
+@contextmanager
+def _connecting_gloo() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise RanksNotConnected(
+            f"cannot connect to the other ranks: {_first_line(error)}. {network.connection_advice()}"
+        ) from error
+
+
+def _refuse_shared_gpu(world: World) -> None:
+    """Collective. NCCL connects at its first collective, and would fail there with "Duplicate GPU detected"."""
+    first_user: dict[tuple[str, str], int] = {}
+    for rank, (host, gpu) in enumerate(world.gather([socket.gethostname(), gpu_id(world.device)])):
+        other = first_user.setdefault((host, gpu), rank)
+        if gpu is not None and other != rank:
+            raise UsageError(
+                f"ranks {other} and {rank} would share one GPU of {host}, and NCCL needs a GPU for each rank. Launch "
+                "no more ranks on a machine than it has GPUs, or pass --use_cpu to try the layout on CPU ranks."
+            )
 
 
 def _start_process_group(device: torch.device, **arguments: Any) -> None:
@@ -189,12 +232,6 @@ def _end_process_group() -> None:
     # An uncaught error abandons the peers too.
     if dist.is_initialized() and not (hasattr(sys, "last_value") and dist.get_backend() == "nccl"):
         dist.destroy_process_group()
-
-
-def _host_group(timeout_seconds: int) -> Any:
-    if dist.group.WORLD not in _groups:
-        _groups[dist.group.WORLD] = dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout_seconds))
-    return _groups[dist.group.WORLD]
 
 
 def as_json_bytes(value: Any) -> torch.Tensor:
@@ -221,4 +258,8 @@ def peers_alive() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        raise TrainingFailed(f"lost contact with another rank: {str(error).splitlines()[0]}") from error
+        raise TrainingFailed(f"lost contact with another rank: {_first_line(error)}") from error
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).partition("\n")[0].rstrip(". ")

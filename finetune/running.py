@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from engines import launch
-from engines.errors import TrainingFailed, TrainingStopped, UsageError
+from engines.errors import RanksNotConnected, TrainingFailed, TrainingStopped, UsageError
 from engines.reporting.terminal import say
 from finetune import console
 
@@ -29,6 +29,9 @@ def run(main: Main, argv: Sequence[str]) -> int:
         main(argv)
     except UsageError as error:
         return _report(f"error: {error}", 2)
+    except RanksNotConnected as error:
+        say(f"rank {launch.launched_rank()}: error: {error}", sys.stderr)
+        return 1
     except TrainingFailed as error:
         return _report(f"error: {error}", 1)
     except TrainingStopped as stop:

@@ -2,6 +2,7 @@
 
 import io
 import math
+import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, redirect_stdout
@@ -19,6 +20,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from engines.backends.pieces import Piece, Span, Unit
+from engines.errors import UsageError
 from engines.grid import Grid
 from engines.models.overriding import overriding
 from engines.world import World, ensure_process_group
@@ -26,6 +28,11 @@ from engines.world import World, ensure_process_group
 
 def join(world: World) -> None:
     """Let DeepSpeed use the process group that is already there."""
+    if (chosen := deepspeed.get_accelerator().device_name()) != world.device.type:
+        raise UsageError(
+            f"this rank runs on {world.device.type}, but DeepSpeed chose {chosen} when it was imported. Set "
+            f"DS_ACCELERATOR={world.device.type} before the launch, or pass --use_cpu to put both on the CPU."
+        )
     ensure_process_group(world)
     if not deepspeed.comm.is_initialized():
         # On a CPU, DeepSpeed would spend a minute compiling a shared-memory all-reduce, which then spins for ever on
@@ -48,7 +55,11 @@ def start(
     linear = nn.functional.linear
     with ExitStack() as starting:
         # DeepSpeed reads this as it runs too, and only a launcher sets it.
-        starting.enter_context(patch_environment(local_rank=grid.world.device.index or 0))
+        device_index = grid.world.device.index or 0
+        starting.enter_context(patch_environment(local_rank=device_index))
+        if "OMPI_COMM_WORLD_LOCAL_RANK" in os.environ:
+            # It takes both for the GPU's index, and asserts that they are equal.
+            starting.enter_context(patch_environment(ompi_comm_world_local_rank=device_index))
         if config["zero_optimization"]["stage"] == 3:
             # This shards one tensor at a time. The engine would first put the whole model on every rank's device.
             deepspeed.zero.Init(module=module, config_dict_or_path=config)

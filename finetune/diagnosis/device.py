@@ -7,10 +7,9 @@ from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
+from engines import gpu_driver
 from finetune.diagnosis.finding import Finding
 from finetune.diagnosis.machine import output_of
-
-_OTHER_BUILD = "pytorch.org's install page gives the command."
 
 
 @dataclass(frozen=True)
@@ -26,27 +25,20 @@ def device(torch: TorchBuild) -> Finding:
         seen = ", ".join(f"{count} x {name}" for name, count in Counter(torch.gpus).items())
         if torch.kernel_error is None:
             return Finding("device", "ok", seen)
-        fix = f"If no other program has filled it, install a torch that was built for this GPU; {_OTHER_BUILD}"
+        fix = "If no other program has filled it, install a torch that was built for this GPU; "
+        fix += gpu_driver.OTHER_TORCH_BUILD
         return Finding("device", "fault", f"{seen}, on which torch fails: {torch.kernel_error}", fix)
-    driver = output_of("nvidia-smi")
-    if driver is None and shutil.which("nvidia-smi"):
-        fix = "Restart the machine if the driver was just upgraded. Start a container with --gpus all."
-        return Finding("device", "warning", "nvidia-smi fails, so any GPU is out of reach and runs use the CPU", fix)
-    if driver is None:
+    problem = gpu_driver.find_problem(torch.version, torch.cuda)
+    if problem is None and gpu_driver.is_installed():
+        seen = "NVIDIA's driver is installed, but no GPU is within reach, so runs use the CPU"
+        return Finding("device", "warning", seen, "Start a container with --gpus all, or ask Slurm for a GPU.")
+    if problem is None:
         return Finding("device", "ok", f"{len(os.sched_getaffinity(0))} CPU cores, and no GPU")
-    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) in ("", "-1"):
+    if gpu_driver.gpus_are_hidden():
+        visible = os.environ["CUDA_VISIBLE_DEVICES"]
         seen = f"CUDA_VISIBLE_DEVICES is {visible!r}, which hides the GPUs, so runs use the CPU"
         return Finding("device", "warning", seen, "unset CUDA_VISIBLE_DEVICES")
-    if torch.cuda is None:
-        seen = f"there is a GPU, but torch {torch.version} was built without CUDA"
-        return Finding("device", "fault", seen, f"Install a CUDA build of torch and torchvision; {_OTHER_BUILD}")
-    newest = re.search(r"CUDA (?:UMD )?Version: (\d+\.\d+)", driver)
-    if newest and _major(newest[1]) < _major(torch.cuda):
-        seen = f"the driver goes up to CUDA {newest[1]}, but torch was built for {torch.cuda}"
-        fix = f"Upgrade the driver, or install a torch for CUDA {_major(newest[1])}; {_OTHER_BUILD}"
-        return Finding("device", "fault", seen, fix)
-    fix = 'Check CUDA_VISIBLE_DEVICES. `python -c "import torch; torch.cuda.init()"` gives the cause.'
-    return Finding("device", "fault", "the driver answers, but torch finds no GPU", fix)
+    return Finding("device", "fault", f"there is a GPU, but {problem.cause}", problem.fix)
 
 
 def toolkit(torch: TorchBuild) -> Finding:

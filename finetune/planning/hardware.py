@@ -9,6 +9,7 @@ import torch
 
 from engines import memory
 from engines.config.precision import has_bf16
+from engines.device import uses_gpu
 from engines.errors import UsageError
 from finetune.commands.plan import PlanOptions
 
@@ -29,7 +30,7 @@ class Hardware:
 
     @classmethod
     def of(cls, options: PlanOptions) -> Self:
-        kind = options.device_type or ("cuda" if options.device_memory or torch.cuda.is_available() else "cpu")
+        kind = options.device_type or ("cuda" if options.device_memory or uses_gpu() else "cpu")
         host = _size(options.host_memory, "--host_memory")
         if kind == "cpu":
             return cls._of_cpus(options, host or memory.room_on(torch.device("cpu")).total)
@@ -38,7 +39,7 @@ class Hardware:
             devices = options.devices or 1
             machines = options.machines or math.ceil(devices / _GPUS_A_MACHINE)
             return cls(device, devices, machines, each, host, True, "GPU")
-        if not torch.cuda.is_available():
+        if not uses_gpu():
             raise UsageError("this machine has no GPU to look at. Describe one with --device_memory, such as 80GB.")
         here = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
         smallest = min(here, key=lambda gpu: gpu.total_memory)

@@ -5,7 +5,7 @@ import sys
 import time
 from contextlib import ExitStack
 
-from benchmarks.hosts import ADDRESSES, DEVICE
+from benchmarks.hosts import ADDRESSES
 from tests.checkpoints.runs import history, status, weights
 from tests.engines.reference import assert_same_curve, assert_same_weights
 from tests.jobs.clm_job import flags_for, launched
@@ -20,8 +20,17 @@ def test_a_run_on_two_hosts_stops_together_and_resumes_on_one(hosts, tmp_path):
         for number in range(2):
             torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes", 2, "--node_rank", number]
             torchrun += ["--master_addr", ADDRESSES[0], "--master_port", 29500, "finetune/clm.py"]
-            command = [*hosts.prefix(number), *torchrun, *flags, "--deepspeed", "zero3"]
-            variables = {"GLOO_SOCKET_IFNAME": DEVICE, "OMP_NUM_THREADS": "1"}
+            command = [
+                *hosts.prefix(number),
+                "env",
+                "-u",
+                "GLOO_SOCKET_IFNAME",
+                *torchrun,
+                *flags,
+                "--deepspeed",
+                "zero3",
+            ]
+            variables = {"OMP_NUM_THREADS": "1"}
             launchers.append(running.enter_context(launched(*command, "--output_dir", folder, env=variables)))
         deadline = time.monotonic() + 240
         while not (folder / "metrics.jsonl").exists():

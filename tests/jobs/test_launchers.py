@@ -84,7 +84,8 @@ def as_srun_starts_it(argv):
     from finetune import cli
 
     rank = os.environ.pop("RANK")
-    del os.environ["WORLD_SIZE"], os.environ["LOCAL_RANK"]
+    del os.environ["WORLD_SIZE"], os.environ["LOCAL_RANK"], os.environ["MASTER_ADDR"]
+    os.environ["SLURM_STEP_NODELIST"] = "127.0.0.[1-2]"
     os.environ.update(SLURM_PROCID=rank, SLURM_LOCALID=rank, SLURM_STEP_NUM_TASKS="2")
     return cli.main(argv)
 
@@ -94,6 +95,37 @@ def test_tasks_that_srun_starts_train_together(flags, expected, tmp_path):
     with Ranks(2, as_srun_starts_it, argv) as ranks:
         ranks.outcomes()
     assert (status(tmp_path), layout(tmp_path)) == ("finished", "ZeRO-1 on 2 ranks, fp32")
+    assert_same_curve(history(tmp_path), expected)
+
+
+@pytest.mark.parametrize(
+    ("hostlist", "first"),
+    [
+        ("gpu-a", "gpu-a"),
+        ("node3,node1", "node3"),
+        ("gpu[07-09,12],login1", "gpu07"),
+        ("login1,gpu[07,09]", "login1"),
+        ("rack[2,4]-node[010-016].ib", "rack2-node010.ib"),
+    ],
+)
+def test_rank_0_is_found_in_slurms_node_list_without_scontrol(hostlist, first, monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    monkeypatch.setenv("SLURM_STEP_NODELIST", hostlist)
+    monkeypatch.delenv("MASTER_ADDR", raising=False)
+    assert launching.rendezvous_environment(launching.Placement(1, 2, 1))["MASTER_ADDR"] == first
+
+
+def as_mpirun_starts_it(argv):
+    from finetune import cli
+
+    for ours, theirs in (("RANK", "RANK"), ("WORLD_SIZE", "SIZE"), ("LOCAL_RANK", "LOCAL_RANK")):
+        os.environ[f"OMPI_COMM_WORLD_{theirs}"] = os.environ.pop(ours)
+    return cli.main(argv)
+
+
+def test_ranks_that_mpirun_starts_need_no_gpu_with_their_number(flags, expected, tmp_path):
+    argv = ["clm", *map(str, flags), "--deepspeed", "zero2", "--output_dir", str(tmp_path)]
+    assert on_ranks(2, as_mpirun_starts_it, argv) == [0, 0]
     assert_same_curve(history(tmp_path), expected)
 
 
