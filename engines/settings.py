@@ -63,7 +63,12 @@ class Settings:
     )
     shuffle: bool = option(True, "Take the examples in a new order each epoch.", group="batch")
     dataloader_drop_last: bool = option(False, "Leave out each epoch's last step if it is short.", group="batch")
-    dataloader_num_workers: int = option(0, "Processes that read examples ahead, per rank.", group="batch", at_least=0)
+    dataloader_num_workers: int = option(
+        0,
+        "Processes that read examples ahead, per rank. On a GPU, `vision` starts up to 8 unless this is given.",
+        group="batch",
+        at_least=0,
+    )
 
     num_train_epochs: float = option(3.0, "Passes over the data; may be a fraction.", group="length and rate", above=0)
     max_steps: int = option(

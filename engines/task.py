@@ -19,7 +19,7 @@ from engines.optimization.optimizers import OptimizerFactory
 from engines.optimization.schedules import Schedule, SchedulerFactory
 from engines.placement import Placement
 
-_EVAL_EXAMPLES_A_RANK = 64
+EVAL_EXAMPLES_A_RANK = 64
 
 
 @dataclass(frozen=True)
@@ -86,7 +86,7 @@ def scoring_feeds(
         examples = data.loader_settings.get("per_device_train_batch_size", settings.per_device_eval_batch_size)
         limits = recipe.limits(packed=collation.packed, has_tokens=collation.has_tokens, examples=examples)
         limits = replace(limits, least_passes=placement.least_passes(grid))
-        order = Order(len(data), max(_EVAL_EXAMPLES_A_RANK, examples or 0) * grid.replicas, settings.seed)
+        order = Order(len(data), max(EVAL_EXAMPLES_A_RANK, examples or 0) * grid.replicas, settings.seed)
         workers = data.loader_settings.get("dataloader_num_workers", settings.dataloader_num_workers)
         feeds[prefix] = Feed(data, order, collation, limits, grid.replica, grid.replicas, workers)
     return feeds

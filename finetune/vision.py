@@ -25,7 +25,7 @@ def fine_tune(job: VisionJob) -> None:
     from finetune.modeling.image_model import ImageModel
     from finetune.scoring_alone import score_alone
     from finetune.targets import Targets
-    from finetune.vision_setup import announce_sample, datasets_for, fitted_to, settings_for
+    from finetune.vision_setup import announce_sample, datasets_for, fitted_to, settings_for, tuned_for_device
 
     if job.is_sample:
         announce_sample(job)
@@ -35,7 +35,7 @@ def fine_tune(job: VisionJob) -> None:
     )
     known = ClassNames(stored.class_names, MODEL, stored.first_class_number)
     corpus = load_corpus(job.data, trains=job.goal.do_train, of_model=known, cache_dir=options.cache_dir, seed=seed)
-    model = fitted_to(stored, corpus, options)
+    job, model = tuned_for_device(job, fitted_to(stored, corpus, options))
     train, validation, test = datasets_for(corpus, model, job.augmentation)
     targets = Targets.of(job.goal.targets(), "single_label_classification", corpus.class_names, validation, test)
     if train is None:

@@ -1,16 +1,21 @@
 """What the vision job works out from its flags, its model and its pictures together."""
 
 import logging
+import math
 from dataclasses import replace
 from typing import get_args
 
-from engines import Settings, UsageError
+import torch
+
+from engines import Settings, UsageError, world
 from engines.settings import origin_of
 from finetune.inputs.images.corpus import Corpus
 from finetune.inputs.images.dataset import PictureDataset
 from finetune.inputs.images.options import Augmentation
+from finetune.inputs.images.workers import default_workers
 from finetune.inputs.options import SplitName
 from finetune.jobs.vision import ImageModelOptions, VisionJob
+from finetune.modeling import channels_last
 from finetune.modeling.image_model import ImageModel
 
 logger = logging.getLogger(__name__)
@@ -48,6 +53,27 @@ def fitted_to(stored: ImageModel, corpus: Corpus, options: ImageModelOptions) ->
     head = "its own head" if is_same else "a new head"
     logger.info("%s sees pictures at %dx%d, with %s for %d classes.", name, width, height, head, len(model.class_names))
     return model
+
+
+def tuned_for_device(job: VisionJob, model: ImageModel) -> tuple[VisionJob, ImageModel]:
+    """Collective. A GPU would wait for images to be decoded, and for cuDNN to transpose them at each convolution."""
+    settings, ranks = job.training, world.launched(job.training.ddp_timeout)
+    if not _has_gpu(ranks):
+        return job, model
+    size = model.preprocessing["input_size"]
+    if not origin_of(settings, "dataloader_num_workers"):
+        workers = default_workers(settings, ranks, torch.float32.itemsize * math.prod(size))
+        job = replace(job, training=replace(settings, dataloader_num_workers=workers))
+    is_fp32 = settings.bf16 is False and not settings.fp16
+    if is_fp32 and not settings.tf32:
+        return job, model
+    if reason := channels_last.reason_against(model.skeleton, size):
+        logger.info("The channels-last memory format is off, since the model fails a trial with it: %s.", reason)
+    return job, replace(model, channels_last=reason is None)
+
+
+def _has_gpu(ranks: world.World) -> bool:
+    return ranks.device.type == "cuda"
 
 
 def datasets_for(corpus: Corpus, model: ImageModel, augmentation: Augmentation) -> list[PictureDataset | None]:

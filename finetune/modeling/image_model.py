@@ -19,7 +19,7 @@ from engines.models.heads import head_modules
 from engines.models.source import Blueprint, ModelSource
 from engines.seeds import derive
 from engines.world import World
-from finetune.modeling import timm_adapter
+from finetune.modeling import channels_last, timm_adapter
 from finetune.modeling.options import CONFIG_RECORD
 from finetune.modeling.timm_location import TimmLocation
 
@@ -36,6 +36,7 @@ class ImageModel(ModelSource):
     image_size: int | None = None
     head_only: bool = False
     freeze_batch_norm: bool = False
+    channels_last: bool = False
     adapter_folder: Path | None = None
 
     @classmethod
@@ -152,6 +153,8 @@ class TimmBlueprint(Blueprint):
         for name, _ in model.named_buffers():
             if source.freeze_batch_norm and name.endswith(".running_var") and name not in head:
                 model.get_submodule(name.removesuffix(".running_var")).register_forward_pre_hook(_use_stored_statistics)
+        if source.channels_last:
+            channels_last.convert_images(model)
         super().__init__(model, TimmFormat(model, source), torch.float32)
 
     def new_parameters(self) -> dict[str, int]:
