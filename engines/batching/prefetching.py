@@ -1,6 +1,6 @@
 """Reads the next step's micro-batches while the device still works on this step's."""
 
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 
 import torch
 
@@ -18,10 +18,12 @@ class Prefetcher:
     """
 
     def __init__(self, feed: Feed, progress: Progress, grid: Grid) -> None:
-        self._grid = grid
+        self._grid, self._steps = grid, _remaining_steps(feed, progress)
+        self._micro_batches: list[MicroBatch] = []
+        self._sums: Sequence[float] | None = None
+        self._error = DeferredError()
         self.most_tokens = 0
         """Of one micro-batch, in the step that was last taken."""
-        self._open(feed, progress)
 
     def take(self) -> tuple[list[MicroBatch], float]:
         """The next step's micro-batches, and its targets on all ranks, or 1. Collective, unless it was read ahead."""
@@ -47,14 +49,12 @@ class Prefetcher:
     def restart(self, feed: Feed, progress: Progress) -> None:
         """Drop what was read ahead, and go on with another feed."""
         self.close()
-        self._open(feed, progress)
+        self._steps, self._sums, self._error = _remaining_steps(feed, progress), None, DeferredError()
 
     def close(self) -> None:
         """End the data workers."""
         self._steps.close()
 
-    def _open(self, feed: Feed, progress: Progress) -> None:
-        self._steps = feed.steps(progress.position, max(progress.total_steps - progress.step, 0))
-        self._micro_batches: list[MicroBatch] = []
-        self._sums: Sequence[float] | None = None
-        self._error = DeferredError()
+
+def _remaining_steps(feed: Feed, progress: Progress) -> Generator[list[MicroBatch], None, None]:
+    return feed.steps(progress.position, max(progress.total_steps - progress.step, 0))
