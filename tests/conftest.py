@@ -9,12 +9,15 @@ from pathlib import Path
 import pytest
 
 from benchmarks.hosts import two_hosts
+from tests import ranks
 
 # Before any test imports `datasets`, and inherited by every process that a test starts.
 _CACHE = tempfile.TemporaryDirectory(prefix="finetune-test-cache-")
 os.environ["HF_DATASETS_CACHE"] = _CACHE.name
 # The tests run two at a time, and their models are too small to gain from threads.
 os.environ["OMP_NUM_THREADS"] = "1"
+# A test gives the same result on a machine with a GPU. One that is marked `gpu` reaches it through its ranks.
+ranks.hide_gpus()
 
 
 @pytest.fixture(scope="session")
@@ -52,11 +55,8 @@ def pytest_collection_finish():
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu"):
-        import torch
-
-        if not torch.cuda.is_available():
-            pytest.skip("no CUDA device")
+    if item.get_closest_marker("gpu") and not ranks.IS_REHEARSAL and not ranks.gpu_count():
+        pytest.skip("no CUDA device")
 
 
 def pytest_unconfigure():

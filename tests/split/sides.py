@@ -50,7 +50,7 @@ class Setup:
         return [{"input_ids": tokenizer.encode(row[1]), "labels": sorted(TEAMS).index(row[3])} for row in table]
 
     @contextmanager
-    def started(self, name, *flags, cloud=(), before=(None, None), address=None):
+    def started(self, name, *flags, cloud=(), before=(None, None), address=None, gpu=False):
         """The edge, which writes to `name`, and the cloud. `before` has a function for each to call first."""
         both = ["--cloud_address", address or f"127.0.0.1:{free_port()}", "--ddp_timeout", 100]
         commands = (
@@ -59,7 +59,7 @@ class Setup:
         )
         with ExitStack() as stack:
             yield [
-                stack.enter_context(Ranks(1, _side, first, list(map(str, command))))
+                stack.enter_context(Ranks(1, _side, first, list(map(str, command)), gpu=gpu))
                 for first, command in zip(before, commands, strict=True)
             ]
 
