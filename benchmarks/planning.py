@@ -45,7 +45,7 @@ def planned(ranks: int, flags: Mapping[str, Any]) -> dict[str, Any]:
     from finetune import cli
 
     with redirect_stdout(io.StringIO()) as printed:
-        cli.main([*as_words("plan", {**flags, "devices": ranks, "device_type": "cpu"}), "--json"])
+        cli.main([*as_words("plan", {"device_type": "cpu", **flags, "devices": ranks}), "--json"])
     method = "QLoRA" if flags.get("load_in_4bit") else "LoRA" if flags.get("use_peft") else "Full"
     rows = json.loads(printed.getvalue())["layouts"]
     return next(row for row in rows if row["method"].startswith(method) and row["deepspeed"] == flags.get("deepspeed"))

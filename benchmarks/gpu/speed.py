@@ -1,0 +1,92 @@
+"""The part `speed`: this product in three set-ups beside TRL, on the same weights, documents and global batch."""
+
+import os
+from collections.abc import Iterator, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from benchmarks.gpu.runner import Case, CaseFailed, Note
+from benchmarks.gpu.workload import Rows, Workload
+from benchmarks.throughput.limit import matrix_flops
+from benchmarks.throughput.work import Work
+
+BASELINE = "trl"
+PROFILED = "speed/1.5B-full/zero2"
+
+_LORA = {"use_peft": True, "lora_r": 16, "lora_alpha": 16, "lora_dropout": 0.0}
+_METHODS: dict[str, dict[str, Any]] = {"full": {}, "lora": _LORA, "qlora": {**_LORA, "load_in_4bit": True}}
+_SETUPS: dict[str, dict[str, Any]] = {"ours": {}, "zero2": {"deepspeed": "zero2"}, "compile": {"torch_compile": True}}
+_WARMUP_STEPS, _TIMED_STEPS = 3, 10
+
+
+def cases(work: Workload, out: Path) -> Iterator[Case]:
+    """What matters most comes first, in case the time runs out."""
+    for size, method in (("1.5B", "full"), ("1.5B", "lora"), ("0.5B", "full"), ("0.5B", "lora")):
+        for setup in ("ours", BASELINE, "zero2", "compile"):
+            yield _case(work, out, size, method, setup)
+    for method in ("lora", "qlora"):
+        for setup in ("ours", BASELINE):
+            yield _case(work, out, "8B", method, setup)
+
+
+def flags_for(work: Workload, size: str, batch_size: int) -> dict[str, Any]:
+    """Call this first in a case. It makes the model, on the one GPU that the case is to see."""
+    if not work.tiny:
+        os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+    flags = {"model_name_or_path": work.model_folder(size), "max_length": work.max_length, "bf16": True}
+    return flags | {"global_batch_size": batch_size, "learning_rate": 2e-5, "lr_scheduler_type": "constant"}
+
+
+def _case(work: Workload, out: Path, size: str, method: str, setup: str) -> Case:
+    name = f"speed/{size}-{method}/{setup}"
+    run = partial(_measure, work, size, method, setup, out / "trace.json.gz" if name == PROFILED else None)
+    is_slow = size == "8B" or setup in (BASELINE, "compile")
+    return Case(name, run, expected_seconds=50 if is_slow else 25, timeout=240 if is_slow else 120)
+
+
+def _measure(work: Workload, size: str, method: str, setup: str, trace: Path | None, note: Note) -> None:
+    from benchmarks.gpu import baseline, ours
+    from benchmarks.gpu.meter import Meter
+
+    batch_size = 2 if work.tiny else 8 if size == "8B" else 32
+    warmup, timed = (1, 2) if work.tiny else (_WARMUP_STEPS, _TIMED_STEPS)
+    flags = flags_for(work, size, batch_size) | _METHODS[method] | _SETUPS.get(setup, {})
+    rows = work.documents(batch_size * (warmup + timed + 1))
+    steps = [rows[start : start + batch_size] for start in range(0, len(rows), batch_size)]
+    model = str(flags["model_name_or_path"])
+    counted = Work("clm", model, {}, batch=batch_size, steps=len(steps), lora_r=flags.get("lora_r"), rows=rows)
+    note(flops_per_token=matrix_flops(counted) / counted.tokens)
+    if setup == BASELINE:
+        micro_batch_size = _best_micro_batch_size(work, flags, steps, note)
+        baseline.train(work, flags, rows, micro_batch_size, Meter(work.device, steps, warmup, note, profiles=True))
+        return
+    meter = Meter(work.device, steps, warmup, note, profiles=True, trace=trace)
+    ours.train(work, flags, rows, lambda record, _: meter.after_step(record["loss"]), note)
+    note(planned_bytes=ours.planned_peak(work, flags))
+
+
+def _best_micro_batch_size(work: Workload, flags: Mapping[str, Any], steps: list[Rows], note: Note) -> int:
+    """Doubles it, from an eighth of the global batch, until memory runs out. Each size gets three timed steps."""
+    import torch
+
+    from benchmarks.gpu import baseline
+    from benchmarks.gpu.meter import Meter
+
+    batch_size, rows = flags["global_batch_size"], [row for step in steps for row in step]
+    speeds: dict[int, float] = {}
+    for size in (batch_size // part for part in (8, 4, 2, 1) if part <= batch_size):
+        figures: dict[str, Any] = {}
+        try:
+            baseline.train(work, flags, rows, size, Meter(work.device, steps[:4], 1, figures.update, profiles=False))
+        except torch.OutOfMemoryError:
+            break
+        # A size that barely fits would fail on a later step with longer documents.
+        if speeds and not work.tiny and figures["peak_bytes"] > 0.9 * torch.cuda.mem_get_info()[1]:
+            break
+        speeds[size] = figures["tokens_per_second"]
+    if not speeds:
+        raise CaseFailed("TRL runs out of memory at the smallest micro-batch size")
+    best = max(speeds, key=speeds.__getitem__)
+    note(micro_batch_size=best, tokens_per_second_by_size=speeds)
+    return best
