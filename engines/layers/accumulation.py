@@ -49,7 +49,11 @@ def add_product(total: Tensor | None, left: Tensor, right: Tensor, scale: float 
         return _add_in_one_kernel(total, left, right, beta, scale)
     rows = len(total) if left.is_cuda else max(_BLOCK_VALUES // total.shape[1], 1)
     for block, factor in zip(total.split(rows), left.split(rows), strict=True):
-        (block if beta else block.zero_()).add_(factor @ right, alpha=scale)
+        product = factor @ right
+        if beta:
+            block.add_(product, alpha=scale)
+        else:
+            block.copy_(product if scale == 1 else product.mul_(scale))
     return total
 
 
