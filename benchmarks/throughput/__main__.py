@@ -1,43 +1,54 @@
-"""Speed and memory beside transformers' Trainer and TRL, on the same rows, precision, threads and global batch.
+"""Speed and memory on a CPU, beside transformers' Trainer and TRL, on the same rows, precision and global batch.
 
-    python -m benchmarks.throughput --data DIR [--contests clm lora] [--chart throughput.png]
+    python -m benchmarks.throughput --data DIR [--precision fp32] [--contests clm lora] [--tune]
 
-DIR holds dolly/bench_64.jsonl, glue/MRPC and wikitext-2-raw. The peers need the `benchmarks` extra. `billion` is for a
-GPU. docs/performance.md describes the contests.
+DIR holds dolly/bench_64.jsonl, glue/MRPC and wikitext-2-raw. The peers need the `benchmarks` extra.
+docs/performance.md describes the contests. For a GPU, see benchmarks/gpu.
 """
 
 import argparse
 import json
 import subprocess
 import sys
-import tempfile
 import time
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
-from benchmarks.harness import on_fresh_ranks, with_spread
+from benchmarks.harness import with_spread
 from benchmarks.throughput import contests, report
+from benchmarks.throughput.contests import Entry
 from benchmarks.throughput.measuring import Contest, Measurement
-from benchmarks.throughput.work import save_billion
+
+
+def entries_of(name: str, options: argparse.Namespace) -> list[Entry]:
+    """With `--tune`, the peers are tried on a short run, and only the best of them stays, at its best size."""
+    bf16 = options.precision == "bf16"
+    entries = contests.entries(name, options.data, options.steps, bf16=bf16)
+    if not options.tune or not any(entry.sizes for entry in entries):
+        return entries
+    short = Contest(contests.entries(name, options.data, steps=1, bf16=bf16))
+    runs = sorted((short.tuned(entry) for entry in short.entries if entry.sizes), key=lambda run: run.cost)
+    report.table(f"{name}, the peers at their best sizes", [runs])
+    return [entries[0], *(replace(entry, size=runs[0].size) for entry in entries if entry.name == runs[0].name)]
 
 
 def rounds_of(name: str, options: argparse.Namespace) -> list[list[Measurement]]:
-    kept = options.folder / f"{name}-{options.steps}.json" if options.folder else None
+    kept = options.folder / f"{name}-{options.precision}-{options.steps}.json" if options.folder else None
     earlier = json.loads(kept.read_text()) if kept and kept.exists() else []
     rounds = [[Measurement(**run) for run in runs] for runs in earlier]
     if len(rounds) >= options.rounds:
         return rounds
-    with tempfile.TemporaryDirectory() as scratch:
-        if name == "billion":
-            on_fresh_ranks(1, save_billion, contests.SMOL, Path(scratch))
-        contest = Contest(contests.entries(name, options.data, options.steps, Path(scratch)))
-        if options.tune:
-            contest.tune()
-        while len(rounds) < options.rounds:
-            rounds.append([contest.measure(entry) for entry in contest.entries])
-            if kept:
-                kept.parent.mkdir(parents=True, exist_ok=True)
-                kept.write_text(json.dumps([[asdict(run) for run in runs] for runs in rounds]))
+    if rounds:
+        entries = contests.entries(name, options.data, options.steps, bf16=options.precision == "bf16")
+        sizes = {run.name: run.size for run in rounds[0]}
+        contest = Contest([replace(entry, size=sizes[entry.name]) for entry in entries if entry.name in sizes])
+    else:
+        contest = Contest(entries_of(name, options))
+    while len(rounds) < options.rounds:
+        rounds.append([contest.measure(entry) for entry in contest.entries])
+        if kept:
+            kept.parent.mkdir(parents=True, exist_ok=True)
+            kept.write_text(json.dumps([[asdict(run) for run in runs] for runs in rounds]))
     return rounds
 
 
@@ -50,22 +61,22 @@ def seconds_for_help() -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--data", required=True, type=Path)
-    parser.add_argument("--contests", nargs="+", choices=contests.NAMES, default=contests.ON_A_CPU)
+    parser.add_argument("--precision", choices=("bf16", "fp32"), default="bf16")
+    parser.add_argument("--contests", nargs="+", choices=contests.NAMES, default=contests.NAMES)
     parser.add_argument("--steps", type=int, default=4, help="Of 16 rows of Dolly; the other contests scale with it.")
     parser.add_argument("--rounds", type=int, default=3)
-    either = parser.add_mutually_exclusive_group()
-    either.add_argument("--tune", action="store_true", help="First find each peer's fastest size of a pass.")
-    either.add_argument("--folder", type=Path, help="Keeps rounds, to go on after a stop. Empty it after any change.")
-    parser.add_argument("--chart")
+    parser.add_argument(
+        "--tune", action="store_true", help="Find each peer's best micro-batch, and keep the best peer."
+    )
+    parser.add_argument("--folder", type=Path, help="Keeps rounds, to go on after a stop. Empty it after any change.")
     options = parser.parse_args()
-    results = {}
     for name in options.contests:
-        results[name] = rounds_of(name, options)
-        report.table(name, results[name])
+        rounds = rounds_of(name, options)
         if name == "launch":
+            report.launch_table(rounds)
             print(f"\n`finetune clm --help`: {with_spread([seconds_for_help() for _ in range(5)], '.2f')} s.")
-    if options.chart:
-        report.chart(results, options.chart)
+        else:
+            report.table(name, rounds)
 
 
 if __name__ == "__main__":

@@ -10,8 +10,8 @@ from benchmarks.throughput import ours, peers
 from benchmarks.throughput.work import Run, Work
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-ON_A_CPU = ("clm", "lora", "classify", "ranks", "launch", "parts", "long")
-NAMES = (*ON_A_CPU, "billion")
+BERT = "google-bert/bert-base-uncased"
+NAMES = ("clm", "lora", "classify", "ranks", "launch", "parts", "long")
 
 _EXAMPLES = (1, 2, 4, 8, 16)
 _TOKENS = (1024, 2048, 4096)
@@ -19,7 +19,7 @@ _TOKENS = (1024, 2048, 4096)
 
 @dataclass(frozen=True)
 class Entry:
-    """A peer's `size` is what one pass holds: the fastest of `sizes`, which `--tune` finds anew."""
+    """A peer's `size` is what one micro-batch holds. `--tune` looks for a better one among `sizes`."""
 
     name: str
     run: Callable[..., Run]
@@ -30,28 +30,24 @@ class Entry:
     variables: Mapping[str, str] = field(default_factory=dict)
 
 
-def entries(contest: str, data: Path, steps: int, scratch: Path) -> list[Entry]:
-    clm = Work("clm", SMOL, {"train_file": data / "dolly/bench_64.jsonl"}, batch=16, steps=steps)
+def entries(contest: str, data: Path, steps: int, *, bf16: bool) -> list[Entry]:
+    clm = Work("clm", SMOL, {"train_file": data / "dolly/bench_64.jsonl"}, batch=16, steps=steps, bf16=bf16)
     match contest:
         case "clm":
-            return list(_with_peers(clm, padded=2, grouped=2, free=4))
+            return list(_with_peers(clm))
         case "lora":
-            return list(_with_peers(replace(clm, lora_r=16), padded=1, grouped=2, free=2))
-        case "billion":
-            work = replace(clm, model=str(scratch), batch=64, steps=1, epochs=10 * steps, bf16=True)
-            return list(_with_peers(work, padded=8, grouped=16, free=32, pack=4096))
+            return list(_with_peers(replace(clm, lora_r=16)))
         case "classify":
             mrpc = {"task_name": "mrpc", "data_dir": data / "glue/MRPC", "max_length": 128, "max_eval_samples": 1}
-            work = Work("classify", "google-bert/bert-base-uncased", mrpc, batch=16, steps=2 * steps, zero2=False)
-            kinds: tuple[peers.Batching, ...] = ("grouped", "padded", "padded to 128")
-            return [_ours(work), *(_trainer(work, batching, 16) for batching in kinds)]
+            work = replace(clm, job="classify", model=BERT, data=mrpc, steps=2 * steps, zero2=False)
+            return [_ours(work), _trainer(work, "grouped", 16), _trainer(work, "padded", 16)]
         case "ranks":
             work, threads = replace(clm, batch=32, steps=max(steps // 2, 1)), {"OMP_NUM_THREADS": "1"}
             named = {"Two ranks of one thread": 2, "One rank of one thread": 1}
             return [Entry(name, ours.job, work, ranks=ranks, variables=threads) for name, ranks in named.items()]
         case "launch":
             work = replace(clm, batch=1, steps=1)
-            return [_ours(work), _trainer(work, "padded", 1)]
+            return [_ours(work), replace(_trainer(work, "padded", 1), sizes=())]
         case "parts":
             return [
                 _ours(clm),
@@ -67,12 +63,13 @@ def entries(contest: str, data: Path, steps: int, scratch: Path) -> list[Entry]:
     return [_ours(work, f"One document of {length:,} tokens") for length, work in documents.items()]
 
 
-def _with_peers(work: Work, *, padded: int, grouped: int, free: int, pack: int = 1024) -> Iterator[Entry]:
+def _with_peers(work: Work) -> Iterator[Entry]:
+    """Unsorted padded batches are left out: they never do less work than sorted ones."""
     yield _ours(work)
-    yield _trainer(work, "padding-free", free)
-    yield _trainer(work, "grouped", grouped)
-    yield _trainer(work, "padded", padded)
-    yield Entry("TRL, packed", peers.packed, work, pack, _TOKENS)
+    # In bf16 a micro-batch's gradient costs more beside its tokens, and larger ones are better.
+    yield _trainer(work, "padding-free", 8 if work.bf16 else 4)
+    yield _trainer(work, "grouped", 4 if work.bf16 else 2)
+    yield Entry("TRL, packed", peers.packed, work, 2048 if work.bf16 else 1024, _TOKENS)
 
 
 def _ours(work: Work, name: str = "ds-finetune", **flags: Any) -> Entry:
@@ -80,5 +77,4 @@ def _ours(work: Work, name: str = "ds-finetune", **flags: Any) -> Entry:
 
 
 def _trainer(work: Work, batching: peers.Batching, size: int) -> Entry:
-    sizes = tuple(count * max(work.batch // 16, 1) for count in _EXAMPLES)
-    return Entry(f"Trainer, {batching}", partial(peers.trainer, batching=batching), work, size, sizes)
+    return Entry(f"Trainer, {batching}", partial(peers.trainer, batching=batching), work, size, _EXAMPLES)

@@ -6,20 +6,19 @@ from itertools import pairwise
 
 from benchmarks.throughput.work import Work
 
-_SECONDS = 3
+_SECONDS, _SIZE = 2, 2048
 
 
 def product_rate(*, bf16: bool) -> float:
-    """FLOPs a second, with this process's threads or its GPU."""
+    """FLOPs a second, with this process's threads."""
     import torch
 
-    device, size = ("cuda", 8192) if torch.cuda.is_available() else ("cpu", 2048)
-    left, right, out = torch.randn(3, size, size, device=device, dtype=torch.bfloat16 if bf16 else torch.float32)
+    left, right, out = torch.randn(3, _SIZE, _SIZE, dtype=torch.bfloat16 if bf16 else torch.float32)
     marks = [time.perf_counter()]
     while marks[-1] < marks[0] + _SECONDS:
-        torch.mm(left, right, out=out)[0, 0].item()
+        torch.mm(left, right, out=out)
         marks.append(time.perf_counter())
-    return 2 * size**3 / statistics.median(end - start for start, end in pairwise(marks))
+    return 2 * _SIZE**3 / statistics.median(end - start for start, end in pairwise(marks))
 
 
 def matrix_flops(work: Work) -> float:

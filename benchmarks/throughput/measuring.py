@@ -7,6 +7,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from benchmarks.harness import on_fresh_ranks
 from benchmarks.throughput.contests import Entry
@@ -16,7 +17,7 @@ from benchmarks.throughput.work import Work, tokenised
 
 @dataclass(frozen=True)
 class Measurement:
-    """`rate` is that of matrix products just after the run, on all its ranks at once."""
+    """`rate` is that of matrix multiplications just after the run, on all its ranks at once."""
 
     name: str
     size: int | None
@@ -24,9 +25,22 @@ class Measurement:
     flops: float
     rate: float
     seconds: float
+    matmul_seconds: float
+    attention_seconds: float
+    is_emulated: bool
+    """Whether the run is in bf16 on a processor that has no instructions for it."""
     seconds_from_launch: float
     peak_bytes: int
     losses: list[float]
+
+    @property
+    def overhead(self) -> float:
+        return self.seconds - self.matmul_seconds - self.attention_seconds
+
+    @property
+    def cost(self) -> float:
+        """What contenders are compared by, for each token."""
+        return (self.overhead if self.is_emulated else self.seconds) / self.tokens
 
 
 class Contest:
@@ -36,20 +50,26 @@ class Contest:
         self._flops = {key: flops for key, (_, flops) in prepared.items()}
         self.entries = [replace(entry, work=prepared[repr(entry.work)][0]) for entry in entries]
 
-    def tune(self) -> None:
-        """Give each peer the fastest of its sizes, by one run of each."""
-        for place, entry in enumerate(self.entries):
-            if entry.sizes:
-                tries = (replace(entry, size=size) for size in entry.sizes)
-                self.entries[place] = min(tries, key=lambda trial: self.measure(trial).seconds)
+    def tuned(self, entry: Entry) -> Measurement:
+        """The run at a peer's best size. The search goes from its own size to the neighbours, while they gain."""
+        assert entry.size is not None
+        runs: dict[int, Measurement] = {}
+        best = entry.size
+        while True:
+            place = entry.sizes.index(best)
+            untried = [size for size in entry.sizes[max(place - 1, 0) : place + 2] if size not in runs]
+            if not untried:
+                return runs[best]
+            runs |= {size: self.measure(replace(entry, size=size)) for size in untried}
+            best = min(runs, key=lambda size: runs[size].cost)
 
     def measure(self, entry: Entry) -> Measurement:
         with tempfile.TemporaryDirectory() as folder:
             launched = time.time()
             ranks = on_fresh_ranks(entry.ranks, _run, entry, Path(folder))
-        run, rate = ranks[0][0], sum(rate for _, rate in ranks)
+        run = ranks[0] | {"rate": sum(rank["rate"] for rank in ranks), "flops": self._flops[repr(entry.work)]}
         run["seconds_from_launch"] = run.pop("ended") - launched
-        result = Measurement(entry.name, entry.size, entry.work.tokens, self._flops[repr(entry.work)], rate, **run)
+        result = Measurement(entry.name, entry.size, entry.work.tokens, **run)
         print(result, file=sys.stderr)
         return result
 
@@ -59,10 +79,25 @@ def _prepared(works: dict[str, Work]) -> dict[str, tuple[Work, float]]:
     return {key: (work, matrix_flops(work)) for key, work in with_rows.items()}
 
 
-def _run(entry: Entry, folder: Path) -> tuple[dict, float]:
+def _run(entry: Entry, folder: Path) -> dict[str, Any]:
     # This product turns huge pages on by itself. A peer's user could, so the peers get them too.
-    os.environ.update({"THP_MEM_ALLOC_ENABLE": "1", **entry.variables})
+    os.environ.update({"THP_MEM_ALLOC_ENABLE": "1", "CUDA_VISIBLE_DEVICES": "", **entry.variables})
     if not entry.work.zero2:
         del os.environ["WORLD_SIZE"], os.environ["RANK"], os.environ["LOCAL_RANK"]
-    run = entry.run(entry.work, folder, **({} if entry.size is None else {"size": entry.size}))
-    return asdict(run), product_rate(bf16=entry.work.bf16)
+    # torch reads those variables as it is imported.
+    import torch
+
+    from benchmarks.throughput.stopwatch import Stopwatch
+    from engines.config.precision import has_bf16
+
+    is_emulated = entry.work.bf16 and not has_bf16(torch.device("cpu"))
+    stopwatch = Stopwatch(widens=is_emulated)
+    with stopwatch.running():
+        run = entry.run(entry.work, folder, **({} if entry.size is None else {"size": entry.size}))
+    steps = run.ended - run.seconds, run.ended
+    return {
+        **asdict(run),
+        **{f"{kind}_seconds": stopwatch.seconds(kind, *steps) for kind in ("matmul", "attention")},
+        "is_emulated": is_emulated,
+        "rate": product_rate(bf16=entry.work.bf16 and not is_emulated),
+    }

@@ -8,20 +8,19 @@ from typing import Any, Literal
 
 from benchmarks.throughput.work import RATE, Rows, Run, Work
 
-Batching = Literal["padded to 128", "padded", "grouped", "padding-free"]
+Batching = Literal["padded", "grouped", "padding-free"]
 
 _ZERO2 = Path(__file__).parents[2] / "ds_configs" / "zero2.json"
 _LEFT_TO_THE_TRAINER = ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping")
 
 
 def trainer(work: Work, folder: Path, batching: Batching, size: int) -> Run:
-    """`size` examples go in one pass."""
+    """`size` examples go in one micro-batch."""
     import transformers
 
     tokenizer, size = transformers.AutoTokenizer.from_pretrained(work.model), min(size, work.batch)
     if work.job == "classify":
-        padding = {"padding": "max_length", "max_length": 128} if batching == "padded to 128" else {}
-        collator = transformers.DataCollatorWithPadding(tokenizer, **padding)
+        collator = transformers.DataCollatorWithPadding(tokenizer)
     elif batching == "padding-free":
         collator = transformers.DataCollatorWithFlattening()
     else:
@@ -33,7 +32,7 @@ def trainer(work: Work, folder: Path, batching: Batching, size: int) -> Run:
 
 
 def packed(work: Work, folder: Path, size: int) -> Run:
-    """A pass is one pack of `size` tokens, or of the longest example's, so that none is cut."""
+    """A micro-batch is one pack of `size` tokens, or of the longest example's, so that none is cut."""
     import datasets
     import transformers
     import trl
@@ -52,10 +51,7 @@ def _model(work: Work) -> Any:
     import transformers
 
     kind = transformers.AutoModelForCausalLM if work.job == "clm" else transformers.AutoModelForSequenceClassification
-    options = {"dtype": torch.float32, "use_cache": False}
-    if work.bf16 and transformers.utils.is_flash_attn_2_available():
-        options |= {"dtype": torch.bfloat16, "attn_implementation": "flash_attention_2"}
-    model = kind.from_pretrained(work.model, **options)
+    model = kind.from_pretrained(work.model, dtype=torch.float32, use_cache=False)
     if work.lora_r is None:
         return model
     import peft
@@ -65,11 +61,7 @@ def _model(work: Work) -> Any:
 
 
 def _arguments(work: Work, size: int, passes: int) -> dict[str, Any]:
-    import torch
-    import transformers
-
     zero2 = json.loads(_ZERO2.read_text()) | dict.fromkeys(_LEFT_TO_THE_TRAINER, "auto") | {"bf16": {"enabled": "auto"}}
-    has_gpu = torch.cuda.is_available()
     return {
         "deepspeed": zero2 if work.zero2 else None,
         "per_device_train_batch_size": size,
@@ -80,17 +72,15 @@ def _arguments(work: Work, size: int, passes: int) -> dict[str, Any]:
         "optim": "adamw_torch_fused",
         "bf16": work.bf16,
         "gradient_checkpointing": False,
-        "use_liger_kernel": has_gpu and transformers.utils.is_liger_kernel_available(),
         "train_sampling_strategy": "sequential",
         "logging_steps": 1,
         "save_strategy": "no",
         "report_to": "none",
-        "use_cpu": not has_gpu,
+        "use_cpu": True,
     }
 
 
 def _timed(peer: Any, work: Work) -> Run:
-    import torch
     import transformers
 
     from engines.memory import peak_memory_bytes
@@ -99,8 +89,6 @@ def _timed(peer: Any, work: Work) -> Run:
 
     class Clock(transformers.TrainerCallback):
         def on_step_begin(self, *_: Any, **__: Any) -> None:
-            if torch.cuda.is_available():
-                torch.cuda.synchronize()
             times.append(time.time())
 
         on_step_end = on_step_begin

@@ -3,7 +3,6 @@
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 RATE = 2e-5
@@ -70,15 +69,3 @@ def tokenised(work: Work) -> Rows:
     rows = json.loads(json.dumps([train[index] for index in range(len(train))], default=lambda value: value.tolist()))
     assert len(rows) == work.batch * work.steps, f"the file has only {len(rows)} rows"
     return rows
-
-
-def save_billion(tokenizer_name: str, folder: Path) -> None:
-    """A Llama of 1.07 billion parameters, with random weights."""
-    import torch
-    import transformers
-
-    tokenizer = transformers.AutoTokenizer.from_pretrained(tokenizer_name)
-    sizes = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "vocab_size": len(tokenizer)}
-    config = transformers.LlamaConfig(**sizes, num_attention_heads=32, num_key_value_heads=8, tie_word_embeddings=True)
-    transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
