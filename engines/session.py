@@ -67,7 +67,7 @@ class _Session:
     def complete(self) -> Result:
         plan, task = self._plan, self._plan.task
         try:
-            backend = plan.make_backend(task.objective, lambda model: task.make_optimizer(model, plan.recipe))
+            backend = plan.make_backend(task.objective, self._start.make_optimizer)
             with closing(backend):
                 figures = self._train(backend)
         finally:

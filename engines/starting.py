@@ -7,6 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+from torch.optim import Optimizer
+
 from engines import plan as keys
 from engines.backends.base import Backend
 from engines.batching.order import Order, Position
@@ -15,6 +18,7 @@ from engines.checkpoint import resuming
 from engines.checkpoint.resuming import Checkpoint
 from engines.config import precision
 from engines.errors import UsageError
+from engines.optimization import size_limit
 from engines.optimization.loss_scale import LossScale
 from engines.optimization.schedules import Schedule
 from engines.plan import Plan
@@ -33,6 +37,14 @@ class Start:
     changes: tuple[str, ...] = ()
     """How the run differs from the one that saved the checkpoint."""
 
+    def make_optimizer(self, model: nn.Module) -> Optimizer:
+        optimizer = self.plan.task.make_optimizer(model, self.plan.recipe)
+        saved = self.checkpoint.manifest.optimizer if self.checkpoint else None
+        # State that cannot be laid out anew goes back into the groups that it was saved in.
+        if not saved or saved["portable"] or saved.get("split_groups") or self._optimizer_obstacle(optimizer):
+            size_limit.limit_sizes(optimizer, model, self.plan.recipe)
+        return optimizer
+
     def load(self, backend: Backend, schedule: Schedule) -> None:
         """Collective. Give the backend its weights, and its optimizer's state."""
         plan, checkpoint, world = self.plan, self.checkpoint, backend.world
@@ -46,7 +58,7 @@ class Start:
             was, now = self.progress.learning_rate, float(backend.optimizer.param_groups[0]["lr"])
             if not math.isclose(was, now, rel_tol=1e-9):
                 _refuse_unless_deliberate(plan, checkpoint.path, [f"the rate of that step was {was} and is now {now}"])
-            obstacle = checkpoint.optimizer_obstacle(type(backend.optimizer).__name__, plan.layout)
+            obstacle = self._optimizer_obstacle(backend.optimizer)
             if obstacle is not None:
                 _refuse_unless_deliberate(plan, checkpoint.path, [obstacle], " with a new optimizer")
             checkpoint.restore(backend, plan.checkpoint_format, with_optimizer=obstacle is None)
@@ -60,7 +72,7 @@ class Start:
         plan, checkpoint, optimizer = self.plan, self.checkpoint, type(backend.optimizer).__name__
         saved = checkpoint.manifest.micro_batch if checkpoint and not self.changes else None
         forgotten_updates = 0
-        if checkpoint is not None and checkpoint.optimizer_obstacle(optimizer, plan.layout):
+        if self._optimizer_obstacle(backend.optimizer):
             forgotten_updates = self.progress.step - self.progress.skipped_steps
         return MicroBatchSizer(plan.feed(self.order), plan.recipe, optimizer, saved, forgotten_updates)
 
@@ -83,6 +95,15 @@ class Start:
                 "The best checkpoint so far, of step %d, is gone. The search for the best starts anew.", best
             )
             progress.best_step = progress.best_metric = None
+
+    def _optimizer_obstacle(self, optimizer: Optimizer) -> str | None:
+        if self.checkpoint is None:
+            return None
+        obstacle = self.checkpoint.optimizer_obstacle(type(optimizer).__name__, self.plan.layout)
+        saved = self.checkpoint.manifest.optimizer
+        if obstacle is None and saved is not None:
+            return size_limit.overflow_in(saved, self.plan.recipe)
+        return obstacle
 
 
 def find_start(plan: Plan, run: RunFolder) -> Start | None:

@@ -14,7 +14,7 @@ from engines.callbacks import Callback
 from engines.config.recipe import Recipe
 from engines.errors import UsageError
 from engines.objectives.base import Collation, Objective
-from engines.optimization import optimizers, schedules
+from engines.optimization import optimizers, schedules, size_limit
 from engines.optimization.optimizers import OptimizerFactory
 from engines.optimization.schedules import Schedule, SchedulerFactory
 from engines.placement import Placement
@@ -53,6 +53,9 @@ class Task:
         return optimizers.from_settings(model, recipe.settings, block)
 
     def make_schedule(self, optimizer: Optimizer, recipe: Recipe, total_steps: int) -> Schedule:
+        return size_limit.schedule_for(optimizer, lambda: self._schedule(optimizer, recipe, total_steps))
+
+    def _schedule(self, optimizer: Optimizer, recipe: Recipe, total_steps: int) -> Schedule:
         block = self._json_block("scheduler", recipe)
         if self.scheduler is not None:
             return schedules.from_factory(optimizer, self.scheduler, total_steps)

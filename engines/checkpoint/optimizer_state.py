@@ -19,6 +19,7 @@ from engines.backends.pieces import Columns, Span, Unit, put_run, run_of
 from engines.checkpoint import shards
 from engines.errors import UsageError
 from engines.models.weight_files import read_tensor
+from engines.optimization.size_limit import has_split_groups
 from engines.world import World
 
 FOLDER = "optimizer"
@@ -56,6 +57,7 @@ def write(backend: Backend, folder: Path, shard_bytes: int) -> tuple[dict[str, A
         "class": type(backend.optimizer).__name__,
         "portable": is_portable,
         "units": None if is_portable else world.gather(_unit_sizes(backend)),
+        "split_groups": has_split_groups(backend.optimizer),
         **{key: {name: value for part in parts for name, value in part[key].items()} for key in ("files", "scalars")},
     }
     return record, paths
