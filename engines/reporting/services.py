@@ -1,9 +1,8 @@
 """TensorBoard, Weights & Biases and MLflow, behind one small interface."""
 
 import os
-import time
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -27,16 +26,26 @@ class Opening:
     """Where that run goes on from."""
 
 
+@dataclass(frozen=True)
+class Point:
+    figures: Mapping[str, float]
+    step: int
+    place: list[int]
+    """Points are sent in this order."""
+    time: float
+
+
 class Service(ABC):
     id: str
     can_forget = False
     """Whether it drops the points that lie past the step that a run goes on from."""
+    waits_for_server = False
 
     @abstractmethod
     def __init__(self, opening: Opening) -> None: ...
 
     @abstractmethod
-    def send(self, figures: Mapping[str, float], step: int) -> None: ...
+    def send(self, points: Sequence[Point]) -> None: ...
 
     @abstractmethod
     def close(self, ending: Ending) -> None: ...
@@ -51,9 +60,10 @@ class TensorBoard(Service):
 
         self._writer = SummaryWriter(str(opening.folder / self.id), purge_step=opening.step + 1 if opening.id else 0)
 
-    def send(self, figures: Mapping[str, float], step: int) -> None:
-        for name, value in figures.items():
-            self._writer.add_scalar(name, value, step)
+    def send(self, points: Sequence[Point]) -> None:
+        for point in points:
+            for name, value in point.figures.items():
+                self._writer.add_scalar(name, value, point.step)
         self._writer.flush()
 
     def close(self, ending: Ending) -> None:
@@ -77,14 +87,17 @@ class WeightsAndBiases(Service):
         # Its own step counts calls, and drops a second call for the same one.
         self._run.define_metric("*", step_metric=_WANDB_STEP)
 
-    def send(self, figures: Mapping[str, float], step: int) -> None:
-        self._run.log({**figures, _WANDB_STEP: step})
+    def send(self, points: Sequence[Point]) -> None:
+        for point in points:
+            self._run.log({**point.figures, _WANDB_STEP: point.step})
 
     def close(self, ending: Ending) -> None:
         self._run.finish(exit_code=int(ending == "failed"))
 
 
 class MLflow(Service):
+    waits_for_server = True
+
     def __init__(self, opening: Opening) -> None:
         from mlflow import MlflowClient
         from mlflow.entities import Param
@@ -100,11 +113,16 @@ class MLflow(Service):
         self.id = client.create_run(number, run_name=opening.name).info.run_id
         client.log_batch(self.id, params=[Param(name, str(value)) for name, value in opening.settings.items()])
 
-    def send(self, figures: Mapping[str, float], step: int) -> None:
+    def send(self, points: Sequence[Point]) -> None:
         from mlflow.entities import Metric
 
-        now = int(time.time() * 1000)
-        self._client.log_batch(self.id, metrics=[Metric(name, value, now, step) for name, value in figures.items()])
+        metrics = [
+            Metric(name, value, int(point.time * 1000), point.step)
+            for point in points
+            for name, value in point.figures.items()
+        ]
+        # MLflow's own queue neither says what has arrived, nor has a bound on its last wait.
+        self._client.log_batch(self.id, metrics=metrics, synchronous=True)
 
     def close(self, ending: Ending) -> None:
         self._client.set_terminated(self.id, {"finished": "FINISHED", "stopped": "KILLED", "failed": "FAILED"}[ending])

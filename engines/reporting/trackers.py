@@ -1,8 +1,11 @@
 """Keeps one curve in each of a run's trackers, however often the run is resumed, and never lets one end the run."""
 
+import functools
 import importlib.util
 import json
 import logging
+import threading
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, Self
@@ -12,7 +15,8 @@ import xxhash
 from engines import durable
 from engines.errors import TrainingStopped, UsageError
 from engines.reporting.history import History
-from engines.reporting.services import SERVICES, Ending, Opening, Service
+from engines.reporting.senders import BackgroundSender, InLineSender
+from engines.reporting.services import SERVICES, Ending, Opening, Point
 from engines.run_folder import TRACKERS_FILE, RunFolder
 from engines.settings import Settings, as_record
 
@@ -37,8 +41,10 @@ class Trackers:
     def __init__(self, run: RunFolder, settings: Settings, identity: Mapping[str, Any]) -> None:
         self._run, self._settings = run, settings
         self._identity = xxhash.xxh3_64_hexdigest(json.dumps(identity, sort_keys=True).encode())
-        self._services: dict[str, Service] = {}
+        self._senders: dict[str, InLineSender | BackgroundSender] = {}
+        self._handed_over: dict[str, list[int]] = {}
         self._states: dict[str, Any] = {}
+        self._states_lock = threading.Lock()
 
     def __enter__(self) -> Self:
         names: list[str] = [name for name in SERVICES if name in self._settings.report_to]
@@ -56,11 +62,10 @@ class Trackers:
             return
         numbers = {name: value for name, value in record.items() if name != "step" and isinstance(value, int | float)}
         figures = {f"{section}/{name.removeprefix(f'{section}_')}": float(value) for name, value in numbers.items()}
-        for name in [name for name in self._services if self._states[name]["sent"] < place]:
+        for name in [name for name in self._senders if self._handed_over[name] < place]:
             with self._forgiving(name):
-                self._services[name].send(figures, step)
-                self._states[name]["sent"] = place
-                durable.write_json(self._run.path / TRACKERS_FILE, self._states)
+                self._senders[name].send(Point(figures, step, place, time.time()))
+                self._handed_over[name] = place
 
     def _start(self, names: list[str]) -> None:
         history = History.of(self._run)
@@ -83,30 +88,44 @@ class Trackers:
             state = new
         folder, settings = self._run.path, self._settings
         title = settings.run_name or folder.resolve().name
-        self._services[name] = service = kind(
-            Opening(folder, title, as_record(settings), state["id"], state["sent"][0])
-        )
-        self._states[name] = state | {"id": service.id, "identity": self._identity}
-        durable.write_json(folder / TRACKERS_FILE, self._states)
+        opening = Opening(folder, title, as_record(settings), state["id"], state["sent"][0])
+        # Here, so that a slow import does not count as a slow server.
+        importlib.import_module(name)
+        sender_class = BackgroundSender if kind.waits_for_server else InLineSender
+        self._senders[name] = sender = sender_class(kind, opening, functools.partial(self._record_sent, name))
+        self._handed_over[name] = state["sent"]
+        self._record(name, state | {"id": sender.id, "identity": self._identity})
+
+    def _record_sent(self, name: str, point: Point) -> None:
+        self._record(name, self._states[name] | {"sent": point.place})
+
+    def _record(self, name: str, state: dict[str, Any]) -> None:
+        with self._states_lock:
+            self._states[name] = state
+            durable.write_json(self._run.path / TRACKERS_FILE, self._states)
 
     def _close(self, ending: Ending) -> None:
-        for name, service in list(self._services.items()):
-            with self._forgiving(name):
-                service.close(ending)
-        self._services.clear()
+        for name, sender in list(self._senders.items()):
+            with self._forgiving(name, has_finished=ending == "finished"):
+                sender.close(ending)
+        self._senders.clear()
 
     @contextmanager
-    def _forgiving(self, name: str, *, is_fatal: bool = False) -> Iterator[None]:
+    def _forgiving(self, name: str, *, is_fatal: bool = False, has_finished: bool = False) -> Iterator[None]:
         """At the first start, a tracker's failure is most likely a wrong address or key, and nothing is lost yet."""
         try:
             yield
         except Exception as error:
-            self._services.pop(name, None)
+            self._senders.pop(name, None)
             cause = f"--report_to {name} failed ({type(error).__name__}: {' '.join(str(error).split()):.300})."
             if is_fatal:
                 self._close("failed")
                 raise UsageError(f"{cause} Correct its settings, or leave it out.") from error
-            logger.warning("%s The run goes on without it; a resume sends what it misses.", cause)
+            if has_finished:
+                step = self._states[name]["sent"][0]
+                logger.warning("%s It has the run up to step %d; the output folder has all of it.", cause, step)
+            else:
+                logger.warning("%s The run goes on without it; a resume sends what it misses.", cause)
 
 
 def _place(section: str, record: Mapping[str, Any]) -> list[int]:

@@ -1,11 +1,16 @@
 """Real trackers get one curve, whatever happens to the run. W&B runs offline, and MLflow on a local store."""
 
 import json
+import logging.handlers
+import os
 import shutil
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
 import engines
+from engines.reporting import senders
 from engines.reporting.services import TensorBoard
 from tests.checkpoints.runs import AUTO, history, train_here
 from tests.ranks import on_ranks
@@ -91,6 +96,55 @@ def test_mlflow_continues_a_run_and_starts_another_for_a_changed_one(tmp_path):
         ("same", "FINISHED", "0.01"): curve(tmp_path / "same"),
         ("changed", "FINISHED", "0.1"): curve(tmp_path / "changed"),
     }
+
+
+class MLflowServer(BaseHTTPRequestHandler):
+    """Enough of MLflow's API for one run. From the step `hangs_from` on, it takes requests and does not answer them."""
+
+    def do_GET(self):
+        self.answer({"experiment": {"experiment_id": "1"}})
+
+    def do_POST(self):
+        metrics = json.loads(self.rfile.read(int(self.headers["Content-Length"]))).get("metrics", [])
+        losses = [(int(point["step"]), point["value"]) for point in metrics if point["key"] == "train/loss"]
+        if max((step for step, _ in losses), default=0) >= self.server.hangs_from:
+            threading.Event().wait()
+        self.server.losses += losses
+        self.answer({"run": {"info": {"run_id": "a" * 32}}, "run_info": {"run_id": "a" * 32}})
+
+    def answer(self, content):
+        self.send_response(200)
+        self.end_headers()
+        self.wfile.write(json.dumps(content).encode())
+
+
+def with_a_server_that_hangs(folder):
+    server = ThreadingHTTPServer(("127.0.0.1", 0), MLflowServer)
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    os.environ["MLFLOW_TRACKING_URI"] = f"http://127.0.0.1:{server.server_port}"
+    logging.getLogger("engines").addHandler(log := logging.handlers.BufferingHandler(1000))
+    patient = senders._CLOSING_SECONDS
+
+    server.losses, server.hangs_from, senders._CLOSING_SECONDS = [], 3, dict.fromkeys(patient, 0.2)
+    run(folder / "resumed", report_to="mlflow", crashes=True)
+    server.hangs_from, senders._CLOSING_SECONDS = 9, patient
+    run(folder / "resumed", report_to="mlflow")
+
+    server.hangs_from, senders._CLOSING_SECONDS = 1, dict.fromkeys(patient, 0.2)
+    run(folder / "finished", report_to="mlflow")
+    server.hangs_from, senders._OPENING_SECONDS = 0, 0.2
+    with pytest.raises(engines.UsageError, match=r"its server did not answer within 0\.2 s"):
+        run(folder / "refused", report_to="mlflow")
+    return server.losses, [record.getMessage() for record in log.buffer if record.levelname == "WARNING"]
+
+
+def test_an_mlflow_server_that_hangs_holds_up_no_step_and_loses_nothing_unsaid(tmp_path):
+    variables = {"MLFLOW_DISABLE_TELEMETRY": "true", "no_proxy": "127.0.0.1"}
+    ((losses, warnings),) = on_ranks(1, with_a_server_that_hangs, tmp_path, env=variables)
+    assert losses == curve(tmp_path / "resumed") == curve(tmp_path / "finished")
+    crashed, finished = [warning for warning in warnings if "its server did not answer" in warning]
+    assert "a resume sends what it misses" in crashed
+    assert "It has the run up to step 0" in finished
 
 
 def with_wandb(folder):
