@@ -11,14 +11,14 @@ import torch
 from accelerate import init_empty_weights
 from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
-from transformers.utils import cached_file
 
 from engines.checkpoint.manifest import refuse_half
 from engines.errors import UsageError
-from engines.models import cut, transformers_adapter
+from engines.models import cut, hub_errors, transformers_adapter
 from engines.models.adapters.folder import AdapterFolder
 from engines.models.formats import TransformersFormat, named_tensors
 from engines.models.heads import may_be_new
+from engines.models.hub import model_files
 from engines.models.loading import load_model
 from engines.models.source import Blueprint, ModelSource
 from engines.models.weight_files import WeightFiles
@@ -88,26 +88,20 @@ class Pretrained(ModelSource):
     def _own_generation_config(self, model: Any) -> Any:
         if self.adapter_folder is not None and (self.adapter_folder / "generation_config.json").is_file():
             return GenerationConfig.from_pretrained(self.adapter_folder)
-        if self._fetch("generation_config.json") is None:
-            return model.generation_config
-        return GenerationConfig.from_pretrained(self._name, **self._location)
-
-    def _fetch(self, file: str) -> Path | None:
-        if Path(self._name).is_dir():
-            return Path(self._name, file) if Path(self._name, file).is_file() else None
-        try:
-            return Path(cached_file(self._name, file, **self._location))
-        except OSError as error:
-            if error.errno is not None:
-                raise
-            return None
+        return read_generation_config(self._name, **self._location) or model.generation_config
 
     def _files(self) -> WeightFiles:
         names = ("model.safetensors", "pytorch_model.bin", f"{cut.STEM_PREFIX}model.safetensors")
-        files = WeightFiles.find(self._fetch, *names)
-        if files is None:
-            raise UsageError(f"{self._name} has no weights: no model.safetensors or pytorch_model.bin could be read.")
-        return files
+        with model_files(self._name, "weights", **self._location) as files:
+            try:
+                weights = WeightFiles.find(files.fetch, *names)
+            except UsageError:
+                files.raise_failure()
+                raise
+            if weights is None:
+                files.raise_failure()
+                raise UsageError(f"{self._name} has no weights: it has no model.safetensors or pytorch_model.bin.")
+        return weights
 
 
 def skeleton_of(source: Pretrained) -> Any:
@@ -123,17 +117,32 @@ def with_new_cut(source: Pretrained, low_rank: cut.Cut) -> Pretrained:
     return source
 
 
-def read_config(name: str, **keywords: Any) -> Any:
+def read_config(name: str, *, revision: str | None = None, **keywords: Any) -> Any:
     """A model's config. That of an adapter with none of its own is its base's, with the vocabulary that it had."""
     adapter = AdapterFolder.at(name)
     if adapter is None and Path(name).is_dir() and not Path(name, "config.json").exists():
         refuse_half(Path(name))
     if adapter is None or (adapter.path / "config.json").is_file():
-        return AutoConfig.from_pretrained(name, **keywords)
-    config = AutoConfig.from_pretrained(adapter.base_name, **keywords | {"revision": adapter.base_revision})
+        return _own_config(name, revision, **keywords)
+    config = _own_config(adapter.base_name, adapter.base_revision, **keywords)
     if size := adapter.base_record.get("vocab_size"):
         config.get_text_config().vocab_size = size
     return config
+
+
+def read_generation_config(name: str, *, revision: str | None, cache_dir: str | None) -> GenerationConfig | None:
+    """None for a model that has no such file, as older ones do not."""
+    with model_files(name, "generation config", revision=revision, cache_dir=cache_dir) as files:
+        path = files.fetch("generation_config.json")
+        files.check_optional("generation config")
+    return None if path is None else GenerationConfig.from_pretrained(path.parent)
+
+
+def _own_config(name: str, revision: str | None, cache_dir: str | None = None, **keywords: Any) -> Any:
+    with model_files(name, "config", revision=revision, cache_dir=cache_dir) as files, hub_errors.explained(name):
+        files.fetch("config.json")
+        files.raise_failure()
+        return AutoConfig.from_pretrained(name, revision=files.revision, cache_dir=cache_dir, **keywords)
 
 
 class PretrainedBlueprint(Blueprint):

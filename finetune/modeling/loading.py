@@ -8,9 +8,14 @@ from typing import Any
 from transformers import AutoTokenizer, GenerationConfig, PreTrainedConfig, PreTrainedTokenizerBase
 
 from engines.errors import UsageError
+from engines.models import hub_errors
 from engines.models.adapters.folder import AdapterFolder
-from engines.models.pretrained import read_config
+from engines.models.hub import ModelFiles, model_files
+from engines.models.pretrained import read_config, read_generation_config
 from finetune.modeling.options import ModelOptions
+
+_TOKENIZER_FILES = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja")
+_OLDER_VOCABULARY_FILES = ("tokenizer.model", "spiece.model", "vocab.json", "merges.txt", "vocab.txt")
 
 
 def load_config(options: ModelOptions) -> PreTrainedConfig:
@@ -25,19 +30,23 @@ def position_limit(config: PreTrainedConfig) -> int | None:
 
 def load_generation_config(options: ModelOptions, config: PreTrainedConfig) -> GenerationConfig:
     name, revision = _holder_of("generation_config.json", options)
-    try:
-        return GenerationConfig.from_pretrained(name, revision=revision, cache_dir=options.cache_dir)
-    except OSError:
-        # Older models have no such file; transformers then goes by their config too.
-        return GenerationConfig.from_model_config(config)
+    with _explained("--model_name_or_path", name):
+        own = read_generation_config(name or "", revision=revision, cache_dir=options.cache_dir)
+    # Without the file, transformers goes by the config too.
+    return own or GenerationConfig.from_model_config(config)
 
 
 def load_tokenizer(options: ModelOptions) -> PreTrainedTokenizerBase:
     """The model's tokenizer, with the user's added tokens."""
     own = options.tokenizer_name
     name, revision = (own, None) if own else _holder_of("tokenizer_config.json", options)
-    arguments = _hub_arguments(options) | {"revision": revision}
-    with _explained("--tokenizer_name" if options.tokenizer_name else "--model_name_or_path", name):
+    with (
+        _explained("--tokenizer_name" if own else "--model_name_or_path", name),
+        model_files(name or "", "tokenizer", revision=revision, cache_dir=options.cache_dir) as files,
+        hub_errors.explained(name or ""),
+    ):
+        _fetch_tokenizer(files)
+        arguments = _hub_arguments(options) | {"revision": files.revision, "local_files_only": bool(files.failure)}
         tokenizer = AutoTokenizer.from_pretrained(name, **arguments)
     # For a folder with no tokenizer files, transformers makes a tokenizer that knows only its special tokens.
     if len(tokenizer) <= len(set(tokenizer.all_special_ids)):
@@ -45,6 +54,18 @@ def load_tokenizer(options: ModelOptions) -> PreTrainedTokenizerBase:
     tokenizer.add_tokens(list(options.added_tokens))
     tokenizer.add_tokens(list(options.added_special_tokens), special_tokens=True)
     return tokenizer
+
+
+def _fetch_tokenizer(files: ModelFiles) -> None:
+    """transformers would take a file that the hub failed to serve, such as the chat template, for one that it lacks."""
+    vocabulary = [files.fetch("tokenizer.json")]
+    if not any(vocabulary):
+        vocabulary = [files.fetch(file) for file in _OLDER_VOCABULARY_FILES]
+    if not any(vocabulary):
+        files.raise_failure()
+    for file in _TOKENIZER_FILES:
+        files.fetch(file)
+    files.check_optional("tokenizer")
 
 
 def _holder_of(file: str, options: ModelOptions) -> tuple[str | None, str | None]:

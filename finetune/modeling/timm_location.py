@@ -13,12 +13,12 @@ from typing import Any
 import timm
 import torch
 from accelerate import init_empty_weights
-from huggingface_hub import hf_hub_download
-from huggingface_hub.errors import EntryNotFoundError
 from safetensors import SafetensorError
 from torch import nn
 
 from engines.errors import UsageError
+from engines.models import hub_errors
+from engines.models.hub import model_files
 from engines.models.weight_files import WeightFiles
 
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin")
@@ -110,16 +110,26 @@ class TimmLocation:
         if self._is_folder:
             return next((file for name in _WEIGHTS if (file := Path(self.name, name)).is_file()), None)
         repository = self.name if "/" in self.name else timm.models.get_pretrained_cfg(self.name).hf_hub_id
-        with _explained(self.name), suppress(EntryNotFoundError):
-            if repository:
-                return Path(hf_hub_download(repository, _WEIGHTS[0], revision=self.revision, cache_dir=self.cache_dir))
-        return None
+        if not repository:
+            return None
+        with (
+            _explained(self.name),
+            model_files(repository, "timm weights", revision=self.revision, cache_dir=self.cache_dir) as files,
+        ):
+            path = files.fetch(_WEIGHTS[0])
+            # With no network, timm may yet find the weights in the cache, in an older format.
+            if not isinstance(files.failure, hub_errors.HubUnreachable):
+                files.raise_failure()
+        return path
 
 
 @contextmanager
 def _explained(name: str) -> Iterator[None]:
     try:
-        yield
+        with hub_errors.explained(name):
+            yield
+    except UsageError:
+        raise
     except KeyError as error:
         if error.args != ("architecture",):
             raise
