@@ -167,6 +167,21 @@ def remove_gradient_hooks(engine: Any) -> None:
         hook.remove()
 
 
+def has_gradient_shares(engine: Any) -> bool:
+    """Whether stage 2 sums each group's share in one fp32 tensor on the device, as it does for a model in bf16."""
+    zero = engine.optimizer
+    is_on_device = engine.zero_optimization_stage() == 2 and not zero.cpu_offload
+    return is_on_device and all(map(zero._use_compact_grad_partition_buffer, range(len(zero.bit16_groups))))
+
+
+def take_gradient_shares(engine: Any) -> list[Tensor]:
+    """Those tensors, after a step's last backward pass. The next step starts new ones."""
+    zero = engine.optimizer
+    shares = [zero.averaged_gradients[group].flat_partition for group in range(len(zero.bit16_groups))]
+    zero.averaged_gradients.clear()
+    return shares
+
+
 def step_by(engine: Any, update: Callable[[], float]) -> float:
     """Stage 2's step, with `update` to change this rank's master weights and give the norm, as `step` does."""
     zero = engine.optimizer

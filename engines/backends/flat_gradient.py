@@ -1,20 +1,18 @@
 """ZeRO-2 with one flat fp32 gradient, which is added up in place over a step and reduced once.
 
 DeepSpeed copies each micro-batch's gradient into a bucket, reduces it, copies the rank's share out, and adds that to
-the sum so far. Its update then reads the share twice more, once in fp64, and waits for the device five times.
-`flat_gradient_fits`, in engines/config/deepspeed_json.py, says where this is done in its place.
+the sum so far. `flat_gradient_fits`, in engines/config/deepspeed_json.py, says where this takes its place.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from engines.backends import clipping, deepspeed_adapter
-from engines.backends.pieces import SHARDED, Unit
+from engines.backends import deepspeed_adapter
+from engines.backends.pieces import Unit
 from engines.grid import Grid
 from engines.reporting.timeline import Timeline
 from engines.world import peers_alive
@@ -30,9 +28,9 @@ class FlatGradient:
     """
 
     def __init__(self, engine: Any, groups: Sequence[Mapping[str, Tensor]], units: Sequence[Unit], grid: Grid) -> None:
-        self._engine, self._groups, self._units, self._grid = engine, groups, units, grid
+        self._engine, self._grid = engine, grid
         self._flats = [unit.parameter.new_empty(len(unit.parameter) * grid.replicas) for unit in units]
-        self._shares = [flat.view(grid.replicas, -1)[grid.replica] for flat in self._flats]
+        self.shares = [flat.view(grid.replicas, -1)[grid.replica] for flat in self._flats]
         self._views = [
             (parameter, flat.as_strided(parameter.shape, parameter.stride(), parameter.storage_offset()))
             for group, flat in zip(groups, self._flats, strict=True)
@@ -58,37 +56,14 @@ class FlatGradient:
             with timeline.span("send", "add up the replicas' gradients"), peers_alive():
                 self._reduce()
 
-    def update(self, optimizer: torch.optim.Optimizer, divisor: float) -> float:
-        max_norm = self._engine.gradient_clipping()
-        squares = clipping.squared_norm(self._counted(), self._grid.world.device)
-        if self._grid.world.size > 1:
-            with peers_alive():
-                dist.all_reduce(squares)
-        for unit, share in zip(self._units, self._shares, strict=True):
-            unit.parameter.grad = share
-        return deepspeed_adapter.step_by(
-            self._engine, lambda: clipping.clipped_step(optimizer, float(squares), divisor, max_norm)
-        )
-
     def _reduce(self) -> None:
         group = self._grid.across_replicas()
-        for flat, share in zip(self._flats, self._shares, strict=True):
+        for flat, share in zip(self._flats, self.shares, strict=True):
             if dist.get_backend(group) == "gloo":
                 # Its reduce-scatter is an all-reduce of a copy.
                 dist.all_reduce(flat, group=group)
             else:
                 _reduce_scatter(share, flat, group=group)
-
-    def _counted(self) -> Sequence[Tensor]:
-        """In the norm, a weight that all of a replica's tensor-parallel ranks hold counts on the first of them."""
-        if self._grid.shard == 0:
-            return self._shares
-        return [
-            share[span.offset : span.offset + span.size]
-            for group, unit, share in zip(self._groups, self._units, self._shares, strict=True)
-            for span in unit.spans
-            if hasattr(group[span.name], SHARDED)
-        ]
 
 
 def _as_gradient(view: Tensor, parameter: Tensor) -> Tensor:

@@ -13,6 +13,7 @@ from engines.backends.base import Backend, MakeOptimizer
 from engines.backends.flat_gradient import FlatGradient
 from engines.backends.pieces import Piece, Unit
 from engines.backends.step import Scored, Step, weighted
+from engines.backends.zero2_update import Zero2Update
 from engines.batching.feed import MicroBatch
 from engines.config.deepspeed_json import flat_gradient_fits
 from engines.grid import Grid
@@ -47,7 +48,7 @@ class Zero(Backend):
         groups = [{names[p]: p for p in group["params"]} for group in (optimizer.param_groups if optimizer else ())]
         self._engine, self._stop = deepspeed_adapter.start(Criterion(self.model, objective), optimizer, config, grid)
         self._hooks = [] if self._is_fp32 else _normalising_in_fp32(self.model)
-        self._flat = None
+        self._flat: FlatGradient | None = None
         # In 16 bits the master weights are no mere copy.
         if self._is_fp32 and optimizer is not None and not self._shards_parameters:
             deepspeed_adapter.share_master_weights(self._engine, grid.replica)
@@ -55,6 +56,7 @@ class Zero(Backend):
         if optimizer is not None:
             self.optimizer = optimizer
             self._units = self._find_units(groups)
+            self._update = Zero2Update(self._engine, optimizer, groups, self._units, grid)
             if self._has_room_for_flat_gradient(config, dtype):
                 self._flat = FlatGradient(self._engine, groups, self._units, grid)
         self._masters = {
@@ -79,8 +81,11 @@ class Zero(Backend):
 
     def update(self, divisor: float) -> float:
         if self._flat is not None:
-            return self._flat.update(self.optimizer, divisor)
-        return deepspeed_adapter.step(self._engine, divisor * self._boost / self.grid.replicas)
+            return self._update.run(self._flat.shares, divisor)
+        divisor *= self._boost / self.grid.replicas
+        if deepspeed_adapter.has_gradient_shares(self._engine):
+            return self._update.run(deepspeed_adapter.take_gradient_shares(self._engine), divisor)
+        return deepspeed_adapter.step(self._engine, divisor)
 
     def infer(self, micro_batches: Sequence[MicroBatch]) -> list[Scored]:
         with torch.no_grad():

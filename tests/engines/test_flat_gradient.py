@@ -119,8 +119,12 @@ def test_bf16_gradients_of_many_micro_batches_are_summed_in_fp32(fused, tmp_path
     assert dtypes == {torch.float16}
 
 
-@pytest.mark.parametrize(("ranks", "settings"), [(2, {}), (4, {"tensor_parallel_size": 2})], ids=["plain", "sharded"])
-def test_one_reduction_a_step_in_bf16_follows_plain_pytorch_with_clipped_adamw(ranks, settings, tmp_path):
+@pytest.mark.parametrize(
+    ("ranks", "settings"),
+    [(2, {}), (2, zero2(reduce_bucket_size=5000)), (4, {"tensor_parallel_size": 2})],
+    ids=["flat", "in buckets", "sharded"],
+)
+def test_bf16_follows_plain_pytorch_with_clipped_adamw(ranks, settings, tmp_path):
     """With so large an epsilon, Adam's update shows the scale of the clipped gradient."""
     adam = {"optim": "adamw", "learning_rate": 0.1, "adam_epsilon": 1.0, "max_grad_norm": 0.3, "bf16": True}
     start, model = tiny.causal_lm("llama_tied").state_dict(), tiny.causal_lm("llama_tied")

@@ -21,6 +21,8 @@ OF_THE_ENGINE = {
         "optimizer._grad_acc_hooks",
         "optimizer._global_grad_norm",
         "optimizer.overflow",
+        "optimizer.averaged_gradients",
+        "optimizer._use_compact_grad_partition_buffer",
         "optimizer._lazy_init_hp_params_optimizer_state",
         "optimizer.update_lp_params",
         "optimizer._update_model_bit16_weights",
