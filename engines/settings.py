@@ -61,6 +61,12 @@ class Settings:
         "unless there is a loss_fn.",
         group="batch",
     )
+    torch_compile: bool = option(
+        False,
+        "Compile the model's repeated block with torch.compile, once for all layers and lengths. Where that cannot "
+        "be done, the run says why and goes on.",
+        group="batch",
+    )
     shuffle: bool = option(True, "Take the examples in a new order each epoch.", group="batch")
     dataloader_drop_last: bool = option(False, "Leave out each epoch's last step if it is short.", group="batch")
     dataloader_num_workers: int = option(

@@ -14,7 +14,7 @@ NOT_NEEDED = frozenset(
         *("include_num_input_tokens_seen", "include_tokens_per_second", "include_for_metrics"),
         *("eval_accumulation_steps", "eval_do_concat_batches", "eval_use_gather_object", "prediction_loss_only"),
         *("include_inputs_for_metrics", "group_by_length", "length_column_name", "pad_to_max_length"),
-        *("torch_compile", "torch_compile_backend", "torch_compile_mode", "use_liger_kernel", "liger_kernel_config"),
+        *("torch_compile_backend", "torch_compile_mode", "liger_kernel_config"),
         *("overwrite_cache", "low_cpu_mem_usage", "use_fast_tokenizer", "ignore_mismatched_sizes", "model_type"),
         *("dtype", "torch_dtype", "jit_mode_eval", "use_ipex", "torchdynamo", "dispatch_batches", "ray_scope"),
         *("tpu_metrics_debug", "use_legacy_prediction_loop"),
@@ -29,7 +29,7 @@ RENAMED = {
     "no_cuda": "use_cpu",
 }
 
-TRANSLATED = frozenset({"do_eval", "token", "use_cpu"})
+TRANSLATED = frozenset({"do_eval", "token", "use_cpu", "use_liger_kernel"})
 
 _UPLOAD = "nothing is uploaded; `finetune export` makes a folder that `hf upload` takes"
 _OTHER_TRACKER = "the trackers are those of --report_to, and their own variables, such as WANDB_PROJECT, set them up"

@@ -41,6 +41,11 @@ def translate(typed: dict[str, Typed], own: Collection[str]) -> list[str]:
         notes += _evaluate(typed, foreign["do_eval"].origin, is_clm="train_on_prompt" in own)
     elif "do_eval" in foreign:
         notes.append(f"{foreign['do_eval'].origin} is false, but any validation data is always scored at the end.")
+    if "use_liger_kernel" in foreign:
+        notes.append(
+            f"{foreign['use_liger_kernel'].origin} changes nothing: on a GPU, Liger's kernels are used unless "
+            "--fused_layers and --fused_loss are false."
+        )
     if idle := [origin for name, (_, origin) in foreign.items() if name in trainer_flags.NOT_NEEDED]:
         notes.append(f"Not needed here, and without effect: {', '.join(idle)}.")
     return notes

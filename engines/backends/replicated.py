@@ -96,6 +96,7 @@ def _distributed(criterion: nn.Module, grid: Grid) -> Any:
     options = DistributedDataParallelKwargs(**_DDP_OPTIONS)
     # What `accelerate launch` asked for is already in the settings, and must not be applied a second time.
     plain = {"accelerate_use_deepspeed": "false", "accelerate_mixed_precision": "no"}
+    plain["accelerate_dynamo_backend"] = "no"
     # Or it would take the local rank for the GPU's number, which is wrong where Slurm shows each task one GPU.
     with patch_environment(**plain, accelerate_bypass_device_map="true"):
         # Without `cpu`, accelerate takes CPU ranks for separate runs, and each trains alone.

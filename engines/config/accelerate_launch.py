@@ -19,7 +19,7 @@ def check(ranks: int) -> None:
         if _variable(f"USE_{name}") == "true":
             raise UsageError(f"{_ORIGIN} asks for {name}, which is not supported. Use DeepSpeed or MULTI_GPU.")
     if _variable("DYNAMO_BACKEND") is not None:
-        logger.warning("%s asks for a dynamo backend, but the model is not compiled.", _ORIGIN)
+        logger.warning("%s asks for a dynamo backend, which has no effect: --torch_compile decides that.", _ORIGIN)
     asked = launch.asked_of_accelerate("num_processes")
     if asked is not None and asked > ranks:
         logger.warning(

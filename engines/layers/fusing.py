@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import ExitStack, contextmanager
 from types import FunctionType, MethodType, SimpleNamespace
 from typing import Any, NamedTuple
@@ -39,11 +39,13 @@ class FusedLayers:
         self._keeps_bf16 = not any(list(module.parameters(recurse=False)) for module in others)
 
     @contextmanager
-    def applied(self) -> Iterator[None]:
+    def applied(self, except_for: Container[nn.Module] = ()) -> Iterator[None]:
         """The weights must not change within it."""
         with ExitStack() as stack:
             stack.callback(self._working.clear)
             for module, (forward, skipped) in self.fusions.items():
+                if module in except_for:
+                    continue
                 # Tensor parallelism, or the model's owner, may have given it a `forward` of its own.
                 if "forward" not in vars(module) and not any(map(is_watched, skipped)):
                     stack.enter_context(overriding(module, forward=functools.partial(forward, module)))

@@ -4,6 +4,10 @@ import torch
 from torch import Tensor, nn
 
 
+def has_hooks(module: nn.Module) -> bool:
+    return any((module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks))
+
+
 def is_watched(module: nn.Module) -> bool:
     """Whether its owner would notice if it were not called. ZeRO-3, which has hooks on every module, would not."""
     tables = module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks

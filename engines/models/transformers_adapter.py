@@ -19,6 +19,7 @@ from transformers.core_model_loading import (
     revert_weight_conversion,
 )
 from transformers.dynamic_module_utils import custom_object_save
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 
 def inner_model(model: Any) -> Any:
@@ -50,6 +51,13 @@ def enable_activation_checkpointing(model: Any) -> None:
     # The method was renamed within the versions that we support.
     enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
     enable({"use_reentrant": False})
+
+
+def checkpoint_function(layer: Any) -> Callable[..., Any] | None:
+    """What a layer passes its own `forward` and arguments to, if it recomputes its activations."""
+    if isinstance(layer, GradientCheckpointingLayer) and layer.gradient_checkpointing:
+        return layer._gradient_checkpointing_func
+    return None
 
 
 def initialise(model: Any, module: nn.Module) -> None:

@@ -1,7 +1,7 @@
 """Attention over documents that lie end to end in one row: each sees only itself, and no quadratic mask is made."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any
 
@@ -9,11 +9,10 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
-from engines.layers.attention import cpu_flash_adapter, sdpa, varlen
+from engines.layers.attention import cpu_flash_adapter, opaque, sdpa, varlen
 from engines.layers.attention.sdpa import Rule
 
 NAME = "packed_documents"
-_MOST_PADDING = 4
 
 
 @dataclass(frozen=True)
@@ -21,6 +20,8 @@ class Documents:
     """The lengths of a row's documents, kept on the host."""
 
     lengths: tuple[int, ...]
+    offsets: Tensor = field(compare=False)
+    """For compiled code, which would take a tuple for a constant."""
 
     @staticmethod
     def model_inputs(lengths: Sequence[int]) -> dict[str, Any]:
@@ -28,7 +29,7 @@ class Documents:
         offsets = torch.tensor(list(accumulate(lengths, initial=0)), dtype=torch.int32)
         return {
             "position_ids": torch.cat([torch.arange(length) for length in lengths])[None],
-            "documents": Documents(tuple(lengths)),
+            "documents": Documents(tuple(lengths), offsets.clone()),
             "cu_seq_lens_q": offsets,
             "cu_seq_lens_k": offsets,
             "max_length_q": max(lengths),
@@ -61,9 +62,11 @@ def attend(
     is_causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
     rule = Rule(scale, is_causal, sliding_window, softcap, dropout)
     query, key, value = _by_token(query, key, value)
-    output = _in_one_operator(query, key, value, cu_seq_lens_q, max_length_q, rule)
-    if output is None:
-        output = _by_lengths(query, key, value, cu_seq_lens_q, documents, rule)
+    output = _by_flash_kernel(query, key, value, cu_seq_lens_q, max_length_q, rule)
+    if output is None and torch.compiler.is_compiling():
+        output = opaque.attend(query, key, value, cu_seq_lens_q, documents.offsets, rule)
+    elif output is None:
+        output = sdpa.attend(query, key, value, cu_seq_lens_q, documents.lengths, rule)
     return output[None], None
 
 
@@ -86,10 +89,10 @@ def _by_token(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor
     return query, key, value
 
 
-def _in_one_operator(
+def _by_flash_kernel(
     query: Tensor, key: Tensor, value: Tensor, offsets: Tensor, longest: int, rule: Rule
 ) -> Tensor | None:
-    """None if no operator serves. These take the lengths as a tensor, so one compiled graph suits every row."""
+    """None where the device's kernel cannot serve."""
     head_size, is_grouped = query.shape[2], key.shape[1] != query.shape[1]
     if rule.cap is not None or rule.dropout or value.shape[2] != head_size:
         return None
@@ -101,18 +104,10 @@ def _in_one_operator(
         if varlen.works(query.device, query.dtype, head_size, False):
             return varlen.attend(query, sdpa.repeated(key, query), sdpa.repeated(value, query), offsets, longest, rule)
         return None
-    # A caller who needs second derivatives switches flash attention off, with `sdpa_kernel`.
-    if torch.backends.cuda.flash_sdp_enabled() and (rule.window is None or rule.window >= longest):
-        return cpu_flash_adapter.attend(query, key, value, offsets, rule)
-    return None
-
-
-@torch.compiler.disable
-def _by_lengths(query: Tensor, key: Tensor, value: Tensor, offsets: Tensor, documents: Documents, rule: Rule) -> Tensor:
-    """The calls depend on the lengths, so a compiled graph would serve a single row."""
-    lengths, longest = documents.lengths, max(documents.lengths)
-    is_compact = longest <= sdpa.QUERY_BLOCK and len(lengths) * longest <= _MOST_PADDING * sum(lengths)
-    # Encoders get here for their dropout, and a call for each short text would leave a GPU idle.
-    if query.is_cuda and rule.cap is None and is_compact:
-        return sdpa.padded(query, key, value, offsets, longest, rule)
-    return sdpa.by_document(query, key, value, lengths, rule)
+    if torch.compiler.is_compiling():
+        # To compare a window with the lengths would take a second graph.
+        is_served = rule.window is None
+    else:
+        # A caller who needs second derivatives switches flash attention off, with `sdpa_kernel`.
+        is_served = torch.backends.cuda.flash_sdp_enabled() and (rule.window is None or rule.window >= longest)
+    return cpu_flash_adapter.attend(query, key, value, offsets, rule) if is_served else None

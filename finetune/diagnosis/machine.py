@@ -10,7 +10,7 @@ from pathlib import Path
 
 from finetune.diagnosis.finding import Finding
 
-_NOT_NEEDED = "The jobs compile nothing; DeepSpeed's own operators, in other programs, need it."
+_NOT_NEEDED = "The jobs run without it; --torch_compile needs it, as do DeepSpeed's operators in other programs."
 _SHARED_MEMORY = Path("/dev/shm")
 _LEAST_SHARED, _LEAST_DISK, _COMFORTABLE_DISK = 1e9, 1e9, 20e9
 _TOOL_SECONDS = 60

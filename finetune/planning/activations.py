@@ -4,7 +4,7 @@ import copy
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -44,7 +44,8 @@ class Pass:
 class Activations:
     def __init__(self, sketch: Sketch, settings: Settings, *, is_clm: bool) -> None:
         self._sketch, self._is_clm = sketch, is_clm
-        self._settings = settings
+        # A compiled block cannot run on tensors with no values.
+        self._settings = replace(settings, torch_compile=False)
         self._prepared: dict[bool, tuple[nn.Module, Objective, Collation]] = {}
         self._known: dict[Pass, int] = {}
         self._mode = without_values()

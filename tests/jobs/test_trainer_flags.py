@@ -38,6 +38,7 @@ def test_every_argument_of_the_installed_trainer_has_a_fate(job):
         ("--do_train --do_eval", "--validation_split_percentage 5"),
         ("--do_eval --validation_file v", "--do_train false --validation_file v"),
         ("--push_to_hub False --no_use_fast_tokenizer --label_smoothing_factor 0.0 --data_seed 42 --fsdp=", ""),
+        ("--torch_compile True --torch_compile_mode max-autotune --use_liger_kernel True", "--torch_compile"),
         ("--use_mps_device False --past_index -1 --label_names a b", ""),
     ],
 )

@@ -11,7 +11,8 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from engines.layers import kernels
 
-QUERY_BLOCK = 512
+_QUERY_BLOCK = 512
+_MOST_PADDING = 4
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,15 @@ def without_cudnn() -> Iterator[None]:
         yield
     finally:
         torch.backends.cuda.enable_cudnn_sdp(was_enabled)
+
+
+def attend(query: Tensor, key: Tensor, value: Tensor, offsets: Tensor, lengths: Sequence[int], rule: Rule) -> Tensor:
+    longest = max(lengths)
+    is_compact = longest <= _QUERY_BLOCK and len(lengths) * longest <= _MOST_PADDING * sum(lengths)
+    # Encoders get here for their dropout, and a call for each short text would leave a GPU idle.
+    if query.is_cuda and rule.cap is None and is_compact:
+        return padded(query, key, value, offsets, longest, rule)
+    return by_document(query, key, value, lengths, rule)
 
 
 def batches(lengths: Sequence[int], *tensors: Tensor) -> Iterator[list[Tensor]]:
@@ -100,8 +110,8 @@ def _in_blocks(query: Tensor, key: Tensor, value: Tensor, rule: Rule) -> Tensor:
     ahead = 0 if rule.is_causal else behind
     places = torch.arange(length, device=query.device)
     outputs = []
-    for start in range(0, length, QUERY_BLOCK):
-        rows, columns = slice(start, start + QUERY_BLOCK), slice(max(0, start - behind), start + QUERY_BLOCK + ahead)
+    for start in range(0, length, _QUERY_BLOCK):
+        rows, columns = slice(start, start + _QUERY_BLOCK), slice(max(0, start - behind), start + _QUERY_BLOCK + ahead)
         visible = rule.visible(places[rows], places[columns])
         outputs.append(_sdpa(query[:, :, rows], key[:, :, columns], value[:, :, columns], visible, rule))
     return torch.cat(outputs, dim=2)

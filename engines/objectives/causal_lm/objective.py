@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from engines.layers.attention.sdpa import without_cudnn
+from engines.layers.compiling import CompiledBlocks
 from engines.layers.fusing import FusedLayers
 from engines.models import transformers_adapter
 from engines.objectives import attention
@@ -29,6 +30,7 @@ class CausalLM(Objective):
         self._swaps_attention = False
         self._fused: LogitShape | None = None
         self._layers = FusedLayers()
+        self._blocks = CompiledBlocks()
 
     def prepare(self, model: nn.Module, settings: Settings, device: torch.device, *, has_collator: bool) -> Collation:
         inner = transformers_adapter.inner_model(model)
@@ -51,6 +53,7 @@ class CausalLM(Objective):
         ):
             self._fused = LogitShape.of(inner.config.get_text_config())
         self._layers = fused_layers(model, settings, self._loss_fn)
+        self._blocks = CompiledBlocks.of(model, settings, device)
         if inner is None:
             return TokenCollation()
         self._is_transformers = True
@@ -61,7 +64,7 @@ class CausalLM(Objective):
     @contextmanager
     def active(self, model: nn.Module) -> Iterator[None]:
         packed = transformers_adapter.using_attention(model, attention.NAME) if self._swaps_attention else nullcontext()
-        with packed, without_cudnn(), self._layers.applied():
+        with packed, without_cudnn(), self._blocks.applied() as compiled, self._layers.applied(except_for=compiled):
             yield
 
     def outcome(self, model: nn.Module, batch: Batch) -> Outcome:

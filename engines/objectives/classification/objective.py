@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from engines.batching.data import Data
 from engines.errors import UsageError
 from engines.layers.attention.sdpa import without_cudnn
+from engines.layers.compiling import CompiledBlocks
 from engines.layers.fusing import FusedLayers
 from engines.models import transformers_adapter
 from engines.objectives.base import (
@@ -60,6 +61,7 @@ class Classification(Objective):
         self._keywords: dict[str, Any] = {}
         self._has_tokens = False
         self._layers = FusedLayers()
+        self._blocks = CompiledBlocks()
 
     def prepare(self, model: nn.Module, settings: Settings, device: torch.device, *, has_collator: bool) -> Stacking:
         inner = transformers_adapter.inner_model(model)
@@ -76,6 +78,7 @@ class Classification(Objective):
         self._has_tokens = isinstance(first.inputs, dict) and "input_ids" in first.inputs
         self._choose_packing(inner, columns, settings.packing, has_collator)
         self._layers = fused_layers(model, settings, self._loss_fn)
+        self._blocks = CompiledBlocks.of(model, settings, device)
         return self._text_collation(inner, stacking) if columns else stacking
 
     @contextmanager
@@ -83,7 +86,13 @@ class Classification(Objective):
         packed = self._packing.applied(transformers_adapter.inner_model(model)) if self._packing else nullcontext()
         # Images all have one shape, which is where cuDNN's attention pays.
         backends = without_cudnn() if self._has_tokens else nullcontext()
-        with packed, backends, self._layers.applied(), bearing_lone_examples(model):
+        with (
+            packed,
+            backends,
+            self._blocks.applied() as compiled,
+            self._layers.applied(except_for=compiled),
+            bearing_lone_examples(model),
+        ):
             yield
 
     def outcome(self, model: nn.Module, batch: Batch) -> Outcome:

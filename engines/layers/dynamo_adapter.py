@@ -1,0 +1,31 @@
+"""What torch does not publish of its compiler. tests/engines/test_compiling.py fails if it moves."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import Tensor
+from torch._dynamo import config as dynamo_config
+from torch._dynamo.exc import TorchDynamoException
+from torch.fx.experimental import _config as shapes_config
+
+CompilerError = TorchDynamoException
+
+_MOST_GRAPHS = 64
+"""For one function. Wrappers that all of transformers' layers share count for every model of a process."""
+
+
+@contextmanager
+def settings_for_blocks() -> Iterator[None]:
+    with (
+        # DDP overlaps its all-reduces between the blocks, so it need not split their graphs. Floats are constants.
+        dynamo_config.patch(optimize_ddp=False, specialize_float=True, recompile_limit=_MOST_GRAPHS),
+        # Or sizes that happen to be equal in the first micro-batch would be compiled as always equal.
+        shapes_config.patch(use_duck_shape=False),
+    ):
+        yield
+
+
+def without_base(value: Any) -> Any:
+    """A graph that is compiled for a view, as the embeddings may be, serves no tensor that is not one."""
+    return value.clone() if isinstance(value, Tensor) and value._base is not None else value
