@@ -22,7 +22,7 @@ _USABLE_SHARE = 0.8
 # The optimizer's state is made in the first update, so only the second step's micro-batches run beside it.
 _UPDATES_BEFORE_MEASURING = 2
 _FEW_TOKENS_A_STEP = 2000
-_SETTINGS_THAT_CHANGE_MEMORY = ("gradient_checkpointing", "fused_loss", "fused_layers")
+_SETTINGS_THAT_CHANGE_MEMORY = ("gradient_checkpointing", "fused_loss", "fused_layers", "torch_compile")
 
 
 class MemoryReading(NamedTuple):
