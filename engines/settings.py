@@ -57,8 +57,8 @@ class Settings:
     )
     fused_layers: bool | None = option(
         None,
-        "Run RMSNorm, SwiGLU, LoRA and dropout layers by kernels that need less time and memory. Default: on, "
-        "unless there is a loss_fn.",
+        "Run norms, RoPE, SwiGLU, LoRA, linear and dropout layers by kernels that need less time and memory, Liger's "
+        "on a GPU. Default: on, unless there is a loss_fn.",
         group="batch",
     )
     torch_compile: bool = option(

@@ -67,7 +67,10 @@ class Contest:
         with tempfile.TemporaryDirectory() as folder:
             launched = time.time()
             ranks = on_fresh_ranks(entry.ranks, _run, entry, Path(folder))
-        run = ranks[0] | {"rate": sum(rank["rate"] for rank in ranks), "flops": self._flops[repr(entry.work)]}
+        run: dict[str, Any] = ranks[0] | {
+            "rate": sum(rank["rate"] for rank in ranks),
+            "flops": self._flops[repr(entry.work)],
+        }
         run["seconds_from_launch"] = run.pop("ended") - launched
         result = Measurement(entry.name, entry.size, entry.work.tokens, **run)
         print(result, file=sys.stderr)

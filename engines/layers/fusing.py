@@ -98,9 +98,9 @@ class FusedLayers:
         if not (hidden.is_cuda and hidden.dtype == torch.bfloat16 and torch.is_autocast_enabled("cuda")):
             return nn.LayerNorm.forward(layer, hidden)
         # On a GPU, autocast would take the residual stream back to fp32. The kernel itself sums in fp32 either way.
-        affine = (None if tensor is None else tensor.bfloat16() for tensor in (layer.weight, layer.bias))
+        weight, bias = (None if tensor is None else tensor.bfloat16() for tensor in (layer.weight, layer.bias))
         with torch.autocast("cuda", torch.bfloat16, enabled=not self._keeps_bf16):
-            return functional.layer_norm(hidden, layer.normalized_shape, *affine, eps=layer.eps)
+            return functional.layer_norm(hidden, layer.normalized_shape, weight, bias, layer.eps)
 
     def _adapted(self, parts_of: Callable[[Any], Any], layer: Any, inputs: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         # A callback may switch an adapter off, or merge it, between two steps.

@@ -24,7 +24,7 @@ def fused_forward(kind: Any, modules: Iterable[nn.Module]) -> Callable[..., Any]
     inner = inspect.unwrap(kind.forward)
     if not isinstance(inner, FunctionType) or _NAME not in inner.__code__.co_names:
         return None
-    theirs = inner.__globals__.get(_NAME)
+    theirs: Any = inner.__globals__.get(_NAME)
     embeddings = [m for m in modules if type(m).__module__ == kind.__module__ and "RotaryEmbedding" in type(m).__name__]
     try:
         if not (embeddings and all(map(_has_equal_halves, embeddings)) and _rotates_like_the_kernel(theirs)):
