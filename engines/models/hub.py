@@ -16,7 +16,7 @@ from huggingface_hub.utils import WeakFileLock
 
 from engines import launch
 from engines.errors import UsageError
-from engines.models.hub_errors import HubError, HubUnreachable, explained
+from engines.models.hub_errors import HubError, HubUnreachable, NotOnHub, explained
 
 logger = logging.getLogger(__name__)
 
@@ -43,7 +43,7 @@ class ModelFiles:
                     cached = hf_hub_download(self._name, file, revision=self.revision, cache_dir=self._cache_dir)
         except HFValidationError as error:
             raise UsageError(f"{self._name} is neither a folder here nor the name of a model on the hub.") from error
-        except RemoteEntryNotFoundError:
+        except (RemoteEntryNotFoundError, NotOnHub):
             return None
         except HubError as error:
             if cached is None:

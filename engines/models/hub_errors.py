@@ -27,6 +27,10 @@ class HubUnreachable(HubError):
     """The hub could not be asked whether it has the file."""
 
 
+class NotOnHub(HubError):
+    """A mirror's bare 404, which does not say whether it lacks the file or the whole model."""
+
+
 @contextmanager
 def explained(name: str, *, only_downloads: bool = False) -> Iterator[None]:
     """Raise a `HubError` for any error that the hub or the network caused, and leave the others as they are."""
@@ -55,6 +59,8 @@ def _failure(name: str, causes: list[BaseException]) -> HubError | None:
     for cause in causes:
         if isinstance(cause, RemoteEntryNotFoundError):
             return None
+        if type(cause) is HfHubHTTPError and cause.response.status_code == 404:
+            return NotOnHub(f"{name} is not a folder here, and the hub lacks it or one of its files. Check the name.")
         if isinstance(cause, HfHubHTTPError):
             return HubError(_refusal(name, cause))
     if any(isinstance(cause, LocalEntryNotFoundError) for cause in causes):

@@ -45,11 +45,11 @@ class Hub(BaseHTTPRequestHandler):
         elif fault in ("429", "503"):
             self.answer(int(fault), {})
         elif NAME not in self.path:
-            self.answer(404, {"X-Error-Code": "RepoNotFound"})
+            self.answer(404, {} if fault == "mirror" else {"X-Error-Code": "RepoNotFound"})
         elif self.path.startswith("/api/"):
             self.answer(200, {}, b"[]" if "/tree/" in self.path else json.dumps({"id": NAME, "sha": COMMIT}).encode())
         elif not path.is_file():
-            self.answer(404, {"X-Error-Code": "EntryNotFound"})
+            self.answer(404, {} if fault == "mirror" else {"X-Error-Code": "EntryNotFound"})
         else:
             content = path.read_bytes()
             self.answer(200, {"ETag": hashlib.sha1(content).hexdigest()}, content, is_sent=fault != "cut_short")
@@ -150,6 +150,13 @@ def test_a_wrong_name_and_a_model_with_no_weights_are_told_apart(hub, published,
     (tmp_path / "config.json").symlink_to(published / "config.json")
     with pytest.raises(UsageError, match=f"{NAME} has no weights"):
         Pretrained(NAME, cache_dir=str(tmp_path)).blueprint(0).reference()
+
+
+def test_a_mirrors_bare_404_means_that_there_is_no_such_file(hub, published, tmp_path):
+    hub.faults = {"*": "mirror"}
+    assert load(tmp_path) == load(tmp_path, published)
+    with pytest.raises(UsageError, match="someone/else is not a folder here, and the hub lacks it"):
+        load(tmp_path, "someone/else")
 
 
 def test_an_adapters_base_is_named_when_it_is_gated(hub, tmp_path):
