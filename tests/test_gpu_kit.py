@@ -71,14 +71,14 @@ def run_kit(kit, out, *words):
 def test_every_part_passes_its_rehearsal_and_goes_on_from_earlier_results(kit, tmp_path):
     """This also runs the bodies of all the `gpu` tests, in fp16 and bf16 too."""
     earlier = Results(kit.path / "results.jsonl")
-    earlier.append("speed/8B-lora/ours", status="passed", seconds=-1)
+    earlier.append("speed/8B-lora/trl", status="passed", seconds=-1)
     earlier.append("faults/batch-shapes", status="failed", reason="mended since")
-    parts = ["faults", "speed/1.5B-full", "speed/8B-qlora", "speed/8B-lora/ours", "check,ranks"]
+    parts = ["faults", "speed/1.5B-full", "speed/8B-qlora", "speed/8B-lora/trl", "check,ranks"]
     ended = run_kit(kit, tmp_path / "out", "--tiny", "--seconds", "840", *parts)
     assert ended.returncode == 0, (tmp_path / "out/log.txt").read_text()[-20_000:]
 
     records = Results(tmp_path / "out/results.jsonl").latest()
-    assert records["speed/8B-lora/ours"]["seconds"] == -1
+    assert records["speed/8B-lora/trl"]["seconds"] == -1
     assert ended.stdout.partition("\n# On")[0].strip().endswith("faults/batch-shapes")
     assert {record["reason"] for record in records.values() if record["status"] != "passed"} == {"needs two GPUs"}
     assert records["machine"]["unmet"] == ["stale asks for absent, and finds none"]
@@ -86,7 +86,8 @@ def test_every_part_passes_its_rehearsal_and_goes_on_from_earlier_results(kit, t
     for name in ("1.5B-full/ours", "1.5B-full/zero2", "1.5B-full/compile", "8B-qlora/ours"):
         ours, theirs = records[f"speed/{name}"], records[f"speed/{name.partition('/')[0]}/trl"]
         assert ours["losses"] == pytest.approx(theirs["losses"], rel=1e-3)
-        assert min(ours["kernels"], ours["planned_bytes"], theirs["kernels"]) > 0
+        assert min(ours["kernels"], theirs["kernels"]) > 0
+    assert records["speed/1.5B-full/zero2-plan"]["planned_bytes"] > 0
     table = (tmp_path / "out/table.md").read_text()
     assert ended.stdout.strip().endswith(table.strip())
     assert all(words in table for words in ("- ranks: 5 passed", "- faults: 3 passed", "| 8B-qlora/trl, micro-batch"))
@@ -147,7 +148,8 @@ def timed(tokens_per_second, card=H100, **more):
 def test_the_table_judges_the_targets_and_compares_only_within_one_card(capsys):
     profile = {"kernels": 5000, "waits": 2, "kernel_seconds": 0.9, "slowest_kernels": [["void flash::bwd<8>(x)", 1, 1]]}
     records = {
-        "speed/1.5B-full/ours": timed(42_000, planned_bytes=32e9, log=["Using Liger's RoPE."], **profile),
+        "speed/1.5B-full/ours": timed(42_000, log=["Using Liger's RoPE."], **profile),
+        "speed/1.5B-full/ours-plan": {"status": "passed", "card": H100, "planned_bytes": 32e9},
         "speed/1.5B-full/trl": timed(30_000, micro_batch_size=8),
         "speed/1.5B-full/zero2": timed(33_000, losses=[13, 9]),
         "speed/1.5B-full/compile": timed(50_000, card="NVIDIA H200"),
@@ -160,7 +162,7 @@ def test_the_table_judges_the_targets_and_compares_only_within_one_card(capsys):
     assert "with Liger: 1.5B-full/ours 1.40 met; 1.5B-full/zero2 1.10 MISSED\n" in table
     assert "ours 42.0% met; zero2 33.0% MISSED; compile 50.0% met" in table
     assert "WARNING: speed/1.5B-full/zero2 and TRL differ" in table
-    assert "speed: 4 passed, 1 failed, 1 not done" in table
+    assert "speed: 5 passed, 1 failed, 1 not done" in table
     assert "FAILED speed/8B-lora/ours: its process was killed by SIGSEGV" in table
 
 

@@ -15,7 +15,7 @@ from benchmarks.pairs import as_words
 
 def cases(work: Workload) -> list[Case]:
     return [
-        Case("faults/offload-memory", partial(_offload_stays_within_the_plan, work), 25),
+        Case("faults/offload-memory", partial(_offload_stays_within_the_plan, work), 45),
         Case("faults/adamw-8bit", partial(_8bit_adamw_trains_every_matrix, work), 30),
         Case("faults/batch-shapes", partial(_new_batch_shapes_cost_no_time, work), 15),
     ]

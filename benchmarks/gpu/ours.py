@@ -1,7 +1,9 @@
 """This product, set up by its own flags, on rows that are tokenised already."""
 
 import logging
+import sys
 import tempfile
+import traceback
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
@@ -12,8 +14,12 @@ from benchmarks.gpu.runner import Note
 from benchmarks.gpu.workload import Rows, Workload
 from benchmarks.pairs import as_words
 from benchmarks.planning import planned
+from engines.layers import trials
 from finetune.jobs.clm import parse_clm_job
 from finetune.modeling.adapters import with_adapters
+from finetune.planning.estimate import CUDA_RUNTIME
+
+_TRIALS = trials.__name__
 
 AfterStep = Callable[[Mapping[str, Any], Any], None]
 
@@ -23,33 +29,39 @@ class _LogToRecord(logging.Handler):
 
     def __init__(self, note: Note) -> None:
         super().__init__()
-        self._note, self._lines = note, dict[str, None]()
+        self._note = note
+        self.lines: list[str] = []
 
     def emit(self, record: logging.LogRecord) -> None:
         print(record.getMessage())
-        if record.name == "engines.layers.trials" or record.levelno >= logging.WARNING:
-            self._lines[record.getMessage()] = None
-            self._note(log=list(self._lines))
+        # A failed trial logs only its error's first line, and that of Triton's compiler says nothing.
+        if record.name == _TRIALS and sys.exception() is not None:
+            traceback.print_exc()
+        if record.name == _TRIALS or record.levelno >= logging.WARNING:
+            self.lines = list(dict.fromkeys([*self.lines, record.getMessage()]))
+            self._note(log=self.lines)
 
 
-def train(work: Workload, flags: Mapping[str, Any], rows: Rows, after_step: AfterStep, note: Note) -> None:
-    """Until `after_step` raises `Measured`."""
+def train(work: Workload, flags: Mapping[str, Any], rows: Rows, after_step: AfterStep, note: Note) -> list[str]:
+    """Until `after_step` raises `Measured`. Gives the trials' outcomes and the warnings."""
 
     class Listener(engines.Callback):
         def on_step(self, record: Mapping[str, Any], model: Any) -> None:
             after_step(record, model)
 
-    logger = logging.getLogger("engines")
+    logger, handler = logging.getLogger("engines"), _LogToRecord(note)
     logger.setLevel(logging.INFO)
-    logger.addHandler(_LogToRecord(note))
+    logger.addHandler(handler)
     more = {"train_file": work.kit.dolly, "output_dir": tempfile.mkdtemp(), "shuffle": False, "save_steps": 0}
     job = parse_clm_job(as_words("clm", {**flags, **more})[1:], "clm")
     model = with_adapters(engines.Pretrained(flags["model_name_or_path"]), job.adapters)
     engine = engines.train_clm_ds if job.training.deepspeed else engines.train_clm_dist
     with suppress(Measured):
         engine(model, rows, job.training, callbacks=[Listener()])
+    return handler.lines
 
 
 def planned_peak(work: Workload, flags: Mapping[str, Any]) -> int:
-    """What `finetune plan` says of this very layout, on this machine."""
-    return planned(1, {**flags, "device_type": work.device})["peak"]
+    """What `finetune plan` says of this very layout, on this machine, less what torch's allocator does not see."""
+    peak = planned(1, {**flags, "device_type": work.device})["peak"]
+    return peak if work.tiny else round(peak - CUDA_RUNTIME)

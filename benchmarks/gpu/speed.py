@@ -1,6 +1,7 @@
 """The part `speed`: this product in three set-ups beside TRL, on the same weights, documents and global batch."""
 
 import os
+import tempfile
 from collections.abc import Iterator, Mapping
 from functools import partial
 from pathlib import Path
@@ -12,6 +13,7 @@ from benchmarks.throughput.limit import matrix_flops
 from benchmarks.throughput.work import Work
 
 BASELINE = "trl"
+PLAN_SUFFIX = "-plan"
 PROFILED = "speed/1.5B-full/zero2"
 
 _LORA = {"use_peft": True, "lora_r": 16, "lora_alpha": 16, "lora_dropout": 0.0}
@@ -22,20 +24,44 @@ _WARMUP_STEPS, _TIMED_STEPS = 3, 10
 
 def cases(work: Workload, out: Path) -> Iterator[Case]:
     """What matters most comes first, in case the time runs out."""
-    for size, method in (("1.5B", "full"), ("1.5B", "lora"), ("0.5B", "full"), ("0.5B", "lora")):
-        for setup in ("ours", BASELINE, "zero2", "compile"):
-            yield _case(work, out, size, method, setup)
-    for method in ("lora", "qlora"):
-        for setup in ("ours", BASELINE):
-            yield _case(work, out, "8B", method, setup)
+    small = (("1.5B", "full"), ("1.5B", "lora"), ("0.5B", "full"), ("0.5B", "lora"))
+    runs = [(size, method, setup) for size, method in small for setup in ("ours", BASELINE, "zero2", "compile")]
+    runs += [("8B", method, setup) for method in ("lora", "qlora") for setup in ("ours", BASELINE)]
+    # A plan keeps one core busy for as long as a run keeps the GPU, so they are all made at once.
+    for size, method, setup in runs:
+        if setup in ("ours", "zero2"):
+            name = f"speed/{size}-{method}/{setup}{PLAN_SUFFIX}"
+            yield Case(name, partial(_plan, work, size, method, setup), expected_seconds=25, shares_the_gpu=True)
+    for size, method, setup in runs:
+        yield _case(work, out, size, method, setup)
 
 
 def flags_for(work: Workload, size: str, batch_size: int) -> dict[str, Any]:
     """Call this first in a case. It makes the model, on the one GPU that the case is to see."""
     if not work.tiny:
         os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
-    flags = {"model_name_or_path": work.model_folder(size), "max_length": work.max_length, "bf16": True}
+    return _flags(work, work.model_folder(size), batch_size)
+
+
+def _flags(work: Workload, model: Path, batch_size: int) -> dict[str, Any]:
+    flags = {"model_name_or_path": model, "max_length": work.max_length, "bf16": True}
     return flags | {"global_batch_size": batch_size, "learning_rate": 2e-5, "lr_scheduler_type": "constant"}
+
+
+def _batch_size(work: Workload, size: str) -> int:
+    if work.tiny:
+        return 2
+    return 8 if size == "8B" else 32
+
+
+def _plan(work: Workload, size: str, method: str, setup: str, note: Note) -> None:
+    from benchmarks.gpu import ours
+
+    folder = Path(tempfile.mkdtemp())
+    work.config(size).save_pretrained(folder)
+    work.tokenizer().save_pretrained(folder)
+    flags = _flags(work, folder, _batch_size(work, size)) | _METHODS[method] | _SETUPS[setup]
+    note(planned_bytes=ours.planned_peak(work, flags))
 
 
 def _case(work: Workload, out: Path, size: str, method: str, setup: str) -> Case:
@@ -49,7 +75,7 @@ def _measure(work: Workload, size: str, method: str, setup: str, trace: Path | N
     from benchmarks.gpu import baseline, ours
     from benchmarks.gpu.meter import Meter
 
-    batch_size = 2 if work.tiny else 8 if size == "8B" else 32
+    batch_size = _batch_size(work, size)
     warmup, timed = (1, 2) if work.tiny else (_WARMUP_STEPS, _TIMED_STEPS)
     flags = flags_for(work, size, batch_size) | _METHODS[method] | _SETUPS.get(setup, {})
     rows = work.documents(batch_size * (warmup + timed + 1))
@@ -62,8 +88,12 @@ def _measure(work: Workload, size: str, method: str, setup: str, trace: Path | N
         baseline.train(work, flags, rows, micro_batch_size, Meter(work.device, steps, warmup, note, profiles=True))
         return
     meter = Meter(work.device, steps, warmup, note, profiles=True, trace=trace)
-    ours.train(work, flags, rows, lambda record, _: meter.after_step(record["loss"]), note)
-    note(planned_bytes=ours.planned_peak(work, flags))
+    log = ours.train(work, flags, rows, lambda record, _: meter.after_step(record["loss"]), note)
+    if setup == "compile":
+        # The product goes on uncompiled where it must, which would read here as a gain of nothing.
+        reasons = [line for line in log if "--torch_compile" in line]
+        if reasons or "Using torch.compile." not in log:
+            raise CaseFailed(reasons[0] if reasons else "the model was not compiled")
 
 
 def _best_micro_batch_size(work: Workload, flags: Mapping[str, Any], steps: list[Rows], note: Note) -> int:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from benchmarks.gpu.results import Record
 from benchmarks.gpu.runner import DONE
-from benchmarks.gpu.speed import BASELINE, PROFILED
+from benchmarks.gpu.speed import BASELINE, PLAN_SUFFIX, PROFILED
 from benchmarks.harness import print_table
 
 _PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312, "B200": 2250}
@@ -38,6 +38,9 @@ def print_report(records: Mapping[str, Record], names: Sequence[str]) -> None:
     for line in (*machine.get("unmet", ()), *machine.get("import_failures", ())):
         print(f"warning: {_short(line)}")
     timed = {name: record for name, record in ran.items() if "tokens_per_second" in record}
+    for name, record in timed.items():
+        if planned := ran.get(name + PLAN_SUFFIX, {}).get("planned_bytes"):
+            timed[name] = record | {"planned_bytes": planned}
     if PROFILED in timed and "slowest_kernels" in timed[PROFILED]:
         _print_profile(timed[PROFILED])
     print()
@@ -117,7 +120,7 @@ def _verdicts(timed: Mapping[str, Record]) -> Iterator[str]:
             ratios[f"{benchmark}/{setup}"] = f"{ratio:.2f} {'met' if ratio >= _TARGET_RATIO else 'MISSED'}"
         if (mfu := _mfu(record)) and benchmark == _TARGET_OF_MFU:
             mfus[setup] = f"{mfu:.1%} {'met' if mfu >= _TARGET_MFU else 'MISSED'}"
-        if setup == "compile" and (gain := _ratio(timed, name, "ours")):
+        if setup == "compile" and record["status"] == "passed" and (gain := _ratio(timed, name, "ours")):
             longer = record["startup_seconds"] - timed[f"speed/{benchmark}/ours"]["startup_seconds"]
             gains[benchmark] = f"{gain:.2f} ({longer:+.0f} s at the start)"
         other = timed.get(f"speed/{benchmark}/{BASELINE}")

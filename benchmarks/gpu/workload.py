@@ -21,7 +21,7 @@ _SIZES = {
     "8B": (_LLAMA, (4096, 14336, 32, 32, 8)),
 }
 """Those of Qwen2.5 and of Llama 3."""
-_TINY = (64, 64, 1, 2, 1)
+_TINY = (64, 64, 2, 2, 1)
 
 
 @dataclass(frozen=True)

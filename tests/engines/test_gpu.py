@@ -8,6 +8,8 @@ import itertools
 import logging
 import resource
 import signal
+import sys
+import traceback
 from contextlib import contextmanager
 from logging.handlers import BufferingHandler
 
@@ -77,10 +79,18 @@ def plain_llama():
     return model, plain_training(model, tiny.rows(10), batch_size=4, epochs=2, make_optimizer=sgd(RATE))
 
 
+class KeptLog(BufferingHandler):
+    def emit(self, record):
+        super().emit(record)
+        # A failed trial logs only its error's first line.
+        if sys.exception() is not None:
+            traceback.print_exc()
+
+
 @contextmanager
 def logged():
     """Gives a function that gives all that the engines have logged."""
-    logger, handler = logging.getLogger("engines"), BufferingHandler(10**6)
+    logger, handler = logging.getLogger("engines"), KeptLog(10**6)
     logger.setLevel(logging.INFO)
     logger.addHandler(handler)
     yield lambda: "\n".join(record.getMessage() for record in handler.buffer)
@@ -170,7 +180,7 @@ def attention_errors(head_size):
 def test_attention_over_a_pack_matches_fp32_forward_and_backward(head_size):
     errors, log = on_gpus(1, attention_errors, head_size)
     assert {case: error for case, error in errors.items() if not error < 0.02} == {}
-    assert "Not using" not in log
+    assert not failed_trials(log)
     assert IS_REHEARSAL or "Using" in log
 
 
@@ -179,20 +189,26 @@ def wider_qwen():
     return tiny.causal_lm("qwen2", hidden_size=128, num_attention_heads=2, num_key_value_heads=1)
 
 
+def failed_trials(log):
+    return [line for line in log.splitlines() if line.startswith("Not using")]
+
+
 def with_default_precision(folder, settings):
     with logged() as log:
         result = train_on("ddp", wider_qwen(), tiny.rows(10), output_dir=folder, bf16=None, **PLAIN | settings)
         return result.history, log(), precisions.has_bf16(device())
 
 
-@pytest.mark.parametrize("settings", [{}], ids=["eager"])
+@pytest.mark.parametrize("settings", [{}, {"torch_compile": True}], ids=["eager", "compiled"])
 def test_bf16_is_the_default_where_the_gpu_has_it_and_every_kernel_passes_its_trial(settings, tmp_path):
     lines, log, has_bf16 = on_gpus(1, with_default_precision, tmp_path, settings)
     expected = plain_training(wider_qwen(), tiny.rows(10), batch_size=4, epochs=2, make_optimizer=sgd(RATE))
     assert_same_curve(lines, expected, 0.02)
     assert ("in bf16" in log) == has_bf16
-    assert "Not using" not in log
+    assert not failed_trials(log)
     assert IS_REHEARSAL or "Using Liger" in log
+    assert ("Using torch.compile" in log) == bool(settings)
+    assert "uncompiled" not in log
 
 
 def with_tf32(folder):
