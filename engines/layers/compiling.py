@@ -3,7 +3,7 @@
 import functools
 import logging
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from engines.layers import dynamo_adapter, torch_adapter, trials
-from engines.models import transformers_adapter
+from engines.models import quantised, transformers_adapter
 from engines.models.overriding import overriding
 from engines.settings import Settings
 
@@ -37,6 +37,8 @@ class CompiledBlocks:
         blocks = list(_repeated_blocks(model))
         if settings.tensor_parallel_size > 1:
             _say_it_is_off("tensor parallelism communicates inside each block")
+        elif _is_quantised(model):
+            _say_it_is_off("a compiled block may keep its quantised weights unpacked until the backward pass")
         elif not blocks:
             _say_it_is_off("the model has no repeated block, or only ones with BatchNorm")
         elif not trials.passes("torch.compile", _trial, device):
@@ -73,7 +75,8 @@ class CompiledBlocks:
 
         if self._blocks:
             try:
-                return call(self._compiled)
+                with dynamo_adapter.hiding_fp32_gradients(block.parameters()):
+                    return call(self._compiled)
             except dynamo_adapter.CompilerError as error:
                 cause = str(error).strip().partition("\n")[0]
                 _say_it_is_off(f"{type(block).__name__} failed to compile ({cause})")
@@ -115,12 +118,17 @@ def _repeated_blocks(module: nn.Module) -> Iterator[nn.Module]:
             yield from _repeated_blocks(child)
 
 
-def _form(module: nn.Module) -> Hashable | None:
+def _form(module: nn.Module) -> tuple[Any, ...] | None:
     """None for what is no block. BatchNorm gets hooks in training, for micro-batches of one example."""
     has_statistics = any(getattr(part, "running_var", None) is not None for part in module.modules())
     if has_statistics or isinstance(module, nn.ModuleList | nn.ModuleDict) or not list(module.children()):
         return None
     return type(module), tuple(parameter.shape for parameter in module.parameters())
+
+
+def _is_quantised(model: nn.Module) -> bool:
+    has_own_layers = any(isinstance(module, quantised.QuantisedLinear) for module in model.modules())
+    return has_own_layers or any(map(quantised.is_packed, model.parameters()))
 
 
 def _is_plain(block: nn.Module) -> bool:

@@ -1,6 +1,6 @@
 """What torch does not publish of its compiler. tests/engines/test_compiling.py fails if it moves."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -21,9 +21,23 @@ def settings_for_blocks() -> Iterator[None]:
         # DDP overlaps its all-reduces between the blocks, so it need not split their graphs. Floats are constants.
         dynamo_config.patch(optimize_ddp=False, specialize_float=True, recompile_limit=_MOST_GRAPHS),
         # Or sizes that happen to be equal in the first micro-batch would be compiled as always equal.
-        shapes_config.patch(use_duck_shape=False),
+        shapes_config.patch(use_duck_shape=False),  # type: ignore[attr-defined]
     ):
         yield
+
+
+@contextmanager
+def hiding_fp32_gradients(parameters: Iterable[Tensor]) -> Iterator[None]:
+    """For a forward pass: the compiler refuses a bf16 parameter with an fp32 `.grad`, though it never reads that."""
+    hidden = [(p, p.grad, p.grad.data) for p in parameters if p.grad is not None and p.grad.dtype != p.dtype]
+    # Such a `.grad` could be taken away, but not handed back.
+    for parameter, gradient, _ in hidden:
+        gradient.data = parameter.data
+    try:
+        yield
+    finally:
+        for _, gradient, values in hidden:
+            gradient.data = values
 
 
 def without_base(value: Any) -> Any:

@@ -17,7 +17,7 @@ _GROUP = "split"
 _CLOUDS_OWN = {
     *("role", "cloud_address", "link_timeout", "ddp_timeout", "time_limit_minutes", "bf16", "compression_memory_dir"),
     *("model_name_or_path", "model_revision", "cache_dir", "attn_implementation", "trust_remote_code"),
-    *("output_dir", "max_shard_megabytes"),
+    *("output_dir", "max_shard_megabytes", "torch_compile"),
 }
 
 

@@ -16,6 +16,7 @@ import engines
 from engines.layers.attention import opaque
 from engines.layers.attention.sdpa import Rule
 from engines.layers.compiling import CompiledBlocks
+from engines.models import quantised
 from tests import tiny
 from tests.classify import tiny as classifiers
 from tests.engines.layouts import deepspeed_config
@@ -115,6 +116,23 @@ def test_adapters_train_and_are_evaluated(tmp_path):
     assert [line["eval_loss"] for line in history if "eval_loss" in line] == pytest.approx([expected], rel=1e-5)
     # The first layer, whose input needs no gradient; the others; evaluation.
     assert graphs == 3
+
+
+def test_bf16_under_zero2_takes_one_graph_and_follows_the_uncompiled_run(tmp_path):
+    """There a bf16 parameter has an fp32 `.grad`."""
+    run = {"deepspeed": "zero2", "bf16": True}
+    ((compiled, uncompiled),) = on_ranks(1, trained, tmp_path, [run, run | {"torch_compile": False}])
+    assert (compiled[2], uncompiled[2]) == (1, 0)
+    assert_same_curve(compiled[0], uncompiled[0], tolerance=1e-2)
+
+
+def test_a_quantised_model_is_not_compiled(caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("engines"), "propagate", True)
+    model = llama().requires_grad_(False)
+    quantised.replace_layers(model, 4, spared=())
+    with CompiledBlocks.of(model, engines.Settings(torch_compile=True), torch.device("cpu")).applied() as compiled:
+        assert not compiled
+    assert OFF + "a compiled block may keep its quantised weights unpacked" in caplog.text
 
 
 def trained_with_no_compiler(folder, *arguments):

@@ -3,6 +3,7 @@
 The operator keeps only its inputs and a seed for dropout, and its backward pass runs the forward pass again.
 """
 
+import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -52,10 +53,12 @@ def _backward(
     host_offsets: Tensor,
     *options: Any,
 ) -> list[Tensor]:
-    lengths, rule = host_offsets.diff().tolist(), Rule(*options)
+    attention = functools.partial(
+        sdpa.attend, offsets=offsets, lengths=host_offsets.diff().tolist(), rule=Rule(*options)
+    )
     # Within an operator autograd is off, but torch.func works.
     with _seeded(seed, query.device):
-        pull_back = torch.func.vjp(lambda *states: sdpa.attend(*states, offsets, lengths, rule), query, key, value)[1]
+        pull_back = torch.func.vjp(attention, query, key, value)[1]
     return [result.contiguous() for result in pull_back(gradient)]
 
 
