@@ -47,11 +47,13 @@ def advice(recipe: Recipe, *, trains: bool) -> str:
     if not trains:
         return f"To need less memory, pass {smaller}."
     is_whole = recipe.grid.replicas == recipe.world.size
+    offloads = recipe.deepspeed.offloads if recipe.deepspeed else []
     configs = {
         "zero2": stage < 2 and recipe.grid.replicas > 1 and recipe.grid.stages == 1,
         "zero3": stage < 3 and recipe.grid.replicas > 1 and is_whole,
-        "zero2_offload": has_gpu and stage < 3 and is_whole and not (recipe.deepspeed and recipe.deepspeed.offloads),
-        "zero3_offload": has_gpu and is_whole and not (recipe.deepspeed and len(recipe.deepspeed.offloads) == 2),
+        # In bf16 it would keep the rank's share of the gradient on the GPU, in fp32, beside all the weights.
+        "zero2_offload": has_gpu and stage < 3 and is_whole and not offloads and recipe.dtype != torch.bfloat16,
+        "zero3_offload": has_gpu and is_whole and len(offloads) < 2,
     }
     changes = [smaller, *([] if settings.gradient_checkpointing else ["--gradient_checkpointing"])]
     changes += [f"--deepspeed {name}" for name, helps in configs.items() if helps]

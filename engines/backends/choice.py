@@ -62,7 +62,7 @@ def _data_parallel(recipe: Recipe, blueprint: Blueprint, *, trains: bool) -> Mak
     from engines.backends import deepspeed_adapter
     from engines.backends.zero import Zero
 
-    config = recipe.deepspeed.for_engine(settings, dtype, world.device, _hidden_size(blueprint.model))
+    config = recipe.deepspeed.for_engine(settings, dtype, world.device, hidden_size_of(blueprint.model))
     deepspeed_adapter.join(world)
     try:
         deepspeed_adapter.check_config(config)
@@ -114,7 +114,7 @@ def _gather_adapted_layers_whole(model: Any) -> None:
             deepspeed.zero.register_external_parameter(layer, parameter)
 
 
-def _hidden_size(model: Any) -> int:
+def hidden_size_of(model: Any) -> int:
     """What Hugging Face sizes "auto" buckets by. For a model with no such config, the width of its largest matrix."""
     config: Any = getattr(model, "config", None)
     stated = getattr(config.get_text_config(), "hidden_size", None) if hasattr(config, "get_text_config") else None

@@ -36,7 +36,7 @@ class FusedLayers:
         self.fusions = dict(self._found(model)) if model is not None else {}
         # Under autocast the residual stream can be bf16, as it is under ZeRO, if no other code meets an fp32 weight.
         others = [module for module in model.modules() if module not in self.fusions] if model is not None else []
-        self._keeps_bf16 = not any(list(module.parameters(recurse=False)) for module in others)
+        self.keeps_bf16 = not any(list(module.parameters(recurse=False)) for module in others)
 
     @contextmanager
     def applied(self, except_for: Container[nn.Module] = ()) -> Iterator[None]:
@@ -92,14 +92,14 @@ class FusedLayers:
             rows = linear.embedding(ids, layer.weight, layer.padding_idx)
         else:
             rows = nn.Embedding.forward(layer, ids)
-        return rows.bfloat16() if self._keeps_bf16 and linear.compute_dtype(rows) == torch.bfloat16 else rows
+        return rows.bfloat16() if self.keeps_bf16 and linear.compute_dtype(rows) == torch.bfloat16 else rows
 
     def _layer_norm(self, layer: Any, hidden: Tensor) -> Tensor:
         if not (hidden.is_cuda and hidden.dtype == torch.bfloat16 and torch.is_autocast_enabled("cuda")):
             return nn.LayerNorm.forward(layer, hidden)
         # On a GPU, autocast would take the residual stream back to fp32. The kernel itself sums in fp32 either way.
         weight, bias = (None if tensor is None else tensor.bfloat16() for tensor in (layer.weight, layer.bias))
-        with torch.autocast("cuda", torch.bfloat16, enabled=not self._keeps_bf16):
+        with torch.autocast("cuda", torch.bfloat16, enabled=not self.keeps_bf16):
             return functional.layer_norm(hidden, layer.normalized_shape, weight, bias, layer.eps)
 
     def _adapted(self, parts_of: Callable[[Any], Any], layer: Any, inputs: Tensor, *args: Any, **kwargs: Any) -> Tensor:

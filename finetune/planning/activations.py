@@ -5,17 +5,20 @@ import logging
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from transformers import AttentionInterface
 
 from engines.batching.data import as_data
 from engines.errors import UsageError
 from engines.models import transformers_adapter
 from engines.models.overriding import overriding
 from engines.models.source import enable_activation_checkpointing
-from engines.objectives.base import Collation, Objective
+from engines.objectives import attention
+from engines.objectives.base import Batch, Collation, Objective, fused_layers
+from engines.objectives.causal_lm.fused_loss import chunk_rows
 from engines.objectives.causal_lm.objective import CausalLM
 from engines.objectives.classification.objective import Classification
 from engines.settings import Settings
@@ -29,6 +32,7 @@ _CPU = torch.device("cpu")
 _BYTES_BY_RULE = 34
 # A recurrent layer loops over the tokens in Python, so that each of its trials would take minutes.
 _MOST_CALLS = 50_000
+_WITHOUT_DROPOUT = f"{attention.NAME}_without_dropout"
 
 
 @dataclass(frozen=True)
@@ -41,23 +45,35 @@ class Pass:
     recomputes: bool
 
 
+class Peaks(NamedTuple):
+    forward: int
+    backward: int
+    """With each gradient for as long as it takes to hand it over."""
+
+
 class Activations:
-    def __init__(self, sketch: Sketch, settings: Settings, *, is_clm: bool) -> None:
+    """The trial runs on the CPU's kernels, which keep the same tensors as a GPU's but for those dealt with here."""
+
+    def __init__(self, sketch: Sketch, settings: Settings, *, is_clm: bool, device: torch.device = _CPU) -> None:
         self._sketch, self._is_clm = sketch, is_clm
         # A compiled block cannot run on tensors with no values.
         self._settings = replace(settings, torch_compile=False)
+        self._device = device
         self._prepared: dict[bool, tuple[nn.Module, Objective, Collation]] = {}
-        self._known: dict[Pass, int] = {}
+        self._known: dict[Pass, Peaks] = {}
         self._mode = without_values()
+        self._keeps_bf16 = fused_layers(sketch.model, settings, loss_fn=None).keeps_bf16
         self._is_too_slow = False
         self.is_rough = False
         """Whether a rule of thumb stood in for any trial."""
 
-    def peak(self, shape: Pass) -> int:
-        """With each gradient for as long as it takes to hand it over."""
+    def peaks(self, shape: Pass) -> Peaks:
         if shape not in self._known:
-            self._known[shape] = self._by_trial(shape) or self._by_rule(shape)
+            self._known[shape] = self._by_trial(shape) or Peaks(*[self._by_rule(shape)] * 2)
         return self._known[shape]
+
+    def peak(self, shape: Pass) -> int:
+        return max(self.peaks(shape))
 
     def can_recompute(self) -> bool:
         try:
@@ -66,19 +82,20 @@ class Activations:
             return False
         return True
 
-    def _by_trial(self, shape: Pass) -> int | None:
+    def _by_trial(self, shape: Pass) -> Peaks | None:
         if self._is_too_slow:
             return None
         model, objective, collation = self._prepare(shape.recomputes)
         batch = collation.collate(list(map(self._example, shape.lengths)), range(len(shape.lengths)))
         meter = Meter(_MOST_CALLS) if self._sketch.length else Meter()
         try:
-            with self._mode, objective.active(model):
+            with self._mode, objective.active(model), self._as_on_the_device(model, shape):
                 _lay_out(model, shape)
-                batch = batch.changed(self._mode.from_tensor)
+                batch = (_scoring_one_position(batch) if self._is_clm else batch).changed(self._mode.from_tensor)
                 with _skipping_alike_layers(model, meter) as unseen, meter:
                     with torch.autocast("cpu", shape.dtype, enabled=shape.is_autocast):
                         loss = objective.outcome(model, batch).loss
+                    forward, meter.peak = meter.peak, meter.live
                     loss.backward()
         except Exception as error:  # a model that needs its values to run may fail in any way
             if self._sketch.length is None:
@@ -87,7 +104,31 @@ class Activations:
                 logger.info("A trial pass without weights failed: %s", str(error).partition("\n")[0])
             self.is_rough, self._is_too_slow = True, meter.is_spent
             return None
-        return meter.peak + sum(unseen)
+        # What autocast keeps for the backward pass here, a run keeps for the step, and the plan counts as weights.
+        is_cast = shape.is_autocast and not shape.recomputes
+        copies = self._sketch.working_copies(self._settings) * shape.dtype.itemsize if is_cast else 0
+        is_fused = isinstance(objective, CausalLM) and objective.fuses_loss
+        loss_buffers = self._loss_buffers(model, batch.targets, shape.dtype) if is_fused else Peaks(0, 0)
+        both = sum(unseen) - copies
+        return Peaks(forward + both + loss_buffers.forward, meter.peak + both + loss_buffers.backward)
+
+    def _loss_buffers(self, model: Any, positions: int, dtype: torch.dtype) -> Peaks:
+        """What the fused loss holds for its positions: their states, those states' gradient, and a chunk of logits."""
+        vocabulary, hidden_size = model.get_output_embeddings().weight.shape
+        states = 2 * positions * hidden_size * dtype.itemsize
+        return Peaks(states + chunk_rows(positions, self._device) * vocabulary * dtype.itemsize, states)
+
+    @contextmanager
+    def _as_on_the_device(self, model: nn.Module, shape: Pass) -> Iterator[None]:
+        inner, is_gpu = transformers_adapter.inner_model(model), self._device.type == "cuda"
+        with ExitStack() as stack:
+            if is_gpu and inner is not None and transformers_adapter.attention_of(inner) == attention.NAME:
+                stack.enter_context(transformers_adapter.using_attention(inner, _WITHOUT_DROPOUT))
+            if is_gpu and shape.is_autocast and not (shape.dtype == torch.bfloat16 and self._keeps_bf16):
+                # Autocast runs LayerNorm in fp32 on a GPU, and not on a CPU.
+                for norm in (module for module in model.modules() if isinstance(module, nn.LayerNorm)):
+                    stack.enter_context(norm.register_forward_pre_hook(lambda _, inputs: inputs[0].float()))
+            yield
 
     def _by_rule(self, shape: Pass) -> int:
         config = transformers_adapter.inner_model(self._sketch.model).config.get_text_config()
@@ -111,6 +152,19 @@ class Activations:
             return torch.zeros(self._sketch.picture), 0
         ids = torch.full((length,), 5)
         return {"input_ids": ids} if self._is_clm else {"input_ids": ids, "labels": 0}
+
+
+def _attend_without_dropout(*arguments: Any, **keywords: Any) -> Any:
+    """For dropout a CPU keeps the attention's weights, where a GPU's kernels keep only a seed."""
+    return attention.attend(*arguments, **keywords | {"dropout": 0.0})
+
+
+AttentionInterface.register(_WITHOUT_DROPOUT, _attend_without_dropout)
+
+
+def _scoring_one_position(batch: Batch) -> Batch:
+    """The fused loss takes a CPU's small chunks, of which a large model has too many to try."""
+    return replace(batch, extras={name: values[:1] for name, values in batch.extras.items()})
 
 
 def _lay_out(model: nn.Module, shape: Pass) -> None:

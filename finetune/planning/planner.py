@@ -102,8 +102,9 @@ class Planner:
         hardware, config = self._hardware, DeepSpeedJson.load(layout.deepspeed) if layout.deepspeed else None
         recipe = replace(self._recipe, deepspeed=config)
         is_autocast = recipe.dtype != torch.float32 and not recipe.zero_stage
-        activations = method.activations.peak(Pass(layout.lengths, recipe.dtype, is_autocast, layout.recomputes))
-        memory = estimate(method.counts, recipe, method.bits, activations, is_adapter=method.is_adapter)
+        activations = method.activations.peaks(Pass(layout.lengths, recipe.dtype, is_autocast, layout.recomputes))
+        gpu_bytes = hardware.device_memory if hardware.is_gpu else 0
+        memory = estimate(method.counts, recipe, method.bits, activations, gpu_bytes, is_adapter=method.is_adapter)
         host_has_room = memory.host * hardware.devices_a_machine <= USABLE_SHARE * (hardware.host_memory or math.inf)
         return Row(method, layout, memory, host_has_room and memory.peak <= USABLE_SHARE * hardware.device_memory)
 
@@ -113,9 +114,9 @@ class Planner:
 
     def _methods(self) -> tuple[list[Method], Method]:
         """From the one that needs the most memory to the one that needs the least; and the one that is asked for."""
-        settings, adapters, is_clm = self._recipe.settings, adapters_of(self._job), self._name == "clm"
+        settings, adapters = self._recipe.settings, adapters_of(self._job)
         whole = self._sketch.with_frozen_embeddings() if settings.freeze_embeddings else self._sketch
-        full = Method("Full fine-tuning", {}, None, whole.counts(), Activations(whole, settings, is_clm=is_clm))
+        full = Method("Full fine-tuning", {}, None, whole.counts(settings), self._activations(whole))
         if self._flags.get("head_only"):
             return [full := replace(full, name="The head alone")], full
         try:
@@ -125,12 +126,15 @@ class Planner:
                 raise
             logger.info("Adapters are left out of the plan, since %s", error)
             return [full], full
-        trial = Activations(adapted, settings, is_clm=is_clm)
-        lora = Method(f"LoRA, rank {adapters.lora_r}", {"use_peft": True}, None, adapted.counts(), trial)
+        counts, trial = adapted.counts(settings), self._activations(adapted)
+        lora = Method(f"LoRA, rank {adapters.lora_r}", {"use_peft": True}, None, counts, trial)
         flags = {"use_peft": True, f"load_in_{bits}bit": True}
         qlora = replace(lora, name=f"QLoRA, rank {adapters.lora_r} on {bits} bits", flags=flags, bits=bits)
         methods = [full, lora, *([qlora] if lora.counts.quantisable or adapters.bits else [])]
         return methods, qlora if adapters.bits else lora if adapters.use_peft else full
+
+    def _activations(self, sketch: Sketch) -> Activations:
+        return Activations(sketch, self._recipe.settings, is_clm=self._name == "clm", device=self._hardware.device)
 
     def _cheapest_first(self, method: Method) -> Iterator[Row]:
         """A smaller pass costs the least time, then a higher stage, then recomputing, and offload the most."""

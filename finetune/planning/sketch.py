@@ -4,6 +4,7 @@ import copy
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -11,13 +12,15 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoModelForSequenceClassification, GenerationConfig
 
+from engines.backends.choice import hidden_size_of
 from engines.errors import UsageError
-from engines.models import quantised
+from engines.models import quantised, transformers_adapter
 from engines.models.adapters.folder import AdapterFolder
 from engines.models.formats import FolderFormat
 from engines.models.heads import head_modules
 from engines.models.pretrained import skeleton_of
 from engines.models.source import Blueprint, ModelSource, freeze_embeddings
+from engines.settings import Settings
 from engines.world import World
 from finetune import flags
 from finetune.inputs.classify.examples import model_length_limit
@@ -38,12 +41,26 @@ _LONGEST_UNASKED = 8192
 class Counts:
     """Of values."""
 
-    trainable: int
-    frozen: int
+    trainable_sizes: tuple[int, ...]
+    frozen_sizes: tuple[int, ...]
     quantisable: int
     """Those of the frozen ones that QLoRA keeps in few bits."""
     largest_quantisable: int
-    largest_trainable: int
+    working_copies: int
+    """Those of the trainable ones that the fused layers keep in 16 bits too, where the weights are in fp32."""
+    hidden_size: int
+
+    @cached_property
+    def trainable(self) -> int:
+        return sum(self.trainable_sizes)
+
+    @cached_property
+    def frozen(self) -> int:
+        return sum(self.frozen_sizes)
+
+    @cached_property
+    def largest_trainable(self) -> int:
+        return max(self.trainable_sizes)
 
 
 @dataclass(frozen=True)
@@ -61,20 +78,29 @@ class Sketch:
         freeze_embeddings(blueprint := _Weightless(copy.deepcopy(self.model)))
         return replace(self, model=blueprint.model)
 
-    def counts(self) -> Counts:
+    def counts(self, settings: Settings) -> Counts:
         sizes = [(parameter.numel(), parameter.requires_grad) for parameter in self.model.parameters()]
-        trainable = [size for size, trains in sizes if trains]
         inner: Any = getattr(self.model, "get_base_model", lambda: self.model)()
         # peft keeps a frozen original beside a head that trains.
         heads = map(inner.get_submodule, head_modules(inner))
         linears = [layer.weight.numel() for layer in quantised.frozen_linear_layers(inner, heads).values()]
         return Counts(
-            trainable=sum(trainable),
-            frozen=sum(size for size, trains in sizes if not trains),
+            trainable_sizes=tuple(size for size, trains in sizes if trains),
+            frozen_sizes=tuple(size for size, trains in sizes if not trains),
             quantisable=sum(linears),
             largest_quantisable=max(linears, default=0),
-            largest_trainable=max(trainable),
+            working_copies=self.working_copies(settings),
+            hidden_size=hidden_size_of(self.model),
         )
+
+    def working_copies(self, settings: Settings) -> int:
+        inner = transformers_adapter.inner_model(self.model)
+        if inner is None or settings.fused_layers is False:
+            return 0
+        # The fused loss casts the output layer anew for each micro-batch.
+        head = inner.get_output_embeddings()
+        linears = (layer for layer in self.model.modules() if type(layer) is nn.Linear and layer is not head)
+        return sum(layer.weight.numel() for layer in linears if layer.weight.requires_grad)
 
 
 def job_for(values: Mapping[str, Any], jobs: Sequence[str]) -> str:

@@ -38,6 +38,7 @@ def llama(tmp_path_factory):
             "--devices 4 --device_memory 64GB --gradient_accumulation_steps 2",
             "--global_batch_size 64 --deepspeed zero3",
         ),
+        ("--device_memory 40GB", "--global_batch_size 32 --deepspeed zero3_offload"),
         ("--device_memory 16GB --host_memory 16GB", "--global_batch_size 32 --use_peft --load_in_4bit"),
     ],
 )

@@ -63,7 +63,11 @@ def test_7_5_billion_parameters_on_64_devices_take_what_the_zero_paper_says(tmp_
     transformers.LlamaConfig(**sizes).save_pretrained(tmp_path)
     plan = plan_of(capsys, tmp_path, "--devices 64 --device_memory 32GB --fp16 --max_length 64")
     assert plan["parameters"] == pytest.approx(7.5e9, rel=1e-4)
-    assert [round(row["state"] / 1e9, 1) for row in plan["layouts"][:4]] == [120, 31.4, 16.6, 1.9]
+    replicated, *sharded = (row["state"] for row in plan["layouts"][:4])
+    assert [round(state / 1e9, 1) for state in sharded] == [31.4, 16.6, 1.9]
+    # The paper has 16 bytes a parameter there too, but ours hold no 16-bit weights. The layers' come on top.
+    in_layers = 32 * 4096 * (4 * 4096 + 3 * 11008)
+    assert round((replicated - 2 * in_layers) / 1e9, 1) == 120
 
 
 @pytest.mark.parametrize("recomputes", [False, True])

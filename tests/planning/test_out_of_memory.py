@@ -8,7 +8,10 @@ import pytest
 import torch
 
 import engines
-from engines import memory
+from engines import memory, out_of_memory
+from engines.config.recipe import Recipe
+from engines.grid import Grid
+from engines.world import World
 from finetune import cli
 from tests import tiny
 from tests.checkpoints.runs import status, train_here
@@ -48,6 +51,14 @@ def test_a_python_caller_gets_torchs_own_error_with_the_advice(tmp_path):
         train_here(tmp_path, extras={"loss_fn": greedy})
     assert not isinstance(raised.value, engines.TrainingFailed)
     assert "--gradient_checkpointing" in raised.value.__notes__[0]
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_on_a_gpu_zero2_offload_is_advised_only_where_it_takes_the_gradient_to_the_host(dtype):
+    recipe = Recipe(engines.Settings(), None, dtype, Grid(World(torch.device("cuda"))))
+    advice = out_of_memory.advice(recipe, trains=True)
+    assert "zero3_offload" in advice
+    assert ("zero2_offload" in advice) == (dtype == torch.float16)
 
 
 def test_a_container_that_is_nearly_full_gets_the_advice_before_the_kill(tmp_path, monkeypatch, caplog):

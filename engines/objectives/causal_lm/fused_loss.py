@@ -59,6 +59,12 @@ def fused_loss(model: Any, inputs: dict[str, Any], batch: Batch, shape: LogitSha
     return loss
 
 
+def chunk_rows(positions: int, device: torch.device) -> int:
+    """For how many of a micro-batch's labelled positions the logits exist at once."""
+    chunks = max(math.ceil(positions / _CHUNK_ROWS[device.type]), 1)
+    return max(math.ceil(positions / chunks), 1)
+
+
 class _ChunkedLoss(torch.autograd.Function):
     """A chunk's gradients are made while its logits exist; the backward pass only scales them."""
 
@@ -72,8 +78,7 @@ class _ChunkedLoss(torch.autograd.Function):
         to_weight = None
         to_bias = hidden.new_zeros(vocabulary, dtype=torch.float32) if needs_bias else None
         loss = hidden.new_zeros((), dtype=torch.float32)
-        chunks = max(math.ceil(len(hidden) / _CHUNK_ROWS[hidden.device.type]), 1)
-        size = max(math.ceil(len(hidden) / chunks), 1)
+        size = chunk_rows(len(hidden), hidden.device)
         with torch.autocast(hidden.device.type, enabled=False):
             hidden, working = hidden.to(dtype), _aligned(weight.to(dtype))
             buffer = hidden.new_empty(size, len(working))

@@ -61,6 +61,11 @@ class CausalLM(Objective):
         self._swaps_attention = packed and "flash" not in transformers_adapter.attention_of(inner)
         return TokenCollation(packed, getattr(inner.config.get_text_config(), "vocab_size", None))
 
+    @property
+    def fuses_loss(self) -> bool:
+        """Known once it is prepared."""
+        return self._fused is not None
+
     @contextmanager
     def active(self, model: nn.Module) -> Iterator[None]:
         packed = transformers_adapter.using_attention(model, attention.NAME) if self._swaps_attention else nullcontext()
