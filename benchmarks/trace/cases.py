@@ -57,20 +57,23 @@ class Case:
         name, *words = text.split(",")
         if name not in MODELS:
             raise ValueError(f"{text}: the model must be one of {', '.join(MODELS)}")
-        case = cls(MODELS[name], classify=True, length=128) if name == "bert" else cls(MODELS[name])
+        config = dict(MODELS[name])
+        values: dict[str, Any] = {"classify": True, "length": 128} if name == "bert" else {}
         numbers = [field.name for field in fields(cls) if field.type is int]
         for word in words:
             key, _, value = word.partition("=")
             if word in LAYOUTS:
-                case = replace(case, deepspeed=word)
-            elif word in _SWITCHES or (key in numbers and value.isdigit()):
-                case = replace(case, **{key: json.loads(value or "true")})
-            elif key in case.config and value:
-                case = case.resized(**{key: json.loads(value)})
+                values["deepspeed"] = word
+            elif word in _SWITCHES:
+                values[word] = True
+            elif key in numbers and value.isdigit() and int(value) > 0:
+                values[key] = int(value)
+            elif key in config and value:
+                config[key] = json.loads(value)
             else:
-                known = [*LAYOUTS, *_SWITCHES, *(f"{setting}=" for setting in (*numbers, *case.config))]
+                known = [*LAYOUTS, *_SWITCHES, *(f"{setting}=" for setting in (*numbers, *config))]
                 raise ValueError(f"{text}: {word!r} is none of {', '.join(known)}")
-        return case
+        return cls(config, **values)
 
     def __post_init__(self) -> None:
         if self.tokens % self.length:
@@ -82,11 +85,10 @@ class Case:
         return replace(self, config={**self.config, **sizes})
 
     def settings(self) -> dict[str, Any]:
-        """By their names both in `Settings` and as flags."""
+        """All but the layout, by their names both in `Settings` and as flags."""
         return {
             "global_batch_size": self.ranks * self.micro_batches * self.tokens // self.length,
             "max_tokens_per_microbatch": self.tokens,
             "gradient_checkpointing": self.gradient_checkpointing,
             "fp16" if self.fp16 else "bf16": True,
-            **({"deepspeed": self.deepspeed} if self.deepspeed else {}),
         }

@@ -19,7 +19,7 @@ from triton.runtime.jit import JITFunction
 from benchmarks.trace.dispatch_adapter import Recorder
 
 _DEVICES = 8
-_H100 = SimpleNamespace(name="fake H100", total_memory=85 * 10**9, major=9, minor=0, multi_processor_count=132)
+H100 = SimpleNamespace(name="fake H100", total_memory=85 * 10**9, major=9, minor=0, multi_processor_count=132)
 _OVERWRITTEN = {
     "_rms_norm_forward_kernel": (),
     "_rms_norm_backward_kernel": (),
@@ -65,9 +65,9 @@ def _answer_queries(recorder: Recorder) -> None:
         "current_device": 0,
         "_exchange_device": 0,
         "_maybe_exchange_device": 0,
-        "get_device_properties": _H100,
-        "get_device_name": _H100.name,
-        "get_device_capability": (_H100.major, _H100.minor),
+        "get_device_properties": H100,
+        "get_device_name": H100.name,
+        "get_device_capability": (H100.major, H100.minor),
         "get_rng_state": torch.zeros(16, dtype=torch.uint8),
         "memory_stats": {},
         "get_per_process_memory_fraction": 1.0,
@@ -79,7 +79,7 @@ def _answer_queries(recorder: Recorder) -> None:
     for state in ("allocated", "reserved"):
         _replace(torch.cuda, **{f"memory_{state}": lambda *_: recorder.live})
         _replace(torch.cuda, **{f"max_memory_{state}": lambda *_: recorder.trace.peak})
-    _replace(torch.cuda, mem_get_info=lambda *_: (_H100.total_memory - recorder.live, _H100.total_memory))
+    _replace(torch.cuda, mem_get_info=lambda *_: (H100.total_memory - recorder.live, H100.total_memory))
     _replace(torch.cuda.nvtx, range_push=_do_nothing, range_pop=_do_nothing)
     _replace(torch.accelerator, is_available=lambda: False)
 

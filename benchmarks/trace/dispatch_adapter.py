@@ -51,21 +51,27 @@ class Recorder(TorchDispatchMode):
         self._without_values = FakeTensorMode(allow_non_fake_inputs=True)
         self._allocated: set[int] = set()
         self._held = Counter[Site]()
-        self._pinned: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+        self._pinned, self._unused_blocks = 0, Counter[int]()
         self.live = 0
         self.trace = Trace()
 
     def restart(self) -> Trace:
         """Gives the trace so far, and begins another."""
         trace, self.trace = self.trace, Trace(peak=self.live)
-        trace.pinned = sorted(storage.nbytes() for storage in self._pinned)
+        trace.pinned = self._pinned
         return trace
 
     def wait(self, how: str) -> None:
         self.trace.waits.append((how, _source()))
 
     def pin(self, tensor: Tensor) -> Tensor:
-        self._pinned.add(tensor.untyped_storage())
+        """As torch's allocator does: in blocks of a power of two, which it keeps for reuse once they are free."""
+        size = 2 ** math.ceil(math.log2(max(tensor.nbytes, 1)))
+        if self._unused_blocks[size]:
+            self._unused_blocks[size] -= 1
+        else:
+            self._pinned += size
+        weakref.finalize(tensor.untyped_storage(), self._unused_blocks.update, [size])
         return tensor
 
     def launch(self, name: str, given: Sequence[Tensor], overwritten: Sequence[Tensor]) -> None:

@@ -38,7 +38,7 @@ class Trace:
     """The most bytes that the device's tensors hold at once."""
     held_at_peak: dict[Site, int] = field(default_factory=dict)
     """Those bytes, by what allocated them."""
-    pinned: list[int] = field(default_factory=list)
-    """The bytes of each pinned host buffer that outlives the step."""
+    pinned: int = 0
+    """The bytes of host memory that the run has pinned."""
     parameters: int = 0
     trainable: int = 0

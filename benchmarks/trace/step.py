@@ -47,8 +47,9 @@ def trace_step(case: Case, change_model: ChangeModel | None = None) -> Trace:
     os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE=str(case.ranks))
     world = _AlikeRanks(torch.device("cuda", 0), size=case.ranks)
     with tempfile.TemporaryDirectory(prefix="trace-") as folder, redirect_stdout(io.StringIO()), recorder:
+        settings = Settings(output_dir=folder, deepspeed=case.deepspeed, shuffle=False, **case.settings())
         try:
-            fit(_task(case, recorder, change_model), Settings(output_dir=folder, **case.settings()), world)
+            fit(_task(case, recorder, change_model), settings, world)
         except _Traced as done:
             return done.trace
     raise RuntimeError("the run ended before the step that is traced")
@@ -63,9 +64,10 @@ def _task(case: Case, recorder: Recorder, change_model: ChangeModel | None) -> T
     source: ModelSource = _Weightless(case, change_model)
     if case.lora:
         source = Adapted(source, Lora(r=16, lora_alpha=16))
-    example = {"input_ids": np.full(case.length, 5), **({"labels": 0} if case.classify else {})}
-    # Enough that the traced step is followed by others, as most are.
-    examples = [example] * case.settings()["global_batch_size"] * (_TRACED_STEP + 4)
+    # The first step's examples are so short that they fit in one micro-batch, which saves time. The second step is
+    # like the traced one, and more follow that, as they follow most.
+    lengths = np.repeat([2, *[case.length] * (_TRACED_STEP + 2)], case.settings()["global_batch_size"])
+    examples = [{"input_ids": np.full(length, 5), **({"labels": 0} if case.classify else {})} for length in lengths]
     if case.classify:
         return classification_task(source, examples, None, Placement(), callbacks=[_Stopper(recorder)])
     return Task(source, CausalLM(), examples, callbacks=[_Stopper(recorder)])

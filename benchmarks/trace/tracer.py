@@ -20,6 +20,9 @@ from finetune import console
 _PRELOADED = (
     "benchmarks.trace.planned",
     "benchmarks.trace.step",
+    "bitsandbytes",
+    "deepspeed.compile.backend",
+    "deepspeed.module_inject.auto_ep_layer",
     "deepspeed.runtime.zero.muon.muon_optimizer",
     "engines.backends.zero",
     "finetune.planning.planner",
@@ -44,6 +47,7 @@ class Tracer:
         spawn = multiprocessing.get_context("spawn")
         self._warm = ProcessPoolExecutor(1, spawn, initializer=_warm_up, initargs=(compiler,))
         self._traces: dict[str, Trace] = {}
+        self._plans: dict[str, list[dict[str, Any]]] = {}
 
     def __enter__(self) -> Self:
         return self
@@ -59,8 +63,12 @@ class Tracer:
         return self._traces[key]
 
     def planned(self, case: Case) -> dict[str, Any]:
-        """In a process that has no GPU, real or fake."""
-        return self._warm.submit(_forked, "planned", "planned", case).result()
+        """The case's row of `finetune plan`, which runs in a process that has no GPU, real or fake."""
+        key = repr((case.config, case.settings(), case.ranks, case.length, case.classify))
+        if key not in self._plans:
+            self._plans[key] = self._warm.submit(_forked, "planned", "planned_layouts", case).result()
+        method = "LoRA" if case.lora else "Full"
+        return next(r for r in self._plans[key] if r["method"].startswith(method) and r["deepspeed"] == case.deepspeed)
 
 
 def _warm_up(compiler: str) -> None:
@@ -81,6 +89,14 @@ def _warm_up(compiler: str) -> None:
 
 
 def _forked(module: str, function: str, *arguments: Any) -> Any:
-    """By name, so that the caller need not import torch."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as fork:
-        return fork.submit(getattr(importlib.import_module(f"{__package__}.{module}"), function), *arguments).result()
+        return fork.submit(_call, module, function, arguments).result()
+
+
+def _call(module: str, function: str, arguments: tuple[Any, ...]) -> Any:
+    """By name, so that the caller need not import torch."""
+    try:
+        return getattr(importlib.import_module(f"{__package__}.{module}"), function)(*arguments)
+    except Exception as error:
+        # Some of torch's errors cannot be pickled.
+        raise RuntimeError(f"{type(error).__name__}: {error}") from error
