@@ -16,7 +16,7 @@ from huggingface_hub.utils import WeakFileLock
 
 from engines import launch
 from engines.errors import UsageError
-from engines.models.hub_errors import HubError, HubUnreachable, NotOnHub, explained
+from engines.models.hub_errors import BrokenTransfer, HubError, NotOnHub, explained
 
 logger = logging.getLogger(__name__)
 
@@ -58,15 +58,16 @@ class ModelFiles:
             raise self.failure
 
     def check_optional(self, what: str) -> None:
-        """After files that a model need not have. A machine with no network goes by what its cache holds."""
-        if not isinstance(self.failure, HubUnreachable):
-            self.raise_failure()
-        elif not constants.HF_HUB_OFFLINE:
+        """After files that a model need not have. If the hub does not say whether it has them, the cache decides."""
+        if isinstance(self.failure, BrokenTransfer):
+            raise self.failure
+        if self.failure is not None and not constants.HF_HUB_OFFLINE:
             logger.warning(
-                "The hub cannot be reached, so the %s of %s is what the cache holds, which may not be all of it. If "
-                "the cache is complete, set HF_HUB_OFFLINE=1.",
+                "The %s of %s is what the cache holds, which may not be all of it. If the cache is complete, set "
+                "HF_HUB_OFFLINE=1. If not: %s",
                 what,
                 self._name,
+                self.failure,
             )
 
 
@@ -94,6 +95,9 @@ def model_files(name: str, what: str, *, revision: str | None, cache_dir: str | 
         if "commit" in note and note["time"] > psutil.Process().create_time():
             turn.close()
             files.revision, files.is_pinned = note["commit"], True
+            # Should the hub recover, this rank must not get a file that the first went without.
+            if note.get("failure"):
+                files.failure = HubError(note["failure"])
             yield files
             return
         try:
@@ -102,7 +106,7 @@ def model_files(name: str, what: str, *, revision: str | None, cache_dir: str | 
             _write_note(path, error=str(error))
             raise
         if files.is_pinned:
-            _write_note(path, commit=files.revision)
+            _write_note(path, commit=files.revision, failure=str(files.failure) if files.failure else None)
 
 
 def _read_note(path: Path) -> dict[str, Any]:

@@ -27,6 +27,10 @@ class HubUnreachable(HubError):
     """The hub could not be asked whether it has the file."""
 
 
+class BrokenTransfer(HubError):
+    """The hub has the file, and it did not arrive whole."""
+
+
 class NotOnHub(HubError):
     """A mirror's bare 404, which does not say whether it lacks the file or the whole model."""
 
@@ -98,7 +102,7 @@ def _refusal(name: str, error: HfHubHTTPError) -> str:
 
 
 def _broken_transfer(name: str, error: BaseException) -> HubError:
-    return HubError(f"the download of {name} from the hub broke off ({_detail(error)}). {_TRY_AGAIN}")
+    return BrokenTransfer(f"the download of {name} from the hub broke off ({_detail(error)}). {_TRY_AGAIN}")
 
 
 def _detail(error: BaseException) -> str:

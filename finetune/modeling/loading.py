@@ -14,8 +14,13 @@ from engines.models.hub import ModelFiles, model_files
 from engines.models.pretrained import read_config, read_generation_config
 from finetune.modeling.options import ModelOptions
 
-_TOKENIZER_FILES = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja")
-_OLDER_VOCABULARY_FILES = ("tokenizer.model", "spiece.model", "vocab.json", "merges.txt", "vocab.txt")
+_TOKENIZER_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+)
 
 
 def load_config(options: ModelOptions) -> PreTrainedConfig:
@@ -45,9 +50,7 @@ def load_tokenizer(options: ModelOptions) -> PreTrainedTokenizerBase:
         model_files(name or "", "tokenizer", revision=revision, cache_dir=options.cache_dir) as files,
         hub_errors.explained(name or ""),
     ):
-        _fetch_tokenizer(files)
-        arguments = _hub_arguments(options) | {"revision": files.revision, "local_files_only": bool(files.failure)}
-        tokenizer = AutoTokenizer.from_pretrained(name, **arguments)
+        tokenizer = _read_tokenizer(name or "", files, options)
     # For a folder with no tokenizer files, transformers makes a tokenizer that knows only its special tokens.
     if len(tokenizer) <= len(set(tokenizer.all_special_ids)):
         raise UsageError(f"{name} has no tokenizer files. Name a tokenizer with --tokenizer_name.")
@@ -56,16 +59,24 @@ def load_tokenizer(options: ModelOptions) -> PreTrainedTokenizerBase:
     return tokenizer
 
 
-def _fetch_tokenizer(files: ModelFiles) -> None:
-    """transformers would take a file that the hub failed to serve, such as the chat template, for one that it lacks."""
-    vocabulary = [files.fetch("tokenizer.json")]
-    if not any(vocabulary):
-        vocabulary = [files.fetch(file) for file in _OLDER_VOCABULARY_FILES]
-    if not any(vocabulary):
-        files.raise_failure()
+def _read_tokenizer(name: str, files: ModelFiles, options: ModelOptions) -> PreTrainedTokenizerBase:
+    # transformers would take a file that the hub failed to serve, such as the chat template, for one that it lacks.
     for file in _TOKENIZER_FILES:
         files.fetch(file)
+    arguments = _hub_arguments(options) | {"revision": files.revision, "local_files_only": bool(files.failure)}
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(name, **arguments)
+    except Exception as error:
+        # Each tokenizer class fails in its own way when a file is missing.
+        if "trust_remote_code" not in str(error):
+            files.raise_failure()
+        raise
+    # Others come out with no vocabulary. Their length need not show it, since it counts the added tokens.
+    vocabulary = tokenizer.vocab_files_names.values()
+    if vocabulary and not any(files.fetch(file) for file in ("tokenizer.json", *vocabulary)):
+        files.raise_failure()
     files.check_optional("tokenizer")
+    return tokenizer
 
 
 def _holder_of(file: str, options: ModelOptions) -> tuple[str | None, str | None]:

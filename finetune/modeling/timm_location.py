@@ -117,9 +117,11 @@ class TimmLocation:
             model_files(repository, "timm weights", revision=self.revision, cache_dir=self.cache_dir) as files,
         ):
             path = files.fetch(_WEIGHTS[0])
-            # With no network, timm may yet find the weights in the cache, in an older format.
-            if not isinstance(files.failure, hub_errors.HubUnreachable):
-                files.raise_failure()
+            if path is None and files.failure is not None:
+                # timm may yet find the weights in the cache, under another name. If not, this raises the cause.
+                with torch.random.fork_rng(devices=[]):
+                    self.create(pretrained=True)
+                path = files.fetch(_WEIGHTS[0])
         return path
 
 

@@ -2,6 +2,8 @@
 
 import hashlib
 import json
+import re
+import shutil
 import threading
 import time
 from collections import Counter
@@ -11,6 +13,7 @@ from types import SimpleNamespace
 import huggingface_hub
 import pytest
 import timm
+import transformers
 from huggingface_hub import constants, file_download
 from huggingface_hub.utils import _http
 
@@ -42,7 +45,7 @@ class Hub(BaseHTTPRequestHandler):
             return
         if fault == "gated":
             self.answer(403, {"X-Error-Code": "GatedRepo"})
-        elif fault in ("429", "503"):
+        elif fault in ("403", "429", "503"):
             self.answer(int(fault), {})
         elif NAME not in self.path:
             self.answer(404, {} if fault == "mirror" else {"X-Error-Code": "RepoNotFound"})
@@ -125,13 +128,56 @@ def test_each_failure_has_its_own_message_and_a_second_try_goes_on(file, fault, 
 
 @pytest.mark.parametrize("file", ["chat_template.jinja", "generation_config.json"])
 def test_a_file_that_a_model_need_not_have_is_not_lost_in_silence(file, hub, tmp_path, caplog):
-    for fault in ("429", "cut_short"):
+    hub.faults = {file: "cut_short"}
+    with pytest.raises(UsageError, match=MESSAGES["cut_short"]):
+        load(tmp_path)
+    for fault in ("429", "dropped"):
         hub.faults = {file: fault}
-        with pytest.raises(UsageError, match=MESSAGES[fault]):
-            load(tmp_path)
-    hub.faults = {file: "dropped"}
-    load(tmp_path)
-    assert "is what the cache holds, which may not be all of it" in caplog.text
+        caplog.clear()
+        load(tmp_path)
+        assert re.search(f"is what the cache holds, which may not be all of it.*{MESSAGES[fault]}", caplog.text)
+
+
+def download(hub, cache):
+    """As `hf download` leaves a cache: with all the files, and no record of those that the model lacks."""
+    for path in hub.folder.iterdir():
+        huggingface_hub.hf_hub_download(NAME, path.name, cache_dir=cache)
+    assert not list(cache.glob("*/.no_exist"))
+
+
+@pytest.mark.parametrize("fault", ["403", "429", "503", "gated", "dropped", "offline"])
+@pytest.mark.parametrize("tokenizer", ["tokenizer.json", "no vocabulary file"])
+def test_a_downloaded_model_needs_no_hub(tokenizer, fault, hub, published, tmp_path, monkeypatch):
+    hub.folder = shutil.copytree(published, tmp_path / "model", ignore=shutil.ignore_patterns("generation_config.json"))
+    if tokenizer == "no vocabulary file":
+        (hub.folder / "tokenizer.json").unlink()
+        transformers.ByT5Tokenizer().save_pretrained(hub.folder)
+    download(hub, tmp_path / "cache")
+    hub.faults = {"*": fault}
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", fault == "offline")
+    assert load(tmp_path / "cache") == load(tmp_path / "cache", hub.folder)
+
+
+def test_a_tokenizer_of_added_tokens_alone_is_not_taken_for_the_models(hub, tmp_path):
+    hub.folder = tmp_path / "model"
+    hub.folder.mkdir()
+    config = {"tokenizer_class": "Qwen2Tokenizer", "added_tokens_decoder": {"9": {"content": "<a>", "special": False}}}
+    (hub.folder / "tokenizer_config.json").write_text(json.dumps(config))
+    tiny.causal_lm().config.save_pretrained(hub.folder)
+    download(hub, tmp_path / "cache")
+    hub.faults = {"*": "503"}
+    with pytest.raises(UsageError, match=MESSAGES["503"]):
+        load_tokenizer(ModelOptions(model_name_or_path=NAME, cache_dir=str(tmp_path / "cache")))
+
+
+def test_a_downloaded_timm_model_in_the_older_format_needs_no_hub(hub, tmp_path):
+    hub.folder, model = tmp_path / "model", timm.create_model("test_resnet")
+    timm.models.save_for_hf(model, hub.folder, safe_serialization=False)
+    download(hub, tmp_path / "cache")
+    hub.faults = {"*": "503"}
+    location = TimmLocation.of(NAME, None, str(tmp_path / "cache"))
+    assert location.fingerprint() == NAME
+    assert location.create(pretrained=True).fc.weight.equal(model.fc.weight)
 
 
 @pytest.mark.parametrize("fault", ["429", "503", "offline"])
