@@ -102,7 +102,7 @@ class Start:
         obstacle = self.checkpoint.optimizer_obstacle(type(optimizer).__name__, self.plan.layout)
         saved = self.checkpoint.manifest.optimizer
         if obstacle is None and saved is not None:
-            return size_limit.overflow_in(saved, self.plan.recipe)
+            return size_limit.overflow_in(saved, optimizer, self.plan.recipe)
         return obstacle
 
 

@@ -50,8 +50,10 @@ def has_split_groups(optimizer: Optimizer) -> bool:
     return any(_SPLIT_FROM in group for group in optimizer.param_groups)
 
 
-def overflow_in(record: Mapping[str, Any], recipe: Recipe) -> str | None:
+def overflow_in(record: Mapping[str, Any], optimizer: Optimizer, recipe: Recipe) -> str | None:
     """Why the kernels cannot go on from the optimizer state that a checkpoint's record describes, if they cannot."""
+    if not _is_bitsandbytes(optimizer):
+        return None
     largest = max((unit[0] for units in record["units"] or () for unit in units), default=0)
     if not _overflows(largest, recipe):
         return None

@@ -55,6 +55,14 @@ def test_a_tensor_that_is_too_large_alone_is_refused_where_the_kernels_would_get
         assert len(groups_on_gpus(model, config, ranks)) == 1
 
 
+@pytest.mark.parametrize("kind", [AdamW32bit, torch.optim.Adafactor])
+def test_only_bitsandbytes_state_is_taken_to_have_overflowed(kind):
+    recipe = Recipe(engines.Settings(), None, torch.bfloat16, Grid(World(torch.device("cuda"))))
+    record = {"class": kind.__name__, "units": [[[2**31]]]}
+    obstacle = size_limit.overflow_in(record, kind(nn.Linear(1, 1).parameters()), recipe)
+    assert (obstacle is not None) == (kind is AdamW32bit)
+
+
 def with_a_callers_groups(layout, folder, limit):
     """Its state is in 32 bits, so the result does not depend on where the groups are split."""
     made = []
