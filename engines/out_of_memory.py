@@ -74,7 +74,10 @@ def _smaller_passes(recipe: Recipe, examples_flag: str) -> str:
     tokens = settings.max_tokens_per_microbatch or (None if texts.examples else texts.tokens)
     by_tokens = f"--max_tokens_per_microbatch {max((tokens or 1024) // 2, 1)}"
     batch = "--global_batch_size with " * (examples_flag == "per_device_train_batch_size")
-    return f"{by_tokens} (for pictures: {batch}a lower --{examples_flag})"
+    smaller = f"{by_tokens} (for pictures: {batch}a lower --{examples_flag})"
+    if batch and tokens and settings.max_tokens_per_microbatch is None and recipe.world.device.type == "cuda":
+        smaller += f"; if the run raised that limit, {tokens} goes back to the size that it started with"
+    return smaller
 
 
 def _watch_the_host(recipe: Recipe, trains: bool, done: threading.Event) -> None:

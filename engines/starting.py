@@ -74,7 +74,7 @@ class Start:
         forgotten_updates = 0
         if self._optimizer_obstacle(backend.optimizer):
             forgotten_updates = self.progress.step - self.progress.skipped_steps
-        return MicroBatchSizer(plan.feed(self.order), plan.recipe, optimizer, saved, forgotten_updates)
+        return MicroBatchSizer(plan.feed(self.order), plan.recipe, backend.model, optimizer, saved, forgotten_updates)
 
     def branch_point(self, run: RunFolder) -> str | None:
         """The checkpoint, if it is another run's. `auto` goes back to it until this run has one of its own."""

@@ -7,10 +7,12 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
+from torch import nn
 
 from engines.batching.feed import Feed
 from engines.config import precision
 from engines.config.recipe import Recipe
+from engines.models import transformers_adapter
 from engines.progress import Progress
 
 logger = logging.getLogger(__name__)
@@ -77,13 +79,19 @@ class MicroBatchSizer:
     """
 
     def __init__(
-        self, feed: Feed, recipe: Recipe, optimizer: str, saved: Mapping[str, Any] | None, forgotten_updates: int
+        self,
+        feed: Feed,
+        recipe: Recipe,
+        model: nn.Module,
+        optimizer: str,
+        saved: Mapping[str, Any] | None,
+        forgotten_updates: int,
     ) -> None:
         self.feed = feed
         self._world, self._gpu = recipe.world, Gpu.of(recipe.world.device)
         self._forgotten_updates, self._has_stepped = forgotten_updates, False
         self._record: dict[str, Any] | None = None
-        devices = self._world.gather(self._gpu.describe() if self._gpu and _may_grow(feed, recipe) else None)
+        devices = self._world.gather(self._gpu.describe() if self._gpu and _may_grow(feed, recipe, model) else None)
         self._is_measuring = all(devices)
         if self._is_measuring:
             self._conditions = self._world.gather(_conditions(recipe, devices, optimizer))[0]
@@ -131,9 +139,13 @@ class MicroBatchSizer:
         logger.info("Micro-batches hold up to %s tokens, %s (--max_tokens_per_microbatch).", f"{tokens:,}", reason)
 
 
-def _may_grow(feed: Feed, recipe: Recipe) -> bool:
+def _may_grow(feed: Feed, recipe: Recipe, model: nn.Module) -> bool:
     limits = feed.limits
     if recipe.settings.max_tokens_per_microbatch is not None or limits.examples is not None:
+        return False
+    # Attention with a soft cap keeps its scores, so a later step with longer documents needs more for each token.
+    inner = transformers_adapter.inner_model(model)
+    if inner is not None and getattr(inner.config.get_text_config(), "attn_logit_softcapping", None) is not None:
         return False
     # A padded batch's attention may need memory by the square of its width. Stages idle the longer, the fewer
     # micro-batches they have, and the memory of a split run's cloud is not known here.

@@ -95,6 +95,10 @@ def test_a_size_that_was_given_stays_and_so_does_that_of_padded_batches(settings
     assert run(tmp_path, StandIn(80), settings | {"max_steps": 3}).steps == {2: 1024, 3: 1024}
 
 
+def test_micro_batches_do_not_grow_where_attention_has_a_soft_cap(tmp_path):
+    assert run(tmp_path, StandIn(80), {"max_steps": 3}, model="gemma").steps == {2: 1024, 3: 1024}
+
+
 def test_a_skipped_step_makes_no_optimizer_state_and_so_does_not_count(tmp_path):
     model, spoiled = tiny.causal_lm(), iter([torch.nan])
     model.model.embed_tokens.weight.register_hook(lambda gradient: gradient * next(spoiled, 1))

@@ -61,6 +61,15 @@ def test_on_a_gpu_zero2_offload_is_advised_only_where_it_takes_the_gradient_to_t
     assert ("zero2_offload" in advice) == (dtype == torch.float16)
 
 
+@pytest.mark.parametrize("given", [None, 4096])
+def test_on_a_gpu_the_advice_names_the_starting_size_unless_a_size_was_given(given):
+    settings = engines.Settings(max_tokens_per_microbatch=given)
+    advice = out_of_memory.advice(
+        Recipe(settings, None, torch.bfloat16, Grid(World(torch.device("cuda")))), trains=True
+    )
+    assert ("4096 goes back to the size that it started with" in advice) == (given is None)
+
+
 def test_a_container_that_is_nearly_full_gets_the_advice_before_the_kill(tmp_path, monkeypatch, caplog):
     group = tmp_path / "cgroup"
     group.mkdir()
