@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from engines.layers.torch_adapter import has_step_pre_hooks
+
 _ROW = 4096
 
 
@@ -35,7 +37,7 @@ def clipped_step(optimizer: Optimizer, squares: float, divisor: float, max_norm:
     gradients = [p.grad for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
     if divisor == 1 or not gradients:
         optimizer.step()
-    elif type(optimizer) is torch.optim.AdamW and all(group["fused"] for group in optimizer.param_groups):
+    elif _divides_by_itself(optimizer):
         # As GradScaler does: the fused kernel then divides each gradient as it reads it.
         vars(optimizer)["grad_scale"] = gradients[0].new_full((), divisor, dtype=torch.float32)
         try:
@@ -47,3 +49,9 @@ def clipped_step(optimizer: Optimizer, squares: float, divisor: float, max_norm:
             gradient.div_(divisor)
         optimizer.step()
     return norm
+
+
+def _divides_by_itself(optimizer: Optimizer) -> bool:
+    """A hook before the step must find the gradient clipped already."""
+    is_fused = type(optimizer) is torch.optim.AdamW and all(group["fused"] for group in optimizer.param_groups)
+    return is_fused and not has_step_pre_hooks(optimizer)

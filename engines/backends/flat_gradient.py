@@ -71,6 +71,7 @@ def _as_gradient(view: Tensor, parameter: Tensor) -> Tensor:
 
     Setting `grad_dtype` would allow it, and would stay on the caller's parameter for good.
     """
-    parameter.grad = gradient = parameter.detach()
+    # With `detach`, each sum would count as a change to the weight, which a later backward pass may still need.
+    parameter.grad = gradient = parameter.data
     gradient.data = view
     return gradient

@@ -13,7 +13,7 @@ from torch.nn import functional
 from transformers.activations import ACT2FN
 
 from engines.layers import accumulation, kernels, linear, rotary
-from engines.layers.torch_adapter import is_watched
+from engines.layers.torch_adapter import has_callers_hooks, is_watched
 from engines.models.formats import is_peft
 from engines.models.overriding import overriding
 
@@ -26,6 +26,8 @@ class _Fusion(NamedTuple):
     forward: Forward
     skipped: tuple[nn.Module, ...] = ()
     """The modules within that it does not call."""
+    overwritten: tuple[nn.Module, ...] = ()
+    """Those whose outputs its backward pass may write over, and which a hook must therefore not keep."""
 
 
 class FusedLayers:
@@ -34,17 +36,16 @@ class FusedLayers:
     def __init__(self, model: nn.Module | None = None) -> None:
         self._working = linear.WorkingWeights()
         self.fusions = dict(self._found(model)) if model is not None else {}
-        # Under autocast the residual stream can be bf16, as it is under ZeRO, if no other code meets an fp32 weight.
-        others = [module for module in model.modules() if module not in self.fusions] if model is not None else []
-        self.keeps_bf16 = not any(list(module.parameters(recurse=False)) for module in others)
+        self.keeps_bf16 = model is not None and self._covers_all_weights(model)
+        """Whether bf16 autocast gets a bf16 residual stream, as ZeRO has. Other code may not expect one."""
 
     @contextmanager
     def applied(self, except_for: Container[nn.Module] = ()) -> Iterator[None]:
         """The weights must not change within it."""
         with ExitStack() as stack:
             stack.callback(self._working.clear)
-            for module, (forward, skipped) in self.fusions.items():
-                if module in except_for:
+            for module, (forward, skipped, overwritten) in self.fusions.items():
+                if module in except_for or any(map(has_callers_hooks, overwritten)):
                     continue
                 # Tensor parallelism, or the model's owner, may have given it a `forward` of its own.
                 if "forward" not in vars(module) and not any(map(is_watched, skipped)):
@@ -70,7 +71,7 @@ class FusedLayers:
             if kind.__name__.endswith("RMSNorm"):
                 yield from ((module, _Fusion(form)) for form in (_norm, _centred_norm) if _is_spelled_like(kind, form))
             elif type(activation) in silus and _is_spelled_like(kind, _gated):
-                yield module, _Fusion(_gated, (activation,))
+                yield module, _Fusion(_gated, (activation,), (module.gate_proj, module.up_proj))
             elif forward := with_rope[kind]:
                 yield module, _Fusion(forward)
         if is_peft(model):
@@ -79,6 +80,10 @@ class FusedLayers:
             for layer in peft_adapter.wrappers(model).values():
                 if parts := peft_adapter.plain_lora(layer):
                     yield layer, _Fusion(functools.partial(self._adapted, peft_adapter.plain_lora), parts[:3])
+
+    def _covers_all_weights(self, model: nn.Module) -> bool:
+        covered = {*self.fusions, *(part for fusion in self.fusions.values() for part in fusion.skipped)}
+        return not any(list(module.parameters(recurse=False)) for module in model.modules() if module not in covered)
 
     def _linear(self, layer: Any, inputs: Tensor) -> Tensor:
         if accumulation.is_possible(layer.weight) and _can_multiply(inputs, layer.weight):
@@ -95,11 +100,13 @@ class FusedLayers:
         return rows.bfloat16() if self.keeps_bf16 and linear.compute_dtype(rows) == torch.bfloat16 else rows
 
     def _layer_norm(self, layer: Any, hidden: Tensor) -> Tensor:
-        if not (hidden.is_cuda and hidden.dtype == torch.bfloat16 and torch.is_autocast_enabled("cuda")):
+        if not (
+            self.keeps_bf16 and hidden.is_cuda and hidden.dtype == torch.bfloat16 and torch.is_autocast_enabled("cuda")
+        ):
             return nn.LayerNorm.forward(layer, hidden)
         # On a GPU, autocast would take the residual stream back to fp32. The kernel itself sums in fp32 either way.
         weight, bias = (None if tensor is None else tensor.bfloat16() for tensor in (layer.weight, layer.bias))
-        with torch.autocast("cuda", torch.bfloat16, enabled=not self.keeps_bf16):
+        with torch.autocast("cuda", enabled=False):
             return functional.layer_norm(hidden, layer.normalized_shape, weight, bias, layer.eps)
 
     def _adapted(self, parts_of: Callable[[Any], Any], layer: Any, inputs: Tensor, *args: Any, **kwargs: Any) -> Tensor:

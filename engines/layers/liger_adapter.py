@@ -3,8 +3,13 @@
 Importing Liger takes seconds and needs Triton, so only a run on a GPU does it, within a trial.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from engines.layers.torch_adapter import backward_retains_graph
 
 _WIDEST_BLOCK = 32768
 
@@ -17,9 +22,27 @@ def rms_norm(hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
 
 
 def swiglu(gate: Tensor, values: Tensor) -> Tensor:
-    from liger_kernel.ops.swiglu import LigerSiLUMulFunction
+    """The backward pass writes over both."""
+    return _Swiglu.apply(gate.contiguous(), values.contiguous())
 
-    return LigerSiLUMulFunction.apply(gate, values)
+
+class _Swiglu(torch.autograd.Function):
+    """Liger's own function would give a wrong gradient, with no error, in a second backward pass."""
+
+    @staticmethod
+    def forward(ctx: Any, gate: Tensor, values: Tensor) -> Tensor:
+        from liger_kernel.ops.swiglu import swiglu_forward
+
+        ctx.save_for_backward(gate, values)
+        return swiglu_forward(gate, values)[-1]
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
+        from liger_kernel.ops.swiglu import swiglu_backward
+
+        saved = map(torch.clone, ctx.saved_tensors) if backward_retains_graph() else ctx.saved_tensors
+        return swiglu_backward(*saved, gradient.contiguous())
 
 
 def rope(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,18 +1,24 @@
 """What torch does not publish of hooks and of autograd. tests/engines/test_fused_layers.py fails if it moves."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
+from torch.optim.optimizer import Optimizer, _global_optimizer_pre_hooks
 
 
 def has_hooks(module: nn.Module) -> bool:
-    return any((module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks))
+    return bool(_hooks(module))
+
+
+def has_callers_hooks(module: nn.Module) -> bool:
+    """ZeRO-3 has hooks of its own on every module."""
+    return any(not (getattr(hook, "__module__", None) or "").startswith("deepspeed.") for hook in _hooks(module))
 
 
 def is_watched(module: nn.Module) -> bool:
-    """Whether its owner would notice if it were not called. ZeRO-3, which has hooks on every module, would not."""
-    tables = module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks
-    origins = (getattr(hook, "__module__", None) or "" for table in tables for hook in table.values())
-    return "forward" in vars(module) or any(not origin.startswith("deepspeed.") for origin in origins)
+    """Whether its owner would notice if it were not called."""
+    return "forward" in vars(module) or has_callers_hooks(module)
 
 
 def has_gradient_hooks(parameter: Tensor) -> bool:
@@ -22,3 +28,16 @@ def has_gradient_hooks(parameter: Tensor) -> bool:
 def backward_fills_every_grad() -> bool:
     """Within a backward pass: false under `torch.autograd.grad`, and under `backward(inputs=...)`."""
     return torch.autograd._is_checkpoint_valid()
+
+
+def backward_retains_graph() -> bool:
+    return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+def has_step_pre_hooks(optimizer: Optimizer) -> bool:
+    return bool(optimizer._optimizer_step_pre_hooks or _global_optimizer_pre_hooks)
+
+
+def _hooks(module: nn.Module) -> list[Any]:
+    tables = module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks
+    return [hook for table in tables for hook in table.values()]

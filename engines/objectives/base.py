@@ -67,6 +67,9 @@ class Collation(ABC):
 
 
 class Objective(ABC):
+    layers = FusedLayers()
+    """What `active` applies, once `prepare` has chosen it."""
+
     @abstractmethod
     def prepare(self, model: nn.Module, settings: Settings, device: torch.device, *, has_collator: bool) -> Collation:
         """Choose the fastest path that this model is proven to allow. Its weights may not be loaded yet."""

@@ -50,7 +50,7 @@ def compile_for_an_h100():
         liger_adapter.swiglu(ones(1, 3, 4864), ones(1, 3, 4864)),
         *liger_adapter.rope(ones(1, 3, 14, 64).transpose(1, 2), ones(1, 3, 2, 64).transpose(1, 2), *tables),
     ]
-    torch.autograd.backward(outputs, list(map(torch.ones_like, outputs)))
+    torch.autograd.backward(outputs, list(map(torch.ones_like, outputs)), retain_graph=True)
     liger_adapter.cross_entropy(ones(3, 151936).detach(), torch.arange(3), 30.0)
 
 

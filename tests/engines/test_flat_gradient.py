@@ -160,3 +160,19 @@ def test_a_gpu_keeps_the_whole_gradient_only_with_room_to_spare(billions, replic
     given = DeepSpeedJson.load({**DeepSpeedJson.load("zero2").content, **changes})
     config = given.for_engine(engines.Settings(), torch.bfloat16, torch.device("cuda"), 1024)
     assert flat_gradient_fits(config, torch.bfloat16, int(billions * 1e9), 0, replicas, gigabytes * 1e9) == fits
+
+
+def with_a_layer_that_runs_twice():
+    model = tiny.causal_lm()
+    model.model.layers[1].mlp = model.model.layers[0].mlp
+    return model
+
+
+def sharing_a_layer(folder):
+    return train_on("zero2", with_a_layer_that_runs_twice(), tiny.rows(10), output_dir=folder, **PLAIN).history
+
+
+def test_a_layer_may_run_twice_as_in_albert(tmp_path):
+    model = with_a_layer_that_runs_twice()
+    expected = plain_training(model, tiny.rows(10), batch_size=4, epochs=2, make_optimizer=sgd(RATE))
+    assert_same_curve(*on_ranks(1, sharing_a_layer, tmp_path), expected)

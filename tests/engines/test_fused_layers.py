@@ -141,6 +141,14 @@ def test_a_callers_hooks_on_inner_modules_still_run(tmp_path):
     assert seen == {"activation", "adapter"}
 
 
+def test_a_block_whose_projection_has_a_hook_is_left_alone():
+    """On a GPU, SwiGLU's backward pass would write over what the hook has kept."""
+    model = tiny.causal_lm()
+    model.model.layers[0].mlp.up_proj.register_forward_hook(lambda *_: None)
+    with FusedLayers(model).applied():
+        assert ["forward" in vars(layer.mlp) for layer in model.model.layers] == [False, True]
+
+
 def test_a_callers_loss_can_take_a_gradients_gradient(tmp_path):
     def penalised(outputs, labels, model):
         loss = outputs.logits.square().mean()

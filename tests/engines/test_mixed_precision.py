@@ -1,7 +1,9 @@
-"""What ZeRO does to a 16-bit gradient on several ranks must not show in the result."""
+"""How a layout scales and rounds a 16-bit gradient must not show in the result."""
 
 import pytest
+import torch
 
+from engines.backends import clipping
 from tests import tiny
 from tests.engines.layouts import train_on
 from tests.engines.reference import assert_same_curve
@@ -44,3 +46,23 @@ def gradients_of_the_logits(layout, folder):
 def test_fp16s_backward_pass_is_no_nearer_to_overflow_on_more_ranks(layout, tmp_path):
     for seen in on_ranks(2, gradients_of_the_logits, layout, tmp_path):
         assert seen == [pytest.approx(2**16 / (4 * 9 * tiny.VOCABULARY), rel=1e-3)]
+
+
+def in_bf16(folder, settings):
+    settings = PLAIN | {"bf16": True, "max_steps": 2, "per_device_train_batch_size": 1} | settings
+    return train_on("ddp", "llama", tiny.rows(10), output_dir=folder, **settings).history
+
+
+def test_a_pipeline_in_bf16_rounds_as_one_device_does(tmp_path):
+    (expected,) = on_ranks(1, in_bf16, tmp_path / "one", {})
+    history, _ = on_ranks(2, in_bf16, tmp_path / "two", {"pipeline_parallel_size": 2})
+    assert_same_curve(history[:1], expected[:1], 1e-6)
+
+
+def test_a_hook_before_a_fused_optimizers_step_finds_the_gradient_clipped():
+    parameter, seen = torch.nn.Parameter(torch.zeros(1)), []
+    parameter.grad = torch.tensor([100.0])
+    optimizer = torch.optim.AdamW([parameter], fused=True)
+    optimizer.register_step_pre_hook(lambda *_: seen.append(parameter.grad.item()))
+    assert clipping.clipped_step(optimizer, 100.0**2, divisor=2, max_norm=1) == 50
+    assert seen == [pytest.approx(1)]

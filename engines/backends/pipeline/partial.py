@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from engines.backends.masters import Masters
@@ -32,7 +33,9 @@ class Partial(Masters):
     def _forward(self, micro: MicroBatch, received: Tensor | None, part: Part | None = None) -> Any:
         """From a row for each real token to the same at the part's end; or, at the model's, to the outcome."""
         part, tokens, batch = part or self._part, Tokens.of(micro.batch), micro.batch.to(self.world.device)
-        hidden = None if received is None else tokens.hidden_of(received)
+        # A link decodes to fp32, and the model must go on as it would with no link in it.
+        is_bf16 = self._dtype == torch.bfloat16 and self._objective.layers.keeps_bf16
+        hidden = None if received is None else tokens.hidden_of(received.bfloat16() if is_bf16 else received)
         # A dense gradient of the whole table for each of a step's many small passes would cost more than a layer does.
         with self._autocast(), overriding(part.anatomy.model.get_input_embeddings(), sparse=True):
             output = part.run(lambda: self._objective.outcome(self.model, batch), hidden)

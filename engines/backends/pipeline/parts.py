@@ -9,7 +9,6 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from engines.models.families import Anatomy
@@ -89,7 +88,7 @@ class Part:
                 stack.enter_context(overriding(module, forward=function, gradient_checkpointing=False))
 
             for number, block in enumerate(self.blocks[: self.start], start=1):
-                stand_in(block.module, self._passing(block, hidden if number == self.start else None))
+                stand_in(block.module, self._passing(block, hidden, is_last=number == self.start))
                 for companion in block.companions:
                     stand_in(companion, lambda _, output, *__: output)
             if self.end is not None:
@@ -99,13 +98,15 @@ class Part:
             except _Left as left:
                 return left.hidden
 
-    def _passing(self, block: Block, hidden: Tensor | None) -> Callable[..., Any]:
+    def _passing(self, block: Block, hidden: Tensor | None, *, is_last: bool) -> Callable[..., Any]:
+        assert hidden is not None
+
         def forward(*args: Any, **kwargs: Any) -> Any:
-            if hidden is not None:
+            if is_last:
                 output = hidden
             elif block.takes_ids:
                 ids = args[0] if args else kwargs["input_ids"]
-                output = torch.zeros((), device=ids.device).expand(*ids.shape, self.anatomy.width)
+                output = hidden.new_zeros(()).expand(*ids.shape, self.anatomy.width)
             else:
                 output = args[0] if args else kwargs["hidden_states"]
             return (output, None) if block.returns_pair else output

@@ -12,7 +12,6 @@ from torch import Tensor, nn
 
 from engines.layers.attention.sdpa import without_cudnn
 from engines.layers.compiling import CompiledBlocks
-from engines.layers.fusing import FusedLayers
 from engines.models import transformers_adapter
 from engines.objectives import attention
 from engines.objectives.base import Batch, Collation, LossFn, Objective, Outcome, callers_loss, fused_layers, logits_of
@@ -29,7 +28,6 @@ class CausalLM(Objective):
         self._is_transformers = False
         self._swaps_attention = False
         self._fused: LogitShape | None = None
-        self._layers = FusedLayers()
         self._blocks = CompiledBlocks()
 
     def prepare(self, model: nn.Module, settings: Settings, device: torch.device, *, has_collator: bool) -> Collation:
@@ -52,7 +50,7 @@ class CausalLM(Objective):
             lambda: foreign or loss_fn or checks.fused_loss_objection(twin(), inner.get_output_embeddings()),
         ):
             self._fused = LogitShape.of(inner.config.get_text_config())
-        self._layers = fused_layers(model, settings, self._loss_fn)
+        self.layers = fused_layers(model, settings, self._loss_fn)
         self._blocks = CompiledBlocks.of(model, settings, device)
         if inner is None:
             return TokenCollation()
@@ -69,7 +67,7 @@ class CausalLM(Objective):
     @contextmanager
     def active(self, model: nn.Module) -> Iterator[None]:
         packed = transformers_adapter.using_attention(model, attention.NAME) if self._swaps_attention else nullcontext()
-        with packed, without_cudnn(), self._blocks.applied() as compiled, self._layers.applied(except_for=compiled):
+        with packed, without_cudnn(), self._blocks.applied() as compiled, self.layers.applied(except_for=compiled):
             yield
 
     def outcome(self, model: nn.Module, batch: Batch) -> Outcome:

@@ -13,7 +13,6 @@ from engines.batching.data import Data
 from engines.errors import UsageError
 from engines.layers.attention.sdpa import without_cudnn
 from engines.layers.compiling import CompiledBlocks
-from engines.layers.fusing import FusedLayers
 from engines.models import transformers_adapter
 from engines.objectives.base import (
     Batch,
@@ -60,7 +59,6 @@ class Classification(Objective):
         self._packing: Packing | None = None
         self._keywords: dict[str, Any] = {}
         self._has_tokens = False
-        self._layers = FusedLayers()
         self._blocks = CompiledBlocks()
 
     def prepare(self, model: nn.Module, settings: Settings, device: torch.device, *, has_collator: bool) -> Stacking:
@@ -77,7 +75,7 @@ class Classification(Objective):
         columns = [] if self._data.collator else _token_columns(first.inputs, stacking.keywords)
         self._has_tokens = isinstance(first.inputs, dict) and "input_ids" in first.inputs
         self._choose_packing(inner, columns, settings.packing, has_collator)
-        self._layers = fused_layers(model, settings, self._loss_fn)
+        self.layers = fused_layers(model, settings, self._loss_fn)
         self._blocks = CompiledBlocks.of(model, settings, device)
         return self._text_collation(inner, stacking) if columns else stacking
 
@@ -90,7 +88,7 @@ class Classification(Objective):
             packed,
             backends,
             self._blocks.applied() as compiled,
-            self._layers.applied(except_for=compiled),
+            self.layers.applied(except_for=compiled),
             bearing_lone_examples(model),
         ):
             yield
