@@ -64,9 +64,9 @@ def _task(case: Case, recorder: Recorder, change_model: ChangeModel | None) -> T
     source: ModelSource = _Weightless(case, change_model)
     if case.lora:
         source = Adapted(source, Lora(r=16, lora_alpha=16))
-    # The first step's examples are so short that they fit in one micro-batch, which saves time. The second step is
-    # like the traced one, and more follow that, as they follow most.
-    lengths = np.repeat([2, *[case.length] * (_TRACED_STEP + 2)], case.settings()["global_batch_size"])
+    # The second step's examples are so short that they fit in one micro-batch, which saves time. The traced step is
+    # followed by others, as most are.
+    lengths = np.repeat([case.length, 2, *[case.length] * _TRACED_STEP], case.settings()["global_batch_size"])
     examples = [{"input_ids": np.full(length, 5), **({"labels": 0} if case.classify else {})} for length in lengths]
     if case.classify:
         return classification_task(source, examples, None, Placement(), callbacks=[_Stopper(recorder)])
