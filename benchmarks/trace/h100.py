@@ -68,7 +68,7 @@ def _category(kernel: Kernel, case: Case) -> str:
     return "Loss" if has_vocabulary and not kernel.name.startswith("embedding") else "Layers"
 
 
-def _matmul_flops(kernel: Kernel) -> int:
+def _matmul_flops(kernel: Kernel) -> float:
     left, right, *_ = kernel.shapes[1:] if "add" in kernel.name else kernel.shapes
     return 2 * math.prod(left) * right[-1]
 

@@ -86,7 +86,7 @@ class _Stopper(Callback):
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
 
-    def on_step(self, record: dict[str, Any], model: nn.Module) -> None:
+    def on_step(self, record: Mapping[str, Any], model: nn.Module) -> None:
         if record.get("skipped"):
             raise RuntimeError("the step was skipped, so its trace has no update")
         gc.collect()

@@ -108,7 +108,7 @@ class Activations:
         is_cast = shape.is_autocast and not shape.recomputes
         copies = self._sketch.working_copies(self._settings) * shape.dtype.itemsize if is_cast else 0
         is_fused = isinstance(objective, CausalLM) and objective.fuses_loss
-        loss_buffers = self._loss_buffers(model, batch.targets, shape.dtype) if is_fused else Peaks(0, 0)
+        loss_buffers = self._loss_buffers(model, int(batch.targets), shape.dtype) if is_fused else Peaks(0, 0)
         both = sum(unseen) - copies
         return Peaks(forward + both + loss_buffers.forward, meter.peak + both + loss_buffers.backward)
 
@@ -156,7 +156,8 @@ class Activations:
 
 def _attend_without_dropout(*arguments: Any, **keywords: Any) -> Any:
     """For dropout a CPU keeps the attention's weights, where a GPU's kernels keep only a seed."""
-    return attention.attend(*arguments, **keywords | {"dropout": 0.0})
+    keywords["dropout"] = 0.0
+    return attention.attend(*arguments, **keywords)
 
 
 AttentionInterface.register(_WITHOUT_DROPOUT, _attend_without_dropout)
