@@ -77,6 +77,9 @@ def _warm_up(compiler: str) -> None:
     # A warning, such as that a fast path is off, says that the trace is not of the usual step.
     for package in ("engines", "finetune"):
         logging.getLogger(package).setLevel(logging.WARNING)
+    # These would only say that a case has few tokens, or that its checkpoint would not fit on the disk.
+    for module in ("engines.batching.sizing", "engines.checkpoint.saving"):
+        logging.getLogger(module).setLevel(logging.ERROR)
     with tempfile.TemporaryDirectory(prefix="trace-") as folder:
         driver, source = Path(folder, "libcuda.so.1"), Path(__file__).with_name("driver.c")
         subprocess.run([compiler, "-shared", "-fPIC", f"-Wl,-soname,{driver.name}", "-o", driver, source], check=True)

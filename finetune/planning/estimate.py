@@ -159,7 +159,7 @@ class _Rank:
             if self._stage == 3:
                 groups = pinned.sub_groups(counts.trainable_sizes, ranks, self._zero("sub_group_size", _SUB_GROUP))
                 # Each group's master weights, and their gradient.
-                buffers: list[float] = [size * _FP32 for size in groups] * 2
+                buffers = [float(size * _FP32) for size in groups] * 2
             else:
                 buffers = [self._share * size for size in (_FP32, _FP32, self._working)]
                 overhead += pinned.block(counts.largest_trainable * self._working)

@@ -69,7 +69,7 @@ def test_a_zero2_step_moves_few_bytes_for_each_parameter_and_seldom_waits(tracer
 
 
 def test_the_loss_moves_few_bytes_for_each_logit(tracer):
-    moved = counts.bytes_per_logit(tracer, replace(SLICE_OF_SMOLLM2, deepspeed=None))
+    moved = counts.bytes_per_logit(tracer, Case.parse("135M"))
     assert sum(moved.values()) <= 12, moved
     # It takes the bf16 logits, and returns their gradient in their place.
     assert sum(size for (name, _), size in moved.items() if name == "liger_cross_entropy_kernel") == 4
