@@ -1,0 +1,71 @@
+"""Which parts of a multimodal model are its language model, and which are towers that text does not train."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from torch import nn
+from transformers import PreTrainedModel
+
+from engines.models import transformers_adapter
+
+_SUB_CONFIGS = {"text_config", "vision_config", "audio_config", "vq_config"}
+_MODALITY_WORDS = {"vision", "visual", "image", "video", "audio", "vqmodel"}
+
+
+def is_multimodal(config: Any) -> bool:
+    return not _SUB_CONFIGS.isdisjoint(config.sub_configs)
+
+
+def language_model(model: Any) -> Any:
+    """The transformers model, inside a multimodal one, that is built from its `text_config`; else the model itself."""
+    inner = transformers_adapter.inner_model(model)
+    parents = (module for module in inner.modules() if isinstance(module, PreTrainedModel))
+    return next((child for parent in parents if (child := _text_child(parent)) is not None), inner)
+
+
+def language_modules(model: nn.Module) -> dict[str, nn.Module]:
+    """`named_modules` without the towers. For any other than a multimodal model, that is all of them."""
+    towers = tuple(f"{name}." for name in tower_names(model))
+    return {name: module for name, module in model.named_modules() if not f"{name}.".startswith(towers)}
+
+
+def tower_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
+    """Those of the encoders of images and sound, of their projectors, and of the layers that attend to them."""
+    towers = tuple(f"{name}." for name in tower_names(model))
+    named = dict(model.named_parameters(remove_duplicate=False))
+    text = {id(parameter) for name, parameter in named.items() if not f"{name}.".startswith(towers)}
+    return {name: parameter for name, parameter in named.items() if id(parameter) not in text}
+
+
+def tower_names(model: nn.Module) -> list[str]:
+    """The modules and loose parameters that serve other inputs than text. One may lie inside another."""
+    inner = transformers_adapter.inner_model(model)
+    # A model's own code may use any of its parts on text, and so may a class for another task.
+    if inner is None or not type(inner).__module__.startswith("transformers.models."):
+        return []
+    if not inner.can_generate() and not type(inner).__name__.endswith("ForSequenceClassification"):
+        return []
+    names = []
+    for name, module in model.named_modules():
+        if isinstance(module, PreTrainedModel) and is_multimodal(module.config):
+            names += [f"{name}.{part}".removeprefix(".") for part in _other_parts(module)]
+    return list(dict.fromkeys(names))
+
+
+def _text_child(parent: PreTrainedModel) -> nn.Module | None:
+    text_config = type(getattr(parent.config, "text_config", None))
+    children = (child for child in parent.children() if isinstance(child, PreTrainedModel))
+    return next((child for child in children if type(child.config) is text_config), None)
+
+
+def _other_parts(parent: PreTrainedModel) -> Iterator[str]:
+    if (text_child := _text_child(parent)) is not None:
+        kept = (text_child, parent.get_output_embeddings())
+        yield from (name for name, child in parent.named_children() if child not in kept)
+        yield from (name for name, _ in parent.named_parameters(recurse=False))
+    # Some lie within the language model, or the model has no such part: Mllama's cross-attention, Phi-4's encoders.
+    for name, module in parent.named_modules():
+        words = name.rpartition(".")[2].split("_")
+        attends_to_tower = "CrossAttention" in type(module).__name__ and not parent.config.is_encoder_decoder
+        if attends_to_tower or not _MODALITY_WORDS.isdisjoint(words):
+            yield name
