@@ -24,6 +24,8 @@ def entries_of(name: str, options: argparse.Namespace) -> list[Entry]:
     """With `--tune`, the peers are tried on a short run, and only the best of them stays, at its best size."""
     bf16 = options.precision == "bf16"
     entries = contests.entries(name, options.data, options.steps, bf16=bf16)
+    if options.peer:
+        entries = [entries[0], *(entry for entry in entries[1:] if options.peer in entry.name)]
     if not options.tune or not any(entry.sizes for entry in entries):
         return entries
     short = Contest(contests.entries(name, options.data, steps=1, bf16=bf16))
@@ -68,6 +70,7 @@ def main() -> None:
     parser.add_argument(
         "--tune", action="store_true", help="Find each peer's best micro-batch, and keep the best peer."
     )
+    parser.add_argument("--peer", help="Run only the peers that have this in their names, such as padding-free.")
     parser.add_argument("--folder", type=Path, help="Keeps rounds, to go on after a stop. Empty it after any change.")
     options = parser.parse_args()
     for name in options.contests:

@@ -66,10 +66,9 @@ def entries(contest: str, data: Path, steps: int, *, bf16: bool) -> list[Entry]:
 def _with_peers(work: Work) -> Iterator[Entry]:
     """Unsorted padded batches are left out: they never do less work than sorted ones."""
     yield _ours(work)
-    # In bf16 a micro-batch's gradient costs more beside its tokens, and larger ones are better.
-    yield _trainer(work, "padding-free", 8 if work.bf16 else 4)
-    yield _trainer(work, "grouped", 4 if work.bf16 else 2)
-    yield Entry("TRL, packed", peers.packed, work, 2048 if work.bf16 else 1024, _TOKENS)
+    yield _trainer(work, "padding-free", 2 if work.lora_r else 4)
+    yield _trainer(work, "grouped", 4 if work.bf16 and not work.lora_r else 2)
+    yield Entry("TRL, packed", peers.packed, work, 1024, _TOKENS)
 
 
 def _ours(work: Work, name: str = "ds-finetune", **flags: Any) -> Entry:
