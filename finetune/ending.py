@@ -8,6 +8,7 @@ from tqdm import tqdm
 from engines import Result
 from engines.launch import launched_rank
 from engines.reporting.display import summary
+from engines.reporting.terminal import printable
 from engines.run_folder import REPORT_FILE
 
 
@@ -34,4 +35,4 @@ def summarise(result: Result) -> None:
 def show_scores(figures: Mapping[str, Any]) -> None:
     for prefix in ("eval_", "test_"):
         if scores := summary({name: value for name, value in figures.items() if name.startswith(prefix)}):
-            print(f"Scores: {scores}.")
+            print(printable(f"Scores: {scores}."))

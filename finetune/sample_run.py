@@ -5,6 +5,7 @@ import textwrap
 from collections.abc import Mapping
 from typing import Any
 
+from engines.reporting.terminal import printable
 from finetune.jobs.clm import ClmJob
 from finetune.sample_answers import answers_of
 
@@ -33,4 +34,4 @@ def show_change(job: ClmJob, sample: Mapping[str, str], tokenizer: Any) -> None:
 
 
 def _show(title: str, text: str) -> None:
-    print(textwrap.fill(text, 100, initial_indent=f"{title + ':':8}", subsequent_indent=" " * 8), flush=True)
+    print(textwrap.fill(printable(text), 100, initial_indent=f"{title + ':':8}", subsequent_indent=" " * 8), flush=True)

@@ -2,7 +2,6 @@
 
 import json
 import math
-import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -10,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from engines.errors import UsageError
 from engines.options import check_options, option
+from engines.reporting.terminal import printable
 from finetune.inputs.classify.corpus import Corpus, Survey
 from finetune.inputs.classify.sources import open_sources
 from finetune.inputs.rows import Notices, counted
@@ -47,8 +47,7 @@ def main(argv: Sequence[str]) -> None:
         return
     lines = list(_description(corpus, survey, job.show))
     lines += _lengths(tokenised) if tokenised else ["Pass --model_name_or_path to see the lengths in tokens."]
-    encoding = sys.stdout.encoding or "utf-8"
-    print("\n".join(lines).encode(encoding, "backslashreplace").decode(encoding))
+    print(printable("\n".join(lines)))
 
 
 def prepare(argv: Sequence[str]) -> None:

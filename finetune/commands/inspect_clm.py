@@ -4,7 +4,6 @@ import argparse
 import itertools
 import json
 import os
-import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -12,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from engines.errors import UsageError
+from engines.reporting.terminal import printable
 from finetune.commands.histogram import length_histogram
 from finetune.inputs.clm.report import percentage
 from finetune.inputs.rows import counted
@@ -22,8 +22,6 @@ if TYPE_CHECKING:
 
 _INSPECT = "finetune inspect clm"
 _GREEN, _PLAIN = "\x1b[32m", "\x1b[0m"
-# A user's text must not move the cursor or recolour the terminal.
-_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _TOKENS_AT_EACH_END = 150
 
 
@@ -34,9 +32,9 @@ def main(argv: Sequence[str]) -> None:
         for example in examples.train:
             print(json.dumps({name: values.tolist() for name, values in example.items()}))
         return
-    encoding = sys.stdout.encoding or "utf-8"
-    for line in _description(examples, tokenizer, view.show):
-        print(line.encode(encoding, "backslashreplace").decode(encoding))
+    for line in _shown_examples(examples.train, tokenizer, view.show):
+        print(line)
+    print(printable("\n".join(_description(examples, tokenizer))))
 
 
 def prepare(argv: Sequence[str]) -> None:
@@ -87,12 +85,15 @@ def _load(job: ClmJob) -> tuple[Any, "ClmExamples"]:
     )
 
 
-def _description(examples: "ClmExamples", tokenizer: Any, count: int) -> Iterator[str]:
-    train, notes = examples.train, examples.train.table.notes
-    for number, example in enumerate(itertools.islice(train, count), start=1):
+def _shown_examples(train: "ClmDataset", tokenizer: Any, count: int) -> Iterator[str]:
+    for number, example in enumerate(itertools.islice(train, min(count, len(train))), start=1):
         yield f"Example {number} of {len(train):,}, with the trained tokens in [[double brackets]]:"
         yield _highlighted(example, tokenizer)
         yield ""
+
+
+def _description(examples: "ClmExamples", tokenizer: Any) -> Iterator[str]:
+    train, notes = examples.train, examples.train.table.notes
     yield f"Shape: {', '.join(notes['shapes'])}"
     for name, dataset in examples.by_split().items():
         yield f"{name.capitalize()}: {_size(dataset)}"
@@ -115,7 +116,7 @@ def _highlighted(example: Mapping[str, np.ndarray], tokenizer: Any) -> str:
     edges = np.flatnonzero(np.diff(is_trained)) + 1
     pieces = []
     for ids, trained in zip(np.split(example["input_ids"], edges), np.split(is_trained, edges), strict=True):
-        text = _CONTROL_CHARACTERS.sub(lambda found: ascii(found[0])[1:-1], _abridged(ids.tolist(), tokenizer))
+        text = printable(_abridged(ids.tolist(), tokenizer))
         pieces.append(opening + text + closing if trained[0] else text)
     return "".join(pieces)
 

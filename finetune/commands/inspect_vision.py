@@ -1,13 +1,13 @@
 """`finetune inspect vision` and `finetune prepare vision`: the job's pictures, without the job."""
 
 import json
-import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from engines.errors import UsageError
 from engines.options import check_options, option
+from engines.reporting.terminal import printable
 from finetune.inputs.rows import counted
 from finetune.jobs.vision import VisionJob, parse_vision_job
 
@@ -31,8 +31,7 @@ def main(argv: Sequence[str]) -> None:
     job = parse_vision_job(InspectJob, argv, "finetune inspect vision")
     corpus = _load(job)
     if not job.json:
-        encoding = sys.stdout.encoding or "utf-8"
-        print("\n".join(_description(corpus)).encode(encoding, "backslashreplace").decode(encoding))
+        print(printable("\n".join(_description(corpus))))
         return
     if (train := corpus.sets.get("train")) is None:
         raise UsageError("--json prints the training pictures, and none are named. Pass --train_file.")

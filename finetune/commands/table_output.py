@@ -14,6 +14,7 @@ from typing import Any, TextIO
 
 from engines import durable
 from engines.errors import UsageError
+from engines.reporting.terminal import printable
 
 logger = logging.getLogger(__name__)
 
@@ -70,14 +71,16 @@ def table_writer(path: Path | None, kind: str, columns: Sequence[str]) -> Iterat
 
 
 def _writer(file: TextIO, kind: str, columns: Sequence[str]) -> WriteRow:
+    # In a file or a pipe the rows are data, and stay as they are.
+    shown: Callable[[str], str] = printable if file.isatty() else str
     if kind == "json":
-        return lambda row: print(_as_json(row), file=file, flush=file is sys.stdout)
+        return lambda row: print(shown(_as_json(row)), file=file, flush=file is sys.stdout)
     table = csv.writer(file, delimiter="\t" if kind == "tsv" else ",")
     has_warned = False
 
     def as_cell(value: Any) -> str:
         nonlocal has_warned
-        text = "" if value is None else _as_json(value) if isinstance(value, list | dict) else str(value)
+        text = shown("" if value is None else _as_json(value) if isinstance(value, list | dict) else str(value))
         if not _FORMULA.match(text) or _NUMBER.fullmatch(text.strip(" ")):
             return text
         if not has_warned:

@@ -1,6 +1,7 @@
 """A language model's answers to prompts that are already tokens."""
 
 import itertools
+import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ from transformers import TextStreamer
 
 from engines.config.precision import has_bf16, has_fp16
 from engines.models.loading import load_model
+from engines.reporting.terminal import printable
 from engines.world import one_device
 from finetune.inputs.cache.workers import batched
 from finetune.modeling.causal_lm import causal_lm_source
@@ -89,3 +91,6 @@ class _Streamer(TextStreamer):
         is_prompt = value.ndim > 1
         if is_prompt or value.item() not in self._stops:
             super().put(value)
+
+    def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
+        super().on_finalized_text(printable(text) if sys.stdout.isatty() else text, stream_end)
