@@ -7,6 +7,10 @@ class UsageError(ValueError):
     """The settings or the files are wrong. The message names the place, the cause and the way out."""
 
 
+class DamagedData(UsageError):
+    """An example cannot be read as it was stored. The steps before it are sound, so the run is saved first."""
+
+
 class TrainingFailed(RuntimeError):
     """The run cannot go on, for a reason that the message gives in full: a full disk, a loss that stays NaN."""
 

@@ -7,8 +7,8 @@ import logging
 import math
 import signal
 import time
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import closing
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,7 +20,7 @@ from engines.batching.prefetching import Prefetcher
 from engines.batching.sizing import MicroBatchSizer
 from engines.callbacks import Callback
 from engines.checkpoint.saving import Saver
-from engines.errors import TrainingFailed, TrainingStopped
+from engines.errors import DamagedData, TrainingFailed, TrainingStopped
 from engines.evaluation import Evaluator, Totals
 from engines.exchanges import DeferredError, in_own_slot, sum_each
 from engines.interrupts import DEADLINE_SIGNAL, Interrupts
@@ -64,7 +64,7 @@ class Loop:
     def run(self) -> None:
         """Collective. Train to the end, or raise `TrainingStopped` after saving."""
         self.interrupts.start(self.saver.checkpoint_bytes())
-        with closing(Prefetcher(self.sizer.feed, self.progress, self.backend.grid)) as steps:
+        with closing(Prefetcher(self.sizer.feed, self.progress, self.backend.grid)) as steps, self._saving_on_damage():
             # A run that was stopped just before an evaluation, or during one, makes it up first.
             self._evaluate_and_save()
             while not self._is_done():
@@ -76,6 +76,16 @@ class Loop:
                 if may_be_due:
                     self._evaluate_and_save()
         self.profiler.finish()
+
+    @contextmanager
+    def _saving_on_damage(self) -> Iterator[None]:
+        """Examples are read between steps, and all ranks hear of an error there, so they can still save together."""
+        try:
+            yield
+        except DamagedData:
+            if self.progress.step > self._first_step and self.resumable is None:
+                self._save(is_temporary=False, with_optimizer=True)
+            raise
 
     def _is_done(self) -> bool:
         return self.progress.step >= self.progress.total_steps or self.progress.ended_early

@@ -16,8 +16,9 @@ import torch.distributed as dist
 
 from engines import launch, network
 from engines.device import claim_device, gpu_id
-from engines.errors import RanksNotConnected, TrainingFailed, UsageError
+from engines.errors import DamagedData, RanksNotConnected, TrainingFailed, UsageError
 
+_SHARED_ERRORS = {kind.__name__: kind for kind in (DamagedData, UsageError, TrainingFailed)}
 _groups: dict[Any, Any] = {}
 """By the default group too, which a caller may destroy and make again."""
 
@@ -94,11 +95,12 @@ class World:
             return
         is_ours = isinstance(failure, UsageError | TrainingFailed)
         cause = str(failure) if is_ours else f"{type(failure).__name__}: {failure}"
-        reports = self.gather(failure and {"usage": isinstance(failure, UsageError), "cause": cause})
+        kind = next((name for name, kind in _SHARED_ERRORS.items() if isinstance(failure, kind)), "TrainingFailed")
+        reports = self.gather(failure and {"kind": kind, "cause": cause})
         if failure is not None:
             raise failure
         rank, report = next((rank, report) for rank, report in enumerate(reports) if report)
-        raise (UsageError if report["usage"] else TrainingFailed)(f"on rank {rank}: {report['cause']}")
+        raise _SHARED_ERRORS[report["kind"]](f"on rank {rank}: {report['cause']}")
 
     def all_arrive(self, seconds: float) -> bool:
         """Wait for the other ranks to make this call too, but not for long."""

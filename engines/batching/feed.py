@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, Dataset
 from engines.batching.data import Data
 from engines.batching.order import Order, Position
 from engines.batching.sharing import Limits, share
+from engines.errors import DamagedData
 from engines.interrupts import STOP_SIGNALS
 from engines.objectives.base import Batch, Collation
 from engines.seeds import seed_host
@@ -45,7 +46,7 @@ class Feed:
         """The next `count` steps. Close the generator to end the workers."""
         options = dict(self.data.worker_options) if self.workers else {}
         options["worker_init_fn"] = functools.partial(_start_worker, options.get("worker_init_fn"))
-        yield from DataLoader(
+        loader = DataLoader(
             _Steps(self, start, count),
             batch_size=None,
             collate_fn=_unchanged,
@@ -55,6 +56,10 @@ class Feed:
             pin_memory=torch.cuda.is_initialized(),
             **options,
         )
+        for step in loader:
+            if isinstance(step, DamagedData):
+                raise step
+            yield step
 
     def step_at(self, position: Position) -> list[MicroBatch]:
         indices = self.order.examples_at(position)
@@ -91,7 +96,7 @@ class Feed:
 
 
 @dataclass(frozen=True)
-class _Steps(Dataset[list[MicroBatch]]):
+class _Steps(Dataset[list[MicroBatch] | DamagedData]):
     feed: Feed
     start: Position
     count: int
@@ -99,8 +104,12 @@ class _Steps(Dataset[list[MicroBatch]]):
     def __len__(self) -> int:
         return self.count
 
-    def __getitem__(self, number: int) -> list[MicroBatch]:
-        return self.feed.step_at(self.feed.order.advanced(self.start, number))
+    def __getitem__(self, number: int) -> list[MicroBatch] | DamagedData:
+        try:
+            return self.feed.step_at(self.feed.order.advanced(self.start, number))
+        except DamagedData as error:
+            # Raised in a worker, it would arrive with a traceback in its message.
+            return error
 
 
 def _unchanged(step: Any) -> Any:

@@ -73,7 +73,8 @@ class Cache:
                         file.flush()
                         os.fsync(file.fileno())
                     partial.rename(record)
-        return record.read_text()
+        # A damaged record gives another key, and so costs a rebuild and nothing else.
+        return record.read_text(errors="replace")
 
     @contextmanager
     def _locked(self, name: str, purpose: str) -> Iterator[None]:

@@ -7,12 +7,17 @@ import os
 import signal
 import sys
 import threading
+import traceback
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
-from concurrent.futures import Future, ProcessPoolExecutor
+from contextlib import ExitStack, closing, contextmanager
+from multiprocessing.connection import Connection
 from typing import Any, TypeVar
 
 from tqdm import tqdm
+
+from engines.errors import TrainingFailed
+from engines.reporting.terminal import printable
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -21,13 +26,28 @@ Result = TypeVar("Result")
 _BATCHES_WITHOUT_POOL = 2
 # One process reads the rows, and cannot feed more workers than this.
 _MOST_WORKERS_BY_DEFAULT = 16
-
-_work: Callable[[Any], Any]
+# Each takes three of the 1,024 files that a process may usually have open.
+_MOST_WORKERS = 256
 
 
 def batched(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
     iterator = iter(items)
     while batch := list(itertools.islice(iterator, size)):
+        yield batch
+
+
+def batched_by_size(
+    items: Iterable[Item], most_items: int, size_of: Callable[[Item], int], enough: int
+) -> Iterator[list[Item]]:
+    """A batch also ends once its items' sizes add up to `enough`, so that long rows need no more memory than others."""
+    batch, size = [], 0
+    for item in items:
+        batch.append(item)
+        size += size_of(item)
+        if len(batch) == most_items or size >= enough:
+            yield batch
+            batch, size = [], 0
+    if batch:
         yield batch
 
 
@@ -38,43 +58,91 @@ def map_in_order(
 
     The workers are forked, so `work` may be any callable; only batches and results are pickled.
     """
-    workers = workers or min(_usable_cores(), _MOST_WORKERS_BY_DEFAULT)
+    workers = min(workers, _MOST_WORKERS) if workers else min(_usable_cores(), _MOST_WORKERS_BY_DEFAULT)
     remaining = iter(batches)
     yield from map(work, itertools.islice(remaining, _BATCHES_WITHOUT_POOL if workers > 1 else None))
-    pending: deque[Future[Result]] = deque()
-    # Its processes start with the first batch that is submitted.
-    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker, (work,))
-    try:
+    # Each has one batch, and the oldest batch comes first.
+    busy: deque[_Worker] = deque()
+    with ExitStack() as stack:
         for batch in remaining:
-            pending.append(pool.submit(_run, batch))
-            if len(pending) > 2 * workers:
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()
-    finally:
-        pool.shutdown(cancel_futures=True)
+            if len(busy) < workers:
+                busy.append(stack.enter_context(closing(_Worker(work))))
+                busy[-1].send(batch)
+                continue
+            result = busy[0].receive()
+            busy[0].send(batch)
+            busy.rotate(-1)
+            yield result
+        for worker in busy:
+            yield worker.receive()
 
 
 def progress_bar(description: str) -> "tqdm[Any]":
     """A count of rows, drawn by the first rank alone, and only on a terminal."""
     shown = os.environ.get("RANK", "0") == "0" and sys.stderr.isatty()
-    return tqdm(desc=description, unit=" rows", unit_scale=True, leave=False, disable=not shown)
+    return tqdm(desc=printable(description), unit=" rows", unit_scale=True, leave=False, disable=not shown)
 
 
 def _usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def _start_worker(work: Callable[[Any], Any]) -> None:
-    global _work
-    _work = work
+class _Worker:
+    """It has a pipe of its own. A pool's workers share one, and the pool hangs if one is killed as it writes there."""
+
+    def __init__(self, work: Callable[[Any], Any]) -> None:
+        self._pipe, far_end = multiprocessing.Pipe()
+        self._process = multiprocessing.get_context("fork").Process(target=_serve, args=(work, far_end), daemon=True)
+        with far_end:
+            self._process.start()
+
+    def send(self, batch: Any) -> None:
+        with self._explaining_death():
+            self._pipe.send(batch)
+
+    def receive(self) -> Any:
+        with self._explaining_death():
+            result, error = self._pipe.recv()
+        if error is not None:
+            raise error
+        return result
+
+    def close(self) -> None:
+        self._process.kill()
+        self._process.join()
+        self._pipe.close()
+
+    @contextmanager
+    def _explaining_death(self) -> Iterator[None]:
+        try:
+            yield
+        except (EOFError, OSError) as error:
+            self._process.join()
+            status = self._process.exitcode or 0
+            fate = f"was killed by signal {-status}" if status < 0 else f"ended with status {status}"
+            raise TrainingFailed(
+                f"a process that prepares the data {fate}, most likely for lack of memory. Nothing of its work was "
+                "kept. Run the command again with a lower --preprocessing_num_workers, or with more memory."
+            ) from error
+
+
+def _serve(work: Callable[[Any], Any], pipe: Connection) -> None:
     # A collection would visit, and so copy, every object that is shared with the parent.
     gc.freeze()
     # The tokenizer's own threads do not survive a fork, and the cores are already shared out.
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
-    # Ctrl-C reaches the whole process group; the parent answers it by shutting the pool down.
+    # Ctrl-C reaches the whole process group; the parent answers it by ending the workers.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=_exit_with_parent, daemon=True).start()
+    answer: tuple[Any, Exception | None]
+    while True:
+        batch = pipe.recv()
+        try:
+            answer = work(batch), None
+        except Exception as error:  # noqa: BLE001 - raised again in the parent
+            error.add_note(f"In a worker:\n{traceback.format_exc()}")
+            answer = None, error
+        pipe.send(answer)
 
 
 def _exit_with_parent() -> None:
@@ -83,7 +151,3 @@ def _exit_with_parent() -> None:
     assert parent is not None
     parent.join()
     os._exit(1)
-
-
-def _run(batch: Any) -> Any:
-    return _work(batch)
