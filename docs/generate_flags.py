@@ -32,6 +32,10 @@ A flag may be spelled with `_` or `-`. A boolean is `--flag` or `--flag false`. 
 `name: value` lines, and a flag on the command line wins. `finetune inspect`, `finetune prepare` and `finetune plan`
 also take a job's flags. [trainer.md](trainer.md) says what becomes of the other flags of Hugging Face's Trainer.
 
+A config file, with its aliases written out, may have 10,000,000 characters. It may nest 64 levels deep, as may a
+DeepSpeed JSON and a model's config. A whole number must fit in 64 bits, and any other be 0 or from 1e-30 to 1e30.
+Some flags have a narrower range, which their error states.
+
 The flags under [Training](#training) belong to all the jobs, and are also the keywords of `engines.Settings`. Where
 several jobs or commands have the same flag, it is described under the first, and only named under the others.
 """

@@ -4,11 +4,10 @@ One declaration gives a setting's flag, its YAML key, its line in the manual and
 """
 
 import dataclasses
-import math
 import os
+import sys
 import types
 import typing
-from collections.abc import Mapping
 from typing import Any, Literal, TypeVar
 
 from engines.errors import UsageError
@@ -16,6 +15,9 @@ from engines.errors import UsageError
 T = TypeVar("T")
 
 _KIND_NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "text", dict: "a mapping"}
+# Libraries hold whole numbers in 64 bits. Others end up in float32, which has 38 digits of exponent either way.
+_LARGEST_INT = 2**63 - 1
+_SMALLEST_FLOAT, _LARGEST_FLOAT = 1e-30, 1e30
 
 
 def option(
@@ -50,8 +52,8 @@ def check_options(instance: Any) -> None:
     for field in options_of(instance):
         value = _normalised(getattr(instance, field.name), kinds_of(field.type))
         object.__setattr__(instance, field.name, value)
-        if fault := _type_fault(value, field.type) or _range_fault(value, field.metadata):
-            raise UsageError(f"--{field.name} must be {fault}, not {value!r}.")
+        if fault := _type_fault(value, field.type) or _range_fault(value, field):
+            raise UsageError(f"--{field.name} must be {fault}, not {value!r:.200}.")
 
 
 def _normalised(value: Any, kinds: tuple[Any, ...]) -> Any:
@@ -68,6 +70,8 @@ def _type_fault(value: Any, annotation: Any) -> str | None:
     kinds = kinds_of(annotation)
     if any(_is_a(value, kind) for kind in kinds):
         return None
+    if float in kinds and type(value) in (int, float):
+        return "a finite number"
     return " or ".join(_describe(kind) for kind in kinds if kind is not types.NoneType)
 
 
@@ -80,7 +84,7 @@ def _is_a(value: Any, kind: Any) -> bool:
     if isinstance(value, bool):
         return kind is bool
     if kind is float:
-        return isinstance(value, int | float) and math.isfinite(value)
+        return isinstance(value, int | float) and abs(value) <= sys.float_info.max
     return isinstance(value, origin or kind)
 
 
@@ -93,17 +97,22 @@ def _describe(kind: Any) -> str:
     return _KIND_NAMES[origin or kind]
 
 
-def _range_fault(value: Any, limits: Mapping[str, Any]) -> str | None:
+def _range_fault(value: Any, field: dataclasses.Field[Any]) -> str | None:
     if isinstance(value, tuple):
-        return next((f"{fault} each" for item in value if (fault := _range_fault(item, limits))), None)
+        return next((f"{fault} each" for item in value if (fault := _range_fault(item, field))), None)
     if not isinstance(value, int | float):
         return None
+    limits, is_float = field.metadata, float in kinds_of(field.type)
     if limits["at_least"] is not None and value < limits["at_least"]:
         return f"at least {limits['at_least']}"
     if limits["at_most"] is not None and value > limits["at_most"]:
-        return f"at most {limits['at_most']}"
+        return f"at most {limits['at_most']:,}"
     if limits["above"] is not None and value <= limits["above"]:
         return f"above {limits['above']}"
     if limits["below"] is not None and value >= limits["below"]:
         return f"below {limits['below']}"
+    if limits["at_most"] is None and value > (largest := _LARGEST_FLOAT if is_float else _LARGEST_INT):
+        return f"at most {largest:,}"
+    if 0 < value < _SMALLEST_FLOAT:
+        return f"{'0 or ' if limits['at_least'] == 0 else ''}at least {_SMALLEST_FLOAT}"
     return None

@@ -52,6 +52,7 @@ _DECIDE_THE_RESULT = (
     "early_stopping_threshold",
 )
 _EXAMPLES_PROBED = 4
+_MOST_CHECKPOINT_FILES = 100_000
 
 
 class Plan:
@@ -75,6 +76,7 @@ class Plan:
             has_collator = any(data.collator for data in (train, *evals.values(), *tests.values()))
             self.collation = task.objective.prepare(model, settings, world.device, has_collator=has_collator)
             self._check_settings(evals)
+            self._check_shard_size()
             self.eval_feeds = scoring_feeds(evals, self.collation, recipe, task.placement)
             self.test_feeds = scoring_feeds(tests, self.collation, recipe, task.placement)
             self._fingerprint = train.fingerprint()
@@ -192,6 +194,16 @@ class Plan:
         known = [f"{prefix}_{name}" for prefix in evals for name in ("loss", *task.objective.metric_names())]
         if self.best_rule.metric not in known:
             raise UsageError(f"--metric_for_best_model: there is no {self.best_rule.metric}, only {', '.join(known)}.")
+
+    def _check_shard_size(self) -> None:
+        """An optimizer's state is cut to fit the files, however small they are. Adam's has 8 bytes for each weight."""
+        megabytes = self.recipe.settings.max_shard_megabytes
+        state_bytes = 8 * sum(each.numel() for each in self.blueprint.model.parameters() if each.requires_grad)
+        if (files := round(state_bytes / (megabytes * 1e6))) > _MOST_CHECKPOINT_FILES:
+            raise UsageError(
+                f"--max_shard_megabytes {megabytes:g} would make {files:,} files of each checkpoint, and the limit is "
+                f"{_MOST_CHECKPOINT_FILES:,}. Pass a larger size."
+            )
 
     def _describe(self, evals: Mapping[str, Data]) -> dict[str, Any]:
         settings, rule = self.recipe.settings, self.best_rule

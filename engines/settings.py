@@ -1,5 +1,6 @@
 """Everything that a caller or a flag can say about a run."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self
@@ -9,6 +10,10 @@ from engines.options import check_options, option, options_of
 
 DEFAULT_GLOBAL_BATCH_SIZE = 32
 DEFAULT_DDP_TIMEOUT = 1800
+MAX_TIMEOUT = 5 * 10**9
+"""In seconds. A deadline is kept as 64 bits of nanoseconds."""
+MAX_DATALOADER_WORKERS = 1024
+MIN_SHARD_MEGABYTES = 0.001
 OF_ONE_FOLDER = ("output_dir", "overwrite_output_dir", "resume_from_checkpoint", "resume_with_changes")
 """The settings that a repetition of a run leaves out."""
 
@@ -74,9 +79,12 @@ class Settings:
         "Processes that read examples ahead, per rank. On a GPU, `vision` starts up to 8 unless this is given.",
         group="batch",
         at_least=0,
+        at_most=MAX_DATALOADER_WORKERS,
     )
 
-    num_train_epochs: float = option(3.0, "Passes over the data; may be a fraction.", group="length and rate", above=0)
+    num_train_epochs: float = option(
+        3.0, "Passes over the data; may be a fraction.", group="length and rate", at_least=1e-9, at_most=10**9
+    )
     max_steps: int = option(
         -1, "Optimizer steps to take, in place of num_train_epochs; -1 is off.", group="length and rate", at_least=-1
     )
@@ -109,7 +117,9 @@ class Settings:
         group="optimizer",
         at_least=1,
     )
-    seed: int = option(42, "Decides the order of examples, dropout and new weights.", group="optimizer", at_least=0)
+    seed: int = option(
+        42, "Decides the order of examples, dropout and new weights.", group="optimizer", at_least=0, at_most=math.inf
+    )
     bf16: bool | None = option(
         None,
         "Compute in bfloat16, with fp32 master weights. Default: on where the device has bf16 instructions.",
@@ -207,7 +217,7 @@ class Settings:
         1000.0,
         "The size of a saved file, which also bounds the extra memory that a rank needs to save or load.",
         group="output and checkpoints",
-        above=0,
+        at_least=MIN_SHARD_MEGABYTES,
     )
     resume_from_checkpoint: str | None = option(
         None,
@@ -232,7 +242,11 @@ class Settings:
         group="parallel",
     )
     ddp_timeout: int = option(
-        DEFAULT_DDP_TIMEOUT, "Seconds that a rank waits for the others.", group="parallel", at_least=1
+        DEFAULT_DDP_TIMEOUT,
+        "Seconds that a rank waits for the others.",
+        group="parallel",
+        at_least=1,
+        at_most=MAX_TIMEOUT,
     )
     tensor_parallel_size: int = option(
         1, "Share each layer's heads and feed-forward columns among this many ranks.", group="parallel", at_least=1

@@ -8,12 +8,11 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-import yaml
-
 from engines.errors import UsageError
 from engines.options import kinds_of, options_of
 from finetune import command_line, trainer_flags
 from finetune.argument_parser import add_trainers_flags, parser_for
+from finetune.config_file import read_config_file
 from finetune.translating import BOOLEANS, Typed, translate
 
 logger = logging.getLogger(__name__)
@@ -102,24 +101,13 @@ def _complaint(word: str, own: Collection[str], prog: str) -> str:
 def _read_config(
     path: Path, fields: Mapping[str, dataclasses.Field[Any]], foreign: Collection[str]
 ) -> dict[str, Typed]:
-    try:
-        # JSON is YAML too, but for tabs between its tokens.
-        text = path.read_bytes().replace(b"\t", b" ") if path.suffix == ".json" else path.read_bytes()
-        # Every scalar stays text and is read as a flag's would be; YAML's own rules make "1e-5" text and "no" false.
-        content = yaml.load(text, yaml.BaseLoader) or {}
-    except OSError as error:
-        raise UsageError(f"--config {path}: {error.strerror}.") from error
-    except yaml.YAMLError as error:
-        raise UsageError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from error
-    if not isinstance(content, dict):
-        raise UsageError(f"{path} must hold `flag_name: value` lines.")
     names = {name: name for name in foreign}
     names |= {name: field.name for field in fields.values() for name in (field.name, *field.metadata["aliases"])}
     typed = {}
-    for key, raw in content.items():
+    for key, raw in read_config_file(path).items():
         name = names.get(key.replace("-", "_"))
         if name is None:
-            raise UsageError(f"{path}: unknown setting {key!r}.{_suggestion(key, fields, '')}")
+            raise UsageError(f"{path}: unknown setting {key!r:.200}.{_suggestion(key, fields, '')}")
         if raw not in ("", "null", "~"):
             typed[name] = Typed(raw, f"{key} in {path}")
     return typed
@@ -135,12 +123,12 @@ def _convert(raw: Any, field: dataclasses.Field[Any], origin: str) -> Any:
 
 def _scalar(raw: Any, kind: Any, origin: str) -> Any:
     if not isinstance(raw, str):
-        raise UsageError(f"{origin} takes a single value, not {raw!r}.")
+        raise UsageError(f"{origin} takes a single value, not {raw!r:.200}.")
     try:
         return BOOLEANS[raw.lower()] if kind is bool else kind(raw) if kind in (int, float) else raw
     except (KeyError, ValueError):
         wanted = {bool: "true or false", int: "a whole number", float: "a number"}[kind]
-        raise UsageError(f"{origin} must be {wanted}, not {raw!r}.") from None
+        raise UsageError(f"{origin} must be {wanted}, not {raw!r:.200}.") from None
 
 
 def _suggestion(name: str, known: Collection[str], prefix: str) -> str:

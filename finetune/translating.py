@@ -32,7 +32,7 @@ def translate(typed: dict[str, Typed], own: Collection[str]) -> list[str]:
         del foreign["data_seed"]
     for switch in (foreign[name] for name in ("do_eval", "use_cpu") if name in foreign):
         if str(switch.value).lower() not in BOOLEANS:
-            raise UsageError(f"{switch.origin} must be true or false, not {switch.value!r}.")
+            raise UsageError(f"{switch.origin} must be true or false, not {switch.value!r:.200}.")
     _refuse_what_has_no_counterpart(foreign)
     _respell_values(typed)
     _set_variables(foreign)

@@ -17,8 +17,11 @@ from huggingface_hub.utils import WeakFileLock
 from engines import launch
 from engines.errors import UsageError
 from engines.models.hub_errors import BrokenTransfer, HubError, NotOnHub, explained
+from engines.nesting import refuse_deep_json
 
 logger = logging.getLogger(__name__)
+
+_SMALL_JSON_FILES = ("config.json", ".index.json", "special_tokens_map.json", "added_tokens.json")
 
 
 class ModelFiles:
@@ -33,6 +36,12 @@ class ModelFiles:
 
     def fetch(self, file: str) -> Path | None:
         """None if there is no such file, or if the hub failed."""
+        path = self._fetch(file)
+        if path is not None and file.endswith(_SMALL_JSON_FILES):
+            refuse_deep_json(path)
+        return path
+
+    def _fetch(self, file: str) -> Path | None:
         if Path(self._name).is_dir():
             return Path(self._name, file) if Path(self._name, file).is_file() else None
         try:

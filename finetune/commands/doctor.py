@@ -22,7 +22,7 @@ class Examination:
 
     output_dir: str = option("checkpoints", "The folder whose disk is to hold the runs.", group="doctor")
     cache_dir: str | None = option(None, "Where downloads are kept. Default: Hugging Face's cache.", group="doctor")
-    timeout: float = option(300.0, "The seconds that each trial may take.", group="doctor", above=0)
+    timeout: float = option(300.0, "The seconds that each trial may take.", group="doctor", above=0, at_most=10**6)
 
     def __post_init__(self) -> None:
         check_options(self)

@@ -7,6 +7,7 @@ from pathlib import Path
 from engines.errors import UsageError
 from engines.launch import placement
 from engines.options import check_options, option
+from engines.settings import MIN_SHARD_MEGABYTES
 from finetune import flags
 from finetune.modeling.options import DtypeName, ModelOptions
 
@@ -28,7 +29,7 @@ class ExportJob:
         "The size of a weights file, which also bounds the memory needed. Default: a tenth of the model, but from "
         "100 to 2000.",
         group="export",
-        above=0,
+        at_least=MIN_SHARD_MEGABYTES,
     )
     cache_dir: str | None = option(None, "Where downloads are kept. Default: Hugging Face's cache.", group="export")
     trust_remote_code: bool = option(False, "Run the Python code that comes with a base model.", group="export")

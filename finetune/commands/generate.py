@@ -3,6 +3,7 @@
 import dataclasses
 import importlib
 import logging
+import math
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -83,7 +84,7 @@ class Generation(OnTrainedModel):
         None, "As for `finetune clm`. Default: the one that the model was trained with, if any.", group=_PROMPTS
     )
     batch_size: int = option(8, "The prompts of a file to answer at once.", group=_PROMPTS, at_least=1)
-    seed: int = option(42, "Decides the sampled tokens.", group=_DECODING, at_least=0)
+    seed: int = option(42, "Decides the sampled tokens.", group=_DECODING, at_least=0, at_most=math.inf)
 
     def __post_init__(self) -> None:
         check_options(self)

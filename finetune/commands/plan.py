@@ -31,7 +31,9 @@ class PlanOptions:
     --global_batch_size, --use_peft, --load_in_4bit, --optim, --bf16, --fp16, --gradient_checkpointing, --deepspeed.
     """
 
-    devices: int | None = option(None, "How many GPUs, or CPU ranks, on all machines.", group=_HARDWARE, at_least=1)
+    devices: int | None = option(
+        None, "How many GPUs, or CPU ranks, on all machines.", group=_HARDWARE, at_least=1, at_most=10**6
+    )
     device_memory: str | None = option(None, "The memory of each GPU, such as 80GB.", group=_HARDWARE)
     device_type: Literal["cuda", "cpu"] | None = option(None, "Default: cuda, with device_memory.", group=_HARDWARE)
     machines: int | None = option(None, "Default: one for every 8 GPUs.", group=_HARDWARE, at_least=1)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from engines.errors import UsageError
 from engines.options import check_options, option
-from engines.settings import Settings
+from engines.settings import MAX_DATALOADER_WORKERS, Settings
 from finetune import flags
 from finetune.commands.table_output import format_for
 from finetune.commands.trained_model import OnTrainedModel
@@ -51,7 +51,9 @@ class PredictJob(OnTrainedModel):
     max_tokens_per_microbatch: int | None = option(
         None, "The most tokens in a forward pass.", group="speed", at_least=1
     )
-    dataloader_num_workers: int = option(0, "Processes that read pictures ahead, per rank.", group="speed", at_least=0)
+    dataloader_num_workers: int = option(
+        0, "Processes that read pictures ahead, per rank.", group="speed", at_least=0, at_most=MAX_DATALOADER_WORKERS
+    )
     bf16: bool | None = option(None, "Compute in bfloat16. Default: where the device has it.", group="speed")
     fp16: bool = option(False, "Compute in float16.", group="speed")
 

@@ -8,6 +8,7 @@ from typing import Literal
 from engines.errors import UsageError
 from engines.links.address import DEFAULT_PORT, Address
 from engines.options import check_options, option
+from engines.settings import MAX_TIMEOUT
 from finetune import flags
 from finetune.jobs.classify import SAMPLE_MODEL, ClassifyJob, parse_classify_job
 
@@ -32,7 +33,11 @@ class SplitOptions:
         group=_GROUP,
     )
     link_timeout: float = option(
-        30.0, "Give up after this many seconds with no sign of life from the other side.", group=_GROUP, at_least=1
+        30.0,
+        "Give up after this many seconds with no sign of life from the other side.",
+        group=_GROUP,
+        at_least=1,
+        at_most=MAX_TIMEOUT,
     )
     split_layer: int | None = option(None, "How many layers the edge has. Default: half.", group=_GROUP, at_least=1)
     split_rank: int = option(

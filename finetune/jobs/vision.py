@@ -34,6 +34,7 @@ class ImageModelOptions:
         group="model",
         aliases=("img_size",),
         at_least=1,
+        at_most=16_384,
     )
     head_only: bool = option(False, "Freeze all but the classifier.", group="model")
     freeze_batch_norm: bool | None = option(

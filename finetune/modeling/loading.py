@@ -106,10 +106,12 @@ def _explained(flag: str, name: str | None) -> Iterator[None]:
         yield
     except UsageError:
         raise
-    except (OSError, ValueError) as error:
+    except (OSError, RecursionError, ValueError) as error:
         cause = " ".join(str(error).strip().splitlines()[:2])
         if "trust_remote_code" in str(error):
             cause = "it comes with its own Python code. Read that code, then pass --trust_remote_code."
+        elif isinstance(error, RecursionError):
+            cause = "one of its JSON files nests too deep to be read. Replace that file."
         elif isinstance(error, OSError) and not is_folder:
             cause = f"it is not a folder here, and the hub did not serve it. {cause}"
         raise UsageError(f"{flag} {name}: {cause}") from error

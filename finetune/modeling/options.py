@@ -41,7 +41,7 @@ class ModelOptions:
 @dataclass(frozen=True, kw_only=True)
 class AdapterOptions:
     use_peft: bool = option(False, "Freeze the model and train LoRA adapters, with any new head.", group="adapters")
-    lora_r: int = option(16, "The adapters' rank.", group="adapters", at_least=1)
+    lora_r: int = option(16, "The adapters' rank.", group="adapters", at_least=1, at_most=65_536)
     lora_alpha: int = option(32, "An adapter's output is scaled by this over lora_r.", group="adapters", at_least=1)
     lora_dropout: float = option(0.0, "Dropout on an adapter's input.", group="adapters", at_least=0, below=1)
     lora_target_modules: tuple[str, ...] = option(

@@ -20,6 +20,7 @@ from engines.errors import UsageError
 from engines.models import hub_errors
 from engines.models.hub import model_files
 from engines.models.weight_files import WeightFiles
+from engines.nesting import refuse_deep_json
 
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 
@@ -38,6 +39,7 @@ class TimmLocation:
         prefix, folder = name.removesuffix(bare), Path(bare).expanduser()
         is_a_path = prefix.startswith("local") or bare.startswith((".", "/", "~")) or bare.count("/") > 1
         if not prefix.startswith("hf") and (folder / "config.json").is_file():
+            refuse_deep_json(folder / "config.json")
             return cls(str(folder.absolute()), None, cache_dir)
         if is_a_path and not prefix.startswith("hf"):
             raise UsageError(f"{name}: {'the folder has no config.json' if folder.is_dir() else 'no such folder'}.")

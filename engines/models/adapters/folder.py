@@ -1,11 +1,11 @@
 """What an adapter's folder says of the base model that it belongs on. It is read without importing peft."""
 
-import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from engines.errors import UsageError
+from engines.nesting import load_json
 
 CONFIG_FILE = "adapter_config.json"
 BASE_FILE = "base_model.json"
@@ -42,6 +42,6 @@ class AdapterFolder:
 
 def _read(path: Path) -> dict[str, Any]:
     try:
-        return dict(json.loads(path.read_bytes()))
+        return dict(load_json(path.read_bytes()))
     except (OSError, TypeError, ValueError) as error:
         raise UsageError(f"{path} cannot be read: {error}.") from error

@@ -1,6 +1,5 @@
 """The folder that holds the weights to export, and what is on record of their training."""
 
-import json
 import logging
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +13,7 @@ from engines.errors import UsageError
 from engines.models import cut
 from engines.models.adapters.folder import AdapterFolder
 from engines.models.weight_files import WeightFiles
+from engines.nesting import load_json
 from engines.run_folder import RESULTS_FILE, STATUS_FILE, RunFolder
 from engines.world import World
 
@@ -65,7 +65,7 @@ class Origin:
         """Its config.json, if it has one."""
         path = self.path / "config.json"
         try:
-            return json.loads(path.read_bytes()) if path.is_file() else {}
+            return load_json(path.read_bytes()) if path.is_file() else {}
         except ValueError as error:
             raise UsageError(f"{path} is not valid JSON: {error}.") from error
 

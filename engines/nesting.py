@@ -1,0 +1,42 @@
+"""A limit on how deeply the JSON and YAML that users give may nest. Whatever walks such a value recurses."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from engines.errors import UsageError
+
+# A tool's schema nests about ten deep, and a config less.
+MAX_NESTING = 64
+TOO_DEEP = f"it nests deeper than the limit of {MAX_NESTING} levels"
+
+
+def load_json(text: str | bytes) -> Any:
+    """As `json.loads`. Its ValueError also stands for a value that nests too deep."""
+    try:
+        value = json.loads(text)
+    except RecursionError:
+        raise ValueError(TOO_DEEP) from None
+    if nests_too_deep(value):
+        raise ValueError(TOO_DEEP)
+    return value
+
+
+def refuse_deep_json(path: Path) -> None:
+    """For a file that a library will read. Any other fault in it is left for that library to explain."""
+    try:
+        load_json(path.read_bytes())
+    except (OSError, ValueError) as error:
+        if error.args == (TOO_DEEP,):
+            raise UsageError(f"{path} cannot be read: {TOO_DEEP}. Replace the file.") from error
+
+
+def nests_too_deep(value: Any) -> bool:
+    """It is quick also for a value that holds itself, or one part many times over."""
+    level = [value]
+    for _ in range(MAX_NESTING + 1):
+        parents = {id(item): item for item in level if isinstance(item, dict | list | tuple)}.values()
+        if not parents:
+            return False
+        level = [child for parent in parents for child in (parent.values() if isinstance(parent, dict) else parent)]
+    return True
