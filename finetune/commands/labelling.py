@@ -17,8 +17,8 @@ from engines.objectives.classification.problem_types import ProblemType
 from engines.predicting import predictor
 from finetune.commands.predict import PredictJob
 from finetune.commands.table_output import added_columns, format_for, table_writer
-from finetune.inputs.cache.workers import batched
-from finetune.inputs.classify.dataset import Encoder
+from finetune.inputs.cache.workers import batched, batched_by_size
+from finetune.inputs.classify.dataset import Encoder, characters_in
 from finetune.inputs.classify.examples import checked_max_length, model_length_limit
 from finetune.inputs.classify.unlabelled import Texts
 from finetune.inputs.readers.formats import format_by_name
@@ -29,6 +29,7 @@ from finetune.modeling.loading import load_config, load_tokenizer
 logger = logging.getLogger(__name__)
 
 _ROWS_A_RANK = 1024
+_CHUNK_CHARACTERS = 32_000_000
 
 
 class Chunk(NamedTuple):
@@ -103,7 +104,7 @@ def _texts(job: PredictJob, config: Any, chunk_rows: int) -> Work:
 
     def chunks() -> Iterator[Chunk]:
         cut = 0
-        for batch in batched(texts, chunk_rows):
+        for batch in batched_by_size(texts, chunk_rows, lambda row: characters_in(row[1]), _CHUNK_CHARACTERS):
             usable = [text for _, text in batch if text is not None]
             inputs, lengths = encoder.tokens(usable) if usable else ([], [])
             cut += sum(len(each["input_ids"]) < length for each, length in zip(inputs, lengths, strict=True))

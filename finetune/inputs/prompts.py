@@ -79,6 +79,8 @@ def read_prompts(split: FileSplit, prompter: Prompter, *, column: str | None, sk
             prompts.append(Prompt(_ids_of(row.fields, shapes, prompter), row.as_written))
         except BadRow as fault:
             faults.add(row.place, str(fault))
+        else:
+            faults.add_good(row.place)
     faults.finish()
     if not prompts:
         raise UsageError(f"{split.name} has no prompts.")

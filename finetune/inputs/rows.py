@@ -3,7 +3,9 @@
 import logging
 import re
 import unicodedata
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from engines.errors import UsageError
@@ -16,6 +18,17 @@ FAULTS_BEFORE_STOPPING = 100
 SPREADSHEET_ERRORS = frozenset(
     ("#N/A", "#REF!", "#VALUE!", "#DIV/0!", "#NAME?", "#NUM!", "#NULL!", "#SPILL!", "#CALC!")
 )
+
+_SHARE_OF_A_MISREAD_FILE = 0.2
+_ADVICE = "Check the flags that say its format and name its columns, or correct the file."
+# `column_key` has turned the sign of -1 into an underscore.
+_INDEX = re.compile(r"_?[0-9]{1,9}")
+_ROLE_WORDS = {
+    "a mask": ("mask", "masks", "masked", "ignore", "exclude", "excluded", "skip", "keep"),
+    "a weight": ("weight", "weights", "weighting"),
+    "a label": ("label", "labels", "target", "targets", "class", "classes"),
+    "a split": ("split", "fold", "train", "valid", "validation", "test"),
+}
 
 
 class Place(NamedTuple):
@@ -41,18 +54,84 @@ class Row(NamedTuple):
     place: Place
     continues: bool = False
     spellings: Mapping[str, str] | None = None
+    paths: tuple[str, ...] = ()
+    """The keys of `fields` that are no columns of the file, but were copied out of nested values."""
 
     @property
     def as_written(self) -> dict[str, Any]:
         """`fields` under the file's own names for them, for output that stands beside the input."""
-        spelt = {(self.spellings or {}).get(key) or key: value for key, value in self.fields.items()}
-        return spelt if len(spelt) == len(self.fields) else dict(self.fields)
+        own = {key: value for key, value in self.fields.items() if key not in self.paths}
+        spelt = {(self.spellings or {}).get(key) or key: value for key, value in own.items()}
+        return spelt if len(spelt) == len(own) else own
 
 
 def column_key(name: str) -> str:
     """The spelling by which columns are matched: "Gold Label ", "gold-label" and "goldLabel" give "gold_label"."""
     name = unicodedata.normalize("NFKC", name).replace("\ufeff", "").strip()
     return re.sub(r"[\s_-]+|(?<=[a-z]{2})(?=[A-Z][a-z])", "_", name).casefold()
+
+
+def role_of_column(key: str) -> str | None:
+    """What a column's name suggests that it is, such as "a weight", if leaving it unused could change a result."""
+    words = re.split(r"[\W\d_]+", key)
+    return next((role for role, usual in _ROLE_WORDS.items() if any(word in usual for word in words)), None)
+
+
+def nested_field(fields: Mapping[str, Any], path: str) -> Any:
+    """The value at a dotted path such as `instances.0.output`, or None.
+
+    A step is a key, an index (-1 is the last item), or a key of each item of a list, which gives a list.
+    """
+    value: Any = fields
+    for step in column_key(path).split("."):
+        value = _child(value, step)
+    return value
+
+
+def root_of(path: str) -> str:
+    """The column in which a dotted path starts."""
+    return column_key(path).partition(".")[0]
+
+
+def nested_paths(fields: Mapping[str, Any]) -> list[str]:
+    """The paths to a row's nested values, for a message. Of a list of objects, only the first is entered."""
+    return [path for key, value in fields.items() for path in _leaf_paths(value, key) if path != key]
+
+
+def with_nested_fields(rows: Iterable[Row], names: Iterable[str]) -> Iterator[Row]:
+    """The rows, with a field for each of `names` that is a dotted path. A column of that very name comes first."""
+    paths = sorted({column_key(name) for name in names if "." in name})
+    if not paths:
+        yield from rows
+        return
+    for row in rows:
+        values = {path: nested_field(row.fields, path) for path in paths if path not in row.fields}
+        found = {path: value for path, value in values.items() if value is not None}
+        yield row._replace(fields={**row.fields, **found}, paths=tuple(found))
+
+
+def _child(value: Any, step: str) -> Any:
+    if isinstance(value, Mapping):
+        if step in value:
+            return value[step]
+        return next((item for key, item in value.items() if column_key(str(key)) == step), None)
+    if not isinstance(value, list):
+        return None
+    if _INDEX.fullmatch(step):
+        index = int(step.replace("_", "-"))
+        return value[index] if -len(value) <= index < len(value) else None
+    children = [_child(item, step) for item in value]
+    return None if children and all(child is None for child in children) else children
+
+
+def _leaf_paths(value: Any, path: str) -> Iterator[str]:
+    if isinstance(value, Mapping):
+        for key, item in value.items():
+            yield from _leaf_paths(item, f"{path}.{key}")
+    elif isinstance(value, list) and value and isinstance(value[0], Mapping):
+        yield from _leaf_paths(value[0], f"{path}.0")
+    else:
+        yield path
 
 
 class Notices:
@@ -77,41 +156,89 @@ class Notices:
 class Faults:
     """Collects bad rows, so that one message lists several. Call `finish` after the last row.
 
+    Skipping is no way out where a file as a whole is misread: the few rows that are left would be misread too. So
+    callers count the good rows with `add_good`, and a file with too few of them gets `advice` instead.
     The readers report their guesses to `notices`.
     """
 
-    def __init__(self, skip_bad_rows: bool = False, notices: Notices | None = None) -> None:
+    def __init__(self, skip_bad_rows: bool = False, notices: Notices | None = None, *, advice: str = _ADVICE) -> None:
         self.skip_bad_rows = skip_bad_rows
         self.notices = notices or Notices()
         self.count = 0
+        self._advice = advice
         self._first: list[str] = []
+        self._files: defaultdict[str, _RowCounts] = defaultdict(_RowCounts)
 
-    def add(self, place: Place | str, cause: str, *, field: str | None = None) -> None:
-        """Record a row that the caller leaves out. `cause` completes a sentence that starts with the field, if any."""
+    def add(self, place: Place | str, cause: str, *, field: str | None = None, is_blank: bool = False) -> None:
+        """Record a row that the caller leaves out. `cause` completes a sentence that starts with the field, if any.
+
+        A row that `is_blank` only lacks a value, which is no sign that its file is misread.
+        """
         self.count += 1
+        if isinstance(place, Place):
+            self._files[place.source].bad += 1
+            self._files[place.source].blank += is_blank
         if len(self._first) < FAULTS_SHOWN:
             subject = f'"{field}" ' if field else ""
             self._first.append(f"{place}: {subject}{cause.removesuffix('.')}.")
         if not self.skip_bad_rows and self.count >= FAULTS_BEFORE_STOPPING:
             raise self._error(f"at least {self.count}")
 
+    def add_good(self, place: Place | str) -> None:
+        if isinstance(place, Place):
+            self._files[place.source].good += 1
+
+    def counting_as_good(self, rows: Iterable[Row]) -> Iterator[Row]:
+        """For a caller that has no checks of its own."""
+        for row in rows:
+            self.add_good(row.place)
+            yield row
+
     def finish(self) -> None:
         """Raise if any row was bad, or, under `skip_bad_rows`, say how many were left out."""
         if self.count and not self.skip_bad_rows:
             raise self._error(f"{self.count:,}")
         if self.count:
-            self.notices.warning(f"Skipped {counted(self.count, 'bad row')}:\n{self._listing()}")
+            lines = [f"Skipped {counted(self.count, 'bad row')}:", self._listing(), self._misreading()]
+            self.notices.warning("\n".join(filter(None, lines)))
 
     def _error(self, how_many: str) -> UsageError:
         if self.count == 1:
-            return UsageError(f"{self._first[0]}\nCorrect or remove the row, or pass --skip_bad_rows.")
-        return UsageError(
-            f"{how_many} rows cannot be used:\n{self._listing()}\nCorrect or remove them, or pass --skip_bad_rows."
-        )
+            way_out = self._misreading() or "Correct or remove the row, or pass --skip_bad_rows."
+            return UsageError(f"{self._first[0]}\n{way_out}")
+        way_out = self._misreading() or "Correct or remove them, or pass --skip_bad_rows."
+        return UsageError(f"{how_many} rows cannot be used:\n{self._listing()}\n{way_out}")
+
+    def _misreading(self) -> str | None:
+        for source, rows in self._files.items():
+            if rows.suggest_misreading():
+                share = f"{rows.bad:,} of {counted(rows.bad + rows.good, 'row')} read from {source}"
+                return f"That is {share}, so the file as a whole may be misread. {self._advice}"
+        return None
 
     def _listing(self) -> str:
         rest = [f"and {self.count - len(self._first):,} more."] if self.count > len(self._first) else []
         return "\n".join(f"  {line}" for line in self._first + rest)
+
+
+@dataclass
+class _RowCounts:
+    """Of one file. The `blank` rows are among the `bad` ones."""
+
+    good: int = 0
+    bad: int = 0
+    blank: int = 0
+
+    def suggest_misreading(self) -> bool:
+        malformed = self.bad - self.blank
+        is_common = malformed >= FAULTS_SHOWN and malformed > _SHARE_OF_A_MISREAD_FILE * (self.good + self.bad)
+        return is_common or not self.good
+
+
+def listed(items: Sequence[object], most: int = 5) -> str:
+    """The first few of some names, for a message."""
+    shown = ", ".join(map(str, items[:most]))
+    return f"{shown} and {len(items) - most:,} more" if len(items) > most else shown
 
 
 def counted(number: int, noun: str) -> str:

@@ -17,7 +17,8 @@ def write(folder, name, content):
 def read_rows(source, *, known=KNOWN, plain_text=True, **flags):
     options = DataOptions(train_file=source, **flags)
     faults = Faults(options.skip_bad_rows)
-    rows = list(open_split(options, "train").rows(faults, known_columns=known, plain_text=plain_text))
+    split = open_split(options, "train")
+    rows = list(faults.counting_as_good(split.rows(faults, known_columns=known, plain_text=plain_text)))
     faults.finish()
     return rows
 

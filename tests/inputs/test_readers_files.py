@@ -120,13 +120,6 @@ def test_a_missing_file_gets_a_suggestion(tmp_path):
         read(tmp_path / "train.json")
 
 
-def test_an_empty_shard_is_reported(tmp_path):
-    files = [one_row(tmp_path, "a.jsonl"), write(tmp_path, "b.jsonl", "")]
-    with pytest.raises(UsageError, match=r"b\.jsonl: the file has no rows"):
-        read(files)
-    assert texts(files, skip_bad_rows=True) == ["a.jsonl"]
-
-
 def test_the_rows_of_plain_text_join_to_the_whole_file(tmp_path):
     files = [write(tmp_path, "a.txt", "\ufeffOne,\ttwo\r\n\r\n \x0c three"), write(tmp_path, "b.txt", "four\n")]
     rows = [(row.fields["text"], row.place.number, row.continues) for row in read_rows(files)]

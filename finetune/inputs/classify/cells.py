@@ -9,7 +9,7 @@ from typing import Any
 
 from finetune.inputs.classify.columns import Columns
 from finetune.inputs.classify.options import ClassifyDataOptions
-from finetune.inputs.rows import SPREADSHEET_ERRORS
+from finetune.inputs.rows import SPREADSHEET_ERRORS, Faults, Place
 
 # A label as the file has it, as text: one value, or a list of them.
 RawLabel = str | tuple[str, ...]
@@ -19,12 +19,16 @@ _MAX_LIST_CHARACTERS = 100_000
 
 
 class BadCell(Exception):
-    """`cause` completes a sentence that starts with the column's name."""
+    """`cause` completes a sentence that starts with the column's name. A cell that `is_blank` has no value."""
 
-    def __init__(self, column: str, cause: str) -> None:
+    def __init__(self, column: str, cause: str, *, is_blank: bool = False) -> None:
         super().__init__(column, cause)
         self.column = column
         self.cause = cause
+        self.is_blank = is_blank
+
+    def report(self, faults: Faults, place: Place) -> None:
+        faults.add(place, self.cause, field=self.column, is_blank=self.is_blank)
 
 
 def texts_of(fields: Mapping[str, Any], columns: Columns, may_be_empty: bool) -> list[str]:
@@ -32,7 +36,7 @@ def texts_of(fields: Mapping[str, Any], columns: Columns, may_be_empty: bool) ->
     for joined in columns.texts:
         parts = [part for name in joined if (part := _text(fields.get(name), name)).strip()]
         if not parts and not (may_be_empty and joined[0] in fields):
-            raise BadCell(joined[0], "is empty" if joined[0] in fields else "is missing")
+            raise BadCell(joined[0], "is empty" if joined[0] in fields else "is missing", is_blank=True)
         texts.append(" ".join(parts))
     return texts
 
@@ -54,7 +58,7 @@ def tidy(label: str) -> str:
 
 def _present(fields: Mapping[str, Any], name: str) -> Any:
     if name not in fields:
-        raise BadCell(name, "is missing")
+        raise BadCell(name, "is missing", is_blank=True)
     return fields[name]
 
 
@@ -75,7 +79,7 @@ def _scalar(value: Any, name: str) -> str:
         raise BadCell(name, f"must be a name, a number or a list of them, not {value!r:.60}")
     text = "" if _is_absent(value) else str(value).lower() if isinstance(value, bool) else str(value)
     if not text.strip():
-        raise BadCell(name, "is empty")
+        raise BadCell(name, "is empty", is_blank=True)
     if text in SPREADSHEET_ERRORS:
         raise BadCell(name, f"is {text}, a spreadsheet's error")
     return text

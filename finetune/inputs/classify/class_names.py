@@ -1,12 +1,12 @@
 """Names for the classes that come from outside the rows: a task, a class file, a data set's schema or a model."""
 
-import json
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from engines.errors import UsageError
+from engines.nesting import load_json
 from finetune.inputs.classify.cells import tidy
 from finetune.inputs.classify.options import ClassifyDataOptions
 from finetune.inputs.options import DataOptions
@@ -74,8 +74,8 @@ def _read(path: Path, notices: Notices) -> tuple[str, ...]:
         names = text.strip().split("\n")
     else:
         try:
-            names = json.loads(text)
-        except (ValueError, RecursionError) as error:
+            names = load_json(text)
+        except ValueError as error:
             raise UsageError(f"{path} is not valid JSON: {error}.") from error
         if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
             raise UsageError(f'{path} must hold a list of names, as in ["negative", "positive"].')

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, NoReturn
 from engines.errors import UsageError
 from finetune.inputs.classify.numbers import is_number
 from finetune.inputs.classify.options import ClassifyDataOptions
-from finetune.inputs.rows import Row, column_key
+from finetune.inputs.rows import Row, column_key, nested_paths
 
 SAMPLE_ROWS = 200
 
@@ -38,6 +38,9 @@ _LIKELY_LABELS = (
     *("score", "rating", "stars", "is_duplicate", "quality"),
 )
 _IDENTIFIER = re.compile(r"(.*_)?(id|idx|index|uuid|guid)|unnamed:_\d+|_index_level_\d+_|#|no\.?")
+_CODE = re.compile(r"[\w.:-]+", re.ASCII)
+_FEWEST_CODES = 5
+_PATHS_SHOWN = 12
 
 
 class Columns(NamedTuple):
@@ -119,6 +122,7 @@ class _Sample:
     def __init__(self, rows: Sequence[Row], source: str) -> None:
         self.source = source
         self.columns: dict[str, list[Any]] = {}
+        self.paths = [path for row in rows[:1] for path in nested_paths(row.as_written)]
         for row in rows:
             for name, value in row.fields.items():
                 values = self.columns.setdefault(name, [])
@@ -128,8 +132,8 @@ class _Sample:
     def find(self, name: str, flag: str) -> str:
         key = f"column_{name}" if name.isdecimal() and name not in self.columns else column_key(name)
         if key not in self.columns:
-            close = difflib.get_close_matches(key, self.columns, n=1)
-            advice = f'Did you mean "{close[0]}"?' if close else f"Its columns are {_listed(self.columns)}."
+            close = difflib.get_close_matches(key, [*self.columns, *self.paths], n=1)
+            advice = f'Did you mean "{close[0]}"?' if close else f"Its columns are {self._contents()}."
             raise UsageError(f'{flag}: {self.source} has no column "{name}". {advice}')
         return key
 
@@ -142,6 +146,7 @@ class _Sample:
             if name not in taken
             and not (_IDENTIFIER.fullmatch(name) and not self.repeats(name))
             and not (name == "column_1" and len(filled) > 2 and self.is_numeric(name) and not self.repeats(name))
+            and not (name.startswith("column_") and len(filled) > 2 and self._holds_ids(name))
         ]
 
     def is_numeric(self, name: str) -> bool:
@@ -156,10 +161,21 @@ class _Sample:
         return 4 * len(set(map(str, values))) <= 3 * len(values)
 
     def refuse(self, what: str, flag: str, candidates: Sequence[str] = ()) -> NoReturn:
-        among = (
-            f"it could be {_listed(candidates, ' or ')}" if candidates else f"its columns are {_listed(self.columns)}"
-        )
+        among = f"it could be {_listed(candidates, ' or ')}" if candidates else f"its columns are {self._contents()}"
         raise UsageError(f"cannot tell which column of {self.source} holds the {what}: {among}. Pass {flag}.")
+
+    def _contents(self) -> str:
+        nested = f", with the nested fields {_listed(self.paths[:_PATHS_SHOWN])}" if self.paths else ""
+        return _listed(self.columns) + nested
+
+    def _holds_ids(self, name: str) -> bool:
+        """Codes that never repeat, each as long as the others or with a digit in it, beside a column of prose."""
+        values = self.columns[name]
+        if len(values) < _FEWEST_CODES or not self.is_text(name) or len(set(values)) < len(values):
+            return False
+        are_alike = len(set(map(len, values))) == 1 or all(re.search("[0-9]", value) for value in values)
+        has_prose = any(not _CODE.fullmatch(str(other[0])) for other in self.columns.values() if other)
+        return are_alike and has_prose and all(map(_CODE.fullmatch, values))
 
 
 def _task_columns(table: _Sample, options: ClassifyDataOptions, needs_label: bool) -> Columns:

@@ -14,8 +14,14 @@ from finetune.inputs.classify.label_survey import LabelSurvey, LabelTally
 from finetune.inputs.classify.labels import LabelSpace, Target
 from finetune.inputs.classify.options import ClassifyDataOptions
 from finetune.inputs.classify.sources import Sources
+from finetune.inputs.classify.unused_columns import warning_of_unused
 from finetune.inputs.readers import Split
 from finetune.inputs.rows import Faults, Notices, Place, Row
+
+_ADVICE = (
+    "Check the guesses above, and set what is wrong with --text_columns, --label_column, --problem_type, "
+    "--class_file or the flags for the file's format."
+)
 
 
 class Example(NamedTuple):
@@ -92,8 +98,9 @@ class Corpus:
         columns = choose_columns(sample, following(self._trained_columns, sample, options), split.name)
         if not (options.task or (options.text_columns and options.label_column)):
             self.notices.info(f"{split.name}: taking {columns} (--text_columns, --label_column).")
-        tally, faults = LabelTally(), Faults(options.skip_bad_rows, self.notices)
-        for _, label, _ in self._labelled(split, columns, faults):
+        tally, faults = LabelTally(), self._faults()
+        for _, label, place in self._labelled(split, columns, faults):
+            faults.add_good(place)
             tally.add(label)
         # Rows that are to be skipped are reported with those that the next pass finds.
         if not options.skip_bad_rows or not tally.rows:
@@ -115,7 +122,7 @@ class Corpus:
 
     def examples(self, part: Part, survey: Survey) -> Iterator[Example]:
         """The part's examples in file order. Bad rows are raised, or reported, when the last has been given."""
-        faults, count = Faults(self.options.skip_bad_rows, self.notices), 0
+        faults, count = self._faults(), 0
         examples = self._interpreted(part.split, survey, faults)
         if part.is_held_out is not None:
             held_out = set(survey.held_out)
@@ -149,8 +156,9 @@ class Corpus:
             try:
                 target = survey.labels.target(label, columns.labels)
             except BadCell as bad:
-                faults.add(place, bad.cause, field=bad.column)
+                bad.report(faults, place)
             else:
+                faults.add_good(place)
                 yield Example(texts, target, place)
 
     def _check_numbering(self, split: Split, columns: Columns, labels: LabelSpace) -> None:
@@ -162,22 +170,27 @@ class Corpus:
             )
 
     def _labelled(self, split: Split, columns: Columns, faults: Faults) -> Iterator[tuple[list[str], RawLabel, Place]]:
-        for row in self._rows(split, faults):
+        rows = self._rows(split, faults)
+        # MNLI has a column for each annotator's label.
+        for row in rows if self.options.task else warning_of_unused(rows, columns.names, self.notices):
             try:
                 # QQP has a few empty questions, and its published scores count them.
                 texts = texts_of(row.fields, columns, may_be_empty=self.options.task is not None)
                 label = label_of(row.fields, columns, self.options)
             except BadCell as bad:
-                faults.add(row.place, bad.cause, field=bad.column)
+                bad.report(faults, row.place)
             else:
                 yield texts, label, row.place
 
     def _sample(self, split: Split) -> list[Row]:
-        faults = Faults(self.options.skip_bad_rows, self.notices)
-        sample = list(islice(self._rows(split, faults), SAMPLE_ROWS))
+        faults = self._faults()
+        sample = list(islice(faults.counting_as_good(self._rows(split, faults)), SAMPLE_ROWS))
         if not sample:
             _finish(faults, split, 0)
         return sample
+
+    def _faults(self) -> Faults:
+        return Faults(self.options.skip_bad_rows, self.notices, advice=_ADVICE)
 
     def _rows(self, split: Split, faults: Faults) -> Iterator[Row]:
         return split.rows(faults, known_columns=known_columns(self.options, self._trained_columns), plain_text=False)

@@ -1,6 +1,7 @@
 """Tokenised examples as they are stored in the cache, and as a model is given them."""
 
 import functools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,7 +9,9 @@ from typing import Any
 import numpy as np
 
 from finetune.inputs.cache.table import Chunk, Table, compact_dtype
+from finetune.inputs.cache.workers import batched_by_size
 from finetune.inputs.classify.labels import LabelSpace, Target
+from finetune.inputs.readers.reading import MAX_TOKENISED_CHARACTERS
 
 
 @dataclass(frozen=True)
@@ -31,7 +34,27 @@ class Encoder:
         return Chunk.of(rows, self.columns), lengths
 
     def tokens(self, texts: Sequence[list[str]]) -> tuple[list[dict[str, Any]], list[int]]:
-        """Each text or pair as a model's inputs, and its length before it was truncated."""
+        """Each text or pair as a model's inputs, and its length before it was truncated.
+
+        Of an enormous text, only the end that is kept is tokenised, and its length is estimated from that.
+        """
+        ends = [[self._kept_end(side) for side in text] for text in texts]
+        rows, lengths = [], []
+        for batch in batched_by_size(ends, len(ends), characters_in, MAX_TOKENISED_CHARACTERS):
+            more_rows, more_lengths = self._truncated(batch)
+            rows += more_rows
+            lengths += more_lengths
+        for index, (text, end) in enumerate(zip(texts, ends, strict=True)):
+            if characters_in(end) < characters_in(text):
+                lengths[index] = math.ceil(lengths[index] * characters_in(text) / characters_in(end))
+        return rows, lengths
+
+    def _kept_end(self, text: str) -> str:
+        if self.tokenizer.truncation_side == "left":
+            return text[-MAX_TOKENISED_CHARACTERS:]
+        return text[:MAX_TOKENISED_CHARACTERS]
+
+    def _truncated(self, texts: Sequence[list[str]]) -> tuple[list[dict[str, Any]], list[int]]:
         rows = self._tokenised(texts, truncation=False)
         lengths = [len(row["input_ids"]) for row in rows]
         # The tokenizer knows which side of a pair to shorten, and where its special tokens go.
@@ -45,6 +68,11 @@ class Encoder:
         sides = [list(side) for side in zip(*texts, strict=True)]
         encoded = self.tokenizer(*sides, return_attention_mask=False, verbose=False, **limits)
         return [dict(zip(encoded, row, strict=True)) for row in zip(*encoded.values(), strict=True)]
+
+
+def characters_in(text: Sequence[str] | None) -> int:
+    """Of a text or a pair."""
+    return sum(map(len, text or ()))
 
 
 def _stored(target: Target) -> Any:

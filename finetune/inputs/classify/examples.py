@@ -14,10 +14,10 @@ from engines.objectives.classification.problem_types import ProblemType
 from finetune.inputs.cache.keys import tokenizer_digest
 from finetune.inputs.cache.store import Cache
 from finetune.inputs.cache.table import TableWriter
-from finetune.inputs.cache.workers import batched, map_in_order, progress_bar
+from finetune.inputs.cache.workers import batched_by_size, map_in_order, progress_bar
 from finetune.inputs.classify.class_names import class_file_of
 from finetune.inputs.classify.corpus import Corpus, Habits, Part, Survey
-from finetune.inputs.classify.dataset import ClassifyDataset, Encoder
+from finetune.inputs.classify.dataset import ClassifyDataset, Encoder, characters_in
 from finetune.inputs.classify.options import ClassifyDataOptions
 from finetune.inputs.classify.sources import open_sources
 from finetune.inputs.readers import Split
@@ -26,6 +26,7 @@ from finetune.inputs.rows import counted
 logger = logging.getLogger(__name__)
 
 _BATCH_ROWS = 1000
+_BATCH_CHARACTERS = 1_000_000
 # These number their positions from one past the padding token's id, which uses up the first rows of the table.
 _POSITIONS_AFTER_PADDING = ("roberta", "xlm-roberta", "xlm-roberta-xl", "camembert", "mpnet", "longformer", "xmod")
 # The flags, other than a split's own, that decide which texts and labels its rows give.
@@ -191,10 +192,11 @@ class _Loader:
 
     def _build(self, part: Part, survey: Survey, encoder: Encoder, writer: TableWriter) -> dict[str, Any]:
         rows = ((example.text, example.target) for example in self.corpus.examples(part, survey))
+        batches = batched_by_size(rows, _BATCH_ROWS, lambda row: characters_in(row[0]), _BATCH_CHARACTERS)
         workers = self.corpus.options.preprocessing_num_workers
         class_counts, truncated, longest = np.zeros(len(survey.labels.names), np.int64), 0, 0
         with (
-            closing(map_in_order(encoder.encode, batched(rows, _BATCH_ROWS), workers)) as chunks,
+            closing(map_in_order(encoder.encode, batches, workers)) as chunks,
             progress_bar(f"Tokenising {part.split.name}") as bar,
         ):
             for chunk, whole_lengths in chunks:

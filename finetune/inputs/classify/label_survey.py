@@ -10,7 +10,8 @@ from engines.errors import UsageError
 from engines.objectives.classification.problem_types import ProblemType
 from finetune.inputs.classify.cells import RawLabel, tidy
 from finetune.inputs.classify.class_names import MODEL, ClassNames
-from finetune.inputs.classify.labels import LabelSpace, truth, truth_word, whole_number
+from finetune.inputs.classify.label_lists import find_label_list
+from finetune.inputs.classify.labels import NO_LABEL, LabelSpace, truth, truth_word, whole_number
 from finetune.inputs.classify.numbers import is_number, uses_decimal_comma
 from finetune.inputs.classify.options import ClassifyDataOptions
 from finetune.inputs.rows import Notices
@@ -45,13 +46,17 @@ class LabelTally:
 
 @dataclass(frozen=True)
 class LabelSurvey:
-    """`where` names the label column and its file. `given` holds class names from outside the rows."""
+    """`where` names the label column and its file. `given` holds class names from outside the rows.
+
+    Where the labels `are_folders`, each is a class, whatever its name.
+    """
 
     tally: LabelTally
     options: ClassifyDataOptions
     given: ClassNames | None
     where: str
     notices: Notices
+    are_folders: bool = False
 
     def label_space(self) -> LabelSpace:
         if len(self.options.label_column) > 1:
@@ -63,6 +68,7 @@ class LabelSurvey:
             counts[tidy(value)] += count
         problem_type = self.options.problem_type or self._problem_type(counts)
         if problem_type == "regression":
+            self._warn_of_unlabelled_values(counts)
             return LabelSpace(problem_type=problem_type, decimal_comma=self._decimal_comma(counts))
         if self.tally.has_too_many:
             raise UsageError(f"{self.where} has over {MAX_CLASSES:,} different values. Check --label_column.")
@@ -81,6 +87,7 @@ class LabelSurvey:
         if self.tally.list_lengths:
             self.notices.info(f"{self.where} has lists, so a row may be in several classes (--problem_type).")
             return "multi_label_classification"
+        self._refuse_label_lists(counts)
         if self.given is not None and self.given.is_binding:
             return "single_label_classification"
         numbers = {value for value in counts if is_number(value)}
@@ -98,6 +105,21 @@ class LabelSurvey:
             )
         return "single_label_classification"
 
+    def _refuse_label_lists(self, counts: Counter[str]) -> None:
+        found = find_label_list(counts, set(self.given.names if self.given else ()))
+        if found is None or self.options.decimal_comma is not None:
+            return
+        value, delimiter = found
+        could_be_decimals = any(delimiter in other and is_number(other) for other in counts)
+        # Skipping would leave out such a row, unless it is read as a decimal.
+        if self.options.skip_bad_rows and not could_be_decimals:
+            return
+        otherwise = "--problem_type regression" if could_be_decimals else "--problem_type single_label_classification"
+        raise UsageError(
+            f'{self.where} has values like "{value:.60}", which seem to list several labels. If they do, pass '
+            f"--label_delimiter '{delimiter}'. If not, pass {otherwise}."
+        )
+
     def _decimal_comma(self, counts: Counter[str]) -> bool:
         if self.options.decimal_comma is not None:
             return self.options.decimal_comma
@@ -106,7 +128,7 @@ class LabelSurvey:
             example = next(value for value in counts if "," in value and is_number(value))
             raise UsageError(
                 f'{self.where} has values like "{example}", where the comma could mark decimals or thousands. '
-                "Pass --decimal_comma true or --decimal_comma false."
+                "Pass --decimal_comma true or --decimal_comma false; or, if it lists labels, --label_delimiter ','."
             )
         if decimal_comma:
             self.notices.info(f"{self.where}: reading commas as decimal marks (--decimal_comma).")
@@ -160,8 +182,7 @@ class LabelSurvey:
         # Among numbered classes a stray "n/a" is a bad row, unless the user has said that these are all classes.
         is_numbered = numeric_rows >= (1 if self.options.problem_type else 0.9) * counts.total()
         if is_numbered and not has_other_numbers:
-            names = tuple(map(str, sorted(set(numbers.values()))))
-            space = LabelSpace(problem_type=problem_type, names=names)
+            space = LabelSpace(problem_type=problem_type, names=self._numbered_classes(set(numbers.values())))
             if len(numbers) == len(counts):
                 return space
             return replace(space, origin=f"a column of numbers (--problem_type {problem_type} makes it one)")
@@ -169,7 +190,34 @@ class LabelSurvey:
             return LabelSpace(problem_type=problem_type, names=tuple(sorted({value.lower() for value in counts})))
         if problem_type == "single_label_classification":
             self._warn_of_unlikely_classes(sorted(counts))
+        # SNLI and MNLI have a dash where the annotators did not agree.
+        for name in (*NO_LABEL, "-"):
+            if name in counts and all(other == name or other[0].isalpha() for other in counts):
+                self._warn_of_unlabelled_class(name)
         return LabelSpace(problem_type=problem_type, names=tuple(sorted(counts)))
+
+    def _numbered_classes(self, numbers: set[int]) -> tuple[str, ...]:
+        """In order. Below classes that count up from 0 or 1, a -1 is none of them, and its rows are bad rows."""
+        names = tuple(map(str, sorted(numbers)))
+        if self.are_folders or len(names) < 3 or names[0] not in NO_LABEL or names[1].startswith("-"):
+            return names
+        # These three are also the usual numbers for negative, neutral and positive.
+        if numbers == {-1, 0, 1}:
+            self._warn_of_unlabelled_class("-1")
+            return names
+        return names[1:]
+
+    def _warn_of_unlabelled_class(self, name: str) -> None:
+        self.notices.warning(
+            f'{self.where} has "{name}", which counts as a class. If it stands for no label, remove those rows.'
+        )
+
+    def _warn_of_unlabelled_values(self, counts: Counter[str]) -> None:
+        negative = {str(whole_number(value)) for value in counts if value.startswith("-")}
+        if len(negative) == 1 and (value := negative.pop()) in NO_LABEL:
+            self.notices.warning(
+                f"{self.where} has {value} and no other negative value. If it stands for no label, remove those rows."
+            )
 
     def _warn_of_near_twins(self) -> None:
         groups = defaultdict(list)

@@ -10,6 +10,9 @@ from finetune.inputs.classify.numbers import parse_number
 
 Target = int | float | tuple[int, ...]
 
+NO_LABEL = ("-1", "-100")
+"""What `datasets` and PyTorch write for an example that has no class."""
+
 _TRUTH = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
 
 
@@ -57,6 +60,9 @@ class LabelSpace:
         for respell in (str, whole_number, truth_word):
             if (spelling := respell(label)) is not None and str(spelling) in self._by_spelling:
                 return self._by_spelling[str(spelling)]
+        if str(whole_number(label)) in NO_LABEL:
+            cause = f"is {label}, which stands for no label (if it is a class, list the classes in a --class_file)"
+            raise BadCell(column, cause, is_blank=True)
         close = difflib.get_close_matches(label.casefold(), {name.casefold() for name in self.names}, n=1, cutoff=0.8)
         advice = next((f' (it has "{name}")' for name in self.names if name.casefold() in close), "")
         raise BadCell(column, f'is "{label:.60}", which is not a class in {self.origin}{advice}')

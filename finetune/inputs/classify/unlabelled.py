@@ -36,7 +36,8 @@ class Texts:
             options = replace(options, delimiter="\t", quoted_cells=False, header_row=0, column_names=("text",))
         split, known, notices = FileSplit(files, options), known_columns(options, trained), Notices()
         faults = Faults(options.skip_bad_rows, notices)
-        sample = list(islice(split.rows(faults, known_columns=known, plain_text=False), SAMPLE_ROWS))
+        rows = split.rows(faults, known_columns=known, plain_text=False)
+        sample = list(islice(faults.counting_as_good(rows), SAMPLE_ROWS))
         if not sample:
             faults.finish()
             raise UsageError(f"{split.name} has no row that can be used.")
@@ -57,8 +58,10 @@ class Texts:
             try:
                 texts = texts_of(row.fields, self.columns, may_be_empty=False)
             except BadCell as bad:
-                faults.add(row.place, bad.cause, field=bad.column)
+                bad.report(faults, row.place)
                 texts = None
+            else:
+                faults.add_good(row.place)
             yield row, texts
         faults.finish()
 

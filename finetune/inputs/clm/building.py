@@ -79,6 +79,7 @@ class Builder:
             if isinstance(result, BadRow):
                 self._faults.add(place, str(result))
                 continue
+            self._faults.add_good(place)
             self._report.rows += is_new_row
             is_new_row = not result.continues
             self._kinds.add(result.kind)

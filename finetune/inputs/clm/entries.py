@@ -33,8 +33,8 @@ class _QueuedFaults(Faults):
         super().__init__(skip_bad_rows)
         self.queue: deque[Entry] = deque()
 
-    def add(self, place: Place | str, cause: str, *, field: str | None = None) -> None:
-        super().add(place, cause, field=field)
+    def add(self, place: Place | str, cause: str, *, field: str | None = None, is_blank: bool = False) -> None:
+        super().add(place, cause, field=field, is_blank=is_blank)
         self.queue.append(Entry(place, BadRow(f'"{field}" {cause}' if field else cause)))
 
 
@@ -69,6 +69,7 @@ class Entries:
         for row in self._split.rows(self._faults, known_columns=known):
             while queue:
                 yield queue.popleft()
+            self._faults.add_good(row.place)
             yield row
         yield from queue
 

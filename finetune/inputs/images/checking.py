@@ -25,7 +25,7 @@ def check_pictures(listed: Sequence[Listed], cache: Cache, *, skip_bad_rows: boo
     """
 
     def build(writer: TableWriter) -> dict[str, object]:
-        faults = Faults(skip_bad_rows)
+        faults = Faults(skip_bad_rows, advice="Check its column of paths, and --data_dir, from which they start.")
         results = map_in_order(_examine, batched((picture.path for picture in listed), _BATCH_PICTURES), workers)
         with closing(results), progress_bar("Checking pictures") as bar:
             for batch in batched(enumerate(itertools.chain.from_iterable(results)), _BATCH_PICTURES):
@@ -35,6 +35,7 @@ def check_pictures(listed: Sequence[Listed], cache: Cache, *, skip_bad_rows: boo
                     if isinstance(result, str):
                         faults.add(place or path, f"{path if place else 'the file'} {result}")
                     else:
+                        faults.add_good(place or path)
                         rows.append({"position": [position], **result})
                 writer.append(Chunk.of(rows, _COLUMNS))
                 bar.update(len(batch))

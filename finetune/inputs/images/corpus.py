@@ -73,6 +73,8 @@ def load_corpus(
     first: SplitName = "train" if "train" in listed else next(iter(listed))
     given = of_model if of_model and of_model.names and not trains and not options.class_file else None
     space = _label_space(listed[first], sources[first][0], options, given, faults.notices)
+    faults.finish()
+    faults = Faults(options.skip_bad_rows, faults.notices, advice="Check --label_column and --class_file.")
     labelled = {split: _with_targets(pictures, space, faults) for split, pictures in listed.items()}
     faults.finish()
     if options.validation_split_percentage:
@@ -150,7 +152,7 @@ def _label_space(
         tally.add(label)
     if given is None and len(tally.values) == 1:
         raise UsageError(f'{source} has only the class "{next(iter(tally.values))}", so there is nothing to learn.')
-    space = LabelSurvey(tally, tables, given, str(source), notices).label_space()
+    space = LabelSurvey(tally, tables, given, str(source), notices, are_folders=source.is_dir()).label_space()
     return replace(space, origin="a list of numbers (--class_file can make it one)") if has_strays else space
 
 
@@ -160,8 +162,9 @@ def _with_targets(listed: list[Listed], space: LabelSpace, faults: Faults) -> _L
         try:
             target = space.target(picture.label, ("label",))
         except BadCell as fault:
-            faults.add(picture.place or picture.path, f"its label {fault.cause}")
+            faults.add(picture.place or picture.path, f"its label {fault.cause}", is_blank=fault.is_blank)
         else:
+            faults.add_good(picture.place or picture.path)
             assert isinstance(target, int)
             labelled.append((picture, target))
     return labelled

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from engines.errors import UsageError
+from finetune.inputs.classify.unused_columns import warning_of_unused
 from finetune.inputs.images.folders import Listed
 from finetune.inputs.images.pictures import SUFFIXES, has_picture_suffix
 from finetune.inputs.options import ReadingOptions
@@ -62,7 +63,7 @@ class ListFile:
         else:
             rows = split.rows(faults, known_columns=[*_PATH_COLUMNS, *_LABEL_COLUMNS, *named], plain_text=False)
         self._sample = list(itertools.islice(rows, _ROWS_SAMPLED))
-        self._rows = itertools.chain(self._sample, rows)
+        self._rows: Iterator[Row] = itertools.chain(self._sample, rows)
         self._columns = list(dict.fromkeys(name for row in self._sample for name in row.fields))
         if not self._sample:
             faults.finish()
@@ -82,8 +83,10 @@ class ListFile:
 
     def labelled(self) -> Iterator[Listed]:
         column = self._column("label_column", self._named_label, _LABEL_COLUMNS, self._possible_labels())
+        self._rows = warning_of_unused(self._rows, (self._image_column, column), self._faults.notices)
         for row, path in self.located():
             if label := self._cell(row, column):
+                self._faults.add_good(row.place)
                 yield Listed(path, label, row.place)
 
     def _possible_labels(self) -> list[str]:
@@ -142,7 +145,7 @@ class ListFile:
             self._faults.add(row.place, f"must be one value, not {value!r:.60}", field=column)
         # pandas writes NaN for a missing value of any type.
         elif value is None or value != value or not str(value).strip():
-            self._faults.add(row.place, "is missing", field=column)
+            self._faults.add(row.place, "is missing", field=column, is_blank=True)
         else:
             return str(value).strip()
         return None

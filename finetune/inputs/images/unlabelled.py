@@ -52,4 +52,5 @@ def _found(
             yield Row({"path": path}, Place(pattern, number, "picture")), Listed(path, "")
         else:
             for row, listed in ListFile(Path(path), options, faults, root=root, image_column=column).located():
+                faults.add_good(row.place)
                 yield row, Listed(listed, "", row.place)

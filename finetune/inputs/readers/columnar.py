@@ -1,23 +1,27 @@
 """Parquet and Arrow files, a batch at a time. pyarrow is imported late, since most runs never need it here."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from engines.errors import UsageError
-from finetune.inputs.readers.decoding import seekable
+from engines.nesting import load_json
+from finetune.inputs.readers.decoding import is_undecodable, seekable
 from finetune.inputs.readers.reading import MAX_ROW_CHARACTERS, TOO_LONG, Reading, column_keys
 from finetune.inputs.rows import Place, Row, column_key
 
 BATCH_ROWS = 1024
+
+_Decoder = Callable[[Any], Any]
 
 
 def read_columnar(reading: Reading, kind: str) -> Iterator[Row]:
     source, number = str(reading.path), 0
     with _opened(reading.path, kind) as (schema, batches):
         keys = column_keys(schema.names, reading.known, source)
+        decode = _struct_decoder(zip(keys, schema.types, strict=True))
         for batch in batches:
             for start in range(0, batch.num_rows, BATCH_ROWS):
                 part = batch.slice(start, BATCH_ROWS).rename_columns(list(keys))
@@ -28,24 +32,32 @@ def read_columnar(reading: Reading, kind: str) -> Iterator[Row]:
                     if may_be_too_long and _characters(fields) > MAX_ROW_CHARACTERS:
                         reading.faults.add(place, TOO_LONG)
                     else:
-                        yield Row(fields, place, spellings=keys)
+                        yield Row(decode(fields) if decode else fields, place, spellings=keys)
 
 
 def columnar_class_names(path: Path, kind: str) -> dict[str, list[str]]:
     """The names of `ClassLabel` columns, which `datasets` records in the schema of a file that it writes."""
     with _opened(path, kind) as (schema, _):
-        recorded = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
+        try:
+            recorded = load_json((schema.metadata or {}).get(b"huggingface", "{}"))
+        except ValueError as error:
+            raise UsageError(f"{path} has a damaged description of its columns: {error}. Write it again.") from error
     return class_names_in(recorded.get("info", {}).get("features", {}))
 
 
 def class_names_in(features: dict[str, Any]) -> dict[str, list[str]]:
-    """`features` is `datasets.Features.to_dict()`. A list of class labels counts, as a multi-label column."""
-    items = {name: feature.get("feature", feature) for name, feature in features.items() if isinstance(feature, dict)}
-    return {
-        column_key(name): item["names"]
-        for name, item in items.items()
-        if isinstance(item, dict) and item.get("_type") == "ClassLabel"
-    }
+    """By column or dotted path. `features` is `datasets.Features.to_dict()`. A list of class labels counts too."""
+    names = {}
+    for name, feature in features.items():
+        is_list = isinstance(feature, dict) and "_type" in feature and "feature" in feature
+        item = feature["feature"] if is_list else feature
+        if not isinstance(item, dict):
+            continue
+        if item.get("_type") == "ClassLabel":
+            names[column_key(name)] = item["names"]
+        elif "_type" not in item:
+            names |= {f"{column_key(name)}.{path}": nested for path, nested in class_names_in(item).items()}
+    return names
 
 
 @contextmanager
@@ -80,6 +92,43 @@ def _as_python(batch: Any) -> list[dict[str, Any]]:
         # Databases write "never" as a date past the year 9999, at which Python's dates end.
         columns = [each.cast("string") if pyarrow.types.is_temporal(each.type) else each for each in batch.columns]
         return pyarrow.record_batch(columns, names=batch.schema.names).to_pylist()
+
+
+def _decoder(arrow_type: Any) -> _Decoder | None:
+    """pyarrow gives the `Json()` of `datasets` as text, and Spark's maps as pairs. None for a type with neither."""
+    import pyarrow
+
+    if isinstance(arrow_type, pyarrow.JsonType):
+        return _from_json
+    if pyarrow.types.is_struct(arrow_type):
+        return _struct_decoder((field.name, field.type) for field in arrow_type)
+    if pyarrow.types.is_map(arrow_type):
+        decode_value = _decoder(arrow_type.item_type)
+        return lambda pairs: {str(key): _decoded(value, decode_value) for key, value in pairs}
+    if pyarrow.types.is_nested(arrow_type) and hasattr(arrow_type, "value_type"):
+        decode_item = _decoder(arrow_type.value_type)
+        return decode_item and (lambda items: [_decoded(item, decode_item) for item in items])
+    return None
+
+
+def _struct_decoder(types: Iterable[tuple[str, Any]]) -> _Decoder | None:
+    decoders = {name: decode for name, arrow_type in types if (decode := _decoder(arrow_type))}
+    if not decoders:
+        return None
+    return lambda fields: {name: _decoded(value, decoders.get(name)) for name, value in fields.items()}
+
+
+def _decoded(value: Any, decode: _Decoder | None) -> Any:
+    return value if value is None or decode is None else decode(value)
+
+
+def _from_json(text: str) -> Any:
+    """What cannot be decoded stays text, as in `datasets`. The job may not even use it."""
+    try:
+        value = load_json(text)
+    except ValueError:
+        return text
+    return text if "\\u" in text and is_undecodable(json.dumps(value, ensure_ascii=False)) else value
 
 
 def _characters(value: Any) -> int:

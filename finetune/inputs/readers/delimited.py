@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Iterator
 from itertools import chain, islice
 
+from engines.errors import UsageError
 from finetune.inputs.readers.decoding import UNDECODABLE, is_undecodable, lines_of, text_chunks
 from finetune.inputs.readers.dialect import find_delimiter, has_space_after, quotes_enclose_cells
 from finetune.inputs.readers.header import SAMPLE_RECORDS, Record
@@ -14,6 +15,7 @@ from finetune.inputs.readers.table import table_rows
 from finetune.inputs.rows import Place, Row
 
 _QUOTING_SAMPLE_LINES = 2000
+_SEARCHED_CHARACTERS = 10_000
 _EXCEL_HINT = re.compile(r'"?sep=(.)"?\s*', re.I)
 
 _Line = tuple[int, str]
@@ -76,6 +78,7 @@ def _quoted_records(lines: Iterator[_Line], delimiter: str, reading: Reading, sk
         except StopIteration:
             return
         except csv.Error:
+            _refuse_backslash_escapes(feed.taken, delimiter, reading)
             reading.faults.add(
                 Place(str(reading.path), feed.taken[0][0]),
                 "a double quote opens a cell and none closes it at the cell's end. "
@@ -85,6 +88,17 @@ def _quoted_records(lines: Iterator[_Line], delimiter: str, reading: Reading, sk
             feed.returned.extendleft(reversed(feed.taken[1:]))
         else:
             yield Record(feed.taken[0][0], cells)
+
+
+def _refuse_backslash_escapes(record: list[_Line], delimiter: str, reading: Reading) -> None:
+    """Spark writes them by default. Its backslashes cannot be told from those of the text, so they are not read."""
+    number, text = record[0]
+    quoted_cell = rf'(^|{re.escape(delimiter)})"[^"]*\\"[^"]*\\"'
+    if not reading.faults.skip_bad_rows and re.search(quoted_cell, text[:_SEARCHED_CHARACTERS]):
+        raise UsageError(
+            f'{reading.path}, line {number} writes a quote as \\", as Spark does, and CSV as "". '
+            """Write the file again with .option("escape", '"'), or as Parquet."""
+        )
 
 
 class _Feed:

@@ -11,8 +11,8 @@ from typing import Any
 from engines.errors import UsageError
 from finetune.inputs.options import DataOptions, SplitName
 from finetune.inputs.readers.columnar import BATCH_ROWS, class_names_in
-from finetune.inputs.readers.reading import column_keys
-from finetune.inputs.rows import Faults, Place, Row, column_key
+from finetune.inputs.readers.reading import column_keys, known_keys
+from finetune.inputs.rows import Faults, Place, Row, with_nested_fields
 
 logger = logging.getLogger(__name__)
 
@@ -31,14 +31,19 @@ class HubSplit:
         return {"fingerprint": self.dataset._fingerprint}
 
     def rows(self, faults: Faults, *, known_columns: Iterable[str] = (), plain_text: bool = True) -> Iterator[Row]:
-        keys = column_keys(self.dataset.column_names, frozenset(map(column_key, known_columns)), self.name)
-        batches = self.dataset.iter(BATCH_ROWS)
-        records = (values for batch in batches for values in zip(*batch.values(), strict=True))
-        for number, values in enumerate(records, 1):
-            yield Row(dict(zip(keys, values, strict=True)), Place(self.name, number, "row"))
+        known = known_keys(known_columns)
+        return with_nested_fields(self._rows(known), known)
 
     def class_names(self) -> Mapping[str, Sequence[str]]:
         return class_names_in(self.dataset.features.to_dict())
+
+    def _rows(self, known: frozenset[str]) -> Iterator[Row]:
+        keys = column_keys(self.dataset.column_names, known, self.name)
+        # `save_to_disk` keeps the format, which would give tensors, or only some of the columns.
+        batches = self.dataset.with_format(None).iter(BATCH_ROWS)
+        records = (values for batch in batches for values in zip(*batch.values(), strict=True))
+        for number, values in enumerate(records, 1):
+            yield Row(dict(zip(keys, values, strict=True)), Place(self.name, number, "row"))
 
 
 def open_hub_split(options: DataOptions, split: SplitName, cache_dir: str | None) -> HubSplit | None:

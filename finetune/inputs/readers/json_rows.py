@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from engines.errors import UsageError
+from engines.nesting import MAX_NESTING, nests_too_deep
 from finetune.inputs.readers.decoding import UNDECODABLE, is_undecodable, lines_of, text_chunks
 from finetune.inputs.readers.json_layouts import rows_within
-from finetune.inputs.readers.reading import MAX_NESTING, MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LONG, Reading, column_keys
+from finetune.inputs.readers.reading import MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LONG, Reading, column_keys
 from finetune.inputs.rows import Place, Row
 
 # Not strict: a raw tab inside a string can only mean a tab.
@@ -165,21 +166,13 @@ def _unwrapped(values: Iterator[_Value], reading: Reading) -> Iterator[_Value]:
 def _fault(value: Any, text: str) -> str | None:
     if not isinstance(value, dict):
         return f'the row is {_KINDS.get(type(value), "a number")}, and must be an object, as in {{"text": "..."}}'
-    if text.count("[") + text.count("{") > MAX_NESTING and _nests_too_deep(value):
+    if text.count("[") + text.count("{") > MAX_NESTING and nests_too_deep(value):
         return TOO_DEEP
     if is_undecodable(text):
         return UNDECODABLE
     if _ESCAPED_SURROGATE.search(text) and is_undecodable(json.dumps(value, ensure_ascii=False)):
         return "the row has half of a \\u surrogate pair, such as an emoji that was cut in two"
     return None
-
-
-def _nests_too_deep(value: dict[str, Any]) -> bool:
-    level: list[Any] = [value]
-    for _ in range(MAX_NESTING):
-        children = (child for parent in level for child in (parent.values() if isinstance(parent, dict) else parent))
-        level = [child for child in children if isinstance(child, dict | list)]
-    return bool(level)
 
 
 def _syntax_fault(error: ValueError) -> str:

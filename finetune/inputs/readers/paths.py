@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from engines.errors import UsageError
+from finetune.inputs.readers.dataset_folders import MARKER, refuse_delta_table, without_leftovers
 from finetune.inputs.readers.formats import format_by_name
 from finetune.inputs.rows import counted
 
@@ -34,7 +35,7 @@ def resolve(patterns: Sequence[str], *, flag: str, any_suffix: bool = False) -> 
             if path.resolve() in files:
                 logger.warning("%s names %s twice; it is read once.", flag, path)
             files.setdefault(path.resolve(), path)
-    return tuple(files.values())
+    return tuple(without_leftovers(list(files.values())))
 
 
 def _expand(pattern: str, flag: str, any_suffix: bool) -> list[Path]:
@@ -55,10 +56,12 @@ def _expand(pattern: str, flag: str, any_suffix: bool) -> list[Path]:
 
 
 def _data_files(folder: Path, flag: str, any_suffix: bool) -> list[Path]:
+    refuse_delta_table(folder, flag)
     files: list[Path] = []
     passed_over: list[Path] = []
     for path in _in_natural_order(folder.rglob("*")):
-        if path.is_dir() or any(part.startswith(_HIDDEN_PREFIXES) for part in path.relative_to(folder).parts):
+        parts = path.relative_to(folder).parts
+        if path.is_dir() or any(part.startswith(_HIDDEN_PREFIXES) or MARKER.fullmatch(part) for part in parts):
             continue
         is_data = (any_suffix or format_by_name(path)) and not _NOT_DATA.fullmatch(path.name)
         (files if is_data else passed_over).append(path)

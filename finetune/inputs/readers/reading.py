@@ -5,12 +5,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from engines.errors import UsageError
+from engines.nesting import MAX_NESTING
 from finetune.inputs.options import ReadingOptions
-from finetune.inputs.rows import Faults, column_key
+from finetune.inputs.rows import Faults, column_key, root_of
 
-# A document of a million tokens has about four million characters; a tool's schema nests about ten deep.
+# A document of a million tokens has about four million characters.
 MAX_ROW_CHARACTERS = 32_000_000
-MAX_NESTING = 64
+# A tokenizer needs over 100 bytes for each character, so it is given no more of one text at once.
+MAX_TOKENISED_CHARACTERS = 1_000_000
 
 TOO_LONG = f"the row is longer than the limit of {MAX_ROW_CHARACTERS:,} characters"
 TOO_DEEP = f"the row nests deeper than the limit of {MAX_NESTING} levels"
@@ -27,6 +29,11 @@ class Reading:
 
     def say(self, guess: str) -> None:
         self.faults.notices.info(f"{self.path}: {guess}.")
+
+
+def known_keys(names: Iterable[str]) -> frozenset[str]:
+    """The keys of the columns that a job can use, and of those in which its dotted paths start."""
+    return frozenset(key for name in names for key in (column_key(name), root_of(name)) if key)
 
 
 def column_keys(names: Iterable[str], known: frozenset[str], where: object) -> dict[str, str]:

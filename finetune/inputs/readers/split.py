@@ -8,13 +8,14 @@ from typing import Any, Protocol
 from engines.errors import UsageError
 from finetune.inputs.options import FileFormat, ReadingOptions
 from finetune.inputs.readers.columnar import columnar_class_names, read_columnar
+from finetune.inputs.readers.dataset_folders import partition_values
 from finetune.inputs.readers.delimited import read_delimited
 from finetune.inputs.readers.formats import format_by_name, format_of
 from finetune.inputs.readers.json_rows import read_json
 from finetune.inputs.readers.plain_text import read_plain_text
-from finetune.inputs.readers.reading import Reading
+from finetune.inputs.readers.reading import Reading, known_keys
 from finetune.inputs.readers.workbook import read_workbook
-from finetune.inputs.rows import Faults, Row, column_key
+from finetune.inputs.rows import Faults, Row, counted, listed, with_nested_fields
 
 _READING_FLAGS = ("file_format", "encoding", "delimiter", "quoted_cells", "header_row", "column_names", "sheet")
 
@@ -38,7 +39,8 @@ class Split(Protocol):
         """Stream the rows in order, in constant memory. Those that cannot be read go to `faults`.
 
         `known_columns` are the names that the caller could use; they help to find a table's header. A table with no
-        header has the columns `column_1`, `column_2` and so on. Without `plain_text`, a .txt file is read as a table.
+        header has the columns `column_1`, `column_2` and so on. A name that is a dotted path becomes a field of each
+        row that has a value there. Without `plain_text`, a .txt file is read as a table.
         """
 
     def class_names(self) -> Mapping[str, Sequence[str]]:
@@ -58,20 +60,27 @@ class FileSplit:
     @property
     def identity(self) -> Mapping[str, Any]:
         flags = {flag: getattr(self.options, flag) for flag in _READING_FLAGS}
-        return {**flags, "formats": [self._format(path) for path in self.files]}
+        formats = [self._format(path) for path in self.files]
+        return {**flags, "formats": formats, "partitions": partition_values(self.files)}
 
     def rows(self, faults: Faults, *, known_columns: Iterable[str] = (), plain_text: bool = True) -> Iterator[Row]:
-        known = frozenset(map(column_key, known_columns))
-        for path in self.files:
+        known, empty = known_keys(known_columns), []
+        for path, partition in zip(self.files, partition_values(self.files), strict=True):
             faults_before, is_empty = faults.count, True
+            from_folders = {key: value for key, value in partition.items() if key in known}
             reading, kind = Reading(path, self.options, faults, known), self._format(path)
             if self.options.file_format is None and kind != format_by_name(path):
                 reading.say(f"reading it as {kind}, going by its content (--file_format)")
-            for row in _read(reading, kind, plain_text):
+            for row in with_nested_fields(_read(reading, kind, plain_text), known):
                 is_empty = False
-                yield row
+                yield row._replace(fields={**from_folders, **row.fields}) if from_folders else row
             if is_empty and faults.count == faults_before:
-                _refuse_empty(path, faults, is_alone=len(self.files) == 1)
+                empty.append(path)
+        if len(empty) == len(self.files):
+            raise UsageError(f"{self.name} {'has' if len(empty) == 1 else 'have'} no rows of data.")
+        if empty:
+            # Spark writes a file for a partition with no rows, and `datasets` one for a shard.
+            faults.notices.warning(f"Passing over {counted(len(empty), 'file')} with no rows of data: {listed(empty)}.")
 
     def class_names(self) -> Mapping[str, Sequence[str]]:
         first = self.files[0]
@@ -94,9 +103,3 @@ def _read(reading: Reading, kind: FileFormat, plain_text: bool) -> Iterator[Row]
             return read_plain_text(reading)
         case _:
             return read_delimited(reading, usual_delimiter="," if kind == "csv" else "\t")
-
-
-def _refuse_empty(path: Path, faults: Faults, is_alone: bool) -> None:
-    if is_alone:
-        raise UsageError(f"{path} has no rows of data.")
-    faults.add(str(path), "the file has no rows of data")

@@ -1,6 +1,7 @@
 """From a grid of cells, be it delimited text or a sheet, to rows with named columns."""
 
 import re
+import statistics
 from collections.abc import Iterator, Sequence
 from itertools import chain, islice, pairwise
 
@@ -23,18 +24,30 @@ def table_rows(records: Iterator[Record], reading: Reading, source: str, *, is_s
     header, body = _divide(sample, reading, source, unit)
     keys = _keys(header, body, reading, source)
     least = len(keys) if header is None or reading.options.column_names else filled_width(header.cells)
+    # Excel ends every line with as many delimiters as its widest row needs, which may come after the sample.
+    width = max(len(keys), len(header.cells) if header else min(len(record.cells) for record in body))
+    used_width = max(least if header else 0, _usual_width(body))
+    has_warned = False
     for (number, cells), following in pairwise(chain(body, records, [_END])):
         place = Place(source, number, unit)
         if header is not None and cells == header.cells and len(keys) > 1:
             reading.say("passing over repeats of the header")
         elif following is _END and _TOTAL.fullmatch("\t".join(cells).strip()):
             reading.faults.add(place, "the last row is a spreadsheet's total, not an example")
-        elif len(cells) > len(keys) and filled_width(cells) > len(keys):
+        elif len(cells) > width and filled_width(cells) > len(keys):
             hint = "" if is_sheet else ". A cell with the delimiter in it needs double quotes around it"
             reading.faults.add(place, f"the row has {filled_width(cells)} cells, and the table {len(keys)}{hint}")
         elif len(cells) < least and not is_sheet:
             reading.faults.add(place, f"the row has {counted(len(cells), 'cell')}, and the table {least}")
         else:
+            if len(cells) > len(keys) and filled_width(cells) > len(keys):
+                keys = column_keys([*keys.values(), *[""] * (filled_width(cells) - len(keys))], reading.known, source)
+            if not has_warned and len(cells) > used_width and filled_width(cells) > used_width:
+                has_warned = True
+                reading.faults.notices.warning(
+                    f"{place} has cells in columns with no name, which most rows leave empty. If they are the rest "
+                    "of a text that was split, join them to it."
+                )
             fields = dict(zip(keys, chain(cells, [""] * (len(keys) - len(cells))), strict=False))
             yield Row(fields, place, spellings=keys)
 
@@ -70,21 +83,24 @@ def _divide(sample: list[Record], reading: Reading, source: str, unit: str) -> t
 
 
 def _keys(header: Record | None, body: Sequence[Record], reading: Reading, source: str) -> dict[str, str]:
-    widths = sorted(filled_width(record.cells) for record in body)
-    usual = widths[len(widths) // 2] if widths else 0
+    widest, usual = max((filled_width(record.cells) for record in body), default=0), _usual_width(body)
     names = list(reading.options.column_names)
     if names and len(names) < usual:
         raise UsageError(f"--column_names gives {counted(len(names), 'name')}, and {source} has {usual} columns.")
     if header is None:
         # An empty last cell still has its delimiter, so such a row may be the only kind in the sample.
         whole = min((len(record.cells) for record in body if filled_width(record.cells) >= usual), default=0)
-        return column_keys(names or [""] * max(usual, min(whole, max(widths, default=0))), reading.known, source)
+        return column_keys(names or [""] * max(usual, min(whole, widest)), reading.known, source)
     if not names:
-        names = header.cells[: max(filled_width(header.cells), min(len(header.cells), max(widths, default=0)))]
+        names = header.cells[: max(filled_width(header.cells), min(len(header.cells), widest))]
         # R writes row names with no cell above them.
         if len(header.cells) + 1 == usual and _is_index([record.cells[0] for record in body]):
             names = ["", *header.cells]
     return column_keys(names, reading.known, source)
+
+
+def _usual_width(body: Sequence[Record]) -> int:
+    return statistics.median_high(filled_width(record.cells) for record in body) if body else 0
 
 
 def _is_index(cells: Sequence[str]) -> bool:

@@ -1,0 +1,79 @@
+"""What `datasets`, Spark and pandas leave in a folder beside the rows, and what they write into its names."""
+
+import functools
+import logging
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from urllib.parse import unquote
+
+from engines.errors import UsageError
+from engines.nesting import load_json
+from finetune.inputs.rows import column_key, listed
+
+logger = logging.getLogger(__name__)
+
+# Spark's, Databricks' and Dask's records of a write, and the folders of unfinished or streamed ones.
+MARKER = re.compile(r"_SUCCESS|_(common_|spark_)?metadata|_(committed|started)_\w+|_temporary|.*_\$folder\$")
+_STATE_FILE = "state.json"
+_INFO_FILE = "dataset_info.json"
+# What `map`, `filter` and `shuffle` write beside the data set that they were called on.
+_CACHE_FILE = re.compile(r"cache-\w+\.arrow|tmp\w{8}")
+_NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
+
+
+def without_leftovers(files: Sequence[Path]) -> list[Path]:
+    """A folder, a glob and a shell's expansion of one all bring such files along. One that is named alone is read."""
+    saved_files = functools.cache(_saved_files)
+
+    def is_leftover(path: Path) -> bool:
+        if MARKER.fullmatch(path.name):
+            return True
+        if path.suffix == ".arrow" and (saved := saved_files(path.parent)) is not None:
+            return path not in saved
+        is_datasets_own = path.name in (_STATE_FILE, _INFO_FILE) or _CACHE_FILE.fullmatch(path.name)
+        return bool(is_datasets_own) and (path.parent / _INFO_FILE).is_file()
+
+    leftovers = dict.fromkeys(filter(is_leftover, files))
+    if len(leftovers) in (0, len(files)):
+        return list(files)
+    logger.info("Passing over what is not part of the data set: %s.", listed(list(leftovers)))
+    return [path for path in files if path not in leftovers]
+
+
+def refuse_delta_table(folder: Path, flag: str) -> None:
+    if (folder / "_delta_log").is_dir():
+        raise UsageError(
+            f"{flag} {folder} is a Delta table, whose files may still hold deleted rows and old versions of others. "
+            "Write it out as plain Parquet."
+        )
+
+
+def partition_values(files: Sequence[Path]) -> list[dict[str, str | None]]:
+    """For each file, the columns that `partitionBy` moved into the names of its folders, as in label=spam/."""
+    folders = [path.absolute().parent for path in files]
+    common = os.path.commonpath(folders)
+    values = []
+    for folder in folders:
+        pairs = (part.split("=", 1) for part in folder.relative_to(common).parts if "=" in part)
+        values.append({column_key(unquote(key)): _partition_value(text) for key, text in pairs})
+    return values
+
+
+def _partition_value(text: str) -> str | None:
+    return None if text == _NULL_PARTITION else unquote(text)
+
+
+def _saved_files(folder: Path) -> set[Path] | None:
+    """The files of the data set that `save_to_disk` wrote there, if it did."""
+    state = folder / _STATE_FILE
+    if not (state.is_file() and (folder / _INFO_FILE).is_file()):
+        return None
+    try:
+        saved = {folder / entry["filename"] for entry in load_json(state.read_bytes())["_data_files"]}
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise UsageError(f"{state} does not list the data set's files ({error}). Save the data set again.") from error
+    if missing := sorted(path for path in saved if not path.is_file()):
+        logger.warning("%s lists files that are missing, so rows are missing too: %s.", state, listed(missing))
+    return saved
