@@ -7,12 +7,14 @@ from itertools import groupby
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
 
 from engines.layers import kernels
 
 _QUERY_BLOCK = 512
 _MOST_PADDING = 4
+# Kernels need a head size that is a multiple of 8.
+_SINK_CHANNELS = 8
 
 
 @dataclass(frozen=True)
@@ -62,8 +64,13 @@ def batches(lengths: Sequence[int], *tensors: Tensor) -> Iterator[list[Tensor]]:
         yield [tensor.unflatten(0, shape).transpose(1, 2) for tensor in states]
 
 
-def by_document(query: Tensor, key: Tensor, value: Tensor, lengths: Sequence[int], rule: Rule) -> Tensor:
-    """A call for each document, or for each run of equally long ones."""
+def by_document(
+    query: Tensor, key: Tensor, value: Tensor, lengths: Sequence[int], rule: Rule, sinks: Tensor | None = None
+) -> Tensor:
+    """A call for each document, or for each run of equally long ones.
+
+    `sinks` has a score for each head, which joins every query's softmax and has no value. It cannot be capped.
+    """
     dtype = query.dtype
     if query.is_cuda:
         # What gets here on a GPU needs the memory-efficient kernel, which grouped heads would rule out.
@@ -74,7 +81,10 @@ def by_document(query: Tensor, key: Tensor, value: Tensor, lengths: Sequence[int
     with torch.autocast(query.device.type, enabled=False):
         for q, k, v in batches(lengths, query, key, value):
             is_unmasked = rule.cap is None and (rule.window is None or rule.window >= q.shape[2])
-            output = _sdpa(q, k, v, None, rule) if is_unmasked else _in_blocks(q, k, v, rule)
+            if sinks is not None:
+                output = _with_sinks(q, k, v, sinks, rule, is_unmasked=is_unmasked)
+            else:
+                output = _sdpa(q, k, v, None, rule) if is_unmasked else _in_blocks(q, k, v, rule)
             outputs.append(output.transpose(1, 2).flatten(0, 1))
         return (torch.cat(outputs) if len(outputs) > 1 else outputs[0]).to(dtype)
 
@@ -103,7 +113,21 @@ def repeated(states: Tensor, query: Tensor) -> Tensor:
     return states if groups == 1 else states.repeat_interleave(groups, dim=1)
 
 
-def _in_blocks(query: Tensor, key: Tensor, value: Tensor, rule: Rule) -> Tensor:
+def _with_sinks(query: Tensor, key: Tensor, value: Tensor, sinks: Tensor, rule: Rule, *, is_unmasked: bool) -> Tensor:
+    """The sink becomes one more key. It meets the queries in a few more channels, so any kernel can serve."""
+    scores = (sinks.float() / (rule.scale * _SINK_CHANNELS))[:, None, None].expand(*query.shape[:3], _SINK_CHANNELS)
+    query, value_size = torch.cat([query, scores.to(query.dtype)], dim=3), value.shape[3]
+    key, value = pad(key, (0, _SINK_CHANNELS)), pad(value, (0, _SINK_CHANNELS))
+    sink = key.new_zeros(*key.shape[:2], 1, key.shape[3])
+    sink[..., -_SINK_CHANNELS:] = 1
+    if not is_unmasked:
+        return _in_blocks(query, key, value, rule, sink)[..., :value_size]
+    # As a token before the document, it needs no mask.
+    query, value = pad(query, (0, 0, 1, 0)), pad(value, (0, 0, 1, 0))
+    return _sdpa(query, torch.cat([sink, key], dim=2), value, None, rule)[:, :, 1:, :value_size]
+
+
+def _in_blocks(query: Tensor, key: Tensor, value: Tensor, rule: Rule, sink: Tensor | None = None) -> Tensor:
     """A window or a cap needs a mask. A block of queries at a time, it covers only the keys within their reach."""
     length = query.shape[2]
     behind = (rule.window or length) - 1
@@ -112,8 +136,10 @@ def _in_blocks(query: Tensor, key: Tensor, value: Tensor, rule: Rule) -> Tensor:
     outputs = []
     for start in range(0, length, _QUERY_BLOCK):
         rows, columns = slice(start, start + _QUERY_BLOCK), slice(max(0, start - behind), start + _QUERY_BLOCK + ahead)
-        visible = rule.visible(places[rows], places[columns])
-        outputs.append(_sdpa(query[:, :, rows], key[:, :, columns], value[:, :, columns], visible, rule))
+        k, v, visible = key[:, :, columns], value[:, :, columns], rule.visible(places[rows], places[columns])
+        if sink is not None:
+            k, v, visible = torch.cat([sink, k], dim=2), pad(v, (0, 0, 1, 0)), pad(visible, (1, 0), value=True)
+        outputs.append(_sdpa(query[:, :, rows], k, v, visible, rule))
     return torch.cat(outputs, dim=2)
 
 
