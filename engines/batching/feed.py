@@ -68,7 +68,7 @@ class Feed:
         shortest = indices[lengths.index(min(lengths))]
         owners = [self.owner(index) for index in indices] if self.pins_examples else None
         step = []
-        for places in share(lengths, self.ranks, self.limits, owners)[self.rank]:
+        for places in share(lengths, self.ranks, self.limits, owners, self.collation.longest_shared)[self.rank]:
             chosen = [indices[place] for place in places]
             numbers = chosen or [shortest]
             examples = [read(index) for index in numbers]

@@ -23,11 +23,16 @@ class Limits:
 
 
 def share(
-    lengths: Sequence[int], ranks: int, limits: Limits, owners: Sequence[int] | None = None
+    lengths: Sequence[int],
+    ranks: int,
+    limits: Limits,
+    owners: Sequence[int] | None = None,
+    longest_shared: int | None = None,
 ) -> list[list[list[int]]]:
     """For each rank, its micro-batches, as indices into `lengths`. `owners` pins each example to a rank.
 
-    All ranks get equally many micro-batches, so that no collective is left waiting; some may be empty.
+    An example longer than `longest_shared` runs alone. All ranks get equally many micro-batches, so that no collective
+    is left waiting; some may be empty.
     """
     longest_first = sorted(range(len(lengths)), key=lambda index: -lengths[index])
     if owners is None:
@@ -35,7 +40,10 @@ def share(
     else:
         shares = [[index for index in longest_first if owners[index] == rank] for rank in range(ranks)]
     group = _pack if limits.packed else _pad
-    plans = [group(examples, lengths, limits) for examples in shares]
+    plans = []
+    for examples in shares:
+        alone = [[index] for index in examples if longest_shared is not None and lengths[index] > longest_shared]
+        plans.append(alone + group(examples[len(alone) :], lengths, limits))
     count = max(map(len, plans))
     return [_split_to(plan, count) for plan in plans]
 

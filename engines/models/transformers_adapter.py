@@ -37,6 +37,13 @@ def set_attention(config: Any, name: str) -> None:
     config._attn_implementation = name
 
 
+def use_portable_kernels(config: Any) -> None:
+    """Those that run on a CPU, with weights of any size and stride."""
+    config._experts_implementation = "eager"
+    if config.get_text_config()._attn_implementation != "sdpa":
+        set_attention(config, "eager")
+
+
 @contextmanager
 def using_attention(model: Any, name: str) -> Iterator[None]:
     config, own = model.config.get_text_config(), attention_of(model)

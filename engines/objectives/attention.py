@@ -1,6 +1,8 @@
 """Attention over documents that lie end to end in one row: each sees only itself, and no quadratic mask is made."""
 
+import inspect
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any
@@ -11,8 +13,17 @@ from transformers import AttentionInterface
 
 from engines.layers.attention import cpu_flash_adapter, opaque, sdpa, varlen
 from engines.layers.attention.sdpa import Rule
+from engines.models import transformers_adapter
 
 NAME = "packed_documents"
+
+_ON_TRIAL = "packed_documents_on_trial"
+# Models hand these on to their attention, along with any other keyword. No kind of attention needs them.
+_IDLE_KEYWORDS = {"cu_seq_lens_k", "max_length_k", "position_ids", "cache_position", "pooled_places", "logits_to_keep"}
+
+
+class UnsupportedArgumentError(Exception):
+    """A model gives its attention something that `attend` would ignore. The message is the argument's name."""
 
 
 @dataclass(frozen=True)
@@ -52,6 +63,7 @@ def attend(
     is_causal: bool | None = None,
     sliding_window: int | None = None,
     softcap: float | None = None,
+    s_aux: Tensor | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
     """transformers' attention interface: (1, heads, tokens, width) in, (1, tokens, heads, width) out."""
@@ -62,6 +74,8 @@ def attend(
     is_causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
     rule = Rule(scale, is_causal, sliding_window, softcap, dropout)
     query, key, value = _by_token(query, key, value)
+    if s_aux is not None:
+        return _with_sinks(query, key, value, documents.lengths, rule, s_aux)[None], None
     output = _by_flash_kernel(query, key, value, cu_seq_lens_q, max_length_q, rule)
     if output is None and torch.compiler.is_compiling():
         output = opaque.attend(query, key, value, cu_seq_lens_q, documents.offsets, rule)
@@ -70,7 +84,30 @@ def attend(
     return output[None], None
 
 
+def on_trial(model: Any) -> AbstractContextManager[None]:
+    """Within it the model uses `attend`, which refuses what it would ignore, even if a short input shows no effect."""
+    return transformers_adapter.using_attention(model, _ON_TRIAL)
+
+
+def _attend_strictly(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **keywords: Any
+) -> tuple[Tensor, None]:
+    known = {*inspect.signature(attend).parameters, *_IDLE_KEYWORDS}
+    # A switch, such as `use_cache`, has no size at which it would begin to matter.
+    ignored = [name for name, given in keywords.items() if name not in known and not isinstance(given, bool | None)]
+    if attention_mask is not None:
+        ignored.append("attention_mask")
+    if keywords.get("s_aux") is not None and keywords.get("softcap") is not None:
+        ignored.append("softcap")
+    if ignored:
+        raise UnsupportedArgumentError(ignored[0])
+    return attend(module, query, key, value, None, **keywords)
+
+
 AttentionInterface.register(NAME, attend)
+AttentionInterface.register(_ON_TRIAL, _attend_strictly)
+# Its calls depend on the lengths, so a graph that traced them would serve one row.
+_with_sinks = torch.compiler.disable(sdpa.by_document)
 
 
 def one_by_one(query: Tensor, key: Tensor, value: Tensor, lengths: Sequence[int], rule: Rule) -> Tensor:

@@ -52,6 +52,8 @@ class Collation(ABC):
     has_tokens = True
     """Whether examples differ in cost. If not, a rank never reads another's examples."""
     packed = False
+    longest_shared: int | None = None
+    """An example of more tokens must have a micro-batch to itself, or it would change the results."""
 
     @abstractmethod
     def length(self, example: Any) -> int:

@@ -1,76 +1,219 @@
-"""A narrow copy of a model, built from its config, on which a fast path is tried before it is trusted."""
+"""A cheap copy of a model, built from its config, on which a fast path is tried before it is trusted.
+
+The copy keeps the model's widths, heads, experts and vocabulary, so no rule that ties one size to another can break. It
+is cheap because its weights are strided, and because it runs only one layer of each kind.
+"""
 
 import copy
-import logging
-from collections.abc import Callable
+import dataclasses
+import functools
+import re
+from collections.abc import Callable, Container, Hashable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch import Tensor, nn
+from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.modeling_layers import GradientCheckpointingLayer
 
-from engines.errors import UsageError
 from engines.models import transformers_adapter
+from engines.models.strided_weights import CheapProducts, random_weight
 
-logger = logging.getLogger(__name__)
+LONGEST_DOCUMENT = 18
 
-VOCABULARY = 128
-_MOST_PARAMETERS = 200_000_000
-_CEILINGS = {
-    32: ("intermediate_size", "n_inner", "ffn_dim", "ffn_hidden_size", "intermediate_size_mlp", "hidden_dim"),
-    16: ("moe_intermediate_size", "shared_expert_intermediate_size", "q_lora_rank", "kv_lora_rank"),
-    4: ("num_experts", "num_local_experts", "n_routed_experts", "sliding_window", "attention_chunk_size"),
-    2: ("num_experts_per_tok",),
-    1: ("n_group", "topk_group"),
-    VOCABULARY: ("vocab_size", "vocab_size_per_layer_input"),
-    VOCABULARY - 1: ("pad_token_id",),
-}
+_SHORT = 4
+_LENGTH_NAMES = re.compile(r"window|chunk|index_topk|floor_scale|original_max_position")
+_SHAPE_NAMES = re.compile(
+    r"hidden|intermediate|ffn|dim|width|head|layer|expert|rank|vocab|token|embe?d|channel|state|theta|_id$|^(d|n|num)_"
+)
 
 
 def shrunken_twin(model: Any) -> Any:
-    """Same class, same layers, in fp32 and evaluation mode; windows are so short that a few tokens exceed them."""
-    config = copy.deepcopy(model.config)
-    _shrink(config)
-    if "flash" in transformers_adapter.attention_of(model):
-        transformers_adapter.set_attention(config, "eager")
-    with torch.device("meta"):
-        if type(model)(copy.deepcopy(config)).num_parameters() > _MOST_PARAMETERS:
-            raise ValueError("its config could not be shrunk")
-    with torch.random.fork_rng(devices=[]), torch.device("cpu"):
+    """Same class, in fp32 and evaluation mode, with windows and other lengths so short that a few tokens exceed them.
+
+    A model that cannot run with every likely length shortened, or with layers skipped, gets a more faithful copy.
+    """
+    for is_length, skips_layers in ((_may_be_length, True), (_is_length, True)):
+        try:
+            return _working_twin(model, is_length, skips_layers=skips_layers)
+        except Exception:  # noqa: BLE001 - the last attempt raises whatever is wrong with the model itself
+            continue
+    return _working_twin(model, _is_length, skips_layers=False)
+
+
+def documents(twin: Any, lengths: tuple[int, ...]) -> tuple[Tensor, ...]:
+    """Random ids, with no special token and, if the vocabulary allows, no repeat."""
+    config = twin.config.get_text_config()
+    special = {value for name, value in vars(config).items() if name.endswith("_token_id") and isinstance(value, int)}
+    # A multimodal model's image tokens lie late in its vocabulary.
+    vocabulary = min(getattr(config, "vocab_size", None) or 128, 128)
+    ids = torch.tensor([token for token in range(vocabulary) if token not in special])
+    order = torch.randperm(max(len(ids), sum(lengths)), generator=torch.Generator().manual_seed(0))
+    ids = ids[order[: sum(lengths)] % len(ids)]
+    if config.is_encoder_decoder and isinstance(config.eos_token_id, int):
+        # BART's and T5's heads read the state of this token.
+        ids[torch.tensor(lengths).cumsum(0) - 1] = config.eos_token_id
+    return ids.split(lengths)
+
+
+@contextmanager
+def seeded() -> Iterator[None]:
+    """On the CPU, with the same random numbers each time, none of which are taken from the run's."""
+    with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
-        return type(model)(config).float().eval()
+        yield
 
 
-def is_allowed(flag: str, asked: bool | None, instead: str, objection: Callable[[], str | None]) -> bool:
-    """Whether to take a fast path. If there is an objection, say so; or stop, if the path was asked for by name."""
-    if asked is False:
-        return False
-    try:
-        with torch.no_grad():
-            reason = objection()
-    except Exception as error:  # noqa: BLE001 - a model that fails the trial in any way takes the plain path
-        cause = str(error).partition("\n")[0]
-        reason = f"a trial on a small copy of the model failed ({type(error).__name__}: {cause})"
-    if reason is not None and asked:
-        raise UsageError(f"--{flag} cannot be used: {reason}. Leave the flag out, and {instead}.")
-    if reason is not None:
-        logger.warning("--%s is off, and %s: %s.", flag, instead, reason)
-    return reason is None
+def rotary_embeddings(model: Any) -> dict[str, nn.Module]:
+    """Copies, on the CPU, of the modules that make RoPE's tables, by name."""
+    copies, owners = {}, {}
+    for name, module in model.named_modules():
+        if isinstance(module, PreTrainedModel):
+            owners[f"{name}.".lstrip(".")] = module
+        if "Rotary" in type(module).__name__ and not list(module.parameters()):
+            copies[name] = copy.deepcopy(module)
+            _fill_buffers(owners[max(filter(name.startswith, owners), key=len)], copies[name])
+            copies[name].cpu()
+    return copies
 
 
-def _shrink(config: Any) -> None:
-    for name in config.sub_configs:
-        if getattr(config, name, None) is not None:
-            _shrink(getattr(config, name))
-    for ceiling, names in _CEILINGS.items():
-        for name in names:
-            if isinstance(value := getattr(config, name, None), int) and value > ceiling:
-                setattr(config, name, ceiling)
-    heads, width = getattr(config, "num_attention_heads", None), getattr(config, "hidden_size", None)
-    if not isinstance(width, int) or width <= 128:
-        return
-    if not isinstance(heads, int):
-        config.hidden_size = 128
-        return
-    # A head keeps its width, which rotary embeddings' settings depend on.
-    if isinstance(shared := getattr(config, "num_key_value_heads", None), int):
-        config.num_key_value_heads = 2 if shared == heads else 1
-    config.num_attention_heads, config.hidden_size = 2, 2 * (width // heads)
+def _working_twin(model: Any, is_length: Callable[[str, int], bool], *, skips_layers: bool) -> Any:
+    config = copy.deepcopy(model.config)
+    _shorten(config.get_text_config(), is_length)
+    transformers_adapter.use_portable_kernels(config)
+    with torch.device("meta"):
+        twin = type(model)(config).eval()
+    skipped = _skip_repeated_layers(twin) if skips_layers else set()
+    with seeded(), torch.no_grad():
+        with torch.device("cpu"):
+            _fill_buffers(twin, twin, skipped)
+            _fill_parameters(twin, skipped, {})
+            _replace_zero_buffers(model, twin)
+        # RoPE keeps its real thresholds, which the run respects by other means.
+        names = dict(twin.named_modules())
+        for name, rotary in rotary_embeddings(model).items():
+            if name in names:
+                twin.set_submodule(name, rotary.float())
+        if not all(parameter.is_contiguous() for parameter in twin.parameters()):
+            twin.forward = _with_cheap_products(twin.forward)
+        (ids,) = documents(twin, (LONGEST_DOCUMENT,))
+        if not twin(**plain_inputs(twin, ids))[0].isfinite().all():
+            raise ValueError("its outputs are not finite")
+    return twin
+
+
+def plain_inputs(twin: Any, ids: Tensor) -> dict[str, Any]:
+    """One document, alone."""
+    return {"input_ids": ids[None], "use_cache": False} if twin.can_generate() else {"input_ids": ids[None]}
+
+
+def _is_length(name: str, value: int) -> bool:
+    return value > _SHORT and _LENGTH_NAMES.search(name) is not None
+
+
+def _may_be_length(name: str, value: int) -> bool:
+    """A number of which nothing is known may be a threshold that a trial's documents would not reach."""
+    return _is_length(name, value) or (value >= LONGEST_DOCUMENT and _SHAPE_NAMES.search(name) is None)
+
+
+def _shorten(holder: Any, is_length: Callable[[str, int], bool]) -> None:
+    """Also within a config's parts: its RoPE parameters, or what it overrides for single layers."""
+    values = holder if isinstance(holder, dict) else vars(holder)
+    for name, value in values.items():
+        if isinstance(value, dict | PreTrainedConfig) or dataclasses.is_dataclass(value):
+            _shorten(value, is_length)
+        elif type(value) is int and is_length(str(name), value):
+            values[name] = _SHORT
+        elif isinstance(value, list):
+            values[name] = [_SHORT if type(item) is int and _is_length(str(name), item) else item for item in value]
+
+
+def _skip_repeated_layers(twin: Any) -> set[nn.Module]:
+    """Of each stack, run the last layer and the first of each kind. Gives the others, which need no weights."""
+    config, skipped = twin.config.get_text_config(), set()
+    for stack in _stacks(twin, getattr(config, "num_hidden_layers", None)):
+        by_layer = [value for value in vars(config).values() if isinstance(value, list) and len(value) == len(stack)]
+        # A list with no repeat numbers the layers, and tells no kinds apart.
+        by_layer = [values for values in by_layer if len(set(map(repr, values))) < len(values)]
+        latest: dict[str, Any] = {}
+        kinds = set()
+        for index, layer in enumerate(stack):
+            kind = _kind_of(layer), repr([values[index] for values in by_layer])
+            if kind in kinds and layer is not stack[-1]:
+                # Whatever else a layer returns besides the hidden states, the one before it has returned too.
+                layer.forward = lambda *_, latest=latest, **__: latest["output"]
+                skipped.add(layer)
+            else:
+                layer.register_forward_hook(lambda _, __, output, latest=latest: latest.update(output=output))
+            kinds.add(kind)
+    return skipped
+
+
+def _stacks(module: nn.Module, depth: int | None) -> Iterator[nn.ModuleList]:
+    """The outermost lists of layers. A list of experts lies within a layer."""
+    for child in module.children():
+        if not isinstance(child, nn.ModuleList):
+            yield from _stacks(child, depth)
+        elif len(child) == depth or any(isinstance(layer, GradientCheckpointingLayer) for layer in child):
+            yield child
+
+
+def _kind_of(layer: nn.Module) -> Hashable:
+    """Its modules, their shapes and their switches. Numbers are left out, since one of them is the layer's index."""
+    return tuple(
+        (
+            type(module),
+            tuple(parameter.shape for parameter in module.parameters(recurse=False)),
+            tuple(item for item in vars(module).items() if isinstance(item[1], bool | str | None)),
+        )
+        for module in layer.modules()
+    )
+
+
+def _fill_parameters(module: nn.Module, skipped: set[nn.Module], made: dict[Tensor, nn.Parameter]) -> None:
+    """`made` keeps tied weights tied."""
+    for name, old in list(module.named_parameters(recurse=False)):
+        if old.is_meta:
+            if old not in made:
+                values = random_weight(old.shape) if old.is_floating_point() else torch.zeros_like(old, device="cpu")
+                made[old] = nn.Parameter(values, requires_grad=False)
+            setattr(module, name, made[old])
+    for child in module.children():
+        if child not in skipped:
+            _fill_parameters(child, skipped, made)
+
+
+def _fill_buffers(owner: Any, module: nn.Module, skipped: Container[nn.Module] = ()) -> bool:
+    """As `from_pretrained` does, with `owner` the innermost transformers model around. Gives whether any were empty."""
+    owner = module if isinstance(module, PreTrainedModel) else owner
+    empty = {name: buffer for name, buffer in module.named_buffers(recurse=False) if buffer.is_meta}
+    for name, buffer in empty.items():
+        setattr(module, name, torch.zeros_like(buffer, device="cpu"))
+    within = [_fill_buffers(owner, child, skipped) for child in module.children() if child not in skipped]
+    # A buffer may get its values from any module above it, as Falcon-H1's multipliers do.
+    if empty or any(within):
+        transformers_adapter.initialise(owner, module)
+    return bool(empty) or any(within)
+
+
+def _replace_zero_buffers(model: Any, twin: Any) -> None:
+    """Zeros could switch a part of the twin off, and hide what that part does."""
+    own, stored = dict(model.named_buffers()), twin.state_dict().keys()
+    for name, buffer in twin.named_buffers():
+        if buffer.is_meta or buffer.any():
+            continue
+        if name in stored and buffer.is_floating_point():
+            buffer.copy_(random_weight(buffer.shape))
+        elif name not in stored and name in own and own[name].shape == buffer.shape and not own[name].is_meta:
+            # A model's own code may compute it only in a constructor, which here ran with no values.
+            buffer.copy_(own[name])
+
+
+def _with_cheap_products(forward: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(forward)
+    def cheaply(*args: Any, **kwargs: Any) -> Any:
+        with CheapProducts():
+            return forward(*args, **kwargs)
+
+    return cheaply

@@ -20,6 +20,7 @@ IGNORED = -100
 class TokenCollation(Collation):
     packed: bool = False
     vocabulary: int | None = None
+    longest_shared: int | None = None
 
     def length(self, example: Any) -> int:
         if not isinstance(example, Mapping) or "input_ids" not in example:

@@ -19,6 +19,8 @@ _CHUNK_ROWS = {"cuda": 2048, "cpu": 512}
 _SOFTMAX_ROWS = {"cuda": 256, "cpu": 16}
 # cuBLAS takes slower kernels for a size that is no multiple of 8.
 _ALIGNED, _PADDED_TO = 8, 64
+_MULTIPLIERS = "logit_scale", "lm_head_multiplier", "output_multiplier"
+_CAPS = "final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap", "softcap"
 
 
 @dataclass(frozen=True)
@@ -31,8 +33,12 @@ class LogitShape:
     @classmethod
     def of(cls, config: Any) -> "LogitShape":
         """As far as the config shows it. The check at the start catches a model that does something else."""
-        scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
-        return cls(scale, getattr(config, "final_logit_softcapping", None))
+        scale = math.prod(getattr(config, name, None) or 1.0 for name in _MULTIPLIERS)
+        cap = next(filter(None, (getattr(config, name, None) for name in _CAPS)), None)
+        return cls(scale / (getattr(config, "logits_scaling", None) or 1.0), cap)
+
+    def apply(self, logits: Tensor) -> Tensor:
+        return logits * self.scale if self.cap is None else torch.tanh(logits * (self.scale / self.cap)) * self.cap
 
 
 def fused_loss(model: Any, inputs: dict[str, Any], batch: Batch, shape: LogitShape) -> Tensor:

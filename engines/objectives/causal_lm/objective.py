@@ -1,6 +1,5 @@
 """The causal-LM objective: the cross-entropy of each labelled token, given the tokens before it."""
 
-import functools
 import inspect
 import math
 from collections.abc import Iterator
@@ -18,7 +17,8 @@ from engines.objectives.base import Batch, Collation, LossFn, Objective, Outcome
 from engines.objectives.causal_lm import checks
 from engines.objectives.causal_lm.collation import TokenCollation
 from engines.objectives.causal_lm.fused_loss import LogitShape, fused_loss
-from engines.objectives.twin import is_allowed, shrunken_twin
+from engines.objectives.rope import LengthDependentRope
+from engines.objectives.trial import Trial, is_allowed
 from engines.settings import Settings
 
 
@@ -26,13 +26,15 @@ class CausalLM(Objective):
     def __init__(self, loss_fn: LossFn | None = None) -> None:
         self._loss_fn = loss_fn
         self._is_transformers = False
+        self._shifts_labels = True
         self._swaps_attention = False
+        self._rope = LengthDependentRope()
         self._fused: LogitShape | None = None
         self._blocks = CompiledBlocks()
 
     def prepare(self, model: nn.Module, settings: Settings, device: torch.device, *, has_collator: bool) -> Collation:
         inner = transformers_adapter.inner_model(model)
-        twin = functools.cache(lambda: shrunken_twin(inner))
+        trial = Trial(inner)
         foreign = "the model is not one of transformers'" if inner is None else None
         collator = "the DataLoader's collate_fn makes the batches" if has_collator else None
         loss_fn = "loss_fn needs the logits" if self._loss_fn else None
@@ -41,23 +43,29 @@ class CausalLM(Objective):
         fusing = settings.fused_loss or (False if foreign or loss_fn else settings.fused_loss)
 
         packed = is_allowed(
-            "packing", packing, "examples are padded", lambda: foreign or collator or checks.packing_objection(twin())
+            "packing",
+            packing,
+            "examples are padded",
+            lambda: foreign or collator or checks.packing_objection(trial.twin),
         )
         if is_allowed(
             "fused_loss",
             fusing,
             "the full logits are computed",
-            lambda: foreign or loss_fn or checks.fused_loss_objection(twin(), inner.get_output_embeddings()),
+            lambda: foreign or loss_fn or checks.fused_loss_objection(trial.twin, inner.get_output_embeddings()),
         ):
             self._fused = LogitShape.of(inner.config.get_text_config())
-        self.layers = fused_layers(model, settings, self._loss_fn)
+        self.layers = trial.checked_layers(fused_layers(model, settings, self._loss_fn), settings.fused_layers)
         self._blocks = CompiledBlocks.of(model, settings, device)
         if inner is None:
             return TokenCollation()
-        self._is_transformers = True
+        self._is_transformers, self._rope = True, trial.rope
+        if self._loss_fn is None:
+            self._shifts_labels = trial.finds(checks.shifts_labels, otherwise=True)
         # transformers' FlashAttention keeps documents apart by itself.
         self._swaps_attention = packed and "flash" not in transformers_adapter.attention_of(inner)
-        return TokenCollation(packed, getattr(inner.config.get_text_config(), "vocab_size", None))
+        longest_shared = trial.longest_shared(None if packed or has_collator else checks.padding_objection)
+        return TokenCollation(packed, getattr(inner.config.get_text_config(), "vocab_size", None), longest_shared)
 
     @property
     def fuses_loss(self) -> bool:
@@ -67,14 +75,20 @@ class CausalLM(Objective):
     @contextmanager
     def active(self, model: nn.Module) -> Iterator[None]:
         packed = transformers_adapter.using_attention(model, attention.NAME) if self._swaps_attention else nullcontext()
-        with packed, without_cudnn(), self._blocks.applied() as compiled, self.layers.applied(except_for=compiled):
+        with (
+            packed,
+            without_cudnn(),
+            self._rope.applied(),
+            self._blocks.applied() as compiled,
+            self.layers.applied(except_for=compiled),
+        ):
             yield
 
     def outcome(self, model: nn.Module, batch: Batch) -> Outcome:
         inputs = {**batch.inputs, "use_cache": False}
         if self._fused is not None:
             return Outcome(fused_loss(model, inputs, batch, self._fused), batch.targets)
-        if self._is_transformers and self._loss_fn is None and batch.targets:
+        if self._is_transformers and self._shifts_labels and self._loss_fn is None and batch.targets:
             return Outcome(model(**inputs, labels=batch.labels).loss.float() * batch.targets, batch.targets)
         outputs = model(**inputs) if self._is_transformers else _call(model, batch.inputs)
         if self._loss_fn is not None:

@@ -15,6 +15,8 @@ from engines.objectives.base import Batch, Collation
 from engines.objectives.classification.examples import Inputs, take_apart, taken_by
 from engines.objectives.classification.packing import Packing
 from engines.objectives.classification.problems import Problem
+from engines.objectives.trial import agrees, outputs_of
+from engines.objectives.twin import LONGEST_DOCUMENT, documents, plain_inputs
 
 _COLLATED = "the batch that the DataLoader's collate_fn makes"
 
@@ -74,6 +76,7 @@ class TextCollation(Stacking):
     vocabulary: int | None = None
     packing: Packing | None = None
     packed: bool = False
+    longest_shared: int | None = None
 
     def length(self, example: Any) -> int:
         inputs, _ = take_apart(example, "an example")
@@ -82,7 +85,16 @@ class TextCollation(Stacking):
         mask = inputs.get("attention_mask") if self.trims else None
         return len(inputs["input_ids"]) if mask is None else int(torch.as_tensor(mask).count_nonzero())
 
-    def _join(self, inputs: Sequence[Any], numbers: Sequence[int]) -> tuple[Inputs, int]:
+    def padding_objection(self, twin: Any) -> str | None:
+        """Whether the twin tells a text that is padded in this way from that text alone."""
+        ids = documents(twin, (5, LONGEST_DOCUMENT))
+        padded, _ = self._join([{"input_ids": text} for text in ids], range(len(ids)))
+        alone = torch.cat([outputs_of(twin, plain_inputs(twin, text)) for text in ids])
+        if agrees(outputs_of(twin, padded), alone):
+            return None
+        return f"{type(twin).__name__} gives a padded example other outputs than it gives that example alone"
+
+    def _join(self, inputs: Sequence[Any], numbers: Sequence[int]) -> tuple[dict[str, Any], int]:
         rows = list(map(self._tokens, inputs, numbers))
         columns = {key: [row[key] for row in rows] for key in rows[0]}
         tokens = sum(int(mask.count_nonzero()) for mask in columns["attention_mask"])

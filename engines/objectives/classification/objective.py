@@ -30,7 +30,8 @@ from engines.objectives.classification.examples import keywords_of, take_apart
 from engines.objectives.classification.packing import Packing, pad_id_of, proven_packing
 from engines.objectives.classification.problem_types import ProblemType
 from engines.objectives.classification.problems import Problem, checked_problem, problem_type_of
-from engines.objectives.twin import is_allowed
+from engines.objectives.rope import LengthDependentRope
+from engines.objectives.trial import Trial, is_allowed
 from engines.settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -57,6 +58,7 @@ class Classification(Objective):
         self._data, self._loss_fn = data, loss_fn
         self._problem_type, self._class_weights, self._label_smoothing = problem_type, class_weights, label_smoothing
         self._packing: Packing | None = None
+        self._rope = LengthDependentRope()
         self._keywords: dict[str, Any] = {}
         self._has_tokens = False
         self._blocks = CompiledBlocks()
@@ -74,10 +76,20 @@ class Classification(Objective):
         # A caller's collator is given the batches that it would be given by its DataLoader.
         columns = [] if self._data.collator else _token_columns(first.inputs, stacking.keywords)
         self._has_tokens = isinstance(first.inputs, dict) and "input_ids" in first.inputs
-        self._choose_packing(inner, columns, settings.packing, has_collator)
+        trial = Trial(inner if self._has_tokens else None)
+        self._rope = trial.rope
+        self._choose_packing(inner, trial, columns, settings.packing, has_collator)
         self.layers = fused_layers(model, settings, self._loss_fn)
         self._blocks = CompiledBlocks.of(model, settings, device)
-        return self._text_collation(inner, stacking) if columns else stacking
+        if not columns:
+            return stacking
+        collation = self._text_collation(inner, stacking)
+        # With a loss_fn the model may have any outputs, and the loss may need several examples at once.
+        if self._loss_fn is not None:
+            return replace(collation, longest_shared=trial.longest_shared(None))
+        self.layers = trial.checked_layers(self.layers, settings.fused_layers)
+        padding_objection = None if collation.packed else collation.padding_objection
+        return replace(collation, longest_shared=trial.longest_shared(padding_objection))
 
     @contextmanager
     def active(self, model: nn.Module) -> Iterator[None]:
@@ -87,6 +99,7 @@ class Classification(Objective):
         with (
             packed,
             backends,
+            self._rope.applied(),
             self._blocks.applied() as compiled,
             self.layers.applied(except_for=compiled),
             bearing_lone_examples(model),
@@ -160,13 +173,15 @@ class Classification(Objective):
             # As transformers does on its first labelled batch, so that the saved model says what its outputs mean.
             inner.config.problem_type = self._problem_type
 
-    def _choose_packing(self, inner: Any, columns: Sequence[str], asked: bool | None, has_collator: bool) -> None:
+    def _choose_packing(
+        self, inner: Any, trial: Trial, columns: Sequence[str], asked: bool | None, has_collator: bool
+    ) -> None:
         collator = "the DataLoader's collate_fn makes the batches" if has_collator else None
         foreign = "the model is not one of transformers'" if inner is None else None
         obstacle = collator or foreign or (None if columns else "the examples are not tokens")
 
         def objection() -> str | None:
-            found = obstacle or proven_packing(inner, columns)
+            found = obstacle or proven_packing(inner, trial, columns)
             self._packing = found if isinstance(found, Packing) else None
             return found if isinstance(found, str) else None
 

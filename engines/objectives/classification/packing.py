@@ -15,7 +15,8 @@ from torch import Tensor, nn
 from engines.models import transformers_adapter
 from engines.objectives import attention
 from engines.objectives.attention import Documents
-from engines.objectives.twin import shrunken_twin
+from engines.objectives.trial import Trial, agrees, isolation_objection
+from engines.objectives.twin import documents
 
 _LENGTHS = (21, 7, 7, 2)
 _KNOWN_PACKAGES = ("torch.", "transformers.", "peft.", "bitsandbytes.", "engines.")
@@ -76,27 +77,35 @@ def _take_packed_row(module: nn.Module, arguments: Any, keywords: dict[str, Any]
     return (), {key: value for key, value in keywords.items() if key != "packed_row"} | keywords["packed_row"]
 
 
-def proven_packing(model: Any, columns: Sequence[str]) -> Packing | str:
+def proven_packing(model: Any, trial: Trial, columns: Sequence[str]) -> Packing | str:
     """The way to pack under which the twin gives each document the logits that it has alone, or else an objection."""
     name = type(model).__name__
     if not model.is_backend_compatible():
         return f"{name} has attention of its own, which cannot keep documents apart"
-    twin = shrunken_twin(model)
+    if model.config.is_encoder_decoder:
+        return f"{name} has a decoder that attends to the whole row"
+    twin = trial.twin
     for kind in {type(module) for module in model.modules()} - {type(module) for module in twin.modules()}:
         if not kind.__module__.startswith(_KNOWN_PACKAGES):
             return f"the model holds a {kind.__name__}, which its config does not describe"
-    documents = _documents(twin, columns)
-    rows = [{key: column[number][None] for key, column in documents.items()} for number in range(len(_LENGTHS))]
+    texts = _texts(twin, columns)
+    rows = [{key: column[number][None] for key, column in texts.items()} for number in range(len(_LENGTHS))]
     alone = torch.cat([twin(**row).logits for row in rows])
     for packing in _candidates(twin.base_model, pad_id_of(twin)):
         try:
             with packing.applied(twin):
-                packed = twin(**packing.model_inputs(documents)).logits
+                packed = twin(**packing.model_inputs(texts)).logits
         except (IndexError, KeyError, RuntimeError, TypeError):
             continue
-        if packed.shape == alone.shape and (packed - alone).abs().max() <= 2e-5 * alone.abs().max():
-            return replace(packing, pad_id=pad_id_of(model))
+        if agrees(packed, alone):
+            return _isolation_objection(twin, packing, texts) or replace(packing, pad_id=pad_id_of(model))
     return f"{name} gives a packed document other outputs than it gives that document alone"
+
+
+def _isolation_objection(twin: Any, packing: Packing, texts: Mapping[str, Sequence[Tensor]]) -> str | None:
+    ids, inputs = texts["input_ids"], packing.model_inputs(texts)
+    with packing.applied(twin):
+        return isolation_objection(twin, ids[1], [ids[0], *ids[2:]], lambda: twin(**inputs).logits[1])
 
 
 def _candidates(base: Any, pad_id: int) -> Iterator[Packing]:
@@ -111,9 +120,8 @@ def _candidates(base: Any, pad_id: int) -> Iterator[Packing]:
     yield Packing("", "mean", pad_id, follow_pad)
 
 
-def _documents(twin: Any, columns: Sequence[str]) -> dict[str, Sequence[Tensor]]:
-    vocabulary = twin.get_input_embeddings().num_embeddings
-    ids = torch.randint(vocabulary, (sum(_LENGTHS),), generator=torch.Generator().manual_seed(0))
+def _texts(twin: Any, columns: Sequence[str]) -> dict[str, Sequence[Tensor]]:
+    ids = torch.cat(documents(twin, _LENGTHS))
     # A text may hold the padding token itself: often it is the one that ends a text.
     ids[[3, _LENGTHS[0] - 1]] = pad_id_of(twin)
     known = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}

@@ -1,0 +1,168 @@
+"""The start-up trial: what both objectives ask of a model's twin, and what a run does with the answers."""
+
+import functools
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from engines.errors import UsageError
+from engines.layers.fusing import FusedLayers
+from engines.objectives import attention
+from engines.objectives.rope import LengthDependentRope
+from engines.objectives.twin import LONGEST_DOCUMENT, documents, plain_inputs, seeded, shrunken_twin
+
+logger = logging.getLogger(__name__)
+
+_TOLERANCE = 1e-4
+
+
+class Trial:
+    """`model` is a transformers model, or None. Its twin is built when it is first needed, and only once."""
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        self.rope = LengthDependentRope(model)
+
+    @property
+    def twin(self) -> Any:
+        if isinstance(self._twin_or_error, Exception):
+            raise self._twin_or_error
+        return self._twin_or_error
+
+    @property
+    def has_twin(self) -> bool:
+        return self._model is not None and not isinstance(self._twin_or_error, Exception)
+
+    def finds(self, question: Callable[[Any], bool], *, otherwise: bool) -> bool:
+        """What the twin says; or `otherwise`, if it cannot answer."""
+        try:
+            with torch.no_grad():
+                return question(self.twin)
+        except Exception as error:  # noqa: BLE001 - the checks that need the twin have reported what is wrong with it
+            logger.debug("%s could not be tried: %r", question.__name__, error)
+            return otherwise
+
+    def checked_layers(self, layers: FusedLayers, asked: bool | None) -> FusedLayers:
+        """Each class of layer has passed a trial of its own. With a twin, they must also pass together."""
+        if not layers.fusions or not self.has_twin:
+            return layers
+        if is_allowed("fused_layers", asked, "the model's own layers run", self._fused_layers_objection):
+            return layers
+        return FusedLayers()
+
+    def longest_shared(self, padding_objection: Callable[[Any], str | None] | None) -> int | None:
+        """The most tokens of an example that may share a micro-batch. Give the check if examples are to be padded."""
+        if padding_objection and self.has_twin and (reason := _objection_of(lambda: padding_objection(self.twin))):
+            logger.warning("Each example runs in a micro-batch of its own, which is slower: %s.", reason)
+            return 0
+        if self.rope.limit is not None:
+            logger.info(
+                "An example of more than %s tokens runs alone, since it would change the RoPE of those beside it.",
+                f"{self.rope.limit:,}",
+            )
+        return self.rope.limit
+
+    @functools.cached_property
+    def _twin_or_error(self) -> Any:
+        try:
+            return shrunken_twin(self._model)
+        except Exception as error:  # noqa: BLE001 - each check that needs the twin reports it
+            return error
+
+    def _fused_layers_objection(self) -> str | None:
+        twin = self.twin
+        (ids,) = documents(twin, (LONGEST_DOCUMENT,))
+        own = outputs_of(twin, plain_inputs(twin, ids))
+        with FusedLayers(twin).applied():
+            fused = outputs_of(twin, plain_inputs(twin, ids))
+        return None if agrees(fused, own) else f"{type(twin).__name__} gives other outputs with its layers fused"
+
+
+def is_allowed(flag: str, asked: bool | None, instead: str, objection: Callable[[], str | None]) -> bool:
+    """Whether to take a fast path. If there is an objection, say so; or stop, if the path was asked for by name."""
+    if asked is False:
+        return False
+    reason = _objection_of(objection)
+    if reason is not None and asked:
+        raise UsageError(f"--{flag} cannot be used: {reason}. Leave the flag out, and {instead}.")
+    if reason is not None:
+        logger.warning("--%s is off, and %s: %s.", flag, instead, reason)
+    return reason is None
+
+
+def outputs_of(twin: Any, inputs: dict[str, Any]) -> Tensor:
+    """A classifier's logits. For a language model, whose logits are many, what its output layer is given."""
+    head = twin.get_output_embeddings() if twin.can_generate() else None
+    given = []
+
+    def keep(module: nn.Module, arguments: tuple[Tensor, ...]) -> Tensor:
+        given.append(arguments[0])
+        return arguments[0][:, :1]
+
+    with seeded():
+        if not isinstance(head, nn.Linear):
+            return twin(**inputs).logits
+        with head.register_forward_pre_hook(keep):
+            logits = twin(**inputs).logits
+    return given[0] if given else logits
+
+
+def agrees(ours: Tensor, own: Tensor) -> bool:
+    return ours.shape == own.shape and bool((ours - own).abs().max() <= _TOLERANCE * own.abs().max())
+
+
+def isolation_objection(
+    twin: Any, own_ids: Tensor, neighbours: Sequence[Tensor], outputs: Callable[[], Tensor]
+) -> str | None:
+    """Finds what a comparison of outputs might miss. `outputs` runs a packed row, and gives one document's part."""
+    name = type(twin).__name__
+    try:
+        with attention.on_trial(twin):
+            leaks = _sees_neighbours(twin, own_ids, neighbours, outputs)
+    except attention.UnsupportedArgumentError as argument:
+        return f"{name} gives its attention `{argument}`, which attention over a packed row does not take"
+    except ValueError as error:
+        # transformers' recurrent layers say so themselves, and ask for kernels that no trial on a CPU could prove.
+        if "packed sequences apart" not in str(error):
+            raise
+        leaks = True
+    return f"{name} has layers that do not keep packed documents apart" if leaks else None
+
+
+def _sees_neighbours(twin: Any, own_ids: Tensor, neighbours: Sequence[Tensor], outputs: Callable[[], Tensor]) -> bool:
+    """Between documents that are kept apart the gradient is exactly zero, so a leak shows however small it is."""
+    foreign = torch.cat(list(neighbours))
+    foreign = foreign[~torch.isin(foreign, own_ids)]
+    with _recording_embeddings(twin) as embedded, torch.enable_grad():
+        result = outputs()
+        with seeded():
+            result.backward(torch.randn_like(result))
+    return any(rows.grad is not None and bool(rows.grad[torch.isin(ids, foreign)].any()) for ids, rows in embedded)
+
+
+@contextmanager
+def _recording_embeddings(twin: Any) -> Iterator[list[tuple[Tensor, Tensor]]]:
+    """Gives the ids of each look-up, and its result as a leaf."""
+    embedded: list[tuple[Tensor, Tensor]] = []
+
+    def record(module: nn.Module, arguments: tuple[Tensor, ...], output: Tensor) -> Tensor:
+        rows = output.detach().requires_grad_()
+        embedded.append((arguments[0], rows))
+        # Some models go on to change it in place.
+        return rows.clone()
+
+    with twin.get_input_embeddings().register_forward_hook(record):
+        yield embedded
+
+
+def _objection_of(objection: Callable[[], str | None]) -> str | None:
+    try:
+        with torch.no_grad():
+            return objection()
+    except Exception as error:  # noqa: BLE001 - a model that fails the trial in any way takes the plain path
+        cause = str(error).partition("\n")[0].rstrip(".")
+        return f"a trial on a small copy of the model failed ({type(error).__name__}: {cause})"
