@@ -31,7 +31,10 @@ def option(
     above: float | None = None,
     below: float | None = None,
 ) -> T:
-    """Declare a setting: a bool, int, float, str, Literal or `tuple[X, ...]`, any of which may be `| None`."""
+    """Declare a setting: a bool, int, float, str, Literal or `tuple[X, ...]`, any of which may be `| None`.
+
+    `tuple[X, ...] | bool` is a switch that may name what it is on for.
+    """
     limits = {"at_least": at_least, "at_most": at_most, "above": above, "below": below}
     return dataclasses.field(default=default, metadata={"help": help, "group": group, "aliases": aliases, **limits})
 
@@ -60,7 +63,8 @@ def _normalised(value: Any, kinds: tuple[Any, ...]) -> Any:
     """Accept what Python callers naturally pass: a path for text, a list or one item for a tuple."""
     if isinstance(value, os.PathLike):
         value = os.fspath(value)
-    if value is not None and typing.get_origin(kinds[0]) is tuple:
+    is_switch = isinstance(value, bool) and bool in kinds
+    if value is not None and not is_switch and typing.get_origin(kinds[0]) is tuple:
         items = value if isinstance(value, list | tuple) else [value]
         return tuple(_normalised(item, typing.get_args(kinds[0])) for item in items)
     return value

@@ -224,9 +224,10 @@ class Settings:
         "A checkpoint's folder, or `auto`: the newest sound one in output_dir, if there is one.",
         group="output and checkpoints",
     )
-    resume_with_changes: bool = option(
+    resume_with_changes: tuple[str, ...] | bool = option(
         False,
-        "Resume although the data, model, batch, optimizer or schedule changed, say to train for longer.",
+        "Resume although what is named has changed: data, model, or flags such as max_steps. With no names, or true, "
+        "anything may have.",
         group="output and checkpoints",
     )
     time_limit_minutes: float | None = option(

@@ -4,16 +4,17 @@ import logging
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from torch import nn
 from torch.optim import Optimizer
 
+from engines import changes
 from engines import plan as keys
 from engines.backends.base import Backend
 from engines.batching.order import Order, Position
 from engines.batching.sizing import MicroBatchSizer
+from engines.changes import Change
 from engines.checkpoint import resuming
 from engines.checkpoint.resuming import Checkpoint
 from engines.config import precision
@@ -26,6 +27,8 @@ from engines.progress import Progress
 from engines.run_folder import STATUS_FILE, RunFolder
 
 logger = logging.getLogger(__name__)
+
+_OF_THE_ORDER = ("global_batch_size", "seed", "shuffle", "dataloader_drop_last")
 
 
 @dataclass(frozen=True)
@@ -47,7 +50,7 @@ class Start:
 
     def load(self, backend: Backend, schedule: Schedule) -> None:
         """Collective. Give the backend its weights, and its optimizer's state."""
-        plan, checkpoint, world = self.plan, self.checkpoint, backend.world
+        plan, checkpoint, world, settings = self.plan, self.checkpoint, backend.world, self.plan.recipe.settings
         if checkpoint is None or len(plan.checkpoint_format.names) < len(plan.blueprint.names):
             backend.load(plan.blueprint.tensors(world))
         if checkpoint is None:
@@ -57,10 +60,10 @@ class Start:
             schedule(self.progress.step - 1)
             was, now = self.progress.learning_rate, float(backend.optimizer.param_groups[0]["lr"])
             if not math.isclose(was, now, rel_tol=1e-9):
-                _refuse_unless_deliberate(plan, checkpoint.path, [f"the rate of that step was {was} and is now {now}"])
+                changes.accept(settings, checkpoint.path, [changes.of_learning_rate(was, now)])
             obstacle = self._optimizer_obstacle(backend.optimizer)
             if obstacle is not None:
-                _refuse_unless_deliberate(plan, checkpoint.path, [obstacle], " with a new optimizer")
+                changes.accept(settings, checkpoint.path, [Change.of("optim", obstacle)], " with a new optimizer")
             checkpoint.restore(backend, plan.checkpoint_format, with_optimizer=obstacle is None)
             plan.counterpart.start_from(checkpoint.manifest, with_optimizer=obstacle is None)
         logger.info(
@@ -110,17 +113,15 @@ def find_start(plan: Plan, run: RunFolder) -> Start | None:
     """Collective. None if `auto` meets a run that has finished."""
     settings = plan.recipe.settings
     with run.world.together():
+        changes.check_names(settings, plan.identity(plan.order(1)))
         status = run.read_json(STATUS_FILE) if run.world.is_main else None
     status = run.world.gather(status)[0]
     has_finished = settings.resume_from_checkpoint == "auto" and status is not None and status.get("is_trained")
     if has_finished:
-        changes = resuming.changes(
-            status["identity"], plan.identity(_order(plan, status["settings"], status["identity"]))
-        )
-        if not changes:
+        order = _order(plan, status["settings"], status["identity"])
+        if not (changed := changes.between(status["identity"], plan.identity(order))):
             return None
-        if not settings.resume_with_changes:
-            _refuse_unless_deliberate(plan, run.path, list(changes.values()))
+        changes.refuse_unless_allowed(settings, run.path, list(changed.values()))
     checkpoint = resuming.find(run, settings.resume_from_checkpoint, plan.counterpart.obstacle)
     if checkpoint is None and settings.resume_from_checkpoint and status is not None:
         checkpoint = resuming.find(run, status.get("branched_from"), plan.counterpart.obstacle)
@@ -137,15 +138,17 @@ def _resumed(plan: Plan, checkpoint: Checkpoint) -> Start:
     manifest, recipe = checkpoint.manifest, plan.recipe
     order = _order(plan, manifest.settings, manifest.identity)
     progress = Progress.from_record(manifest.progress)
-    changes = resuming.changes(manifest.identity, plan.identity(order))
-    if not changes and manifest.upcoming_examples != plan.upcoming_examples(order, progress.position):
-        changes[keys.DATA] = f"{keys.DATA} changed"
-    if changes:
-        _refuse_unless_deliberate(plan, checkpoint.path, list(changes.values()))
-        if changes.keys() & {keys.DATA, keys.DATA_SIZE, "seed", "shuffle"}:
+    changed = changes.between(manifest.identity, plan.identity(order))
+    # Another batch or order has other examples next, whatever the data.
+    is_comparable = not changed.keys() & {keys.DATA, keys.DATA_SIZE, *_OF_THE_ORDER}
+    if is_comparable and manifest.upcoming_examples != plan.upcoming_examples(order, progress.position):
+        changed[keys.DATA] = Change.of(keys.DATA)
+    if changed:
+        changes.accept(recipe.settings, checkpoint.path, list(changed.values()))
+        if changed.keys() & {keys.DATA, keys.DATA_SIZE, "seed", "shuffle"}:
             logger.warning("The examples' order is no longer the checkpoint's, so the epoch starts again.")
             progress.position = Position(progress.position.epoch)
-        if changes.keys() & {keys.VALIDATION_DATA, keys.BEST_RULE}:
+        if changed.keys() & {keys.VALIDATION_DATA, keys.BEST_RULE}:
             progress.best_step = progress.best_metric = None
         progress.position = order.advanced(progress.position, 0)
         progress.total_steps = plan.total_steps(order, progress.step, progress.position)
@@ -157,17 +160,8 @@ def _resumed(plan: Plan, checkpoint: Checkpoint) -> Start:
     if manifest.precision != (now := precision.NAMES[recipe.dtype]):
         logger.warning("%s was trained in %s; the run goes on in %s.", checkpoint.path, manifest.precision, now)
         progress.loss_scale = LossScale(recipe.loss_scaling.initial)
-    return Start(plan, order, progress, checkpoint, tuple(changes.values()))
+    return Start(plan, order, progress, checkpoint, tuple(change.description for change in changed.values()))
 
 
 def _order(plan: Plan, settings: Mapping[str, Any], identity: Mapping[str, Any]) -> Order:
     return plan.order(plan.recipe.global_batch_size(settings, identity["global_batch_size"]))
-
-
-def _refuse_unless_deliberate(plan: Plan, path: Path, changes: list[str], consequence: str = "") -> None:
-    listed = "; ".join(changes)
-    if not plan.recipe.settings.resume_with_changes:
-        raise UsageError(
-            f"cannot resume {path}: {listed}. To go on{consequence} all the same, pass --resume_with_changes."
-        )
-    logger.warning("Resuming%s although %s.", consequence, listed)

@@ -23,6 +23,11 @@ class _TrainersFlag(argparse.Action):
         setattr(namespace, self.dest, Typed(" ".join(words) if words else self.const, str(option_string)))
 
 
+class _SwitchOrList(argparse.Action):
+    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> None:
+        setattr(namespace, self.dest, values or "true")
+
+
 def parser_for(options: Iterable[dataclasses.Field[Any]], prog: str, description: str | None) -> _Parser:
     """It gives the text of each flag that was typed, and nothing for the others."""
     parser = _Parser(
@@ -44,7 +49,7 @@ def parser_for(options: Iterable[dataclasses.Field[Any]], prog: str, description
         default = shown_default(field)
         text = field.metadata["help"] + (f" Default: {default}." if default else "")
         shown, *hidden = _spellings(field.name, *field.metadata["aliases"])
-        shape = {"dest": field.name, **_shape(kinds_of(field.type)[0])}
+        shape = {"dest": field.name, **_shape(*kinds_of(field.type))}
         groups[title].add_argument(shown, help=text.replace("%", "%%"), **shape)
         if hidden:
             parser.add_argument(*hidden, help=argparse.SUPPRESS, **shape)
@@ -70,7 +75,9 @@ def shown_default(field: dataclasses.Field[Any]) -> str:
     return str(field.default).lower() if isinstance(field.default, bool) else str(field.default)
 
 
-def _shape(kind: Any) -> dict[str, Any]:
+def _shape(kind: Any, *other_kinds: Any) -> dict[str, Any]:
+    if bool in other_kinds:
+        return {"nargs": "*", "action": _SwitchOrList, "metavar": "NAME"}
     if kind is bool:
         return {"nargs": "?", "const": "true", "metavar": "BOOL"}
     if typing.get_origin(kind) is tuple:

@@ -114,9 +114,11 @@ def _read_config(
 
 
 def _convert(raw: Any, field: dataclasses.Field[Any], origin: str) -> Any:
-    kind = kinds_of(field.type)[0]
+    kind, *other_kinds = kinds_of(field.type)
     if typing.get_origin(kind) is tuple:
         items = raw if isinstance(raw, list) else [raw]
+        if bool in other_kinds and len(items) == 1 and isinstance(items[0], str) and items[0].lower() in BOOLEANS:
+            return _scalar(items[0], bool, origin)
         return tuple(_scalar(item, typing.get_args(kind)[0], origin) for item in items)
     return _scalar(raw, kind, origin)
 

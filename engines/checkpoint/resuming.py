@@ -1,11 +1,9 @@
 """Finds the checkpoint to resume from, checks that it is of this run, and restores it."""
 
-import json
 import logging
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from engines.backends.base import Backend
 from engines.checkpoint import optimizer_state
@@ -107,17 +105,3 @@ def sound_checkpoints(run: RunFolder) -> Iterator[Checkpoint]:
             f"every checkpoint in {run.path} is damaged: {faults[0]}. Restore one from a backup, or start afresh in "
             "another --output_dir."
         )
-
-
-def changes(recorded: Mapping[str, Any], current: Mapping[str, Any]) -> dict[str, str]:
-    """What differs between two runs' identities. A key that only one release or library version knows is no change."""
-    current = json.loads(json.dumps(current))
-    return {
-        key: f"{key} changed" if _is_digest(value) else f"{key} was {recorded[key]} and is now {value}"
-        for key, value in current.items()
-        if key in recorded and recorded[key] != value
-    }
-
-
-def _is_digest(value: Any) -> bool:
-    return isinstance(value, str) and len(value) >= 16 and all(letter in "0123456789abcdef" for letter in value)
