@@ -15,6 +15,7 @@ from huggingface_hub.errors import HFValidationError, RemoteEntryNotFoundError
 from huggingface_hub.utils import WeakFileLock
 
 from engines import launch
+from engines.checkpoint.manifest import is_unlisted
 from engines.errors import UsageError
 from engines.models.hub_errors import BrokenTransfer, HubError, NotOnHub, explained
 from engines.nesting import refuse_deep_json
@@ -43,7 +44,8 @@ class ModelFiles:
 
     def _fetch(self, file: str) -> Path | None:
         if Path(self._name).is_dir():
-            return Path(self._name, file) if Path(self._name, file).is_file() else None
+            path = Path(self._name, file)
+            return path if path.is_file() and not is_unlisted(path) else None
         try:
             # The cache also records which files a commit does not have.
             cached = try_to_load_from_cache(self._name, file, self._cache_dir, self.revision)

@@ -12,7 +12,7 @@ from accelerate import init_empty_weights
 from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 
-from engines.checkpoint.manifest import refuse_half
+from engines.checkpoint.manifest import check_weights, refuse_half
 from engines.errors import UsageError
 from engines.models import cut, hub_errors, transformers_adapter
 from engines.models.adapters.folder import AdapterFolder
@@ -92,6 +92,7 @@ class Pretrained(ModelSource):
 
     def _files(self) -> WeightFiles:
         names = ("model.safetensors", "pytorch_model.bin", f"{cut.STEM_PREFIX}model.safetensors")
+        check_weights(Path(self._name))
         with model_files(self._name, "weights", **self._location) as files:
             try:
                 weights = WeightFiles.find(files.fetch, *names)

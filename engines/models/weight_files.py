@@ -10,6 +10,7 @@ import xxhash
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from engines.checkpoint.manifest import is_unlisted
 from engines.errors import UsageError
 
 _SAMPLES = 64
@@ -26,9 +27,9 @@ class WeightFiles:
     def find(cls, fetch: Callable[[str], Path | None], *entries: str) -> "WeightFiles | None":
         """The first of `entries` that `fetch` has, whole or as an index of shards."""
         for entry in entries:
-            if whole := fetch(entry):
+            if (whole := fetch(entry)) and not is_unlisted(whole):
                 return cls([whole])
-            if index := fetch(f"{entry}.index.json"):
+            if (index := fetch(f"{entry}.index.json")) and not is_unlisted(index):
                 names = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
                 paths = {name: fetch(name) for name in names}
                 if missing := [name for name, path in paths.items() if path is None]:

@@ -26,14 +26,16 @@ class History:
     """The layout on which the run went on, by the step that it went on from."""
     changes: dict[int, str]
     """What such a resume changed in the run, if anything."""
+    damaged_lines: tuple[int, ...]
+    """The numbers of the lines of metrics.jsonl that could not be read."""
 
     @classmethod
     def of(cls, run: RunFolder) -> Self:
         status, results, answers = (_object(run, name) for name in (STATUS_FILE, RESULTS_FILE, ANSWERS_FILE))
-        lines = run.metrics.read()
+        lines, damaged_lines = run.metrics.read_with_damage()
         events: dict[str, dict[int, Record]] = {"step": {}, "checkpoint": {}, "resume": {}}
         for event in run.events.read():
-            events.get(event.pop("event", ""), {})[event["step"]] = event
+            events.get(str(event.pop("event", "")), {})[event["step"]] = event
         return cls(
             run.path,
             status,
@@ -42,8 +44,9 @@ class History:
             steps=[line | events["step"].get(line["step"], {}) for line in lines if "loss" in line],
             evaluations=[line for line in lines if "loss" not in line],
             checkpoints=sorted({*events["checkpoint"], *run.checkpoint_steps()}),
-            resumes={step: event["layout"] for step, event in events["resume"].items()},
+            resumes={step: event.get("layout", "an unknown layout") for step, event in events["resume"].items()},
             changes={step: event["changes"] for step, event in events["resume"].items() if event.get("changes")},
+            damaged_lines=damaged_lines,
         )
 
     @property

@@ -16,6 +16,7 @@ from accelerate import init_empty_weights
 from safetensors import SafetensorError
 from torch import nn
 
+from engines.checkpoint.manifest import check_weights
 from engines.errors import UsageError
 from engines.models import hub_errors
 from engines.models.hub import model_files
@@ -110,6 +111,7 @@ class TimmLocation:
     @cached_property
     def _weights_file(self) -> Path | None:
         if self._is_folder:
+            check_weights(Path(self.name))
             return next((file for name in _WEIGHTS if (file := Path(self.name, name)).is_file()), None)
         repository = self.name if "/" in self.name else timm.models.get_pretrained_cfg(self.name).hf_hub_id
         if not repository:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from engines.checkpoint.manifest import is_unlisted
 from engines.errors import UsageError
 from engines.nesting import load_json
 
@@ -24,7 +25,7 @@ class AdapterFolder:
     def at(cls, name: str | Path) -> "AdapterFolder | None":
         """None if `name` is not a folder with an adapter."""
         path = Path(name)
-        if not (path / CONFIG_FILE).is_file():
+        if not (path / CONFIG_FILE).is_file() or is_unlisted(path / CONFIG_FILE):
             return None
         config = _read(path / CONFIG_FILE)
         base = config.get("base_model_name_or_path")

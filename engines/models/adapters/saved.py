@@ -7,6 +7,7 @@ from pathlib import Path
 from peft import LoraConfig, PeftConfig
 from torch import nn
 
+from engines.checkpoint.manifest import check_weights
 from engines.errors import UsageError
 from engines.models import cut
 from engines.models.adapters import peft_adapter
@@ -23,6 +24,7 @@ _LEAVE_THE_BASE_ALONE = (True, False, "gaussian", "eva", "orthogonal")
 
 class SavedAdapter:
     def __init__(self, path: Path) -> None:
+        check_weights(path)
         name = f"{AdapterFormat.stem}.safetensors"
         folder, files = AdapterFolder.at(path), WeightFiles.in_folder(path, name, cut.STEM_PREFIX + name)
         if folder is None or files is None:

@@ -89,6 +89,7 @@ def _facts(run: History) -> dict[str, str]:
         "Epochs": run.steps[-1].get("epoch") if run.steps else None,
         "Examples a step": status.get("identity", {}).get("global_batch_size"),
         "Skipped steps": sum("skipped" in line for line in run.steps) or None,
+        "Damaged lines of metrics.jsonl, left out": ", ".join(map(str, run.damaged_lines))[:200] or None,
         "Resumed after step": "; ".join(f"{step:,}, on {layout}" for step, layout in run.resumes.items()) or None,
         "Parameters that train": results.get("trainable_parameters"),
         "Time in steps": tqdm.format_interval(results["train_runtime"]) if "train_runtime" in results else None,

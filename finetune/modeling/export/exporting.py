@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from engines import durable
+from engines.checkpoint.manifest import is_unlisted
 from engines.checkpoint.weights import write_in_turn
 from engines.errors import UsageError
 from engines.models import cut
@@ -148,7 +149,7 @@ def _with_dtype(config: Mapping[str, Any], name: str) -> dict[str, Any]:
 
 def _copy(source: Path, folder: Path, patterns: Iterable[str]) -> None:
     """By name, since a run's folder also holds its history, and perhaps predictions on private data."""
-    for path in {path for pattern in patterns for path in source.glob(pattern)}:
+    for path in {path for pattern in patterns for path in source.glob(pattern) if not is_unlisted(path)}:
         (shutil.copytree if path.is_dir() else shutil.copyfile)(path, folder / path.name)
 
 

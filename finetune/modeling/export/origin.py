@@ -65,7 +65,7 @@ class Origin:
         """Its config.json, if it has one."""
         path = self.path / "config.json"
         try:
-            return load_json(path.read_bytes()) if path.is_file() else {}
+            return load_json(path.read_bytes()) if path.is_file() and not manifest.is_unlisted(path) else {}
         except ValueError as error:
             raise UsageError(f"{path} is not valid JSON: {error}.") from error
 
