@@ -7,16 +7,18 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 from engines.settings import Settings
 from engines.world import World
 
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
 DEADLINE_SIGNAL = signal.SIGALRM
 """A run that stops for its deadline reports this signal, so that it has an exit status of its own."""
 
 _ASSUMED_SAVE_BYTES_PER_SECOND = 250e6
 _SLURM_SLACK_SECONDS = 60
+_OUTPUT_DESCRIPTORS = (1, 2)
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,7 @@ class Interrupts:
         self._save_seconds = 0 if settings.save_strategy == "no" else settings.save_minutes * 60
         self._deadline = _deadline(settings)
         self._received = 0
+        self._terminals = list(filter(os.isatty, _OUTPUT_DESCRIPTORS))
         self._last_save = self._last_poll = time.monotonic()
         self._slowest_step = 0.0
         self._save_duration = 0.0
@@ -40,7 +43,10 @@ class Interrupts:
     @contextmanager
     def listening(self) -> Iterator[None]:
         """Note the stop signals instead of dying of them. Python lets only the main thread do so."""
-        signals = STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ()
+        signals = list(STOP_SIGNALS) if threading.current_thread() is threading.main_thread() else []
+        if signals and signal.getsignal(signal.SIGHUP) is signal.SIG_IGN:
+            # `nohup` asks for the run to outlive its terminal.
+            signals.remove(signal.SIGHUP)
         previous = {number: signal.signal(number, self._note) for number in signals}
         try:
             yield
@@ -78,12 +84,21 @@ class Interrupts:
         return self._received or self._heard_elsewhere(), is_late, is_due
 
     def _note(self, number: int, frame: object) -> None:
+        if number == signal.SIGHUP:
+            self._leave_closed_terminal()
         # Launchers follow a Ctrl-C with a SIGTERM, so a second signal must not cut the save short.
         if not self._received:
             self._received = number
             if self._world.is_main:
                 with suppress(OSError):
                     os.write(2, f"\n{signal.Signals(number).name}: saving and stopping after this step.\n".encode())
+
+    def _leave_closed_terminal(self) -> None:
+        """A write to it fails, and so a `print` in a callback or a library would end the run before it has saved."""
+        for descriptor in self._terminals:
+            if not os.isatty(descriptor):
+                with Path(os.devnull).open("wb") as nowhere:
+                    os.dup2(nowhere.fileno(), descriptor)
 
 
 def _deadline(settings: Settings) -> float:

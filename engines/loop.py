@@ -60,6 +60,7 @@ class Loop:
 
     def __post_init__(self) -> None:
         self._first_step, self._order = self.progress.step, self.sizer.feed.order
+        self._has_put_off_a_save = False
 
     def run(self) -> None:
         """Collective. Train to the end, or raise `TrainingStopped` after saving."""
@@ -185,6 +186,11 @@ class Loop:
             if self._call(lambda callback: callback.on_evaluate(dict(record), self.backend.model)):
                 progress.ended_early = True
         is_regular = self._regular_save_is_due()
+        # The weights of a skipped step may have diverged, and `auto` would resume them. The next good step is saved.
+        may_have_diverged = progress.skipped_in_a_row > 0 and not self._is_done()
+        self._has_put_off_a_save = may_have_diverged and is_regular and self.resumable is None
+        if may_have_diverged:
+            is_regular = clock_says_save = False
         is_due = (is_regular or clock_says_save) and progress.step > 0 and self.resumable is None
         is_best = progress.best_step == progress.step and not self.run_folder.checkpoint(progress.step).exists()
         # The ranks may not yet see the same folders, so rank 0 decides.
@@ -202,6 +208,8 @@ class Loop:
 
     def _regular_save_is_due(self) -> bool:
         progress, settings = self.progress, self.settings
+        if self._has_put_off_a_save:
+            return True
         if settings.save_strategy == "epoch":
             return progress.position.offset == 0 or self._is_done()
         every = 0 if settings.save_strategy == "no" else settings.save_steps

@@ -114,8 +114,11 @@ class Saver:
     def _prune(self, progress: Progress) -> None:
         steps = self.run.checkpoint_steps()
         records = {step: record for step in steps if (record := _manifest_of(self.run.checkpoint(step)))}
-        resumable = max((step for step, record in records.items() if record.optimizer), default=None)
-        others = [step for step in steps if step not in (progress.step, progress.best_step, resumable)]
+        resumable = {step for step, record in records.items() if record.optimizer}
+        # A stop, or the end of the run, saves a skipped step too, whose weights may have diverged.
+        good = {step for step, record in records.items() if not record.progress["skipped_in_a_row"]}
+        newest = [max(kind, default=None) for kind in (resumable, good, resumable & good)]
+        others = [step for step in steps if step not in (progress.step, progress.best_step, *newest)]
         doomed = [step for step in others if step in records and records[step].is_temporary]
         lasting = [step for step in others if step not in doomed]
         if self.settings.save_total_limit is not None:

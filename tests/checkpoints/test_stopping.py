@@ -1,7 +1,9 @@
 """Signals and clocks make the ranks agree, save and stop."""
 
+import fcntl
 import os
 import signal
+import termios
 import time
 
 import pytest
@@ -150,6 +152,42 @@ def with_no_reader(folder):
     finally:
         for descriptor in (1, 2):
             os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
+
+
+class HangUp(engines.Callback):
+    """Closes the terminal after step 3, for which the kernel sends SIGHUP, and goes on printing."""
+
+    def __init__(self, terminal):
+        self.terminal = terminal
+
+    def on_step(self, record, model):
+        if record["step"] == 3:
+            os.close(self.terminal)
+            time.sleep(0.1)
+        print(record, flush=True)
+
+
+def in_a_terminal_that_closes(folder):
+    os.setsid()
+    terminal, own_end = os.openpty()
+    fcntl.ioctl(own_end, termios.TIOCSCTTY, 0)
+    for descriptor in (1, 2):
+        os.dup2(own_end, descriptor)
+    train("ddp", folder, None, {"callbacks": [HangUp(terminal)]})
+
+
+def test_a_closed_terminal_saves_and_stops_the_run(tmp_path):
+    with Ranks(1, in_a_terminal_that_closes, tmp_path) as ranks:
+        (stop,) = ranks.outcomes()
+    assert (stop.signal, saved_steps(tmp_path), status(tmp_path)) == (signal.SIGHUP, [2, 3], "stopped")
+
+
+def test_sighup_stays_ignored_under_nohup(tmp_path):
+    before = signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    try:
+        assert train_here(tmp_path, extras={"callbacks": [Signal(1, signal.SIGHUP)]}, max_steps=2)["step"] == 2
+    finally:
+        signal.signal(signal.SIGHUP, before)
 
 
 def test_a_stop_is_saved_although_nobody_reads_the_output(tmp_path):

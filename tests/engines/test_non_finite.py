@@ -8,7 +8,7 @@ import torch
 import engines
 from engines.optimization.loss_scale import LossScale, LossScaling
 from tests import tiny
-from tests.checkpoints.runs import history, saved_steps, status
+from tests.checkpoints.runs import Signal, history, saved_steps, status, train_here
 from tests.engines.layouts import LAYOUTS, train_on
 from tests.engines.reference import assert_same_curve, assert_same_weights, plain_training
 from tests.engines.test_parity import PLAIN
@@ -58,6 +58,32 @@ def test_several_skipped_steps_in_a_row_stop_the_run_with_a_message(tmp_path):
     assert all(isinstance(error, engines.TrainingFailed) and "5 steps in a row" in str(error) for error in errors)
     assert [line.get("skipped") for line in history(tmp_path)[-6:]] == [None, *[True] * 5]
     assert (status(tmp_path), saved_steps(tmp_path)) == ("failed", [])
+
+
+class SpoilsGradients(engines.Callback):
+    def __init__(self, steps):
+        self.steps, self.hook = steps, None
+
+    def on_step(self, record, model):
+        if self.hook:
+            self.hook.remove()
+        if record["step"] + 1 in self.steps:
+            self.hook = next(model.parameters()).register_hook(lambda gradient: gradient * torch.nan)
+
+
+@pytest.mark.parametrize(
+    ("stop", "error", "kept"), [(None, engines.TrainingFailed, [2]), (5, engines.TrainingStopped, [2, 5])]
+)
+def test_skipped_steps_never_push_out_the_last_checkpoint_from_before_them(stop, error, kept, tmp_path):
+    callbacks = [SpoilsGradients(range(3, 9)), Signal(stop)]
+    with pytest.raises(error):
+        train_here(tmp_path, extras={"callbacks": callbacks}, save_steps=1, save_total_limit=1)
+    assert saved_steps(tmp_path) == kept
+
+
+def test_a_save_that_falls_on_a_skipped_step_is_made_at_the_next_good_one(tmp_path):
+    train_here(tmp_path, extras={"callbacks": [SpoilsGradients([3, 4])]}, save_steps=3)
+    assert saved_steps(tmp_path) == [5, 6, 8]
 
 
 def scales(scaling, overflows):
