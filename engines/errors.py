@@ -19,6 +19,17 @@ class RanksNotConnected(TrainingFailed):
     """The ranks could not reach each other at the start, so they cannot agree on who reports it either."""
 
 
+class RankLost(TrainingFailed):
+    """Another rank died or fell silent. `output_dir` is None unless the run was on record there by then."""
+
+    def __init__(self, message: str, output_dir: Path | None = None) -> None:
+        super().__init__(message, output_dir)
+        self.output_dir = output_dir
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
 class TrainingStopped(Exception):
     """A signal or a deadline ended the run early. `checkpoint` resumes it; it is None if no step was taken."""
 

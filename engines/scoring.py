@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from engines import out_of_memory
+from engines import lost_ranks, out_of_memory
 from engines.backends.choice import choose_backend
 from engines.batching.data import Data
 from engines.batching.feed import Feed
@@ -45,7 +45,12 @@ def loaded(
     has_collator: bool = False,
 ) -> Iterator[tuple[Evaluator, Callable[[Mapping[str, Data]], dict[str, Feed]]]]:
     """Collective. The model laid out on the ranks, and a way to make the feeds of any number of sets for it."""
-    with sharing_cores(world), keeping_generators(world.device), precision.of_products(settings, world.device):
+    with (
+        lost_ranks.explained(),
+        sharing_cores(world),
+        keeping_generators(world.device),
+        precision.of_products(settings, world.device),
+    ):
         recipe = agree(settings, world, {})
         with world.together():
             blueprint = blueprint_of(model, settings.seed)

@@ -8,10 +8,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from engines import claiming, durable, out_of_memory
+from engines import claiming, durable, lost_ranks, out_of_memory
 from engines.backends.base import Backend
 from engines.batching.data import as_data
 from engines.callbacks import Callback
+from engines.checkpoint import resuming
 from engines.checkpoint.manifest import DamagedCheckpoint, read_verified
 from engines.checkpoint.saving import Saver
 from engines.checkpoint.weights import ModelWriter
@@ -41,7 +42,12 @@ logger = logging.getLogger(__name__)
 
 def fit(task: Task, settings: Settings, world: World, *, default_json: str | None = None) -> Result:
     interrupts = Interrupts(settings, world, task.placement.counterpart.stop_signal)
-    with sharing_cores(world), keeping_generators(world.device), precision.of_products(settings, world.device):
+    with (
+        lost_ranks.explained(),
+        sharing_cores(world),
+        keeping_generators(world.device),
+        precision.of_products(settings, world.device),
+    ):
         train = as_data(task.train_data, "train_data")
         recipe = agree(settings, world, train.loader_settings, default_json=default_json)
         with (
@@ -186,10 +192,17 @@ class _Session:
         fixed = {"branched_from": self._start.branch_point(self._run), **self._plan.task.placement.status()}
         fixed |= {"command": self._settings.command, "directory": str(Path.cwd())}
         try:
-            with self._run.keeping_status(lambda: {"step": self._progress.step} | fixed | self._describe_run()):
+            with (
+                self._run.keeping_status(lambda: {"step": self._progress.step} | fixed | self._describe_run()),
+                lost_ranks.explained(self._resume_point),
+            ):
                 yield
         finally:
             leave_report(self._run)
+
+    def _resume_point(self) -> tuple[Path, Path | None]:
+        run, start = self._run, self._start.checkpoint
+        return run.path, resuming.newest_with_optimizer(run) or (start.path if start else None)
 
     @contextmanager
     def _journal(self) -> Iterator[Journal]:

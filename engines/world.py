@@ -14,13 +14,15 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from engines import launch, network
+from engines import launch, lost_ranks, network
 from engines.device import claim_device, gpu_id
-from engines.errors import DamagedData, RanksNotConnected, TrainingFailed, UsageError
+from engines.errors import DamagedData, RankLost, RanksNotConnected, TrainingFailed, UsageError
+from engines.settings import DEFAULT_DDP_TIMEOUT
 
 _SHARED_ERRORS = {kind.__name__: kind for kind in (DamagedData, UsageError, TrainingFailed)}
 _groups: dict[Any, Any] = {}
 """By the default group too, which a caller may destroy and make again."""
+_started_here: set[Any] = set()
 
 
 @dataclass(frozen=True)
@@ -89,6 +91,8 @@ class World:
         failure: Exception | None = None
         try:
             yield
+        except RankLost:
+            raise
         except Exception as error:  # noqa: BLE001 - raised again below, once the other ranks know
             failure = error
         if not self.sum([failure is not None])[0]:
@@ -134,7 +138,11 @@ def launched(timeout_seconds: int) -> World:
         return World(device)
     default_group, rank, size = dist.group.WORLD, dist.get_rank(), dist.get_world_size()
     assert default_group is not None
+    # A caller that made the group chose a timeout for it, which a mere default must not replace.
+    if default_group in _started_here or timeout_seconds != DEFAULT_DDP_TIMEOUT:
+        default_group.set_timeout(timeout)
     if default_group in _groups:
+        _groups[default_group].set_timeout(timeout)
         return World(device, rank, size, _groups[default_group])
     # Where the default group is gloo's, the interface that it uses has proved itself.
     uses_nccl = "nccl" in dist.get_backend_config()
@@ -156,7 +164,7 @@ def ensure_process_group(world: World) -> None:
 
 def device_group(partition: list[list[int]], timeout_seconds: int) -> Any:
     """Collective. For tensors on the device: the group of whichever of these sets of ranks holds this one, if any."""
-    key = dist.group.WORLD, str(partition)
+    key = dist.group.WORLD, str(partition), timeout_seconds
     if key not in _groups:
         _groups[key], _ = dist.new_subgroups_by_enumeration(partition, timedelta(seconds=timeout_seconds))
     return _groups[key]
@@ -220,6 +228,7 @@ def _refuse_shared_gpu(world: World) -> None:
 
 def _start_process_group(device: torch.device, **arguments: Any) -> None:
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo", **arguments)
+    _started_here.add(dist.group.WORLD)
     atexit.register(_end_process_group)
 
 
@@ -231,6 +240,7 @@ def abandon_peers() -> None:
 
 def _end_process_group() -> None:
     _groups.clear()
+    _started_here.clear()
     # An uncaught error abandons the peers too.
     if dist.is_initialized() and not (hasattr(sys, "last_value") and dist.get_backend() == "nccl"):
         dist.destroy_process_group()
@@ -259,8 +269,10 @@ def _tagged(transfers: Sequence[tuple[int, torch.Tensor]]) -> Iterator[tuple[int
 def peers_alive() -> Iterator[None]:
     try:
         yield
+    except (RankLost, torch.OutOfMemoryError):
+        raise
     except RuntimeError as error:
-        raise TrainingFailed(f"lost contact with another rank: {_first_line(error)}") from error
+        raise lost_ranks.from_error(error) from error
 
 
 def _first_line(error: Exception) -> str:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from engines import launch
-from engines.errors import RanksNotConnected, TrainingFailed, TrainingStopped, UsageError
+from engines.errors import RankLost, RanksNotConnected, TrainingFailed, TrainingStopped, UsageError
 from engines.reporting.terminal import say
 from finetune import console
 
@@ -32,10 +32,12 @@ def run(main: Main, argv: Sequence[str]) -> int:
     except RanksNotConnected as error:
         say(f"rank {launch.launched_rank()}: error: {error}", sys.stderr)
         return 1
+    except RankLost as error:
+        return _report_lost_rank(error)
     except TrainingFailed as error:
         return _report(f"error: {error}", 1)
     except TrainingStopped as stop:
-        return _report(f"{stop} To go on:\n  {_resume_command(stop)}", 128 + stop.signal)
+        return _report(f"{stop} To go on:\n  {_resume_command(stop.output_dir)}", 128 + stop.signal)
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except BrokenPipeError:
@@ -48,6 +50,17 @@ def run(main: Main, argv: Sequence[str]) -> int:
     finally:
         _drop_unwritable_output()
     return 0
+
+
+def _report_lost_rank(error: RankLost) -> int:
+    """Rank 0 may be the one that is lost, so each rank speaks for itself, and waits for none."""
+    from engines import world
+
+    rank = launch.launched_rank()
+    speaker = f"rank {rank}: " if rank else ""
+    say(f"{speaker}error: {error} To go on:\n  {_resume_command(error.output_dir)}", sys.stderr)
+    world.abandon_peers()
+    return 1
 
 
 def _report_lack_of_memory(error: Exception) -> bool:
@@ -71,7 +84,7 @@ def _drop_unwritable_output() -> None:
     for stream in (sys.stdout, sys.stderr):
         try:
             stream.flush()
-        except BrokenPipeError:
+        except OSError:
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
@@ -97,13 +110,13 @@ def _all_ranks_end_too() -> bool:
         return False
 
 
-def _resume_command(stop: TrainingStopped) -> str:
+def _resume_command(output_dir: Path | None) -> str:
     words = launch.launch_command()
-    if stop.checkpoint is None or stop.checkpoint.parent.resolve() != stop.output_dir.resolve():
-        # Nothing was saved, so the run starts again where it started this time.
+    if output_dir is None:
+        # Nothing was written, so the run starts again where it started this time.
         return shlex.join(words)
     # The last of a repeated flag wins, so one that is there with another value need not be found and removed.
-    for flag, value in (("--output_dir", str(stop.output_dir)), ("--resume_from_checkpoint", "auto")):
+    for flag, value in (("--output_dir", str(output_dir)), ("--resume_from_checkpoint", "auto")):
         given = [words[place + 1] for place, word in enumerate(words[:-1]) if word == flag]
         if given[-1:] != [value]:
             words = [*words, flag, value]

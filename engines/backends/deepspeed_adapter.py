@@ -23,7 +23,7 @@ from engines.backends.pieces import Piece, Span, Unit
 from engines.errors import UsageError
 from engines.grid import Grid
 from engines.models.overriding import overriding
-from engines.world import World, ensure_process_group
+from engines.world import World, device_group, ensure_process_group
 
 
 def join(world: World) -> None:
@@ -60,11 +60,14 @@ def start(
         if "OMPI_COMM_WORLD_LOCAL_RANK" in os.environ:
             # It takes both for the GPU's index, and asserts that they are equal.
             starting.enter_context(patch_environment(ompi_comm_world_local_rank=device_index))
+        # DeepSpeed would clone the world's group with torch's timeout, and not the run's.
+        everyone = device_group([list(range(grid.world.size))], grid.timeout_seconds)
+        # It keeps the groups of its last engine for the whole process.
+        groups = deepspeed.utils.groups
+        starting.enter_context(overriding(groups, _WORLD_GROUP=everyone, mpu=groups.mpu))
         if config["zero_optimization"]["stage"] == 3:
             # This shards one tensor at a time. The engine would first put the whole model on every rank's device.
             deepspeed.zero.Init(module=module, config_dict_or_path=config)
-        # DeepSpeed keeps the groups of its last engine for the whole process.
-        starting.callback(setattr, deepspeed.utils.groups, "mpu", deepspeed.utils.groups.mpu)
         # Some of its reports go round its logger, and so round a user's choice of how much to see.
         with redirect_stdout(io.StringIO()) as printed:
             engine, *_ = deepspeed.initialize(model=module, optimizer=optimizer, config=config, mpu=_groups(grid))

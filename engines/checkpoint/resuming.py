@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -68,6 +69,15 @@ def find(run: RunFolder, wanted: str | None, obstacle: Callable[[Manifest], str 
         return next(_usable([Checkpoint(path, read_verified(path, run.world))], obstacle))
     except DamagedCheckpoint as error:
         raise UsageError(f"{wanted} is damaged, or is not a checkpoint of ds-finetune: {error}.") from error
+
+
+def newest_with_optimizer(run: RunFolder) -> Path | None:
+    """Where `auto` is to be expected to resume. It verifies no file, and holds no collective."""
+    for path in map(run.checkpoint, reversed(run.checkpoint_steps())):
+        with suppress(UsageError):
+            if Manifest.read(path).optimizer:
+                return path
+    return None
 
 
 def _usable(checkpoints: Iterable[Checkpoint], obstacle: Callable[[Manifest], str | None]) -> Iterator[Checkpoint]:

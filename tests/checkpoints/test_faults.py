@@ -2,11 +2,13 @@
 
 import os
 import random
+import re
 import resource
 import shutil
 import signal
 import subprocess
 import time
+from contextlib import ExitStack
 
 import pytest
 from transformers import AutoModelForCausalLM
@@ -14,6 +16,7 @@ from transformers import AutoModelForCausalLM
 import engines
 from engines.checkpoint.manifest import read_verified
 from engines.world import one_device
+from finetune.running import run
 from tests.checkpoints.runs import AUTO, Signal, assert_identical, saved_steps, status, train, train_here
 from tests.ranks import Ranks, on_ranks
 
@@ -81,6 +84,40 @@ def test_a_dead_rank_ends_the_other(layout, victim, tmp_path):
     assert isinstance(survivor, engines.TrainingFailed)
     assert "lost contact with another rank" in str(survivor)
     assert saved_steps(tmp_path) == [2]
+
+
+class LostInBackward(engines.Callback):
+    """Rank 1 gets a signal early in step 4's backward pass, so that rank 0 waits in a library's own collective."""
+
+    def __init__(self, number):
+        self.number = number
+
+    def on_step(self, record, model):
+        if record["step"] == 3 and os.environ["RANK"] == "1":
+            model.model.norm.register_full_backward_pre_hook(lambda *_: signal.raise_signal(self.number))
+
+
+def losing_a_rank(layout, folder, settings, number):
+    return run(lambda _: train(layout, folder, settings, {"callbacks": [LostInBackward(number)]}), [])
+
+
+def test_a_frozen_or_dead_rank_ends_the_other_in_time_with_one_message(tmp_path):
+    """The cases mostly wait, so they run at once."""
+    frozen, dead = (signal.SIGSTOP, "within --ddp_timeout"), (signal.SIGKILL, "failed or was killed")
+    cases = [("zero1", {}, *frozen), ("zero2", {"bf16": True}, *frozen), ("zero3", {}, *dead), ("ddp", {}, *dead)]
+    with ExitStack() as stack:
+        started = [
+            stack.enter_context(Ranks(2, losing_a_rank, layout, tmp_path / layout, own | {"ddp_timeout": 10}, number))
+            for layout, own, number, _ in cases
+        ]
+        for (layout, _, _, cause), ranks in zip(cases, started, strict=True):
+            ranks.processes[0].join(90)
+            assert ranks.processes[0].exitcode == 0
+            ranks.kill()
+            output = ranks.output(0)
+            assert (ranks.outcomes()[0], output.count("error:"), "Traceback" in output) == (1, 1, False)
+            assert re.search(rf"{cause}.* resumes from \S+/{layout}/checkpoint-2\. To go on:\n.* auto\n$", output)
+            assert status(tmp_path / layout) == "failed"
 
 
 class FileSizeLimit(engines.Callback):

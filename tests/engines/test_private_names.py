@@ -71,6 +71,7 @@ def test_deepspeed_has_the_tensor_parallel_layers_and_groups_that_the_adapter_us
     from deepspeed.utils import groups
 
     assert hasattr(groups, "mpu")
+    assert "if _WORLD_GROUP is None" in inspect.getsource(groups._clone_world_group)
     assert "self.mp_group" in inspect.getsource(layers.LinearLayer)
     assert list(inspect.signature(layers.RowParallel.forward).parameters)[1:3] == ["group", "input"]
     assert list(inspect.signature(layers.ColumnParallel.forward).parameters)[1:3] == ["group", "input"]
