@@ -7,7 +7,7 @@ import os
 import socket
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from engines import durable
@@ -35,12 +35,26 @@ def claim(settings: Settings, world: World, *, trains: bool = True) -> Iterator[
                     held.enter_context(_locked(path))
                 except OSError as error:
                     raise UsageError(f"--output_dir {settings.output_dir or 'checkpoints'}: {error}.") from error
+                if settings.resume_from_checkpoint == "auto":
+                    _set_damaged_status_aside(RunFolder(path, world))
                 replaces = _must_replace(RunFolder(path, world), settings, trains)
                 durable.sweep(path)
                 name = str(path)
         run = RunFolder(Path(world.gather(name)[0]), world, replaces_another=replaces)
         _check_shared(run)
         yield run
+
+
+def _set_damaged_status_aside(run: RunFolder) -> None:
+    """The checkpoints hold all that a resume needs. Without any, the file may be someone else's."""
+    if not any(run.path.glob("checkpoint-*/checkpoint.json")):
+        return
+    with suppress(UsageError):
+        status = run.read_json(STATUS_FILE)
+        if status is None or (isinstance(status, dict) and status.keys() >= {"identity", "settings"}):
+            return
+    logger.warning("%s is damaged, so the run goes on from its checkpoints.", run.path / STATUS_FILE)
+    run.set_aside([run.path / STATUS_FILE])
 
 
 def _must_replace(run: RunFolder, settings: Settings, trains: bool) -> bool:

@@ -68,7 +68,7 @@ class Loop:
         with closing(Prefetcher(self.sizer.feed, self.progress, self.backend.grid)) as steps, self._saving_on_damage():
             # A run that was stopped just before an evaluation, or during one, makes it up first.
             self._evaluate_and_save()
-            while not self._is_done():
+            while not self.progress.is_done:
                 record, pace = self._train(steps)
                 may_be_due = self._report(record, pace)
                 # Before a save, so that the checkpoint has the size of the steps that follow it.
@@ -88,8 +88,16 @@ class Loop:
                 self._save(is_temporary=False, with_optimizer=True)
             raise
 
-    def _is_done(self) -> bool:
-        return self.progress.step >= self.progress.total_steps or self.progress.ended_early
+    def heed_signals(self) -> None:
+        """Collective, during what follows the last step. Save and raise if a signal has come.
+
+        The deadline is not heeded: that work starts anew in each job, which would be requeued for ever.
+        """
+        if number := self.interrupts.poll(heeds_deadline=False).stop_signal:
+            if self.resumable is None:
+                self._save(is_temporary=False, with_optimizer=True)
+            message = f"The run was stopped by {signal.Signals(number).name} after its last step, before it finished."
+            raise TrainingStopped(message, number, self.run_folder.path, self.resumable)
 
     def _train(self, steps: Prefetcher) -> tuple[dict[str, Any], Pace]:
         progress, backend, world, timeline = self.progress, self.backend, self.backend.world, self.backend.timeline
@@ -133,7 +141,7 @@ class Loop:
         """Tell the journal and the callbacks. Gives whether any rank has cause to evaluate, save or stop."""
         progress, world, error = self.progress, self.backend.world, DeferredError()
         with error.catching():
-            self.journal.step(record, pace, is_last=self._is_done())
+            self.journal.step(record, pace, is_last=progress.is_done)
         # Also after a failed write: a callback may hold a collective, in which the other ranks would wait.
         asks_to_finish = False
         with error.catching():
@@ -187,7 +195,7 @@ class Loop:
                 progress.ended_early = True
         is_regular = self._regular_save_is_due()
         # The weights of a skipped step may have diverged, and `auto` would resume them. The next good step is saved.
-        may_have_diverged = progress.skipped_in_a_row > 0 and not self._is_done()
+        may_have_diverged = progress.skipped_in_a_row > 0 and not progress.is_done
         self._has_put_off_a_save = may_have_diverged and is_regular and self.resumable is None
         if may_have_diverged:
             is_regular = clock_says_save = False
@@ -204,16 +212,16 @@ class Loop:
             return False
         every = None if settings.eval_strategy == "no" else settings.eval_steps
         by_steps = every is not None and progress.step % every == 0
-        return by_steps or (settings.eval_strategy == "epoch" and progress.position.offset == 0) or self._is_done()
+        return by_steps or (settings.eval_strategy == "epoch" and progress.position.offset == 0) or progress.is_done
 
     def _regular_save_is_due(self) -> bool:
         progress, settings = self.progress, self.settings
         if self._has_put_off_a_save:
             return True
         if settings.save_strategy == "epoch":
-            return progress.position.offset == 0 or self._is_done()
+            return progress.position.offset == 0 or progress.is_done
         every = 0 if settings.save_strategy == "no" else settings.save_steps
-        return every > 0 and (progress.step % every == 0 or self._is_done())
+        return every > 0 and (progress.step % every == 0 or progress.is_done)
 
     def _heed_interrupts(self) -> bool:
         """Save and raise if the run must stop. Otherwise, say whether the clock calls for a checkpoint."""

@@ -38,6 +38,13 @@ class Progress:
         position, scale = Position(**record["position"]), LossScale(**record["loss_scale"])
         return dataclasses.replace(cls(**record), position=position, loss_scale=scale)
 
+    @property
+    def is_done(self) -> bool:
+        return self.step >= self.total_steps or self.ended_early
+
+    def step_of_final_model(self, settings: Settings) -> int:
+        return self.best_step if settings.load_best_model_at_end and self.best_step is not None else self.step
+
     def as_record(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
 

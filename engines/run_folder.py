@@ -111,16 +111,18 @@ class RunFolder:
                         f"--overwrite_output_dir would move {needed}, which this run starts from. "
                         "Choose another --output_dir."
                     )
-            self._set_aside([*paths, *self.path.glob(self.metrics.path.name)])
+            self.set_aside([*paths, self.metrics.path])
 
-    def start_from(self, step: int, source: Path | None, *, evaluated: bool, best_step: int | None) -> None:
+    def start_from(
+        self, step: int, source: Path | None, *, evaluated: bool, best_step: int | None, keeps_model: bool = False
+    ) -> None:
         """Make the folder as it was at `step`. What came later is set aside, never removed.
 
         `source` is the checkpoint that is resumed. If it lies in another run's folder, that run's history and best
         checkpoint come along.
         """
         later = [self.checkpoint(other) for other in self.checkpoint_steps() if other > step]
-        self._set_aside([*later, *self.weights(), *self.path.glob(RESULTS_FILE)])
+        self.set_aside([*later, *([] if keeps_model else self.weights()), self.path / RESULTS_FILE])
         # These describe a model that is no longer the last, and are made anew.
         for path in self._matching((REPORT_FILE, ANSWERS_FILE)):
             path.unlink()
@@ -134,14 +136,9 @@ class RunFolder:
         self.metrics.rewind(step, keep_its_evaluation=evaluated)
         self.events.rewind(step, keep_its_evaluation=True)
 
-    def _adopt(self, checkpoint: Path, step: int) -> None:
-        if checkpoint.is_dir():
-            scratch = self.path / durable.scratch_name(checkpoint.name)
-            is_same_disk = checkpoint.stat().st_dev == self.path.stat().st_dev
-            shutil.copytree(checkpoint, scratch, copy_function=os.link if is_same_disk else shutil.copy2)
-            durable.publish(scratch, self.checkpoint(step))
-
-    def _set_aside(self, paths: list[Path]) -> None:
+    def set_aside(self, paths: list[Path]) -> None:
+        """Those of them that exist."""
+        paths = [path for path in paths if path.exists()]
         if not paths:
             return
         folder = new_folder(self.path / SET_ASIDE, time.strftime("%Y%m%d-%H%M%S"))
@@ -149,6 +146,13 @@ class RunFolder:
             path.rename(folder / path.name)
         durable.sync(self.path)
         logger.warning("Moved to %s: %s.", folder, ", ".join(path.name for path in paths))
+
+    def _adopt(self, checkpoint: Path, step: int) -> None:
+        if checkpoint.is_dir():
+            scratch = self.path / durable.scratch_name(checkpoint.name)
+            is_same_disk = checkpoint.stat().st_dev == self.path.stat().st_dev
+            shutil.copytree(checkpoint, scratch, copy_function=os.link if is_same_disk else shutil.copy2)
+            durable.publish(scratch, self.checkpoint(step))
 
     def _matching(self, patterns: Iterable[str]) -> list[Path]:
         return list(dict.fromkeys(path for pattern in patterns for path in sorted(self.path.glob(pattern))))

@@ -1,6 +1,7 @@
 """One run from end to end: claim the folder, plan, load, loop, and leave the final model."""
 
 import logging
+import signal
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
@@ -16,12 +17,14 @@ from engines.checkpoint import resuming
 from engines.checkpoint.manifest import DamagedCheckpoint, read_verified
 from engines.checkpoint.saving import Saver
 from engines.checkpoint.weights import ModelWriter
+from engines.completion import STATUS_KEY, Completion
 from engines.config import precision
 from engines.config.recipe import agree
 from engines.errors import TrainingStopped
 from engines.evaluation import Evaluator
 from engines.interrupts import Interrupts
 from engines.loop import Loop
+from engines.optimization.schedules import Schedule
 from engines.plan import Plan
 from engines.progress import Progress
 from engines.reporting.display import Display
@@ -68,6 +71,7 @@ class _Session:
         self._start, self._run, self._interrupts = start, run, interrupts
         self._plan, self._progress, self._world = start.plan, start.progress, run.world
         self._settings = start.plan.recipe.settings
+        self._completion = start.completion
         self._trained: dict[str, Tensor] | None = None
 
     def complete(self) -> Result:
@@ -94,58 +98,90 @@ class _Session:
         plan.announce(start.order, self._progress)
         self._sizer = start.sizer(backend)
         # Until now there was nothing to save, and a signal could end a long download at once.
-        with self._interrupts.listening(), self._keeping_status(), self._journal() as journal:
-            try:
-                with self._display() as display, closing(profiler):
-                    Loop(
-                        settings=settings,
-                        progress=self._progress,
-                        objective=task.objective,
-                        backend=backend,
-                        sizer=self._sizer,
-                        eval_feeds=plan.eval_feeds,
-                        schedule=schedule,
-                        loss_scaling=plan.recipe.loss_scaling,
-                        best_rule=plan.best_rule,
-                        callbacks=[*display, *task.callbacks],
-                        run_folder=self._run,
-                        journal=journal,
-                        saver=saver,
-                        interrupts=self._interrupts,
-                        profiler=profiler,
-                        resumable=start.checkpoint.path if start.checkpoint else None,
-                    ).run()
-            except TrainingStopped:
+        with self._interrupts.listening():
+            with self._keeping_status(), self._journal() as journal:
+                try:
+                    with self._display() as display, closing(profiler):
+                        loop = self._make_loop(backend, schedule, saver, journal, profiler, display)
+                        if start.completion is None:
+                            loop.run()
+                    figures = self._finish(loop)
+                except TrainingStopped:
+                    self._gather_for_caller(backend)
+                    raise
                 self._gather_for_caller(backend)
-                raise
-            figures = self._finish(backend, saver)
-            journal.finish(figures)
-            return figures
-
-    def _finish(self, backend: Backend, saver: Saver) -> dict[str, Any]:
-        progress, plan = self._progress, self._plan
-        evaluator = Evaluator(backend, plan.task.objective)
-        scores = progress.evaluation
-        if progress.step < progress.total_steps:
-            logger.info("Finishing early, at step %d of %d.", progress.step, progress.total_steps)
-        if self._settings.load_best_model_at_end and self._load_best(backend):
-            scores = evaluator.run(plan.eval_feeds)
-        saver.final_model()
-        scores = scores | evaluator.run(plan.test_feeds)
-        figures = training_figures(progress, self._start.order, backend) | scores
-        if progress.best_step is not None:
-            figures |= {"best_step": progress.best_step, "best_metric": progress.best_metric}
-        with self._run.on_main(RESULTS_FILE):
-            if self._world.is_main:
-                durable.write_json(self._run.path / RESULTS_FILE, figures)
-        self._gather_for_caller(backend)
+                journal.finish(figures)
+            # The caller may go on to other work, which such a signal was meant to prevent.
+            if number := self._interrupts.poll(heeds_deadline=False).stop_signal:
+                message = f"The run was stopped by {signal.Signals(number).name} just as it had finished."
+                raise TrainingStopped(message, number, self._run.path, loop.resumable)
         return figures
 
-    def _load_best(self, backend: Backend) -> bool:
-        """Gives whether the weights changed."""
+    def _make_loop(
+        self,
+        backend: Backend,
+        schedule: Schedule,
+        saver: Saver,
+        journal: Journal,
+        profiler: Profiler,
+        display: list[Callback],
+    ) -> Loop:
+        plan, checkpoint = self._plan, self._start.checkpoint
+        return Loop(
+            settings=self._settings,
+            progress=self._progress,
+            objective=plan.task.objective,
+            backend=backend,
+            sizer=self._sizer,
+            eval_feeds=plan.eval_feeds,
+            schedule=schedule,
+            loss_scaling=plan.recipe.loss_scaling,
+            best_rule=plan.best_rule,
+            callbacks=[*display, *plan.task.callbacks],
+            run_folder=self._run,
+            journal=journal,
+            saver=saver,
+            interrupts=self._interrupts,
+            profiler=profiler,
+            resumable=checkpoint.path if checkpoint else None,
+        )
+
+    def _finish(self, loop: Loop) -> dict[str, Any]:
+        """Write the final model and the results. What an earlier start has made of them is kept."""
+        progress = self._progress
+        if self._completion is None:
+            if progress.step < progress.total_steps:
+                logger.info("Finishing early, at step %d of %d.", progress.step, progress.total_steps)
+            if progress.step_of_final_model(self._settings) != progress.step:
+                # The last step's weights can no longer be saved, and the run can be finished without them.
+                loop.resumable = self._load_best(loop.backend) or loop.resumable
+            self._completion = Completion(progress)
+        completion = self._completion
+        loop.heed_signals()
+        if completion.model_files is None:
+            completion.model_files = loop.saver.final_model()
+        if completion.results is None:
+            completion.results = self._results(loop)
+        with self._run.on_main(RESULTS_FILE):
+            if self._world.is_main:
+                durable.write_json(self._run.path / RESULTS_FILE, completion.results)
+        return completion.results
+
+    def _results(self, loop: Loop) -> dict[str, Any]:
+        progress, plan = self._progress, self._plan
+        evaluator = Evaluator(loop.backend, plan.task.objective)
+        scores = progress.evaluation
+        if progress.step_of_final_model(self._settings) != progress.step:
+            scores = evaluator.run(plan.eval_feeds, loop.heed_signals)
+        scores = scores | evaluator.run(plan.test_feeds, loop.heed_signals)
+        figures = training_figures(progress, self._start.order, loop.backend) | scores
+        if progress.best_step is not None:
+            figures |= {"best_step": progress.best_step, "best_metric": progress.best_metric}
+        return figures
+
+    def _load_best(self, backend: Backend) -> Path | None:
+        """Gives the checkpoint, unless it is damaged."""
         progress, counterpart = self._progress, self._plan.counterpart
-        if progress.best_step in (None, progress.step):
-            return False
         assert progress.best_step is not None
         best = self._run.checkpoint(progress.best_step)
         try:
@@ -155,12 +191,12 @@ class _Session:
         except DamagedCheckpoint as error:
             logger.warning("The best checkpoint is damaged (%s), so the final model is the last one.", error)
             progress.best_step = progress.best_metric = None
-            return False
+            return None
         with self._world.together():
             backend.load(self._plan.checkpoint_format.read(best))
             counterpart.load_weights(manifest)
         logger.info("The final model is the best one, from step %d.", progress.best_step)
-        return True
+        return best
 
     def _gather_for_caller(self, backend: Backend) -> None:
         if self._plan.blueprint.wants_weights_back:
@@ -191,11 +227,13 @@ class _Session:
         """However the run ends, its folder says so, and has a report."""
         fixed = {"branched_from": self._start.branch_point(self._run), **self._plan.task.placement.status()}
         fixed |= {"command": self._settings.command, "directory": str(Path.cwd())}
+
+        def details() -> dict[str, Any]:
+            completion = {STATUS_KEY: self._completion.as_record()} if self._completion else {}
+            return {"step": self._progress.step} | fixed | self._describe_run() | completion
+
         try:
-            with (
-                self._run.keeping_status(lambda: {"step": self._progress.step} | fixed | self._describe_run()),
-                lost_ranks.explained(self._resume_point),
-            ):
+            with self._run.keeping_status(details), lost_ranks.explained(self._resume_point):
                 yield
         finally:
             leave_report(self._run)

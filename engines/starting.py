@@ -1,9 +1,9 @@
-"""Where a run starts: at step 0, at a checkpoint, or nowhere because it has finished."""
+"""Where a run starts: at step 0, at a checkpoint, after its last step, or nowhere because it has finished."""
 
 import logging
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import nn
@@ -16,7 +16,9 @@ from engines.batching.order import Order, Position
 from engines.batching.sizing import MicroBatchSizer
 from engines.changes import Change
 from engines.checkpoint import resuming
+from engines.checkpoint.manifest import Manifest
 from engines.checkpoint.resuming import Checkpoint
+from engines.completion import Completion, find_damage, restore_records
 from engines.config import precision
 from engines.errors import UsageError
 from engines.optimization import size_limit
@@ -39,6 +41,10 @@ class Start:
     checkpoint: Checkpoint | None = None
     changes: tuple[str, ...] = ()
     """How the run differs from the one that saved the checkpoint."""
+    completion: Completion | None = None
+    """Set if only the final model and the results are left to do. The checkpoint then has that model's weights."""
+    damaged_files: tuple[str, ...] = ()
+    """Of the final model that the run wrote earlier."""
 
     def make_optimizer(self, model: nn.Module) -> Optimizer:
         optimizer = self.plan.task.make_optimizer(model, self.plan.recipe)
@@ -54,21 +60,22 @@ class Start:
         if checkpoint is None or len(plan.checkpoint_format.names) < len(plan.blueprint.names):
             backend.load(plan.blueprint.tensors(world))
         if checkpoint is None:
-            plan.counterpart.start_from(None, with_optimizer=False)
+            plan.counterpart.start_from(None, 0, with_optimizer=False)
             return
         with world.together():
-            schedule(self.progress.step - 1)
-            was, now = self.progress.learning_rate, float(backend.optimizer.param_groups[0]["lr"])
-            if not math.isclose(was, now, rel_tol=1e-9):
-                changes.accept(settings, checkpoint.path, [changes.of_learning_rate(was, now)])
             obstacle = self._optimizer_obstacle(backend.optimizer)
-            if obstacle is not None:
-                changes.accept(settings, checkpoint.path, [Change.of("optim", obstacle)], " with a new optimizer")
-            checkpoint.restore(backend, plan.checkpoint_format, with_optimizer=obstacle is None)
-            plan.counterpart.start_from(checkpoint.manifest, with_optimizer=obstacle is None)
-        logger.info(
-            "Resuming from %s, step %d, saved with %s.", checkpoint.path, self.progress.step, checkpoint.manifest.layout
-        )
+            if not self.progress.is_done:
+                schedule(self.progress.step - 1)
+                was, now = self.progress.learning_rate, float(backend.optimizer.param_groups[0]["lr"])
+                if not math.isclose(was, now, rel_tol=1e-9):
+                    changes.accept(settings, checkpoint.path, [changes.of_learning_rate(was, now)])
+                if obstacle is not None:
+                    changes.accept(settings, checkpoint.path, [Change.of("optim", obstacle)], " with a new optimizer")
+            with_optimizer = obstacle is None and self.completion is None
+            checkpoint.restore(backend, plan.checkpoint_format, with_optimizer=with_optimizer)
+            plan.counterpart.start_from(checkpoint.manifest, self.progress.step, with_optimizer=with_optimizer)
+        saved = checkpoint.manifest
+        logger.info("Resuming from %s, step %d, saved with %s.", checkpoint.path, saved.step, saved.layout)
 
     def sizer(self, backend: Backend) -> MicroBatchSizer:
         """Collective. After a change to the run, such as longer examples, the checkpoint's size may no longer fit."""
@@ -89,11 +96,13 @@ class Start:
         progress = self.progress
         source = self.checkpoint.path if self.checkpoint else None
         evaluated = progress.evaluated_step == progress.step
+        keeps_model = self.completion is not None and self.completion.model_files is not None
+        best = progress.best_step
         with run.on_main():
             if run.world.is_main:
-                run.start_from(progress.step, source, evaluated=evaluated, best_step=progress.best_step)
-        best = progress.best_step
-        if best is not None and not run.world.gather(run.checkpoint(best).is_dir())[0]:
+                run.set_aside([run.path / name for name in self.damaged_files])
+                run.start_from(progress.step, source, evaluated=evaluated, best_step=best, keeps_model=keeps_model)
+        if self.completion is None and best is not None and not run.world.gather(run.checkpoint(best).is_dir())[0]:
             logger.warning(
                 "The best checkpoint so far, of step %d, is gone. The search for the best starts anew.", best
             )
@@ -110,21 +119,26 @@ class Start:
 
 
 def find_start(plan: Plan, run: RunFolder) -> Start | None:
-    """Collective. None if `auto` meets a run that has finished."""
+    """Collective. None if `auto` meets a run that has finished, and whose outputs are all in place."""
     settings = plan.recipe.settings
     with run.world.together():
         changes.check_names(settings, plan.identity(plan.order(1)))
         status = run.read_json(STATUS_FILE) if run.world.is_main else None
     status = run.world.gather(status)[0]
-    has_finished = settings.resume_from_checkpoint == "auto" and status is not None and status.get("is_trained")
-    if has_finished:
+    is_auto = settings.resume_from_checkpoint == "auto" and status is not None
+    has_finished = is_auto and status.get("is_trained")
+    completion = Completion.in_status(status) if is_auto else None
+    if has_finished or completion:
         order = _order(plan, status["settings"], status["identity"])
-        if not (changed := changes.between(status["identity"], plan.identity(order))):
-            return None
-        changes.refuse_unless_allowed(settings, run.path, list(changed.values()))
-    checkpoint = resuming.find(run, settings.resume_from_checkpoint, plan.counterpart.obstacle)
+        if changed := changes.between(status["identity"], plan.identity(order)):
+            changes.refuse_unless_allowed(settings, run.path, list(changed.values()))
+        elif has_finished:
+            return _repair(plan, run, order, completion)
+        elif completion and (start := _finish(plan, run, order, completion)):
+            return start
+    checkpoint = _find(plan, run, settings.resume_from_checkpoint)
     if checkpoint is None and settings.resume_from_checkpoint and status is not None:
-        checkpoint = resuming.find(run, status.get("branched_from"), plan.counterpart.obstacle)
+        checkpoint = _find(plan, run, status.get("branched_from"))
     if checkpoint is not None:
         return _resumed(plan, checkpoint)
     if has_finished:
@@ -132,6 +146,55 @@ def find_start(plan: Plan, run: RunFolder) -> Start | None:
     order = plan.order(plan.recipe.global_batch_size())
     scale = LossScale(plan.recipe.loss_scaling.initial)
     return Start(plan, order, Progress(plan.total_steps(order, 0, Position()), loss_scale=scale))
+
+
+def _find(plan: Plan, run: RunFolder, wanted: str | None) -> Checkpoint | None:
+    def is_last(manifest: Manifest) -> bool:
+        if not Progress.from_record(manifest.progress).is_done:
+            return False
+        return not changes.between(manifest.identity, plan.identity(_order(plan, manifest.settings, manifest.identity)))
+
+    return resuming.find(run, wanted, plan.counterpart.obstacle, is_last)
+
+
+def _repair(plan: Plan, run: RunFolder, order: Order, completion: Completion | None) -> Start | None:
+    """For a run that has finished. None if no checkpoint is needed to put its outputs right."""
+    damage = find_damage(run, completion, plan.blueprint.format.stem)
+    if not damage:
+        restore_records(run, completion)
+        return None
+    fault = next(iter(damage.values()))
+    if completion is None:
+        checkpoint = _find(plan, run, "auto")
+    else:
+        step = completion.progress.step_of_final_model(plan.recipe.settings)
+        checkpoint = resuming.find_for_step(run, step, plan.counterpart.obstacle)
+    if checkpoint is None:
+        raise UsageError(
+            f"{run.path} has finished, but {fault}, and no checkpoint is left from which to rebuild it. Restore it "
+            "from a backup, or train again in another --output_dir."
+        )
+    logger.warning("%s has finished, but %s. Rebuilding it from %s.", run.path, fault, checkpoint.path.name)
+    if completion is None or checkpoint.manifest.step < step:
+        return replace(_resumed(plan, checkpoint), damaged_files=tuple(damage))
+    return _at_the_end(plan, order, checkpoint, completion, damage)
+
+
+def _finish(plan: Plan, run: RunFolder, order: Order, completion: Completion) -> Start | None:
+    """For a run that ended between its last step and its results. None if it has to resume like any other."""
+    step = completion.progress.step_of_final_model(plan.recipe.settings)
+    checkpoint = resuming.find_for_step(run, step, plan.counterpart.obstacle)
+    if checkpoint is None or checkpoint.manifest.step < step:
+        return None
+    return _at_the_end(plan, order, checkpoint, completion, find_damage(run, completion, plan.blueprint.format.stem))
+
+
+def _at_the_end(
+    plan: Plan, order: Order, checkpoint: Checkpoint, completion: Completion, damage: Collection[str]
+) -> Start:
+    if damage:
+        completion.model_files = None
+    return Start(plan, order, completion.progress, checkpoint, completion=completion, damaged_files=tuple(damage))
 
 
 def _resumed(plan: Plan, checkpoint: Checkpoint) -> Start:

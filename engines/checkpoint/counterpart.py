@@ -19,8 +19,11 @@ class Counterpart:
             return None
         return f"it holds only the {manifest.half['side']}'s half of a split run, which `finetune split` resumes"
 
-    def start_from(self, manifest: Manifest | None, *, with_optimizer: bool) -> None:
-        """This side has loaded its weights, from this checkpoint or from the model. Have the other do the same."""
+    def start_from(self, manifest: Manifest | None, step: int, *, with_optimizer: bool) -> None:
+        """This side has loaded its weights, from this checkpoint or from the model. Have the other do the same.
+
+        The run stands at `step`, which is later than the checkpoint's if it is finished from its best one.
+        """
 
     def load_weights(self, manifest: Manifest) -> None:
         """Have the other side take the weights of its half of this checkpoint."""

@@ -43,14 +43,22 @@ class Checkpoint:
         return None
 
 
-def find(run: RunFolder, wanted: str | None, obstacle: Callable[[Manifest], str | None]) -> Checkpoint | None:
-    """Collective. Nothing is moved here: the run may yet be refused. `obstacle` can rule a sound checkpoint out."""
+def find(
+    run: RunFolder,
+    wanted: str | None,
+    obstacle: Callable[[Manifest], str | None],
+    is_last: Callable[[Manifest], bool] = lambda _: False,
+) -> Checkpoint | None:
+    """Collective. Nothing is moved here: the run may yet be refused.
+
+    `obstacle` can rule a sound checkpoint out. One of the run's last step, by `is_last`, needs no optimizer state.
+    """
     if wanted is None:
         return None
     if wanted == "auto":
         sound = _usable(sound_checkpoints(run), obstacle)
         newest = next(sound, None)
-        if newest is None or newest.manifest.optimizer:
+        if newest is None or newest.manifest.optimizer or is_last(newest.manifest):
             return newest
         complete = next((checkpoint for checkpoint in sound if checkpoint.manifest.optimizer), None)
         if complete is not None:
@@ -69,6 +77,22 @@ def find(run: RunFolder, wanted: str | None, obstacle: Callable[[Manifest], str 
         return next(_usable([Checkpoint(path, read_verified(path, run.world))], obstacle))
     except DamagedCheckpoint as error:
         raise UsageError(f"{wanted} is damaged, or is not a checkpoint of ds-finetune: {error}.") from error
+
+
+def find_for_step(run: RunFolder, step: int, obstacle: Callable[[Manifest], str | None]) -> Checkpoint | None:
+    """Collective. The checkpoint with that step's weights, or else the newest from which training reaches them."""
+    for saved in reversed([each for each in run.world.gather(run.checkpoint_steps())[0] if each <= step]):
+        path = run.checkpoint(saved)
+        try:
+            manifest = read_verified(path, run.world)
+        except DamagedCheckpoint as error:
+            logger.warning("A checkpoint is damaged: %s.", error)
+            continue
+        if fault := obstacle(manifest):
+            logger.warning("Cannot resume %s: %s.", path, fault)
+        elif saved == step or manifest.optimizer:
+            return Checkpoint(path, manifest)
+    return None
 
 
 def newest_with_optimizer(run: RunFolder) -> Path | None:

@@ -11,7 +11,7 @@ from typing import Any
 from engines import durable
 from engines.checkpoint import manifest, optimizer_state
 from engines.checkpoint.counterpart import Counterpart
-from engines.checkpoint.manifest import DamagedCheckpoint, Manifest
+from engines.checkpoint.manifest import DamagedCheckpoint, FileRecords, Manifest
 from engines.checkpoint.weights import ModelWriter
 from engines.progress import Progress
 from engines.run_folder import RunFolder
@@ -61,10 +61,7 @@ class Saver:
             if with_optimizer:
                 optimizer, more = optimizer_state.write(self.writer.backend, scratch, self.writer.shard_bytes)
                 paths += more
-            with world.together(), durable.writing(str(target)):
-                _sync_all(paths)
-                mine = {path.relative_to(scratch).as_posix(): manifest.describe(path) for path in paths}
-            files = {name: record for part in world.gather(mine) for name, record in part.items()}
+            files = self._sync_and_describe(scratch, paths, target)
             with self.run.on_main(target.name):
                 if world.is_main:
                     self.run.metrics.sync()
@@ -73,7 +70,7 @@ class Saver:
                         progress=progress.as_record(),
                         is_temporary=is_temporary,
                         optimizer=optimizer,
-                        files=dict(sorted(files.items())),
+                        files=files,
                         libraries=manifest.library_versions(),
                         half=half,
                         **self.description(progress),
@@ -85,20 +82,29 @@ class Saver:
                     self._prune(progress)
         return target
 
-    def final_model(self) -> None:
+    def final_model(self) -> FileRecords:
         """Collective. The file that a loader opens first is moved in last, so no loader meets a part of the model."""
         stem = self.writer.blueprint.format.stem
         entries = (f"{stem}.safetensors", f"{stem}.safetensors.index.json")
         with self._staging("model") as scratch:
-            paths = self._final_writer.write(scratch, is_final=True)
-            with self.run.world.together(), durable.writing(str(self.run.path)):
-                _sync_all(paths)
+            files = self._sync_and_describe(scratch, self._final_writer.write(scratch, is_final=True), self.run.path)
             with self.run.on_main("the final model"):
                 if self.run.world.is_main:
                     for path in sorted(scratch.iterdir(), key=lambda path: path.name in entries):
                         if path.is_dir() and (self.run.path / path.name).is_dir():
                             durable.remove_folder(self.run.path / path.name)
                         durable.publish(path, self.run.path / path.name)
+        return files
+
+    def _sync_and_describe(self, scratch: Path, paths: list[Path], target: Path) -> FileRecords:
+        """Collective. Each rank names the files that it wrote, and gets the records of everyone's."""
+        world = self.run.world
+        with world.together(), durable.writing(str(target)):
+            for path in [*paths, *{path.parent for path in paths}]:
+                durable.sync(path)
+            mine = {path.relative_to(scratch).as_posix(): manifest.describe(path) for path in paths}
+        files = {name: record for part in world.gather(mine) for name, record in part.items()}
+        return dict(sorted(files.items()))
 
     @contextmanager
     def _staging(self, purpose: str) -> Iterator[Path]:
@@ -126,11 +132,6 @@ class Saver:
         for step in doomed:
             durable.remove_folder(self.run.checkpoint(step))
         self.counterpart.forget(doomed)
-
-
-def _sync_all(paths: list[Path]) -> None:
-    for path in [*paths, *{path.parent for path in paths}]:
-        durable.sync(path)
 
 
 def _manifest_of(folder: Path) -> Manifest | None:

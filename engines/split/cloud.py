@@ -131,7 +131,7 @@ class _Cloud(Counterpart):
             obstacle = f"the cloud has no {path}; start it with the --output_dir that it had"
         return {"obstacle": obstacle}
 
-    def _start(self, run: str, step: int, with_optimizer: bool) -> dict[str, Any]:
+    def _start(self, run: str, step: int, saved: int, with_optimizer: bool) -> dict[str, Any]:
         self._token, self._step = run, int(step)
         self._refuse_another_run()
         blueprint, recipe, folder, lengths = self._blueprint, self._recipe, self._run, self._hello["lengths"]
@@ -140,7 +140,7 @@ class _Cloud(Counterpart):
         self._held.enter_context(closing(backend))
         backend.load(blueprint.tensors(recipe.world))
         if self._step:
-            self._saved = folder.checkpoint(self._step)
+            self._saved = folder.checkpoint(int(saved))
             checkpoint = Checkpoint(self._saved, Manifest.read(self._saved))
             checkpoint.restore(backend, self._format, with_optimizer=with_optimizer)
             logger.info("Resuming from %s.", self._saved)

@@ -17,7 +17,7 @@ from engines.links.wire import Lane, Wire
 from engines.reporting.timeline import Timeline
 from engines.world import as_json_bytes, from_json_bytes
 
-PROTOCOL = 1
+PROTOCOL = 2
 """Raise it with any change to the messages."""
 
 SHARED_SETTINGS = (

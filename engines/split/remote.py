@@ -73,11 +73,11 @@ class RemoteCloud(Counterpart):
             return "it is not the edge's half of a split run"
         return self._ask(do="find", step=manifest.step, pair=manifest.half["pair"])["obstacle"]
 
-    def start_from(self, manifest: Manifest | None, *, with_optimizer: bool) -> None:
+    def start_from(self, manifest: Manifest | None, step: int, *, with_optimizer: bool) -> None:
         if manifest is not None and manifest.half is not None:
             self.run_token = manifest.half["run"]
-        step = manifest.step if manifest else 0
-        self.dialogue.say(do="start", run=self.run_token, step=step, with_optimizer=with_optimizer)
+        saved = manifest.step if manifest else 0
+        self.dialogue.say(do="start", run=self.run_token, step=step, saved=saved, with_optimizer=with_optimizer)
         if manifest is None and self.calibrate is not None:
             # A singular vector's sign differs from one machine to another, so only one side computes them.
             factors = self.calibrate()

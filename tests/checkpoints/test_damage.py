@@ -18,10 +18,12 @@ from tests.checkpoints.runs import (
     Signal,
     assert_identical,
     contents,
+    flip_a_bit,
     history,
     saved_steps,
     train,
     train_here,
+    truncate,
     weights,
 )
 from tests.ranks import on_ranks
@@ -40,16 +42,6 @@ def runs(tmp_path_factory):
 def stopped(runs, tmp_path):
     """A run with the checkpoints of steps 2, 4 and 6."""
     return shutil.copytree(runs / "stopped", tmp_path / "run")
-
-
-def truncate(path):
-    os.truncate(path, path.stat().st_size // 2)
-
-
-def flip_a_bit(path):
-    content = bytearray(path.read_bytes())
-    content[len(content) * 2 // 3] ^= 1
-    path.write_bytes(content)
 
 
 @pytest.mark.parametrize("damage", [truncate, flip_a_bit, os.remove])

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import jinja2
+import xxhash
 
 from engines import durable
 from engines.reporting.history import History, Record
@@ -15,6 +16,7 @@ from engines.run_folder import REPORT_FILE, RunFolder
 logger = logging.getLogger(__name__)
 
 _TEMPLATE = Path(__file__).with_name("page.html.jinja")
+_END = b"</html>"
 
 
 def leave_report(run: RunFolder) -> None:
@@ -33,7 +35,18 @@ def write_report(runs: Sequence[History], path: Path) -> None:
     page = environment.from_string(_TEMPLATE.read_text("utf-8")).render(
         runs=runs, names=_names(runs), charts=list(_charts(runs)), tables=tables, box=charts
     )
-    durable.write_bytes(path, page.encode("utf-8", "backslashreplace"))
+    content = page.encode("utf-8", "backslashreplace").rpartition(_END)[0]
+    durable.write_bytes(path, content + _END + _checksum_comment(content))
+
+
+def is_intact(path: Path) -> bool:
+    """A page of an earlier release ends with no checksum."""
+    content, end, comment = path.read_bytes().rpartition(_END) if path.is_file() else (b"", b"", b"")
+    return bool(end) and comment in (b"", _checksum_comment(content))
+
+
+def _checksum_comment(content: bytes) -> bytes:
+    return f"\n<!-- xxh3_128 {xxhash.xxh3_128_hexdigest(content)} -->\n".encode()
 
 
 def _names(runs: Sequence[History]) -> list[str]:
