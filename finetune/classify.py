@@ -4,11 +4,13 @@ import sys
 from collections.abc import Sequence
 
 from finetune.jobs.classify import ClassifyJob, parse_classify_job
+from finetune.recorded_run import completed_from_record
 from finetune.running import run
 
 
 def main(argv: Sequence[str]) -> None:
-    fine_tune(parse_classify_job(ClassifyJob, argv, "finetune classify"))
+    with completed_from_record(ClassifyJob, argv, "finetune classify") as words:
+        fine_tune(parse_classify_job(ClassifyJob, words, "finetune classify"))
 
 
 def fine_tune(job: ClassifyJob) -> None:

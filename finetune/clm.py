@@ -4,12 +4,14 @@ import sys
 from collections.abc import Sequence
 
 from finetune.jobs.clm import ClmJob, parse_clm_job
+from finetune.recorded_run import completed_from_record
 from finetune.running import run
 
 
 def main(argv: Sequence[str]) -> None:
-    job = parse_clm_job(argv, "finetune clm")
-    (fine_tune if job.do_train else score)(job)
+    with completed_from_record(ClmJob, argv, "finetune clm") as words:
+        job = parse_clm_job(words, "finetune clm")
+        (fine_tune if job.do_train else score)(job)
 
 
 def fine_tune(job: ClmJob) -> None:

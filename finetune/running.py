@@ -5,6 +5,7 @@ import shlex
 import signal
 import sys
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 from pathlib import Path
 
 from engines import launch
@@ -116,8 +117,9 @@ def _resume_command(output_dir: Path | None) -> str:
         # Nothing was written, so the run starts again where it started this time.
         return shlex.join(words)
     # The last of a repeated flag wins, so one that is there with another value need not be found and removed.
-    for flag, value in (("--output_dir", str(output_dir)), ("--resume_from_checkpoint", "auto")):
-        given = [words[place + 1] for place, word in enumerate(words[:-1]) if word == flag]
-        if given[-1:] != [value]:
-            words = [*words, flag, value]
+    given = dict(pairwise(words))
+    if "--output_dir" not in given or Path(given["--output_dir"]).resolve() != output_dir.resolve():
+        words = [*words, "--output_dir", str(output_dir)]
+    if given.get("--resume_from_checkpoint") != "auto":
+        words = [*words, "--resume_from_checkpoint", "auto"]
     return shlex.join(words)

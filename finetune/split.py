@@ -4,12 +4,14 @@ import sys
 from collections.abc import Sequence
 
 from finetune.jobs.split import SplitJob, parse_split_job
+from finetune.recorded_run import completed_from_record
 from finetune.running import run
 
 
 def main(argv: Sequence[str]) -> None:
-    job = parse_split_job(argv, "finetune split")
-    (be_cloud if job.split.role == "cloud" else be_edge)(job)
+    with completed_from_record(SplitJob, argv, "finetune split") as words:
+        job = parse_split_job(words, "finetune split")
+        (be_cloud if job.split.role == "cloud" else be_edge)(job)
 
 
 def be_edge(job: SplitJob) -> None:

@@ -5,11 +5,13 @@ from collections.abc import Sequence
 
 from engines.errors import UsageError
 from finetune.jobs.vision import VisionJob, parse_vision_job
+from finetune.recorded_run import completed_from_record
 from finetune.running import run
 
 
 def main(argv: Sequence[str]) -> None:
-    fine_tune(parse_vision_job(VisionJob, argv, "finetune vision"))
+    with completed_from_record(VisionJob, argv, "finetune vision") as words:
+        fine_tune(parse_vision_job(VisionJob, words, "finetune vision"))
 
 
 def fine_tune(job: VisionJob) -> None:

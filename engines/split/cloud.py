@@ -151,7 +151,8 @@ class _Cloud(Counterpart):
         self._saver = Saver(folder, writer, recipe.settings, lambda _: description | {"upcoming_examples": None}, self)
         self._saver.check()
         self._held.enter_context(self._interrupts.listening())
-        self._held.enter_context(folder.keeping_status(lambda: {"step": self._step} | description))
+        origin = {"command": recipe.settings.command, "directory": str(Path.cwd())}
+        self._held.enter_context(folder.keeping_status(lambda: {"step": self._step} | origin | description))
         self._interrupts.start(self._saver.checkpoint_bytes())
         return {}
 

@@ -9,7 +9,7 @@ from engines.errors import UsageError
 from engines.links.address import DEFAULT_PORT, Address
 from engines.options import check_options, option
 from engines.settings import MAX_TIMEOUT
-from finetune import flags
+from finetune import command_line, flags
 from finetune.jobs.classify import SAMPLE_MODEL, ClassifyJob, parse_classify_job
 
 logger = logging.getLogger(__name__)
@@ -75,7 +75,8 @@ def parse_split_job(argv: Sequence[str], prog: str) -> SplitJob:
                 "The cloud takes its settings from the edge, so these have no effect: %s.", ", ".join(ignored)
             )
         own = {name: value for name, value in given.items() if name in _CLOUDS_OWN}
-        return flags.build(SplitJob, {"model_name_or_path": SAMPLE_MODEL} | own, origins)
+        command = command_line.repetition(own, argv, prog)
+        return flags.build(SplitJob, {"model_name_or_path": SAMPLE_MODEL} | own, origins, command)
     if "role" not in given and "cloud_address" in given:
         raise UsageError(f"{origins['cloud_address']} needs --role edge or --role cloud.")
     for name in ("tensor_parallel_size", "pipeline_parallel_size"):

@@ -1,0 +1,130 @@
+"""`--output_dir RUN --resume_from_checkpoint auto` is all that a job needs to go on, from any directory."""
+
+import json
+import shutil
+from contextlib import chdir
+from pathlib import Path
+
+import pytest
+import torch
+
+from finetune import cli
+from finetune.jobs.clm import ClmJob, parse_clm_job
+from finetune.jobs.split import SplitJob, parse_split_job
+from finetune.recorded_run import completed_from_record
+from tests import tiny
+from tests.checkpoints.runs import assert_identical, train_here
+from tests.classify.conftest import tickets, write_csv
+from tests.classify.tiny import save_base
+from tests.jobs.clm_job import ROOT
+from tests.vision.tiny import save_class_folders, save_model
+
+RESUME = ["--output_dir", "run", "--resume_from_checkpoint", "auto"]
+
+
+def lay_out(job, folder):
+    """A model and data in `folder`. Gives the job's flags, whose paths are relative."""
+    if job == "clm":
+        tiny.save_causal_lm(folder / "base", dtype=torch.bfloat16)
+        shutil.copy(ROOT / "data/clm_validation.jsonl", folder / "chats.jsonl")
+        own = "--train_file chats.jsonl --max_length 256 --sample_answers 0 --added_tokens <new>"
+    elif job == "classify":
+        save_base(folder / "base")
+        write_csv(folder / "tickets.csv", tickets(8))
+        own = "--train_file tickets.csv --label_column Team --text_columns text"
+    else:
+        save_model(folder / "base")
+        save_class_folders(folder / "pictures")
+        own = "--data_dir pictures --image_size 32"
+    return f"{job} --model_name_or_path base {own} --max_steps 2 --save_steps 1 --global_batch_size 4 --bf16 no".split()
+
+
+@pytest.fixture(scope="module", params=["clm", "classify", "vision"])
+def unbroken(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp(request.param)
+    with chdir(folder):
+        assert cli.main([*lay_out(request.param, folder), "--output_dir", "run"]) == 0
+    return request.param, folder / "run"
+
+
+def killed_copy(run, folder):
+    """As the run was when its first step had been saved."""
+    shutil.copytree(run / "checkpoint-1", folder / "checkpoint-1")
+    shutil.copy(run / "metrics.jsonl", folder)
+    status = json.loads((run / "run.json").read_text()) | {"status": "running", "is_trained": False}
+    del status["completion"]
+    (folder / "run.json").write_text(json.dumps(status))
+    return folder
+
+
+def test_a_run_resumes_as_recorded_from_another_directory(unbroken, tmp_path, monkeypatch):
+    job, run = unbroken
+    monkeypatch.chdir(tmp_path)
+    folder = killed_copy(run, tmp_path / "run")
+    assert cli.main([job, *RESUME]) == 0
+    assert_identical(folder, run)
+    assert Path.cwd() == tmp_path
+
+
+def record(folder, command, **more):
+    (folder / "run").mkdir()
+    (folder / "run/run.json").write_text(json.dumps({"command": command, "directory": str(folder), **more}))
+
+
+def parsed(*words):
+    with completed_from_record(ClmJob, words, "finetune clm") as flags:
+        return parse_clm_job(flags, "finetune clm")
+
+
+@pytest.mark.parametrize(
+    "start",
+    [
+        "finetune clm",
+        "python -m finetune.cli clm",
+        "deepspeed --num_gpus 2 /srv/ds-finetune/finetune/clm.py",
+        "torchrun --nproc_per_node 2 -m finetune.clm",
+        "torchrun --no-python /venv/bin/finetune clm",
+    ],
+)
+def test_the_recorded_flags_are_found_behind_any_launcher_and_typed_ones_win(start, tmp_path, monkeypatch):
+    record(tmp_path, f"{start} --model_name_or_path m --train_file 'a b' c --seed 1 --max_steps 9")
+    (tmp_path / "elsewhere").mkdir()
+    monkeypatch.chdir(tmp_path / "elsewhere")
+    job = parsed(*RESUME, "--output_dir", "../run", "--max_steps", "10", "--validation_file", "v")
+    assert (job.data.train_file, job.training.seed, job.training.max_steps) == (("a b", "c"), 1, 10)
+    assert job.data.validation_file == (str(tmp_path / "elsewhere/v"),)
+
+
+def test_what_accelerates_config_set_is_kept(tmp_path, monkeypatch):
+    command = "accelerate launch --config_file a.yaml finetune/clm.py --model_name_or_path m --train_file f"
+    record(tmp_path, command, settings={"gradient_accumulation_steps": 4, "max_grad_norm": 0.5, "bf16": None})
+    monkeypatch.chdir(tmp_path)
+    settings = parsed(*RESUME).training
+    assert (settings.gradient_accumulation_steps, settings.max_grad_norm) == (4, 0.5)
+
+
+def test_either_side_of_a_split_run_resumes_as_recorded(tmp_path, monkeypatch):
+    cloud = ["--role", "cloud", "--model_name_or_path", "m", "--cloud_address", "127.0.0.1:5000"]
+    record(tmp_path, parse_split_job(cloud, "finetune split").training.command)
+    monkeypatch.chdir(tmp_path)
+    with completed_from_record(SplitJob, RESUME, "finetune split") as flags:
+        assert parse_split_job(flags, "finetune split").split == parse_split_job(cloud, "finetune split").split
+
+
+def test_a_sample_run_starts_and_resumes_with_the_two_flags(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert parsed(*RESUME).is_sample
+    record(tmp_path, "finetune clm --max_steps 3")
+    job = parsed(*RESUME)
+    assert (job.is_sample, job.training.max_steps) == (True, 3)
+    assert parsed(*RESUME, "--resume_with_changes").training.max_steps == -1
+
+
+def test_another_jobs_run_or_one_from_python_is_refused(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    record(tmp_path, "finetune classify --model_name_or_path m --train_file f")
+    assert cli.main(["clm", *RESUME]) == 2
+    assert "is not a run of `finetune clm`" in capsys.readouterr().err
+    train_here(tmp_path / "python", max_steps=1)
+    assert cli.main(["clm", *RESUME, "--output_dir", "python"]) == 2
+    assert "was started from Python" in capsys.readouterr().err
