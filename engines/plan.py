@@ -13,6 +13,7 @@ from torch import nn
 from engines.batching.data import Data, digest
 from engines.batching.feed import Feed
 from engines.batching.order import Order, Position
+from engines.checkpoint import stand_in
 from engines.config import precision
 from engines.config.recipe import Recipe
 from engines.errors import UsageError
@@ -30,6 +31,7 @@ DATA_SIZE = "the number of training examples"
 DATA = "the training data"
 VALIDATION_DATA = "the validation data"
 BEST_RULE = "the rule for the best model"
+_BASE_WEIGHTS = "the base model's weights"
 
 _DECIDE_THE_RESULT = (
     "seed",
@@ -90,6 +92,9 @@ class Plan:
             self._identity = self._describe(evals)
             # Read now: the base model's files may be gone by the time of a save.
             self.base_model = self.blueprint.reference()
+            if saved := stand_in.manifest_of(self.base_model.get("name_or_path"), settings):
+                self.blueprint.stand_in_for(saved.base_model)
+                self.base_model, self._identity[_BASE_WEIGHTS] = saved.base_model, saved.identity.get(_BASE_WEIGHTS)
         # The ranks of one replica must also cut a step into the same micro-batches.
         passes = {"the size of a micro-batch": repr(feed.limits)} if recipe.grid.replicas < world.size else {}
         first, *others = world.gather(self._identity | passes)

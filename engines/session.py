@@ -4,6 +4,7 @@ import logging
 import signal
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from engines import claiming, durable, lost_ranks, out_of_memory
 from engines.backends.base import Backend
 from engines.batching.data import as_data
 from engines.callbacks import Callback
-from engines.checkpoint import resuming
+from engines.checkpoint import resuming, stand_in
 from engines.checkpoint.manifest import DamagedCheckpoint, read_verified
 from engines.checkpoint.saving import Saver
 from engines.checkpoint.weights import ModelWriter
@@ -24,6 +25,7 @@ from engines.errors import TrainingStopped
 from engines.evaluation import Evaluator
 from engines.interrupts import Interrupts
 from engines.loop import Loop
+from engines.models.source import ModelSource
 from engines.optimization.schedules import Schedule
 from engines.plan import Plan
 from engines.progress import Progress
@@ -51,6 +53,8 @@ def fit(task: Task, settings: Settings, world: World, *, default_json: str | Non
         keeping_generators(world.device),
         precision.of_products(settings, world.device),
     ):
+        if isinstance(task.model, ModelSource):
+            task = replace(task, model=task.model.relocated(lambda name: stand_in.find(name, settings)))
         train = as_data(task.train_data, "train_data")
         recipe = agree(settings, world, train.loader_settings, default_json=default_json)
         with (

@@ -21,8 +21,10 @@ def fine_tune(job: ClassifyJob) -> None:
     from finetune.classifying import adapted, announce_sample, examples_for, extras_of, settings_for, targets_of
     from finetune.modeling.classifier import classifier_source, trained_source
     from finetune.modeling.loading import load_config, load_tokenizer
+    from finetune.modeling.stand_in import with_model_at_hand
     from finetune.scoring_alone import score_alone
 
+    job = with_model_at_hand(job)
     if job.is_sample:
         announce_sample(job)
     config, tokenizer = load_config(job.model), load_tokenizer(job.model)

@@ -23,7 +23,9 @@ def fine_tune(job: ClmJob) -> None:
     from finetune.modeling.causal_lm import causal_lm_source
     from finetune.modeling.loading import load_config, load_tokenizer, position_limit
     from finetune.modeling.special_tokens import unlearned_tokens
+    from finetune.modeling.stand_in import with_model_at_hand
 
+    job = with_model_at_hand(job)
     if job.is_sample:
         sample_run.announce(job)
     config, tokenizer = load_config(job.model), load_tokenizer(job.model)

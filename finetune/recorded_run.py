@@ -26,13 +26,16 @@ def completed_from_record(job: type, argv: Sequence[str], prog: str) -> Iterator
     """The flags to run with. If they are a record's, the block runs in the directory that their paths start from."""
     given, _, notes = flags.given(job, argv, prog=prog)
     folder = None if "model_name_or_path" in given else _resumed_run(given)
-    status = _status_of(folder) if folder else {}
-    if folder is None or "command" not in status:
+    # The flags of a sample run never name a model, so these may well be all of them.
+    may_be_complete = bool(given.keys() - _WHERE_TO_RESUME)
+    status = _status_of(folder) if folder else None
+    if folder is None or status is None:
+        if folder and given["resume_from_checkpoint"] == "auto" and not may_be_complete:
+            _refuse_run_with_no_record(folder)
         yield argv
         return
     recorded = _recorded_flags(job, status, prog, folder)
-    if "model_name_or_path" not in recorded and given.keys() - _WHERE_TO_RESUME:
-        # The flags of a sample run never name a model, so these may well be all of them.
+    if "model_name_or_path" not in recorded and may_be_complete:
         yield argv
         return
     for note in notes:
@@ -55,18 +58,24 @@ def _resumed_run(given: Mapping[str, Any]) -> Path | None:
     return None if wanted is None else Path(wanted).absolute().parent
 
 
-def _status_of(folder: Path) -> dict[str, Any]:
-    """Empty if no run has been started there."""
+def _status_of(folder: Path) -> dict[str, Any] | None:
+    """None if no run is on record there, or if its record is damaged."""
     # It imports torch, which a mistyped flag should not cost.
     from engines.run_folder import STATUS_FILE
 
-    path = folder / STATUS_FILE
     try:
-        return dict(json.loads(path.read_bytes())) if path.is_file() else {}
-    except (OSError, RecursionError, TypeError, ValueError) as error:
+        status = json.loads((folder / STATUS_FILE).read_bytes())
+    except (OSError, RecursionError, ValueError):
+        return None
+    return status if isinstance(status, dict) and status.keys() >= {"command", "directory"} else None
+
+
+def _refuse_run_with_no_record(folder: Path) -> None:
+    if any(folder.glob("checkpoint-*")):
         raise UsageError(
-            f"{path} cannot be read ({error}), so the run's flags are not known. Give the command that started it."
-        ) from error
+            f"{folder} has checkpoints, but its run.json is missing or damaged, so its flags are not known. Add the "
+            "flags that it was started with."
+        )
 
 
 def _recorded_flags(job: type, status: Mapping[str, Any], prog: str, folder: Path) -> dict[str, Any]:

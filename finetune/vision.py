@@ -25,15 +25,17 @@ def fine_tune(job: VisionJob) -> None:
     from finetune.inputs.images.corpus import load_corpus
     from finetune.modeling.adapters import with_adapters
     from finetune.modeling.image_model import ImageModel
+    from finetune.modeling.stand_in import with_model_at_hand
     from finetune.scoring_alone import score_alone
     from finetune.targets import Targets
     from finetune.vision_setup import announce_sample, datasets_for, fitted_to, settings_for, tuned_for_device
 
+    job = with_model_at_hand(job)
     if job.is_sample:
         announce_sample(job)
     options, seed = job.model, job.training.seed
     stored = ImageModel.named(
-        job.model.model_name_or_path, revision=options.model_revision, cache_dir=options.cache_dir
+        options.model_name_or_path or "", revision=options.model_revision, cache_dir=options.cache_dir
     )
     known = ClassNames(stored.class_names, MODEL, stored.first_class_number)
     corpus = load_corpus(job.data, trains=job.goal.do_train, of_model=known, cache_dir=options.cache_dir, seed=seed)

@@ -61,6 +61,12 @@ class Pretrained(ModelSource):
         if attn_implementation is not None:
             self._building["attn_implementation"] = attn_implementation
 
+    def relocated(self, find: Callable[[str], Path | None]) -> "Pretrained":
+        source = copy.copy(self)
+        if self.adapter_folder is None and (folder := find(self._name)):
+            source._given = source._name = str(folder)
+        return source
+
     def blueprint(self, seed: int) -> "PretrainedBlueprint":
         return PretrainedBlueprint(*self._skeleton(), self, seed)
 

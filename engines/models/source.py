@@ -53,6 +53,10 @@ class Blueprint(ABC):
         """The parameters that the stored model does not wholly supply, each with how many of its rows it does."""
         return {}
 
+    def stand_in_for(self, reference: Mapping[str, Any]) -> None:
+        """This was built from an fp32 checkpoint. The final model is to have the dtype of that checkpoint's base."""
+        self.dtype = getattr(torch, reference["dtype"])
+
     def identity(self) -> dict[str, Any]:
         """What must be the same for a checkpoint to be of this model."""
         trainable = [p for p in self.model.parameters() if p.requires_grad]
@@ -80,6 +84,10 @@ class ModelSource(ABC):
 
     adapter_folder: Path | None = None
     """A saved adapter that belongs on top of the model that `blueprint` gives."""
+
+    def relocated(self, find: Callable[[str], Path | None]) -> "ModelSource":
+        """The same source, read from the folder that `find` gives for its name, if it gives one."""
+        return self
 
     @abstractmethod
     def blueprint(self, seed: int) -> Blueprint:

@@ -8,12 +8,13 @@ from pathlib import Path
 import pytest
 import torch
 
+import engines
 from finetune import cli
 from finetune.jobs.clm import ClmJob, parse_clm_job
 from finetune.jobs.split import SplitJob, parse_split_job
 from finetune.recorded_run import completed_from_record
 from tests import tiny
-from tests.checkpoints.runs import assert_identical, train_here
+from tests.checkpoints.runs import AUTO, assert_identical, train_here, truncate
 from tests.classify.conftest import tickets, write_csv
 from tests.classify.tiny import save_base
 from tests.jobs.clm_job import ROOT
@@ -57,6 +58,13 @@ def killed_copy(run, folder):
     return folder
 
 
+def config_of(run):
+    config = json.loads((run / "config.json").read_text())
+    # timm repeats the labels here whenever it loads a folder that has them.
+    config.get("pretrained_cfg", {}).pop("label_names", None)
+    return config
+
+
 def test_a_run_resumes_as_recorded_from_another_directory(unbroken, tmp_path, monkeypatch):
     job, run = unbroken
     monkeypatch.chdir(tmp_path)
@@ -64,6 +72,34 @@ def test_a_run_resumes_as_recorded_from_another_directory(unbroken, tmp_path, mo
     assert cli.main([job, *RESUME]) == 0
     assert_identical(folder, run)
     assert Path.cwd() == tmp_path
+
+
+def test_a_full_fine_tune_resumes_once_its_base_is_gone(unbroken, tmp_path, capsys):
+    """The limit removes the checkpoint that stands in for the base while the run still goes on."""
+    job, run = unbroken
+    folder, base = killed_copy(run, tmp_path / "run"), run.with_name("base")
+    moved = base.rename(tmp_path / "moved")
+    try:
+        assert cli.main([job, *RESUME, "--output_dir", str(folder), "--save_total_limit", "1"]) == 0
+        assert f"come from {folder}/checkpoint-1" in capsys.readouterr().err
+        assert_identical(folder, run)
+        assert config_of(folder) == config_of(run)
+    finally:
+        moved.rename(base)
+    # Its records still name the real base.
+    assert cli.main([job, *RESUME, "--output_dir", str(folder)]) == 0
+    assert "nothing to do" in capsys.readouterr().err
+
+
+def test_a_python_caller_resumes_once_its_base_is_gone_but_not_by_another_name(tmp_path):
+    base = tiny.save_causal_lm(tmp_path / "base")
+    train_here(tmp_path / "unbroken", model=engines.Pretrained(base), max_steps=2, save_steps=1)
+    folder = killed_copy(tmp_path / "unbroken", tmp_path / "run")
+    (base / "model.safetensors").unlink()
+    with pytest.raises(engines.UsageError, match="mistyped"):
+        train_here(folder, model=engines.Pretrained(tmp_path / "mistyped"), max_steps=2, **AUTO)
+    train_here(folder, model=engines.Pretrained(base), max_steps=2, **AUTO)
+    assert_identical(folder, tmp_path / "unbroken")
 
 
 def record(folder, command, **more):
@@ -120,7 +156,7 @@ def test_a_sample_run_starts_and_resumes_with_the_two_flags(tmp_path, monkeypatc
     assert parsed(*RESUME, "--resume_with_changes").training.max_steps == -1
 
 
-def test_another_jobs_run_or_one_from_python_is_refused(tmp_path, monkeypatch, capsys):
+def test_a_run_with_no_flags_for_this_job_on_record_is_refused(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     record(tmp_path, "finetune classify --model_name_or_path m --train_file f")
     assert cli.main(["clm", *RESUME]) == 2
@@ -128,3 +164,6 @@ def test_another_jobs_run_or_one_from_python_is_refused(tmp_path, monkeypatch, c
     train_here(tmp_path / "python", max_steps=1)
     assert cli.main(["clm", *RESUME, "--output_dir", "python"]) == 2
     assert "was started from Python" in capsys.readouterr().err
+    truncate(tmp_path / "python/run.json")
+    assert cli.main(["clm", *RESUME, "--output_dir", "python"]) == 2
+    assert "run.json is missing or damaged, so its flags are not known" in capsys.readouterr().err
