@@ -95,7 +95,9 @@ class Wire:
             try:
                 # The store's own attempts would be loud, and deaf to Ctrl-C.
                 socket.create_connection(address, patience.silence).close()
-                return _client(address, min(patience.silence, 5)).add("edges", 1) == 1
+                store = _client(address, min(patience.silence, 5))
+                # Another job's ranks may meet at this port, and their store would take an edge's messages too.
+                return store.check(["silence"]) and store.add("edges", 1) == 1
             except (OSError, RuntimeError):
                 return False
 
@@ -175,8 +177,9 @@ class Wire:
     def _guarded(self, work: Callable[[dist.TCPStore], None], store: dist.TCPStore) -> None:
         try:
             work(store)
-        except RuntimeError:
-            self._fail("the connection broke")
+        except RuntimeError as error:
+            cause = str(error).partition("\n")[0]
+            self._fail(f"the connection broke ({cause})")
 
     def _fail(self, cause: str) -> None:
         self._failure = self._failure or TrainingFailed(

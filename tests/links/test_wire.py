@@ -1,9 +1,11 @@
 """The wire between two programs, on loopback."""
 
+import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from torch.distributed import TCPStore
 
 from benchmarks.harness import free_port
 from engines import TrainingFailed, UsageError
@@ -32,6 +34,15 @@ def test_messages_of_any_size_arrive_whole_in_their_lanes_and_before_the_farewel
     with pytest.raises(Farewell, match="on the cloud: the disk is full"):
         edge.receive(0)
     edge.close({})
+
+
+def test_another_jobs_store_at_the_address_is_not_taken_for_a_cloud():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        address = Address(*listener.getsockname())
+        store = TCPStore(*address, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
+    with pytest.raises(TrainingFailed, match="no cloud that is free"):
+        Wire.connect(address, Patience(silence=30, waiting=0))
+    assert store.num_keys() == 0
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from transformers import AutoTokenizer
 
-from benchmarks.harness import free_port
+from engines.links.address import reserved_on_loopback
 from tests.classify import tiny
 from tests.classify.conftest import TEAMS, tickets, write_csv
 from tests.ranks import Ranks
@@ -52,12 +52,12 @@ class Setup:
     @contextmanager
     def started(self, name, *flags, cloud=(), before=(None, None), address=None, gpu=False):
         """The edge, which writes to `name`, and the cloud. `before` has a function for each to call first."""
-        both = ["--cloud_address", address or f"127.0.0.1:{free_port()}", "--ddp_timeout", 100]
-        commands = (
-            ["--role", "edge", *self.job, "--output_dir", self.folder / name, *both, *flags],
-            ["--role", "cloud", *self.model, "--output_dir", self.folder / f"{name}-cloud", *both, *cloud],
-        )
         with ExitStack() as stack:
+            both = ["--cloud_address", address or stack.enter_context(reserved_on_loopback()), "--ddp_timeout", 100]
+            commands = (
+                ["--role", "edge", *self.job, "--output_dir", self.folder / name, *both, *flags],
+                ["--role", "cloud", *self.model, "--output_dir", self.folder / f"{name}-cloud", *both, *cloud],
+            )
             yield [
                 stack.enter_context(Ranks(1, _side, first, list(map(str, command)), gpu=gpu))
                 for first, command in zip(before, commands, strict=True)
