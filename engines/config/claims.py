@@ -18,23 +18,27 @@ class Claim:
     origin: str
     agrees_with: tuple[Any, ...] | None = None
     """For a value that no setting can hold, such as a JSON's own scheduler: the setting's values that mean the same."""
+    way_out: str = "change one side"
+    """What to do if it disagrees with the settings."""
 
 
 def merge(settings: Settings, claims: Iterable[Claim]) -> Settings:
     """Apply the claims to the settings that the user left alone. One error lists every disagreement."""
     values: dict[str, Any] = {}
     origins = dict(settings.origins or {})
-    conflicts = []
+    conflicts, ways_out = [], []
     for claim in claims:
         other = origins[claim.name] if claim.name in values else origin_of(settings, claim.name)
         standing = values.get(claim.name, getattr(settings, claim.name))
         agreeable = (claim.value,) if claim.agrees_with is None else claim.agrees_with
         if other is not None and standing not in agreeable:
             conflicts.append(f"{claim.origin} is {_shown(claim.value)}, but {other} is {_shown(standing)}")
+            ways_out.append(claim.way_out)
         elif other is None and claim.agrees_with is None:
             values[claim.name], origins[claim.name] = claim.value, claim.origin
     if conflicts:
-        raise UsageError(f'settings disagree: {"; ".join(conflicts)}. Change one side, or write "auto" in the JSON.')
+        advice = "; ".join(dict.fromkeys(ways_out))
+        raise UsageError(f"settings disagree: {'; '.join(conflicts)}. {advice[0].upper()}{advice[1:]}.")
     try:
         return dataclasses.replace(settings, **values, origins=origins)
     except UsageError as error:

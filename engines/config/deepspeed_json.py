@@ -3,7 +3,6 @@
 import copy
 import json
 import logging
-import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +12,6 @@ import torch
 
 from engines.config.claims import Claim
 from engines.errors import UsageError
-from engines.nesting import load_json
 from engines.optimization.loss_scale import LossScaling
 from engines.settings import Settings
 
@@ -92,7 +90,7 @@ class DeepSpeedJson:
         if path is None:
             raise UsageError(f"--deepspeed {given}: no such file. The bundled configs are {', '.join(bundled)}.")
         try:
-            content = load_json(path.read_bytes())
+            content = json.loads(path.read_bytes())
         except (OSError, ValueError) as error:
             raise UsageError(f"{given} is not valid JSON: {error}.") from error
         return cls(content, given)
@@ -141,26 +139,30 @@ class DeepSpeedJson:
     def claims(self) -> Iterator[Claim]:
         for key, name in _SETTING_OF.items():
             if (value := self.get(key)) is not None:
-                yield Claim(name, value, f"{key} in {self.origin}")
+                yield self._claim(name, value, key)
         for name, beta in zip(("adam_beta1", "adam_beta2"), self.get("optimizer.params.betas") or (), strict=False):
             if beta != "auto":
-                yield Claim(name, beta, f"optimizer.params.betas in {self.origin}")
+                yield self._claim(name, beta, "optimizer.params.betas")
         if kind := self.get("optimizer.type"):
-            yield Claim("optim", kind, f"optimizer.type in {self.origin}", _SAME_OPTIMIZERS.get(kind.lower(), ()))
+            yield self._claim("optim", kind, "optimizer.type", _SAME_OPTIMIZERS.get(kind.lower(), ()))
         if kind := self.get("scheduler.type"):
-            yield Claim("lr_scheduler_type", kind, f"scheduler.type in {self.origin}", _SAME_SCHEDULES.get(kind, ()))
-            yield Claim("min_lr", kind, f"scheduler.type in {self.origin}", (0,))
+            yield self._claim("lr_scheduler_type", kind, "scheduler.type", _SAME_SCHEDULES.get(kind, ()))
+            yield self._claim("min_lr", kind, "scheduler.type", (0,))
         if steps := self.get("scheduler.params.warmup_num_steps"):
-            yield Claim("warmup_ratio", steps, f"scheduler.params.warmup_num_steps in {self.origin}", ())
+            yield self._claim("warmup_ratio", steps, "scheduler.params.warmup_num_steps", ())
         if steps := self.get("scheduler.params.total_num_steps"):
-            yield Claim("max_steps", steps, f"scheduler.params.total_num_steps in {self.origin}", (steps, -1))
+            yield self._claim("max_steps", steps, "scheduler.params.total_num_steps", (steps, -1))
+
+    def _claim(self, name: str, value: Any, key: str, agrees_with: tuple[Any, ...] | None = None) -> Claim:
+        way_out = 'change one side, or write "auto" in the JSON'
+        if key not in _MAY_BE_AUTO:
+            way_out = f'remove the "{key.partition(".")[0]}" block from the JSON, or leave out --{name}'
+        return Claim(name, value, f"{key} in {self.origin}", agrees_with, way_out)
 
     def loss_scaling(self) -> LossScaling:
         if fixed := self.get("fp16.loss_scale"):
             return LossScaling(initial=fixed, is_dynamic=False)
         power = self.get("fp16.initial_scale_power")
-        if power is not None and not (isinstance(power, int | float) and abs(power) < sys.float_info.max_exp):
-            raise UsageError(f"fp16.initial_scale_power in {self.origin} is {power!r:.60}. 16 is usual.")
         given = {
             "initial": None if power is None else 2.0**power,
             "minimum": self.get("fp16.min_loss_scale"),
