@@ -6,10 +6,12 @@ from typing import Any, TypedDict, Unpack
 from torch import nn
 
 from engines import world
-from engines.batching.data import as_data
+from engines.batching.data import Collator, as_data
 from engines.callbacks import Callback
 from engines.errors import UsageError
-from engines.objectives.base import LossFn, Objective
+from engines.objectives.base import Objective
+from engines.objectives.callers_loss import LossFn
+from engines.objectives.callers_metrics import CallersMetrics, ComputeMetrics, PreprocessLogits
 from engines.objectives.causal_lm.objective import CausalLM
 from engines.objectives.classification.examples import is_language_modelling
 from engines.objectives.classification.objective import Classification
@@ -40,6 +42,12 @@ class Extras(TypedDict, total=False):
     """`scheduler(optimizer, total_steps)`, in place of the settings' schedule."""
     tokenizer: Any
     """Saved beside the model, in every checkpoint and at the end."""
+    data_collator: Collator | None
+    """Makes a batch of a list of examples, for all the data sets."""
+    compute_metrics: ComputeMetrics | None
+    """From a transformers `EvalPrediction` of a whole data set to a dict of metrics."""
+    preprocess_logits_for_metrics: PreprocessLogits | None
+    """From a micro-batch's logits and labels to what `compute_metrics` needs of the logits."""
 
 
 class ClassifierExtras(Extras, total=False):
@@ -93,7 +101,7 @@ def train_clm(
     """Train a causal LM on one device. Examples are dicts of `input_ids`, and optionally `labels`, `attention_mask`."""
     _refuse_deepspeed(settings, "train_clm", "train_clm_ds")
     _refuse_model_parallelism(settings, "train_clm", "train_clm_dist")
-    return fit(Task(model, CausalLM(loss_fn), train_data, **extras), settings, world.one_device())
+    return fit(_causal_lm_task(model, train_data, loss_fn, extras), settings, world.one_device())
 
 
 def train_clm_dist(
@@ -106,7 +114,7 @@ def train_clm_dist(
 ) -> Result:
     """Train a causal LM on all launched ranks with DDP, or with the ZeRO stage that `accelerate launch` asks for."""
     _refuse_deepspeed(settings, "train_clm_dist", "train_clm_ds")
-    return fit(Task(model, CausalLM(loss_fn), train_data, **extras), settings, world.launched(settings.ddp_timeout))
+    return fit(_causal_lm_task(model, train_data, loss_fn, extras), settings, world.launched(settings.ddp_timeout))
 
 
 def train_clm_ds(
@@ -121,7 +129,7 @@ def train_clm_ds(
 
     In a pipeline, which takes no higher stage, the default is zero1.
     """
-    task = Task(model, CausalLM(loss_fn), train_data, **extras)
+    task = _causal_lm_task(model, train_data, loss_fn, extras)
     bundled = "zero1" if settings.pipeline_parallel_size > 1 else "zero2"
     return fit(task, settings, world.launched(settings.ddp_timeout), default_json=bundled)
 
@@ -133,20 +141,24 @@ def evaluate(
     *,
     loss_fn: LossFn | None = None,
     problem_type: ProblemType | None = None,
+    data_collator: Collator | None = None,
+    compute_metrics: ComputeMetrics | None = None,
+    preprocess_logits_for_metrics: PreprocessLogits | None = None,
 ) -> dict[str, Any]:
     """Score every example once, on all launched ranks. Gives `eval_loss`, `eval_samples` and the task's metrics.
 
     The model and the first example show whether the task is a causal LM's or a classifier's.
     """
-    sets = scored_sets(data, "eval")
+    sets = scored_sets(data, "eval", data_collator)
+    metrics = CallersMetrics.of(compute_metrics, preprocess_logits_for_metrics)
     if not sets:
         raise UsageError("evaluate was given no data.")
 
     def objective_for(module: nn.Module) -> Objective:
         first = next(iter(sets.values()))
         if problem_type is None and is_language_modelling(module, first):
-            return CausalLM(loss_fn)
-        return Classification(first, loss_fn, problem_type=problem_type)
+            return CausalLM(loss_fn, metrics)
+        return Classification(first, loss_fn, problem_type=problem_type, callers_metrics=metrics)
 
     return score(model, sets, settings, world.launched(settings.ddp_timeout), objective_for)
 
@@ -162,14 +174,27 @@ def classification_task(
     label_smoothing: float = 0.0,
     **extras: Unpack[Extras],
 ) -> Task:
+    metrics, others = _split_off_metrics(extras)
     objective = Classification(
-        as_data(train_data, "train_data"),
+        as_data(train_data, "train_data", extras.get("data_collator")),
         loss_fn,
         problem_type=problem_type,
         class_weights=class_weights,
         label_smoothing=label_smoothing,
+        callers_metrics=metrics,
     )
-    return Task(model, objective, train_data, placement=placement, **extras)
+    return Task(model, objective, train_data, placement=placement, **others)
+
+
+def _causal_lm_task(model: Any, train_data: Any, loss_fn: LossFn | None, extras: Extras) -> Task:
+    metrics, others = _split_off_metrics(extras)
+    return Task(model, CausalLM(loss_fn, metrics), train_data, **others)
+
+
+def _split_off_metrics(extras: Extras) -> tuple[CallersMetrics | None, dict[str, Any]]:
+    others: dict[str, Any] = dict(extras)
+    compute, preprocess = others.pop("compute_metrics", None), others.pop("preprocess_logits_for_metrics", None)
+    return CallersMetrics.of(compute, preprocess), others
 
 
 def _refuse_deepspeed(settings: Settings, function: str, other: str) -> None:

@@ -11,6 +11,10 @@ class DamagedData(UsageError):
     """An example cannot be read as it was stored. The steps before it are sound, so the run is saved first."""
 
 
+class MetricsFailed(UsageError):
+    """The caller's metrics are wrong. It is raised on every rank, between two steps, so the run can still be saved."""
+
+
 class TrainingFailed(RuntimeError):
     """The run cannot go on, for a reason that the message gives in full: a full disk, a loss that stays NaN."""
 

@@ -13,10 +13,16 @@ from engines.backends.base import Backend
 from engines.backends.step import Scored
 from engines.batching.feed import Feed
 from engines.batching.order import Position
+from engines.errors import MetricsFailed, UsageError
+from engines.memory import room_on
 from engines.objectives.base import Objective
+from engines.objectives.callers_metrics import padded
 from engines.reporting.metrics_file import finite
 from engines.seeds import seed_all
 from engines.world import World
+
+# The rows, their padded table, the gathered parts, and those joined and put in order.
+_COPIES_OF_OUTPUTS = 5
 
 
 @dataclass(frozen=True)
@@ -40,16 +46,20 @@ class Evaluator:
         return self._pass(feed, lambda: None)[1]
 
     def _figures(self, feed: Feed, between_steps: Callable[[], object]) -> dict[str, Any]:
-        totals, predictions = self._pass(feed, between_steps)
+        totals, predictions, outputs = self._pass(feed, between_steps)
         loss_sum, count, _, samples = self.backend.world.sum(totals.read())
         loss = loss_sum / count if count else math.nan
-        return {"loss": loss, **self.objective.metrics(loss, predictions), "samples": int(samples)}
+        metrics = self.objective.metrics(loss, predictions) | self._callers_metrics(outputs)
+        return {"loss": loss, **metrics, "samples": int(samples)}
 
-    def _pass(self, feed: Feed, between_steps: Callable[[], object]) -> tuple["Totals", Tensor | None]:
+    def _pass(
+        self, feed: Feed, between_steps: Callable[[], object]
+    ) -> tuple["Totals", Tensor | None, dict[int, tuple[Tensor, Tensor]]]:
         world = self.backend.world
         totals = Totals()
         examples: list[int] = []
         predictions: list[Tensor] = []
+        outputs: dict[int, tuple[Tensor, Tensor]] = {}
         with closing(feed.steps(Position(), feed.order.steps_per_epoch)) as steps:
             for number in range(feed.order.steps_per_epoch):
                 with world.together():
@@ -62,8 +72,24 @@ class Evaluator:
                     if outcome.predictions is not None:
                         examples += micro.examples
                         predictions.append(outcome.predictions[: len(micro.examples)])
+                    outputs.update(zip(micro.examples, outcome.outputs, strict=False))
+                if number == 0 and self.objective.callers_metrics is not None:
+                    _check_room(outputs, feed.order.size, world)
                 between_steps()
-        return totals, _in_order(predictions, examples, world)
+        return totals, _in_order(predictions, examples, world), outputs
+
+    def _callers_metrics(self, outputs: Mapping[int, tuple[Tensor, Tensor]]) -> dict[str, Any]:
+        """Collective. Every rank calls the function, which may hold a collective, and all take rank 0's values."""
+        metrics, world = self.objective.callers_metrics, self.backend.world
+        if metrics is None:
+            return {}
+        logits, labels = (_gathered({n: pair[part] for n, pair in outputs.items()}, world) for part in (0, 1))
+        try:
+            with world.together():
+                values = metrics.metrics(logits, labels)
+        except UsageError as error:
+            raise MetricsFailed(str(error)) from error
+        return world.gather(values)[0]
 
 
 class Totals:
@@ -76,7 +102,7 @@ class Totals:
         self.add(scored)
 
     def add(self, scored: Iterable[Scored]) -> None:
-        for micro, (loss, count, _) in scored:
+        for micro, (loss, count, *_) in scored:
             if micro.examples:
                 self._loss = self._loss + loss.double()
                 self._count = self._count + (count.double() if isinstance(count, Tensor) else count)
@@ -101,3 +127,24 @@ def _in_order(predictions: list[Tensor], examples: list[int], world: World) -> T
     places = torch.cat(world.gather_vectors(torch.tensor(examples, dtype=torch.int64)))
     everyones = torch.cat(world.gather_vectors(rows.cpu().flatten())).view(-1, *shape)
     return everyones[places.argsort()]
+
+
+def _gathered(rows: Mapping[int, Tensor], world: World) -> Tensor:
+    """Collective. Every example's row, in order, padded to the largest."""
+    shapes = [shape for own in world.gather(list({row.shape for row in rows.values()})) for shape in own]
+    shape = [max(sizes) for sizes in zip(*shapes, strict=True)]
+    table = _in_order([padded(list(rows.values()), shape)] if rows else [], list(rows), world)
+    assert table is not None
+    return table
+
+
+def _check_room(first: Mapping[int, tuple[Tensor, Tensor]], examples: int, world: World) -> None:
+    """Collective. A language model's logits take gigabytes for each few thousand tokens."""
+    largest = max(world.gather(max((logits.nbytes for logits, _ in first.values()), default=0)))
+    needed = largest * examples * _COPIES_OF_OUTPUTS
+    if any(world.gather(needed > room_on(torch.device("cpu")).total)):
+        raise MetricsFailed(
+            f"compute_metrics is given the logits of all {examples:,} examples at once, for which each rank would need "
+            f"{needed / 1e9:,.0f} GB. Keep less of them, as with preprocess_logits_for_metrics=lambda logits, labels: "
+            "logits.argmax(-1)."
+        )

@@ -20,7 +20,7 @@ from engines.batching.prefetching import Prefetcher
 from engines.batching.sizing import MicroBatchSizer
 from engines.callbacks import Callback
 from engines.checkpoint.saving import Saver
-from engines.errors import DamagedData, TrainingFailed, TrainingStopped
+from engines.errors import DamagedData, MetricsFailed, TrainingFailed, TrainingStopped
 from engines.evaluation import Evaluator, Totals
 from engines.exchanges import DeferredError, in_own_slot, sum_each
 from engines.interrupts import DEADLINE_SIGNAL, Interrupts
@@ -182,13 +182,13 @@ class Loop:
         progress, settings = self.progress, self.settings
         clock_says_save = self._heed_interrupts()
         if self._evaluation_is_due():
-            figures = Evaluator(self.backend, self.objective).run(self.eval_feeds, self._heed_interrupts)
+            figures = self._evaluate()
             progress.evaluation, progress.evaluated_step = figures, progress.step
             if self.best_rule is not None:
                 self.best_rule.judge(progress)
             epoch = round(self._order.epochs_at(progress.position), 6)
             # Tables, such as a confusion matrix, are kept for all_results.json.
-            numbers = {name: value for name, value in figures.items() if not isinstance(value, dict)}
+            numbers = {name: value for name, value in figures.items() if not isinstance(value, dict | list | str)}
             record = {"step": progress.step, "epoch": epoch, **numbers}
             self.journal.evaluation(record)
             if self._call(lambda callback: callback.on_evaluate(dict(record), self.backend.model)):
@@ -205,6 +205,19 @@ class Loop:
         if self.backend.world.sum([(is_due or is_best) and self.backend.world.is_main])[0]:
             self._save(is_temporary=not is_regular, with_optimizer=clock_says_save or not settings.save_only_model)
             self._heed_interrupts()
+
+    def _evaluate(self) -> dict[str, Any]:
+        """A mistake in the caller's metrics shows only now, and must not cost the steps so far."""
+        try:
+            figures = Evaluator(self.backend, self.objective).run(self.eval_feeds, self._heed_interrupts)
+            if self.best_rule is not None:
+                self.best_rule.check(figures)
+        except MetricsFailed as error:
+            if self.resumable is None:
+                self._save(is_temporary=False, with_optimizer=True)
+            error.add_note(f"Step {self.progress.step} is saved in {self.resumable}.")
+            raise
+        return figures
 
     def _evaluation_is_due(self) -> bool:
         progress, settings = self.progress, self.settings

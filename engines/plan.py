@@ -23,7 +23,7 @@ from engines.progress import BestModelRule, Progress
 from engines.reporting import trackers
 from engines.seeds import keeping_generators
 from engines.settings import origin_of
-from engines.task import Task, scored_sets, scoring_feeds
+from engines.task import Task, scoring_feeds
 
 logger = logging.getLogger(__name__)
 
@@ -64,7 +64,7 @@ class Plan:
         self.task, self.train, self.recipe = task, train, recipe
         settings, world = recipe.settings, recipe.world
         with world.together():
-            evals, tests = scored_sets(task.eval_data, "eval"), scored_sets(task.test_data, "test")
+            evals, tests = task.scored_sets()
             self.best_rule = BestModelRule.of(settings)
             self.blueprint = blueprint_of(task.model, settings.seed)
             model = self.blueprint.model
@@ -197,7 +197,8 @@ class Plan:
         if not evals:
             raise UsageError("keeping the best model and stopping early need validation data, and there is none.")
         known = [f"{prefix}_{name}" for prefix in evals for name in ("loss", *task.objective.metric_names())]
-        if self.best_rule.metric not in known:
+        # The names of a caller's metrics are known only after an evaluation.
+        if self.best_rule.metric not in known and task.objective.callers_metrics is None:
             raise UsageError(f"--metric_for_best_model: there is no {self.best_rule.metric}, only {', '.join(known)}.")
 
     def _check_shard_size(self) -> None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from engines.batching.order import Position
+from engines.errors import MetricsFailed
 from engines.optimization.loss_scale import LossScale
 from engines.settings import Settings
 
@@ -69,6 +70,11 @@ class BestModelRule:
         return cls(
             f"eval_{name}", 1 if rises else -1, settings.early_stopping_threshold, settings.early_stopping_patience
         )
+
+    def check(self, metrics: dict[str, Any]) -> None:
+        numbers = [name for name, value in metrics.items() if isinstance(value, int | float | None)]
+        if self.metric not in numbers:
+            raise MetricsFailed(f"--metric_for_best_model: there is no {self.metric}, only {', '.join(numbers)}.")
 
     def judge(self, progress: Progress) -> None:
         """Take the evaluation that was just made into account."""

@@ -12,7 +12,6 @@ from torch import Tensor, nn
 
 from engines import claiming, durable, lost_ranks, out_of_memory
 from engines.backends.base import Backend
-from engines.batching.data import as_data
 from engines.callbacks import Callback
 from engines.checkpoint import resuming, stand_in
 from engines.checkpoint.manifest import DamagedCheckpoint, read_verified
@@ -55,7 +54,7 @@ def fit(task: Task, settings: Settings, world: World, *, default_json: str | Non
     ):
         if isinstance(task.model, ModelSource):
             task = replace(task, model=task.model.relocated(lambda name: stand_in.find(name, settings)))
-        train = as_data(task.train_data, "train_data")
+        train = task.training_set()
         recipe = agree(settings, world, train.loader_settings, default_json=default_json)
         with (
             out_of_memory.explained(recipe),

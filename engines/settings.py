@@ -16,6 +16,11 @@ MAX_DATALOADER_WORKERS = 1024
 MIN_SHARD_MEGABYTES = 0.001
 OF_ONE_FOLDER = ("output_dir", "overwrite_output_dir", "resume_from_checkpoint", "resume_with_changes")
 """The settings that a repetition of a run leaves out."""
+TRAINER_OPTIMIZERS = {
+    **dict.fromkeys(("adamw_torch", "adamw_torch_fused", "adamw_hf", "adamw_apex_fused"), "adamw"),
+    "adamw_bnb_8bit": "adamw_8bit",
+}
+"""The names that transformers' Trainer has for ours."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -299,6 +304,8 @@ class Settings:
         return self
 
     def __post_init__(self) -> None:
+        if isinstance(self.optim, str):
+            object.__setattr__(self, "optim", TRAINER_OPTIMIZERS.get(self.optim, self.optim))
         check_options(self)
         keywords = self.__dict__.pop("_keywords")
         named = keywords if self.origins is None else ()

@@ -1,5 +1,6 @@
 """What a caller asks for, besides the settings."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from engines.batching.data import Data, as_data
+from engines.batching.data import Collator, Data, as_data
 from engines.batching.feed import Feed
 from engines.batching.order import Order
 from engines.callbacks import Callback
@@ -18,6 +19,8 @@ from engines.optimization import optimizers, schedules, size_limit
 from engines.optimization.optimizers import OptimizerFactory
 from engines.optimization.schedules import Schedule, SchedulerFactory
 from engines.placement import Placement
+
+logger = logging.getLogger(__name__)
 
 EVAL_EXAMPLES_A_RANK = 64
 
@@ -33,6 +36,7 @@ class Task:
     optimizer: OptimizerFactory | None = None
     scheduler: SchedulerFactory | None = None
     tokenizer: Any = None
+    data_collator: Collator | None = None
     placement: Placement = field(default_factory=Placement)
 
     def __post_init__(self) -> None:
@@ -45,6 +49,23 @@ class Task:
                 )
         if strays := [callback for callback in self.callbacks if not isinstance(callback, Callback)]:
             raise UsageError(f"callbacks must be instances of engines.Callback, not {strays[0]!r}.")
+        called = [name for name in vars(Callback) if name.startswith("on_")]
+        for callback in self.callbacks:
+            if unknown := [name for name in dir(callback) if name.startswith("on_") and name not in called]:
+                logger.warning(
+                    "%s has %s, which no run calls. A callback's methods are %s.",
+                    type(callback).__name__,
+                    ", ".join(unknown),
+                    ", ".join(called),
+                )
+
+    def training_set(self) -> Data:
+        return as_data(self.train_data, "train_data", self.data_collator)
+
+    def scored_sets(self) -> tuple[dict[str, Data], dict[str, Data]]:
+        """Those for validation, and those for the test."""
+        collator = self.data_collator
+        return scored_sets(self.eval_data, "eval", collator), scored_sets(self.test_data, "test", collator)
 
     def make_optimizer(self, model: nn.Module, recipe: Recipe) -> Optimizer:
         block = self._json_block("optimizer", recipe)
@@ -70,13 +91,13 @@ class Task:
         return block
 
 
-def scored_sets(given: Any, prefix: str) -> dict[str, Data]:
+def scored_sets(given: Any, prefix: str, collator: Collator | None = None) -> dict[str, Data]:
     """One dataset, or several by name, under the prefixes of their metrics."""
     if given is None:
         return {}
     if isinstance(given, Mapping):
-        return {f"{prefix}_{name}": as_data(data, f"{prefix}_data[{name!r}]") for name, data in given.items()}
-    return {prefix: as_data(given, f"{prefix}_data")}
+        return {f"{prefix}_{name}": as_data(data, f"{prefix}_data[{name!r}]", collator) for name, data in given.items()}
+    return {prefix: as_data(given, f"{prefix}_data", collator)}
 
 
 def scoring_feeds(

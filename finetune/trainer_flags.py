@@ -73,11 +73,6 @@ NO_COUNTERPART = {
 }
 """For each: the value at which it asks for nothing, and what to do in its place."""
 
-OPTIMIZERS = {
-    **dict.fromkeys(("adamw_torch", "adamw_torch_fused", "adamw_hf", "adamw_apex_fused"), "adamw"),
-    "adamw_bnb_8bit": "adamw_8bit",
-}
-
 OTHER_DEFAULTS = {
     "learning_rate": "--learning_rate 5e-5",
     "lr_scheduler_type": "--lr_scheduler_type linear",

@@ -5,6 +5,7 @@ from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from engines.errors import UsageError
+from engines.settings import TRAINER_OPTIMIZERS
 from finetune import trainer_flags
 
 BOOLEANS = dict.fromkeys(("true", "t", "yes", "y", "1"), True) | dict.fromkeys(("false", "f", "no", "n", "0"), False)
@@ -63,7 +64,7 @@ def _refuse_what_has_no_counterpart(foreign: dict[str, Typed]) -> None:
 
 
 def _respell_values(typed: dict[str, Typed]) -> None:
-    if "optim" in typed and (name := trainer_flags.OPTIMIZERS.get(str(typed["optim"].value))):
+    if "optim" in typed and (name := TRAINER_OPTIMIZERS.get(str(typed["optim"].value))):
         typed["optim"] = typed["optim"]._replace(value=name)
     # Since transformers 5, a fraction there is a share of the steps.
     steps = _meaning(typed["warmup_steps"].value) if "warmup_steps" in typed else None

@@ -35,7 +35,7 @@ def remembered_lengths(feed: Feed) -> dict[int, int] | None:
     """The tokens of the examples whose activations this rank remembers, if it does."""
     if feed.pins_examples and feed.data.collator is not None:
         raise UsageError(
-            "--activation_compression delta needs each example's tokens, which the DataLoader's collate_fn decides. "
+            "--activation_compression delta needs each example's tokens, which a collate_fn or data_collator decides. "
             "Pass the dataset itself, or use direct."
         )
     return feed.own_lengths() if feed.pins_examples else None

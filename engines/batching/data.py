@@ -1,7 +1,8 @@
 """A caller's dataset or DataLoader, taken apart into what the loop honours."""
 
+import functools
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,8 @@ from torch.utils.data import (
 from engines.errors import UsageError
 from engines.seeds import seed_host
 
+Collator = Callable[[list[Any]], Any]
+
 
 @dataclass(frozen=True)
 class Data:
@@ -27,7 +30,7 @@ class Data:
     has `fingerprint` (text that changes when the examples do), a resume need not look at them."""
 
     dataset: Any
-    collator: Callable[[list[Any]], Any] | None = None
+    collator: Collator | None = None
     loader_settings: Mapping[str, Any] = field(default_factory=dict)
     """What a DataLoader says, by the names of `Settings`."""
     worker_options: Mapping[str, Any] = field(default_factory=dict)
@@ -49,7 +52,7 @@ class Data:
         return digest(self.dataset) if type(self.dataset) in (list, tuple) else None
 
 
-def as_data(given: Any, name: str) -> Data:
+def as_data(given: Any, name: str, collator: Collator | None = None) -> Data:
     data = _from_loader(given, name) if isinstance(given, DataLoader) else Data(given)
     dataset = data.dataset
     is_map_style = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
@@ -60,7 +63,22 @@ def as_data(given: Any, name: str) -> Data:
         )
     if len(dataset) == 0:
         raise UsageError(f"{name} has no examples.")
-    return data
+    if collator is None or collator is data.collator:
+        return data
+    if not callable(collator) or isinstance(collator, type):
+        raise UsageError(f"data_collator must be a function, or an instance of a collator's class, not {collator!r}.")
+    if data.collator is not None:
+        raise UsageError(f"{name} is a DataLoader with a collate_fn, and another data_collator is given. Keep one.")
+    if collator.__module__.startswith("transformers."):
+        collator = functools.partial(_without_texts, collator)
+    return replace(data, collator=collator)
+
+
+def _without_texts(collator: Collator, examples: list[Any]) -> Any:
+    """transformers' collators fail on the raw text beside the tokens, which its Trainer removes for them."""
+    if isinstance(examples[0], Mapping):
+        examples = [{key: value for key, value in row.items() if not isinstance(value, str)} for row in examples]
+    return collator(examples)
 
 
 def _from_loader(loader: DataLoader[Any], name: str) -> Data:

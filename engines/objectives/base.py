@@ -9,12 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from engines.errors import UsageError
 from engines.layers.fusing import FusedLayers
+from engines.objectives.callers_metrics import CallersMetrics
 from engines.settings import Settings
-
-LossFn = Callable[[Any, Tensor, nn.Module], Tensor | tuple[Tensor, Tensor | float]]
-"""`loss_fn(outputs, labels, model)` gives a mean, which is weighted by the batch's count, or (sum, count)."""
 
 
 @dataclass(frozen=True)
@@ -44,6 +41,8 @@ class Outcome(NamedTuple):
     """What to divide it by: the batch's targets, unless a caller's loss says otherwise."""
     predictions: Tensor | None = None
     """A row for each example, in evaluation, if the objective's metrics need them."""
+    outputs: Sequence[tuple[Tensor, Tensor]] = ()
+    """Each example's logits and labels, in evaluation, if the caller has metrics."""
 
 
 class Collation(ABC):
@@ -71,6 +70,7 @@ class Collation(ABC):
 class Objective(ABC):
     layers = FusedLayers()
     """What `active` applies, once `prepare` has chosen it."""
+    callers_metrics: CallersMetrics | None = None
 
     @abstractmethod
     def prepare(self, model: nn.Module, settings: Settings, device: torch.device, *, has_collator: bool) -> Collation:
@@ -109,23 +109,10 @@ class Criterion(nn.Module):
         return tuple(self.objective.outcome(self.model, batch))
 
 
-def fused_layers(model: nn.Module, settings: Settings, loss_fn: LossFn | None) -> FusedLayers:
+def fused_layers(model: nn.Module, settings: Settings, *, has_loss_fn: bool) -> FusedLayers:
     """A caller's loss may take a gradient's gradient, which the kernels do not have."""
-    is_wanted = loss_fn is None if settings.fused_layers is None else settings.fused_layers
+    is_wanted = not has_loss_fn if settings.fused_layers is None else settings.fused_layers
     return FusedLayers(model if is_wanted else None)
-
-
-def callers_loss(loss_fn: LossFn, outputs: Any, batch: Batch, model: nn.Module) -> Outcome:
-    result = loss_fn(outputs, batch.labels, model)
-    loss, count = result if isinstance(result, tuple) and len(result) == 2 else (result, None)
-    if not isinstance(loss, Tensor) or loss.numel() != 1:
-        shown = f"a tensor of shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else f"a {type(loss).__name__}"
-        raise UsageError(f"loss_fn returned {shown}. It must return a mean as a scalar tensor, or (sum, count).")
-    loss = loss.float().reshape(())
-    if count is not None:
-        return Outcome(loss, count.detach() if isinstance(count, Tensor) else count)
-    # A mean over no targets is NaN, and must count for nothing.
-    return Outcome(loss * batch.targets if batch.targets else logits_of(outputs).float().sum() * 0, batch.targets)
 
 
 def logits_of(outputs: Any) -> Tensor:

@@ -1,5 +1,6 @@
 """Learning-rate schedules. Each is a function of the step, so a resume has no state of theirs to restore."""
 
+import logging
 import math
 import warnings
 from collections.abc import Callable, Mapping
@@ -12,16 +13,20 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from engines.errors import UsageError
 from engines.settings import Settings
 
+logger = logging.getLogger(__name__)
+
 Schedule = Callable[[int], None]
 """Sets the optimizer's rates, given the number of steps already taken."""
 
-SchedulerFactory = Callable[[Optimizer, int], LRScheduler]
+SchedulerFactory = Callable[[Optimizer, int], Any]
+"""Makes one of torch's schedulers, or one of timm's."""
 
 FACTORY_FORM = (
     "scheduler=lambda optimizer, total_steps: torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, total_steps)"
 )
 
 _DEFAULT_WARMUP_RATIO = 0.03
+_NEEDS_A_METRIC = "{} is not supported: a schedule must depend on the step alone."
 
 
 def warmup_steps(settings: Settings, total_steps: int) -> int:
@@ -52,6 +57,8 @@ def from_settings(optimizer: Optimizer, settings: Settings, total_steps: int) ->
             warmup_lr_init=settings.warmup_lr_init,
             warmup_prefix=True,
             t_in_epochs=False,
+            # There is no second cycle. With the default, timm warns that a cycle of one step has no effect.
+            cycle_decay=0.0,
         ).step_update
 
     def straight_lines(step: int) -> None:
@@ -97,13 +104,29 @@ def from_factory(optimizer: Optimizer, factory: SchedulerFactory, total_steps: i
     scheduler = factory(optimizer, total_steps)
     if not callable(getattr(scheduler, "step", None)):
         raise UsageError(f"the scheduler factory returned a {type(scheduler).__name__}. Its form is {FACTORY_FORM}.")
-    return _replayed(scheduler)
+    return _timms(scheduler) if hasattr(scheduler, "step_update") else _replayed(scheduler)
+
+
+def _timms(scheduler: Any) -> Schedule:
+    """timm's schedulers are told the time, by one method if they count epochs and by another if they count steps."""
+    from timm.scheduler import PlateauLRScheduler
+
+    if isinstance(scheduler, PlateauLRScheduler):
+        raise UsageError(_NEEDS_A_METRIC.format("PlateauLRScheduler"))
+    if not scheduler.t_in_epochs:
+        return scheduler.step_update
+    logger.warning(
+        "The factory's %s has t_in_epochs=True, but its lengths, such as t_initial and warmup_t, are taken as steps. "
+        "If they are steps, pass t_in_epochs=False.",
+        type(scheduler).__name__,
+    )
+    return scheduler.step
 
 
 def _replayed(scheduler: LRScheduler) -> Schedule:
     """Torch's schedulers save their state only as a pickle, so a resume steps a new one up to where the run was."""
     if isinstance(scheduler, ReduceLROnPlateau):
-        raise UsageError("ReduceLROnPlateau is not supported: a schedule must depend on the step alone.")
+        raise UsageError(_NEEDS_A_METRIC.format("ReduceLROnPlateau"))
     taken = 0
 
     def advance(step: int) -> None:

@@ -62,7 +62,7 @@ class Activations:
         self._prepared: dict[bool, tuple[nn.Module, Objective, Collation]] = {}
         self._known: dict[Pass, Peaks] = {}
         self._mode = without_values()
-        self._keeps_bf16 = fused_layers(sketch.model, settings, loss_fn=None).keeps_bf16
+        self._keeps_bf16 = fused_layers(sketch.model, settings, has_loss_fn=False).keeps_bf16
         self._is_too_slow = False
         self.is_rough = False
         """Whether a rule of thumb stood in for any trial."""

@@ -67,3 +67,9 @@ def test_a_deepspeed_loop_that_is_moved_over_ends_with_the_same_weights(tmp_path
     # The label is the sign of the inputs' sum, so training makes every input count for class 1.
     assert ours[0]["weight"].diff(dim=0).mean() > 0.2
     torch.testing.assert_close(ours[0], theirs[0])
+
+
+def test_the_example_of_a_callers_metrics_runs(tmp_path):
+    (script,) = scripts_under("Metrics of your own")
+    on_ranks(1, run_in, tmp_path, script)
+    assert any("eval_auc" in path.read_text() for path in tmp_path.rglob("metrics.jsonl"))

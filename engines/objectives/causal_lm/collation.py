@@ -43,7 +43,7 @@ class TokenCollation(Collation):
 
     def adopt(self, collated: Any, numbers: Sequence[int]) -> Batch:
         if not isinstance(collated, Mapping) or not isinstance(collated.get("input_ids"), Tensor):
-            raise UsageError("the DataLoader's collate_fn must return a dict with an `input_ids` tensor.")
+            raise UsageError("the collator must return a dict with an `input_ids` tensor.")
         inputs = dict(collated)
         ids, mask = inputs["input_ids"], inputs.get("attention_mask")
         is_real = (

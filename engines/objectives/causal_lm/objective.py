@@ -2,20 +2,23 @@
 
 import inspect
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from engines.errors import UsageError
 from engines.layers.attention.sdpa import without_cudnn
 from engines.layers.compiling import CompiledBlocks
 from engines.models import transformers_adapter
 from engines.objectives import attention
-from engines.objectives.base import Batch, Collation, LossFn, Objective, Outcome, callers_loss, fused_layers, logits_of
-from engines.objectives.causal_lm import checks
-from engines.objectives.causal_lm.collation import TokenCollation
+from engines.objectives.base import Batch, Collation, Objective, Outcome, fused_layers, logits_of
+from engines.objectives.callers_loss import CallersLoss, LossFn, OwnLoss
+from engines.objectives.callers_metrics import CallersMetrics
+from engines.objectives.causal_lm import causality, checks
+from engines.objectives.causal_lm.collation import IGNORED, TokenCollation
 from engines.objectives.causal_lm.fused_loss import LogitShape, fused_loss
 from engines.objectives.rope import LengthDependentRope
 from engines.objectives.trial import Trial, is_allowed
@@ -23,8 +26,10 @@ from engines.settings import Settings
 
 
 class CausalLM(Objective):
-    def __init__(self, loss_fn: LossFn | None = None) -> None:
-        self._loss_fn = loss_fn
+    def __init__(self, loss_fn: LossFn | None = None, callers_metrics: CallersMetrics | None = None) -> None:
+        self._loss_fn = None if loss_fn is None else CallersLoss(loss_fn, is_causal_lm=True)
+        self.callers_metrics = callers_metrics
+        self._own_loss = OwnLoss()
         self._is_transformers = False
         self._shifts_labels = True
         self._swaps_attention = False
@@ -35,8 +40,9 @@ class CausalLM(Objective):
     def prepare(self, model: nn.Module, settings: Settings, device: torch.device, *, has_collator: bool) -> Collation:
         inner = transformers_adapter.inner_model(model)
         trial = Trial(inner)
+        self._check_is_causal(model, inner, lambda: trial.twin)
         foreign = "the model is not one of transformers'" if inner is None else None
-        collator = "the DataLoader's collate_fn makes the batches" if has_collator else None
+        collator = "the caller's collator makes the batches" if has_collator else None
         loss_fn = "loss_fn needs the logits" if self._loss_fn else None
         # What the caller's own choices rule out is no news. A loss_fn is given packed rows only if they are asked for.
         packing = settings.packing or (False if foreign or collator or loss_fn else settings.packing)
@@ -55,9 +61,11 @@ class CausalLM(Objective):
             lambda: foreign or loss_fn or checks.fused_loss_objection(trial.twin, inner.get_output_embeddings()),
         ):
             self._fused = LogitShape.of(inner.config.get_text_config())
-        self.layers = trial.checked_layers(fused_layers(model, settings, self._loss_fn), settings.fused_layers)
+        layers = fused_layers(model, settings, has_loss_fn=self._loss_fn is not None)
+        self.layers = trial.checked_layers(layers, settings.fused_layers)
         self._blocks = CompiledBlocks.of(model, settings, device)
         if inner is None:
+            self._own_loss = OwnLoss(model, is_replaced=self._loss_fn is not None)
             return TokenCollation()
         self._is_transformers, self._rope = True, trial.rope
         if self._loss_fn is None:
@@ -86,22 +94,80 @@ class CausalLM(Objective):
 
     def outcome(self, model: nn.Module, batch: Batch) -> Outcome:
         inputs = {**batch.inputs, "use_cache": False}
-        if self._fused is not None:
+        metrics = None if torch.is_grad_enabled() else self.callers_metrics
+        if self._fused is not None and metrics is None:
             return Outcome(fused_loss(model, inputs, batch, self._fused), batch.targets)
-        if self._is_transformers and self._shifts_labels and self._loss_fn is None and batch.targets:
-            return Outcome(model(**inputs, labels=batch.labels).loss.float() * batch.targets, batch.targets)
-        outputs = model(**inputs) if self._is_transformers else _call(model, batch.inputs)
-        if self._loss_fn is not None:
-            return callers_loss(self._loss_fn, outputs, batch, model)
-        logits = logits_of(outputs).flatten(0, -2).index_select(0, batch.extras["positions"])
-        loss = nn.functional.cross_entropy(logits.float(), batch.extras["answers"], reduction="sum")
-        return Outcome(loss, batch.targets)
+        outcome, outputs = self._with_outputs(model, inputs, batch)
+        if metrics is None:
+            return outcome
+        if isinstance(outputs, Mapping) and "logits" not in outputs:
+            raise UsageError("compute_metrics needs the model's logits, but it returns only a loss.")
+        return outcome._replace(outputs=_by_example(metrics.kept(logits_of(outputs), batch.labels), batch))
 
     def metrics(self, loss: float, predictions: Tensor | None) -> dict[str, Any]:
-        return {} if self._loss_fn else {"perplexity": math.inf if loss > 700 else math.exp(loss)}
+        if self._loss_fn is not None:
+            return {}
+        if predictions is not None:
+            total, count = predictions.double().sum(dim=0)
+            loss = float(total / count)
+        return {"perplexity": math.inf if loss > 700 else math.exp(loss)}
 
     def metric_names(self) -> list[str]:
         return list(self.metrics(0.0, None))
+
+    def _with_outputs(self, model: nn.Module, inputs: dict[str, Any], batch: Batch) -> tuple[Outcome, Any]:
+        if self._is_transformers and self._shifts_labels and self._loss_fn is None and batch.targets:
+            outputs = model(**inputs, labels=batch.labels)
+            return Outcome(outputs.loss.float() * batch.targets, batch.targets), outputs
+        if self._is_transformers:
+            outputs = model(**inputs)
+        else:
+            outputs = _call(model, {**batch.inputs, **self._own_loss.keywords(batch)})
+        mean, others = self._own_loss.split(outputs)
+        if self._loss_fn is not None:
+            return self._loss_fn.outcome(others if self._loss_fn.is_criterion else outputs, batch, model), others
+        outputs = others
+        has_logits = not isinstance(outputs, Mapping) or "logits" in outputs
+        # A mean over no targets is NaN, and must count for nothing.
+        if mean is None or (has_logits and not batch.targets):
+            return Outcome(_cross_entropy(outputs, batch), batch.targets), outputs
+        if torch.is_grad_enabled() or not has_logits:
+            return Outcome(mean * batch.targets, batch.targets), outputs
+        # The model's loss may have other terms, which are no part of the perplexity.
+        sums = mean.new_zeros(len(batch.labels), 2)
+        sums[0, 0], sums[0, 1] = _cross_entropy(outputs, batch), batch.targets
+        return Outcome(mean * batch.targets, batch.targets, sums), outputs
+
+    def _check_is_causal(self, model: nn.Module, inner: Any, twin: Callable[[], nn.Module]) -> None:
+        """A loss_fn that sees all the outputs may serve any task, and no perplexity is reported with it."""
+        if self._loss_fn is not None and not self._loss_fn.is_criterion:
+            return
+        if inner is not None:
+            causality.check_class(inner)
+        causality.check_outputs(
+            type(inner or model).__name__,
+            twin if inner is not None else lambda: model,
+            lambda module, ids: logits_of(_call(module, {"input_ids": ids, "attention_mask": torch.ones_like(ids)})),
+        )
+
+
+def _cross_entropy(outputs: Any, batch: Batch) -> Tensor:
+    logits = logits_of(outputs).flatten(0, -2).index_select(0, batch.extras["positions"])
+    return nn.functional.cross_entropy(logits.float(), batch.extras["answers"], reduction="sum")
+
+
+def _by_example(logits: Tensor, batch: Batch) -> list[tuple[Tensor, Tensor]]:
+    """Unpacked and without padding. Nothing predicts an example's first token, so that has no label."""
+    labels, mask, positions = batch.labels.cpu(), batch.inputs.get("attention_mask"), batch.inputs.get("position_ids")
+    if mask is not None and mask.shape == labels.shape:
+        is_real = mask.bool().cpu()
+        examples = [(logits[row, real], labels[row, real]) for row, real in enumerate(is_real)]
+    elif positions is not None and positions.shape == labels.shape and len(labels) == 1:
+        starts = (positions[0] == 0).nonzero()[1:, 0].tolist()
+        examples = list(zip(logits[0].tensor_split(starts), labels[0].tensor_split(starts), strict=True))
+    else:
+        examples = list(zip(logits, labels, strict=True))
+    return [(own, nn.functional.pad(answers[1:], (1, 0), value=IGNORED)) for own, answers in examples]
 
 
 def _call(model: nn.Module, inputs: dict[str, Any]) -> Any:

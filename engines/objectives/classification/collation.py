@@ -18,7 +18,7 @@ from engines.objectives.classification.problems import Problem
 from engines.objectives.trial import agrees, outputs_of
 from engines.objectives.twin import LONGEST_DOCUMENT, documents, plain_inputs
 
-_COLLATED = "the batch that the DataLoader's collate_fn makes"
+_COLLATED = "the batch that the collator makes"
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ class Stacking(Collation):
 
     def _batch(self, inputs: Inputs, labels: Tensor, tokens: int, numbers: Sequence[int]) -> Batch:
         if self.problem is None:
-            return Batch(inputs, labels, len(numbers), tokens)
+            return Batch(inputs, labels, len(numbers), tokens, {"labels": HostLabels(labels, numbers)})
         labels = self.problem.shaped(labels)
         on_host = HostLabels(labels, numbers)
         on_host.check(self.problem, len(self.problem.names) or None)
@@ -160,7 +160,7 @@ def _stacked(values: Sequence[Any], numbers: Sequence[int]) -> Any:
     except (RuntimeError, TypeError) as error:
         raise UsageError(
             f"example {numbers[0]} and those beside it cannot be stacked ({str(error).splitlines()[0]}). Make them "
-            "tensors of one shape, or pass a DataLoader with a collate_fn."
+            "tensors of one shape, or pass a data_collator."
         ) from error
 
 

@@ -14,18 +14,11 @@ from engines.errors import UsageError
 from engines.layers.attention.sdpa import without_cudnn
 from engines.layers.compiling import CompiledBlocks
 from engines.models import transformers_adapter
-from engines.objectives.base import (
-    Batch,
-    LossFn,
-    Objective,
-    Outcome,
-    callers_loss,
-    fused_layers,
-    logits_of,
-    map_tensors,
-)
+from engines.objectives.base import Batch, Objective, Outcome, fused_layers, logits_of, map_tensors
+from engines.objectives.callers_loss import CallersLoss, LossFn, OwnLoss
+from engines.objectives.callers_metrics import CallersMetrics
 from engines.objectives.classification.batch_norm import bearing_lone_examples
-from engines.objectives.classification.collation import Stacking, TextCollation
+from engines.objectives.classification.collation import HostLabels, Stacking, TextCollation
 from engines.objectives.classification.examples import keywords_of, take_apart
 from engines.objectives.classification.packing import Packing, pad_id_of, proven_packing
 from engines.objectives.classification.problem_types import ProblemType
@@ -52,10 +45,14 @@ class Classification(Objective):
         problem_type: ProblemType | None = None,
         class_weights: Sequence[float] | None = None,
         label_smoothing: float = 0.0,
+        callers_metrics: CallersMetrics | None = None,
     ) -> None:
-        if loss_fn is not None and (class_weights is not None or label_smoothing):
+        self._shapes_the_loss = class_weights is not None or bool(label_smoothing)
+        if loss_fn is not None and self._shapes_the_loss:
             raise UsageError("loss_fn replaces the loss that class_weights and label_smoothing shape. Pass only one.")
-        self._data, self._loss_fn = data, loss_fn
+        self._data, self._loss_fn = data, None if loss_fn is None else CallersLoss(loss_fn)
+        self.callers_metrics = callers_metrics
+        self._own_loss = OwnLoss()
         self._problem_type, self._class_weights, self._label_smoothing = problem_type, class_weights, label_smoothing
         self._packing: Packing | None = None
         self._rope = LengthDependentRope()
@@ -72,14 +69,15 @@ class Classification(Objective):
             self._keywords = {"use_cache": False}
         first = self._first_batch(stacking, settings.seed)
         self._choose_problem(model, inner, first.labels)
-        stacking = replace(stacking, problem=None if self._loss_fn else self._problem)
+        self._own_loss = OwnLoss(model, is_replaced=self._loss_fn is not None or self._shapes_the_loss)
+        stacking = replace(stacking, problem=None if self._loss_fn or self._own_loss.takes_labels else self._problem)
         # A caller's collator is given the batches that it would be given by its DataLoader.
         columns = [] if self._data.collator else _token_columns(first.inputs, stacking.keywords)
         self._has_tokens = isinstance(first.inputs, dict) and "input_ids" in first.inputs
         trial = Trial(inner if self._has_tokens else None)
         self._rope = trial.rope
         self._choose_packing(inner, trial, columns, settings.packing, has_collator)
-        self.layers = fused_layers(model, settings, self._loss_fn)
+        self.layers = fused_layers(model, settings, has_loss_fn=self._loss_fn is not None)
         self._blocks = CompiledBlocks.of(model, settings, device)
         if not columns:
             return stacking
@@ -112,26 +110,22 @@ class Classification(Objective):
     def judge(self, outputs: Any, model: nn.Module, batch: Batch) -> Outcome:
         """The outcome of outputs that may have been computed elsewhere."""
         is_scoring = not torch.is_grad_enabled()
-        problem, logits = self._problem, _logit_rows(outputs, len(batch.labels))
+        mean, others = self._own_loss.split(outputs)
+        logits = _logit_rows(others, len(batch.labels))
         if self._loss_fn is not None:
-            outcome = callers_loss(self._loss_fn, outputs, batch, model)
-            # A caller's loss may serve a task of which our metrics know nothing.
-            if is_scoring and logits is not None and problem.can_score(logits, batch.labels):
-                return outcome._replace(predictions=problem.predictions(logits, batch.labels))
+            outcome = self._loss_fn.outcome(others if self._loss_fn.is_criterion else outputs, batch, model)
+        elif mean is not None:
+            outcome = Outcome(mean * batch.targets, batch.targets)
+        else:
+            outcome = self._usual_outcome(logits, batch, is_scoring)
+        # A caller's loss may serve a task of which our metrics know nothing.
+        is_unscored = is_scoring and outcome.predictions is None
+        if is_unscored and logits is not None and self._problem.can_score(logits, batch.labels):
+            outcome = outcome._replace(predictions=self._problem.predictions(logits, batch.labels))
+        if not is_scoring or self.callers_metrics is None:
             return outcome
-        if logits is None:
-            raise UsageError(
-                "the model must return logits of shape (examples, classes): alone, first in a tuple, or as `logits`. "
-                "For any other output, pass a loss_fn."
-            )
-        if logits.shape[1] != len(problem.names):
-            problem.check_class_count(logits.shape[1])
-            batch.extras["labels"].check(problem, logits.shape[1])
-        if not is_scoring:
-            return Outcome(problem.loss(logits, batch.labels), batch.targets)
-        # With no weights and no smoothing, an evaluation's loss can be compared with any other run's.
-        loss = replace(problem, class_weights=None, label_smoothing=0.0).loss(logits, batch.labels)
-        return Outcome(loss, len(logits), problem.predictions(logits, batch.labels))
+        kept = self.callers_metrics.kept(_logits_by_example(others, len(batch.labels)), batch.labels)
+        return outcome._replace(outputs=list(zip(kept, batch.labels.cpu(), strict=True)))
 
     def metrics(self, loss: float, predictions: Tensor | None) -> dict[str, Any]:
         return {} if predictions is None else self._problem.metrics(predictions)
@@ -147,12 +141,33 @@ class Classification(Objective):
             "label_smoothing": self._problem.label_smoothing,
         }
 
+    def _usual_outcome(self, logits: Tensor | None, batch: Batch, is_scoring: bool) -> Outcome:
+        problem = self._problem
+        if logits is None:
+            raise UsageError(
+                "the model must return logits of shape (examples, classes): alone, first in a tuple, or as `logits`. "
+                "For any other output, pass a loss_fn."
+            )
+        labels = problem.shaped(batch.labels)
+        # The labels of a model that takes them were not checked on the host.
+        if self._own_loss.takes_labels or logits.shape[1] != len(problem.names):
+            problem.check_class_count(logits.shape[1])
+            on_host: HostLabels = batch.extras["labels"]
+            replace(on_host, labels=problem.shaped(on_host.labels)).check(problem, logits.shape[1])
+        if not is_scoring:
+            targets = problem.weight(labels) if self._own_loss.takes_labels else batch.targets
+            return Outcome(problem.loss(logits, labels), targets)
+        # With no weights and no smoothing, an evaluation's loss can be compared with any other run's.
+        loss = replace(problem, class_weights=None, label_smoothing=0.0).loss(logits, labels)
+        return Outcome(loss, len(logits), problem.predictions(logits, labels))
+
     def _forward(self, model: nn.Module, batch: Batch) -> Any:
         # ZeRO has no autocast: there the weights themselves are in 16 bits, and the inputs must be too.
         weights = (p.dtype for p in model.parameters() if p.is_floating_point())
         dtype = torch.float32 if torch.is_autocast_enabled(batch.labels.device.type) else next(weights, torch.float32)
         inputs = map_tensors(batch.inputs, lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor)
-        return model(**{**self._keywords, **inputs}) if isinstance(inputs, dict) else model(*inputs)
+        labels = self._own_loss.keywords(batch)
+        return model(**{**self._keywords, **inputs, **labels}) if isinstance(inputs, dict) else model(*inputs, **labels)
 
     def _first_batch(self, stacking: Stacking, seed: int) -> Batch:
         example = self._data.read(0, seed, epoch=0)
@@ -176,7 +191,7 @@ class Classification(Objective):
     def _choose_packing(
         self, inner: Any, trial: Trial, columns: Sequence[str], asked: bool | None, has_collator: bool
     ) -> None:
-        collator = "the DataLoader's collate_fn makes the batches" if has_collator else None
+        collator = "the caller's collator makes the batches" if has_collator else None
         foreign = "the model is not one of transformers'" if inner is None else None
         obstacle = collator or foreign or (None if columns else "the examples are not tokens")
 
@@ -185,8 +200,8 @@ class Classification(Objective):
             self._packing = found if isinstance(found, Packing) else None
             return found if isinstance(found, str) else None
 
-        # What the caller's own choices rule out is no news. A loss_fn may read hidden states, which packing changes.
-        asked = asked or (False if obstacle or self._loss_fn else asked)
+        # What the caller's own choices rule out is no news. Their loss may read hidden states, which packing changes.
+        asked = asked or (False if obstacle or self._loss_fn or self._own_loss.takes_labels else asked)
         is_allowed("packing", asked, "examples are sorted by length and padded", objection)
 
     def _text_collation(self, inner: Any, stacking: Stacking) -> TextCollation:
@@ -209,7 +224,10 @@ class Prediction(Classification):
     """Keeps each example's logits, and judges nothing."""
 
     def prepare(self, model: nn.Module, settings: Settings, device: torch.device, *, has_collator: bool) -> Stacking:
-        return replace(super().prepare(model, settings, device, has_collator=has_collator), problem=None)
+        stacking = super().prepare(model, settings, device, has_collator=has_collator)
+        # The labels are placeholders.
+        self._own_loss = OwnLoss()
+        return replace(stacking, problem=None)
 
     def outcome(self, model: nn.Module, batch: Batch) -> Outcome:
         logits = logits_of(self._forward(model, batch)).float()
@@ -256,3 +274,11 @@ def _logit_rows(outputs: Any, examples: int) -> Tensor | None:
         return None
     # `squeeze()` leaves a single example's outputs with no batch dimension.
     return logits.float().reshape(examples, -1) if examples == 1 or logits.shape[:1] == (examples,) else None
+
+
+def _logits_by_example(outputs: Any, examples: int) -> Tensor:
+    """In the shape that the model gave them, but for the batch dimension that `squeeze()` takes from one example."""
+    logits = None if isinstance(outputs, Mapping) and "logits" not in outputs else logits_of(outputs)
+    if not isinstance(logits, Tensor):
+        raise UsageError("compute_metrics needs the model's logits: alone, first in a tuple, or as `logits`.")
+    return logits if logits.shape[:1] == (examples,) else logits[None]

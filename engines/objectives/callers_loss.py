@@ -1,0 +1,159 @@
+"""A loss that the caller brings: a `loss_fn`, one of torch's criteria, or the model's own."""
+
+import copy
+import functools
+import inspect
+import logging
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn import functional
+
+from engines.errors import UsageError
+from engines.objectives.base import Batch, Outcome, logits_of
+
+logger = logging.getLogger(__name__)
+
+LossFn = Callable[..., Tensor | tuple[Tensor, Tensor | float]]
+"""`loss_fn(outputs, labels, model)` or `loss_fn(logits, labels)` gives a mean over the targets, or (sum, count)."""
+
+_OF_CLASSES = (nn.CrossEntropyLoss, nn.NLLLoss)
+_OF_VALUES = (nn.BCEWithLogitsLoss, nn.BCELoss, nn.MSELoss, nn.L1Loss, nn.SmoothL1Loss, nn.HuberLoss)
+_AS_MODULE: dict[Any, Any] = {functional.cross_entropy: nn.CrossEntropyLoss, functional.nll_loss: nn.NLLLoss}
+_LABEL_KEYWORDS = ("labels", "label")
+
+
+class CallersLoss:
+    """A `loss_fn`. A criterion, which takes logits and labels, gets a causal LM's as a row for each next token."""
+
+    def __init__(self, loss_fn: LossFn, *, is_causal_lm: bool = False) -> None:
+        if not callable(loss_fn) or isinstance(loss_fn, type):
+            raise UsageError(f"loss_fn must be a function or an instance such as nn.MSELoss(), not {loss_fn!r}.")
+        self.is_criterion = _is_criterion(loss_fn)
+        self._loss_fn = _prepared(loss_fn) if self.is_criterion else loss_fn
+        self._is_causal_lm = is_causal_lm
+
+    def outcome(self, outputs: Any, batch: Batch, model: nn.Module) -> Outcome:
+        if self.is_criterion:
+            result = self._criterion(logits_of(outputs), batch)
+        else:
+            result = self._loss_fn(outputs, batch.labels, model)
+        loss, count = result if isinstance(result, tuple) and len(result) == 2 else (result, None)
+        if not isinstance(loss, Tensor) or loss.numel() != 1:
+            raise UsageError(
+                f"loss_fn returned {_described(loss)}. It must return a mean as a scalar tensor, or (sum, count)."
+            )
+        if count is not None:
+            return Outcome(loss.float().reshape(()), count.detach() if isinstance(count, Tensor) else count)
+        # A mean over no targets is NaN, and must count for nothing.
+        total = loss.float().reshape(()) * batch.targets if batch.targets else logits_of(outputs).float().sum() * 0
+        return Outcome(total, batch.targets)
+
+    def _criterion(self, logits: Tensor, batch: Batch) -> Any:
+        criterion, labels = self._loss_fn, batch.labels
+        if self._is_causal_lm:
+            logits, labels = logits.flatten(0, -2).index_select(0, batch.extras["positions"]), batch.extras["answers"]
+        logits = logits.float()
+        if isinstance(criterion, nn.Module):
+            criterion.to(logits.device)
+        if type(criterion) in _OF_CLASSES:
+            return criterion(logits, labels), _denominator(criterion, labels)
+        # Labels of shape (n,) would be broadcast against logits of shape (n, 1).
+        if labels.numel() == logits.numel():
+            labels = labels.reshape(logits.shape)
+        return criterion(logits, labels.float() if isinstance(criterion, _OF_VALUES) else labels)
+
+
+class OwnLoss:
+    """The loss that a caller's module may return, by transformers' conventions. Their own models have our loss.
+
+    If the caller asks for another loss, the module is given the labels only if it cannot run without them.
+    """
+
+    def __init__(self, model: Any = None, *, is_replaced: bool = False) -> None:
+        model = model.get_base_model() if hasattr(model, "get_base_model") else model
+        is_callers = model is not None and not type(model).forward.__module__.startswith("transformers.models.")
+        parameters: Mapping[str, Any] = inspect.signature(model.forward).parameters if is_callers else {}
+        self._is_used = is_callers and not is_replaced
+        self._takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+        self._keyword = next((name for name in _LABEL_KEYWORDS if name in parameters), None)
+        if self._keyword and is_replaced and parameters[self._keyword].default is not inspect.Parameter.empty:
+            self._keyword = None
+
+    @property
+    def takes_labels(self) -> bool:
+        return self._keyword is not None
+
+    def keywords(self, batch: Batch) -> dict[str, Tensor]:
+        return {self._keyword: batch.labels} if self._keyword else {}
+
+    def split(self, outputs: Any) -> tuple[Tensor | None, Any]:
+        """The module's mean loss, if it has one that is used, and outputs in which `logits_of` finds the logits."""
+        loss: Any
+        first, *others = outputs if isinstance(outputs, tuple | list) else (outputs,)
+        if self.takes_labels and isinstance(first, Tensor) and first.ndim == 0:
+            loss, outputs = first, others[0] if others else {}
+        else:
+            loss = outputs.get("loss") if isinstance(outputs, Mapping) else getattr(outputs, "loss", None)
+        if not self._is_used:
+            return None, outputs
+        if loss is None:
+            self._warn_of_an_empty_loss(outputs)
+            return None, outputs
+        if not isinstance(loss, Tensor) or loss.numel() != 1:
+            raise UsageError(f"the model's `loss` is {_described(loss)}. It must be a mean, as a scalar tensor.")
+        return loss.float().reshape(()), outputs
+
+    def _warn_of_an_empty_loss(self, outputs: Any) -> None:
+        """Labels in `**kwargs` could reach a module that does not take them, so they are not passed there."""
+        has_slot = hasattr(outputs, "loss") or (isinstance(outputs, Mapping) and "loss" in outputs)
+        if has_slot and self._takes_any and not self.takes_labels:
+            self._takes_any = False
+            logger.warning(
+                "The model's `loss` is None, so the task's usual loss is used. For the model to compute its own, give "
+                "its forward a parameter called `labels`."
+            )
+
+
+def _is_criterion(loss_fn: Any) -> bool:
+    function = loss_fn.func if isinstance(loss_fn, functools.partial) else loss_fn
+    if getattr(function, "__module__", None) == functional.__name__:
+        return True
+    try:
+        inspect.signature(loss_fn.forward if isinstance(loss_fn, nn.Module) else loss_fn).bind(None, None, None)
+    except TypeError:
+        return True
+    return False
+
+
+def _prepared(criterion: Any) -> Any:
+    """A copy that can be moved to the device. One that weights classes sums, since its mean depends on the batch."""
+    function = criterion.func if isinstance(criterion, functools.partial) else criterion
+    if inspect.isfunction(function) and function in _AS_MODULE:
+        criterion = _AS_MODULE[function](**getattr(criterion, "keywords", {}))
+    if not isinstance(criterion, nn.Module):
+        return criterion
+    if any(parameter.requires_grad for parameter in criterion.parameters()):
+        raise UsageError(
+            f"loss_fn, a {type(criterion).__name__}, has parameters, which would be neither trained nor saved. Make "
+            "it a part of the model, and return `loss` from the model's forward."
+        )
+    criterion = copy.deepcopy(criterion)
+    if (reduction := getattr(criterion, "reduction", "mean")) != "mean":
+        logger.warning("loss_fn has reduction=%r, but a step's loss is always a mean over its targets.", reduction)
+    if hasattr(criterion, "reduction"):
+        criterion.reduction = "sum" if type(criterion) in _OF_CLASSES else "mean"
+    return criterion
+
+
+def _denominator(criterion: Any, labels: Tensor) -> Tensor | float:
+    """What torch divides a cross-entropy's sum by."""
+    if labels.is_floating_point():
+        return labels.numel() / labels.shape[1]
+    counts = labels != criterion.ignore_index
+    return counts.sum() if criterion.weight is None else (criterion.weight[labels * counts] * counts).sum()
+
+
+def _described(value: Any) -> str:
+    return f"a tensor of shape {tuple(value.shape)}" if isinstance(value, Tensor) else f"a {type(value).__name__}"
