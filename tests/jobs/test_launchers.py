@@ -2,16 +2,18 @@
 
 import json
 import os
+import runpy
 import shlex
 import signal
 import sys
 import time
+from pathlib import Path
 
 import pytest
 
 from benchmarks.harness import free_port
 from engines import launch as launching
-from tests.checkpoints.runs import history, status
+from tests.checkpoints.runs import history, saved_steps, status
 from tests.engines.reference import assert_same_curve
 from tests.jobs.clm_job import ROOT, flags_for, launch, launched
 from tests.ranks import Ranks, on_ranks, run_command
@@ -34,17 +36,29 @@ def layout(folder):
     return f"{record['layout']}, {record['precision']}"
 
 
+def as_deepspeed_starts_it(script, *argv):
+    os.chdir(ROOT)
+    sys.argv = [script, f"--local_rank={os.environ['LOCAL_RANK']}", *argv]
+    with pytest.raises(SystemExit) as ending:
+        runpy.run_path(script, run_name="__main__")
+    return ending.value.code
+
+
 def test_ctrl_c_under_deepspeed_saves_and_prints_the_command_that_resumes(flags, expected, tmp_path):
-    deepspeed = ["deepspeed", "--num_accelerators", 2, "--master_port", free_port(), "finetune/clm.py"]
-    with launched(*deepspeed, *flags, "--deepspeed", "ds_configs/zero3.json", "--output_dir", tmp_path) as launcher:
+    """A launch imports torch and DeepSpeed anew in four processes, so the same launcher is not started twice."""
+    options = ["--num_accelerators", "2", "--master_port", str(free_port())]
+    job = ["finetune/clm.py", *map(str, flags), "--deepspeed", "ds_configs/zero3.json", "--output_dir", str(tmp_path)]
+    with launched("deepspeed", *options, *job) as launcher:
         while launcher.poll() is None and not (tmp_path / "metrics.jsonl").exists():
             time.sleep(0.005)
         os.killpg(launcher.pid, signal.SIGINT)
         output = launcher.communicate(timeout=60)[0]
     print(output)
-    assert status(tmp_path) == "stopped"
-    command = output.split("To go on:\n")[1].splitlines()[0]
-    assert launch(*shlex.split(command))[0] == 0
+    assert (status(tmp_path), saved_steps(tmp_path)) == ("stopped", [history(tmp_path)[-1]["step"]])
+    program, *words = shlex.split(output.split("To go on:\n")[1].splitlines()[0])
+    assert Path(program).samefile(Path(sys.executable).with_name("deepspeed"))
+    assert words == [*options, *job, "--resume_from_checkpoint", "auto"]
+    assert on_ranks(2, as_deepspeed_starts_it, *words[len(options) :]) == [0, 0]
     assert layout(tmp_path) == "ZeRO-3 on 2 ranks, fp32"
     assert_same_curve(history(tmp_path), expected)
 
