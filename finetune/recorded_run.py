@@ -1,9 +1,7 @@
 """A job that resumes a run and names no model takes its other flags from that run's record."""
 
-import json
 import logging
 import os
-import re
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import chdir, contextmanager
@@ -11,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from engines.errors import UsageError
+from engines.nesting import load_json
 from finetune import flags
-from finetune.command_line import spelled
+from finetune.command_line import program_in, spelled
 
 logger = logging.getLogger(__name__)
 
@@ -64,8 +63,8 @@ def _status_of(folder: Path) -> dict[str, Any] | None:
     from engines.run_folder import STATUS_FILE
 
     try:
-        status = json.loads((folder / STATUS_FILE).read_bytes())
-    except (OSError, RecursionError, ValueError):
+        status = load_json((folder / STATUS_FILE).read_bytes())
+    except (OSError, ValueError):
         return None
     return status if isinstance(status, dict) and status.keys() >= {"command", "directory"} else None
 
@@ -82,12 +81,9 @@ def _recorded_flags(job: type, status: Mapping[str, Any], prog: str, folder: Pat
     if status["command"] is None:
         raise UsageError(f"{folder} was started from Python, so it has no flags on record. Run that script again.")
     words = shlex.split(status["command"])
-    # A launcher and its own flags come first. Then the job is `finetune clm`, `finetune/clm.py` or `-m finetune.clm`.
-    names_job = re.compile(rf"finetune(\.cli|/cli\.py)?[ /.]{prog.split()[-1]}(\.py)?$")
-    start = next((end for end in range(1, len(words) + 1) if names_job.search(" ".join(words[:end]))), None)
-    if start is None:
+    if not (program := program_in(words, prog)):
         raise UsageError(f"{folder} is not a run of `{prog}`. It was started with:\n  {status['command']}")
-    recorded = flags.given(job, words[start:], prog=prog).values
+    recorded = flags.given(job, words[len(program) :], prog=prog).values
     if words[0] != "accelerate":
         return recorded
     # Its config is no part of the command, and may have set these.

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import engines
+from engines import launch
 from finetune import cli
 from finetune.jobs.clm import ClmJob, parse_clm_job
 from finetune.jobs.split import SplitJob, parse_split_job
@@ -129,6 +130,13 @@ def test_the_recorded_flags_are_found_behind_any_launcher_and_typed_ones_win(sta
     job = parsed(*RESUME, "--output_dir", "../run", "--max_steps", "10", "--validation_file", "v")
     assert (job.data.train_file, job.training.seed, job.training.max_steps) == (("a b", "c"), 1, 10)
     assert job.data.validation_file == (str(tmp_path / "elsewhere/v"),)
+
+
+def test_the_new_record_has_the_launcher_that_resumed_the_run(tmp_path, monkeypatch):
+    record(tmp_path, "finetune clm --model_name_or_path m --train_file f")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(launch, "launch_command", lambda: ["/bin/torchrun", "-m", "finetune.clm", *RESUME])
+    assert parsed(*RESUME).training.command == "torchrun -m finetune.clm --model_name_or_path m --train_file f"
 
 
 def test_what_accelerates_config_set_is_kept(tmp_path, monkeypatch):
