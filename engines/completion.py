@@ -13,6 +13,7 @@ from engines.checkpoint import manifest
 from engines.checkpoint.manifest import FileRecords, Manifest
 from engines.errors import UsageError
 from engines.models.weight_files import WeightFiles
+from engines.nesting import load_json
 from engines.progress import Progress
 from engines.reporting.report import page
 from engines.run_folder import ANSWERS_FILE, MODEL_FILES, REPORT_FILE, RESULTS_FILE, RunFolder
@@ -108,7 +109,7 @@ def _files_beside_the_weights(run: RunFolder) -> list[str]:
 
 def _json_object(path: Path) -> dict[str, Any] | None:
     try:
-        content = json.loads(path.read_bytes())
+        content = load_json(path.read_bytes())
     except (FileNotFoundError, ValueError):
         return None
     return content if isinstance(content, dict) else None

@@ -1,6 +1,5 @@
 """A run's output folder: what state it is in, and where everything lies."""
 
-import json
 import logging
 import os
 import re
@@ -13,6 +12,7 @@ from typing import Any
 
 from engines import durable
 from engines.errors import TrainingFailed, TrainingStopped, UsageError
+from engines.nesting import load_json
 from engines.reporting.metrics_file import MetricsFile
 from engines.world import World
 
@@ -59,7 +59,7 @@ class RunFolder:
 
     def read_json(self, name: str) -> dict[str, Any] | None:
         try:
-            return json.loads((self.path / name).read_bytes())
+            return load_json((self.path / name).read_bytes())
         except FileNotFoundError:
             return None
         except ValueError as error:
