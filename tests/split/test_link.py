@@ -150,7 +150,7 @@ def as_another_release():
     [
         ({"initializer_range": 0.2}, "they differ in the base model's weights"),
         ({"num_hidden_layers": 2}, "num_hidden_layers, 3 on the edge and 2 on the cloud"),
-        (None, "(protocol 1) and the cloud ds-finetune"),
+        (None, "(protocol 2) and the cloud ds-finetune"),
     ],
     ids=["weights", "size", "release"],
 )

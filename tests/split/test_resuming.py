@@ -180,10 +180,16 @@ def test_a_side_that_is_only_slow_is_waited_for_whatever_its_own_time_out(setup)
     setup.run("run", "--max_steps", 1, "--link_timeout", 100, **patience)
 
 
-def test_the_best_model_is_taken_from_both_sides(setup):
+def test_the_best_model_is_taken_from_both_sides_and_rebuilt_from_them(setup):
     worst = ["--load_best_model_at_end", "--greater_is_better", "--eval_steps", 2]
     setup.run("run", *RUN, *worst)
     scores = {line["step"]: line["eval_loss"] for line in history(setup.folder / "run") if "eval_loss" in line}
     step = max(scores, key=scores.get)
     assert step < 8
     assert_made_of_halves(setup, "run", step)
+
+    (setup.folder / "run/cut_model.safetensors").unlink()
+    kept = saved_steps(setup.folder / "run-cloud")
+    assert f"Rebuilding it from checkpoint-{step}" in setup.run("run", *RUN, *worst)[0]
+    assert_made_of_halves(setup, "run", step)
+    assert saved_steps(setup.folder / "run-cloud") == kept
