@@ -22,8 +22,8 @@ _ON_TRIAL = "packed_documents_on_trial"
 _IDLE_KEYWORDS = {"cu_seq_lens_k", "max_length_k", "position_ids", "cache_position", "pooled_places", "logits_to_keep"}
 
 
-class UnsupportedArgumentError(Exception):
-    """A model gives its attention something that `attend` would ignore. The message is the argument's name."""
+class UnsupportedAttentionError(Exception):
+    """A model calls its attention in a way that `attend` cannot serve. The message goes after the model's name."""
 
 
 @dataclass(frozen=True)
@@ -92,6 +92,8 @@ def on_trial(model: Any) -> AbstractContextManager[None]:
 def _attend_strictly(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **keywords: Any
 ) -> tuple[Tensor, None]:
+    if "documents" not in keywords:
+        raise UnsupportedAttentionError("does not tell its attention where packed documents end")
     known = {*inspect.signature(attend).parameters, *_IDLE_KEYWORDS}
     # A switch, such as `use_cache`, has no size at which it would begin to matter.
     ignored = [name for name, given in keywords.items() if name not in known and not isinstance(given, bool | None)]
@@ -100,7 +102,7 @@ def _attend_strictly(
     if keywords.get("s_aux") is not None and keywords.get("softcap") is not None:
         ignored.append("softcap")
     if ignored:
-        raise UnsupportedArgumentError(ignored[0])
+        raise UnsupportedAttentionError(f"gives its attention `{ignored[0]}`, which packed attention does not take")
     return attend(module, query, key, value, None, **keywords)
 
 

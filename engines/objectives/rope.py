@@ -78,5 +78,8 @@ def _second_token(rotary: Any, length: int, axes: tuple[int, ...]) -> list[Tenso
     rows = []
     for keywords in options:
         tables = rotary.forward(states, position_ids=positions.expand(*axes, 2), **keywords)
-        rows += [table.flatten(0, -2)[0] for table in (tables if isinstance(tables, tuple) else [tables])]
+        for table in tables if isinstance(tables, tuple) else [tables]:
+            if table.shape[-2] != 2:
+                raise ValueError("the table has no row for each token")
+            rows.append(table.flatten(0, -2)[0])
     return rows

@@ -33,30 +33,22 @@ class Trial:
             raise self._twin_or_error
         return self._twin_or_error
 
-    @property
-    def has_twin(self) -> bool:
-        return self._model is not None and not isinstance(self._twin_or_error, Exception)
-
-    def finds(self, question: Callable[[Any], bool], *, otherwise: bool) -> bool:
-        """What the twin says; or `otherwise`, if it cannot answer."""
-        try:
-            with torch.no_grad():
-                return question(self.twin)
-        except Exception as error:  # noqa: BLE001 - the checks that need the twin have reported what is wrong with it
-            logger.debug("%s could not be tried: %r", question.__name__, error)
-            return otherwise
+    def objection(self, check: Callable[[Any], str | None]) -> str | None:
+        """For a path that is taken unless the twin speaks against it. With no twin, there is no objection."""
+        if self._model is None or isinstance(self._twin_or_error, Exception):
+            return None
+        return _objection_of(lambda: check(self.twin))
 
     def checked_layers(self, layers: FusedLayers, asked: bool | None) -> FusedLayers:
         """Each class of layer has passed a trial of its own. With a twin, they must also pass together."""
-        if not layers.fusions or not self.has_twin:
-            return layers
-        if is_allowed("fused_layers", asked, "the model's own layers run", self._fused_layers_objection):
+        objection = functools.partial(self.objection, _fused_layers_objection)
+        if not layers.fusions or is_allowed("fused_layers", asked, "the model's own layers run", objection):
             return layers
         return FusedLayers()
 
     def longest_shared(self, padding_objection: Callable[[Any], str | None] | None) -> int | None:
         """The most tokens of an example that may share a micro-batch. Give the check if examples are to be padded."""
-        if padding_objection and self.has_twin and (reason := _objection_of(lambda: padding_objection(self.twin))):
+        if padding_objection is not None and (reason := self.objection(padding_objection)):
             logger.warning("Each example runs in a micro-batch of its own, which is slower: %s.", reason)
             return 0
         if self.rope.limit is not None:
@@ -72,14 +64,6 @@ class Trial:
             return shrunken_twin(self._model)
         except Exception as error:  # noqa: BLE001 - each check that needs the twin reports it
             return error
-
-    def _fused_layers_objection(self) -> str | None:
-        twin = self.twin
-        (ids,) = documents(twin, (LONGEST_DOCUMENT,))
-        own = outputs_of(twin, plain_inputs(twin, ids))
-        with FusedLayers(twin).applied():
-            fused = outputs_of(twin, plain_inputs(twin, ids))
-        return None if agrees(fused, own) else f"{type(twin).__name__} gives other outputs with its layers fused"
 
 
 def is_allowed(flag: str, asked: bool | None, instead: str, objection: Callable[[], str | None]) -> bool:
@@ -123,14 +107,22 @@ def isolation_objection(
     try:
         with attention.on_trial(twin):
             leaks = _sees_neighbours(twin, own_ids, neighbours, outputs)
-    except attention.UnsupportedArgumentError as argument:
-        return f"{name} gives its attention `{argument}`, which attention over a packed row does not take"
+    except attention.UnsupportedAttentionError as error:
+        return f"{name} {error}"
     except ValueError as error:
         # transformers' recurrent layers say so themselves, and ask for kernels that no trial on a CPU could prove.
         if "packed sequences apart" not in str(error):
             raise
         leaks = True
     return f"{name} has layers that do not keep packed documents apart" if leaks else None
+
+
+def _fused_layers_objection(twin: Any) -> str | None:
+    (ids,) = documents(twin, (LONGEST_DOCUMENT,))
+    own = outputs_of(twin, plain_inputs(twin, ids))
+    with FusedLayers(twin).applied():
+        fused = outputs_of(twin, plain_inputs(twin, ids))
+    return None if agrees(fused, own) else f"{type(twin).__name__} gives other outputs with its layers fused"
 
 
 def _sees_neighbours(twin: Any, own_ids: Tensor, neighbours: Sequence[Tensor], outputs: Callable[[], Tensor]) -> bool:

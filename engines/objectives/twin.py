@@ -17,13 +17,13 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from engines.models import transformers_adapter
+from engines.models import multimodal, transformers_adapter
 from engines.models.strided_weights import CheapProducts, random_weight
 
 LONGEST_DOCUMENT = 18
 
 _SHORT = 4
-_LENGTH_NAMES = re.compile(r"window|chunk|index_topk|floor_scale|original_max_position")
+_LENGTH_NAMES = re.compile(r"window|chunk|capacity|index_topk|floor_scale|original_max_position")
 _SHAPE_NAMES = re.compile(
     r"hidden|intermediate|ffn|dim|width|head|layer|expert|rank|vocab|token|embe?d|channel|state|theta|_id$|^(d|n|num)_"
 )
@@ -66,9 +66,9 @@ def seeded() -> Iterator[None]:
 
 
 def rotary_embeddings(model: Any) -> dict[str, nn.Module]:
-    """Copies, on the CPU, of the modules that make RoPE's tables, by name."""
+    """Copies, on the CPU, of the modules that make RoPE's tables for text, by name."""
     copies, owners = {}, {}
-    for name, module in model.named_modules():
+    for name, module in multimodal.language_modules(model).items():
         if isinstance(module, PreTrainedModel):
             owners[f"{name}.".lstrip(".")] = module
         if "Rotary" in type(module).__name__ and not list(module.parameters()):

@@ -1,14 +1,18 @@
 """The start-up trial passes no model that a fast path changes, and it works at the sizes that people train."""
 
 import copy
+from types import SimpleNamespace
 
 import pytest
 import torch
 import transformers
 from torch import nn
+from transformers.models.gpt_oss.modeling_gpt_oss import eager_attention_forward
 
 import engines
 from engines.batching.sharing import Limits, share
+from engines.layers.attention import sdpa
+from engines.objectives import attention
 from engines.objectives.rope import LengthDependentRope
 from tests import tiny
 from tests.engines.reference import assert_same_curve, plain_training, sgd, token_losses
@@ -91,6 +95,36 @@ def test_attention_sinks_are_packed(tmp_path):
     assert_trains_like_plain_pytorch(model, tmp_path, packing=True, fused_loss=True)
 
 
+@pytest.mark.parametrize("window", [None, 40])
+def test_attention_with_sinks_has_the_gradients_of_the_models_own(window):
+    torch.manual_seed(0)
+    lengths, rule = (600, 3, 3), attention.Rule(0.3, window=window)
+    inputs = [torch.randn(sum(lengths), heads, 8, requires_grad=True) for heads in (4, 2, 2)]
+    sinks = torch.randn(4).mul(3).requires_grad_()
+    module = SimpleNamespace(sinks=sinks, num_key_value_groups=2, training=False)
+    expected = []
+    for states in zip(*(tensor.split(lengths) for tensor in inputs), strict=True):
+        visible = torch.ones(len(states[0]), len(states[0])).tril().triu(1 - (window or 600))
+        by_head = (tensor.transpose(0, 1)[None] for tensor in states)
+        expected.append(eager_attention_forward(module, *by_head, visible.log(), rule.scale)[0][0])
+    outputs = sdpa.by_document(*inputs, lengths, rule, sinks), torch.cat(expected)
+    ours, theirs = ((output, *torch.autograd.grad(output.square().sum(), [*inputs, sinks])) for output in outputs)
+    torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-5)
+
+
+def test_sparse_attention_is_kept_past_its_threshold(tmp_path, caplog):
+    ranks = {"q_lora_rank": 16, "kv_lora_rank": 16, "qk_rope_head_dim": 4, "qk_nope_head_dim": 4, "v_head_dim": 8}
+    indexer = {"index_topk": 24, "index_n_heads": 32, "index_head_dim": 8}
+    model = build("deepseek_v32", **ranks, **indexer, num_key_value_heads=4)
+    assert_trains_like_plain_pytorch(model, tmp_path, fused_loss=True)
+    assert "which packed attention does not take" in caplog.text
+
+
+@pytest.mark.parametrize(("model_type", "scaling"), [("granite", 20), ("hyperclovax", 0.25)])
+def test_the_fused_loss_scales_the_logits_as_the_model_does(model_type, scaling, tmp_path):
+    assert_trains_like_plain_pytorch(build(model_type, logits_scaling=scaling), tmp_path, fused_loss=True)
+
+
 def test_a_leak_is_found_however_small(caplog):
     mamba = {"mamba_d_ssm": 32, "mamba_n_heads": 4, "mamba_d_head": 8, "mamba_d_state": 4}
     objective, collation = prepared(build("falcon_h1", **mamba, ssm_out_multiplier=1e-9, lm_head_multiplier=0.25))
@@ -124,12 +158,39 @@ GEMMA_4_31B = {
     "hidden_size_per_layer_input": 0,
     "final_logit_softcapping": 30.0,
 }
+GEMMA_4_26B = GEMMA_4_31B | {
+    "hidden_size": 2816,
+    "intermediate_size": 2112,
+    "num_hidden_layers": 30,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 8,
+    "num_global_key_value_heads": 2,
+    "enable_moe_block": True,
+    "num_experts": 128,
+    "top_k_experts": 8,
+    "moe_intermediate_size": 704,
+}
+GRANITE_4_H_TINY = {
+    "hidden_size": 1536,
+    "intermediate_size": 512,
+    "num_hidden_layers": 40,
+    "num_attention_heads": 12,
+    "num_key_value_heads": 4,
+    "layer_types": (["mamba"] * 5 + ["attention"] + ["mamba"] * 4) * 4,
+    "mamba_n_heads": 48,
+    "mamba_d_head": 64,
+    "mamba_d_state": 128,
+    "num_local_experts": 64,
+    "num_experts_per_tok": 6,
+    "logits_scaling": 6,
+}
 
 
 @pytest.mark.parametrize(
     ("model_type", "changes", "packs"),
     [
         ("gemma4_text", GEMMA_4_31B, True),
+        ("gemma4_text", GEMMA_4_26B, True),
         ("gemma3n_text", {}, True),
         ("gpt_oss", {}, True),
         # Past thousands of tokens, it attends only to the keys that an indexer chooses.
@@ -137,6 +198,7 @@ GEMMA_4_31B = {
         # Without chunks, its attention's temperature still depends on the place in the row.
         ("llama4_text", {"attention_chunk_size": None, "layer_types": ["full_attention"] * 48}, False),
         ("qwen3_5_text", {}, False),
+        ("granitemoehybrid", GRANITE_4_H_TINY, False),
         ("mamba2", {}, False),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -147,5 +209,7 @@ def test_a_full_sized_model_keeps_the_fused_loss_and_shares_micro_batches(model_
 
 
 def test_a_multimodal_class_is_tried_on_text():
-    model = full_sized("mistral3", transformers.AutoModelForImageTextToText)
-    assert prepared(model, packing=True, fused_loss=True, fused_layers=True)[1].packed
+    # Its vision tower has a RoPE too, whose positions mean something else.
+    model = full_sized("qwen3_vl", transformers.AutoModelForImageTextToText)
+    _, collation = prepared(model, packing=True, fused_loss=True, fused_layers=True)
+    assert (collation.packed, collation.longest_shared) == (True, None)

@@ -11,7 +11,7 @@ from torch.nn import functional
 from engines.objectives.base import Batch
 from engines.objectives.causal_lm.collation import TokenCollation
 from engines.objectives.causal_lm.fused_loss import LogitShape, fused_loss
-from engines.objectives.trial import agrees, isolation_objection, outputs_of
+from engines.objectives.trial import Trial, agrees, isolation_objection, outputs_of
 from engines.objectives.twin import LONGEST_DOCUMENT, documents, plain_inputs, seeded
 
 _LENGTHS = (5, LONGEST_DOCUMENT, 3)
@@ -43,40 +43,52 @@ def padding_objection(twin: Any) -> str | None:
     return f"{type(twin).__name__} gives a padded example other outputs than it gives that example alone"
 
 
-def fused_loss_objection(twin: Any, head: nn.Module | None) -> str | None:
-    """`head` is the real model's output layer, which an adapter may have replaced."""
-    if type(head) is not nn.Linear:
-        return f"the output layer is a {type(head).__name__}, not a plain Linear"
-    name, batch = type(twin).__name__, _collated(documents(twin, (_LOSS_LENGTH,)), packed=False)
-    inputs, shape = {**batch.inputs, "use_cache": False}, LogitShape.of(twin.config.get_text_config())
-    twins_head, raw = twin.get_output_embeddings(), []
-    # A new model's logits are too small to show a cap.
-    with twins_head.register_forward_pre_hook(lambda _, arguments: (arguments[0] * 50,)):
-        with seeded(), twins_head.register_forward_hook(lambda _, __, logits: raw.append(logits.clone())):
-            own = twin(**inputs, labels=batch.labels)
-        if getattr(own, "aux_loss", None) is not None:
-            return f"{name} adds a router loss"
-        if len(raw) != 1 or not agrees(shape.apply(raw[0]), own.logits):
-            return f"{name} changes the logits after its output layer, in a way that the fused loss does not know"
-        with seeded():
-            fused = fused_loss(twin, inputs, batch, shape) / batch.targets
-    if own.get("loss") is not None and _is_close(fused, own.loss):
-        return None
-    # The loss of a model that does not shift its labels is never used.
-    if not shifts_labels(twin) and _is_close(fused, functional.cross_entropy(own.logits[0, :-1], batch.labels[0, 1:])):
-        return None
-    return f"{name} has a loss that is not the cross-entropy of its output layer"
-
-
-def shifts_labels(twin: Any) -> bool:
-    """Whether the model's own loss predicts each label from the tokens before it. BART's decoder, for one, does not."""
+def own_loss_objection(twin: Any) -> str | None:
+    """The model's own loss must predict each label from the tokens before it. That of BART's decoder does not."""
     (ids,) = documents(twin, (_LOSS_LENGTH,))
     losses = []
     for first in ids[:2]:
-        labels = torch.cat([first[None], ids[1:]])[None]
         with seeded():
-            losses.append(twin(**plain_inputs(twin, ids), labels=labels).get("loss"))
-    return losses[0] is not None and torch.equal(*losses)
+            outputs = twin(**plain_inputs(twin, ids), labels=torch.cat([first[None], ids[1:]])[None])
+        if outputs.get("loss") is None:
+            return f"{type(twin).__name__} returns no loss"
+        if _is_close(outputs.loss, _next_token_loss(outputs.logits, ids)):
+            return None
+        losses.append(outputs.loss)
+    # It may have other terms, but nothing predicts the first label.
+    return None if torch.equal(*losses) else f"{type(twin).__name__} does not shift its labels"
+
+
+def proven_logit_shape(model: Any, trial: Trial, *, uses_own_loss: bool) -> LogitShape | str:
+    """The shape with which the fused loss is the twin's loss, or else an objection."""
+    # An adapter may have replaced the real model's output layer.
+    if type(head := model.get_output_embeddings()) is not nn.Linear:
+        return f"the output layer is a {type(head).__name__}, not a plain Linear"
+    name, twin = type(model).__name__, trial.twin
+    (ids,) = documents(twin, (_LOSS_LENGTH,))
+    batch, head, raw = _collated([ids], packed=False), twin.get_output_embeddings(), []
+    inputs = {**batch.inputs, "use_cache": False}
+    # A new model's logits are too small to show a cap.
+    with head.register_forward_pre_hook(lambda _, arguments: (arguments[0] * 50,)):
+        with seeded(), head.register_forward_hook(lambda _, __, logits: raw.append(logits.clone())):
+            own = twin(**inputs, labels=batch.labels) if uses_own_loss else twin(**inputs)
+        if getattr(own, "aux_loss", None) is not None:
+            return f"{name} adds a router loss"
+        # The twin's config has some other numbers than the model's.
+        shapes = zip(*(LogitShape.candidates(each.config.get_text_config()) for each in (twin, model)), strict=True)
+        fitting = [pair for pair in shapes if len(raw) == 1 and agrees(pair[0].apply(raw[0]), own.logits)]
+        if not fitting:
+            return f"{name} changes the logits after its output layer, in a way that the fused loss does not know"
+        twins_shape, shape = fitting[0]
+        with seeded():
+            fused = fused_loss(twin, inputs, batch, twins_shape) / batch.targets
+    if _is_close(fused, own.loss if uses_own_loss else _next_token_loss(own.logits, ids)):
+        return shape
+    return f"{name} has a loss that is not the cross-entropy of its output layer"
+
+
+def _next_token_loss(logits: Tensor, ids: Tensor) -> Tensor:
+    return functional.cross_entropy(logits[0, :-1], ids[1:])
 
 
 def _is_close(ours: Tensor, own: Tensor) -> bool:

@@ -31,11 +31,13 @@ class LogitShape:
     cap: float | None = None
 
     @classmethod
-    def of(cls, config: Any) -> "LogitShape":
-        """As far as the config shows it. The check at the start catches a model that does something else."""
+    def candidates(cls, config: Any) -> list["LogitShape"]:
+        """What the config may mean. The trial at the start shows which of them, if any, the model does."""
         scale = math.prod(getattr(config, name, None) or 1.0 for name in _MULTIPLIERS)
         cap = next(filter(None, (getattr(config, name, None) for name in _CAPS)), None)
-        return cls(scale / (getattr(config, "logits_scaling", None) or 1.0), cap)
+        # Granite divides by it, HyperCLOVA X multiplies, and MiniCPM3 has applied it before the output layer.
+        scaling = getattr(config, "logits_scaling", None) or 1.0
+        return [cls(scale / scaling, cap), cls(scale * scaling, cap), cls(scale, cap), cls(cap=cap)]
 
     def apply(self, logits: Tensor) -> Tensor:
         return logits * self.scale if self.cap is None else torch.tanh(logits * (self.scale / self.cap)) * self.cap

@@ -1,6 +1,7 @@
 """The causal-LM objective: the cross-entropy of each labelled token, given the tokens before it."""
 
 import inspect
+import logging
 import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
@@ -24,6 +25,8 @@ from engines.objectives.rope import LengthDependentRope
 from engines.objectives.trial import Trial, is_allowed
 from engines.settings import Settings
 
+logger = logging.getLogger(__name__)
+
 
 class CausalLM(Objective):
     def __init__(self, loss_fn: LossFn | None = None, callers_metrics: CallersMetrics | None = None) -> None:
@@ -31,7 +34,7 @@ class CausalLM(Objective):
         self.callers_metrics = callers_metrics
         self._own_loss = OwnLoss()
         self._is_transformers = False
-        self._shifts_labels = True
+        self._uses_transformers_loss = False
         self._swaps_attention = False
         self._rope = LengthDependentRope()
         self._fused: LogitShape | None = None
@@ -54,13 +57,15 @@ class CausalLM(Objective):
             "examples are padded",
             lambda: foreign or collator or checks.packing_objection(trial.twin),
         )
-        if is_allowed(
-            "fused_loss",
-            fusing,
-            "the full logits are computed",
-            lambda: foreign or loss_fn or checks.fused_loss_objection(trial.twin, inner.get_output_embeddings()),
-        ):
-            self._fused = LogitShape.of(inner.config.get_text_config())
+        self._uses_transformers_loss = not (foreign or loss_fn) and _has_usable_loss(trial)
+
+        def fusing_objection() -> str | None:
+            own = self._uses_transformers_loss
+            found = foreign or loss_fn or checks.proven_logit_shape(inner, trial, uses_own_loss=own)
+            self._fused = found if isinstance(found, LogitShape) else None
+            return found if isinstance(found, str) else None
+
+        is_allowed("fused_loss", fusing, "the full logits are computed", fusing_objection)
         layers = fused_layers(model, settings, has_loss_fn=self._loss_fn is not None)
         self.layers = trial.checked_layers(layers, settings.fused_layers)
         self._blocks = CompiledBlocks.of(model, settings, device)
@@ -68,8 +73,6 @@ class CausalLM(Objective):
             self._own_loss = OwnLoss(model, is_replaced=self._loss_fn is not None)
             return TokenCollation()
         self._is_transformers, self._rope = True, trial.rope
-        if self._loss_fn is None:
-            self._shifts_labels = trial.finds(checks.shifts_labels, otherwise=True)
         # transformers' FlashAttention keeps documents apart by itself.
         self._swaps_attention = packed and "flash" not in transformers_adapter.attention_of(inner)
         longest_shared = trial.longest_shared(None if packed or has_collator else checks.padding_objection)
@@ -116,7 +119,7 @@ class CausalLM(Objective):
         return list(self.metrics(0.0, None))
 
     def _with_outputs(self, model: nn.Module, inputs: dict[str, Any], batch: Batch) -> tuple[Outcome, Any]:
-        if self._is_transformers and self._shifts_labels and self._loss_fn is None and batch.targets:
+        if self._uses_transformers_loss and batch.targets:
             outputs = model(**inputs, labels=batch.labels)
             return Outcome(outputs.loss.float() * batch.targets, batch.targets), outputs
         if self._is_transformers:
@@ -149,6 +152,12 @@ class CausalLM(Objective):
             twin if inner is not None else lambda: model,
             lambda module, ids: logits_of(_call(module, {"input_ids": ids, "attention_mask": torch.ones_like(ids)})),
         )
+
+
+def _has_usable_loss(trial: Trial) -> bool:
+    if reason := trial.objection(checks.own_loss_objection):
+        logger.warning("The loss is the next token's cross-entropy, and not the model's own: %s.", reason)
+    return reason is None
 
 
 def _cross_entropy(outputs: Any, batch: Batch) -> Tensor:

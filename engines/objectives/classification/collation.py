@@ -87,7 +87,8 @@ class TextCollation(Stacking):
 
     def padding_objection(self, twin: Any) -> str | None:
         """Whether the twin tells a text that is padded in this way from that text alone."""
-        ids = documents(twin, (5, LONGEST_DOCUMENT))
+        # A model that pools pairs of tokens meets the padding after only one of the first two.
+        ids = documents(twin, (5, 6, LONGEST_DOCUMENT))
         padded, _ = self._join([{"input_ids": text} for text in ids], range(len(ids)))
         alone = torch.cat([outputs_of(twin, plain_inputs(twin, text)) for text in ids])
         if agrees(outputs_of(twin, padded), alone):
