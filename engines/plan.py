@@ -17,7 +17,14 @@ from engines.checkpoint import stand_in
 from engines.config import precision
 from engines.config.recipe import Recipe
 from engines.errors import UsageError
-from engines.models.source import blueprint_of, enable_activation_checkpointing, freeze_embeddings
+from engines.models import multimodal, transformers_adapter
+from engines.models.source import (
+    EarlierRun,
+    blueprint_of,
+    enable_activation_checkpointing,
+    freeze_embeddings,
+    freeze_towers,
+)
 from engines.optimization.optimizers import beyond_settings
 from engines.progress import BestModelRule, Progress
 from engines.reporting import trackers
@@ -55,19 +62,21 @@ _DECIDE_THE_RESULT = (
 )
 _EXAMPLES_PROBED = 4
 _MOST_CHECKPOINT_FILES = 100_000
+_EXAMPLES_SEARCHED_FOR_MEDIA = 64
 
 
 class Plan:
     """Making one is collective."""
 
-    def __init__(self, task: Task, train: Data, recipe: Recipe) -> None:
+    def __init__(self, task: Task, train: Data, recipe: Recipe, earlier: EarlierRun | None = None) -> None:
         self.task, self.train, self.recipe = task, train, recipe
         settings, world = recipe.settings, recipe.world
         with world.together():
             evals, tests = task.scored_sets()
             self.best_rule = BestModelRule.of(settings)
-            self.blueprint = blueprint_of(task.model, settings.seed)
+            self.blueprint = blueprint_of(task.model, settings.seed, earlier)
             model = self.blueprint.model
+            self._towers = self._freeze_towers_on_text(earlier)
             if settings.freeze_embeddings:
                 freeze_embeddings(self.blueprint)
             if settings.gradient_checkpointing:
@@ -184,6 +193,25 @@ class Plan:
                 warm,
             )
 
+    def _freeze_towers_on_text(self, earlier: EarlierRun | None) -> dict[str, bool]:
+        """Gives what that adds to the identity. A resumed run goes on training what it trained."""
+        inner = transformers_adapter.inner_model(self.blueprint.model)
+        if inner is None or not multimodal.is_multimodal(inner.config):
+            return {}
+        are_frozen = self._is_text() if earlier is None else earlier.identity.get(multimodal.FROZEN_TOWERS, False)
+        if are_frozen:
+            freeze_towers(self.blueprint)
+        return {multimodal.FROZEN_TOWERS: are_frozen}
+
+    def _is_text(self) -> bool:
+        """By examples from all through the data. A caller's collator may load images that an example only names."""
+        data, seed = self.train, self.recipe.settings.seed
+        indices = range(0, len(data), math.ceil(len(data) / _EXAMPLES_SEARCHED_FOR_MEDIA))
+        return all(
+            multimodal.is_text(example) and (data.collator is None or multimodal.is_text(data.collator([example])))
+            for example in (data.read(index, seed, epoch=0) for index in indices)
+        )
+
     def _check_settings(self, evals: Mapping[str, Data]) -> None:
         settings, task = self.recipe.settings, self.task
         self.recipe.global_batch_size()
@@ -218,6 +246,7 @@ class Plan:
             DATA_SIZE: len(self.train),
             DATA: self._fingerprint,
             **self.blueprint.identity(),
+            **self._towers,
             **self.task.objective.identity(),
             **self.task.placement.identity(),
             **{name: getattr(settings, name) for name in _DECIDE_THE_RESULT},

@@ -27,7 +27,11 @@ TRACKERS_FILE = "trackers.json"
 TENSORBOARD_FOLDER = "runs"
 SET_ASIDE = "set-aside"
 
-MODEL_FILES = ("config.json", "generation_config.json", "adapter_config.json", "base_model.json")
+PROCESSOR_FILES = (
+    *("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json"),
+    *("audio_tokenizer_config.json", "chat_template.json"),
+)
+MODEL_FILES = ("config.json", "generation_config.json", "adapter_config.json", "base_model.json", *PROCESSOR_FILES)
 TOKENIZER_FILES = (
     *("tokenizer.*", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("chat_template.*", "additional_chat_templates"),

@@ -14,6 +14,7 @@ from engines import claiming, durable, lost_ranks, out_of_memory
 from engines.backends.base import Backend
 from engines.callbacks import Callback
 from engines.checkpoint import resuming, stand_in
+from engines.checkpoint.earlier_run import find_earlier_run
 from engines.checkpoint.manifest import DamagedCheckpoint, read_verified
 from engines.checkpoint.saving import Saver
 from engines.checkpoint.weights import ModelWriter
@@ -61,7 +62,7 @@ def fit(task: Task, settings: Settings, world: World, *, default_json: str | Non
             claiming.claim(recipe.settings, world) as run,
             task.placement.opened(run),
         ):
-            plan = Plan(task, train, recipe)
+            plan = Plan(task, train, recipe, find_earlier_run(run, recipe.settings.resume_from_checkpoint))
             start = find_start(plan, run)
             if start is None:
                 logger.info("%s has finished; there is nothing to do.", run.path)

@@ -1,7 +1,8 @@
 """How a model's tensors and other files lie in a folder, so that its own library loads them."""
 
 import copy
-from collections.abc import Iterator, Mapping
+import functools
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +32,18 @@ class FolderFormat:
 
     def reference(self) -> dict[str, Any]:
         """The model that supplies the tensors that the folder leaves out."""
+        return {}
+
+    def for_model(self, model: nn.Module) -> "FolderFormat":
+        """The same format, for a changed copy of the model."""
+        return type(self)(model)
+
+    def keep_unchanged(self, names: Iterable[str]) -> None:
+        """These are frozen. A format that has the base's files writes those values, which no backend has rounded."""
+
+    @functools.cached_property
+    def own_dtypes(self) -> dict[str, torch.dtype]:
+        """The tensors that came in another dtype than the rest of the model, and keep it."""
         return {}
 
     def groups(self) -> list[list[str]]:
@@ -76,6 +89,10 @@ class TransformersFormat(FolderFormat):
 
     def from_stored(self, files: WeightFiles) -> Iterator[tuple[str, Tensor]]:
         return self._translator.from_stored(files.keys(), files.read)
+
+    def names_in(self, files: WeightFiles) -> set[str]:
+        """The model's tensors that the files hold; of several that one stored tensor is split into, the first."""
+        return self._translator.names_in(files.keys())
 
     def stored_shapes(self, files: WeightFiles) -> dict[str, torch.Size]:
         """Like `from_stored`, but no value is read."""

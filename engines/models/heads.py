@@ -1,13 +1,22 @@
 """The part of a model that belongs to its task, and that pretraining may not have made."""
 
+from collections.abc import Iterator
 from typing import Any
 
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
 from engines.models import transformers_adapter
+from engines.seeds import derive
 
 
 def may_be_new(model: Any, name: str) -> bool:
     """Whether a transformers model's tensor is a head's, or that of a pooler, which pretraining may not have used."""
-    return name != "." and (not name.startswith(f"{model.base_model_prefix}.") or ".pooler." in name)
+    if model.base_model is model and model.can_generate():
+        # Its `base_model_prefix` names none of its modules, as Llama 4's does not.
+        return model.get_submodule(name.rpartition(".")[0]) is model.get_output_embeddings()
+    return not name.startswith(f"{model.base_model_prefix}.") or ".pooler." in name
 
 
 def head_modules(model: Any) -> list[str]:
@@ -18,3 +27,33 @@ def head_modules(model: Any) -> list[str]:
         found = model.get_classifier() if hasattr(model, "get_classifier") else ()
         heads = list(found) if isinstance(found, tuple) else [found]
     return [name for name, module in model.named_modules() if module in heads and list(module.parameters())]
+
+
+@torch.no_grad()
+def draw_new_tensor(skeleton: Any, name: str, seed: int) -> Tensor:
+    """As `from_pretrained` draws a tensor that the files lack, but by the seed and its module's name alone.
+
+    Its module is initialised, then each one around it, which may draw it again: T5's head does. `skeleton` is on the
+    meta device, so that nothing else is drawn, and is left there.
+    """
+    owner, _, attribute = name.rpartition(".")
+    module = skeleton.get_submodule(owner).to_empty(device="cpu", recurse=False)
+    getattr(module, attribute).zero_()
+    with torch.random.fork_rng(devices=[]):
+        for model, part in reversed(list(_path_to(skeleton, owner))):
+            torch.default_generator.manual_seed(derive(seed, "weights", owner))
+            transformers_adapter.initialise(model, part)
+    tensor = getattr(module, attribute).detach()
+    module.to_empty(device="meta", recurse=False)
+    return tensor
+
+
+def _path_to(model: Any, name: str) -> Iterator[tuple[Any, nn.Module]]:
+    """The modules from `model` down to the named one, each after the model whose class initialises it."""
+    module = model
+    yield model, module
+    for child in filter(None, name.split(".")):
+        module = module.get_submodule(child)
+        if isinstance(module, PreTrainedModel):
+            model = module
+        yield model, module

@@ -1,19 +1,56 @@
 """Which parts of a multimodal model are its language model, and which are towers that text does not train."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from torch import nn
-from transformers import PreTrainedModel
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_MULTIMODAL_LM_MAPPING,
+    AutoModelForCausalLM,
+    AutoModelForMultimodalLM,
+    PreTrainedModel,
+)
 
 from engines.models import transformers_adapter
 
+FROZEN_TOWERS = "whether the towers are frozen"
+"""A key of a run's identity. Runs of the first release lack it: they trained whatever `AutoModelForCausalLM` built."""
+
 _SUB_CONFIGS = {"text_config", "vision_config", "audio_config", "vq_config"}
 _MODALITY_WORDS = {"vision", "visual", "image", "video", "audio", "vqmodel"}
+_MEDIA_INPUT = re.compile(r"pixel|image|video|audio|input_features|input_values|patches")
+_ADAPTED_BACKBONE_PART = re.compile(r"base_model\.model\.(model\.\w+)\.")
 
 
 def is_multimodal(config: Any) -> bool:
     return not _SUB_CONFIGS.isdisjoint(config.sub_configs)
+
+
+def published_auto_class(config: Any) -> Any:
+    """What builds a language model whole. For many a multimodal one, `AutoModelForCausalLM` gives a part or nothing."""
+    kind = type(config)
+    if kind not in MODEL_FOR_MULTIMODAL_LM_MAPPING or "AutoModelForCausalLM" in getattr(config, "auto_map", {}):
+        return AutoModelForCausalLM
+    if kind in MODEL_FOR_CAUSAL_LM_MAPPING:
+        causal = MODEL_FOR_CAUSAL_LM_MAPPING[kind]
+        if causal is MODEL_FOR_MULTIMODAL_LM_MAPPING[kind] or causal.__name__ in (config.architectures or ()):
+            return AutoModelForCausalLM
+    return AutoModelForMultimodalLM
+
+
+def is_text_only_adapter(keys: Iterable[str], model: nn.Module) -> bool:
+    """Whether an adapter's keys are for the text-only class, whose layers lie elsewhere than the whole `model`'s."""
+    modules = dict(model.named_modules())
+    return any(part[1] not in modules for key in keys if (part := _ADAPTED_BACKBONE_PART.match(key)))
+
+
+def is_text(example: Any) -> bool:
+    """Whether an example, or a collated batch, has tokens and neither images nor sound."""
+    if isinstance(example, tuple | list) and example:
+        example = example[0]
+    return isinstance(example, Mapping) and "input_ids" in example and not any(map(_MEDIA_INPUT.search, example))
 
 
 def language_model(model: Any) -> Any:

@@ -10,19 +10,20 @@ from typing import Any
 import torch
 from accelerate import init_empty_weights
 from torch import Tensor, nn
-from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM, GenerationConfig
 
 from engines.checkpoint.manifest import check_weights, refuse_half
 from engines.errors import UsageError
-from engines.models import cut, hub_errors, transformers_adapter
+from engines.models import cut, hub_errors, multimodal, vocabulary
 from engines.models.adapters.folder import AdapterFolder
 from engines.models.formats import TransformersFormat, named_tensors
-from engines.models.heads import may_be_new
+from engines.models.heads import draw_new_tensor, may_be_new
 from engines.models.hub import model_files
 from engines.models.loading import load_model
-from engines.models.source import Blueprint, ModelSource
+from engines.models.multimodal_format import MultimodalFormat
+from engines.models.source import Blueprint, EarlierRun, ModelSource
 from engines.models.weight_files import WeightFiles
-from engines.seeds import derive
+from engines.run_folder import PROCESSOR_FILES
 from engines.world import World
 
 logger = logging.getLogger(__name__)
@@ -33,10 +34,11 @@ class Pretrained(ModelSource):
 
     `config` and `generation_config` replace the model's own. With a larger `vocab_size`, the new rows start as the
     mean of the old ones. The other keywords mean what they do to `from_pretrained`. A LoRA adapter's folder names its
-    base model with that adapter on it.
+    base model with that adapter on it. A multimodal language model is built whole, as the class that it was saved as.
     """
 
     _has_new_cut = False
+    _earlier: EarlierRun | None = None
 
     def __init__(
         self,
@@ -68,28 +70,64 @@ class Pretrained(ModelSource):
         return source
 
     def blueprint(self, seed: int) -> "PretrainedBlueprint":
-        return PretrainedBlueprint(*self._skeleton(), self, seed)
+        config, files = self._read_config(), functools.cache(self._files)
+        auto_class, model = self._skeleton(config)
+        if self._has_text_only_class(config) and _lacks_towers(model, files()):
+            auto_class, model = AutoModelForCausalLM, self._build(AutoModelForCausalLM, config)
+        return PretrainedBlueprint(model, auto_class, config, self, files, seed)
 
-    def _skeleton(self) -> tuple[Any, torch.dtype | None]:
-        """The model with no weights, and the dtype that its config says they have."""
-        config = self._config or read_config(
-            self._given, trust_remote_code=self._building["trust_remote_code"], **self._location
-        )
+    def continuing(self, earlier: EarlierRun) -> "Pretrained":
+        source = copy.copy(self)
+        source._earlier = earlier
+        return source
+
+    def _read_config(self) -> Any:
+        keywords = {"trust_remote_code": self._building["trust_remote_code"], **self._location}
+        config = copy.deepcopy(self._config or read_config(self._given, **keywords))
         if getattr(config, "quantization_config", None):
             raise UsageError(f"{self._name} is stored quantised, and cannot be trained. Name the unquantised model.")
+        sizes, recorded = vocabulary.other_table_sizes(config), self._earlier.identity if self._earlier else {}
+        # The first release left these tables as they were.
+        if any(recorded.get(f"the model's {key}") != size for key, size in sizes.items()):
+            vocabulary.grow_other_tables(config, _own_config(self._name, **keywords).get_text_config().vocab_size)
+        return config
+
+    def _skeleton(self, config: Any) -> tuple[Any, Any]:
+        """The auto class that builds the model, and the model with no weights."""
+        auto_class = self._auto_class
+        if auto_class is AutoModelForCausalLM:
+            auto_class = multimodal.published_auto_class(config)
+        model = self._build(auto_class, config)
+        if self._has_text_only_class(config) and self._was_trained_text_only(model):
+            return AutoModelForCausalLM, self._build(AutoModelForCausalLM, config)
+        return auto_class, model
+
+    def _has_text_only_class(self, config: Any) -> bool:
+        is_whole = multimodal.published_auto_class(config) is not AutoModelForCausalLM
+        return self._auto_class is AutoModelForCausalLM and is_whole and type(config) in MODEL_FOR_CAUSAL_LM_MAPPING
+
+    def _was_trained_text_only(self, model: Any) -> bool:
+        if self._earlier is not None:
+            return multimodal.FROZEN_TOWERS not in self._earlier.identity
+        if self.adapter_folder is None:
+            return False
+        files = WeightFiles.in_folder(self.adapter_folder, "adapter_model.safetensors", "adapter_model.bin")
+        return files is not None and multimodal.is_text_only_adapter(files.keys(), model)
+
+    def _build(self, auto_class: Any, config: Any) -> Any:
         try:
             with init_empty_weights(include_buffers=False):
-                model = self._auto_class.from_config(copy.deepcopy(config), dtype=torch.float32, **self._building)
+                model = auto_class.from_config(copy.deepcopy(config), dtype=torch.float32, **self._building)
         except (ImportError, ValueError) as error:
-            cause = str(error).splitlines()[0]
-            raise UsageError(f"{self._name} cannot be built as an {self._auto_class.__name__}: {cause}") from error
+            cause = str(error).strip().splitlines()[0]
+            raise UsageError(f"{self._name} cannot be built as an {auto_class.__name__}: {cause}") from error
         if low_rank := cut.Cut.of(config):
             with init_empty_weights():
                 low_rank.install(model)
         model.tie_weights()
         if model.can_generate():
             model.generation_config = self._generation_config or self._own_generation_config(model)
-        return model, config.dtype
+        return model
 
     def _own_generation_config(self, model: Any) -> Any:
         if self.adapter_folder is not None and (self.adapter_folder / "generation_config.json").is_file():
@@ -110,10 +148,22 @@ class Pretrained(ModelSource):
                 raise UsageError(f"{self._name} has no weights: it has no model.safetensors or pytorch_model.bin.")
         return weights
 
+    def _processor_files(self) -> dict[str, bytes]:
+        with model_files(self._name, "processor", **self._location) as files:
+            paths = {name: files.fetch(name) for name in PROCESSOR_FILES}
+            files.check_optional("processor")
+        return {name: path.read_bytes() for name, path in paths.items() if path is not None}
+
+
+def _lacks_towers(model: Any, files: WeightFiles) -> bool:
+    """Some multimodal models are passed on with their towers' tensors removed, and their config as it was."""
+    towers = multimodal.tower_parameters(model)
+    return bool(towers) and towers.keys().isdisjoint(TransformersFormat(model).names_in(files))
+
 
 def skeleton_of(source: Pretrained) -> Any:
     """Unlike a blueprint, this never fetches the weights' files."""
-    return source._skeleton()[0]
+    return source._skeleton(source._read_config())[1]
 
 
 def with_new_cut(source: Pretrained, low_rank: cut.Cut) -> Pretrained:
@@ -156,23 +206,49 @@ class PretrainedBlueprint(Blueprint):
     model: Any
     format: TransformersFormat
 
-    def __init__(self, model: Any, dtype: torch.dtype | None, source: Pretrained, seed: int) -> None:
-        self._source = source
-        self._seed = seed
-        super().__init__(model, TransformersFormat(model), dtype or self._stored_dtype())
+    def __init__(
+        self, model: Any, auto_class: Any, config: Any, source: Pretrained, files: Callable[[], WeightFiles], seed: int
+    ) -> None:
+        self._auto_class, self._config, self._source, self._seed = auto_class, config, source, seed
+        self._find_files = files
+        if multimodal.is_multimodal(model.config):
+            layout: TransformersFormat = MultimodalFormat(model, files, source._processor_files)
+        else:
+            layout = TransformersFormat(model)
+        super().__init__(model, layout, config.dtype or self._stored_dtype())
         tensors = named_tensors(model)
         self._shapes = {name: tensors[name].shape for name in self.format.names}
         self._parameters = [name for name in self.format.names if isinstance(tensors[name], nn.Parameter)]
+        self._may_be_new = {name for name in self.format.names if may_be_new(model, name)}
         by_tensor = {id(tensors[name]): name for name in self.format.names}
         self._stored_as = {name: by_tensor.get(id(tensor)) for name, tensor in tensors.items()}
-        # Made now, since a backend empties or shards the model's own modules.
-        self._templates = {
-            name: copy.deepcopy(module) for name, module in model.named_modules() if may_be_new(model, f"{name}.")
-        }
 
     @functools.cached_property
     def _files(self) -> WeightFiles:
-        return self._source._files()
+        return self._find_files()
+
+    @functools.cached_property
+    def _skeleton(self) -> Any:
+        """A second model with no weights, since a backend empties or shards the modules of the first."""
+        with torch.random.fork_rng(devices=[]):
+            return self._source._build(self._auto_class, self._config)
+
+    @functools.cached_property
+    def _stored_shapes(self) -> dict[str, torch.Size]:
+        shapes = self.format.stored_shapes(self._files).items()
+        return {name: shape for alias, shape in shapes if (name := self._stored_as.get(alias))}
+
+    @functools.cached_property
+    def _growth(self) -> vocabulary.VocabularyGrowth:
+        return vocabulary.VocabularyGrowth(self._skeleton, self._stored_shapes)
+
+    def dtype_of(self, name: str) -> torch.dtype:
+        return self.format.own_dtypes.get(name, self.dtype)
+
+    def stand_in_for(self, reference: Mapping[str, Any]) -> None:
+        super().stand_in_for(reference)
+        if isinstance(self.format, MultimodalFormat):
+            self.format.stand_in_for(reference)
 
     def identity(self) -> dict[str, Any]:
         return super().identity() | {"the base model's weights": self._files.fingerprint()}
@@ -186,10 +262,16 @@ class PretrainedBlueprint(Blueprint):
         return super().reference() | place | {"fingerprint": files.fingerprint()}
 
     def new_parameters(self) -> dict[str, int]:
-        stored = {self._stored_as.get(alias): shape for alias, shape in self.format.stored_shapes(self._files).items()}
-        unlike = [name for name in self._parameters if stored.get(name) != self._shapes[name]]
-        grown = {name: stored[name][0] for name in unlike if name in stored and self._is_grown(name, stored[name])}
-        return {name: 0 for name in unlike if may_be_new(self.model, name)} | grown
+        stored, new = self._stored_shapes, {}
+        for name in self._parameters:
+            if stored.get(name) == self._shapes[name]:
+                continue
+            if name in stored and self._growth.has_grown(name):
+                if token := self._growth.first_new_token(name):
+                    new[name] = token
+            elif name in self._may_be_new:
+                new[name] = 0
+        return new
 
     def tensors(self, world: World) -> Iterator[tuple[str, Tensor]]:
         missing = dict.fromkeys(self._shapes, True)
@@ -210,46 +292,30 @@ class PretrainedBlueprint(Blueprint):
         new = [name for name in missing if name in self._parameters]
         is_given_factors = self._source._has_new_cut or self._source.adapter_folder is not None
         factors = [name for name in new if cut.factor_name(name)]
-        if lost := [name for name in new if not may_be_new(self.model, name)] + factors * (not is_given_factors):
+        if lost := [name for name in new if name not in self._may_be_new] + factors * (not is_given_factors):
             raise UsageError(f"{self._source._name} lacks {len(lost)} of the model's tensors, such as {lost[0]}.")
         if (drawn := [name for name in new if name not in factors]) and self._source.adapter_folder is None:
             logger.warning("%s has no %s: starting from random values.", self._source._name, ", ".join(drawn))
-        yield from ((name, self._new_tensor(name)) for name in new)
+        yield from ((name, draw_new_tensor(self._skeleton, name, self._seed)) for name in new)
 
     def release(self, trained: Mapping[str, Tensor] | None, folder: Path | None) -> Callable[[], nn.Module]:
-        source = self._source
         if cut.Cut.of(self.model.config):
-            return lambda: load_model(Pretrained(str(folder), auto_class=source._auto_class), torch.device("cpu"))
-        return lambda: source._auto_class.from_pretrained(folder, **source._building)
+            return lambda: load_model(Pretrained(str(folder), auto_class=self._auto_class), torch.device("cpu"))
+        return lambda: self._auto_class.from_pretrained(folder, **self._source._building)
 
     def _stored_dtype(self) -> torch.dtype:
         matrices = (tensor for tensor in map(self._files.read, self._files.keys()) if tensor.ndim == 2)
         return next((tensor.dtype for tensor in matrices if tensor.is_floating_point()), torch.float32)
-
-    def _is_grown(self, name: str, stored: torch.Size) -> bool:
-        """Whether a tensor has a row for each token, and the vocabulary is larger than it was."""
-        shape, vocabulary = self._shapes[name], getattr(self.model.config.get_text_config(), "vocab_size", None)
-        return stored[1:] == shape[1:] and stored[0] < shape[0] == vocabulary
 
     def _fitted(self, name: str, tensor: Tensor) -> Tensor | None:
         """A stored tensor in the model's shape; None for a head of another size, which is made new."""
         shape = self._shapes[name]
         if tensor.shape == shape:
             return tensor
-        if self._is_grown(name, tensor.shape):
-            mean = tensor.mean(dim=0, keepdim=True, dtype=torch.float32).to(tensor.dtype)
-            return torch.cat([tensor, mean.expand(shape[0] - len(tensor), *shape[1:])])
-        if may_be_new(self.model, name):
+        if self._growth.has_grown(name):
+            return self._growth.extended(name, tensor)
+        if name in self._may_be_new:
             return None
         raise UsageError(
             f"{self._source._name}: {name} is stored as {tuple(tensor.shape)}, but the config needs {tuple(shape)}."
         )
-
-    def _new_tensor(self, name: str) -> Tensor:
-        owner, _, attribute = name.rpartition(".")
-        module = copy.deepcopy(self._templates[owner]).to_empty(device="cpu")
-        with torch.random.fork_rng(devices=[]), torch.no_grad():
-            torch.default_generator.manual_seed(derive(self._seed, "weights", owner))
-            getattr(module, attribute).zero_()
-            transformers_adapter.initialise(self.model, module)
-        return getattr(module, attribute).detach()

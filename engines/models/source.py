@@ -1,7 +1,9 @@
 """Where a model comes from. A backend lays out its structure, then takes the weights that it needs, by name."""
 
+import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -9,10 +11,12 @@ import torch
 from torch import Tensor, nn
 
 from engines.errors import UsageError
-from engines.models import quantised, transformers_adapter
+from engines.models import multimodal, quantised, transformers_adapter
 from engines.models.formats import FolderFormat, format_of, is_peft, named_tensors, unique_names
 from engines.optimization.optimizers import FACTORY_FORM
 from engines.world import World
+
+logger = logging.getLogger(__name__)
 
 _NOT_THE_MODEL = ("transformers_version", "dtype", "use_cache")
 
@@ -79,6 +83,15 @@ class Blueprint(ABC):
         return {"dtype": str(self.dtype).removeprefix("torch."), **self.format.reference()}
 
 
+@dataclass(frozen=True)
+class EarlierRun:
+    """What is about to be resumed."""
+
+    folder: Path
+    """A checkpoint, or the folder of a finished run."""
+    identity: Mapping[str, Any]
+
+
 class ModelSource(ABC):
     """A model that is not loaded yet, so that no rank need ever hold all of it."""
 
@@ -92,6 +105,10 @@ class ModelSource(ABC):
     @abstractmethod
     def blueprint(self, seed: int) -> Blueprint:
         """Build the structure, with no weights. `seed` decides the values of tensors that have to be made new."""
+
+    def continuing(self, earlier: EarlierRun) -> "ModelSource":
+        """A source that builds the model as that run did, where a later release would build it otherwise."""
+        return self
 
 
 class BorrowedModule(Blueprint):
@@ -155,13 +172,13 @@ def _callers_format(model: nn.Module) -> FolderFormat:
     return format_of(model)
 
 
-def blueprint_of(model: Any, seed: int) -> Blueprint:
+def blueprint_of(model: Any, seed: int, earlier: EarlierRun | None = None) -> Blueprint:
     if isinstance(model, ModelSource) and model.adapter_folder is not None:
         from engines.models.adapters.source import Adapted
 
         model = Adapted(model)
     if isinstance(model, ModelSource):
-        return model.blueprint(seed)
+        return (model if earlier is None else model.continuing(earlier)).blueprint(seed)
     if type(model).__module__.startswith("deepspeed.") or isinstance(model, nn.parallel.DistributedDataParallel):
         raise UsageError(
             f"the model is already wrapped in a {type(model).__name__}. Pass the plain module, with your optimizer as "
@@ -170,6 +187,16 @@ def blueprint_of(model: Any, seed: int) -> Blueprint:
     if not isinstance(model, nn.Module):
         raise UsageError(f"the model must be a torch module or engines.Pretrained(name), not a {type(model).__name__}.")
     return BorrowedModule(model)
+
+
+def freeze_towers(blueprint: Blueprint) -> None:
+    """Text gives a multimodal model's towers no gradient. Left trainable, they would decay and get optimizer state."""
+    towers = multimodal.tower_parameters(blueprint.model)
+    if count := sum(parameter.numel() for parameter in set(towers.values()) if parameter.requires_grad):
+        logger.info("The data is text, so the %s parameters outside the language model are frozen.", f"{count:,}")
+    for parameter in towers.values():
+        parameter.requires_grad_(False)
+    blueprint.format.keep_unchanged(towers)
 
 
 def freeze_embeddings(blueprint: Blueprint) -> None:

@@ -89,7 +89,8 @@ class StoredNames:
     """
 
     def __init__(self, model: Any) -> None:
-        self._names = dict.fromkeys(model.state_dict(), True)
+        self._names = _names_of_same_tensor(model)
+        self._keys_of: dict[str, list[str]] = {}
         converters = [c for c in get_model_conversion_mapping(model) if isinstance(c, WeightConverter)]
         self._splits_tensors = any(len(converter.target_patterns) > 1 for converter in converters)
         self._model = model
@@ -107,22 +108,39 @@ class StoredNames:
         return list(groups.values())
 
     def to_stored(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        return revert_weight_conversion(self._model, dict(tensors))
+        stored: dict[str, Tensor] = {}
+        others = {}
+        for name, tensor in tensors.items():
+            if keys := [key for alias in self._names[name] for key in self._keys_of.get(alias, ())]:
+                # A file cannot hold the same memory twice.
+                stored |= {keys[0]: tensor} | {key: tensor.clone() for key in keys[1:]}
+            else:
+                others[name] = tensor
+        return stored | revert_weight_conversion(self._model, others)
+
+    def follow(self, keys: Iterable[str]) -> dict[str, str]:
+        """Have `to_stored` give these keys, in place of the class's usual ones. Gives the model's name for each."""
+        mapping = get_model_conversion_mapping(self._model)
+        matches = list(self._matches(keys, mapping))
+        for key, name, pattern in matches:
+            if pattern is None:
+                self._keys_of.setdefault(name, []).append(key)
+        # As `from_pretrained` leaves it: only what was done to the files is undone.
+        self._model._weight_conversions = [conversion for conversion in mapping if conversion.was_used()]
+        return {key: name for key, name, _ in matches}
+
+    def names_in(self, keys: Iterable[str]) -> set[str]:
+        return {name for _, name, _ in self._matches(keys, get_model_conversion_mapping(self._model))}
 
     def from_stored(self, keys: Iterable[str], read: Callable[[str], Tensor]) -> Iterator[tuple[str, Tensor]]:
         """The model's tensors among a folder's. Keys that the model has no use for are never read."""
         mapping = get_model_conversion_mapping(self._model)
-        renamings = [entry for entry in mapping if isinstance(entry, WeightRenaming)]
         converters = [entry for entry in mapping if isinstance(entry, WeightConverter)]
-        prefix = self._model.base_model_prefix
         parts = defaultdict(list)
-        for key in sorted(keys, key=dot_natural_key):
-            name, pattern = rename_source_key(key, renamings, converters, prefix, self._names)
-            if name not in self._names and key in self._names:
-                name, pattern = key, None
-            if name in self._names and pattern is None:
+        for key, name, pattern in self._matches(keys, mapping):
+            if pattern is None:
                 yield name, read(key)
-            elif name in self._names:
+            else:
                 parts[name].append((key, pattern))
         by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
         for name, sources in parts.items():
@@ -131,3 +149,22 @@ class StoredNames:
                 converter.add_tensor(name, key, pattern, read(key))
             for target, tensor in converter.convert(name, model=self._model, config=self._model.config).items():
                 yield target, tensor[0] if isinstance(tensor, list) else tensor
+
+    def _matches(self, keys: Iterable[str], mapping: list[Any]) -> Iterator[tuple[str, str, str | None]]:
+        """The keys that the model has a use for, each with the model's name and the pattern of its converter."""
+        renamings = [entry for entry in mapping if isinstance(entry, WeightRenaming)]
+        converters = [entry for entry in mapping if isinstance(entry, WeightConverter)]
+        prefix = self._model.base_model_prefix
+        for key in sorted(keys, key=dot_natural_key):
+            name, pattern = rename_source_key(key, renamings, converters, prefix, self._names)
+            if name not in self._names and key in self._names:
+                name, pattern = key, None
+            if name in self._names:
+                yield key, name, pattern
+
+
+def _names_of_same_tensor(model: nn.Module) -> dict[str, list[str]]:
+    tensors, names = model.state_dict(keep_vars=True), defaultdict(list)
+    for name, tensor in tensors.items():
+        names[id(tensor)].append(name)
+    return {name: names[id(tensor)] for name, tensor in tensors.items()}

@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 import xxhash
 from safetensors import SafetensorError, safe_open
+from safetensors.torch import load_file
 from torch import Tensor
 
 from engines.checkpoint.manifest import is_unlisted
@@ -57,6 +58,13 @@ class WeightFiles:
         if path not in self._unpickled:
             self._unpickled = {path: _load_pickle(path)}
         return self._unpickled[path][key]
+
+    def read_all(self) -> dict[str, Tensor]:
+        """Like `read`, with each file opened and mapped once."""
+        tensors: dict[str, Tensor] = {}
+        for path in self._paths:
+            tensors |= load_file(path) if path.suffix == ".safetensors" else _load_pickle(path)
+        return tensors
 
     def fingerprint(self) -> str:
         """A hash of bytes from all through the files: it tells models apart, wherever they lie, in no time."""

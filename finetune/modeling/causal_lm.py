@@ -3,9 +3,16 @@
 from collections.abc import Sequence
 from typing import Any
 
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_MASKED_LM_MAPPING
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_MASKED_LM_MAPPING,
+    MODEL_FOR_MULTIMODAL_LM_MAPPING,
+    GenerationConfig,
+)
 
 from engines import Pretrained, UsageError
+from engines.models.multimodal import is_multimodal
+from engines.models.pretrained import skeleton_of
 from finetune.modeling.loading import load_generation_config
 from finetune.modeling.options import ModelOptions
 from finetune.modeling.sources import grow_vocabulary, pretrained
@@ -14,7 +21,10 @@ from finetune.modeling.sources import grow_vocabulary, pretrained
 def causal_lm_source(options: ModelOptions, config: Any, tokenizer: Any, stop_token_ids: Sequence[int]) -> Pretrained:
     """The model has a row for each of the tokenizer's tokens, and its generation ends on the ones that were trained."""
     check_causal_lm(options, config)
-    grow_vocabulary(config, tokenizer)
+    if not _has_rows_for_placeholders(options, config, tokenizer):
+        grow_vocabulary(config, tokenizer)
+    if options.added_tokens or options.added_special_tokens:
+        _predict_all_tokens(config.get_text_config(), len(tokenizer))
     generation = load_generation_config(options, config)
     own = generation.eos_token_id
     stops = list(dict.fromkeys([*([own] if isinstance(own, int) else own or ()), *stop_token_ids]))
@@ -25,9 +35,26 @@ def causal_lm_source(options: ModelOptions, config: Any, tokenizer: Any, stop_to
 def is_causal_lm(config: Any) -> bool:
     is_custom = "AutoModelForCausalLM" in getattr(config, "auto_map", {})
     is_encoder = type(config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
-    return not (is_encoder or config.is_encoder_decoder) and (is_custom or type(config) in MODEL_FOR_CAUSAL_LM_MAPPING)
+    is_known = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or type(config) in MODEL_FOR_MULTIMODAL_LM_MAPPING
+    return not (is_encoder or config.is_encoder_decoder) and (is_custom or is_known)
 
 
 def check_causal_lm(options: ModelOptions, config: Any) -> None:
     if not is_causal_lm(config):
         raise UsageError(f"{options.model_name_or_path} is a {config.model_type} model, not a causal language model.")
+
+
+def _predict_all_tokens(text_config: Any, size: int) -> None:
+    """Some models have logits only for the first `unpadded_vocab_size` tokens."""
+    if getattr(text_config, "unpadded_vocab_size", None):
+        text_config.unpadded_vocab_size = max(text_config.unpadded_vocab_size, size)
+
+
+def _has_rows_for_placeholders(options: ModelOptions, config: Any, tokenizer: Any) -> bool:
+    """Whether all of the tokenizer's tokens have embeddings, although some, like `<|image|>`, lie past `vocab_size`."""
+    if not is_multimodal(config) or options.added_tokens or options.added_special_tokens or options.tokenizer_name:
+        return False
+    if len(tokenizer) <= getattr(config.get_text_config(), "vocab_size", len(tokenizer)):
+        return False
+    model = skeleton_of(pretrained(options, config=config, generation_config=GenerationConfig()))
+    return len(tokenizer) <= model.get_input_embeddings().num_embeddings

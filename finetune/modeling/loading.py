@@ -1,5 +1,6 @@
 """A model's config and tokenizer: what can be read, and checked, without its weights."""
 
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -75,8 +76,18 @@ def _read_tokenizer(name: str, files: ModelFiles, options: ModelOptions) -> PreT
     vocabulary = tokenizer.vocab_files_names.values()
     if vocabulary and not any(files.fetch(file) for file in ("tokenizer.json", *vocabulary)):
         files.raise_failure()
+    # Some multimodal models keep their template for the processor alone.
+    if tokenizer.chat_template is None and (path := files.fetch("chat_template.json")):
+        tokenizer.chat_template = _template_in(path)
     files.check_optional("tokenizer")
     return tokenizer
+
+
+def _template_in(path: Path) -> str:
+    try:
+        return json.loads(path.read_bytes())["chat_template"]
+    except (KeyError, TypeError, ValueError) as error:
+        raise UsageError(f'{path} is not a JSON object with a "chat_template". Mend it, or remove it.') from error
 
 
 def _holder_of(file: str, options: ModelOptions) -> tuple[str | None, str | None]:

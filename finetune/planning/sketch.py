@@ -19,7 +19,7 @@ from engines.models.adapters.folder import AdapterFolder
 from engines.models.formats import FolderFormat
 from engines.models.heads import head_modules
 from engines.models.pretrained import skeleton_of
-from engines.models.source import Blueprint, ModelSource, freeze_embeddings
+from engines.models.source import Blueprint, ModelSource, freeze_embeddings, freeze_towers
 from engines.settings import Settings
 from engines.world import World
 from finetune import flags
@@ -121,6 +121,12 @@ def job_for(values: Mapping[str, Any], jobs: Sequence[str]) -> str:
 def sketch_of(name: str, job: Any) -> Sketch:
     if name == "vision":
         return _of_pictures(job.model)
+    sketch = _of_texts(name, job)
+    freeze_towers(_Weightless(sketch.model))
+    return sketch
+
+
+def _of_texts(name: str, job: Any) -> Sketch:
     config = load_config(job.model)
     if name == "clm":
         check_causal_lm(job.model, config)

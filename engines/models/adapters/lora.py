@@ -76,8 +76,8 @@ class Lora:
         """The tokens that the frozen embeddings would leave without a meaning."""
         if not (embeddings := _embeddings(base.model)):
             return []
-        name, size = f"{embeddings[0]}.weight", len(base.model.get_submodule(embeddings[0]).get_parameter("weight"))
-        kept = base.new_parameters().get(name, size)
+        size = min(len(base.model.get_parameter(f"{name}.weight")) for name in embeddings)
+        kept = base.new_parameters().get(f"{embeddings[0]}.weight", size)
         ids = {*self.token_ids, *range(kept, size)}
         if doubtful := set(self.token_ids_if_blank) - ids:
             ids |= _blank_rows(base, embeddings, doubtful)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from engines.models import transformers_adapter
 from engines.models.adapters import peft_adapter
 from engines.models.adapters.source import AdaptedBlueprint
-from engines.models.formats import FolderFormat, TransformersFormat, named_tensors
+from engines.models.formats import FolderFormat, named_tensors
 from engines.world import World
 
 
@@ -26,11 +26,12 @@ def merged_format(adapted: AdaptedBlueprint) -> FolderFormat:
     model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
     head = model.get_output_embeddings()
     head.weight = copy.deepcopy(head.weight)
-    return TransformersFormat(model)
+    return adapted.base.format.for_model(model)
 
 
-def merged_tensors(adapted: AdaptedBlueprint, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
+def merged_tensors(adapted: AdaptedBlueprint, dtype: torch.dtype | None) -> Iterator[tuple[str, Tensor]]:
     """The merged model's tensors, a tied one under each of its names. Sums are made in fp32 and rounded once."""
+    dtype_of = adapted.base.dtype_of if dtype is None else lambda name: dtype
     tensors, wrappers = named_tensors(adapted.model), peft_adapter.wrappers(adapted.model)
     names_of = defaultdict(list)
     for name, tensor in tensors.items():
@@ -40,16 +41,15 @@ def merged_tensors(adapted: AdaptedBlueprint, dtype: torch.dtype) -> Iterator[tu
     for first_name, value in adapted.tensors(World(torch.device("cpu"))):
         for name in names_of[id(tensors[first_name])]:
             if name not in place_of:
-                yield (
-                    peft_adapter.base_name(name),
-                    value.to(dtype) if isinstance(tensors[name], nn.Parameter) else value,
-                )
+                own = peft_adapter.base_name(name)
+                yield own, value.to(dtype_of(own)) if isinstance(tensors[name], nn.Parameter) else value
                 continue
             owner, key = place_of[name]
             waiting[owner][key] = value
             if len(waiting[owner]) == len(wrappers[owner].state_dict()):
-                for key, merged in _merged(wrappers[owner], waiting.pop(owner), dtype).items():
-                    yield f"{peft_adapter.base_name(owner)}.{key}", merged
+                own = peft_adapter.base_name(owner)
+                for key, merged in _merged(wrappers[owner], waiting.pop(owner), dtype_of(f"{own}.weight")).items():
+                    yield f"{own}.{key}", merged
 
 
 @torch.no_grad()

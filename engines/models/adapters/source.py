@@ -4,7 +4,7 @@ import copy
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,7 @@ from engines.models.adapters.saved import SavedAdapter
 from engines.models.formats import named_tensors
 from engines.models.heads import head_modules
 from engines.models.loading import materialise
-from engines.models.source import Blueprint, ModelSource
+from engines.models.source import Blueprint, EarlierRun, ModelSource
 from engines.seeds import derive
 from engines.world import World
 
@@ -33,6 +33,9 @@ class Adapted(ModelSource):
     source: ModelSource
     lora: Lora | None = None
     bits: int | None = None
+
+    def continuing(self, earlier: EarlierRun) -> "Adapted":
+        return replace(self, source=self.source.continuing(earlier))
 
     def blueprint(self, seed: int) -> "AdaptedBlueprint":
         base = self.source.blueprint(seed)

@@ -106,7 +106,10 @@ def _usage(origin: Origin, name: str, base: str | None, is_adapter: bool) -> str
         )
     if origin.is_timm:
         return f"import timm\n\nmodel = timm.create_model({_literal(f'local-dir:{name}')}, pretrained=True).eval()"
-    suffix = "SequenceClassification" if origin.is_classifier else "CausalLM"
+    language_model = "MultimodalLM" if origin.is_multimodal else "CausalLM"
+    suffix = "SequenceClassification" if origin.is_classifier else language_model
+    if is_adapter and suffix == "MultimodalLM":
+        return _usage_of_multimodal_adapter(origin, folder, base)
     if is_adapter:
         imports = f"from peft import AutoPeftModelFor{suffix}\nfrom transformers import AutoTokenizer"
     else:
@@ -120,6 +123,22 @@ def _usage(origin: Origin, name: str, base: str | None, is_adapter: bool) -> str
         f"{imports}\n\nmodel = Auto{'Peft' * is_adapter}ModelFor{suffix}.from_pretrained({arguments})\n"
         f"tokenizer = AutoTokenizer.from_pretrained({folder})"
     )
+
+
+def _usage_of_multimodal_adapter(origin: Origin, folder: str, base: str | None) -> str:
+    """`AutoPeftModelForCausalLM` may build a text-only class, in which none of the adapter's tensors has a place."""
+    revision = _base(origin)[1]
+    arguments = _literal(str(base)) + (f", revision={_literal(revision)}" if revision else "")
+    lines = [
+        "from peft import PeftModel",
+        "from transformers import AutoModelForMultimodalLM, AutoTokenizer",
+        "",
+        f"tokenizer = AutoTokenizer.from_pretrained({folder})",
+        f"base = AutoModelForMultimodalLM.from_pretrained({arguments})",
+    ]
+    if any("embed_tokens" in key for key in origin.weights.keys()):  # noqa: SIM118
+        lines.append("base.resize_token_embeddings(max(len(tokenizer), base.get_input_embeddings().num_embeddings))")
+    return "\n".join([*lines, f"model = PeftModel.from_pretrained(base, {folder})"])
 
 
 def _is_folder(origin: Origin) -> bool:

@@ -18,7 +18,7 @@ from engines.errors import UsageError
 from engines.models import cut
 from engines.models.formats import FolderFormat
 from engines.models.source import ModelSource
-from engines.run_folder import MODEL_FILES, TOKENIZER_FILES
+from engines.run_folder import MODEL_FILES, PROCESSOR_FILES, TOKENIZER_FILES
 from finetune.commands.export import ExportJob
 from finetune.modeling.export.card import model_card
 from finetune.modeling.export.origin import Origin
@@ -53,9 +53,12 @@ def _write_converted(origin: Origin, folder: Path, asked: torch.dtype | None, jo
     # A checkpoint of a whole model holds fp32 master weights, whatever the model came in.
     own = origin.record["base_model"].get("dtype") if origin.is_checkpoint and origin.adapter is None else None
     dtype = asked or (getattr(torch, own) if own else None)
+    own_dtypes = origin.record["base_model"].get("tensor_dtypes") if own and not asked else None
 
     def converted(key: str) -> Tensor:
         tensor = files.read(key)
+        if own_dtypes is not None and tensor.is_floating_point():
+            return tensor.to(getattr(torch, own_dtypes.get(key, own)))
         is_statistic = tensor.ndim < 2 and not key.endswith((".weight", ".bias"))
         return tensor.to(dtype) if dtype and tensor.is_floating_point() and (asked or not is_statistic) else tensor
 
@@ -70,7 +73,7 @@ def _write_converted(origin: Origin, folder: Path, asked: torch.dtype | None, jo
     write_in_turn(folder, stem, _in_range(groups), _shard_bytes(job, size) if is_transformers else None)
 
 
-def _write_merged(origin: Origin, folder: Path, dtype: torch.dtype | None, job: ExportJob) -> None:
+def _write_merged(origin: Origin, folder: Path, asked: torch.dtype | None, job: ExportJob) -> None:
     # peft takes seconds to import, and only a merge needs it.
     from engines.models.adapters.merging import merged_format, merged_tensors
     from engines.models.adapters.saved import SavedAdapter
@@ -78,15 +81,15 @@ def _write_merged(origin: Origin, folder: Path, dtype: torch.dtype | None, job: 
 
     saved = SavedAdapter(origin.path)
     adapted = AdaptedBlueprint.with_saved(_base_source(origin, job).blueprint(seed=0), saved)
-    layout, dtype = merged_format(adapted), dtype or adapted.dtype
+    layout, dtype = merged_format(adapted), asked or adapted.dtype
     if saved.bits:
         logger.info("The adapter was trained on %d-bit weights, and is merged into the unquantised ones.", saved.bits)
     layout.write_files(folder, dtype)
-    _copy(origin.path, folder, [*TOKENIZER_FILES, *_CODE_FILES])
+    _copy(origin.path, folder, [*TOKENIZER_FILES, *PROCESSOR_FILES, *_CODE_FILES])
     if not origin.is_timm and not (folder / "tokenizer_config.json").exists():
         _write_tokenizer_of_base(origin, folder, job)
     size = sum(parameter.numel() for parameter in layout.model.parameters()) * dtype.itemsize
-    groups = _as_stored(layout, merged_tensors(adapted, dtype))
+    groups = _as_stored(layout, merged_tensors(adapted, asked))
     write_in_turn(folder, layout.stem, _in_range(groups), _shard_bytes(job, size) if layout.may_shard else None)
 
 

@@ -1,6 +1,7 @@
 """The folder that holds the weights to export, and what is on record of their training."""
 
 import logging
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,8 @@ from engines.run_folder import RESULTS_FILE, STATUS_FILE, RunFolder
 from engines.world import World
 
 logger = logging.getLogger(__name__)
+
+_LANGUAGE_MODEL = re.compile(r"\.(language|text)_model\.")
 
 
 @dataclass(frozen=True)
@@ -74,6 +77,14 @@ class Origin:
     @property
     def is_timm(self) -> bool:
         return "pretrained_cfg" in self.config and "model_type" not in self.config
+
+    @property
+    def is_multimodal(self) -> bool:
+        """Whether its class is one of transformers' that holds a language model beside other parts."""
+        if self.adapter is not None:
+            return any(map(_LANGUAGE_MODEL.search, self.weights.keys()))
+        is_causal_lm = any(name.endswith("ForCausalLM") for name in self.config.get("architectures") or ())
+        return "text_config" in self.config and "auto_map" not in self.config and not is_causal_lm
 
     @property
     def is_classifier(self) -> bool:
