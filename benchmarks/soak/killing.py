@@ -1,0 +1,109 @@
+"""One start of a job, in which a rank kills itself with SIGKILL at a chosen moment."""
+
+import os
+import signal
+import sys
+import threading
+import time
+import traceback
+from dataclasses import dataclass
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+from tests.ranks import Ranks
+
+PHASES = {
+    "find_start": "choosing a checkpoint",
+    "Start.load": "loading",
+    "Start.rewind": "rewinding the history",
+    "Loop._train": "a step",
+    "Evaluator.run": "an evaluation",
+    "Saver.checkpoint": "saving a checkpoint",
+    "Saver._prune": "removing old checkpoints",
+    "Saver.final_model": "saving the final model",
+    "leave_report": "writing the report",
+}
+"""By the function that is running."""
+
+_ELSEWHERE = "elsewhere"
+_FILE_CHANGES = ("os.rename", "os.remove", "os.rmdir", "os.mkdir", "os.truncate", "os.link")
+_SAMPLE_SECONDS = 0.002
+_TIMEOUT_SECONDS = 600
+
+
+@dataclass(frozen=True)
+class Kill:
+    """`rank` dies in `phase`: just before its `count`th change to a file there, or else when sampled there so often."""
+
+    phase: str
+    count: int
+    at_a_write: bool
+    rank: int
+    takes_the_others: bool
+
+
+@dataclass(frozen=True)
+class Ending:
+    """`killed_in` is None if the moment never came. A rank that was killed has the status None."""
+
+    killed_in: str | None
+    statuses: list[Any]
+    output: str
+
+
+def run(command: list[str], size: int, kill: Kill | None, marker: Path) -> Ending:
+    marker.unlink(missing_ok=True)
+    with Ranks(size, _rank, command, kill, marker) as ranks:
+        if kill is not None:
+            ranks.processes[kill.rank].join(_TIMEOUT_SECONDS)
+            if kill.takes_the_others and marker.exists():
+                ranks.kill()
+        try:
+            statuses = ranks.outcomes(_TIMEOUT_SECONDS)
+        except AssertionError:
+            statuses = ["hung"] * size
+        output = "".join(map(ranks.output, range(size)))
+    return Ending(marker.read_text() if marker.exists() else None, statuses, output)
+
+
+def _rank(command: list[str], kill: Kill | None, marker: Path) -> int:
+    from finetune import cli
+
+    if kill is not None and kill.rank == int(os.environ["RANK"]):
+        countdown = _Countdown(kill, marker)
+        if kill.at_a_write:
+            sys.addaudithook(countdown.on_audit_event)
+        else:
+            threading.Thread(target=countdown.keep_sampling, daemon=True).start()
+    return cli.main(command)
+
+
+class _Countdown:
+    def __init__(self, kill: Kill, marker: Path) -> None:
+        self._phase, self._left, self._marker = kill.phase, kill.count, marker
+
+    def on_audit_event(self, event: str, arguments: tuple[Any, ...]) -> None:
+        if event in _FILE_CHANGES or (event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR)):
+            self._tick()
+
+    def keep_sampling(self) -> None:
+        while True:
+            time.sleep(_SAMPLE_SECONDS)
+            self._tick()
+
+    def _tick(self) -> None:
+        """Once the phase is reached, every tick counts, so that a short phase is followed by what comes after it."""
+        phase = _phase_of(sys._current_frames()[threading.main_thread().ident or 0])
+        if phase == self._phase:
+            self._phase = ""
+        if not self._phase:
+            self._left -= 1
+        if self._left == 0:
+            self._marker.write_text(phase)
+            os.kill(os.getpid(), signal.SIGKILL)
+
+
+def _phase_of(frame: FrameType) -> str:
+    names = (outer.f_code.co_qualname for outer, _ in traceback.walk_stack(frame))
+    return next((PHASES[name] for name in names if name in PHASES), _ELSEWHERE)
