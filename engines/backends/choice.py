@@ -29,9 +29,9 @@ def choose_backend(recipe: Recipe, blueprint: Blueprint, feed: Feed | None = Non
     model_parallel.check_link_settings(settings, has_link=grid.stages > 1)
     # Backends are imported where they are chosen: DeepSpeed takes seconds, and only its users should wait for it.
     if grid.stages > 1:
-        anatomy = model_parallel.for_pipeline(blueprint, recipe)
-        layers = layers_by_stage(anatomy, settings)
         with recipe.world.together():
+            anatomy = model_parallel.for_pipeline(blueprint.model, recipe)
+            layers = layers_by_stage(anatomy, settings)
             remembered = model_parallel.remembered_lengths(feed) if feed else None
         from engines.backends.pipeline.backend import Pipeline
 
@@ -39,12 +39,13 @@ def choose_backend(recipe: Recipe, blueprint: Blueprint, feed: Feed | None = Non
             blueprint, anatomy, objective, recipe, optimizer, layers, remembered
         )
     if grid.shards > 1:
-        anatomy = model_parallel.for_tensor_parallelism(blueprint, recipe)
+        with recipe.world.together():
+            plan = model_parallel.for_tensor_parallelism(blueprint.model, recipe)
         make_inner = _data_parallel(recipe, blueprint, trains=feed is not None)
         from engines.backends.tensor_parallel import TensorParallel
 
         return lambda objective, optimizer: TensorParallel(
-            blueprint, anatomy, grid, lambda: make_inner(objective, optimizer)
+            blueprint, plan, grid, lambda: make_inner(objective, optimizer)
         )
     return _data_parallel(recipe, blueprint, trains=feed is not None)
 

@@ -12,8 +12,6 @@ from typing import Any
 import deepspeed
 import torch
 from accelerate.utils import patch_environment
-from deepspeed.module_inject.layers import ColumnParallel, LinearAllreduce, LinearLayer, RowParallel
-from deepspeed.module_inject.tp_shard import AutoTPMeta
 from deepspeed.runtime.bf16_optimizer import BF16_Optimizer
 from deepspeed.runtime.config import DeepSpeedConfig
 from torch import Tensor, nn
@@ -105,27 +103,6 @@ def _groups(grid: Grid) -> Any:
         get_model_parallel_rank=lambda: grid.shard,
         get_model_parallel_world_size=lambda: grid.shards,
     )
-
-
-def sharded_layer(layer: nn.Module, dimension: int, group: Any) -> nn.Module:
-    """AutoTP's layer in a Linear's place. It cuts the same parameters down, in place, to equal parts by rank.
-
-    Cut by outputs (0), it would add up its input's gradient by itself, three times over for q, k and v. That is left
-    to the caller.
-    """
-    sharded = (LinearAllreduce if dimension else LinearLayer)(layer, group, tp_meta=AutoTPMeta(training=True))
-    sharded.mp_group = group if dimension else None
-    return sharded
-
-
-def summed(tensor: Tensor, group: Any) -> Tensor:
-    """The sum over the group, in place. Its gradient goes back unchanged."""
-    return RowParallel.apply(group, tensor, False)
-
-
-def summing_gradient(tensor: Tensor, group: Any) -> Tensor:
-    """The same values, whose gradient is added up over the group."""
-    return ColumnParallel.apply(group, tensor)
 
 
 def step(engine: Any, divisor: float) -> float:

@@ -1,20 +1,26 @@
-"""The checks that a model can be cut as the settings ask, made before any weight is loaded."""
+"""The checks that a model can be partitioned as the settings ask, made before any weight is loaded."""
 
 import logging
-import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
 
+from torch import nn
+
+from engines.backends import partition_trials
+from engines.backends.tp_plan import TensorPlan
 from engines.batching.feed import Feed
 from engines.config.recipe import Recipe
 from engines.errors import UsageError
-from engines.models import cut
-from engines.models.families import Anatomy
+from engines.models import cut, transformers_adapter
+from engines.models.families import Anatomy, CannotPartition, listed_family, stock_model
 from engines.models.formats import is_peft
-from engines.models.source import Blueprint
 from engines.settings import Settings, origin_of
 
 logger = logging.getLogger(__name__)
 
 _OF_DELTA = ("compression_warmup_epochs", "compression_memory_bits", "compression_memory_dir")
+_OF_EVERY_LAYER = ("output_hidden_states", "output_attentions", "output_router_logits")
 
 
 def check_link_settings(settings: Settings, *, has_link: bool) -> None:
@@ -41,31 +47,22 @@ def remembered_lengths(feed: Feed) -> dict[int, int] | None:
     return feed.own_lengths() if feed.pins_examples else None
 
 
-def for_tensor_parallelism(blueprint: Blueprint, recipe: Recipe) -> Anatomy:
-    shards = recipe.grid.shards
-    flag = f"--tensor_parallel_size {shards}"
-    if is_peft(blueprint.model):
+def for_tensor_parallelism(model: nn.Module, recipe: Recipe) -> TensorPlan:
+    flag = f"--tensor_parallel_size {recipe.grid.shards}"
+    if is_peft(model):
         raise UsageError(f"{flag} cannot shard a model with adapters. Use --pipeline_parallel_size, or ZeRO-3.")
     if recipe.zero_stage == 3:
         raise UsageError(f"{flag} does not combine with ZeRO-3. Use --deepspeed zero2 or zero1, or ZeRO-3 alone.")
-    anatomy = _uncut(Anatomy.of(blueprint.model, flag, lambda family: family.sharding), flag)
-    config = anatomy.model.config
-    counts = {
-        "attention heads": config.num_attention_heads,
-        "key/value heads": getattr(config, "num_key_value_heads", None) or config.num_attention_heads,
-        "feed-forward columns": config.intermediate_size,
-    }
-    for what, count in counts.items():
-        if count % shards:
-            sizes = [size for size in range(2, count + 1) if math.gcd(*counts.values()) % size == 0]
-            way_out = f"a size of {' or '.join(map(str, sizes))}, or " if sizes else ""
-            raise UsageError(
-                f"{flag} does not divide the model's {count} {what}. Use {way_out}--pipeline_parallel_size or ZeRO-3."
-            )
-    return anatomy
+    with _refusing(flag, model, "Try --pipeline_parallel_size; or --deepspeed zero3, which shards any model."):
+        inner = _text_model(model)
+        plan = TensorPlan(inner)
+        plan.check_size(recipe.grid.shards)
+        if listed_family(inner) is None:
+            partition_trials.try_tensor_parallelism(inner, recipe.grid.shards)
+    return plan
 
 
-def for_pipeline(blueprint: Blueprint, recipe: Recipe) -> Anatomy:
+def for_pipeline(model: nn.Module, recipe: Recipe) -> Anatomy:
     flag = f"--pipeline_parallel_size {recipe.grid.stages}"
     if recipe.deepspeed is not None and (recipe.zero_stage > 1 or recipe.deepspeed.offloads):
         what = f"ZeRO-{recipe.zero_stage}" if recipe.zero_stage > 1 else "offload"
@@ -73,17 +70,44 @@ def for_pipeline(blueprint: Blueprint, recipe: Recipe) -> Anatomy:
             f"{flag} does not combine with {what}, which {recipe.deepspeed.origin} asks for: a stage keeps its whole "
             "gradient until a step's last micro-batch. Use --deepspeed zero1, or no DeepSpeed config."
         )
-    anatomy = _uncut(Anatomy.of(blueprint.model, flag), flag)
-    for name in ("output_hidden_states", "output_attentions"):
-        if getattr(anatomy.model.config, name, False):
+    with _refusing(flag, model, "Use --deepspeed zero3, which shards any model."):
+        inner = _text_model(model)
+        for config in (inner.config, inner.config.get_text_config()):
+            _check_config_for_stages(config, flag)
+        return Anatomy(inner, listed_family(inner) or partition_trials.proven_stages(inner))
+
+
+def _check_config_for_stages(config: Any, flag: str) -> None:
+    """A trial runs in evaluation mode and compares only the logits, so it would not show these."""
+    for name, value in config.to_dict().items():
+        if value and name in _OF_EVERY_LAYER:
             raise UsageError(
                 f"the model's config sets {name}, but under {flag} the loss sees only the last stage's layers. "
                 "Set it to False, or use ZeRO."
             )
-    return anatomy
+        if value and name.endswith("layerdrop"):
+            raise UsageError(
+                f"the model's config sets {name}, but under {flag} a stage cannot skip the layer at which it starts "
+                "or ends. Set it to 0, or use ZeRO."
+            )
 
 
-def _uncut(anatomy: Anatomy, flag: str) -> Anatomy:
-    if cut.Cut.of(anatomy.model.config):
-        raise UsageError(f"{flag} cannot be used on a model with a low-rank cut. Use ZeRO.")
-    return anatomy
+def _text_model(model: nn.Module) -> Any:
+    if (inner := stock_model(model)) is None:
+        raise CannotPartition("it is not one of transformers' own classes")
+    if inner.main_input_name != "input_ids":
+        raise CannotPartition("it does not take text")
+    if inner.config.is_encoder_decoder:
+        raise CannotPartition("it has both an encoder and a decoder")
+    if cut.Cut.of(inner.config):
+        raise CannotPartition("it has a low-rank cut")
+    return inner
+
+
+@contextmanager
+def _refusing(flag: str, model: nn.Module, way_out: str) -> Iterator[None]:
+    try:
+        yield
+    except CannotPartition as error:
+        name = type(transformers_adapter.inner_model(model) or model).__name__
+        raise UsageError(f"{flag} cannot partition this {name}: {error}. {way_out}") from error

@@ -10,11 +10,11 @@ from torch import Tensor
 
 from engines.backends.base import Backend
 from engines.backends.pieces import SHARDED, Piece, Span, Unit
-from engines.backends.sharding import Sharder
+from engines.backends.sharding import RankGroup, Sharder
 from engines.backends.step import Scored, Step
+from engines.backends.tp_plan import TensorPlan
 from engines.batching.feed import MicroBatch
 from engines.grid import Grid
-from engines.models.families import Anatomy
 from engines.models.source import Blueprint
 
 Run = TypeVar("Run", Piece, Span)
@@ -40,21 +40,22 @@ class _Shard:
 
 
 class TensorParallel(Backend):
-    """Shards the model with AutoTP's layers, and has DDP or ZeRO train what is left as if it were a whole model.
+    """Shards the model by its plan, and has DDP or ZeRO train what is left as if it were a whole model.
 
     That inner backend knows each tensor by its shard's shape. This one translates, so that checkpoints do not.
     """
 
-    def __init__(self, blueprint: Blueprint, anatomy: Anatomy, grid: Grid, make_inner: Callable[[], Backend]) -> None:
+    def __init__(self, blueprint: Blueprint, plan: TensorPlan, grid: Grid, make_inner: Callable[[], Backend]) -> None:
         super().__init__(blueprint, grid)
         with ExitStack() as undo:
-            Sharder(grid, self.timeline, undo).shard(anatomy)
+            Sharder(RankGroup(grid, self.timeline), undo).shard(plan)
             self._shards = dict(self._find_shards())
             self._inner = make_inner()
             undo.callback(self._inner.close)
             self._undo = undo.pop_all()
         for name in self._shards:
             setattr(self.parameters[name], SHARDED, True)
+            self._undo.callback(vars(self.parameters[name]).pop, SHARDED, None)
         self._inner.timeline = self.timeline
         if hasattr(self._inner, "optimizer"):
             self.optimizer = self._inner.optimizer

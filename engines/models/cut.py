@@ -93,7 +93,7 @@ class _Bottleneck(nn.Module):
 
 
 def encoder_anatomy(model: nn.Module) -> Anatomy:
-    return Anatomy.of(model, "split training", lambda family: family.feed_forward)
+    return Anatomy.for_split_training(model)
 
 
 def first_matrix(model: nn.Module, layer: int) -> Any:

@@ -1,26 +1,18 @@
-"""The architectures that can be cut apart, and the names of the modules at which they are cut."""
+"""The modules at which a model is partitioned, and their names for the architectures that publish no plan."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
+from transformers import PreTrainedModel
 
 from engines.errors import UsageError
 from engines.models import transformers_adapter
 
 
-@dataclass(frozen=True)
-class Sharding:
-    """A layer's modules under tensor parallelism. Matrices cut by their outputs feed those cut by their inputs."""
-
-    by_outputs: tuple[str, ...]
-    by_inputs: tuple[str, ...]
-    heads: str
-    columns: str
-    """This and `heads` are the modules whose input goes to the matrices that are cut by outputs, and nowhere else."""
-    head_norms: tuple[str, ...] = ()
-    """Norms that all heads share, so that each rank sees only a part of their gradient."""
+class CannotPartition(Exception):
+    """Its text is the cause, as a clause about the model. The caller knows the flag and the way out."""
 
 
 @dataclass(frozen=True)
@@ -42,29 +34,25 @@ class Family:
     layer_returns_pair: bool = False
     with_first_layer: tuple[str, ...] = ()
     shared: tuple[str, ...] = ()
-    """What every layer reads."""
-    sharding: Sharding | None = None
+    """What every pipeline stage runs."""
+    tp_plan: Mapping[str, str] | None = None
+    """In the form of transformers' `base_model_tp_plan`."""
     feed_forward: FeedForward | None = None
 
 
 _BERT = Family(
     ("embeddings",),
     "encoder.layer",
-    sharding=Sharding(
-        ("attention.self.query", "attention.self.key", "attention.self.value", "intermediate.dense"),
-        ("attention.output.dense", "output.dense"),
-        "attention.self",
-        "intermediate",
-    ),
+    tp_plan={
+        "encoder.layer.*.attention.self.query": "colwise",
+        "encoder.layer.*.attention.self.key": "colwise",
+        "encoder.layer.*.attention.self.value": "colwise",
+        "encoder.layer.*.attention.output.dense": "rowwise",
+        "encoder.layer.*.intermediate.dense": "colwise",
+        "encoder.layer.*.output.dense": "rowwise",
+    },
     feed_forward=FeedForward(("attention",), "intermediate.dense", "output.dropout", "output.LayerNorm"),
 )
-_LLAMA_SHARDING = Sharding(
-    ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj", "mlp.gate_proj", "mlp.up_proj"),
-    ("self_attn.o_proj", "mlp.down_proj"),
-    "self_attn",
-    "mlp",
-)
-_LLAMA = Family(("embed_tokens",), "layers", sharding=_LLAMA_SHARDING)
 
 _FAMILIES = {
     "bert": _BERT,
@@ -83,32 +71,25 @@ _FAMILIES = {
         shared=("encoder.rel_embeddings", "encoder.LayerNorm"),
     ),
     "gpt2": Family(("wte", "wpe"), "h"),
-    "gpt_neox": Family(("embed_in",), "layers"),
-    "llama": _LLAMA,
-    "mistral": _LLAMA,
-    "qwen2": _LLAMA,
-    "qwen3": replace(_LLAMA, sharding=replace(_LLAMA_SHARDING, head_norms=("self_attn.q_norm", "self_attn.k_norm"))),
 }
 
 
 @dataclass(frozen=True)
 class Anatomy:
-    """A transformers model of a known family."""
+    """A transformers model, and where its parts are."""
 
     model: Any
     family: Family
 
     @classmethod
-    def of(cls, model: nn.Module, purpose: str, suits: Callable[[Family], object] = bool) -> "Anatomy":
-        """`purpose` is for the message to a user whose model is of no family that `suits`."""
-        inner = transformers_adapter.inner_model(model)
-        known = [name for name, family in _FAMILIES.items() if suits(family)]
-        # A model's own code may do anything under a known name.
-        is_stock = inner is not None and type(inner).__module__.startswith("transformers.models.")
-        if not is_stock or inner.config.model_type not in known:
+    def for_split_training(cls, model: nn.Module) -> "Anatomy":
+        inner = stock_model(model)
+        known = [name for name, family in _FAMILIES.items() if family.feed_forward]
+        if inner is None or inner.config.model_type not in known:
+            name = type(transformers_adapter.inner_model(model) or model).__name__
             raise UsageError(
-                f"{purpose} does not know how to cut a {type(inner or model).__name__}. It takes transformers' models "
-                f"of the types {', '.join(known)}. ZeRO (--deepspeed zero3) shards any model."
+                f"split training does not know how to cut a {name}. It takes transformers' models of the types "
+                f"{', '.join(known)}. ZeRO (--deepspeed zero3) shards any model."
             )
         return cls(inner, _FAMILIES[inner.config.model_type])
 
@@ -118,9 +99,28 @@ class Anatomy:
 
     @property
     def width(self) -> int:
-        return self.model.config.hidden_size
+        return self.model.config.get_text_config().hidden_size
 
     def modules(self, names: tuple[str, ...]) -> list[nn.Module]:
         """Those of the named that this model's config gives it."""
-        present = dict(self.model.base_model.named_modules())
+        present = dict(self.model.base_model.named_modules()) if names else {}
         return [present[name] for name in names if name in present]
+
+
+def stock_model(model: nn.Module) -> Any:
+    """The model, without any PEFT wrapper, if its class is one of transformers' own; else None."""
+    inner = transformers_adapter.inner_model(model)
+    # A model's own code may do anything under a known name.
+    return inner if type(inner).__module__.startswith("transformers.models.") else None
+
+
+def listed_family(model: Any) -> Family | None:
+    """The parity tests prove these entries, so they need no trial."""
+    return _FAMILIES.get(model.config.model_type)
+
+
+def text_backbone(model: Any) -> Any:
+    """The innermost transformers model that has the input embeddings: in a multimodal one, the language model."""
+    embeddings = model.get_input_embeddings()
+    models = [module for module in model.modules() if isinstance(module, PreTrainedModel)]
+    return next(inner for inner in reversed(models) if embeddings in inner.modules())

@@ -66,15 +66,11 @@ def test_deepspeed_still_reads_the_switch_for_its_shared_memory_extension():
     assert "__compatible_ops__" in inspect.getsource(build_shm_op)
 
 
-def test_deepspeed_has_the_tensor_parallel_layers_and_groups_that_the_adapter_uses():
-    from deepspeed.module_inject import layers
+def test_deepspeed_keeps_its_process_groups_where_the_adapter_looks():
     from deepspeed.utils import groups
 
     assert hasattr(groups, "mpu")
     assert "if _WORLD_GROUP is None" in inspect.getsource(groups._clone_world_group)
-    assert "self.mp_group" in inspect.getsource(layers.LinearLayer)
-    assert list(inspect.signature(layers.RowParallel.forward).parameters)[1:3] == ["group", "input"]
-    assert list(inspect.signature(layers.ColumnParallel.forward).parameters)[1:3] == ["group", "input"]
 
 
 def test_transformers_has_what_the_adapter_reads():

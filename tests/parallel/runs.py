@@ -62,7 +62,8 @@ class Case:
 
     def expected(self, model=None):
         model, max_norm = model or self.model(), self.settings.get("max_grad_norm", 0)
-        history = classifiers.plain_training(model, self.rows(), self.loss, rate=RATE, max_norm=max_norm)
+        epochs = (PLAIN | self.settings)["num_train_epochs"]
+        history = classifiers.plain_training(model, self.rows(), self.loss, rate=RATE, epochs=epochs, max_norm=max_norm)
         assert min(line["grad_norm"] for line in history) > max_norm
         return model, history
 

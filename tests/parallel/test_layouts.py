@@ -157,7 +157,7 @@ def test_all_ranks_skip_a_spoilt_step_and_a_loss_that_reads_other_stages_is_refu
 REFUSED = {
     "--tensor_parallel_size 3": "needs 3 ranks",
     "--tensor_parallel_size 2 --model_name_or_path {}/odd": "the model's 3 key/value heads. Use a size of 3",
-    "--tensor_parallel_size 2 --model_name_or_path {}/gpt2": "of the types bert, roberta",
+    "--tensor_parallel_size 2 --model_name_or_path {}/gpt2": "has no base_model_tp_plan",
     "--tensor_parallel_size 2 --use_peft --model_name_or_path {}/whole": "a model with adapters. Use --pipeline",
     "--freeze_embeddings --added_tokens a1 a2 a3 a4 a5 a6 a7 a8 --model_name_or_path {}/whole": "tokens unlearned",
     "--tensor_parallel_size 2 --deepspeed zero3": "Use --deepspeed zero2 or zero1",
@@ -165,7 +165,7 @@ REFUSED = {
     "--pipeline_parallel_size 2 --deepspeed zero2": "does not combine with ZeRO-2.*Use --deepspeed zero1",
     "--pipeline_parallel_size 2 --deepspeed zero3": "does not combine with ZeRO-3",
     "--pipeline_parallel_size 2 --model_name_or_path {}/shallow": "more stages than the model's 1 layers",
-    "--pipeline_parallel_size 2 --model_name_or_path {}/mixtral": "does not know how to cut a MixtralForCausalLM",
+    "--tensor_parallel_size 2 --model_name_or_path {}/mixtral": "MixtralForCausalLM: it is a mixture of experts",
     "--pipeline_parallel_size 2 --pipeline_layers 1 2": "add up to the model's 2 layers, such as 1 1",
     "--pipeline_parallel_size 2 --pipeline_layers 2 0": "at least 1 each",
     "--pipeline_layers 1 1": "needs --pipeline_parallel_size 2",

@@ -3,7 +3,6 @@
 import logging
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from itertools import accumulate
 
 import torch
 from torch import Tensor
@@ -11,7 +10,7 @@ from torch import Tensor
 from engines.backends.base import MakeOptimizer
 from engines.backends.pipeline import replicas
 from engines.backends.pipeline.partial import Partial
-from engines.backends.pipeline.parts import Part, blocks_of
+from engines.backends.pipeline.parts import stages_of
 from engines.backends.pipeline.stages import Border, Stage, carry_out
 from engines.backends.step import Scored, Step, weighted
 from engines.batching.feed import MicroBatch
@@ -21,6 +20,7 @@ from engines.links.link import Link, codecs_for
 from engines.links.rank_channel import RankChannel
 from engines.models.families import Anatomy
 from engines.models.source import Blueprint
+from engines.models.transformers_adapter import tied_copies
 from engines.objectives.base import Objective
 
 logger = logging.getLogger(__name__)
@@ -42,9 +42,7 @@ class Pipeline(Partial):
         layers: Sequence[int],
         remembered: Mapping[int, int] | None,
     ) -> None:
-        grid, blocks = recipe.grid, blocks_of(anatomy)
-        borders = list(accumulate(layers[:-1], initial=len(blocks) - len(anatomy.layers)))[1:]
-        parts = [Part(anatomy, blocks, *ends) for ends in zip([0, *borders], [*borders, None], strict=True)]
+        grid, parts = recipe.grid, stages_of(anatomy, layers)
         super().__init__(blueprint, parts[grid.stage], objective, recipe)
         logger.info("The stages have %s layers.", " + ".join(map(str, layers)))
 
@@ -126,7 +124,7 @@ class Pipeline(Partial):
         # An all-reduce sends each value to all the other holders, and back.
         values = sum(self.shapes[name].numel() * 2 * (len(stages) - 1) for name, stages in self._holders.items())
         self._tied_bytes = 4 * values * grid.replicas
-        if (0, grid.stages - 1) in self._tied and self._part.anatomy.model.get_output_embeddings() is not None:
+        if (0, grid.stages - 1) in self._tied and tied_copies(self._part.anatomy.model):
             logger.info(
                 "The tied embeddings' gradient crosses between the first and the last stage, %s MB a step. "
                 "--freeze_embeddings avoids that.",

@@ -22,8 +22,9 @@ def layers_by_stage(anatomy: Anatomy, settings: Settings) -> list[int]:
         )
     # A token's cost in a matrix is its size. Looking an embedding up is free, and a classifier's head sees one token.
     head = anatomy.model.get_output_embeddings()
-    head_size = 0 if head is None else anatomy.model.config.vocab_size * anatomy.width
-    return asked or balanced(len(layers), stages, head_size / quantised.parameter_count(layers[-1]))
+    head_size = 0 if head is None else anatomy.model.config.get_text_config().vocab_size * anatomy.width
+    layer_size = sum(map(quantised.parameter_count, layers)) / len(layers)
+    return asked or balanced(len(layers), stages, head_size / layer_size)
 
 
 def balanced(layers: int, stages: int, head: float) -> list[int]:

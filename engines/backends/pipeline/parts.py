@@ -7,6 +7,7 @@ adapters and the loss all work as they do on a whole model, and every tensor kee
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
 from torch import Tensor, nn
@@ -88,7 +89,12 @@ class Part:
                 stack.enter_context(overriding(module, forward=function, gradient_checkpointing=False))
 
             for number, block in enumerate(self.blocks[: self.start], start=1):
+                assert hidden is not None
                 stand_in(block.module, self._passing(block, hidden, is_last=number == self.start))
+                if block.takes_ids and (table := _table_of(block)) is not None and table.is_meta:
+                    # A multimodal model may read a row of it directly, for places that text does not have.
+                    zeros = hidden.new_zeros(()).expand(table.shape)
+                    stack.enter_context(overriding(block.module, weight=zeros))
                 for companion in block.companions:
                     stand_in(companion, lambda _, output, *__: output)
             if self.end is not None:
@@ -98,15 +104,14 @@ class Part:
             except _Left as left:
                 return left.hidden
 
-    def _passing(self, block: Block, hidden: Tensor | None, *, is_last: bool) -> Callable[..., Any]:
-        assert hidden is not None
-
+    def _passing(self, block: Block, hidden: Tensor, *, is_last: bool) -> Callable[..., Any]:
         def forward(*args: Any, **kwargs: Any) -> Any:
             if is_last:
                 output = hidden
             elif block.takes_ids:
                 ids = args[0] if args else kwargs["input_ids"]
-                output = hidden.new_zeros(()).expand(*ids.shape, self.anatomy.width)
+                width = self.anatomy.width if (table := _table_of(block)) is None else table.shape[1]
+                output = hidden.new_zeros(*ids.shape, width)
             else:
                 output = args[0] if args else kwargs["hidden_states"]
             return (output, None) if block.returns_pair else output
@@ -114,8 +119,20 @@ class Part:
         return forward
 
 
+def stages_of(anatomy: Anatomy, layers: Sequence[int]) -> list[Part]:
+    """`layers` has how many each stage gets."""
+    blocks = blocks_of(anatomy)
+    borders = list(accumulate(layers[:-1], initial=len(blocks) - len(anatomy.layers)))[1:]
+    return [Part(anatomy, blocks, *ends) for ends in zip([0, *borders], [*borders, None], strict=True)]
+
+
 def _leave(*args: Any, **kwargs: Any) -> None:
     raise _Left(args[0] if args else kwargs["hidden_states"])
+
+
+def _table_of(block: Block) -> Tensor | None:
+    """None for a module that holds several, as BERT's embeddings do."""
+    return getattr(block.module, "weight", None)
 
 
 def _reached(module: nn.Module, barred: set[nn.Module]) -> list[nn.Module]:

@@ -1,0 +1,142 @@
+"""How each of a model's modules is sharded under tensor parallelism, read from its `base_model_tp_plan`."""
+
+import enum
+import math
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from torch import nn
+
+from engines.models.families import CannotPartition, listed_family, text_backbone
+
+
+class Style(enum.Enum):
+    COLWISE = enum.auto()
+    """A Linear that is sharded by its outputs. Each rank goes on with its own heads or columns."""
+    ROWWISE = enum.auto()
+    """A Linear that is sharded by its inputs, which are a rank's own. The ranks' outputs are added up."""
+    COLWISE_GATHER_OUTPUT = enum.auto()
+    """For fused projections and norms across all heads: every rank goes on with the complete output."""
+    ROWWISE_SPLIT_INPUT = enum.auto()
+    """Takes its part of a complete input."""
+    SHARED_BY_HEADS = enum.auto()
+    """An unsharded module, such as a norm, that each rank applies to its own heads."""
+    SINGLE_HEAD = enum.auto()
+    """The unsharded projection of multi-query attention's one key or value head, which all ranks read."""
+    PER_HEAD = enum.auto()
+    """A parameter with a value for each head, such as attention sinks."""
+
+
+_STYLES = {
+    "colwise": Style.COLWISE,
+    "rowwise": Style.ROWWISE,
+    "colwise_gather_output": Style.COLWISE_GATHER_OUTPUT,
+    "colwise_rep": Style.COLWISE_GATHER_OUTPUT,
+    "rowwise_split_input": Style.ROWWISE_SPLIT_INPUT,
+    "rowwise_rep": Style.ROWWISE_SPLIT_INPUT,
+    "replicated_with_grad_allreduce": Style.SHARED_BY_HEADS,
+}
+# Embeddings stay unsharded, and every parameter is a plain local tensor already.
+_NOTHING_TO_DO = ("embedding_rowwise", "embedding_colwise", "replicate", "local_params")
+SHARDED_DIMENSION = {Style.COLWISE: 0, Style.COLWISE_GATHER_OUTPUT: 0, Style.ROWWISE: 1, Style.ROWWISE_SPLIT_INPUT: 1}
+_HEAD_SIZES = ("head_dim", "head_size", "attention_head_size")
+_KEYS_AND_VALUES = ("k_proj", "v_proj")
+
+
+class TensorPlan:
+    """`styles` has a style for each name within `root` that needs one."""
+
+    def __init__(self, model: Any) -> None:
+        family = listed_family(model)
+        self.root = model.base_model if family else text_backbone(model)
+        self._patterns = (family.tp_plan if family else self.root.config.base_model_tp_plan) or {}
+        # The trial would pass, but each rank would hold nearly the whole model, and repeat most of its work.
+        if any(name.endswith(".experts") for name, _ in self.root.named_modules()):
+            raise CannotPartition("it is a mixture of experts, and experts are not sharded")
+        self.styles = dict(self._read())
+        if not any(style in SHARDED_DIMENSION for style in self.styles.values()):
+            raise CannotPartition("its config has no base_model_tp_plan for its layers")
+
+    def parent_of(self, name: str) -> Any:
+        return self.root.get_submodule(name.rpartition(".")[0])
+
+    def blocks_with(self, *styles: Style) -> set[Any]:
+        """The attention and feed-forward modules that have a Linear of one of these styles."""
+        return {self.parent_of(name) for name, style in self.styles.items() if style in styles}
+
+    def unplanned_modules(self, block: nn.Module) -> list[nn.Module]:
+        """Those within the block that have weights, and no style."""
+        planned = {module for name, module in self.root.named_modules() if name in self.styles}
+        return [each for each in block.modules() if each not in planned and list(each.parameters(recurse=False))]
+
+    def sharded_parameters(self) -> Iterator[tuple[nn.Parameter, int]]:
+        """Each with the dimension along which it is sharded."""
+        for name, style in self.styles.items():
+            if style is Style.PER_HEAD:
+                yield self.root.get_parameter(name), 0
+            elif style in SHARDED_DIMENSION:
+                layer = self.root.get_submodule(name)
+                yield layer.weight, SHARDED_DIMENSION[style]
+                if SHARDED_DIMENSION[style] == 0 and layer.bias is not None:
+                    yield layer.bias, 0
+
+    def check_size(self, shards: int) -> None:
+        """Every rank must get equally many whole heads, and equally many columns."""
+        counts = sorted(set(self._counts()))
+        common = math.gcd(*(count for count, _ in counts))
+        for count, what in counts:
+            if count % shards:
+                sizes = [str(size) for size in range(2, common + 1) if common % size == 0]
+                way_out = f". Use a size of {' or '.join(sizes)}" if sizes else ""
+                raise CannotPartition(f"{shards} does not divide the model's {count} {what}{way_out}")
+
+    def _read(self) -> Iterator[tuple[str, Style]]:
+        for name, module in self.root.named_modules():
+            if (planned := self._planned(name)) is None:
+                continue
+            if planned not in _STYLES:
+                raise CannotPartition(f"its plan has the style {planned!r} for {name}, which is not supported")
+            style = _STYLES[planned]
+            if style in SHARDED_DIMENSION and type(module) is not nn.Linear:
+                raise CannotPartition(f"its plan shards {name}, which is a {type(module).__name__} and not a Linear")
+            if style is Style.COLWISE and name.endswith(_KEYS_AND_VALUES) and is_multi_query(self.parent_of(name)):
+                style = Style.SINGLE_HEAD
+            yield name, style
+        for name, parameter in self.root.named_parameters():
+            if (planned := self._planned(name)) is None:
+                continue
+            if planned != "colwise" or parameter.ndim != 1:
+                raise CannotPartition(f"its plan has the style {planned!r} for {name}, which is not supported")
+            yield name, Style.PER_HEAD
+
+    def _planned(self, name: str) -> str | None:
+        planned = self._patterns.get(re.sub(r"\b\d+\b", "*", name))
+        return None if planned in _NOTHING_TO_DO else planned
+
+    def _counts(self) -> Iterator[tuple[int, str]]:
+        """They are read from the modules, since they may differ from layer to layer."""
+        for name, style in self.styles.items():
+            if style not in SHARDED_DIMENSION:
+                continue
+            size = self.root.get_submodule(name).weight.shape[SHARDED_DIMENSION[style]]
+            head_size = head_size_of(self.parent_of(name))
+            if style not in (Style.COLWISE, Style.ROWWISE) or size % (head_size or 1):
+                yield size, f"columns of {name.rpartition('.')[2]}"
+            elif head_size is None:
+                yield size, "feed-forward columns"
+            else:
+                yield size // head_size, "key/value heads" if name.endswith(_KEYS_AND_VALUES) else "attention heads"
+
+
+def head_size_of(module: nn.Module) -> int | None:
+    """None, unless it is an attention module."""
+    return next((size for name in _HEAD_SIZES if isinstance(size := getattr(module, name, None), int)), None)
+
+
+def is_multi_query(module: Any) -> bool:
+    """Whether it is an attention module whose several heads all share one key and one value."""
+    groups, head_size = getattr(module, "num_key_value_groups", 1), head_size_of(module)
+    if groups == 1 or head_size is None or not hasattr(module, "o_proj"):
+        return False
+    return module.o_proj.in_features == groups * head_size
