@@ -2,7 +2,9 @@
 
 import dataclasses
 import difflib
+import json
 import logging
+import re
 import typing
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -18,6 +20,8 @@ from finetune.translating import BOOLEANS, Typed, translate
 logger = logging.getLogger(__name__)
 
 Job = TypeVar("Job")
+
+_JSON_SCALAR = re.compile(r"true|false|null|-?(0|[1-9][0-9]{0,17})(\.[0-9]+)?(e[-+]?[0-9]+)?", re.IGNORECASE | re.ASCII)
 
 
 class Given(NamedTuple):
@@ -120,7 +124,18 @@ def _convert(raw: Any, field: dataclasses.Field[Any], origin: str) -> Any:
         if bool in other_kinds and len(items) == 1 and isinstance(items[0], str) and items[0].lower() in BOOLEANS:
             return _scalar(items[0], bool, origin)
         return tuple(_scalar(item, typing.get_args(kind)[0], origin) for item in items)
+    if field.name.endswith("_kwargs") and isinstance(raw, dict):
+        return json.dumps(_as_json(raw), ensure_ascii=False)
     return _scalar(raw, kind, origin)
+
+
+def _as_json(raw: Any) -> Any:
+    """A config file's scalars are all text. In a mapping of keywords, those that spell a JSON value are that value."""
+    if isinstance(raw, dict):
+        return {name: _as_json(item) for name, item in raw.items()}
+    if isinstance(raw, list):
+        return [_as_json(item) for item in raw]
+    return json.loads(raw.lower()) if _JSON_SCALAR.fullmatch(raw) else raw
 
 
 def _scalar(raw: Any, kind: Any, origin: str) -> Any:

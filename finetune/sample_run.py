@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from engines.reporting.terminal import printable
+from finetune.inputs.clm.template import choose_template
 from finetune.jobs.clm import ClmJob
 from finetune.sample_answers import answers_of
 
@@ -23,9 +24,9 @@ def announce(job: ClmJob) -> None:
 def show_change(job: ClmJob, sample: Mapping[str, str], tokenizer: Any) -> None:
     """A held-out prompt's answer by the model as it was, beside that by the model as it is now."""
     (before,) = answers_of(job.model, tokenizer, [tokenizer.encode(sample["prompt"], add_special_tokens=False)])
-    chat = tokenizer.apply_chat_template(
-        [{"role": "user", "content": "\0"}], add_generation_prompt=True, tokenize=False
-    )
+    template = choose_template(None, tokenizer)
+    assert template is not None
+    chat = template.render(tokenizer, [{"role": "user", "content": "\0"}], prompt=True)
     opening, closing = chat.split("\0")
     print()
     _show("Prompt", sample["prompt"].removeprefix(opening).removesuffix(closing))

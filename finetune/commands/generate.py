@@ -16,6 +16,7 @@ from engines.options import check_options, option
 from finetune import flags
 from finetune.commands.table_output import added_columns, table_writer
 from finetune.commands.trained_model import OnTrainedModel
+from finetune.inputs.clm.options import parse_template_kwargs
 from finetune.inputs.clm.records import BadRow, Message
 from finetune.inputs.options import ReadingOptions
 from finetune.modeling.options import DtypeName, dtype_named
@@ -83,6 +84,9 @@ class Generation(OnTrainedModel):
     chat_template: str | None = option(
         None, "As for `finetune clm`. Default: the one that the model was trained with, if any.", group=_PROMPTS
     )
+    chat_template_kwargs: str | None = option(
+        None, "As for `finetune clm`. Default: those that the model was trained with, if any.", group=_PROMPTS
+    )
     batch_size: int = option(8, "The prompts of a file to answer at once.", group=_PROMPTS, at_least=1)
     seed: int = option(42, "Decides the sampled tokens.", group=_DECODING, at_least=0, at_most=math.inf)
 
@@ -103,13 +107,14 @@ def main(argv: Sequence[str]) -> None:
     job = flags.parse(Generation, [*named, *argv], prog="finetune generate MODEL")
     if placement().size > 1:
         raise UsageError("finetune generate runs in one process. Start it without a launcher.")
+    template_kwargs = parse_template_kwargs(job.chat_template_kwargs)
     from finetune.inputs.prompts import Prompter, read_prompts
     from finetune.inputs.readers import FileSplit
     from finetune.inputs.readers.paths import resolve
     from finetune.modeling.loading import load_config, load_tokenizer, position_limit
 
     config, tokenizer = load_config(job.model), load_tokenizer(job.model)
-    prompter = Prompter(tokenizer, job.chat_template, job.system_prompt, position_limit(config))
+    prompter = Prompter(tokenizer, job.chat_template, job.system_prompt, position_limit(config), template_kwargs)
     if job.prompt_file:
         files = resolve(job.prompt_file, flag="--prompt_file", any_suffix=bool(job.reading.file_format))
         split = FileSplit(files, job.reading)

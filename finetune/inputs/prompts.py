@@ -4,11 +4,12 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from engines.errors import UsageError
-from finetune.inputs.clm.messages import read_list
+from finetune.inputs.clm.encoding import tokenised_characters
 from finetune.inputs.clm.options import ClmDataOptions
 from finetune.inputs.clm.records import BadRow, Chat, Completion, Message, shared_length
 from finetune.inputs.clm.shapes import ChatShape, PairShape, candidate_shapes
 from finetune.inputs.clm.template import TRAINED_WITHOUT_TEMPLATE, choose_template, leading_ids
+from finetune.inputs.clm.values import read_list
 from finetune.inputs.readers import FileSplit
 from finetune.inputs.readers.formats import format_of
 from finetune.inputs.rows import Faults, Row, column_key
@@ -26,10 +27,17 @@ class Prompt(NamedTuple):
 class Prompter:
     """Raises `BadRow` for a prompt that the model cannot be given. `limit` is the model's number of positions."""
 
-    def __init__(self, tokenizer: Any, chat_template: str | None, system: str | None, limit: int | None) -> None:
+    def __init__(
+        self,
+        tokenizer: Any,
+        chat_template: str | None,
+        system: str | None,
+        limit: int | None,
+        template_kwargs: Mapping[str, Any] | None = None,
+    ) -> None:
         # Training falls back on a bundled template and saves it. A model with none was never shown one.
         is_plain = not tokenizer.chat_template or tokenizer.init_kwargs.get(TRAINED_WITHOUT_TEMPLATE)
-        self.template = choose_template(chat_template or ("none" if is_plain else "model"), tokenizer)
+        self.template = choose_template(chat_template or ("none" if is_plain else "model"), tokenizer, template_kwargs)
         self._tokenizer, self._limit = tokenizer, limit
         self._system: list[Message] = [] if system is None else [{"role": "system", "content": system}]
         if self._system and self.template is None:
@@ -43,14 +51,19 @@ class Prompter:
         ids, leading = self._ids(text), leading_ids(self._tokenizer)
         return self._fitting(ids if ids[: len(leading)] == leading else leading + ids)
 
-    def of_chat(self, messages: list[Message], tools: list[Any] | None = None) -> list[int]:
+    def of_chat(
+        self, messages: list[Message], tools: list[Any] | None = None, template_kwargs: Mapping[str, Any] | None = None
+    ) -> list[int]:
         if self.template is None:
             raise BadRow("a chat needs a template, and none is in use. Name one with --chat_template.")
         if messages[0]["role"] != "system":
             messages = self._system + messages
-        return self._fitting(self._ids(self.template.render(self._tokenizer, messages, tools, prompt=True)))
+        template = self.template.with_kwargs(template_kwargs or {}, self._tokenizer)
+        return self._fitting(self._ids(template.render(self._tokenizer, messages, tools, prompt=True)))
 
     def _ids(self, text: str) -> list[int]:
+        if len(text) > (most := tokenised_characters(self._limit or 0)):
+            raise BadRow(f"the prompt has {len(text):,} characters, and the limit is {most:,}.")
         try:
             text.encode()
         except UnicodeEncodeError as error:
@@ -115,14 +128,15 @@ def _ids_of(fields: Mapping[str, Any], shapes: list[ChatShape | PairShape], prom
         raise BadRow(f"the row has no prompt under {wanted}. Name its column with --prompt_column.")
     if isinstance(shape, ChatShape):
         answered = [*read_list(fields[shape.column], f'"{shape.column}"'), _NO_ANSWER]
-        record: Chat | Completion = shape.read({**fields, shape.column: answered})
+        (record,) = shape.read({**fields, shape.column: answered}, set())
     else:
-        record = shape.read({**fields, shape.answer: ""})
+        (record,) = shape.read({**fields, shape.answer: ""}, set())
     if isinstance(record, Completion):
         return prompter.of_text(record.prompt)
+    assert isinstance(record, Chat)
     messages = list(record.messages)
     while messages and messages[-1]["role"] == "assistant":
         messages.pop()
     if not any(message["content"].strip() for message in messages if message["role"] != "system"):
         raise BadRow("the prompt is empty.")
-    return prompter.of_chat(messages, record.tools)
+    return prompter.of_chat(messages, record.tools, record.template_kwargs)

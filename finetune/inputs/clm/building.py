@@ -10,9 +10,9 @@ from engines.errors import UsageError
 from finetune.inputs.cache.table import Chunk, TableWriter
 from finetune.inputs.cache.workers import batched, map_in_order, progress_bar
 from finetune.inputs.clm.encoding import Encoded, Encoder
-from finetune.inputs.clm.entries import Entries, Entry
+from finetune.inputs.clm.entries import COLUMN_ADVICE, Entries, Entry
 from finetune.inputs.clm.options import ClmDataOptions
-from finetune.inputs.clm.records import BadRow, Chat, Completion, Document, Tokens
+from finetune.inputs.clm.records import BadRow, Chat, Completion, Document, Tokens, size_of
 from finetune.inputs.clm.report import Finding, Report
 from finetune.inputs.clm.shapes import candidate_shapes
 from finetune.inputs.clm.template import Template
@@ -23,6 +23,7 @@ logger = logging.getLogger(__name__)
 
 _BATCH_ROWS = 256
 _BATCH_CHARACTERS = 400_000
+_ADVICE = f"{COLUMN_ADVICE} Name another template with --chat_template, or correct what writes the file."
 
 
 class Builder:
@@ -36,7 +37,7 @@ class Builder:
         self._tokenizer = tokenizer
         self._template = template
         self._max_length = max_length
-        self._faults = Faults(options.skip_bad_rows)
+        self._faults = Faults(options.skip_bad_rows, advice=_ADVICE)
         self._report = Report(max_length)
         self._kinds: set[type] = set()
         self._stop_ids: set[int] = set()
@@ -46,7 +47,7 @@ class Builder:
         """Write the first `limit` examples, and return the table's notes."""
         shapes = candidate_shapes(self._options, self._template, len(self._tokenizer))
         entries = Entries(self._split, shapes, skip_bad_rows=self._options.skip_bad_rows)
-        encoder = Encoder(self._tokenizer, self._template)
+        encoder = Encoder(self._tokenizer, self._template, self._max_length)
         batches = map_in_order(encoder, _batches(entries), self._options.preprocessing_num_workers)
         with closing(batches), progress_bar(f"Tokenising {self._split.name}") as bar:
             examples = itertools.islice(self._examples(itertools.chain.from_iterable(batches)), limit)
@@ -82,10 +83,13 @@ class Builder:
             self._faults.add_good(place)
             self._report.rows += is_new_row
             is_new_row = not result.continues
+            # Masks are worth a word only where they are overridden.
+            unsaid = set() if self._options.train_on_prompt else {Finding.MASKED}
+            self._report.add(set(result.findings) - unsaid, place)
+            if Finding.REJECTED in result.findings:
+                continue
             self._kinds.add(result.kind)
             self._stop_ids.update(result.stop_ids)
-            for finding in result.findings:
-                self._report.add(finding, place)
             if result.kind is Document and len(self._uncut) + len(result.ids) > 1:
                 yield from self._blocks(result)
             elif tokens := self._fitted(result, place):
@@ -98,10 +102,10 @@ class Builder:
         spans = [(max(start, 1), end) for start, end in spans if end > max(start, 1)]
         kept = [(start, min(end, self._max_length)) for start, end in spans if start < self._max_length]
         if not kept:
-            self._report.add(Finding.ANSWER_CUT_OFF if spans else Finding.NO_TARGET, place)
+            self._report.add([Finding.ANSWER_CUT_OFF if spans else Finding.NO_TARGET], place)
             return None
         if len(row.ids) > self._max_length:
-            self._report.add(Finding.TRUNCATED, place)
+            self._report.add([Finding.TRUNCATED], place)
         return Tokens(row.ids[: self._max_length], kept)
 
     def _blocks(self, piece: Encoded) -> Iterator[Tokens]:
@@ -123,22 +127,9 @@ def _batches(entries: Iterable[Entry]) -> Iterator[list[Entry]]:
     batch, size = [], 0
     for entry in entries:
         batch.append(entry)
-        size += _size(entry)
+        size += size_of(entry.record)
         if len(batch) == _BATCH_ROWS or size >= _BATCH_CHARACTERS:
             yield batch
             batch, size = [], 0
     if batch:
         yield batch
-
-
-def _size(entry: Entry) -> int:
-    match entry.record:
-        case Chat(messages):
-            return sum(len(message["content"]) for message in messages)
-        case Completion(prompt, completion):
-            return len(prompt) + len(completion)
-        case Document(text):
-            return len(text)
-        case Tokens(ids):
-            return len(ids)
-    return 0

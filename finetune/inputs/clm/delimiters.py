@@ -6,9 +6,9 @@ from typing import Any
 
 from engines.errors import UsageError
 from finetune.inputs.clm.marks import end_of, marked, unmarked
-from finetune.inputs.clm.messages import with_quoted_arguments
 from finetune.inputs.clm.records import BadRow, Message, shared_length
 from finetune.inputs.clm.template import Template
+from finetune.inputs.clm.tools import with_quoted_arguments
 
 _QUESTION = {"role": "user", "content": "Q"}
 _ANSWER = {"role": "assistant", "content": "A"}

@@ -2,17 +2,38 @@
 
 import bisect
 import functools
-from collections.abc import Collection, Iterator
+import json
+from collections.abc import Collection, Iterator, Sequence
 from operator import itemgetter
 from typing import Any, NamedTuple
 
 from engines.errors import UsageError
 from finetune.inputs.clm.entries import Entry
-from finetune.inputs.clm.records import BadRow, Chat, Completion, Document, Record, Span, Tokens, shared_length
-from finetune.inputs.clm.report import Finding
+from finetune.inputs.clm.records import (
+    BadRow,
+    Chat,
+    Completion,
+    Document,
+    Formatted,
+    Record,
+    Span,
+    Tokens,
+    shared_length,
+    size_of,
+    without,
+)
+from finetune.inputs.clm.report import Finding, Unread
 from finetune.inputs.clm.template import Template, leading_ids
 from finetune.inputs.clm.turns import ChatRenderer
+from finetune.inputs.readers.reading import MAX_TOKENISED_CHARACTERS
 from finetune.inputs.rows import SPREADSHEET_ERRORS, Place
+
+MAX_CHAT_CHARACTERS = 10_000_000
+"""Of a chat or a pair, which is rendered whole, and several times."""
+_CHARACTERS_PER_TOKEN = 16
+# Cutting a text off may change its last few tokens.
+_UNSURE_TOKENS = 100
+_MOST_RENDERERS = 64
 
 
 class Encoded(NamedTuple):
@@ -21,7 +42,7 @@ class Encoded(NamedTuple):
     trained: list[Span]
     stop_ids: Collection[int] = ()
     """The tokens in `trained` with which the model learns to end its output."""
-    findings: Collection[Finding] = ()
+    findings: Collection[Finding | Unread] = ()
     continues: bool = False
     """Whether more of the same document follows."""
 
@@ -31,25 +52,32 @@ class _Text(NamedTuple):
 
     text: str
     spans: list[Span]
-    findings: Collection[Finding] = ()
+    findings: Collection[Finding | Unread] = ()
+    masked: Sequence[Span] = ()
+    """No token with a character in these is trained, even if it has another in `spans`."""
+    stop_ids: frozenset[int] = frozenset()
+    is_cut: bool = False
 
 
 class Encoder:
-    def __init__(self, tokenizer: Any, template: Template | None) -> None:
+    def __init__(self, tokenizer: Any, template: Template | None, max_length: int) -> None:
         self._tokenizer = tokenizer
         self._template = template
+        self._max_length = max_length
         self._leading = leading_ids(tokenizer)
+        self._added = {i: token.content for i, token in tokenizer.added_tokens_decoder.items()}
         self._special = frozenset(i for i, token in tokenizer.added_tokens_decoder.items() if token.special)
+        self._renderers: dict[str, ChatRenderer] = {}
 
     def __call__(self, entries: list[Entry]) -> list[tuple[Place | str, Encoded | BadRow]]:
         texts: dict[int, _Text] = {}
         results: dict[int, Encoded | BadRow] = {}
-        for index, (_, record) in enumerate(entries):
+        for index, (_, record, findings) in enumerate(entries):
             if isinstance(record, BadRow):
                 results[index] = record
             elif isinstance(record, Tokens):
-                stop_ids = {record.ids[end - 1] for _, end in record.trained} & self._special
-                results[index] = Encoded(Tokens, record.ids, record.trained, stop_ids)
+                stop_ids = self._special & {record.ids[end - 1] for _, end in record.trained}
+                results[index] = Encoded(Tokens, record.ids, record.trained, stop_ids, findings)
             else:
                 try:
                     texts[index] = _checked(self._text(record))
@@ -58,18 +86,33 @@ class Encoder:
         if texts:
             batch = self._tokenise([text.text for text in texts.values()])
             for number, (index, text) in enumerate(texts.items()):
-                ids = batch["input_ids"][number]
-                spans = self._token_spans(text, ids, batch.encodings[number].offsets if batch.encodings else None)
-                record = entries[index].record
-                results[index] = self._encoded(record, ids, spans, {*text.findings, *_lost_cells(record)})
+                offsets = batch.encodings[number].offsets if batch.encodings else None
+                results[index] = self._encoded(entries[index], text, batch["input_ids"][number], offsets)
         return [(entry.place, results[index]) for index, entry in enumerate(entries)]
 
     @functools.cached_property
-    def _renderer(self) -> ChatRenderer:
+    def _default_renderer(self) -> ChatRenderer:
         """Made at the first chat, so that a template's flaws do not stop a run on plain text."""
         if self._template is None:
             raise UsageError("--chat_template none: the data holds chats, which need a template. Leave the flag out.")
         return ChatRenderer(self._template, self._tokenizer)
+
+    def _renderer(self, chat: Chat) -> ChatRenderer:
+        """A template's variables can change how it opens and closes an answer, so each set has its own."""
+        if not chat.template_kwargs or self._template is None:
+            return self._default_renderer
+        key = json.dumps(chat.template_kwargs, default=str)
+        if key not in self._renderers:
+            if len(self._renderers) == _MOST_RENDERERS:
+                self._renderers.clear()
+            template = self._template.with_kwargs(chat.template_kwargs, self._tokenizer)
+            try:
+                self._renderers[key] = ChatRenderer(template, self._tokenizer)
+            except UsageError as error:
+                # A flaw that the template has without the row's variables too stops the run here.
+                _ = self._default_renderer
+                raise BadRow(f'with its "chat_template_kwargs", {error}') from None
+        return self._renderers[key]
 
     @functools.cached_property
     def _eos(self) -> int:
@@ -77,25 +120,61 @@ class Encoder:
             raise UsageError("the tokenizer has no EOS token to end a text with. Name another with --tokenizer_name.")
         return self._tokenizer.eos_token_id
 
-    def _text(self, record: Document | Completion | Chat) -> _Text:
+    def _text(self, record: Document | Completion | Formatted | Chat) -> _Text:
+        if not isinstance(record, Document) and size_of(record) > MAX_CHAT_CHARACTERS:
+            raise BadRow(
+                f"a chat or a pair may have {MAX_CHAT_CHARACTERS:,} characters, and this has more. Split it, or give "
+                'a document the column "text".'
+            )
         match record:
             case Chat():
-                rendered = self._renderer.render(record)
-                return _Text(rendered.text, rendered.trained, rendered.findings)
+                renderer = self._renderer(record)
+                rendered = renderer.render(record)
+                masked, stop_ids = _stripped(rendered.text, rendered.masked), renderer.delimiters.stop_ids
+                return self._beginning(_Text(rendered.text, rendered.trained, rendered.findings, masked, stop_ids))
+            case Formatted(text, masked):
+                trained = without([(0, len(text))], masked)
+                return self._beginning(_Text(text, trained, (), _stripped(text, masked), self._special))
             case Completion(prompt, completion) if completion.strip():
-                return _Text(prompt + completion, [(len(prompt), len(prompt) + len(completion))])
+                text = prompt + self._up_to_eos(completion)
+                return self._beginning(_Text(text, [(len(prompt), len(text))]))
             case Document(text, before, after) if before or after or text.strip():
+                text = text if after else self._up_to_eos(text)
                 # The tokens that a cut splits belong to the piece after it.
                 cuts = len(before), len(before) + len(text)
                 return _Text(before + text + after, [(cut, cut) for cut in cuts])
         return _Text("", [])
 
-    def _encoded(self, record: Any, ids: list[int], spans: list[Span], findings: Collection[Finding]) -> Encoded:
-        if isinstance(record, Chat):
-            stop_ids = {ids[end - 1] for _, end in spans} & self._renderer.delimiters.stop_ids
-            return Encoded(Chat, ids, spans, stop_ids, findings)
+    def _up_to_eos(self, text: str) -> str:
+        """Text that a template has formatted ends with a line break after its EOS, which would earn it a second."""
+        eos, stripped = self._tokenizer.eos_token, text.rstrip()
+        return stripped if eos and stripped.endswith(eos) else text
+
+    def _beginning(self, text: _Text) -> _Text:
+        """The tokenizer's memory grows with the text, so what lies far past `max_length` is kept from it."""
+        limit = tokenised_characters(self._max_length)
+        if len(text.text) <= limit:
+            return text
+        # A span that starts later keeps a character, by which the row is known to have lost an answer.
+        spans = list(dict.fromkeys((min(start, limit - 1), min(end, limit)) for start, end in text.spans))
+        return text._replace(text=text.text[:limit], spans=spans, is_cut=True)
+
+    def _encoded(self, entry: Entry, text: _Text, ids: list[int], offsets: list[Span] | None) -> Encoded | BadRow:
+        record: Any = entry.record
+        if text.is_cut and len(ids) < self._max_length + _UNSURE_TOKENS:
+            return BadRow(
+                f"its first {len(text.text):,} characters, which are all that is tokenised, give too few tokens to be "
+                "sure of. Split it."
+            )
+        spans = self._token_spans(text.text, text.spans, ids, offsets)
+        findings = {*entry.findings, *text.findings, *_lost_cells(record)}
+        if isinstance(record, Chat | Formatted):
+            if text.masked:
+                spans = without(spans, self._token_spans(text.text, text.masked, ids, offsets))
+            stop_ids = text.stop_ids & {ids[end - 1] for start, end in spans if start < end}
+            return Encoded(type(record), ids, spans, stop_ids, findings)
         if not spans:
-            return Encoded(type(record), [], [])
+            return Encoded(type(record), [], [], findings=entry.findings)
         opens, closes, start = True, True, spans[0][0]
         if isinstance(record, Document):
             opens, closes = not record.before, not record.after
@@ -106,29 +185,46 @@ class Encoder:
         ids = leading + ids + trailing
         return Encoded(type(record), ids, [(len(leading) + start, len(ids))], (self._eos,), findings, not closes)
 
-    def _token_spans(self, text: _Text, ids: list[int], offsets: list[Span] | None) -> list[Span]:
+    def _token_spans(self, text: str, spans: Sequence[Span], ids: list[int], offsets: list[Span] | None) -> list[Span]:
         """A token is in a span if any of its characters is."""
         if offsets is None:
-            return [
-                (self._shared(text.text[:start], ids), self._shared(text.text[:end], ids)) for start, end in text.spans
-            ]
-        spans = []
-        for start, end in text.spans:
+            return list(self._counted_spans(text, spans, ids))
+        found = []
+        for start, end in spans:
             first = bisect.bisect_right(offsets, start, key=itemgetter(1))
             # A header's special token may swallow the space that an answer starts with.
             if start < end and first < len(ids) and offsets[first][0] < start and ids[first] in self._special:
                 first += 1
-            spans.append((first, bisect.bisect_left(offsets, end, key=itemgetter(0))))
-        return spans
+            found.append((first, bisect.bisect_left(offsets, end, key=itemgetter(0))))
+        return found
 
-    def _shared(self, beginning: str, ids: list[int]) -> int:
-        """For a tokenizer that gives no offsets: how many of a text's tokens lie wholly in its beginning."""
-        return shared_length(self._tokenise([beginning])["input_ids"][0], ids)
+    def _counted_spans(self, text: str, spans: Sequence[Span], ids: list[int]) -> Iterator[Span]:
+        """For a tokenizer that gives no offsets: by how many of the text's tokens lie wholly before each end."""
+        character, token = 0, 0
+        for start, end in spans:
+            beginnings = self._tokenise([text[character:start], text[character:end]])["input_ids"]
+            first, last = (token + shared_length(own, ids[token : token + len(own)]) for own in beginnings)
+            yield first, last
+            # No token reaches across an added one, so the next count can start at the one that closed this span.
+            closer = self._added.get(ids[last - 1]) if len(beginnings[1]) == last - token > 0 else None
+            if closer and text.endswith(closer, 0, end) and self._tokenise([closer])["input_ids"] == [[ids[last - 1]]]:
+                character, token = end - len(closer), last - 1
 
     def _tokenise(self, texts: list[str]) -> Any:
         return self._tokenizer(
             texts, add_special_tokens=False, return_attention_mask=False, return_token_type_ids=False, verbose=False
         )
+
+
+def tokenised_characters(tokens: int) -> int:
+    """The most characters that the tokenizer is given at once, where this many tokens are wanted."""
+    return max(MAX_TOKENISED_CHARACTERS, _CHARACTERS_PER_TOKEN * tokens)
+
+
+def _stripped(text: str, spans: Sequence[Span]) -> list[Span]:
+    """Without the white space at their ends, which tokenizers join to a word that may well be trained."""
+    pieces = ((start, end, text[start:end]) for start, end in spans)
+    return [(end - len(words.lstrip()), start + len(words.rstrip())) for start, end, words in pieces if words.strip()]
 
 
 def _lost_cells(record: Record | BadRow) -> Iterator[Finding]:

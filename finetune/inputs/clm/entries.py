@@ -1,16 +1,21 @@
 """A split as a stream of records in file order, with its bad rows in their places."""
 
+import functools
 import itertools
 import logging
+import re
 from collections import Counter, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from engines.errors import UsageError
-from finetune.inputs.clm.records import BadRow, Document, Record
-from finetune.inputs.clm.shapes import Shape, recognise
+from finetune.inputs.clm.records import BadRow, Document, Record, Tokens, WrongShape
+from finetune.inputs.clm.report import Finding, Findings, Unread, quoted, unread
+from finetune.inputs.clm.shapes import Shape, is_read, is_rejected, recognise
+from finetune.inputs.clm.spellings import meaning_of
 from finetune.inputs.readers import Split
-from finetune.inputs.rows import Faults, Place, Row
+from finetune.inputs.readers.reading import MAX_TOKENISED_CHARACTERS
+from finetune.inputs.rows import Faults, Place, Row, nested_paths, role_of_column, root_of
 
 logger = logging.getLogger(__name__)
 
@@ -19,11 +24,18 @@ _ROWS_THAT_VOTE = 20
 _PIECE_CHARACTERS = 100_000
 # Text further from a cut than this has no effect on the tokens at the cut.
 _CONTEXT_CHARACTERS = 1_000
+_END_OF_WORD = re.compile(r"(?<=\w)\s")
+
+COLUMN_ADVICE = (
+    "Name the columns to train on with --text_column, with --messages_column, or with --prompt_column and "
+    "--completion_column."
+)
 
 
 class Entry(NamedTuple):
     place: Place | str
     record: Record | BadRow
+    findings: Collection[Finding | Unread] = ()
 
 
 class _QueuedFaults(Faults):
@@ -61,7 +73,7 @@ class Entries:
                     yield item
                 else:
                     shape = shape or self._shape_of([item])
-                    yield _entry(item, shape)
+                    yield from _entries(item, shape)
 
     def _rows(self) -> Iterator[Row | Entry]:
         known = {column for shape in self._shapes for column in (*shape.required, *shape.optional)}
@@ -81,11 +93,11 @@ class Entries:
         votes = Counter(shape for names in filled if (shape := recognise(self._shapes, names)))
         shape = max(votes, key=votes.__getitem__) if votes else recognise(self._shapes, columns)
         if shape is None:
-            raise UsageError(_unrecognised(source, columns, self._shapes))
+            raise UsageError(_unrecognised(source, columns, nested_paths(rows[0].fields), self._shapes))
 
-        used = [name for name in columns if name in shape.required or name in shape.optional]
-        unused = [name for name in columns if name not in used]
-        description = f"{shape.name}, from {_quoted(used)}" + (f" (not used: {_quoted(unused)})" if unused else "")
+        used = [name for name in columns if any(is_read(shape, name, row.fields.get(name)) for row in rows)]
+        unused = [name for name in columns if name not in used and name not in map(root_of, used)]
+        description = f"{shape.name}, from {quoted(used)}" + (f" (not used: {quoted(unused)})" if unused else "")
         if description not in self._described:
             self._described.add(description)
             logger.info("%s: the shape is %s.", source, description)
@@ -98,15 +110,54 @@ def _source(item: Row | Entry) -> str:
     return item.place if isinstance(item.place, str) else item.place.source
 
 
-def _entry(row: Row, shape: Shape | None) -> Entry:
+def _entries(row: Row, shape: Shape | None) -> Iterator[Entry]:
     assert shape is not None
+    # Arrow gives each object in a column the keys of all the others, as nulls: one tool's arguments to another.
+    fields = _without_nulls(row.fields) if row.place.unit == "row" else row.fields
+    # pandas writes NaN for a missing value of any type.
+    fields = {name: value for name, value in fields.items() if value == value}
+    if is_rejected(shape, fields):
+        yield Entry(row.place, Tokens([], []), [Finding.REJECTED])
+        return
+    doubtful = {name: value for name, value in fields.items() if _is_doubtful(name) and not is_read(shape, name, value)}
+    findings: Findings = set(unread(Finding.UNREAD_COLUMN, doubtful))
     try:
-        # Arrow gives each object in a column the keys of all the others, as nulls: one tool's arguments to another.
-        fields = _without_nulls(row.fields) if row.place.unit == "row" else row.fields
-        # pandas writes NaN for a missing value of any type.
-        return Entry(row.place, shape.read({name: value for name, value in fields.items() if value == value}))
+        records = shape.read(fields, findings)
+    except WrongShape as fault:
+        raise UsageError(f"{row.place}: {fault}") from None
     except BadRow as fault:
-        return Entry(row.place, fault)
+        yield Entry(row.place, fault)
+        return
+    for record in records:
+        if isinstance(record, Document) and len(record.text) > MAX_TOKENISED_CHARACTERS:
+            first, *others = _cut(record.text)
+            yield Entry(row.place, first, findings)
+            yield from (Entry(row.place, piece) for piece in others)
+        else:
+            yield Entry(row.place, record, findings)
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_doubtful(column: str) -> bool:
+    """Whether the name suggests that to pass over the column could train what was not meant to be."""
+    return meaning_of("mask", column) is not None or role_of_column(column) in ("a mask", "a weight", "a label")
+
+
+def _cut(text: str) -> Iterator[Document]:
+    """A long document in pieces. Where they can, they end with a word, across which no tokenizer looks."""
+    if text.isspace():
+        yield Document("")
+        return
+    start = 0
+    while start < len(text):
+        end = start + _PIECE_CHARACTERS
+        if found := _END_OF_WORD.search(text, end, end + _PIECE_CHARACTERS):
+            end = found.start()
+        if end + _CONTEXT_CHARACTERS >= len(text):
+            end = len(text)
+        before, after = text[max(start - _CONTEXT_CHARACTERS, 0) : start], text[end : end + _CONTEXT_CHARACTERS]
+        yield Document(text[start:end], before, after)
+        start = end
 
 
 def _without_nulls(value: Any) -> Any:
@@ -138,17 +189,12 @@ def _pieces(lines: Iterable[Row | Entry]) -> Iterator[Entry]:
             before, held, size, cut = text[cut - _CONTEXT_CHARACTERS : cut], [text[cut:]], size - cut, 0
 
 
-def _unrecognised(source: str, columns: list[str], shapes: list[Shape]) -> str:
+def _unrecognised(source: str, columns: list[str], paths: list[str], shapes: list[Shape]) -> str:
+    nested = f" A flag can also name a nested field: {quoted(paths)}." if paths else ""
     if len(shapes) == 1:
         missing = [name for name in shapes[0].required if name not in columns]
-        return f"{source} has no column {_quoted(missing)}. Its columns are {_quoted(columns)}."
+        return f"{source} has no column {quoted(missing)}. Its columns are {quoted(columns)}.{nested}"
     return (
-        f"{source}: the columns {_quoted(columns)} are not a known shape, such as text, messages, prompt/completion, "
-        "question/answer or instruction/output. Name the ones to train on with --text_column, with "
-        "--messages_column, or with --prompt_column and --completion_column."
+        f"{source}: the columns {quoted(columns)} are not a known shape, such as text, messages, prompt/completion, "
+        f"question/answer or instruction/output. {COLUMN_ADVICE}{nested}"
     )
-
-
-def _quoted(names: list[str], most: int = 12) -> str:
-    listed = ", ".join(f'"{name[:40]}"' for name in names[:most])
-    return listed + (f" and {len(names) - most} more" if len(names) > most else "")

@@ -1,5 +1,6 @@
 """A causal language model's training, validation and test examples, from the flags and a tokenizer."""
 
+import json
 import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,8 +14,8 @@ from finetune.inputs.cache.keys import tokenizer_digest
 from finetune.inputs.cache.store import Cache
 from finetune.inputs.cache.table import Table, compact_dtype
 from finetune.inputs.clm.building import Builder
-from finetune.inputs.clm.options import DEFAULT_MAX_LENGTH, ClmDataOptions
-from finetune.inputs.clm.template import TRAINED_WITHOUT_TEMPLATE, Template, choose_template
+from finetune.inputs.clm.options import DEFAULT_MAX_LENGTH, ClmDataOptions, parse_template_kwargs
+from finetune.inputs.clm.template import TRAINED_WITH_KWARGS, TRAINED_WITHOUT_TEMPLATE, Template, choose_template
 from finetune.inputs.options import SplitName
 from finetune.inputs.readers import Split, open_split
 from finetune.inputs.rows import counted
@@ -89,10 +90,10 @@ def load_clm_examples(
     """Tokenise the data, or find it in the cache. Any number of ranks may call this at once.
 
     `model_limit` is the number of positions that the model has. The chat template that was used is left in
-    `tokenizer.chat_template`, so that it is saved with the model.
+    the tokenizer, with its `--chat_template_kwargs`, so that it is saved with the model.
     """
     max_length = checked_max_length(options.max_length, model_limit)
-    template = choose_template(options.chat_template, tokenizer)
+    template = _template(options, tokenizer)
     splits = [open_split(options, name, cache_dir=cache_dir) for name in ("train", "validation", "test")]
     if splits[0] is None:
         raise UsageError("no training data is named. Pass --train_file or --dataset_name.")
@@ -118,6 +119,8 @@ def load_clm_examples(
         tokenizer.init_kwargs[TRAINED_WITHOUT_TEMPLATE] = True
     elif is_used or options.chat_template:
         _adopt(template, tokenizer)
+    elif options.chat_template_kwargs:
+        logger.warning("--chat_template_kwargs has no effect, because no row goes through the chat template.")
     return ClmExamples(
         train=ClmDataset(train),
         validation=None if validation is None else ClmDataset(validation),
@@ -134,7 +137,7 @@ def load_scored_sets(
     if options.validation_split_percentage is not None:
         examples = load_clm_examples(options, tokenizer, model_limit=model_limit, cache_dir=cache_dir, seed=seed)
         return examples.validation, examples.test
-    template = choose_template(options.chat_template, tokenizer)
+    template = _template(options, tokenizer)
     tables = _Tables(
         options, tokenizer, template, checked_max_length(options.max_length, model_limit), Cache(cache_dir)
     )
@@ -158,7 +161,7 @@ class _Tables:
         self._key = {
             "job": "clm",
             "tokenizer": tokenizer_digest(tokenizer),
-            "template": template and [template.source, template.is_fallback],
+            "template": template and [template.source, template.is_fallback, json.dumps(template.kwargs)],
             "max_length": max_length,
             **{flag: getattr(options, flag) for flag in _FLAGS_IN_KEY},
         }
@@ -194,6 +197,10 @@ def _hold_out(table: Table, options: ClmDataOptions, seed: int) -> tuple[Table, 
     return table.select(train[: options.max_train_samples]), table.select(validation[: options.max_eval_samples])
 
 
+def _template(options: ClmDataOptions, tokenizer: Any) -> Template | None:
+    return choose_template(options.chat_template, tokenizer, parse_template_kwargs(options.chat_template_kwargs))
+
+
 def _adopt(template: Template, tokenizer: Any) -> None:
     if template.is_fallback:
         logger.info("The model has no chat template, so %s is used, and saved with it.", template.name)
@@ -205,3 +212,6 @@ def _adopt(template: Template, tokenizer: Any) -> None:
         )
     tokenizer.chat_template = template.source
     tokenizer.init_kwargs.pop(TRAINED_WITHOUT_TEMPLATE, None)
+    tokenizer.init_kwargs.pop(TRAINED_WITH_KWARGS, None)
+    if template.kwargs:
+        tokenizer.init_kwargs[TRAINED_WITH_KWARGS] = dict(template.kwargs)

@@ -9,22 +9,27 @@ import re
 from typing import Literal
 
 from finetune.inputs.clm.records import Message
+from finetune.inputs.clm.spellings import REASONING_KEYS
 
-Part = Literal["text", "calls"]
+Part = Literal["text", "calls", "reasoning"]
 Positions = dict[tuple[int, str], int]
 """For a message's index and a part of it, the position of that part's mark."""
 
 # Letters and digits pass unchanged through trimming, JSON and escaping.
-_MARK = re.compile(r"zqxj(\d+)(text|calls)jxqz")
+_MARK = re.compile(r"zqxj(\d+)(text|calls|reasoning)jxqz")
 
 
 def mark(index: int, part: Part) -> str:
     return f"zqxj{index}{part}jxqz"
 
 
-def marked(message: Message, index: int) -> Message:
-    """The message with a mark after its text and in the name of its last tool call."""
+def marked(message: Message, index: int, *, reasoning: bool = False) -> Message:
+    """The message with a mark after its text, in the name of its last tool call, and if asked after its `reasoning`."""
     message = dict(message)
+    if reasoning:
+        for key in REASONING_KEYS:
+            if isinstance(message.get(key), str) and message[key].strip():
+                message[key] = _before_trailing_space(message[key], mark(index, "reasoning"))
     # Templates test whether an answer or a system turn is empty, so an empty one must stay so.
     if message["content"].strip() or message["role"] in ("user", "tool"):
         message["content"] = _before_trailing_space(message["content"], mark(index, "text"))
@@ -49,6 +54,11 @@ def unmarked(text: str) -> tuple[str, Positions]:
 def filled(outline: str, messages: list[Message]) -> str:
     """A rendering of marks alone, with each message's text put in before its mark."""
     return _MARK.sub(lambda found: messages[int(found[1])]["content"] + found[0], outline)
+
+
+def start_of(positions: Positions, index: int) -> int | None:
+    """The first mark in a message's text or tool calls; None if it has none."""
+    return min((positions[index, part] for part in ("text", "calls") if (index, part) in positions), default=None)
 
 
 def end_of(positions: Positions, index: int) -> int | None:

@@ -1,162 +1,244 @@
-"""From OpenAI's and ShareGPT's ways of writing a conversation to the one that chat templates take."""
+"""From the many ways of writing a conversation to the one that chat templates take."""
 
-import ast
 import json
-import re
-from typing import Any
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
-from finetune.inputs.clm.records import BadRow, Message
+from finetune.inputs.clm.masks import pop_mask, split_by_offsets
+from finetune.inputs.clm.records import BadRow, Message, Span
+from finetune.inputs.clm.report import Finding, Findings, unread
+from finetune.inputs.clm.spellings import REASONING_KEYS, SPELLINGS, meaning_of, translate
+from finetune.inputs.clm.tools import read_call, words_and_calls
+from finetune.inputs.clm.values import parsed, read_list, read_text, shown
 
-_ROLES = {
-    **dict.fromkeys(("system", "developer"), "system"),
-    **dict.fromkeys(("user", "human"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot", "function_call"), "assistant"),
-    **dict.fromkeys(("tool", "function", "observation", "function_response", "ipython"), "tool"),
-}
-_TEXT_PARTS = ("text", "input_text", "output_text")
-# The keys that are translated here. Any other, such as `name` or `reasoning_content`, goes on to the template.
-_TRANSLATED = frozenset({"role", "from", "content", "value", "weight", "tool_calls", "function_call"})
-# Other toolkits' spellings of `"weight": 0`.
-_SWITCHES = ("loss", "train", "training")
-# A string, which must stay as it is, or the space with which numpy parts the items of an array.
-_STRING_OR_GAP = re.compile(r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")|(?<=[\d}\]])\s++(?=[-\d{\[])""")
+_CALLING_ROLES = ("calling_turn", "added_call")
 
 
-def read_messages(value: Any, where: str) -> tuple[list[Message], list[int]]:
-    """The messages, and the indices of the assistant's turns that are not switched off by `"weight": 0`."""
-    messages, trained = [], []
-    for index, raw in enumerate(read_list(value, where)):
+class Part(NamedTuple):
+    key: str
+    """The key of the message that it goes under."""
+    value: Any
+    is_trained: bool = True
+
+
+@dataclass
+class Turn:
+    """A message while it is still in parts, each of which is trained or not."""
+
+    role: str
+    parts: list[Part]
+    other_keys: dict[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, role: str, text: str) -> "Turn":
+        return cls(role, [Part("content", text)])
+
+    @property
+    def is_trained(self) -> bool:
+        if self.role != "assistant":
+            return False
+        said = [part for part in self.parts if part.key == "tool_calls" or part.value.strip()]
+        return any(part.is_trained for part in said or self.parts)
+
+    def as_context(self) -> "Turn":
+        return Turn(self.role, [part._replace(is_trained=False) for part in self.parts], self.other_keys)
+
+    def message(self) -> Message:
+        values: dict[str, list[Any]] = {"content": []}
+        for part in self.parts:
+            values.setdefault(part.key, []).append(part.value)
+        joined = {key: items if key == "tool_calls" else "".join(items) for key, items in values.items()}
+        return {"role": self.role, **self.other_keys, **joined}
+
+    def masked(self) -> dict[str, list[Span]]:
+        """For each of the message's texts, the characters that are not trained."""
+        spans: dict[str, list[Span]] = {}
+        lengths: dict[str, int] = {}
+        for key, value, is_trained in self.parts:
+            if key != "tool_calls" and value:
+                start = lengths.get(key, 0)
+                lengths[key] = start + len(value)
+                if not is_trained:
+                    spans.setdefault(key, []).append((start, lengths[key]))
+        return spans
+
+
+def read_turns(value: Any, where: str, findings: Findings) -> list[Turn]:
+    turns: list[Turn] = []
+    for index, item in enumerate(read_list(value, where)):
         try:
-            message = _message(raw)
-            if raw.get("weight") not in (None, 0, 1):
-                raise BadRow(f'has "weight" {shown(raw["weight"])}, which must be 0 or 1.')
+            for raw in _messages_in(parsed(item)):
+                _add_message(raw, turns, findings)
         except BadRow as fault:
             raise BadRow(f"message {index + 1} of {where} {fault}") from None
-        messages.append(message)
-        if message["role"] == "assistant" and all(raw.get(key) != 0 for key in ("weight", *_SWITCHES)):
-            trained.append(index)
-    return messages, trained
-
-
-def read_tools(value: Any, where: str) -> list[dict[str, Any]] | None:
-    """Tool definitions in OpenAI's current form, from that form or from the older list of bare functions."""
-    if value is None or value == "":
-        return None
-    tools = []
-    for index, tool in enumerate(read_list(value, where)):
-        function = (tool.get("function") or tool) if isinstance(tool, dict) else None
-        if not isinstance(function, dict) or not isinstance(function.get("name"), str):
-            raise BadRow(f'tool {index + 1} of {where} has no "name".')
-        tools.append({"type": "function", "function": function} if function is tool else tool)
-    return tools or None
-
-
-def with_quoted_arguments(message: Message) -> Message:
-    """The message with each tool call's arguments as a string of JSON, for the templates that take nothing else."""
-    calls = []
-    for call in message.get("tool_calls", ()):
-        arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
-        calls.append(call | {"function": call["function"] | {"arguments": arguments}})
-    return message | {"tool_calls": calls} if calls else message
+    return turns
 
 
 def spelled_messages(value: Any) -> list[Any] | None:
     """The list of messages that a text cell spells out, if it does."""
-    parsed = _parsed(value)
-    is_messages = isinstance(parsed, list) and parsed and all(isinstance(m, dict) and "role" in m for m in parsed)
-    return parsed if is_messages else None
+    items = parsed(value)
+    return items if isinstance(items, list) and items and all(map(is_message, items)) else None
 
 
-def read_list(value: Any, where: str) -> list[Any]:
-    """A list, or one that was written into a text cell as JSON or, as pandas and `datasets` do, as Python."""
-    if value is None:
-        raise BadRow(f"{where} is missing.")
-    parsed = _parsed(value)
-    if not isinstance(parsed, list):
-        raise BadRow(f"{where} must be a list, not {shown(value)}.")
-    return parsed
+def is_message(value: Any) -> bool:
+    if not isinstance(value, dict):
+        return False
+    return "role" in value or role_meaning(translate("message", value)[0].get("role")) is not None
 
 
-def read_text(value: Any, where: str) -> str:
-    """Text, or a number that a JSON file or a spreadsheet did not quote."""
-    if isinstance(value, str):
-        return value
-    if value is None or value != value:
-        raise BadRow(f"{where} is missing.")
-    if isinstance(value, int | float):
-        return json.dumps(value)
-    raise BadRow(f"{where} must be text, not {shown(value)}.")
+def role_meaning(speaker: Any) -> str | None:
+    return meaning_of("role", speaker.strip().lower()) if isinstance(speaker, str) else None
 
 
-def shown(value: Any) -> str:
-    """The start of a value, for an error message."""
-    text = json.dumps(value, ensure_ascii=False, default=str)
-    return text if len(text) <= 40 else text[:37] + "..."
+def _messages_in(item: Any) -> Iterator[dict[str, Any]]:
+    """The message itself, or those that an object with no role stands for."""
+    if not isinstance(item, dict):
+        raise BadRow(f'must be an object with "role" and "content", not {shown(item)}.')
+    if any(item.get(key) is not None for key in item if meaning_of("message", key) == "role"):
+        yield item
+    # OpenAI's Responses API lists calls and their results between the messages.
+    elif (kind := meaning_of("part_type", item.get("type"))) in ("call", "result"):
+        yield {"role": "tool_call", "content": item} if kind == "call" else {"role": "tool", "content": [item]}
+    else:
+        # ms-swift writes a round as {"human": ..., "assistant": ...}.
+        speakers = {role_meaning(key): key for key, text in item.items() if text is not None}
+        if not {"user", "assistant"} <= speakers.keys():
+            raise BadRow('has no "role".')
+        rest = dict(item)
+        for role in ("system", "user"):
+            if role in speakers:
+                yield {"role": role, "content": rest.pop(speakers[role])}
+        answer = rest.pop(speakers["assistant"])
+        yield rest | {"role": "assistant", "content": answer}
 
 
-def _parsed(value: Any) -> Any:
-    """What a string spells, if it spells a list or an object; otherwise the value itself."""
-    if not isinstance(value, str) or not value.lstrip().startswith(("[", "{")):
-        return value
-    for parse in (json.loads, ast.literal_eval, _numpy_list):
-        try:
-            return parse(value.strip())
-        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            continue
-    return value
+def _add_message(raw: dict[str, Any], turns: list[Turn], findings: Findings) -> None:
+    known, rest = translate("message", raw)
+    meaning = role_meaning(known["role"])
+    if meaning is None:
+        raise BadRow(f'has "role" {shown(known["role"])}, which is not system, user, assistant or tool.')
+    content, calls = known.get("content"), known.get("tool_calls")
+    if meaning in _CALLING_ROLES and not calls:
+        content, calls = words_and_calls(content)
+        if not calls:
+            raise BadRow('has no "content".')
 
-
-def _numpy_list(text: str) -> Any:
-    return ast.literal_eval(_STRING_OR_GAP.sub(lambda found: found[1] or ",", text))
-
-
-def _message(raw: Any) -> Message:
-    if not isinstance(raw, dict):
-        raise BadRow(f'must be an object with "role" and "content", not {shown(raw)}.')
-    speaker = raw.get("role") or raw.get("from")
-    if speaker is None:
-        raise BadRow('has no "role".')
-    role = _ROLES.get(speaker.strip().lower()) if isinstance(speaker, str) else None
-    if role is None:
-        raise BadRow(f'has "role" {shown(speaker)}, which is not system, user, assistant or tool.')
-    content = raw.get("value") if raw.get("content") is None else raw["content"]
-    calls = raw.get("tool_calls") or raw.get("function_call")
-    if speaker == "function_call":
-        content, calls = None, content
-    if calls and role != "assistant":
-        raise BadRow('has "tool_calls", which only the assistant can make.')
-
-    is_wordless = (calls and content in (None, [])) or (role == "tool" and content is None)
-    message: Message = {"role": role, "content": "" if is_wordless else _content(content, role)}
+    reader = _MessageReader("assistant" if meaning in _CALLING_ROLES else meaning, findings)
+    mask = reader.mask(rest)
+    if (calls and content in (None, [])) or (meaning == "tool" and content is None):
+        content = ""
+    thoughts = [key for key in REASONING_KEYS if isinstance(rest.get(key), str) or _part_types(rest.get(key))]
+    offsets = {name: known[name] for name in ("offsets", "reasoning_offsets") if name in known}
+    # Once a message has offsets, what none of them covers is context, in its reasoning as in its content.
+    has_ranges = any(offsets.values())
+    for key, text in {**{key: rest.pop(key) for key in thoughts}, "content": content}.items():
+        if has_ranges:
+            reader.add_ranges(text, offsets.get("offsets" if key == "content" else "reasoning_offsets") or [], key)
+        else:
+            reader.add_content(text, key)
     if calls:
-        calls = _parsed(calls)
-        message["tool_calls"] = [_tool_call(call) for call in (calls if isinstance(calls, list) else [calls])]
-    return message | {key: value for key, value in raw.items() if key not in _TRANSLATED and value is not None}
+        reader.add_calls(calls)
+
+    turn = Turn(reader.role, reader.parts, rest)
+    # To Axolotl, an empty list of offsets means that nothing is trained.
+    if mask is False or (mask is None and [] in offsets.values() and not has_ranges):
+        turn = turn.as_context()
+    turns += reader.results
+    if not turn.parts:
+        turns[-1].other_keys = rest | turns[-1].other_keys
+    elif meaning == "added_call" and turns and turns[-1].role == "assistant":
+        turns[-1].parts += turn.parts
+        turns[-1].other_keys |= turn.other_keys
+    else:
+        turns.append(turn)
+    last = turns[-1]
+    if any(part.key == "tool_calls" and not part.is_trained for part in last.parts) and last.is_trained:
+        raise BadRow("masks a tool call but not the rest of its turn. Mask all of the turn, or only its words.")
 
 
-def _content(content: Any, role: str) -> str:
-    if isinstance(content, str):
-        return content
-    if content is None:
-        raise BadRow('has no "content".')
+class _MessageReader:
+    """Collects one message's parts, and the tools' results that it carries, which become turns of their own."""
+
+    def __init__(self, role: str, findings: Findings) -> None:
+        self.role = role
+        self.parts: list[Part] = []
+        self.results: list[Turn] = []
+        self._findings = findings
+
+    def mask(self, keys: dict[str, Any]) -> bool | None:
+        mask = pop_mask(keys)
+        self._note(mask)
+        return mask
+
+    def add_content(self, content: Any, key: str = "content") -> None:
+        if content is None:
+            raise BadRow('has no "content".')
+        types = _part_types(content)
+        if self.role == "tool" and not isinstance(content, str) and types not in ({"text"}, {"result"}):
+            self.parts.append(Part(key, json.dumps(content, ensure_ascii=False, default=str)))
+        elif types:
+            for part in content if isinstance(content, list) else [content]:
+                self._add_part(part, key)
+        else:
+            self.parts.append(Part(key, read_text(content, 'has "content" that')))
+
+    def add_ranges(self, content: Any, ranges: Any, key: str) -> None:
+        text = read_text(content, f'has offsets, and "{key}" that')
+        for piece, is_trained in split_by_offsets(text, ranges, self._findings):
+            self.parts.append(Part(key, piece, is_trained))
+            self._note(is_trained if piece else None)
+
+    def add_calls(self, value: Any) -> None:
+        if self.role != "assistant":
+            raise BadRow('has "tool_calls", which only the assistant can make.')
+        calls = parsed(value)
+        for raw in calls if isinstance(calls, list) else [calls]:
+            call, rest = read_call(raw)
+            self.parts.append(Part("tool_calls", call, self._is_trained(rest)))
+
+    def _add_part(self, part: dict[str, Any], key: str) -> None:
+        match meaning_of("part_type", part["type"]):
+            case "call":
+                self.add_calls(part)
+            case "result":
+                self._add_result(part)
+            case "text" | "reasoning" as kind:
+                known, rest = translate("part", part)
+                text = read_text(known.get("text"), 'has a part whose "text"')
+                is_inline_reasoning = kind == "reasoning" and key == "content"
+                self.parts.append(Part(REASONING_KEYS[0] if is_inline_reasoning else key, text, self._is_trained(rest)))
+            case _:
+                raise BadRow(f'has a "content" part of type {shown(part["type"])}, and only text can be trained on.')
+
+    def _add_result(self, part: dict[str, Any]) -> None:
+        if self.role == "assistant":
+            raise BadRow("has a tool's result among the assistant's parts. Give the result a message of its own.")
+        known, rest = translate("result", part)
+        self._is_trained(rest)
+        result = _MessageReader("tool", self._findings)
+        result.add_content(known.get("content", ""))
+        source = {key: known[key] for key in SPELLINGS["template_key"]["source"] if key in known}
+        self.results += [*result.results, Turn("tool", result.parts, source)]
+
+    def _is_trained(self, keys: dict[str, Any]) -> bool:
+        """By the keys that are left of a part or a call. No template is given the others, so they are reported."""
+        mask = self.mask(keys)
+        self._findings.update(unread(Finding.UNREAD_KEY, keys))
+        return mask is not False
+
+    def _note(self, mask: bool | None) -> None:
+        if mask is True and self.role != "assistant":
+            self._findings.add(Finding.PROMPT_MARKED_TO_TRAIN)
+        elif mask is False and self.role == "assistant":
+            self._findings.add(Finding.MASKED)
+
+
+def _part_types(content: Any) -> set[str | None]:
+    """The meanings of the types of a part or a list of parts. Empty for any other content."""
+    if not isinstance(content, list | dict):
+        return set()
     parts = content if isinstance(content, list) else [content]
-    if parts and all(isinstance(part, dict) and part.get("type") in _TEXT_PARTS for part in parts):
-        return "".join(read_text(part.get("text"), 'has a part whose "text"') for part in parts)
-    if role == "tool":
-        return json.dumps(content, ensure_ascii=False, default=str)
-    for part in parts:
-        if isinstance(part, dict) and part.get("type") not in (None, *_TEXT_PARTS):
-            raise BadRow(f'has a "content" part of type {shown(part["type"])}, and only text can be trained on.')
-    return read_text(content, 'has "content" that')
-
-
-def _tool_call(call: Any) -> dict[str, Any]:
-    function = (call.get("function") or call) if isinstance(call, dict) else None
-    if not isinstance(function, dict) or not isinstance(function.get("name"), str) or not function["name"]:
-        raise BadRow(f'has a tool call with no "name": {shown(call)}.')
-    # OpenAI's files hold the arguments as a string of JSON. Templates take an object, and would quote a string again.
-    arguments = _parsed(function.get("arguments") or {})
-    if not isinstance(arguments, dict):
-        raise BadRow(f'has a tool call whose "arguments" are not a JSON object: {shown(arguments)}.')
-    identity = {} if call.get("id") is None else {"id": call["id"]}
-    return {**identity, "type": "function", "function": {"name": function["name"], "arguments": arguments}}
+    if not all(isinstance(part, dict) and part.get("type") is not None for part in parts):
+        return set()
+    return {meaning_of("part_type", part["type"]) for part in parts}

@@ -1,8 +1,10 @@
 """The flags that say how rows become a causal language model's examples."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from engines.errors import UsageError
+from engines.nesting import load_json
 from engines.options import option
 from finetune.inputs.options import DataOptions
 
@@ -10,6 +12,7 @@ DEFAULT_MAX_LENGTH = 4096
 
 _COLUMNS = "columns (recognised by their names unless given)"
 _LABELS = "chats and labels"
+_KWARGS = """'{"enable_thinking": false}'"""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,12 +39,31 @@ class ClmDataOptions(DataOptions):
         "stand. Default: the model's own, or plain if it has none.",
         group=_LABELS,
     )
+    chat_template_kwargs: str | None = option(
+        None,
+        f"Variables for the template, as JSON: {_KWARGS}. A row's own go over these. Default: those that the model was "
+        "trained with, if any.",
+        group=_LABELS,
+    )
     train_on_prompt: bool = option(False, "Train on every token, not only on the answers.", group=_LABELS)
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        parse_template_kwargs(self.chat_template_kwargs)
         if bool(self.prompt_column) != bool(self.completion_column):
             raise UsageError("--prompt_column and --completion_column go together. Pass both.")
         given = [flag for flag in ("text_column", "messages_column", "prompt_column") if getattr(self, flag)]
         if len(given) > 1:
             raise UsageError(f"--{given[0]} and --{given[1]} name different shapes of data. Pass one of them.")
+
+
+def parse_template_kwargs(text: str | None) -> dict[str, Any] | None:
+    if text is None:
+        return None
+    try:
+        kwargs = load_json(text)
+    except ValueError:
+        kwargs = None
+    if not isinstance(kwargs, dict):
+        raise UsageError(f"--chat_template_kwargs must be a JSON object, such as {_KWARGS}, not {text[:80]!r}.")
+    return kwargs

@@ -1,8 +1,8 @@
 """What a row means, once its columns' names and its file's habits are gone."""
 
 import itertools
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 Message = dict[str, Any]
@@ -14,9 +14,13 @@ class BadRow(Exception):
     """A row cannot be used. The message names the field and the cause; whoever catches it knows the place."""
 
 
+class WrongShape(BadRow):
+    """A row shows that its whole file was taken for the wrong shape, so to skip it is no way out."""
+
+
 @dataclass(frozen=True)
 class Document:
-    """Plain text, all of it trained. A long file comes in pieces, each with a little of the text on either side."""
+    """Plain text, all of it trained. A long one comes in pieces, each with a little of the text on either side."""
 
     text: str
     before: str = ""
@@ -32,12 +36,23 @@ class Completion:
 
 
 @dataclass(frozen=True)
+class Formatted:
+    """Text to which nothing is added, and the spans of it that are only context."""
+
+    text: str
+    masked: list[Span]
+
+
+@dataclass(frozen=True)
 class Chat:
     """Messages in the form that chat templates take. `trained` holds the indices of the answers to learn."""
 
     messages: list[Message]
     trained: list[int]
     tools: list[dict[str, Any]] | None = None
+    template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    masked: Mapping[int, Mapping[str, list[Span]]] = field(default_factory=dict)
+    """For an answer that is trained in part: its texts, by their keys, and the spans of them that are only context."""
 
 
 @dataclass(frozen=True)
@@ -48,7 +63,21 @@ class Tokens:
     trained: list[Span]
 
 
-Record = Document | Completion | Chat | Tokens
+Record = Document | Completion | Formatted | Chat | Tokens
+
+
+def size_of(record: Record | BadRow) -> int:
+    """About how many characters or tokens a record holds."""
+    match record:
+        case Chat(messages, _, tools):
+            return sum(len(str(value)) for message in messages for value in message.values()) + len(str(tools))
+        case Completion(prompt, completion):
+            return len(prompt) + len(completion)
+        case Document(text) | Formatted(text):
+            return len(text)
+        case Tokens(ids):
+            return len(ids)
+    return 0
 
 
 def spans_of(flags: Iterable[object]) -> list[Span]:
@@ -60,6 +89,24 @@ def spans_of(flags: Iterable[object]) -> list[Span]:
             spans.append((start, end))
         start = end
     return spans
+
+
+def without(spans: Iterable[Span], holes: Sequence[Span]) -> list[Span]:
+    """What is left of the spans outside the holes. Both are in order."""
+    left, index = [], 0
+    for start, end in spans:
+        while index < len(holes) and holes[index][0] < end:
+            first, last = holes[index]
+            if start < first < last:
+                left.append((start, first))
+            if first < last:
+                start = max(start, last)
+            if last > end:
+                break
+            index += 1
+        if start < end:
+            left.append((start, end))
+    return left
 
 
 def shared_length(first: Sequence[object], second: Sequence[object]) -> int:

@@ -4,30 +4,23 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from finetune.inputs.clm.messages import read_list, read_messages, read_text, read_tools, shown, spelled_messages
+from finetune.inputs.clm.masks import as_switch
+from finetune.inputs.clm.messages import Turn, is_message, read_turns, role_meaning, spelled_messages
 from finetune.inputs.clm.options import ClmDataOptions
-from finetune.inputs.clm.records import BadRow, Chat, Completion, Document, Message, Record, Tokens, spans_of
+from finetune.inputs.clm.records import BadRow, Chat, Completion, Document, Formatted, Record, WrongShape
+from finetune.inputs.clm.report import Finding, Findings, unread
+from finetune.inputs.clm.spellings import COLUMNS, PAIRS, is_empty, meaning_of, translate
 from finetune.inputs.clm.template import Template
+from finetune.inputs.clm.tokenised import TokensShape
+from finetune.inputs.clm.tools import read_tools
+from finetune.inputs.clm.values import as_boolean, parsed, read_list, read_text, shown
 from finetune.inputs.rows import column_key
 
 Fields = Mapping[str, Any]
 
-_MESSAGES = ("messages", "conversations", "conversation")
-_PAIRS = (
-    ("prompt", "completion"),
-    ("instruction", "output"),
-    ("instruction", "response"),
-    ("question", "answer"),
-    ("question", "response"),
-    ("prompt", "response"),
-    ("query", "response"),
-    ("input", "output"),
-)
-_CONTEXT = ("input", "context")
-_SYSTEM = ("system", "system_prompt")
-_TOOLS = ("tools", "functions")
-_MASKS = ("completion_mask", "assistant_masks")
-_IGNORED_LABEL = -100
+_CONTEXT = COLUMNS["context"]
+_BESIDE_CHATS = (*COLUMNS["system"], *COLUMNS["tools"])
+_ABOUT_ANSWERS = (*COLUMNS["template_kwargs"], *COLUMNS["kto_label"])
 
 
 class Shape(Protocol):
@@ -42,8 +35,8 @@ class Shape(Protocol):
     def optional(self) -> tuple[str, ...]:
         """The columns that are also read, where a row has them."""
 
-    def read(self, fields: Fields) -> Record:
-        """Raises BadRow."""
+    def read(self, fields: Fields, findings: Findings) -> list[Record]:
+        """A record for each example in the row, which is nearly always one. Adds to `findings`, or raises BadRow."""
 
 
 @dataclass(frozen=True)
@@ -56,23 +49,33 @@ class TextShape:
     def required(self) -> tuple[str, ...]:
         return (self.column,)
 
-    def read(self, fields: Fields) -> Document:
-        return Document(read_text(fields.get(self.column), f'"{self.column}"'))
+    def read(self, fields: Fields, findings: Findings) -> list[Record]:
+        return [Document(read_text(fields.get(self.column), f'"{self.column}"'))]
 
 
 @dataclass(frozen=True)
 class ChatShape:
     column: str
+    is_guessed: bool = False
     name = "chat"
-    optional = (*_SYSTEM, *_TOOLS)
+    optional = (*_BESIDE_CHATS, *_ABOUT_ANSWERS, *COLUMNS["masked_roles"])
 
     @property
     def required(self) -> tuple[str, ...]:
         return (self.column,)
 
-    def read(self, fields: Fields) -> Chat:
-        messages, trained = _with_answer(fields.get(self.column), self.column)
-        return _chat(fields, messages, trained)
+    def read(self, fields: Fields, findings: Findings) -> list[Record]:
+        turns = read_turns(fields.get(self.column), f'"{self.column}"', findings)
+        chosen = _filled(fields, "chosen")
+        if chosen and self.is_guessed and turns and turns[-1].role != "assistant":
+            raise WrongShape(
+                f'"{self.column}" ends before its answer, which is in "{chosen}". To train on the preferred answers, '
+                f"pass --prompt_column {self.column} --completion_column {chosen}."
+            )
+        _check_answered(turns, self.column)
+        if (column := _filled(fields, "masked_roles")) and _masked_roles(fields[column]) >= {"assistant"}:
+            turns = [turn.as_context() for turn in turns]
+        return [_chat(fields, turns)]
 
 
 @dataclass(frozen=True)
@@ -93,55 +96,81 @@ class PairShape:
 
     @property
     def optional(self) -> tuple[str, ...]:
-        return tuple(column for column in (*_CONTEXT, *_SYSTEM, *_TOOLS, "history") if column not in self.required)
+        columns = (*_CONTEXT, *_BESIDE_CHATS, *COLUMNS["history"], *_ABOUT_ANSWERS)
+        return tuple(column for column in columns if column not in self.required)
 
-    def read(self, fields: Fields) -> Chat | Completion:
+    def read(self, fields: Fields, findings: Findings) -> list[Record]:
         prompt, answer = fields.get(self.prompt), fields.get(self.answer)
         if isinstance(prompt, str) and (spelled := spelled_messages(prompt)):
-            prompt, answer = spelled, spelled_messages(answer) or answer
-        others = {column: fields[column] for column in self.optional if fields.get(column) not in (None, "", [])}
-        messages, trained = _history(others.get("history"))
+            prompt = spelled
+            answer = parsed(answer) if is_message(parsed(answer)) else spelled_messages(answer) or answer
+        prompt, answer = ([value] if is_message(value) else value for value in (prompt, answer))
+        others = {column: fields[column] for column in self.optional if not is_empty(fields.get(column))}
+        history = _history(others, findings)
         if isinstance(prompt, list):
             if column := next((column for column in _CONTEXT if column in others), None):
                 raise BadRow(f'"{column}" has no place to go, since "{self.prompt}" is a list of messages.')
-            messages += read_messages(prompt, f'"{self.prompt}"')[0]
+            asked = [turn.as_context() for turn in read_turns(prompt, f'"{self.prompt}"', findings)]
         else:
             contexts = [read_text(others[column], f'"{column}"') for column in _CONTEXT if column in others]
             question = "\n\n".join(filter(None, [read_text(prompt, f'"{self.prompt}"'), *filter(str.strip, contexts)]))
-            if not (self.uses_template or isinstance(answer, list) or others.keys() - _CONTEXT):
-                return Completion(question, read_text(answer, f'"{self.answer}"'))
-            messages.append({"role": "user", "content": question})
+            if not (self.uses_template or isinstance(answer, list) or others.keys() - {*_CONTEXT, *_ABOUT_ANSWERS}):
+                findings.update(unread(Finding.UNREAD_VARIABLE, _template_kwargs(others)))
+                return [Completion(question, read_text(answer, f'"{self.answer}"'))]
+            asked = [Turn.of("user", question)]
         if isinstance(answer, list):
-            answers, chosen = _with_answer(answer, self.answer)
+            answers = read_turns(answer, f'"{self.answer}"', findings)
+            _check_answered(answers, self.answer)
+            # Preference data often repeats the prompt at the start of each answer.
+            if [turn.message() for turn in answers[: len(asked)]] == [turn.message() for turn in asked]:
+                answers = answers[len(asked) :]
         else:
-            answers, chosen = [{"role": "assistant", "content": read_text(answer, f'"{self.answer}"')}], [0]
-        return _chat(others, messages + answers, trained + [len(messages) + index for index in chosen])
+            answers = [Turn.of("assistant", read_text(answer, f'"{self.answer}"'))]
+        return [_chat(others, history + asked + answers)]
 
 
 @dataclass(frozen=True)
-class TokensShape:
-    vocabulary_size: int
-    name = "already tokenised"
-    required = ("input_ids",)
-    optional = ("labels", "attention_mask", *_MASKS)
+class InstancesShape:
+    """Self-Instruct's: an instruction, and a list of inputs and outputs, each of which makes an Alpaca row with it."""
 
-    def read(self, fields: Fields) -> Tokens:
-        ids = _integers(fields.get("input_ids"), "input_ids")
-        if ids and not 0 <= min(ids) <= max(ids) < self.vocabulary_size:
-            stray = next(token for token in ids if not 0 <= token < self.vocabulary_size)
-            raise BadRow(f'"input_ids" holds {stray}, but this tokenizer\'s ids end at {self.vocabulary_size - 1}.')
-        given = {name: _integers(fields[name], name) for name in self.optional if fields.get(name) is not None}
-        for name, values in given.items():
-            if len(values) != len(ids):
-                raise BadRow(f'"{name}" has {len(values)} items, and "input_ids" has {len(ids)}.')
+    alpaca: PairShape
+    name = "Self-Instruct"
+    required = ("instruction", "instances")
+    optional = (*_BESIDE_CHATS, *_ABOUT_ANSWERS)
 
-        labels, attended = given.get("labels", ids), given.get("attention_mask")
-        kept = [index for index in range(len(ids)) if attended is None or attended[index]]
-        if any(labels[index] not in (_IGNORED_LABEL, ids[index]) for index in kept):
-            raise BadRow('"labels" must repeat "input_ids", unshifted, with -100 where a token is not trained.')
-        masks = [given[name] for name in _MASKS if name in given]
-        trained = (labels[index] != _IGNORED_LABEL and all(mask[index] for mask in masks) for index in kept)
-        return Tokens([ids[index] for index in kept], spans_of(trained))
+    def read(self, fields: Fields, findings: Findings) -> list[Record]:
+        instances = read_list(fields.get("instances"), '"instances"')
+        if not instances or not all(isinstance(instance, dict) for instance in instances):
+            raise BadRow(f'"instances" must hold objects with "input" and "output", not {shown(instances)}.')
+        records = []
+        for instance in instances:
+            records += self.alpaca.read({**fields, **instance}, findings)
+            unknown = {key: value for key, value in instance.items() if key not in (*_CONTEXT, self.alpaca.answer)}
+            findings.update(unread(Finding.UNREAD_KEY, unknown))
+        return records
+
+
+class SegmentsShape:
+    """Axolotl's template-free rows: pieces of text that are already formatted, each trained or not."""
+
+    name = "segments"
+    required = ("segments",)
+    optional = ()
+
+    def read(self, fields: Fields, findings: Findings) -> list[Record]:
+        texts, masked, length = [], [], 0
+        for number, segment in enumerate(read_list(fields.get("segments"), '"segments"'), start=1):
+            known, rest = translate("segment", segment) if isinstance(segment, dict) else ({}, {})
+            text, is_trained = known.get("text"), as_switch(known.get("is_trained"))
+            if not isinstance(text, str) or is_trained is None:
+                raise BadRow(f'segment {number} must have "text", and a "label" of true or false: {shown(segment)}.')
+            findings.update(unread(Finding.UNREAD_KEY, rest))
+            if not is_trained:
+                findings.add(Finding.MASKED)
+                masked.append((length, length + len(text)))
+            texts.append(text)
+            length += len(text)
+        return [Formatted("".join(texts), masked)]
 
 
 def candidate_shapes(options: ClmDataOptions, template: Template | None, vocabulary_size: int) -> list[Shape]:
@@ -154,14 +183,33 @@ def candidate_shapes(options: ClmDataOptions, template: Template | None, vocabul
         return [_pair(column_key(options.prompt_column), column_key(options.completion_column), template)]
     return [
         TokensShape(vocabulary_size),
-        *map(ChatShape, _MESSAGES),
-        *(_pair(*pair, template) for pair in _PAIRS),
+        *(ChatShape(column, is_guessed=True) for column in COLUMNS["messages"]),
+        *(_pair(*pair, template) for pair in PAIRS),
         TextShape("text"),
+        InstancesShape(_pair("instruction", "output", template)),
+        SegmentsShape(),
     ]
 
 
 def recognise(shapes: list[Shape], columns: Collection[str]) -> Shape | None:
     return next((shape for shape in shapes if all(column in columns for column in shape.required)), None)
+
+
+def is_read(shape: Shape, column: str, value: Any) -> bool:
+    """Whether a cell has an effect. "label" and "mask" are common names, so there it depends on the value."""
+    if column not in shape.optional:
+        return column in shape.required
+    match meaning_of("column", column):
+        case "kto_label":
+            return as_boolean(value) is not None
+        case "masked_roles":
+            return bool(_masked_roles(value))
+    return True
+
+
+def is_rejected(shape: Shape, fields: Fields) -> bool:
+    """Whether KTO's label says that the row's answer is one to avoid."""
+    return any(as_boolean(fields.get(column)) is False and column in shape.optional for column in COLUMNS["kto_label"])
 
 
 def _pair(prompt: str, answer: str, template: Template | None) -> PairShape:
@@ -170,43 +218,59 @@ def _pair(prompt: str, answer: str, template: Template | None) -> PairShape:
     return PairShape(prompt, answer, uses_template=not is_joined)
 
 
-def _with_answer(value: Any, column: str) -> tuple[list[Message], list[int]]:
-    messages, trained = read_messages(value, f'"{column}"')
-    if not trained and all(message["role"] != "assistant" for message in messages):
+def _filled(fields: Fields, meaning: str) -> str | None:
+    """The first column of this meaning that holds something."""
+    return next((column for column in COLUMNS[meaning] if fields.get(column)), None)
+
+
+def _masked_roles(value: Any) -> set[str | None]:
+    """Of "User" or "User,Assistant". Empty for a value that names no speakers."""
+    roles = set(map(role_meaning, value.split(","))) if isinstance(value, str) else set()
+    return set() if None in roles else roles
+
+
+def _check_answered(turns: list[Turn], column: str) -> None:
+    if all(turn.role != "assistant" for turn in turns):
         raise BadRow(f'"{column}" has no assistant turn, so there is nothing to learn from.')
-    return messages, trained
 
 
-def _chat(fields: Fields, messages: list[Message], trained: list[int]) -> Chat:
-    """Add the system prompt and the tools that stand in columns of their own."""
-    if column := next((column for column in _SYSTEM if fields.get(column)), None):
-        system = {"role": "system", "content": read_text(fields[column], f'"{column}"')}
-        if messages[0]["role"] != "system":
-            messages, trained = [system, *messages], [index + 1 for index in trained]
-        elif messages[0]["content"] != system["content"]:
+def _chat(fields: Fields, turns: list[Turn]) -> Chat:
+    """Add the system prompt, the tools and the template's variables, which stand in columns of their own."""
+    if column := _filled(fields, "system"):
+        system = read_text(fields[column], f'"{column}"')
+        if turns[0].role != "system":
+            turns = [Turn.of("system", system), *turns]
+        elif turns[0].message()["content"] != system:
             raise BadRow(f'"{column}" and the first message give different system prompts.')
-    column = next((column for column in _TOOLS if fields.get(column)), None)
-    return Chat(messages, trained, read_tools(fields[column], f'"{column}"') if column else None)
+    tools = read_tools(fields[column], f'"{column}"') if (column := _filled(fields, "tools")) else None
+    kwargs = _template_kwargs(fields)
+    if own_tools := kwargs.pop("tools", None):
+        tools = read_tools(own_tools, '"tools" in "chat_template_kwargs"')
+    trained = [index for index, turn in enumerate(turns) if turn.is_trained]
+    masked = {index: spans for index in trained if (spans := turns[index].masked())}
+    return Chat([turn.message() for turn in turns], trained, tools, kwargs, masked)
 
 
-def _history(value: Any) -> tuple[list[Message], list[int]]:
+def _template_kwargs(fields: Fields) -> dict[str, Any]:
+    if (column := _filled(fields, "template_kwargs")) is None:
+        return {}
+    kwargs = parsed(fields[column])
+    if not isinstance(kwargs, dict):
+        raise BadRow(f'"{column}" must be an object, not {shown(kwargs)}.')
+    return {str(name): value for name, value in kwargs.items() if value is not None}
+
+
+def _history(fields: Fields, findings: Findings) -> list[Turn]:
     """Alpaca's earlier rounds, whose answers are trained like the last."""
-    if value is None:
-        return [], []
-    rounds = read_list(value, '"history"')
+    if (column := _filled(fields, "history")) is None:
+        return []
+    rounds = read_list(fields[column], f'"{column}"')
     if all(isinstance(item, dict) for item in rounds):
-        return read_messages(rounds, '"history"')
-    messages = []
+        return read_turns(rounds, f'"{column}"', findings)
+    turns = []
     for item in rounds:
         if not isinstance(item, list | tuple) or len(item) != 2:
-            raise BadRow(f'"history" must hold [question, answer] pairs, not {shown(item)}.')
+            raise BadRow(f'"{column}" must hold [question, answer] pairs, not {shown(item)}.')
         for role, text in zip(("user", "assistant"), item, strict=True):
-            messages.append({"role": role, "content": read_text(text, 'an item of "history"')})
-    return messages, list(range(1, len(messages), 2))
-
-
-def _integers(value: Any, column: str) -> list[int]:
-    values = read_list(value, f'"{column}"')
-    if not set(map(type, values)) <= {int, bool}:
-        raise BadRow(f'"{column}" must be a list of whole numbers, not {shown(value)}.')
-    return values
+            turns.append(Turn.of(role, read_text(text, f'an item of "{column}"')))
+    return turns
