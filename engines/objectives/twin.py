@@ -8,7 +8,7 @@ import copy
 import dataclasses
 import functools
 import re
-from collections.abc import Callable, Container, Hashable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -159,7 +159,7 @@ def _stacks(module: nn.Module, depth: int | None) -> Iterator[nn.ModuleList]:
             yield child
 
 
-def _kind_of(layer: nn.Module) -> Hashable:
+def _kind_of(layer: nn.Module) -> tuple[Any, ...]:
     """Its modules, their shapes and their switches. Numbers are left out, since one of them is the layer's index."""
     return tuple(
         (
