@@ -4,7 +4,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from engines.checkpoint.manifest import DamagedCheckpoint, Manifest
+from engines.checkpoint.manifest import DamagedCheckpoint, FileRecords, Manifest, faults_in
+from engines.completion import Completion
+from engines.models.adapters.folder import BASE_FILE, CONFIG_FILE
 from engines.models.source import EarlierRun
 from engines.run_folder import STATUS_FILE, RunFolder
 
@@ -20,15 +22,24 @@ def find_earlier_run(run: RunFolder, wanted: str | None) -> EarlierRun | None:
 
 
 def _folder_and_identity(run: RunFolder, wanted: str) -> tuple[str, dict[str, Any]] | None:
-    folders = [Path(wanted)]
+    folders, finished = [Path(wanted)], None
     if wanted == "auto":
         status = run.read_json(STATUS_FILE) or {}
         if status.get("is_trained"):
-            return str(run.path), status["identity"]
+            finished, completion = (str(run.path), status["identity"]), Completion.in_status(status)
+            if completion is None or _has_its_adapter_records(run.path, completion.model_files or {}):
+                return finished
         folders = [run.checkpoint(step) for step in reversed(run.checkpoint_steps())]
         if status.get("branched_from"):
             folders.append(Path(status["branched_from"]))
     for folder in filter(Path.is_dir, folders):
         with suppress(DamagedCheckpoint):
-            return str(folder), Manifest.read(folder).identity
-    return None
+            manifest = Manifest.read(folder)
+            if _has_its_adapter_records(folder, manifest.files):
+                return str(folder), manifest.identity
+    return finished
+
+
+def _has_its_adapter_records(folder: Path, files: FileRecords) -> bool:
+    """A resume takes an adapter's targets from them."""
+    return not faults_in(folder, {name: files[name] for name in (CONFIG_FILE, BASE_FILE) if name in files})

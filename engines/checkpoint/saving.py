@@ -94,6 +94,11 @@ class Saver:
                         if path.is_dir() and (self.run.path / path.name).is_dir():
                             durable.remove_folder(self.run.path / path.name)
                         durable.publish(path, self.run.path / path.name)
+                    # Only now, so that no loader takes them for the trained model.
+                    self.writer.blueprint.add_base_weights(scratch)
+                    for path in list(scratch.iterdir()):
+                        durable.sync(path)
+                        durable.publish(path, self.run.path / path.name)
         return files
 
     def _sync_and_describe(self, scratch: Path, paths: list[Path], target: Path) -> FileRecords:

@@ -16,9 +16,9 @@ def load_model(
 ) -> nn.Module:
     """By default in the stored dtype, and under an adapter quantised as in training. It must stay on `device`."""
     if source.adapter_folder is not None:
-        from engines.models.adapters.source import Adapted
+        from engines.models.adapters.source import load_adapted
 
-        return materialise(Adapted(source, bits=bits).blueprint(seed=0), device, dtype)
+        return load_adapted(source, device, dtype, bits)
     blueprint = source.blueprint(seed=0)
     if new := [name for name, kept in blueprint.new_parameters().items() if not kept]:
         name = blueprint.reference().get("name_or_path", "the model")
@@ -35,7 +35,7 @@ def materialise(
     blueprint: Blueprint,
     device: torch.device,
     dtype: torch.dtype | None = None,
-    layers: dict[str, quantised.QuantisedLinear] | None = None,
+    layers: dict[str, quantised.Quantised] | None = None,
 ) -> nn.Module:
     """Give a blueprint's model its weights. `layers` have replaced some of its own, by the names of their weights."""
     tensors = named_tensors(blueprint.model)

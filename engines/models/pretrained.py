@@ -175,15 +175,22 @@ def with_new_cut(source: Pretrained, low_rank: cut.Cut) -> Pretrained:
 
 
 def read_config(name: str, *, revision: str | None = None, **keywords: Any) -> Any:
-    """A model's config. That of an adapter with none of its own is its base's, with the vocabulary that it had."""
-    adapter = AdapterFolder.at(name)
-    if adapter is None and Path(name).is_dir() and not Path(name, "config.json").exists():
-        refuse_half(Path(name))
-    if adapter is None or (adapter.path / "config.json").is_file():
+    """A model's config. That of an adapter with none of its own is its base's, with the sizes that it had."""
+    if (adapter := AdapterFolder.at(name)) is None:
+        if Path(name).is_dir() and not Path(name, "config.json").exists():
+            refuse_half(Path(name))
         return _own_config(name, revision, **keywords)
-    config = _own_config(adapter.base_name, adapter.base_revision, **keywords)
+    if (adapter.path / "config.json").is_file():
+        config = _own_config(name, revision, **keywords)
+    else:
+        config = _own_config(adapter.base_name, adapter.base_revision, **keywords)
     if size := adapter.base_record.get("vocab_size"):
         config.get_text_config().vocab_size = size
+    if not adapter.base_record:
+        # peft takes seconds to import, and only its users should wait for that.
+        from engines.models.adapters.resizing import fit_config
+
+        fit_config(config, adapter, bool(keywords.get("trust_remote_code")))
     return config
 
 
@@ -242,6 +249,9 @@ class PretrainedBlueprint(Blueprint):
     def _growth(self) -> vocabulary.VocabularyGrowth:
         return vocabulary.VocabularyGrowth(self._skeleton, self._stored_shapes)
 
+    def weight_files(self) -> WeightFiles:
+        return self._files
+
     def dtype_of(self, name: str) -> torch.dtype:
         return self.format.own_dtypes.get(name, self.dtype)
 
@@ -264,7 +274,7 @@ class PretrainedBlueprint(Blueprint):
     def new_parameters(self) -> dict[str, int]:
         stored, new = self._stored_shapes, {}
         for name in self._parameters:
-            if stored.get(name) == self._shapes[name]:
+            if stored.get(name) == self._shapes[name] or (name in stored and self._has_shrunk(name)):
                 continue
             if name in stored and self._growth.has_grown(name):
                 if token := self._growth.first_new_token(name):
@@ -307,11 +317,20 @@ class PretrainedBlueprint(Blueprint):
         matrices = (tensor for tensor in map(self._files.read, self._files.keys()) if tensor.ndim == 2)
         return next((tensor.dtype for tensor in matrices if tensor.is_floating_point()), torch.float32)
 
+    def _has_shrunk(self, name: str) -> bool:
+        """Whether it is a token table whose unused last rows were removed before an adapter was trained."""
+        shape, stored = self._shapes[name], self._stored_shapes[name]
+        size = getattr(self._config.get_text_config(), "vocab_size", None)
+        is_shorter = shape[1:] == stored[1:] and shape[:1] == (size,) and shape[:1] < stored[:1]
+        return self._source.adapter_folder is not None and is_shorter
+
     def _fitted(self, name: str, tensor: Tensor) -> Tensor | None:
         """A stored tensor in the model's shape; None for a head of another size, which is made new."""
         shape = self._shapes[name]
         if tensor.shape == shape:
             return tensor
+        if self._has_shrunk(name):
+            return tensor[: shape[0]]
         if self._growth.has_grown(name):
             return self._growth.extended(name, tensor)
         if name in self._may_be_new:

@@ -1,8 +1,9 @@
-"""Frozen linear layers in 4 or 8 bits, by bitsandbytes.
+"""Frozen linear layers and experts in 4 or 8 bits, by bitsandbytes.
 
 Their weights are not parameters, so no backend casts, broadcasts or shards them: each rank holds them whole.
 """
 
+import functools
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
@@ -13,11 +14,14 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from engines.errors import UsageError
+from engines.models.experts import expert_weights, make_weights_on_use
 from engines.models.heap import give_back_free_memory
 
 logger = logging.getLogger(__name__)
 
 _UNPACKED_BETWEEN_TRIMS = 2**24
+# bitsandbytes' kernels count values in 32 bits, and quantising takes an fp32 copy.
+_MOST_PACKED_TOGETHER = 2**29
 
 
 class QuantisedLinear(nn.Module, ABC):
@@ -44,6 +48,10 @@ class QuantisedLinear(nn.Module, ABC):
     def weight(self) -> Tensor:
         """What the quantised values stand for, made anew on each use. DoRA reads it."""
         return self._unpacked().T if self._is_transposed else self._unpacked()
+
+    def weight_in(self, dtype: torch.dtype) -> Tensor:
+        """With a row for each output."""
+        return self._unpacked().to(dtype)
 
     def forward(self, inputs: Tensor) -> Tensor:
         if torch.is_autocast_enabled(inputs.device.type):
@@ -73,6 +81,10 @@ class _Nf4Linear(QuantisedLinear):
 
     def _unpacked(self) -> Tensor:
         return _bnb().functional.dequantize_4bit(self._codes, self._state)
+
+    def weight_in(self, dtype: torch.dtype) -> Tensor:
+        self._state.dtype = dtype
+        return self._unpacked()
 
     def _product(self, inputs: Tensor) -> Tensor:
         # The backward pass unpacks the weight into this dtype.
@@ -110,6 +122,30 @@ class _UnpackingProduct(torch.autograd.Function):
         return to_outputs[0] @ ctx.unpacked().to(to_outputs[0].dtype), None
 
 
+class QuantisedStack(nn.Module):
+    """Holds one projection of all of a layer's experts, as the rows of one tall matrix or of a few."""
+
+    def __init__(self, shape: torch.Size, bits: int) -> None:
+        super().__init__()
+        self._shape = shape
+        rows, columns = shape[0] * shape[1], shape[2]
+        self._rows_together = max(_MOST_PACKED_TOGETHER // columns, 1)
+        heights = [min(self._rows_together, rows - start) for start in range(0, rows, self._rows_together)]
+        layers = [nn.Linear(columns, height, bias=False, device="meta") for height in heights]
+        self.parts: Any = nn.ModuleList(_quantised(layer, bits) for layer in layers)
+
+    def take(self, weight: Tensor, device: torch.device) -> None:
+        for part, rows in zip(self.parts, weight.flatten(0, 1).split(self._rows_together), strict=True):
+            part.take(rows, device)
+
+    def weight_in(self, dtype: torch.dtype) -> Tensor:
+        parts = [part.weight_in(dtype) for part in self.parts]
+        return (torch.cat(parts) if len(parts) > 1 else parts[0]).view(self._shape)
+
+
+Quantised = QuantisedLinear | QuantisedStack
+
+
 def frozen_linear_layers(model: Any, spared: Iterable[nn.Module]) -> dict[str, Any]:
     """Those that can be quantised: all but the output layer and those in `spared`."""
     head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
@@ -119,19 +155,54 @@ def frozen_linear_layers(model: Any, spared: Iterable[nn.Module]) -> dict[str, A
     return {name: layer for name, layer in plain.items() if layer not in kept and not layer.weight.requires_grad}
 
 
-def replace_layers(model: Any, bits: int, spared: Iterable[nn.Module]) -> dict[str, QuantisedLinear]:
-    """Replace the frozen linear layers. Gives the new, empty ones by the names of the weights that they must `take`."""
-    layers: dict[str, QuantisedLinear] = {}
+def frozen_expert_weights(model: nn.Module, spared: Iterable[nn.Module]) -> dict[str, nn.Parameter]:
+    kept = {id(parameter) for module in spared for parameter in module.parameters()}
+    return {name: p for name, p in expert_weights(model).items() if id(p) not in kept and not p.requires_grad}
+
+
+def replace_layers(
+    model: Any, bits: int, spared: Iterable[nn.Module], *, spares_experts: bool = False
+) -> dict[str, Quantised]:
+    """Replace the frozen linear layers and experts. Gives the new, empty ones by the weights that they must `take`."""
+    spared = list(spared)
+    layers: dict[str, Quantised] = {}
     count = 0
     for name, layer in frozen_linear_layers(model, spared).items():
-        new = layers[f"{name}.weight"] = _Nf4Linear(layer) if bits == 4 else _Int8Linear(layer)
+        new = layers[f"{name}.weight"] = _quantised(layer, bits)
         before, count = count, count + new.in_features * new.out_features
         new.trims_the_heap = count // _UNPACKED_BETWEEN_TRIMS > before // _UNPACKED_BETWEEN_TRIMS
         model.set_submodule(name, new)
+    stacks, remark = frozen_expert_weights(model, spared), ""
+    if stacks and spares_experts:
+        remark = " The experts are not, since the adapter was trained with them unquantised."
+    elif stacks:
+        layers |= {name: _replace_stack(model, name, bits) for name in stacks}
+        count += sum(weight.numel() for weight in stacks.values())
+        remark = " The experts are among them."
     if not layers:
         raise UsageError(f"--load_in_{bits}bit: only frozen linear layers can be quantised, and this model has none.")
-    logger.info("%s of %s parameters are kept in %d bits.", f"{count:,}", f"{parameter_count(model):,}", bits)
+    logger.info("%s of %s parameters are kept in %d bits.%s", f"{count:,}", f"{parameter_count(model):,}", bits, remark)
     return layers
+
+
+def unpacked_experts(experts: nn.Module, dtype: torch.dtype) -> dict[str, Tensor]:
+    """Their quantised weights, by the names that the experts' own code reads."""
+    return {name: stack.weight_in(dtype) for name, stack in getattr(experts, "quantised_weights", {}).items()}
+
+
+def _quantised(layer: nn.Module, bits: int) -> QuantisedLinear:
+    return _Nf4Linear(layer) if bits == 4 else _Int8Linear(layer)
+
+
+def _replace_stack(model: nn.Module, name: str, bits: int) -> QuantisedStack:
+    owner, _, key = name.rpartition(".")
+    experts: Any = model.get_submodule(owner)
+    if not hasattr(experts, "quantised_weights"):
+        experts.quantised_weights = nn.ModuleDict()
+        make_weights_on_use(experts, experts, functools.partial(unpacked_experts, experts))
+    stack = experts.quantised_weights[key] = QuantisedStack(getattr(experts, key).shape, bits)
+    delattr(experts, key)
+    return stack
 
 
 def is_packed(tensor: Tensor) -> bool:

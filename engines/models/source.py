@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from engines.errors import UsageError
 from engines.models import multimodal, quantised, transformers_adapter
 from engines.models.formats import FolderFormat, format_of, is_peft, named_tensors, unique_names
+from engines.models.weight_files import WeightFiles
 from engines.optimization.optimizers import FACTORY_FORM
 from engines.world import World
 
@@ -60,6 +61,13 @@ class Blueprint(ABC):
     def stand_in_for(self, reference: Mapping[str, Any]) -> None:
         """This was built from an fp32 checkpoint. The final model is to have the dtype of that checkpoint's base."""
         self.dtype = getattr(torch, reference["dtype"])
+
+    def weight_files(self) -> WeightFiles | None:
+        """Those that the starting weights are read from."""
+        return None
+
+    def add_base_weights(self, folder: Path) -> None:  # noqa: B027 - most final models are complete
+        """Add what the final model's own library needs in order to load it, and training did not change."""
 
     def identity(self) -> dict[str, Any]:
         """What must be the same for a checkpoint to be of this model."""

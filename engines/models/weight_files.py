@@ -42,6 +42,10 @@ class WeightFiles:
     def in_folder(cls, folder: Path, *entries: str) -> "WeightFiles | None":
         return cls.find(lambda name: folder / name if (folder / name).is_file() else None, *entries)
 
+    @property
+    def paths(self) -> list[Path]:
+        return list(self._paths)
+
     def commit(self) -> str | None:
         """The hub's cache keeps a model's files in a folder named for their commit."""
         folder = self._paths[0].parent

@@ -2,9 +2,11 @@
 
 import logging
 from collections.abc import Collection
+from typing import Any
 
 from engines.errors import UsageError
 from engines.models.adapters.folder import AdapterFolder
+from engines.models.adapters.names import aliases_of, matching
 from engines.models.source import ModelSource
 from finetune.modeling.options import AdapterOptions
 
@@ -53,8 +55,7 @@ def _check_same_adapter(saved: AdapterFolder, options: AdapterOptions) -> None:
         value, key = getattr(options, flag), (_KEY_OF | _LIST_KEY_OF).get(flag)
         own = saved.config.get(key) if key else None
         if flag in _LIST_KEY_OF:
-            ends = [f".{name}" for name in _names(value) if name != "all-linear"]
-            differs = not all(any(f".{name}".endswith(end) for name in own or ()) for end in ends)
+            differs = not all(_has_module(saved, key, name) for name in _names(value) if name != "all-linear")
         else:
             differs = value != (own or 0) if key else flag == "use_peft" and not value
         if differs:
@@ -63,6 +64,16 @@ def _check_same_adapter(saved: AdapterFolder, options: AdapterOptions) -> None:
                 f"{origin} is {value}, but {saved.path} holds {held}, which would go on training. Leave the flag out; "
                 f"or merge the adapter (finetune export {saved.path} --merge --output_dir OUT) and name that folder."
             )
+
+
+def _has_module(saved: AdapterFolder, key: Any, end: str) -> bool:
+    own = saved.config.get(key) or ()
+    if isinstance(own, str):
+        # A regular expression, which only the model's own names could be held against.
+        return end in own
+    if key == "target_modules":
+        own = [*own, *(alias for weight in saved.config.get("target_parameters") or () for alias in aliases_of(weight))]
+    return bool(matching([end], own))
 
 
 def _names(words: tuple[str, ...]) -> tuple[str, ...]:

@@ -47,7 +47,8 @@ class AdapterOptions:
     lora_target_modules: tuple[str, ...] = option(
         (),
         "The layers that get adapters, by the ends of their names: q_proj v_proj. Default: all-linear, which is every "
-        "linear layer outside the head, and an image model's convolutions.",
+        "linear layer outside the head and the towers, and an image model's convolutions. gate_proj up_proj down_proj "
+        "adapt a mixture's experts too.",
         group="adapters",
     )
     lora_modules_to_save: tuple[str, ...] = option(
@@ -55,8 +56,8 @@ class AdapterOptions:
     )
     use_dora: bool = option(False, "DoRA: also train a length for each of a layer's outputs.", group="adapters")
     use_rslora: bool = option(False, "rsLoRA: scale by lora_alpha over the square root of lora_r.", group="adapters")
-    load_in_4bit: bool = option(False, "QLoRA: keep the frozen linear layers in 4-bit NF4.", group="adapters")
-    load_in_8bit: bool = option(False, "Keep the frozen linear layers in 8 bits.", group="adapters")
+    load_in_4bit: bool = option(False, "QLoRA: keep the frozen layers and experts in 4-bit NF4.", group="adapters")
+    load_in_8bit: bool = option(False, "Keep the frozen layers and experts in 8 bits.", group="adapters")
 
     origins: Mapping[str, str] = field(default_factory=dict, repr=False, compare=False)
     """Where each flag that was given came from."""

@@ -14,6 +14,7 @@ from engines.config.precision import has_fp16
 from engines.config.recipe import Recipe
 from engines.errors import UsageError
 from engines.grid import Grid
+from engines.models.adapters.folder import AdapterFolder
 from engines.world import World
 from finetune.planning.activations import Activations, Pass
 from finetune.planning.estimate import Estimate, checkpoint_bytes, estimate
@@ -119,8 +120,9 @@ class Planner:
         full = Method("Full fine-tuning", {}, None, whole.counts(settings), self._activations(whole))
         if self._flags.get("head_only"):
             return [full := replace(full, name="The head alone")], full
+        saved = AdapterFolder.at(self._job.model.model_name_or_path)
         try:
-            adapted, bits = self._sketch.adapted(adapters), adapters.bits or 4
+            adapted, bits = self._sketch.adapted(adapters, saved), adapters.bits or 4
         except UsageError as error:
             if adapters.use_peft:
                 raise

@@ -2,6 +2,7 @@
 
 import copy
 import logging
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -16,8 +17,7 @@ from engines.backends.choice import hidden_size_of
 from engines.errors import UsageError
 from engines.models import quantised, transformers_adapter
 from engines.models.adapters.folder import AdapterFolder
-from engines.models.formats import FolderFormat
-from engines.models.heads import head_modules
+from engines.models.formats import FolderFormat, is_peft
 from engines.models.pretrained import skeleton_of
 from engines.models.source import Blueprint, ModelSource, freeze_embeddings, freeze_towers
 from engines.settings import Settings
@@ -69,8 +69,20 @@ class Sketch:
     length: int | None = None
     """The tokens of the longest example, if the examples are texts."""
     picture: tuple[int, ...] = ()
+    spares_experts: bool = False
+    """Whether QLoRA leaves them unquantised, as it did for an adapter of the first release."""
 
-    def adapted(self, adapters: AdapterOptions) -> "Sketch":
+    def adapted(self, adapters: AdapterOptions, saved: AdapterFolder | None = None) -> "Sketch":
+        """A `saved` adapter goes on training as it is."""
+        # peft takes seconds to import, and only its users should wait for that.
+        from peft import PeftConfig
+
+        from engines.models.adapters.injection import with_adapter
+
+        if saved is not None:
+            config = PeftConfig.from_pretrained(str(saved.path))
+            model = with_adapter(copy.deepcopy(self.model), config)
+            return replace(self, model=model, spares_experts=saved.spares_experts(adapters.bits))
         unquantised = replace(adapters, use_peft=True, load_in_4bit=False, load_in_8bit=False)
         return replace(self, model=with_adapters(_Weightless(self.model), unquantised).blueprint(seed=0).model)
 
@@ -80,15 +92,12 @@ class Sketch:
 
     def counts(self, settings: Settings) -> Counts:
         sizes = [(parameter.numel(), parameter.requires_grad) for parameter in self.model.parameters()]
-        inner: Any = getattr(self.model, "get_base_model", lambda: self.model)()
-        # peft keeps a frozen original beside a head that trains.
-        heads = map(inner.get_submodule, head_modules(inner))
-        linears = [layer.weight.numel() for layer in quantised.frozen_linear_layers(inner, heads).values()]
+        quantisable = self._quantisable_sizes()
         return Counts(
             trainable_sizes=tuple(size for size, trains in sizes if trains),
             frozen_sizes=tuple(size for size, trains in sizes if not trains),
-            quantisable=sum(linears),
-            largest_quantisable=max(linears, default=0),
+            quantisable=sum(quantisable),
+            largest_quantisable=max(quantisable, default=0),
             working_copies=self.working_copies(settings),
             hidden_size=hidden_size_of(self.model),
         )
@@ -101,6 +110,21 @@ class Sketch:
         head = inner.get_output_embeddings()
         linears = (layer for layer in self.model.modules() if type(layer) is nn.Linear and layer is not head)
         return sum(layer.weight.numel() for layer in linears if layer.weight.requires_grad)
+
+    def _quantisable_sizes(self) -> list[int]:
+        """Of what is unpacked at one time: a linear layer, or all of a layer's experts."""
+        if not is_peft(self.model):
+            return []
+        from engines.models.adapters.injection import spared_modules
+
+        spared = spared_modules(self.model)
+        sizes = Counter(
+            {n: layer.weight.numel() for n, layer in quantised.frozen_linear_layers(self.model, spared).items()}
+        )
+        if not self.spares_experts:
+            for name, weight in quantised.frozen_expert_weights(self.model, spared).items():
+                sizes[name.rpartition(".")[0]] += weight.numel()
+        return list(sizes.values())
 
 
 def job_for(values: Mapping[str, Any], jobs: Sequence[str]) -> str:
@@ -159,14 +183,9 @@ def adapters_of(job: Any) -> AdapterOptions:
     """A saved adapter goes on training as it is, whatever the flags leave unsaid."""
     if (saved := AdapterFolder.at(job.model.model_name_or_path)) is None:
         return job.adapters
-    bits, targets = job.adapters.bits or saved.base_record.get("bits"), saved.config.get("target_modules")
-    return AdapterOptions(
-        use_peft=True,
-        lora_r=saved.config["r"],
-        lora_target_modules=tuple(targets) if isinstance(targets, list) else (),
-        load_in_4bit=bits == 4,
-        load_in_8bit=bits == 8,
-    )
+    bits = job.adapters.bits or saved.bits
+    rank = saved.config.get("r") or job.adapters.lora_r
+    return AdapterOptions(use_peft=True, lora_r=rank, load_in_4bit=bits == 4, load_in_8bit=bits == 8)
 
 
 def _is_image_model(name: str) -> bool:

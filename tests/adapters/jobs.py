@@ -9,6 +9,7 @@ CHATS = [
     {"messages": [{"role": "user", "content": f"Count to {n}."}, {"role": "assistant", "content": "1 2 3 4"[: 2 * n]}]}
     for n in range(1, 5)
 ]
+NO_TRIAL = ("--packing", "false", "--fused_loss", "false")
 MARKERS = ("<|im_start|>", "<|im_end|>")
 
 

@@ -58,8 +58,38 @@ def test_plain_peft_and_the_merged_export_score_a_classifier_as_its_run_did(name
     loss = trained(base, run, layout, None) if layout == "ddp" else on_ranks(2, trained, base, run, layout, None)[0]
     model = loaded_by_peft(base, run)
     assert loss_of(model) == pytest.approx(loss, rel=1e-5)
+    assert loss_of(AutoModelForSequenceClassification.from_pretrained(run)) == pytest.approx(loss, rel=1e-5)
+    assert (run / "model.safetensors").readlink() == base / "model.safetensors"
     merged = AutoModelForSequenceClassification.from_pretrained(export(run, tmp_path / "merged", "--merge"))
     assert_same_weights(merged.state_dict(), model.merge_and_unload().state_dict(), tolerance=1e-7)
+
+
+@pytest.mark.parametrize("change", ["another head", "more tokens", "shards"])
+def test_transformers_loads_a_classifiers_adapter_with_its_class_names(change, tmp_path):
+    base, run, model = tmp_path / "base", tmp_path / "run", tiny.classifier("bert")
+    model.save_pretrained(base, max_shard_size="20KB" if change == "shards" else "1GB")
+    names = dict(enumerate("abcde"[: model.config.num_labels + 2 * (change == "another head")]))
+    size = model.config.vocab_size + 2 * (change == "more tokens")
+    config = AutoConfig.from_pretrained(base, id2label=names, vocab_size=size)
+    source = engines.Pretrained(base, auto_class=AutoModelForSequenceClassification, config=config)
+    settings = engines.Settings(output_dir=run, **SETTINGS)
+    result = engines.train(Adapted(source, Lora(r=2, lora_alpha=4)), ROWS, settings, eval_data=ROWS)
+    loaded = AutoModelForSequenceClassification.from_pretrained(run)
+    assert loaded.config.id2label == names
+    assert loss_of(loaded) == pytest.approx(result.metrics["eval_loss"], rel=1e-5)
+
+
+def test_a_base_that_is_gone_at_the_end_costs_only_the_links(tmp_path, caplog):
+    base, run = save_base(tmp_path / "base", "bert"), tmp_path / "run"
+
+    class Remover(engines.Callback):
+        def on_step(self, *_):
+            (base / "model.safetensors").unlink(missing_ok=True)
+
+    source = Adapted(source_of(base), Lora(r=2, lora_alpha=4))
+    engines.train(source, ROWS, engines.Settings(output_dir=run, **SETTINGS), callbacks=[Remover()])
+    assert [path.name for path in run.glob("*.safetensors")] == ["adapter_model.safetensors"]
+    assert "so load it with peft" in caplog.text
 
 
 def test_a_qlora_classifier_is_loaded_as_it_was_trained(tmp_path):

@@ -95,7 +95,7 @@ def test_an_adapter_folder_as_the_model_goes_on_training_that_adapter(base, run,
         (("--use_peft", "--lora_r", 8), "--lora_r is 8, but .* holds an adapter with r 4.*--merge"),
         (("--use_peft", "--lora_target_modules", "lm_head"), "holds an adapter with target_modules"),
         (("--use_peft", "false"), "holds an adapter, .*--merge"),
-        (("--added_tokens", "<new>"), "neither .* nor its base model has all of lm_head.weight.*--merge"),
+        (("--added_tokens", "<new>"), "neither .* nor its base model has all of model.embed_tokens.weight.*--merge"),
     ],
 )
 def test_what_a_saved_adapter_cannot_do_is_refused_with_the_way_out(flags, message, run, tmp_path):

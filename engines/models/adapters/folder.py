@@ -10,25 +10,56 @@ from engines.nesting import load_json
 
 CONFIG_FILE = "adapter_config.json"
 BASE_FILE = "base_model.json"
+WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+# Keys of the base model's file.
+ASKED_TARGETS, QUANTISED_EXPERTS = "asked_targets", "quantised_experts"
 
 
 @dataclass(frozen=True)
-class AdapterFolder:
-    path: Path
-    base_name: str
-    base_revision: str | None
+class AdapterRecords:
     config: dict[str, Any]
     base_record: dict[str, Any]
     """What PEFT's config has no place for: `bits`, `vocab_size`, `fingerprint`. Empty if another tool saved it."""
 
     @classmethod
+    def read(cls, path: Path) -> "AdapterRecords | None":
+        if not (path / CONFIG_FILE).is_file() or is_unlisted(path / CONFIG_FILE):
+            return None
+        return cls(_read(path / CONFIG_FILE), _read(path / BASE_FILE) if (path / BASE_FILE).is_file() else {})
+
+    @property
+    def bits(self) -> int | None:
+        return self.base_record.get("bits")
+
+    @property
+    def asked_targets(self) -> list[str] | None:
+        """The names that the flag gave. The first release did not record them."""
+        return self.base_record.get(ASKED_TARGETS)
+
+    @property
+    def trained_token_ids(self) -> set[int]:
+        """The tokens whose embedding rows train by themselves."""
+        given = self.config.get("trainable_token_indices") or self.config.get("token_indices") or []
+        return {token for ids in (given.values() if isinstance(given, dict) else [given]) for token in ids}
+
+    def spares_experts(self, bits: int | None) -> bool:
+        """Whether it was trained in these bits beside unquantised experts, as it was in the first release."""
+        return bits is not None and bits == self.bits and not self.base_record.get(QUANTISED_EXPERTS)
+
+
+@dataclass(frozen=True)
+class AdapterFolder(AdapterRecords):
+    path: Path
+    base_name: str
+    base_revision: str | None
+
+    @classmethod
     def at(cls, name: str | Path) -> "AdapterFolder | None":
         """None if `name` is not a folder with an adapter."""
         path = Path(name)
-        if not (path / CONFIG_FILE).is_file() or is_unlisted(path / CONFIG_FILE):
+        if (records := AdapterRecords.read(path)) is None:
             return None
-        config = _read(path / CONFIG_FILE)
-        base = config.get("base_model_name_or_path")
+        base = records.config.get("base_model_name_or_path")
         if not base or (Path(base).is_absolute() and not Path(base).is_dir()):
             fault = f"its base model, {base}, is not there" if base else "it names no base model"
             raise UsageError(f"{path} holds an adapter, but {fault}. Set base_model_name_or_path in its {CONFIG_FILE}.")
@@ -37,8 +68,7 @@ class AdapterFolder:
                 f"{path} holds an adapter whose base, {base}, is an adapter too. Set base_model_name_or_path in its "
                 f"{CONFIG_FILE} to a whole model."
             )
-        record = _read(path / BASE_FILE) if (path / BASE_FILE).is_file() else {}
-        return cls(path, base, config.get("revision"), config, record)
+        return cls(records.config, records.base_record, path, base, records.config.get("revision"))
 
 
 def _read(path: Path) -> dict[str, Any]:

@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from peft import get_peft_model_state_dict
 from torch import Tensor
 
 from engines import durable
 from engines.errors import UsageError
 from engines.models import cut, transformers_adapter
 from engines.models.adapters.folder import BASE_FILE
+from engines.models.adapters.peft_adapter import stored_tensors
 from engines.models.formats import FolderFormat, format_of, named_tensors
 from engines.models.heads import may_be_new
 from engines.models.weight_files import WeightFiles
@@ -42,7 +42,7 @@ class AdapterFormat(FolderFormat):
         tensors = named_tensors(model)
         name_of = {id(tensors[name]): name for name in self.names}
         self._keys: dict[str, list[str]] = defaultdict(list)
-        for key, tensor in _peft_state(model, save_embedding_layers=False).items():
+        for key, tensor in stored_tensors(model, save_embedding_layers=False).items():
             if id(tensor) not in name_of:
                 raise UsageError(f"{key} is made only as PEFT saves, so this kind of adapter cannot be checkpointed.")
             self._keys[name_of[id(tensor)]].append(key)
@@ -66,7 +66,7 @@ class AdapterFormat(FolderFormat):
         if len(model.active_adapters) != 1:
             raise UsageError("the PeftModel has several active adapters, and a folder holds one. Call set_adapter.")
         base, tensors = model.get_base_model(), named_tensors(model)
-        resized = {id(tensor) for tensor in _peft_state(model, save_embedding_layers="auto").values()}
+        resized = {id(tensor) for tensor in stored_tensors(model, save_embedding_layers="auto").values()}
         also = [name for name, tensor in tensors.items() if id(tensor) in resized]
         if transformers_adapter.inner_model(base) is not None and not base.can_generate():
             heads = {id(p) for name, p in base.named_parameters() if may_be_new(base, name)}
@@ -84,10 +84,6 @@ class AdapterFormat(FolderFormat):
 
     def reference(self) -> dict[str, Any]:
         return dict(self._base)
-
-    def keys(self) -> set[str]:
-        """Those of the file."""
-        return {key for keys in self._keys.values() for key in keys}
 
     def to_stored(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         # PEFT reads a tied tensor under each of its names, and a file cannot hold the same memory twice.
@@ -118,10 +114,3 @@ class AdapterFormat(FolderFormat):
         own_class = {"base_model_class": type(base).__name__, "parent_library": type(base).__module__}
         config.save_pretrained(folder, auto_mapping_dict=None if config.task_type else own_class)
         durable.write_json(folder / BASE_FILE, record)
-
-
-def _peft_state(model: Any, save_embedding_layers: bool | str) -> dict[str, Tensor]:
-    """The model's own tensor objects, by the keys that PEFT would store them under."""
-    return get_peft_model_state_dict(
-        model, model.state_dict(keep_vars=True), model.active_adapter, save_embedding_layers=save_embedding_layers
-    )

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from engines.errors import UsageError
 from engines.models import transformers_adapter
 from engines.models.adapters import peft_adapter
 from engines.models.adapters.source import AdaptedBlueprint
@@ -31,6 +32,17 @@ def merged_format(adapted: AdaptedBlueprint) -> FolderFormat:
 
 def merged_tensors(adapted: AdaptedBlueprint, dtype: torch.dtype | None) -> Iterator[tuple[str, Tensor]]:
     """The merged model's tensors, a tied one under each of its names. Sums are made in fp32 and rounded once."""
+    try:
+        peft_adapter.check_merge(adapted.model)
+        yield from _layer_by_layer(adapted, dtype)
+    except UsageError:
+        raise
+    except (NotImplementedError, ValueError) as error:
+        cause = str(error).partition("\n")[0].rstrip(".") or "its method has no way to"
+        raise UsageError(f"peft cannot merge this adapter: {cause}. Export it without --merge.") from error
+
+
+def _layer_by_layer(adapted: AdaptedBlueprint, dtype: torch.dtype | None) -> Iterator[tuple[str, Tensor]]:
     dtype_of = adapted.base.dtype_of if dtype is None else lambda name: dtype
     tensors, wrappers = named_tensors(adapted.model), peft_adapter.wrappers(adapted.model)
     names_of = defaultdict(list)
@@ -54,7 +66,7 @@ def merged_tensors(adapted: AdaptedBlueprint, dtype: torch.dtype | None) -> Iter
 
 @torch.no_grad()
 def _merged(skeleton: nn.Module, values: dict[str, Tensor], dtype: torch.dtype) -> dict[str, Tensor]:
-    wrapper, is_summed = copy.deepcopy(skeleton), peft_adapter.is_lora(skeleton)
+    wrapper, is_summed = copy.deepcopy(skeleton), peft_adapter.is_summed(skeleton)
     for key, _ in wrapper.named_parameters(remove_duplicate=False):
         # peft adds in place, and a tied layer has the same values.
         values[key] = values[key].to(torch.float32, copy=True) if is_summed else values[key].to(dtype)

@@ -1,12 +1,17 @@
 """All that depends on how peft nests and names its modules. The tests in tests/adapters fail if that changes."""
 
 import re
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from peft.tuners.lora import Linear, LoraLayer
-from peft.tuners.tuners_utils import BaseTunerLayer
+from peft import LoraConfig, get_peft_model_state_dict, set_peft_model_state_dict
+from peft.peft_model import CLASSIFIER_MODULE_NAMES
+from peft.tuners.lora import Linear, LoraLayer, ParamWrapper
+from peft.tuners.tuners_utils import BaseTunerLayer, _check_lora_target_modules_mamba
 from peft.utils.other import AuxiliaryTrainingWrapper, ModulesToSaveWrapper
-from torch import nn
+from torch import Tensor, nn
+
+from engines.models.overriding import overriding
 
 _PREFIX = "base_model.model."
 _WRAPPING = re.compile(r"\.(base_layer|original_module|modules_to_save\.default|token_adapter)(?=\.|$)")
@@ -41,6 +46,61 @@ def wrappers(model: nn.Module) -> dict[str, Any]:
     return found
 
 
+def refuses(model: nn.Module, name: str) -> bool:
+    """Whether peft will not adapt a layer, because a fused kernel reads its weight, as Mamba's do."""
+    try:
+        _check_lora_target_modules_mamba(LoraConfig(), model, name.rpartition(".")[2])
+    except ValueError:
+        return True
+    return False
+
+
+def stored_tensors(model: Any, save_embedding_layers: bool | str) -> dict[str, Tensor]:
+    """The model's own tensor objects, by the keys that PEFT would store them under."""
+    return get_peft_model_state_dict(
+        model, model.state_dict(keep_vars=True), model.active_adapter, save_embedding_layers=save_embedding_layers
+    )
+
+
+def as_peft_would_load(model: Any, stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """A file's tensors by the model's names. peft also converts those of an older transformers' layout."""
+    loaded: dict[str, Tensor] = {}
+    with overriding(model, load_state_dict=lambda tensors, **_: loaded.update(tensors)):
+        set_peft_model_state_dict(model, dict(stored))
+    return loaded
+
+
+def is_replaced(name: str) -> bool:
+    """Whether a tensor is the original of a module that trains whole, which nothing reads."""
+    return ".original_module." in name
+
+
+def is_in_classifier(name: str) -> bool:
+    """Whether a tensor of the base model's is in a head that peft saves with any adapter for classification."""
+    return name.partition(".")[0] in CLASSIFIER_MODULE_NAMES and ".lora_" not in name
+
+
+def adapted_parameters(wrapper: nn.Module) -> list[str]:
+    """Those of its base layer's that a wrapper adapts directly, as `target_parameters` asks."""
+    return [layer.parameter_name for layer in _nested(wrapper)]
+
+
+def low_rank_factors(wrapper: nn.Module) -> Iterator[tuple[str, Tensor, Tensor, float]]:
+    """For each adapted stack of matrices: its name, and the `left`, `right` and `scale` of what is now added to it."""
+    for layer in _nested(wrapper):
+        if layer.disable_adapters and layer.merged:
+            layer.unmerge()
+        if not layer.disable_adapters and not layer.merged:
+            active = [name for name in layer.active_adapters if name in layer.lora_A]
+            yield from ((layer.parameter_name, *layer.get_delta_factors(name)) for name in active)
+
+
+def _nested(wrapper: Any) -> Iterator[Any]:
+    while isinstance(wrapper, ParamWrapper):
+        yield wrapper
+        wrapper = wrapper.base_layer
+
+
 def is_lora(wrapper: nn.Module) -> bool:
     """As opposed to a wrapper that trains a whole module, or some rows of one."""
     return isinstance(wrapper, LoraLayer)
@@ -59,6 +119,11 @@ def plain_lora(wrapper: Any) -> PlainLora | None:
     return None if any(parameter.requires_grad for parameter in parts.base.parameters()) else parts
 
 
+def is_summed(wrapper: nn.Module) -> bool:
+    """Whether merging it computes new weights, as opposed to putting trained ones in place."""
+    return not isinstance(wrapper, AuxiliaryTrainingWrapper)
+
+
 def is_whole_copy(wrapper: nn.Module) -> bool:
     return isinstance(wrapper, ModulesToSaveWrapper)
 
@@ -69,6 +134,11 @@ def has_outputs_in_columns(dora_layer: Any) -> bool:
 
 def token_ids(rows_layer: Any) -> list[int]:
     return list(rows_layer.token_indices["default"])
+
+
+def check_merge(model: Any) -> None:
+    """Raises peft's own error if this adapter cannot be merged."""
+    model.base_model._check_merge_allowed()
 
 
 def merged(wrapper: Any) -> nn.Module:

@@ -1,18 +1,19 @@
 """An adapter that a folder holds, and the checks that it fits the model that it is put on."""
 
+import dataclasses
 import logging
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from pathlib import Path
+from typing import Any
 
 from peft import LoraConfig, PeftConfig
-from torch import nn
+from torch import Tensor
 
 from engines.checkpoint.manifest import check_weights
 from engines.errors import UsageError
 from engines.models import cut
 from engines.models.adapters import peft_adapter
-from engines.models.adapters.folder import BASE_FILE, CONFIG_FILE, AdapterFolder
-from engines.models.adapters.format import AdapterFormat
+from engines.models.adapters.folder import BASE_FILE, CONFIG_FILE, WEIGHT_FILES, AdapterFolder
 from engines.models.formats import named_tensors
 from engines.models.source import Blueprint
 from engines.models.weight_files import WeightFiles
@@ -20,59 +21,104 @@ from engines.models.weight_files import WeightFiles
 logger = logging.getLogger(__name__)
 
 _LEAVE_THE_BASE_ALONE = (True, False, "gaussian", "eva", "orthogonal")
+_OF_PLAIN_LORA = {
+    *(field.name for field in dataclasses.fields(PeftConfig)),
+    *("r", "lora_alpha", "lora_dropout", "rank_pattern", "alpha_pattern"),
+    *("use_dora", "use_rslora", "bias", "lora_bias"),
+    *("target_modules", "target_parameters", "exclude_modules", "layers_to_transform", "layers_pattern"),
+    *("modules_to_save", "trainable_token_indices", "ensure_weight_tying", "fan_in_fan_out"),
+    *("init_lora_weights", "eva_config"),
+}
 
 
 class SavedAdapter:
     def __init__(self, path: Path) -> None:
         check_weights(path)
-        name = f"{AdapterFormat.stem}.safetensors"
-        folder, files = AdapterFolder.at(path), WeightFiles.in_folder(path, name, cut.STEM_PREFIX + name)
+        folder = AdapterFolder.at(path)
+        files = WeightFiles.in_folder(path, *WEIGHT_FILES, cut.STEM_PREFIX + WEIGHT_FILES[0])
         if folder is None or files is None:
-            raise UsageError(f"{path} has no {name}. Name a finished run, or a checkpoint.")
-        self.path, self._folder, self._files = path, folder, files
-        self.bits: int | None = folder.base_record.get("bits")
+            raise UsageError(f"{path} has no {WEIGHT_FILES[0]}. Name a finished run, or a checkpoint.")
+        self.path, self.folder, self._files = path, folder, files
+        self.bits = folder.bits
         try:
-            self.config = PeftConfig.from_pretrained(str(path))
+            self.config: Any = PeftConfig.from_pretrained(str(path))
         except (KeyError, TypeError, ValueError) as error:
             raise UsageError(f"{path / CONFIG_FILE} is not a sound PEFT config: {error}.") from error
-        if type(self.config) is not LoraConfig or self.config.init_lora_weights not in _LEAVE_THE_BASE_ALONE:
-            raise UsageError(f"{path} is not a LoRA adapter on an unchanged base. Load it with PEFT's own loader.")
 
-    def names_in(self, model: nn.Module) -> list[str]:
-        """The file's keys that are the model's own names for its tensors."""
-        return sorted(named_tensors(model).keys() & self._files.keys())
+    @property
+    def is_plain_lora(self) -> bool:
+        """Whether it can be set up with no weights. Other kinds may change the base's, or take values from them."""
+        if type(self.config) is not LoraConfig or self.config.init_lora_weights not in _LEAVE_THE_BASE_ALONE:
+            return False
+        usual = LoraConfig()
+        others = {field.name for field in dataclasses.fields(usual)} - _OF_PLAIN_LORA
+        return all(getattr(self.config, name) in (getattr(usual, name), None) for name in others)
+
+    @property
+    def depends_on_position(self) -> bool:
+        """Whether it adds tokens before each row, or is active only after certain tokens of a row."""
+        return self.config.is_prompt_learning or bool(getattr(self.config, "alora_invocation_tokens", None))
 
     def check_base(self, base: Blueprint) -> None:
-        recorded, found = self._folder.base_record.get("fingerprint"), base.reference().get("fingerprint")
+        recorded, found = self.folder.base_record.get("fingerprint"), base.reference().get("fingerprint")
         if recorded and found and recorded != found:
             raise UsageError(
-                f"{self.path} was trained on other weights than {self._folder.base_name} now holds. Set "
+                f"{self.path} was trained on other weights than {self.folder.base_name} now holds. Set "
                 f"base_model_name_or_path in its {CONFIG_FILE} to the right model; or, to use this one all the same, "
                 f'remove "fingerprint" from its {BASE_FILE}.'
             )
 
-    def check_tensors(self, layout: AdapterFormat, base: Blueprint) -> None:
-        """Nothing that was trained may be passed over, and nothing that the base lacks left at random values."""
-        if strays := sorted(set(self._files.keys()) - layout.keys()):
-            raise UsageError(f"{self.path} holds {strays[0]}, which a {type(base.model).__name__} has no place for.")
-        way_out = f"Merge it first (finetune export {self.path} --merge --output_dir OUT), and name that folder."
-        if not self._folder.base_record:
-            way_out = "Save the config of the model that it was trained on beside it, as config.json."
-        tensors = named_tensors(layout.model)
-        for name, tensor in layout.read(self.path):
+    def tensors_for(self, model: Any) -> dict[str, Tensor]:
+        """By the adapted model's names, and mapped from the file. Nothing that was trained may be passed over."""
+        loaded, tensors = self._by_models_names(model), named_tensors(model)
+        if strays := loaded.keys() - tensors.keys():
+            # With the embeddings, peft saves second copies under keys that it never reads.
+            strays -= peft_adapter.stored_tensors(model, save_embedding_layers=True).keys()
+        if strays:
+            kind = type(model.get_base_model()).__name__
+            raise UsageError(f"{self.path} holds {min(strays)}, which a {kind} has no place for.")
+        supplied = {name: loaded[name] for name in loaded if name in tensors and not peft_adapter.is_replaced(name)}
+        for name, tensor in supplied.items():
             if tensor.shape != tensors[name].shape:
                 raise UsageError(
                     f"{self.path}: the adapter's {peft_adapter.base_name(name)} is {tuple(tensor.shape)}, but "
-                    f"{tuple(tensors[name].shape)} is needed. {way_out}"
+                    f"{tuple(tensors[name].shape)} is needed. {self._way_out}"
                 )
-        supplied, originals = set(map(peft_adapter.base_name, layout.names)), named_tensors(base.model)
+        return supplied
+
+    def check_complete(self, missing: Collection[str], supplied: Collection[str]) -> None:
+        """peft lets whole layers start anew, which its later versions may find where an earlier one did not."""
+        layers = {added[0] for added in map(peft_adapter.added_tensor, supplied) if added}
+        for name in missing:
+            added = peft_adapter.added_tensor(name)
+            if self.folder.base_record or added is None or added[0] in layers or not layers:
+                raise UsageError(f"{self.path} lacks {len(missing)} of the model's tensors, such as {name}.")
+        if missing:
+            message = "%s lacks %d of the tensors that its config asks for, such as %s. They start anew, as in peft."
+            logger.warning(message, self.path, len(missing), next(iter(missing)))
+
+    def unsaved_tensors(self, base: Blueprint, supplied: Mapping[str, Tensor]) -> list[str]:
+        """Those that the base lacks, wholly or in part, and that plain peft did not save: new rows, or a pooler."""
+        originals, new_rows, drawn = named_tensors(base.model), list[str](), list[str]()
+        has_its_head = any(peft_adapter.is_in_classifier(peft_adapter.base_name(name)) for name in supplied)
+        held = {id(originals.get(peft_adapter.base_name(name))) for name in supplied}
         for name, kept in base.new_parameters().items():
-            has_its_rows = kept and self._token_ids().issuperset(range(kept, len(originals[name])))
-            if name not in supplied and not has_its_rows:
-                raise UsageError(f"neither {self.path} nor its base model has all of {name}. {way_out}")
+            has_its_rows = kept and self.folder.trained_token_ids.issuperset(range(kept, len(originals[name])))
+            if id(originals[name]) in held or has_its_rows:
+                continue
+            if self.folder.base_record or not (kept or has_its_head):
+                raise UsageError(f"neither {self.path} nor its base model has all of {name}. {self._way_out}")
+            (new_rows if kept else drawn).append(name)
+        if drawn:
+            message = "Neither %s nor its base model has %s. As in peft, it is random: train on before you rely on it."
+            logger.warning(message, self.path, drawn[0])
+        if new_rows:
+            message = "%s has no embeddings for its added tokens, so they are the mean of the others, and frozen. %s"
+            logger.warning(message, self.path, f"To train them: {self._way_out}")
+        return new_rows + drawn
 
     def warn_of_frozen_rows(self, needed: Collection[int]) -> None:
-        if frozen := sorted(set(needed) - self._token_ids()):
+        if frozen := sorted(set(needed) - self.folder.trained_token_ids):
             logger.warning(
                 "The base model has not learned token %d, and %s does not train its embedding row by itself. If it "
                 "does not train the embeddings whole, merge it with `finetune export --merge` and start a new adapter.",
@@ -80,6 +126,22 @@ class SavedAdapter:
                 self.path,
             )
 
-    def _token_ids(self) -> set[int]:
-        given = self.config.trainable_token_indices or []
-        return {token for ids in (given.values() if isinstance(given, dict) else [given]) for token in ids}
+    @property
+    def _way_out(self) -> str:
+        return f"Merge it first (finetune export {self.path} --merge --output_dir OUT), and name that folder."
+
+    def _by_models_names(self, model: Any) -> dict[str, Tensor]:
+        stored = self._files.read_all()
+        if self.is_plain_lora:
+            tensors = named_tensors(model)
+            name_of = {id(tensor): name for name, tensor in tensors.items()}
+            pefts = peft_adapter.stored_tensors(model, save_embedding_layers=False)
+            known = {name: name for name in tensors} | {key: name_of[id(tensor)] for key, tensor in pefts.items()}
+            if stored.keys() <= known.keys():
+                return {known[key]: tensor for key, tensor in stored.items()}
+        try:
+            return peft_adapter.as_peft_would_load(model, stored)
+        except KeyError as error:
+            raise UsageError(f"{self.path} lacks {error.args[0]}, which its {CONFIG_FILE} asks for.") from error
+        except (RuntimeError, ValueError) as error:
+            raise UsageError(f"peft cannot load {self.path}: {str(error).splitlines()[0]}") from error

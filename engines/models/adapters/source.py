@@ -1,6 +1,7 @@
 """Any model source, frozen and perhaps quantised, under a new adapter or a saved one."""
 
 import copy
+import logging
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
@@ -9,21 +10,25 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from peft import get_peft_model
+from peft import PeftModel
 from torch import Tensor, nn
 
 from engines.errors import UsageError
 from engines.models import quantised
-from engines.models.adapters import peft_adapter
+from engines.models.adapters import base_weights, injection, peft_adapter, targets
+from engines.models.adapters.folder import ASKED_TARGETS, QUANTISED_EXPERTS, AdapterRecords
 from engines.models.adapters.format import AdapterFormat
 from engines.models.adapters.lora import Lora
 from engines.models.adapters.saved import SavedAdapter
 from engines.models.formats import named_tensors
-from engines.models.heads import head_modules
 from engines.models.loading import materialise
 from engines.models.source import Blueprint, EarlierRun, ModelSource
 from engines.seeds import derive
 from engines.world import World
+
+logger = logging.getLogger(__name__)
+
+_CPU = torch.device("cpu")
 
 
 @dataclass(frozen=True)
@@ -33,19 +38,36 @@ class Adapted(ModelSource):
     source: ModelSource
     lora: Lora | None = None
     bits: int | None = None
+    resumed: AdapterRecords | None = None
 
     def continuing(self, earlier: EarlierRun) -> "Adapted":
-        return replace(self, source=self.source.continuing(earlier))
+        return replace(self, source=self.source.continuing(earlier), resumed=AdapterRecords.read(earlier.folder))
 
     def blueprint(self, seed: int) -> "AdaptedBlueprint":
         base = self.source.blueprint(seed)
         if self.source.adapter_folder is None:
-            assert self.lora is not None
-            return AdaptedBlueprint(base, self.lora.config_for(base), seed, self.bits)
+            return self._with_new_adapter(base, seed)
         saved = SavedAdapter(self.source.adapter_folder)
+        if saved.depends_on_position:
+            raise UsageError(
+                f"{saved.path} adds virtual tokens, or waits for certain ones, and that would not line up with the "
+                "examples and labels of a micro-batch here. `finetune generate` runs it; train it with peft."
+            )
         if self.lora is not None:
             saved.warn_of_frozen_rows(self.lora.rows_for(base))
-        return AdaptedBlueprint.with_saved(base, saved, self.bits or saved.bits)
+        bits = self.bits or saved.bits
+        spares_experts = (self.resumed or saved.folder).spares_experts(bits)
+        return AdaptedBlueprint.with_saved(base, saved, bits, spares_experts=spares_experts)
+
+    def _with_new_adapter(self, base: Blueprint, seed: int) -> "AdaptedBlueprint":
+        assert self.lora is not None
+        asked = self.lora.target_modules
+        model = injection.with_adapter(copy.deepcopy(base.model), self.lora.config_for(base, self.resumed))
+        if self.resumed is None:
+            targets.warn_of_frozen_experts(base.model, injection.adapted_base_parameters(model), asked)
+        spares_experts = self.resumed is not None and self.resumed.spares_experts(self.bits)
+        record = {ASKED_TARGETS: sorted(asked)}
+        return AdaptedBlueprint(base, model, seed, self.bits, record=record, spares_experts=spares_experts)
 
 
 class AdaptedBlueprint(Blueprint):
@@ -53,29 +75,53 @@ class AdaptedBlueprint(Blueprint):
     format: AdapterFormat
 
     def __init__(
-        self, base: Blueprint, config: Any, seed: int, bits: int | None = None, saved: SavedAdapter | None = None
+        self,
+        base: Blueprint,
+        model: Any,
+        seed: int,
+        bits: int | None,
+        *,
+        spares_experts: bool,
+        record: Mapping[str, Any] | None = None,
+        saved: SavedAdapter | None = None,
     ) -> None:
+        """`model` is a copy of the base's with an adapter. If that has its weights, they are not read again."""
         self.base = base
-        self._seed, self._bits, self._saved = seed, bits, saved
-        model = _injected(copy.deepcopy(base.model), config)
-        self._packed = _quantise(model, head_modules(base.model), bits) if bits else {}
-        record = base.reference() | {"bits": bits}
-        also = saved.names_in(model) if saved else ()
-        super().__init__(model, AdapterFormat(model, base.format, record, also), base.dtype)
-        tensors, originals = named_tensors(model), named_tensors(base.model)
+        self._seed, self._bits = seed, bits
+        supplied = saved.tensors_for(model) if saved else {}
+        unsaved = saved.unsaved_tensors(base, supplied) if saved else []
+        tensors = named_tensors(model)
+        has_weights = not any(parameter.is_meta for parameter in model.parameters())
+        self._own = {name: tensor.detach() for name, tensor in tensors.items()} if has_weights else None
+        self._packed = injection.quantise(model, bits, supplied, spares_experts=spares_experts) if bits else {}
+        record = base.reference() | {"bits": bits, **(record or {})}
+        if any(isinstance(layer, quantised.QuantisedStack) for layer in self._packed.values()):
+            record[QUANTISED_EXPERTS] = True
+        made = [name for name in tensors if _origin(name) in unsaved and not peft_adapter.is_replaced(name)]
+        super().__init__(model, AdapterFormat(model, base.format, record, [*supplied, *made]), base.dtype)
+        name_of = {id(tensors[name]): name for name in self.names}
         self._shapes = {name: tensors[name].shape for name in self.names}
-        stored_as = {id(originals[name]): name for name in base.names}
-        self._made_from: dict[str | None, list[str]] = defaultdict(list)
-        for name in [*self._packed, *self.names]:
-            origin = _origin(name)
-            self._made_from[origin and stored_as[id(originals[origin])]].append(name)
+        self._supplied = {
+            name_of[key]: value for name, value in supplied.items() if (key := id(tensors[name])) in name_of
+        }
+        if saved is not None:
+            needed = map(id, peft_adapter.stored_tensors(model, save_embedding_layers=False).values())
+            saved.check_complete([name_of[key] for key in needed if name_of[key] not in self._supplied], supplied)
 
     @classmethod
-    def with_saved(cls, base: Blueprint, saved: SavedAdapter, bits: int | None = None) -> "AdaptedBlueprint":
+    def with_saved(
+        cls, base: Blueprint, saved: SavedAdapter, bits: int | None = None, *, spares_experts: bool = False
+    ) -> "AdaptedBlueprint":
         saved.check_base(base)
-        blueprint = cls(base, saved.config, 0, bits, saved)
-        saved.check_tensors(blueprint.format, base)
-        return blueprint
+        if saved.config.is_prompt_learning:
+            raise UsageError(f"{saved.path} holds virtual tokens, which no weights can stand for. Export it as it is.")
+        if saved.is_plain_lora:
+            model = copy.deepcopy(base.model)
+        else:
+            logger.info("%s is not plain LoRA, so each rank loads its whole base model for peft to set up.", saved.path)
+            model = _loaded_copy(base, _CPU)
+        adapted = injection.with_adapter(model.train(), saved.config)
+        return cls(base, adapted, 0, bits, spares_experts=spares_experts, saved=saved)
 
     def dtype_of(self, name: str) -> torch.dtype:
         """PEFT keeps an adapter in fp32, whatever the base model is in."""
@@ -85,25 +131,37 @@ class AdaptedBlueprint(Blueprint):
         return self.base.identity() | super().identity() | {"the frozen weights' bits": self._bits}
 
     def tensors(self, world: World) -> Iterator[tuple[str, Tensor]]:
-        if self._saved is None:
-            yield from ((name, self._drawn(name)) for name in self._made_from[None])
-        else:
-            yield from self.format.read(self._saved.path)
-        given = set(self.format.names if self._saved else ())
-        for origin, tensor in self.base.tensors(world):
-            for name in self._made_from[origin]:
-                if name in self._packed:
-                    self._packed[name].take(tensor, world.device)
-                elif name not in given:
-                    yield name, self._derived(name, tensor)
+        yield from self._supplied.items()
+        wanted = [name for name in (*self._packed, *self.names) if name not in self._supplied]
+        values = self._from_base(wanted, world) if self._own is None else ((name, self._own[name]) for name in wanted)
+        for name, value in values:
+            if name in self._packed:
+                self._packed[name].take(value, world.device)
+            else:
+                yield name, value
+
+    def add_base_weights(self, folder: Path) -> None:
+        base_weights.add_to(folder, self.base)
 
     def release(self, trained: Mapping[str, Tensor] | None, folder: Path | None) -> Callable[[], nn.Module]:
         def load() -> nn.Module:
             assert folder is not None
             # Unquantised, as PEFT would load it, so that all of PEFT's methods work on it.
-            return materialise(self.with_saved(self.base, SavedAdapter(folder)), torch.device("cpu"))
+            return materialise(self.with_saved(self.base, SavedAdapter(folder)), _CPU)
 
         return load
+
+    def _from_base(self, names: list[str], world: World) -> Iterator[tuple[str, Tensor]]:
+        originals = named_tensors(self.base.model)
+        stored_as = {id(originals[name]): name for name in self.base.names}
+        made_from = defaultdict(list)
+        for name in names:
+            if (origin := _origin(name)) is None:
+                yield name, self._drawn(name)
+            else:
+                made_from[stored_as[id(originals[origin])]].append(name)
+        for origin, tensor in self.base.tensors(world):
+            yield from ((name, self._derived(name, tensor)) for name in made_from[origin])
 
     def _drawn(self, name: str) -> Tensor:
         """From the distributions that peft draws from, but by the seed and the tensor's name alone."""
@@ -128,6 +186,24 @@ class AdaptedBlueprint(Blueprint):
         return rows.flatten(1).norm(dim=1).view(self._shapes[name])
 
 
+def load_adapted(source: ModelSource, device: torch.device, dtype: torch.dtype | None, bits: int | None) -> nn.Module:
+    """A saved adapter on its base model, to be used and not trained."""
+    assert source.adapter_folder is not None
+    saved = SavedAdapter(source.adapter_folder)
+    if not saved.depends_on_position:
+        return materialise(Adapted(source, bits=bits).blueprint(seed=0), device, dtype)
+    if bits:
+        raise UsageError(f"--load_in_{bits}bit cannot be used with the kind of adapter in {saved.path}. Leave it out.")
+    model = materialise(source.blueprint(seed=0), device, dtype)
+    return PeftModel.from_pretrained(model, saved.path, torch_device=str(device)).eval()
+
+
+def _loaded_copy(base: Blueprint, device: torch.device) -> nn.Module:
+    twin = copy.copy(base)
+    twin.model = copy.deepcopy(base.model)
+    return materialise(twin, device)
+
+
 def _origin(name: str) -> str | None:
     """The base model's tensor that a tensor starts from; None for one that is drawn."""
     if (added := peft_adapter.added_tensor(name)) is None:
@@ -135,26 +211,3 @@ def _origin(name: str) -> str | None:
     layer, role = added
     is_derived = role in ("lora_magnitude_vector", "trainable_tokens_delta")
     return f"{peft_adapter.base_name(layer)}.weight" if is_derived else None
-
-
-def _injected(model: nn.Module, config: Any) -> Any:
-    config = copy.deepcopy(config)
-    config.inference_mode, config.base_model_name_or_path = False, None
-    try:
-        with torch.random.fork_rng(devices=[]):
-            adapted = get_peft_model(model, config)
-    except (NotImplementedError, TypeError, ValueError) as error:
-        cause = str(error).splitlines()[0]
-        raise UsageError(f"peft cannot put this adapter on {type(model).__name__}: {cause}") from error
-    # peft keeps the trained rows' first values in a buffer, which only undoing a merge reads.
-    for module in adapted.modules():
-        for name, buffer in list(module.named_buffers(recurse=False)):
-            if buffer.is_meta:
-                setattr(module, name, torch.zeros_like(buffer, device="cpu"))
-    return adapted
-
-
-def _quantise(model: Any, heads: list[str], bits: int) -> dict[str, quantised.QuantisedLinear]:
-    trained = [module for module in peft_adapter.wrappers(model).values() if not peft_adapter.is_lora(module)]
-    inner = model.get_base_model()
-    return quantised.replace_layers(model, bits, spared=[*trained, *map(inner.get_submodule, heads)])

@@ -13,7 +13,7 @@ from engines.checkpoint.resuming import Checkpoint
 from engines.completion import Completion
 from engines.errors import UsageError
 from engines.models import cut
-from engines.models.adapters.folder import AdapterFolder
+from engines.models.adapters.folder import WEIGHT_FILES, AdapterFolder, AdapterRecords
 from engines.models.weight_files import WeightFiles
 from engines.nesting import load_json
 from engines.run_folder import RESULTS_FILE, STATUS_FILE, RunFolder
@@ -95,7 +95,8 @@ class Origin:
 
 
 def _weights_in(folder: Path) -> WeightFiles | None:
-    names = ("adapter_model.safetensors", "model.safetensors")
+    """Beside an adapter, a model.safetensors is its base's."""
+    names = ("model.safetensors",) if AdapterRecords.read(folder) is None else WEIGHT_FILES
     return WeightFiles.in_folder(folder, *names, *(cut.STEM_PREFIX + name for name in names))
 
 

@@ -1,0 +1,87 @@
+"""Puts peft's layers into a model, and quantises what stays frozen."""
+
+import copy
+import functools
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from peft import get_peft_model
+from torch import Tensor, nn
+
+from engines.errors import UsageError
+from engines.models import quantised
+from engines.models.adapters import peft_adapter
+from engines.models.experts import expert_weights, is_experts, make_weights_on_use
+from engines.models.heads import head_modules
+from engines.models.overriding import overriding
+
+
+def with_adapter(model: nn.Module, config: Any) -> Any:
+    """`model` is used up. On the meta device, the adapter's tensors get no values either."""
+    given, config = getattr(config, "target_modules", None), copy.deepcopy(config)
+    config.inference_mode, config.base_model_name_or_path = False, None
+    has_experts, is_empty = bool(expert_weights(model)), all(p.is_meta for p in model.parameters())
+    try:
+        with torch.random.fork_rng(devices=[]):
+            # Some methods draw values that they do not save, and all ranks must draw the same.
+            torch.default_generator.manual_seed(0)
+            adapted = get_peft_model(model, config, low_cpu_mem_usage=is_empty and has_experts)
+    except (NotImplementedError, TypeError, ValueError) as error:
+        cause = str(error).splitlines()[0]
+        raise UsageError(f"peft cannot put this adapter on {type(model).__name__}: {cause}") from error
+    if has_experts and isinstance(given, list | set):
+        # peft shortens a long list, to names that on the next load it may take for the experts' too.
+        config.target_modules = set(given)
+    # peft keeps the trained rows' first values in a buffer, which only undoing a merge reads.
+    for module in adapted.modules():
+        for name, buffer in list(module.named_buffers(recurse=False)):
+            if buffer.is_meta:
+                setattr(module, name, torch.zeros_like(buffer, device="cpu"))
+    for wrapper in peft_adapter.wrappers(adapted).values():
+        if _adapts_only_stacks(wrapper):
+            make_weights_on_use(wrapper, wrapper.get_base_layer(), functools.partial(_adapted_experts, wrapper))
+    return adapted
+
+
+def spared_modules(model: Any) -> list[nn.Module]:
+    """Of an adapted model, those that are never quantised: peft trains them, or works on their weights directly."""
+    inner = model.get_base_model()
+    # peft keeps a frozen original beside a head that trains.
+    spared = [inner.get_submodule(name) for name in head_modules(inner)]
+    for wrapper in peft_adapter.wrappers(model).values():
+        is_pefts_own = peft_adapter.adapted_parameters(wrapper) and not _adapts_only_stacks(wrapper)
+        if is_pefts_own or not peft_adapter.is_lora(wrapper):
+            spared.append(wrapper)
+    return spared
+
+
+def quantise(model: Any, bits: int, stored: Iterable[str], *, spares_experts: bool) -> dict[str, quantised.Quantised]:
+    """`stored` names the tensors that the adapter's folder holds, which must stay as they are."""
+    owners = [model.get_submodule(name.rpartition(".")[0]) for name in stored if name.endswith(".weight")]
+    return quantised.replace_layers(model, bits, [*spared_modules(model), *owners], spares_experts=spares_experts)
+
+
+def adapted_base_parameters(model: nn.Module) -> set[str]:
+    """By their names in the base model: those that train, and those that `target_parameters` names."""
+    names = {name for name, parameter in model.named_parameters() if parameter.requires_grad}
+    for owner, wrapper in peft_adapter.wrappers(model).items():
+        names.update(f"{owner}.{key}" for key in peft_adapter.adapted_parameters(wrapper))
+    return set(map(peft_adapter.base_name, names))
+
+
+def _adapts_only_stacks(wrapper: Any) -> bool:
+    keys = peft_adapter.adapted_parameters(wrapper)
+    if not keys or not is_experts(experts := wrapper.get_base_layer()):
+        return False
+    return all(getattr(experts, key).ndim == 3 for key in keys)
+
+
+def _adapted_experts(wrapper: Any, dtype: torch.dtype) -> dict[str, Tensor]:
+    """peft's sum. Its own way needs the weights as parameters, and keeps every layer's sum for the backward pass."""
+    experts = wrapper.get_base_layer()
+    weights = quantised.unpacked_experts(experts, dtype)
+    with overriding(experts, **weights):
+        for key, left, right, scale in peft_adapter.low_rank_factors(wrapper):
+            weights[key] = torch.baddbmm(weights.get(key, getattr(experts, key)), left, right, alpha=scale)
+    return weights

@@ -1,0 +1,88 @@
+"""Which of a model's layers an adapter would have an effect on, as one forward pass on a copy without weights shows."""
+
+import copy
+import functools
+import logging
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from engines.models import transformers_adapter
+from engines.models.strided_weights import CheapProducts, random_weight
+
+logger = logging.getLogger(__name__)
+
+_TOKENS = (11, 12, 13, 14, 15, 16)
+
+
+class Findings(NamedTuple):
+    idle: set[str]
+    """Layers that training never calls, or calls with no gradient. Their parent may read their weight itself."""
+    not_linear: set[str]
+    """Subclasses of Linear to whose output a product cannot be added, such as a router that gives its choices."""
+
+
+def probe(model: Any, names: Collection[str]) -> Findings:
+    """`model` is one of transformers', on the meta device. `names` are its layers in question."""
+    called: set[str] = set()
+    not_linear: set[str] = set()
+
+    def note(name: str, layer: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
+        if torch.is_grad_enabled():
+            called.add(_for_any_expert(name))
+        if isinstance(layer, nn.Linear) and inputs and not _is_a_product(layer, inputs[0], output):
+            not_linear.add(name)
+
+    try:
+        with torch.random.fork_rng(devices=[]), torch.enable_grad():
+            torch.default_generator.manual_seed(0)
+            twin = _with_random_weights(model)
+            for name in names:
+                twin.get_submodule(name).register_forward_hook(functools.partial(note, name))
+                # Only a parent can bypass a layer. A whole stack in training mode may drop layers at random.
+                twin.get_submodule(name.rpartition(".")[0]).training = True
+            with CheapProducts():
+                twin(**_inputs(twin))
+    except Exception as error:  # noqa: BLE001 - a model may need a GPU, or its real weights, in any way
+        logger.warning(
+            "A trial pass without weights failed (%s: %s), so layers that are never called may get adapters.",
+            type(error).__name__,
+            str(error).partition("\n")[0].rstrip("."),
+        )
+        return Findings(set(), not_linear)
+    return Findings({name for name in names if _for_any_expert(name) not in called}, not_linear)
+
+
+def _with_random_weights(model: Any) -> Any:
+    twin = copy.deepcopy(model).eval()
+    transformers_adapter.use_portable_kernels(twin.config)
+    for parameter in twin.parameters():
+        if parameter.is_floating_point():
+            values = random_weight(parameter.shape)
+        else:
+            values = torch.zeros_like(parameter, device="cpu")
+        torch.utils.swap_tensors(parameter, nn.Parameter(values, requires_grad=False))
+    return twin
+
+
+def _inputs(model: Any) -> dict[str, Any]:
+    config, ids = model.config.get_text_config(), list(_TOKENS)
+    if model.config.is_encoder_decoder:
+        # BART's and T5's heads read the state of this token.
+        ids.append(config.eos_token_id)
+    inputs = {"input_ids": torch.tensor([ids]) % config.vocab_size}
+    return inputs | {"use_cache": False} if model.can_generate() else inputs
+
+
+def _is_a_product(layer: nn.Linear, inputs: Tensor, output: Any) -> bool:
+    return isinstance(output, Tensor) and output.shape == (*inputs.shape[:-1], layer.out_features)
+
+
+def _for_any_expert(name: str) -> str:
+    """A few tokens do not reach all of a list of experts. The first number in a name is that of the layer."""
+    parts = name.split(".")
+    for place in [place for place, part in enumerate(parts) if part.isdigit()][1:]:
+        parts[place] = "*"
+    return ".".join(parts)
