@@ -16,7 +16,7 @@ from engines.models.weight_files import WeightFiles
 from engines.nesting import load_json
 from engines.progress import Progress
 from engines.reporting.report import page
-from engines.run_folder import ANSWERS_FILE, MODEL_FILES, REPORT_FILE, RESULTS_FILE, RunFolder
+from engines.run_folder import ANSWERS_FILE, MODEL_FILES, REPORT_FILE, RESULTS_FILE, STATUS_FILE, RunFolder
 
 logger = logging.getLogger(__name__)
 
@@ -57,10 +57,21 @@ def find_damage(run: RunFolder, completion: Completion | None, stem: str) -> dic
     if completion.model_files is None:
         return {}
     faults = manifest.verify(run.path, completion.model_files, run.world)
-    unsharded = run.path / f"{stem}.safetensors"
-    if run.world.gather(unsharded.exists())[0] and unsharded.name not in completion.model_files:
-        faults[unsharded.name] = f"{unsharded} is not the run's own, and hides its model from a loader"
-    return faults
+    return faults | run.world.gather(_files_that_hide_shards(run.path, completion.model_files))[0]
+
+
+def check_final_weights(folder: Path, status: Mapping[str, Any]) -> None:
+    """For whoever takes a run's final model, if its `status` has checksums."""
+    completion = Completion.in_status(status)
+    if completion is None or completion.model_files is None:
+        return
+    files = manifest.weights_among(completion.model_files)
+    if faults := manifest.faults_in(folder, files) | _files_that_hide_shards(folder, files):
+        raise UsageError(
+            f"{folder} is damaged: {next(iter(faults.values()))}. Run its job with --output_dir {folder} "
+            "--resume_from_checkpoint auto, which rebuilds the model; or, if you changed its weights on purpose, move "
+            f"its {STATUS_FILE} away."
+        )
 
 
 def restore_records(run: RunFolder, completion: Completion | None) -> None:
@@ -78,6 +89,12 @@ def restore_records(run: RunFolder, completion: Completion | None) -> None:
         if not page.is_intact(report):
             logger.warning("%s is missing or damaged, so it is written again.", report)
             page.leave_report(run)
+
+
+def _files_that_hide_shards(folder: Path, files: FileRecords) -> dict[str, str]:
+    """A loader prefers a single file to the index of the same name."""
+    unsharded = (folder / name.removesuffix(".index.json") for name in files if name.endswith(".index.json"))
+    return {path.name: f"{path} is not the run's own, and hides its shards" for path in unsharded if path.exists()}
 
 
 def _visible_damage(run: RunFolder, stem: str) -> dict[str, str]:

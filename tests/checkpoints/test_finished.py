@@ -116,6 +116,13 @@ def test_a_model_that_no_checkpoint_can_rebuild_is_an_error_and_nothing_is_touch
     assert "does not match its checksum" in capsys.readouterr().err
 
 
+def test_a_stray_file_is_not_exported_in_place_of_the_final_shards(copy_of, originals, capsys):
+    folder = copy_of("sharded")
+    shutil.copy(originals / "best/model.safetensors", folder)
+    assert cli.main(["export", str(folder), "--output_dir", str(folder.parent / "out")]) == 2
+    assert "model.safetensors is not the run's own" in capsys.readouterr().err
+
+
 def test_a_damaged_status_does_not_keep_a_run_from_resuming(copy_of, originals):
     folder = copy_of("last")
     truncate(folder / "run.json")

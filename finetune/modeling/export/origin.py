@@ -10,7 +10,7 @@ import torch
 
 from engines.checkpoint import manifest, resuming
 from engines.checkpoint.resuming import Checkpoint
-from engines.completion import Completion
+from engines.completion import check_final_weights
 from engines.errors import UsageError
 from engines.models import cut
 from engines.models.adapters.folder import WEIGHT_FILES, AdapterFolder, AdapterRecords
@@ -48,7 +48,7 @@ class Origin:
                 raise UsageError(f"{folder} is damaged: {error}. Export another checkpoint.") from error
         if weights := _weights_in(folder):
             record, scores = run.read_json(STATUS_FILE) or {}, run.read_json(RESULTS_FILE) or {}
-            _verify_final_weights(folder, Completion.in_status(record))
+            check_final_weights(folder, record)
             step = {"step": scores["best_step"]} if _ends_on_best(record, scores) else {}
             return cls(folder, weights, AdapterFolder.at(folder), record | step, scores, is_checkpoint=False)
         if (checkpoint := next(resuming.sound_checkpoints(run), None)) is None:
@@ -98,16 +98,6 @@ def _weights_in(folder: Path) -> WeightFiles | None:
     """Beside an adapter, a model.safetensors is its base's."""
     names = ("model.safetensors",) if AdapterRecords.read(folder) is None else WEIGHT_FILES
     return WeightFiles.in_folder(folder, *names, *(cut.STEM_PREFIX + name for name in names))
-
-
-def _verify_final_weights(folder: Path, completion: Completion | None) -> None:
-    if completion is None or completion.model_files is None:
-        return
-    if faults := manifest.faults_in(folder, manifest.weights_among(completion.model_files)):
-        raise UsageError(
-            f"{folder} is damaged: {next(iter(faults.values()))}. Run its job with --output_dir {folder} "
-            "--resume_from_checkpoint auto, which rebuilds the model; or export one of its checkpoints."
-        )
 
 
 def _ends_on_best(record: dict[str, Any], scores: dict[str, Any]) -> bool:
