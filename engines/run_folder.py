@@ -118,7 +118,14 @@ class RunFolder:
             self.set_aside([*paths, self.metrics.path])
 
     def start_from(
-        self, step: int, source: Path | None, *, evaluated: bool, best_step: int | None, keeps_model: bool = False
+        self,
+        step: int,
+        source: Path | None,
+        *,
+        evaluated: bool,
+        best_step: int | None,
+        keeps_model: bool = False,
+        damaged_files: Iterable[str] = (),
     ) -> None:
         """Make the folder as it was at `step`. What came later is set aside, never removed.
 
@@ -126,7 +133,8 @@ class RunFolder:
         checkpoint come along.
         """
         later = [self.checkpoint(other) for other in self.checkpoint_steps() if other > step]
-        self.set_aside([*later, *([] if keeps_model else self.weights()), self.path / RESULTS_FILE])
+        others = [self.path / name for name in (*damaged_files, RESULTS_FILE)]
+        self.set_aside([*later, *([] if keeps_model else self.weights()), *others])
         # These describe a model that is no longer the last, and are made anew.
         for path in self._matching((REPORT_FILE, ANSWERS_FILE)):
             path.unlink()
@@ -142,7 +150,7 @@ class RunFolder:
 
     def set_aside(self, paths: list[Path]) -> None:
         """Those of them that exist."""
-        paths = [path for path in paths if path.exists()]
+        paths = [path for path in dict.fromkeys(paths) if path.exists()]
         if not paths:
             return
         folder = new_folder(self.path / SET_ASIDE, time.strftime("%Y%m%d-%H%M%S"))

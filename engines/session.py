@@ -99,7 +99,8 @@ class _Session:
         start.load(backend, schedule)
         inputs = getattr(task.model, "adapter_folder", None), getattr(task.tokenizer, "name_or_path", None)
         self._run.make_room([plan.base_model.get("name_or_path"), *inputs])
-        plan.announce(start.order, self._progress)
+        if start.completion is None:
+            plan.announce(start.order, self._progress)
         self._sizer = start.sizer(backend)
         # Until now there was nothing to save, and a signal could end a long download at once.
         with self._interrupts.listening():

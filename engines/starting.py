@@ -100,8 +100,14 @@ class Start:
         best = progress.best_step
         with run.on_main():
             if run.world.is_main:
-                run.set_aside([run.path / name for name in self.damaged_files])
-                run.start_from(progress.step, source, evaluated=evaluated, best_step=best, keeps_model=keeps_model)
+                run.start_from(
+                    progress.step,
+                    source,
+                    evaluated=evaluated,
+                    best_step=best,
+                    keeps_model=keeps_model,
+                    damaged_files=self.damaged_files,
+                )
         if self.completion is None and best is not None and not run.world.gather(run.checkpoint(best).is_dir())[0]:
             logger.warning(
                 "The best checkpoint so far, of step %d, is gone. The search for the best starts anew.", best

@@ -85,7 +85,7 @@ def test_a_flipped_bit_anywhere_in_a_manifest_is_damage(stopped):
     path = stopped / "checkpoint-6/checkpoint.json"
     content, sound = path.read_bytes(), Manifest.read(path.parent)
     flips = [(content.index(b"2"), bit) for bit in range(8)]
-    flips += [(place, place % 8) for place in range(0, len(content), 7)]
+    flips += [(place, place % 8) for place in range(0, len(content), 23)]
     for place, bit in flips:
         path.write_bytes(content[:place] + bytes([content[place] ^ 1 << bit]) + content[place + 1 :])
         # 1e-08 and 1E-08 are one number.

@@ -78,6 +78,7 @@ def test_a_damaged_output_is_made_again_with_no_training(kind, file, damage, cop
     assert (outputs(folder), status(folder)) == (outputs(originals / kind), "finished")
     assert [path.read_bytes() for path in folder.glob(f"set-aside/*/{file}")] == damaged
     assert file in caplog.text
+    assert caplog.text.count("Moved to") <= 1
 
 
 @pytest.mark.parametrize("damage", [os.remove, truncate, flip_a_bit])
