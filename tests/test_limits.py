@@ -142,3 +142,17 @@ def test_of_an_enormous_text_only_the_end_that_is_kept_is_tokenised(side):
     assert tokenizer.decode(row["input_ids"]) == (text[:8] if side == "right" else text[-8:])
     assert length > 8
     assert max(calls) == MAX_TOKENISED_CHARACTERS
+
+
+def test_the_sides_of_an_enormous_pair_share_the_limit():
+    given = []
+
+    class Watched:
+        truncation_side = "right"
+
+        def __call__(self, firsts, seconds, **options):
+            given.append(len(firsts[0]) + len(seconds[0]))
+            return {"input_ids": [[1]]}
+
+    Encoder(Watched(), max_length=8).tokens([["x" * 2_000_000] * 2])
+    assert given == [MAX_TOKENISED_CHARACTERS]

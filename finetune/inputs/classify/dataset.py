@@ -38,7 +38,7 @@ class Encoder:
 
         Of an enormous text, only the end that is kept is tokenised, and its length is estimated from that.
         """
-        ends = [[self._kept_end(side) for side in text] for text in texts]
+        ends = [[self._kept_end(side, MAX_TOKENISED_CHARACTERS // len(text)) for side in text] for text in texts]
         rows, lengths = [], []
         for batch in batched_by_size(ends, len(ends), characters_in, MAX_TOKENISED_CHARACTERS):
             more_rows, more_lengths = self._truncated(batch)
@@ -49,10 +49,8 @@ class Encoder:
                 lengths[index] = math.ceil(lengths[index] * characters_in(text) / characters_in(end))
         return rows, lengths
 
-    def _kept_end(self, text: str) -> str:
-        if self.tokenizer.truncation_side == "left":
-            return text[-MAX_TOKENISED_CHARACTERS:]
-        return text[:MAX_TOKENISED_CHARACTERS]
+    def _kept_end(self, text: str, characters: int) -> str:
+        return text[-characters:] if self.tokenizer.truncation_side == "left" else text[:characters]
 
     def _truncated(self, texts: Sequence[list[str]]) -> tuple[list[dict[str, Any]], list[int]]:
         rows = self._tokenised(texts, truncation=False)
