@@ -94,6 +94,12 @@ def test_an_unnamed_column_of_ids_is_not_the_second_text_of_a_pair(tmp_path):
     assert sets["train"][0] == (["Row 0 has words."], "0")
 
 
+def test_a_title_that_would_pass_for_a_row_with_no_labels_is_named(tmp_path, caplog):
+    path = table(tmp_path, ["3", "4,27", "27"] * 3, header="Weekly report\t\n\t\n")
+    load(train_file=path, label_delimiter=",", text_columns="1", label_column="2")
+    assert "line 1 fills only its first cell" in caplog.text
+
+
 @pytest.mark.parametrize("mark", ["-1", "-1.0", "-100"])
 def test_minus_one_below_classes_that_count_from_zero_is_no_label(tmp_path, mark):
     path = table(tmp_path, ["0", "1", "2", mark])
@@ -130,8 +136,8 @@ def test_unused_columns_that_look_like_a_mask_a_weight_or_a_label_are_named(tmp_
     rows[-1]["loss_mask"] = 0
     load(train_file=write(tmp_path, "a.jsonl", "\n".join(map(json.dumps, rows))))
     first, second = warnings(caplog)
-    assert '"sample_weight" looks like a weight, "label2" looks like a label, but' in first
-    assert '"loss_mask" looks like a mask' in second
+    assert 'not using "sample_weight" (a weight?), "label2" (a label?).' in first
+    assert 'not using "loss_mask" (a mask?)' in second
 
 
 def test_a_list_of_images_follows_the_same_rules_and_a_folder_is_always_a_class(tmp_path, caplog):
@@ -143,7 +149,7 @@ def test_a_list_of_images_follows_the_same_rules_and_a_folder_is_always_a_class(
         save_picture(tmp_path / row["file"]["path"])
     path = write(tmp_path, "list.jsonl", "\n".join(map(json.dumps, rows)))
     assert classes(train_file=path, image_column="file.path", skip_bad_rows=True) == ("0", "1", "2")
-    assert '"weight" looks like a weight' in caplog.text
+    assert 'not using "weight" (a weight?)' in caplog.text
     assert classes(train_file=tmp_path / "images") == ("-1", "0", "1", "2")
 
 

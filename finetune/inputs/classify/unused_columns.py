@@ -14,9 +14,9 @@ def warning_of_unused(rows: Iterable[Row], used: Iterable[str], notices: Notices
         if not seen.issuperset(row.fields):
             roles = {key: role_of_column(key) for key in row.fields if key not in seen}
             seen.update(roles)
-            if named := [f'"{key}" looks like {role}' for key, role in roles.items() if role]:
+            if named := [f'"{key}" ({role}?)' for key, role in roles.items() if role]:
                 notices.warning(
-                    f"{row.place.source}: {listed(named, _MOST_SHOWN)}, but no such column is used. Every row counts, "
-                    "and with the same weight. Remove any rows that should not, and name labels with --label_column."
+                    f"{row.place.source}: not using {listed(named, _MOST_SHOWN)}. Every row counts, and with the same "
+                    "weight. Remove any rows that should not, and name the labels with --label_column."
                 )
         yield row

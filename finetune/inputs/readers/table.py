@@ -74,6 +74,11 @@ def _divide(sample: list[Record], reading: Reading, source: str, unit: str) -> t
         )
     if layout.position is None:
         reading.say("found no header (--header_row), so the columns are column_1, column_2... (--column_names)")
+        if filled_width(sample[0].cells) == 1 < min(_usual_width(sample), len(sample[0].cells)):
+            reading.faults.notices.warning(
+                f"{source}, {unit} {sample[0].number} fills only its first cell. It is read as a row of data, so "
+                "remove it if it is a title."
+            )
         return None, sample
     header = sample[layout.position]
     if layout.position or layout.is_guess:
