@@ -111,6 +111,11 @@ def test_a_deep_deepspeed_config_is_refused(refusal, tmp_path, depth):
     assert "nests deeper" in refusal("--deepspeed", write(tmp_path, "ds.json", f'{{"a": {nested(depth)}}}'))
 
 
+def test_a_loss_scale_that_no_float_holds_is_refused(refusal, tmp_path):
+    path = write(tmp_path, "ds.json", '{"fp16": {"enabled": true, "initial_scale_power": 5000}}')
+    assert "fp16.initial_scale_power" in refusal("--deepspeed", path)
+
+
 @pytest.mark.parametrize(
     "name",
     ["config", "generation_config", "tokenizer_config", "tokenizer", "adapter_config", "model.safetensors.index"],

@@ -3,6 +3,7 @@
 import copy
 import json
 import logging
+import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +13,7 @@ import torch
 
 from engines.config.claims import Claim
 from engines.errors import UsageError
+from engines.nesting import load_json
 from engines.optimization.loss_scale import LossScaling
 from engines.settings import Settings
 
@@ -90,7 +92,7 @@ class DeepSpeedJson:
         if path is None:
             raise UsageError(f"--deepspeed {given}: no such file. The bundled configs are {', '.join(bundled)}.")
         try:
-            content = json.loads(path.read_bytes())
+            content = load_json(path.read_bytes())
         except (OSError, ValueError) as error:
             raise UsageError(f"{given} is not valid JSON: {error}.") from error
         return cls(content, given)
@@ -163,6 +165,8 @@ class DeepSpeedJson:
         if fixed := self.get("fp16.loss_scale"):
             return LossScaling(initial=fixed, is_dynamic=False)
         power = self.get("fp16.initial_scale_power")
+        if power is not None and not (isinstance(power, int | float) and abs(power) < sys.float_info.max_exp):
+            raise UsageError(f"fp16.initial_scale_power in {self.origin} is {power!r:.60}. 16 is usual.")
         given = {
             "initial": None if power is None else 2.0**power,
             "minimum": self.get("fp16.min_loss_scale"),
