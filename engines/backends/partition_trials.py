@@ -82,7 +82,8 @@ def _probe_of(model: Any) -> Any:
     for parameter in probe.parameters():
         parameter.requires_grad_(parameter.is_floating_point() and not parameter.is_meta and not _is_large(parameter))
     for module in probe.modules():
-        if isinstance(module, nn.Linear | nn.Embedding) and _is_large(module.weight):
+        # A subclass of Linear, such as a router, may return several tensors.
+        if (type(module) is nn.Linear or isinstance(module, nn.Embedding)) and _is_large(module.weight):
             module.register_parameter("gain", nn.Parameter(torch.ones(())))
             vars(module)["forward"] = partial(_with_gain, module, module.forward)
     return probe
@@ -155,7 +156,7 @@ def _compare(results: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> N
     noise = 1e-6 * max(tensor.norm() for tensor in expected.values())
     for name, tensor in expected.items():
         if not (results[name] - tensor).norm() <= _TOLERANCE * tensor.norm() + noise:
-            raise CannotPartition(f"in a trial on a small copy of it, that changed {name}")
+            raise CannotPartition(f"partitioning a small copy of it changed {name}")
 
 
 def _sharded_pass(probe: nn.Module, group: "_ThreadGroup") -> dict[str, Tensor]:

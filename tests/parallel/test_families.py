@@ -157,10 +157,15 @@ def test_a_dense_model_of_real_width_needs_no_entry_of_ours(model_type):
     assert anatomy.layers == list(anatomy.model.model.layers)
 
 
+def test_a_pipeline_takes_a_large_router_that_returns_its_scores_too():
+    config = config_of("llama4_text", **FULL_SIZE, num_local_experts=32, intermediate_size_mlp=48)
+    assert len(check(config, stages=2).layers) == 2
+
+
 def test_gemma_3n_is_refused_since_its_published_plan_changes_its_activation_sparsity():
     sizes = WINDOW | {"num_kv_shared_layers": 0, "vocab_size_per_layer_input": tiny.VOCABULARY, **PER_LAYER_INPUTS}
     check(config_of("gemma3n_text", **sizes, activation_sparsity_pattern=[0.0, 0.0]), shards=2)
-    with pytest.raises(engines.UsageError, match="that changed the output"):
+    with pytest.raises(engines.UsageError, match="copy of it changed the output"):
         check(config_of("gemma3n_text", **sizes, activation_sparsity_pattern=[0.95, 0.0]), shards=2)
 
 
@@ -168,5 +173,5 @@ def test_a_plan_that_runs_but_splits_a_fused_projection_wrongly_is_refused():
     config = config_of("phi3", **FULL_SIZE)
     check(config, shards=4)
     config.base_model_tp_plan = {"layers.*.mlp.gate_up_proj": "colwise", "layers.*.mlp.down_proj": "rowwise"}
-    with pytest.raises(engines.UsageError, match="that changed the output"):
+    with pytest.raises(engines.UsageError, match="copy of it changed the output"):
         check(config, shards=4)
