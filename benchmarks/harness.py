@@ -25,9 +25,13 @@ def on_fresh_ranks(count: int, measure: Callable[..., T], *arguments: Any) -> li
         return [rank.result() for rank in ranks]
 
 
-def _as_rank(rank: int, count: int, port: int, measure: Callable[..., T], arguments: Sequence[Any]) -> T:
+def rank_environment(rank: int, count: int, port: int) -> dict[str, str]:
     place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": count, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
-    os.environ.update({name: str(value) for name, value in place.items()})
+    return {name: str(value) for name, value in place.items()}
+
+
+def _as_rank(rank: int, count: int, port: int, measure: Callable[..., T], arguments: Sequence[Any]) -> T:
+    os.environ.update(rank_environment(rank, count, port))
     # Standard output is for the table.
     os.dup2(2, 1)
     return measure(*arguments)

@@ -1,0 +1,1 @@
+"""Every text model of the installed transformers, built tiny and held against plain PyTorch."""
