@@ -14,7 +14,7 @@ from typing import Any
 
 from finetune.inputs.clm.examples import load_clm_examples
 from finetune.inputs.clm.options import ClmDataOptions
-from finetune.jobs.clm import SAMPLE_MODEL
+from finetune.jobs.clm.flags import SAMPLE_MODEL
 from finetune.modeling.loading import load_tokenizer
 from finetune.modeling.options import ModelOptions
 

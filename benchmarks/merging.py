@@ -11,8 +11,8 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 from benchmarks.harness import on_fresh_ranks, print_table
-from engines.memory import peak_memory_bytes
-from finetune.commands import export
+from engines.system.memory import peak_memory_bytes
+from finetune.commands.export import command as export
 
 
 def make(folder: Path, layers: int) -> int:

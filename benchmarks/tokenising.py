@@ -14,7 +14,7 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from finetune.samples import sample_path
+from finetune.jobs.samples import sample_path
 
 _COLUMNS = ("Rows", "Tokens", "First run", "Rows/s", "From the cache", "Peak memory", "Largest worker", "Cache size")
 

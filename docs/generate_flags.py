@@ -9,18 +9,18 @@ from typing import Any, Literal
 
 from engines import Settings
 from engines.options import kinds_of
-from finetune.argument_parser import shown_default
-from finetune.commands.doctor import Examination
-from finetune.commands.export import ExportJob
+from finetune.commands.doctor.command import Examination
+from finetune.commands.export.command import ExportJob
 from finetune.commands.generate import Generation
-from finetune.commands.plan import PlanOptions
-from finetune.commands.predict import PredictJob
+from finetune.commands.plan.command import PlanOptions
+from finetune.commands.predict.command import PredictJob
 from finetune.commands.report import ReportJob
-from finetune.flags import all_options
-from finetune.jobs.classify import ClassifyJob
-from finetune.jobs.clm import ClmJob
-from finetune.jobs.split import SplitJob
-from finetune.jobs.vision import VisionJob
+from finetune.flags.argument_parser import shown_default
+from finetune.flags.parsing import all_options
+from finetune.jobs.classify.flags import ClassifyJob
+from finetune.jobs.clm.flags import ClmJob
+from finetune.jobs.split.flags import SplitJob
+from finetune.jobs.vision.flags import VisionJob
 
 PAGE = Path(__file__).with_name("flags.md")
 

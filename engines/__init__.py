@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from engines.api import evaluate, train, train_clm, train_clm_dist, train_clm_ds, train_dist
     from engines.callbacks import Callback
     from engines.models.pretrained import Pretrained
-    from engines.result import Result
+    from engines.trainer.result import Result
 
 __all__ = [
     "Callback",
@@ -28,7 +28,7 @@ __all__ = [
     "train_dist",
 ]
 
-_HOMES = {"Callback": "callbacks", "Pretrained": "models.pretrained", "Result": "result"}
+_HOMES = {"Callback": "callbacks", "Pretrained": "models.pretrained", "Result": "trainer.result"}
 
 
 def __getattr__(name: str) -> Any:

@@ -5,9 +5,10 @@ from typing import Any, TypedDict, Unpack
 
 from torch import nn
 
-from engines import world
-from engines.batching.data import Collator, as_data
+from engines.backends.placement import Placement
 from engines.callbacks import Callback
+from engines.data.dataset import Collator, as_data
+from engines.distributed import world
 from engines.errors import UsageError
 from engines.objectives.base import Objective
 from engines.objectives.callers_loss import LossFn
@@ -16,14 +17,13 @@ from engines.objectives.causal_lm.objective import CausalLM
 from engines.objectives.classification.examples import is_language_modelling
 from engines.objectives.classification.objective import Classification
 from engines.objectives.classification.problem_types import ProblemType
-from engines.optimization.optimizers import OptimizerFactory
-from engines.optimization.schedules import SchedulerFactory
-from engines.placement import Placement
-from engines.result import Result
-from engines.scoring import score
-from engines.session import fit
+from engines.optim.optimizers import OptimizerFactory
+from engines.optim.schedules import SchedulerFactory
 from engines.settings import Settings
-from engines.task import Task, scored_sets
+from engines.trainer.fit import fit
+from engines.trainer.inference import score
+from engines.trainer.result import Result
+from engines.trainer.task import Task, scored_sets
 
 _DEFAULTS = Settings()
 

@@ -3,9 +3,9 @@
 import sys
 from collections.abc import Sequence
 
-from finetune.jobs.classify import ClassifyJob, parse_classify_job
-from finetune.recorded_run import completed_from_record
-from finetune.running import run
+from finetune.console.exits import run
+from finetune.jobs.classify.flags import ClassifyJob, parse_classify_job
+from finetune.jobs.recorded_run import completed_from_record
 
 
 def main(argv: Sequence[str]) -> None:
@@ -17,12 +17,12 @@ def fine_tune(job: ClassifyJob) -> None:
     # These take seconds to import, which `--help` and a mistyped flag should not cost.
     from engines import train_dist
     from engines.objectives.classification.objective import Classification
-    from finetune import ending
-    from finetune.classifying import adapted, announce_sample, examples_for, extras_of, settings_for, targets_of
+    from finetune.console import summary as ending
+    from finetune.jobs.classify.setup import adapted, announce_sample, examples_for, extras_of, settings_for, targets_of
+    from finetune.jobs.evaluate_only import score_alone
+    from finetune.jobs.stand_in import with_model_at_hand
     from finetune.modeling.classifier import classifier_source, trained_source
     from finetune.modeling.loading import load_config, load_tokenizer
-    from finetune.modeling.stand_in import with_model_at_hand
-    from finetune.scoring_alone import score_alone
 
     job = with_model_at_hand(job)
     if job.is_sample:

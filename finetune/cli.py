@@ -7,12 +7,15 @@ import sys
 from collections.abc import Sequence
 
 from engines.errors import UsageError
-from finetune.running import run
+from finetune.console.exits import run
 
 _GROUPS = {
     "before a run": {
-        "doctor": ("finetune.commands.doctor", "Check that this machine can train, and say how to mend what cannot."),
-        "plan": ("finetune.commands.plan", "Say whether a model fits, and how to launch it."),
+        "doctor": (
+            "finetune.commands.doctor.command",
+            "Check that this machine can train, and say how to mend what cannot.",
+        ),
+        "plan": ("finetune.commands.plan.command", "Say whether a model fits, and how to launch it."),
         "inspect": ("finetune.commands.inspect", "Show the examples that a job would train on."),
         "prepare": ("finetune.commands.prepare", "Tokenise a job's data into the cache, ahead of time."),
     },
@@ -25,8 +28,8 @@ _GROUPS = {
     "after a run": {
         "report": ("finetune.commands.report", "Write a page of charts on a run, or on several."),
         "generate": ("finetune.commands.generate", "Answer prompts, or chat, with a language model."),
-        "predict": ("finetune.commands.predict", "Label a file's rows with a fine-tuned classifier."),
-        "export": ("finetune.commands.export", "Turn a run or a checkpoint into a plain model folder."),
+        "predict": ("finetune.commands.predict.command", "Label a file's rows with a fine-tuned classifier."),
+        "export": ("finetune.commands.export.command", "Turn a run or a checkpoint into a plain model folder."),
     },
 }
 COMMANDS = {name: command for group in _GROUPS.values() for name, command in group.items()}

@@ -3,9 +3,9 @@
 import sys
 from collections.abc import Sequence
 
-from finetune.jobs.clm import ClmJob, parse_clm_job
-from finetune.recorded_run import completed_from_record
-from finetune.running import run
+from finetune.console.exits import run
+from finetune.jobs.clm.flags import ClmJob, parse_clm_job
+from finetune.jobs.recorded_run import completed_from_record
 
 
 def main(argv: Sequence[str]) -> None:
@@ -17,13 +17,15 @@ def main(argv: Sequence[str]) -> None:
 def fine_tune(job: ClmJob) -> None:
     # These take seconds to import, which `--help` and a mistyped flag should not cost.
     from engines import train_clm_dist, train_clm_ds
-    from finetune import ending, sample_answers, sample_run
+    from finetune.console import summary as ending
     from finetune.inputs.clm.examples import load_clm_examples
+    from finetune.jobs.clm import sample_run
+    from finetune.jobs.clm import samples as sample_answers
+    from finetune.jobs.stand_in import with_model_at_hand
     from finetune.modeling.adapters import with_adapters
     from finetune.modeling.causal_lm import causal_lm_source
     from finetune.modeling.loading import load_config, load_tokenizer, position_limit
     from finetune.modeling.special_tokens import unlearned_tokens
-    from finetune.modeling.stand_in import with_model_at_hand
 
     job = with_model_at_hand(job)
     if job.is_sample:
@@ -50,9 +52,9 @@ def fine_tune(job: ClmJob) -> None:
 def score(job: ClmJob) -> None:
     from engines.objectives.causal_lm.objective import CausalLM
     from finetune.inputs.clm.examples import load_scored_sets
+    from finetune.jobs.evaluate_only import score_alone
     from finetune.modeling.causal_lm import causal_lm_source
     from finetune.modeling.loading import load_config, load_tokenizer, position_limit
-    from finetune.scoring_alone import score_alone
 
     config, tokenizer = load_config(job.model), load_tokenizer(job.model)
     validation, test = load_scored_sets(

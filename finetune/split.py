@@ -3,9 +3,9 @@
 import sys
 from collections.abc import Sequence
 
-from finetune.jobs.split import SplitJob, parse_split_job
-from finetune.recorded_run import completed_from_record
-from finetune.running import run
+from finetune.console.exits import run
+from finetune.jobs.recorded_run import completed_from_record
+from finetune.jobs.split.flags import SplitJob, parse_split_job
 
 
 def main(argv: Sequence[str]) -> None:
@@ -17,9 +17,11 @@ def main(argv: Sequence[str]) -> None:
 def be_edge(job: SplitJob) -> None:
     # These take seconds to import, which `--help` and a mistyped flag should not cost.
     from engines.api import classification_task
-    from engines.session import fit
     from engines.split.edge import Edge
-    from finetune import classifying, ending, splitting
+    from engines.trainer.fit import fit
+    from finetune.console import summary as ending
+    from finetune.jobs.classify import setup as classifying
+    from finetune.jobs.split import setup as splitting
     from finetune.modeling.classifier import classifier_source
     from finetune.modeling.loading import load_config, load_tokenizer
 
@@ -39,9 +41,9 @@ def be_edge(job: SplitJob) -> None:
 
 
 def be_cloud(job: SplitJob) -> None:
+    from engines.distributed.world import sharing_cores
     from engines.split.cloud import serve
-    from engines.world import sharing_cores
-    from finetune import splitting
+    from finetune.jobs.split import setup as splitting
     from finetune.modeling.loading import load_config
 
     device, config = splitting.own_device(), load_config(job.model)

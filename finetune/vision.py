@@ -4,9 +4,9 @@ import sys
 from collections.abc import Sequence
 
 from engines.errors import UsageError
-from finetune.jobs.vision import VisionJob, parse_vision_job
-from finetune.recorded_run import completed_from_record
-from finetune.running import run
+from finetune.console.exits import run
+from finetune.jobs.recorded_run import completed_from_record
+from finetune.jobs.vision.flags import VisionJob, parse_vision_job
 
 
 def main(argv: Sequence[str]) -> None:
@@ -20,15 +20,15 @@ def fine_tune(job: VisionJob) -> None:
     # These take seconds to import, which `--help` and a mistyped flag should not cost.
     from engines import train_dist
     from engines.objectives.classification.objective import Classification
-    from finetune import ending
-    from finetune.inputs.classify.class_names import MODEL, ClassNames
+    from finetune.console import summary as ending
     from finetune.inputs.images.corpus import load_corpus
+    from finetune.inputs.labels.class_names import MODEL, ClassNames
+    from finetune.jobs.evaluate_only import score_alone
+    from finetune.jobs.stand_in import with_model_at_hand
+    from finetune.jobs.target_metric import Targets
+    from finetune.jobs.vision.setup import announce_sample, datasets_for, fitted_to, settings_for, tuned_for_device
     from finetune.modeling.adapters import with_adapters
     from finetune.modeling.image_model import ImageModel
-    from finetune.modeling.stand_in import with_model_at_hand
-    from finetune.scoring_alone import score_alone
-    from finetune.targets import Targets
-    from finetune.vision_setup import announce_sample, datasets_for, fitted_to, settings_for, tuned_for_device
 
     job = with_model_at_hand(job)
     if job.is_sample:

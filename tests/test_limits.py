@@ -9,12 +9,13 @@ import torch
 
 from engines import Settings, train
 from engines.errors import UsageError
-from engines.nesting import load_json, nests_too_deep
 from engines.settings import as_record
-from finetune import cli, flags
+from engines.system.nesting import load_json, nests_too_deep
+from finetune import cli
+from finetune.flags import parsing as flags
 from finetune.inputs.classify.dataset import Encoder
 from finetune.inputs.readers.reading import MAX_TOKENISED_CHARACTERS
-from finetune.jobs.clm import ClmJob
+from finetune.jobs.clm.flags import ClmJob
 from tests import tiny
 from tests.inputs.reading import write
 

@@ -11,9 +11,9 @@ from huggingface_hub import ModelCard
 from markdown_it import MarkdownIt
 
 from finetune import cli
-from finetune.commands.table_output import table_writer
-from finetune.modeling.export.card import model_card
-from finetune.modeling.export.origin import Origin
+from finetune.commands.export.card import model_card
+from finetune.commands.export.origin import Origin
+from finetune.console.table_output import table_writer
 from tests.inputs.reading import write
 
 ESCAPES = "\x1b]0;title\x07\x9b2J\u202e"

@@ -21,8 +21,8 @@ _CORE = (
 )
 # bitsandbytes is not here: it asks the GPU for its compute capability as it is imported.
 _REST = (
-    *("deepspeed", "peft", "timm.data", "trl.trainer.sft_trainer", "engines.api", "engines.backends.zero"),
-    *("engines.models.adapters.source", "finetune.classifying", "finetune.planning.planner"),
+    *("deepspeed", "peft", "timm.data", "trl.trainer.sft_trainer", "engines.api", "engines.backends.zero.backend"),
+    *("engines.models.adapters.source", "finetune.jobs.classify.setup", "finetune.commands.plan.planner"),
 )
 PRELOADS = ((*_CORE, *_REST), _CORE, ())
 """If one of these touches CUDA, no forked process can use it, and the kit starts again with the next."""

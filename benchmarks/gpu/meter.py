@@ -16,7 +16,7 @@ import torch
 
 from benchmarks.gpu.runner import CaseFailed, Note
 from benchmarks.gpu.workload import Rows
-from engines.memory import peak_memory_bytes
+from engines.system.memory import peak_memory_bytes
 
 _WAITS = ("cudaStreamSynchronize", "cudaEventSynchronize", "cudaDeviceSynchronize")
 _KERNELS_KEPT = 30

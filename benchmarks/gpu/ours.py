@@ -14,10 +14,10 @@ from benchmarks.gpu.runner import Note
 from benchmarks.gpu.workload import Rows, Workload
 from benchmarks.pairs import as_words
 from benchmarks.planning import planned
-from engines.layers import trials
-from finetune.jobs.clm import parse_clm_job
+from engines.kernels import trials
+from finetune.commands.plan.estimate import CUDA_RUNTIME
+from finetune.jobs.clm.flags import parse_clm_job
 from finetune.modeling.adapters import with_adapters
-from finetune.planning.estimate import CUDA_RUNTIME
 
 _TRIALS = trials.__name__
 

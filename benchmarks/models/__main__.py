@@ -13,7 +13,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.models.processes import Limits
-from finetune import console
+from finetune.console import logs as console
 
 # Imported once, before the forks. Otherwise each class would spend most of its time on them.
 _PRELOADED = (
@@ -21,13 +21,13 @@ _PRELOADED = (
     "deepspeed",
     "engines.api",
     "engines.backends.pipeline.backend",
-    "engines.backends.tensor_parallel",
+    "engines.backends.tensor_parallel.backend",
     "engines.models.adapters.source",
-    "finetune.classifying",
-    "finetune.ending",
+    "finetune.jobs.classify.setup",
+    "finetune.console.summary",
     "finetune.inputs.clm.examples",
-    "finetune.sample_answers",
-    "finetune.scoring_alone",
+    "finetune.jobs.clm.samples",
+    "finetune.jobs.evaluate_only",
     "scipy.stats",
     "sklearn.metrics",
     "timm",

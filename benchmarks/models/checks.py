@@ -17,7 +17,7 @@ from benchmarks.models.configs import PAD, default_config
 from benchmarks.models.findings import Finding, Findings, WrongResult
 from benchmarks.models.tiny import LABELS, word_tokenizer
 from engines import Settings
-from engines.batching.data import as_data
+from engines.data.dataset import as_data
 from engines.objectives.causal_lm.objective import CausalLM
 from engines.objectives.classification.objective import Classification
 
@@ -50,7 +50,9 @@ def compare_run(case: Case, run: Path) -> None:
     errors = {name: _distance(weights[name], tensor) for name, tensor in expected.after.items()}
     update = math.hypot(*(_distance(expected.before[name], tensor) for name, tensor in expected.after.items()))
     if not (error := math.hypot(*errors.values()) / update) <= TOLERANCE:
-        raise WrongResult(f"the update is off by {error:.1e} of its size, most in {max(errors, key=errors.__getitem__)}")
+        raise WrongResult(
+            f"the update is off by {error:.1e} of its size, most in {max(errors, key=errors.__getitem__)}"
+        )
 
 
 def check_new_head(case: Case) -> None:

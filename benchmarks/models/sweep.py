@@ -90,7 +90,9 @@ def _check_on_two_ranks(layout: str, case: Case) -> Findings | None:
     found = [findings[layout] for findings in on_two_ranks(partial(findings_of, layout, train))]
     if failures := [finding for finding in found if finding.verdict != "yes"]:
         # A rank that crashes takes the other with it.
-        return {layout: min(failures, key=lambda finding: (finding.verdict != "wrong", "lost contact" in finding.cause))}
+        return {
+            layout: min(failures, key=lambda finding: (finding.verdict != "wrong", "lost contact" in finding.cause))
+        }
     checks.compare_run(case, case.folder / layout)
     return None
 

@@ -15,7 +15,7 @@ def job(work: Work, folder: Path, flags: Mapping[str, Any] | None = None, *, red
     from finetune import cli
 
     # Nothing is gained by turning this one off, so it has no flag.
-    with nullcontext() if reduces_once else mock.patch("engines.backends.zero.flat_gradient_fits", _never):
+    with nullcontext() if reduces_once else mock.patch("engines.backends.zero.backend.flat_gradient_fits", _never):
         assert cli.main(as_words(work.job, {**work.flags(), **(flags or {}), "output_dir": folder})) == 0
     figures, metrics = json.loads((folder / "all_results.json").read_text()), folder / "metrics.jsonl"
     losses = [line["loss"] for line in map(json.loads, metrics.read_text().splitlines()) if "loss" in line]

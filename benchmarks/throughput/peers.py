@@ -83,7 +83,7 @@ def _arguments(work: Work, size: int, passes: int) -> dict[str, Any]:
 def _timed(peer: Any, work: Work) -> Run:
     import transformers
 
-    from engines.memory import peak_memory_bytes
+    from engines.system.memory import peak_memory_bytes
 
     times = []
 

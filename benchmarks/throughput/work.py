@@ -54,15 +54,15 @@ def tokenised(work: Work) -> Rows:
     words = [f"--{name}={value}" for name, value in work.flags().items()]
     if work.job == "clm":
         from finetune.inputs.clm.examples import load_clm_examples
-        from finetune.jobs.clm import parse_clm_job
+        from finetune.jobs.clm.flags import parse_clm_job
 
         job = parse_clm_job(words, "clm")
         train: Any = load_clm_examples(
             job.data, load_tokenizer(job.model), model_limit=None, cache_dir=None, seed=0
         ).train
     else:
-        from finetune.classifying import examples_for
-        from finetune.jobs.classify import ClassifyJob, parse_classify_job
+        from finetune.jobs.classify.flags import ClassifyJob, parse_classify_job
+        from finetune.jobs.classify.setup import examples_for
 
         other = parse_classify_job(ClassifyJob, words, "classify")
         train = examples_for(other, load_config(other.model), load_tokenizer(other.model)).train

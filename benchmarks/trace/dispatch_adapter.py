@@ -25,7 +25,7 @@ aten = torch.ops.aten
 
 _ROOT = f"{Path(__file__).parents[2]}/"
 _NOT_SOURCES = {"/torch/", "/triton/", "/contextlib.py", "/deepspeed/comm/", "/deepspeed/accelerator/"}
-_NOT_SOURCES |= {"/engines/world.py", f"{Path(__file__).parent}/"}
+_NOT_SOURCES |= {"/engines/distributed/world.py", f"{Path(__file__).parent}/"}
 _ALLOCATION_UNIT = 512
 
 _MATMULS = {"mm", "addmm", "addmm_", "bmm", "baddbmm", "baddbmm_"}

@@ -10,8 +10,8 @@ from benchmarks.pairs import as_words
 from benchmarks.trace.cases import Case
 from benchmarks.trace.cuda_adapter import H100
 from benchmarks.trace.step import config_of
-from finetune.commands import plan
-from finetune.planning.estimate import CUDA_RUNTIME
+from finetune.commands.plan import command as plan
+from finetune.commands.plan.estimate import CUDA_RUNTIME
 
 
 def planned_layouts(case: Case) -> list[dict[str, Any]]:

@@ -21,16 +21,16 @@ from benchmarks.trace.dispatch_adapter import Recorder
 from benchmarks.trace.records import Trace
 from engines import Callback, Settings
 from engines.api import classification_task
-from engines.layers import trials
+from engines.backends.placement import Placement
+from engines.distributed.world import World
+from engines.kernels import trials
 from engines.models.adapters.lora import Lora
 from engines.models.adapters.source import Adapted
 from engines.models.formats import TransformersFormat
 from engines.models.source import Blueprint, ModelSource
 from engines.objectives.causal_lm.objective import CausalLM
-from engines.placement import Placement
-from engines.session import fit
-from engines.task import Task
-from engines.world import World
+from engines.trainer.fit import fit
+from engines.trainer.task import Task
 
 ChangeModel = Callable[[nn.Module], object]
 

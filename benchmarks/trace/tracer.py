@@ -15,7 +15,7 @@ from typing import Any, Self
 
 from benchmarks.trace.cases import Case
 from benchmarks.trace.records import Trace
-from finetune import console
+from finetune.console import logs as console
 
 _PRELOADED = (
     "benchmarks.trace.planned",
@@ -24,8 +24,8 @@ _PRELOADED = (
     "deepspeed.compile.backend",
     "deepspeed.module_inject.auto_ep_layer",
     "deepspeed.runtime.zero.muon.muon_optimizer",
-    "engines.backends.zero",
-    "finetune.planning.planner",
+    "engines.backends.zero.backend",
+    "finetune.commands.plan.planner",
     "liger_kernel.ops",
     "timm.scheduler",
     "transformers.models.bert.modeling_bert",
@@ -78,7 +78,7 @@ def _warm_up(compiler: str) -> None:
     for package in ("engines", "finetune"):
         logging.getLogger(package).setLevel(logging.WARNING)
     # These would only say that a case has few tokens, or that its checkpoint would not fit on the disk.
-    for module in ("engines.batching.sizing", "engines.checkpoint.saving"):
+    for module in ("engines.trainer.microbatch_size", "engines.checkpoint.saving"):
         logging.getLogger(module).setLevel(logging.ERROR)
     with tempfile.TemporaryDirectory(prefix="trace-") as folder:
         driver, source = Path(folder, "libcuda.so.1"), Path(__file__).with_name("driver.c")

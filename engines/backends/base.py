@@ -8,15 +8,15 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from engines.backends.gathering import Gatherer
-from engines.backends.pieces import Piece, Unit
+from engines.backends.slices import Piece, Unit
 from engines.backends.step import Scored, Step
-from engines.batching.feed import MicroBatch
+from engines.data.loader import MicroBatch
+from engines.distributed.mesh import Grid
 from engines.errors import UsageError
-from engines.grid import Grid
 from engines.models import quantised
 from engines.models.formats import named_tensors
 from engines.models.source import Blueprint
-from engines.reporting.timeline import Timeline
+from engines.system.timeline import Timeline
 
 MakeOptimizer = Callable[[nn.Module], Optimizer]
 

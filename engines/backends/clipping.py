@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from engines.layers.torch_adapter import has_step_pre_hooks
+from engines.kernels.torch_adapter import has_step_pre_hooks
 
 _ROW = 4096
 

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from engines.backends.pieces import Columns, Piece, put_run, run_of
-from engines.world import World
+from engines.backends.slices import Columns, Piece, put_run, run_of
+from engines.distributed.world import World
 
 
 class _Source(NamedTuple):

@@ -8,9 +8,9 @@ from typing import Any
 from torch import nn
 
 from engines.backends import partition_trials
-from engines.backends.tp_plan import TensorPlan
-from engines.batching.feed import Feed
-from engines.config.recipe import Recipe
+from engines.backends.tensor_parallel.plan import TensorPlan
+from engines.config.run_config import Recipe
+from engines.data.loader import Feed
 from engines.errors import UsageError
 from engines.models import cut, transformers_adapter
 from engines.models.families import Anatomy, CannotPartition, listed_family, stock_model

@@ -15,11 +15,11 @@ import torch
 from torch import Tensor, nn
 
 from engines.backends.pipeline.parts import stages_of
-from engines.backends.pipeline.pp_plan import PipelinePlan
-from engines.backends.sharding import Sharder, ShardGroup
-from engines.backends.tp_plan import SHARDED_DIMENSION, Style, TensorPlan
+from engines.backends.pipeline.plan import PipelinePlan
+from engines.backends.tensor_parallel.plan import SHARDED_DIMENSION, Style, TensorPlan
+from engines.backends.tensor_parallel.sharding import Sharder, ShardGroup
+from engines.kernels import probe as twin
 from engines.models.families import Anatomy, CannotPartition, Family
-from engines.objectives import twin
 
 _TOKENS = 12
 _FACTOR_RANK = 16

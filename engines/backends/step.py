@@ -7,10 +7,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from engines.batching.feed import MicroBatch
-from engines.grid import Grid
+from engines.data.loader import MicroBatch
+from engines.distributed.mesh import Grid
 from engines.objectives.base import Outcome
-from engines.seeds import seed_all
+from engines.system.seeds import seed_all
 
 
 @dataclass(frozen=True)

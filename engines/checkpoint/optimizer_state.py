@@ -13,14 +13,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from engines import durable
 from engines.backends.base import Backend
-from engines.backends.pieces import Columns, Span, Unit, put_run, run_of
-from engines.checkpoint import shards
+from engines.backends.size_limit import has_split_groups
+from engines.backends.slices import Columns, Span, Unit, put_run, run_of
+from engines.distributed.world import World
 from engines.errors import UsageError
 from engines.models.weight_files import read_tensor
-from engines.optimization.size_limit import has_split_groups
-from engines.world import World
+from engines.storage import shards
+from engines.system import atomic as durable
 
 FOLDER = "optimizer"
 

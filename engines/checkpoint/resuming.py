@@ -8,10 +8,10 @@ from pathlib import Path
 
 from engines.backends.base import Backend
 from engines.checkpoint import optimizer_state
-from engines.checkpoint.manifest import FILE_NAME, DamagedCheckpoint, Manifest, read_verified
 from engines.errors import UsageError
 from engines.models.formats import FolderFormat
-from engines.run_folder import RunFolder
+from engines.storage.manifest import FILE_NAME, DamagedCheckpoint, Manifest, read_verified
+from engines.storage.run_folder import RunFolder
 
 logger = logging.getLogger(__name__)
 

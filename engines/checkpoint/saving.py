@@ -8,14 +8,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from engines import durable
-from engines.checkpoint import manifest, optimizer_state
-from engines.checkpoint.counterpart import Counterpart
-from engines.checkpoint.manifest import DamagedCheckpoint, FileRecords, Manifest
+from engines.backends.remote import Counterpart
+from engines.checkpoint import optimizer_state
+from engines.checkpoint.state import Progress
 from engines.checkpoint.weights import ModelWriter
-from engines.progress import Progress
-from engines.run_folder import RunFolder
 from engines.settings import Settings
+from engines.storage import manifest
+from engines.storage.manifest import DamagedCheckpoint, FileRecords, Manifest
+from engines.storage.run_folder import RunFolder
+from engines.system import atomic as durable
 
 logger = logging.getLogger(__name__)
 

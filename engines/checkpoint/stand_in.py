@@ -8,12 +8,12 @@ from pathlib import Path
 import torch
 
 from engines.checkpoint import optimizer_state
-from engines.checkpoint.manifest import Manifest, faults_in
+from engines.distributed.world import World
 from engines.errors import UsageError
 from engines.models.adapters.folder import CONFIG_FILE as ADAPTER_CONFIG
-from engines.run_folder import STATUS_FILE, RunFolder
 from engines.settings import Settings
-from engines.world import World
+from engines.storage.manifest import Manifest, faults_in
+from engines.storage.run_folder import STATUS_FILE, RunFolder
 
 logger = logging.getLogger(__name__)
 

@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 
-from engines import durable
 from engines.backends.base import Backend
-from engines.checkpoint import shards
 from engines.models.formats import FolderFormat
 from engines.models.heap import give_back_free_memory
 from engines.models.source import Blueprint
+from engines.storage import shards
+from engines.system import atomic as durable
 
 
 @dataclass(frozen=True)

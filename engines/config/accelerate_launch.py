@@ -4,9 +4,9 @@ import logging
 import os
 from collections.abc import Iterator
 
-from engines import launch
-from engines.config.claims import Claim
 from engines.config.deepspeed_json import DeepSpeedJson
+from engines.config.merging import Claim
+from engines.distributed import launch
 from engines.errors import UsageError
 
 logger = logging.getLogger(__name__)

@@ -11,11 +11,11 @@ from typing import Any
 
 import torch
 
-from engines.config.claims import Claim
+from engines.config.merging import Claim
 from engines.errors import UsageError
-from engines.nesting import load_json
-from engines.optimization.loss_scale import LossScaling
+from engines.optim.loss_scale import LossScaling
 from engines.settings import Settings
+from engines.system.nesting import load_json
 
 logger = logging.getLogger(__name__)
 

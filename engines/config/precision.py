@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
+from engines.distributed.world import World
 from engines.errors import UsageError
 from engines.settings import Settings, origin_of
-from engines.world import World
 
 logger = logging.getLogger(__name__)
 

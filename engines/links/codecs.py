@@ -7,7 +7,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from engines.links.memory import Memory
+from engines.links.activation_buffer import Memory
 from engines.links.quantiser import Encoding, Quantiser, Whole
 
 

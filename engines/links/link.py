@@ -8,11 +8,11 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from engines.links.activation_buffer import Memory
 from engines.links.codecs import Codec, Delta, Direct, Load
-from engines.links.memory import Memory
 from engines.links.quantiser import Quantiser, Whole
-from engines.reporting.timeline import Timeline
 from engines.settings import Settings
+from engines.system.timeline import Timeline
 
 logger = logging.getLogger(__name__)
 

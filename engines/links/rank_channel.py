@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from engines.world import World, peers_alive
+from engines.distributed.world import World, peers_alive
 
 
 class RankChannel:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from engines.models import transformers_adapter
-from engines.seeds import derive
+from engines.system.seeds import derive
 
 
 def may_be_new(model: Any, name: str) -> bool:

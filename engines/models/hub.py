@@ -14,11 +14,11 @@ from huggingface_hub import constants, hf_hub_download, try_to_load_from_cache
 from huggingface_hub.errors import HFValidationError, RemoteEntryNotFoundError
 from huggingface_hub.utils import WeakFileLock
 
-from engines import launch
-from engines.checkpoint.manifest import is_unlisted
+from engines.distributed import launch
 from engines.errors import UsageError
 from engines.models.hub_errors import BrokenTransfer, HubError, NotOnHub, explained
-from engines.nesting import refuse_deep_json
+from engines.storage.manifest import is_unlisted
+from engines.system.nesting import refuse_deep_json
 
 logger = logging.getLogger(__name__)
 

@@ -3,12 +3,12 @@
 import torch
 from torch import nn
 
+from engines.distributed.world import World
 from engines.errors import UsageError
 from engines.models import quantised
 from engines.models.formats import named_tensors
 from engines.models.heads import head_modules
 from engines.models.source import Blueprint, ModelSource
-from engines.world import World
 
 
 def load_model(

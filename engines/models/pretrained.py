@@ -12,7 +12,7 @@ from accelerate import init_empty_weights
 from torch import Tensor, nn
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM, GenerationConfig
 
-from engines.checkpoint.manifest import check_weights, refuse_half
+from engines.distributed.world import World
 from engines.errors import UsageError
 from engines.models import cut, hub_errors, multimodal, vocabulary
 from engines.models.adapters.folder import AdapterFolder
@@ -23,8 +23,8 @@ from engines.models.loading import load_model
 from engines.models.multimodal_format import MultimodalFormat
 from engines.models.source import Blueprint, EarlierRun, ModelSource
 from engines.models.weight_files import WeightFiles
-from engines.run_folder import PROCESSOR_FILES
-from engines.world import World
+from engines.storage.manifest import check_weights, refuse_half
+from engines.storage.run_folder import PROCESSOR_FILES
 
 logger = logging.getLogger(__name__)
 

@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from engines.distributed.world import World
 from engines.errors import UsageError
 from engines.models import multimodal, quantised, transformers_adapter
 from engines.models.formats import FolderFormat, format_of, is_peft, named_tensors, unique_names
 from engines.models.weight_files import WeightFiles
-from engines.optimization.optimizers import FACTORY_FORM
-from engines.world import World
+from engines.optim.optimizers import FACTORY_FORM
 
 logger = logging.getLogger(__name__)
 

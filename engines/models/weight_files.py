@@ -11,8 +11,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 from torch import Tensor
 
-from engines.checkpoint.manifest import is_unlisted
 from engines.errors import UsageError
+from engines.storage.manifest import is_unlisted
 
 _SAMPLES = 64
 _SAMPLE_BYTES = 4096

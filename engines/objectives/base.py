@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from engines.layers.fusing import FusedLayers
+from engines.kernels.fusing import FusedLayers
 from engines.objectives.callers_metrics import CallersMetrics
 from engines.settings import Settings
 

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from engines.objectives.twin import rotary_embeddings
+from engines.kernels.probe import rotary_embeddings
 
 _LONGEST = 2**21
 _WAYS_TO_FAIL = AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError

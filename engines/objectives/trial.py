@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from engines.errors import UsageError
-from engines.layers.fusing import FusedLayers
-from engines.objectives import attention
+from engines.kernels.attention import packed as attention
+from engines.kernels.fusing import FusedLayers
+from engines.kernels.probe import LONGEST_DOCUMENT, documents, plain_inputs, seeded, shrunken_twin
 from engines.objectives.rope import LengthDependentRope
-from engines.objectives.twin import LONGEST_DOCUMENT, documents, plain_inputs, seeded, shrunken_twin
 
 logger = logging.getLogger(__name__)
 

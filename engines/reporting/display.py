@@ -10,7 +10,7 @@ from torch import nn
 from tqdm import tqdm
 
 from engines.callbacks import Callback
-from engines.reporting.terminal import say
+from engines.system.terminal import say
 
 
 class Display(Callback):

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from engines.errors import UsageError
-from engines.run_folder import ANSWERS_FILE, RESULTS_FILE, STATUS_FILE, RunFolder
+from engines.storage.run_folder import ANSWERS_FILE, RESULTS_FILE, STATUS_FILE, RunFolder
 
 Record = dict[str, Any]
 

@@ -7,12 +7,12 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from engines import durable
-from engines.checkpoint.counterpart import Counterpart
+from engines.backends.remote import Counterpart
 from engines.reporting.recording import KINDS, Recorded, Recording, shifted
-from engines.reporting.timeline import Timeline
-from engines.run_folder import RunFolder
 from engines.settings import Settings
+from engines.storage.run_folder import RunFolder
+from engines.system import atomic as durable
+from engines.system.timeline import Timeline
 
 logger = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from engines.reporting.timeline import Timeline
+from engines.system.timeline import Timeline
 
 KINDS = ("compute", "send", "receive", "wait", "data")
 

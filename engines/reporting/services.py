@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from engines.run_folder import TENSORBOARD_FOLDER
+from engines.storage.run_folder import TENSORBOARD_FOLDER
 
 Ending = Literal["finished", "stopped", "failed"]
 

@@ -12,13 +12,13 @@ from typing import Any, Self
 
 import xxhash
 
-from engines import durable
 from engines.errors import TrainingStopped, UsageError
 from engines.reporting.history import History
 from engines.reporting.senders import BackgroundSender, InLineSender
 from engines.reporting.services import SERVICES, Ending, Opening, Point
-from engines.run_folder import TRACKERS_FILE, RunFolder
 from engines.settings import Settings, as_record
+from engines.storage.run_folder import TRACKERS_FILE, RunFolder
+from engines.system import atomic as durable
 
 logger = logging.getLogger(__name__)
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from engines.batching.feed import Feed, MicroBatch
-from engines.batching.order import Position
+from engines.data.loader import Feed, MicroBatch
+from engines.data.sampler import Position
 from engines.models import cut
 from engines.models.formats import named_tensors
 from engines.models.pretrained import Pretrained

@@ -8,31 +8,32 @@ from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import Any
 
-from engines import claiming, durable
+from engines.backends.remote import Counterpart
 from engines.backends.step import Step
-from engines.checkpoint.counterpart import Counterpart
-from engines.checkpoint.manifest import DamagedCheckpoint, Manifest, read_verified
 from engines.checkpoint.resuming import Checkpoint
 from engines.checkpoint.saving import Saver
+from engines.checkpoint.state import Progress
 from engines.checkpoint.weights import ModelWriter
 from engines.config import precision
-from engines.config.recipe import Recipe
+from engines.config.run_config import Recipe
+from engines.distributed.interrupts import Interrupts
+from engines.distributed.mesh import Grid
+from engines.distributed.world import World
 from engines.errors import TrainingFailed, TrainingStopped, UsageError
-from engines.grid import Grid
-from engines.interrupts import Interrupts
-from engines.links.wire import Farewell, Wire
-from engines.memory import peak_memory_bytes
 from engines.models.pretrained import Pretrained
 from engines.models.source import Blueprint, enable_activation_checkpointing
-from engines.progress import Progress
 from engines.reporting.recording import Recording
-from engines.run_folder import RunFolder
 from engines.settings import Settings, as_record
 from engines.split.cloud_backend import CloudBackend
+from engines.split.connection import Farewell, Wire
 from engines.split.halves import Division, HalfFormat, model_identity
 from engines.split.handshake import agreed_settings, agreed_source, check_same_model
 from engines.split.protocol import LAYOUT, Dialogue, Terms
-from engines.world import World
+from engines.storage import locking as claiming
+from engines.storage.manifest import DamagedCheckpoint, Manifest, read_verified
+from engines.storage.run_folder import RunFolder
+from engines.system import atomic as durable
+from engines.system.memory import peak_memory_bytes
 
 logger = logging.getLogger(__name__)
 

@@ -5,17 +5,17 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from engines.backends.pipeline.partial import Partial
 from engines.backends.pipeline.parts import Part
+from engines.backends.pipeline.stage_backend import Partial
 from engines.backends.pipeline.stages import Border, Stage, carry_out
 from engines.backends.step import Scored, Step
-from engines.batching.data import as_data
-from engines.batching.feed import MicroBatch
-from engines.config.recipe import Recipe
+from engines.config.run_config import Recipe
+from engines.data.dataset import as_data
+from engines.data.loader import MicroBatch
 from engines.links.codecs import Load
 from engines.models.source import Blueprint
 from engines.objectives.classification.objective import Prediction
-from engines.optimization import optimizers
+from engines.optim import optimizers
 from engines.split.protocol import CLOUD, LOSS, Dialogue, Terms
 
 

@@ -8,25 +8,25 @@ from typing import Any
 
 from engines.backends import model_parallel
 from engines.backends.base import Backend, MakeOptimizer
-from engines.backends.choice import MakeBackend
-from engines.batching.feed import Feed
+from engines.backends.placement import Placement
+from engines.backends.strategy import MakeBackend
 from engines.config import precision
-from engines.config.recipe import Recipe
+from engines.config.run_config import Recipe
+from engines.data.loader import Feed
+from engines.distributed.mesh import Grid
 from engines.errors import UsageError
-from engines.grid import Grid
 from engines.models import cut
 from engines.models.formats import FolderFormat, named_tensors
 from engines.models.pretrained import Pretrained
 from engines.models.source import Blueprint, ModelSource, freeze
 from engines.objectives.base import Objective
 from engines.objectives.classification.objective import Classification
-from engines.placement import Placement
-from engines.run_folder import RunFolder
 from engines.split.calibration import starting_factors
 from engines.split.edge_backend import EdgeBackend
 from engines.split.halves import Division, HalfFormat, model_identity
 from engines.split.protocol import LAYOUT, SHARED_SETTINGS, Terms, release
 from engines.split.remote import Reach, RemoteCloud
+from engines.storage.run_folder import RunFolder
 
 _PASSES = 4
 _OF_AN_ADAPTER = ("r", "lora_alpha", "lora_dropout", "use_dora", "use_rslora", "target_modules", "modules_to_save")

@@ -9,12 +9,12 @@ from torch import Tensor
 
 from engines.backends.base import MakeOptimizer
 from engines.backends.gathering import Gatherer
-from engines.backends.pipeline.partial import Partial
 from engines.backends.pipeline.parts import Part
+from engines.backends.pipeline.stage_backend import Partial
 from engines.backends.pipeline.stages import Border, Stage, carry_out
 from engines.backends.step import Scored, Step, weighted
-from engines.batching.feed import MicroBatch
-from engines.config.recipe import Recipe
+from engines.config.run_config import Recipe
+from engines.data.loader import MicroBatch
 from engines.links.codecs import Load
 from engines.models import cut
 from engines.models.source import Blueprint

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from engines.backends.pipeline.parts import Block, Part, blocks_of
-from engines.batching.data import digest
+from engines.data.dataset import digest
 from engines.errors import UsageError
 from engines.models import cut
 from engines.models.formats import FolderFormat, named_tensors

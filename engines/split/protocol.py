@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from engines.config.recipe import Recipe
+from engines.config.run_config import Recipe
+from engines.distributed.world import as_json_bytes, from_json_bytes
 from engines.errors import TrainingFailed
 from engines.links.codecs import Direct
 from engines.links.link import Link, codecs_for
 from engines.links.quantiser import Whole
-from engines.links.wire import Lane, Wire
-from engines.reporting.timeline import Timeline
-from engines.world import as_json_bytes, from_json_bytes
+from engines.split.connection import Lane, Wire
+from engines.system.timeline import Timeline
 
 PROTOCOL = 2
 """Raise it with any change to the messages."""

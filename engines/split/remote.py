@@ -10,13 +10,13 @@ from typing import Any
 
 from torch import Tensor
 
-from engines.checkpoint.counterpart import Counterpart
-from engines.checkpoint.manifest import Manifest
+from engines.backends.remote import Counterpart
 from engines.errors import TrainingStopped, UsageError
-from engines.links.wire import Farewell, Wire
 from engines.reporting.recording import shifted
-from engines.run_folder import STATUS_FILE, RunFolder
+from engines.split.connection import Farewell, Wire
 from engines.split.protocol import Dialogue
+from engines.storage.manifest import Manifest
+from engines.storage.run_folder import STATUS_FILE, RunFolder
 
 Reach = Callable[[Path], AbstractContextManager[Callable[[], Wire]]]
 """Given the run's folder, and held for the length of the run: a way to connect to the cloud."""

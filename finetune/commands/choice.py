@@ -6,7 +6,7 @@ from types import ModuleType
 
 from engines.errors import UsageError
 
-_JOBS = {job: f"finetune.commands.inspect_{job}" for job in ("clm", "classify", "vision")}
+_JOBS = {job: f"finetune.jobs.{job}.inspect" for job in ("clm", "classify", "vision")}
 
 
 def job_module(command: str, summary: str, argv: Sequence[str]) -> ModuleType | None:

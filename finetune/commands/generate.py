@@ -10,21 +10,21 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from engines.distributed.launch import placement
 from engines.errors import UsageError
-from engines.launch import placement
 from engines.options import check_options, option
-from finetune import flags
-from finetune.commands.table_output import added_columns, table_writer
 from finetune.commands.trained_model import OnTrainedModel
+from finetune.console.table_output import added_columns, table_writer
+from finetune.flags import parsing as flags
+from finetune.inputs.chat.records import BadRow, Message
 from finetune.inputs.clm.options import parse_template_kwargs
-from finetune.inputs.clm.records import BadRow, Message
 from finetune.inputs.options import ReadingOptions
 from finetune.modeling.options import DtypeName, dtype_named
 
 # torch and transformers are imported where they are needed, so that `--help` is answered at once.
 if TYPE_CHECKING:
-    from finetune.inputs.prompts import Prompt, Prompter
-    from finetune.modeling.answering import Answer, Answerer
+    from finetune.inputs.clm.prompts import Prompt, Prompter
+    from finetune.modeling.generation import Answer, Answerer
 
 logger = logging.getLogger(__name__)
 
@@ -108,7 +108,7 @@ def main(argv: Sequence[str]) -> None:
     if placement().size > 1:
         raise UsageError("finetune generate runs in one process. Start it without a launcher.")
     template_kwargs = parse_template_kwargs(job.chat_template_kwargs)
-    from finetune.inputs.prompts import Prompter, read_prompts
+    from finetune.inputs.clm.prompts import Prompter, read_prompts
     from finetune.inputs.readers import FileSplit
     from finetune.inputs.readers.paths import resolve
     from finetune.modeling.loading import load_config, load_tokenizer, position_limit
@@ -131,9 +131,9 @@ def main(argv: Sequence[str]) -> None:
 
 
 def _answerer(job: Generation, config: Any, tokenizer: Any) -> "Answerer":
-    from engines.seeds import seed_all
-    from engines.world import one_device
-    from finetune.modeling.answering import load_answerer
+    from engines.distributed.world import one_device
+    from engines.system.seeds import seed_all
+    from finetune.modeling.generation import load_answerer
 
     dtype = dtype_named(job.dtype) if job.dtype else None
     bits = 4 if job.load_in_4bit else 8 if job.load_in_8bit else None

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from engines.errors import UsageError
 from engines.options import check_options, option
-from finetune import flags
+from finetune.flags import parsing as flags
 
 _USAGE = "finetune report RUN..."
 
@@ -35,11 +35,11 @@ def main(argv: Sequence[str]) -> None:
     # These take seconds to import, which `--help` and a mistyped flag should not cost.
     import torch
 
-    from engines import durable
+    from engines.distributed.world import World
     from engines.reporting.history import History
     from engines.reporting.report.page import write_report
-    from engines.run_folder import REPORT_FILE, STATUS_FILE, RunFolder
-    from engines.world import World
+    from engines.storage.run_folder import REPORT_FILE, STATUS_FILE, RunFolder
+    from engines.system import atomic as durable
 
     folders = list({Path(name).resolve(): Path(name) for name in job.runs}.values())
     for folder in folders:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from engines.options import option
-from finetune import flags
+from finetune.flags import parsing as flags
 from finetune.modeling.options import ModelOptions
 
 

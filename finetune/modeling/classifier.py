@@ -9,9 +9,9 @@ from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING, AutoModelFor
 
 from engines import Pretrained, UsageError
 from engines.objectives.classification.problem_types import ProblemType
-from finetune.inputs.classify.columns import Columns
 from finetune.inputs.classify.corpus import Habits
 from finetune.inputs.classify.examples import ClassifyExamples
+from finetune.inputs.labels.columns import Columns
 from finetune.modeling.options import CONFIG_RECORD, ModelOptions
 from finetune.modeling.sources import grow_vocabulary, pretrained
 

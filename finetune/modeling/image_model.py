@@ -12,13 +12,13 @@ import torch
 from timm.data import ImageNetInfo, infer_imagenet_subset, resolve_input_data_config
 from torch import Tensor, nn
 
+from engines.distributed.world import World
 from engines.errors import UsageError
 from engines.models.adapters.folder import AdapterFolder
 from engines.models.formats import FolderFormat
 from engines.models.heads import head_modules
 from engines.models.source import Blueprint, ModelSource
-from engines.seeds import derive
-from engines.world import World
+from engines.system.seeds import derive
 from finetune.modeling import channels_last, timm_adapter
 from finetune.modeling.options import CONFIG_RECORD
 from finetune.modeling.timm_location import TimmLocation

@@ -16,12 +16,12 @@ from accelerate import init_empty_weights
 from safetensors import SafetensorError
 from torch import nn
 
-from engines.checkpoint.manifest import check_weights
 from engines.errors import UsageError
 from engines.models import hub_errors
 from engines.models.hub import model_files
 from engines.models.weight_files import WeightFiles
-from engines.nesting import refuse_deep_json
+from engines.storage.manifest import check_weights
+from engines.system.nesting import refuse_deep_json
 
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 

@@ -3,7 +3,7 @@
 import json
 
 from finetune import clm
-from finetune.commands import export as export_command
+from finetune.commands.export import command as export_command
 
 CHATS = [
     {"messages": [{"role": "user", "content": f"Count to {n}."}, {"role": "assistant", "content": "1 2 3 4"[: 2 * n]}]}

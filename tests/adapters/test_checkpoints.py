@@ -7,10 +7,10 @@ import torch
 from safetensors.torch import save_file
 
 import engines
-from engines.checkpoint import manifest
-from engines.checkpoint.manifest import Manifest
 from engines.models.adapters.lora import Lora
 from engines.models.adapters.source import Adapted
+from engines.storage import manifest
+from engines.storage.manifest import Manifest
 from tests import tiny
 from tests.adapters import plain_peft
 from tests.adapters.jobs import read_json

@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import engines
-from engines.memory import peak_memory_bytes
+from engines.system.memory import peak_memory_bytes
 from finetune import vision
 from tests import tiny
 from tests.adapters import plain_peft

@@ -9,11 +9,11 @@ import pytest
 import torch
 
 import engines
-from engines import launch
+from engines.distributed import launch
 from finetune import cli
-from finetune.jobs.clm import ClmJob, parse_clm_job
-from finetune.jobs.split import SplitJob, parse_split_job
-from finetune.recorded_run import completed_from_record
+from finetune.jobs.clm.flags import ClmJob, parse_clm_job
+from finetune.jobs.recorded_run import completed_from_record
+from finetune.jobs.split.flags import SplitJob, parse_split_job
 from tests import tiny
 from tests.checkpoints.runs import AUTO, assert_identical, train_here, truncate
 from tests.classify.conftest import tickets, write_csv

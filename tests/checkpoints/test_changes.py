@@ -5,8 +5,8 @@ import shutil
 import pytest
 
 import engines
-from finetune.command_line import spelled
-from finetune.jobs.clm import parse_clm_job
+from finetune.flags.command_line import spelled
+from finetune.jobs.clm.flags import parse_clm_job
 from tests import tiny
 from tests.checkpoints.runs import AUTO, contents, train_here
 

@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import save_file
 
 import engines
-from engines.checkpoint.manifest import DamagedCheckpoint, Manifest, checksum_of
+from engines.storage.manifest import DamagedCheckpoint, Manifest, checksum_of
 from finetune import cli
 from tests import tiny
 from tests.checkpoints.runs import (

@@ -14,9 +14,9 @@ import pytest
 from transformers import AutoModelForCausalLM
 
 import engines
-from engines.checkpoint.manifest import read_verified
-from engines.world import one_device
-from finetune.running import run
+from engines.distributed.world import one_device
+from engines.storage.manifest import read_verified
+from finetune.console.exits import run
 from tests.checkpoints.runs import AUTO, Signal, assert_identical, saved_steps, status, train, train_here
 from tests.ranks import Ranks, on_ranks
 

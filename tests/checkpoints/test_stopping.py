@@ -136,7 +136,7 @@ def test_a_deadline_that_has_passed_still_lets_each_job_take_a_step(tmp_path):
 
 
 def test_a_run_goes_on_when_a_save_is_faster_than_it_was_guessed_to_be(tmp_path, monkeypatch):
-    monkeypatch.setattr("engines.interrupts._ASSUMED_SAVE_BYTES_PER_SECOND", 1)
+    monkeypatch.setattr("engines.distributed.interrupts._ASSUMED_SAVE_BYTES_PER_SECOND", 1)
     assert train_here(tmp_path, time_limit_minutes=60, save_steps=0)["step"] == 8
     assert saved_steps(tmp_path) == [1]
 

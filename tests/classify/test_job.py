@@ -11,7 +11,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from engines import UsageError
 from finetune.classify import main
-from finetune.jobs.goal import GoalOptions
+from finetune.jobs.classifier_flags import GoalOptions
 from tests import tiny as tiny_lm
 from tests.classify.conftest import LEARNS, tickets, write_csv
 from tests.ranks import run_command

@@ -5,8 +5,8 @@ import torch
 from transformers import AutoConfig, AutoModel, AutoModelForSequenceClassification
 
 import engines
-from engines.seeds import derive
-from engines.world import one_device
+from engines.distributed.world import one_device
+from engines.system.seeds import derive
 
 _ENCODER = {"hidden_size": 64, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
 SIZES = {

@@ -6,7 +6,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy,
 from transformers import AutoModelForSequenceClassification
 
 import engines
-from engines.objectives import attention
+from engines.kernels.attention import packed as attention
 from tests.classify import tiny
 from tests.engines.layouts import deepspeed_config
 from tests.engines.reference import assert_same_curve, assert_same_weights

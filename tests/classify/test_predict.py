@@ -11,7 +11,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from engines import UsageError
 from finetune import classify
-from finetune.commands import predict
+from finetune.commands.predict import command as predict
 from tests.classify import tiny
 from tests.classify.conftest import LEARNS, tickets, write_csv
 from tests.classify.test_job import plain_logits

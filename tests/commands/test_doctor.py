@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
-from finetune.diagnosis import device, libraries, machine, trial
-from finetune.diagnosis.device import TorchBuild
+from finetune.commands.doctor import device, libraries, machine, trial
+from finetune.commands.doctor.device import TorchBuild
 from tests.jobs.clm_job import flags_for, launch
 from tests.ranks import run_command
 

@@ -13,8 +13,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from engines.errors import UsageError
 from finetune.inputs.clm.examples import load_clm_examples
 from finetune.inputs.clm.options import ClmDataOptions
+from finetune.inputs.clm.prompts import Prompter, read_prompts
 from finetune.inputs.options import ReadingOptions
-from finetune.inputs.prompts import Prompter, read_prompts
 from finetune.inputs.readers import FileSplit
 from tests import tiny
 from tests.inputs.clm.tiny import assistant, chat, system, tiny_tokenizer, user

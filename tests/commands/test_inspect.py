@@ -9,7 +9,7 @@ from transformers import LlamaConfig
 
 from engines.errors import UsageError
 from finetune.commands import inspect, prepare
-from finetune.commands.histogram import length_histogram
+from finetune.console.histogram import length_histogram
 from tests.inputs.clm.tiny import assistant, chat, tiny_tokenizer, user
 
 CHATS = [[user("Hello \x1b[2J"), assistant("Yes")], [user("a"), assistant("cat " * 900)]]

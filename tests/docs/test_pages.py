@@ -53,8 +53,8 @@ def test_each_training_function_has_an_example_that_runs_and_learns(function, tm
 
 
 def run_the_plain_loop(folder, code):
-    from engines import world
-    from engines.backends import deepspeed_adapter
+    from engines.backends.zero import deepspeed_adapter
+    from engines.distributed import world
 
     # Left to itself, DeepSpeed would first compile for a minute.
     deepspeed_adapter.join(world.launched(60))

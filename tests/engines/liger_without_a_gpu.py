@@ -11,7 +11,8 @@ import triton
 from torch.nn import functional
 from triton.backends.compiler import GPUTarget
 
-from engines.layers import kernels, liger_adapter, trials
+from engines.kernels import liger_adapter, trials
+from engines.kernels import ops as kernels
 
 
 def interpret():

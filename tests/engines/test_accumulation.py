@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from engines.layers import accumulation
-from engines.layers.fusing import FusedLayers
+from engines.kernels import accumulation
+from engines.kernels.fusing import FusedLayers
 from tests import tiny
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]

@@ -10,8 +10,8 @@ from torch.nn.functional import scaled_dot_product_attention
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import engines
-from engines.layers.attention import varlen
-from engines.objectives import attention
+from engines.kernels.attention import packed as attention
+from engines.kernels.attention import varlen
 from engines.objectives.causal_lm.objective import CausalLM
 from tests import tiny
 

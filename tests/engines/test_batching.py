@@ -3,8 +3,8 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from engines.batching.order import Order, Permutation, Position
-from engines.batching.sharing import Limits, share
+from engines.data.microbatches import Limits, share
+from engines.data.sampler import Order, Permutation, Position
 
 seeded = settings(derandomize=True, deadline=None, database=None)
 

@@ -13,9 +13,9 @@ from torch._dynamo.utils import counters
 from torch._inductor import config as inductor_config
 
 import engines
-from engines.layers.attention import opaque
-from engines.layers.attention.sdpa import Rule
-from engines.layers.compiling import CompiledBlocks
+from engines.kernels.attention import opaque
+from engines.kernels.attention.sdpa import Rule
+from engines.kernels.compiling import CompiledBlocks
 from engines.models import quantised
 from tests import tiny
 from tests.classify import tiny as classifiers
@@ -56,7 +56,7 @@ def trained(folder, runs, backend=without_inductor, evaluates=False):
     for number, settings in enumerate(runs):
         before, messages, handler = counters["stats"]["unique_graphs"], [], logging.Handler()
         handler.emit = lambda record, messages=messages: messages.append(record.getMessage())
-        logging.getLogger("engines.layers.compiling").handlers = [handler]
+        logging.getLogger("engines.kernels.compiling").handlers = [handler]
         model = llama(settings.pop("lora", False))
         attributes = [set(vars(module)) for module in model.modules()]
         train = engines.train_clm_ds if "deepspeed" in settings else engines.train_clm_dist

@@ -6,7 +6,8 @@ import torch
 from sklearn.metrics import matthews_corrcoef
 
 import engines
-from engines import evaluation, memory
+from engines.system import memory
+from engines.trainer import evaluator as evaluation
 from tests import tiny
 from tests.classify import tiny as classifiers
 from tests.ranks import on_ranks

@@ -8,9 +8,10 @@ import torch
 import torch.distributed as dist
 
 import engines
-from engines import device, gpu_driver, world
 from engines.config import precision
-from engines.grid import Grid
+from engines.distributed import world
+from engines.distributed.mesh import Grid
+from engines.system import device, gpu_driver
 from finetune import cli
 from tests import tiny
 from tests.checkpoints.runs import train_here
@@ -107,7 +108,7 @@ def test_accelerates_cpu_flag_holds_for_deepspeed_too(machine, monkeypatch):
 
 
 def join_deepspeed_on_a_gpu():
-    from engines.backends import deepspeed_adapter
+    from engines.backends.zero import deepspeed_adapter
 
     deepspeed_adapter.join(world.World(GPU))
 

@@ -9,9 +9,9 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
 import engines
-from engines.layers import kernels
-from engines.layers.fusing import FusedLayers
-from engines.objectives import attention
+from engines.kernels import ops as kernels
+from engines.kernels.attention import packed as attention
+from engines.kernels.fusing import FusedLayers
 from tests import tiny
 from tests.engines.test_fast_paths import prepared
 from tests.engines.test_parity import PLAIN

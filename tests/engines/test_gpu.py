@@ -20,7 +20,7 @@ from torch.nn.functional import cross_entropy, scaled_dot_product_attention
 
 import engines
 from engines.config import precision as precisions
-from engines.objectives import attention
+from engines.kernels.attention import packed as attention
 from finetune import cli
 from tests import tiny
 from tests.adapters import plain_peft

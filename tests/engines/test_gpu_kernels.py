@@ -9,7 +9,7 @@ import pytest
 import torch
 from packaging.version import Version
 
-from engines.layers import trials
+from engines.kernels import trials
 
 CPU = torch.device("cpu")
 

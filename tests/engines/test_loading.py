@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 import engines
-from engines.memory import peak_memory_bytes
+from engines.system.memory import peak_memory_bytes
 from tests import tiny
 from tests.checkpoints.runs import weights
 from tests.engines.layouts import ZERO, train_on

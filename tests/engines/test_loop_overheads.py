@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 import engines
-from engines import world
+from engines.distributed import world
 from tests import tiny
 from tests.checkpoints.runs import AUTO, assert_identical, history, saved_steps, status, train, train_here
 from tests.parallel.runs import PIPELINE, TENSOR

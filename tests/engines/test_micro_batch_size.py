@@ -12,8 +12,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import engines
-from engines.batching import sizing
-from engines.batching.sizing import MemoryReading, affordable_tokens
+from engines.trainer import microbatch_size as sizing
+from engines.trainer.microbatch_size import MemoryReading, affordable_tokens
 from tests import tiny
 from tests.checkpoints.runs import AUTO, Signal, assert_identical, history, train
 from tests.engines.reference import assert_same_curve

@@ -8,7 +8,8 @@ import pytest
 import torch.distributed as dist
 
 from benchmarks.hosts import ADDRESSES, DEVICE
-from engines import TrainingFailed, world
+from engines import TrainingFailed
+from engines.distributed import world
 from tests.jobs.clm_job import flags_for
 from tests.ranks import Ranks, on_ranks, run_command
 

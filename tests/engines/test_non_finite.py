@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import engines
-from engines.optimization.loss_scale import LossScale, LossScaling
+from engines.optim.loss_scale import LossScale, LossScaling
 from tests import tiny
 from tests.checkpoints.runs import Signal, history, saved_steps, status, train_here
 from tests.engines.layouts import LAYOUTS, train_on

@@ -9,11 +9,12 @@ from bitsandbytes.optim import AdamW32bit
 from torch import nn
 
 import engines
+from engines.backends import size_limit
 from engines.config.deepspeed_json import DeepSpeedJson
-from engines.config.recipe import Recipe
-from engines.grid import Grid
-from engines.optimization import optimizers, size_limit
-from engines.world import World
+from engines.config.run_config import Recipe
+from engines.distributed.mesh import Grid
+from engines.distributed.world import World
+from engines.optim import optimizers
 from tests import tiny
 from tests.checkpoints.runs import assert_identical, history, train, weights
 from tests.engines.reference import assert_same_curve, assert_same_weights

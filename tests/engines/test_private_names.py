@@ -6,9 +6,9 @@ import inspect
 import pytest
 import torch
 
-from engines.grid import Grid
+from engines.distributed.mesh import Grid
+from engines.distributed.world import one_device
 from engines.models import transformers_adapter
-from engines.world import one_device
 from tests import tiny
 from tests.ranks import on_ranks
 
@@ -43,7 +43,7 @@ OF_THE_ENGINE = {
 
 
 def look_up_on_an_engine(stage):
-    from engines.backends import deepspeed_adapter
+    from engines.backends.zero import deepspeed_adapter
 
     deepspeed_adapter.join(one_device())
     config = {"train_batch_size": 1, "zero_optimization": {"stage": stage, "reduce_bucket_size": 100}}

@@ -10,9 +10,9 @@ from torch import nn
 from transformers.models.gpt_oss.modeling_gpt_oss import eager_attention_forward
 
 import engines
-from engines.batching.sharing import Limits, share
-from engines.layers.attention import sdpa
-from engines.objectives import attention
+from engines.data.microbatches import Limits, share
+from engines.kernels.attention import packed as attention
+from engines.kernels.attention import sdpa
 from engines.objectives.rope import LengthDependentRope
 from tests import tiny
 from tests.engines.reference import assert_same_curve, plain_training, sgd, token_losses

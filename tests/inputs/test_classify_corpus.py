@@ -9,11 +9,11 @@ import pyarrow.parquet as pq
 import pytest
 
 from engines.errors import UsageError
-from finetune.commands import inspect_classify
 from finetune.inputs.classify.corpus import Corpus
-from finetune.inputs.classify.holdout import held_out_rows
-from finetune.inputs.classify.options import ClassifyDataOptions
 from finetune.inputs.classify.sources import open_sources
+from finetune.inputs.labels.holdout import held_out_rows
+from finetune.inputs.labels.options import ClassifyDataOptions
+from finetune.jobs.classify import inspect as inspect_classify
 from tests.inputs.reading import write
 
 TEXTS = ["The parcel never came.", "I was charged twice.", "It crashes on start.", "Where is my order?"]

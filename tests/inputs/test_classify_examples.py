@@ -8,11 +8,11 @@ import pytest
 from transformers import BertConfig, BertTokenizer, RobertaConfig
 
 from engines.errors import UsageError
-from finetune.commands import inspect_classify
 from finetune.inputs.classify import examples as examples_module
 from finetune.inputs.classify.examples import load_classify_examples, model_length_limit
-from finetune.inputs.classify.options import ClassifyDataOptions
+from finetune.inputs.labels.options import ClassifyDataOptions
 from finetune.inputs.readers import FileSplit
+from finetune.jobs.classify import inspect as inspect_classify
 from tests.inputs.reading import write
 
 

@@ -210,7 +210,7 @@ def test_flags_that_cannot_work_are_refused(flags, message):
 
 
 def test_the_readers_import_no_heavy_library_until_a_file_needs_it():
-    code = "import sys, finetune.commands.inspect_classify; print(*sys.modules)"
+    code = "import sys, finetune.jobs.classify.inspect; print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
     assert not {"torch", "numpy", "pyarrow", "datasets", "openpyxl", "transformers"}.intersection(modules)
 

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from benchmarks.harness import free_port
-from engines import launch as launching
+from engines.distributed import launch as launching
 from tests.checkpoints.runs import history, saved_steps, status
 from tests.engines.reference import assert_same_curve
 from tests.jobs.clm_job import ROOT, flags_for, launch, launched

@@ -8,9 +8,10 @@ import torch
 import transformers
 
 import engines
-from finetune import flags, trainer_flags
-from finetune.jobs.classify import ClassifyJob
-from finetune.jobs.clm import ClmJob, parse_clm_job
+from finetune.flags import parsing as flags
+from finetune.flags import trainer_flags
+from finetune.jobs.classify.flags import ClassifyJob
+from finetune.jobs.clm.flags import ClmJob, parse_clm_job
 from tests.checkpoints.runs import contents, history, saved_steps, train_here
 from tests.engines.reference import token_losses
 from tests.jobs.clm_job import ROOT, flags_for

@@ -9,9 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from engines import Settings, UsageError
+from engines.links.activation_buffer import Memory
 from engines.links.codecs import Load
 from engines.links.link import codecs_for
-from engines.links.memory import Memory
 
 CPU, CHANNELS = torch.device("cpu"), 5
 LENGTHS = {0: 3, 2: 1, 4: 17, 6: 8, 8: 2}

@@ -9,8 +9,8 @@ from torch.distributed import TCPStore
 
 from benchmarks.harness import free_port
 from engines import TrainingFailed, UsageError
-from engines.links.address import Address
-from engines.links.wire import Farewell, Patience, Wire
+from engines.split.address import Address
+from engines.split.connection import Farewell, Patience, Wire
 
 PATIENCE = Patience(silence=30, waiting=60)
 

@@ -12,9 +12,9 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 import engines
 from engines.models import multimodal
-from finetune import flags
-from finetune.jobs.clm import ClmJob
-from finetune.planning.sketch import sketch_of
+from finetune.commands.plan.meta_model import sketch_of
+from finetune.flags import parsing as flags
+from finetune.jobs.clm.flags import ClmJob
 from tests import tiny
 from tests.adapters.jobs import export, fine_tune, read_json
 from tests.checkpoints.runs import AUTO, Signal, history, train, train_here, weights

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import engines
-from engines.links import memory
+from engines.links import activation_buffer as memory
 from tests import tiny
 from tests.engines.reference import assert_same_curve
 from tests.parallel.runs import PADDED, PIPELINE, Case

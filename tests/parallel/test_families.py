@@ -6,9 +6,9 @@ import transformers
 
 import engines
 from engines.backends import model_parallel
-from engines.config.recipe import Recipe
-from engines.grid import Grid
-from engines.world import World
+from engines.config.run_config import Recipe
+from engines.distributed.mesh import Grid
+from engines.distributed.world import World
 from tests import tiny
 from tests.parallel.runs import PIPELINE, TENSOR, Case, assert_match_plain_pytorch
 from tests.ranks import on_ranks

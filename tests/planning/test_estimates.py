@@ -8,9 +8,9 @@ from benchmarks.harness import on_fresh_ranks
 from benchmarks.planning import measured, planned
 from engines import Settings
 from engines.models.source import enable_activation_checkpointing
-from finetune.planning.activations import Activations, Pass
-from finetune.planning.sketch import Sketch
-from finetune.planning.torch_adapter import Meter
+from finetune.commands.plan.activations import Activations, Pass
+from finetune.commands.plan.meta_model import Sketch
+from finetune.commands.plan.torch_adapter import Meter
 from tests import tiny
 from tests.engines.test_fast_paths import prepared
 from tests.jobs.clm_job import ROOT

@@ -8,10 +8,11 @@ import pytest
 import torch
 
 import engines
-from engines import memory, out_of_memory
-from engines.config.recipe import Recipe
-from engines.grid import Grid
-from engines.world import World
+from engines.config.run_config import Recipe
+from engines.distributed.mesh import Grid
+from engines.distributed.world import World
+from engines.system import memory
+from engines.trainer import out_of_memory
 from finetune import cli
 from tests import tiny
 from tests.checkpoints.runs import status, train_here

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from transformers import AutoTokenizer
 
-from engines.links.address import reserved_on_loopback
+from engines.split.address import reserved_on_loopback
 from tests.classify import tiny
 from tests.classify.conftest import TEAMS, tickets, write_csv
 from tests.ranks import Ranks

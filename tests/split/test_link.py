@@ -77,7 +77,7 @@ def test_all_that_is_sent_goes_through_one_port_and_holds_no_text_ids_or_labels(
 
 
 def recording_messages(path):
-    from engines.links.wire import Wire
+    from engines.split.connection import Wire
 
     send = Wire.send
 

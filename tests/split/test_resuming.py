@@ -45,7 +45,7 @@ def assert_made_of_halves(setup, name, step):
 
 def signalled_in_update(count, number):
     """This side sends itself a signal in the middle of a step."""
-    from engines.backends.masters import Masters
+    from engines.backends.autocast import Masters
 
     step, calls = Masters._step, iter(range(1, 100))
 
@@ -169,7 +169,7 @@ def test_a_stopped_run_can_be_ended_where_it_is(setup):
 
 
 def slow_to_update():
-    from engines.backends.masters import Masters
+    from engines.backends.autocast import Masters
 
     step = Masters._step
     Masters._step = lambda *arguments: time.sleep(3) or step(*arguments)

@@ -10,9 +10,10 @@ import torch
 from torch import nn
 
 import engines
-from engines.world import one_device
-from finetune import cli, vision_setup
+from engines.distributed.world import one_device
+from finetune import cli
 from finetune.inputs.images.workers import default_workers
+from finetune.jobs.vision import setup as vision_setup
 from finetune.modeling import channels_last
 from tests.checkpoints.runs import history
 from tests.engines.reference import assert_same_curve, assert_same_weights

@@ -12,13 +12,13 @@ import pytest
 from PIL import Image
 
 from engines.errors import UsageError
-from finetune.inputs.classify.class_names import MODEL, ClassNames
 from finetune.inputs.images import checking
 from finetune.inputs.images.corpus import load_corpus
 from finetune.inputs.images.dataset import PictureDataset
+from finetune.inputs.images.decoding import BadPicture, open_picture
 from finetune.inputs.images.options import Augmentation, ImageDataOptions
-from finetune.inputs.images.pictures import BadPicture, open_picture
 from finetune.inputs.images.unlabelled import pictures_to_label
+from finetune.inputs.labels.class_names import MODEL, ClassNames
 from finetune.inputs.options import DataOptions
 from tests.ranks import run_command
 from tests.vision.tiny import PREPROCESSING, save_class_folders, save_picture

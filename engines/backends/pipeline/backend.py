@@ -9,12 +9,12 @@ from torch import Tensor
 
 from engines.backends.base import MakeOptimizer
 from engines.backends.pipeline import replicas
-from engines.backends.pipeline.partial import Partial
 from engines.backends.pipeline.parts import stages_of
+from engines.backends.pipeline.stage_backend import Partial
 from engines.backends.pipeline.stages import Border, Stage, carry_out
 from engines.backends.step import Scored, Step, weighted
-from engines.batching.feed import MicroBatch
-from engines.config.recipe import Recipe
+from engines.config.run_config import Recipe
+from engines.data.loader import MicroBatch
 from engines.errors import UsageError
 from engines.links.link import Link, codecs_for
 from engines.links.rank_channel import RankChannel

@@ -7,8 +7,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from engines.checkpoint import shards
-from engines.world import peers_alive
+from engines.distributed.world import peers_alive
+from engines.storage import shards
 
 _BUCKET_BYTES = 50_000_000
 

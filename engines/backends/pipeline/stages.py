@@ -10,7 +10,7 @@ from torch import Tensor
 
 from engines.links.codecs import Load
 from engines.links.link import Link
-from engines.reporting.timeline import Timeline
+from engines.system.timeline import Timeline
 
 
 @dataclass(frozen=True)

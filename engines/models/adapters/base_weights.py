@@ -11,11 +11,11 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 
+from engines.distributed.world import World
 from engines.models import cut
 from engines.models.formats import TransformersFormat
 from engines.models.source import Blueprint
 from engines.models.weight_files import WeightFiles
-from engines.world import World
 
 logger = logging.getLogger(__name__)
 

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from engines.checkpoint.manifest import is_unlisted
 from engines.errors import UsageError
-from engines.nesting import load_json
+from engines.storage.manifest import is_unlisted
+from engines.system.nesting import load_json
 
 CONFIG_FILE = "adapter_config.json"
 BASE_FILE = "base_model.json"

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from engines import durable
 from engines.errors import UsageError
 from engines.models import cut, transformers_adapter
 from engines.models.adapters.folder import BASE_FILE
@@ -17,6 +16,7 @@ from engines.models.adapters.peft_adapter import stored_tensors
 from engines.models.formats import FolderFormat, format_of, named_tensors
 from engines.models.heads import may_be_new
 from engines.models.weight_files import WeightFiles
+from engines.system import atomic as durable
 
 _DECIDE_THE_RESULT = ("peft_type", "r", "lora_alpha", "lora_dropout", "use_dora", "use_rslora")
 

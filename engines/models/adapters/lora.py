@@ -11,6 +11,7 @@ from peft import LoraConfig
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from engines.distributed.world import World
 from engines.models import transformers_adapter
 from engines.models.adapters import targets
 from engines.models.adapters.folder import AdapterRecords
@@ -18,7 +19,6 @@ from engines.models.adapters.names import check_names, is_inside, matching
 from engines.models.adapters.targets import embedding_names
 from engines.models.heads import head_modules
 from engines.models.source import Blueprint
-from engines.world import World
 
 logger = logging.getLogger(__name__)
 

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from engines.distributed.world import World
 from engines.errors import UsageError
 from engines.models import transformers_adapter
 from engines.models.adapters import peft_adapter
 from engines.models.adapters.source import AdaptedBlueprint
 from engines.models.formats import FolderFormat, named_tensors
-from engines.world import World
 
 
 def merged_format(adapted: AdaptedBlueprint) -> FolderFormat:

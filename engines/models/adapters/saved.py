@@ -9,7 +9,6 @@ from typing import Any
 from peft import LoraConfig, PeftConfig
 from torch import Tensor
 
-from engines.checkpoint.manifest import check_weights
 from engines.errors import UsageError
 from engines.models import cut
 from engines.models.adapters import peft_adapter
@@ -17,6 +16,7 @@ from engines.models.adapters.folder import BASE_FILE, CONFIG_FILE, WEIGHT_FILES,
 from engines.models.formats import named_tensors
 from engines.models.source import Blueprint
 from engines.models.weight_files import WeightFiles
+from engines.storage.manifest import check_weights
 
 logger = logging.getLogger(__name__)
 

@@ -13,6 +13,7 @@ import torch
 from peft import PeftModel
 from torch import Tensor, nn
 
+from engines.distributed.world import World
 from engines.errors import UsageError
 from engines.models import quantised
 from engines.models.adapters import base_weights, injection, peft_adapter, targets
@@ -23,8 +24,7 @@ from engines.models.adapters.saved import SavedAdapter
 from engines.models.formats import named_tensors
 from engines.models.loading import materialise
 from engines.models.source import Blueprint, EarlierRun, ModelSource
-from engines.seeds import derive
-from engines.world import World
+from engines.system.seeds import derive
 
 logger = logging.getLogger(__name__)
 

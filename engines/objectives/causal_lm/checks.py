@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from engines.kernels.cross_entropy import LogitShape, fused_loss
+from engines.kernels.probe import LONGEST_DOCUMENT, documents, plain_inputs, seeded
 from engines.objectives.base import Batch
 from engines.objectives.causal_lm.collation import TokenCollation
-from engines.objectives.causal_lm.fused_loss import LogitShape, fused_loss
 from engines.objectives.trial import Trial, agrees, isolation_objection, outputs_of
-from engines.objectives.twin import LONGEST_DOCUMENT, documents, plain_inputs, seeded
 
 _LENGTHS = (5, LONGEST_DOCUMENT, 3)
 _LOSS_LENGTH = 4

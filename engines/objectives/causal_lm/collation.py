@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from engines.errors import UsageError
-from engines.objectives.attention import Documents
+from engines.kernels.attention.packed import Documents
 from engines.objectives.base import Batch, Collation
 
 IGNORED = -100

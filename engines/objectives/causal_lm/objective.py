@@ -11,16 +11,16 @@ import torch
 from torch import Tensor, nn
 
 from engines.errors import UsageError
-from engines.layers.attention.sdpa import without_cudnn
-from engines.layers.compiling import CompiledBlocks
+from engines.kernels.attention import packed as attention
+from engines.kernels.attention.sdpa import without_cudnn
+from engines.kernels.compiling import CompiledBlocks
+from engines.kernels.cross_entropy import LogitShape, fused_loss
 from engines.models import transformers_adapter
-from engines.objectives import attention
 from engines.objectives.base import Batch, Collation, Objective, Outcome, fused_layers, logits_of
 from engines.objectives.callers_loss import CallersLoss, LossFn, OwnLoss
 from engines.objectives.callers_metrics import CallersMetrics
 from engines.objectives.causal_lm import causality, checks
 from engines.objectives.causal_lm.collation import IGNORED, TokenCollation
-from engines.objectives.causal_lm.fused_loss import LogitShape, fused_loss
 from engines.objectives.rope import LengthDependentRope
 from engines.objectives.trial import Trial, is_allowed
 from engines.settings import Settings

@@ -11,12 +11,12 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import default_collate
 
 from engines.errors import UsageError
+from engines.kernels.probe import LONGEST_DOCUMENT, documents, plain_inputs
 from engines.objectives.base import Batch, Collation
 from engines.objectives.classification.examples import Inputs, take_apart, taken_by
 from engines.objectives.classification.packing import Packing
 from engines.objectives.classification.problems import Problem
 from engines.objectives.trial import agrees, outputs_of
-from engines.objectives.twin import LONGEST_DOCUMENT, documents, plain_inputs
 
 _COLLATED = "the batch that the collator makes"
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from engines.batching.data import Data
+from engines.data.dataset import Data
 from engines.errors import UsageError
 from engines.models import transformers_adapter
 

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from engines.batching.data import Data
+from engines.data.dataset import Data
 from engines.errors import UsageError
-from engines.layers.attention.sdpa import without_cudnn
-from engines.layers.compiling import CompiledBlocks
+from engines.kernels.attention.sdpa import without_cudnn
+from engines.kernels.compiling import CompiledBlocks
 from engines.models import transformers_adapter
 from engines.objectives.base import Batch, Objective, Outcome, fused_layers, logits_of, map_tensors
 from engines.objectives.callers_loss import CallersLoss, LossFn, OwnLoss

@@ -12,11 +12,11 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
+from engines.kernels.attention import packed as attention
+from engines.kernels.attention.packed import Documents
+from engines.kernels.probe import documents
 from engines.models import transformers_adapter
-from engines.objectives import attention
-from engines.objectives.attention import Documents
 from engines.objectives.trial import Trial, agrees, isolation_objection
-from engines.objectives.twin import documents
 
 _LENGTHS = (21, 7, 7, 2)
 _KNOWN_PACKAGES = ("torch.", "transformers.", "peft.", "bitsandbytes.", "engines.")

@@ -8,10 +8,10 @@ from pathlib import Path
 import jinja2
 import xxhash
 
-from engines import durable
 from engines.reporting.history import History, Record
 from engines.reporting.report import charts, tables
-from engines.run_folder import REPORT_FILE, RunFolder
+from engines.storage.run_folder import REPORT_FILE, RunFolder
+from engines.system import atomic as durable
 
 logger = logging.getLogger(__name__)
 

@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 from tqdm import tqdm
 
 from engines.errors import TrainingFailed
-from engines.reporting.terminal import printable
+from engines.system.terminal import printable
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")

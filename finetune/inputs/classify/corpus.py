@@ -7,14 +7,14 @@ from itertools import islice
 from typing import Any, NamedTuple, Self
 
 from engines.errors import UsageError
-from finetune.inputs.classify.cells import BadCell, RawLabel, label_of, texts_of
-from finetune.inputs.classify.class_names import MODEL, check_numbered_alike, given_class_names
-from finetune.inputs.classify.columns import SAMPLE_ROWS, Columns, choose_columns, following, known_columns
-from finetune.inputs.classify.label_survey import LabelSurvey, LabelTally
-from finetune.inputs.classify.labels import LabelSpace, Target
-from finetune.inputs.classify.options import ClassifyDataOptions
 from finetune.inputs.classify.sources import Sources
-from finetune.inputs.classify.unused_columns import warning_of_unused
+from finetune.inputs.labels.cells import BadCell, RawLabel, label_of, texts_of
+from finetune.inputs.labels.class_names import MODEL, check_numbered_alike, given_class_names
+from finetune.inputs.labels.columns import SAMPLE_ROWS, Columns, choose_columns, following, known_columns
+from finetune.inputs.labels.label_scan import LabelSurvey, LabelTally
+from finetune.inputs.labels.label_space import LabelSpace, Target
+from finetune.inputs.labels.options import ClassifyDataOptions
+from finetune.inputs.labels.unused_columns import warning_of_unused
 from finetune.inputs.readers import Split
 from finetune.inputs.rows import Faults, Notices, Place, Row
 
@@ -113,7 +113,7 @@ class Corpus:
         survey = Survey(columns, LabelSurvey(tally, options, given, where, self.notices).label_space())
         if not options.validation_split_percentage:
             return survey
-        from finetune.inputs.classify.holdout import held_out_rows
+        from finetune.inputs.labels.holdout import held_out_rows
 
         targets = (example.target for example in self.examples(Part(split, None), survey))
         return dataclasses.replace(

@@ -10,7 +10,7 @@ import numpy as np
 
 from finetune.inputs.cache.table import Chunk, Table, compact_dtype
 from finetune.inputs.cache.workers import batched_by_size
-from finetune.inputs.classify.labels import LabelSpace, Target
+from finetune.inputs.labels.label_space import LabelSpace, Target
 from finetune.inputs.readers.reading import MAX_TOKENISED_CHARACTERS
 
 

@@ -15,11 +15,11 @@ from finetune.inputs.cache.keys import tokenizer_digest
 from finetune.inputs.cache.store import Cache
 from finetune.inputs.cache.table import TableWriter
 from finetune.inputs.cache.workers import batched_by_size, map_in_order, progress_bar
-from finetune.inputs.classify.class_names import class_file_of
 from finetune.inputs.classify.corpus import Corpus, Habits, Part, Survey
 from finetune.inputs.classify.dataset import ClassifyDataset, Encoder, characters_in
-from finetune.inputs.classify.options import ClassifyDataOptions
 from finetune.inputs.classify.sources import open_sources
+from finetune.inputs.labels.class_names import class_file_of
+from finetune.inputs.labels.options import ClassifyDataOptions
 from finetune.inputs.readers import Split
 from finetune.inputs.rows import counted
 

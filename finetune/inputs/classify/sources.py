@@ -4,8 +4,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from engines.errors import UsageError
-from finetune.inputs.classify.glue import HUB_NAME, GlueTask
-from finetune.inputs.classify.options import ClassifyDataOptions
+from finetune.inputs.labels.glue import HUB_NAME, GlueTask
+from finetune.inputs.labels.options import ClassifyDataOptions
 from finetune.inputs.readers import FileSplit, Split, open_split
 
 

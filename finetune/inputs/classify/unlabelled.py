@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Self
 
 from engines.errors import UsageError
-from finetune.inputs.classify.cells import BadCell, texts_of
-from finetune.inputs.classify.columns import SAMPLE_ROWS, Columns, choose_texts, following, known_columns
-from finetune.inputs.classify.options import ClassifyDataOptions
+from finetune.inputs.labels.cells import BadCell, texts_of
+from finetune.inputs.labels.columns import SAMPLE_ROWS, Columns, choose_texts, following, known_columns
+from finetune.inputs.labels.options import ClassifyDataOptions
 from finetune.inputs.readers import FileSplit
 from finetune.inputs.readers.formats import format_of
 from finetune.inputs.readers.paths import resolve

@@ -9,13 +9,13 @@ from typing import Any
 from engines.errors import UsageError
 from finetune.inputs.cache.table import Chunk, TableWriter
 from finetune.inputs.cache.workers import batched, map_in_order, progress_bar
+from finetune.inputs.chat.records import BadRow, Chat, Completion, Document, Tokens, size_of
+from finetune.inputs.chat.report import Finding, Report
+from finetune.inputs.chat.template import Template
 from finetune.inputs.clm.encoding import Encoded, Encoder
 from finetune.inputs.clm.entries import COLUMN_ADVICE, Entries, Entry
 from finetune.inputs.clm.options import ClmDataOptions
-from finetune.inputs.clm.records import BadRow, Chat, Completion, Document, Tokens, size_of
-from finetune.inputs.clm.report import Finding, Report
 from finetune.inputs.clm.shapes import candidate_shapes
-from finetune.inputs.clm.template import Template
 from finetune.inputs.readers import Split
 from finetune.inputs.rows import Faults, Place
 

@@ -8,8 +8,7 @@ from operator import itemgetter
 from typing import Any, NamedTuple
 
 from engines.errors import UsageError
-from finetune.inputs.clm.entries import Entry
-from finetune.inputs.clm.records import (
+from finetune.inputs.chat.records import (
     BadRow,
     Chat,
     Completion,
@@ -22,9 +21,10 @@ from finetune.inputs.clm.records import (
     size_of,
     without,
 )
-from finetune.inputs.clm.report import Finding, Unread
-from finetune.inputs.clm.template import Template, leading_ids
-from finetune.inputs.clm.turns import ChatRenderer
+from finetune.inputs.chat.report import Finding, Unread
+from finetune.inputs.chat.template import Template, leading_ids
+from finetune.inputs.chat.turns import ChatRenderer
+from finetune.inputs.clm.entries import Entry
 from finetune.inputs.readers.reading import MAX_TOKENISED_CHARACTERS
 from finetune.inputs.rows import SPREADSHEET_ERRORS, Place
 

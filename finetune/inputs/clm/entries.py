@@ -9,10 +9,10 @@ from collections.abc import Collection, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from engines.errors import UsageError
-from finetune.inputs.clm.records import BadRow, Document, Record, Tokens, WrongShape
-from finetune.inputs.clm.report import Finding, Findings, Unread, quoted, unread
+from finetune.inputs.chat.records import BadRow, Document, Record, Tokens, WrongShape
+from finetune.inputs.chat.report import Finding, Findings, Unread, quoted, unread
+from finetune.inputs.chat.spellings import meaning_of
 from finetune.inputs.clm.shapes import Shape, is_read, is_rejected, recognise
-from finetune.inputs.clm.spellings import meaning_of
 from finetune.inputs.readers import Split
 from finetune.inputs.readers.reading import MAX_TOKENISED_CHARACTERS
 from finetune.inputs.rows import Faults, Place, Row, nested_paths, role_of_column, root_of

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from engines.errors import UsageError
-from engines.nesting import load_json
 from engines.options import option
+from engines.system.nesting import load_json
 from finetune.inputs.options import DataOptions
 
 DEFAULT_MAX_LENGTH = 4096

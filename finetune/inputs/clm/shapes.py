@@ -4,16 +4,16 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from finetune.inputs.clm.masks import as_switch
-from finetune.inputs.clm.messages import Turn, is_message, read_turns, role_meaning, spelled_messages
+from finetune.inputs.chat.masks import as_switch
+from finetune.inputs.chat.messages import Turn, is_message, read_turns, role_meaning, spelled_messages
+from finetune.inputs.chat.records import BadRow, Chat, Completion, Document, Formatted, Record, WrongShape
+from finetune.inputs.chat.report import Finding, Findings, unread
+from finetune.inputs.chat.spellings import COLUMNS, PAIRS, is_empty, meaning_of, translate
+from finetune.inputs.chat.template import Template
+from finetune.inputs.chat.tools import read_tools
+from finetune.inputs.chat.values import as_boolean, parsed, read_list, read_text, shown
 from finetune.inputs.clm.options import ClmDataOptions
-from finetune.inputs.clm.records import BadRow, Chat, Completion, Document, Formatted, Record, WrongShape
-from finetune.inputs.clm.report import Finding, Findings, unread
-from finetune.inputs.clm.spellings import COLUMNS, PAIRS, is_empty, meaning_of, translate
-from finetune.inputs.clm.template import Template
 from finetune.inputs.clm.tokenised import TokensShape
-from finetune.inputs.clm.tools import read_tools
-from finetune.inputs.clm.values import as_boolean, parsed, read_list, read_text, shown
 from finetune.inputs.rows import column_key
 
 Fields = Mapping[str, Any]

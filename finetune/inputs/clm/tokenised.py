@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from finetune.inputs.clm.records import BadRow, Record, Tokens, spans_of
-from finetune.inputs.clm.report import Findings
-from finetune.inputs.clm.spellings import COLUMNS
-from finetune.inputs.clm.values import read_list, shown
+from finetune.inputs.chat.records import BadRow, Record, Tokens, spans_of
+from finetune.inputs.chat.report import Findings
+from finetune.inputs.chat.spellings import COLUMNS
+from finetune.inputs.chat.values import read_list, shown
 
 _IGNORED_LABEL = -100
 (_ANSWER_START,) = COLUMNS["answer_start"]

@@ -10,8 +10,8 @@ import xxhash
 from finetune.inputs.cache.store import Cache
 from finetune.inputs.cache.table import Chunk, Table, TableWriter
 from finetune.inputs.cache.workers import batched, map_in_order, progress_bar
+from finetune.inputs.images.decoding import BadPicture, open_picture
 from finetune.inputs.images.folders import Listed
-from finetune.inputs.images.pictures import BadPicture, open_picture
 from finetune.inputs.rows import Faults
 
 _COLUMNS = {"position": "<i8", "size": "<i8", "content": "<i8"}

@@ -13,15 +13,15 @@ import numpy.typing as npt
 from engines.errors import UsageError
 from finetune.inputs.cache.store import Cache
 from finetune.inputs.cache.table import Table
-from finetune.inputs.classify.cells import BadCell
-from finetune.inputs.classify.class_names import ClassNames, check_numbered_alike, given_class_names
-from finetune.inputs.classify.holdout import held_out_rows
-from finetune.inputs.classify.label_survey import LabelSurvey, LabelTally
-from finetune.inputs.classify.labels import LabelSpace, whole_number
 from finetune.inputs.images.checking import check_pictures
 from finetune.inputs.images.folders import Listed, in_class_folders, splits_in
 from finetune.inputs.images.lists import ListFile
 from finetune.inputs.images.options import ImageDataOptions
+from finetune.inputs.labels.cells import BadCell
+from finetune.inputs.labels.class_names import ClassNames, check_numbered_alike, given_class_names
+from finetune.inputs.labels.holdout import held_out_rows
+from finetune.inputs.labels.label_scan import LabelSurvey, LabelTally
+from finetune.inputs.labels.label_space import LabelSpace, whole_number
 from finetune.inputs.options import SplitName
 from finetune.inputs.readers import FileSplit
 from finetune.inputs.readers.paths import resolve

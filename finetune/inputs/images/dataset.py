@@ -9,11 +9,11 @@ from PIL import Image
 from timm.data import create_transform
 from torch import Tensor
 
-from engines.batching.data import digest
+from engines.data.dataset import digest
 from engines.errors import TrainingFailed, UsageError
 from finetune.inputs.images.corpus import PictureSet
+from finetune.inputs.images.decoding import BadPicture, open_picture
 from finetune.inputs.images.options import Augmentation
-from finetune.inputs.images.pictures import BadPicture, open_picture
 
 Preprocessing = Mapping[str, Any]
 """timm's data config: `input_size`, `mean`, `std`, `interpolation`, `crop_pct` and `crop_mode`."""

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from engines.errors import UsageError
-from finetune.inputs.images.pictures import has_picture_suffix
+from finetune.inputs.images.decoding import has_picture_suffix
 from finetune.inputs.options import SplitName
 from finetune.inputs.readers.formats import format_by_name
 from finetune.inputs.rows import Notices, Place, counted

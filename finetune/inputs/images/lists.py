@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from engines.errors import UsageError
-from finetune.inputs.classify.unused_columns import warning_of_unused
+from finetune.inputs.images.decoding import SUFFIXES, has_picture_suffix
 from finetune.inputs.images.folders import Listed
-from finetune.inputs.images.pictures import SUFFIXES, has_picture_suffix
+from finetune.inputs.labels.unused_columns import warning_of_unused
 from finetune.inputs.options import ReadingOptions
 from finetune.inputs.readers import FileSplit
 from finetune.inputs.readers.formats import format_of

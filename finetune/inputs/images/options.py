@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from engines.errors import UsageError
 from engines.options import check_options, option, options_of
-from finetune.inputs.classify.options import ClassifyDataOptions
+from finetune.inputs.labels.options import ClassifyDataOptions
 from finetune.inputs.options import ReadingOptions
 
 _DATA = "data"

@@ -8,9 +8,9 @@ from finetune.inputs.cache.store import Cache
 from finetune.inputs.images.checking import check_pictures
 from finetune.inputs.images.corpus import PictureSet
 from finetune.inputs.images.dataset import PictureDataset, Preprocessing
+from finetune.inputs.images.decoding import has_picture_suffix
 from finetune.inputs.images.folders import Listed, pictures_under
 from finetune.inputs.images.lists import ListFile
-from finetune.inputs.images.pictures import has_picture_suffix
 from finetune.inputs.options import DataOptions
 from finetune.inputs.readers.paths import resolve
 from finetune.inputs.rows import Faults, Place, Row

@@ -7,9 +7,9 @@ import shutil
 import socket
 from pathlib import Path
 
+from engines.distributed.world import World
 from engines.settings import DEFAULT_GLOBAL_BATCH_SIZE, Settings
-from engines.task import EVAL_EXAMPLES_A_RANK
-from engines.world import World
+from engines.trainer.task import EVAL_EXAMPLES_A_RANK
 
 logger = logging.getLogger(__name__)
 

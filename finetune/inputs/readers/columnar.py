@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from engines.errors import UsageError
-from engines.nesting import load_json
+from engines.system.nesting import load_json
 from finetune.inputs.readers.decoding import is_undecodable, seekable
 from finetune.inputs.readers.reading import MAX_ROW_CHARACTERS, TOO_LONG, Reading, column_keys
 from finetune.inputs.rows import Place, Row, column_key

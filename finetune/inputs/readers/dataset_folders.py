@@ -9,7 +9,7 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from engines.errors import UsageError
-from engines.nesting import load_json
+from engines.system.nesting import load_json
 from finetune.inputs.rows import column_key, listed
 
 logger = logging.getLogger(__name__)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from engines.errors import UsageError
-from engines.nesting import MAX_NESTING, nests_too_deep
+from engines.system.nesting import MAX_NESTING, nests_too_deep
 from finetune.inputs.readers.decoding import UNDECODABLE, is_undecodable, lines_of, text_chunks
 from finetune.inputs.readers.json_layouts import rows_within
 from finetune.inputs.readers.reading import MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LONG, Reading, column_keys

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from engines.errors import UsageError
-from engines.nesting import MAX_NESTING
+from engines.system.nesting import MAX_NESTING
 from finetune.inputs.options import ReadingOptions
 from finetune.inputs.rows import Faults, column_key, root_of
 

@@ -7,9 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from engines.errors import UsageError
-from finetune.inputs.clm.records import Chat
-from finetune.inputs.clm.template import choose_template
-from finetune.inputs.clm.turns import ChatRenderer
+from finetune.inputs.chat.records import Chat
+from finetune.inputs.chat.template import choose_template
+from finetune.inputs.chat.turns import ChatRenderer
 from tests.inputs.clm.tiny import assistant, chat, system, tiny_tokenizer, trained, user
 
 # For each template: what it writes before an earlier answer, before the last one, and after either.

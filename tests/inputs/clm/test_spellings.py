@@ -5,11 +5,11 @@ import json
 import pytest
 
 from engines.errors import UsageError
-from finetune.inputs.clm.spellings import SPELLINGS
+from finetune.inputs.chat.spellings import SPELLINGS
+from finetune.inputs.clm.prompts import Prompter, read_prompts
 from finetune.inputs.options import ReadingOptions
-from finetune.inputs.prompts import Prompter, read_prompts
 from finetune.inputs.readers import FileSplit
-from finetune.jobs.clm import parse_clm_job
+from finetune.jobs.clm.flags import parse_clm_job
 from tests.inputs.clm.tiny import assistant, chat, system, tiny_tokenizer, trained, user
 
 ASKED, ANSWERED = user("Q"), assistant("A")

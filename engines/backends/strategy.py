@@ -1,0 +1,123 @@
+"""The backend that a recipe calls for."""
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+from engines.backends import model_parallel
+from engines.backends.base import Backend, MakeOptimizer
+from engines.backends.ddp import Replicated
+from engines.backends.pipeline.balance import layers_by_stage
+from engines.config.run_config import Recipe
+from engines.data.loader import Feed
+from engines.errors import UsageError
+from engines.models.formats import is_peft
+from engines.models.quantised import QuantisedLinear, is_packed
+from engines.models.source import Blueprint
+from engines.objectives.base import Objective
+
+logger = logging.getLogger(__name__)
+
+MakeBackend = Callable[[Objective, MakeOptimizer | None], Backend]
+"""With no optimizer, the backend only evaluates."""
+
+
+def choose_backend(recipe: Recipe, blueprint: Blueprint, feed: Feed | None = None) -> MakeBackend:
+    """Check the choice now; allocate nothing until the result is called. `feed` is that of training, if any."""
+    grid, settings = recipe.grid, recipe.settings
+    _check_callers_quantised_weights(blueprint.model, recipe)
+    model_parallel.check_link_settings(settings, has_link=grid.stages > 1)
+    # Backends are imported where they are chosen: DeepSpeed takes seconds, and only its users should wait for it.
+    if grid.stages > 1:
+        with recipe.world.together():
+            anatomy = model_parallel.for_pipeline(blueprint.model, recipe)
+            layers = layers_by_stage(anatomy, settings)
+            remembered = model_parallel.remembered_lengths(feed) if feed else None
+        from engines.backends.pipeline.backend import Pipeline
+
+        return lambda objective, optimizer: Pipeline(
+            blueprint, anatomy, objective, recipe, optimizer, layers, remembered
+        )
+    if grid.shards > 1:
+        with recipe.world.together():
+            plan = model_parallel.for_tensor_parallelism(blueprint.model, recipe)
+        make_inner = _data_parallel(recipe, blueprint, trains=feed is not None)
+        from engines.backends.tensor_parallel.backend import TensorParallel
+
+        return lambda objective, optimizer: TensorParallel(
+            blueprint, plan, grid, lambda: make_inner(objective, optimizer)
+        )
+    return _data_parallel(recipe, blueprint, trains=feed is not None)
+
+
+def _data_parallel(recipe: Recipe, blueprint: Blueprint, *, trains: bool) -> MakeBackend:
+    grid, world, dtype, settings = recipe.grid, recipe.world, recipe.dtype, recipe.settings
+    # Evaluation has no gradients or optimizer to shard.
+    if recipe.deepspeed is None or recipe.zero_stage < (1 if trains else 3):
+        return lambda objective, optimizer: Replicated(
+            blueprint, objective, grid, dtype, optimizer, settings.max_grad_norm
+        )
+
+    if recipe.zero_stage == 3 and any(isinstance(module, QuantisedLinear) for module in blueprint.model.modules()):
+        logger.warning("Each rank holds all the quantised weights. ZeRO-3 shards only the rest of the model.")
+    from engines.backends.zero import deepspeed_adapter
+    from engines.backends.zero.backend import Zero
+
+    config = recipe.deepspeed.for_engine(settings, dtype, world.device, hidden_size_of(blueprint.model))
+    deepspeed_adapter.join(world)
+    try:
+        deepspeed_adapter.check_config(config)
+    except (AssertionError, TypeError, ValueError) as error:
+        cause = " ".join(line.strip() for line in str(error).splitlines() if "further information" not in line)
+        raise UsageError(f"DeepSpeed refuses {recipe.deepspeed.origin}: {cause}") from error
+
+    def make(objective: Objective, optimizer: MakeOptimizer | None) -> Backend:
+        backend = Zero(blueprint, objective, grid, dtype, optimizer, config)
+        if recipe.zero_stage == 3 and is_peft(blueprint.model):
+            _gather_adapted_layers_whole(blueprint.model)
+        return backend
+
+    return make
+
+
+def _check_callers_quantised_weights(model: Any, recipe: Recipe) -> None:
+    """bitsandbytes' own layers hold packed bytes as parameters, which nothing here may move, cast or cut."""
+    packed = [parameter for parameter in model.parameters() if is_packed(parameter)]
+    if packed and recipe.zero_stage == 3:
+        raise UsageError(
+            "ZeRO-3 would cut the model's quantised weights off from their scales. Use stage 2 or lower, where only "
+            "the adapters' state is sharded."
+        )
+    for parameter in packed:
+        if parameter.device != recipe.world.device:
+            raise UsageError(
+                f"the model is quantised on {parameter.device}, but this rank runs on {recipe.world.device}. Load it "
+                f'with device_map={{"": "{recipe.world.device}"}}.'
+            )
+        if recipe.zero_stage and parameter.is_floating_point() and parameter.dtype != recipe.dtype:
+            raise UsageError(
+                f"DeepSpeed would cast the quantised weights, which are packed into {parameter.dtype}, as if they were "
+                "numbers. Leave bnb_4bit_quant_storage at its default."
+            )
+
+
+def _gather_adapted_layers_whole(model: Any) -> None:
+    """ZeRO-3 gathers a weight only around its own module's call, but DoRA and trained rows read theirs from outside.
+
+    Its leaf modules would not do: one whose input needs no gradient is reduced before it has its own.
+    """
+    import deepspeed
+
+    from engines.models.adapters import peft_adapter
+
+    for layer in peft_adapter.wrappers(model).values():
+        for parameter in () if peft_adapter.is_whole_copy(layer) else layer.parameters():
+            deepspeed.zero.register_external_parameter(layer, parameter)
+
+
+def hidden_size_of(model: Any) -> int:
+    """What Hugging Face sizes "auto" buckets by. For a model with no such config, the width of its largest matrix."""
+    config: Any = getattr(model, "config", None)
+    stated = getattr(config.get_text_config(), "hidden_size", None) if hasattr(config, "get_text_config") else None
+    largest = max(model.parameters(), key=lambda parameter: parameter.numel())
+    return stated or (min(len(largest), largest[0].numel()) if largest.ndim > 1 else 1)

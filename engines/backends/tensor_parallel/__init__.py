@@ -1,0 +1,1 @@
+"""Tensor parallelism: the ranks of a replica share each layer."""

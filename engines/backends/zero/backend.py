@@ -1,0 +1,185 @@
+"""DeepSpeed's ZeRO stages 1 to 3, with or without offload."""
+
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from engines.backends.base import Backend, MakeOptimizer
+from engines.backends.slices import Piece, Unit
+from engines.backends.step import Scored, Step, weighted
+from engines.backends.zero import deepspeed_adapter
+from engines.backends.zero.flat_gradient import FlatGradient
+from engines.backends.zero.update import Zero2Update
+from engines.config.deepspeed_json import flat_gradient_fits
+from engines.data.loader import MicroBatch
+from engines.distributed.mesh import Grid
+from engines.models.source import Blueprint
+from engines.objectives.base import Criterion, Objective, Outcome
+from engines.system import memory
+
+
+class Zero(Backend):
+    """The parameters are working copies in `dtype`; each rank has a share of the fp32 master weights."""
+
+    def __init__(
+        self,
+        blueprint: Blueprint,
+        objective: Objective,
+        grid: Grid,
+        dtype: torch.dtype,
+        make_optimizer: MakeOptimizer | None,
+        config: dict[str, Any],
+    ) -> None:
+        self._shards_parameters = config["zero_optimization"]["stage"] == 3
+        self._is_fp32 = dtype == torch.float32
+        super().__init__(blueprint, grid)
+        # DeepSpeed averages over the replicas, where a sum is wanted, so the loss is multiplied by their number. In
+        # fp16 that would overflow sooner than on one rank, and the update makes up for the average instead.
+        self._boost = 1 if dtype == torch.float16 else grid.replicas
+        self._lay_out(dtype)
+        if self._shards_parameters:
+            _overlay(self.parameters.values())
+        optimizer = make_optimizer(self.model) if make_optimizer else None
+        # DeepSpeed puts one flat tensor in the place of each group's parameters.
+        names = {parameter: name for name, parameter in self.parameters.items()}
+        groups = [{names[p]: p for p in group["params"]} for group in (optimizer.param_groups if optimizer else ())]
+        self._engine, self._stop = deepspeed_adapter.start(Criterion(self.model, objective), optimizer, config, grid)
+        self._hooks = [] if self._is_fp32 else _normalising_in_fp32(self.model)
+        self._flat: FlatGradient | None = None
+        # In 16 bits the master weights are no mere copy.
+        if self._is_fp32 and optimizer is not None and not self._shards_parameters:
+            deepspeed_adapter.share_master_weights(self._engine, grid.replica)
+        self._units = []
+        if optimizer is not None:
+            self.optimizer = optimizer
+            self._units = self._find_units(groups)
+            self._update = Zero2Update(self._engine, optimizer, groups, self._units, grid)
+            if self._has_room_for_flat_gradient(config, dtype):
+                self._flat = FlatGradient(self._engine, groups, self._units, grid)
+        self._masters = {
+            span.name: Piece(span.start, unit.parameter.detach()[span.offset : span.offset + span.size])
+            for unit in self._units
+            for span in unit.spans
+        }
+
+    def accumulate(self, step: Step) -> list[Scored]:
+        numbers = range(len(step.micro_batches))
+        if self._flat is not None:
+            with self._flat.collecting(self.timeline):
+                return [self._pass(step, number, step.weight) for number in numbers]
+        scored = []
+        for number in numbers:
+            self._engine.set_gradient_accumulation_boundary(number == numbers[-1])
+            scored.append(self._pass(step, number, step.weight * self._boost))
+            if number != numbers[-1]:
+                # It changes no weight here, but DeepSpeed counts its micro-batches by these calls.
+                self._engine.step()
+        return scored
+
+    def update(self, divisor: float) -> float:
+        if self._flat is not None:
+            return self._update.run(self._flat.shares, divisor)
+        divisor *= self._boost / self.grid.replicas
+        if deepspeed_adapter.has_gradient_shares(self._engine):
+            return self._update.run(deepspeed_adapter.take_gradient_shares(self._engine), divisor)
+        return deepspeed_adapter.step(self._engine, divisor)
+
+    def infer(self, micro_batches: Sequence[MicroBatch]) -> list[Scored]:
+        with torch.no_grad():
+            return [Scored(m, Outcome(*self._engine(m.batch.to(self.world.device)))) for m in micro_batches]
+
+    def units(self) -> list[Unit]:
+        return self._units
+
+    def piece(self, name: str) -> Piece | None:
+        parameter = self.parameters.get(name)
+        if parameter is None or (self._is_fp32 and not self._shards_parameters):
+            return super().piece(name)
+        if parameter.requires_grad and self._units:
+            return self._masters.get(name)
+        if self._shards_parameters:
+            return deepspeed_adapter.partition(parameter, self.world.rank)
+        return super().piece(name)
+
+    def load(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
+        if self._shards_parameters:
+            deepspeed_adapter.forget_gathered(self._engine)
+        super().load(tensors)
+
+    def close(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+        self._stop()
+        self._flat = None
+        self.model.zero_grad()
+
+    def _pass(self, step: Step, number: int, weight: float) -> Scored:
+        micro = step.micro_batches[number]
+        step.seed_dropout(self.grid, number)
+        with self.timeline.span("compute", "forward", number):
+            outcome = Outcome(*self._engine(micro.batch.to(self.world.device)))
+        with self.timeline.span("compute", "backward", number):
+            self._engine.backward(weighted(outcome.loss, weight if micro.examples else 0.0), scale_wrt_gas=False)
+        return Scored.of(micro, outcome)
+
+    def _has_room_for_flat_gradient(self, config: dict[str, Any], dtype: torch.dtype) -> bool:
+        """Collective, since the ranks' GPUs may differ."""
+        device = self.world.device
+        gpu_bytes = memory.room_on(device).total if device.type == "cuda" else 0
+        trainable = sum(p.numel() for p in self.parameters.values() if p.requires_grad)
+        frozen = sum(p.numel() for p in self.parameters.values()) - trainable
+        fits = flat_gradient_fits(config, dtype, trainable, frozen, self.grid.replicas, gpu_bytes)
+        return not self.world.max([not fits])[0]
+
+    def _find_units(self, groups: list[dict[str, Tensor]]) -> list[Unit]:
+        if self._shards_parameters:
+            return deepspeed_adapter.stage_3_units(self._engine, self.parameters, self.world.rank)
+        pairs, replica = zip(self.optimizer.param_groups, groups, strict=True), self.grid.replica
+        return [deepspeed_adapter.flat_unit(group["params"][0], members, replica) for group, members in pairs]
+
+    def _parameter_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        return dtype
+
+    def _parameter_device(self) -> torch.device:
+        # Host memory that nothing has written to takes no room.
+        return torch.device("cpu") if self._shards_parameters else self.world.device
+
+    def _assign(self, name: str, tensor: Tensor) -> None:
+        pieces = [self._masters.get(name)]
+        if self._shards_parameters and name in self.parameters:
+            pieces.append(deepspeed_adapter.partition(self.parameters[name], self.world.rank))
+        else:
+            super()._assign(name, tensor)
+        for piece in filter(None, pieces):
+            piece.values.copy_(tensor.reshape(-1)[piece.start : piece.start + len(piece.values)])
+
+
+def _normalising_in_fp32(model: nn.Module) -> list[RemovableHandle]:
+    """Running statistics stay in fp32, and BatchNorm's kernels want the layer's parameters in the same dtype.
+
+    For the length of a call, fp32 copies hide them. These hooks must follow ZeRO-3's, which gather the parameters.
+    """
+
+    def before(layer: nn.Module, _: Any) -> None:
+        vars(layer).update({name: parameter.float() for name, parameter in layer.named_parameters(recurse=False)})
+
+    def after(layer: nn.Module, *_: Any) -> None:
+        for name, _parameter in layer.named_parameters(recurse=False):
+            vars(layer).pop(name, None)
+
+    layers = [layer for layer in model.modules() if getattr(layer, "running_var", None) is not None]
+    return [
+        hook
+        for layer in layers
+        for hook in (layer.register_forward_pre_hook(before), layer.register_forward_hook(after, always_call=True))
+    ]
+
+
+def _overlay(parameters: Collection[Tensor]) -> None:
+    """Put all parameters on one piece of memory. ZeRO-3 writes to each as it shards it, and `load` comes later."""
+    shared = torch.empty(max(parameter.nbytes for parameter in parameters), dtype=torch.uint8)
+    for parameter in parameters:
+        parameter.data = shared[: parameter.nbytes].view(parameter.dtype).view(parameter.shape)

@@ -1,0 +1,57 @@
+"""ZeRO-2's update from a rank's flat fp32 shares of the gradient.
+
+DeepSpeed's own reads the shares once for overflows, once in fp64 for the norm, and once more to clip them, and waits
+for the device after each. This one reads them for the norm, and waits once.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor
+from torch.optim import Optimizer
+
+from engines.backends import clipping
+from engines.backends.slices import SHARDED, Unit
+from engines.backends.zero import deepspeed_adapter
+from engines.distributed.mesh import Grid
+from engines.distributed.world import peers_alive
+
+
+@dataclass(frozen=True)
+class Zero2Update:
+    """`groups` are the optimizer's parameters by name, and `units` this rank's shares of their master weights."""
+
+    engine: Any
+    optimizer: Optimizer
+    groups: Sequence[Mapping[str, Tensor]]
+    units: Sequence[Unit]
+    grid: Grid
+
+    def run(self, shares: Sequence[Tensor], divisor: float) -> float:
+        """Collective. As `Backend.update`."""
+        squares = clipping.squared_norm(self._counted(shares), self.grid.world.device)
+        if self.grid.world.size > 1:
+            with peers_alive():
+                dist.all_reduce(squares)
+
+        def step() -> float:
+            return clipping.clipped_step(self.optimizer, float(squares), divisor, self.engine.gradient_clipping())
+
+        for unit, share in zip(self.units, shares, strict=True):
+            unit.parameter.grad = share
+        norm = deepspeed_adapter.step_by(self.engine, step)
+        self.optimizer.zero_grad()
+        return norm
+
+    def _counted(self, shares: Sequence[Tensor]) -> Sequence[Tensor]:
+        """In the norm, a weight that all of a replica's tensor-parallel ranks hold counts on the first of them."""
+        if self.grid.shard == 0:
+            return shares
+        return [
+            share[span.offset : span.offset + span.size]
+            for group, unit, share in zip(self.groups, self.units, shares, strict=True)
+            for span in unit.spans
+            if hasattr(group[span.name], SHARDED)
+        ]

@@ -1,0 +1,90 @@
+"""All that the loop remembers. A checkpoint stores it as JSON, and a resume needs nothing else."""
+
+import dataclasses
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+from engines.data.sampler import Position
+from engines.errors import MetricsFailed
+from engines.optim.loss_scale import LossScale
+from engines.settings import Settings
+
+_LOWER_IS_BETTER = ("loss", "perplexity", "mse", "mae", "error")
+
+
+@dataclass
+class Progress:
+    total_steps: int
+    step: int = 0
+    learning_rate: float = 0.0
+    """The last one used. A resume compares it, to notice a change in a caller's own schedule."""
+    position: Position = field(default_factory=Position)
+    loss_scale: LossScale = field(default_factory=LossScale)
+    examples: int = 0
+    tokens: int = 0
+    seconds: float = 0.0
+    loss_sum: float = 0.0
+    skipped_steps: int = 0
+    skipped_in_a_row: int = 0
+    evaluated_step: int | None = None
+    evaluation: dict[str, Any] = field(default_factory=dict)
+    best_step: int | None = None
+    best_metric: float | None = None
+    evaluations_without_gain: int = 0
+    ended_early: bool = False
+
+    @classmethod
+    def from_record(cls, record: dict[str, Any]) -> "Progress":
+        position, scale = Position(**record["position"]), LossScale(**record["loss_scale"])
+        return dataclasses.replace(cls(**record), position=position, loss_scale=scale)
+
+    @property
+    def is_done(self) -> bool:
+        return self.step >= self.total_steps or self.ended_early
+
+    def step_of_final_model(self, settings: Settings) -> int:
+        return self.best_step if settings.load_best_model_at_end and self.best_step is not None else self.step
+
+    def as_record(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+
+@dataclass(frozen=True)
+class BestModelRule:
+    """Which evaluation is the best so far, and when patience has run out."""
+
+    metric: str
+    sign: int
+    threshold: float
+    patience: int | None
+
+    @classmethod
+    def of(cls, settings: Settings) -> "BestModelRule | None":
+        if not (settings.metric_for_best_model or settings.load_best_model_at_end or settings.early_stopping_patience):
+            return None
+        name = (settings.metric_for_best_model or "loss").removeprefix("eval_")
+        rises = (
+            not name.endswith(_LOWER_IS_BETTER) if settings.greater_is_better is None else settings.greater_is_better
+        )
+        return cls(
+            f"eval_{name}", 1 if rises else -1, settings.early_stopping_threshold, settings.early_stopping_patience
+        )
+
+    def check(self, metrics: dict[str, Any]) -> None:
+        numbers = [name for name, value in metrics.items() if isinstance(value, int | float | None)]
+        if self.metric not in numbers:
+            raise MetricsFailed(f"--metric_for_best_model: there is no {self.metric}, only {', '.join(numbers)}.")
+
+    def judge(self, progress: Progress) -> None:
+        """Take the evaluation that was just made into account."""
+        value = progress.evaluation[self.metric]
+        if value is None:
+            gain = -math.inf
+        else:
+            gain = math.inf if progress.best_metric is None else self.sign * (value - progress.best_metric)
+        if gain > 0:
+            progress.best_step, progress.best_metric = progress.step, value
+        progress.evaluations_without_gain = 0 if gain > self.threshold else progress.evaluations_without_gain + 1
+        if self.patience is not None and progress.evaluations_without_gain >= self.patience:
+            progress.ended_early = True

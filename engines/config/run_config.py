@@ -1,0 +1,127 @@
+"""The settings, the DeepSpeed JSON, the launcher's wishes and a DataLoader's, agreed into one description."""
+
+import logging
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from engines.config import accelerate_launch, precision
+from engines.config.deepspeed_json import DeepSpeedJson
+from engines.config.merging import Claim, merge
+from engines.data.microbatches import Limits
+from engines.distributed.mesh import Grid
+from engines.distributed.world import World
+from engines.errors import UsageError
+from engines.optim.loss_scale import NO_SCALING, LossScaling
+from engines.settings import DEFAULT_GLOBAL_BATCH_SIZE, Settings, origin_of
+
+logger = logging.getLogger(__name__)
+
+_PER_DEVICE_FLAGS = ("per_device_train_batch_size", "gradient_accumulation_steps")
+_LOADER_NAMES = {
+    "per_device_train_batch_size": "batch_size",
+    "shuffle": "shuffle",
+    "dataloader_drop_last": "drop_last",
+    "dataloader_num_workers": "num_workers",
+}
+_DEFAULT_PER_DEVICE = 8
+_TOKENS_A_PASS = {"cuda": 4096, "cpu": 1024}
+_PASS_COST_IN_TOKENS = {"cuda": 1024, "cpu": 64}
+
+
+@dataclass(frozen=True)
+class Recipe:
+    settings: Settings
+    deepspeed: DeepSpeedJson | None
+    dtype: torch.dtype
+    grid: Grid
+
+    @property
+    def world(self) -> World:
+        return self.grid.world
+
+    @property
+    def zero_stage(self) -> int:
+        return self.deepspeed.stage if self.deepspeed else 0
+
+    @property
+    def layout(self) -> str:
+        """Runs with the same layout hold the same tensors on the same ranks. Checkpoints store these very words."""
+        grid = self.grid
+        if grid.replicas == self.world.size:
+            return self._data_parallel_layout()
+        cut = f"{grid.shards} tensor shards" if grid.shards > 1 else f"{grid.stages} pipeline stages"
+        return f"{cut}, each {self._data_parallel_layout()}" if grid.replicas > 1 or self.zero_stage else cut
+
+    def _data_parallel_layout(self) -> str:
+        size = self.grid.replicas
+        if self.deepspeed is None or not self.zero_stage:
+            return "one device" if size == 1 else f"DDP on {size} ranks"
+        return (
+            f"ZeRO-{self.zero_stage}{' with offload' * bool(self.deepspeed.offloads)} on {size} rank{'s' * (size > 1)}"
+        )
+
+    @property
+    def loss_scaling(self) -> LossScaling:
+        if self.dtype != torch.float16:
+            return NO_SCALING
+        return self.deepspeed.loss_scaling() if self.deepspeed else LossScaling()
+
+    def json_block(self, name: str) -> Mapping[str, Any] | None:
+        return self.deepspeed.get(name) if self.deepspeed else None
+
+    def global_batch_size(self, resumed: Mapping[str, Any] | None = None, resumed_size: int = 0) -> int:
+        """`resumed` has the settings of a checkpoint that is resumed, and `resumed_size` what they came to there."""
+        settings, replicas = self.settings, self.grid.replicas
+        per_device, steps = (getattr(settings, name) for name in _PER_DEVICE_FLAGS)
+        product = (per_device or _DEFAULT_PER_DEVICE) * (steps or 1) * replicas
+        if settings.global_batch_size is not None:
+            if per_device and steps and product != settings.global_batch_size:
+                origins = [origin_of(settings, name) for name in ("global_batch_size", *_PER_DEVICE_FLAGS)]
+                copies = f"{replicas} {'ranks' if replicas == self.world.size else 'copies of the model'}"
+                raise UsageError(
+                    f"settings disagree: {origins[0]} is {settings.global_batch_size}, but {origins[1]} ({per_device}) "
+                    f"times {origins[2]} ({steps}) times {copies} is {product}. Leave one out."
+                )
+            return settings.global_batch_size
+        if per_device is None and steps is None:
+            return DEFAULT_GLOBAL_BATCH_SIZE
+        names = ("global_batch_size", *_PER_DEVICE_FLAGS)
+        if resumed is None or any(resumed[name] != getattr(settings, name) for name in names):
+            return product
+        if resumed_size != product:
+            logger.warning(
+                "On %d ranks the per-device flags would make %d examples a step. The run keeps the checkpoint's %d.",
+                self.world.size,
+                product,
+                resumed_size,
+            )
+        return resumed_size
+
+    def limits(self, *, packed: bool, has_tokens: bool, examples: int | None = None) -> Limits:
+        """What one forward pass may hold. A user who sizes it in examples gets no limit on tokens unasked."""
+        settings, device = self.settings, self.world.device.type
+        examples = examples or settings.per_device_train_batch_size
+        if examples is None and settings.gradient_accumulation_steps is not None:
+            examples = math.ceil(self.global_batch_size() / self.grid.replicas / settings.gradient_accumulation_steps)
+        if not has_tokens:
+            return Limits(examples or DEFAULT_GLOBAL_BATCH_SIZE, examples, pass_cost=1)
+        tokens = settings.max_tokens_per_microbatch or (2**62 if examples else _TOKENS_A_PASS[device])
+        return Limits(tokens, examples, packed, _PASS_COST_IN_TOKENS[device])
+
+
+def agree(settings: Settings, world: World, loader: Mapping[str, Any], *, default_json: str | None = None) -> Recipe:
+    """`loader` is what the training DataLoader says; `default_json` is for a caller that needs DeepSpeed."""
+    accelerate_launch.check(world.size)
+    given = None if settings.deepspeed is None else DeepSpeedJson.load(settings.deepspeed)
+    deepspeed = accelerate_launch.deepspeed_json(given) or (DeepSpeedJson.load(default_json) if default_json else None)
+    claims = [
+        *(deepspeed.claims() if deepspeed else ()),
+        *accelerate_launch.claims(),
+        *(Claim(name, value, f"the DataLoader's {_LOADER_NAMES[name]}") for name, value in loader.items()),
+    ]
+    settings = merge(settings, claims)
+    return Recipe(settings, deepspeed, precision.choose(settings, world), Grid.of(settings, world))

@@ -1,0 +1,128 @@
+"""A caller's dataset or DataLoader, taken apart into what the loop honours."""
+
+import functools
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    IterableDataset,
+    RandomSampler,
+    SequentialSampler,
+    TensorDataset,
+    default_collate,
+)
+
+from engines.errors import UsageError
+from engines.system.seeds import seed_host
+
+Collator = Callable[[list[Any]], Any]
+
+
+@dataclass(frozen=True)
+class Data:
+    """A map-style dataset. If it has `lengths` (tokens of each example), a rank reads only its own examples; if it
+    has `fingerprint` (text that changes when the examples do), a resume need not look at them."""
+
+    dataset: Any
+    collator: Collator | None = None
+    loader_settings: Mapping[str, Any] = field(default_factory=dict)
+    """What a DataLoader says, by the names of `Settings`."""
+    worker_options: Mapping[str, Any] = field(default_factory=dict)
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def read(self, index: int, seed: int, epoch: int) -> Any:
+        """An example. A dataset's own randomness, such as augmentation, is the same on any rank or worker."""
+        seed_host(seed, "example", epoch, index)
+        return self.dataset[index]
+
+    def fingerprint(self) -> str | None:
+        """A digest of all the examples, where one can be had without reading a dataset that may be slow."""
+        if isinstance(stated := getattr(self.dataset, "fingerprint", None), str):
+            return stated
+        if isinstance(self.dataset, TensorDataset):
+            return digest(self.dataset.tensors)
+        return digest(self.dataset) if type(self.dataset) in (list, tuple) else None
+
+
+def as_data(given: Any, name: str, collator: Collator | None = None) -> Data:
+    data = _from_loader(given, name) if isinstance(given, DataLoader) else Data(given)
+    dataset = data.dataset
+    is_map_style = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
+    if not is_map_style or isinstance(dataset, IterableDataset | str | Mapping):
+        raise UsageError(
+            f"{name} is a {type(dataset).__name__}. Pass a map-style dataset (with __len__ and __getitem__ by "
+            "number), or a DataLoader over one: an exact resume has to reach any example directly."
+        )
+    if len(dataset) == 0:
+        raise UsageError(f"{name} has no examples.")
+    if collator is None or collator is data.collator:
+        return data
+    if not callable(collator) or isinstance(collator, type):
+        raise UsageError(f"data_collator must be a function, or an instance of a collator's class, not {collator!r}.")
+    if data.collator is not None:
+        raise UsageError(f"{name} is a DataLoader with a collate_fn, and another data_collator is given. Keep one.")
+    if collator.__module__.startswith("transformers."):
+        collator = functools.partial(_without_texts, collator)
+    return replace(data, collator=collator)
+
+
+def _without_texts(collator: Collator, examples: list[Any]) -> Any:
+    """transformers' collators fail on the raw text beside the tokens, which its Trainer removes for them."""
+    if isinstance(examples[0], Mapping):
+        examples = [{key: value for key, value in row.items() if not isinstance(value, str)} for row in examples]
+    return collator(examples)
+
+
+def _from_loader(loader: DataLoader[Any], name: str) -> Data:
+    sampler: Any = loader.sampler
+    is_plain = type(sampler) is SequentialSampler or (type(sampler) is RandomSampler and not sampler.replacement)
+    if loader.batch_size is None or type(loader.batch_sampler) is not BatchSampler:
+        raise UsageError(f"{name} is a DataLoader with no batch_size, or with a batch_sampler. Give it a batch_size.")
+    if not isinstance(loader.dataset, IterableDataset) and not (is_plain and len(sampler) == len(loader.dataset)):  # type: ignore[arg-type]
+        raise UsageError(
+            f"{name} is a DataLoader with a custom sampler ({type(sampler).__name__}), which cannot be honoured: "
+            "the loop orders the examples and shares them among ranks itself. Use shuffle=True or shuffle=False."
+        )
+    settings = {
+        "per_device_train_batch_size": loader.batch_size,
+        "shuffle": type(sampler) is RandomSampler,
+        "dataloader_drop_last": loader.drop_last,
+    }
+    if loader.num_workers:
+        settings["dataloader_num_workers"] = loader.num_workers
+    names = ("worker_init_fn", "prefetch_factor", "multiprocessing_context", "timeout")
+    options = {name: getattr(loader, name) for name in names} if loader.num_workers else {}
+    return Data(loader.dataset, None if loader.collate_fn is default_collate else loader.collate_fn, settings, options)
+
+
+def digest(examples: Iterable[Any]) -> str:
+    """A hash of examples' values. It does not tell a list of numbers from an array or a tensor of them."""
+    hasher = xxhash.xxh3_128()
+    for example in examples:
+        _feed(hasher, example)
+    return hasher.hexdigest()
+
+
+def _feed(hasher: Any, value: Any) -> None:
+    if isinstance(value, torch.Tensor):
+        value = (value.detach().float() if value.is_floating_point() else value).cpu().numpy()
+    if isinstance(value, Mapping):
+        for key in sorted(value, key=str):
+            _feed(hasher, str(key))
+            _feed(hasher, value[key])
+    elif isinstance(value, list | tuple) and not all(isinstance(item, int | float) for item in value):
+        for item in value:
+            _feed(hasher, item)
+    elif isinstance(value, str | bytes):
+        hasher.update(value if isinstance(value, bytes) else value.encode(errors="surrogatepass"))
+    elif (array := np.asarray(value)).dtype.kind in "biuf":
+        hasher.update(array.astype("<f4" if array.dtype.kind == "f" else "<i8").tobytes())
+    hasher.update(b"\xff")

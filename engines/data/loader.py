@@ -1,0 +1,124 @@
+"""Reads and collates this rank's share of each step, ahead of the loop if there are workers."""
+
+import functools
+import signal
+from collections.abc import Callable, Generator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+from engines.data.dataset import Data
+from engines.data.microbatches import Limits, share
+from engines.data.sampler import Order, Position
+from engines.distributed.interrupts import STOP_SIGNALS
+from engines.errors import DamagedData
+from engines.objectives.base import Batch, Collation
+from engines.system.seeds import seed_host
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    """One forward pass. With no `examples` it has no weight, and runs only to keep in step with the other ranks."""
+
+    batch: Batch
+    examples: list[int]
+
+    def pin_memory(self) -> "MicroBatch":
+        """A DataLoader calls this; with workers, on a thread that runs ahead of the loop."""
+        return MicroBatch(self.batch.changed(lambda t: t.contiguous().pin_memory() if t.is_cpu else t), self.examples)
+
+
+@dataclass(frozen=True)
+class Feed:
+    data: Data
+    order: Order
+    collation: Collation
+    limits: Limits
+    rank: int
+    ranks: int
+    workers: int = 0
+    pins_examples: bool = False
+    """Whether an example always goes to the same rank, its `owner`."""
+
+    def steps(self, start: Position, count: int) -> Generator[list[MicroBatch], None, None]:
+        """The next `count` steps. Close the generator to end the workers."""
+        options = dict(self.data.worker_options) if self.workers else {}
+        options["worker_init_fn"] = functools.partial(_start_worker, options.get("worker_init_fn"))
+        loader = DataLoader(
+            _Steps(self, start, count),
+            batch_size=None,
+            collate_fn=_unchanged,
+            num_workers=self.workers,
+            generator=torch.Generator(),
+            # Only from pinned memory does a copy to the GPU leave the host free to go on.
+            pin_memory=torch.cuda.is_initialized(),
+            **options,
+        )
+        for step in loader:
+            if isinstance(step, DamagedData):
+                raise step
+            yield step
+
+    def step_at(self, position: Position) -> list[MicroBatch]:
+        indices = self.order.examples_at(position)
+        read = functools.cache(lambda index: self.data.read(index, self.order.seed, position.epoch))
+        lengths = [self._length(index, read) for index in indices]
+        shortest = indices[lengths.index(min(lengths))]
+        owners = [self.owner(index) for index in indices] if self.pins_examples else None
+        step = []
+        for places in share(lengths, self.ranks, self.limits, owners, self.collation.longest_shared)[self.rank]:
+            chosen = [indices[place] for place in places]
+            numbers = chosen or [shortest]
+            examples = [read(index) for index in numbers]
+            if self.data.collator is None:
+                batch = self.collation.collate(examples, numbers)
+            else:
+                seed_host(self.order.seed, "collate", position.epoch, numbers[0])
+                batch = self.collation.adopt(self.data.collator(examples), numbers)
+            step.append(MicroBatch(batch, chosen))
+        return step
+
+    def owner(self, index: int) -> int:
+        return index % self.ranks
+
+    def own_lengths(self) -> dict[int, int]:
+        """The tokens of each example that is pinned to this rank. It reads them all, unless the dataset knows."""
+        read = functools.partial(self.data.read, seed=self.order.seed, epoch=0)
+        return {index: self._length(index, read) for index in range(self.order.size) if self.owner(index) == self.rank}
+
+    def _length(self, index: int, read: Callable[[int], Any]) -> int:
+        if not self.collation.has_tokens:
+            return 1
+        known = getattr(self.data.dataset, "lengths", None)
+        return max(1, self.collation.length(read(index)) if known is None else int(known[index]))
+
+
+@dataclass(frozen=True)
+class _Steps(Dataset[list[MicroBatch] | DamagedData]):
+    feed: Feed
+    start: Position
+    count: int
+
+    def __len__(self) -> int:
+        return self.count
+
+    def __getitem__(self, number: int) -> list[MicroBatch] | DamagedData:
+        try:
+            return self.feed.step_at(self.feed.order.advanced(self.start, number))
+        except DamagedData as error:
+            # Raised in a worker, it would arrive with a traceback in its message.
+            return error
+
+
+def _unchanged(step: Any) -> Any:
+    return step
+
+
+def _start_worker(callers: Callable[[int], None] | None, number: int) -> None:
+    # Launchers and terminals signal the workers too. A worker that died would fail the rank before it could save.
+    for stop in STOP_SIGNALS:
+        signal.signal(stop, signal.SIG_IGN)
+    if callers is not None:
+        callers(number)

@@ -1,0 +1,88 @@
+"""The order of examples: a pure function of the seed and the epoch, which can be entered anywhere at no cost.
+
+Checkpoints store a position in this order, so the algorithm is part of their format and must never change.
+"""
+
+import math
+from dataclasses import dataclass
+
+from engines.system.seeds import derive
+
+_ROUNDS = 8
+_MASK = 2**64 - 1
+
+
+class Permutation:
+    """A shuffle of range(size) with no table: a Feistel network, walked until it lands inside the range."""
+
+    def __init__(self, size: int, seed: int, epoch: int) -> None:
+        self._size = size
+        self._half_bits = max(3, math.ceil((size - 1).bit_length() / 2))
+        self._keys = [derive(seed, "order", epoch, number) for number in range(_ROUNDS)]
+
+    def __getitem__(self, index: int) -> int:
+        half = (1 << self._half_bits) - 1
+        while True:
+            left, right = index >> self._half_bits, index & half
+            for key in self._keys:
+                left, right = right, left ^ (_mix(right + key) & half)
+            index = left << self._half_bits | right
+            if index < self._size:
+                return index
+
+
+def _mix(value: int) -> int:
+    """SplitMix64's finaliser."""
+    value = (value ^ value >> 30) * 0xBF58476D1CE4E5B9 & _MASK
+    value = (value ^ value >> 27) * 0x94D049BB133111EB & _MASK
+    return value ^ value >> 31
+
+
+@dataclass(frozen=True)
+class Position:
+    """How far the data has been read: whole epochs, and examples of the next."""
+
+    epoch: int = 0
+    offset: int = 0
+
+
+@dataclass(frozen=True)
+class Order:
+    """Cuts each epoch of `size` examples into steps. A step never spans two epochs."""
+
+    size: int
+    batch_size: int
+    seed: int = 0
+    shuffle: bool = False
+    drop_last: bool = False
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return self._steps_from(0)
+
+    def examples_at(self, position: Position) -> list[int]:
+        """The examples of the step that starts at `position`."""
+        places = range(position.offset, min(position.offset + self.batch_size, self.size))
+        if not self.shuffle:
+            return list(places)
+        permutation = Permutation(self.size, self.seed, position.epoch)
+        return [permutation[place] for place in places]
+
+    def advanced(self, position: Position, steps: int) -> Position:
+        left = self._steps_from(position.offset)
+        if steps < left:
+            return Position(position.epoch, position.offset + steps * self.batch_size)
+        epochs, steps = divmod(steps - left, self.steps_per_epoch)
+        return Position(position.epoch + 1 + epochs, steps * self.batch_size)
+
+    def steps_until(self, epochs: float, position: Position) -> int:
+        """The steps from `position` to the end of so many epochs."""
+        behind = (position.epoch + 1) * self.steps_per_epoch - self._steps_from(position.offset)
+        return max(math.ceil(round(epochs * self.steps_per_epoch, 9)) - behind, 0)
+
+    def epochs_at(self, position: Position) -> float:
+        return position.epoch + position.offset / self.size
+
+    def _steps_from(self, offset: int) -> int:
+        whole, rest = divmod(max(self.size - offset, 0), self.batch_size)
+        return whole + (rest > 0 and not self.drop_last)

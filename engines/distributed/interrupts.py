@@ -1,0 +1,108 @@
+"""Signals and clocks that ask a run to save or to stop, and the ranks' agreement on them."""
+
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from engines.distributed.world import World
+from engines.settings import Settings
+
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
+DEADLINE_SIGNAL = signal.SIGALRM
+"""A run that stops for its deadline reports this signal, so that it has an exit status of its own."""
+
+_ASSUMED_SAVE_BYTES_PER_SECOND = 250e6
+_SLURM_SLACK_SECONDS = 60
+_OUTPUT_DESCRIPTORS = (1, 2)
+
+
+@dataclass(frozen=True)
+class Verdict:
+    stop_signal: int
+    """0 to go on."""
+    save_is_due: bool
+
+
+class Interrupts:
+    def __init__(self, settings: Settings, world: World, heard_elsewhere: Callable[[], int] = lambda: 0) -> None:
+        self._world, self._heard_elsewhere = world, heard_elsewhere
+        self._save_seconds = 0 if settings.save_strategy == "no" else settings.save_minutes * 60
+        self._deadline = _deadline(settings)
+        self._received = 0
+        self._terminals = list(filter(os.isatty, _OUTPUT_DESCRIPTORS))
+        self._last_save = self._last_poll = time.monotonic()
+        self._slowest_step = 0.0
+        self._save_duration = 0.0
+        self.has_timed_a_save = False
+
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        """Note the stop signals instead of dying of them. Python lets only the main thread do so."""
+        signals = list(STOP_SIGNALS) if threading.current_thread() is threading.main_thread() else []
+        if signals and signal.getsignal(signal.SIGHUP) is signal.SIG_IGN:
+            # `nohup` asks for the run to outlive its terminal.
+            signals.remove(signal.SIGHUP)
+        previous = {number: signal.signal(number, self._note) for number in signals}
+        try:
+            yield
+        finally:
+            for number, handler in previous.items():
+                signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+    def start(self, checkpoint_bytes: int) -> None:
+        """Training begins. Until a save has been timed, its duration is guessed from its size."""
+        self._last_save = self._last_poll = time.monotonic()
+        self._save_duration = checkpoint_bytes / _ASSUMED_SAVE_BYTES_PER_SECOND
+
+    def saved(self, seconds: float, *, is_complete: bool) -> None:
+        """Weights alone resume nothing, so they neither put off the clock's save nor tell how long it takes."""
+        self._last_poll = time.monotonic()
+        if is_complete:
+            self._last_save, self._save_duration, self.has_timed_a_save = self._last_poll, seconds, True
+
+    def is_pending(self) -> bool:
+        """Whether this rank has anything to bring to a `poll`. Call one of the two after each step."""
+        return any(self._own_news(heeds_deadline=True))
+
+    def poll(self, *, heeds_deadline: bool = True) -> Verdict:
+        """Collective. What any rank has heard, or reads from its clock, holds for all."""
+        received, late, due = self._world.max(self._own_news(heeds_deadline=heeds_deadline))
+        return Verdict(int(received) or (DEADLINE_SIGNAL if late else 0), bool(due))
+
+    def _own_news(self, *, heeds_deadline: bool) -> tuple[int, bool, bool]:
+        """The signal that was heard, whether the deadline is near, and whether the clock calls for a save."""
+        now = time.monotonic()
+        self._slowest_step = max(self._slowest_step, now - self._last_poll)
+        self._last_poll = now
+        is_late = heeds_deadline and now + 2 * (self._slowest_step + self._save_duration) >= self._deadline
+        is_due = 0 < self._save_seconds <= now - self._last_save
+        return self._received or self._heard_elsewhere(), is_late, is_due
+
+    def _note(self, number: int, frame: object) -> None:
+        if number == signal.SIGHUP:
+            self._leave_closed_terminal()
+        # Launchers follow a Ctrl-C with a SIGTERM, so a second signal must not cut the save short.
+        if not self._received:
+            self._received = number
+            if self._world.is_main:
+                with suppress(OSError):
+                    os.write(2, f"\n{signal.Signals(number).name}: saving and stopping after this step.\n".encode())
+
+    def _leave_closed_terminal(self) -> None:
+        """A write to it fails, and so a `print` in a callback or a library would end the run before it has saved."""
+        for descriptor in self._terminals:
+            if not os.isatty(descriptor):
+                with Path(os.devnull).open("wb") as nowhere:
+                    os.dup2(nowhere.fileno(), descriptor)
+
+
+def _deadline(settings: Settings) -> float:
+    seconds = [float("inf") if settings.time_limit_minutes is None else settings.time_limit_minutes * 60]
+    if (end := os.environ.get("SLURM_JOB_END_TIME", "")).isdigit() and int(end) > 0:
+        seconds.append(int(end) - time.time() - _SLURM_SLACK_SECONDS)
+    return time.monotonic() + min(seconds)

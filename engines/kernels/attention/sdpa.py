@@ -1,0 +1,164 @@
+"""Packed documents through `scaled_dot_product_attention`, which serves any device, dtype and rule."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import groupby
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad, scaled_dot_product_attention
+
+from engines.kernels import ops as kernels
+
+_QUERY_BLOCK = 512
+_MOST_PADDING = 4
+# Kernels need a head size that is a multiple of 8.
+_SINK_CHANNELS = 8
+
+
+@dataclass(frozen=True)
+class Rule:
+    """What a query sees within its document, and how. A `window` counts the query's own place."""
+
+    scale: float
+    is_causal: bool = True
+    window: int | None = None
+    cap: float | None = None
+    dropout: float = 0.0
+
+    def visible(self, queries: Tensor, keys: Tensor) -> Tensor:
+        """From their places, whether each query sees each key."""
+        distance = queries[:, None] - keys[None, :]
+        distance = distance if self.is_causal else distance.abs()
+        return distance >= 0 if self.window is None else (distance >= 0) & (distance < self.window)
+
+
+@contextmanager
+def without_cudnn() -> Iterator[None]:
+    """On an H100 or a B200 torch prefers cuDNN's attention, which builds a plan for each new shape of batch."""
+    # `sdpa_kernel` would also switch on the backends that a caller has switched off.
+    was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(was_enabled)
+
+
+def attend(query: Tensor, key: Tensor, value: Tensor, offsets: Tensor, lengths: Sequence[int], rule: Rule) -> Tensor:
+    longest = max(lengths)
+    is_compact = longest <= _QUERY_BLOCK and len(lengths) * longest <= _MOST_PADDING * sum(lengths)
+    # Encoders get here for their dropout, and a call for each short text would leave a GPU idle.
+    if query.is_cuda and rule.cap is None and is_compact:
+        return padded(query, key, value, offsets, longest, rule)
+    return by_document(query, key, value, lengths, rule)
+
+
+def batches(lengths: Sequence[int], *tensors: Tensor) -> Iterator[list[Tensor]]:
+    """For each run of equally long documents, a view of each tensor as (documents, heads, length, head size)."""
+    runs = [(len(list(run)), length) for length, run in groupby(lengths)]
+    # Split by tokens, the gradients are joined in one copy, and in the order that the projections read them in.
+    parts = [tensor.split([count * length for count, length in runs]) for tensor in tensors]
+    for shape, *states in zip(runs, *parts, strict=True):
+        yield [tensor.unflatten(0, shape).transpose(1, 2) for tensor in states]
+
+
+def by_document(
+    query: Tensor, key: Tensor, value: Tensor, lengths: Sequence[int], rule: Rule, sinks: Tensor | None = None
+) -> Tensor:
+    """A call for each document, or for each run of equally long ones.
+
+    `sinks` has a score for each head, which joins every query's softmax and has no value. It cannot be capped.
+    """
+    dtype = query.dtype
+    if query.is_cuda:
+        # What gets here on a GPU needs the memory-efficient kernel, which grouped heads would rule out.
+        key, value = repeated(key, query), repeated(value, query)
+    else:
+        query, key, value = map(at_least_fp32, (query, key, value))
+    outputs = []
+    with torch.autocast(query.device.type, enabled=False):
+        for q, k, v in batches(lengths, query, key, value):
+            is_unmasked = rule.cap is None and (rule.window is None or rule.window >= q.shape[2])
+            if sinks is not None:
+                output = _with_sinks(q, k, v, sinks, rule, is_unmasked=is_unmasked)
+            else:
+                output = _sdpa(q, k, v, None, rule) if is_unmasked else _in_blocks(q, k, v, rule)
+            outputs.append(output.transpose(1, 2).flatten(0, 1))
+        return (torch.cat(outputs) if len(outputs) > 1 else outputs[0]).to(dtype)
+
+
+def padded(query: Tensor, key: Tensor, value: Tensor, offsets: Tensor, longest: int, rule: Rule) -> Tensor:
+    """One call, for which alone the documents are padded. No shape depends on a value on the device."""
+    tokens, places = len(query), torch.arange(longest, device=query.device)
+    sources = offsets[:-1, None] + places
+    is_real = sources < offsets[1:, None]
+    sources = sources.clamp(max=tokens - 1)
+    q, k, v = (repeated(tensor, query)[sources].transpose(1, 2) for tensor in (query, key, value))
+    # Padding may look at padding, since a query that sees nothing gives NaN in some kernels.
+    visible = rule.visible(places, places) & (is_real[:, None, None, :] | ~is_real[:, None, :, None])
+    output = _sdpa(q, k, v, visible, rule).transpose(1, 2).flatten(0, 1)
+    return output[torch.nonzero_static(is_real.flatten(), size=tokens)[:, 0]]
+
+
+def at_least_fp32(states: Tensor) -> Tensor:
+    """For a CPU, where attention's backward pass in 16 bits takes longer than the casts and the work in fp32."""
+    return states.to(torch.promote_types(states.dtype, torch.float32))
+
+
+def repeated(states: Tensor, query: Tensor) -> Tensor:
+    """Keys or values with a head for each of the query's."""
+    groups = query.shape[1] // states.shape[1]
+    return states if groups == 1 else states.repeat_interleave(groups, dim=1)
+
+
+def _with_sinks(query: Tensor, key: Tensor, value: Tensor, sinks: Tensor, rule: Rule, *, is_unmasked: bool) -> Tensor:
+    """The sink becomes one more key. It meets the queries in a few more channels, so any kernel can serve."""
+    scores = (sinks.float() / (rule.scale * _SINK_CHANNELS))[:, None, None].expand(*query.shape[:3], _SINK_CHANNELS)
+    query, value_size = torch.cat([query, scores.to(query.dtype)], dim=3), value.shape[3]
+    key, value = pad(key, (0, _SINK_CHANNELS)), pad(value, (0, _SINK_CHANNELS))
+    sink = key.new_zeros(*key.shape[:2], 1, key.shape[3])
+    sink[..., -_SINK_CHANNELS:] = 1
+    if not is_unmasked:
+        return _in_blocks(query, key, value, rule, sink)[..., :value_size]
+    # As a token before the document, it needs no mask.
+    query, value = pad(query, (0, 0, 1, 0)), pad(value, (0, 0, 1, 0))
+    return _sdpa(query, torch.cat([sink, key], dim=2), value, None, rule)[:, :, 1:, :value_size]
+
+
+def _in_blocks(query: Tensor, key: Tensor, value: Tensor, rule: Rule, sink: Tensor | None = None) -> Tensor:
+    """A window or a cap needs a mask. A block of queries at a time, it covers only the keys within their reach."""
+    length = query.shape[2]
+    behind = (rule.window or length) - 1
+    ahead = 0 if rule.is_causal else behind
+    places = torch.arange(length, device=query.device)
+    outputs = []
+    for start in range(0, length, _QUERY_BLOCK):
+        rows, columns = slice(start, start + _QUERY_BLOCK), slice(max(0, start - behind), start + _QUERY_BLOCK + ahead)
+        k, v, visible = key[:, :, columns], value[:, :, columns], rule.visible(places[rows], places[columns])
+        if sink is not None:
+            k, v, visible = torch.cat([sink, k], dim=2), pad(v, (0, 0, 1, 0)), pad(visible, (1, 0), value=True)
+        outputs.append(_sdpa(query[:, :, rows], k, v, visible, rule))
+    return torch.cat(outputs, dim=2)
+
+
+def _sdpa(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, rule: Rule) -> Tensor:
+    is_causal, is_grouped = rule.is_causal and mask is None, key.shape[1] != query.shape[1]
+    # No kernel of torch's has a cap, and its kernel for a CPU has no dropout.
+    if rule.cap is not None or (rule.dropout and query.is_cpu):
+        if is_causal:
+            places = torch.arange(query.shape[2], device=query.device)
+            mask = rule.visible(places, places)
+        return _spelled_out(query, key, value, mask, rule)
+    return scaled_dot_product_attention(
+        query, key, value, mask, rule.dropout, is_causal=is_causal, scale=rule.scale, enable_gqa=is_grouped
+    )
+
+
+def _spelled_out(query: Tensor, key: Tensor, value: Tensor, visible: Tensor | None, rule: Rule) -> Tensor:
+    scores = query @ repeated(key, query).mT
+    scores = scores * rule.scale if rule.cap is None else torch.tanh(scores * (rule.scale / rule.cap)) * rule.cap
+    scores = scores if visible is None else scores.masked_fill(~visible, -torch.inf)
+    weights = scores.softmax(dim=-1, dtype=torch.float32).to(query.dtype)
+    return kernels.dropout(weights, rule.dropout) @ repeated(value, query)

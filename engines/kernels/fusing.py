@@ -1,0 +1,164 @@
+"""Finds the modules of a model that a kernel can stand in for, and lets it do so for the length of a block."""
+
+import functools
+import inspect
+from collections.abc import Callable, Container, Iterator
+from contextlib import ExitStack, contextmanager
+from types import FunctionType, MethodType, SimpleNamespace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from transformers.activations import ACT2FN
+
+from engines.kernels import accumulation, linear, rotary
+from engines.kernels import ops as kernels
+from engines.kernels.torch_adapter import has_callers_hooks, is_watched
+from engines.models.formats import is_peft
+from engines.models.overriding import overriding
+
+Forward = Callable[..., Tensor]
+
+_WIDTH = 8
+
+
+class _Fusion(NamedTuple):
+    forward: Forward
+    skipped: tuple[nn.Module, ...] = ()
+    """The modules within that it does not call."""
+    overwritten: tuple[nn.Module, ...] = ()
+    """Those whose outputs its backward pass may write over, and which a hook must therefore not keep."""
+
+
+class FusedLayers:
+    """No module is replaced, so names, hooks and checkpoints stay as they are. With no model, it does nothing."""
+
+    def __init__(self, model: nn.Module | None = None) -> None:
+        self._working = linear.WorkingWeights()
+        self.fusions = dict(self._found(model)) if model is not None else {}
+        self.keeps_bf16 = model is not None and self._covers_all_weights(model)
+        """Whether bf16 autocast gets a bf16 residual stream, as ZeRO has. Other code may not expect one."""
+
+    @contextmanager
+    def applied(self, except_for: Container[nn.Module] = ()) -> Iterator[None]:
+        """The weights must not change within it."""
+        with ExitStack() as stack:
+            stack.callback(self._working.clear)
+            for module, (forward, skipped, overwritten) in self.fusions.items():
+                if module in except_for or any(map(has_callers_hooks, overwritten)):
+                    continue
+                # Tensor parallelism, or the model's owner, may have given it a `forward` of its own.
+                if "forward" not in vars(module) and not any(map(is_watched, skipped)):
+                    stack.enter_context(overriding(module, forward=functools.partial(forward, module)))
+            yield
+
+    def _found(self, model: Any) -> Iterator[tuple[nn.Module, _Fusion]]:
+        modules = [module for module in model.modules() if type(module).__module__.startswith("transformers.models.")]
+        with_rope = {kind: rotary.fused_forward(kind, modules) for kind in set(map(type, modules))}
+        of_torch: dict[type, Forward] = {
+            nn.Linear: self._linear,
+            nn.Embedding: self._embedding,
+            nn.LayerNorm: self._layer_norm,
+            nn.Dropout: _dropout,
+        }
+        silus = nn.SiLU, type(ACT2FN["silu"])
+        for module in modules:
+            yield from (
+                (child, _Fusion(of_torch[type(child)])) for child in module.children() if type(child) in of_torch
+            )
+            kind: Any = type(module)
+            activation: Any = getattr(module, "act_fn", None)
+            if kind.__name__.endswith("RMSNorm"):
+                yield from ((module, _Fusion(form)) for form in (_norm, _centred_norm) if _is_spelled_like(kind, form))
+            elif type(activation) in silus and _is_spelled_like(kind, _gated):
+                yield module, _Fusion(_gated, (activation,), (module.gate_proj, module.up_proj))
+            elif forward := with_rope[kind]:
+                yield module, _Fusion(forward)
+        if is_peft(model):
+            from engines.models.adapters import peft_adapter
+
+            for layer in peft_adapter.wrappers(model).values():
+                if parts := peft_adapter.plain_lora(layer):
+                    yield layer, _Fusion(functools.partial(self._adapted, peft_adapter.plain_lora), parts[:3])
+
+    def _covers_all_weights(self, model: nn.Module) -> bool:
+        covered = {*self.fusions, *(part for fusion in self.fusions.values() for part in fusion.skipped)}
+        return not any(list(module.parameters(recurse=False)) for module in model.modules() if module not in covered)
+
+    def _linear(self, layer: Any, inputs: Tensor) -> Tensor:
+        if accumulation.is_possible(layer.weight) and _can_multiply(inputs, layer.weight):
+            return linear.linear(inputs, layer.weight, layer.bias, self._working)
+        return nn.Linear.forward(layer, inputs)
+
+    def _embedding(self, layer: Any, ids: Tensor) -> Tensor:
+        is_plain = layer.max_norm is None and not layer.scale_grad_by_freq and not layer.sparse
+        # For a small table, such as that of token types, torch's dense gradient is the cheaper one.
+        if is_plain and accumulation.is_possible(layer.weight) and layer.num_embeddings > ids.numel():
+            rows = linear.embedding(ids, layer.weight, layer.padding_idx)
+        else:
+            rows = nn.Embedding.forward(layer, ids)
+        return rows.bfloat16() if self.keeps_bf16 and linear.compute_dtype(rows) == torch.bfloat16 else rows
+
+    def _layer_norm(self, layer: Any, hidden: Tensor) -> Tensor:
+        if not (
+            self.keeps_bf16 and hidden.is_cuda and hidden.dtype == torch.bfloat16 and torch.is_autocast_enabled("cuda")
+        ):
+            return nn.LayerNorm.forward(layer, hidden)
+        # On a GPU, autocast would take the residual stream back to fp32. The kernel itself sums in fp32 either way.
+        weight, bias = (None if tensor is None else tensor.bfloat16() for tensor in (layer.weight, layer.bias))
+        with torch.autocast("cuda", enabled=False):
+            return functional.layer_norm(hidden, layer.normalized_shape, weight, bias, layer.eps)
+
+    def _adapted(self, parts_of: Callable[[Any], Any], layer: Any, inputs: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        # A callback may switch an adapter off, or merge it, between two steps.
+        parts = None if args or kwargs else parts_of(layer)
+        if parts is None or not _can_multiply(inputs, parts.base.weight, parts.down.weight):
+            return type(layer).forward(layer, inputs, *args, **kwargs)
+        weights = parts.base.weight, parts.base.bias, parts.down.weight, parts.up.weight
+        return linear.lora(inputs, *weights, parts.scale, self._working)
+
+
+def _can_multiply(inputs: Tensor, *weights: Tensor) -> bool:
+    return torch.is_autocast_enabled(inputs.device.type) or all(weight.dtype == inputs.dtype for weight in weights)
+
+
+def _norm(norm: Any, hidden_states: Tensor) -> Tensor:
+    return kernels.rms_norm(hidden_states, norm.weight, norm.variance_epsilon)
+
+
+def _centred_norm(norm: Any, hidden_states: Tensor) -> Tensor:
+    """Gemma's and Qwen3.5's, whose weight is centred on zero."""
+    return kernels.rms_norm(hidden_states, 1 + norm.weight.float(), norm.eps).to(hidden_states.dtype)
+
+
+def _dropout(layer: Any, values: Tensor) -> Tensor:
+    is_plain = layer.training and not layer.inplace
+    return kernels.dropout(values, layer.p) if is_plain else nn.Dropout.forward(layer, values)
+
+
+def _gated(block: Any, hidden_states: Tensor) -> Tensor:
+    return block.down_proj(kernels.swiglu(block.gate_proj(hidden_states), block.up_proj(hidden_states)))
+
+
+@functools.cache
+def _is_spelled_like(kind: Any, forward: Forward) -> bool:
+    """Run the class's own code on a stand-in that has only what ours reads. Any other attribute rules it out."""
+    if len(inspect.signature(kind.forward).parameters) != 2:
+        return False
+    # Large values show a clamp, and a large epsilon shows where it is added.
+    hidden, *matrices = 9 * torch.randn(4, _WIDTH, _WIDTH, generator=torch.Generator().manual_seed(0), device="cpu")
+    layers = {name: matrix.matmul for name, matrix in zip(("gate_proj", "up_proj", "down_proj"), matrices, strict=True)}
+    attributes: dict[Forward, dict[str, Any]] = {
+        _norm: {"weight": hidden[0], "variance_epsilon": 9.0},
+        _centred_norm: {"weight": hidden[0], "eps": 9.0},
+        _gated: {**layers, "act_fn": nn.SiLU()},
+    }
+    stand_in = SimpleNamespace(**attributes[forward])
+    vars(stand_in).update({name: MethodType(f, stand_in) for name, f in vars(kind).items() if type(f) is FunctionType})
+    try:
+        theirs = kind.forward(stand_in, hidden)
+    except (AttributeError, RuntimeError, TypeError, ValueError):
+        return False
+    ours = forward(stand_in, hidden)
+    return isinstance(theirs, Tensor) and theirs.shape == ours.shape and torch.allclose(theirs, ours, rtol=1e-4)

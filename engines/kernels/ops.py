@@ -1,0 +1,141 @@
+"""Faster forms of norms, RoPE, SwiGLU and dropout: Liger's kernels on a GPU, and fewer passes of torch's elsewhere."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+from torch.nn import functional
+
+from engines.kernels import liger_adapter, trials
+
+_TRIAL_ROWS = 67
+# From 32,768 rows on, Liger has another kernel for norms as narrow as a head.
+_TRIAL_VALUES = 32768 * 256
+
+
+def rms_norm(hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    """Under autocast the result keeps the dtype of `hidden`, where each layer that reads it would cast it back."""
+    is_autocast = torch.is_autocast_enabled(hidden.device.type)
+    dtype = hidden.dtype if is_autocast else torch.promote_types(hidden.dtype, weight.dtype)
+    if not hidden.is_cuda:
+        return _RmsNorm.apply(hidden, weight, epsilon).to(dtype)
+    name = f"Liger's RMSNorm of {len(weight):,} features"
+    if trials.passes(name, _try_rms_norm, hidden.device, hidden.dtype, weight.dtype, len(weight)):
+        return liger_adapter.rms_norm(hidden, weight, epsilon).to(dtype)
+    return functional.rms_norm(hidden.to(dtype), weight.shape, weight.to(dtype), epsilon)
+
+
+def swiglu(gate: Tensor, values: Tensor) -> Tensor:
+    """`silu(gate) * values`."""
+    if gate.is_cuda and gate.dtype == values.dtype:
+        width = gate.shape[-1]
+        if trials.passes(f"Liger's SwiGLU of {width:,} features", _try_swiglu, gate.device, gate.dtype, width):
+            return liger_adapter.swiglu(gate, values)
+    return _Swiglu.apply(gate, values)
+
+
+def rope(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    """Llama's rotation of (rows, heads, tokens, width) states. The two halves of a table's width must be equal."""
+    sizes = query.shape[1], key.shape[1], query.shape[3]
+    if query.is_cuda and trials.passes("Liger's RoPE", _try_rope, query.device, query.dtype, cos.dtype, *sizes):
+        return liger_adapter.rope(query, key, cos, sin)
+    cos, sin = cos[:, None], sin[:, None, :, : sin.shape[-1] // 2]
+    return _Rope.apply(query, cos, sin, 1), _Rope.apply(key, cos, sin, 1)
+
+
+def dropout(values: Tensor, share: float) -> Tensor:
+    """On a CPU, torch draws a mask a number at a time, which takes a twentieth of an encoder's step."""
+    if not (type(values) is Tensor and values.is_cpu and 0 < share < 1) or torch.compiler.is_compiling():
+        return functional.dropout(values, share)
+    # Seeded from torch's generator, so that a run's seed, and a layer's recomputation, give the same mask again.
+    generator, count = np.random.PCG64(int(torch.randint(2**62, (), device="cpu"))), values.numel()
+    draws = generator.random_raw(count // 2 + 1).view(np.uint32)[:count]
+    mask = (draws >= np.uint32(share * 2**32)) * np.float32(1 / (1 - share))
+    return values * torch.from_numpy(mask).view(values.shape).to(values.dtype)
+
+
+class _RmsNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        squares = torch.linalg.vector_norm(hidden, dim=-1, keepdim=True, dtype=torch.float32).square_()
+        scales = squares.div_(hidden.shape[-1]).add_(epsilon).rsqrt_()
+        ctx.save_for_backward(hidden, weight, scales)
+        return (hidden * scales).mul_(weight)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, weight, scales = (tensor.float() for tensor in ctx.saved_tensors)
+        gradient, wanted = gradient.contiguous(), (True, ctx.needs_input_grad[1], False)
+        # LayerNorm's kernel, told that the mean was zero, does the same but for one term: that of the mean itself.
+        to_hidden, to_weight, _ = torch.ops.aten.native_layer_norm_backward(
+            gradient, hidden, weight.shape, torch.zeros_like(scales), scales, weight, None, wanted
+        )
+        return to_hidden.add_((gradient @ weight)[..., None] * scales, alpha=1 / len(weight)), to_weight, None
+
+
+class _Swiglu(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, gate: Tensor, values: Tensor) -> Tensor:
+        ctx.save_for_backward(gate, values)
+        return functional.silu(gate).mul_(values)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
+        gate, values = ctx.saved_tensors
+        to_gate = gradient * values
+        torch.ops.aten.silu_backward(to_gate, gate, grad_input=to_gate)
+        return to_gate, functional.silu(gate).mul_(gradient)
+
+
+class _Rope(torch.autograd.Function):
+    """With no rotated copy of the states. The backward pass is the same rotation, the other way."""
+
+    @staticmethod
+    def forward(ctx: Any, states: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
+        ctx.save_for_backward(cos, sin)
+        ctx.direction = direction
+        rotated = torch.mul(states, cos, out=torch.empty_like(states))
+        (first, second), (new_first, new_second) = states.chunk(2, dim=-1), rotated.chunk(2, dim=-1)
+        new_first.addcmul_(second, sin, value=-direction)
+        new_second.addcmul_(first, sin, value=direction)
+        return rotated
+
+    @staticmethod
+    def backward(ctx: Any, *to_rotated: Tensor) -> tuple[Tensor | None, ...]:
+        return _Rope.apply(*to_rotated, *ctx.saved_tensors, -ctx.direction), None, None, None
+
+
+def _try_rms_norm(device: torch.device, dtype: torch.dtype, weight_dtype: torch.dtype, width: int) -> None:
+    weight = _sample(device, weight_dtype, width)
+    for rows in (_TRIAL_ROWS, _TRIAL_VALUES // width):
+        trials.assert_agrees(
+            lambda hidden, weight: liger_adapter.rms_norm(hidden, weight, 0.1),
+            lambda hidden, weight: functional.rms_norm(hidden, (width,), weight, 0.1),
+            _sample(device, dtype, 1, rows, width),
+            weight,
+        )
+
+
+def _try_swiglu(device: torch.device, dtype: torch.dtype, width: int) -> None:
+    gate, values = (_sample(device, dtype, 1, _TRIAL_ROWS, width) for _ in range(2))
+    trials.assert_agrees(liger_adapter.swiglu, lambda gate, values: functional.silu(gate) * values, gate, values)
+
+
+def _try_rope(
+    device: torch.device, dtype: torch.dtype, table_dtype: torch.dtype, heads: int, key_heads: int, width: int
+) -> None:
+    def spelled_out(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
+        return tuple(s * cos + torch.cat([-s[..., width // 2 :], s[..., : width // 2]], -1) * sin for s in (query, key))
+
+    states = (_sample(device, dtype, 2, _TRIAL_ROWS, count, width).transpose(1, 2) for count in (heads, key_heads))
+    angles = torch.randn(1, _TRIAL_ROWS, width // 2, device=device, dtype=table_dtype).repeat(1, 1, 2)
+    trials.assert_agrees(liger_adapter.rope, spelled_out, *states, angles.cos(), angles.sin())
+
+
+def _sample(device: torch.device, dtype: torch.dtype, *shape: int) -> Tensor:
+    """Not centred, which shows a mean that is wrongly taken off."""
+    return torch.randn(shape, device=device, dtype=dtype).add_(1).requires_grad_()

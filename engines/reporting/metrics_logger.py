@@ -1,0 +1,59 @@
+"""Puts what happens in a run on record: in its folder, and with its trackers."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from engines.reporting.trackers import Trackers
+from engines.storage.run_folder import RunFolder
+from engines.system import atomic as durable
+from engines.system.memory import peak_memory_bytes
+
+
+class Pace(NamedTuple):
+    """Of one step, on all ranks."""
+
+    seconds: float
+    examples: int
+    peak_memory_bytes: int
+    """The largest rank's, when the ranks last met: before the update."""
+
+
+@dataclass(frozen=True)
+class Journal:
+    """Every rank makes every call, and rank 0 writes.
+
+    Times and memory go to events.jsonl, so that metrics.jsonl is the same for the same run on any machine.
+    """
+
+    run: RunFolder
+    trackers: Trackers
+
+    def step(self, record: Mapping[str, Any], pace: Pace, *, is_last: bool) -> None:
+        """Unlike the other calls it is no collective, so the caller must tell the other ranks if it fails."""
+        run = self.run
+        if not run.world.is_main:
+            return
+        metrics = {"samples_per_second": pace.examples / pace.seconds}
+        if record["tokens"]:
+            metrics["tokens_per_second"] = record["tokens"] / pace.seconds
+        metrics["peak_memory_bytes"] = max(pace.peak_memory_bytes, peak_memory_bytes(run.world.device))
+        with durable.writing(f"{run.metrics.path.name} in {run.path}"):
+            run.metrics.append(record)
+            run.events.append({"step": record["step"], "event": "step", **metrics})
+        self.trackers.send("train", {**record, **metrics}, is_last=is_last)
+
+    def evaluation(self, record: Mapping[str, Any]) -> None:
+        with self.run.on_main(self.run.metrics.path.name):
+            if self.run.world.is_main:
+                self.run.metrics.append(record)
+        self.trackers.send("eval", record)
+
+    def event(self, name: str, step: int, **details: str) -> None:
+        with self.run.on_main(self.run.events.path.name):
+            if self.run.world.is_main:
+                self.run.events.append({"step": step, "event": name, **details})
+
+    def finish(self, figures: Mapping[str, Any]) -> None:
+        if scores := {name: value for name, value in figures.items() if name.startswith("test_")}:
+            self.trackers.send("test", {"step": figures["step"], **scores})

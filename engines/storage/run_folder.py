@@ -1,0 +1,183 @@
+"""A run's output folder: what state it is in, and where everything lies."""
+
+import logging
+import os
+import re
+import shutil
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from engines.distributed.world import World
+from engines.errors import TrainingFailed, TrainingStopped, UsageError
+from engines.storage.metrics_file import MetricsFile
+from engines.system import atomic as durable
+from engines.system.nesting import load_json
+
+logger = logging.getLogger(__name__)
+
+STATUS_FILE = "run.json"
+RESULTS_FILE = "all_results.json"
+EVENTS_FILE = "events.jsonl"
+REPORT_FILE = "report.html"
+ANSWERS_FILE = "sample_answers.json"
+TRACKERS_FILE = "trackers.json"
+TENSORBOARD_FOLDER = "runs"
+SET_ASIDE = "set-aside"
+
+PROCESSOR_FILES = (
+    *("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json"),
+    *("audio_tokenizer_config.json", "chat_template.json"),
+)
+MODEL_FILES = ("config.json", "generation_config.json", "adapter_config.json", "base_model.json", *PROCESSOR_FILES)
+TOKENIZER_FILES = (
+    *("tokenizer.*", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("chat_template.*", "additional_chat_templates"),
+    *("vocab.json", "vocab.txt", "merges.txt", "dict.txt", "*.model", "*.spm", "*.codes", "*.tiktoken"),
+)
+_WEIGHTS = ("*model.safetensors.index.json", "*model*.safetensors", "pytorch_model*.bin")
+_RECORDS = (STATUS_FILE, RESULTS_FILE, EVENTS_FILE, REPORT_FILE, ANSWERS_FILE, TRACKERS_FILE, "trace.json")
+
+
+class RunFolder:
+    """Only rank 0 changes the folder's names and records; the other ranks write into scratch folders."""
+
+    def __init__(self, path: Path, world: World, *, replaces_another: bool = False) -> None:
+        self.path = path
+        self.world = world
+        self.metrics = MetricsFile(path)
+        self.events = MetricsFile(path, EVENTS_FILE)
+        self._replaces_another = replaces_another
+
+    def checkpoint(self, step: int) -> Path:
+        return self.path / f"checkpoint-{step}"
+
+    def checkpoint_steps(self) -> list[int]:
+        names = (re.fullmatch(r"checkpoint-(\d+)", path.name) for path in self.path.iterdir() if path.is_dir())
+        return sorted(int(name[1]) for name in names if name)
+
+    def weights(self) -> list[Path]:
+        return self._matching(_WEIGHTS)
+
+    def read_json(self, name: str) -> dict[str, Any] | None:
+        try:
+            return load_json((self.path / name).read_bytes())
+        except FileNotFoundError:
+            return None
+        except ValueError as error:
+            raise UsageError(f"{self.path / name} is damaged ({error}). Remove it.") from error
+
+    def set_status(self, status: str, **details: Any) -> None:
+        if self.world.is_main:
+            stamp = time.strftime("%Y-%m-%dT%H:%M:%S%z")
+            durable.write_json(self.path / STATUS_FILE, {"status": status, "time": stamp, **details})
+
+    @contextmanager
+    def keeping_status(self, details: Callable[[], dict[str, Any]]) -> Iterator[None]:
+        """Collective, around a run's training. Launchers hide a rank's exit status, so run.json says how it ended."""
+
+        def record(status: str, message: str | None = None) -> None:
+            # A job may yet judge a trained model to have failed, and a restart must not train it again.
+            self.set_status(status, message=message, is_trained=status == "finished", **details())
+
+        with self.on_main():
+            record("running")
+        try:
+            yield
+        except BaseException as error:
+            try:
+                with durable.writing(f"the run's status in {self.path}"):
+                    record("stopped" if isinstance(error, TrainingStopped) else "failed", str(error) or repr(error))
+            except TrainingFailed as second:
+                logger.warning("%s", second)
+            raise
+        with self.on_main():
+            record("finished")
+
+    @contextmanager
+    def on_main(self, what: str = "") -> Iterator[None]:
+        """Collective, around what rank 0 writes: the other ranks wait for it, and fail if it does."""
+        with self.world.together(), durable.writing(f"{what} in {self.path}" if what else f"to {self.path}"):
+            yield
+
+    def make_room(self, inputs: Iterable[str | Path | None]) -> None:
+        """Collective. Set aside the run that `overwrite_output_dir` replaces, unless it holds one of the `inputs`."""
+        with self.on_main():
+            if not self._replaces_another:
+                return
+            files = self._matching((*_RECORDS, *MODEL_FILES, *TOKENIZER_FILES, f"{TENSORBOARD_FOLDER}/events.out.*"))
+            paths = [*map(self.checkpoint, self.checkpoint_steps()), *self.weights(), *files]
+            for needed in (Path(name).resolve() for name in inputs if name):
+                if needed == self.path.resolve() or any(needed.is_relative_to(path.resolve()) for path in paths):
+                    raise UsageError(
+                        f"--overwrite_output_dir would move {needed}, which this run starts from. "
+                        "Choose another --output_dir."
+                    )
+            self.set_aside([*paths, self.metrics.path])
+
+    def start_from(
+        self,
+        step: int,
+        source: Path | None,
+        *,
+        evaluated: bool,
+        best_step: int | None,
+        keeps_model: bool = False,
+        damaged_files: Iterable[str] = (),
+    ) -> None:
+        """Make the folder as it was at `step`. What came later is set aside, never removed.
+
+        `source` is the checkpoint that is resumed. If it lies in another run's folder, that run's history and best
+        checkpoint come along.
+        """
+        later = [self.checkpoint(other) for other in self.checkpoint_steps() if other > step]
+        others = [self.path / name for name in (*damaged_files, RESULTS_FILE)]
+        self.set_aside([*later, *([] if keeps_model else self.weights()), *others])
+        # These describe a model that is no longer the last, and are made anew.
+        for path in self._matching((REPORT_FILE, ANSWERS_FILE)):
+            path.unlink()
+        if source is not None and not source.parent.samefile(self.path):
+            origin = RunFolder(source.parent, self.world)
+            for history in (origin.metrics.path, origin.events.path):
+                if history.exists() and (origin.path / STATUS_FILE).exists():
+                    shutil.copyfile(history, self.path / history.name)
+            if best_step is not None and not self.checkpoint(best_step).exists():
+                self._adopt(source if best_step == step else origin.checkpoint(best_step), best_step)
+        self.metrics.rewind(step, keep_its_evaluation=evaluated)
+        self.events.rewind(step, keep_its_evaluation=True)
+
+    def set_aside(self, paths: list[Path]) -> None:
+        """Those of them that exist."""
+        paths = [path for path in dict.fromkeys(paths) if path.exists()]
+        if not paths:
+            return
+        folder = new_folder(self.path / SET_ASIDE, time.strftime("%Y%m%d-%H%M%S"))
+        for path in paths:
+            path.rename(folder / path.name)
+        durable.sync(self.path)
+        logger.warning("Moved to %s: %s.", folder, ", ".join(path.name for path in paths))
+
+    def _adopt(self, checkpoint: Path, step: int) -> None:
+        if checkpoint.is_dir():
+            scratch = self.path / durable.scratch_name(checkpoint.name)
+            is_same_disk = checkpoint.stat().st_dev == self.path.stat().st_dev
+            shutil.copytree(checkpoint, scratch, copy_function=os.link if is_same_disk else shutil.copy2)
+            durable.publish(scratch, self.checkpoint(step))
+
+    def _matching(self, patterns: Iterable[str]) -> list[Path]:
+        return list(dict.fromkeys(path for pattern in patterns for path in sorted(self.path.glob(pattern))))
+
+
+def new_folder(parent: Path, name: str) -> Path:
+    parent.mkdir(parents=True, exist_ok=True)
+    number = 1
+    while True:
+        path = parent / (name if number == 1 else f"{name}-{number}")
+        try:
+            path.mkdir()
+        except FileExistsError:
+            number += 1
+        else:
+            return path

@@ -1,0 +1,1 @@
+"""What one process needs of its machine: files, memory, a device, a terminal and random numbers."""

@@ -1,0 +1,132 @@
+"""What run.json keeps of a run that has taken its last step, so that its outputs can be verified and made again."""
+
+import json
+import logging
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from engines.checkpoint.state import Progress
+from engines.errors import UsageError
+from engines.models.weight_files import WeightFiles
+from engines.reporting.report import page
+from engines.storage import manifest
+from engines.storage.manifest import FileRecords, Manifest
+from engines.storage.run_folder import ANSWERS_FILE, MODEL_FILES, REPORT_FILE, RESULTS_FILE, STATUS_FILE, RunFolder
+from engines.system import atomic as durable
+from engines.system.nesting import load_json
+
+logger = logging.getLogger(__name__)
+
+STATUS_KEY = "completion"
+
+
+@dataclass
+class Completion:
+    progress: Progress
+    model_files: FileRecords | None = None
+    """None until the final model is written."""
+    results: dict[str, Any] | None = None
+    """A copy of all_results.json, once the test sets are scored."""
+
+    @classmethod
+    def in_status(cls, status: Mapping[str, Any]) -> Self | None:
+        """None also if the record is damaged, or if the run's release kept none."""
+        record = status.get(STATUS_KEY)
+        if not isinstance(record, dict):
+            return None
+        content = {key: value for key, value in record.items() if key != "checksum"}
+        if record.get("checksum") != manifest.checksum_of(content):
+            return None
+        return cls(Progress.from_record(content["progress"]), content["model_files"], content["results"])
+
+    def as_record(self) -> dict[str, Any]:
+        content = {"progress": self.progress.as_record(), "model_files": self.model_files, "results": self.results}
+        # Through JSON first, which turns a key that is a number into text, and so changes the keys' order.
+        return content | {"checksum": manifest.checksum_of(json.loads(json.dumps(content)))}
+
+
+def find_damage(run: RunFolder, completion: Completion | None, stem: str) -> dict[str, str]:
+    """Collective. What is wrong with each file that only a checkpoint can give back. `stem` is that of the weights."""
+    if completion is None:
+        with run.world.together():
+            faults = _visible_damage(run, stem) if run.world.is_main else {}
+        return run.world.gather(faults)[0]
+    if completion.model_files is None:
+        return {}
+    faults = manifest.verify(run.path, completion.model_files, run.world)
+    return faults | run.world.gather(_files_that_hide_shards(run.path, completion.model_files))[0]
+
+
+def check_final_weights(folder: Path, status: Mapping[str, Any]) -> None:
+    """For whoever takes a run's final model, if its `status` has checksums."""
+    completion = Completion.in_status(status)
+    if completion is None or completion.model_files is None:
+        return
+    files = manifest.weights_among(completion.model_files)
+    if faults := manifest.faults_in(folder, files) | _files_that_hide_shards(folder, files):
+        raise UsageError(
+            f"{folder} is damaged: {next(iter(faults.values()))}. Run its job with --output_dir {folder} "
+            "--resume_from_checkpoint auto, which rebuilds the model; or, if you changed its weights on purpose, move "
+            f"its {STATUS_FILE} away."
+        )
+
+
+def restore_records(run: RunFolder, completion: Completion | None) -> None:
+    """Collective. Write a finished run's results and report again, where they are not as it left them."""
+    with run.on_main():
+        if not run.world.is_main:
+            return
+        results, answers, report = (run.path / name for name in (RESULTS_FILE, ANSWERS_FILE, REPORT_FILE))
+        if completion is not None and _json_object(results) != completion.results:
+            logger.warning("%s is missing or damaged, so it is written again.", results)
+            run.set_aside([results])
+            durable.write_json(results, completion.results)
+        if _json_object(answers) is None:
+            run.set_aside([answers])
+        if not page.is_intact(report):
+            logger.warning("%s is missing or damaged, so it is written again.", report)
+            page.leave_report(run)
+
+
+def _files_that_hide_shards(folder: Path, files: FileRecords) -> dict[str, str]:
+    """A loader prefers a single file to the index of the same name."""
+    unsharded = (folder / name.removesuffix(".index.json") for name in files if name.endswith(".index.json"))
+    return {path.name: f"{path} is not the run's own, and hides its shards" for path in unsharded if path.exists()}
+
+
+def _visible_damage(run: RunFolder, stem: str) -> dict[str, str]:
+    """With no checksums, only a file that is missing or cut short gives itself away."""
+    faults = {}
+    weights = f"{stem}.safetensors"
+    try:
+        if WeightFiles.in_folder(run.path, weights) is None:
+            faults[weights] = f"{run.path / weights} is missing"
+    except (KeyError, ValueError) as error:
+        faults[weights] = f"its weights cannot be read ({str(error).rstrip('.')})"
+    present = [name for name in MODEL_FILES if (run.path / name).exists()]
+    for name in (*_files_beside_the_weights(run), *present, RESULTS_FILE):
+        path = run.path / name
+        if not path.is_file():
+            faults[name] = f"{path} is missing"
+        elif path.suffix == ".json" and _json_object(path) is None:
+            faults[name] = f"{path} is damaged"
+    return faults
+
+
+def _files_beside_the_weights(run: RunFolder) -> list[str]:
+    """The final model has the same ones as a checkpoint."""
+    for step in reversed(run.checkpoint_steps()):
+        with suppress(UsageError):
+            return [name for name in Manifest.read(run.checkpoint(step)).files if ".safetensors" not in name]
+    return []
+
+
+def _json_object(path: Path) -> dict[str, Any] | None:
+    try:
+        content = load_json(path.read_bytes())
+    except (FileNotFoundError, ValueError):
+        return None
+    return content if isinstance(content, dict) else None

@@ -1,0 +1,150 @@
+"""Scores every example exactly once, with the same result on any number of ranks."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from engines.backends.base import Backend
+from engines.backends.step import Scored
+from engines.data.loader import Feed
+from engines.data.sampler import Position
+from engines.distributed.world import World
+from engines.errors import MetricsFailed, UsageError
+from engines.objectives.base import Objective
+from engines.objectives.callers_metrics import padded
+from engines.storage.metrics_file import finite
+from engines.system.memory import room_on
+from engines.system.seeds import seed_all
+
+# The rows, their padded table, the gathered parts, and those joined and put in order.
+_COPIES_OF_OUTPUTS = 5
+
+
+@dataclass(frozen=True)
+class Evaluator:
+    backend: Backend
+    objective: Objective
+
+    def run(self, feeds: Mapping[str, Feed], between_steps: Callable[[], object] = lambda: None) -> dict[str, Any]:
+        """Collective. Each feed's figures are prefixed with its name. `between_steps` may raise to end it early."""
+        self.backend.agree_on_buffers()
+        self.backend.model.eval()
+        return {
+            f"{prefix}_{name}": value
+            for prefix, feed in feeds.items()
+            for name, value in finite(self._figures(feed, between_steps)).items()
+        }
+
+    def predictions(self, feed: Feed) -> Tensor | None:
+        """Collective. What the objective keeps of each example, in the dataset's order."""
+        self.backend.model.eval()
+        return self._pass(feed, lambda: None)[1]
+
+    def _figures(self, feed: Feed, between_steps: Callable[[], object]) -> dict[str, Any]:
+        totals, predictions, outputs = self._pass(feed, between_steps)
+        loss_sum, count, _, samples = self.backend.world.sum(totals.read())
+        loss = loss_sum / count if count else math.nan
+        metrics = self.objective.metrics(loss, predictions) | self._callers_metrics(outputs)
+        return {"loss": loss, **metrics, "samples": int(samples)}
+
+    def _pass(
+        self, feed: Feed, between_steps: Callable[[], object]
+    ) -> tuple["Totals", Tensor | None, dict[int, tuple[Tensor, Tensor]]]:
+        world = self.backend.world
+        totals = Totals()
+        examples: list[int] = []
+        predictions: list[Tensor] = []
+        outputs: dict[int, tuple[Tensor, Tensor]] = {}
+        with closing(feed.steps(Position(), feed.order.steps_per_epoch)) as steps:
+            for number in range(feed.order.steps_per_epoch):
+                with world.together():
+                    step = next(steps)
+                seed_all(world.device, feed.order.seed, "evaluation", number)
+                with self.objective.active(self.backend.model):
+                    scored = self.backend.infer(step)
+                totals.add(scored)
+                for micro, outcome in scored:
+                    if outcome.predictions is not None:
+                        examples += micro.examples
+                        predictions.append(outcome.predictions[: len(micro.examples)])
+                    outputs.update(zip(micro.examples, outcome.outputs, strict=False))
+                if number == 0 and self.objective.callers_metrics is not None:
+                    _check_room(outputs, feed.order.size, world)
+                between_steps()
+        return totals, _in_order(predictions, examples, world), outputs
+
+    def _callers_metrics(self, outputs: Mapping[int, tuple[Tensor, Tensor]]) -> dict[str, Any]:
+        """Collective. Every rank calls the function, which may hold a collective, and all take rank 0's values."""
+        metrics, world = self.objective.callers_metrics, self.backend.world
+        if metrics is None:
+            return {}
+        logits, labels = (_gathered({n: pair[part] for n, pair in outputs.items()}, world) for part in (0, 1))
+        try:
+            with world.together():
+                values = metrics.metrics(logits, labels)
+        except UsageError as error:
+            raise MetricsFailed(str(error)) from error
+        return world.gather(values)[0]
+
+
+class Totals:
+    """Sums over micro-batches. They stay on the device until `read` asks for them, so no micro-batch waits."""
+
+    def __init__(self, scored: Iterable[Scored] = ()) -> None:
+        self._loss: Tensor | float = 0.0
+        self._count: Tensor | float = 0.0
+        self._tokens = self._examples = 0
+        self.add(scored)
+
+    def add(self, scored: Iterable[Scored]) -> None:
+        for micro, (loss, count, *_) in scored:
+            if micro.examples:
+                self._loss = self._loss + loss.double()
+                self._count = self._count + (count.double() if isinstance(count, Tensor) else count)
+                self._tokens += micro.batch.tokens
+                self._examples += len(micro.examples)
+
+    def read(self) -> list[float]:
+        """This rank's loss, its count, the tokens and the examples. It waits for the device once."""
+        loss, count = self._loss, self._count
+        if isinstance(loss, Tensor) and isinstance(count, Tensor) and count.device == loss.device:
+            loss, count = torch.stack([loss.reshape(()), count.reshape(())]).tolist()
+        return [float(loss), float(count), self._tokens, self._examples]
+
+
+def _in_order(predictions: list[Tensor], examples: list[int], world: World) -> Tensor | None:
+    """Collective. Of the ranks that share a model, only one has predictions; the others learn their form from it."""
+    forms = world.gather([predictions[0].shape[1:], str(predictions[0].dtype)] if predictions else None)
+    if not any(forms):
+        return None
+    shape, dtype = next(filter(None, forms))
+    rows = torch.cat(predictions) if predictions else torch.empty(0, dtype=getattr(torch, dtype.removeprefix("torch.")))
+    places = torch.cat(world.gather_vectors(torch.tensor(examples, dtype=torch.int64)))
+    everyones = torch.cat(world.gather_vectors(rows.cpu().flatten())).view(-1, *shape)
+    return everyones[places.argsort()]
+
+
+def _gathered(rows: Mapping[int, Tensor], world: World) -> Tensor:
+    """Collective. Every example's row, in order, padded to the largest."""
+    shapes = [shape for own in world.gather(list({row.shape for row in rows.values()})) for shape in own]
+    shape = [max(sizes) for sizes in zip(*shapes, strict=True)]
+    table = _in_order([padded(list(rows.values()), shape)] if rows else [], list(rows), world)
+    assert table is not None
+    return table
+
+
+def _check_room(first: Mapping[int, tuple[Tensor, Tensor]], examples: int, world: World) -> None:
+    """Collective. A language model's logits take gigabytes for each few thousand tokens."""
+    largest = max(world.gather(max((logits.nbytes for logits, _ in first.values()), default=0)))
+    needed = largest * examples * _COPIES_OF_OUTPUTS
+    if any(world.gather(needed > room_on(torch.device("cpu")).total)):
+        raise MetricsFailed(
+            f"compute_metrics is given the logits of all {examples:,} examples at once, for which each rank would need "
+            f"{needed / 1e9:,.0f} GB. Keep less of them, as with preprocess_logits_for_metrics=lambda logits, labels: "
+            "logits.argmax(-1)."
+        )

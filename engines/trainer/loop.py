@@ -1,0 +1,274 @@
+"""The one training loop. It knows an objective and a backend, and nothing of what is behind them.
+
+In a step with no evaluation, save or stop, it waits for the device once and for the other ranks twice.
+"""
+
+import logging
+import math
+import signal
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from engines.backends.base import Backend
+from engines.backends.step import Step
+from engines.callbacks import Callback
+from engines.checkpoint.saving import Saver
+from engines.checkpoint.state import BestModelRule, Progress
+from engines.data.loader import Feed
+from engines.distributed.exchanges import DeferredError, in_own_slot, sum_each
+from engines.distributed.interrupts import DEADLINE_SIGNAL, Interrupts
+from engines.errors import DamagedData, MetricsFailed, TrainingFailed, TrainingStopped
+from engines.objectives.base import Objective
+from engines.optim.loss_scale import LossScaling
+from engines.optim.schedules import Schedule
+from engines.reporting.metrics_logger import Journal, Pace
+from engines.reporting.profile import Profiler
+from engines.settings import Settings
+from engines.storage.metrics_file import finite
+from engines.storage.run_folder import RunFolder
+from engines.system.memory import peak_memory_bytes
+from engines.trainer.evaluator import Evaluator, Totals
+from engines.trainer.microbatch_size import MicroBatchSizer
+from engines.trainer.prefetching import Prefetcher
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class Loop:
+    settings: Settings
+    progress: Progress
+    objective: Objective
+    backend: Backend
+    sizer: MicroBatchSizer
+    eval_feeds: Mapping[str, Feed]
+    schedule: Schedule
+    loss_scaling: LossScaling
+    best_rule: BestModelRule | None
+    callbacks: Sequence[Callback]
+    run_folder: RunFolder
+    journal: Journal
+    saver: Saver
+    interrupts: Interrupts
+    profiler: Profiler
+    resumable: Path | None = None
+    """The checkpoint from which the current step can be resumed, if there is one."""
+
+    def __post_init__(self) -> None:
+        self._first_step, self._order = self.progress.step, self.sizer.feed.order
+        self._has_put_off_a_save = False
+
+    def run(self) -> None:
+        """Collective. Train to the end, or raise `TrainingStopped` after saving."""
+        self.interrupts.start(self.saver.checkpoint_bytes())
+        with closing(Prefetcher(self.sizer.feed, self.progress, self.backend.grid)) as steps, self._saving_on_damage():
+            # A run that was stopped just before an evaluation, or during one, makes it up first.
+            self._evaluate_and_save()
+            while not self.progress.is_done:
+                record, pace = self._train(steps)
+                may_be_due = self._report(record, pace)
+                # Before a save, so that the checkpoint has the size of the steps that follow it.
+                if self.sizer.after_step(self.progress, steps.most_tokens, pace.peak_memory_bytes):
+                    steps.restart(self.sizer.feed, self.progress)
+                if may_be_due:
+                    self._evaluate_and_save()
+        self.profiler.finish()
+
+    @contextmanager
+    def _saving_on_damage(self) -> Iterator[None]:
+        """Examples are read between steps, and all ranks hear of an error there, so they can still save together."""
+        try:
+            yield
+        except DamagedData:
+            if self.progress.step > self._first_step and self.resumable is None:
+                self._save(is_temporary=False, with_optimizer=True)
+            raise
+
+    def heed_signals(self) -> None:
+        """Collective, during what follows the last step. Save and raise if a signal has come.
+
+        The deadline is not heeded: that work starts anew in each job, which would be requeued for ever.
+        """
+        if number := self.interrupts.poll(heeds_deadline=False).stop_signal:
+            if self.resumable is None:
+                self._save(is_temporary=False, with_optimizer=True)
+            message = f"The run was stopped by {signal.Signals(number).name} after its last step, before it finished."
+            raise TrainingStopped(message, number, self.run_folder.path, self.resumable)
+
+    def _train(self, steps: Prefetcher) -> tuple[dict[str, Any], Pace]:
+        progress, backend, world, timeline = self.progress, self.backend, self.backend.world, self.backend.timeline
+        with self.profiler.step(progress.step + 1, is_last=progress.step + 1 == progress.total_steps):
+            started = time.perf_counter()
+            with timeline.span("data", "take the step"):
+                micro_batches, targets = steps.take()
+            self.schedule(progress.step)
+            rate = float(backend.optimizer.param_groups[0]["lr"])
+            scale = progress.loss_scale.value
+
+            step = Step(micro_batches, scale / targets, progress.step, progress.position.epoch, self.settings.seed)
+            backend.model.train()
+            with self.objective.active(backend.model):
+                totals = Totals(backend.accumulate(step))
+            with timeline.span("data", "read and collate the next step"):
+                upcoming = steps.read_ahead()
+            with timeline.span("wait", "wait for the other ranks"):
+                peaks = in_own_slot(world, peak_memory_bytes(world.device))
+                (loss_sum, count, tokens, examples), upcoming, peaks = sum_each(world, totals.read(), upcoming, peaks)
+            steps.receive(upcoming)
+            with timeline.span("compute", "update"):
+                # A caller's loss may count something else than the targets, which is known only now.
+                norm = backend.update(scale * (count / targets if count else 1))
+            seconds = time.perf_counter() - started
+
+        loss = loss_sum / count if count else loss_sum
+        progress.step += 1
+        progress.seconds += seconds
+        progress.position = self._order.advanced(progress.position, 1)
+        progress.learning_rate = rate
+        progress.tokens += int(tokens)
+        progress.examples += int(examples)
+        self.resumable = None
+        epoch = round(self._order.epochs_at(progress.position), 6)
+        record = {"step": progress.step, "epoch": epoch, "loss": loss, "grad_norm": norm, "learning_rate": rate}
+        record = finite(record) | {"tokens": int(tokens), **backend.traffic()} | self._note_outcome(loss, norm)
+        return record, Pace(seconds, int(examples), int(max(peaks)))
+
+    def _report(self, record: dict[str, Any], pace: Pace) -> bool:
+        """Tell the journal and the callbacks. Gives whether any rank has cause to evaluate, save or stop."""
+        progress, world, error = self.progress, self.backend.world, DeferredError()
+        with error.catching():
+            self.journal.step(record, pace, is_last=progress.is_done)
+        # Also after a failed write: a callback may hold a collective, in which the other ranks would wait.
+        asks_to_finish = False
+        with error.catching():
+            asks_to_finish = self._ask(lambda callback: callback.on_step(dict(record), self.backend.model))
+        is_interrupted = self.interrupts.is_pending()
+        is_due = is_interrupted or self._evaluation_is_due() or self._regular_save_is_due()
+        has_failed, asks_to_finish, is_due = map(bool, world.sum([error.has_occurred, asks_to_finish, is_due]))
+        if has_failed:
+            error.raise_on_all(world)
+        if asks_to_finish:
+            progress.ended_early = True
+        if progress.skipped_in_a_row >= self.settings.max_skipped_steps:
+            raise TrainingFailed(
+                f"the loss or its gradient was not finite for {progress.skipped_in_a_row} steps in a row, up to step "
+                f"{progress.step}. Lower --learning_rate, use bf16 in place of fp16, or look for bad examples."
+            )
+        return is_due or asks_to_finish
+
+    def _note_outcome(self, loss: float, norm: float) -> dict[str, Any]:
+        """Count a skipped step and move the loss scale. Gives what the step's record says of them."""
+        progress, scale = self.progress, self.progress.loss_scale
+        is_skipped = not math.isfinite(norm)
+        progress.loss_scale = self.loss_scaling.after(scale, overflowed=is_skipped)
+        notes: dict[str, Any] = {"loss_scale": scale.value} if self.loss_scaling.is_dynamic else {}
+        if not is_skipped:
+            progress.loss_sum += loss
+            progress.skipped_in_a_row = 0
+            return notes
+        progress.skipped_steps += 1
+        if math.isfinite(loss) and self.loss_scaling.can_fall(scale):
+            logger.info("Step %d is skipped: its gradient overflowed at the loss scale %g.", progress.step, scale.value)
+        else:
+            progress.skipped_in_a_row += 1
+            logger.warning("Step %d is skipped: its loss or gradient is not finite.", progress.step)
+        return notes | {"skipped": True}
+
+    def _evaluate_and_save(self) -> None:
+        progress, settings = self.progress, self.settings
+        clock_says_save = self._heed_interrupts()
+        if self._evaluation_is_due():
+            figures = self._evaluate()
+            progress.evaluation, progress.evaluated_step = figures, progress.step
+            if self.best_rule is not None:
+                self.best_rule.judge(progress)
+            epoch = round(self._order.epochs_at(progress.position), 6)
+            # Tables, such as a confusion matrix, are kept for all_results.json.
+            numbers = {name: value for name, value in figures.items() if not isinstance(value, dict | list | str)}
+            record = {"step": progress.step, "epoch": epoch, **numbers}
+            self.journal.evaluation(record)
+            if self._call(lambda callback: callback.on_evaluate(dict(record), self.backend.model)):
+                progress.ended_early = True
+        is_regular = self._regular_save_is_due()
+        # The weights of a skipped step may have diverged, and `auto` would resume them. The next good step is saved.
+        may_have_diverged = progress.skipped_in_a_row > 0 and not progress.is_done
+        self._has_put_off_a_save = may_have_diverged and is_regular and self.resumable is None
+        if may_have_diverged:
+            is_regular = clock_says_save = False
+        is_due = (is_regular or clock_says_save) and progress.step > 0 and self.resumable is None
+        is_best = progress.best_step == progress.step and not self.run_folder.checkpoint(progress.step).exists()
+        # The ranks may not yet see the same folders, so rank 0 decides.
+        if self.backend.world.sum([(is_due or is_best) and self.backend.world.is_main])[0]:
+            self._save(is_temporary=not is_regular, with_optimizer=clock_says_save or not settings.save_only_model)
+            self._heed_interrupts()
+
+    def _evaluate(self) -> dict[str, Any]:
+        """A mistake in the caller's metrics shows only now, and must not cost the steps so far."""
+        try:
+            figures = Evaluator(self.backend, self.objective).run(self.eval_feeds, self._heed_interrupts)
+            if self.best_rule is not None:
+                self.best_rule.check(figures)
+        except MetricsFailed as error:
+            if self.resumable is None:
+                self._save(is_temporary=False, with_optimizer=True)
+            error.add_note(f"Step {self.progress.step} is saved in {self.resumable}.")
+            raise
+        return figures
+
+    def _evaluation_is_due(self) -> bool:
+        progress, settings = self.progress, self.settings
+        if not self.eval_feeds or not progress.step or progress.evaluated_step == progress.step:
+            return False
+        every = None if settings.eval_strategy == "no" else settings.eval_steps
+        by_steps = every is not None and progress.step % every == 0
+        return by_steps or (settings.eval_strategy == "epoch" and progress.position.offset == 0) or progress.is_done
+
+    def _regular_save_is_due(self) -> bool:
+        progress, settings = self.progress, self.settings
+        if self._has_put_off_a_save:
+            return True
+        if settings.save_strategy == "epoch":
+            return progress.position.offset == 0 or progress.is_done
+        every = 0 if settings.save_strategy == "no" else settings.save_steps
+        return every > 0 and (progress.step % every == 0 or progress.is_done)
+
+    def _heed_interrupts(self) -> bool:
+        """Save and raise if the run must stop. Otherwise, say whether the clock calls for a checkpoint."""
+        step, interrupts = self.progress.step, self.interrupts
+        # A job that stopped before its first step would be requeued for ever.
+        verdict = interrupts.poll(heeds_deadline=step > self._first_step)
+        if not verdict.stop_signal:
+            return verdict.save_is_due
+        if step and self.resumable is None:
+            was_guessed = not interrupts.has_timed_a_save
+            self._save(is_temporary=False, with_optimizer=True)
+            if was_guessed and not interrupts.poll().stop_signal:
+                return False
+        self.profiler.finish()
+        cause = "its time limit" if verdict.stop_signal == DEADLINE_SIGNAL else signal.Signals(verdict.stop_signal).name
+        where = f"after step {step}, which {self.resumable} holds" if step else "before its first step"
+        message = f"The run was stopped by {cause} {where}."
+        raise TrainingStopped(message, verdict.stop_signal, self.run_folder.path, self.resumable)
+
+    def _save(self, *, is_temporary: bool, with_optimizer: bool) -> None:
+        started = time.perf_counter()
+        path = self.saver.checkpoint(self.progress, is_temporary=is_temporary, with_optimizer=with_optimizer)
+        self.interrupts.saved(time.perf_counter() - started, is_complete=with_optimizer)
+        self.resumable = path if with_optimizer else None
+        self.journal.event("checkpoint", self.progress.step)
+        self._call(lambda callback: callback.on_save(path))
+
+    def _call(self, tell: Callable[[Callback], object]) -> bool:
+        """Collective. Gives whether a callback, on any rank, asks to finish."""
+        with self.backend.world.together():
+            asks_to_finish = self._ask(tell)
+        return bool(self.backend.world.sum([asks_to_finish])[0])
+
+    def _ask(self, tell: Callable[[Callback], object]) -> bool:
+        """Tell every callback of this rank. Gives whether one of them asks to finish."""
+        answers = [tell(callback) is True for callback in self.callbacks]
+        return any(answers)

@@ -1,0 +1,92 @@
+"""What to change when memory runs out."""
+
+import logging
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from engines.config.run_config import Recipe
+from engines.system import memory
+
+logger = logging.getLogger(__name__)
+
+_SIGNS = ("out of memory", "can't allocate memory", "Cannot allocate memory", "ALLOC_FAILED", "std::bad_alloc")
+_HOST = torch.device("cpu")
+_LAST_SHARE, _LAST_BYTES = 0.1, 2e9
+_WATCH_SECONDS = 0.2
+
+
+def is_cause_of(error: BaseException) -> bool:
+    is_named = isinstance(error, RuntimeError | OSError) and any(sign in str(error) for sign in _SIGNS)
+    return is_named or isinstance(error, MemoryError | torch.OutOfMemoryError)
+
+
+@contextmanager
+def explained(recipe: Recipe, *, trains: bool = True) -> Iterator[None]:
+    """An error keeps its class, which a caller may be waiting for, and gains the advice as a note."""
+    done = threading.Event()
+    watcher = threading.Thread(target=_watch_the_host, args=(recipe, trains, done), daemon=True)
+    watcher.start()
+    try:
+        yield
+    except Exception as error:
+        if is_cause_of(error):
+            error.add_note(advice(recipe, trains=trains))
+        raise
+    finally:
+        done.set()
+        watcher.join()
+
+
+def advice(recipe: Recipe, *, trains: bool) -> str:
+    """From the cheapest change to the dearest. What the run does already is left out."""
+    settings, has_gpu, stage = recipe.settings, recipe.world.device.type == "cuda", recipe.zero_stage
+    smaller = _smaller_passes(recipe, "per_device_train_batch_size" if trains else "per_device_eval_batch_size")
+    if not trains:
+        return f"To need less memory, pass {smaller}."
+    is_whole = recipe.grid.replicas == recipe.world.size
+    offloads = recipe.deepspeed.offloads if recipe.deepspeed else []
+    configs = {
+        "zero2": stage < 2 and recipe.grid.replicas > 1 and recipe.grid.stages == 1,
+        "zero3": stage < 3 and recipe.grid.replicas > 1 and is_whole,
+        # In bf16 it would keep the rank's share of the gradient on the GPU, in fp32, beside all the weights.
+        "zero2_offload": has_gpu and stage < 3 and is_whole and not offloads and recipe.dtype != torch.bfloat16,
+        "zero3_offload": has_gpu and is_whole and len(offloads) < 2,
+    }
+    changes = [smaller, *([] if settings.gradient_checkpointing else ["--gradient_checkpointing"])]
+    changes += [f"--deepspeed {name}" for name, helps in configs.items() if helps]
+    changes += ["more devices, with ZeRO"] if has_gpu else []
+    return "\n".join(
+        [
+            "These need less memory and keep the result, so a checkpoint resumes with them:",
+            *(f"  {change}" for change in changes),
+            "These need less and change it: a lower --max_length; --use_peft, and with that --load_in_4bit.",
+            "`finetune plan`, given this run's flags, shows what fits.",
+        ]
+    )
+
+
+def _smaller_passes(recipe: Recipe, examples_flag: str) -> str:
+    settings = recipe.settings
+    texts = recipe.limits(packed=True, has_tokens=True, examples=getattr(settings, examples_flag))
+    tokens = settings.max_tokens_per_microbatch or (None if texts.examples else texts.tokens)
+    by_tokens = f"--max_tokens_per_microbatch {max((tokens or 1024) // 2, 1)}"
+    batch = "--global_batch_size with " * (examples_flag == "per_device_train_batch_size")
+    smaller = f"{by_tokens} (for pictures: {batch}a lower --{examples_flag})"
+    if batch and tokens and settings.max_tokens_per_microbatch is None and recipe.world.device.type == "cuda":
+        smaller += f"; if the run raised that limit, {tokens} goes back to the size that it started with"
+    return smaller
+
+
+def _watch_the_host(recipe: Recipe, trains: bool, done: threading.Event) -> None:
+    """Linux kills a process that fills the host's memory, with no error to catch. So the advice must come before."""
+    while not done.wait(_WATCH_SECONDS):
+        room = memory.room_on(_HOST)
+        if room.free < min(_LAST_SHARE * room.total, _LAST_BYTES):
+            logger.warning(
+                "Only %.1f of this machine's %.1f GB of memory are left. If the run is killed now, that is why.\n%s",
+                *(room.free / 1e9, room.total / 1e9, advice(recipe, trains=trains)),
+            )
+            return

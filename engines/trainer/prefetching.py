@@ -1,0 +1,60 @@
+"""Reads the next step's micro-batches while the device still works on this step's."""
+
+from collections.abc import Generator, Sequence
+
+import torch
+
+from engines.checkpoint.state import Progress
+from engines.data.loader import Feed, MicroBatch
+from engines.distributed.exchanges import DeferredError
+from engines.distributed.mesh import Grid
+from engines.system.seeds import keeping_generators
+
+
+class Prefetcher:
+    """It reads on the loop's own thread: datasets and collators seed the global generators, which dropout draws from.
+
+    An error in reading a step is raised when that step is taken, so the one before it is recorded and saved first.
+    """
+
+    def __init__(self, feed: Feed, progress: Progress, grid: Grid) -> None:
+        self._grid, self._steps = grid, _remaining_steps(feed, progress)
+        self._micro_batches: list[MicroBatch] = []
+        self._sums: Sequence[float] | None = None
+        self._error = DeferredError()
+        self.most_tokens = 0
+        """Of one micro-batch, in the step that was last taken."""
+
+    def take(self) -> tuple[list[MicroBatch], float]:
+        """The next step's micro-batches, and its targets on all ranks, or 1. Collective, unless it was read ahead."""
+        sums = self._sums or self._grid.world.sum(self.read_ahead())
+        self._sums = None
+        targets, failed_ranks = sums
+        if failed_ranks:
+            self._error.raise_on_all(self._grid.world)
+        self.most_tokens = max(micro.batch.tokens for micro in self._micro_batches)
+        return self._micro_batches, targets or 1
+
+    def read_ahead(self) -> list[float]:
+        """Gives numbers for the caller to all-reduce along with its own, and to hand to `receive`."""
+        self._micro_batches = []
+        with self._error.catching(), keeping_generators(torch.device("cpu")):
+            self._micro_batches = next(self._steps, [])
+        targets = sum(micro.batch.targets for micro in self._micro_batches if micro.examples)
+        return [targets if self._grid.speaks_for_replica else 0, self._error.has_occurred]
+
+    def receive(self, sums: Sequence[float]) -> None:
+        self._sums = sums
+
+    def restart(self, feed: Feed, progress: Progress) -> None:
+        """Drop what was read ahead, and go on with another feed."""
+        self.close()
+        self._steps, self._sums, self._error = _remaining_steps(feed, progress), None, DeferredError()
+
+    def close(self) -> None:
+        """End the data workers."""
+        self._steps.close()
+
+
+def _remaining_steps(feed: Feed, progress: Progress) -> Generator[list[MicroBatch], None, None]:
+    return feed.steps(progress.position, max(progress.total_steps - progress.step, 0))

@@ -1,0 +1,58 @@
+"""What a finished run gives back, and the figures of all_results.json."""
+
+import functools
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from engines.backends.base import Backend
+from engines.checkpoint.state import Progress
+from engines.data.sampler import Order
+from engines.storage.metrics_file import MetricsFile, finite
+from engines.system.memory import peak_memory_bytes
+
+
+class Result:
+    """A finished run."""
+
+    def __init__(self, output_dir: Path, metrics: dict[str, Any], model: Callable[[], nn.Module]) -> None:
+        self.output_dir = output_dir
+        self.metrics = metrics
+        """What all_results.json holds."""
+        self.history = MetricsFile(output_dir).read()
+        """The lines of metrics.jsonl, from step 1."""
+        self._model = model
+
+    @functools.cached_property
+    def model(self) -> nn.Module:
+        """The caller's own module, trained and whole. After a `Pretrained`, it is loaded when first asked for."""
+        return self._model()
+
+    def __repr__(self) -> str:
+        return f"Result(output_dir={str(self.output_dir)!r}, metrics={self.metrics})"
+
+
+def training_figures(progress: Progress, order: Order, backend: Backend) -> dict[str, Any]:
+    """Collective. Times and rates count the training steps of the whole run, without evaluations and saves."""
+    taken = progress.step - progress.skipped_steps
+    memory = backend.world.gather(peak_memory_bytes(backend.world.device))
+    trainable = [backend.shapes[name].numel() for name, p in backend.parameters.items() if p.requires_grad]
+    figures = {
+        "step": progress.step,
+        "epoch": round(order.epochs_at(progress.position), 6),
+        "train_loss": progress.loss_sum / taken if taken else math.nan,
+        "train_runtime": progress.seconds,
+        "train_samples": order.size,
+        "train_samples_per_second": progress.examples / progress.seconds,
+        "train_tokens": progress.tokens,
+        "train_tokens_per_second": progress.tokens / progress.seconds,
+        "skipped_steps": progress.skipped_steps,
+        "total_parameters": backend.parameter_count,
+        "trainable_parameters": sum(trainable),
+        "peak_memory_bytes": max(memory),
+        "peak_memory_bytes_by_rank": memory,
+    }
+    return finite(figures)

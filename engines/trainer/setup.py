@@ -1,0 +1,258 @@
+"""All of a run that can be settled, and checked, before a weight is loaded."""
+
+import logging
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from engines.checkpoint import stand_in
+from engines.checkpoint.state import BestModelRule, Progress
+from engines.config import precision
+from engines.config.run_config import Recipe
+from engines.data.dataset import Data, digest
+from engines.data.loader import Feed
+from engines.data.sampler import Order, Position
+from engines.errors import UsageError
+from engines.models import multimodal, transformers_adapter
+from engines.models.source import (
+    EarlierRun,
+    blueprint_of,
+    enable_activation_checkpointing,
+    freeze_embeddings,
+    freeze_towers,
+)
+from engines.optim.optimizers import beyond_settings
+from engines.reporting import trackers
+from engines.settings import origin_of
+from engines.system.seeds import keeping_generators
+from engines.trainer.task import Task, scoring_feeds
+
+logger = logging.getLogger(__name__)
+
+DATA_SIZE = "the number of training examples"
+DATA = "the training data"
+VALIDATION_DATA = "the validation data"
+BEST_RULE = "the rule for the best model"
+_BASE_WEIGHTS = "the base model's weights"
+
+_DECIDE_THE_RESULT = (
+    "seed",
+    "shuffle",
+    "dataloader_drop_last",
+    "max_steps",
+    "learning_rate",
+    "lr_scheduler_type",
+    "warmup_steps",
+    "warmup_ratio",
+    "warmup_lr_init",
+    "min_lr",
+    "optim",
+    "weight_decay",
+    "adam_beta1",
+    "adam_beta2",
+    "adam_epsilon",
+    "max_grad_norm",
+    "early_stopping_patience",
+    "early_stopping_threshold",
+)
+_EXAMPLES_PROBED = 4
+_MOST_CHECKPOINT_FILES = 100_000
+_EXAMPLES_SEARCHED_FOR_MEDIA = 64
+
+
+class Plan:
+    """Making one is collective."""
+
+    def __init__(self, task: Task, train: Data, recipe: Recipe, earlier: EarlierRun | None = None) -> None:
+        self.task, self.train, self.recipe = task, train, recipe
+        settings, world = recipe.settings, recipe.world
+        with world.together():
+            evals, tests = task.scored_sets()
+            self.best_rule = BestModelRule.of(settings)
+            self.blueprint = blueprint_of(task.model, settings.seed, earlier)
+            model = self.blueprint.model
+            self._towers = self._freeze_towers_on_text(earlier)
+            if settings.freeze_embeddings:
+                freeze_embeddings(self.blueprint)
+            if settings.gradient_checkpointing:
+                enable_activation_checkpointing(model)
+            task.placement.prepare(self.blueprint, recipe)
+            if not any(parameter.requires_grad for parameter in model.parameters()):
+                raise UsageError("no parameter of the model has requires_grad set, so there is nothing to train.")
+            has_collator = any(data.collator for data in (train, *evals.values(), *tests.values()))
+            self.collation = task.objective.prepare(model, settings, world.device, has_collator=has_collator)
+            self._check_settings(evals)
+            self._check_shard_size()
+            self.eval_feeds = scoring_feeds(evals, self.collation, recipe, task.placement)
+            self.test_feeds = scoring_feeds(tests, self.collation, recipe, task.placement)
+            self._fingerprint = train.fingerprint()
+        # A checkpoint may yet change the size of a step, on which nothing that is decided here depends.
+        feed = self.feed(Order(len(train), recipe.global_batch_size(), settings.seed, settings.shuffle))
+        self.make_backend = task.placement.choose_backend(recipe, self.blueprint, feed)
+        self.layout = task.placement.layout(recipe)
+        self.counterpart = task.placement.counterpart
+        self.checkpoint_format = task.placement.checkpoint_format(self.blueprint)
+        with world.together():
+            self._identity = self._describe(evals)
+            # Read now: the base model's files may be gone by the time of a save.
+            self.base_model = self.blueprint.reference()
+            if saved := stand_in.manifest_of(self.base_model.get("name_or_path"), settings):
+                self.blueprint.stand_in_for(saved.base_model)
+                self.base_model, self._identity[_BASE_WEIGHTS] = saved.base_model, saved.identity.get(_BASE_WEIGHTS)
+        # The ranks of one replica must also cut a step into the same micro-batches.
+        passes = {"the size of a micro-batch": repr(feed.limits)} if recipe.grid.replicas < world.size else {}
+        first, *others = world.gather(self._identity | passes)
+        for rank, theirs in enumerate(others, start=1):
+            if differing := [key for key, value in first.items() if theirs.get(key) != value]:
+                raise UsageError(
+                    f"{differing[0]} is not the same on rank {rank} as on rank 0. Give all ranks the same."
+                )
+
+    def order(self, batch_size: int) -> Order:
+        settings = self.recipe.settings
+        order = Order(len(self.train), batch_size, settings.seed, settings.shuffle, settings.dataloader_drop_last)
+        if not order.steps_per_epoch:
+            raise UsageError(
+                f"a step has {batch_size} examples and short steps are dropped, but there are {order.size}."
+            )
+        return order
+
+    def feed(self, order: Order) -> Feed:
+        settings, grid, collation = self.recipe.settings, self.recipe.grid, self.collation
+        limits = self.recipe.limits(packed=collation.packed, has_tokens=collation.has_tokens)
+        limits = replace(limits, least_passes=self.task.placement.least_passes(grid))
+        # An example's activations are remembered by the ranks that it passed through.
+        pins = settings.activation_compression == "delta"
+        return Feed(
+            self.train, order, collation, limits, grid.replica, grid.replicas, settings.dataloader_num_workers, pins
+        )
+
+    def total_steps(self, order: Order, step: int, position: Position) -> int:
+        settings = self.recipe.settings
+        if settings.max_steps > 0:
+            return settings.max_steps
+        return step + order.steps_until(settings.num_train_epochs, position)
+
+    def identity(self, order: Order) -> dict[str, Any]:
+        """All that decides the result. The keys are stored in checkpoints, so they must not be reworded."""
+        return {"global_batch_size": order.batch_size, **self._identity}
+
+    def upcoming_examples(self, order: Order, position: Position) -> str | None:
+        """For a dataset with no fingerprint: a digest of the next few examples, which a resume reads in any case."""
+        if self._fingerprint is not None:
+            return None
+        with keeping_generators(self.recipe.world.device):
+            indices = order.examples_at(position)[:_EXAMPLES_PROBED]
+            return digest(self.train.read(index, order.seed, position.epoch) for index in indices)
+
+    def announce(self, order: Order, progress: Progress) -> None:
+        recipe, settings, device = self.recipe, self.recipe.settings, self.recipe.world.device
+        lengths = getattr(self.train.dataset, "lengths", None) if self.collation.has_tokens else None
+        examples = min(order.batch_size, order.size)
+        tokens = "" if lengths is None else f" (about {round(float(np.mean(lengths)) * examples):,} tokens)"
+        logger.info(
+            "Training on %s with %s, in %s%s: %s examples, %d a step%s, %s steps.",
+            "the CPU" if device.type == "cpu" else torch.cuda.get_device_properties(device).name,
+            self.layout,
+            precision.NAMES[recipe.dtype],
+            ", packed" * self.collation.packed,
+            f"{order.size:,}",
+            examples,
+            tokens,
+            f"{progress.total_steps:,}",
+        )
+        if settings.activation_compression == "delta":
+            self._say_what_delta_gains(order, progress)
+        per_device = settings.per_device_train_batch_size
+        is_like_a_packed_recipe = per_device is not None and (settings.packing or per_device == 1)
+        if self.collation.packed and settings.global_batch_size is None and is_like_a_packed_recipe:
+            logger.warning(
+                "A step has %d examples%s. Batch sizes here count examples, where TRL and Axolotl count packed rows: "
+                "if these flags come from such a recipe, set a larger --global_batch_size in their place.",
+                examples,
+                tokens,
+            )
+
+    def _say_what_delta_gains(self, order: Order, progress: Progress) -> None:
+        start = order.epochs_at(progress.position)
+        end = order.epochs_at(order.advanced(progress.position, progress.total_steps - progress.step))
+        # The memories start empty, after a resume too, and a whole epoch must pass before they hold every example.
+        warm = max(self.recipe.settings.compression_warmup_epochs, math.ceil(start) + 1)
+        if progress.step:
+            logger.info("The memories of delta compression start empty, so each example goes whole once more.")
+        if end - warm < (end - start) / 4:
+            logger.warning(
+                "This run is too short to gain much from --activation_compression delta: it ends at epoch %.3g, and "
+                "activations go whole until the end of epoch %d. `direct` compresses them from the first step.",
+                end,
+                warm,
+            )
+
+    def _freeze_towers_on_text(self, earlier: EarlierRun | None) -> dict[str, bool]:
+        """Gives what that adds to the identity. A resumed run goes on training what it trained."""
+        inner = transformers_adapter.inner_model(self.blueprint.model)
+        if inner is None or not multimodal.is_multimodal(inner.config):
+            return {}
+        are_frozen = self._is_text() if earlier is None else earlier.identity.get(multimodal.FROZEN_TOWERS, False)
+        if are_frozen:
+            freeze_towers(self.blueprint)
+        return {multimodal.FROZEN_TOWERS: are_frozen}
+
+    def _is_text(self) -> bool:
+        """By examples from all through the data. A caller's collator may load images that an example only names."""
+        data, seed = self.train, self.recipe.settings.seed
+        indices = range(0, len(data), math.ceil(len(data) / _EXAMPLES_SEARCHED_FOR_MEDIA))
+        return all(
+            multimodal.is_text(example) and (data.collator is None or multimodal.is_text(data.collator([example])))
+            for example in (data.read(index, seed, epoch=0) for index in indices)
+        )
+
+    def _check_settings(self, evals: Mapping[str, Data]) -> None:
+        settings, task = self.recipe.settings, self.task
+        self.recipe.global_batch_size()
+        if task.optimizer is None and task.scheduler is None:
+            task.make_schedule(task.make_optimizer(nn.Linear(1, 1), self.recipe), self.recipe, total_steps=1)
+        trackers.check_installed(settings)
+        if not evals and settings.eval_steps is not None:
+            logger.warning("%s is set, but there is no validation data.", origin_of(settings, "eval_steps"))
+        if self.best_rule is None:
+            return
+        if not evals:
+            raise UsageError("keeping the best model and stopping early need validation data, and there is none.")
+        known = [f"{prefix}_{name}" for prefix in evals for name in ("loss", *task.objective.metric_names())]
+        # The names of a caller's metrics are known only after an evaluation.
+        if self.best_rule.metric not in known and task.objective.callers_metrics is None:
+            raise UsageError(f"--metric_for_best_model: there is no {self.best_rule.metric}, only {', '.join(known)}.")
+
+    def _check_shard_size(self) -> None:
+        """An optimizer's state is cut to fit the files, however small they are. Adam's has 8 bytes for each weight."""
+        megabytes = self.recipe.settings.max_shard_megabytes
+        state_bytes = 8 * sum(each.numel() for each in self.blueprint.model.parameters() if each.requires_grad)
+        if (files := round(state_bytes / (megabytes * 1e6))) > _MOST_CHECKPOINT_FILES:
+            raise UsageError(
+                f"--max_shard_megabytes {megabytes:g} would make {files:,} files of each checkpoint, and the limit is "
+                f"{_MOST_CHECKPOINT_FILES:,}. Pass a larger size."
+            )
+
+    def _describe(self, evals: Mapping[str, Data]) -> dict[str, Any]:
+        settings, rule = self.recipe.settings, self.best_rule
+        validation = [f"{len(data)} {data.fingerprint()}" for data in evals.values()]
+        return {
+            DATA_SIZE: len(self.train),
+            DATA: self._fingerprint,
+            **self.blueprint.identity(),
+            **self._towers,
+            **self.task.objective.identity(),
+            **self.task.placement.identity(),
+            **{name: getattr(settings, name) for name in _DECIDE_THE_RESULT},
+            "num_train_epochs": None if settings.max_steps > 0 else settings.num_train_epochs,
+            "the DeepSpeed config's optimizer": beyond_settings(self.recipe.json_block("optimizer"), settings),
+            "the DeepSpeed config's scheduler": self.recipe.json_block("scheduler"),
+            # Only a best model depends on the validation data.
+            **({VALIDATION_DATA: digest(validation), BEST_RULE: [rule.metric, rule.sign]} if rule else {}),
+        }

@@ -1,0 +1,117 @@
+"""What a caller asks for, besides the settings."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+
+from engines.backends import size_limit
+from engines.backends.placement import Placement
+from engines.callbacks import Callback
+from engines.config.run_config import Recipe
+from engines.data.dataset import Collator, Data, as_data
+from engines.data.loader import Feed
+from engines.data.sampler import Order
+from engines.errors import UsageError
+from engines.objectives.base import Collation, Objective
+from engines.optim import optimizers, schedules
+from engines.optim.optimizers import OptimizerFactory
+from engines.optim.schedules import Schedule, SchedulerFactory
+
+logger = logging.getLogger(__name__)
+
+EVAL_EXAMPLES_A_RANK = 64
+
+
+@dataclass(frozen=True)
+class Task:
+    model: Any
+    objective: Objective
+    train_data: Any
+    eval_data: Any = None
+    test_data: Any = None
+    callbacks: Sequence[Callback] = ()
+    optimizer: OptimizerFactory | None = None
+    scheduler: SchedulerFactory | None = None
+    tokenizer: Any = None
+    data_collator: Collator | None = None
+    placement: Placement = field(default_factory=Placement)
+
+    def __post_init__(self) -> None:
+        for name, form in (("optimizer", optimizers.FACTORY_FORM), ("scheduler", schedules.FACTORY_FORM)):
+            given = getattr(self, name)
+            if given is not None and (not callable(given) or isinstance(given, nn.Module)):
+                raise UsageError(
+                    f"{name} is a ready {type(given).__name__}, but it can be made only once the model is laid out on "
+                    f"its ranks. Pass a factory: {form}."
+                )
+        if strays := [callback for callback in self.callbacks if not isinstance(callback, Callback)]:
+            raise UsageError(f"callbacks must be instances of engines.Callback, not {strays[0]!r}.")
+        called = [name for name in vars(Callback) if name.startswith("on_")]
+        for callback in self.callbacks:
+            if unknown := [name for name in dir(callback) if name.startswith("on_") and name not in called]:
+                logger.warning(
+                    "%s has %s, which no run calls. A callback's methods are %s.",
+                    type(callback).__name__,
+                    ", ".join(unknown),
+                    ", ".join(called),
+                )
+
+    def training_set(self) -> Data:
+        return as_data(self.train_data, "train_data", self.data_collator)
+
+    def scored_sets(self) -> tuple[dict[str, Data], dict[str, Data]]:
+        """Those for validation, and those for the test."""
+        collator = self.data_collator
+        return scored_sets(self.eval_data, "eval", collator), scored_sets(self.test_data, "test", collator)
+
+    def make_optimizer(self, model: nn.Module, recipe: Recipe) -> Optimizer:
+        block = self._json_block("optimizer", recipe)
+        if self.optimizer is not None:
+            return optimizers.from_factory(self.optimizer, model, recipe.settings)
+        return optimizers.from_settings(model, recipe.settings, block)
+
+    def make_schedule(self, optimizer: Optimizer, recipe: Recipe, total_steps: int) -> Schedule:
+        return size_limit.schedule_for(optimizer, lambda: self._schedule(optimizer, recipe, total_steps))
+
+    def _schedule(self, optimizer: Optimizer, recipe: Recipe, total_steps: int) -> Schedule:
+        block = self._json_block("scheduler", recipe)
+        if self.scheduler is not None:
+            return schedules.from_factory(optimizer, self.scheduler, total_steps)
+        if block is not None:
+            return schedules.from_json(optimizer, block, recipe.settings, total_steps)
+        return schedules.from_settings(optimizer, recipe.settings, total_steps)
+
+    def _json_block(self, name: str, recipe: Recipe) -> Mapping[str, Any] | None:
+        block = recipe.json_block(name)
+        if block is not None and getattr(self, name) is not None:
+            raise UsageError(f"the DeepSpeed config has its own {name}, and a factory is given too. Keep one.")
+        return block
+
+
+def scored_sets(given: Any, prefix: str, collator: Collator | None = None) -> dict[str, Data]:
+    """One dataset, or several by name, under the prefixes of their metrics."""
+    if given is None:
+        return {}
+    if isinstance(given, Mapping):
+        return {f"{prefix}_{name}": as_data(data, f"{prefix}_data[{name!r}]", collator) for name, data in given.items()}
+    return {prefix: as_data(given, f"{prefix}_data", collator)}
+
+
+def scoring_feeds(
+    sets: Mapping[str, Data], collation: Collation, recipe: Recipe, placement: Placement
+) -> dict[str, Feed]:
+    """Every example once and in order, whatever a DataLoader says of shuffling or of its last batch."""
+    settings, grid = recipe.settings, recipe.grid
+    feeds = {}
+    for prefix, data in sets.items():
+        examples = data.loader_settings.get("per_device_train_batch_size", settings.per_device_eval_batch_size)
+        limits = recipe.limits(packed=collation.packed, has_tokens=collation.has_tokens, examples=examples)
+        limits = replace(limits, least_passes=placement.least_passes(grid))
+        order = Order(len(data), max(EVAL_EXAMPLES_A_RANK, examples or 0) * grid.replicas, settings.seed)
+        workers = data.loader_settings.get("dataloader_num_workers", settings.dataloader_num_workers)
+        feeds[prefix] = Feed(data, order, collation, limits, grid.replica, grid.replicas, workers)
+    return feeds

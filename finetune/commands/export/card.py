@@ -1,0 +1,190 @@
+"""The model card: what the model is, how to load it, and how it was trained and scored."""
+
+import json
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import ModelCardData
+
+from engines.models import cut
+from engines.trainer.setup import DATA_SIZE
+from finetune.commands.export.origin import Origin
+
+_SETTINGS = ("global_batch_size", "learning_rate", "lr_scheduler_type", "optim", "weight_decay", "seed")
+_ADAPTER_SETTINGS = {"r": "lora_r", "lora_alpha": "lora_alpha", "lora_dropout": "lora_dropout"}
+_MOST_LABELS = 30
+_HUB_NAME = re.compile(r"[\w.-]+(/[\w.-]+)?", re.ASCII)
+# Words that Markdown makes nothing of: no emphasis, no tag and no link.
+_PLAIN_WORDS = re.compile(r"(?!.*www\.)[^\W_]+([ ._-][^\W_]+)*", re.I)
+
+
+def model_card(origin: Origin, name: str, *, is_merged: bool) -> str:
+    """No path of the training machine is in it, and nothing of the data but its size and a classifier's labels."""
+    is_adapter = origin.adapter is not None and not is_merged
+    base, revision = _base(origin)
+    is_local = base is not None and Path(base).is_absolute()
+    task = _task(origin)
+    header = ModelCardData(
+        base_model=base if base and _HUB_NAME.fullmatch(base) else None,
+        library_name="peft" if is_adapter else "timm" if origin.is_timm else "transformers" if task else None,
+        pipeline_tag=task,
+        tags=["ds-finetune", *["lora"] * (origin.adapter is not None)],
+    )
+    shown = Path(base).name if base and is_local else base
+    of_base = f" {_code(shown)}{f' (revision {_code(revision)})' * bool(revision)}" if base else " a model"
+    if is_adapter:
+        summary = f"A {_method(origin)} adapter for{of_base}."
+    else:
+        summary = f"A fine-tuning of{of_base}{f', with its {_method(origin)} adapter merged in' * is_merged}."
+    sections = [f"---\n{header.to_yaml()}\n---", f"# {_text(name)}", f"{summary} Exported with ds-finetune."]
+    if labels := _labels(origin):
+        more = f", and {len(labels) - _MOST_LABELS:,} more" * (len(labels) > _MOST_LABELS)
+        sections.append(f"Its outputs, in order: {', '.join(map(_code, labels[:_MOST_LABELS]))}{more}.")
+    if task is not None:
+        sections += ["## Use", f"```python\n{_usage(origin, name, shown, is_adapter)}\n```"]
+    if training := _training(origin):
+        sections += ["## Training", _table("setting", training)]
+    scores = {key: value for key, value in origin.scores.items() if key.startswith(("eval_", "test_"))}
+    if scores := {key: value for key, value in scores.items() if isinstance(value, int | float)}:
+        caveat = f", with the base model in {_text(bits)} bits" if (bits := _bits(origin)) else ""
+        sections += ["## Scores", f"As measured in training{caveat}.", _table("metric", scores)]
+    return "\n\n".join(sections) + "\n"
+
+
+def _base(origin: Origin) -> tuple[str | None, str | None]:
+    if origin.adapter is not None:
+        return origin.adapter.base_name, origin.adapter.base_revision
+    reference = origin.record.get("base_model", {})
+    return reference.get("name_or_path"), reference.get("revision")
+
+
+def _task(origin: Origin) -> str | None:
+    """By the hub's name for it; None for a caller's own kind of module."""
+    if origin.is_timm:
+        return "image-classification"
+    if origin.is_classifier:
+        return "text-classification"
+    is_by_task = origin.adapter is not None and origin.adapter.config.get("task_type") == "CAUSAL_LM"
+    return "text-generation" if is_by_task or (origin.path / "generation_config.json").exists() else None
+
+
+def _bits(origin: Origin) -> int | None:
+    return origin.adapter.base_record.get("bits") if origin.adapter else None
+
+
+def _method(origin: Origin) -> str:
+    config = origin.adapter.config if origin.adapter else {}
+    if config.get("peft_type") != "LORA":
+        return _text(config.get("peft_type"))
+    return "DoRA" if config.get("use_dora") else "rsLoRA" if config.get("use_rslora") else "LoRA"
+
+
+def _labels(origin: Origin) -> list[str]:
+    if origin.is_classifier:
+        by_number = origin.config.get("id2label", {})
+        return [by_number[number] for number in sorted(by_number, key=int)]
+    return list(origin.config.get("label_names", ())) if origin.is_timm else []
+
+
+def _usage(origin: Origin, name: str, base: str | None, is_adapter: bool) -> str:
+    folder = _literal(name)
+    if origin.config.get(cut.CONFIG_KEY):
+        return (
+            "# The model has a low-rank cut, which only ds-finetune loads.\n"
+            f'from finetune.cli import main\n\nmain(["predict", {folder}, "texts.csv"])'
+        )
+    if origin.is_timm and is_adapter:
+        location = f"local-dir:{base}" if _is_folder(origin) else f"hf-hub:{base}" if "/" in str(base) else base
+        stored, classes = origin.config["pretrained_cfg"], len(_labels(origin))
+        size = f", img_size={tuple(stored['input_size'][1:])}" * bool(stored.get("fixed_input_size"))
+        return (
+            "import timm\nfrom peft import PeftModel\n\n"
+            f"base = timm.create_model({_literal(location)}, pretrained=True, num_classes={classes}{size})\n"
+            f"model = PeftModel.from_pretrained(base, {folder}).eval()"
+        )
+    if origin.is_timm:
+        return f"import timm\n\nmodel = timm.create_model({_literal(f'local-dir:{name}')}, pretrained=True).eval()"
+    language_model = "MultimodalLM" if origin.is_multimodal else "CausalLM"
+    suffix = "SequenceClassification" if origin.is_classifier else language_model
+    if is_adapter and suffix == "MultimodalLM":
+        return _usage_of_multimodal_adapter(origin, folder, base)
+    if is_adapter:
+        imports = f"from peft import AutoPeftModelFor{suffix}\nfrom transformers import AutoTokenizer"
+    else:
+        imports = f"from transformers import AutoModelFor{suffix}, AutoTokenizer"
+    # PEFT builds the base model from the base's own config, which knows nothing of this head.
+    keys = ("problem_type", "pad_token_id") if is_adapter and origin.is_classifier else ()
+    extras = [f"id2label=dict(enumerate({_labels(origin)!r}))"] if keys and _labels(origin) else []
+    extras += [f"{key}={origin.config[key]!r}" for key in keys if origin.config.get(key) is not None]
+    arguments = ", ".join([folder, *extras])
+    return (
+        f"{imports}\n\nmodel = Auto{'Peft' * is_adapter}ModelFor{suffix}.from_pretrained({arguments})\n"
+        f"tokenizer = AutoTokenizer.from_pretrained({folder})"
+    )
+
+
+def _usage_of_multimodal_adapter(origin: Origin, folder: str, base: str | None) -> str:
+    """`AutoPeftModelForCausalLM` may build a text-only class, in which none of the adapter's tensors has a place."""
+    revision = _base(origin)[1]
+    arguments = _literal(str(base)) + (f", revision={_literal(revision)}" if revision else "")
+    lines = [
+        "from peft import PeftModel",
+        "from transformers import AutoModelForMultimodalLM, AutoTokenizer",
+        "",
+        f"tokenizer = AutoTokenizer.from_pretrained({folder})",
+        f"base = AutoModelForMultimodalLM.from_pretrained({arguments})",
+    ]
+    if any("embed_tokens" in key for key in origin.weights.keys()):  # noqa: SIM118
+        lines.append("base.resize_token_embeddings(max(len(tokenizer), base.get_input_embeddings().num_embeddings))")
+    return "\n".join([*lines, f"model = PeftModel.from_pretrained(base, {folder})"])
+
+
+def _is_folder(origin: Origin) -> bool:
+    return origin.adapter is not None and Path(origin.adapter.base_name).is_absolute()
+
+
+def _training(origin: Origin) -> dict[str, Any]:
+    record, adapter = origin.record, origin.adapter.config if origin.adapter else {}
+    identity = record.get("identity", {})
+    facts = {
+        "examples": identity.get(DATA_SIZE),
+        "steps": record.get("step"),
+        **{name: identity.get(name) for name in _SETTINGS},
+        "precision": record.get("precision"),
+        **{flag: adapter.get(key) for key, flag in _ADAPTER_SETTINGS.items()},
+        "bits of the frozen weights": _bits(origin),
+    }
+    return {name: value for name, value in facts.items() if value is not None}
+
+
+def _table(heading: str, rows: Mapping[str, Any]) -> str:
+    lines = (f"| {_cell(key)} | {_cell(value)} |" for key, value in rows.items())
+    return "\n".join([f"| {heading} | value |", "|---|---|", *lines])
+
+
+def _cell(value: Any) -> str:
+    # A bar ends a cell even inside a code span, and renderers disagree on how to escape one there.
+    return f"{value:.5g}" if isinstance(value, float) else _text(value).replace("|", "\\x7c")
+
+
+def _text(value: Any) -> str:
+    """Markdown that shows a value from users' files as it is."""
+    return str(value) if _PLAIN_WORDS.fullmatch(str(value)) else _code(value)
+
+
+def _code(value: Any) -> str:
+    """A code span that nothing inside it can end."""
+    text = _on_one_line(str(value))
+    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
+    return f"{fence} {text} {fence}" if "`" in text or not text else f"`{text}`"
+
+
+def _literal(value: Any) -> str:
+    """A Python string. With no line break in it, it cannot end the block of code either."""
+    return _on_one_line(json.dumps(str(value), ensure_ascii=False))
+
+
+def _on_one_line(text: str) -> str:
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)

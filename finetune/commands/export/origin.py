@@ -1,0 +1,105 @@
+"""The folder that holds the weights to export, and what is on record of their training."""
+
+import logging
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from engines.checkpoint import resuming
+from engines.checkpoint.resuming import Checkpoint
+from engines.distributed.world import World
+from engines.errors import UsageError
+from engines.models import cut
+from engines.models.adapters.folder import WEIGHT_FILES, AdapterFolder, AdapterRecords
+from engines.models.weight_files import WeightFiles
+from engines.storage import manifest
+from engines.storage.run_folder import RESULTS_FILE, STATUS_FILE, RunFolder
+from engines.system.nesting import load_json
+from engines.trainer.completion import check_final_weights
+
+logger = logging.getLogger(__name__)
+
+_LANGUAGE_MODEL = re.compile(r"\.(language|text)_model\.")
+
+
+@dataclass(frozen=True)
+class Origin:
+    path: Path
+    weights: WeightFiles
+    adapter: AdapterFolder | None
+    record: dict[str, Any]
+    """The run's `settings`, `identity`, `precision`, `base_model` and `step`. Empty for another tool's model."""
+    scores: dict[str, Any]
+    """Of these very weights."""
+    is_checkpoint: bool
+
+    @classmethod
+    def find(cls, folder: Path) -> "Origin":
+        """A run that has not finished stands for its newest sound checkpoint."""
+        if not folder.is_dir():
+            raise UsageError(f"{folder}: no such folder.")
+        run = RunFolder(folder, World(torch.device("cpu")))
+        if (folder / manifest.FILE_NAME).exists():
+            try:
+                return cls._of(Checkpoint(folder, manifest.read_verified(folder, run.world)))
+            except manifest.DamagedCheckpoint as error:
+                raise UsageError(f"{folder} is damaged: {error}. Export another checkpoint.") from error
+        if weights := _weights_in(folder):
+            record, scores = run.read_json(STATUS_FILE) or {}, run.read_json(RESULTS_FILE) or {}
+            check_final_weights(folder, record)
+            step = {"step": scores["best_step"]} if _ends_on_best(record, scores) else {}
+            return cls(folder, weights, AdapterFolder.at(folder), record | step, scores, is_checkpoint=False)
+        if (checkpoint := next(resuming.sound_checkpoints(run), None)) is None:
+            raise UsageError(f"{folder} holds no model in safetensors and no checkpoint. Name a run's --output_dir.")
+        logger.warning("%s has not finished, so %s is exported.", folder, checkpoint.path.name)
+        return cls._of(checkpoint)
+
+    @classmethod
+    def _of(cls, checkpoint: Checkpoint) -> "Origin":
+        path, saved = checkpoint.path, checkpoint.manifest
+        manifest.refuse_half(path)
+        weights = _weights_in(path)
+        assert weights is not None
+        scores = saved.progress["evaluation"] if saved.progress["evaluated_step"] == saved.step else {}
+        return cls(path, weights, AdapterFolder.at(path), vars(saved) | {"step": saved.step}, scores, True)
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """Its config.json, if it has one."""
+        path = self.path / "config.json"
+        try:
+            return load_json(path.read_bytes()) if path.is_file() and not manifest.is_unlisted(path) else {}
+        except ValueError as error:
+            raise UsageError(f"{path} is not valid JSON: {error}.") from error
+
+    @property
+    def is_timm(self) -> bool:
+        return "pretrained_cfg" in self.config and "model_type" not in self.config
+
+    @property
+    def is_multimodal(self) -> bool:
+        """Whether its class is one of transformers' that holds a language model beside other parts."""
+        if self.adapter is not None:
+            return any(map(_LANGUAGE_MODEL.search, self.weights.keys()))
+        is_causal_lm = any(name.endswith("ForCausalLM") for name in self.config.get("architectures") or ())
+        return "text_config" in self.config and "auto_map" not in self.config and not is_causal_lm
+
+    @property
+    def is_classifier(self) -> bool:
+        """Of text."""
+        classes = self.config.get("architectures") or ()
+        is_by_task = self.adapter is not None and self.adapter.config.get("task_type") == "SEQ_CLS"
+        return is_by_task or any(name.endswith("ForSequenceClassification") for name in classes)
+
+
+def _weights_in(folder: Path) -> WeightFiles | None:
+    """Beside an adapter, a model.safetensors is its base's."""
+    names = ("model.safetensors",) if AdapterRecords.read(folder) is None else WEIGHT_FILES
+    return WeightFiles.in_folder(folder, *names, *(cut.STEM_PREFIX + name for name in names))
+
+
+def _ends_on_best(record: dict[str, Any], scores: dict[str, Any]) -> bool:
+    return "best_step" in scores and bool(record.get("settings", {}).get("load_best_model_at_end"))

@@ -1,0 +1,173 @@
+"""Writes the exported folder, whole or not at all, with never more than one shard of it in memory."""
+
+import logging
+import shutil
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from engines.checkpoint.weights import write_in_turn
+from engines.errors import UsageError
+from engines.models import cut
+from engines.models.formats import FolderFormat
+from engines.models.source import ModelSource
+from engines.storage.manifest import is_unlisted
+from engines.storage.run_folder import MODEL_FILES, PROCESSOR_FILES, TOKENIZER_FILES
+from engines.system import atomic as durable
+from finetune.commands.export.card import model_card
+from finetune.commands.export.command import ExportJob
+from finetune.commands.export.origin import Origin
+from finetune.modeling.options import dtype_named
+
+logger = logging.getLogger(__name__)
+
+_CODE_FILES = ("configuration_*.py", "modeling_*.py", "tokenization_*.py")
+_SHARD_BYTES = (100e6, 2000e6)
+_SHARDS = 10
+
+
+def export(job: ExportJob) -> None:
+    target = Path(job.output_dir).resolve()
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise UsageError(f"--output_dir {job.output_dir} is in use. Name a new or empty folder.")
+    origin = Origin.find(Path(job.model_name_or_path))
+    dtype = dtype_named(job.dtype) if job.dtype else None
+    is_merged = job.merge and origin.adapter is not None
+    if job.merge and not is_merged:
+        logger.info("%s holds a whole model, so there is nothing to merge.", origin.path)
+    with _staging(target) as folder:
+        (_write_merged if is_merged else _write_converted)(origin, folder, dtype, job)
+        (folder / "README.md").write_text(model_card(origin, target.name, is_merged=is_merged), "utf-8")
+
+
+def _write_converted(origin: Origin, folder: Path, asked: torch.dtype | None, job: ExportJob) -> None:
+    """The tensors keep their stored names, so no model is built, and it may be of any library."""
+    config, files = origin.config, origin.weights
+    if config.get("quantization_config"):
+        raise UsageError(f"{origin.path} is stored quantised, and cannot be converted. Name the unquantised model.")
+    # A checkpoint of a whole model holds fp32 master weights, whatever the model came in.
+    own = origin.record["base_model"].get("dtype") if origin.is_checkpoint and origin.adapter is None else None
+    dtype = asked or (getattr(torch, own) if own else None)
+    own_dtypes = origin.record["base_model"].get("tensor_dtypes") if own and not asked else None
+
+    def converted(key: str) -> Tensor:
+        tensor = files.read(key)
+        if own_dtypes is not None and tensor.is_floating_point():
+            return tensor.to(getattr(torch, own_dtypes.get(key, own)))
+        is_statistic = tensor.ndim < 2 and not key.endswith((".weight", ".bias"))
+        return tensor.to(dtype) if dtype and tensor.is_floating_point() and (asked or not is_statistic) else tensor
+
+    _copy(origin.path, folder, [*MODEL_FILES, *TOKENIZER_FILES, *_CODE_FILES])
+    is_transformers = "model_type" in config and origin.adapter is None
+    if is_transformers and dtype:
+        durable.write_json(folder / "config.json", _with_dtype(config, str(dtype).removeprefix("torch.")))
+    keys = files.keys()
+    size = sum(tensor.numel() * (dtype or tensor.dtype).itemsize for tensor in map(files.read, keys))
+    groups = ({key: converted(key)} for key in keys)
+    stem = cut.stem_for(config, "model" if origin.adapter is None else "adapter_model")
+    write_in_turn(folder, stem, _in_range(groups), _shard_bytes(job, size) if is_transformers else None)
+
+
+def _write_merged(origin: Origin, folder: Path, asked: torch.dtype | None, job: ExportJob) -> None:
+    # peft takes seconds to import, and only a merge needs it.
+    from engines.models.adapters.merging import merged_format, merged_tensors
+    from engines.models.adapters.saved import SavedAdapter
+    from engines.models.adapters.source import AdaptedBlueprint
+
+    saved = SavedAdapter(origin.path)
+    adapted = AdaptedBlueprint.with_saved(_base_source(origin, job).blueprint(seed=0), saved)
+    layout, dtype = merged_format(adapted), asked or adapted.dtype
+    if saved.bits:
+        logger.info("The adapter was trained on %d-bit weights, and is merged into the unquantised ones.", saved.bits)
+    layout.write_files(folder, dtype)
+    _copy(origin.path, folder, [*TOKENIZER_FILES, *PROCESSOR_FILES, *_CODE_FILES])
+    if not origin.is_timm and not (folder / "tokenizer_config.json").exists():
+        _write_tokenizer_of_base(origin, folder, job)
+    size = sum(parameter.numel() for parameter in layout.model.parameters()) * dtype.itemsize
+    groups = _as_stored(layout, merged_tensors(adapted, asked))
+    write_in_turn(folder, layout.stem, _in_range(groups), _shard_bytes(job, size) if layout.may_shard else None)
+
+
+def _base_source(origin: Origin, job: ExportJob) -> ModelSource:
+    if origin.is_timm:
+        from finetune.modeling.image_model import ImageModel
+
+        return ImageModel.named(str(origin.path), cache_dir=job.cache_dir)
+    from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
+
+    from finetune.modeling.loading import load_config
+    from finetune.modeling.sources import pretrained
+
+    options = job.model(origin.path)
+    auto_class = AutoModelForSequenceClassification if origin.is_classifier else AutoModelForCausalLM
+    return pretrained(options, auto_class=auto_class, config=load_config(options))
+
+
+def _write_tokenizer_of_base(origin: Origin, folder: Path, job: ExportJob) -> None:
+    from finetune.modeling.loading import load_tokenizer
+
+    try:
+        load_tokenizer(job.model(origin.path)).save_pretrained(folder)
+    except UsageError:
+        logger.warning("Neither %s nor its base model has a tokenizer, so the export has none.", origin.path)
+
+
+def _as_stored(layout: FolderFormat, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
+    """Each of the format's groups, as soon as all its tensors have come."""
+    group_of = {name: tuple(group) for group in layout.groups() for name in group}
+    waiting: dict[tuple[str, ...], dict[str, Tensor]] = defaultdict(dict)
+    for name, tensor in tensors:
+        if group := group_of.get(name):
+            waiting[group][name] = tensor
+            if len(waiting[group]) == len(group):
+                yield layout.to_stored(waiting.pop(group))
+    # The base model's files may lack a buffer of a group, which then keeps its module's own value.
+    yield from map(layout.to_stored, waiting.values())
+
+
+def _in_range(groups: Iterable[dict[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
+    for group in groups:
+        for key, tensor in group.items():
+            if tensor.dtype == torch.float16 and tensor.numel() and torch.stack(tensor.aminmax()).isinf().any():
+                raise UsageError(f"{key} has values too large for float16. Pass --dtype bfloat16.")
+        yield group
+
+
+def _shard_bytes(job: ExportJob, model_bytes: int) -> int:
+    least, most = _SHARD_BYTES
+    usual = min(max(model_bytes / _SHARDS, least), most)
+    return int(usual if job.max_shard_megabytes is None else job.max_shard_megabytes * 1e6)
+
+
+def _with_dtype(config: Mapping[str, Any], name: str) -> dict[str, Any]:
+    """A model of several parts has a config for each."""
+    parts = {key: _with_dtype(part, name) for key, part in config.items() if isinstance(part, dict) and "dtype" in part}
+    return {key: value for key, value in config.items() if key != "torch_dtype"} | parts | {"dtype": name}
+
+
+def _copy(source: Path, folder: Path, patterns: Iterable[str]) -> None:
+    """By name, since a run's folder also holds its history, and perhaps predictions on private data."""
+    for path in {path for pattern in patterns for path in source.glob(pattern) if not is_unlisted(path)}:
+        (shutil.copytree if path.is_dir() else shutil.copyfile)(path, folder / path.name)
+
+
+@contextmanager
+def _staging(target: Path) -> Iterator[Path]:
+    scratch = target.with_name(durable.scratch_name(target.name))
+    try:
+        scratch.mkdir(parents=True)
+    except OSError as error:
+        raise UsageError(f"--output_dir {target}: {error.strerror}.") from error
+    try:
+        with durable.writing(str(target)):
+            yield scratch
+            for path in scratch.rglob("*"):
+                durable.sync(path)
+            durable.publish(scratch, target)
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)

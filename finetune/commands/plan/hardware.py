@@ -1,0 +1,81 @@
+"""The devices that a plan is for: this machine's, or ones that the user describes."""
+
+import math
+import re
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+
+from engines.config.precision import has_bf16
+from engines.errors import UsageError
+from engines.system import memory
+from engines.system.device import uses_gpu
+from finetune.commands.plan.command import PlanOptions
+
+_GPUS_A_MACHINE = 8
+_UNITS = {"mb": 1e6, "mib": 2**20, "gb": 1e9, "gib": 2**30, "tb": 1e12, "tib": 2**40, "m": 1e6, "g": 1e9, "t": 1e12}
+
+
+@dataclass(frozen=True)
+class Hardware:
+    device: torch.device
+    devices: int
+    machines: int
+    device_memory: int
+    """On a CPU, a rank's share of its machine's."""
+    host_memory: int | None
+    has_bf16: bool
+    name: str
+
+    @classmethod
+    def of(cls, options: PlanOptions) -> Self:
+        kind = options.device_type or ("cuda" if options.device_memory or uses_gpu() else "cpu")
+        host = _size(options.host_memory, "--host_memory")
+        if kind == "cpu":
+            return cls._of_cpus(options, host or memory.room_on(torch.device("cpu")).total)
+        each, device = _size(options.device_memory, "--device_memory"), torch.device("cuda")
+        if each is not None:
+            devices = options.devices or 1
+            machines = options.machines or math.ceil(devices / _GPUS_A_MACHINE)
+            return cls(device, devices, machines, each, host, True, "GPU")
+        if not uses_gpu():
+            raise UsageError("this machine has no GPU to look at. Describe one with --device_memory, such as 80GB.")
+        here = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
+        smallest = min(here, key=lambda gpu: gpu.total_memory)
+        devices = options.devices or len(here) * (options.machines or 1)
+        machines = options.machines or math.ceil(devices / len(here))
+        host = host or memory.room_on(torch.device("cpu")).total
+        return cls(device, devices, machines, smallest.total_memory, host, has_bf16(device), smallest.name)
+
+    @classmethod
+    def _of_cpus(cls, options: PlanOptions, host: int) -> Self:
+        if options.device_memory:
+            raise UsageError("CPU ranks share their machine's memory. Pass --host_memory in place of --device_memory.")
+        device, machines = torch.device("cpu"), options.machines or 1
+        ranks = options.devices or machines
+        return cls(device, ranks, machines, host * machines // ranks, host, has_bf16(device), "CPU rank")
+
+    def __post_init__(self) -> None:
+        if self.devices % self.machines:
+            raise UsageError(
+                f"{self.devices} devices do not share evenly among {self.machines} machines. Set --machines."
+            )
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.device.type == "cuda"
+
+    @property
+    def devices_a_machine(self) -> int:
+        return self.devices // self.machines
+
+
+def _size(text: str | None, flag: str) -> int | None:
+    if text is None:
+        return None
+    found = re.fullmatch(r"(\d+\.?\d*) ?([a-z]*)", text.strip().lower())
+    unit = found and _UNITS.get(found[2] or ("gb" if float(found[1]) < 1e5 else ""))
+    if not found or not unit or not float(found[1]):
+        raise UsageError(f"{flag} must be a size, such as 80GB or 24GiB, not {text!r}.")
+    return int(float(found[1]) * unit)

@@ -1,0 +1,1 @@
+"""`finetune predict`: a trained classifier on a user's rows."""

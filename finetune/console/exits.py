@@ -1,0 +1,126 @@
+"""A command's life: its messages, its ranks' agreement on who reports an error, and its exit status."""
+
+import os
+import shlex
+import signal
+import sys
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+from pathlib import Path
+
+from engines.distributed import launch
+from engines.errors import RankLost, RanksNotConnected, TrainingFailed, TrainingStopped, UsageError
+from engines.system.terminal import say
+from finetune.console import logs as console
+
+Main = Callable[[Sequence[str]], None]
+
+_HUGE_PAGES = Path("/sys/kernel/mm/transparent_hugepage")
+_JOIN_SECONDS = 120
+_MEETING_SECONDS = 20
+
+
+def run(main: Main, argv: Sequence[str]) -> int:
+    """Run a command, and give its exit status. An error that the user can act on is one message, with no traceback."""
+    console.set_up(verbose=bool(os.environ.get("FINETUNE_VERBOSE")))
+    if _HUGE_PAGES.exists():
+        # torch reads this once, so it is set before the import. It spares a CPU step a million page faults.
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    try:
+        main(argv)
+    except UsageError as error:
+        return _report(f"error: {error}", 2)
+    except RanksNotConnected as error:
+        say(f"rank {launch.launched_rank()}: error: {error}", sys.stderr)
+        return 1
+    except RankLost as error:
+        return _report_lost_rank(error)
+    except TrainingFailed as error:
+        return _report(f"error: {error}", 1)
+    except TrainingStopped as stop:
+        return _report(f"{stop} To go on:\n  {_resume_command(stop.output_dir)}", 128 + stop.signal)
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except BrokenPipeError:
+        # Whoever read the output, such as `head`, has had enough.
+        return 128 + signal.SIGPIPE
+    except (MemoryError, OSError, RuntimeError) as error:
+        if not _report_lack_of_memory(error):
+            raise
+        return 1
+    finally:
+        _drop_unwritable_output()
+    return 0
+
+
+def _report_lost_rank(error: RankLost) -> int:
+    """Rank 0 may be the one that is lost, so each rank speaks for itself, and waits for none."""
+    from engines.distributed import world
+
+    rank = launch.launched_rank()
+    speaker = f"rank {rank}: " if rank else ""
+    say(f"{speaker}error: {error} To go on:\n  {_resume_command(error.output_dir)}", sys.stderr)
+    world.abandon_peers()
+    return 1
+
+
+def _report_lack_of_memory(error: Exception) -> bool:
+    """Gives whether that is the cause. This rank may be the only one, so it speaks for itself, and at once."""
+    if "torch" not in sys.modules or os.environ.get("FINETUNE_VERBOSE"):
+        return False
+    from engines.distributed import world
+    from engines.trainer import out_of_memory
+
+    if not out_of_memory.is_cause_of(error):
+        return False
+    place = launch.placement()
+    cause = f"{type(error).__name__}: {error}".partition("\n")[0]
+    where = f" on rank {place.rank}" * (place.size > 1)
+    say("\n".join([f"error: out of memory{where} ({cause:.300}).", *getattr(error, "__notes__", ())]), sys.stderr)
+    world.abandon_peers()
+    return True
+
+
+def _drop_unwritable_output() -> None:
+    """Python would try again as it exits, complain, and change the exit status."""
+    for stream in (sys.stdout, sys.stderr):
+        try:
+            stream.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+def _report(message: str, status: int) -> int:
+    """Rank 0 speaks for all. The others wait for it, since a launcher kills every rank as soon as one exits."""
+    place = launch.placement()
+    if place.rank == 0:
+        say(message, sys.stderr)
+    if place.size > 1:
+        if not _all_ranks_end_too() and place.rank > 0:
+            say(f"rank {place.rank}: {message}", sys.stderr)
+        # This rank's status must be its own, not the launcher's answer to a peer that exited first.
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    return status
+
+
+def _all_ranks_end_too() -> bool:
+    from engines.distributed import world
+
+    try:
+        return world.launched(_JOIN_SECONDS).all_arrive(_MEETING_SECONDS)
+    except (RuntimeError, UsageError):
+        return False
+
+
+def _resume_command(output_dir: Path | None) -> str:
+    words = launch.launch_command()
+    if output_dir is None:
+        # Nothing was written, so the run starts again where it started this time.
+        return shlex.join(words)
+    # The last of a repeated flag wins, so one that is there with another value need not be found and removed.
+    given = dict(pairwise(words))
+    if "--output_dir" not in given or Path(given["--output_dir"]).resolve() != output_dir.resolve():
+        words = [*words, "--output_dir", str(output_dir)]
+    if given.get("--resume_from_checkpoint") != "auto":
+        words = [*words, "--resume_from_checkpoint", "auto"]
+    return shlex.join(words)

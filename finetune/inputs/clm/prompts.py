@@ -1,0 +1,142 @@
+"""Prompts for a language model, in the tokens that it was trained to answer."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from engines.errors import UsageError
+from finetune.inputs.chat.records import BadRow, Chat, Completion, Message, shared_length
+from finetune.inputs.chat.template import TRAINED_WITHOUT_TEMPLATE, choose_template, leading_ids
+from finetune.inputs.chat.values import read_list
+from finetune.inputs.clm.encoding import tokenised_characters
+from finetune.inputs.clm.options import ClmDataOptions
+from finetune.inputs.clm.shapes import ChatShape, PairShape, candidate_shapes
+from finetune.inputs.readers import FileSplit
+from finetune.inputs.readers.formats import format_of
+from finetune.inputs.rows import Faults, Row, column_key
+
+# The training data's readers want an answer, which is taken off again.
+_NO_ANSWER: Message = {"role": "assistant", "content": ""}
+
+
+class Prompt(NamedTuple):
+    ids: list[int]
+    fields: Mapping[str, Any]
+    """The row that it came from."""
+
+
+class Prompter:
+    """Raises `BadRow` for a prompt that the model cannot be given. `limit` is the model's number of positions."""
+
+    def __init__(
+        self,
+        tokenizer: Any,
+        chat_template: str | None,
+        system: str | None,
+        limit: int | None,
+        template_kwargs: Mapping[str, Any] | None = None,
+    ) -> None:
+        # Training falls back on a bundled template and saves it. A model with none was never shown one.
+        is_plain = not tokenizer.chat_template or tokenizer.init_kwargs.get(TRAINED_WITHOUT_TEMPLATE)
+        self.template = choose_template(chat_template or ("none" if is_plain else "model"), tokenizer, template_kwargs)
+        self._tokenizer, self._limit = tokenizer, limit
+        self._system: list[Message] = [] if system is None else [{"role": "system", "content": system}]
+        if self._system and self.template is None:
+            raise UsageError(
+                "--system_prompt needs a chat template, and none is in use. Name one with --chat_template."
+            )
+
+    def of_text(self, text: str) -> list[int]:
+        if self.template is not None:
+            return self.of_chat([{"role": "user", "content": text}])
+        ids, leading = self._ids(text), leading_ids(self._tokenizer)
+        return self._fitting(ids if ids[: len(leading)] == leading else leading + ids)
+
+    def of_chat(
+        self, messages: list[Message], tools: list[Any] | None = None, template_kwargs: Mapping[str, Any] | None = None
+    ) -> list[int]:
+        if self.template is None:
+            raise BadRow("a chat needs a template, and none is in use. Name one with --chat_template.")
+        if messages[0]["role"] != "system":
+            messages = self._system + messages
+        template = self.template.with_kwargs(template_kwargs or {}, self._tokenizer)
+        return self._fitting(self._ids(template.render(self._tokenizer, messages, tools, prompt=True)))
+
+    def _ids(self, text: str) -> list[int]:
+        if len(text) > (most := tokenised_characters(self._limit or 0)):
+            raise BadRow(f"the prompt has {len(text):,} characters, and the limit is {most:,}.")
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise BadRow(f"the prompt holds {text[error.start]!a}, which is not a character.") from None
+        # Training tokenised each prompt with its answer, whose first word may take the space before it, or change how
+        # line breaks pair up. What two such words leave in common is the prompt.
+        texts = [text + word for word in ("the", "a")] if text[-1:].isspace() else [text]
+        ids = self._tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
+        return ids[0][: shared_length(ids[0], ids[-1])]
+
+    def _fitting(self, ids: list[int]) -> list[int]:
+        if not ids:
+            raise BadRow("the prompt is empty.")
+        if self._limit is not None and len(ids) >= self._limit:
+            raise BadRow(f"the prompt has {len(ids):,} tokens, and the model has room for {self._limit:,} in all.")
+        return ids
+
+
+def read_prompts(split: FileSplit, prompter: Prompter, *, column: str | None, skip_bad_rows: bool) -> list[Prompt]:
+    """From a text file's lines, or from rows in any of the shapes that training takes, whose answers are left out."""
+    shapes = _shapes(prompter, column)
+    faults, prompts = Faults(skip_bad_rows), []
+    known = {name for shape in shapes for name in (*shape.required, *shape.optional)}
+    for row in _rows(split, faults, known):
+        try:
+            prompts.append(Prompt(_ids_of(row.fields, shapes, prompter), row.as_written))
+        except BadRow as fault:
+            faults.add(row.place, str(fault))
+        else:
+            faults.add_good(row.place)
+    faults.finish()
+    if not prompts:
+        raise UsageError(f"{split.name} has no prompts.")
+    return prompts
+
+
+def _shapes(prompter: Prompter, column: str | None) -> list[ChatShape | PairShape]:
+    uses_template = prompter.template is not None
+    if column is not None:
+        return [PairShape(column_key(column), "", uses_template)]
+    shapes = candidate_shapes(ClmDataOptions(), prompter.template, vocabulary_size=0)
+    return [shape for shape in shapes if isinstance(shape, ChatShape | PairShape)] + [
+        PairShape("text", "", uses_template)
+    ]
+
+
+def _rows(split: FileSplit, faults: Faults, known: set[str]) -> Iterator[Row]:
+    """A text file's lines come with their line ends, and its blank ones are no rows."""
+    for path in split.files:
+        is_text = (split.options.file_format or format_of(path, split.options.encoding)) == "text"
+        for row in FileSplit((path,), split.options).rows(faults, known_columns=known):
+            if not is_text:
+                yield row
+            elif row.fields["text"].strip():
+                yield Row({"prompt": row.fields["text"].removesuffix("\n")}, row.place)
+
+
+def _ids_of(fields: Mapping[str, Any], shapes: list[ChatShape | PairShape], prompter: Prompter) -> list[int]:
+    shape = next((shape for shape in shapes if fields.get(shape.required[0]) is not None), None)
+    if shape is None:
+        wanted = ", ".join(dict.fromkeys(f'"{shape.required[0]}"' for shape in shapes))
+        raise BadRow(f"the row has no prompt under {wanted}. Name its column with --prompt_column.")
+    if isinstance(shape, ChatShape):
+        answered = [*read_list(fields[shape.column], f'"{shape.column}"'), _NO_ANSWER]
+        (record,) = shape.read({**fields, shape.column: answered}, set())
+    else:
+        (record,) = shape.read({**fields, shape.answer: ""}, set())
+    if isinstance(record, Completion):
+        return prompter.of_text(record.prompt)
+    assert isinstance(record, Chat)
+    messages = list(record.messages)
+    while messages and messages[-1]["role"] == "assistant":
+        messages.pop()
+    if not any(message["content"].strip() for message in messages if message["role"] != "system"):
+        raise BadRow("the prompt is empty.")
+    return prompter.of_chat(messages, record.tools, record.template_kwargs)

@@ -1,0 +1,248 @@
+"""Working out the problem type and the classes from all the labels of the training data."""
+
+import re
+import unicodedata
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from engines.errors import UsageError
+from engines.objectives.classification.problem_types import ProblemType
+from finetune.inputs.labels.cells import RawLabel, tidy
+from finetune.inputs.labels.class_names import MODEL, ClassNames
+from finetune.inputs.labels.label_lists import find_label_list
+from finetune.inputs.labels.label_space import NO_LABEL, LabelSpace, truth, truth_word, whole_number
+from finetune.inputs.labels.numbers import is_number, uses_decimal_comma
+from finetune.inputs.labels.options import ClassifyDataOptions
+from finetune.inputs.rows import Notices
+
+MAX_CLASSES = 100_000
+# Up to this many different whole numbers are classes or ratings, however few the rows.
+_FEW_CLASSES = 20
+# A column with this share of numbers is numeric, and its other values are mistakes.
+_MOSTLY = 0.75
+_FIGURE = re.compile(r"\W*\d[\d\W]*")
+
+
+class LabelTally:
+    """How often each value occurs, in bounded memory."""
+
+    def __init__(self) -> None:
+        self.rows = 0
+        self.values: Counter[str] = Counter()
+        self.list_lengths: set[int] = set()
+        self.has_too_many = False
+
+    def add(self, label: RawLabel) -> None:
+        self.rows += 1
+        if isinstance(label, tuple):
+            self.list_lengths.add(len(label))
+        for value in label if isinstance(label, tuple) else (label,):
+            if value in self.values or len(self.values) < MAX_CLASSES:
+                self.values[value] += 1
+            else:
+                self.has_too_many = True
+
+
+@dataclass(frozen=True)
+class LabelSurvey:
+    """`where` names the label column and its file. `given` holds class names from outside the rows.
+
+    Where the labels `are_folders`, each is a class, whatever its name.
+    """
+
+    tally: LabelTally
+    options: ClassifyDataOptions
+    given: ClassNames | None
+    where: str
+    notices: Notices
+    are_folders: bool = False
+
+    def label_space(self) -> LabelSpace:
+        if len(self.options.label_column) > 1:
+            return LabelSpace(
+                problem_type="multi_label_classification", names=self.options.label_column, is_multi_hot=True
+            )
+        counts: Counter[str] = Counter()
+        for value, count in self.tally.values.items():
+            counts[tidy(value)] += count
+        problem_type = self.options.problem_type or self._problem_type(counts)
+        if problem_type == "regression":
+            self._warn_of_unlabelled_values(counts)
+            return LabelSpace(problem_type=problem_type, decimal_comma=self._decimal_comma(counts))
+        if self.tally.has_too_many:
+            raise UsageError(f"{self.where} has over {MAX_CLASSES:,} different values. Check --label_column.")
+        self._warn_of_near_twins()
+        if problem_type == "multi_label_classification" and (width := self._multi_hot_width(counts)):
+            return self._multi_hot(width)
+        space = self._given_classes(problem_type, counts) or self._own_classes(problem_type, counts)
+        if len(space.names) < (2 if problem_type == "single_label_classification" else 1):
+            found = f'only the class "{space.names[0]}"' if space.names else "no label in any row"
+            raise UsageError(f"{self.where} has {found}, so there is nothing to learn. Check --label_column.")
+        return space
+
+    def _problem_type(self, counts: Counter[str]) -> ProblemType:
+        if self.options.task is not None:
+            return "single_label_classification" if self.options.task.classes else "regression"
+        if self.tally.list_lengths:
+            self.notices.info(f"{self.where} has lists, so a row may be in several classes (--problem_type).")
+            return "multi_label_classification"
+        self._refuse_label_lists(counts)
+        if self.given is not None and self.given.is_binding:
+            return "single_label_classification"
+        numbers = {value for value in counts if is_number(value)}
+        # "(1.5)" and "1.5%" are not read as numbers, but they do not make a column one of names either.
+        figures = sum(count for value, count in counts.items() if value in numbers or _FIGURE.fullmatch(value))
+        if figures < _MOSTLY * counts.total():
+            return "single_label_classification"
+        if self.tally.has_too_many or any(whole_number(value) is None and not value.isdecimal() for value in numbers):
+            self.notices.info(f"{self.where} has fractions, so this is regression (--problem_type).")
+            return "regression"
+        if self.given is None and len(numbers) > max(_FEW_CLASSES, self.tally.rows / 3):
+            raise UsageError(
+                f"{self.where} has {len(numbers):,} different whole numbers in {self.tally.rows:,} rows, which could "
+                "be classes or values. Pass --problem_type regression or --problem_type single_label_classification."
+            )
+        return "single_label_classification"
+
+    def _refuse_label_lists(self, counts: Counter[str]) -> None:
+        found = find_label_list(counts, set(self.given.names if self.given else ()))
+        if found is None or self.options.decimal_comma is not None:
+            return
+        value, delimiter = found
+        could_be_decimals = any(delimiter in other and is_number(other) for other in counts)
+        # Skipping would leave out such a row, unless it is read as a decimal.
+        if self.options.skip_bad_rows and not could_be_decimals:
+            return
+        otherwise = "--problem_type regression" if could_be_decimals else "--problem_type single_label_classification"
+        raise UsageError(
+            f'{self.where} has values like "{value:.60}", which seem to list several labels. If they do, pass '
+            f"--label_delimiter '{delimiter}'. If not, pass {otherwise}."
+        )
+
+    def _decimal_comma(self, counts: Counter[str]) -> bool:
+        if self.options.decimal_comma is not None:
+            return self.options.decimal_comma
+        decimal_comma = uses_decimal_comma(counts)
+        if decimal_comma is None:
+            example = next(value for value in counts if "," in value and is_number(value))
+            raise UsageError(
+                f'{self.where} has values like "{example}", where the comma could mark decimals or thousands. '
+                "Pass --decimal_comma true or --decimal_comma false; or, if it lists labels, --label_delimiter ','."
+            )
+        if decimal_comma:
+            self.notices.info(f"{self.where}: reading commas as decimal marks (--decimal_comma).")
+        return decimal_comma
+
+    def _multi_hot_width(self, counts: Counter[str]) -> int:
+        width = max(self.tally.list_lengths, default=0)
+        is_binary = all(truth(value) is not None for value in counts)
+        # As lists of class numbers, rows of 0 and 1 could have two items at most.
+        return width if is_binary and (width > 2 or self.tally.list_lengths == {2}) else 0
+
+    def _multi_hot(self, width: int) -> LabelSpace:
+        names = tuple(map(str, range(width))) if self.given is None else self.given.names
+        if self.given is not None and len(names) != width:
+            raise UsageError(f"{self.given.origin} names {len(names)} classes, but {self.where} has {width} a row.")
+        self.notices.info(f"{self.where}: reading each list as a 0 or a 1 for each of {width} classes.")
+        return LabelSpace(problem_type="multi_label_classification", names=names, is_multi_hot=True)
+
+    def _given_classes(self, problem_type: ProblemType, counts: Counter[str]) -> LabelSpace | None:
+        given = self.given
+        if given is None:
+            return None
+        names = set(given.names)
+        numbers = {number for value in counts if (number := whole_number(value)) is not None}
+        if not given.is_binding:
+            if not numbers and not names.issuperset(counts):
+                self.notices.warning(f"{given.origin} is not used: it does not list the labels in {self.where}.")
+                return None
+            self.notices.info(f"Naming the classes from {given.origin} (--class_file).")
+        by_name = LabelSpace(problem_type=problem_type, names=given.names, origin=given.origin)
+        # Where the names are themselves numbers, the labels must be all names or all positions.
+        has_numerals = any(whole_number(name) is not None for name in names)
+        if has_numerals and (given.origin == MODEL or (given.first_number is None and names.issuperset(counts))):
+            return by_name
+        first = given.first_number
+        if first is None:
+            first = int(len(names) in numbers and 0 not in numbers)
+            if first:
+                self.notices.info(f"{self.where} counts from 1, so 1 is the first name in {given.origin}.")
+            elif numbers and 0 not in numbers:
+                self.notices.warning(
+                    f"{self.where} has neither 0 nor {len(names)}, so it could count from 0 or from 1. Taking 0 as "
+                    f'"{given.names[0]}"; if that is wrong, delete the unused last names from {given.origin}.'
+                )
+        return replace(by_name, numbers=tuple(range(first, first + len(names))))
+
+    def _own_classes(self, problem_type: ProblemType, counts: Counter[str]) -> LabelSpace:
+        numbers = {value: number for value in counts if (number := whole_number(value)) is not None}
+        numeric_rows = sum(counts[value] for value in numbers)
+        has_other_numbers = any(value not in numbers and is_number(value) for value in counts)
+        # Among numbered classes a stray "n/a" is a bad row, unless the user has said that these are all classes.
+        is_numbered = numeric_rows >= (1 if self.options.problem_type else 0.9) * counts.total()
+        if is_numbered and not has_other_numbers:
+            space = LabelSpace(problem_type=problem_type, names=self._numbered_classes(set(numbers.values())))
+            if len(numbers) == len(counts):
+                return space
+            return replace(space, origin=f"a column of numbers (--problem_type {problem_type} makes it one)")
+        if all(map(truth_word, counts)):
+            return LabelSpace(problem_type=problem_type, names=tuple(sorted({value.lower() for value in counts})))
+        if problem_type == "single_label_classification":
+            self._warn_of_unlikely_classes(sorted(counts))
+        # SNLI and MNLI have a dash where the annotators did not agree.
+        for name in (*NO_LABEL, "-"):
+            if name in counts and all(other == name or other[0].isalpha() for other in counts):
+                self._warn_of_unlabelled_class(name)
+        return LabelSpace(problem_type=problem_type, names=tuple(sorted(counts)))
+
+    def _numbered_classes(self, numbers: set[int]) -> tuple[str, ...]:
+        """In order. Below classes that count up from 0 or 1, a -1 is none of them, and its rows are bad rows."""
+        names = tuple(map(str, sorted(numbers)))
+        if self.are_folders or len(names) < 3 or names[0] not in NO_LABEL or names[1].startswith("-"):
+            return names
+        # These three are also the usual numbers for negative, neutral and positive.
+        if numbers == {-1, 0, 1}:
+            self._warn_of_unlabelled_class("-1")
+            return names
+        return names[1:]
+
+    def _warn_of_unlabelled_class(self, name: str) -> None:
+        self.notices.warning(
+            f'{self.where} has "{name}", which counts as a class. If it stands for no label, remove those rows.'
+        )
+
+    def _warn_of_unlabelled_values(self, counts: Counter[str]) -> None:
+        negative = {str(whole_number(value)) for value in counts if value.startswith("-")}
+        if len(negative) == 1 and (value := negative.pop()) in NO_LABEL:
+            self.notices.warning(
+                f"{self.where} has {value} and no other negative value. If it stands for no label, remove those rows."
+            )
+
+    def _warn_of_near_twins(self) -> None:
+        groups = defaultdict(list)
+        for value in self.tally.values:
+            if not is_number(value.strip()) and not truth_word(value.strip()):
+                groups[
+                    re.sub(r"[\s_-]+|\.$", "", unicodedata.normalize("NFKC", value).strip().casefold()) or value
+                ].append(value)
+        for spellings in [group for group in groups.values() if len(group) > 1][:_FEW_CLASSES]:
+            listed = " and ".join(f'"{value}" ({self.tally.values[value]:,})' for value in spellings)
+            is_merged = len(set(map(tidy, spellings))) == 1
+            outcome = "one class" if is_merged else "different classes; if they are not, make them the same"
+            self.notices.warning(
+                f"{self.where} has {listed}, which differ only in case or spaces. They count as {outcome}."
+            )
+
+    def _warn_of_unlikely_classes(self, names: Sequence[str]) -> None:
+        if len(names) > max(_FEW_CLASSES, 0.9 * self.tally.rows):
+            self.notices.warning(f"{self.where} is different in nearly every row. Check --label_column.")
+        known = set(names)
+        for delimiter in ",;|":
+            for name in names:
+                if delimiter in name and any(part.strip() in known for part in name.split(delimiter)):
+                    self.notices.warning(
+                        f'{self.where} has "{name}", which counts as one class. '
+                        f"If it lists several labels, pass --label_delimiter '{delimiter}'."
+                    )
+                    return

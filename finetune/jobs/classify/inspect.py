@@ -1,0 +1,103 @@
+"""`finetune inspect classify` and `finetune prepare classify`: the job's examples, without the job."""
+
+import json
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from typing import TYPE_CHECKING
+
+from engines.errors import UsageError
+from engines.options import check_options, option
+from engines.system.terminal import printable
+from finetune.inputs.classify.corpus import Corpus, Survey
+from finetune.inputs.classify.sources import open_sources
+from finetune.inputs.rows import Notices, counted
+from finetune.jobs.classify.flags import ClassifyJob, parse_classify_job
+
+# numpy and transformers are imported where they are needed, so that `--json` starts at once.
+if TYPE_CHECKING:
+    from finetune.inputs.classify.examples import ClassifyExamples
+
+_CHARACTERS_SHOWN = 400
+
+
+@dataclass(frozen=True, kw_only=True)
+class InspectJob(ClassifyJob):
+    """Show the examples that the job would train on. No weights are loaded, and only lengths need a model."""
+
+    json: bool = option(False, "Print text and label, a line for each training example.", group="inspect")
+    show: int = option(3, "The examples to show.", group="inspect", at_least=0)
+
+    def __post_init__(self) -> None:
+        check_options(self)
+
+
+def main(argv: Sequence[str]) -> None:
+    job = parse_classify_job(InspectJob, argv, "finetune inspect classify", needs_model=False)
+    # Tokenising makes the same guesses and gives the same warnings, and they should be shown once.
+    tokenised = _tokenised(job) if job.model.model_name_or_path and not job.json else None
+    corpus = Corpus(job.data, open_sources(job.data, job.model.cache_dir), Notices(silent=tokenised is not None))
+    survey = corpus.survey(job.training.seed)
+    if job.json:
+        if corpus.train is None:
+            raise UsageError("--json prints the training examples, and none are named. Pass --train_file.")
+        for text, target, _ in corpus.examples(corpus.train, survey):
+            print(json.dumps({"text": text, "label": survey.labels.shown(target)}))
+        return
+    lines = list(_description(corpus, survey, job.show))
+    lines += _lengths(tokenised) if tokenised else ["Pass --model_name_or_path to see the lengths in tokens."]
+    print(printable("\n".join(lines)))
+
+
+def prepare(argv: Sequence[str]) -> None:
+    job = parse_classify_job(ClassifyJob, argv, "finetune prepare classify")
+    for name, dataset in _tokenised(job).sets.items():
+        size = f"{counted(len(dataset), 'example')}, {counted(int(dataset.lengths.sum()), 'token')}"
+        print(f"{name}: {size}, cached in {dataset.table.folder}")
+
+
+def _tokenised(job: ClassifyJob) -> "ClassifyExamples":
+    from finetune.jobs.classify.setup import examples_for
+    from finetune.modeling.loading import load_config, load_tokenizer
+
+    return examples_for(job, load_config(job.model), load_tokenizer(job.model))
+
+
+def _description(corpus: Corpus, survey: Survey, count: int) -> Iterator[str]:
+    from finetune.console.histogram import bar_chart
+
+    labels = survey.labels
+    parts = {"train": corpus.train, **corpus.validation, "test": corpus.labelled_test(survey)}
+    shown = next((part for part in parts.values() if part is not None), None)
+    for text, target, place in islice(corpus.examples(shown, survey) if shown else (), count):
+        yield f"{place}: {labels.shown(target)!r}"
+        # As Python literals, so that stray spaces show and control characters cannot reach the terminal.
+        yield from (f"  {side[:_CHARACTERS_SHOWN]!r}{'...' * (len(side) > _CHARACTERS_SHOWN)}" for side in text)
+        yield ""
+    yield f"Shape: {labels.problem_type}, {survey.columns}"
+    for name, part in parts.items():
+        if part is None:
+            continue
+        size, classes, low, high = 0, dict.fromkeys(labels.names, 0), math.inf, -math.inf
+        for example in corpus.examples(part, survey):
+            size += 1
+            label = labels.shown(example.target)
+            if isinstance(label, float):
+                low, high = min(low, label), max(high, label)
+            else:
+                for each in [label] if isinstance(label, str) else label:
+                    classes[each] += 1
+        values = "" if classes else f", with values from {low:g} to {high:g}"
+        yield f"{name.capitalize()}: {counted(size, 'example')}{values}"
+        yield from bar_chart(classes)
+
+
+def _lengths(examples: "ClassifyExamples") -> Iterator[str]:
+    from finetune.console.histogram import length_histogram
+
+    dataset = next(iter(examples.sets.values()))
+    if examples.max_length is not None:
+        share = f"{dataset.truncated:,} of {counted(len(dataset), 'example')} ({dataset.truncated / len(dataset):.1%})"
+        yield f"Truncated at {examples.max_length:,} tokens: {share}"
+    yield from length_histogram(dataset.lengths)

@@ -1,0 +1,1 @@
+"""The causal language modelling job."""

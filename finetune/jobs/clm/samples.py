@@ -1,0 +1,77 @@
+"""A few answers of a run's final language model, for its report."""
+
+import gc
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from engines import Result
+from engines.distributed.launch import launched_rank
+from engines.distributed.world import one_device
+from engines.reporting.report.page import leave_report
+from engines.storage.run_folder import ANSWERS_FILE, RunFolder
+from engines.system import atomic as durable
+from engines.system import memory
+from finetune.inputs.clm.examples import UNTRAINED, ClmExamples
+from finetune.jobs.clm.flags import ClmJob
+from finetune.modeling.generation import load_answerer
+from finetune.modeling.loading import load_config
+from finetune.modeling.options import ModelOptions
+
+logger = logging.getLogger(__name__)
+
+_ANSWER_TOKENS = 64
+_PROMPT_TOKENS_OF_PLAIN_TEXT = 32
+_CANDIDATES = 100
+_SHARE_OF_FREE_MEMORY = 0.7
+
+
+def add_to_report(job: ClmJob, result: Result, tokenizer: Any, examples: ClmExamples) -> list[dict[str, str]]:
+    """Rank 0 answers the shortest of the first prompts. The model is safe by now, so a failure is only a warning."""
+    run = RunFolder(result.output_dir, one_device())
+    if launched_rank() != 0 or not job.sample_answers or (run.path / ANSWERS_FILE).exists():
+        return []
+    name, data = ("training", examples.train) if examples.validation is None else ("validation", examples.validation)
+    pairs = [_prompt_and_answer(data[index]) for index in range(min(len(data), max(_CANDIDATES, job.sample_answers)))]
+    prompts, expected = zip(*sorted(pairs, key=lambda pair: len(pair[0]))[: job.sample_answers], strict=True)
+    try:
+        _check_room(result.metrics["total_parameters"], run.world.device)
+        trained = replace(job.model, model_name_or_path=str(run.path), model_revision=None)
+        texts = zip(prompts, answers_of(trained, tokenizer, prompts), expected, strict=True)
+        samples = [
+            {"prompt": tokenizer.decode(prompt), "generated": answer, "expected": tokenizer.decode(ids)}
+            for prompt, answer, ids in texts
+        ]
+        durable.write_json(run.path / ANSWERS_FILE, {"set": name, "samples": samples})
+    except Exception as error:  # noqa: BLE001
+        logger.warning("The report has no sample answers: %s", str(error).partition("\n")[0])
+        return []
+    leave_report(run)
+    return samples
+
+
+def answers_of(model: ModelOptions, tokenizer: Any, prompts: Sequence[list[int]]) -> list[str]:
+    choices = {"max_new_tokens": _ANSWER_TOKENS, "do_sample": False}
+    answers = load_answerer(model, load_config(model), tokenizer, choices).answers(prompts, batch_size=8)
+    return [answer.text + ("" if answer.is_whole else "…") for answer in answers]
+
+
+def _prompt_and_answer(example: Mapping[str, np.ndarray]) -> tuple[list[int], list[int]]:
+    """Up to the first trained token, and from there on. Where all are trained, the text's start is the prompt."""
+    ids, is_trained = example["input_ids"].tolist(), example["labels"] != UNTRAINED
+    start = int(is_trained.argmax())
+    start = start if start > 1 else max(min(len(ids) // 2, _PROMPT_TOKENS_OF_PLAIN_TEXT), 1)
+    length = int(np.append(is_trained[start:], False).argmin())
+    return ids[:start], ids[start : start + min(length, 2 * _ANSWER_TOKENS)]
+
+
+def _check_room(parameters: int, device: torch.device) -> None:
+    gc.collect()
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+    if parameters * (2 if device.type == "cuda" else 4) > _SHARE_OF_FREE_MEMORY * memory.room_on(device).free:
+        raise MemoryError("the whole model would not fit on one device.")

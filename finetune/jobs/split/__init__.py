@@ -1,0 +1,1 @@
+"""The job that splits a text classifier between an edge and a cloud."""

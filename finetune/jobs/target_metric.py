@@ -1,0 +1,79 @@
+"""Holds a classifier's scores against --target_metric."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from engines import Settings, TrainingFailed, UsageError
+from engines.checkpoint.state import BestModelRule
+from engines.distributed import world
+from engines.objectives.classification.problem_types import ProblemType
+from engines.objectives.classification.problems import PROBLEMS
+from engines.reporting.report.page import leave_report
+from engines.storage.run_folder import STATUS_FILE, RunFolder
+from engines.trainer.task import scored_sets
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Targets:
+    """What the final figures must reach, by their keys in all_results.json."""
+
+    bounds: Mapping[str, float]
+
+    @classmethod
+    def of(
+        cls,
+        asked: Mapping[str, float],
+        problem_type: ProblemType,
+        classes: Sequence[str],
+        eval_data: Any,
+        test_data: Any,
+    ) -> Self:
+        """A plain name such as `f1` stands for every validation set, or for the test set if there is none."""
+        evals, tests = scored_sets(eval_data, "eval"), scored_sets(test_data, "test")
+        if asked and not (evals or tests):
+            raise UsageError("--target_metric needs data to score. Pass --validation_file or --test_file.")
+        metrics = [*PROBLEMS[problem_type](tuple(classes)).metric_names(), "loss"]
+        known = [f"{prefix}_{metric}" for prefix in (*evals, *tests) for metric in metrics]
+        bounds: dict[str, float] = {}
+        for name, bound in asked.items():
+            keys = [key for key in known if key in (name, f"eval_{name}")]
+            keys = keys or [f"{prefix}_{name}" for prefix in evals or tests if name in metrics]
+            if not keys:
+                raise UsageError(
+                    f"--target_metric: this task has no {name}. It has {', '.join(metrics)}, "
+                    f"for {' and '.join((*evals, *tests))}."
+                )
+            if bound > 1 and _rises(name):
+                raise UsageError(f"--target_metric: {name} is at most 1, so it cannot reach {bound:g}.")
+            bounds |= dict.fromkeys(keys, bound)
+        return cls(bounds)
+
+    def enforce(self, figures: Mapping[str, Any], folder: Path, settings: Settings) -> None:
+        """Collective. The model stays where it is; a run's status becomes `failed`."""
+        misses = []
+        for key, bound in self.bounds.items():
+            value = figures.get(key)
+            if value is None or (value < bound if _rises(key) else value > bound):
+                misses.append(f"{key} is {'undefined' if value is None else f'{value:.4f}'}, against {bound:g}")
+        message = f"--target_metric is missed: {'; '.join(misses)}." if misses else None
+        run = RunFolder(folder, world.launched(settings.ddp_timeout))
+        with run.on_main(STATUS_FILE):
+            # An earlier start may have judged the same finished run by another target.
+            if run.world.is_main and (status := run.read_json(STATUS_FILE) or {}).get("message") != message:
+                status.pop("status", None)
+                run.set_status("failed" if misses else "finished", **status | {"message": message})
+                leave_report(run)
+        if message:
+            raise TrainingFailed(message)
+        if self.bounds:
+            logger.info("--target_metric is met.")
+
+
+def _rises(metric: str) -> bool:
+    rule = BestModelRule.of(Settings(metric_for_best_model=metric))
+    return rule is not None and rule.sign > 0
