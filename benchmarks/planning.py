@@ -55,7 +55,7 @@ def measured(flags: Mapping[str, Any]) -> dict[str, int]:
     """On each rank. The state is all the tensors that exist between the last step's two passes."""
     # The command sets this, but only in time if torch has not been imported.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
-    from engines.backends.step import Step
+    from engines.backends.base import Step
     from finetune import cli
 
     states, seed_dropout = [], Step.seed_dropout

@@ -15,8 +15,7 @@ from finetune.commands.generate import Generation
 from finetune.commands.plan.command import PlanOptions
 from finetune.commands.predict.command import PredictJob
 from finetune.commands.report import ReportJob
-from finetune.flags.argument_parser import shown_default
-from finetune.flags.parsing import all_options
+from finetune.flags.parsing import all_options, shown_default
 from finetune.jobs.classify.flags import ClassifyJob
 from finetune.jobs.clm.flags import ClmJob
 from finetune.jobs.split.flags import SplitJob

@@ -7,7 +7,7 @@ from torch import nn
 
 from engines.backends.placement import Placement
 from engines.callbacks import Callback
-from engines.data.dataset import Collator, as_data
+from engines.data.dataset import CollateFn, as_data
 from engines.distributed import world
 from engines.errors import UsageError
 from engines.objectives.base import Objective
@@ -42,7 +42,7 @@ class Extras(TypedDict, total=False):
     """`scheduler(optimizer, total_steps)`, in place of the settings' schedule."""
     tokenizer: Any
     """Saved beside the model, in every checkpoint and at the end."""
-    data_collator: Collator | None
+    data_collator: CollateFn | None
     """Makes a batch of a list of examples, for all the data sets."""
     compute_metrics: ComputeMetrics | None
     """From a transformers `EvalPrediction` of a whole data set to a dict of metrics."""
@@ -141,7 +141,7 @@ def evaluate(
     *,
     loss_fn: LossFn | None = None,
     problem_type: ProblemType | None = None,
-    data_collator: Collator | None = None,
+    data_collator: CollateFn | None = None,
     compute_metrics: ComputeMetrics | None = None,
     preprocess_logits_for_metrics: PreprocessLogits | None = None,
 ) -> dict[str, Any]:

@@ -17,7 +17,7 @@ def fine_tune(job: ClassifyJob) -> None:
     # These take seconds to import, which `--help` and a mistyped flag should not cost.
     from engines import train_dist
     from engines.objectives.classification.objective import Classification
-    from finetune.console import summary as ending
+    from finetune.console import summary
     from finetune.jobs.classify.setup import adapted, announce_sample, examples_for, extras_of, settings_for, targets_of
     from finetune.jobs.evaluate_only import score_alone
     from finetune.jobs.stand_in import with_model_at_hand
@@ -37,7 +37,7 @@ def fine_tune(job: ClassifyJob) -> None:
         return
     model = adapted(classifier_source(job.model, config, tokenizer, examples), job, tokenizer)
     result = train_dist(model, examples.train, settings_for(job, examples), **extras_of(job, examples, tokenizer))
-    ending.summarise(result)
+    summary.summarise(result)
     targets.enforce(result.metrics, result.output_dir, job.training)
 
 

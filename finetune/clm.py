@@ -17,10 +17,9 @@ def main(argv: Sequence[str]) -> None:
 def fine_tune(job: ClmJob) -> None:
     # These take seconds to import, which `--help` and a mistyped flag should not cost.
     from engines import train_clm_dist, train_clm_ds
-    from finetune.console import summary as ending
+    from finetune.console import summary
     from finetune.inputs.clm.examples import load_clm_examples
-    from finetune.jobs.clm import sample_run
-    from finetune.jobs.clm import samples as sample_answers
+    from finetune.jobs.clm import samples
     from finetune.jobs.stand_in import with_model_at_hand
     from finetune.modeling.adapters import with_adapters
     from finetune.modeling.causal_lm import causal_lm_source
@@ -29,7 +28,7 @@ def fine_tune(job: ClmJob) -> None:
 
     job = with_model_at_hand(job)
     if job.is_sample:
-        sample_run.announce(job)
+        samples.announce(job)
     config, tokenizer = load_config(job.model), load_tokenizer(job.model)
     examples = load_clm_examples(
         job.data, tokenizer, model_limit=position_limit(config), cache_dir=job.model.cache_dir, seed=job.training.seed
@@ -43,10 +42,10 @@ def fine_tune(job: ClmJob) -> None:
     result = engine(
         model, examples.train, job.training, eval_data=examples.validation, test_data=examples.test, tokenizer=tokenizer
     )
-    samples = sample_answers.add_to_report(job, result, tokenizer, examples)
-    ending.summarise(result)
-    if job.is_sample and samples:
-        sample_run.show_change(job, samples[0], tokenizer)
+    completions = samples.add_to_report(job, result, tokenizer, examples)
+    summary.summarise(result)
+    if job.is_sample and completions:
+        samples.show_change(job, completions[0], tokenizer)
 
 
 def score(job: ClmJob) -> None:

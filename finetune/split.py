@@ -19,7 +19,7 @@ def be_edge(job: SplitJob) -> None:
     from engines.api import classification_task
     from engines.split.edge import Edge
     from engines.trainer.fit import fit
-    from finetune.console import summary as ending
+    from finetune.console import summary
     from finetune.jobs.classify import setup as classifying
     from finetune.jobs.split import setup as splitting
     from finetune.modeling.classifier import classifier_source
@@ -36,7 +36,7 @@ def be_edge(job: SplitJob) -> None:
     edge = Edge(base, model, division, splitting.reach_of(job), is_frozen=job.split.freeze_edge)
     task = classification_task(model, examples.train, None, edge, **classifying.extras_of(job, examples, tokenizer))
     result = fit(task, classifying.settings_for(job, examples), device)
-    ending.summarise(result)
+    summary.summarise(result)
     targets.enforce(result.metrics, result.output_dir, job.training)
 
 

@@ -20,12 +20,12 @@ def fine_tune(job: VisionJob) -> None:
     # These take seconds to import, which `--help` and a mistyped flag should not cost.
     from engines import train_dist
     from engines.objectives.classification.objective import Classification
-    from finetune.console import summary as ending
+    from finetune.console import summary
     from finetune.inputs.images.corpus import load_corpus
     from finetune.inputs.labels.class_names import MODEL, ClassNames
     from finetune.jobs.evaluate_only import score_alone
     from finetune.jobs.stand_in import with_model_at_hand
-    from finetune.jobs.target_metric import Targets
+    from finetune.jobs.target_metric import MetricTargets
     from finetune.jobs.vision.setup import announce_sample, datasets_for, fitted_to, settings_for, tuned_for_device
     from finetune.modeling.adapters import with_adapters
     from finetune.modeling.image_model import ImageModel
@@ -41,7 +41,7 @@ def fine_tune(job: VisionJob) -> None:
     corpus = load_corpus(job.data, trains=job.goal.do_train, of_model=known, cache_dir=options.cache_dir, seed=seed)
     job, model = tuned_for_device(job, fitted_to(stored, corpus, options))
     train, validation, test = datasets_for(corpus, model, job.augmentation)
-    targets = Targets.of(job.goal.targets(), "single_label_classification", corpus.class_names, validation, test)
+    targets = MetricTargets.of(job.goal.targets(), "single_label_classification", corpus.class_names, validation, test)
     if train is None:
         figures, folder = score_alone(job, model, Classification, validation, test)
         targets.enforce(figures, folder, job.training)
@@ -55,7 +55,7 @@ def fine_tune(job: VisionJob) -> None:
         class_weights=job.goal.weights(corpus.counts("train")),
         label_smoothing=job.goal.label_smoothing_factor,
     )
-    ending.summarise(result)
+    summary.summarise(result)
     targets.enforce(result.metrics, result.output_dir, job.training)
 
 

@@ -12,8 +12,8 @@ from engines.errors import UsageError
 from engines.settings import as_record
 from engines.system.nesting import load_json, nests_too_deep
 from finetune import cli
-from finetune.flags import parsing as flags
-from finetune.inputs.classify.dataset import Encoder
+from finetune.flags import parsing
+from finetune.inputs.classify.dataset import TextEncoder
 from finetune.inputs.readers.reading import MAX_TOKENISED_CHARACTERS
 from finetune.jobs.clm.flags import ClmJob
 from tests import tiny
@@ -66,7 +66,7 @@ def test_a_config_file_that_stands_for_too_much_is_refused(refusal, tmp_path, ke
 
 def test_ordinary_aliases_are_read(tmp_path):
     path = write(tmp_path, "run.yaml", "eval_steps: &every 50\nsave_steps: *every\n")
-    assert flags.given(ClmJob, ["--config", str(path)], prog="clm").values == {"eval_steps": 50, "save_steps": 50}
+    assert parsing.given(ClmJob, ["--config", str(path)], prog="clm").values == {"eval_steps": 50, "save_steps": 50}
 
 
 @pytest.mark.parametrize(
@@ -144,7 +144,7 @@ def test_of_an_enormous_text_only_the_end_that_is_kept_is_tokenised(side):
             return tokenizer([text[:20] + text[-20:] for text in texts], **options)
 
     text = "The start. " + "x" * 30_000_000 + " The end."
-    (row,), (length,) = Encoder(Watched(), max_length=8).tokens([[text]])
+    (row,), (length,) = TextEncoder(Watched(), max_length=8).tokens([[text]])
     assert tokenizer.decode(row["input_ids"]) == (text[:8] if side == "right" else text[-8:])
     assert length > 8
     assert max(calls) == MAX_TOKENISED_CHARACTERS
@@ -160,5 +160,5 @@ def test_the_sides_of_an_enormous_pair_share_the_limit():
             given.append(len(firsts[0]) + len(seconds[0]))
             return {"input_ids": [[1]]}
 
-    Encoder(Watched(), max_length=8).tokens([["x" * 2_000_000] * 2])
+    TextEncoder(Watched(), max_length=8).tokens([["x" * 2_000_000] * 2])
     assert given == [MAX_TOKENISED_CHARACTERS]

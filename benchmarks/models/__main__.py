@@ -13,7 +13,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.models.processes import Limits
-from finetune.console import logs as console
+from finetune.console import logs
 
 # Imported once, before the forks. Otherwise each class would spend most of its time on them.
 _PRELOADED = (
@@ -52,7 +52,7 @@ def preload(scratch: Path) -> None:
     # The libraries read these as they are imported. Some configs would fetch a part of theirs from the hub.
     os.environ.update(HF_HUB_OFFLINE="1", HF_DATASETS_CACHE=str(scratch), CUDA_VISIBLE_DEVICES="")
     os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo", TOKENIZERS_PARALLELISM="false")
-    console.set_up(verbose=False)
+    logs.set_up(verbose=False)
     for name in _PRELOADED:
         importlib.import_module(name)
     from benchmarks.models.case import Case

@@ -30,9 +30,9 @@ def check_training(case: Case) -> Findings:
     """Two steps with the default flags. Gives the fast paths that they took."""
     with logged_warnings() as warnings:
         run = case.fine_tune("trained")
-    if not classes.is_classifier(case.class_name):
-        if reference.sees_later_tokens(reference.load(case.class_name, case.base)[0]):
-            raise WrongResult("it sees later tokens, and was trained as a causal model")
+    is_causal = not classes.is_classifier(case.class_name)
+    if is_causal and reference.sees_later_tokens(reference.load(case.class_name, case.base)[0]):
+        raise WrongResult("it sees later tokens, and was trained as a causal model")
     compare_run(case, run)
     return _fast_paths(case.class_name, warnings)
 

@@ -8,11 +8,23 @@ WINDOW = 8
 """Any length past which a model behaves otherwise: a window, a chunk, the top-k of a sparse attention."""
 ROPE_THRESHOLD = 16
 
-DEPTHS = (
-    "num_hidden_layers num_layers n_layer n_layers layers depth encoder_layers decoder_layers num_decoder_layers "
-    "num_encoder_layers conf_num_hidden_layers num_blocks resampler_depth num_self_attends_per_block "
-    "num_global_layers"
-).split()
+DEPTHS = [
+    "num_hidden_layers",
+    "num_layers",
+    "n_layer",
+    "n_layers",
+    "layers",
+    "depth",
+    "encoder_layers",
+    "decoder_layers",
+    "num_decoder_layers",
+    "num_encoder_layers",
+    "conf_num_hidden_layers",
+    "num_blocks",
+    "resampler_depth",
+    "num_self_attends_per_block",
+    "num_global_layers",
+]
 
 
 def _each(size: int, names: str) -> dict[str, int]:
@@ -24,8 +36,8 @@ SIZES = {
         VOCABULARY,
         """
         vocab_size vocab_size_per_layer_input unpadded_vocab_size entity_vocab_size shape_vocab_size
-        pronunciation_vocab_size num_embeddings ngram_vocab_size_base
-        encoder_hash_byte_group_vocab num_hash_buckets position_embedding_size""",
+        pronunciation_vocab_size num_embeddings ngram_vocab_size_base encoder_hash_byte_group_vocab num_hash_buckets
+        position_embedding_size""",
     ),
     **_each(
         128, "max_position_embeddings n_positions n_ctx max_seq_len max_target_positions context_length mamba_d_ssm"
@@ -46,8 +58,7 @@ SIZES = {
         mm_embed_dim hidden_size_global d_latents adapter_in_dim adapter_out_dim adapter_input_size
         projection_hidden_dim projection_hidden_size projector_input_dim projector_output_dim image_token_embed_dim
         image_text_hidden_size patch_embed_hidden_size prediction_head_size subpatch_hidden_size audio_embed_dim
-        downsample_hidden_size ext_pw_out_channel depthwise_separable_out_channel
-        nemo_conv_channels codebook_dim""",
+        downsample_hidden_size ext_pw_out_channel depthwise_separable_out_channel nemo_conv_channels codebook_dim""",
     ),
     **_each(
         32,
@@ -61,9 +72,9 @@ SIZES = {
     **_each(
         HEAD_SIZE,
         """
-        head_dim d_kv d_head dim_head kv_channels attention_head_size swa_head_dim linear_head_dim linear_key_head_dim
-        linear_value_head_dim v_head_dim index_head_dim indexer_head_dim mamba_head_dim query_pre_attn_scalar
-        resampler_head_dim resampler_dim_head hidden_size_per_layer_input""",
+        head_dim d_kv d_head dim_head kv_channels attention_head_size swa_head_dim linear_head_dim
+        linear_key_head_dim linear_value_head_dim v_head_dim index_head_dim indexer_head_dim mamba_head_dim
+        query_pre_attn_scalar resampler_head_dim resampler_dim_head hidden_size_per_layer_input""",
     ),
     # With few heads, many of an indexer's scores are exactly zero, and the top-k among ties is arbitrary.
     **_each(24, "index_n_heads indexer_n_heads index_num_heads"),
@@ -93,11 +104,12 @@ SIZES = {
     **_each(
         2,
         """
-        num_key_value_heads swa_num_key_value_heads linear_num_key_heads num_experts_per_tok top_k_experts moe_k moe_topk n_group
-        n_groups o_groups attn_layer_period global_attn_every_n_layers global_attention_every_n_layers
-        no_rope_layer_interval sliding_window_pattern layer_group_size hc_sinkhorn_iters index_kpool
-        index_compression indexer_compress_ratio index_num_local_tokens index_num_sink_tokens index_topk_blocks n_layers_per_attn_res_block
-        heads_per_ngram split_ngram_parts num_codebooks""",
+        num_key_value_heads swa_num_key_value_heads linear_num_key_heads num_experts_per_tok top_k_experts moe_k
+        moe_topk n_group n_groups o_groups attn_layer_period global_attn_every_n_layers
+        global_attention_every_n_layers no_rope_layer_interval sliding_window_pattern layer_group_size
+        hc_sinkhorn_iters index_kpool index_compression indexer_compress_ratio index_num_local_tokens
+        index_num_sink_tokens index_topk_blocks n_layers_per_attn_res_block heads_per_ngram split_ngram_parts
+        num_codebooks""",
     ),
     **_each(
         1,

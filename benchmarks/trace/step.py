@@ -27,7 +27,7 @@ from engines.kernels import trials
 from engines.models.adapters.lora import Lora
 from engines.models.adapters.source import Adapted
 from engines.models.formats import TransformersFormat
-from engines.models.source import Blueprint, ModelSource
+from engines.models.source import ModelHandle, ModelSource
 from engines.objectives.causal_lm.objective import CausalLM
 from engines.trainer.fit import fit
 from engines.trainer.task import Task
@@ -107,7 +107,7 @@ class _AlikeRanks(World):
         return [vector] * self.size
 
 
-class _Weightless(ModelSource, Blueprint):
+class _Weightless(ModelSource, ModelHandle):
     def __init__(self, case: Case, change_model: ChangeModel | None) -> None:
         auto = transformers.AutoModelForSequenceClassification if case.classify else transformers.AutoModelForCausalLM
         with init_empty_weights(include_buffers=False):
@@ -115,9 +115,9 @@ class _Weightless(ModelSource, Blueprint):
         model.tie_weights()
         if change_model is not None:
             change_model(model)
-        Blueprint.__init__(self, model, TransformersFormat(model), torch.bfloat16)
+        ModelHandle.__init__(self, model, TransformersFormat(model), torch.bfloat16)
 
-    def blueprint(self, seed: int) -> Blueprint:
+    def handle(self, seed: int) -> ModelHandle:
         return self
 
     def tensors(self, world: World) -> Iterator[tuple[str, Tensor]]:

@@ -15,7 +15,7 @@ from typing import Any, Self
 
 from benchmarks.trace.cases import Case
 from benchmarks.trace.records import Trace
-from finetune.console import logs as console
+from finetune.console import logs
 
 _PRELOADED = (
     "benchmarks.trace.planned",
@@ -73,7 +73,7 @@ class Tracer:
 
 def _warm_up(compiler: str) -> None:
     os.environ.update(DS_ACCELERATOR="cuda", CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1")
-    console.set_up(verbose=False)
+    logs.set_up(verbose=False)
     # A warning, such as that a fast path is off, says that the trace is not of the usual step.
     for package in ("engines", "finetune"):
         logging.getLogger(package).setLevel(logging.WARNING)

@@ -9,23 +9,26 @@ from torch import Tensor, nn
 
 from engines.backends import clipping
 from engines.backends.base import Backend, MakeOptimizer
-from engines.backends.slices import Span, Unit
-from engines.distributed.mesh import Grid
-from engines.models.source import Blueprint
+from engines.backends.slices import FlatParam, ParamRange
+from engines.distributed.mesh import Mesh
+from engines.models.source import ModelHandle
 
 
-class Masters(Backend):
+class AutocastBackend(Backend):
     def __init__(
-        self, blueprint: Blueprint, grid: Grid, dtype: torch.dtype, max_grad_norm: float, elsewhere: Iterable[str] = ()
+        self, handle: ModelHandle, mesh: Mesh, dtype: torch.dtype, max_grad_norm: float, elsewhere: Iterable[str] = ()
     ) -> None:
-        super().__init__(blueprint, grid)
+        super().__init__(handle, mesh)
         self._lay_out(dtype, elsewhere)
         self._dtype, self._max_grad_norm = dtype, max_grad_norm
         self._trainable = {n: p for n, p in self.parameters.items() if p.requires_grad and n not in self._elsewhere}
         self._updated = self._trainable
 
-    def units(self) -> list[Unit]:
-        return [Unit(parameter, [Span(name, 0, parameter.numel(), 0)]) for name, parameter in self._updated.items()]
+    def units(self) -> list[FlatParam]:
+        return [
+            FlatParam(parameter, [ParamRange(name, 0, parameter.numel(), 0)])
+            for name, parameter in self._updated.items()
+        ]
 
     def _start_optimizer(self, make_optimizer: MakeOptimizer, updated: dict[str, nn.Parameter]) -> None:
         """It is made for the whole model, so that all ranks have the same groups, and keeps only `updated`."""

@@ -2,21 +2,54 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from engines.backends.gathering import Gatherer
-from engines.backends.slices import Piece, Unit
-from engines.backends.step import Scored, Step
+from engines.backends.slices import FlatParam, LocalSlice
 from engines.data.loader import MicroBatch
-from engines.distributed.mesh import Grid
+from engines.distributed.mesh import Mesh
 from engines.errors import UsageError
 from engines.models import quantised
 from engines.models.formats import named_tensors
-from engines.models.source import Blueprint
+from engines.models.source import ModelHandle
+from engines.objectives.base import LossOutput
+from engines.system.seeds import seed_all
 from engines.system.timeline import Timeline
+
+
+@dataclass(frozen=True)
+class Step:
+    """A replica's share of an optimizer step. The gradient of each micro-batch's summed loss counts `weight` times."""
+
+    micro_batches: Sequence[MicroBatch]
+    weight: float
+    number: int
+    epoch: int
+    seed: int
+
+    def seed_dropout(self, mesh: Mesh, micro_batch: int, stage: int = 0) -> None:
+        """A replica's shards draw the same masks, which keeps the weights that they all hold equal."""
+        seed_all(mesh.world.device, self.seed, "dropout", self.number, mesh.dp_rank, stage, micro_batch)
+
+
+class Scored(NamedTuple):
+    micro: MicroBatch
+    outcome: LossOutput
+
+    @classmethod
+    def of(cls, micro: MicroBatch, outcome: LossOutput) -> "Scored":
+        return cls(micro, outcome._replace(loss=outcome.loss.detach()))
+
+
+def weighted(loss: Tensor, weight: float) -> Tensor:
+    """What to call `backward` on. A loss that is not finite spoils the gradient, so that every rank skips the step."""
+    return loss * torch.where(loss.detach().isfinite(), weight, torch.nan)
+
 
 MakeOptimizer = Callable[[nn.Module], Optimizer]
 
@@ -26,15 +59,15 @@ class Backend(ABC):
 
     optimizer: Optimizer
 
-    def __init__(self, blueprint: Blueprint, grid: Grid) -> None:
-        self.model = blueprint.model
-        self.grid, self.world = grid, grid.world
-        self.timeline = Timeline(grid.world.device)
+    def __init__(self, handle: ModelHandle, mesh: Mesh) -> None:
+        self.model = handle.model
+        self.mesh, self.world = mesh, mesh.world
+        self.timeline = Timeline(mesh.world.device)
         tensors = named_tensors(self.model)
-        self.shapes = {name: tensors[name].shape for name in blueprint.names}
+        self.shapes = {name: tensors[name].shape for name in handle.names}
         self.parameters = {name: p for name in self.shapes if isinstance(p := tensors[name], nn.Parameter)}
         self.parameter_count = quantised.parameter_count(self.model)
-        self._stored = set(blueprint.format.names)
+        self._stored = set(handle.format.names)
         self._elsewhere: set[str] = set()
 
     @abstractmethod
@@ -50,16 +83,16 @@ class Backend(ABC):
         """Forward passes alone."""
 
     @abstractmethod
-    def units(self) -> list[Unit]:
+    def units(self) -> list[FlatParam]:
         """What this rank's optimizer updates. Its state is `optimizer.state[unit.parameter]`."""
 
     def traffic(self) -> dict[str, int]:
         """Collective. The bytes that crossed links in the last step, by their names in metrics.jsonl."""
         return {}
 
-    def piece(self, name: str) -> Piece | None:
+    def piece(self, name: str) -> LocalSlice | None:
         """What this rank has of a tensor's master copy. Two ranks' pieces are the same, or do not overlap."""
-        return None if name in self._elsewhere else Piece(0, self._tensor(name).detach().reshape(-1))
+        return None if name in self._elsewhere else LocalSlice(0, self._tensor(name).detach().reshape(-1))
 
     def gatherer(self, names: Sequence[str]) -> Gatherer:
         """Collective. A way to get these tensors whole."""

@@ -8,15 +8,14 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from engines.backends.autocast import Masters
-from engines.backends.base import MakeOptimizer
+from engines.backends.autocast import AutocastBackend
+from engines.backends.base import MakeOptimizer, Scored, Step, weighted
 from engines.backends.slices import SHARDED
-from engines.backends.step import Scored, Step, weighted
 from engines.data.loader import MicroBatch
-from engines.distributed.mesh import Grid
+from engines.distributed.mesh import Mesh
 from engines.errors import UsageError
-from engines.models.source import Blueprint
-from engines.objectives.base import Criterion, Objective, Outcome
+from engines.models.source import ModelHandle
+from engines.objectives.base import LossOutput, ModelWithLoss, Objective
 
 _DDP_OPTIONS: dict[str, Any] = {
     # This also stops DDP from regrouping gradients after a process's first step. That would change the order of the
@@ -27,47 +26,47 @@ _DDP_OPTIONS: dict[str, Any] = {
 }
 
 
-class Replicated(Masters):
+class DdpBackend(AutocastBackend):
     def __init__(
         self,
-        blueprint: Blueprint,
+        handle: ModelHandle,
         objective: Objective,
-        grid: Grid,
+        mesh: Mesh,
         dtype: torch.dtype,
         make_optimizer: MakeOptimizer | None,
         max_grad_norm: float,
     ) -> None:
-        super().__init__(blueprint, grid, dtype, max_grad_norm)
-        self._criterion = Criterion(self.model, objective)
+        super().__init__(handle, mesh, dtype, max_grad_norm)
+        self._criterion = ModelWithLoss(self.model, objective)
         self._wrapped: Any = self._criterion
         if make_optimizer is not None:
             self.optimizer = make_optimizer(self.model)
-            if grid.replicas > 1:
-                self._wrapped = _distributed(self._criterion, grid)
+            if mesh.dp_size > 1:
+                self._wrapped = _distributed(self._criterion, mesh)
                 self._wrapped.register_comm_hook(self._wrapped.process_group, _summed)
 
     def accumulate(self, step: Step) -> list[Scored]:
-        scored, replicas = [], self.grid.replicas
+        scored, replicas = [], self.mesh.dp_size
         for number, micro in enumerate(step.micro_batches):
-            step.seed_dropout(self.grid, number)
+            step.seed_dropout(self.mesh, number)
             with nullcontext() if micro is step.micro_batches[-1] or replicas == 1 else self._wrapped.no_sync():
                 with self.timeline.span("compute", "forward", number), self._autocast():
-                    outcome = Outcome(*self._wrapped(micro.batch.to(self.world.device)))
+                    outcome = LossOutput(*self._wrapped(micro.batch.to(self.world.device)))
                 with self.timeline.span("compute", "backward", number):
                     weighted(outcome.loss, step.weight if micro.examples else 0.0).backward()
             scored.append(Scored.of(micro, outcome))
         return scored
 
     def update(self, divisor: float) -> float:
-        gradients, grid = self._gradients(), self.grid
-        if grid.shards == 1:
+        gradients, mesh = self._gradients(), self.mesh
+        if mesh.tp_size == 1:
             return self._step(self._squares(gradients.values()), divisor)
-        counted = (g for name, g in gradients.items() if grid.shard == 0 or hasattr(self.parameters[name], SHARDED))
-        return self._step(self.world.sum([self._squares(counted) if grid.replica == 0 else 0.0])[0], divisor)
+        counted = (g for name, g in gradients.items() if mesh.tp_rank == 0 or hasattr(self.parameters[name], SHARDED))
+        return self._step(self.world.sum([self._squares(counted) if mesh.dp_rank == 0 else 0.0])[0], divisor)
 
     def infer(self, micro_batches: Sequence[MicroBatch]) -> list[Scored]:
         with torch.no_grad(), self._autocast():
-            return [Scored(m, Outcome(*self._criterion(m.batch.to(self.world.device)))) for m in micro_batches]
+            return [Scored(m, LossOutput(*self._criterion(m.batch.to(self.world.device)))) for m in micro_batches]
 
     def close(self) -> None:
         self._wrapped = None
@@ -76,7 +75,7 @@ class Replicated(Masters):
     def _clear_gradients(self) -> None:
         """DDP's gradients are views of its buckets. Dropped, they would be made a second time beside those."""
         is_sparse = any(getattr(module, "sparse", None) is True for module in self.model.modules())
-        self.model.zero_grad(set_to_none=self.grid.replicas == 1 or is_sparse)
+        self.model.zero_grad(set_to_none=self.mesh.dp_size == 1 or is_sparse)
 
 
 def _summed(group: dist.ProcessGroup, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
@@ -86,10 +85,10 @@ def _summed(group: dist.ProcessGroup, bucket: dist.GradBucket) -> torch.futures.
     return work.get_future().then(lambda done: done.value()[0])
 
 
-def _distributed(criterion: nn.Module, grid: Grid) -> Any:
-    if grid.shards > 1:
+def _distributed(criterion: nn.Module, mesh: Mesh) -> Any:
+    if mesh.tp_size > 1:
         # accelerate would reduce over all the ranks.
-        return nn.parallel.DistributedDataParallel(criterion, process_group=grid.across_replicas(), **_DDP_OPTIONS)
+        return nn.parallel.DistributedDataParallel(criterion, process_group=mesh.dp_group(), **_DDP_OPTIONS)
     from accelerate import Accelerator, DistributedDataParallelKwargs
     from accelerate.utils import patch_environment
 
@@ -100,7 +99,7 @@ def _distributed(criterion: nn.Module, grid: Grid) -> Any:
     # Or it would take the local rank for the GPU's number, which is wrong where Slurm shows each task one GPU.
     with patch_environment(**plain, accelerate_bypass_device_map="true"):
         # Without `cpu`, accelerate takes CPU ranks for separate runs, and each trains alone.
-        accelerator = Accelerator(cpu=grid.world.device.type == "cpu", kwargs_handlers=[options])
+        accelerator = Accelerator(cpu=mesh.world.device.type == "cpu", kwargs_handlers=[options])
         wrapped = accelerator.prepare_model(criterion, device_placement=False)
     if accelerator.native_amp or not isinstance(wrapped, nn.parallel.DistributedDataParallel):
         raise UsageError(

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from engines.backends.slices import Columns, Piece, put_run, run_of
+from engines.backends.slices import Columns, LocalSlice, put_run, run_of
 from engines.distributed.world import World
 
 
@@ -21,7 +21,7 @@ class _Source(NamedTuple):
 class Gatherer:
     """Collective: make it, and call its methods, on all ranks alike. `pieces` are this rank's."""
 
-    def __init__(self, world: World, shapes: Mapping[str, torch.Size], pieces: Mapping[str, Piece]) -> None:
+    def __init__(self, world: World, shapes: Mapping[str, torch.Size], pieces: Mapping[str, LocalSlice]) -> None:
         self._world, self._shapes, self._mine = world, shapes, pieces
         self._held = world.gather(
             {

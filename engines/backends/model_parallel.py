@@ -9,11 +9,11 @@ from torch import nn
 
 from engines.backends import partition_trials
 from engines.backends.tensor_parallel.plan import TensorPlan
-from engines.config.run_config import Recipe
-from engines.data.loader import Feed
+from engines.config.run_config import RunConfig
+from engines.data.loader import Loader
 from engines.errors import UsageError
 from engines.models import cut, transformers_adapter
-from engines.models.families import Anatomy, CannotPartition, listed_family, stock_model
+from engines.models.families import CannotPartition, ModelStructure, listed_family, stock_model
 from engines.models.formats import is_peft
 from engines.settings import Settings, origin_of
 
@@ -37,44 +37,44 @@ def check_link_settings(settings: Settings, *, has_link: bool) -> None:
         logger.warning("%s has no effect with --activation_compression %s.", given[0], settings.activation_compression)
 
 
-def remembered_lengths(feed: Feed) -> dict[int, int] | None:
+def remembered_lengths(loader: Loader) -> dict[int, int] | None:
     """The tokens of the examples whose activations this rank remembers, if it does."""
-    if feed.pins_examples and feed.data.collator is not None:
+    if loader.pins_examples and loader.data.collator is not None:
         raise UsageError(
             "--activation_compression delta needs each example's tokens, which a collate_fn or data_collator decides. "
             "Pass the dataset itself, or use direct."
         )
-    return feed.own_lengths() if feed.pins_examples else None
+    return loader.own_lengths() if loader.pins_examples else None
 
 
-def for_tensor_parallelism(model: nn.Module, recipe: Recipe) -> TensorPlan:
-    flag = f"--tensor_parallel_size {recipe.grid.shards}"
+def for_tensor_parallelism(model: nn.Module, run_config: RunConfig) -> TensorPlan:
+    flag = f"--tensor_parallel_size {run_config.mesh.tp_size}"
     if is_peft(model):
         raise UsageError(f"{flag} cannot shard a model with adapters. Use --pipeline_parallel_size, or ZeRO-3.")
-    if recipe.zero_stage == 3:
+    if run_config.zero_stage == 3:
         raise UsageError(f"{flag} does not combine with ZeRO-3. Use --deepspeed zero2 or zero1, or ZeRO-3 alone.")
     with _refusing(flag, model, "Try --pipeline_parallel_size; or --deepspeed zero3, which shards any model."):
         inner = _text_model(model)
         plan = TensorPlan(inner)
-        plan.check_size(recipe.grid.shards)
+        plan.check_size(run_config.mesh.tp_size)
         if listed_family(inner) is None:
-            partition_trials.try_tensor_parallelism(inner, recipe.grid.shards)
+            partition_trials.try_tensor_parallelism(inner, run_config.mesh.tp_size)
     return plan
 
 
-def for_pipeline(model: nn.Module, recipe: Recipe) -> Anatomy:
-    flag = f"--pipeline_parallel_size {recipe.grid.stages}"
-    if recipe.deepspeed is not None and (recipe.zero_stage > 1 or recipe.deepspeed.offloads):
-        what = f"ZeRO-{recipe.zero_stage}" if recipe.zero_stage > 1 else "offload"
+def for_pipeline(model: nn.Module, run_config: RunConfig) -> ModelStructure:
+    flag = f"--pipeline_parallel_size {run_config.mesh.pp_size}"
+    if run_config.deepspeed is not None and (run_config.zero_stage > 1 or run_config.deepspeed.offloads):
+        what = f"ZeRO-{run_config.zero_stage}" if run_config.zero_stage > 1 else "offload"
         raise UsageError(
-            f"{flag} does not combine with {what}, which {recipe.deepspeed.origin} asks for: a stage keeps its whole "
-            "gradient until a step's last micro-batch. Use --deepspeed zero1, or no DeepSpeed config."
+            f"{flag} does not combine with {what}, which {run_config.deepspeed.origin} asks for: a stage keeps its "
+            "whole gradient until a step's last micro-batch. Use --deepspeed zero1, or no DeepSpeed config."
         )
     with _refusing(flag, model, "Use --deepspeed zero3, which shards any model."):
         inner = _text_model(model)
         for config in (inner.config, inner.config.get_text_config()):
             _check_config_for_stages(config, flag)
-        return Anatomy(inner, listed_family(inner) or partition_trials.proven_stages(inner))
+        return ModelStructure(inner, listed_family(inner) or partition_trials.proven_stages(inner))
 
 
 def _check_config_for_stages(config: Any, flag: str) -> None:

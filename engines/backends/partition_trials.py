@@ -18,8 +18,8 @@ from engines.backends.pipeline.parts import stages_of
 from engines.backends.pipeline.plan import PipelinePlan
 from engines.backends.tensor_parallel.plan import SHARDED_DIMENSION, Style, TensorPlan
 from engines.backends.tensor_parallel.sharding import Sharder, ShardGroup
-from engines.kernels import probe as twin
-from engines.models.families import Anatomy, CannotPartition, Family
+from engines.kernels.probe import documents, plain_inputs, probe_model, seeded
+from engines.models.families import CannotPartition, Family, ModelStructure
 
 _TOKENS = 12
 _FACTOR_RANK = 16
@@ -53,7 +53,7 @@ def proven_stages(model: Any) -> Family:
         expected = _complete_pass(probe)
     try:
         with _trial():
-            _compare(_staged_pass(Anatomy(probe, plan.family)), expected)
+            _compare(_staged_pass(ModelStructure(probe, plan.family)), expected)
     except CannotPartition as error:
         if name := plan.learned_input():
             raise CannotPartition(
@@ -67,7 +67,7 @@ def proven_stages(model: Any) -> Family:
 @contextmanager
 def _trial() -> Iterator[None]:
     try:
-        with torch.enable_grad(), twin.seeded(), torch.device("cpu"):
+        with torch.enable_grad(), seeded(), torch.device("cpu"):
             yield
     except CannotPartition:
         raise
@@ -78,7 +78,7 @@ def _trial() -> Iterator[None]:
 
 def _probe_of(model: Any) -> Any:
     """Its small weights train. A large matrix has a gain that trains in its place, and shows a wrong gradient too."""
-    probe = twin.shrunken_twin(model)
+    probe = probe_model(model)
     for parameter in probe.parameters():
         parameter.requires_grad_(parameter.is_floating_point() and not parameter.is_meta and not _is_large(parameter))
     for module in probe.modules():
@@ -102,7 +102,7 @@ def _shardable_probe(model: Any) -> Any:
     """Each large matrix of the plan is replaced by a small one that trains, and is sharded as it would be."""
     probe = _probe_of(model)
     plan = TensorPlan(probe)
-    with twin.seeded():
+    with seeded():
         for name, style in plan.styles.items():
             is_linear = style in SHARDED_DIMENSION or style is Style.SINGLE_HEAD
             if is_linear and _is_large((layer := plan.root.get_submodule(name)).weight):
@@ -126,8 +126,8 @@ def _factorise(layer: Any, sharded_dimension: int) -> None:
 
 
 def _forward(probe: Any) -> Tensor:
-    (ids,) = twin.documents(probe, (_TOKENS,))
-    return probe(**twin.plain_inputs(probe, ids))[0]
+    (ids,) = documents(probe, (_TOKENS,))
+    return probe(**plain_inputs(probe, ids))[0]
 
 
 def _direction(output: Tensor) -> Tensor:
@@ -199,8 +199,8 @@ class _ThreadGroup(ShardGroup):
         return tensors
 
 
-def _staged_pass(anatomy: Anatomy) -> dict[str, Tensor]:
-    probe = anatomy.model
+def _staged_pass(structure: ModelStructure) -> dict[str, Tensor]:
+    probe = structure.model
     real = {module: dict(module.named_parameters(recurse=False)) for module in probe.modules()}
     # As on a real rank, the weights of other stages have no values.
     absent = {
@@ -214,11 +214,11 @@ def _staged_pass(anatomy: Anatomy) -> dict[str, Tensor]:
                 setattr(module, name, parameter)
 
     # The layers that the probe skips have no weights, and go with the one before them.
-    starts = [n for n, layer in enumerate(anatomy.layers) if not any(p.is_meta for p in layer.parameters())]
+    starts = [n for n, layer in enumerate(structure.layers) if not any(p.is_meta for p in layer.parameters())]
     give(absent, real)
     inputs: list[Tensor] = []
     outputs: list[Tensor] = []
-    for part in stages_of(anatomy, [end - start for start, end in pairwise([*starts, len(anatomy.layers)])]):
+    for part in stages_of(structure, [end - start for start, end in pairwise([*starts, len(structure.layers)])]):
         if outputs:
             inputs.append(outputs[-1].detach().requires_grad_())
         give(real, modules := part.modules())

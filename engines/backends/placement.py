@@ -3,31 +3,31 @@
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-from engines.backends.remote import Counterpart
+from engines.backends.remote import RemoteSide
 from engines.backends.strategy import MakeBackend, choose_backend
-from engines.config.run_config import Recipe
-from engines.data.loader import Feed
-from engines.distributed.mesh import Grid
+from engines.config.run_config import RunConfig
+from engines.data.loader import Loader
+from engines.distributed.mesh import Mesh
 from engines.models.formats import FolderFormat
-from engines.models.source import Blueprint
+from engines.models.source import ModelHandle
 from engines.storage.run_folder import RunFolder
 
 
 class Placement:
-    counterpart = Counterpart()
+    remote_side = RemoteSide()
 
     def opened(self, run: RunFolder) -> AbstractContextManager[None]:
         """Held for the length of the run."""
         return nullcontext()
 
-    def prepare(self, blueprint: Blueprint, recipe: Recipe) -> None:
+    def prepare(self, handle: ModelHandle, run_config: RunConfig) -> None:
         """Settle which parameters train."""
 
-    def choose_backend(self, recipe: Recipe, blueprint: Blueprint, feed: Feed) -> MakeBackend:
-        return choose_backend(recipe, blueprint, feed)
+    def choose_backend(self, run_config: RunConfig, handle: ModelHandle, loader: Loader) -> MakeBackend:
+        return choose_backend(run_config, handle, loader)
 
-    def checkpoint_format(self, blueprint: Blueprint) -> FolderFormat:
-        return blueprint.format
+    def checkpoint_format(self, handle: ModelHandle) -> FolderFormat:
+        return handle.format
 
     def identity(self) -> dict[str, Any]:
         """What of this placement decides the result. Checkpoints store the keys."""
@@ -37,13 +37,13 @@ class Placement:
         """What it adds to run.json."""
         return {}
 
-    def least_passes(self, grid: Grid) -> int:
+    def min_micro_batches(self, mesh: Mesh) -> int:
         """A pipeline idles for `stages - 1` passes of each step, which is a third of the time at most with so many."""
-        return 2 * grid.stages if grid.stages > 1 else 1
+        return 2 * mesh.pp_size if mesh.pp_size > 1 else 1
 
-    def layout(self, recipe: Recipe) -> str:
-        return recipe.layout
+    def layout(self, run_config: RunConfig) -> str:
+        return run_config.layout
 
-    def name_of_rank(self, grid: Grid) -> str:
-        place = f", stage {grid.stage}" if grid.stages > 1 else f", shard {grid.shard}" if grid.shards > 1 else ""
-        return f"rank {grid.world.rank}{place}"
+    def name_of_rank(self, mesh: Mesh) -> str:
+        place = f", stage {mesh.pp_rank}" if mesh.pp_size > 1 else f", shard {mesh.tp_rank}" if mesh.tp_size > 1 else ""
+        return f"rank {mesh.world.rank}{place}"

@@ -6,7 +6,7 @@ from typing import Any
 from engines.storage.manifest import Manifest
 
 
-class Counterpart:
+class RemoteSide:
     """This one is that of every other run, which has none."""
 
     def stop_signal(self) -> int:

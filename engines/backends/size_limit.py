@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from engines.config.run_config import Recipe
+from engines.config.run_config import RunConfig
 from engines.errors import UsageError
 from engines.optim.schedules import Schedule
 
@@ -24,15 +24,15 @@ _SPLIT_FROM = "split_from"
 """In a parameter group that was split off another: that one's index."""
 
 
-def limit_sizes(optimizer: Optimizer, model: nn.Module, recipe: Recipe) -> None:
+def limit_sizes(optimizer: Optimizer, model: nn.Module, run_config: RunConfig) -> None:
     """Call this before ZeRO takes the optimizer. The groups that it had keep their indices."""
     if not _is_bitsandbytes(optimizer):
         return
     # A pipeline's ZeRO-1 shares out whole parameters.
-    is_flattened = recipe.zero_stage > 0 and recipe.grid.stages == 1
-    ranks = recipe.grid.replicas if is_flattened else 1
+    is_flattened = run_config.zero_stage > 0 and run_config.mesh.pp_size == 1
+    ranks = run_config.mesh.dp_size if is_flattened else 1
     for name, parameter in model.named_parameters():
-        if parameter.requires_grad and _overflows(share := _share(parameter, ranks), recipe):
+        if parameter.requires_grad and _overflows(share := _share(parameter, ranks), run_config):
             raise UsageError(
                 f"{type(optimizer).__name__} cannot update {name}: a rank holds {share:,} of its values, and "
                 f"bitsandbytes' kernels take at most {_KERNEL_LIMIT:,}. Shard it over more ranks with ZeRO, freeze it, "
@@ -50,12 +50,12 @@ def has_split_groups(optimizer: Optimizer) -> bool:
     return any(_SPLIT_FROM in group for group in optimizer.param_groups)
 
 
-def overflow_in(record: Mapping[str, Any], optimizer: Optimizer, recipe: Recipe) -> str | None:
+def overflow_in(record: Mapping[str, Any], optimizer: Optimizer, run_config: RunConfig) -> str | None:
     """Why the kernels cannot go on from the optimizer state that a checkpoint's record describes, if they cannot."""
     if not _is_bitsandbytes(optimizer):
         return None
     largest = max((unit[0] for units in record["units"] or () for unit in units), default=0)
-    if not _overflows(largest, recipe):
+    if not _overflows(largest, run_config):
         return None
     return f"its {record['class']} was given {largest:,} values at once, and its kernels did not update them all"
 
@@ -105,10 +105,10 @@ def _share(parameter: Tensor, ranks: int) -> int:
     return math.ceil(parameter.numel() / ranks)
 
 
-def _overflows(values: int, recipe: Recipe) -> bool:
+def _overflows(values: int, run_config: RunConfig) -> bool:
     """On a CPU, and so with offload, bitsandbytes updates with torch's own operators."""
-    is_offloaded = recipe.deepspeed is not None and "offload_optimizer" in recipe.deepspeed.offloads
-    return values > _KERNEL_LIMIT and recipe.world.device.type == "cuda" and not is_offloaded
+    is_offloaded = run_config.deepspeed is not None and "offload_optimizer" in run_config.deepspeed.offloads
+    return values > _KERNEL_LIMIT and run_config.world.device.type == "cuda" and not is_offloaded
 
 
 def _is_bitsandbytes(optimizer: Optimizer) -> bool:

@@ -12,7 +12,7 @@ Columns = tuple[int, int] | None
 
 
 @dataclass(frozen=True)
-class Piece:
+class LocalSlice:
     """A run of a flattened tensor's values, as a view of where this rank keeps them."""
 
     start: int
@@ -21,7 +21,7 @@ class Piece:
 
 
 @dataclass(frozen=True)
-class Span:
+class ParamRange:
     """`size` values of the flattened parameter `name`, from `start`, lie at `offset` in a unit."""
 
     name: str
@@ -32,11 +32,11 @@ class Span:
 
 
 @dataclass(frozen=True)
-class Unit:
+class FlatParam:
     """A tensor that the optimizer updates: one parameter, or this rank's flat share of many."""
 
     parameter: Tensor
-    spans: list[Span]
+    spans: list[ParamRange]
 
 
 def run_of(whole: Tensor, start: int, size: int, columns: Columns) -> Tensor:

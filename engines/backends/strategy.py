@@ -6,14 +6,14 @@ from typing import Any
 
 from engines.backends import model_parallel
 from engines.backends.base import Backend, MakeOptimizer
-from engines.backends.ddp import Replicated
+from engines.backends.ddp import DdpBackend
 from engines.backends.pipeline.balance import layers_by_stage
-from engines.config.run_config import Recipe
-from engines.data.loader import Feed
+from engines.config.run_config import RunConfig
+from engines.data.loader import Loader
 from engines.errors import UsageError
 from engines.models.formats import is_peft
 from engines.models.quantised import QuantisedLinear, is_packed
-from engines.models.source import Blueprint
+from engines.models.source import ModelHandle
 from engines.objectives.base import Objective
 
 logger = logging.getLogger(__name__)
@@ -22,79 +22,79 @@ MakeBackend = Callable[[Objective, MakeOptimizer | None], Backend]
 """With no optimizer, the backend only evaluates."""
 
 
-def choose_backend(recipe: Recipe, blueprint: Blueprint, feed: Feed | None = None) -> MakeBackend:
-    """Check the choice now; allocate nothing until the result is called. `feed` is that of training, if any."""
-    grid, settings = recipe.grid, recipe.settings
-    _check_callers_quantised_weights(blueprint.model, recipe)
-    model_parallel.check_link_settings(settings, has_link=grid.stages > 1)
+def choose_backend(run_config: RunConfig, handle: ModelHandle, loader: Loader | None = None) -> MakeBackend:
+    """Check the choice now; allocate nothing until the result is called. `loader` is that of training, if any."""
+    mesh, settings = run_config.mesh, run_config.settings
+    _check_callers_quantised_weights(handle.model, run_config)
+    model_parallel.check_link_settings(settings, has_link=mesh.pp_size > 1)
     # Backends are imported where they are chosen: DeepSpeed takes seconds, and only its users should wait for it.
-    if grid.stages > 1:
-        with recipe.world.together():
-            anatomy = model_parallel.for_pipeline(blueprint.model, recipe)
-            layers = layers_by_stage(anatomy, settings)
-            remembered = model_parallel.remembered_lengths(feed) if feed else None
-        from engines.backends.pipeline.backend import Pipeline
+    if mesh.pp_size > 1:
+        with run_config.world.together():
+            structure = model_parallel.for_pipeline(handle.model, run_config)
+            layers = layers_by_stage(structure, settings)
+            remembered = model_parallel.remembered_lengths(loader) if loader else None
+        from engines.backends.pipeline.backend import PipelineBackend
 
-        return lambda objective, optimizer: Pipeline(
-            blueprint, anatomy, objective, recipe, optimizer, layers, remembered
+        return lambda objective, optimizer: PipelineBackend(
+            handle, structure, objective, run_config, optimizer, layers, remembered
         )
-    if grid.shards > 1:
-        with recipe.world.together():
-            plan = model_parallel.for_tensor_parallelism(blueprint.model, recipe)
-        make_inner = _data_parallel(recipe, blueprint, trains=feed is not None)
-        from engines.backends.tensor_parallel.backend import TensorParallel
+    if mesh.tp_size > 1:
+        with run_config.world.together():
+            plan = model_parallel.for_tensor_parallelism(handle.model, run_config)
+        make_inner = _data_parallel(run_config, handle, trains=loader is not None)
+        from engines.backends.tensor_parallel.backend import TensorParallelBackend
 
-        return lambda objective, optimizer: TensorParallel(
-            blueprint, plan, grid, lambda: make_inner(objective, optimizer)
+        return lambda objective, optimizer: TensorParallelBackend(
+            handle, plan, mesh, lambda: make_inner(objective, optimizer)
         )
-    return _data_parallel(recipe, blueprint, trains=feed is not None)
+    return _data_parallel(run_config, handle, trains=loader is not None)
 
 
-def _data_parallel(recipe: Recipe, blueprint: Blueprint, *, trains: bool) -> MakeBackend:
-    grid, world, dtype, settings = recipe.grid, recipe.world, recipe.dtype, recipe.settings
+def _data_parallel(run_config: RunConfig, handle: ModelHandle, *, trains: bool) -> MakeBackend:
+    mesh, world, dtype, settings = run_config.mesh, run_config.world, run_config.dtype, run_config.settings
     # Evaluation has no gradients or optimizer to shard.
-    if recipe.deepspeed is None or recipe.zero_stage < (1 if trains else 3):
-        return lambda objective, optimizer: Replicated(
-            blueprint, objective, grid, dtype, optimizer, settings.max_grad_norm
+    if run_config.deepspeed is None or run_config.zero_stage < (1 if trains else 3):
+        return lambda objective, optimizer: DdpBackend(
+            handle, objective, mesh, dtype, optimizer, settings.max_grad_norm
         )
 
-    if recipe.zero_stage == 3 and any(isinstance(module, QuantisedLinear) for module in blueprint.model.modules()):
+    if run_config.zero_stage == 3 and any(isinstance(module, QuantisedLinear) for module in handle.model.modules()):
         logger.warning("Each rank holds all the quantised weights. ZeRO-3 shards only the rest of the model.")
     from engines.backends.zero import deepspeed_adapter
-    from engines.backends.zero.backend import Zero
+    from engines.backends.zero.backend import ZeroBackend
 
-    config = recipe.deepspeed.for_engine(settings, dtype, world.device, hidden_size_of(blueprint.model))
+    config = run_config.deepspeed.for_engine(settings, dtype, world.device, hidden_size_of(handle.model))
     deepspeed_adapter.join(world)
     try:
         deepspeed_adapter.check_config(config)
     except (AssertionError, TypeError, ValueError) as error:
         cause = " ".join(line.strip() for line in str(error).splitlines() if "further information" not in line)
-        raise UsageError(f"DeepSpeed refuses {recipe.deepspeed.origin}: {cause}") from error
+        raise UsageError(f"DeepSpeed refuses {run_config.deepspeed.origin}: {cause}") from error
 
     def make(objective: Objective, optimizer: MakeOptimizer | None) -> Backend:
-        backend = Zero(blueprint, objective, grid, dtype, optimizer, config)
-        if recipe.zero_stage == 3 and is_peft(blueprint.model):
-            _gather_adapted_layers_whole(blueprint.model)
+        backend = ZeroBackend(handle, objective, mesh, dtype, optimizer, config)
+        if run_config.zero_stage == 3 and is_peft(handle.model):
+            _gather_adapted_layers_whole(handle.model)
         return backend
 
     return make
 
 
-def _check_callers_quantised_weights(model: Any, recipe: Recipe) -> None:
+def _check_callers_quantised_weights(model: Any, run_config: RunConfig) -> None:
     """bitsandbytes' own layers hold packed bytes as parameters, which nothing here may move, cast or cut."""
     packed = [parameter for parameter in model.parameters() if is_packed(parameter)]
-    if packed and recipe.zero_stage == 3:
+    if packed and run_config.zero_stage == 3:
         raise UsageError(
             "ZeRO-3 would cut the model's quantised weights off from their scales. Use stage 2 or lower, where only "
             "the adapters' state is sharded."
         )
     for parameter in packed:
-        if parameter.device != recipe.world.device:
+        if parameter.device != run_config.world.device:
             raise UsageError(
-                f"the model is quantised on {parameter.device}, but this rank runs on {recipe.world.device}. Load it "
-                f'with device_map={{"": "{recipe.world.device}"}}.'
+                f"the model is quantised on {parameter.device}, but this rank runs on {run_config.world.device}. "
+                f'Load it with device_map={{"": "{run_config.world.device}"}}.'
             )
-        if recipe.zero_stage and parameter.is_floating_point() and parameter.dtype != recipe.dtype:
+        if run_config.zero_stage and parameter.is_floating_point() and parameter.dtype != run_config.dtype:
             raise UsageError(
                 f"DeepSpeed would cast the quantised weights, which are packed into {parameter.dtype}, as if they were "
                 "numbers. Leave bnb_4bit_quant_storage at its default."

@@ -15,12 +15,12 @@ from torch import Tensor
 
 from engines.backends.base import Backend
 from engines.backends.size_limit import has_split_groups
-from engines.backends.slices import Columns, Span, Unit, put_run, run_of
+from engines.backends.slices import Columns, FlatParam, ParamRange, put_run, run_of
 from engines.distributed.world import World
 from engines.errors import UsageError
 from engines.models.weight_files import read_tensor
 from engines.storage import shards
-from engines.system import atomic as durable
+from engines.system import atomic
 
 FOLDER = "optimizer"
 
@@ -41,7 +41,7 @@ def write(backend: Backend, folder: Path, shard_bytes: int) -> tuple[dict[str, A
     held = dict(_slices(states, shard_bytes) if is_portable else _as_held(states, world.rank))
     plan = shards.cut((((key, held[key]), held[key].nbytes) for key in _own_keys(held, world)), shard_bytes)
     files, paths = {}, []
-    with world.together(), durable.writing(str(folder)):
+    with world.together(), atomic.writing(str(folder)):
         for number, shard in enumerate(plan):
             name = f"{FOLDER}/rank{world.rank:05d}-{number:05d}.safetensors"
             shards.write(folder / name, dict(shard))
@@ -69,7 +69,7 @@ def read(backend: Backend, folder: Path, record: dict[str, Any]) -> None:
     (_read_slices if record["portable"] else _read_as_held)(backend, located, record)
 
 
-def _slices(states: list[tuple[Unit, dict[str, Any]]], shard_bytes: int) -> Iterator[tuple[str, Tensor]]:
+def _slices(states: list[tuple[FlatParam, dict[str, Any]]], shard_bytes: int) -> Iterator[tuple[str, Tensor]]:
     for unit, state in states:
         for key, value in state.items():
             for span in unit.spans if not _is_scalar(key, value, unit) else ():
@@ -116,7 +116,7 @@ def _read_slices(backend: Backend, located: list[tuple[str, Path]], record: dict
                     raise UsageError(f"the checkpoint's optimizer state for {span.name} does not cover the parameter.")
 
 
-def _fill(values: Tensor, span: Span, slices: list[_Slice], shape: torch.Size) -> bool:
+def _fill(values: Tensor, span: ParamRange, slices: list[_Slice], shape: torch.Size) -> bool:
     """Gives whether the slices had all the values."""
     if not (alike := [each for each in slices if each.columns == span.columns]):
         # The matrix was cut in another way, so it is put together first.
@@ -134,7 +134,7 @@ def _fill(values: Tensor, span: Span, slices: list[_Slice], shape: torch.Size) -
     return filled == span.size
 
 
-def _as_held(states: list[tuple[Unit, dict[str, Any]]], rank: int) -> Iterator[tuple[str, Tensor]]:
+def _as_held(states: list[tuple[FlatParam, dict[str, Any]]], rank: int) -> Iterator[tuple[str, Tensor]]:
     for number, (unit, state) in enumerate(states):
         for key, value in state.items():
             if not _is_scalar(key, value, unit):
@@ -162,14 +162,14 @@ def _unit_sizes(backend: Backend) -> list[list[int]]:
     return [[unit.parameter.numel(), *(span.offset for span in unit.spans)] for unit in backend.units()]
 
 
-def _is_portable(unit: Unit, state: dict[str, Any]) -> bool:
+def _is_portable(unit: FlatParam, state: dict[str, Any]) -> bool:
     return all(
         _is_scalar(key, value, unit) or (value.shape == unit.parameter.shape and value.is_floating_point())
         for key, value in state.items()
     )
 
 
-def _is_scalar(key: str, value: Any, unit: Unit) -> bool:
+def _is_scalar(key: str, value: Any, unit: FlatParam) -> bool:
     """A count or the like, as opposed to a moment. A parameter can itself be one number, and so its moments."""
     return not isinstance(value, Tensor) or (value.ndim == 0 and (unit.parameter.ndim > 0 or key == "step"))
 
@@ -182,7 +182,7 @@ def _as_json(value: Any) -> Any:
     return value
 
 
-def _from_json(scalars: dict[str, Any], unit: Unit, backend: Backend) -> dict[str, Any]:
+def _from_json(scalars: dict[str, Any], unit: FlatParam, backend: Backend) -> dict[str, Any]:
     # Fused kernels read the step count on the parameter's device; the others want it on the host.
     on_device = any(backend.optimizer.defaults.get(kind) for kind in ("fused", "capturable"))
     device = unit.parameter.device if on_device else "cpu"

@@ -56,7 +56,7 @@ def find(
     if wanted is None:
         return None
     if wanted == "auto":
-        sound = _usable(sound_checkpoints(run), obstacle)
+        sound = _usable(valid_checkpoints(run), obstacle)
         newest = next(sound, None)
         if newest is None or newest.manifest.optimizer or is_last(newest.manifest):
             return newest
@@ -119,7 +119,7 @@ def _usable(checkpoints: Iterable[Checkpoint], obstacle: Callable[[Manifest], st
         raise UsageError(faults[0])
 
 
-def sound_checkpoints(run: RunFolder) -> Iterator[Checkpoint]:
+def valid_checkpoints(run: RunFolder) -> Iterator[Checkpoint]:
     """Collective. The newest first; it is an error if there are some, and none is sound."""
     faults: list[DamagedCheckpoint] = []
     found = None

@@ -8,15 +8,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from engines.backends.remote import Counterpart
+from engines.backends.remote import RemoteSide
 from engines.checkpoint import optimizer_state
-from engines.checkpoint.state import Progress
+from engines.checkpoint.state import TrainState
 from engines.checkpoint.weights import ModelWriter
 from engines.settings import Settings
 from engines.storage import manifest
 from engines.storage.manifest import DamagedCheckpoint, FileRecords, Manifest
 from engines.storage.run_folder import RunFolder
-from engines.system import atomic as durable
+from engines.system import atomic
 
 logger = logging.getLogger(__name__)
 
@@ -27,13 +27,13 @@ class Saver:
     writer: ModelWriter
     """For checkpoints."""
     settings: Settings
-    description: Callable[[Progress], dict[str, Any]]
+    description: Callable[[TrainState], dict[str, Any]]
     """The manifest's fields that describe the run."""
-    counterpart: Counterpart
+    remote_side: RemoteSide
 
     @property
     def _final_writer(self) -> ModelWriter:
-        return replace(self.writer, format=self.writer.blueprint.format)
+        return replace(self.writer, format=self.writer.handle.format)
 
     def checkpoint_bytes(self) -> int:
         """An estimate, for Adam: a master weight and two moments for each value that trains."""
@@ -46,16 +46,16 @@ class Saver:
         """Collective. Find out now, not at the first save, whether the model's other files can be written."""
         with self._staging("trial") as scratch, self.run.on_main():
             if self.run.world.is_main:
-                self._final_writer.write_other_files(scratch, self.writer.blueprint.dtype)
+                self._final_writer.write_other_files(scratch, self.writer.handle.dtype)
                 free, needed = shutil.disk_usage(scratch).free, 2 * self.checkpoint_bytes()
                 if free < needed:
                     message = "%s has %.1f GB free; a checkpoint and its successor need %.1f GB."
                     logger.warning(message, self.run.path, free / 1e9, needed / 1e9)
 
-    def checkpoint(self, progress: Progress, *, is_temporary: bool, with_optimizer: bool) -> Path:
+    def checkpoint(self, progress: TrainState, *, is_temporary: bool, with_optimizer: bool) -> Path:
         """Collective. Write to a scratch folder, force it to the disk, rename it; only then remove older ones."""
         world, target = self.run.world, self.run.checkpoint(progress.step)
-        half = self.counterpart.save(progress.step, with_optimizer=with_optimizer)
+        half = self.remote_side.save(progress.step, with_optimizer=with_optimizer)
         with self._staging(target.name) as scratch:
             paths = self.writer.write(scratch, is_final=False)
             optimizer = None
@@ -78,14 +78,14 @@ class Saver:
                     ).write(scratch)
                     if target.exists():
                         # Only a weights-only checkpoint of this step is ever saved again, now with the optimizer.
-                        target.rename(target.with_name(durable.scratch_name(target.name)))
-                    durable.publish(scratch, target)
+                        target.rename(target.with_name(atomic.scratch_name(target.name)))
+                    atomic.publish(scratch, target)
                     self._prune(progress)
         return target
 
     def final_model(self) -> FileRecords:
         """Collective. The file that a loader opens first is moved in last, so no loader meets a part of the model."""
-        stem = self.writer.blueprint.format.stem
+        stem = self.writer.handle.format.stem
         entries = (f"{stem}.safetensors", f"{stem}.safetensors.index.json")
         with self._staging("model") as scratch:
             files = self._sync_and_describe(scratch, self._final_writer.write(scratch, is_final=True), self.run.path)
@@ -93,37 +93,37 @@ class Saver:
                 if self.run.world.is_main:
                     for path in sorted(scratch.iterdir(), key=lambda path: path.name in entries):
                         if path.is_dir() and (self.run.path / path.name).is_dir():
-                            durable.remove_folder(self.run.path / path.name)
-                        durable.publish(path, self.run.path / path.name)
+                            atomic.remove_folder(self.run.path / path.name)
+                        atomic.publish(path, self.run.path / path.name)
                     # Only now, so that no loader takes them for the trained model.
-                    self.writer.blueprint.add_base_weights(scratch)
+                    self.writer.handle.add_base_weights(scratch)
                     for path in list(scratch.iterdir()):
-                        durable.sync(path)
-                        durable.publish(path, self.run.path / path.name)
+                        atomic.sync(path)
+                        atomic.publish(path, self.run.path / path.name)
         return files
 
     def _sync_and_describe(self, scratch: Path, paths: list[Path], target: Path) -> FileRecords:
         """Collective. Each rank names the files that it wrote, and gets the records of everyone's."""
         world = self.run.world
-        with world.together(), durable.writing(str(target)):
+        with world.together(), atomic.writing(str(target)):
             for path in [*paths, *{path.parent for path in paths}]:
-                durable.sync(path)
+                atomic.sync(path)
             mine = {path.relative_to(scratch).as_posix(): manifest.describe(path) for path in paths}
         files = {name: record for part in world.gather(mine) for name, record in part.items()}
         return dict(sorted(files.items()))
 
     @contextmanager
     def _staging(self, purpose: str) -> Iterator[Path]:
-        scratch = self.run.path / self.run.world.gather(durable.scratch_name(purpose))[0]
+        scratch = self.run.path / self.run.world.gather(atomic.scratch_name(purpose))[0]
         try:
-            with self.run.world.together(), durable.writing(str(scratch)):
+            with self.run.world.together(), atomic.writing(str(scratch)):
                 scratch.mkdir(exist_ok=True)
             yield scratch
         finally:
             if self.run.world.is_main:
-                durable.sweep(self.run.path)
+                atomic.sweep(self.run.path)
 
-    def _prune(self, progress: Progress) -> None:
+    def _prune(self, progress: TrainState) -> None:
         steps = self.run.checkpoint_steps()
         records = {step: record for step in steps if (record := _manifest_of(self.run.checkpoint(step)))}
         resumable = {step for step, record in records.items() if record.optimizer}
@@ -136,8 +136,8 @@ class Saver:
         if self.settings.save_total_limit is not None:
             doomed += lasting[: max(len(steps) - len(doomed) - self.settings.save_total_limit, 0)]
         for step in doomed:
-            durable.remove_folder(self.run.checkpoint(step))
-        self.counterpart.forget(doomed)
+            atomic.remove_folder(self.run.checkpoint(step))
+        self.remote_side.forget(doomed)
 
 
 def _manifest_of(folder: Path) -> Manifest | None:

@@ -12,7 +12,7 @@ from engines.distributed.world import World
 from engines.errors import UsageError
 from engines.models.adapters.folder import CONFIG_FILE as ADAPTER_CONFIG
 from engines.settings import Settings
-from engines.storage.manifest import Manifest, faults_in
+from engines.storage.manifest import Manifest, errors_in
 from engines.storage.run_folder import STATUS_FILE, RunFolder
 
 logger = logging.getLogger(__name__)
@@ -31,7 +31,7 @@ def find(name: str, settings: Settings) -> Path | None:
         if not _is_base(folder, saved):
             continue
         needed = {file: record for file, record in saved.files.items() if Path(file).parts[0] != optimizer_state.FOLDER}
-        if not faults_in(path, needed):
+        if not errors_in(path, needed):
             logger.warning("The model in %s is gone, so its config and tokenizer come from %s.", name, path)
             return path
     return None

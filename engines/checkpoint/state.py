@@ -14,7 +14,7 @@ _LOWER_IS_BETTER = ("loss", "perplexity", "mse", "mae", "error")
 
 
 @dataclass
-class Progress:
+class TrainState:
     total_steps: int
     step: int = 0
     learning_rate: float = 0.0
@@ -35,7 +35,7 @@ class Progress:
     ended_early: bool = False
 
     @classmethod
-    def from_record(cls, record: dict[str, Any]) -> "Progress":
+    def from_record(cls, record: dict[str, Any]) -> "TrainState":
         position, scale = Position(**record["position"]), LossScale(**record["loss_scale"])
         return dataclasses.replace(cls(**record), position=position, loss_scale=scale)
 
@@ -76,7 +76,7 @@ class BestModelRule:
         if self.metric not in numbers:
             raise MetricsFailed(f"--metric_for_best_model: there is no {self.metric}, only {', '.join(numbers)}.")
 
-    def judge(self, progress: Progress) -> None:
+    def judge(self, progress: TrainState) -> None:
         """Take the evaluation that was just made into account."""
         value = progress.evaluation[self.metric]
         if value is None:

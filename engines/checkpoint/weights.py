@@ -10,16 +10,16 @@ import torch
 
 from engines.backends.base import Backend
 from engines.models.formats import FolderFormat
-from engines.models.heap import give_back_free_memory
-from engines.models.source import Blueprint
+from engines.models.source import ModelHandle
 from engines.storage import shards
-from engines.system import atomic as durable
+from engines.system import atomic
+from engines.system.memory import give_back_free_memory
 
 
 @dataclass(frozen=True)
 class ModelWriter:
     backend: Backend
-    blueprint: Blueprint
+    handle: ModelHandle
     format: FolderFormat
     tokenizer: Any
     shard_bytes: int
@@ -30,7 +30,7 @@ class ModelWriter:
         A checkpoint holds the fp32 master weights; the final model has the dtype that the model came in.
         """
         world, layout = self.backend.world, self.format
-        dtype_of = self.blueprint.dtype_of if is_final else lambda name: torch.float32
+        dtype_of = self.handle.dtype_of if is_final else lambda name: torch.float32
         sizes = ((group, sum(4 * self.backend.shapes[name].numel() for name in group)) for group in layout.groups())
         plan = [
             [name for group in groups for name in group]
@@ -44,17 +44,17 @@ class ModelWriter:
         for turn in range(math.ceil(len(plan) / world.size)):
             first = turn * world.size
             tensors = gatherer.to_each(plan[first : first + world.size])
-            with world.together(), durable.writing(str(folder)):
+            with world.together(), atomic.writing(str(folder)):
                 if tensors:
                     written |= self._write_shard(folder / files[first + world.rank], tensors, dtype_of)
             give_back_free_memory()
         everyones = {key: entry for entries in world.gather(written) for key, entry in entries.items()}
         mine = sorted({folder / file for file, _ in written.values()})
-        with world.together(), durable.writing(str(folder)):
+        with world.together(), atomic.writing(str(folder)):
             if world.is_main:
                 if len(files) > 1:
                     _write_index(folder / f"{layout.stem}.safetensors.index.json", everyones)
-                self.write_other_files(folder, self.blueprint.dtype if is_final else torch.float32)
+                self.write_other_files(folder, self.handle.dtype if is_final else torch.float32)
                 mine += [path for path in folder.rglob("*") if path.is_file() and path.name not in files]
         return mine
 
@@ -115,4 +115,4 @@ def _file_names(stem: str, count: int) -> list[str]:
 def _write_index(path: Path, entries: dict[str, tuple[str, int]]) -> None:
     weight_map = {key: file for key, (file, _) in sorted(entries.items())}
     total = sum(size for _, size in entries.values())
-    durable.write_json(path, {"metadata": {"total_size": total}, "weight_map": weight_map})
+    atomic.write_json(path, {"metadata": {"total_size": total}, "weight_map": weight_map})

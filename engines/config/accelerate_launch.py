@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator
 
 from engines.config.deepspeed_json import DeepSpeedJson
-from engines.config.merging import Claim
+from engines.config.merging import Override
 from engines.distributed import launch
 from engines.errors import UsageError
 
@@ -30,17 +30,17 @@ def check(ranks: int) -> None:
         )
 
 
-def claims() -> Iterator[Claim]:
+def claims() -> Iterator[Override]:
     precision = _variable("MIXED_PRECISION") or launch.asked_of_accelerate("mixed_precision")
     if precision == "fp8":
         raise UsageError(f"mixed_precision in {_ORIGIN} is fp8, which is not supported. Use bf16.")
     if precision is not None:
         for name in ("bf16", "fp16"):
-            yield Claim(name, precision == name, f"{name} by mixed_precision: {precision} in {_ORIGIN}")
+            yield Override(name, precision == name, f"{name} by mixed_precision: {precision} in {_ORIGIN}")
     if steps := _variable("GRADIENT_ACCUMULATION_STEPS"):
-        yield Claim("gradient_accumulation_steps", int(steps), f"gradient_accumulation_steps in {_ORIGIN}")
+        yield Override("gradient_accumulation_steps", int(steps), f"gradient_accumulation_steps in {_ORIGIN}")
     if norm := _variable("GRADIENT_CLIPPING"):
-        yield Claim("max_grad_norm", float(norm), f"gradient_clipping in {_ORIGIN}")
+        yield Override("max_grad_norm", float(norm), f"gradient_clipping in {_ORIGIN}")
 
 
 def deepspeed_json(from_settings: DeepSpeedJson | None) -> DeepSpeedJson | None:

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from engines.config.merging import Claim
+from engines.config.merging import Override
 from engines.errors import UsageError
 from engines.optim.loss_scale import LossScaling
 from engines.settings import Settings
@@ -138,7 +138,7 @@ class DeepSpeedJson:
             value = value.get(part) if isinstance(value, Mapping) else None
         return None if value == "auto" else value
 
-    def claims(self) -> Iterator[Claim]:
+    def claims(self) -> Iterator[Override]:
         for key, name in _SETTING_OF.items():
             if (value := self.get(key)) is not None:
                 yield self._claim(name, value, key)
@@ -155,11 +155,11 @@ class DeepSpeedJson:
         if steps := self.get("scheduler.params.total_num_steps"):
             yield self._claim("max_steps", steps, "scheduler.params.total_num_steps", (steps, -1))
 
-    def _claim(self, name: str, value: Any, key: str, agrees_with: tuple[Any, ...] | None = None) -> Claim:
+    def _claim(self, name: str, value: Any, key: str, agrees_with: tuple[Any, ...] | None = None) -> Override:
         way_out = 'change one side, or write "auto" in the JSON'
         if key not in _MAY_BE_AUTO:
             way_out = f'remove the "{key.partition(".")[0]}" block from the JSON, or leave out --{name}'
-        return Claim(name, value, f"{key} in {self.origin}", agrees_with, way_out)
+        return Override(name, value, f"{key} in {self.origin}", agrees_with, way_out)
 
     def loss_scaling(self) -> LossScaling:
         if fixed := self.get("fp16.loss_scale"):

@@ -10,7 +10,7 @@ from engines.settings import Settings, origin_of
 
 
 @dataclass(frozen=True)
-class Claim:
+class Override:
     """`origin` says that the setting `name` is `value`."""
 
     name: str
@@ -22,7 +22,7 @@ class Claim:
     """What to do if it disagrees with the settings."""
 
 
-def merge(settings: Settings, claims: Iterable[Claim]) -> Settings:
+def merge(settings: Settings, claims: Iterable[Override]) -> Settings:
     """Apply the claims to the settings that the user left alone. One error lists every disagreement."""
     values: dict[str, Any] = {}
     origins = dict(settings.origins or {})

@@ -10,9 +10,9 @@ import torch
 
 from engines.config import accelerate_launch, precision
 from engines.config.deepspeed_json import DeepSpeedJson
-from engines.config.merging import Claim, merge
+from engines.config.merging import Override, merge
 from engines.data.microbatches import Limits
-from engines.distributed.mesh import Grid
+from engines.distributed.mesh import Mesh
 from engines.distributed.world import World
 from engines.errors import UsageError
 from engines.optim.loss_scale import NO_SCALING, LossScaling
@@ -33,15 +33,15 @@ _PASS_COST_IN_TOKENS = {"cuda": 1024, "cpu": 64}
 
 
 @dataclass(frozen=True)
-class Recipe:
+class RunConfig:
     settings: Settings
     deepspeed: DeepSpeedJson | None
     dtype: torch.dtype
-    grid: Grid
+    mesh: Mesh
 
     @property
     def world(self) -> World:
-        return self.grid.world
+        return self.mesh.world
 
     @property
     def zero_stage(self) -> int:
@@ -50,14 +50,14 @@ class Recipe:
     @property
     def layout(self) -> str:
         """Runs with the same layout hold the same tensors on the same ranks. Checkpoints store these very words."""
-        grid = self.grid
-        if grid.replicas == self.world.size:
+        mesh = self.mesh
+        if mesh.dp_size == self.world.size:
             return self._data_parallel_layout()
-        cut = f"{grid.shards} tensor shards" if grid.shards > 1 else f"{grid.stages} pipeline stages"
-        return f"{cut}, each {self._data_parallel_layout()}" if grid.replicas > 1 or self.zero_stage else cut
+        cut = f"{mesh.tp_size} tensor shards" if mesh.tp_size > 1 else f"{mesh.pp_size} pipeline stages"
+        return f"{cut}, each {self._data_parallel_layout()}" if mesh.dp_size > 1 or self.zero_stage else cut
 
     def _data_parallel_layout(self) -> str:
-        size = self.grid.replicas
+        size = self.mesh.dp_size
         if self.deepspeed is None or not self.zero_stage:
             return "one device" if size == 1 else f"DDP on {size} ranks"
         return (
@@ -75,7 +75,7 @@ class Recipe:
 
     def global_batch_size(self, resumed: Mapping[str, Any] | None = None, resumed_size: int = 0) -> int:
         """`resumed` has the settings of a checkpoint that is resumed, and `resumed_size` what they came to there."""
-        settings, replicas = self.settings, self.grid.replicas
+        settings, replicas = self.settings, self.mesh.dp_size
         per_device, steps = (getattr(settings, name) for name in _PER_DEVICE_FLAGS)
         product = (per_device or _DEFAULT_PER_DEVICE) * (steps or 1) * replicas
         if settings.global_batch_size is not None:
@@ -106,14 +106,14 @@ class Recipe:
         settings, device = self.settings, self.world.device.type
         examples = examples or settings.per_device_train_batch_size
         if examples is None and settings.gradient_accumulation_steps is not None:
-            examples = math.ceil(self.global_batch_size() / self.grid.replicas / settings.gradient_accumulation_steps)
+            examples = math.ceil(self.global_batch_size() / self.mesh.dp_size / settings.gradient_accumulation_steps)
         if not has_tokens:
             return Limits(examples or DEFAULT_GLOBAL_BATCH_SIZE, examples, pass_cost=1)
         tokens = settings.max_tokens_per_microbatch or (2**62 if examples else _TOKENS_A_PASS[device])
         return Limits(tokens, examples, packed, _PASS_COST_IN_TOKENS[device])
 
 
-def agree(settings: Settings, world: World, loader: Mapping[str, Any], *, default_json: str | None = None) -> Recipe:
+def agree(settings: Settings, world: World, loader: Mapping[str, Any], *, default_json: str | None = None) -> RunConfig:
     """`loader` is what the training DataLoader says; `default_json` is for a caller that needs DeepSpeed."""
     accelerate_launch.check(world.size)
     given = None if settings.deepspeed is None else DeepSpeedJson.load(settings.deepspeed)
@@ -121,7 +121,7 @@ def agree(settings: Settings, world: World, loader: Mapping[str, Any], *, defaul
     claims = [
         *(deepspeed.claims() if deepspeed else ()),
         *accelerate_launch.claims(),
-        *(Claim(name, value, f"the DataLoader's {_LOADER_NAMES[name]}") for name, value in loader.items()),
+        *(Override(name, value, f"the DataLoader's {_LOADER_NAMES[name]}") for name, value in loader.items()),
     ]
     settings = merge(settings, claims)
-    return Recipe(settings, deepspeed, precision.choose(settings, world), Grid.of(settings, world))
+    return RunConfig(settings, deepspeed, precision.choose(settings, world), Mesh.of(settings, world))

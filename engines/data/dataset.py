@@ -21,7 +21,7 @@ from torch.utils.data import (
 from engines.errors import UsageError
 from engines.system.seeds import seed_host
 
-Collator = Callable[[list[Any]], Any]
+CollateFn = Callable[[list[Any]], Any]
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Data:
     has `fingerprint` (text that changes when the examples do), a resume need not look at them."""
 
     dataset: Any
-    collator: Collator | None = None
+    collator: CollateFn | None = None
     loader_settings: Mapping[str, Any] = field(default_factory=dict)
     """What a DataLoader says, by the names of `Settings`."""
     worker_options: Mapping[str, Any] = field(default_factory=dict)
@@ -52,7 +52,7 @@ class Data:
         return digest(self.dataset) if type(self.dataset) in (list, tuple) else None
 
 
-def as_data(given: Any, name: str, collator: Collator | None = None) -> Data:
+def as_data(given: Any, name: str, collator: CollateFn | None = None) -> Data:
     data = _from_loader(given, name) if isinstance(given, DataLoader) else Data(given)
     dataset = data.dataset
     is_map_style = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
@@ -74,7 +74,7 @@ def as_data(given: Any, name: str, collator: Collator | None = None) -> Data:
     return replace(data, collator=collator)
 
 
-def _without_texts(collator: Collator, examples: list[Any]) -> Any:
+def _without_texts(collator: CollateFn, examples: list[Any]) -> Any:
     """transformers' collators fail on the raw text beside the tokens, which its Trainer removes for them."""
     if isinstance(examples[0], Mapping):
         examples = [{key: value for key, value in row.items() if not isinstance(value, str)} for row in examples]
@@ -107,20 +107,20 @@ def digest(examples: Iterable[Any]) -> str:
     """A hash of examples' values. It does not tell a list of numbers from an array or a tensor of them."""
     hasher = xxhash.xxh3_128()
     for example in examples:
-        _feed(hasher, example)
+        _loader(hasher, example)
     return hasher.hexdigest()
 
 
-def _feed(hasher: Any, value: Any) -> None:
+def _loader(hasher: Any, value: Any) -> None:
     if isinstance(value, torch.Tensor):
         value = (value.detach().float() if value.is_floating_point() else value).cpu().numpy()
     if isinstance(value, Mapping):
         for key in sorted(value, key=str):
-            _feed(hasher, str(key))
-            _feed(hasher, value[key])
+            _loader(hasher, str(key))
+            _loader(hasher, value[key])
     elif isinstance(value, list | tuple) and not all(isinstance(item, int | float) for item in value):
         for item in value:
-            _feed(hasher, item)
+            _loader(hasher, item)
     elif isinstance(value, str | bytes):
         hasher.update(value if isinstance(value, bytes) else value.encode(errors="surrogatepass"))
     elif (array := np.asarray(value)).dtype.kind in "biuf":

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset
 
+from engines.data.batch import Batch, Collator
 from engines.data.dataset import Data
 from engines.data.microbatches import Limits, share
-from engines.data.sampler import Order, Position
+from engines.data.sampler import Position, Sampler
 from engines.distributed.interrupts import STOP_SIGNALS
 from engines.errors import DamagedData
-from engines.objectives.base import Batch, Collation
 from engines.system.seeds import seed_host
 
 
@@ -31,10 +31,10 @@ class MicroBatch:
 
 
 @dataclass(frozen=True)
-class Feed:
+class Loader:
     data: Data
-    order: Order
-    collation: Collation
+    order: Sampler
+    collation: Collator
     limits: Limits
     rank: int
     ranks: int
@@ -76,7 +76,7 @@ class Feed:
                 batch = self.collation.collate(examples, numbers)
             else:
                 seed_host(self.order.seed, "collate", position.epoch, numbers[0])
-                batch = self.collation.adopt(self.data.collator(examples), numbers)
+                batch = self.collation.from_collated(self.data.collator(examples), numbers)
             step.append(MicroBatch(batch, chosen))
         return step
 
@@ -97,7 +97,7 @@ class Feed:
 
 @dataclass(frozen=True)
 class _Steps(Dataset[list[MicroBatch] | DamagedData]):
-    feed: Feed
+    loader: Loader
     start: Position
     count: int
 
@@ -106,7 +106,7 @@ class _Steps(Dataset[list[MicroBatch] | DamagedData]):
 
     def __getitem__(self, number: int) -> list[MicroBatch] | DamagedData:
         try:
-            return self.feed.step_at(self.feed.order.advanced(self.start, number))
+            return self.loader.step_at(self.loader.order.advanced(self.start, number))
         except DamagedData as error:
             # Raised in a worker, it would arrive with a traceback in its message.
             return error

@@ -18,7 +18,7 @@ class Limits:
     packed: bool = False
     pass_cost: int = 0
     """What a forward pass costs beyond its tokens, in tokens: more padding than this is worth another pass."""
-    least_passes: int = 1
+    min_micro_batches: int = 1
     """Stages can work at the same time only on different micro-batches."""
 
 
@@ -67,7 +67,7 @@ def _pack(longest_first: Sequence[int], lengths: Sequence[int], limits: Limits) 
         return alone
     most = limits.examples or len(rest)
     count = max(math.ceil(sum(lengths[index] for index in rest) / limits.tokens), math.ceil(len(rest) / most))
-    count = max(count, min(limits.least_passes - len(alone), len(rest)))
+    count = max(count, min(limits.min_micro_batches - len(alone), len(rest)))
     while (packs := _fill(rest, lengths, count, limits.tokens, most)) is None:
         count += 1
     return alone + packs
@@ -105,7 +105,7 @@ def _pad(longest_first: Sequence[int], lengths: Sequence[int], limits: Limits) -
     while start < total:
         runs.append(list(longest_first[start : end_of[start]]))
         start = end_of[start]
-    return _split_to(runs, min(limits.least_passes, total))
+    return _split_to(runs, min(limits.min_micro_batches, total))
 
 
 def _split_to(plan: list[list[int]], count: int) -> list[list[int]]:

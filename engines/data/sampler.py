@@ -47,7 +47,7 @@ class Position:
 
 
 @dataclass(frozen=True)
-class Order:
+class Sampler:
     """Cuts each epoch of `size` examples into steps. A step never spans two epochs."""
 
     size: int

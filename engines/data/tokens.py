@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from engines.data.batch import Batch
 from engines.errors import UsageError
-from engines.objectives.base import Batch
 
 
 @dataclass(frozen=True)
-class Tokens:
+class TokenPositions:
     """`lengths` has each example's. `places` are theirs in the flattened `shape`, or None if there is no padding."""
 
     shape: torch.Size
@@ -19,7 +19,7 @@ class Tokens:
     places: Tensor | None = None
 
     @classmethod
-    def of(cls, batch: Batch) -> "Tokens":
+    def of(cls, batch: Batch) -> "TokenPositions":
         """Of a batch that is still on the host."""
         inputs = batch.inputs.get("packed_row", batch.inputs) if isinstance(batch.inputs, Mapping) else {}
         ids, mask = inputs.get("input_ids"), inputs.get("attention_mask")

@@ -15,13 +15,13 @@ _LAUNCHERS_THAT_SET_THREADS = ("ACCELERATE_MIXED_PRECISION", "TORCHELASTIC_RUN_I
 
 
 @dataclass(frozen=True)
-class Placement:
+class RankInfo:
     rank: int = 0
     size: int = 1
     local_rank: int = 0
 
 
-def placement() -> Placement:
+def placement() -> RankInfo:
     """This process's place, as deepspeed, torchrun, accelerate, srun or mpirun describe it."""
     for names in (
         ("RANK", "WORLD_SIZE", "LOCAL_RANK"),
@@ -30,15 +30,15 @@ def placement() -> Placement:
         ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID"),
     ):
         if names[0] in os.environ and names[1] in os.environ:
-            return Placement(*(int(os.environ.get(name, "0")) for name in names))
-    return Placement()
+            return RankInfo(*(int(os.environ.get(name, "0")) for name in names))
+    return RankInfo()
 
 
 def launched_rank() -> int:
     return placement().rank
 
 
-def rendezvous_environment(place: Placement) -> dict[str, str]:
+def rendezvous_environment(place: RankInfo) -> dict[str, str]:
     """The variables by which torch.distributed, DeepSpeed and accelerate find the other ranks."""
     variables = {"RANK": str(place.rank), "WORLD_SIZE": str(place.size), "LOCAL_RANK": str(place.local_rank)}
     if "MASTER_ADDR" not in os.environ:

@@ -24,7 +24,7 @@ _IN_STEP = (
 
 
 @dataclass(frozen=True)
-class Grid:
+class Mesh:
     """A *replica* is one copy of the model. It is cut into `stages` by layers, or into `shards` within each layer.
 
     Ranks are numbered by shard first and by stage last. Neighbouring ranks share a machine, so a slow network then
@@ -32,12 +32,12 @@ class Grid:
     """
 
     world: World
-    shards: int = 1
-    stages: int = 1
+    tp_size: int = 1
+    pp_size: int = 1
     timeout_seconds: int = DEFAULT_DDP_TIMEOUT
 
     @classmethod
-    def of(cls, settings: Settings, world: World) -> "Grid":
+    def of(cls, settings: Settings, world: World) -> "Mesh":
         """Collective."""
         for rank, theirs in enumerate(everyones := world.gather({name: getattr(settings, name) for name in _IN_STEP})):
             if differing := [name for name in _IN_STEP if theirs[name] != everyones[0][name]]:
@@ -59,46 +59,46 @@ class Grid:
         return cls(world, shards, stages, settings.ddp_timeout)
 
     @property
-    def replicas(self) -> int:
-        return self.world.size // (self.shards * self.stages)
+    def dp_size(self) -> int:
+        return self.world.size // (self.tp_size * self.pp_size)
 
     @property
-    def replica(self) -> int:
-        return self.world.rank // self.shards % self.replicas
+    def dp_rank(self) -> int:
+        return self.world.rank // self.tp_size % self.dp_size
 
     @property
-    def shard(self) -> int:
-        return self.world.rank % self.shards
+    def tp_rank(self) -> int:
+        return self.world.rank % self.tp_size
 
     @property
-    def stage(self) -> int:
-        return self.world.rank // (self.shards * self.replicas)
+    def pp_rank(self) -> int:
+        return self.world.rank // (self.tp_size * self.dp_size)
 
     @property
-    def speaks_for_replica(self) -> bool:
+    def reports_loss(self) -> bool:
         """Of the ranks that see the same examples, this is the one whose losses and counts are added up."""
-        return self.shard == 0 and self.stage == self.stages - 1
+        return self.tp_rank == 0 and self.pp_rank == self.pp_size - 1
 
     def rank_of(self, *, stage: int | None = None, replica: int | None = None) -> int:
         """The rank that differs from this one in nothing but what is named."""
-        stage, replica = self.stage if stage is None else stage, self.replica if replica is None else replica
-        return int(self._ranks[stage, replica, self.shard])
+        stage, replica = self.pp_rank if stage is None else stage, self.dp_rank if replica is None else replica
+        return int(self._ranks[stage, replica, self.tp_rank])
 
-    def across_replicas(self) -> Any:
+    def dp_group(self) -> Any:
         """Collective. The process group of the ranks that hold the same part of the model as this one."""
         return self._group(self._ranks, 1)
 
-    def across_shards(self) -> Any:
+    def tp_group(self) -> Any:
         """Collective. The process group of the ranks that share this one's layers."""
         return self._group(self._ranks, 2)
 
-    def across_stages(self, stages: tuple[int, ...]) -> Any:
+    def pp_group(self, stages: tuple[int, ...]) -> Any:
         """Collective. The process group of these stages of this rank's replica; None on any other stage."""
         return self._group(self._ranks[list(stages)], 0)
 
     @property
     def _ranks(self) -> np.ndarray:
-        return np.arange(self.world.size).reshape(self.stages, self.replicas, self.shards)
+        return np.arange(self.world.size).reshape(self.pp_size, self.dp_size, self.tp_size)
 
     def _group(self, ranks: np.ndarray, axis: int) -> Any:
         return device_group(np.moveaxis(ranks, axis, -1).reshape(-1, ranks.shape[axis]).tolist(), self.timeout_seconds)

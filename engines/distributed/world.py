@@ -185,7 +185,7 @@ def sharing_cores(world: World) -> Iterator[None]:
         torch.set_num_threads(before)
 
 
-def _join_launched_ranks(place: launch.Placement, device: torch.device, timeout: timedelta) -> None:
+def _join_launched_ranks(place: launch.RankInfo, device: torch.device, timeout: timedelta) -> None:
     os.environ.update(launch.rendezvous_environment(place))
     try:
         store, _, _ = next(dist.rendezvous("env://", timeout=timeout))

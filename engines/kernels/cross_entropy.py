@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from engines.data.batch import Batch
 from engines.kernels import accumulation, liger_adapter, linear, trials
 from engines.models.overriding import overriding
-from engines.objectives.base import Batch
 
 # Each chunk reads the output layer and rewrites its gradient, which a GPU hides only behind a long multiplication.
 _CHUNK_ROWS = {"cuda": 2048, "cpu": 512}

@@ -12,8 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers.activations import ACT2FN
 
-from engines.kernels import accumulation, linear, rotary
-from engines.kernels import ops as kernels
+from engines.kernels import accumulation, linear, ops, rotary
 from engines.kernels.torch_adapter import has_callers_hooks, is_watched
 from engines.models.formats import is_peft
 from engines.models.overriding import overriding
@@ -124,21 +123,21 @@ def _can_multiply(inputs: Tensor, *weights: Tensor) -> bool:
 
 
 def _norm(norm: Any, hidden_states: Tensor) -> Tensor:
-    return kernels.rms_norm(hidden_states, norm.weight, norm.variance_epsilon)
+    return ops.rms_norm(hidden_states, norm.weight, norm.variance_epsilon)
 
 
 def _centred_norm(norm: Any, hidden_states: Tensor) -> Tensor:
     """Gemma's and Qwen3.5's, whose weight is centred on zero."""
-    return kernels.rms_norm(hidden_states, 1 + norm.weight.float(), norm.eps).to(hidden_states.dtype)
+    return ops.rms_norm(hidden_states, 1 + norm.weight.float(), norm.eps).to(hidden_states.dtype)
 
 
 def _dropout(layer: Any, values: Tensor) -> Tensor:
     is_plain = layer.training and not layer.inplace
-    return kernels.dropout(values, layer.p) if is_plain else nn.Dropout.forward(layer, values)
+    return ops.dropout(values, layer.p) if is_plain else nn.Dropout.forward(layer, values)
 
 
 def _gated(block: Any, hidden_states: Tensor) -> Tensor:
-    return block.down_proj(kernels.swiglu(block.gate_proj(hidden_states), block.up_proj(hidden_states)))
+    return block.down_proj(ops.swiglu(block.gate_proj(hidden_states), block.up_proj(hidden_states)))
 
 
 @functools.cache

@@ -29,22 +29,22 @@ _SHAPE_NAMES = re.compile(
 )
 
 
-def shrunken_twin(model: Any) -> Any:
+def probe_model(model: Any) -> Any:
     """Same class, in fp32 and evaluation mode, with windows and other lengths so short that a few tokens exceed them.
 
     A model that cannot run with every likely length shortened, or with layers skipped, gets a more faithful copy.
     """
     for is_length, skips_layers in ((_may_be_length, True), (_is_length, True)):
         try:
-            return _working_twin(model, is_length, skips_layers=skips_layers)
+            return _working_probe(model, is_length, skips_layers=skips_layers)
         except Exception:  # noqa: BLE001 - the last attempt raises whatever is wrong with the model itself
             continue
-    return _working_twin(model, _is_length, skips_layers=False)
+    return _working_probe(model, _is_length, skips_layers=False)
 
 
-def documents(twin: Any, lengths: tuple[int, ...]) -> tuple[Tensor, ...]:
+def documents(probe: Any, lengths: tuple[int, ...]) -> tuple[Tensor, ...]:
     """Random ids, with no special token and, if the vocabulary allows, no repeat."""
-    config = twin.config.get_text_config()
+    config = probe.config.get_text_config()
     special = {value for name, value in vars(config).items() if name.endswith("_token_id") and isinstance(value, int)}
     # A multimodal model's image tokens lie late in its vocabulary.
     vocabulary = min(getattr(config, "vocab_size", None) or 128, 128)
@@ -78,34 +78,34 @@ def rotary_embeddings(model: Any) -> dict[str, nn.Module]:
     return copies
 
 
-def _working_twin(model: Any, is_length: Callable[[str, int], bool], *, skips_layers: bool) -> Any:
+def _working_probe(model: Any, is_length: Callable[[str, int], bool], *, skips_layers: bool) -> Any:
     config = copy.deepcopy(model.config)
     _shorten(config.get_text_config(), is_length)
     transformers_adapter.use_portable_kernels(config)
     with torch.device("meta"):
-        twin = type(model)(config).eval()
-    skipped = _skip_repeated_layers(twin) if skips_layers else set()
+        probe = type(model)(config).eval()
+    skipped = _skip_repeated_layers(probe) if skips_layers else set()
     with seeded(), torch.no_grad():
         with torch.device("cpu"):
-            _fill_buffers(twin, twin, skipped)
-            _fill_parameters(twin, skipped, {})
-            _replace_zero_buffers(model, twin)
+            _fill_buffers(probe, probe, skipped)
+            _fill_parameters(probe, skipped, {})
+            _replace_zero_buffers(model, probe)
         # RoPE keeps its real thresholds, which the run respects by other means.
-        names = dict(twin.named_modules())
+        names = dict(probe.named_modules())
         for name, rotary in rotary_embeddings(model).items():
             if name in names:
-                twin.set_submodule(name, rotary.float())
-        if not all(parameter.is_contiguous() for parameter in twin.parameters()):
-            twin.forward = _with_cheap_products(twin.forward)
-        (ids,) = documents(twin, (LONGEST_DOCUMENT,))
-        if not twin(**plain_inputs(twin, ids))[0].isfinite().all():
+                probe.set_submodule(name, rotary.float())
+        if not all(parameter.is_contiguous() for parameter in probe.parameters()):
+            probe.forward = _with_cheap_products(probe.forward)
+        (ids,) = documents(probe, (LONGEST_DOCUMENT,))
+        if not probe(**plain_inputs(probe, ids))[0].isfinite().all():
             raise ValueError("its outputs are not finite")
-    return twin
+    return probe
 
 
-def plain_inputs(twin: Any, ids: Tensor) -> dict[str, Any]:
+def plain_inputs(probe: Any, ids: Tensor) -> dict[str, Any]:
     """One document, alone."""
-    return {"input_ids": ids[None], "use_cache": False} if twin.can_generate() else {"input_ids": ids[None]}
+    return {"input_ids": ids[None], "use_cache": False} if probe.can_generate() else {"input_ids": ids[None]}
 
 
 def _is_length(name: str, value: int) -> bool:
@@ -129,10 +129,10 @@ def _shorten(holder: Any, is_length: Callable[[str, int], bool]) -> None:
             values[name] = [_SHORT if type(item) is int and _is_length(str(name), item) else item for item in value]
 
 
-def _skip_repeated_layers(twin: Any) -> set[nn.Module]:
+def _skip_repeated_layers(probe: Any) -> set[nn.Module]:
     """Of each stack, run the last layer and the first of each kind. Gives the others, which need no weights."""
-    config, skipped = twin.config.get_text_config(), set()
-    for stack in _stacks(twin, getattr(config, "num_hidden_layers", None)):
+    config, skipped = probe.config.get_text_config(), set()
+    for stack in _stacks(probe, getattr(config, "num_hidden_layers", None)):
         by_layer = [value for value in vars(config).values() if isinstance(value, list) and len(value) == len(stack)]
         # A list with no repeat numbers the layers, and tells no kinds apart.
         by_layer = [values for values in by_layer if len(set(map(repr, values))) < len(values)]
@@ -197,10 +197,10 @@ def _fill_buffers(owner: Any, module: nn.Module, skipped: Container[nn.Module] =
     return bool(empty) or any(within)
 
 
-def _replace_zero_buffers(model: Any, twin: Any) -> None:
+def _replace_zero_buffers(model: Any, probe: Any) -> None:
     """Zeros could switch a part of the twin off, and hide what that part does."""
-    own, stored = dict(model.named_buffers()), twin.state_dict().keys()
-    for name, buffer in twin.named_buffers():
+    own, stored = dict(model.named_buffers()), probe.state_dict().keys()
+    for name, buffer in probe.named_buffers():
         if buffer.is_meta or buffer.any():
             continue
         if name in stored and buffer.is_floating_point():

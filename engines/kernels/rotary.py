@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from engines.kernels import ops as kernels
+from engines.kernels import ops
 
 _NAME = "apply_rotary_pos_emb"
 _WAYS_TO_DIFFER = AttributeError, IndexError, KeyError, NotImplementedError, RuntimeError, TypeError, ValueError
@@ -33,7 +33,7 @@ def fused_forward(kind: Any, modules: Iterable[nn.Module]) -> Callable[..., Any]
         return None
 
     def rotate(*tensors: Any, **options: Any) -> Any:
-        return kernels.rope(*tensors) if not options and _suit_the_kernel(tensors) else theirs(*tensors, **options)
+        return ops.rope(*tensors) if not options and _suit_the_kernel(tensors) else theirs(*tensors, **options)
 
     return _with_global(kind.forward, rotate)
 
@@ -51,7 +51,7 @@ def _rotates_like_the_kernel(theirs: Any) -> bool:
     query, key, angles = torch.randn(3, 1, 3, 5, 8, generator=torch.Generator().manual_seed(0), device="cpu")
     angles = angles[:, 0, :, :4].repeat(1, 1, 2)
     tensors = query, key, angles.cos(), angles.sin()
-    pairs = zip(theirs(*tensors), kernels.rope(*tensors), strict=True)
+    pairs = zip(theirs(*tensors), ops.rope(*tensors), strict=True)
     return all(own.shape == ours.shape and torch.allclose(own, ours, atol=1e-5) for own, ours in pairs)
 
 

@@ -11,15 +11,15 @@ import torch
 from torch import Tensor
 
 from engines.errors import UsageError
-from engines.links.quantiser import Encoding, Quantiser, Whole
+from engines.links.quantiser import Encoding, Quantiser, Uncompressed
 
 
-class Memory:
+class ActivationBuffer:
     """`lengths` has the tokens of each example. The file has no name, so it goes when the process does."""
 
     def __init__(self, lengths: Mapping[int, int], channels: int, bits: int, folder: str | None) -> None:
         self._lengths, self._channels = lengths, channels
-        self._encoding: Encoding = Whole(torch.bfloat16) if bits == 16 else Quantiser(bits, "nearest")
+        self._encoding: Encoding = Uncompressed(torch.bfloat16) if bits == 16 else Quantiser(bits, "nearest")
         ends = list(accumulate((self._encoding.size(length, channels) for length in lengths.values()), initial=0))
         self._slots = {example: slice(*ends[place : place + 2]) for place, example in enumerate(lengths)}
         self._known: set[int] = set()

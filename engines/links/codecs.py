@@ -7,8 +7,8 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from engines.links.activation_buffer import Memory
-from engines.links.quantiser import Encoding, Quantiser, Whole
+from engines.links.activation_buffer import ActivationBuffer
+from engines.links.quantiser import Encoding, Quantiser, Uncompressed
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Direct:
     """Each micro-batch by itself. Evaluation goes whole."""
 
     channels: int
-    whole: Whole
+    whole: Uncompressed
     in_training: Encoding
 
     def size(self, load: Load) -> int:
@@ -66,9 +66,9 @@ class Delta:
     """
 
     channels: int
-    whole: Whole
+    whole: Uncompressed
     quantiser: Quantiser
-    memory: Memory
+    memory: ActivationBuffer
     warmup_epochs: int
 
     def size(self, load: Load) -> int:

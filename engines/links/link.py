@@ -8,9 +8,9 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from engines.links.activation_buffer import Memory
+from engines.links.activation_buffer import ActivationBuffer
 from engines.links.codecs import Codec, Delta, Direct, Load
-from engines.links.quantiser import Quantiser, Whole
+from engines.links.quantiser import Quantiser, Uncompressed
 from engines.settings import Settings
 from engines.system.timeline import Timeline
 
@@ -93,14 +93,14 @@ def codecs_for(
     settings: Settings, channels: int, dtype: torch.dtype, lengths: Mapping[int, int] | None
 ) -> tuple[Codec, Codec]:
     """For activations and for gradients. `lengths` are those of the examples that a delta must remember, if any."""
-    whole = Whole(dtype)
+    whole = Uncompressed(dtype)
     if settings.activation_compression == "none":
         return Direct(channels, whole, whole), Direct(channels, whole, whole)
     forward = Quantiser(settings.forward_bits, "fitted")
     backward = Direct(channels, whole, Quantiser(settings.backward_bits, "stochastic"))
     if lengths is None:
         return Direct(channels, whole, forward), backward
-    memory = Memory(lengths, channels, settings.compression_memory_bits, settings.compression_memory_dir)
+    memory = ActivationBuffer(lengths, channels, settings.compression_memory_bits, settings.compression_memory_dir)
     size = f"{memory.size / 1e9:,.1f} GB" if memory.size >= 1e9 else f"{memory.size / 1e6:,.1f} MB"
     logger.info(
         "Each end of a cut remembers %s tokens in %s, under %s.", f"{sum(lengths.values()):,}", size, memory.folder

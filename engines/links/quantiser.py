@@ -22,7 +22,7 @@ class Encoding(Protocol):
 
 
 @dataclass(frozen=True)
-class Whole:
+class Uncompressed:
     dtype: torch.dtype
 
     def size(self, rows: int, channels: int) -> int:

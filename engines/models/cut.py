@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from engines.errors import UsageError
-from engines.models.families import Anatomy
+from engines.models.families import ModelStructure
 
 CONFIG_KEY = "low_rank_cut"
 DOWN, UP = "cut_down", "cut_up"
@@ -43,11 +43,11 @@ class Cut:
 
     def install(self, model: Any) -> None:
         """Give a model the factors, as two modules beside its head, and route its forward pass through them."""
-        anatomy = encoder_anatomy(model)
-        layer, names = anatomy.layers[self.layer - 1], anatomy.family.feed_forward
+        structure = encoder_structure(model)
+        layer, names = structure.layers[self.layer - 1], structure.family.feed_forward
         assert names is not None
-        width = anatomy.width if self.method == "pca" else first_matrix(model, self.layer).out_features
-        model.add_module(DOWN, Down(anatomy.width, self.rank))
+        width = structure.width if self.method == "pca" else first_matrix(model, self.layer).out_features
+        model.add_module(DOWN, Down(structure.width, self.rank))
         model.add_module(UP, nn.Linear(self.rank, width))
         bottleneck = _Bottleneck(model)
         if self.method == "pca":
@@ -92,15 +92,15 @@ class _Bottleneck(nn.Module):
         return (self._result.pop().to(arguments[0].dtype),)
 
 
-def encoder_anatomy(model: nn.Module) -> Anatomy:
-    return Anatomy.for_split_training(model)
+def encoder_structure(model: nn.Module) -> ModelStructure:
+    return ModelStructure.for_split_training(model)
 
 
 def first_matrix(model: nn.Module, layer: int) -> Any:
     """The Linear that an `svd` cut in this layer replaces."""
-    anatomy = encoder_anatomy(model)
-    assert anatomy.family.feed_forward is not None
-    return anatomy.layers[layer - 1].get_submodule(anatomy.family.feed_forward.first)
+    structure = encoder_structure(model)
+    assert structure.family.feed_forward is not None
+    return structure.layers[layer - 1].get_submodule(structure.family.feed_forward.first)
 
 
 def factor_name(name: str) -> str | None:

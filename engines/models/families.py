@@ -75,14 +75,14 @@ _FAMILIES = {
 
 
 @dataclass(frozen=True)
-class Anatomy:
+class ModelStructure:
     """A transformers model, and where its parts are."""
 
     model: Any
     family: Family
 
     @classmethod
-    def for_split_training(cls, model: nn.Module) -> "Anatomy":
+    def for_split_training(cls, model: nn.Module) -> "ModelStructure":
         inner = stock_model(model)
         known = [name for name, family in _FAMILIES.items() if family.feed_forward]
         if inner is None or inner.config.model_type not in known:

@@ -21,7 +21,7 @@ from engines.models.heads import draw_new_tensor, may_be_new
 from engines.models.hub import model_files
 from engines.models.loading import load_model
 from engines.models.multimodal_format import MultimodalFormat
-from engines.models.source import Blueprint, EarlierRun, ModelSource
+from engines.models.source import EarlierRun, ModelHandle, ModelSource
 from engines.models.weight_files import WeightFiles
 from engines.storage.manifest import check_weights, refuse_half
 from engines.storage.run_folder import PROCESSOR_FILES
@@ -69,12 +69,12 @@ class Pretrained(ModelSource):
             source._given = source._name = str(folder)
         return source
 
-    def blueprint(self, seed: int) -> "PretrainedBlueprint":
+    def handle(self, seed: int) -> "PretrainedHandle":
         config, files = self._read_config(), functools.cache(self._files)
         auto_class, model = self._skeleton(config)
         if self._has_text_only_class(config) and _lacks_towers(model, files()):
             auto_class, model = AutoModelForCausalLM, self._build(AutoModelForCausalLM, config)
-        return PretrainedBlueprint(model, auto_class, config, self, files, seed)
+        return PretrainedHandle(model, auto_class, config, self, files, seed)
 
     def continuing(self, earlier: EarlierRun) -> "Pretrained":
         source = copy.copy(self)
@@ -209,7 +209,7 @@ def _own_config(name: str, revision: str | None, cache_dir: str | None = None, *
         return AutoConfig.from_pretrained(name, revision=files.revision, cache_dir=cache_dir, **keywords)
 
 
-class PretrainedBlueprint(Blueprint):
+class PretrainedHandle(ModelHandle):
     model: Any
     format: TransformersFormat
 

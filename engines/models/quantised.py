@@ -15,7 +15,7 @@ from transformers.pytorch_utils import Conv1D
 
 from engines.errors import UsageError
 from engines.models.experts import expert_weights, make_weights_on_use
-from engines.models.heap import give_back_free_memory
+from engines.system.memory import give_back_free_memory
 
 logger = logging.getLogger(__name__)
 

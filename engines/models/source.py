@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 _NOT_THE_MODEL = ("transformers_version", "dtype", "use_cache")
 
 
-class Blueprint(ABC):
+class ModelHandle(ABC):
     """A model for the length of one run."""
 
     def __init__(self, model: nn.Module, folder_format: FolderFormat, dtype: torch.dtype) -> None:
@@ -104,14 +104,14 @@ class ModelSource(ABC):
     """A model that is not loaded yet, so that no rank need ever hold all of it."""
 
     adapter_folder: Path | None = None
-    """A saved adapter that belongs on top of the model that `blueprint` gives."""
+    """A saved adapter that belongs on top of the model that `handle` gives."""
 
     def relocated(self, find: Callable[[str], Path | None]) -> "ModelSource":
         """The same source, read from the folder that `find` gives for its name, if it gives one."""
         return self
 
     @abstractmethod
-    def blueprint(self, seed: int) -> Blueprint:
+    def handle(self, seed: int) -> ModelHandle:
         """Build the structure, with no weights. `seed` decides the values of tensors that have to be made new."""
 
     def continuing(self, earlier: EarlierRun) -> "ModelSource":
@@ -119,7 +119,7 @@ class ModelSource(ABC):
         return self
 
 
-class BorrowedModule(Blueprint):
+class BorrowedModule(ModelHandle):
     """The caller's own module. It comes back whole and trained, with the dtypes and devices that it had."""
 
     def __init__(self, model: nn.Module) -> None:
@@ -180,13 +180,13 @@ def _callers_format(model: nn.Module) -> FolderFormat:
     return format_of(model)
 
 
-def blueprint_of(model: Any, seed: int, earlier: EarlierRun | None = None) -> Blueprint:
+def handle_of(model: Any, seed: int, earlier: EarlierRun | None = None) -> ModelHandle:
     if isinstance(model, ModelSource) and model.adapter_folder is not None:
         from engines.models.adapters.source import Adapted
 
         model = Adapted(model)
     if isinstance(model, ModelSource):
-        return (model if earlier is None else model.continuing(earlier)).blueprint(seed)
+        return (model if earlier is None else model.continuing(earlier)).handle(seed)
     if type(model).__module__.startswith("deepspeed.") or isinstance(model, nn.parallel.DistributedDataParallel):
         raise UsageError(
             f"the model is already wrapped in a {type(model).__name__}. Pass the plain module, with your optimizer as "
@@ -197,28 +197,28 @@ def blueprint_of(model: Any, seed: int, earlier: EarlierRun | None = None) -> Bl
     return BorrowedModule(model)
 
 
-def freeze_towers(blueprint: Blueprint) -> None:
+def freeze_towers(handle: ModelHandle) -> None:
     """Text gives a multimodal model's towers no gradient. Left trainable, they would decay and get optimizer state."""
-    towers = multimodal.tower_parameters(blueprint.model)
+    towers = multimodal.tower_parameters(handle.model)
     if count := sum(parameter.numel() for parameter in set(towers.values()) if parameter.requires_grad):
         logger.info("The data is text, so the %s parameters outside the language model are frozen.", f"{count:,}")
     for parameter in towers.values():
         parameter.requires_grad_(False)
-    blueprint.format.keep_unchanged(towers)
+    handle.format.keep_unchanged(towers)
 
 
-def freeze_embeddings(blueprint: Blueprint) -> None:
-    inner = transformers_adapter.inner_model(blueprint.model)
+def freeze_embeddings(handle: ModelHandle) -> None:
+    inner = transformers_adapter.inner_model(handle.model)
     if inner is None:
-        name = type(blueprint.model).__name__
+        name = type(handle.model).__name__
         raise UsageError(f"--freeze_embeddings is set, but {name} is not one of transformers' models.")
-    freeze(blueprint, inner.get_input_embeddings().parameters(), "--freeze_embeddings")
+    freeze(handle, inner.get_input_embeddings().parameters(), "--freeze_embeddings")
 
 
-def freeze(blueprint: Blueprint, parameters: Iterable[Tensor], flag: str) -> None:
+def freeze(handle: ModelHandle, parameters: Iterable[Tensor], flag: str) -> None:
     """New tokens would keep their first, meaningless embeddings, so their rows are not frozen."""
-    doomed, grown = set(map(id, parameters)), {name for name, kept in blueprint.new_parameters().items() if kept}
-    for name, parameter in blueprint.model.named_parameters():
+    doomed, grown = set(map(id, parameters)), {name for name, kept in handle.new_parameters().items() if kept}
+    for name, parameter in handle.model.named_parameters():
         if id(parameter) in doomed and name in grown:
             raise UsageError(
                 f"{flag} would leave the added tokens unlearned. Leave it out; or add --use_peft, which trains their "

@@ -10,8 +10,9 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn import functional
 
+from engines.data.batch import Batch
 from engines.errors import UsageError
-from engines.objectives.base import Batch, Outcome, logits_of
+from engines.objectives.base import LossOutput, logits_of
 
 logger = logging.getLogger(__name__)
 
@@ -34,7 +35,7 @@ class CallersLoss:
         self._loss_fn = _prepared(loss_fn) if self.is_criterion else loss_fn
         self._is_causal_lm = is_causal_lm
 
-    def outcome(self, outputs: Any, batch: Batch, model: nn.Module) -> Outcome:
+    def outcome(self, outputs: Any, batch: Batch, model: nn.Module) -> LossOutput:
         if self.is_criterion:
             result = self._criterion(logits_of(outputs), batch)
         else:
@@ -45,10 +46,10 @@ class CallersLoss:
                 f"loss_fn returned {_described(loss)}. It must return a mean as a scalar tensor, or (sum, count)."
             )
         if count is not None:
-            return Outcome(loss.float().reshape(()), count.detach() if isinstance(count, Tensor) else count)
+            return LossOutput(loss.float().reshape(()), count.detach() if isinstance(count, Tensor) else count)
         # A mean over no targets is NaN, and must count for nothing.
         total = loss.float().reshape(()) * batch.targets if batch.targets else logits_of(outputs).float().sum() * 0
-        return Outcome(total, batch.targets)
+        return LossOutput(total, batch.targets)
 
     def _criterion(self, logits: Tensor, batch: Batch) -> Any:
         criterion, labels = self._loss_fn, batch.labels

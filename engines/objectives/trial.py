@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from engines.errors import UsageError
 from engines.kernels.attention import packed as attention
 from engines.kernels.fusing import FusedLayers
-from engines.kernels.probe import LONGEST_DOCUMENT, documents, plain_inputs, seeded, shrunken_twin
+from engines.kernels.probe import LONGEST_DOCUMENT, documents, plain_inputs, probe_model, seeded
 from engines.objectives.rope import LengthDependentRope
 
 logger = logging.getLogger(__name__)
@@ -28,16 +28,16 @@ class Trial:
         self.rope = LengthDependentRope(model)
 
     @property
-    def twin(self) -> Any:
-        if isinstance(self._twin_or_error, Exception):
-            raise self._twin_or_error
-        return self._twin_or_error
+    def probe(self) -> Any:
+        if isinstance(self._probe_or_error, Exception):
+            raise self._probe_or_error
+        return self._probe_or_error
 
     def objection(self, check: Callable[[Any], str | None]) -> str | None:
         """For a path that is taken unless the twin speaks against it. With no twin, there is no objection."""
-        if self._model is None or isinstance(self._twin_or_error, Exception):
+        if self._model is None or isinstance(self._probe_or_error, Exception):
             return None
-        return _objection_of(lambda: check(self.twin))
+        return _objection_of(lambda: check(self.probe))
 
     def checked_layers(self, layers: FusedLayers, asked: bool | None) -> FusedLayers:
         """Each class of layer has passed a trial of its own. With a twin, they must also pass together."""
@@ -59,9 +59,9 @@ class Trial:
         return self.rope.limit
 
     @functools.cached_property
-    def _twin_or_error(self) -> Any:
+    def _probe_or_error(self) -> Any:
         try:
-            return shrunken_twin(self._model)
+            return probe_model(self._model)
         except Exception as error:  # noqa: BLE001 - each check that needs the twin reports it
             return error
 
@@ -78,9 +78,9 @@ def is_allowed(flag: str, asked: bool | None, instead: str, objection: Callable[
     return reason is None
 
 
-def outputs_of(twin: Any, inputs: dict[str, Any]) -> Tensor:
+def outputs_of(probe: Any, inputs: dict[str, Any]) -> Tensor:
     """A classifier's logits. For a language model, whose logits are many, what its output layer is given."""
-    head = twin.get_output_embeddings() if twin.can_generate() else None
+    head = probe.get_output_embeddings() if probe.can_generate() else None
     given = []
 
     def keep(module: nn.Module, arguments: tuple[Tensor, ...]) -> Tensor:
@@ -89,9 +89,9 @@ def outputs_of(twin: Any, inputs: dict[str, Any]) -> Tensor:
 
     with seeded():
         if not isinstance(head, nn.Linear):
-            return twin(**inputs).logits
+            return probe(**inputs).logits
         with head.register_forward_pre_hook(keep):
-            logits = twin(**inputs).logits
+            logits = probe(**inputs).logits
     return given[0] if given else logits
 
 
@@ -100,13 +100,13 @@ def agrees(ours: Tensor, own: Tensor) -> bool:
 
 
 def isolation_objection(
-    twin: Any, own_ids: Tensor, neighbours: Sequence[Tensor], outputs: Callable[[], Tensor]
+    probe: Any, own_ids: Tensor, neighbours: Sequence[Tensor], outputs: Callable[[], Tensor]
 ) -> str | None:
     """Finds what a comparison of outputs might miss. `outputs` runs a packed row, and gives one document's part."""
-    name = type(twin).__name__
+    name = type(probe).__name__
     try:
-        with attention.on_trial(twin):
-            leaks = _sees_neighbours(twin, own_ids, neighbours, outputs)
+        with attention.on_trial(probe):
+            leaks = _sees_neighbours(probe, own_ids, neighbours, outputs)
     except attention.UnsupportedAttentionError as error:
         return f"{name} {error}"
     except ValueError as error:
@@ -117,19 +117,19 @@ def isolation_objection(
     return f"{name} has layers that do not keep packed documents apart" if leaks else None
 
 
-def _fused_layers_objection(twin: Any) -> str | None:
-    (ids,) = documents(twin, (LONGEST_DOCUMENT,))
-    own = outputs_of(twin, plain_inputs(twin, ids))
-    with FusedLayers(twin).applied():
-        fused = outputs_of(twin, plain_inputs(twin, ids))
-    return None if agrees(fused, own) else f"{type(twin).__name__} gives other outputs with its layers fused"
+def _fused_layers_objection(probe: Any) -> str | None:
+    (ids,) = documents(probe, (LONGEST_DOCUMENT,))
+    own = outputs_of(probe, plain_inputs(probe, ids))
+    with FusedLayers(probe).applied():
+        fused = outputs_of(probe, plain_inputs(probe, ids))
+    return None if agrees(fused, own) else f"{type(probe).__name__} gives other outputs with its layers fused"
 
 
-def _sees_neighbours(twin: Any, own_ids: Tensor, neighbours: Sequence[Tensor], outputs: Callable[[], Tensor]) -> bool:
+def _sees_neighbours(probe: Any, own_ids: Tensor, neighbours: Sequence[Tensor], outputs: Callable[[], Tensor]) -> bool:
     """Between documents that are kept apart the gradient is exactly zero, so a leak shows however small it is."""
     foreign = torch.cat(list(neighbours))
     foreign = foreign[~torch.isin(foreign, own_ids)]
-    with _recording_embeddings(twin) as embedded, torch.enable_grad():
+    with _recording_embeddings(probe) as embedded, torch.enable_grad():
         result = outputs()
         with seeded():
             result.backward(torch.randn_like(result))
@@ -137,7 +137,7 @@ def _sees_neighbours(twin: Any, own_ids: Tensor, neighbours: Sequence[Tensor], o
 
 
 @contextmanager
-def _recording_embeddings(twin: Any) -> Iterator[list[tuple[Tensor, Tensor]]]:
+def _recording_embeddings(probe: Any) -> Iterator[list[tuple[Tensor, Tensor]]]:
     """Gives the ids of each look-up, and its result as a leaf."""
     embedded: list[tuple[Tensor, Tensor]] = []
 
@@ -147,7 +147,7 @@ def _recording_embeddings(twin: Any) -> Iterator[list[tuple[Tensor, Tensor]]]:
         # Some models go on to change it in place.
         return rows.clone()
 
-    with twin.get_input_embeddings().register_forward_hook(record):
+    with probe.get_input_embeddings().register_forward_hook(record):
         yield embedded
 
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from engines.reporting.trackers import Trackers
 from engines.storage.run_folder import RunFolder
-from engines.system import atomic as durable
+from engines.system import atomic
 from engines.system.memory import peak_memory_bytes
 
 
@@ -20,7 +20,7 @@ class Pace(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Journal:
+class MetricsLogger:
     """Every rank makes every call, and rank 0 writes.
 
     Times and memory go to events.jsonl, so that metrics.jsonl is the same for the same run on any machine.
@@ -38,7 +38,7 @@ class Journal:
         if record["tokens"]:
             metrics["tokens_per_second"] = record["tokens"] / pace.seconds
         metrics["peak_memory_bytes"] = max(pace.peak_memory_bytes, peak_memory_bytes(run.world.device))
-        with durable.writing(f"{run.metrics.path.name} in {run.path}"):
+        with atomic.writing(f"{run.metrics.path.name} in {run.path}"):
             run.metrics.append(record)
             run.events.append({"step": record["step"], "event": "step", **metrics})
         self.trackers.send("train", {**record, **metrics}, is_last=is_last)

@@ -7,11 +7,11 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from engines.backends.remote import Counterpart
+from engines.backends.remote import RemoteSide
 from engines.reporting.recording import KINDS, Recorded, Recording, shifted
 from engines.settings import Settings
 from engines.storage.run_folder import RunFolder
-from engines.system import atomic as durable
+from engines.system import atomic
 from engines.system.timeline import Timeline
 
 logger = logging.getLogger(__name__)
@@ -25,9 +25,9 @@ class Profiler:
     """Collective. A process's first step is slow for reasons of its own, and is left out if there is another."""
 
     def __init__(
-        self, settings: Settings, run: RunFolder, timeline: Timeline, counterpart: Counterpart, name: str
+        self, settings: Settings, run: RunFolder, timeline: Timeline, remote_side: RemoteSide, name: str
     ) -> None:
-        self._settings, self._run, self._timeline, self._counterpart = settings, run, timeline, counterpart
+        self._settings, self._run, self._timeline, self._remote_side = settings, run, timeline, remote_side
         self._name = name
         self._recording: Recording | None = None
         self._seen = self._recorded = 0
@@ -36,7 +36,7 @@ class Profiler:
     def step(self, number: int, *, is_last: bool) -> Iterator[None]:
         if self._settings.profile and not self._recorded and (self._seen or is_last):
             is_full = self._settings.profile_mode == "full"
-            self._counterpart.start_recording(is_full=is_full)
+            self._remote_side.start_recording(is_full=is_full)
             self._recording = Recording(self._timeline, self._run.world.device, is_full=is_full)
         self._seen += 1
         with self._timeline.span("step", f"step {number}"):
@@ -52,10 +52,10 @@ class Profiler:
         recording, self._recording, world = self._recording, None, self._run.world
         mine, met = recording.finish(), self._meeting_time()
         rows = dict(world.gather_on_main([self._name, shifted(mine, -met)]))
-        rows |= {name: shifted(theirs, -met) for name, theirs in self._counterpart.finish_recording().items()}
+        rows |= {name: shifted(theirs, -met) for name, theirs in self._remote_side.finish_recording().items()}
         with self._run.on_main(TRACE_FILE):
             if world.is_main:
-                durable.write_json(self._run.path / TRACE_FILE, _trace(rows), indent=None)
+                atomic.write_json(self._run.path / TRACE_FILE, _trace(rows), indent=None)
                 logger.info("%s\nOpen %s in Perfetto.", _summary(rows, self._recorded), self._run.path / TRACE_FILE)
 
     def close(self) -> None:

@@ -18,7 +18,7 @@ from engines.reporting.senders import BackgroundSender, InLineSender
 from engines.reporting.services import SERVICES, Ending, Opening, Point
 from engines.settings import Settings, as_record
 from engines.storage.run_folder import TRACKERS_FILE, RunFolder
-from engines.system import atomic as durable
+from engines.system import atomic
 
 logger = logging.getLogger(__name__)
 
@@ -102,7 +102,7 @@ class Trackers:
     def _record(self, name: str, state: dict[str, Any]) -> None:
         with self._states_lock:
             self._states[name] = state
-            durable.write_json(self._run.path / TRACKERS_FILE, self._states)
+            atomic.write_json(self._run.path / TRACKERS_FILE, self._states)
 
     def _close(self, ending: Ending) -> None:
         for name, sender in list(self._senders.items()):

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from engines.data.loader import Feed, MicroBatch
+from engines.data.loader import Loader, MicroBatch
 from engines.data.sampler import Position
 from engines.models import cut
 from engines.models.formats import named_tensors
@@ -16,11 +16,11 @@ from engines.split.halves import Division
 _TOKENS = 4096
 
 
-def starting_factors(division: Division, base: Pretrained, backend: EdgeBackend, feed: Feed) -> dict[str, Tensor]:
+def starting_factors(division: Division, base: Pretrained, backend: EdgeBackend, loader: Loader) -> dict[str, Tensor]:
     """By their names in a model with a cut."""
     if division.method == "pca":
-        return principal_components(backend.activations(_first_batches(feed)), division.rank)
-    uncut = base.blueprint(seed=0)
+        return principal_components(backend.activations(_first_batches(loader)), division.rank)
+    uncut = base.handle(seed=0)
     own = set(map(id, cut.first_matrix(uncut.model, division.layer).parameters()))
     wanted = {name for name, tensor in named_tensors(uncut.model).items() if id(tensor) in own}
     found = (tensor for name, tensor in uncut.tensors(backend.world) if name in wanted)
@@ -49,10 +49,10 @@ def _named(down: dict[str, Tensor], up: dict[str, Tensor]) -> dict[str, Tensor]:
     return {f"{name}.{key}": value.float().contiguous() for name, own in modules for key, value in own.items()}
 
 
-def _first_batches(feed: Feed) -> Iterator[MicroBatch]:
-    order, tokens = feed.order, 0
+def _first_batches(loader: Loader) -> Iterator[MicroBatch]:
+    order, tokens = loader.order, 0
     for number in range(order.steps_per_epoch):
-        for micro in feed.step_at(order.advanced(Position(), number)):
+        for micro in loader.step_at(order.advanced(Position(), number)):
             tokens += micro.batch.tokens
             yield micro
         if tokens >= _TOKENS:

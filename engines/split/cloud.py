@@ -8,50 +8,50 @@ from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import Any
 
-from engines.backends.remote import Counterpart
-from engines.backends.step import Step
+from engines.backends.base import Step
+from engines.backends.remote import RemoteSide
 from engines.checkpoint.resuming import Checkpoint
 from engines.checkpoint.saving import Saver
-from engines.checkpoint.state import Progress
+from engines.checkpoint.state import TrainState
 from engines.checkpoint.weights import ModelWriter
 from engines.config import precision
-from engines.config.run_config import Recipe
+from engines.config.run_config import RunConfig
 from engines.distributed.interrupts import Interrupts
-from engines.distributed.mesh import Grid
+from engines.distributed.mesh import Mesh
 from engines.distributed.world import World
 from engines.errors import TrainingFailed, TrainingStopped, UsageError
 from engines.models.pretrained import Pretrained
-from engines.models.source import Blueprint, enable_activation_checkpointing
+from engines.models.source import ModelHandle, enable_activation_checkpointing
 from engines.reporting.recording import Recording
 from engines.settings import Settings, as_record
 from engines.split.cloud_backend import CloudBackend
-from engines.split.connection import Farewell, Wire
+from engines.split.connection import Connection, PeerClosed
 from engines.split.halves import Division, HalfFormat, model_identity
 from engines.split.handshake import agreed_settings, agreed_source, check_same_model
-from engines.split.protocol import LAYOUT, Dialogue, Terms
-from engines.storage import locking as claiming
+from engines.split.protocol import LAYOUT, Handshake, RpcChannel
+from engines.storage import locking
 from engines.storage.manifest import DamagedCheckpoint, Manifest, read_verified
 from engines.storage.run_folder import RunFolder
-from engines.system import atomic as durable
+from engines.system import atomic
 from engines.system.memory import peak_memory_bytes
 
 logger = logging.getLogger(__name__)
 
 
 def serve(
-    config: Any, source_of: Callable[[Any], Pretrained], own: Settings, world: World, listen: Callable[[], Wire]
+    config: Any, source_of: Callable[[Any], Pretrained], own: Settings, world: World, listen: Callable[[], Connection]
 ) -> None:
     """Until the edge is done. `source_of` gives this side's pretrained weights under a config."""
     # The time limit runs while the edge is waited for.
     interrupts, wire = Interrupts(own, world), listen()
-    edge, words = Dialogue(wire), {"status": "failed", "message": "it was interrupted."}
+    edge, words = RpcChannel(wire), {"status": "failed", "message": "it was interrupted."}
     try:
         hello = edge.hear()
         settings = agreed_settings(own, hello)
-        recipe = Recipe(settings, None, precision.choose(settings, world), Grid(world))
-        with claiming.claim(settings, world) as run, precision.of_products(settings, world.device):
-            blueprint = agreed_source(config, source_of, hello).blueprint(settings.seed)
-            _Cloud(blueprint, recipe, run, edge, hello, interrupts).serve()
+        run_config = RunConfig(settings, None, precision.choose(settings, world), Mesh(world))
+        with locking.claim(settings, world) as run, precision.of_products(settings, world.device):
+            handle = agreed_source(config, source_of, hello).handle(settings.seed)
+            _Cloud(handle, run_config, run, edge, hello, interrupts).serve()
     except Exception as error:
         is_ours = isinstance(error, UsageError | TrainingFailed)
         message = str(error) if is_ours else f"{type(error).__name__}: {error}"
@@ -61,7 +61,7 @@ def serve(
         wire.close(words)
 
 
-class _Cloud(Counterpart):
+class _Cloud(RemoteSide):
     """As a counterpart, it stands for the edge, which has asked for the save that is being made."""
 
     _backend: CloudBackend
@@ -70,20 +70,20 @@ class _Cloud(Counterpart):
 
     def __init__(
         self,
-        blueprint: Blueprint,
-        recipe: Recipe,
+        handle: ModelHandle,
+        run_config: RunConfig,
         run: RunFolder,
-        edge: Dialogue,
+        edge: RpcChannel,
         hello: Mapping[str, Any],
         interrupts: Interrupts,
     ) -> None:
-        self._blueprint, self._recipe, self._run, self._edge, self._hello = blueprint, recipe, run, edge, hello
-        if recipe.settings.gradient_checkpointing:
-            enable_activation_checkpointing(blueprint.model)
-        _, self._part = Division(**hello["division"]).parts(blueprint)
-        self._identity = model_identity(blueprint, self._part)
+        self._handle, self._run_config, self._run, self._edge, self._hello = handle, run_config, run, edge, hello
+        if run_config.settings.gradient_checkpointing:
+            enable_activation_checkpointing(handle.model)
+        _, self._part = Division(**hello["division"]).parts(handle)
+        self._identity = model_identity(handle, self._part)
         check_same_model(hello["model"], self._identity)
-        self._format = HalfFormat(blueprint, self._part)
+        self._format = HalfFormat(handle, self._part)
         self._interrupts = interrupts
         self._held = ExitStack()
         self._step, self._token, self._pair = 0, "", ""
@@ -114,7 +114,7 @@ class _Cloud(Counterpart):
                     request = self._edge.hear()
                     if (answer := requests[request.pop("do")](**request)) is not None:
                         self._edge.say(**answer)
-            except Farewell as farewell:
+            except PeerClosed as farewell:
                 self._end(farewell)
 
     def save(self, step: int, *, with_optimizer: bool) -> dict[str, Any]:
@@ -135,11 +135,11 @@ class _Cloud(Counterpart):
     def _start(self, run: str, step: int, saved: int, with_optimizer: bool) -> dict[str, Any]:
         self._token, self._step = run, int(step)
         self._refuse_another_run()
-        blueprint, recipe, folder, lengths = self._blueprint, self._recipe, self._run, self._hello["lengths"]
-        terms, remembered = Terms(**self._hello["terms"]), lengths and dict(enumerate(lengths))
-        backend = self._backend = CloudBackend(blueprint, self._part, recipe, self._edge, terms, remembered)
+        handle, run_config, folder, lengths = self._handle, self._run_config, self._run, self._hello["lengths"]
+        terms, remembered = Handshake(**self._hello["terms"]), lengths and dict(enumerate(lengths))
+        backend = self._backend = CloudBackend(handle, self._part, run_config, self._edge, terms, remembered)
         self._held.enter_context(closing(backend))
-        backend.load(blueprint.tensors(recipe.world))
+        backend.load(handle.tensors(run_config.world))
         if self._step:
             self._saved = folder.checkpoint(int(saved))
             checkpoint = Checkpoint(self._saved, Manifest.read(self._saved))
@@ -147,12 +147,14 @@ class _Cloud(Counterpart):
             logger.info("Resuming from %s.", self._saved)
         with folder.on_main():
             folder.start_from(self._step, None, evaluated=False, best_step=None)
-        writer = ModelWriter(backend, blueprint, self._format, None, int(recipe.settings.max_shard_megabytes * 1e6))
+        writer = ModelWriter(backend, handle, self._format, None, int(run_config.settings.max_shard_megabytes * 1e6))
         description = self._description()
-        self._saver = Saver(folder, writer, recipe.settings, lambda _: description | {"upcoming_examples": None}, self)
+        self._saver = Saver(
+            folder, writer, run_config.settings, lambda _: description | {"upcoming_examples": None}, self
+        )
         self._saver.check()
         self._held.enter_context(self._interrupts.listening())
-        origin = {"command": recipe.settings.command, "directory": str(Path.cwd())}
+        origin = {"command": run_config.settings.command, "directory": str(Path.cwd())}
         self._held.enter_context(folder.keeping_status(lambda: {"step": self._step} | origin | description))
         self._interrupts.start(self._saver.checkpoint_bytes())
         return {}
@@ -170,7 +172,9 @@ class _Cloud(Counterpart):
     def _train(self, number: int, epoch: int, lengths: list[list[int]], examples: Any) -> dict[str, Any]:
         backend, self._step = self._backend, number + 1
         with backend.timeline.span("step", f"step {self._step}"):
-            backend.accumulate(Step(backend.blanks(lengths, examples), 1.0, number, epoch, self._recipe.settings.seed))
+            backend.accumulate(
+                Step(backend.blanks(lengths, examples), 1.0, number, epoch, self._run_config.settings.seed)
+            )
         return {"squares": backend.squares, "stop_signal": int(self._interrupts.poll().stop_signal)}
 
     def _update(self, squares: float, divisor: float, rate: float) -> None:
@@ -180,14 +184,14 @@ class _Cloud(Counterpart):
         timeline = self._backend.timeline
         with timeline.span("step", f"end of step {self._step}"), timeline.span("compute", "update"):
             self._backend.update(divisor)
-        if self._step % self._recipe.settings.logging_steps == 0:
+        if self._step % self._run_config.settings.logging_steps == 0:
             logger.info("step %d", self._step)
 
     def _infer(self, lengths: list[list[int]]) -> None:
         self._backend.infer(self._backend.blanks(lengths, None))
 
     def _save(self, step: int, pair: str, with_optimizer: bool) -> dict[str, Any]:
-        self._pair, progress = pair, Progress(total_steps=int(step), step=int(step))
+        self._pair, progress = pair, TrainState(total_steps=int(step), step=int(step))
         # It stays until the edge, which saves next, says that it has no more use for it.
         self._saved = self._saver.checkpoint(progress, is_temporary=False, with_optimizer=with_optimizer)
         logger.info("Saved %s", self._saved)
@@ -197,7 +201,7 @@ class _Cloud(Counterpart):
         with self._run.on_main():
             for path in (self._run.checkpoint(int(step)) for step in steps):
                 if path.is_dir():
-                    durable.remove_folder(path)
+                    atomic.remove_folder(path)
 
     def _load(self, step: int) -> dict[str, Any]:
         self._backend.load(self._format.read(self._run.checkpoint(int(step))))
@@ -210,7 +214,7 @@ class _Cloud(Counterpart):
         self._recording = Recording(self._backend.timeline, self._run.world.device, is_full=is_full)
         return {}
 
-    def _end(self, farewell: Farewell) -> None:
+    def _end(self, farewell: PeerClosed) -> None:
         words = farewell.words
         if words.get("status") == "stopped":
             number = int(words["signal"])
@@ -224,8 +228,8 @@ class _Cloud(Counterpart):
     def _description(self) -> dict[str, Any]:
         return {
             "layout": LAYOUT,
-            "precision": precision.NAMES[self._recipe.dtype],
-            "base_model": self._blueprint.reference(),
-            "settings": as_record(self._recipe.settings),
+            "precision": precision.NAMES[self._run_config.dtype],
+            "base_model": self._handle.reference(),
+            "settings": as_record(self._run_config.settings),
             "identity": self._identity,
         }

@@ -5,35 +5,35 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from engines.backends.pipeline.parts import Part
-from engines.backends.pipeline.stage_backend import Partial
+from engines.backends.base import Scored, Step
+from engines.backends.pipeline.parts import ModelPart
+from engines.backends.pipeline.stage_backend import StageBackend
 from engines.backends.pipeline.stages import Border, Stage, carry_out
-from engines.backends.step import Scored, Step
-from engines.config.run_config import Recipe
+from engines.config.run_config import RunConfig
 from engines.data.dataset import as_data
 from engines.data.loader import MicroBatch
 from engines.links.codecs import Load
-from engines.models.source import Blueprint
+from engines.models.source import ModelHandle
 from engines.objectives.classification.objective import Prediction
 from engines.optim import optimizers
-from engines.split.protocol import CLOUD, LOSS, Dialogue, Terms
+from engines.split.protocol import CLOUD, LOSS, Handshake, RpcChannel
 
 
-class CloudBackend(Partial):
+class CloudBackend(StageBackend):
     def __init__(
         self,
-        blueprint: Blueprint,
-        part: Part,
-        recipe: Recipe,
-        edge: Dialogue,
-        terms: Terms,
+        handle: ModelHandle,
+        part: ModelPart,
+        run_config: RunConfig,
+        edge: RpcChannel,
+        terms: Handshake,
         remembered: Mapping[int, int] | None,
     ) -> None:
-        objective, settings = Prediction(as_data([_blank(1)], "a blank example")), recipe.settings
-        self._collation = objective.prepare(blueprint.model, settings, recipe.world.device, has_collator=False)
-        super().__init__(blueprint, part, objective, recipe)
+        objective, settings = Prediction(as_data([_blank(1)], "a blank example")), run_config.settings
+        self._collation = objective.prepare(handle.model, settings, run_config.world.device, has_collator=False)
+        super().__init__(handle, part, objective, run_config)
         self._start_optimizer(lambda model: optimizers.from_settings(model, settings, None), self._trainable)
-        self._cut, self._logits = edge.links(terms, recipe, remembered, self.timeline)
+        self._cut, self._logits = edge.links(terms, run_config, remembered, self.timeline)
         self.squares = 0.0
         """Of this side's gradient after `accumulate`. Put the whole model's here before `update`."""
 
@@ -66,7 +66,7 @@ class CloudBackend(Partial):
     def _run(self, micro_batches: Sequence[MicroBatch], step: Step | None) -> None:
         def layers(number: int, received: Tensor | None) -> Tensor:
             if step is not None:
-                step.seed_dropout(self.grid, number, CLOUD)
+                step.seed_dropout(self.mesh, number, CLOUD)
             return self._forward(micro_batches[number], received).predictions
 
         before = Border(self._cut, self._loads(micro_batches, step))

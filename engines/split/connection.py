@@ -37,14 +37,14 @@ _NEVER = timedelta(days=20)
 
 
 @dataclass(frozen=True)
-class Patience:
+class Timeouts:
     """In seconds: with no sign of life from the other side; and with one, but no message."""
 
     silence: float
     waiting: float
 
 
-class Farewell(TrainingFailed):
+class PeerClosed(TrainingFailed):
     """The other side has ended, and said how."""
 
     def __init__(self, side: str, words: dict[str, Any]) -> None:
@@ -53,10 +53,10 @@ class Farewell(TrainingFailed):
         self.words = words
 
 
-class Wire:
+class Connection:
     """Threads send, receive and watch for signs of life, so a transfer goes on while the caller computes."""
 
-    def __init__(self, address: Address, patience: Patience, server: dist.TCPStore | None) -> None:
+    def __init__(self, address: Address, patience: Timeouts, server: dist.TCPStore | None) -> None:
         self._address, self._server, self._patience = address, server, patience
         self._me, self._peer = ("edge", "cloud") if server is None else ("cloud", "edge")
         self._outbox: queue.SimpleQueue[tuple[int, Tensor]] = queue.SimpleQueue()
@@ -73,7 +73,7 @@ class Wire:
             thread.start()
 
     @classmethod
-    def listen(cls, address: Address, patience: Patience) -> Self:
+    def listen(cls, address: Address, patience: Timeouts) -> Self:
         """Wait for the other side to connect."""
         try:
             # Left to itself, the store would listen on every interface.
@@ -87,7 +87,7 @@ class Wire:
         return cls(address, patience, server)
 
     @classmethod
-    def connect(cls, address: Address, patience: Patience, check: Callable[[], None] = lambda: None) -> Self:
+    def connect(cls, address: Address, patience: Timeouts, check: Callable[[], None] = lambda: None) -> Self:
         """Wait for the other side to listen, and to be free. `check` may raise, if there is no point in that."""
 
         def is_taken() -> bool:
@@ -127,8 +127,8 @@ class Wire:
                 self._fail(f"it is alive, but has not answered for {self._patience.waiting:g} s (--ddp_timeout)")
 
     def close(self, words: dict[str, Any]) -> None:
-        """The other side gets `words` as a `Farewell`, if it can still be reached."""
-        is_lost = self._failure is not None and not isinstance(self._failure, Farewell)
+        """The other side gets `words` as a `PeerClosed`, if it can still be reached."""
+        is_lost = self._failure is not None and not isinstance(self._failure, PeerClosed)
         self.send(_FAREWELL, as_json_bytes(words))
         self._closing.set()
         give_up = time.monotonic() + _PARTING_SECONDS
@@ -161,7 +161,7 @@ class Wire:
                 continue
             payload, content = torch.frombuffer(content, dtype=torch.uint8)[:-1], bytearray()
             if lane == _FAREWELL:
-                self._failure = self._failure or Farewell(self._peer, from_json_bytes(payload))
+                self._failure = self._failure or PeerClosed(self._peer, from_json_bytes(payload))
                 # An empty one in return tells the other side that its own has arrived.
                 self.send(_FAREWELL, as_json_bytes({}))
                 return
@@ -192,7 +192,7 @@ class Wire:
 class Lane:
     """One of a wire's streams of messages, as a link's channel. The wire always receives ahead, whatever the size."""
 
-    wire: Wire
+    wire: Connection
     number: int
 
     def send(self, payload: Tensor) -> None:

@@ -11,20 +11,20 @@ from engines.backends.base import Backend, MakeOptimizer
 from engines.backends.placement import Placement
 from engines.backends.strategy import MakeBackend
 from engines.config import precision
-from engines.config.run_config import Recipe
-from engines.data.loader import Feed
-from engines.distributed.mesh import Grid
+from engines.config.run_config import RunConfig
+from engines.data.loader import Loader
+from engines.distributed.mesh import Mesh
 from engines.errors import UsageError
 from engines.models import cut
 from engines.models.formats import FolderFormat, named_tensors
 from engines.models.pretrained import Pretrained
-from engines.models.source import Blueprint, ModelSource, freeze
+from engines.models.source import ModelHandle, ModelSource, freeze
 from engines.objectives.base import Objective
 from engines.objectives.classification.objective import Classification
 from engines.split.calibration import starting_factors
 from engines.split.edge_backend import EdgeBackend
 from engines.split.halves import Division, HalfFormat, model_identity
-from engines.split.protocol import LAYOUT, SHARED_SETTINGS, Terms, release
+from engines.split.protocol import LAYOUT, SHARED_SETTINGS, Handshake, release
 from engines.split.remote import Reach, RemoteCloud
 from engines.storage.run_folder import RunFolder
 
@@ -35,84 +35,84 @@ _OF_AN_ADAPTER = ("r", "lora_alpha", "lora_dropout", "use_dora", "use_rslora", "
 class Edge(Placement):
     """`model` is `base` with the division's cut, and perhaps with adapters."""
 
-    counterpart: RemoteCloud
+    remote_side: RemoteCloud
 
     def __init__(
         self, base: Pretrained, model: ModelSource, division: Division, reach: Reach, *, is_frozen: bool
     ) -> None:
         self._base, self._model, self._division, self._is_frozen = base, model, division, is_frozen
-        self.counterpart = RemoteCloud(reach)
+        self.remote_side = RemoteCloud(reach)
 
     @contextmanager
     def opened(self, run: RunFolder) -> Iterator[None]:
         self._folder = run.path.resolve()
-        with self.counterpart.opened(run):
+        with self.remote_side.opened(run):
             yield
 
-    def prepare(self, blueprint: Blueprint, recipe: Recipe) -> None:
-        if recipe.deepspeed is not None:
+    def prepare(self, handle: ModelHandle, run_config: RunConfig) -> None:
+        if run_config.deepspeed is not None:
             raise UsageError(
                 "a side of a split run is one device, so there is nothing for ZeRO. Leave --deepspeed out."
             )
-        resumed = recipe.settings.resume_from_checkpoint or "auto"
+        resumed = run_config.settings.resume_from_checkpoint or "auto"
         if resumed != "auto" and Path(resumed).resolve().parent != self._folder:
             raise UsageError(
                 f"{resumed} is not in --output_dir, and a split run goes on only in its own two folders. To branch "
                 "off, copy the folder of each side, and resume the copies."
             )
-        model_parallel.check_link_settings(recipe.settings, has_link=True)
-        self._part, self._clouds_part = self._division.parts(blueprint)
+        model_parallel.check_link_settings(run_config.settings, has_link=True)
+        self._part, self._clouds_part = self._division.parts(handle)
         if self._is_frozen:
-            tensors, names = named_tensors(blueprint.model), self._part.parameter_names(blueprint)
-            freeze(blueprint, (tensors[name] for name in names if not cut.factor_name(name)), "--freeze_edge")
+            tensors, names = named_tensors(handle.model), self._part.parameter_names(handle)
+            freeze(handle, (tensors[name] for name in names if not cut.factor_name(name)), "--freeze_edge")
 
-    def choose_backend(self, recipe: Recipe, blueprint: Blueprint, feed: Feed) -> MakeBackend:
-        cloud, config, division = self.counterpart, self._part.anatomy.model.config, self._division
-        remembered, lora = model_parallel.remembered_lengths(feed), getattr(self._model, "lora", None)
-        terms = Terms(
+    def choose_backend(self, run_config: RunConfig, handle: ModelHandle, loader: Loader) -> MakeBackend:
+        cloud, config, division = self.remote_side, self._part.structure.model.config, self._division
+        remembered, lora = model_parallel.remembered_lengths(loader), getattr(self._model, "lora", None)
+        terms = Handshake(
             channels=division.rank or config.hidden_size,
             classes=config.num_labels,
-            dtype=precision.NAMES[recipe.dtype],
-            returns_gradients=bool(self.checkpoint_format(blueprint).names),
+            dtype=precision.NAMES[run_config.dtype],
+            returns_gradients=bool(self.checkpoint_format(handle).names),
         )
         cloud.hello = {
             "release": release(),
-            "model": model_identity(blueprint, self._clouds_part),
+            "model": model_identity(handle, self._clouds_part),
             "problem_type": config.problem_type,
             "division": dataclasses.asdict(division),
             "adapter": lora and {name: getattr(lora, name) for name in _OF_AN_ADAPTER},
             "bits": getattr(self._model, "bits", None),
             "terms": dataclasses.asdict(terms),
-            "settings": {name: getattr(recipe.settings, name) for name in SHARED_SETTINGS},
-            "resumes": recipe.settings.resume_from_checkpoint is not None,
+            "settings": {name: getattr(run_config.settings, name) for name in SHARED_SETTINGS},
+            "resumes": run_config.settings.resume_from_checkpoint is not None,
             "lengths": remembered and list(remembered.values()),
         }
 
         def make(objective: Objective, optimizer: MakeOptimizer | None) -> Backend:
             assert isinstance(objective, Classification)
             assert optimizer is not None
-            backend = EdgeBackend(blueprint, self._part, objective, recipe, optimizer, cloud, terms, remembered)
+            backend = EdgeBackend(handle, self._part, objective, run_config, optimizer, cloud, terms, remembered)
             if division.rank:
-                cloud.calibrate = lambda: backend.take_factors(starting_factors(division, self._base, backend, feed))
+                cloud.calibrate = lambda: backend.take_factors(starting_factors(division, self._base, backend, loader))
             return backend
 
         return make
 
-    def checkpoint_format(self, blueprint: Blueprint) -> FolderFormat:
-        return HalfFormat(blueprint, self._part)
+    def checkpoint_format(self, handle: ModelHandle) -> FolderFormat:
+        return HalfFormat(handle, self._part)
 
     def identity(self) -> dict[str, Any]:
         layer, rank, method = dataclasses.astuple(self._division)
         return {"split_layer": layer, "split_rank": rank, "split_method": method if rank else None}
 
     def status(self) -> dict[str, Any]:
-        return {"split_run": self.counterpart.run_token}
+        return {"split_run": self.remote_side.run_token}
 
-    def least_passes(self, grid: Grid) -> int:
+    def min_micro_batches(self, mesh: Mesh) -> int:
         return _PASSES
 
-    def layout(self, recipe: Recipe) -> str:
+    def layout(self, run_config: RunConfig) -> str:
         return LAYOUT
 
-    def name_of_rank(self, grid: Grid) -> str:
+    def name_of_rank(self, mesh: Mesh) -> str:
         return "edge"

@@ -7,43 +7,42 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from engines.backends.base import MakeOptimizer
+from engines.backends.base import MakeOptimizer, Scored, Step, weighted
 from engines.backends.gathering import Gatherer
-from engines.backends.pipeline.parts import Part
-from engines.backends.pipeline.stage_backend import Partial
+from engines.backends.pipeline.parts import ModelPart
+from engines.backends.pipeline.stage_backend import StageBackend
 from engines.backends.pipeline.stages import Border, Stage, carry_out
-from engines.backends.step import Scored, Step, weighted
-from engines.config.run_config import Recipe
+from engines.config.run_config import RunConfig
 from engines.data.loader import MicroBatch
 from engines.links.codecs import Load
 from engines.models import cut
-from engines.models.source import Blueprint
+from engines.models.source import ModelHandle
 from engines.objectives.classification.objective import Classification
 from engines.split.halves import before_cut
-from engines.split.protocol import EDGE, LOSS, Terms
+from engines.split.protocol import EDGE, LOSS, Handshake
 from engines.split.remote import RemoteCloud
 
 logger = logging.getLogger(__name__)
 
 
-class EdgeBackend(Partial):
+class EdgeBackend(StageBackend):
     _objective: Classification
 
     def __init__(
         self,
-        blueprint: Blueprint,
-        part: Part,
+        handle: ModelHandle,
+        part: ModelPart,
         objective: Classification,
-        recipe: Recipe,
+        run_config: RunConfig,
         make_optimizer: MakeOptimizer,
         cloud: RemoteCloud,
-        terms: Terms,
+        terms: Handshake,
         remembered: Mapping[int, int] | None,
     ) -> None:
-        super().__init__(blueprint, part, objective, recipe)
+        super().__init__(handle, part, objective, run_config)
         self._start_optimizer(make_optimizer, self._trainable)
         self._remote, self._cloud, self._names_examples = cloud, cloud.dialogue, remembered is not None
-        self._cut, self._logits = self._cloud.links(terms, recipe, remembered, self.timeline)
+        self._cut, self._logits = self._cloud.links(terms, run_config, remembered, self.timeline)
 
     def accumulate(self, step: Step) -> list[Scored]:
         scored = self._run(step.micro_batches, step)
@@ -103,7 +102,7 @@ class EdgeBackend(Partial):
 
         def layers(number: int, _: Tensor | None) -> Tensor:
             if step is not None:
-                step.seed_dropout(self.grid, number, EDGE)
+                step.seed_dropout(self.mesh, number, EDGE)
             return self._forward(micro_batches[number], None)
 
         def loss(number: int, logits: Tensor | None) -> Tensor:

@@ -3,13 +3,13 @@
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from engines.backends.pipeline.parts import Block, Part, blocks_of
+from engines.backends.pipeline.parts import Block, ModelPart, blocks_of
 from engines.data.dataset import digest
 from engines.errors import UsageError
 from engines.models import cut
 from engines.models.formats import FolderFormat, named_tensors
 from engines.models.pretrained import Pretrained, with_new_cut
-from engines.models.source import Blueprint
+from engines.models.source import ModelHandle
 
 # The edge's tokenizer and task decide these, and the cloud never looks a token up.
 _OF_THE_TASK = ("parameter count", "vocab_size", "pad_token_id", "problem_type")
@@ -26,22 +26,22 @@ class Division:
     def applied_to(self, base: Pretrained) -> Pretrained:
         return with_new_cut(base, cut.Cut(self.method, self.layer, self.rank)) if self.rank else base
 
-    def parts(self, blueprint: Blueprint) -> tuple[Part, Part]:
+    def parts(self, handle: ModelHandle) -> tuple[ModelPart, ModelPart]:
         """The edge's and the cloud's."""
-        anatomy = cut.encoder_anatomy(blueprint.model)
-        blocks, layer = blocks_of(anatomy), anatomy.layers[self.layer - 1]
-        border = len(blocks) - len(anatomy.layers) + self.layer
+        structure = cut.encoder_structure(handle.model)
+        blocks, layer = blocks_of(structure), structure.layers[self.layer - 1]
+        border = len(blocks) - len(structure.layers) + self.layer
         if self.rank:
             # A pass ends or starts within this layer's call, so it cannot be made again for the backward pass.
             layer.gradient_checkpointing = False
             own = blocks[:border]
             if self.method == "svd":
-                assert anatomy.family.feed_forward is not None
-                attention, *norms = map(layer.get_submodule, anatomy.family.feed_forward.before)
+                assert structure.family.feed_forward is not None
+                attention, *norms = map(layer.get_submodule, structure.family.feed_forward.before)
                 own[-1:] = [Block(attention, returns_pair=True), *map(Block, norms)]
-            down, up = (Block(anatomy.model.get_submodule(name)) for name in (cut.DOWN, cut.UP))
+            down, up = (Block(structure.model.get_submodule(name)) for name in (cut.DOWN, cut.UP))
             blocks, border = [*own, down, up], len(own) + 1
-        return Part(anatomy, blocks, 0, border), Part(anatomy, blocks, border, None)
+        return ModelPart(structure, blocks, 0, border), ModelPart(structure, blocks, border, None)
 
     def check(self, config: Any) -> None:
         layers, width = config.num_hidden_layers, config.hidden_size
@@ -56,7 +56,7 @@ class Division:
             raise UsageError(f"--split_rank {self.rank} is more than the model's width. Use {width} at most, or 0.")
 
 
-def before_cut(edge: Part) -> Part:
+def before_cut(edge: ModelPart) -> ModelPart:
     """The edge's part without its last block, the projection."""
     assert edge.end is not None
     return replace(edge, end=edge.end - 1)
@@ -67,15 +67,15 @@ class HalfFormat(FolderFormat):
 
     stem = "half"
 
-    def __init__(self, blueprint: Blueprint, part: Part) -> None:
-        super().__init__(blueprint.model)
-        tensors = named_tensors(blueprint.model)
-        self.names = [name for name in part.parameter_names(blueprint) if tensors[name].requires_grad]
+    def __init__(self, handle: ModelHandle, part: ModelPart) -> None:
+        super().__init__(handle.model)
+        tensors = named_tensors(handle.model)
+        self.names = [name for name in part.parameter_names(handle) if tensors[name].requires_grad]
 
 
-def model_identity(blueprint: Blueprint, cloud: Part) -> dict[str, Any]:
+def model_identity(handle: ModelHandle, cloud: ModelPart) -> dict[str, Any]:
     """What must be the same on both sides."""
-    tensors = named_tensors(blueprint.model)
-    form = [[name, list(tensors[name].shape), tensors[name].requires_grad] for name in cloud.parameter_names(blueprint)]
-    own = {key: value for key, value in blueprint.identity().items() if not key.endswith(_OF_THE_TASK)}
+    tensors = named_tensors(handle.model)
+    form = [[name, list(tensors[name].shape), tensors[name].requires_grad] for name in cloud.parameter_names(handle)]
+    own = {key: value for key, value in handle.identity().items() if not key.endswith(_OF_THE_TASK)}
     return own | {"the set of the cloud's tensors": digest(form)}

@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from engines.config.run_config import Recipe
+from engines.config.run_config import RunConfig
 from engines.distributed.world import as_json_bytes, from_json_bytes
 from engines.errors import TrainingFailed
 from engines.links.codecs import Direct
 from engines.links.link import Link, codecs_for
-from engines.links.quantiser import Whole
-from engines.split.connection import Lane, Wire
+from engines.links.quantiser import Uncompressed
+from engines.split.connection import Connection, Lane
 from engines.system.timeline import Timeline
 
 PROTOCOL = 2
@@ -39,7 +39,7 @@ EDGE, CLOUD, LOSS = range(3)
 """A step is a pipeline of three stages. The last is the edge's again, so that the labels stay there."""
 
 _CONTROL, _ACTIVATIONS, _LOGITS = range(3)
-_FP32 = Whole(torch.float32)
+_FP32 = Uncompressed(torch.float32)
 
 
 def release() -> str:
@@ -47,7 +47,7 @@ def release() -> str:
 
 
 @dataclass(frozen=True)
-class Terms:
+class Handshake:
     """What both sides must know of what crosses in a step."""
 
     channels: int
@@ -57,8 +57,8 @@ class Terms:
 
 
 @dataclass(frozen=True)
-class Dialogue:
-    wire: Wire
+class RpcChannel:
+    wire: Connection
 
     def say(self, **words: Any) -> None:
         self.wire.send(_CONTROL, as_json_bytes(words))
@@ -77,11 +77,11 @@ class Dialogue:
             yield name, _FP32.decode(payload, 1, shape.numel()).view(shape)
 
     def links(
-        self, terms: Terms, recipe: Recipe, remembered: Mapping[int, int] | None, timeline: Timeline
+        self, terms: Handshake, run_config: RunConfig, remembered: Mapping[int, int] | None, timeline: Timeline
     ) -> tuple[Link, Link]:
         """From the edge to the cloud, and from the cloud to the loss."""
         dtype = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}[terms.dtype]
-        forward, backward = codecs_for(recipe.settings, terms.channels, dtype, remembered)
+        forward, backward = codecs_for(run_config.settings, terms.channels, dtype, remembered)
         logits = Direct(terms.classes, _FP32, _FP32)
         return (
             Link(Lane(self.wire, _ACTIVATIONS), forward, backward if terms.returns_gradients else None, timeline),

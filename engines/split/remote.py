@@ -10,19 +10,19 @@ from typing import Any
 
 from torch import Tensor
 
-from engines.backends.remote import Counterpart
+from engines.backends.remote import RemoteSide
 from engines.errors import TrainingStopped, UsageError
 from engines.reporting.recording import shifted
-from engines.split.connection import Farewell, Wire
-from engines.split.protocol import Dialogue
+from engines.split.connection import Connection, PeerClosed
+from engines.split.protocol import RpcChannel
 from engines.storage.manifest import Manifest
 from engines.storage.run_folder import STATUS_FILE, RunFolder
 
-Reach = Callable[[Path], AbstractContextManager[Callable[[], Wire]]]
+Reach = Callable[[Path], AbstractContextManager[Callable[[], Connection]]]
 """Given the run's folder, and held for the length of the run: a way to connect to the cloud."""
 
 
-class RemoteCloud(Counterpart):
+class RemoteCloud(RemoteSide):
     hello: dict[str, Any]
     """The edge's first words."""
     calibrate: Callable[[], Mapping[str, Tensor]] | None = None
@@ -33,7 +33,7 @@ class RemoteCloud(Counterpart):
 
     def __init__(self, reach: Reach) -> None:
         self._reach, self._pair = reach, secrets.token_hex(8)
-        self._wire: Wire | None = None
+        self._wire: Connection | None = None
 
     @contextmanager
     def opened(self, run: RunFolder) -> Iterator[None]:
@@ -48,7 +48,7 @@ class RemoteCloud(Counterpart):
             except TrainingStopped as stop:
                 words = {"status": "stopped", "signal": int(stop.signal)}
                 raise
-            except Farewell as farewell:
+            except PeerClosed as farewell:
                 if farewell.words.get("status") == "refused":
                     raise UsageError(str(farewell)) from None
                 raise
@@ -57,10 +57,10 @@ class RemoteCloud(Counterpart):
                     self._wire.close(words)
 
     @functools.cached_property
-    def dialogue(self) -> Dialogue:
+    def dialogue(self) -> RpcChannel:
         """It starts when it is first needed: a run that has finished, or is refused, does not wait for a cloud."""
         self._wire = self._connect()
-        dialogue = Dialogue(self._wire)
+        dialogue = RpcChannel(self._wire)
         dialogue.say(**self.hello)
         dialogue.hear()
         return dialogue

@@ -14,7 +14,7 @@ from engines.distributed.world import World
 from engines.errors import UsageError
 from engines.settings import Settings
 from engines.storage.run_folder import RESULTS_FILE, STATUS_FILE, RunFolder, new_folder
-from engines.system import atomic as durable
+from engines.system import atomic
 
 logger = logging.getLogger(__name__)
 
@@ -38,7 +38,7 @@ def claim(settings: Settings, world: World, *, trains: bool = True) -> Iterator[
                 if settings.resume_from_checkpoint == "auto":
                     _set_damaged_status_aside(RunFolder(path, world))
                 replaces = _must_replace(RunFolder(path, world), settings, trains)
-                durable.sweep(path)
+                atomic.sweep(path)
                 name = str(path)
         run = RunFolder(Path(world.gather(name)[0]), world, replaces_another=replaces)
         _check_shared(run)
@@ -136,7 +136,7 @@ def _check_shared(run: RunFolder) -> None:
     world = run.world
     if world.size == 1:
         return
-    probe = run.path / world.gather(durable.scratch_name("probe"))[0]
+    probe = run.path / world.gather(atomic.scratch_name("probe"))[0]
     try:
         with run.on_main():
             if world.is_main:
@@ -155,4 +155,4 @@ def _check_shared(run: RunFolder) -> None:
                 ) from error
     finally:
         if world.is_main:
-            durable.sweep(run.path)
+            atomic.sweep(run.path)

@@ -15,7 +15,7 @@ import xxhash
 
 from engines.distributed.world import World
 from engines.errors import UsageError
-from engines.system import atomic as durable
+from engines.system import atomic
 
 logger = logging.getLogger(__name__)
 
@@ -58,7 +58,7 @@ class Manifest:
 
     def write(self, folder: Path) -> None:
         record = {"format_version": FORMAT_VERSION, **dataclasses.asdict(self)}
-        durable.write_json(folder / FILE_NAME, record | {"checksum": checksum_of(record)})
+        atomic.write_json(folder / FILE_NAME, record | {"checksum": checksum_of(record)})
 
     @classmethod
     def read(cls, folder: Path) -> "Manifest":
@@ -99,11 +99,11 @@ def read_verified(folder: Path, world: World) -> Manifest:
 def verify(folder: Path, files: FileRecords, world: World) -> dict[str, str]:
     """Collective: the ranks share the files out. Gives what is wrong with each one that is not as recorded."""
     with world.together():
-        faults = faults_in(folder, dict(sorted(files.items())[world.rank :: world.size]))
+        faults = errors_in(folder, dict(sorted(files.items())[world.rank :: world.size]))
     return {name: fault for faults_of_rank in world.gather(faults) for name, fault in faults_of_rank.items()}
 
 
-def faults_in(folder: Path, files: FileRecords) -> dict[str, str]:
+def errors_in(folder: Path, files: FileRecords) -> dict[str, str]:
     return {name: fault for name, record in files.items() if (fault := _fault(folder / name, record))}
 
 
@@ -122,7 +122,7 @@ def check_weights(folder: Path) -> None:
             logger.warning("The weights in %s are not verified: %s.", folder, str(error).rstrip("."))
         return
     _warn_of_unlisted_files(folder, manifest)
-    if faults := faults_in(folder, weights_among(manifest.files)):
+    if faults := errors_in(folder, weights_among(manifest.files)):
         raise DamagedCheckpoint(
             f"{folder} is damaged: {next(iter(faults.values()))}. Name another checkpoint; or, if you changed its "
             f"weights on purpose, remove its {FILE_NAME}."

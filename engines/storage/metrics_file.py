@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from engines.system import atomic as durable
+from engines.system import atomic
 
 logger = logging.getLogger(__name__)
 
@@ -29,7 +29,7 @@ class MetricsFile:
 
     def sync(self) -> None:
         if self.path.exists():
-            durable.sync(self.path)
+            atomic.sync(self.path)
 
     def read(self) -> list[dict[str, Any]]:
         return self.read_with_damage()[0]

@@ -13,7 +13,7 @@ from typing import Any
 from engines.distributed.world import World
 from engines.errors import TrainingFailed, TrainingStopped, UsageError
 from engines.storage.metrics_file import MetricsFile
-from engines.system import atomic as durable
+from engines.system import atomic
 from engines.system.nesting import load_json
 
 logger = logging.getLogger(__name__)
@@ -72,7 +72,7 @@ class RunFolder:
     def set_status(self, status: str, **details: Any) -> None:
         if self.world.is_main:
             stamp = time.strftime("%Y-%m-%dT%H:%M:%S%z")
-            durable.write_json(self.path / STATUS_FILE, {"status": status, "time": stamp, **details})
+            atomic.write_json(self.path / STATUS_FILE, {"status": status, "time": stamp, **details})
 
     @contextmanager
     def keeping_status(self, details: Callable[[], dict[str, Any]]) -> Iterator[None]:
@@ -88,7 +88,7 @@ class RunFolder:
             yield
         except BaseException as error:
             try:
-                with durable.writing(f"the run's status in {self.path}"):
+                with atomic.writing(f"the run's status in {self.path}"):
                     record("stopped" if isinstance(error, TrainingStopped) else "failed", str(error) or repr(error))
             except TrainingFailed as second:
                 logger.warning("%s", second)
@@ -99,7 +99,7 @@ class RunFolder:
     @contextmanager
     def on_main(self, what: str = "") -> Iterator[None]:
         """Collective, around what rank 0 writes: the other ranks wait for it, and fail if it does."""
-        with self.world.together(), durable.writing(f"{what} in {self.path}" if what else f"to {self.path}"):
+        with self.world.together(), atomic.writing(f"{what} in {self.path}" if what else f"to {self.path}"):
             yield
 
     def make_room(self, inputs: Iterable[str | Path | None]) -> None:
@@ -144,7 +144,7 @@ class RunFolder:
                 if history.exists() and (origin.path / STATUS_FILE).exists():
                     shutil.copyfile(history, self.path / history.name)
             if best_step is not None and not self.checkpoint(best_step).exists():
-                self._adopt(source if best_step == step else origin.checkpoint(best_step), best_step)
+                self._from_collated(source if best_step == step else origin.checkpoint(best_step), best_step)
         self.metrics.rewind(step, keep_its_evaluation=evaluated)
         self.events.rewind(step, keep_its_evaluation=True)
 
@@ -156,15 +156,15 @@ class RunFolder:
         folder = new_folder(self.path / SET_ASIDE, time.strftime("%Y%m%d-%H%M%S"))
         for path in paths:
             path.rename(folder / path.name)
-        durable.sync(self.path)
+        atomic.sync(self.path)
         logger.warning("Moved to %s: %s.", folder, ", ".join(path.name for path in paths))
 
-    def _adopt(self, checkpoint: Path, step: int) -> None:
+    def _from_collated(self, checkpoint: Path, step: int) -> None:
         if checkpoint.is_dir():
-            scratch = self.path / durable.scratch_name(checkpoint.name)
+            scratch = self.path / atomic.scratch_name(checkpoint.name)
             is_same_disk = checkpoint.stat().st_dev == self.path.stat().st_dev
             shutil.copytree(checkpoint, scratch, copy_function=os.link if is_same_disk else shutil.copy2)
-            durable.publish(scratch, self.checkpoint(step))
+            atomic.publish(scratch, self.checkpoint(step))
 
     def _matching(self, patterns: Iterable[str]) -> list[Path]:
         return list(dict.fromkeys(path for pattern in patterns for path in sorted(self.path.glob(pattern))))

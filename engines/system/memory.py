@@ -1,11 +1,19 @@
 """How much memory there is, and how much of it has been used."""
 
+import ctypes
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 import psutil
 import torch
+
+
+def give_back_free_memory() -> None:
+    """glibc keeps the holes that freed tensors leave in its heap, and they would add up to a quarter of the model."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
+
 
 _CGROUPS, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 # A hierarchy's folder, its files of the limit and of the use, and the prefix of its totals in memory.stat.

@@ -8,14 +8,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from engines.checkpoint.state import Progress
+from engines.checkpoint.state import TrainState
 from engines.errors import UsageError
 from engines.models.weight_files import WeightFiles
 from engines.reporting.report import page
 from engines.storage import manifest
 from engines.storage.manifest import FileRecords, Manifest
 from engines.storage.run_folder import ANSWERS_FILE, MODEL_FILES, REPORT_FILE, RESULTS_FILE, STATUS_FILE, RunFolder
-from engines.system import atomic as durable
+from engines.system import atomic
 from engines.system.nesting import load_json
 
 logger = logging.getLogger(__name__)
@@ -24,8 +24,8 @@ STATUS_KEY = "completion"
 
 
 @dataclass
-class Completion:
-    progress: Progress
+class FinalRecord:
+    progress: TrainState
     model_files: FileRecords | None = None
     """None until the final model is written."""
     results: dict[str, Any] | None = None
@@ -40,7 +40,7 @@ class Completion:
         content = {key: value for key, value in record.items() if key != "checksum"}
         if record.get("checksum") != manifest.checksum_of(content):
             return None
-        return cls(Progress.from_record(content["progress"]), content["model_files"], content["results"])
+        return cls(TrainState.from_record(content["progress"]), content["model_files"], content["results"])
 
     def as_record(self) -> dict[str, Any]:
         content = {"progress": self.progress.as_record(), "model_files": self.model_files, "results": self.results}
@@ -48,7 +48,7 @@ class Completion:
         return content | {"checksum": manifest.checksum_of(json.loads(json.dumps(content)))}
 
 
-def find_damage(run: RunFolder, completion: Completion | None, stem: str) -> dict[str, str]:
+def find_damage(run: RunFolder, completion: FinalRecord | None, stem: str) -> dict[str, str]:
     """Collective. What is wrong with each file that only a checkpoint can give back. `stem` is that of the weights."""
     if completion is None:
         with run.world.together():
@@ -62,11 +62,11 @@ def find_damage(run: RunFolder, completion: Completion | None, stem: str) -> dic
 
 def check_final_weights(folder: Path, status: Mapping[str, Any]) -> None:
     """For whoever takes a run's final model, if its `status` has checksums."""
-    completion = Completion.in_status(status)
+    completion = FinalRecord.in_status(status)
     if completion is None or completion.model_files is None:
         return
     files = manifest.weights_among(completion.model_files)
-    if faults := manifest.faults_in(folder, files) | _files_that_hide_shards(folder, files):
+    if faults := manifest.errors_in(folder, files) | _files_that_hide_shards(folder, files):
         raise UsageError(
             f"{folder} is damaged: {next(iter(faults.values()))}. Run its job with --output_dir {folder} "
             "--resume_from_checkpoint auto, which rebuilds the model; or, if you changed its weights on purpose, move "
@@ -74,7 +74,7 @@ def check_final_weights(folder: Path, status: Mapping[str, Any]) -> None:
         )
 
 
-def restore_records(run: RunFolder, completion: Completion | None) -> None:
+def restore_records(run: RunFolder, completion: FinalRecord | None) -> None:
     """Collective. Write a finished run's results and report again, where they are not as it left them."""
     with run.on_main():
         if not run.world.is_main:
@@ -83,7 +83,7 @@ def restore_records(run: RunFolder, completion: Completion | None) -> None:
         if completion is not None and _json_object(results) != completion.results:
             logger.warning("%s is missing or damaged, so it is written again.", results)
             run.set_aside([results])
-            durable.write_json(results, completion.results)
+            atomic.write_json(results, completion.results)
         if _json_object(answers) is None:
             run.set_aside([answers])
         if not page.is_intact(report):

@@ -6,9 +6,9 @@ from typing import Any
 
 from engines.models.adapters.folder import BASE_FILE, CONFIG_FILE
 from engines.models.source import EarlierRun
-from engines.storage.manifest import DamagedCheckpoint, FileRecords, Manifest, faults_in
+from engines.storage.manifest import DamagedCheckpoint, FileRecords, Manifest, errors_in
 from engines.storage.run_folder import STATUS_FILE, RunFolder
-from engines.trainer.completion import Completion
+from engines.trainer.completion import FinalRecord
 
 
 def find_earlier_run(run: RunFolder, wanted: str | None) -> EarlierRun | None:
@@ -26,7 +26,7 @@ def _folder_and_identity(run: RunFolder, wanted: str) -> tuple[str, dict[str, An
     if wanted == "auto":
         status = run.read_json(STATUS_FILE) or {}
         if status.get("is_trained"):
-            finished, completion = (str(run.path), status["identity"]), Completion.in_status(status)
+            finished, completion = (str(run.path), status["identity"]), FinalRecord.in_status(status)
             if completion is None or _has_its_adapter_records(run.path, completion.model_files or {}):
                 return finished
         folders = [run.checkpoint(step) for step in reversed(run.checkpoint_steps())]
@@ -42,4 +42,4 @@ def _folder_and_identity(run: RunFolder, wanted: str) -> tuple[str, dict[str, An
 
 def _has_its_adapter_records(folder: Path, files: FileRecords) -> bool:
     """A resume takes an adapter's targets from them."""
-    return not faults_in(folder, {name: files[name] for name in (CONFIG_FILE, BASE_FILE) if name in files})
+    return not errors_in(folder, {name: files[name] for name in (CONFIG_FILE, BASE_FILE) if name in files})

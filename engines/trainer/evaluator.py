@@ -9,9 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from engines.backends.base import Backend
-from engines.backends.step import Scored
-from engines.data.loader import Feed
+from engines.backends.base import Backend, Scored
+from engines.data.loader import Loader
 from engines.data.sampler import Position
 from engines.distributed.world import World
 from engines.errors import MetricsFailed, UsageError
@@ -30,41 +29,41 @@ class Evaluator:
     backend: Backend
     objective: Objective
 
-    def run(self, feeds: Mapping[str, Feed], between_steps: Callable[[], object] = lambda: None) -> dict[str, Any]:
+    def run(self, loaders: Mapping[str, Loader], between_steps: Callable[[], object] = lambda: None) -> dict[str, Any]:
         """Collective. Each feed's figures are prefixed with its name. `between_steps` may raise to end it early."""
         self.backend.agree_on_buffers()
         self.backend.model.eval()
         return {
             f"{prefix}_{name}": value
-            for prefix, feed in feeds.items()
-            for name, value in finite(self._figures(feed, between_steps)).items()
+            for prefix, loader in loaders.items()
+            for name, value in finite(self._figures(loader, between_steps)).items()
         }
 
-    def predictions(self, feed: Feed) -> Tensor | None:
+    def predictions(self, loader: Loader) -> Tensor | None:
         """Collective. What the objective keeps of each example, in the dataset's order."""
         self.backend.model.eval()
-        return self._pass(feed, lambda: None)[1]
+        return self._pass(loader, lambda: None)[1]
 
-    def _figures(self, feed: Feed, between_steps: Callable[[], object]) -> dict[str, Any]:
-        totals, predictions, outputs = self._pass(feed, between_steps)
+    def _figures(self, loader: Loader, between_steps: Callable[[], object]) -> dict[str, Any]:
+        totals, predictions, outputs = self._pass(loader, between_steps)
         loss_sum, count, _, samples = self.backend.world.sum(totals.read())
         loss = loss_sum / count if count else math.nan
         metrics = self.objective.metrics(loss, predictions) | self._callers_metrics(outputs)
         return {"loss": loss, **metrics, "samples": int(samples)}
 
     def _pass(
-        self, feed: Feed, between_steps: Callable[[], object]
+        self, loader: Loader, between_steps: Callable[[], object]
     ) -> tuple["Totals", Tensor | None, dict[int, tuple[Tensor, Tensor]]]:
         world = self.backend.world
         totals = Totals()
         examples: list[int] = []
         predictions: list[Tensor] = []
         outputs: dict[int, tuple[Tensor, Tensor]] = {}
-        with closing(feed.steps(Position(), feed.order.steps_per_epoch)) as steps:
-            for number in range(feed.order.steps_per_epoch):
+        with closing(loader.steps(Position(), loader.order.steps_per_epoch)) as steps:
+            for number in range(loader.order.steps_per_epoch):
                 with world.together():
                     step = next(steps)
-                seed_all(world.device, feed.order.seed, "evaluation", number)
+                seed_all(world.device, loader.order.seed, "evaluation", number)
                 with self.objective.active(self.backend.model):
                     scored = self.backend.infer(step)
                 totals.add(scored)
@@ -74,7 +73,7 @@ class Evaluator:
                         predictions.append(outcome.predictions[: len(micro.examples)])
                     outputs.update(zip(micro.examples, outcome.outputs, strict=False))
                 if number == 0 and self.objective.callers_metrics is not None:
-                    _check_room(outputs, feed.order.size, world)
+                    _check_room(outputs, loader.order.size, world)
                 between_steps()
         return totals, _in_order(predictions, examples, world), outputs
 

@@ -14,7 +14,7 @@ from engines.backends.base import Backend
 from engines.callbacks import Callback
 from engines.checkpoint import resuming, stand_in
 from engines.checkpoint.saving import Saver
-from engines.checkpoint.state import Progress
+from engines.checkpoint.state import TrainState
 from engines.checkpoint.weights import ModelWriter
 from engines.config import precision
 from engines.config.run_config import agree
@@ -25,31 +25,31 @@ from engines.errors import TrainingStopped
 from engines.models.source import ModelSource
 from engines.optim.schedules import Schedule
 from engines.reporting.display import Display
-from engines.reporting.metrics_logger import Journal
+from engines.reporting.metrics_logger import MetricsLogger
 from engines.reporting.profile import Profiler
 from engines.reporting.report.page import leave_report
 from engines.reporting.trackers import Trackers
 from engines.settings import Settings, as_record
-from engines.storage import locking as claiming
+from engines.storage import locking
 from engines.storage.manifest import DamagedCheckpoint, read_verified
 from engines.storage.run_folder import RESULTS_FILE, RunFolder
-from engines.system import atomic as durable
+from engines.system import atomic
 from engines.system.seeds import keeping_generators
 from engines.trainer import out_of_memory
-from engines.trainer.completion import STATUS_KEY, Completion
+from engines.trainer.completion import STATUS_KEY, FinalRecord
 from engines.trainer.earlier_run import find_earlier_run
 from engines.trainer.evaluator import Evaluator
 from engines.trainer.loop import Loop
-from engines.trainer.result import Result, training_figures
-from engines.trainer.resume import Start, find_start
-from engines.trainer.setup import Plan
+from engines.trainer.result import Result, training_metrics
+from engines.trainer.resume import ResumePoint, find_start
+from engines.trainer.setup import Setup
 from engines.trainer.task import Task
 
 logger = logging.getLogger(__name__)
 
 
 def fit(task: Task, settings: Settings, world: World, *, default_json: str | None = None) -> Result:
-    interrupts = Interrupts(settings, world, task.placement.counterpart.stop_signal)
+    interrupts = Interrupts(settings, world, task.placement.remote_side.stop_signal)
     with (
         lost_ranks.explained(),
         sharing_cores(world),
@@ -59,25 +59,25 @@ def fit(task: Task, settings: Settings, world: World, *, default_json: str | Non
         if isinstance(task.model, ModelSource):
             task = replace(task, model=task.model.relocated(lambda name: stand_in.find(name, settings)))
         train = task.training_set()
-        recipe = agree(settings, world, train.loader_settings, default_json=default_json)
+        run_config = agree(settings, world, train.loader_settings, default_json=default_json)
         with (
-            out_of_memory.explained(recipe),
-            claiming.claim(recipe.settings, world) as run,
+            out_of_memory.explained(run_config),
+            locking.claim(run_config.settings, world) as run,
             task.placement.opened(run),
         ):
-            plan = Plan(task, train, recipe, find_earlier_run(run, recipe.settings.resume_from_checkpoint))
+            plan = Setup(task, train, run_config, find_earlier_run(run, run_config.settings.resume_from_checkpoint))
             start = find_start(plan, run)
             if start is None:
                 logger.info("%s has finished; there is nothing to do.", run.path)
-                return Result(run.path, run.read_json(RESULTS_FILE) or {}, plan.blueprint.finished_earlier(run.path))
+                return Result(run.path, run.read_json(RESULTS_FILE) or {}, plan.handle.finished_earlier(run.path))
             return _Session(start, run, interrupts).complete()
 
 
 class _Session:
-    def __init__(self, start: Start, run: RunFolder, interrupts: Interrupts) -> None:
+    def __init__(self, start: ResumePoint, run: RunFolder, interrupts: Interrupts) -> None:
         self._start, self._run, self._interrupts = start, run, interrupts
         self._plan, self._progress, self._world = start.plan, start.progress, run.world
-        self._settings = start.plan.recipe.settings
+        self._settings = start.plan.run_config.settings
         self._completion = start.completion
         self._trained: dict[str, Tensor] | None = None
 
@@ -88,16 +88,16 @@ class _Session:
             with closing(backend):
                 figures = self._train(backend)
         finally:
-            model: Callable[[], nn.Module] = plan.blueprint.release(self._trained, self._run.path)
+            model: Callable[[], nn.Module] = plan.handle.release(self._trained, self._run.path)
         return Result(self._run.path, figures, model)
 
     def _train(self, backend: Backend) -> dict[str, Any]:
         plan, task, start, settings = self._plan, self._plan.task, self._start, self._settings
-        schedule = task.make_schedule(backend.optimizer, plan.recipe, self._progress.total_steps)
-        shard_bytes, name = int(settings.max_shard_megabytes * 1e6), task.placement.name_of_rank(backend.grid)
-        writer = ModelWriter(backend, plan.blueprint, plan.checkpoint_format, task.tokenizer, shard_bytes)
-        saver = Saver(self._run, writer, settings, self._describe_checkpoint, plan.counterpart)
-        profiler = Profiler(settings, self._run, backend.timeline, plan.counterpart, name)
+        schedule = task.make_schedule(backend.optimizer, plan.run_config, self._progress.total_steps)
+        shard_bytes, name = int(settings.max_shard_megabytes * 1e6), task.placement.name_of_rank(backend.mesh)
+        writer = ModelWriter(backend, plan.handle, plan.checkpoint_format, task.tokenizer, shard_bytes)
+        saver = Saver(self._run, writer, settings, self._describe_checkpoint, plan.remote_side)
+        profiler = Profiler(settings, self._run, backend.timeline, plan.remote_side, name)
         saver.check()
         start.load(backend, schedule)
         inputs = getattr(task.model, "adapter_folder", None), getattr(task.tokenizer, "name_or_path", None)
@@ -107,10 +107,10 @@ class _Session:
         self._sizer = start.sizer(backend)
         # Until now there was nothing to save, and a signal could end a long download at once.
         with self._interrupts.listening():
-            with self._keeping_status(), self._journal() as journal:
+            with self._keeping_status(), self._metrics_logger() as metrics_logger:
                 try:
                     with self._display() as display, closing(profiler):
-                        loop = self._make_loop(backend, schedule, saver, journal, profiler, display)
+                        loop = self._make_loop(backend, schedule, saver, metrics_logger, profiler, display)
                         if start.completion is None:
                             loop.run()
                     figures = self._finish(loop)
@@ -118,7 +118,7 @@ class _Session:
                     self._gather_for_caller(backend)
                     raise
                 self._gather_for_caller(backend)
-                journal.finish(figures)
+                metrics_logger.finish(figures)
             # The caller may go on to other work, which such a signal was meant to prevent.
             if number := self._interrupts.poll(heeds_deadline=False).stop_signal:
                 message = f"The run was stopped by {signal.Signals(number).name} just as it had finished."
@@ -130,7 +130,7 @@ class _Session:
         backend: Backend,
         schedule: Schedule,
         saver: Saver,
-        journal: Journal,
+        metrics_logger: MetricsLogger,
         profiler: Profiler,
         display: list[Callback],
     ) -> Loop:
@@ -141,13 +141,13 @@ class _Session:
             objective=plan.task.objective,
             backend=backend,
             sizer=self._sizer,
-            eval_feeds=plan.eval_feeds,
+            eval_loaders=plan.eval_loaders,
             schedule=schedule,
-            loss_scaling=plan.recipe.loss_scaling,
+            loss_scaling=plan.run_config.loss_scaling,
             best_rule=plan.best_rule,
             callbacks=[*display, *plan.task.callbacks],
             run_folder=self._run,
-            journal=journal,
+            metrics_logger=metrics_logger,
             saver=saver,
             interrupts=self._interrupts,
             profiler=profiler,
@@ -163,7 +163,7 @@ class _Session:
             if progress.step_of_final_model(self._settings) != progress.step:
                 # The last step's weights can no longer be saved, and the run can be finished without them.
                 loop.resumable = self._load_best(loop.backend) or loop.resumable
-            self._completion = Completion(progress)
+            self._completion = FinalRecord(progress)
         completion = self._completion
         loop.heed_signals()
         if completion.model_files is None:
@@ -172,7 +172,7 @@ class _Session:
             completion.results = self._results(loop)
         with self._run.on_main(RESULTS_FILE):
             if self._world.is_main:
-                durable.write_json(self._run.path / RESULTS_FILE, completion.results)
+                atomic.write_json(self._run.path / RESULTS_FILE, completion.results)
         return completion.results
 
     def _results(self, loop: Loop) -> dict[str, Any]:
@@ -180,21 +180,21 @@ class _Session:
         evaluator = Evaluator(loop.backend, plan.task.objective)
         scores = progress.evaluation
         if progress.step_of_final_model(self._settings) != progress.step:
-            scores = evaluator.run(plan.eval_feeds, loop.heed_signals)
-        scores = scores | evaluator.run(plan.test_feeds, loop.heed_signals)
-        figures = training_figures(progress, self._start.order, loop.backend) | scores
+            scores = evaluator.run(plan.eval_loaders, loop.heed_signals)
+        scores = scores | evaluator.run(plan.test_loaders, loop.heed_signals)
+        figures = training_metrics(progress, self._start.order, loop.backend) | scores
         if progress.best_step is not None:
             figures |= {"best_step": progress.best_step, "best_metric": progress.best_metric}
         return figures
 
     def _load_best(self, backend: Backend) -> Path | None:
         """Gives the checkpoint, unless it is damaged."""
-        progress, counterpart = self._progress, self._plan.counterpart
+        progress, remote_side = self._progress, self._plan.remote_side
         assert progress.best_step is not None
         best = self._run.checkpoint(progress.best_step)
         try:
             manifest = read_verified(best, self._world)
-            if obstacle := counterpart.obstacle(manifest):
+            if obstacle := remote_side.obstacle(manifest):
                 raise DamagedCheckpoint(obstacle)
         except DamagedCheckpoint as error:
             logger.warning("The best checkpoint is damaged (%s), so the final model is the last one.", error)
@@ -202,21 +202,21 @@ class _Session:
             return None
         with self._world.together():
             backend.load(self._plan.checkpoint_format.read(best))
-            counterpart.load_weights(manifest)
+            remote_side.load_weights(manifest)
         logger.info("The final model is the best one, from step %d.", progress.best_step)
         return best
 
     def _gather_for_caller(self, backend: Backend) -> None:
-        if self._plan.blueprint.wants_weights_back:
+        if self._plan.handle.wants_weights_back:
             backend.agree_on_buffers()
             # A frozen parameter keeps the caller's own values, unless a checkpoint gave it others.
             frozen = {name for name, p in backend.parameters.items() if not p.requires_grad}
-            restored = self._plan.blueprint.format.names if self._start.checkpoint else ()
+            restored = self._plan.handle.format.names if self._start.checkpoint else ()
             names = [name for name in backend.shapes if name not in frozen.difference(restored)]
             gatherer = backend.gatherer(names)
             self._trained = {name: gatherer.to_all(name) for name in names}
 
-    def _describe_checkpoint(self, progress: Progress) -> dict[str, Any]:
+    def _describe_checkpoint(self, progress: TrainState) -> dict[str, Any]:
         plan, order = self._plan, self._start.order
         upcoming = plan.upcoming_examples(order, progress.position)
         return {**self._describe_run(), "upcoming_examples": upcoming, "micro_batch": self._sizer.as_record()}
@@ -224,7 +224,7 @@ class _Session:
     def _describe_run(self) -> dict[str, Any]:
         return {
             "layout": self._plan.layout,
-            "precision": precision.NAMES[self._plan.recipe.dtype],
+            "precision": precision.NAMES[self._plan.run_config.dtype],
             "base_model": self._plan.base_model,
             "settings": as_record(self._settings),
             "identity": self._plan.identity(self._start.order),
@@ -251,15 +251,15 @@ class _Session:
         return run.path, resuming.newest_with_optimizer(run) or (start.path if start else None)
 
     @contextmanager
-    def _journal(self) -> Iterator[Journal]:
+    def _metrics_logger(self) -> Iterator[MetricsLogger]:
         """The run's history, cut back to where it starts."""
         plan, step = self._plan, self._progress.step
         self._start.rewind(self._run)
         with Trackers(self._run, self._settings, plan.identity(self._start.order)) as trackers:
-            journal = Journal(self._run, trackers)
+            metrics_logger = MetricsLogger(self._run, trackers)
             if step:
-                journal.event("resume", step, layout=plan.layout, changes="; ".join(self._start.changes))
-            yield journal
+                metrics_logger.event("resume", step, layout=plan.layout, changes="; ".join(self._start.changes))
+            yield metrics_logger
 
     @contextmanager
     def _display(self) -> Iterator[list[Callback]]:

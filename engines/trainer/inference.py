@@ -4,23 +4,42 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from engines.backends.placement import Placement
 from engines.backends.strategy import choose_backend
 from engines.config import precision
 from engines.config.run_config import agree
-from engines.data.dataset import Data
-from engines.data.loader import Feed
+from engines.data.dataset import Data, as_data
+from engines.data.loader import Loader
 from engines.distributed import lost_ranks
 from engines.distributed.world import World, sharing_cores
-from engines.models.source import blueprint_of
+from engines.models.source import handle_of
 from engines.objectives.base import Objective
+from engines.objectives.classification.objective import Prediction
 from engines.settings import Settings
 from engines.system.seeds import keeping_generators
 from engines.trainer import out_of_memory
 from engines.trainer.evaluator import Evaluator
-from engines.trainer.task import scoring_feeds
+from engines.trainer.task import evaluation_loaders
+
+
+@contextmanager
+def predictor(model: Any, example: Any, settings: Settings, world: World) -> Iterator[Callable[[Any], Tensor]]:
+    """Collective. Load the model once, for datasets of examples like this one, whose labels are not looked at.
+
+    Each call gives every rank a row of logits for each example of a dataset, in its order.
+    """
+    objective = Prediction(as_data([example], "the data"))
+    with loaded(model, settings, world, lambda _: objective) as (evaluator, loaders):
+
+        def logits(dataset: Any) -> Tensor:
+            (loader,) = loaders({"": as_data(dataset, "the data")}).values()
+            rows = evaluator.predictions(loader)
+            assert rows is not None
+            return rows
+
+        yield logits
 
 
 def score(
@@ -32,8 +51,8 @@ def score(
 ) -> dict[str, Any]:
     """Collective. Each set's figures are prefixed with its name."""
     has_collator = any(data.collator for data in sets.values())
-    with loaded(model, settings, world, objective_for, has_collator=has_collator) as (evaluator, feeds):
-        return evaluator.run(feeds(sets))
+    with loaded(model, settings, world, objective_for, has_collator=has_collator) as (evaluator, loaders):
+        return evaluator.run(loaders(sets))
 
 
 @contextmanager
@@ -44,7 +63,7 @@ def loaded(
     objective_for: Callable[[nn.Module], Objective],
     *,
     has_collator: bool = False,
-) -> Iterator[tuple[Evaluator, Callable[[Mapping[str, Data]], dict[str, Feed]]]]:
+) -> Iterator[tuple[Evaluator, Callable[[Mapping[str, Data]], dict[str, Loader]]]]:
     """Collective. The model laid out on the ranks, and a way to make the feeds of any number of sets for it."""
     with (
         lost_ranks.explained(),
@@ -52,15 +71,18 @@ def loaded(
         keeping_generators(world.device),
         precision.of_products(settings, world.device),
     ):
-        recipe = agree(settings, world, {})
+        run_config = agree(settings, world, {})
         with world.together():
-            blueprint = blueprint_of(model, settings.seed)
-            objective = objective_for(blueprint.model)
-            collation = objective.prepare(blueprint.model, recipe.settings, world.device, has_collator=has_collator)
-        make_backend = choose_backend(recipe, blueprint)
+            handle = handle_of(model, settings.seed)
+            objective = objective_for(handle.model)
+            collation = objective.prepare(handle.model, run_config.settings, world.device, has_collator=has_collator)
+        make_backend = choose_backend(run_config, handle)
         try:
-            with out_of_memory.explained(recipe, trains=False), closing(make_backend(objective, None)) as backend:
-                backend.load(blueprint.tensors(world))
-                yield Evaluator(backend, objective), lambda sets: scoring_feeds(sets, collation, recipe, Placement())
+            with out_of_memory.explained(run_config, trains=False), closing(make_backend(objective, None)) as backend:
+                backend.load(handle.tensors(world))
+                yield (
+                    Evaluator(backend, objective),
+                    lambda sets: evaluation_loaders(sets, collation, run_config, Placement()),
+                )
         finally:
-            blueprint.release(None, None)
+            handle.release(None, None)

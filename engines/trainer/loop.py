@@ -13,19 +13,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from engines.backends.base import Backend
-from engines.backends.step import Step
+from engines.backends.base import Backend, Step
 from engines.callbacks import Callback
 from engines.checkpoint.saving import Saver
-from engines.checkpoint.state import BestModelRule, Progress
-from engines.data.loader import Feed
+from engines.checkpoint.state import BestModelRule, TrainState
+from engines.data.loader import Loader
 from engines.distributed.exchanges import DeferredError, in_own_slot, sum_each
 from engines.distributed.interrupts import DEADLINE_SIGNAL, Interrupts
 from engines.errors import DamagedData, MetricsFailed, TrainingFailed, TrainingStopped
 from engines.objectives.base import Objective
 from engines.optim.loss_scale import LossScaling
 from engines.optim.schedules import Schedule
-from engines.reporting.metrics_logger import Journal, Pace
+from engines.reporting.metrics_logger import MetricsLogger, Pace
 from engines.reporting.profile import Profiler
 from engines.settings import Settings
 from engines.storage.metrics_file import finite
@@ -41,17 +40,17 @@ logger = logging.getLogger(__name__)
 @dataclass
 class Loop:
     settings: Settings
-    progress: Progress
+    progress: TrainState
     objective: Objective
     backend: Backend
     sizer: MicroBatchSizer
-    eval_feeds: Mapping[str, Feed]
+    eval_loaders: Mapping[str, Loader]
     schedule: Schedule
     loss_scaling: LossScaling
     best_rule: BestModelRule | None
     callbacks: Sequence[Callback]
     run_folder: RunFolder
-    journal: Journal
+    metrics_logger: MetricsLogger
     saver: Saver
     interrupts: Interrupts
     profiler: Profiler
@@ -59,13 +58,16 @@ class Loop:
     """The checkpoint from which the current step can be resumed, if there is one."""
 
     def __post_init__(self) -> None:
-        self._first_step, self._order = self.progress.step, self.sizer.feed.order
+        self._first_step, self._order = self.progress.step, self.sizer.loader.order
         self._has_put_off_a_save = False
 
     def run(self) -> None:
         """Collective. Train to the end, or raise `TrainingStopped` after saving."""
         self.interrupts.start(self.saver.checkpoint_bytes())
-        with closing(Prefetcher(self.sizer.feed, self.progress, self.backend.grid)) as steps, self._saving_on_damage():
+        with (
+            closing(Prefetcher(self.sizer.loader, self.progress, self.backend.mesh)) as steps,
+            self._saving_on_damage(),
+        ):
             # A run that was stopped just before an evaluation, or during one, makes it up first.
             self._evaluate_and_save()
             while not self.progress.is_done:
@@ -73,7 +75,7 @@ class Loop:
                 may_be_due = self._report(record, pace)
                 # Before a save, so that the checkpoint has the size of the steps that follow it.
                 if self.sizer.after_step(self.progress, steps.most_tokens, pace.peak_memory_bytes):
-                    steps.restart(self.sizer.feed, self.progress)
+                    steps.restart(self.sizer.loader, self.progress)
                 if may_be_due:
                     self._evaluate_and_save()
         self.profiler.finish()
@@ -141,7 +143,7 @@ class Loop:
         """Tell the journal and the callbacks. Gives whether any rank has cause to evaluate, save or stop."""
         progress, world, error = self.progress, self.backend.world, DeferredError()
         with error.catching():
-            self.journal.step(record, pace, is_last=progress.is_done)
+            self.metrics_logger.step(record, pace, is_last=progress.is_done)
         # Also after a failed write: a callback may hold a collective, in which the other ranks would wait.
         asks_to_finish = False
         with error.catching():
@@ -190,7 +192,7 @@ class Loop:
             # Tables, such as a confusion matrix, are kept for all_results.json.
             numbers = {name: value for name, value in figures.items() if not isinstance(value, dict | list | str)}
             record = {"step": progress.step, "epoch": epoch, **numbers}
-            self.journal.evaluation(record)
+            self.metrics_logger.evaluation(record)
             if self._call(lambda callback: callback.on_evaluate(dict(record), self.backend.model)):
                 progress.ended_early = True
         is_regular = self._regular_save_is_due()
@@ -209,7 +211,7 @@ class Loop:
     def _evaluate(self) -> dict[str, Any]:
         """A mistake in the caller's metrics shows only now, and must not cost the steps so far."""
         try:
-            figures = Evaluator(self.backend, self.objective).run(self.eval_feeds, self._heed_interrupts)
+            figures = Evaluator(self.backend, self.objective).run(self.eval_loaders, self._heed_interrupts)
             if self.best_rule is not None:
                 self.best_rule.check(figures)
         except MetricsFailed as error:
@@ -221,7 +223,7 @@ class Loop:
 
     def _evaluation_is_due(self) -> bool:
         progress, settings = self.progress, self.settings
-        if not self.eval_feeds or not progress.step or progress.evaluated_step == progress.step:
+        if not self.eval_loaders or not progress.step or progress.evaluated_step == progress.step:
             return False
         every = None if settings.eval_strategy == "no" else settings.eval_steps
         by_steps = every is not None and progress.step % every == 0
@@ -259,7 +261,7 @@ class Loop:
         path = self.saver.checkpoint(self.progress, is_temporary=is_temporary, with_optimizer=with_optimizer)
         self.interrupts.saved(time.perf_counter() - started, is_complete=with_optimizer)
         self.resumable = path if with_optimizer else None
-        self.journal.event("checkpoint", self.progress.step)
+        self.metrics_logger.event("checkpoint", self.progress.step)
         self._call(lambda callback: callback.on_save(path))
 
     def _call(self, tell: Callable[[Callback], object]) -> bool:

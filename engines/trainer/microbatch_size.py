@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from engines.checkpoint.state import Progress
+from engines.checkpoint.state import TrainState
 from engines.config import precision
-from engines.config.run_config import Recipe
-from engines.data.loader import Feed
+from engines.config.run_config import RunConfig
+from engines.data.loader import Loader
 from engines.models import transformers_adapter
 
 logger = logging.getLogger(__name__)
@@ -80,21 +80,23 @@ class MicroBatchSizer:
 
     def __init__(
         self,
-        feed: Feed,
-        recipe: Recipe,
+        loader: Loader,
+        run_config: RunConfig,
         model: nn.Module,
         optimizer: str,
         saved: Mapping[str, Any] | None,
         forgotten_updates: int,
     ) -> None:
-        self.feed = feed
-        self._world, self._gpu = recipe.world, Gpu.of(recipe.world.device)
+        self.loader = loader
+        self._world, self._gpu = run_config.world, Gpu.of(run_config.world.device)
         self._forgotten_updates, self._has_stepped = forgotten_updates, False
         self._record: dict[str, Any] | None = None
-        devices = self._world.gather(self._gpu.describe() if self._gpu and _may_grow(feed, recipe, model) else None)
+        devices = self._world.gather(
+            self._gpu.describe() if self._gpu and _may_grow(loader, run_config, model) else None
+        )
         self._is_measuring = all(devices)
         if self._is_measuring:
-            self._conditions = self._world.gather(_conditions(recipe, devices, optimizer))[0]
+            self._conditions = self._world.gather(_conditions(run_config, devices, optimizer))[0]
             if saved is not None and saved["conditions"] == self._conditions:
                 self._settle(saved["tokens"], "as in the checkpoint")
 
@@ -102,8 +104,8 @@ class MicroBatchSizer:
         """The size that was found and what it holds for, if one has been."""
         return self._record
 
-    def after_step(self, progress: Progress, largest: int, peak_bytes: int) -> bool:
-        """Collective in the step that settles the size. Gives whether `feed` has changed.
+    def after_step(self, progress: TrainState, largest: int, peak_bytes: int) -> bool:
+        """Collective in the step that settles the size. Gives whether `loader` has changed.
 
         `largest` is the tokens of this step's largest micro-batch. An earlier one may not have added to the peak,
         since it ran before there was optimizer state.
@@ -115,15 +117,15 @@ class MicroBatchSizer:
         if not self._is_measuring or updates < _UPDATES_BEFORE_MEASURING:
             return False
         assert self._gpu is not None
-        before = self.feed.limits.tokens
+        before = self.loader.limits.tokens
         with self._world.together():
             own = affordable_tokens(self._gpu.read_memory(peak_bytes), largest, before)
         self._settle(min(self._world.gather(own)), "by the GPU's memory")
-        return self.feed.limits.tokens != before
+        return self.loader.limits.tokens != before
 
-    def _warn_of_small_steps(self, progress: Progress) -> None:
-        order = self.feed.order
-        tokens = progress.tokens / progress.examples * order.batch_size / self.feed.ranks
+    def _warn_of_small_steps(self, progress: TrainState) -> None:
+        order = self.loader.order
+        tokens = progress.tokens / progress.examples * order.batch_size / self.loader.ranks
         if 0 < tokens < _FEW_TOKENS_A_STEP and order.batch_size < order.size:
             logger.warning(
                 "Each GPU gets only about %s tokens a step, so it mostly waits. A --global_batch_size of %d or more, "
@@ -134,14 +136,14 @@ class MicroBatchSizer:
             )
 
     def _settle(self, tokens: int, reason: str) -> None:
-        self.feed = replace(self.feed, limits=replace(self.feed.limits, tokens=tokens))
+        self.loader = replace(self.loader, limits=replace(self.loader.limits, tokens=tokens))
         self._record, self._is_measuring = {"tokens": tokens, "conditions": self._conditions}, False
         logger.info("Micro-batches hold up to %s tokens, %s (--max_tokens_per_microbatch).", f"{tokens:,}", reason)
 
 
-def _may_grow(feed: Feed, recipe: Recipe, model: nn.Module) -> bool:
-    limits = feed.limits
-    if recipe.settings.max_tokens_per_microbatch is not None or limits.examples is not None:
+def _may_grow(loader: Loader, run_config: RunConfig, model: nn.Module) -> bool:
+    limits = loader.limits
+    if run_config.settings.max_tokens_per_microbatch is not None or limits.examples is not None:
         return False
     # Attention with a soft cap keeps its scores, so a later step with longer documents needs more for each token.
     inner = transformers_adapter.inner_model(model)
@@ -149,16 +151,16 @@ def _may_grow(feed: Feed, recipe: Recipe, model: nn.Module) -> bool:
         return False
     # A padded batch's attention may need memory by the square of its width. Stages idle the longer, the fewer
     # micro-batches they have, and the memory of a split run's cloud is not known here.
-    return limits.packed and limits.least_passes == 1
+    return limits.packed and limits.min_micro_batches == 1
 
 
-def _conditions(recipe: Recipe, devices: Sequence[str], optimizer: str) -> dict[str, Any]:
+def _conditions(run_config: RunConfig, devices: Sequence[str], optimizer: str) -> dict[str, Any]:
     """What decides a step's memory and may change in a resume. Checkpoints store the keys."""
     return {
         "devices": sorted(set(devices)),
-        "layout": recipe.layout,
-        "precision": precision.NAMES[recipe.dtype],
+        "layout": run_config.layout,
+        "precision": precision.NAMES[run_config.dtype],
         "optimizer": optimizer,
-        "zero_optimization": recipe.json_block("zero_optimization"),
-        **{name: getattr(recipe.settings, name) for name in _SETTINGS_THAT_CHANGE_MEMORY},
+        "zero_optimization": run_config.json_block("zero_optimization"),
+        **{name: getattr(run_config.settings, name) for name in _SETTINGS_THAT_CHANGE_MEMORY},
     }

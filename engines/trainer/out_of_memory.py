@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import torch
 
-from engines.config.run_config import Recipe
+from engines.config.run_config import RunConfig
 from engines.system import memory
 
 logger = logging.getLogger(__name__)
@@ -24,35 +24,35 @@ def is_cause_of(error: BaseException) -> bool:
 
 
 @contextmanager
-def explained(recipe: Recipe, *, trains: bool = True) -> Iterator[None]:
+def explained(run_config: RunConfig, *, trains: bool = True) -> Iterator[None]:
     """An error keeps its class, which a caller may be waiting for, and gains the advice as a note."""
     done = threading.Event()
-    watcher = threading.Thread(target=_watch_the_host, args=(recipe, trains, done), daemon=True)
+    watcher = threading.Thread(target=_watch_the_host, args=(run_config, trains, done), daemon=True)
     watcher.start()
     try:
         yield
     except Exception as error:
         if is_cause_of(error):
-            error.add_note(advice(recipe, trains=trains))
+            error.add_note(advice(run_config, trains=trains))
         raise
     finally:
         done.set()
         watcher.join()
 
 
-def advice(recipe: Recipe, *, trains: bool) -> str:
+def advice(run_config: RunConfig, *, trains: bool) -> str:
     """From the cheapest change to the dearest. What the run does already is left out."""
-    settings, has_gpu, stage = recipe.settings, recipe.world.device.type == "cuda", recipe.zero_stage
-    smaller = _smaller_passes(recipe, "per_device_train_batch_size" if trains else "per_device_eval_batch_size")
+    settings, has_gpu, stage = run_config.settings, run_config.world.device.type == "cuda", run_config.zero_stage
+    smaller = _smaller_passes(run_config, "per_device_train_batch_size" if trains else "per_device_eval_batch_size")
     if not trains:
         return f"To need less memory, pass {smaller}."
-    is_whole = recipe.grid.replicas == recipe.world.size
-    offloads = recipe.deepspeed.offloads if recipe.deepspeed else []
+    is_whole = run_config.mesh.dp_size == run_config.world.size
+    offloads = run_config.deepspeed.offloads if run_config.deepspeed else []
     configs = {
-        "zero2": stage < 2 and recipe.grid.replicas > 1 and recipe.grid.stages == 1,
-        "zero3": stage < 3 and recipe.grid.replicas > 1 and is_whole,
+        "zero2": stage < 2 and run_config.mesh.dp_size > 1 and run_config.mesh.pp_size == 1,
+        "zero3": stage < 3 and run_config.mesh.dp_size > 1 and is_whole,
         # In bf16 it would keep the rank's share of the gradient on the GPU, in fp32, beside all the weights.
-        "zero2_offload": has_gpu and stage < 3 and is_whole and not offloads and recipe.dtype != torch.bfloat16,
+        "zero2_offload": has_gpu and stage < 3 and is_whole and not offloads and run_config.dtype != torch.bfloat16,
         "zero3_offload": has_gpu and is_whole and len(offloads) < 2,
     }
     changes = [smaller, *([] if settings.gradient_checkpointing else ["--gradient_checkpointing"])]
@@ -68,25 +68,25 @@ def advice(recipe: Recipe, *, trains: bool) -> str:
     )
 
 
-def _smaller_passes(recipe: Recipe, examples_flag: str) -> str:
-    settings = recipe.settings
-    texts = recipe.limits(packed=True, has_tokens=True, examples=getattr(settings, examples_flag))
+def _smaller_passes(run_config: RunConfig, examples_flag: str) -> str:
+    settings = run_config.settings
+    texts = run_config.limits(packed=True, has_tokens=True, examples=getattr(settings, examples_flag))
     tokens = settings.max_tokens_per_microbatch or (None if texts.examples else texts.tokens)
     by_tokens = f"--max_tokens_per_microbatch {max((tokens or 1024) // 2, 1)}"
     batch = "--global_batch_size with " * (examples_flag == "per_device_train_batch_size")
     smaller = f"{by_tokens} (for pictures: {batch}a lower --{examples_flag})"
-    if batch and tokens and settings.max_tokens_per_microbatch is None and recipe.world.device.type == "cuda":
+    if batch and tokens and settings.max_tokens_per_microbatch is None and run_config.world.device.type == "cuda":
         smaller += f"; if the run raised that limit, {tokens} goes back to the size that it started with"
     return smaller
 
 
-def _watch_the_host(recipe: Recipe, trains: bool, done: threading.Event) -> None:
+def _watch_the_host(run_config: RunConfig, trains: bool, done: threading.Event) -> None:
     """Linux kills a process that fills the host's memory, with no error to catch. So the advice must come before."""
     while not done.wait(_WATCH_SECONDS):
         room = memory.room_on(_HOST)
         if room.free < min(_LAST_SHARE * room.total, _LAST_BYTES):
             logger.warning(
                 "Only %.1f of this machine's %.1f GB of memory are left. If the run is killed now, that is why.\n%s",
-                *(room.free / 1e9, room.total / 1e9, advice(recipe, trains=trains)),
+                *(room.free / 1e9, room.total / 1e9, advice(run_config, trains=trains)),
             )
             return

@@ -4,10 +4,10 @@ from collections.abc import Generator, Sequence
 
 import torch
 
-from engines.checkpoint.state import Progress
-from engines.data.loader import Feed, MicroBatch
+from engines.checkpoint.state import TrainState
+from engines.data.loader import Loader, MicroBatch
 from engines.distributed.exchanges import DeferredError
-from engines.distributed.mesh import Grid
+from engines.distributed.mesh import Mesh
 from engines.system.seeds import keeping_generators
 
 
@@ -17,8 +17,8 @@ class Prefetcher:
     An error in reading a step is raised when that step is taken, so the one before it is recorded and saved first.
     """
 
-    def __init__(self, feed: Feed, progress: Progress, grid: Grid) -> None:
-        self._grid, self._steps = grid, _remaining_steps(feed, progress)
+    def __init__(self, loader: Loader, progress: TrainState, mesh: Mesh) -> None:
+        self._mesh, self._steps = mesh, _remaining_steps(loader, progress)
         self._micro_batches: list[MicroBatch] = []
         self._sums: Sequence[float] | None = None
         self._error = DeferredError()
@@ -27,11 +27,11 @@ class Prefetcher:
 
     def take(self) -> tuple[list[MicroBatch], float]:
         """The next step's micro-batches, and its targets on all ranks, or 1. Collective, unless it was read ahead."""
-        sums = self._sums or self._grid.world.sum(self.read_ahead())
+        sums = self._sums or self._mesh.world.sum(self.read_ahead())
         self._sums = None
         targets, failed_ranks = sums
         if failed_ranks:
-            self._error.raise_on_all(self._grid.world)
+            self._error.raise_on_all(self._mesh.world)
         self.most_tokens = max(micro.batch.tokens for micro in self._micro_batches)
         return self._micro_batches, targets or 1
 
@@ -41,20 +41,20 @@ class Prefetcher:
         with self._error.catching(), keeping_generators(torch.device("cpu")):
             self._micro_batches = next(self._steps, [])
         targets = sum(micro.batch.targets for micro in self._micro_batches if micro.examples)
-        return [targets if self._grid.speaks_for_replica else 0, self._error.has_occurred]
+        return [targets if self._mesh.reports_loss else 0, self._error.has_occurred]
 
     def receive(self, sums: Sequence[float]) -> None:
         self._sums = sums
 
-    def restart(self, feed: Feed, progress: Progress) -> None:
+    def restart(self, loader: Loader, progress: TrainState) -> None:
         """Drop what was read ahead, and go on with another feed."""
         self.close()
-        self._steps, self._sums, self._error = _remaining_steps(feed, progress), None, DeferredError()
+        self._steps, self._sums, self._error = _remaining_steps(loader, progress), None, DeferredError()
 
     def close(self) -> None:
         """End the data workers."""
         self._steps.close()
 
 
-def _remaining_steps(feed: Feed, progress: Progress) -> Generator[list[MicroBatch], None, None]:
-    return feed.steps(progress.position, max(progress.total_steps - progress.step, 0))
+def _remaining_steps(loader: Loader, progress: TrainState) -> Generator[list[MicroBatch], None, None]:
+    return loader.steps(progress.position, max(progress.total_steps - progress.step, 0))

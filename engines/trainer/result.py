@@ -9,8 +9,8 @@ from typing import Any
 from torch import nn
 
 from engines.backends.base import Backend
-from engines.checkpoint.state import Progress
-from engines.data.sampler import Order
+from engines.checkpoint.state import TrainState
+from engines.data.sampler import Sampler
 from engines.storage.metrics_file import MetricsFile, finite
 from engines.system.memory import peak_memory_bytes
 
@@ -35,7 +35,7 @@ class Result:
         return f"Result(output_dir={str(self.output_dir)!r}, metrics={self.metrics})"
 
 
-def training_figures(progress: Progress, order: Order, backend: Backend) -> dict[str, Any]:
+def training_metrics(progress: TrainState, order: Sampler, backend: Backend) -> dict[str, Any]:
     """Collective. Times and rates count the training steps of the whole run, without evaluations and saves."""
     taken = progress.step - progress.skipped_steps
     memory = backend.world.gather(peak_memory_bytes(backend.world.device))

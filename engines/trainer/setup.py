@@ -11,26 +11,26 @@ import torch
 from torch import nn
 
 from engines.checkpoint import stand_in
-from engines.checkpoint.state import BestModelRule, Progress
+from engines.checkpoint.state import BestModelRule, TrainState
 from engines.config import precision
-from engines.config.run_config import Recipe
+from engines.config.run_config import RunConfig
 from engines.data.dataset import Data, digest
-from engines.data.loader import Feed
-from engines.data.sampler import Order, Position
+from engines.data.loader import Loader
+from engines.data.sampler import Position, Sampler
 from engines.errors import UsageError
 from engines.models import multimodal, transformers_adapter
 from engines.models.source import (
     EarlierRun,
-    blueprint_of,
     enable_activation_checkpointing,
     freeze_embeddings,
     freeze_towers,
+    handle_of,
 )
 from engines.optim.optimizers import beyond_settings
 from engines.reporting import trackers
 from engines.settings import origin_of
 from engines.system.seeds import keeping_generators
-from engines.trainer.task import Task, scoring_feeds
+from engines.trainer.task import Task, evaluation_loaders
 
 logger = logging.getLogger(__name__)
 
@@ -65,47 +65,47 @@ _MOST_CHECKPOINT_FILES = 100_000
 _EXAMPLES_SEARCHED_FOR_MEDIA = 64
 
 
-class Plan:
+class Setup:
     """Making one is collective."""
 
-    def __init__(self, task: Task, train: Data, recipe: Recipe, earlier: EarlierRun | None = None) -> None:
-        self.task, self.train, self.recipe = task, train, recipe
-        settings, world = recipe.settings, recipe.world
+    def __init__(self, task: Task, train: Data, run_config: RunConfig, earlier: EarlierRun | None = None) -> None:
+        self.task, self.train, self.run_config = task, train, run_config
+        settings, world = run_config.settings, run_config.world
         with world.together():
             evals, tests = task.scored_sets()
             self.best_rule = BestModelRule.of(settings)
-            self.blueprint = blueprint_of(task.model, settings.seed, earlier)
-            model = self.blueprint.model
+            self.handle = handle_of(task.model, settings.seed, earlier)
+            model = self.handle.model
             self._towers = self._freeze_towers_on_text(earlier)
             if settings.freeze_embeddings:
-                freeze_embeddings(self.blueprint)
+                freeze_embeddings(self.handle)
             if settings.gradient_checkpointing:
                 enable_activation_checkpointing(model)
-            task.placement.prepare(self.blueprint, recipe)
+            task.placement.prepare(self.handle, run_config)
             if not any(parameter.requires_grad for parameter in model.parameters()):
                 raise UsageError("no parameter of the model has requires_grad set, so there is nothing to train.")
             has_collator = any(data.collator for data in (train, *evals.values(), *tests.values()))
             self.collation = task.objective.prepare(model, settings, world.device, has_collator=has_collator)
             self._check_settings(evals)
             self._check_shard_size()
-            self.eval_feeds = scoring_feeds(evals, self.collation, recipe, task.placement)
-            self.test_feeds = scoring_feeds(tests, self.collation, recipe, task.placement)
+            self.eval_loaders = evaluation_loaders(evals, self.collation, run_config, task.placement)
+            self.test_loaders = evaluation_loaders(tests, self.collation, run_config, task.placement)
             self._fingerprint = train.fingerprint()
         # A checkpoint may yet change the size of a step, on which nothing that is decided here depends.
-        feed = self.feed(Order(len(train), recipe.global_batch_size(), settings.seed, settings.shuffle))
-        self.make_backend = task.placement.choose_backend(recipe, self.blueprint, feed)
-        self.layout = task.placement.layout(recipe)
-        self.counterpart = task.placement.counterpart
-        self.checkpoint_format = task.placement.checkpoint_format(self.blueprint)
+        loader = self.loader(Sampler(len(train), run_config.global_batch_size(), settings.seed, settings.shuffle))
+        self.make_backend = task.placement.choose_backend(run_config, self.handle, loader)
+        self.layout = task.placement.layout(run_config)
+        self.remote_side = task.placement.remote_side
+        self.checkpoint_format = task.placement.checkpoint_format(self.handle)
         with world.together():
             self._identity = self._describe(evals)
             # Read now: the base model's files may be gone by the time of a save.
-            self.base_model = self.blueprint.reference()
+            self.base_model = self.handle.reference()
             if saved := stand_in.manifest_of(self.base_model.get("name_or_path"), settings):
-                self.blueprint.stand_in_for(saved.base_model)
+                self.handle.stand_in_for(saved.base_model)
                 self.base_model, self._identity[_BASE_WEIGHTS] = saved.base_model, saved.identity.get(_BASE_WEIGHTS)
         # The ranks of one replica must also cut a step into the same micro-batches.
-        passes = {"the size of a micro-batch": repr(feed.limits)} if recipe.grid.replicas < world.size else {}
+        passes = {"the size of a micro-batch": repr(loader.limits)} if run_config.mesh.dp_size < world.size else {}
         first, *others = world.gather(self._identity | passes)
         for rank, theirs in enumerate(others, start=1):
             if differing := [key for key, value in first.items() if theirs.get(key) != value]:
@@ -113,45 +113,45 @@ class Plan:
                     f"{differing[0]} is not the same on rank {rank} as on rank 0. Give all ranks the same."
                 )
 
-    def order(self, batch_size: int) -> Order:
-        settings = self.recipe.settings
-        order = Order(len(self.train), batch_size, settings.seed, settings.shuffle, settings.dataloader_drop_last)
+    def order(self, batch_size: int) -> Sampler:
+        settings = self.run_config.settings
+        order = Sampler(len(self.train), batch_size, settings.seed, settings.shuffle, settings.dataloader_drop_last)
         if not order.steps_per_epoch:
             raise UsageError(
                 f"a step has {batch_size} examples and short steps are dropped, but there are {order.size}."
             )
         return order
 
-    def feed(self, order: Order) -> Feed:
-        settings, grid, collation = self.recipe.settings, self.recipe.grid, self.collation
-        limits = self.recipe.limits(packed=collation.packed, has_tokens=collation.has_tokens)
-        limits = replace(limits, least_passes=self.task.placement.least_passes(grid))
+    def loader(self, order: Sampler) -> Loader:
+        settings, mesh, collation = self.run_config.settings, self.run_config.mesh, self.collation
+        limits = self.run_config.limits(packed=collation.packed, has_tokens=collation.has_tokens)
+        limits = replace(limits, min_micro_batches=self.task.placement.min_micro_batches(mesh))
         # An example's activations are remembered by the ranks that it passed through.
         pins = settings.activation_compression == "delta"
-        return Feed(
-            self.train, order, collation, limits, grid.replica, grid.replicas, settings.dataloader_num_workers, pins
+        return Loader(
+            self.train, order, collation, limits, mesh.dp_rank, mesh.dp_size, settings.dataloader_num_workers, pins
         )
 
-    def total_steps(self, order: Order, step: int, position: Position) -> int:
-        settings = self.recipe.settings
+    def total_steps(self, order: Sampler, step: int, position: Position) -> int:
+        settings = self.run_config.settings
         if settings.max_steps > 0:
             return settings.max_steps
         return step + order.steps_until(settings.num_train_epochs, position)
 
-    def identity(self, order: Order) -> dict[str, Any]:
+    def identity(self, order: Sampler) -> dict[str, Any]:
         """All that decides the result. The keys are stored in checkpoints, so they must not be reworded."""
         return {"global_batch_size": order.batch_size, **self._identity}
 
-    def upcoming_examples(self, order: Order, position: Position) -> str | None:
+    def upcoming_examples(self, order: Sampler, position: Position) -> str | None:
         """For a dataset with no fingerprint: a digest of the next few examples, which a resume reads in any case."""
         if self._fingerprint is not None:
             return None
-        with keeping_generators(self.recipe.world.device):
+        with keeping_generators(self.run_config.world.device):
             indices = order.examples_at(position)[:_EXAMPLES_PROBED]
             return digest(self.train.read(index, order.seed, position.epoch) for index in indices)
 
-    def announce(self, order: Order, progress: Progress) -> None:
-        recipe, settings, device = self.recipe, self.recipe.settings, self.recipe.world.device
+    def announce(self, order: Sampler, progress: TrainState) -> None:
+        run_config, settings, device = self.run_config, self.run_config.settings, self.run_config.world.device
         lengths = getattr(self.train.dataset, "lengths", None) if self.collation.has_tokens else None
         examples = min(order.batch_size, order.size)
         tokens = "" if lengths is None else f" (about {round(float(np.mean(lengths)) * examples):,} tokens)"
@@ -159,7 +159,7 @@ class Plan:
             "Training on %s with %s, in %s%s: %s examples, %d a step%s, %s steps.",
             "the CPU" if device.type == "cpu" else torch.cuda.get_device_properties(device).name,
             self.layout,
-            precision.NAMES[recipe.dtype],
+            precision.NAMES[run_config.dtype],
             ", packed" * self.collation.packed,
             f"{order.size:,}",
             examples,
@@ -178,11 +178,11 @@ class Plan:
                 tokens,
             )
 
-    def _say_what_delta_gains(self, order: Order, progress: Progress) -> None:
+    def _say_what_delta_gains(self, order: Sampler, progress: TrainState) -> None:
         start = order.epochs_at(progress.position)
         end = order.epochs_at(order.advanced(progress.position, progress.total_steps - progress.step))
         # The memories start empty, after a resume too, and a whole epoch must pass before they hold every example.
-        warm = max(self.recipe.settings.compression_warmup_epochs, math.ceil(start) + 1)
+        warm = max(self.run_config.settings.compression_warmup_epochs, math.ceil(start) + 1)
         if progress.step:
             logger.info("The memories of delta compression start empty, so each example goes whole once more.")
         if end - warm < (end - start) / 4:
@@ -195,17 +195,17 @@ class Plan:
 
     def _freeze_towers_on_text(self, earlier: EarlierRun | None) -> dict[str, bool]:
         """Gives what that adds to the identity. A resumed run goes on training what it trained."""
-        inner = transformers_adapter.inner_model(self.blueprint.model)
+        inner = transformers_adapter.inner_model(self.handle.model)
         if inner is None or not multimodal.is_multimodal(inner.config):
             return {}
         are_frozen = self._is_text() if earlier is None else earlier.identity.get(multimodal.FROZEN_TOWERS, False)
         if are_frozen:
-            freeze_towers(self.blueprint)
+            freeze_towers(self.handle)
         return {multimodal.FROZEN_TOWERS: are_frozen}
 
     def _is_text(self) -> bool:
         """By examples from all through the data. A caller's collator may load images that an example only names."""
-        data, seed = self.train, self.recipe.settings.seed
+        data, seed = self.train, self.run_config.settings.seed
         indices = range(0, len(data), math.ceil(len(data) / _EXAMPLES_SEARCHED_FOR_MEDIA))
         return all(
             multimodal.is_text(example) and (data.collator is None or multimodal.is_text(data.collator([example])))
@@ -213,10 +213,10 @@ class Plan:
         )
 
     def _check_settings(self, evals: Mapping[str, Data]) -> None:
-        settings, task = self.recipe.settings, self.task
-        self.recipe.global_batch_size()
+        settings, task = self.run_config.settings, self.task
+        self.run_config.global_batch_size()
         if task.optimizer is None and task.scheduler is None:
-            task.make_schedule(task.make_optimizer(nn.Linear(1, 1), self.recipe), self.recipe, total_steps=1)
+            task.make_schedule(task.make_optimizer(nn.Linear(1, 1), self.run_config), self.run_config, total_steps=1)
         trackers.check_installed(settings)
         if not evals and settings.eval_steps is not None:
             logger.warning("%s is set, but there is no validation data.", origin_of(settings, "eval_steps"))
@@ -231,8 +231,8 @@ class Plan:
 
     def _check_shard_size(self) -> None:
         """An optimizer's state is cut to fit the files, however small they are. Adam's has 8 bytes for each weight."""
-        megabytes = self.recipe.settings.max_shard_megabytes
-        state_bytes = 8 * sum(each.numel() for each in self.blueprint.model.parameters() if each.requires_grad)
+        megabytes = self.run_config.settings.max_shard_megabytes
+        state_bytes = 8 * sum(each.numel() for each in self.handle.model.parameters() if each.requires_grad)
         if (files := round(state_bytes / (megabytes * 1e6))) > _MOST_CHECKPOINT_FILES:
             raise UsageError(
                 f"--max_shard_megabytes {megabytes:g} would make {files:,} files of each checkpoint, and the limit is "
@@ -240,19 +240,19 @@ class Plan:
             )
 
     def _describe(self, evals: Mapping[str, Data]) -> dict[str, Any]:
-        settings, rule = self.recipe.settings, self.best_rule
+        settings, rule = self.run_config.settings, self.best_rule
         validation = [f"{len(data)} {data.fingerprint()}" for data in evals.values()]
         return {
             DATA_SIZE: len(self.train),
             DATA: self._fingerprint,
-            **self.blueprint.identity(),
+            **self.handle.identity(),
             **self._towers,
             **self.task.objective.identity(),
             **self.task.placement.identity(),
             **{name: getattr(settings, name) for name in _DECIDE_THE_RESULT},
             "num_train_epochs": None if settings.max_steps > 0 else settings.num_train_epochs,
-            "the DeepSpeed config's optimizer": beyond_settings(self.recipe.json_block("optimizer"), settings),
-            "the DeepSpeed config's scheduler": self.recipe.json_block("scheduler"),
+            "the DeepSpeed config's optimizer": beyond_settings(self.run_config.json_block("optimizer"), settings),
+            "the DeepSpeed config's scheduler": self.run_config.json_block("scheduler"),
             # Only a best model depends on the validation data.
             **({VALIDATION_DATA: digest(validation), BEST_RULE: [rule.metric, rule.sign]} if rule else {}),
         }

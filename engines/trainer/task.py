@@ -11,12 +11,13 @@ from torch.optim import Optimizer
 from engines.backends import size_limit
 from engines.backends.placement import Placement
 from engines.callbacks import Callback
-from engines.config.run_config import Recipe
-from engines.data.dataset import Collator, Data, as_data
-from engines.data.loader import Feed
-from engines.data.sampler import Order
+from engines.config.run_config import RunConfig
+from engines.data.batch import Collator
+from engines.data.dataset import CollateFn, Data, as_data
+from engines.data.loader import Loader
+from engines.data.sampler import Sampler
 from engines.errors import UsageError
-from engines.objectives.base import Collation, Objective
+from engines.objectives.base import Objective
 from engines.optim import optimizers, schedules
 from engines.optim.optimizers import OptimizerFactory
 from engines.optim.schedules import Schedule, SchedulerFactory
@@ -37,7 +38,7 @@ class Task:
     optimizer: OptimizerFactory | None = None
     scheduler: SchedulerFactory | None = None
     tokenizer: Any = None
-    data_collator: Collator | None = None
+    data_collator: CollateFn | None = None
     placement: Placement = field(default_factory=Placement)
 
     def __post_init__(self) -> None:
@@ -68,31 +69,31 @@ class Task:
         collator = self.data_collator
         return scored_sets(self.eval_data, "eval", collator), scored_sets(self.test_data, "test", collator)
 
-    def make_optimizer(self, model: nn.Module, recipe: Recipe) -> Optimizer:
-        block = self._json_block("optimizer", recipe)
+    def make_optimizer(self, model: nn.Module, run_config: RunConfig) -> Optimizer:
+        block = self._json_block("optimizer", run_config)
         if self.optimizer is not None:
-            return optimizers.from_factory(self.optimizer, model, recipe.settings)
-        return optimizers.from_settings(model, recipe.settings, block)
+            return optimizers.from_factory(self.optimizer, model, run_config.settings)
+        return optimizers.from_settings(model, run_config.settings, block)
 
-    def make_schedule(self, optimizer: Optimizer, recipe: Recipe, total_steps: int) -> Schedule:
-        return size_limit.schedule_for(optimizer, lambda: self._schedule(optimizer, recipe, total_steps))
+    def make_schedule(self, optimizer: Optimizer, run_config: RunConfig, total_steps: int) -> Schedule:
+        return size_limit.schedule_for(optimizer, lambda: self._schedule(optimizer, run_config, total_steps))
 
-    def _schedule(self, optimizer: Optimizer, recipe: Recipe, total_steps: int) -> Schedule:
-        block = self._json_block("scheduler", recipe)
+    def _schedule(self, optimizer: Optimizer, run_config: RunConfig, total_steps: int) -> Schedule:
+        block = self._json_block("scheduler", run_config)
         if self.scheduler is not None:
             return schedules.from_factory(optimizer, self.scheduler, total_steps)
         if block is not None:
-            return schedules.from_json(optimizer, block, recipe.settings, total_steps)
-        return schedules.from_settings(optimizer, recipe.settings, total_steps)
+            return schedules.from_json(optimizer, block, run_config.settings, total_steps)
+        return schedules.from_settings(optimizer, run_config.settings, total_steps)
 
-    def _json_block(self, name: str, recipe: Recipe) -> Mapping[str, Any] | None:
-        block = recipe.json_block(name)
+    def _json_block(self, name: str, run_config: RunConfig) -> Mapping[str, Any] | None:
+        block = run_config.json_block(name)
         if block is not None and getattr(self, name) is not None:
             raise UsageError(f"the DeepSpeed config has its own {name}, and a factory is given too. Keep one.")
         return block
 
 
-def scored_sets(given: Any, prefix: str, collator: Collator | None = None) -> dict[str, Data]:
+def scored_sets(given: Any, prefix: str, collator: CollateFn | None = None) -> dict[str, Data]:
     """One dataset, or several by name, under the prefixes of their metrics."""
     if given is None:
         return {}
@@ -101,17 +102,17 @@ def scored_sets(given: Any, prefix: str, collator: Collator | None = None) -> di
     return {prefix: as_data(given, f"{prefix}_data", collator)}
 
 
-def scoring_feeds(
-    sets: Mapping[str, Data], collation: Collation, recipe: Recipe, placement: Placement
-) -> dict[str, Feed]:
+def evaluation_loaders(
+    sets: Mapping[str, Data], collation: Collator, run_config: RunConfig, placement: Placement
+) -> dict[str, Loader]:
     """Every example once and in order, whatever a DataLoader says of shuffling or of its last batch."""
-    settings, grid = recipe.settings, recipe.grid
-    feeds = {}
+    settings, mesh = run_config.settings, run_config.mesh
+    loaders = {}
     for prefix, data in sets.items():
         examples = data.loader_settings.get("per_device_train_batch_size", settings.per_device_eval_batch_size)
-        limits = recipe.limits(packed=collation.packed, has_tokens=collation.has_tokens, examples=examples)
-        limits = replace(limits, least_passes=placement.least_passes(grid))
-        order = Order(len(data), max(EVAL_EXAMPLES_A_RANK, examples or 0) * grid.replicas, settings.seed)
+        limits = run_config.limits(packed=collation.packed, has_tokens=collation.has_tokens, examples=examples)
+        limits = replace(limits, min_micro_batches=placement.min_micro_batches(mesh))
+        order = Sampler(len(data), max(EVAL_EXAMPLES_A_RANK, examples or 0) * mesh.dp_size, settings.seed)
         workers = data.loader_settings.get("dataloader_num_workers", settings.dataloader_num_workers)
-        feeds[prefix] = Feed(data, order, collation, limits, grid.replica, grid.replicas, workers)
-    return feeds
+        loaders[prefix] = Loader(data, order, collation, limits, mesh.dp_rank, mesh.dp_size, workers)
+    return loaders

@@ -15,7 +15,7 @@ from engines.errors import UsageError
 from engines.options import check_options, option
 from finetune.commands.trained_model import OnTrainedModel
 from finetune.console.table_output import added_columns, table_writer
-from finetune.flags import parsing as flags
+from finetune.flags import parsing
 from finetune.inputs.chat.records import BadRow, Message
 from finetune.inputs.clm.options import parse_template_kwargs
 from finetune.inputs.options import ReadingOptions
@@ -24,7 +24,7 @@ from finetune.modeling.options import DtypeName, dtype_named
 # torch and transformers are imported where they are needed, so that `--help` is answered at once.
 if TYPE_CHECKING:
     from finetune.inputs.clm.prompts import Prompt, Prompter
-    from finetune.modeling.generation import Answer, Answerer
+    from finetune.modeling.generation import Answer, TextGenerator
 
 logger = logging.getLogger(__name__)
 
@@ -104,7 +104,7 @@ class Generation(OnTrainedModel):
 
 def main(argv: Sequence[str]) -> None:
     named = ["--model_name_or_path"] if argv and not argv[0].startswith("-") else []
-    job = flags.parse(Generation, [*named, *argv], prog="finetune generate MODEL")
+    job = parsing.parse(Generation, [*named, *argv], prog="finetune generate MODEL")
     if placement().size > 1:
         raise UsageError("finetune generate runs in one process. Start it without a launcher.")
     template_kwargs = parse_template_kwargs(job.chat_template_kwargs)
@@ -130,19 +130,19 @@ def main(argv: Sequence[str]) -> None:
         _chat(prompter, _answerer(job, config, tokenizer))
 
 
-def _answerer(job: Generation, config: Any, tokenizer: Any) -> "Answerer":
+def _answerer(job: Generation, config: Any, tokenizer: Any) -> "TextGenerator":
     from engines.distributed.world import one_device
     from engines.system.seeds import seed_all
-    from finetune.modeling.generation import load_answerer
+    from finetune.modeling.generation import load_generator
 
     dtype = dtype_named(job.dtype) if job.dtype else None
     bits = 4 if job.load_in_4bit else 8 if job.load_in_8bit else None
-    answerer = load_answerer(job.model, config, tokenizer, job.decoding.choices(), dtype, bits)
+    answerer = load_generator(job.model, config, tokenizer, job.decoding.choices(), dtype, bits)
     seed_all(one_device().device, job.seed, "generation")
     return answerer
 
 
-def _answer_all(prompts: list["Prompt"], answerer: "Answerer", batch_size: int) -> None:
+def _answer_all(prompts: list["Prompt"], answerer: "TextGenerator", batch_size: int) -> None:
     from tqdm import tqdm
 
     answers = answerer.answers((prompt.ids for prompt in prompts), batch_size)
@@ -158,14 +158,14 @@ def _answer_all(prompts: list["Prompt"], answerer: "Answerer", batch_size: int) 
         logger.warning("%d of %d answers were cut off by --max_new_tokens or the model's limit.", cut, len(prompts))
 
 
-def _say(prompt: list[int], answerer: "Answerer") -> "Answer":
+def _say(prompt: list[int], answerer: "TextGenerator") -> "Answer":
     answer = answerer.streamed(prompt)
     if not answer.is_whole:
         logger.warning("The answer was cut off by --max_new_tokens or the model's limit.")
     return answer
 
 
-def _chat(prompter: "Prompter", answerer: "Answerer") -> None:
+def _chat(prompter: "Prompter", answerer: "TextGenerator") -> None:
     if prompter.template is None:
         logger.info("No chat template is in use, so each line is a prompt by itself.")
     history: list[Message] = []

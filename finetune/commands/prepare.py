@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from finetune.commands.choice import job_module
+from finetune.commands.inspect import job_module
 
 
 def main(argv: Sequence[str]) -> None:

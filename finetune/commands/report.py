@@ -7,7 +7,7 @@ from pathlib import Path
 
 from engines.errors import UsageError
 from engines.options import check_options, option
-from finetune.flags import parsing as flags
+from finetune.flags import parsing
 
 _USAGE = "finetune report RUN..."
 
@@ -31,7 +31,7 @@ class ReportJob:
 
 def main(argv: Sequence[str]) -> None:
     words = list(takewhile(lambda word: not word.startswith("-"), argv))
-    job = flags.parse(ReportJob, [*(["--runs", *words] if words else []), *argv[len(words) :]], prog=_USAGE)
+    job = parsing.parse(ReportJob, [*(["--runs", *words] if words else []), *argv[len(words) :]], prog=_USAGE)
     # These take seconds to import, which `--help` and a mistyped flag should not cost.
     import torch
 
@@ -39,7 +39,7 @@ def main(argv: Sequence[str]) -> None:
     from engines.reporting.history import History
     from engines.reporting.report.page import write_report
     from engines.storage.run_folder import REPORT_FILE, STATUS_FILE, RunFolder
-    from engines.system import atomic as durable
+    from engines.system import atomic
 
     folders = list({Path(name).resolve(): Path(name) for name in job.runs}.values())
     for folder in folders:
@@ -50,7 +50,7 @@ def main(argv: Sequence[str]) -> None:
             raise UsageError(f"{folder} is not a run: {cause}. {advice}")
     runs = [History.of(RunFolder(folder, World(torch.device("cpu")))) for folder in folders]
     path = Path(job.output_file or (REPORT_FILE if folders[1:] else folders[0] / REPORT_FILE))
-    with durable.writing(str(path)):
+    with atomic.writing(str(path)):
         path.parent.mkdir(parents=True, exist_ok=True)
         write_report(runs, path)
     print(f"The report is in {path}")

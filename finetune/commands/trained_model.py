@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from engines.options import option
-from finetune.flags import parsing as flags
+from finetune.flags import parsing
 from finetune.modeling.options import ModelOptions
 
 
@@ -17,4 +17,4 @@ class OnTrainedModel:
 
     @property
     def model(self) -> ModelOptions:
-        return ModelOptions(**flags.shared_with(ModelOptions, self))
+        return ModelOptions(**parsing.shared_with(ModelOptions, self))

@@ -11,7 +11,7 @@ from pathlib import Path
 from engines.distributed import launch
 from engines.errors import RankLost, RanksNotConnected, TrainingFailed, TrainingStopped, UsageError
 from engines.system.terminal import say
-from finetune.console import logs as console
+from finetune.console import logs
 
 Main = Callable[[Sequence[str]], None]
 
@@ -22,7 +22,7 @@ _MEETING_SECONDS = 20
 
 def run(main: Main, argv: Sequence[str]) -> int:
     """Run a command, and give its exit status. An error that the user can act on is one message, with no traceback."""
-    console.set_up(verbose=bool(os.environ.get("FINETUNE_VERBOSE")))
+    logs.set_up(verbose=bool(os.environ.get("FINETUNE_VERBOSE")))
     if _HUGE_PAGES.exists():
         # torch reads this once, so it is set before the import. It spares a CPU step a million page faults.
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")

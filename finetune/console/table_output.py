@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from engines.errors import UsageError
-from engines.system import atomic as durable
+from engines.system import atomic
 from engines.system.terminal import printable
 
 logger = logging.getLogger(__name__)
@@ -51,7 +51,7 @@ def table_writer(path: Path | None, kind: str, columns: Sequence[str]) -> Iterat
         yield _writer(sys.stdout, kind, columns)
         sys.stdout.flush()
         return
-    scratch = path.with_name(durable.scratch_name(path.name))
+    scratch = path.with_name(atomic.scratch_name(path.name))
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         file = scratch.open("w", encoding="utf-8", errors="backslashreplace", newline="")
@@ -59,11 +59,11 @@ def table_writer(path: Path | None, kind: str, columns: Sequence[str]) -> Iterat
         raise UsageError(f"cannot write {path}: {error.strerror}. Choose another place.") from error
     try:
         # As a decorator, so that an error in the caller's own work is not taken for a failed write.
-        yield durable.writing(str(path))(_writer(file, kind, columns))
-        with durable.writing(str(path)):
+        yield atomic.writing(str(path))(_writer(file, kind, columns))
+        with atomic.writing(str(path)):
             file.close()
-            durable.sync(scratch)
-            durable.publish(scratch, path)
+            atomic.sync(scratch)
+            atomic.publish(scratch, path)
     finally:
         scratch.unlink(missing_ok=True)
         with suppress(OSError):

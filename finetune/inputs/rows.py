@@ -153,7 +153,7 @@ class Notices:
             logger.log(level, "%s", message)
 
 
-class Faults:
+class RowErrors:
     """Collects bad rows, so that one message lists several. Call `finish` after the last row.
 
     Skipping is no way out where a file as a whole is misread: the few rows that are left would be misread too. So

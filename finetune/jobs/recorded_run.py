@@ -10,7 +10,7 @@ from typing import Any
 
 from engines.errors import UsageError
 from engines.system.nesting import load_json
-from finetune.flags import parsing as flags
+from finetune.flags import parsing
 from finetune.flags.command_line import program_in, spelled
 
 logger = logging.getLogger(__name__)
@@ -23,7 +23,7 @@ _FROM_ACCELERATE = ("gradient_accumulation_steps", "max_grad_norm", "bf16", "fp1
 @contextmanager
 def completed_from_record(job: type, argv: Sequence[str], prog: str) -> Iterator[Sequence[str]]:
     """The flags to run with. If they are a record's, the block runs in the directory that their paths start from."""
-    given, _, notes = flags.given(job, argv, prog=prog)
+    given, _, notes = parsing.given(job, argv, prog=prog)
     folder = None if "model_name_or_path" in given else _resumed_run(given)
     # The flags of a sample run never name a model, so these may well be all of them.
     may_be_complete = bool(given.keys() - _WHERE_TO_RESUME)
@@ -83,11 +83,11 @@ def _recorded_flags(job: type, status: Mapping[str, Any], prog: str, folder: Pat
     words = shlex.split(status["command"])
     if not (program := program_in(words, prog)):
         raise UsageError(f"{folder} is not a run of `{prog}`. It was started with:\n  {status['command']}")
-    recorded = flags.given(job, words[len(program) :], prog=prog).values
+    recorded = parsing.given(job, words[len(program) :], prog=prog).values
     if words[0] != "accelerate":
         return recorded
     # Its config is no part of the command, and may have set these.
-    settings, defaults = status.get("settings", {}), {field.name: field.default for field in flags.all_options(job)}
+    settings, defaults = status.get("settings", {}), {field.name: field.default for field in parsing.all_options(job)}
     claimed = {name: settings[name] for name in _FROM_ACCELERATE if name in settings}
     return {name: value for name, value in claimed.items() if value != defaults[name]} | recorded
 

@@ -19,7 +19,7 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Targets:
+class MetricTargets:
     """What the final figures must reach, by their keys in all_results.json."""
 
     bounds: Mapping[str, float]

@@ -9,7 +9,7 @@ from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING, AutoModelFor
 
 from engines import Pretrained, UsageError
 from engines.objectives.classification.problem_types import ProblemType
-from finetune.inputs.classify.corpus import Habits
+from finetune.inputs.classify.corpus import DataSchema
 from finetune.inputs.classify.examples import ClassifyExamples
 from finetune.inputs.labels.columns import Columns
 from finetune.modeling.options import CONFIG_RECORD, ModelOptions
@@ -24,7 +24,7 @@ class TrainedHead:
 
     problem_type: ProblemType
     names: tuple[str, ...]
-    habits: Habits | None
+    habits: DataSchema | None
     max_length: int | None
 
     @classmethod
@@ -38,7 +38,7 @@ class TrainedHead:
         if record is None:
             return cls(problem_type, names, None, None)
         columns = Columns(tuple(map(tuple, record["text_columns"])), tuple(record["label_column"]))
-        return cls(problem_type, names, Habits(columns, record["first_class_number"]), record["max_length"])
+        return cls(problem_type, names, DataSchema(columns, record["first_class_number"]), record["max_length"])
 
     @classmethod
     def required(cls, config: Any, name: str | None) -> Self:

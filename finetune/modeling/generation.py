@@ -25,7 +25,7 @@ class Answer(NamedTuple):
     """Whether the model ended it, and not a limit on its length."""
 
 
-class Answerer:
+class TextGenerator:
     """`choices` override the model's own generation config. `limit` is the model's number of positions."""
 
     def __init__(self, model: Any, tokenizer: Any, choices: Mapping[str, Any], limit: int | None) -> None:
@@ -64,20 +64,20 @@ class Answerer:
             yield Answer(text, is_whole=len(before_stop) < len(row))
 
 
-def load_answerer(
+def load_generator(
     options: ModelOptions,
     config: Any,
     tokenizer: Any,
     choices: Mapping[str, Any],
     dtype: torch.dtype | None = None,
     bits: int | None = None,
-) -> Answerer:
+) -> TextGenerator:
     """By default in the stored dtype, or in fp32 on a device with no instructions for that."""
     device = one_device().device
     is_fast = {torch.bfloat16: has_bf16(device), torch.float16: has_fp16(device)}.get(config.dtype, True)
     source = causal_lm_source(options, config, tokenizer, ())
     model = load_model(source, device, dtype or (None if is_fast else torch.float32), bits)
-    return Answerer(model, tokenizer, choices, position_limit(config))
+    return TextGenerator(model, tokenizer, choices, position_limit(config))
 
 
 class _Streamer(TextStreamer):

@@ -17,7 +17,7 @@ from engines.errors import UsageError
 from engines.models.adapters.folder import AdapterFolder
 from engines.models.formats import FolderFormat
 from engines.models.heads import head_modules
-from engines.models.source import Blueprint, ModelSource
+from engines.models.source import ModelHandle, ModelSource
 from engines.system.seeds import derive
 from finetune.modeling import channels_last, timm_adapter
 from finetune.modeling.options import CONFIG_RECORD
@@ -67,8 +67,8 @@ class ImageModel(ModelSource):
     def keeps_head(self) -> bool:
         return self.class_names == _class_names(self.base.stored)
 
-    def blueprint(self, seed: int) -> "TimmBlueprint":
-        return TimmBlueprint(self, seed)
+    def handle(self, seed: int) -> "TimmHandle":
+        return TimmHandle(self, seed)
 
     def size_fault(self) -> str | None:
         """Why a picture of this size cannot pass through the model, by a trial with no weights and no values."""
@@ -142,7 +142,7 @@ class TimmFormat(FolderFormat):
         timm_adapter.write_config(model, folder, entries, source.preprocessing)
 
 
-class TimmBlueprint(Blueprint):
+class TimmHandle(ModelHandle):
     def __init__(self, source: ImageModel, seed: int) -> None:
         self._source, self._seed = source, seed
         model = copy.deepcopy(source.skeleton)

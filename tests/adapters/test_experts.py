@@ -84,7 +84,7 @@ def test_adapted_4_bit_experts_in_bf16_follow_fp32(tmp_path):
 def test_the_usual_names_give_the_adapter_that_they_give_in_peft(tmp_path):
     base = families.save(tmp_path / "base", "qwen3_moe")
     theirs = get_peft_model(plain_peft.base_model(base), LoraConfig(r=2, lora_alpha=4, target_modules=list(USUAL)))
-    ours = source_of(base, USUAL).blueprint(seed=0).model
+    ours = source_of(base, USUAL).handle(seed=0).model
 
     def described(model):
         layers = {name: module.scaling for name, module in model.named_modules() if hasattr(module, "lora_A")}
@@ -128,12 +128,12 @@ def test_the_flag_that_the_run_names_adapts_the_experts_which_then_resume_and_me
 )
 def test_what_peft_cannot_do_to_experts_is_refused(targets, lora, message, tmp_path):
     with pytest.raises(engines.UsageError, match=message):
-        source_of(families.save(tmp_path, "qwen3_moe"), targets, **lora).blueprint(seed=0)
+        source_of(families.save(tmp_path, "qwen3_moe"), targets, **lora).handle(seed=0)
 
 
 @pytest.mark.parametrize(("targets", "bits"), [((), 4), ((), 8), (USUAL, 4), (USUAL, None)])
 def test_no_unpacked_or_adapted_experts_are_kept_for_the_backward_pass(targets, bits, tmp_path):
-    model = materialise(source_of(families.save(tmp_path, "qwen3_moe"), targets, bits).blueprint(seed=0), CPU).train()
+    model = materialise(source_of(families.save(tmp_path, "qwen3_moe"), targets, bits).handle(seed=0), CPU).train()
     kept = []
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: kept.append(tensor) or tensor, lambda tensor: tensor):
         model(input_ids=plain_peft.IDS).logits.sum().backward()

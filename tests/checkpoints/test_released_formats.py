@@ -19,10 +19,10 @@ FROZEN = Path(__file__).parent
 
 
 def resume(version, layout, changes, folder):
-    recipe = json.loads((FROZEN / "version-1/recipe.json").read_text())
-    settings = recipe["settings"] | changes | AUTO | {"output_dir": folder}
+    run_config = json.loads((FROZEN / "version-1/recipe.json").read_text())
+    settings = run_config["settings"] | changes | AUTO | {"output_dir": folder}
     model = engines.Pretrained(FROZEN / version / "base")
-    train_on(layout, model, recipe["rows"], {"eval_data": recipe["eval_rows"]}, **settings)
+    train_on(layout, model, run_config["rows"], {"eval_data": run_config["eval_rows"]}, **settings)
 
 
 @pytest.mark.parametrize(

@@ -19,8 +19,8 @@ SIZES = {
 def new_tensors(folder, model_type, seed):
     config = AutoConfig.for_model(model_type, vocab_size=16, num_labels=32, **SIZES[model_type])
     AutoModel.from_config(config).save_pretrained(folder)
-    blueprint = engines.Pretrained(folder, auto_class=AutoModelForSequenceClassification).blueprint(seed)
-    return {name: tensor for name, tensor in blueprint.tensors(one_device()) if name in blueprint.new_parameters()}
+    handle = engines.Pretrained(folder, auto_class=AutoModelForSequenceClassification).handle(seed)
+    return {name: tensor for name, tensor in handle.tensors(one_device()) if name in handle.new_parameters()}
 
 
 @pytest.mark.parametrize("model_type", SIZES)

@@ -11,8 +11,7 @@ import triton
 from torch.nn import functional
 from triton.backends.compiler import GPUTarget
 
-from engines.kernels import liger_adapter, trials
-from engines.kernels import ops as kernels
+from engines.kernels import liger_adapter, ops, trials
 
 
 def interpret():
@@ -26,7 +25,7 @@ def interpret():
     for table_rows in (1, 2):
         states = (torch.randn(2, 5, heads, 16).transpose(1, 2).requires_grad_() for heads in (3, 1))
         angles = torch.randn(table_rows, 5, 8).repeat(1, 1, 2)
-        trials.assert_agrees(liger_adapter.rope, kernels.rope, *states, angles.cos(), angles.sin())
+        trials.assert_agrees(liger_adapter.rope, ops.rope, *states, angles.cos(), angles.sin())
 
 
 def compile_for_an_h100():

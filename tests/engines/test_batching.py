@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from engines.data.microbatches import Limits, share
-from engines.data.sampler import Order, Permutation, Position
+from engines.data.sampler import Permutation, Position, Sampler
 
 seeded = settings(derandomize=True, deadline=None, database=None)
 
@@ -12,7 +12,7 @@ seeded = settings(derandomize=True, deadline=None, database=None)
 @seeded
 @given(st.integers(1, 300), st.integers(1, 40), st.integers(0, 2**32), st.integers(0, 5))
 def test_an_epoch_holds_each_example_once(size, batch_size, seed, epoch):
-    order = Order(size, batch_size, seed, shuffle=True)
+    order = Sampler(size, batch_size, seed, shuffle=True)
     steps = [order.examples_at(order.advanced(Position(epoch), step)) for step in range(order.steps_per_epoch)]
     assert sorted(index for step in steps for index in step) == list(range(size))
     assert order.advanced(Position(epoch), len(steps)) == Position(epoch + 1)

@@ -7,7 +7,7 @@ from sklearn.metrics import matthews_corrcoef
 
 import engines
 from engines.system import memory
-from engines.trainer import evaluator as evaluation
+from engines.trainer import evaluator
 from tests import tiny
 from tests.classify import tiny as classifiers
 from tests.ranks import on_ranks
@@ -62,7 +62,7 @@ def test_logits_can_be_reduced_before_they_are_kept():
 
 
 def test_logits_that_cannot_fit_are_refused(monkeypatch):
-    monkeypatch.setattr(evaluation, "room_on", lambda device: memory.Room(10**5, 10**5))
+    monkeypatch.setattr(evaluator, "room_on", lambda device: memory.Room(10**5, 10**5))
     with pytest.raises(engines.UsageError, match="preprocess_logits_for_metrics"):
         engines.evaluate(tiny.causal_lm(), tiny.rows(7), FP32, compute_metrics=lambda given: {})
 

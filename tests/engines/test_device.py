@@ -10,7 +10,7 @@ import torch.distributed as dist
 import engines
 from engines.config import precision
 from engines.distributed import world
-from engines.distributed.mesh import Grid
+from engines.distributed.mesh import Mesh
 from engines.system import device, gpu_driver
 from finetune import cli
 from tests import tiny
@@ -143,7 +143,7 @@ def test_a_gpu_bound_to_each_task_and_gloo_ranks_on_one_gpu_are_allowed(backend,
 def test_more_ranks_are_not_advised_on_one_gpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     with pytest.raises(engines.UsageError, match="Each rank needs a GPU of its own, and this process sees 1"):
-        Grid.of(engines.Settings(tensor_parallel_size=2), world.World(GPU))
+        Mesh.of(engines.Settings(tensor_parallel_size=2), world.World(GPU))
 
 
 @pytest.mark.parametrize("tf32", [False, True])

@@ -9,7 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
 import engines
-from engines.kernels import ops as kernels
+from engines.kernels import ops
 from engines.kernels.attention import packed as attention
 from engines.kernels.fusing import FusedLayers
 from tests import tiny
@@ -33,9 +33,9 @@ def with_tables(rotate):
 
 
 KERNELS = {
-    "rope": (with_tables(kernels.rope), with_tables(apply_rotary_pos_emb), [(2, 3, 5, 8), (2, 1, 5, 8)]),
-    "norm": (lambda hidden, weight: kernels.rms_norm(hidden, weight, 0.1), spelled_norm, [(2, 5, 3, 16), (16,)]),
-    "swiglu": (kernels.swiglu, lambda gate, values: gate * gate.sigmoid() * values, [(2, 5, 16)] * 2),
+    "rope": (with_tables(ops.rope), with_tables(apply_rotary_pos_emb), [(2, 3, 5, 8), (2, 1, 5, 8)]),
+    "norm": (lambda hidden, weight: ops.rms_norm(hidden, weight, 0.1), spelled_norm, [(2, 5, 3, 16), (16,)]),
+    "swiglu": (ops.swiglu, lambda gate, values: gate * gate.sigmoid() * values, [(2, 5, 16)] * 2),
 }
 
 
@@ -88,9 +88,9 @@ def test_only_layers_that_are_spelled_like_a_kernel_are_fused():
 def test_rope_is_fused_with_no_change_to_the_models_file(name, monkeypatch):
     """GPT-NeoX rotates a quarter of each head, which the kernel leaves to it."""
     model, calls = tiny.causal_lm(name, initializer_range=0.3), []
-    expected, layers, rope = gradient_of(model), FusedLayers(model), kernels.rope
+    expected, layers, rope = gradient_of(model), FusedLayers(model), ops.rope
     names = dict(vars(inspect.getmodule(model)))
-    monkeypatch.setattr(kernels, "rope", lambda *tensors: calls.append(1) or rope(*tensors))
+    monkeypatch.setattr(ops, "rope", lambda *tensors: calls.append(1) or rope(*tensors))
     with layers.applied():
         torch.testing.assert_close(gradient_of(model), expected, atol=2e-5, rtol=1e-4)
         assert vars(inspect.getmodule(model)) == names
@@ -187,7 +187,7 @@ def test_memory_grows_linearly_with_a_document_and_not_with_the_vocabulary():
 def test_dropout_drops_its_share_independently_and_follows_the_seed(share):
     values = torch.ones(999, 1001, requires_grad=True)
     torch.manual_seed(0)
-    first, second = kernels.dropout(values, share), kernels.dropout(values, share)
+    first, second = ops.dropout(values, share), ops.dropout(values, share)
     torch.testing.assert_close(first.unique(), torch.nn.functional.dropout(values, share).unique())
     assert torch.equal(torch.autograd.grad(first.sum(), values)[0], first)
     dropped, again = first.flatten() == 0, second.flatten() == 0
@@ -195,7 +195,7 @@ def test_dropout_drops_its_share_independently_and_follows_the_seed(share):
     # Four standard deviations, at the most.
     assert shares == pytest.approx([share, share**2, share**2], abs=0.002)
     torch.manual_seed(0)
-    assert torch.equal(kernels.dropout(values, share), first)
+    assert torch.equal(ops.dropout(values, share), first)
 
 
 @pytest.mark.parametrize("is_causal", [True, False])

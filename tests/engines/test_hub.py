@@ -112,7 +112,7 @@ def load(cache, name=NAME):
     options = ModelOptions(model_name_or_path=str(name), cache_dir=str(cache))
     config, tokenizer = load_config(options), load_tokenizer(options)
     stop = load_generation_config(options, config).eos_token_id
-    weights = Pretrained(name, config=config, cache_dir=str(cache)).blueprint(0).reference()
+    weights = Pretrained(name, config=config, cache_dir=str(cache)).handle(0).reference()
     return tokenizer.chat_template, stop, weights["fingerprint"]
 
 
@@ -195,7 +195,7 @@ def test_a_wrong_name_and_a_model_with_no_weights_are_told_apart(hub, published,
     hub.folder = tmp_path
     (tmp_path / "config.json").symlink_to(published / "config.json")
     with pytest.raises(UsageError, match=f"{NAME} has no weights"):
-        Pretrained(NAME, cache_dir=str(tmp_path)).blueprint(0).reference()
+        Pretrained(NAME, cache_dir=str(tmp_path)).handle(0).reference()
 
 
 def test_a_mirrors_bare_404_means_that_there_is_no_such_file(hub, published, tmp_path):

@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import engines
-from engines.trainer import microbatch_size as sizing
+from engines.trainer import microbatch_size
 from engines.trainer.microbatch_size import MemoryReading, affordable_tokens
 from tests import tiny
 from tests.checkpoints.runs import AUTO, Signal, assert_identical, history, train
@@ -60,7 +60,7 @@ class Sizes(engines.Callback):
 def run(folder, gpu, settings=None, *, layout="ddp", model="llama", rows=ROWS, callbacks=(), **extras):
     sizes = Sizes()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(sizing.Gpu, "of", lambda device: gpu)
+        patch.setattr(microbatch_size.Gpu, "of", lambda device: gpu)
         train(layout, folder, RUN | (settings or {}), {"callbacks": [sizes, *callbacks], **extras}, model, rows)
     return sizes
 
@@ -119,7 +119,7 @@ def test_available_memory_counts_the_cache_and_not_other_programs(fraction, avai
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (50 * GB - sum(cached), 80 * GB))
     monkeypatch.setattr(torch.cuda, "memory_allocated", lambda _: 20 * GB)
     monkeypatch.setattr(torch.cuda, "get_per_process_memory_fraction", lambda _: fraction)
-    assert sizing.Gpu(torch.device("cuda", 0)).read_memory(30 * GB) == (20 * GB, 30 * GB, available * GB)
+    assert microbatch_size.Gpu(torch.device("cuda", 0)).read_memory(30 * GB) == (20 * GB, 30 * GB, available * GB)
 
 
 @pytest.fixture(scope="module")
@@ -159,7 +159,7 @@ def on_unequal_gpus(folder):
     gpu, settings = StandIn((80, 60)[rank], f"kind {rank}"), {"global_batch_size": 128, "max_steps": 3}
     tokens = run(folder / "zero", gpu, settings, layout="zero2").steps[3]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(sizing.Gpu, "of", lambda device: gpu)
+        patch.setattr(microbatch_size.Gpu, "of", lambda device: gpu)
         train("ddp", folder / "pipeline", RUN | PIPELINE | {"max_steps": 2, "save_steps": 2}, rows=ROWS)
     return tokens
 

@@ -11,8 +11,8 @@ from torch import nn
 import engines
 from engines.backends import size_limit
 from engines.config.deepspeed_json import DeepSpeedJson
-from engines.config.run_config import Recipe
-from engines.distributed.mesh import Grid
+from engines.config.run_config import RunConfig
+from engines.distributed.mesh import Mesh
 from engines.distributed.world import World
 from engines.optim import optimizers
 from tests import tiny
@@ -26,12 +26,12 @@ EIGHT_BITS = {"optim": "adamw_8bit", "max_steps": 4}
 
 def groups_on_gpus(model, config, ranks, optim="adamw_8bit"):
     settings = engines.Settings(optim=optim, weight_decay=0.1)
-    grid = Grid(World(torch.device("cuda"), size=ranks))
+    mesh = Mesh(World(torch.device("cuda"), size=ranks))
     optimizer = (
         optimizers.from_settings(model, settings, None) if optim != "sgd" else torch.optim.SGD(model.parameters())
     )
     size_limit.limit_sizes(
-        optimizer, model, Recipe(settings, config and DeepSpeedJson.load(config), torch.bfloat16, grid)
+        optimizer, model, RunConfig(settings, config and DeepSpeedJson.load(config), torch.bfloat16, mesh)
     )
     return optimizer.param_groups
 
@@ -58,9 +58,9 @@ def test_a_tensor_that_is_too_large_alone_is_refused_where_the_kernels_would_get
 
 @pytest.mark.parametrize("kind", [AdamW32bit, torch.optim.Adafactor])
 def test_only_bitsandbytes_state_is_taken_to_have_overflowed(kind):
-    recipe = Recipe(engines.Settings(), None, torch.bfloat16, Grid(World(torch.device("cuda"))))
+    run_config = RunConfig(engines.Settings(), None, torch.bfloat16, Mesh(World(torch.device("cuda"))))
     record = {"class": kind.__name__, "units": [[[2**31]]]}
-    obstacle = size_limit.overflow_in(record, kind(nn.Linear(1, 1).parameters()), recipe)
+    obstacle = size_limit.overflow_in(record, kind(nn.Linear(1, 1).parameters()), run_config)
     assert (obstacle is not None) == (kind is AdamW32bit)
 
 

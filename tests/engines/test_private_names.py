@@ -6,7 +6,7 @@ import inspect
 import pytest
 import torch
 
-from engines.distributed.mesh import Grid
+from engines.distributed.mesh import Mesh
 from engines.distributed.world import one_device
 from engines.models import transformers_adapter
 from tests import tiny
@@ -51,7 +51,7 @@ def look_up_on_an_engine(stage):
         # This gets DeepSpeed's BF16_Optimizer.
         config |= {"bf16": {"enabled": True}, "data_types": {"grad_accum_dtype": "fp32"}}
     module = torch.nn.Linear(4, 4)
-    engine, _ = deepspeed_adapter.start(module, torch.optim.AdamW(module.parameters()), config, Grid(one_device()))
+    engine, _ = deepspeed_adapter.start(module, torch.optim.AdamW(module.parameters()), config, Mesh(one_device()))
     return [functools.reduce(getattr, path.split("."), engine) is not None for path in OF_THE_ENGINE[stage]]
 
 

@@ -2,7 +2,7 @@
 
 from finetune.inputs.options import DataOptions
 from finetune.inputs.readers import open_split
-from finetune.inputs.rows import Faults
+from finetune.inputs.rows import RowErrors
 
 KNOWN = ("text", "label", "question", "title")
 
@@ -16,7 +16,7 @@ def write(folder, name, content):
 
 def read_rows(source, *, known=KNOWN, plain_text=True, **flags):
     options = DataOptions(train_file=source, **flags)
-    faults = Faults(options.skip_bad_rows)
+    faults = RowErrors(options.skip_bad_rows)
     split = open_split(options, "train")
     rows = list(faults.counting_as_good(split.rows(faults, known_columns=known, plain_text=plain_text)))
     faults.finish()

@@ -11,7 +11,7 @@ import pytest
 from engines.errors import UsageError
 from finetune.inputs.options import DataOptions
 from finetune.inputs.readers import open_split
-from finetune.inputs.rows import Faults, nested_field, nested_paths
+from finetune.inputs.rows import RowErrors, nested_field, nested_paths
 from tests.inputs.reading import read, read_rows, write
 
 ROWS = [{"text": f"Row {number}.", "label": number % 2} for number in range(4)]
@@ -20,7 +20,7 @@ NESTED = {"id": 7, "instances": [{"input": "a", "Gold Output": "b"}, {"input": "
 
 def from_dataset_name(folder, known=()):
     split = open_split(DataOptions(dataset_name=str(folder)), "train")
-    return [dict(row.fields) for row in split.rows(Faults(), known_columns=known)]
+    return [dict(row.fields) for row in split.rows(RowErrors(), known_columns=known)]
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ import pytest
 from engines.errors import UsageError
 from finetune.inputs.options import DataOptions
 from finetune.inputs.readers import decoding, open_split, plain_text
-from finetune.inputs.rows import Faults
+from finetune.inputs.rows import RowErrors
 from tests.inputs.reading import read, read_rows, write
 
 ROWS = [{"text": "a", "label": 0}, {"text": "b", "label": 1}]
@@ -154,7 +154,7 @@ def test_a_file_is_streamed_and_not_held(tmp_path, monkeypatch, name, start, row
     path = write(tmp_path, name, start + row.format("x" * 1000) * 6000 + end)
     tracemalloc.start()
     try:
-        rows = open_split(DataOptions(train_file=path), "train").rows(Faults(), known_columns=["text"])
+        rows = open_split(DataOptions(train_file=path), "train").rows(RowErrors(), known_columns=["text"])
         assert sum(row.fields["text"].count("x") for row in rows) == 6_000_000
         assert tracemalloc.get_traced_memory()[1] < 2_000_000
     finally:
@@ -177,7 +177,7 @@ def test_a_data_set_folder_gives_its_splits_slices_and_class_names(tmp_path):
         )
 
     def fields(split):
-        return [row.fields for row in split.rows(Faults())]
+        return [row.fields for row in split.rows(RowErrors())]
 
     for folder in ("hub", "saved"):
         assert fields(opened(folder, "train")) == ROWS

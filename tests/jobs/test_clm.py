@@ -155,6 +155,6 @@ def test_the_base_models_folder_is_never_overwritten(flags):
 
 
 def test_a_recipe_that_seems_to_count_packed_rows_gets_a_warning(flags, tmp_path):
-    recipe = ["--per_device_train_batch_size", 1, "--gradient_accumulation_steps", 2, "--packing", "--max_steps", 1]
-    _, output = run_command(1, "clm", *flags[:8], *recipe, "--output_dir", tmp_path)
+    run_config = ["--per_device_train_batch_size", 1, "--gradient_accumulation_steps", 2, "--packing", "--max_steps", 1]
+    _, output = run_command(1, "clm", *flags[:8], *run_config, "--output_dir", tmp_path)
     assert "TRL and Axolotl count packed rows" in output

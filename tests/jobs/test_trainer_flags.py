@@ -8,8 +8,7 @@ import torch
 import transformers
 
 import engines
-from finetune.flags import parsing as flags
-from finetune.flags import trainer_flags
+from finetune.flags import hf_trainer, parsing
 from finetune.jobs.classify.flags import ClassifyJob
 from finetune.jobs.clm.flags import ClmJob, parse_clm_job
 from tests.checkpoints.runs import contents, history, saved_steps, train_here
@@ -24,9 +23,9 @@ def parsed(words):
 
 @pytest.mark.parametrize("job", [ClmJob, ClassifyJob])
 def test_every_argument_of_the_installed_trainer_has_a_fate(job):
-    own = {name for field in flags.all_options(job) for name in (field.name, *field.metadata["aliases"])}
+    own = {name for field in parsing.all_options(job) for name in (field.name, *field.metadata["aliases"])}
     theirs = {field.name for field in dataclasses.fields(transformers.TrainingArguments) if field.init}
-    assert theirs - own - trainer_flags.NAMES == {"local_rank"}
+    assert theirs - own - hf_trainer.NAMES == {"local_rank"}
 
 
 @pytest.mark.parametrize(

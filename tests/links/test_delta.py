@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from engines import Settings, UsageError
-from engines.links.activation_buffer import Memory
+from engines.links.activation_buffer import ActivationBuffer
 from engines.links.codecs import Load
 from engines.links.link import codecs_for
 
@@ -77,18 +77,18 @@ def test_the_error_shrinks_with_the_change_and_does_not_add_up():
 
 
 def test_the_memory_has_two_bytes_for_each_real_value_and_leaves_no_file(tmp_path):
-    memory = Memory(LENGTHS, CHANNELS, 16, tmp_path)
+    memory = ActivationBuffer(LENGTHS, CHANNELS, 16, tmp_path)
     assert memory.size == 2 * sum(LENGTHS.values()) * CHANNELS
-    assert Memory({0: 1000}, 64, 4, tmp_path).size == 1000 * 64 // 2 + 2 * 64
+    assert ActivationBuffer({0: 1000}, 64, 4, tmp_path).size == 1000 * 64 // 2 + 2 * 64
     assert not any(tmp_path.iterdir())
 
 
 def test_a_memory_that_the_disk_cannot_hold_is_refused_with_its_size(tmp_path):
     tokens = shutil.disk_usage(tmp_path).total
     with pytest.raises(UsageError, match=f"needs {tokens * 2 * 768 / 1e9:,.3f} GB.*--compression_memory_dir"):
-        Memory({0: tokens}, 768, 16, tmp_path)
+        ActivationBuffer({0: tokens}, 768, 16, tmp_path)
     with pytest.raises(UsageError, match="No such file or directory"):
-        Memory(LENGTHS, CHANNELS, 16, tmp_path / "absent")
+        ActivationBuffer(LENGTHS, CHANNELS, 16, tmp_path / "absent")
 
 
 def test_an_example_that_changes_its_length_is_refused():

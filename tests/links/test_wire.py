@@ -10,20 +10,20 @@ from torch.distributed import TCPStore
 from benchmarks.harness import free_port
 from engines import TrainingFailed, UsageError
 from engines.split.address import Address
-from engines.split.connection import Farewell, Patience, Wire
+from engines.split.connection import Connection, PeerClosed, Timeouts
 
-PATIENCE = Patience(silence=30, waiting=60)
+PATIENCE = Timeouts(silence=30, waiting=60)
 
 
 def test_messages_of_any_size_arrive_whole_in_their_lanes_and_before_the_farewell():
     address = Address("127.0.0.1", free_port())
     with ThreadPoolExecutor() as pool:
-        listening = pool.submit(Wire.listen, address, PATIENCE)
-        edge, cloud = Wire.connect(address, PATIENCE), listening.result()
+        listening = pool.submit(Connection.listen, address, PATIENCE)
+        edge, cloud = Connection.connect(address, PATIENCE), listening.result()
     with pytest.raises(TrainingFailed, match="no cloud that is free"):
-        Wire.connect(address, Patience(silence=30, waiting=0))
+        Connection.connect(address, Timeouts(silence=30, waiting=0))
     with pytest.raises(UsageError, match="Address already in use"):
-        Wire.listen(address, PATIENCE)
+        Connection.listen(address, PATIENCE)
     # The store itself takes no more than 8 MiB at a time.
     payloads = [torch.randint(256, (size,), dtype=torch.uint8) for size in (12_000_001, 0, 4_000_000, 1)]
     for number, payload in enumerate(payloads):
@@ -31,7 +31,7 @@ def test_messages_of_any_size_arrive_whole_in_their_lanes_and_before_the_farewel
     cloud.close({"message": "the disk is full."})
     for number in (1, 3, 0, 2):
         assert torch.equal(edge.receive(number % 2), payloads[number])
-    with pytest.raises(Farewell, match="on the cloud: the disk is full"):
+    with pytest.raises(PeerClosed, match="on the cloud: the disk is full"):
         edge.receive(0)
     edge.close({})
 
@@ -41,7 +41,7 @@ def test_another_jobs_store_at_the_address_is_not_taken_for_a_cloud():
         address = Address(*listener.getsockname())
         store = TCPStore(*address, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
     with pytest.raises(TrainingFailed, match="no cloud that is free"):
-        Wire.connect(address, Patience(silence=30, waiting=0))
+        Connection.connect(address, Timeouts(silence=30, waiting=0))
     assert store.num_keys() == 0
 
 

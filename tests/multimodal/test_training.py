@@ -12,8 +12,8 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 import engines
 from engines.models import multimodal
-from finetune.commands.plan.meta_model import sketch_of
-from finetune.flags import parsing as flags
+from finetune.commands.plan.meta_model import meta_model_of
+from finetune.flags import parsing
 from finetune.jobs.clm.flags import ClmJob
 from tests import tiny
 from tests.adapters.jobs import export, fine_tune, read_json
@@ -126,13 +126,13 @@ def test_an_adapter_that_peft_put_on_the_text_only_class_gets_that_class(qwen, t
 def test_a_model_whose_towers_were_removed_trains_as_the_text_only_class(qwen, tmp_path):
     base = shutil.copytree(qwen, tmp_path / "base")
     rewrite_weights(base, lambda tensors: {key: tensor for key, tensor in tensors.items() if "visual" not in key})
-    assert type(engines.Pretrained(base).blueprint(seed=0).model).__name__ == "Qwen3_5ForCausalLM"
+    assert type(engines.Pretrained(base).handle(seed=0).model).__name__ == "Qwen3_5ForCausalLM"
 
 
 def test_a_plan_counts_only_the_language_model_as_trainable(qwen):
-    sketch = sketch_of("clm", flags.build(ClmJob, {"model_name_or_path": str(qwen)}, {}))
+    meta_model = meta_model_of("clm", parsing.build(ClmJob, {"model_name_or_path": str(qwen)}, {}))
     text = sum(p.numel() for name, p in load(qwen).named_parameters() if "visual" not in name)
-    assert sum(sketch.counts(engines.Settings()).trainable_sizes) == text
+    assert sum(meta_model.counts(engines.Settings()).trainable_sizes) == text
 
 
 def train_from(base, layout, folder, settings, stop_at=None):

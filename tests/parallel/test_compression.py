@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import engines
-from engines.links import activation_buffer as memory
+from engines.links import activation_buffer
 from tests import tiny
 from tests.engines.reference import assert_same_curve
 from tests.parallel.runs import PADDED, PIPELINE, Case
@@ -56,13 +56,13 @@ def test_delta_stays_far_closer_to_the_uncompressed_run_than_direct_does(tmp_pat
 
 def with_memories_watched(folder):
     """Each write to this rank's memories, and the run's figures and model."""
-    writes, write = [], memory.Memory.write
+    writes, write = [], activation_buffer.ActivationBuffer.write
 
     def watched(self, example, values):
         write(self, example, values)
         writes.append((example, self.read(example).tolist()))
 
-    memory.Memory.write = watched
+    activation_buffer.ActivationBuffer.write = watched
     case = Case("classify bert", DELTA | PADDED | {"shuffle": True, "num_train_epochs": 3, "eval_strategy": "epoch"})
     result = case.train(folder, eval_data=case.rows(7, seed=1))
     return writes, result.metrics, result.model

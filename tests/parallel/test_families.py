@@ -6,8 +6,8 @@ import transformers
 
 import engines
 from engines.backends import model_parallel
-from engines.config.run_config import Recipe
-from engines.distributed.mesh import Grid
+from engines.config.run_config import RunConfig
+from engines.distributed.mesh import Mesh
 from engines.distributed.world import World
 from tests import tiny
 from tests.parallel.runs import PIPELINE, TENSOR, Case, assert_match_plain_pytorch
@@ -106,9 +106,9 @@ def check(config, *, shards=1, stages=1):
     """As a run does, with no weights."""
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(config)
-    grid = Grid(World(torch.device("cpu"), size=shards * stages), shards, stages)
-    recipe = Recipe(engines.Settings(), None, torch.float32, grid)
-    return (model_parallel.for_pipeline if stages > 1 else model_parallel.for_tensor_parallelism)(model, recipe)
+    mesh = Mesh(World(torch.device("cpu"), size=shards * stages), shards, stages)
+    run_config = RunConfig(engines.Settings(), None, torch.float32, mesh)
+    return (model_parallel.for_pipeline if stages > 1 else model_parallel.for_tensor_parallelism)(model, run_config)
 
 
 @pytest.mark.parametrize(
@@ -153,8 +153,8 @@ def test_a_dense_model_of_real_width_needs_no_entry_of_ours(model_type):
     unsharded = {name for name, p in plan.root.layers.named_parameters() if p.ndim == 2 and id(p) not in sharded}
     single_head = {f"{layer}.self_attn.{name}_proj.weight" for layer in (0, 1) for name in "kv"}
     assert unsharded == (single_head if config.model_type == "gemma" else set())
-    anatomy = check(config, stages=2)
-    assert anatomy.layers == list(anatomy.model.model.layers)
+    structure = check(config, stages=2)
+    assert structure.layers == list(structure.model.model.layers)
 
 
 def test_a_pipeline_takes_a_large_router_that_returns_its_scores_too():

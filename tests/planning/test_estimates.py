@@ -9,7 +9,7 @@ from benchmarks.planning import measured, planned
 from engines import Settings
 from engines.models.source import enable_activation_checkpointing
 from finetune.commands.plan.activations import Activations, Pass
-from finetune.commands.plan.meta_model import Sketch
+from finetune.commands.plan.meta_model import MetaModel
 from finetune.commands.plan.torch_adapter import Meter
 from tests import tiny
 from tests.engines.test_fast_paths import prepared
@@ -74,7 +74,7 @@ def test_7_5_billion_parameters_on_64_devices_take_what_the_zero_paper_says(tmp_
 @pytest.mark.parametrize("name", ["llama", "gpt_neox", "gemma"])
 def test_a_trial_of_three_layers_with_no_values_finds_the_peak_of_a_real_pass(name, recomputes):
     model, lengths = tiny.causal_lm(name, num_hidden_layers=8).train(), (200, 90)
-    trial = Activations(Sketch(model, 200), Settings(), is_clm=True)
+    trial = Activations(MetaModel(model, 200), Settings(), is_clm=True)
     expected = trial.peak(Pass(lengths, torch.float32, is_autocast=False, recomputes=recomputes))
     if recomputes:
         enable_activation_checkpointing(model)

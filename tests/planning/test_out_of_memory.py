@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import engines
-from engines.config.run_config import Recipe
-from engines.distributed.mesh import Grid
+from engines.config.run_config import RunConfig
+from engines.distributed.mesh import Mesh
 from engines.distributed.world import World
 from engines.system import memory
 from engines.trainer import out_of_memory
@@ -56,8 +56,8 @@ def test_a_python_caller_gets_torchs_own_error_with_the_advice(tmp_path):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_on_a_gpu_zero2_offload_is_advised_only_where_it_takes_the_gradient_to_the_host(dtype):
-    recipe = Recipe(engines.Settings(), None, dtype, Grid(World(torch.device("cuda"))))
-    advice = out_of_memory.advice(recipe, trains=True)
+    run_config = RunConfig(engines.Settings(), None, dtype, Mesh(World(torch.device("cuda"))))
+    advice = out_of_memory.advice(run_config, trains=True)
     assert "zero3_offload" in advice
     assert ("zero2_offload" in advice) == (dtype == torch.float16)
 
@@ -66,7 +66,7 @@ def test_on_a_gpu_zero2_offload_is_advised_only_where_it_takes_the_gradient_to_t
 def test_on_a_gpu_the_advice_names_the_starting_size_unless_a_size_was_given(given):
     settings = engines.Settings(max_tokens_per_microbatch=given)
     advice = out_of_memory.advice(
-        Recipe(settings, None, torch.bfloat16, Grid(World(torch.device("cuda")))), trains=True
+        RunConfig(settings, None, torch.bfloat16, Mesh(World(torch.device("cuda")))), trains=True
     )
     assert ("4096 goes back to the size that it started with" in advice) == (given is None)
 

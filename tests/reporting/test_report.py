@@ -25,7 +25,7 @@ class Page(HTMLParser):
     def __init__(self, path):
         super().__init__()
         self.elements = []
-        self.feed(path.read_text("utf-8"))
+        self.loader(path.read_text("utf-8"))
 
     def handle_starttag(self, tag, attributes):
         self.elements.append({"tag": tag, "text": "", **dict(attributes)})

@@ -77,16 +77,16 @@ def test_all_that_is_sent_goes_through_one_port_and_holds_no_text_ids_or_labels(
 
 
 def recording_messages(path):
-    from engines.split.connection import Wire
+    from engines.split.connection import Connection
 
-    send = Wire.send
+    send = Connection.send
 
     def recorded(self, lane, payload):
         with path.open("a") as file:
             print(json.dumps([lane, payload.tolist()]), file=file)
         send(self, lane, payload)
 
-    Wire.send = recorded
+    Connection.send = recorded
 
 
 def test_only_the_logits_gradient_depends_on_the_labels(tmp_path):

@@ -45,16 +45,16 @@ def assert_made_of_halves(setup, name, step):
 
 def signalled_in_update(count, number):
     """This side sends itself a signal in the middle of a step."""
-    from engines.backends.autocast import Masters
+    from engines.backends.autocast import AutocastBackend
 
-    step, calls = Masters._step, iter(range(1, 100))
+    step, calls = AutocastBackend._step, iter(range(1, 100))
 
     def signalling(*arguments):
         if next(calls) == count:
             os.kill(os.getpid(), number)
         return step(*arguments)
 
-    Masters._step = signalling
+    AutocastBackend._step = signalling
 
 
 def on_side(side, function, *arguments):
@@ -169,10 +169,10 @@ def test_a_stopped_run_can_be_ended_where_it_is(setup):
 
 
 def slow_to_update():
-    from engines.backends.autocast import Masters
+    from engines.backends.autocast import AutocastBackend
 
-    step = Masters._step
-    Masters._step = lambda *arguments: time.sleep(3) or step(*arguments)
+    step = AutocastBackend._step
+    AutocastBackend._step = lambda *arguments: time.sleep(3) or step(*arguments)
 
 
 def test_a_side_that_is_only_slow_is_waited_for_whatever_its_own_time_out(setup):

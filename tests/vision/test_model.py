@@ -24,7 +24,7 @@ CPU = torch.device("cpu")
 def test_a_published_model_is_the_one_that_timm_loads(name):
     source, plain = ImageModel.named(name), timm.create_model("resnet18.a1_in1k", pretrained=True)
     assert source.preprocessing == timm.data.resolve_model_data_config(plain)
-    assert name == "resnet18" or len(source.blueprint(seed=0).reference()["revision"]) == 40
+    assert name == "resnet18" or len(source.handle(seed=0).reference()["revision"]) == 40
     assert source.class_names[:2] == ("n01440764", "n01443537")
     torch.testing.assert_close(load_model(source, CPU).state_dict(), plain.state_dict(), atol=0, rtol=0)
 
@@ -58,13 +58,13 @@ def test_a_saved_folder_gives_plain_timm_the_same_model(architecture, size, argu
     (tmp_path / "config.json").write_text(json.dumps(config | {"pretrained_cfg": base.pretrained_cfg}))
     save_file(base.state_dict(), tmp_path / "model.safetensors")
     source = replace(ImageModel.named(str(tmp_path)), class_names=("a", "b", "c"), image_size=size)
-    blueprint = source.blueprint(seed=0)
-    assert all(parameter.is_meta for parameter in blueprint.model.parameters())
-    model = materialise(blueprint, CPU)
+    handle = source.handle(seed=0)
+    assert all(parameter.is_meta for parameter in handle.model.parameters())
+    model = materialise(handle, CPU)
 
     (out := tmp_path / "out").mkdir()
-    blueprint.format.write_files(out, torch.float32)
-    save_file(blueprint.format.to_stored(model.state_dict()), out / "model.safetensors")
+    handle.format.write_files(out, torch.float32)
+    save_file(handle.format.to_stored(model.state_dict()), out / "model.safetensors")
     plain, pictures = tiny.load_model(out), torch.randn(2, 3, size, size)
     assert plain(pictures).equal(model(pictures))
     assert timm.data.resolve_model_data_config(plain)["input_size"] == (3, size, size)

@@ -14,10 +14,10 @@ from PIL import Image
 from engines.errors import UsageError
 from finetune.inputs.images import checking
 from finetune.inputs.images.corpus import load_corpus
-from finetune.inputs.images.dataset import PictureDataset
-from finetune.inputs.images.decoding import BadPicture, open_picture
+from finetune.inputs.images.dataset import ImageDataset
+from finetune.inputs.images.decoding import BadImage, open_image
 from finetune.inputs.images.options import Augmentation, ImageDataOptions
-from finetune.inputs.images.unlabelled import pictures_to_label
+from finetune.inputs.images.unlabelled import images_to_label
 from finetune.inputs.labels.class_names import MODEL, ClassNames
 from finetune.inputs.options import DataOptions
 from tests.ranks import run_command
@@ -76,15 +76,15 @@ def palette_with_a_clear_colour():
 )
 def test_odd_pictures_open_in_the_colours_that_a_viewer_shows(name, picture, colour, tmp_path):
     picture.save(tmp_path / name)
-    opened = open_picture(tmp_path / name)
+    opened = open_image(tmp_path / name)
     assert (opened.mode, opened.getpixel((4, 4))) == ("RGB", colour)
 
 
 @pytest.mark.parametrize("mode", ["I", "F"])
 def test_a_picture_with_no_known_range_is_refused(mode, tmp_path):
     Image.new(mode, (8, 8), 90).save(tmp_path / "scan.tif")
-    with pytest.raises(BadPicture, match="Save it with 8 or 16 bits"):
-        open_picture(tmp_path / "scan.tif")
+    with pytest.raises(BadImage, match="Save it with 8 or 16 bits"):
+        open_image(tmp_path / "scan.tif")
 
 
 def test_a_picture_is_turned_as_its_exif_tag_says(tmp_path):
@@ -92,7 +92,7 @@ def test_a_picture_is_turned_as_its_exif_tag_says(tmp_path):
     exif = Image.Exif()
     exif[0x0112] = 6
     upright.rotate(90, expand=True).save(tmp_path / "turned.png", exif=exif)
-    assert np.array_equal(open_picture(tmp_path / "turned.png"), upright)
+    assert np.array_equal(open_image(tmp_path / "turned.png"), upright)
 
 
 def test_stray_files_are_passed_over_and_mentioned(tmp_path, said):
@@ -219,7 +219,7 @@ def test_leaked_and_unlabelled_sets_get_a_warning(tmp_path, said):
 def test_the_fingerprint_follows_content_and_augmentation_but_not_paths(tmp_path):
     def fingerprint(folder, **augmentation):
         corpus = load(data_dir=tmp_path / folder)
-        return PictureDataset(corpus.sets["train"], "abc", PREPARED, Augmentation(**augmentation)).fingerprint
+        return ImageDataset(corpus.sets["train"], "abc", PREPARED, Augmentation(**augmentation)).fingerprint
 
     save_class_folders(tmp_path / "here")
     shutil.copytree(tmp_path / "here", tmp_path / "there")
@@ -232,7 +232,7 @@ def test_the_fingerprint_follows_content_and_augmentation_but_not_paths(tmp_path
 def test_pictures_to_label_come_from_folders_globs_and_lists_in_order(two_pictures):
     (two_pictures / "list.csv").write_text("note,path\nfirst,sub/b.png\nsecond,my cat.png\n")
     given = [str(two_pictures / name) for name in ("list.csv", "sub", "*.png")]
-    rows, dataset = pictures_to_label(given, DataOptions(), PREPARED)
+    rows, dataset = images_to_label(given, DataOptions(), PREPARED)
     assert [row.fields.get("note") or Path(row.fields["path"]).name for row in rows] == [
         *("first", "second", "b.png", "my cat.png")
     ]

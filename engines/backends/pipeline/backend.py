@@ -7,26 +7,25 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from engines.backends.base import MakeOptimizer
+from engines.backends.base import MakeOptimizer, Scored, Step, weighted
 from engines.backends.pipeline import replicas
 from engines.backends.pipeline.parts import stages_of
-from engines.backends.pipeline.stage_backend import Partial
+from engines.backends.pipeline.stage_backend import StageBackend
 from engines.backends.pipeline.stages import Border, Stage, carry_out
-from engines.backends.step import Scored, Step, weighted
-from engines.config.run_config import Recipe
+from engines.config.run_config import RunConfig
 from engines.data.loader import MicroBatch
 from engines.errors import UsageError
 from engines.links.link import Link, codecs_for
 from engines.links.rank_channel import RankChannel
-from engines.models.families import Anatomy
-from engines.models.source import Blueprint
+from engines.models.families import ModelStructure
+from engines.models.source import ModelHandle
 from engines.models.transformers_adapter import tied_copies
 from engines.objectives.base import Objective
 
 logger = logging.getLogger(__name__)
 
 
-class Pipeline(Partial):
+class PipelineBackend(StageBackend):
     """Every stage reads the replica's examples for itself, so only hidden states and their gradients cross.
 
     `layers` has how many each stage gets. `remembered` has the tokens of this replica's examples, for a delta.
@@ -34,29 +33,29 @@ class Pipeline(Partial):
 
     def __init__(
         self,
-        blueprint: Blueprint,
-        anatomy: Anatomy,
+        handle: ModelHandle,
+        structure: ModelStructure,
         objective: Objective,
-        recipe: Recipe,
+        run_config: RunConfig,
         make_optimizer: MakeOptimizer | None,
         layers: Sequence[int],
         remembered: Mapping[int, int] | None,
     ) -> None:
-        grid, parts = recipe.grid, stages_of(anatomy, layers)
-        super().__init__(blueprint, parts[grid.stage], objective, recipe)
+        mesh, parts = run_config.mesh, stages_of(structure, layers)
+        super().__init__(handle, parts[mesh.pp_rank], objective, run_config)
         logger.info("The stages have %s layers.", " + ".join(map(str, layers)))
 
         self._has_stepped = False
         self._holders: dict[str, tuple[int, ...]] = defaultdict(tuple)
         for stage, part in enumerate(parts):
-            for name in part.parameter_names(blueprint):
+            for name in part.parameter_names(handle):
                 if self.parameters[name].requires_grad:
                     self._holders[name] += (stage,)
         with self.world.together():
-            self._before = self._link(grid.stage - 1, recipe, anatomy.width, remembered)
-            self._after = self._link(grid.stage + 1, recipe, anatomy.width, remembered)
+            self._before = self._link(mesh.pp_rank - 1, run_config, structure.width, remembered)
+            self._after = self._link(mesh.pp_rank + 1, run_config, structure.width, remembered)
         if make_optimizer is not None:
-            self._prepare_updates(make_optimizer, shares_optimizer=recipe.zero_stage == 1)
+            self._prepare_updates(make_optimizer, shares_optimizer=run_config.zero_stage == 1)
 
     def accumulate(self, step: Step) -> list[Scored]:
         scored = self._run(step.micro_batches, step)
@@ -65,22 +64,22 @@ class Pipeline(Partial):
                 self._check_loss_kept_to_this_stage()
         gradients, self._has_stepped = self._gradients(), True
         # In this order the copies of a tied gradient come out equal to the last bit, whatever the number of replicas.
-        if self.grid.replicas > 1:
+        if self.mesh.dp_size > 1:
             with self.timeline.span("send", "add up the replicas' gradients"):
                 replicas.add_up(list(gradients.values()), self._replicas)
         for stages, (names, group) in self._tied.items():
-            if self.grid.stage in stages:
+            if self.mesh.pp_rank in stages:
                 with self.timeline.span("send", "add up tied gradients"):
                     replicas.add_up([gradients[name] for name in names], group)
         return scored
 
     def update(self, divisor: float) -> float:
-        grid = self.grid
-        counted = (gradient for name, gradient in self._gradients().items() if self._holders[name][0] == grid.stage)
-        norm = self._step(self.world.sum([self._squares(counted) if grid.replica == 0 else 0.0])[0], divisor)
+        mesh = self.mesh
+        counted = (gradient for name, gradient in self._gradients().items() if self._holders[name][0] == mesh.pp_rank)
+        norm = self._step(self.world.sum([self._squares(counted) if mesh.dp_rank == 0 else 0.0])[0], divisor)
         for replica in sorted(set(self._owners.values())):
             updated = [self._trainable[name] for name, owner in self._owners.items() if owner == replica]
-            replicas.hand_round(updated, grid.rank_of(replica=replica), self._replicas)
+            replicas.hand_round(updated, mesh.rank_of(replica=replica), self._replicas)
         return norm
 
     def infer(self, micro_batches: Sequence[MicroBatch]) -> list[Scored]:
@@ -102,29 +101,29 @@ class Pipeline(Partial):
                 "outputs: for a penalty on the weights, use weight_decay or ZeRO."
             )
 
-    def _link(self, stage: int, recipe: Recipe, width: int, remembered: Mapping[int, int] | None) -> Link | None:
-        if not 0 <= stage < self.grid.stages:
+    def _link(self, stage: int, run_config: RunConfig, width: int, remembered: Mapping[int, int] | None) -> Link | None:
+        if not 0 <= stage < self.mesh.pp_size:
             return None
         # By then the schedule has had the oldest payload taken, so a send in training never waits.
-        channel = RankChannel(self.world, self.grid.rank_of(stage=stage), in_flight=self.grid.stages + 2)
-        forward, backward = codecs_for(recipe.settings, width, recipe.dtype, remembered)
-        trains_before = any(stages[0] <= min(stage, self.grid.stage) for stages in self._holders.values())
+        channel = RankChannel(self.world, self.mesh.rank_of(stage=stage), in_flight=self.mesh.pp_size + 2)
+        forward, backward = codecs_for(run_config.settings, width, run_config.dtype, remembered)
+        trains_before = any(stages[0] <= min(stage, self.mesh.pp_rank) for stages in self._holders.values())
         return Link(channel, forward, backward if trains_before else None, self.timeline)
 
     def _prepare_updates(self, make_optimizer: MakeOptimizer, *, shares_optimizer: bool) -> None:
-        grid = self.grid
-        self._replicas = grid.across_replicas() if grid.replicas > 1 else None
-        self._owners = replicas.owners(self._trainable, grid.replicas) if shares_optimizer and grid.replicas > 1 else {}
-        own = {name: p for name, p in self._trainable.items() if self._owners.get(name, grid.replica) == grid.replica}
+        mesh = self.mesh
+        self._replicas = mesh.dp_group() if mesh.dp_size > 1 else None
+        self._owners = replicas.owners(self._trainable, mesh.dp_size) if shares_optimizer and mesh.dp_size > 1 else {}
+        own = {name: p for name, p in self._trainable.items() if self._owners.get(name, mesh.dp_rank) == mesh.dp_rank}
         self._start_optimizer(make_optimizer, own)
         self._tied = {
-            stages: ([name for name in self._holders if self._holders[name] == stages], grid.across_stages(stages))
+            stages: ([name for name in self._holders if self._holders[name] == stages], mesh.pp_group(stages))
             for stages in sorted({stages for stages in self._holders.values() if len(stages) > 1})
         }
         # An all-reduce sends each value to all the other holders, and back.
         values = sum(self.shapes[name].numel() * 2 * (len(stages) - 1) for name, stages in self._holders.items())
-        self._tied_bytes = 4 * values * grid.replicas
-        if (0, grid.stages - 1) in self._tied and tied_copies(self._part.anatomy.model):
+        self._tied_bytes = 4 * values * mesh.dp_size
+        if (0, mesh.pp_size - 1) in self._tied and tied_copies(self._part.structure.model):
             logger.info(
                 "The tied embeddings' gradient crosses between the first and the last stage, %s MB a step. "
                 "--freeze_embeddings avoids that.",
@@ -138,7 +137,7 @@ class Pipeline(Partial):
 
         def compute(number: int, received: Tensor | None) -> Tensor:
             if step is not None:
-                step.seed_dropout(self.grid, number, self.grid.stage)
+                step.seed_dropout(self.mesh, number, self.mesh.pp_rank)
             output = self._forward(micro_batches[number], received)
             if self._after is not None:
                 return output
@@ -148,9 +147,9 @@ class Pipeline(Partial):
         before, after = (Border(link, loads) if link else None for link in (self._before, self._after))
         # The schedule takes transfers to be instant. An idle stage before the last puts one more micro-batch in
         # flight, which keeps a slow link busy while both of its ends compute.
-        place = self.grid.stage + (after is None)
+        place = self.mesh.pp_rank + (after is None)
         stage = Stage(place, compute, before, after, self.timeline, self.world.device)
-        carry_out([stage], self.grid.stages + 1, len(micro_batches))
+        carry_out([stage], self.mesh.pp_size + 1, len(micro_batches))
         if step is None and self._after is not None:
             self._after.take_bytes()
         return scored

@@ -4,12 +4,12 @@ import math
 
 from engines.errors import UsageError
 from engines.models import quantised
-from engines.models.families import Anatomy
+from engines.models.families import ModelStructure
 from engines.settings import Settings
 
 
-def layers_by_stage(anatomy: Anatomy, settings: Settings) -> list[int]:
-    stages, layers, asked = settings.pipeline_parallel_size, anatomy.layers, list(settings.pipeline_layers)
+def layers_by_stage(structure: ModelStructure, settings: Settings) -> list[int]:
+    stages, layers, asked = settings.pipeline_parallel_size, structure.layers, list(settings.pipeline_layers)
     if stages > len(layers):
         raise UsageError(
             f"--pipeline_parallel_size {stages} is more stages than the model's {len(layers)} layers. "
@@ -21,8 +21,8 @@ def layers_by_stage(anatomy: Anatomy, settings: Settings) -> list[int]:
             f"layers, such as {' '.join(map(str, balanced(len(layers), stages, 0)))}."
         )
     # A token's cost in a matrix is its size. Looking an embedding up is free, and a classifier's head sees one token.
-    head = anatomy.model.get_output_embeddings()
-    head_size = 0 if head is None else anatomy.model.config.get_text_config().vocab_size * anatomy.width
+    head = structure.model.get_output_embeddings()
+    head_size = 0 if head is None else structure.model.config.get_text_config().vocab_size * structure.width
     layer_size = sum(map(quantised.parameter_count, layers)) / len(layers)
     return asked or balanced(len(layers), stages, head_size / layer_size)
 

@@ -12,11 +12,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from engines.models.families import Anatomy
+from engines.models.families import ModelStructure
 from engines.models.formats import named_tensors
 from engines.models.overriding import overriding
 from engines.models.quantised import QuantisedLinear
-from engines.models.source import Blueprint
+from engines.models.source import ModelHandle
 
 
 @dataclass(frozen=True)
@@ -33,13 +33,16 @@ class Block:
         return [self.module, *self.companions]
 
 
-def blocks_of(anatomy: Anatomy) -> list[Block]:
+def blocks_of(structure: ModelStructure) -> list[Block]:
     """The embeddings, then the layers."""
-    family = anatomy.family
-    first = anatomy.modules(family.with_first_layer)
+    family = structure.family
+    first = structure.modules(family.with_first_layer)
     return [
-        *(Block(module, takes_ids=True) for module in anatomy.modules(family.embeddings)),
-        *(Block(layer, False, family.layer_returns_pair, () if n else first) for n, layer in enumerate(anatomy.layers)),
+        *(Block(module, takes_ids=True) for module in structure.modules(family.embeddings)),
+        *(
+            Block(layer, False, family.layer_returns_pair, () if n else first)
+            for n, layer in enumerate(structure.layers)
+        ),
     ]
 
 
@@ -49,36 +52,36 @@ class _Left(Exception):
 
 
 @dataclass(frozen=True)
-class Part:
+class ModelPart:
     """`blocks[start:end]`; with no `end`, all that follows too, up to the model's output."""
 
-    anatomy: Anatomy
+    structure: ModelStructure
     blocks: Sequence[Block]
     start: int
     end: int | None
 
     def modules(self) -> set[nn.Module]:
         """All that it runs."""
-        shared = self.anatomy.modules(self.anatomy.family.shared)
+        shared = self.structure.modules(self.structure.family.shared)
         own = [module for block in self.blocks[self.start : self.end] for module in block.modules()]
         if self.end is not None:
             return {module for root in (*own, *shared) for module in root.modules()}
         earlier = {module for block in self.blocks[: self.start] for module in block.modules()}
-        return set(_reached(self.anatomy.model, earlier))
+        return set(_reached(self.structure.model, earlier))
 
-    def parameter_names(self, blueprint: Blueprint) -> list[str]:
+    def parameter_names(self, handle: ModelHandle) -> list[str]:
         """A tied parameter belongs to every part that runs one of its modules."""
         held = {id(parameter) for module in self.modules() for parameter in module.parameters(recurse=False)}
-        tensors = named_tensors(blueprint.model)
-        return [name for name in blueprint.names if id(tensors[name]) in held]
+        tensors = named_tensors(handle.model)
+        return [name for name in handle.names if id(tensors[name]) in held]
 
-    def leave_out_the_rest(self, blueprint: Blueprint) -> list[str]:
+    def leave_out_the_rest(self, handle: ModelHandle) -> list[str]:
         """Gives the parameters that this part does without. The other parts' quantised layers are not loaded either."""
-        own, tensors, held = self.modules(), named_tensors(blueprint.model), set(self.parameter_names(blueprint))
-        for module in blueprint.model.modules():
+        own, tensors, held = self.modules(), named_tensors(handle.model), set(self.parameter_names(handle))
+        for module in handle.model.modules():
             if isinstance(module, QuantisedLinear):
                 module.is_elsewhere = module not in own
-        return [name for name in blueprint.names if name not in held and isinstance(tensors[name], nn.Parameter)]
+        return [name for name in handle.names if name not in held and isinstance(tensors[name], nn.Parameter)]
 
     def run(self, forward: Callable[[], Any], hidden: Tensor | None) -> Any:
         """`forward` calls the model. Gives the hidden states at this part's end, or else what `forward` does."""
@@ -110,7 +113,7 @@ class Part:
                 output = hidden
             elif block.takes_ids:
                 ids = args[0] if args else kwargs["input_ids"]
-                width = self.anatomy.width if (table := _table_of(block)) is None else table.shape[1]
+                width = self.structure.width if (table := _table_of(block)) is None else table.shape[1]
                 output = hidden.new_zeros(*ids.shape, width)
             else:
                 output = args[0] if args else kwargs["hidden_states"]
@@ -119,11 +122,11 @@ class Part:
         return forward
 
 
-def stages_of(anatomy: Anatomy, layers: Sequence[int]) -> list[Part]:
+def stages_of(structure: ModelStructure, layers: Sequence[int]) -> list[ModelPart]:
     """`layers` has how many each stage gets."""
-    blocks = blocks_of(anatomy)
-    borders = list(accumulate(layers[:-1], initial=len(blocks) - len(anatomy.layers)))[1:]
-    return [Part(anatomy, blocks, *ends) for ends in zip([0, *borders], [*borders, None], strict=True)]
+    blocks = blocks_of(structure)
+    borders = list(accumulate(layers[:-1], initial=len(blocks) - len(structure.layers)))[1:]
+    return [ModelPart(structure, blocks, *ends) for ends in zip([0, *borders], [*borders, None], strict=True)]
 
 
 def _leave(*args: Any, **kwargs: Any) -> None:

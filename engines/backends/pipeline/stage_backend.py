@@ -6,37 +6,37 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from engines.backends.autocast import Masters
-from engines.backends.pipeline.parts import Part
-from engines.backends.step import Step
-from engines.config.run_config import Recipe
+from engines.backends.autocast import AutocastBackend
+from engines.backends.base import Step
+from engines.backends.pipeline.parts import ModelPart
+from engines.config.run_config import RunConfig
 from engines.data.loader import MicroBatch
-from engines.data.tokens import Tokens
+from engines.data.tokens import TokenPositions
 from engines.links.codecs import Load
 from engines.models.overriding import overriding
-from engines.models.source import Blueprint
+from engines.models.source import ModelHandle
 from engines.objectives.base import Objective
 
 
-class Partial(Masters):
+class StageBackend(AutocastBackend):
     """Where its methods take a `step`, None means evaluation."""
 
-    def __init__(self, blueprint: Blueprint, part: Part, objective: Objective, recipe: Recipe) -> None:
+    def __init__(self, handle: ModelHandle, part: ModelPart, objective: Objective, run_config: RunConfig) -> None:
         self._part, self._objective = part, objective
-        elsewhere = part.leave_out_the_rest(blueprint)
-        super().__init__(blueprint, recipe.grid, recipe.dtype, recipe.settings.max_grad_norm, elsewhere)
+        elsewhere = part.leave_out_the_rest(handle)
+        super().__init__(handle, run_config.mesh, run_config.dtype, run_config.settings.max_grad_norm, elsewhere)
 
     def _loads(self, micro_batches: Sequence[MicroBatch], step: Step | None) -> list[Load]:
         epoch = step.epoch if step else None
-        return [Load(Tokens.of(micro.batch).lengths, micro.examples, epoch) for micro in micro_batches]
+        return [Load(TokenPositions.of(micro.batch).lengths, micro.examples, epoch) for micro in micro_batches]
 
-    def _forward(self, micro: MicroBatch, received: Tensor | None, part: Part | None = None) -> Any:
+    def _forward(self, micro: MicroBatch, received: Tensor | None, part: ModelPart | None = None) -> Any:
         """From a row for each real token to the same at the part's end; or, at the model's, to the outcome."""
-        part, tokens, batch = part or self._part, Tokens.of(micro.batch), micro.batch.to(self.world.device)
+        part, tokens, batch = part or self._part, TokenPositions.of(micro.batch), micro.batch.to(self.world.device)
         # A link decodes to fp32, and the model must go on as it would with no link in it.
         is_bf16 = self._dtype == torch.bfloat16 and self._objective.layers.keeps_bf16
         hidden = None if received is None else tokens.hidden_of(received.bfloat16() if is_bf16 else received)
         # A dense gradient of the whole table for each of a step's many small passes would cost more than a layer does.
-        with self._autocast(), overriding(part.anatomy.model.get_input_embeddings(), sparse=True):
+        with self._autocast(), overriding(part.structure.model.get_input_embeddings(), sparse=True):
             output = part.run(lambda: self._objective.outcome(self.model, batch), hidden)
         return output if part.end is None else tokens.rows_of(output)

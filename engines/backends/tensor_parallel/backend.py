@@ -8,16 +8,15 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from engines.backends.base import Backend
-from engines.backends.slices import SHARDED, Piece, Span, Unit
-from engines.backends.step import Scored, Step
+from engines.backends.base import Backend, Scored, Step
+from engines.backends.slices import SHARDED, FlatParam, LocalSlice, ParamRange
 from engines.backends.tensor_parallel.plan import TensorPlan
 from engines.backends.tensor_parallel.sharding import RankGroup, Sharder
 from engines.data.loader import MicroBatch
-from engines.distributed.mesh import Grid
-from engines.models.source import Blueprint
+from engines.distributed.mesh import Mesh
+from engines.models.source import ModelHandle
 
-Run = TypeVar("Run", Piece, Span)
+Run = TypeVar("Run", LocalSlice, ParamRange)
 
 
 @dataclass(frozen=True)
@@ -39,16 +38,16 @@ class _Shard:
         return replace(run, columns=(self.first, self.end))
 
 
-class TensorParallel(Backend):
+class TensorParallelBackend(Backend):
     """Shards the model by its plan, and has DDP or ZeRO train what is left as if it were a whole model.
 
     That inner backend knows each tensor by its shard's shape. This one translates, so that checkpoints do not.
     """
 
-    def __init__(self, blueprint: Blueprint, plan: TensorPlan, grid: Grid, make_inner: Callable[[], Backend]) -> None:
-        super().__init__(blueprint, grid)
+    def __init__(self, handle: ModelHandle, plan: TensorPlan, mesh: Mesh, make_inner: Callable[[], Backend]) -> None:
+        super().__init__(handle, mesh)
         with ExitStack() as undo:
-            Sharder(RankGroup(grid, self.timeline), undo).shard(plan)
+            Sharder(RankGroup(mesh, self.timeline), undo).shard(plan)
             self._shards = dict(self._find_shards())
             self._inner = make_inner()
             undo.callback(self._inner.close)
@@ -62,22 +61,22 @@ class TensorParallel(Backend):
 
     def accumulate(self, step: Step) -> list[Scored]:
         scored = self._inner.accumulate(step)
-        return scored if self.grid.speaks_for_replica else []
+        return scored if self.mesh.reports_loss else []
 
     def update(self, divisor: float) -> float:
         return self._inner.update(divisor)
 
     def infer(self, micro_batches: Sequence[MicroBatch]) -> list[Scored]:
         scored = self._inner.infer(micro_batches)
-        return scored if self.grid.speaks_for_replica else []
+        return scored if self.mesh.reports_loss else []
 
-    def units(self) -> list[Unit]:
+    def units(self) -> list[FlatParam]:
         return [
-            Unit(unit.parameter, [self._in_whole(span.name, span) for span in unit.spans])
+            FlatParam(unit.parameter, [self._in_whole(span.name, span) for span in unit.spans])
             for unit in self._inner.units()
         ]
 
-    def piece(self, name: str) -> Piece | None:
+    def piece(self, name: str) -> LocalSlice | None:
         piece = self._inner.piece(name)
         return piece and self._in_whole(name, piece)
 
@@ -94,5 +93,5 @@ class TensorParallel(Backend):
         for name, parameter in self.parameters.items():
             for dimension, (size, whole) in enumerate(zip(parameter.shape, self.shapes[name], strict=True)):
                 if size != whole:
-                    first = size * self.grid.shard
+                    first = size * self.mesh.tp_rank
                     yield name, _Shard(self.shapes[name], dimension, first, first + size)

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from engines.backends.tensor_parallel.plan import Style, TensorPlan, head_size_of, is_multi_query
-from engines.distributed.mesh import Grid
+from engines.distributed.mesh import Mesh
 from engines.distributed.world import peers_alive
 from engines.models.overriding import overriding
 from engines.system.seeds import seed_all
@@ -41,9 +41,9 @@ class ShardGroup(ABC):
 class RankGroup(ShardGroup):
     """The ranks of one replica. Making one is collective."""
 
-    def __init__(self, grid: Grid, timeline: Timeline) -> None:
-        self.rank, self.size = grid.shard, grid.shards
-        self._group, self._timeline = grid.across_shards(), timeline
+    def __init__(self, mesh: Mesh, timeline: Timeline) -> None:
+        self.rank, self.size = mesh.tp_rank, mesh.tp_size
+        self._group, self._timeline = mesh.tp_group(), timeline
 
     def all_reduce(self, tensor: Tensor, what: str) -> Tensor:
         with self._timeline.span("send", f"add up the shards' {what}"), peers_alive():

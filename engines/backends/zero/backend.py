@@ -7,38 +7,37 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from engines.backends.base import Backend, MakeOptimizer
-from engines.backends.slices import Piece, Unit
-from engines.backends.step import Scored, Step, weighted
+from engines.backends.base import Backend, MakeOptimizer, Scored, Step, weighted
+from engines.backends.slices import FlatParam, LocalSlice
 from engines.backends.zero import deepspeed_adapter
 from engines.backends.zero.flat_gradient import FlatGradient
 from engines.backends.zero.update import Zero2Update
 from engines.config.deepspeed_json import flat_gradient_fits
 from engines.data.loader import MicroBatch
-from engines.distributed.mesh import Grid
-from engines.models.source import Blueprint
-from engines.objectives.base import Criterion, Objective, Outcome
+from engines.distributed.mesh import Mesh
+from engines.models.source import ModelHandle
+from engines.objectives.base import LossOutput, ModelWithLoss, Objective
 from engines.system import memory
 
 
-class Zero(Backend):
+class ZeroBackend(Backend):
     """The parameters are working copies in `dtype`; each rank has a share of the fp32 master weights."""
 
     def __init__(
         self,
-        blueprint: Blueprint,
+        handle: ModelHandle,
         objective: Objective,
-        grid: Grid,
+        mesh: Mesh,
         dtype: torch.dtype,
         make_optimizer: MakeOptimizer | None,
         config: dict[str, Any],
     ) -> None:
         self._shards_parameters = config["zero_optimization"]["stage"] == 3
         self._is_fp32 = dtype == torch.float32
-        super().__init__(blueprint, grid)
+        super().__init__(handle, mesh)
         # DeepSpeed averages over the replicas, where a sum is wanted, so the loss is multiplied by their number. In
         # fp16 that would overflow sooner than on one rank, and the update makes up for the average instead.
-        self._boost = 1 if dtype == torch.float16 else grid.replicas
+        self._boost = 1 if dtype == torch.float16 else mesh.dp_size
         self._lay_out(dtype)
         if self._shards_parameters:
             _overlay(self.parameters.values())
@@ -46,21 +45,23 @@ class Zero(Backend):
         # DeepSpeed puts one flat tensor in the place of each group's parameters.
         names = {parameter: name for name, parameter in self.parameters.items()}
         groups = [{names[p]: p for p in group["params"]} for group in (optimizer.param_groups if optimizer else ())]
-        self._engine, self._stop = deepspeed_adapter.start(Criterion(self.model, objective), optimizer, config, grid)
+        self._engine, self._stop = deepspeed_adapter.start(
+            ModelWithLoss(self.model, objective), optimizer, config, mesh
+        )
         self._hooks = [] if self._is_fp32 else _normalising_in_fp32(self.model)
         self._flat: FlatGradient | None = None
         # In 16 bits the master weights are no mere copy.
         if self._is_fp32 and optimizer is not None and not self._shards_parameters:
-            deepspeed_adapter.share_master_weights(self._engine, grid.replica)
+            deepspeed_adapter.share_master_weights(self._engine, mesh.dp_rank)
         self._units = []
         if optimizer is not None:
             self.optimizer = optimizer
             self._units = self._find_units(groups)
-            self._update = Zero2Update(self._engine, optimizer, groups, self._units, grid)
+            self._update = Zero2Update(self._engine, optimizer, groups, self._units, mesh)
             if self._has_room_for_flat_gradient(config, dtype):
-                self._flat = FlatGradient(self._engine, groups, self._units, grid)
+                self._flat = FlatGradient(self._engine, groups, self._units, mesh)
         self._masters = {
-            span.name: Piece(span.start, unit.parameter.detach()[span.offset : span.offset + span.size])
+            span.name: LocalSlice(span.start, unit.parameter.detach()[span.offset : span.offset + span.size])
             for unit in self._units
             for span in unit.spans
         }
@@ -82,19 +83,19 @@ class Zero(Backend):
     def update(self, divisor: float) -> float:
         if self._flat is not None:
             return self._update.run(self._flat.shares, divisor)
-        divisor *= self._boost / self.grid.replicas
+        divisor *= self._boost / self.mesh.dp_size
         if deepspeed_adapter.has_gradient_shares(self._engine):
             return self._update.run(deepspeed_adapter.take_gradient_shares(self._engine), divisor)
         return deepspeed_adapter.step(self._engine, divisor)
 
     def infer(self, micro_batches: Sequence[MicroBatch]) -> list[Scored]:
         with torch.no_grad():
-            return [Scored(m, Outcome(*self._engine(m.batch.to(self.world.device)))) for m in micro_batches]
+            return [Scored(m, LossOutput(*self._engine(m.batch.to(self.world.device)))) for m in micro_batches]
 
-    def units(self) -> list[Unit]:
+    def units(self) -> list[FlatParam]:
         return self._units
 
-    def piece(self, name: str) -> Piece | None:
+    def piece(self, name: str) -> LocalSlice | None:
         parameter = self.parameters.get(name)
         if parameter is None or (self._is_fp32 and not self._shards_parameters):
             return super().piece(name)
@@ -118,9 +119,9 @@ class Zero(Backend):
 
     def _pass(self, step: Step, number: int, weight: float) -> Scored:
         micro = step.micro_batches[number]
-        step.seed_dropout(self.grid, number)
+        step.seed_dropout(self.mesh, number)
         with self.timeline.span("compute", "forward", number):
-            outcome = Outcome(*self._engine(micro.batch.to(self.world.device)))
+            outcome = LossOutput(*self._engine(micro.batch.to(self.world.device)))
         with self.timeline.span("compute", "backward", number):
             self._engine.backward(weighted(outcome.loss, weight if micro.examples else 0.0), scale_wrt_gas=False)
         return Scored.of(micro, outcome)
@@ -131,13 +132,13 @@ class Zero(Backend):
         gpu_bytes = memory.room_on(device).total if device.type == "cuda" else 0
         trainable = sum(p.numel() for p in self.parameters.values() if p.requires_grad)
         frozen = sum(p.numel() for p in self.parameters.values()) - trainable
-        fits = flat_gradient_fits(config, dtype, trainable, frozen, self.grid.replicas, gpu_bytes)
+        fits = flat_gradient_fits(config, dtype, trainable, frozen, self.mesh.dp_size, gpu_bytes)
         return not self.world.max([not fits])[0]
 
-    def _find_units(self, groups: list[dict[str, Tensor]]) -> list[Unit]:
+    def _find_units(self, groups: list[dict[str, Tensor]]) -> list[FlatParam]:
         if self._shards_parameters:
             return deepspeed_adapter.stage_3_units(self._engine, self.parameters, self.world.rank)
-        pairs, replica = zip(self.optimizer.param_groups, groups, strict=True), self.grid.replica
+        pairs, replica = zip(self.optimizer.param_groups, groups, strict=True), self.mesh.dp_rank
         return [deepspeed_adapter.flat_unit(group["params"][0], members, replica) for group, members in pairs]
 
     def _parameter_dtype(self, dtype: torch.dtype) -> torch.dtype:

@@ -17,8 +17,8 @@ from deepspeed.runtime.config import DeepSpeedConfig
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from engines.backends.slices import Piece, Span, Unit
-from engines.distributed.mesh import Grid
+from engines.backends.slices import FlatParam, LocalSlice, ParamRange
+from engines.distributed.mesh import Mesh
 from engines.distributed.world import World, device_group, ensure_process_group
 from engines.errors import UsageError
 from engines.models.overriding import overriding
@@ -45,7 +45,7 @@ def check_config(config: dict[str, Any]) -> None:
 
 
 def start(
-    module: nn.Module, optimizer: Optimizer | None, config: dict[str, Any], grid: Grid
+    module: nn.Module, optimizer: Optimizer | None, config: dict[str, Any], mesh: Mesh
 ) -> tuple[Any, Callable[[], None]]:
     """An engine, and a function that ends it and takes back what it hung on the modules and parameters."""
     owners = [*module.modules(), *module.parameters()]
@@ -53,13 +53,13 @@ def start(
     linear = nn.functional.linear
     with ExitStack() as starting:
         # DeepSpeed reads this as it runs too, and only a launcher sets it.
-        device_index = grid.world.device.index or 0
+        device_index = mesh.world.device.index or 0
         starting.enter_context(patch_environment(local_rank=device_index))
         if "OMPI_COMM_WORLD_LOCAL_RANK" in os.environ:
             # It takes both for the GPU's index, and asserts that they are equal.
             starting.enter_context(patch_environment(ompi_comm_world_local_rank=device_index))
         # DeepSpeed would clone the world's group with torch's timeout, and not the run's.
-        everyone = device_group([list(range(grid.world.size))], grid.timeout_seconds)
+        everyone = device_group([list(range(mesh.world.size))], mesh.timeout_seconds)
         # It keeps the groups of its last engine for the whole process.
         groups = deepspeed.utils.groups
         starting.enter_context(overriding(groups, _WORLD_GROUP=everyone, mpu=groups.mpu))
@@ -68,7 +68,7 @@ def start(
             deepspeed.zero.Init(module=module, config_dict_or_path=config)
         # Some of its reports go round its logger, and so round a user's choice of how much to see.
         with redirect_stdout(io.StringIO()) as printed:
-            engine, *_ = deepspeed.initialize(model=module, optimizer=optimizer, config=config, mpu=_groups(grid))
+            engine, *_ = deepspeed.initialize(model=module, optimizer=optimizer, config=config, mpu=_groups(mesh))
         deepspeed.utils.logger.info(printed.getvalue())
         environment = starting.pop_all()
     changed = [
@@ -90,18 +90,18 @@ def start(
     return engine, stop
 
 
-def _groups(grid: Grid) -> Any:
+def _groups(mesh: Mesh) -> Any:
     """The grid, as the "model parallelism unit" that DeepSpeed asks for its process groups."""
-    if grid.shards == 1:
+    if mesh.tp_size == 1:
         return None
-    replicas, shards = grid.across_replicas(), grid.across_shards()
+    replicas, shards = mesh.dp_group(), mesh.tp_group()
     return SimpleNamespace(
         get_data_parallel_group=lambda: replicas,
-        get_data_parallel_rank=lambda: grid.replica,
-        get_data_parallel_world_size=lambda: grid.replicas,
+        get_data_parallel_rank=lambda: mesh.dp_rank,
+        get_data_parallel_world_size=lambda: mesh.dp_size,
         get_model_parallel_group=lambda: shards,
-        get_model_parallel_rank=lambda: grid.shard,
-        get_model_parallel_world_size=lambda: grid.shards,
+        get_model_parallel_rank=lambda: mesh.tp_rank,
+        get_model_parallel_world_size=lambda: mesh.tp_size,
     )
 
 
@@ -180,18 +180,18 @@ def step_by(engine: Any, update: Callable[[], float]) -> float:
     return float(engine.get_global_grad_norm())
 
 
-def stage_3_units(engine: Any, parameters: Mapping[str, Any], rank: int) -> list[Unit]:
+def stage_3_units(engine: Any, parameters: Mapping[str, Any], rank: int) -> list[FlatParam]:
     """This rank's flat fp32 partitions, and which part of which parameter lies where in them."""
     zero = engine.optimizer
-    units = [Unit(flat, []) for flat in zero.fp32_partitioned_groups_flat]
+    units = [FlatParam(flat, []) for flat in zero.fp32_partitioned_groups_flat]
     for name, parameter in parameters.items():
         if parameter.requires_grad and (piece := partition(parameter, rank)):
             number, offset, _ = zero.grad_position[zero.get_param_id(parameter)]
-            units[number].spans.append(Span(name, piece.start, len(piece.values), offset))
+            units[number].spans.append(ParamRange(name, piece.start, len(piece.values), offset))
     return units
 
 
-def flat_unit(share: Tensor, members: Mapping[str, Tensor], rank: int) -> Unit:
+def flat_unit(share: Tensor, members: Mapping[str, Tensor], rank: int) -> FlatParam:
     """The same for stages 1 and 2, which make a group's `members` views of one buffer, and cut it in equal shares.
 
     DeepSpeed's own record of this, `_hp_mapping`, is wrong under "round_robin_gradients".
@@ -202,16 +202,16 @@ def flat_unit(share: Tensor, members: Mapping[str, Tensor], rank: int) -> Unit:
         place = int(member.storage_offset())
         start, end = max(place, first), min(place + member.numel(), first + len(share))
         if start < end:
-            spans.append(Span(name, start - place, end - start, start - first))
-    return Unit(share, spans)
+            spans.append(ParamRange(name, start - place, end - start, start - first))
+    return FlatParam(share, spans)
 
 
-def partition(parameter: Any, rank: int) -> Piece | None:
+def partition(parameter: Any, rank: int) -> LocalSlice | None:
     """This rank's share of a ZeRO-3 parameter's working copy, without its padding."""
     share: Tensor = parameter.ds_tensor.detach().view(-1)
     start = rank * len(share)
     size = min(len(share), parameter.ds_numel - start)
-    return Piece(start, share[:size]) if size > 0 else None
+    return LocalSlice(start, share[:size]) if size > 0 else None
 
 
 def forget_gathered(engine: Any) -> None:

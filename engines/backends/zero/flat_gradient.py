@@ -11,9 +11,9 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor
 
-from engines.backends.slices import Unit
+from engines.backends.slices import FlatParam
 from engines.backends.zero import deepspeed_adapter
-from engines.distributed.mesh import Grid
+from engines.distributed.mesh import Mesh
 from engines.distributed.world import peers_alive
 from engines.system.timeline import Timeline
 
@@ -27,10 +27,12 @@ class FlatGradient:
     `units` are this rank's shares of those buffers' master weights.
     """
 
-    def __init__(self, engine: Any, groups: Sequence[Mapping[str, Tensor]], units: Sequence[Unit], grid: Grid) -> None:
-        self._engine, self._grid = engine, grid
-        self._flats = [unit.parameter.new_empty(len(unit.parameter) * grid.replicas) for unit in units]
-        self.shares = [flat.view(grid.replicas, -1)[grid.replica] for flat in self._flats]
+    def __init__(
+        self, engine: Any, groups: Sequence[Mapping[str, Tensor]], units: Sequence[FlatParam], mesh: Mesh
+    ) -> None:
+        self._engine, self._mesh = engine, mesh
+        self._flats = [unit.parameter.new_empty(len(unit.parameter) * mesh.dp_size) for unit in units]
+        self.shares = [flat.view(mesh.dp_size, -1)[mesh.dp_rank] for flat in self._flats]
         self._views = [
             (parameter, flat.as_strided(parameter.shape, parameter.stride(), parameter.storage_offset()))
             for group, flat in zip(groups, self._flats, strict=True)
@@ -52,12 +54,12 @@ class FlatGradient:
                 view.zero_()
             elif parameter.grad is not gradient:
                 view.copy_(parameter.grad.detach())
-        if self._grid.replicas > 1:
+        if self._mesh.dp_size > 1:
             with timeline.span("send", "add up the replicas' gradients"), peers_alive():
                 self._reduce()
 
     def _reduce(self) -> None:
-        group = self._grid.across_replicas()
+        group = self._mesh.dp_group()
         for flat, share in zip(self._flats, self.shares, strict=True):
             if dist.get_backend(group) == "gloo":
                 # Its reduce-scatter is an all-reduce of a copy.

@@ -13,9 +13,9 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from engines.backends import clipping
-from engines.backends.slices import SHARDED, Unit
+from engines.backends.slices import SHARDED, FlatParam
 from engines.backends.zero import deepspeed_adapter
-from engines.distributed.mesh import Grid
+from engines.distributed.mesh import Mesh
 from engines.distributed.world import peers_alive
 
 
@@ -26,13 +26,13 @@ class Zero2Update:
     engine: Any
     optimizer: Optimizer
     groups: Sequence[Mapping[str, Tensor]]
-    units: Sequence[Unit]
-    grid: Grid
+    units: Sequence[FlatParam]
+    mesh: Mesh
 
     def run(self, shares: Sequence[Tensor], divisor: float) -> float:
         """Collective. As `Backend.update`."""
-        squares = clipping.squared_norm(self._counted(shares), self.grid.world.device)
-        if self.grid.world.size > 1:
+        squares = clipping.squared_norm(self._counted(shares), self.mesh.world.device)
+        if self.mesh.world.size > 1:
             with peers_alive():
                 dist.all_reduce(squares)
 
@@ -47,7 +47,7 @@ class Zero2Update:
 
     def _counted(self, shares: Sequence[Tensor]) -> Sequence[Tensor]:
         """In the norm, a weight that all of a replica's tensor-parallel ranks hold counts on the first of them."""
-        if self.grid.shard == 0:
+        if self.mesh.tp_rank == 0:
             return shares
         return [
             share[span.offset : span.offset + span.size]

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
 
-from engines.kernels import ops as kernels
+from engines.kernels import ops
 
 _QUERY_BLOCK = 512
 _MOST_PADDING = 4
@@ -161,4 +161,4 @@ def _spelled_out(query: Tensor, key: Tensor, value: Tensor, visible: Tensor | No
     scores = scores * rule.scale if rule.cap is None else torch.tanh(scores * (rule.scale / rule.cap)) * rule.cap
     scores = scores if visible is None else scores.masked_fill(~visible, -torch.inf)
     weights = scores.softmax(dim=-1, dtype=torch.float32).to(query.dtype)
-    return kernels.dropout(weights, rule.dropout) @ repeated(value, query)
+    return ops.dropout(weights, rule.dropout) @ repeated(value, query)

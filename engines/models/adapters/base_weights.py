@@ -14,13 +14,13 @@ from safetensors.torch import save_file
 from engines.distributed.world import World
 from engines.models import cut
 from engines.models.formats import TransformersFormat
-from engines.models.source import Blueprint
+from engines.models.source import ModelHandle
 from engines.models.weight_files import WeightFiles
 
 logger = logging.getLogger(__name__)
 
 
-def add_to(folder: Path, base: Blueprint) -> None:
+def add_to(folder: Path, base: ModelHandle) -> None:
     """As links to the base's files; or written out, where the vocabulary or the head has another size than there."""
     layout, files = base.format, base.weight_files()
     if files is None or not isinstance(layout, TransformersFormat) or layout.model.can_generate():
@@ -53,7 +53,7 @@ def _link(files: WeightFiles, folder: Path) -> None:
             shutil.copyfile(path, folder / path.name)
 
 
-def _write(base: Blueprint, path: Path) -> None:
+def _write(base: ModelHandle, path: Path) -> None:
     """Most of the tensors are mapped from the base's files, and take no memory of their own."""
     wanted = set(base.names) - {name for name, kept in base.new_parameters().items() if not kept}
     tensors = {}

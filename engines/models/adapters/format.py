@@ -16,7 +16,7 @@ from engines.models.adapters.peft_adapter import stored_tensors
 from engines.models.formats import FolderFormat, format_of, named_tensors
 from engines.models.heads import may_be_new
 from engines.models.weight_files import WeightFiles
-from engines.system import atomic as durable
+from engines.system import atomic
 
 _DECIDE_THE_RESULT = ("peft_type", "r", "lora_alpha", "lora_dropout", "use_dora", "use_rslora")
 
@@ -113,4 +113,4 @@ class AdapterFormat(FolderFormat):
                 setattr(config, key, sorted(value))
         own_class = {"base_model_class": type(base).__name__, "parent_library": type(base).__module__}
         config.save_pretrained(folder, auto_mapping_dict=None if config.task_type else own_class)
-        durable.write_json(folder / BASE_FILE, record)
+        atomic.write_json(folder / BASE_FILE, record)

@@ -18,7 +18,7 @@ from engines.models.adapters.folder import AdapterRecords
 from engines.models.adapters.names import check_names, is_inside, matching
 from engines.models.adapters.targets import embedding_names
 from engines.models.heads import head_modules
-from engines.models.source import Blueprint
+from engines.models.source import ModelHandle
 
 logger = logging.getLogger(__name__)
 
@@ -43,7 +43,7 @@ class Lora:
     token_ids_if_blank: Collection[int] = ()
     """Tokens whose rows train if pretraining left them at zero."""
 
-    def config_for(self, base: Blueprint, resumed: AdapterRecords | None = None) -> LoraConfig:
+    def config_for(self, base: ModelHandle, resumed: AdapterRecords | None = None) -> LoraConfig:
         """A run that is `resumed` with the same flags keeps its targets, whatever would be chosen today."""
         model: Any = base.model
         modules = dict(model.named_modules())
@@ -80,7 +80,7 @@ class Lora:
             **chosen,
         )
 
-    def rows_for(self, base: Blueprint) -> list[int]:
+    def rows_for(self, base: ModelHandle) -> list[int]:
         """The tokens that the frozen embeddings would leave without a meaning."""
         if not (embeddings := embedding_names(base.model)):
             return []
@@ -110,7 +110,7 @@ class Lora:
         }
 
 
-def _other_added_rows(base: Blueprint, embeddings: list[str]) -> dict[str, list[int]]:
+def _other_added_rows(base: ModelHandle, embeddings: list[str]) -> dict[str, list[int]]:
     """Of each further table that has grown with the vocabulary, such as Gemma 4's embeddings for each layer."""
     rows, known = {}, [base.model.get_parameter(f"{name}.weight") for name in embeddings]
     for name, kept in base.new_parameters().items():
@@ -121,7 +121,7 @@ def _other_added_rows(base: Blueprint, embeddings: list[str]) -> dict[str, list[
     return rows
 
 
-def _blank_rows(base: Blueprint, embeddings: list[str], tokens: set[int]) -> set[int]:
+def _blank_rows(base: ModelHandle, embeddings: list[str], tokens: set[int]) -> set[int]:
     """Only these rows and a sample of the others are read."""
     modules = {f"{name}.weight": base.model.get_submodule(name) for name in embeddings}
     wanted = modules.keys() & base.names

@@ -12,11 +12,11 @@ from engines.distributed.world import World
 from engines.errors import UsageError
 from engines.models import transformers_adapter
 from engines.models.adapters import peft_adapter
-from engines.models.adapters.source import AdaptedBlueprint
+from engines.models.adapters.source import AdaptedHandle
 from engines.models.formats import FolderFormat, named_tensors
 
 
-def merged_format(adapted: AdaptedBlueprint) -> FolderFormat:
+def merged_format(adapted: AdaptedHandle) -> FolderFormat:
     """The base model's format, with the embeddings untied if the adapter has made the two differ."""
     model: Any = adapted.base.model
     if transformers_adapter.inner_model(model) is None or not _has_tied_weights(model):
@@ -30,7 +30,7 @@ def merged_format(adapted: AdaptedBlueprint) -> FolderFormat:
     return adapted.base.format.for_model(model)
 
 
-def merged_tensors(adapted: AdaptedBlueprint, dtype: torch.dtype | None) -> Iterator[tuple[str, Tensor]]:
+def merged_tensors(adapted: AdaptedHandle, dtype: torch.dtype | None) -> Iterator[tuple[str, Tensor]]:
     """The merged model's tensors, a tied one under each of its names. Sums are made in fp32 and rounded once."""
     try:
         peft_adapter.check_merge(adapted.model)
@@ -42,7 +42,7 @@ def merged_tensors(adapted: AdaptedBlueprint, dtype: torch.dtype | None) -> Iter
         raise UsageError(f"peft cannot merge this adapter: {cause}. Export it without --merge.") from error
 
 
-def _layer_by_layer(adapted: AdaptedBlueprint, dtype: torch.dtype | None) -> Iterator[tuple[str, Tensor]]:
+def _layer_by_layer(adapted: AdaptedHandle, dtype: torch.dtype | None) -> Iterator[tuple[str, Tensor]]:
     dtype_of = adapted.base.dtype_of if dtype is None else lambda name: dtype
     tensors, wrappers = named_tensors(adapted.model), peft_adapter.wrappers(adapted.model)
     names_of = defaultdict(list)

@@ -24,7 +24,7 @@ class Findings(NamedTuple):
     """Subclasses of Linear to whose output a product cannot be added, such as a router that gives its choices."""
 
 
-def probe(model: Any, names: Collection[str]) -> Findings:
+def probe_layers(model: Any, names: Collection[str]) -> Findings:
     """`model` is one of transformers', on the meta device. `names` are its layers in question."""
     called: set[str] = set()
     not_linear: set[str] = set()
@@ -38,13 +38,13 @@ def probe(model: Any, names: Collection[str]) -> Findings:
     try:
         with torch.random.fork_rng(devices=[]), torch.enable_grad():
             torch.default_generator.manual_seed(0)
-            twin = _with_random_weights(model)
+            probe = _with_random_weights(model)
             for name in names:
-                twin.get_submodule(name).register_forward_hook(functools.partial(note, name))
+                probe.get_submodule(name).register_forward_hook(functools.partial(note, name))
                 # Only a parent can bypass a layer. A whole stack in training mode may drop layers at random.
-                twin.get_submodule(name.rpartition(".")[0]).training = True
+                probe.get_submodule(name.rpartition(".")[0]).training = True
             with CheapProducts():
-                twin(**_inputs(twin))
+                probe(**_inputs(probe))
     except Exception as error:  # noqa: BLE001 - a model may need a GPU, or its real weights, in any way
         logger.warning(
             "A trial pass without weights failed (%s: %s), so layers that are never called may get adapters.",
@@ -56,15 +56,15 @@ def probe(model: Any, names: Collection[str]) -> Findings:
 
 
 def _with_random_weights(model: Any) -> Any:
-    twin = copy.deepcopy(model).eval()
-    transformers_adapter.use_portable_kernels(twin.config)
-    for parameter in twin.parameters():
+    probe = copy.deepcopy(model).eval()
+    transformers_adapter.use_portable_kernels(probe.config)
+    for parameter in probe.parameters():
         if parameter.is_floating_point():
             values = random_weight(parameter.shape)
         else:
             values = torch.zeros_like(parameter, device="cpu")
         torch.utils.swap_tensors(parameter, nn.Parameter(values, requires_grad=False))
-    return twin
+    return probe
 
 
 def _inputs(model: Any) -> dict[str, Any]:

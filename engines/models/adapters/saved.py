@@ -14,7 +14,7 @@ from engines.models import cut
 from engines.models.adapters import peft_adapter
 from engines.models.adapters.folder import BASE_FILE, CONFIG_FILE, WEIGHT_FILES, AdapterFolder
 from engines.models.formats import named_tensors
-from engines.models.source import Blueprint
+from engines.models.source import ModelHandle
 from engines.models.weight_files import WeightFiles
 from engines.storage.manifest import check_weights
 
@@ -59,7 +59,7 @@ class SavedAdapter:
         """Whether it adds tokens before each row, or is active only after certain tokens of a row."""
         return self.config.is_prompt_learning or bool(getattr(self.config, "alora_invocation_tokens", None))
 
-    def check_base(self, base: Blueprint) -> None:
+    def check_base(self, base: ModelHandle) -> None:
         recorded, found = self.folder.base_record.get("fingerprint"), base.reference().get("fingerprint")
         if recorded and found and recorded != found:
             raise UsageError(
@@ -97,7 +97,7 @@ class SavedAdapter:
             message = "%s lacks %d of the tensors that its config asks for, such as %s. They start anew, as in peft."
             logger.warning(message, self.path, len(missing), next(iter(missing)))
 
-    def unsaved_tensors(self, base: Blueprint, supplied: Mapping[str, Tensor]) -> list[str]:
+    def unsaved_tensors(self, base: ModelHandle, supplied: Mapping[str, Tensor]) -> list[str]:
         """Those that the base lacks, wholly or in part, and that plain peft did not save: new rows, or a pooler."""
         originals, new_rows, drawn = named_tensors(base.model), list[str](), list[str]()
         has_its_head = any(peft_adapter.is_in_classifier(peft_adapter.base_name(name)) for name in supplied)

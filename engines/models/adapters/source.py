@@ -23,7 +23,7 @@ from engines.models.adapters.lora import Lora
 from engines.models.adapters.saved import SavedAdapter
 from engines.models.formats import named_tensors
 from engines.models.loading import materialise
-from engines.models.source import Blueprint, EarlierRun, ModelSource
+from engines.models.source import EarlierRun, ModelHandle, ModelSource
 from engines.system.seeds import derive
 
 logger = logging.getLogger(__name__)
@@ -43,8 +43,8 @@ class Adapted(ModelSource):
     def continuing(self, earlier: EarlierRun) -> "Adapted":
         return replace(self, source=self.source.continuing(earlier), resumed=AdapterRecords.read(earlier.folder))
 
-    def blueprint(self, seed: int) -> "AdaptedBlueprint":
-        base = self.source.blueprint(seed)
+    def handle(self, seed: int) -> "AdaptedHandle":
+        base = self.source.handle(seed)
         if self.source.adapter_folder is None:
             return self._with_new_adapter(base, seed)
         saved = SavedAdapter(self.source.adapter_folder)
@@ -57,9 +57,9 @@ class Adapted(ModelSource):
             saved.warn_of_frozen_rows(self.lora.rows_for(base))
         bits = self.bits or saved.bits
         spares_experts = (self.resumed or saved.folder).spares_experts(bits)
-        return AdaptedBlueprint.with_saved(base, saved, bits, spares_experts=spares_experts)
+        return AdaptedHandle.with_saved(base, saved, bits, spares_experts=spares_experts)
 
-    def _with_new_adapter(self, base: Blueprint, seed: int) -> "AdaptedBlueprint":
+    def _with_new_adapter(self, base: ModelHandle, seed: int) -> "AdaptedHandle":
         assert self.lora is not None
         asked = self.lora.target_modules
         model = injection.with_adapter(copy.deepcopy(base.model), self.lora.config_for(base, self.resumed))
@@ -67,16 +67,16 @@ class Adapted(ModelSource):
             targets.warn_of_frozen_experts(base.model, injection.adapted_base_parameters(model), asked)
         spares_experts = self.resumed is not None and self.resumed.spares_experts(self.bits)
         record = {ASKED_TARGETS: sorted(asked)}
-        return AdaptedBlueprint(base, model, seed, self.bits, record=record, spares_experts=spares_experts)
+        return AdaptedHandle(base, model, seed, self.bits, record=record, spares_experts=spares_experts)
 
 
-class AdaptedBlueprint(Blueprint):
+class AdaptedHandle(ModelHandle):
     model: Any
     format: AdapterFormat
 
     def __init__(
         self,
-        base: Blueprint,
+        base: ModelHandle,
         model: Any,
         seed: int,
         bits: int | None,
@@ -110,8 +110,8 @@ class AdaptedBlueprint(Blueprint):
 
     @classmethod
     def with_saved(
-        cls, base: Blueprint, saved: SavedAdapter, bits: int | None = None, *, spares_experts: bool = False
-    ) -> "AdaptedBlueprint":
+        cls, base: ModelHandle, saved: SavedAdapter, bits: int | None = None, *, spares_experts: bool = False
+    ) -> "AdaptedHandle":
         saved.check_base(base)
         if saved.config.is_prompt_learning:
             raise UsageError(f"{saved.path} holds virtual tokens, which no weights can stand for. Export it as it is.")
@@ -191,17 +191,17 @@ def load_adapted(source: ModelSource, device: torch.device, dtype: torch.dtype |
     assert source.adapter_folder is not None
     saved = SavedAdapter(source.adapter_folder)
     if not saved.depends_on_position:
-        return materialise(Adapted(source, bits=bits).blueprint(seed=0), device, dtype)
+        return materialise(Adapted(source, bits=bits).handle(seed=0), device, dtype)
     if bits:
         raise UsageError(f"--load_in_{bits}bit cannot be used with the kind of adapter in {saved.path}. Leave it out.")
-    model = materialise(source.blueprint(seed=0), device, dtype)
+    model = materialise(source.handle(seed=0), device, dtype)
     return PeftModel.from_pretrained(model, saved.path, torch_device=str(device)).eval()
 
 
-def _loaded_copy(base: Blueprint, device: torch.device) -> nn.Module:
-    twin = copy.copy(base)
-    twin.model = copy.deepcopy(base.model)
-    return materialise(twin, device)
+def _loaded_copy(base: ModelHandle, device: torch.device) -> nn.Module:
+    probe = copy.copy(base)
+    probe.model = copy.deepcopy(base.model)
+    return materialise(probe, device)
 
 
 def _origin(name: str) -> str | None:

@@ -11,7 +11,7 @@ from engines.errors import UsageError
 from engines.models import transformers_adapter
 from engines.models.adapters import peft_adapter
 from engines.models.adapters.names import PARTS, aliases_of, check_names, is_inside, matching, matching_ends
-from engines.models.adapters.probe import Findings, probe
+from engines.models.adapters.probe import Findings, probe_layers
 from engines.models.experts import expert_weights
 from engines.models.multimodal import language_modules
 
@@ -22,18 +22,18 @@ ALL_LINEAR = ("all-linear", "all")
 _ADAPTABLE = (nn.Linear, Conv1D, nn.Embedding, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
-class Targets(NamedTuple):
+class LoraTargets(NamedTuple):
     modules: list[str]
     parameters: dict[str, int]
     """The experts' weights, each with the number of named projections that are fused in it."""
 
 
-def choose_targets(model: Any, asked: Sequence[str], taken: list[str], rules_out_experts: str | None) -> Targets:
+def choose_targets(model: Any, asked: Sequence[str], taken: list[str], rules_out_experts: str | None) -> LoraTargets:
     """`taken` are the modules that train in another way. `rules_out_experts` is a flag that suits only layers."""
     named = [name for name in asked if name not in ALL_LINEAR]
     free, usable = _free_layers(model, taken), language_modules(model)
     is_text = transformers_adapter.inner_model(model) is not None
-    findings = probe(model, free) if is_text else Findings(set(), set())
+    findings = probe_layers(model, free) if is_text else Findings(set(), set())
     free = [name for name in free if name not in findings.not_linear and not peft_adapter.refuses(model, name)]
     weights = [name for name in expert_weights(model) if _owner(name) in usable and not is_inside(name, taken)]
     check_names(FLAG, named, [*free, *(alias for weight in weights for alias in aliases_of(weight))])
@@ -51,13 +51,13 @@ def choose_targets(model: Any, asked: Sequence[str], taken: list[str], rules_out
     is_default = bool(set(asked) & set(ALL_LINEAR)) or not asked
     may_reach_experts = bool(parameters) or (is_default and not rules_out_experts)
     reserved = [] if may_reach_experts else [alias for weight in weights for alias in aliases_of(weight)]
-    return Targets(_spelled(model, chosen, named, reserved), _spelled_experts(model, parameters))
+    return LoraTargets(_spelled(model, chosen, named, reserved), _spelled_experts(model, parameters))
 
 
-def first_releases_targets(model: Any, asked: Sequence[str], taken: list[str]) -> Targets:
+def first_releases_targets(model: Any, asked: Sequence[str], taken: list[str]) -> LoraTargets:
     """Towers and idle layers had adapters then, and a checkpoint of that time holds them."""
     named = [name for name in asked if name not in ALL_LINEAR]
-    return Targets(_spelled(model, _chosen(model, asked, _free_layers(model, taken)), named, ()), {})
+    return LoraTargets(_spelled(model, _chosen(model, asked, _free_layers(model, taken)), named, ()), {})
 
 
 def warn_of_frozen_experts(base: nn.Module, adapted: Collection[str], asked: Sequence[str]) -> None:

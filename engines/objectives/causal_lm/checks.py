@@ -8,55 +8,55 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from engines.data.batch import Batch
 from engines.kernels.cross_entropy import LogitShape, fused_loss
 from engines.kernels.probe import LONGEST_DOCUMENT, documents, plain_inputs, seeded
-from engines.objectives.base import Batch
-from engines.objectives.causal_lm.collation import TokenCollation
+from engines.objectives.causal_lm.collation import TokenCollator
 from engines.objectives.trial import Trial, agrees, isolation_objection, outputs_of
 
 _LENGTHS = (5, LONGEST_DOCUMENT, 3)
 _LOSS_LENGTH = 4
 
 
-def packing_objection(twin: Any) -> str | None:
-    name, ids = type(twin).__name__, documents(twin, _LENGTHS)
+def packing_objection(probe: Any) -> str | None:
+    name, ids = type(probe).__name__, documents(probe, _LENGTHS)
     inputs = {**_collated(ids, packed=True).inputs, "use_cache": False}
     packed = []
 
     def middle_document() -> Tensor:
-        packed.append(outputs_of(twin, inputs))
+        packed.append(outputs_of(probe, inputs))
         return packed[0].split(_LENGTHS, dim=1)[1]
 
-    if reason := isolation_objection(twin, ids[1], ids[::2], middle_document):
+    if reason := isolation_objection(probe, ids[1], ids[::2], middle_document):
         return reason
-    if not agrees(packed[0][0], _alone(twin, ids)):
+    if not agrees(packed[0][0], _alone(probe, ids)):
         return f"{name} gives a packed document other outputs than it gives that document alone"
     return None
 
 
-def padding_objection(twin: Any) -> str | None:
-    ids = documents(twin, _LENGTHS[:2])
+def padding_objection(probe: Any) -> str | None:
+    ids = documents(probe, _LENGTHS[:2])
     inputs = _collated(ids, packed=False).inputs
-    padded = outputs_of(twin, {**inputs, "use_cache": False})
-    if agrees(padded[inputs["attention_mask"].bool()], _alone(twin, ids)):
+    padded = outputs_of(probe, {**inputs, "use_cache": False})
+    if agrees(padded[inputs["attention_mask"].bool()], _alone(probe, ids)):
         return None
-    return f"{type(twin).__name__} gives a padded example other outputs than it gives that example alone"
+    return f"{type(probe).__name__} gives a padded example other outputs than it gives that example alone"
 
 
-def own_loss_objection(twin: Any) -> str | None:
+def own_loss_objection(probe: Any) -> str | None:
     """The model's own loss must predict each label from the tokens before it. That of BART's decoder does not."""
-    (ids,) = documents(twin, (_LOSS_LENGTH,))
+    (ids,) = documents(probe, (_LOSS_LENGTH,))
     losses = []
     for first in ids[:2]:
         with seeded():
-            outputs = twin(**plain_inputs(twin, ids), labels=torch.cat([first[None], ids[1:]])[None])
+            outputs = probe(**plain_inputs(probe, ids), labels=torch.cat([first[None], ids[1:]])[None])
         if outputs.get("loss") is None:
-            return f"{type(twin).__name__} returns no loss"
+            return f"{type(probe).__name__} returns no loss"
         if _is_close(outputs.loss, _next_token_loss(outputs.logits, ids)):
             return None
         losses.append(outputs.loss)
     # It may have other terms, but nothing predicts the first label.
-    return None if torch.equal(*losses) else f"{type(twin).__name__} does not shift its labels"
+    return None if torch.equal(*losses) else f"{type(probe).__name__} does not shift its labels"
 
 
 def proven_logit_shape(model: Any, trial: Trial, *, uses_own_loss: bool) -> LogitShape | str:
@@ -64,24 +64,24 @@ def proven_logit_shape(model: Any, trial: Trial, *, uses_own_loss: bool) -> Logi
     # An adapter may have replaced the real model's output layer.
     if type(head := model.get_output_embeddings()) is not nn.Linear:
         return f"the output layer is a {type(head).__name__}, not a plain Linear"
-    name, twin = type(model).__name__, trial.twin
-    (ids,) = documents(twin, (_LOSS_LENGTH,))
-    batch, head, raw = _collated([ids], packed=False), twin.get_output_embeddings(), []
+    name, probe = type(model).__name__, trial.probe
+    (ids,) = documents(probe, (_LOSS_LENGTH,))
+    batch, head, raw = _collated([ids], packed=False), probe.get_output_embeddings(), []
     inputs = {**batch.inputs, "use_cache": False}
     # A new model's logits are too small to show a cap.
     with head.register_forward_pre_hook(lambda _, arguments: (arguments[0] * 50,)):
         with seeded(), head.register_forward_hook(lambda _, __, logits: raw.append(logits.clone())):
-            own = twin(**inputs, labels=batch.labels) if uses_own_loss else twin(**inputs)
+            own = probe(**inputs, labels=batch.labels) if uses_own_loss else probe(**inputs)
         if getattr(own, "aux_loss", None) is not None:
             return f"{name} adds a router loss"
         # The twin's config has some other numbers than the model's.
-        shapes = zip(*(LogitShape.candidates(each.config.get_text_config()) for each in (twin, model)), strict=True)
+        shapes = zip(*(LogitShape.candidates(each.config.get_text_config()) for each in (probe, model)), strict=True)
         fitting = [pair for pair in shapes if len(raw) == 1 and agrees(pair[0].apply(raw[0]), own.logits)]
         if not fitting:
             return f"{name} changes the logits after its output layer, in a way that the fused loss does not know"
-        twins_shape, shape = fitting[0]
+        probe_shape, shape = fitting[0]
         with seeded():
-            fused = fused_loss(twin, inputs, batch, twins_shape) / batch.targets
+            fused = fused_loss(probe, inputs, batch, probe_shape) / batch.targets
     if _is_close(fused, own.loss if uses_own_loss else _next_token_loss(own.logits, ids)):
         return shape
     return f"{name} has a loss that is not the cross-entropy of its output layer"
@@ -96,8 +96,8 @@ def _is_close(ours: Tensor, own: Tensor) -> bool:
 
 
 def _collated(ids: Sequence[Tensor], *, packed: bool) -> Batch:
-    return TokenCollation(packed).collate([{"input_ids": document} for document in ids], range(len(ids)))
+    return TokenCollator(packed).collate([{"input_ids": document} for document in ids], range(len(ids)))
 
 
-def _alone(twin: Any, ids: Sequence[Tensor]) -> Tensor:
-    return torch.cat([outputs_of(twin, plain_inputs(twin, document))[0] for document in ids])
+def _alone(probe: Any, ids: Sequence[Tensor]) -> Tensor:
+    return torch.cat([outputs_of(probe, plain_inputs(probe, document))[0] for document in ids])

@@ -9,15 +9,15 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from engines.data.batch import Batch, Collator
 from engines.errors import UsageError
 from engines.kernels.attention.packed import Documents
-from engines.objectives.base import Batch, Collation
 
 IGNORED = -100
 
 
 @dataclass(frozen=True)
-class TokenCollation(Collation):
+class TokenCollator(Collator):
     packed: bool = False
     vocabulary: int | None = None
     longest_shared: int | None = None
@@ -41,7 +41,7 @@ class TokenCollation(Collation):
         inputs = {"input_ids": torch.cat(ids)[None], **Documents.model_inputs(lengths)}
         return _batch(inputs, joined[None], sum(lengths))
 
-    def adopt(self, collated: Any, numbers: Sequence[int]) -> Batch:
+    def from_collated(self, collated: Any, numbers: Sequence[int]) -> Batch:
         if not isinstance(collated, Mapping) or not isinstance(collated.get("input_ids"), Tensor):
             raise UsageError("the collator must return a dict with an `input_ids` tensor.")
         inputs = dict(collated)

@@ -10,17 +10,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from engines.data.batch import Batch, Collator
 from engines.errors import UsageError
 from engines.kernels.attention import packed as attention
 from engines.kernels.attention.sdpa import without_cudnn
 from engines.kernels.compiling import CompiledBlocks
 from engines.kernels.cross_entropy import LogitShape, fused_loss
 from engines.models import transformers_adapter
-from engines.objectives.base import Batch, Collation, Objective, Outcome, fused_layers, logits_of
+from engines.objectives.base import LossOutput, Objective, fused_layers, logits_of
 from engines.objectives.callers_loss import CallersLoss, LossFn, OwnLoss
 from engines.objectives.callers_metrics import CallersMetrics
 from engines.objectives.causal_lm import causality, checks
-from engines.objectives.causal_lm.collation import IGNORED, TokenCollation
+from engines.objectives.causal_lm.collation import IGNORED, TokenCollator
 from engines.objectives.rope import LengthDependentRope
 from engines.objectives.trial import Trial, is_allowed
 from engines.settings import Settings
@@ -40,10 +41,10 @@ class CausalLM(Objective):
         self._fused: LogitShape | None = None
         self._blocks = CompiledBlocks()
 
-    def prepare(self, model: nn.Module, settings: Settings, device: torch.device, *, has_collator: bool) -> Collation:
+    def prepare(self, model: nn.Module, settings: Settings, device: torch.device, *, has_collator: bool) -> Collator:
         inner = transformers_adapter.inner_model(model)
         trial = Trial(inner)
-        self._check_is_causal(model, inner, lambda: trial.twin)
+        self._check_is_causal(model, inner, lambda: trial.probe)
         foreign = "the model is not one of transformers'" if inner is None else None
         collator = "the caller's collator makes the batches" if has_collator else None
         loss_fn = "loss_fn needs the logits" if self._loss_fn else None
@@ -55,7 +56,7 @@ class CausalLM(Objective):
             "packing",
             packing,
             "examples are padded",
-            lambda: foreign or collator or checks.packing_objection(trial.twin),
+            lambda: foreign or collator or checks.packing_objection(trial.probe),
         )
         self._uses_transformers_loss = not (foreign or loss_fn) and _has_usable_loss(trial)
 
@@ -71,12 +72,12 @@ class CausalLM(Objective):
         self._blocks = CompiledBlocks.of(model, settings, device)
         if inner is None:
             self._own_loss = OwnLoss(model, is_replaced=self._loss_fn is not None)
-            return TokenCollation()
+            return TokenCollator()
         self._is_transformers, self._rope = True, trial.rope
         # transformers' FlashAttention keeps documents apart by itself.
         self._swaps_attention = packed and "flash" not in transformers_adapter.attention_of(inner)
         longest_shared = trial.longest_shared(None if packed or has_collator else checks.padding_objection)
-        return TokenCollation(packed, getattr(inner.config.get_text_config(), "vocab_size", None), longest_shared)
+        return TokenCollator(packed, getattr(inner.config.get_text_config(), "vocab_size", None), longest_shared)
 
     @property
     def fuses_loss(self) -> bool:
@@ -95,11 +96,11 @@ class CausalLM(Objective):
         ):
             yield
 
-    def outcome(self, model: nn.Module, batch: Batch) -> Outcome:
+    def outcome(self, model: nn.Module, batch: Batch) -> LossOutput:
         inputs = {**batch.inputs, "use_cache": False}
         metrics = None if torch.is_grad_enabled() else self.callers_metrics
         if self._fused is not None and metrics is None:
-            return Outcome(fused_loss(model, inputs, batch, self._fused), batch.targets)
+            return LossOutput(fused_loss(model, inputs, batch, self._fused), batch.targets)
         outcome, outputs = self._with_outputs(model, inputs, batch)
         if metrics is None:
             return outcome
@@ -118,10 +119,10 @@ class CausalLM(Objective):
     def metric_names(self) -> list[str]:
         return list(self.metrics(0.0, None))
 
-    def _with_outputs(self, model: nn.Module, inputs: dict[str, Any], batch: Batch) -> tuple[Outcome, Any]:
+    def _with_outputs(self, model: nn.Module, inputs: dict[str, Any], batch: Batch) -> tuple[LossOutput, Any]:
         if self._uses_transformers_loss and batch.targets:
             outputs = model(**inputs, labels=batch.labels)
-            return Outcome(outputs.loss.float() * batch.targets, batch.targets), outputs
+            return LossOutput(outputs.loss.float() * batch.targets, batch.targets), outputs
         if self._is_transformers:
             outputs = model(**inputs)
         else:
@@ -133,15 +134,15 @@ class CausalLM(Objective):
         has_logits = not isinstance(outputs, Mapping) or "logits" in outputs
         # A mean over no targets is NaN, and must count for nothing.
         if mean is None or (has_logits and not batch.targets):
-            return Outcome(_cross_entropy(outputs, batch), batch.targets), outputs
+            return LossOutput(_cross_entropy(outputs, batch), batch.targets), outputs
         if torch.is_grad_enabled() or not has_logits:
-            return Outcome(mean * batch.targets, batch.targets), outputs
+            return LossOutput(mean * batch.targets, batch.targets), outputs
         # The model's loss may have other terms, which are no part of the perplexity.
         sums = mean.new_zeros(len(batch.labels), 2)
         sums[0, 0], sums[0, 1] = _cross_entropy(outputs, batch), batch.targets
-        return Outcome(mean * batch.targets, batch.targets, sums), outputs
+        return LossOutput(mean * batch.targets, batch.targets, sums), outputs
 
-    def _check_is_causal(self, model: nn.Module, inner: Any, twin: Callable[[], nn.Module]) -> None:
+    def _check_is_causal(self, model: nn.Module, inner: Any, probe: Callable[[], nn.Module]) -> None:
         """A loss_fn that sees all the outputs may serve any task, and no perplexity is reported with it."""
         if self._loss_fn is not None and not self._loss_fn.is_criterion:
             return
@@ -149,7 +150,7 @@ class CausalLM(Objective):
             causality.check_class(inner)
         causality.check_outputs(
             type(inner or model).__name__,
-            twin if inner is not None else lambda: model,
+            probe if inner is not None else lambda: model,
             lambda module, ids: logits_of(_call(module, {"input_ids": ids, "attention_mask": torch.ones_like(ids)})),
         )
 

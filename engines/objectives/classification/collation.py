@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import default_collate
 
+from engines.data.batch import Batch, Collator
 from engines.errors import UsageError
 from engines.kernels.probe import LONGEST_DOCUMENT, documents, plain_inputs
-from engines.objectives.base import Batch, Collation
 from engines.objectives.classification.examples import Inputs, take_apart, taken_by
 from engines.objectives.classification.packing import Packing
 from engines.objectives.classification.problems import Problem
@@ -22,7 +22,7 @@ _COLLATED = "the batch that the collator makes"
 
 
 @dataclass(frozen=True)
-class Stacking(Collation):
+class StackingCollator(Collator):
     """`keywords` are those that the model takes. With no `problem`, the labels are not ours to judge."""
 
     keywords: frozenset[str] | None = None
@@ -37,7 +37,7 @@ class Stacking(Collation):
         joined, tokens = self._join(inputs, numbers)
         return self._batch(joined, _stacked_labels(labels, numbers), tokens, numbers)
 
-    def adopt(self, collated: Any, numbers: Sequence[int]) -> Batch:
+    def from_collated(self, collated: Any, numbers: Sequence[int]) -> Batch:
         inputs, labels = self._parts(collated, _COLLATED)
         tokens = 0
         if isinstance(inputs, dict) and isinstance(ids := inputs.get("input_ids"), Tensor):
@@ -66,7 +66,7 @@ class Stacking(Collation):
 
 
 @dataclass(frozen=True)
-class TextCollation(Stacking):
+class TextCollator(StackingCollator):
     """Dicts of `input_ids`, with other values for each token. `trims` drops the padding that they came with."""
 
     has_tokens: bool = True
@@ -85,15 +85,15 @@ class TextCollation(Stacking):
         mask = inputs.get("attention_mask") if self.trims else None
         return len(inputs["input_ids"]) if mask is None else int(torch.as_tensor(mask).count_nonzero())
 
-    def padding_objection(self, twin: Any) -> str | None:
+    def padding_objection(self, probe: Any) -> str | None:
         """Whether the twin tells a text that is padded in this way from that text alone."""
         # A model that pools pairs of tokens meets the padding after only one of the first two.
-        ids = documents(twin, (5, 6, LONGEST_DOCUMENT))
+        ids = documents(probe, (5, 6, LONGEST_DOCUMENT))
         padded, _ = self._join([{"input_ids": text} for text in ids], range(len(ids)))
-        alone = torch.cat([outputs_of(twin, plain_inputs(twin, text)) for text in ids])
-        if agrees(outputs_of(twin, padded), alone):
+        alone = torch.cat([outputs_of(probe, plain_inputs(probe, text)) for text in ids])
+        if agrees(outputs_of(probe, padded), alone):
             return None
-        return f"{type(twin).__name__} gives a padded example other outputs than it gives that example alone"
+        return f"{type(probe).__name__} gives a padded example other outputs than it gives that example alone"
 
     def _join(self, inputs: Sequence[Any], numbers: Sequence[int]) -> tuple[dict[str, Any], int]:
         rows = list(map(self._tokens, inputs, numbers))

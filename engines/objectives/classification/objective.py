@@ -9,16 +9,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from engines.data.batch import Batch, map_tensors
 from engines.data.dataset import Data
 from engines.errors import UsageError
 from engines.kernels.attention.sdpa import without_cudnn
 from engines.kernels.compiling import CompiledBlocks
 from engines.models import transformers_adapter
-from engines.objectives.base import Batch, Objective, Outcome, fused_layers, logits_of, map_tensors
+from engines.objectives.base import LossOutput, Objective, fused_layers, logits_of
 from engines.objectives.callers_loss import CallersLoss, LossFn, OwnLoss
 from engines.objectives.callers_metrics import CallersMetrics
 from engines.objectives.classification.batch_norm import bearing_lone_examples
-from engines.objectives.classification.collation import HostLabels, Stacking, TextCollation
+from engines.objectives.classification.collation import HostLabels, StackingCollator, TextCollator
 from engines.objectives.classification.examples import keywords_of, take_apart
 from engines.objectives.classification.packing import Packing, pad_id_of, proven_packing
 from engines.objectives.classification.problem_types import ProblemType
@@ -60,11 +61,13 @@ class Classification(Objective):
         self._has_tokens = False
         self._blocks = CompiledBlocks()
 
-    def prepare(self, model: nn.Module, settings: Settings, device: torch.device, *, has_collator: bool) -> Stacking:
+    def prepare(
+        self, model: nn.Module, settings: Settings, device: torch.device, *, has_collator: bool
+    ) -> StackingCollator:
         inner = transformers_adapter.inner_model(model)
         if inner is not None and self._loss_fn is None:
             _check_is_classifier(inner)
-        stacking = Stacking(keywords_of(inner or model, only_named=inner is not None))
+        stacking = StackingCollator(keywords_of(inner or model, only_named=inner is not None))
         if inner is not None and "use_cache" in (stacking.keywords or ()):
             self._keywords = {"use_cache": False}
         first = self._first_batch(stacking, settings.seed)
@@ -104,10 +107,10 @@ class Classification(Objective):
         ):
             yield
 
-    def outcome(self, model: nn.Module, batch: Batch) -> Outcome:
+    def outcome(self, model: nn.Module, batch: Batch) -> LossOutput:
         return self.judge(self._forward(model, batch), model, batch)
 
-    def judge(self, outputs: Any, model: nn.Module, batch: Batch) -> Outcome:
+    def judge(self, outputs: Any, model: nn.Module, batch: Batch) -> LossOutput:
         """The outcome of outputs that may have been computed elsewhere."""
         is_scoring = not torch.is_grad_enabled()
         mean, others = self._own_loss.split(outputs)
@@ -115,7 +118,7 @@ class Classification(Objective):
         if self._loss_fn is not None:
             outcome = self._loss_fn.outcome(others if self._loss_fn.is_criterion else outputs, batch, model)
         elif mean is not None:
-            outcome = Outcome(mean * batch.targets, batch.targets)
+            outcome = LossOutput(mean * batch.targets, batch.targets)
         else:
             outcome = self._usual_outcome(logits, batch, is_scoring)
         # A caller's loss may serve a task of which our metrics know nothing.
@@ -141,7 +144,7 @@ class Classification(Objective):
             "label_smoothing": self._problem.label_smoothing,
         }
 
-    def _usual_outcome(self, logits: Tensor | None, batch: Batch, is_scoring: bool) -> Outcome:
+    def _usual_outcome(self, logits: Tensor | None, batch: Batch, is_scoring: bool) -> LossOutput:
         problem = self._problem
         if logits is None:
             raise UsageError(
@@ -156,10 +159,10 @@ class Classification(Objective):
             replace(on_host, labels=problem.shaped(on_host.labels)).check(problem, logits.shape[1])
         if not is_scoring:
             targets = problem.weight(labels) if self._own_loss.takes_labels else batch.targets
-            return Outcome(problem.loss(logits, labels), targets)
+            return LossOutput(problem.loss(logits, labels), targets)
         # With no weights and no smoothing, an evaluation's loss can be compared with any other run's.
         loss = replace(problem, class_weights=None, label_smoothing=0.0).loss(logits, labels)
-        return Outcome(loss, len(logits), problem.predictions(logits, labels))
+        return LossOutput(loss, len(logits), problem.predictions(logits, labels))
 
     def _forward(self, model: nn.Module, batch: Batch) -> Any:
         # ZeRO has no autocast: there the weights themselves are in 16 bits, and the inputs must be too.
@@ -169,10 +172,10 @@ class Classification(Objective):
         labels = self._own_loss.keywords(batch)
         return model(**{**self._keywords, **inputs, **labels}) if isinstance(inputs, dict) else model(*inputs, **labels)
 
-    def _first_batch(self, stacking: Stacking, seed: int) -> Batch:
+    def _first_batch(self, stacking: StackingCollator, seed: int) -> Batch:
         example = self._data.read(0, seed, epoch=0)
         if self._data.collator is not None:
-            return stacking.adopt(self._data.collator([example]), [0])
+            return stacking.from_collated(self._data.collator([example]), [0])
         batch = stacking.collate([example], [0])
         given, _ = take_apart(example, "example 0")
         if isinstance(batch.inputs, dict) and (unused := [key for key in given if key not in batch.inputs]):
@@ -204,11 +207,11 @@ class Classification(Objective):
         asked = asked or (False if obstacle or self._loss_fn or self._own_loss.takes_labels else asked)
         is_allowed("packing", asked, "examples are sorted by length and padded", objection)
 
-    def _text_collation(self, inner: Any, stacking: Stacking) -> TextCollation:
+    def _text_collation(self, inner: Any, stacking: StackingCollator) -> TextCollator:
         if inner is None:
-            return TextCollation(stacking.keywords, stacking.problem, trims=False)
+            return TextCollator(stacking.keywords, stacking.problem, trims=False)
         config = inner.config.get_text_config()
-        return TextCollation(
+        return TextCollator(
             stacking.keywords,
             stacking.problem,
             pad_id=pad_id_of(inner),
@@ -223,15 +226,17 @@ class Classification(Objective):
 class Prediction(Classification):
     """Keeps each example's logits, and judges nothing."""
 
-    def prepare(self, model: nn.Module, settings: Settings, device: torch.device, *, has_collator: bool) -> Stacking:
+    def prepare(
+        self, model: nn.Module, settings: Settings, device: torch.device, *, has_collator: bool
+    ) -> StackingCollator:
         stacking = super().prepare(model, settings, device, has_collator=has_collator)
         # The labels are placeholders.
         self._own_loss = OwnLoss()
         return replace(stacking, problem=None)
 
-    def outcome(self, model: nn.Module, batch: Batch) -> Outcome:
+    def outcome(self, model: nn.Module, batch: Batch) -> LossOutput:
         logits = logits_of(self._forward(model, batch)).float()
-        return Outcome(logits.new_zeros(()), len(logits), logits)
+        return LossOutput(logits.new_zeros(()), len(logits), logits)
 
 
 def _check_is_classifier(inner: Any) -> None:

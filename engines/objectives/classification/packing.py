@@ -84,28 +84,28 @@ def proven_packing(model: Any, trial: Trial, columns: Sequence[str]) -> Packing 
         return f"{name} has attention of its own, which cannot keep documents apart"
     if model.config.is_encoder_decoder:
         return f"{name} has a decoder that attends to the whole row"
-    twin = trial.twin
-    for kind in {type(module) for module in model.modules()} - {type(module) for module in twin.modules()}:
+    probe = trial.probe
+    for kind in {type(module) for module in model.modules()} - {type(module) for module in probe.modules()}:
         if not kind.__module__.startswith(_KNOWN_PACKAGES):
             return f"the model holds a {kind.__name__}, which its config does not describe"
-    texts = _texts(twin, columns)
+    texts = _texts(probe, columns)
     rows = [{key: column[number][None] for key, column in texts.items()} for number in range(len(_LENGTHS))]
-    alone = torch.cat([twin(**row).logits for row in rows])
-    for packing in _candidates(twin.base_model, pad_id_of(twin)):
+    alone = torch.cat([probe(**row).logits for row in rows])
+    for packing in _candidates(probe.base_model, pad_id_of(probe)):
         try:
-            with packing.applied(twin):
-                packed = twin(**packing.model_inputs(texts)).logits
+            with packing.applied(probe):
+                packed = probe(**packing.model_inputs(texts)).logits
         except (IndexError, KeyError, RuntimeError, TypeError):
             continue
         if agrees(packed, alone):
-            return _isolation_objection(twin, packing, texts) or replace(packing, pad_id=pad_id_of(model))
+            return _isolation_objection(probe, packing, texts) or replace(packing, pad_id=pad_id_of(model))
     return f"{name} gives a packed document other outputs than it gives that document alone"
 
 
-def _isolation_objection(twin: Any, packing: Packing, texts: Mapping[str, Sequence[Tensor]]) -> str | None:
+def _isolation_objection(probe: Any, packing: Packing, texts: Mapping[str, Sequence[Tensor]]) -> str | None:
     ids, inputs = texts["input_ids"], packing.model_inputs(texts)
-    with packing.applied(twin):
-        return isolation_objection(twin, ids[1], [ids[0], *ids[2:]], lambda: twin(**inputs).logits[1])
+    with packing.applied(probe):
+        return isolation_objection(probe, ids[1], [ids[0], *ids[2:]], lambda: probe(**inputs).logits[1])
 
 
 def _candidates(base: Any, pad_id: int) -> Iterator[Packing]:
@@ -120,10 +120,10 @@ def _candidates(base: Any, pad_id: int) -> Iterator[Packing]:
     yield Packing("", "mean", pad_id, follow_pad)
 
 
-def _texts(twin: Any, columns: Sequence[str]) -> dict[str, Sequence[Tensor]]:
-    ids = torch.cat(documents(twin, _LENGTHS))
+def _texts(probe: Any, columns: Sequence[str]) -> dict[str, Sequence[Tensor]]:
+    ids = torch.cat(documents(probe, _LENGTHS))
     # A text may hold the padding token itself: often it is the one that ends a text.
-    ids[[3, _LENGTHS[0] - 1]] = pad_id_of(twin)
+    ids[[3, _LENGTHS[0] - 1]] = pad_id_of(probe)
     known = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
     return {key: known.get(key, torch.zeros_like(ids)).split(_LENGTHS) for key in {*known, *columns}}
 

@@ -11,7 +11,7 @@ import xxhash
 from engines.reporting.history import History, Record
 from engines.reporting.report import charts, tables
 from engines.storage.run_folder import REPORT_FILE, RunFolder
-from engines.system import atomic as durable
+from engines.system import atomic
 
 logger = logging.getLogger(__name__)
 
@@ -36,7 +36,7 @@ def write_report(runs: Sequence[History], path: Path) -> None:
         runs=runs, names=_names(runs), charts=list(_charts(runs)), tables=tables, box=charts
     )
     content = page.encode("utf-8", "backslashreplace").rpartition(_END)[0]
-    durable.write_bytes(path, content + _END + _checksum_comment(content))
+    atomic.write_bytes(path, content + _END + _checksum_comment(content))
 
 
 def is_intact(path: Path) -> bool:

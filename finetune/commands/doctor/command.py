@@ -11,7 +11,7 @@ from engines.errors import TrainingFailed, UsageError
 from engines.options import check_options, option
 from finetune.commands.doctor import device, libraries, machine, trial
 from finetune.commands.doctor.finding import Finding
-from finetune.flags import parsing as flags
+from finetune.flags import parsing
 
 _INDENT = 24
 
@@ -29,7 +29,7 @@ class Examination:
 
 
 def main(argv: Sequence[str]) -> None:
-    job = flags.parse(Examination, argv, prog="finetune doctor")
+    job = parsing.parse(Examination, argv, prog="finetune doctor")
     if placement().size > 1:
         raise UsageError("finetune doctor starts its own ranks. Start it without a launcher.")
     findings: list[Finding] = []

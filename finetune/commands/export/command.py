@@ -8,7 +8,7 @@ from engines.distributed.launch import placement
 from engines.errors import UsageError
 from engines.options import check_options, option
 from engines.settings import MIN_SHARD_MEGABYTES
-from finetune.flags import parsing as flags
+from finetune.flags import parsing
 from finetune.modeling.options import DtypeName, ModelOptions
 
 _USAGE = "finetune export FOLDER"
@@ -47,7 +47,7 @@ class ExportJob:
 
 def main(argv: Sequence[str]) -> None:
     named = ["--model_name_or_path"] if argv and not argv[0].startswith("-") else []
-    job = flags.parse(ExportJob, [*named, *argv], prog=_USAGE)
+    job = parsing.parse(ExportJob, [*named, *argv], prog=_USAGE)
     if placement().size > 1:
         raise UsageError("finetune export runs in one process. Start it without a launcher.")
     # This takes seconds to import, which `--help` and a mistyped flag should not cost.

@@ -52,7 +52,7 @@ class Origin:
             check_final_weights(folder, record)
             step = {"step": scores["best_step"]} if _ends_on_best(record, scores) else {}
             return cls(folder, weights, AdapterFolder.at(folder), record | step, scores, is_checkpoint=False)
-        if (checkpoint := next(resuming.sound_checkpoints(run), None)) is None:
+        if (checkpoint := next(resuming.valid_checkpoints(run), None)) is None:
             raise UsageError(f"{folder} holds no model in safetensors and no checkpoint. Name a run's --output_dir.")
         logger.warning("%s has not finished, so %s is exported.", folder, checkpoint.path.name)
         return cls._of(checkpoint)

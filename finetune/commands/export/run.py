@@ -18,7 +18,7 @@ from engines.models.formats import FolderFormat
 from engines.models.source import ModelSource
 from engines.storage.manifest import is_unlisted
 from engines.storage.run_folder import MODEL_FILES, PROCESSOR_FILES, TOKENIZER_FILES
-from engines.system import atomic as durable
+from engines.system import atomic
 from finetune.commands.export.card import model_card
 from finetune.commands.export.command import ExportJob
 from finetune.commands.export.origin import Origin
@@ -65,7 +65,7 @@ def _write_converted(origin: Origin, folder: Path, asked: torch.dtype | None, jo
     _copy(origin.path, folder, [*MODEL_FILES, *TOKENIZER_FILES, *_CODE_FILES])
     is_transformers = "model_type" in config and origin.adapter is None
     if is_transformers and dtype:
-        durable.write_json(folder / "config.json", _with_dtype(config, str(dtype).removeprefix("torch.")))
+        atomic.write_json(folder / "config.json", _with_dtype(config, str(dtype).removeprefix("torch.")))
     keys = files.keys()
     size = sum(tensor.numel() * (dtype or tensor.dtype).itemsize for tensor in map(files.read, keys))
     groups = ({key: converted(key)} for key in keys)
@@ -77,10 +77,10 @@ def _write_merged(origin: Origin, folder: Path, asked: torch.dtype | None, job: 
     # peft takes seconds to import, and only a merge needs it.
     from engines.models.adapters.merging import merged_format, merged_tensors
     from engines.models.adapters.saved import SavedAdapter
-    from engines.models.adapters.source import AdaptedBlueprint
+    from engines.models.adapters.source import AdaptedHandle
 
     saved = SavedAdapter(origin.path)
-    adapted = AdaptedBlueprint.with_saved(_base_source(origin, job).blueprint(seed=0), saved)
+    adapted = AdaptedHandle.with_saved(_base_source(origin, job).handle(seed=0), saved)
     layout, dtype = merged_format(adapted), asked or adapted.dtype
     if saved.bits:
         logger.info("The adapter was trained on %d-bit weights, and is merged into the unquantised ones.", saved.bits)
@@ -158,16 +158,16 @@ def _copy(source: Path, folder: Path, patterns: Iterable[str]) -> None:
 
 @contextmanager
 def _staging(target: Path) -> Iterator[Path]:
-    scratch = target.with_name(durable.scratch_name(target.name))
+    scratch = target.with_name(atomic.scratch_name(target.name))
     try:
         scratch.mkdir(parents=True)
     except OSError as error:
         raise UsageError(f"--output_dir {target}: {error.strerror}.") from error
     try:
-        with durable.writing(str(target)):
+        with atomic.writing(str(target)):
             yield scratch
             for path in scratch.rglob("*"):
-                durable.sync(path)
-            durable.publish(scratch, target)
+                atomic.sync(path)
+            atomic.publish(scratch, target)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 from transformers import AttentionInterface
 
+from engines.data.batch import Batch, Collator
 from engines.data.dataset import as_data
 from engines.errors import UsageError
 from engines.kernels.attention import packed as attention
@@ -18,11 +19,11 @@ from engines.kernels.cross_entropy import chunk_rows
 from engines.models import transformers_adapter
 from engines.models.overriding import overriding
 from engines.models.source import enable_activation_checkpointing
-from engines.objectives.base import Batch, Collation, Objective, fused_layers
+from engines.objectives.base import Objective, fused_layers
 from engines.objectives.causal_lm.objective import CausalLM
 from engines.objectives.classification.objective import Classification
 from engines.settings import Settings
-from finetune.commands.plan.meta_model import Sketch
+from finetune.commands.plan.meta_model import MetaModel
 from finetune.commands.plan.torch_adapter import Meter, swap_parameters, without_values
 
 logger = logging.getLogger(__name__)
@@ -54,15 +55,15 @@ class Peaks(NamedTuple):
 class Activations:
     """The trial runs on the CPU's kernels, which keep the same tensors as a GPU's but for those dealt with here."""
 
-    def __init__(self, sketch: Sketch, settings: Settings, *, is_clm: bool, device: torch.device = _CPU) -> None:
-        self._sketch, self._is_clm = sketch, is_clm
+    def __init__(self, meta_model: MetaModel, settings: Settings, *, is_clm: bool, device: torch.device = _CPU) -> None:
+        self._meta_model, self._is_clm = meta_model, is_clm
         # A compiled block cannot run on tensors with no values.
         self._settings = replace(settings, torch_compile=False)
         self._device = device
-        self._prepared: dict[bool, tuple[nn.Module, Objective, Collation]] = {}
+        self._prepared: dict[bool, tuple[nn.Module, Objective, Collator]] = {}
         self._known: dict[Pass, Peaks] = {}
         self._mode = without_values()
-        self._keeps_bf16 = fused_layers(sketch.model, settings, has_loss_fn=False).keeps_bf16
+        self._keeps_bf16 = fused_layers(meta_model.model, settings, has_loss_fn=False).keeps_bf16
         self._is_too_slow = False
         self.is_rough = False
         """Whether a rule of thumb stood in for any trial."""
@@ -87,7 +88,7 @@ class Activations:
             return None
         model, objective, collation = self._prepare(shape.recomputes)
         batch = collation.collate(list(map(self._example, shape.lengths)), range(len(shape.lengths)))
-        meter = Meter(_MOST_CALLS) if self._sketch.length else Meter()
+        meter = Meter(_MOST_CALLS) if self._meta_model.length else Meter()
         try:
             with self._mode, objective.active(model), self._as_on_the_device(model, shape):
                 _lay_out(model, shape)
@@ -98,7 +99,7 @@ class Activations:
                     forward, meter.peak = meter.peak, meter.live
                     loss.backward()
         except Exception as error:  # a model that needs its values to run may fail in any way
-            if self._sketch.length is None:
+            if self._meta_model.length is None:
                 raise
             if not self.is_rough:
                 logger.info("A trial pass without weights failed: %s", str(error).partition("\n")[0])
@@ -106,7 +107,7 @@ class Activations:
             return None
         # What autocast keeps for the backward pass here, a run keeps for the step, and the plan counts as weights.
         is_cast = shape.is_autocast and not shape.recomputes
-        copies = self._sketch.working_copies(self._settings) * shape.dtype.itemsize if is_cast else 0
+        copies = self._meta_model.working_copies(self._settings) * shape.dtype.itemsize if is_cast else 0
         is_fused = isinstance(objective, CausalLM) and objective.fuses_loss
         loss_buffers = self._loss_buffers(model, int(batch.targets), shape.dtype) if is_fused else Peaks(0, 0)
         both = sum(unseen) - copies
@@ -131,15 +132,15 @@ class Activations:
             yield
 
     def _by_rule(self, shape: Pass) -> int:
-        config = transformers_adapter.inner_model(self._sketch.model).config.get_text_config()
+        config = transformers_adapter.inner_model(self._meta_model.model).config.get_text_config()
         width = sum(shape.lengths) * config.hidden_size * (4 if shape.is_autocast else shape.dtype.itemsize)
         layer, layers = width * _BYTES_BY_RULE // 2, config.num_hidden_layers
         logits = 12 * sum(shape.lengths) * config.vocab_size * self._is_clm
         return logits + (layer + layers * width if shape.recomputes else layers * layer)
 
-    def _prepare(self, recomputes: bool) -> tuple[nn.Module, Objective, Collation]:
+    def _prepare(self, recomputes: bool) -> tuple[nn.Module, Objective, Collator]:
         if recomputes not in self._prepared:
-            model = copy.deepcopy(self._sketch.model).train()
+            model = copy.deepcopy(self._meta_model.model).train()
             if recomputes:
                 enable_activation_checkpointing(model)
             objective = CausalLM() if self._is_clm else Classification(as_data([self._example(2)], "a trial"))
@@ -148,8 +149,8 @@ class Activations:
         return self._prepared[recomputes]
 
     def _example(self, length: int) -> Any:
-        if self._sketch.length is None:
-            return torch.zeros(self._sketch.picture), 0
+        if self._meta_model.length is None:
+            return torch.zeros(self._meta_model.picture), 0
         ids = torch.full((length,), 5)
         return {"input_ids": ids} if self._is_clm else {"input_ids": ids, "labels": 0}
 

@@ -10,8 +10,8 @@ from typing import Any, Literal
 
 from engines.errors import TrainingFailed, UsageError
 from engines.options import check_options, option, options_of
-from finetune.flags import parsing as flags
-from finetune.flags.argument_parser import parser_for
+from finetune.flags import parsing
+from finetune.flags.parsing import parser_for
 from finetune.jobs.classify.flags import ClassifyJob
 from finetune.jobs.clm.flags import ClmJob
 from finetune.jobs.vision.flags import VisionJob
@@ -54,9 +54,9 @@ def main(argv: Sequence[str]) -> None:
     values = next(iter(readings.values())).values
     if "model_name_or_path" not in values:
         raise UsageError(f"name the model: {_USAGE} [flags].")
-    options = flags.build(PlanOptions, values, {})
+    options = parsing.build(PlanOptions, values, {})
     # These take seconds to import, which `--help` and a mistyped flag should not cost.
-    from finetune.commands.plan import output as showing
+    from finetune.commands.plan import output
     from finetune.commands.plan.hardware import Hardware
     from finetune.commands.plan.meta_model import job_for
     from finetune.commands.plan.planner import Planner
@@ -67,18 +67,18 @@ def main(argv: Sequence[str]) -> None:
         logger.info("%s", note)
     own = {field.name for field in options_of(PlanOptions)}
     passed_on: Mapping[str, Any] = {flag: value for flag, value in values.items() if flag not in own}
-    plan = Planner(name, flags.build(_JOBS[name], passed_on, origins), passed_on, hardware).plan()
-    print(json.dumps(showing.as_record(plan), indent=2) if options.json else showing.as_text(plan), flush=True)
+    plan = Planner(name, parsing.build(_JOBS[name], passed_on, origins), passed_on, hardware).plan()
+    print(json.dumps(output.as_record(plan), indent=2) if options.json else output.as_text(plan), flush=True)
     if plan.choice is None:
-        raise TrainingFailed(showing.way_out(plan))
+        raise TrainingFailed(output.way_out(plan))
 
 
-def _readings(names: Sequence[str], argv: Sequence[str]) -> Iterator[tuple[str, flags.Given]]:
+def _readings(names: Sequence[str], argv: Sequence[str]) -> Iterator[tuple[str, parsing.Given]]:
     """The flags as each of the jobs reads them, if it takes them all."""
 
-    def read(name: str) -> flags.Given:
+    def read(name: str) -> parsing.Given:
         both = dataclasses.make_dataclass(name, [("job", _JOBS[name]), ("plan", PlanOptions)])
-        return flags.given(both, argv, prog="finetune plan")
+        return parsing.given(both, argv, prog="finetune plan")
 
     readings = {}
     for name in names:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from engines.config.deepspeed_json import DeepSpeedJson, flat_gradient_fits
-from engines.config.run_config import Recipe
+from engines.config.run_config import RunConfig
 from finetune.commands.plan import pinned
 from finetune.commands.plan.activations import Peaks
 from finetune.commands.plan.meta_model import Counts
@@ -45,21 +45,21 @@ class Estimate:
         return sum(self.state) + self.activations + self.other
 
 
-def checkpoint_bytes(counts: Counts, recipe: Recipe, *, is_adapter: bool) -> float:
-    moments = 0 if recipe.settings.save_only_model else _MOMENTS.get(recipe.settings.optim, _MOMENTS["adamw"])
+def checkpoint_bytes(counts: Counts, run_config: RunConfig, *, is_adapter: bool) -> float:
+    moments = 0 if run_config.settings.save_only_model else _MOMENTS.get(run_config.settings.optim, _MOMENTS["adamw"])
     # Each rank saves the 8-bit state that it holds, which without ZeRO is all of it.
-    copies = recipe.world.size if recipe.settings.optim == "adamw_8bit" and not recipe.zero_stage else 1
+    copies = run_config.world.size if run_config.settings.optim == "adamw_8bit" and not run_config.zero_stage else 1
     return counts.trainable * (_FP32 + moments * copies) + (0 if is_adapter else counts.frozen * _FP32)
 
 
 def estimate(
-    counts: Counts, recipe: Recipe, bits: int | None, peaks: Peaks, gpu_bytes: int, *, is_adapter: bool
+    counts: Counts, run_config: RunConfig, bits: int | None, peaks: Peaks, gpu_bytes: int, *, is_adapter: bool
 ) -> Estimate:
     """`gpu_bytes` is a GPU's memory, on which the way to sum gradients depends; 0 on a CPU."""
-    rank = _Rank(counts, recipe, bits, is_adapter, gpu_bytes)
+    rank = _Rank(counts, run_config, bits, is_adapter, gpu_bytes)
     (on_device, on_host), activations = rank.state(), max(peaks)
     saved = counts.trainable + (0 if is_adapter else counts.frozen)
-    in_a_save = max(min(saved * _FP32, recipe.settings.max_shard_megabytes * 1e6), counts.largest_trainable * _FP32)
+    in_a_save = max(min(saved * _FP32, run_config.settings.max_shard_megabytes * 1e6), counts.largest_trainable * _FP32)
     if gpu_bytes:
         # By the time that a bucket is full, the backward pass has freed the activations of the layers in it.
         in_a_pass = rank.weights_in_use() + max(peaks.forward, rank.buckets() + max(peaks.backward, rank.reduction()))
@@ -70,20 +70,26 @@ def estimate(
     # A process keeps what its activations took, and a bucket takes only as much as is written to it.
     in_a_pass = rank.weights_in_use() + activations + rank.reduction()
     # gloo gathers the updated weights into a buffer of its own.
-    gathered = counts.trainable * recipe.dtype.itemsize * (recipe.zero_stage in (1, 2) and recipe.world.size > 1)
+    gathered = (
+        counts.trainable * run_config.dtype.itemsize * (run_config.zero_stage in (1, 2) and run_config.world.size > 1)
+    )
     other = _WITH_HOLES * max(in_a_pass, rank.update(), gathered, in_a_save) - activations + _LIBRARIES
     return Estimate(whole, activations, other, sum(whole) + activations + other)
 
 
 class _Rank:
-    def __init__(self, counts: Counts, recipe: Recipe, bits: int | None, is_adapter: bool, gpu_bytes: int) -> None:
+    def __init__(
+        self, counts: Counts, run_config: RunConfig, bits: int | None, is_adapter: bool, gpu_bytes: int
+    ) -> None:
         self._counts, self._bits, self._is_adapter = counts, bits, is_adapter
-        self._json = recipe.deepspeed or DeepSpeedJson({}, "")
-        self._stage, self._ranks, self._dtype = recipe.zero_stage, recipe.world.size, recipe.dtype
-        self._moments = _MOMENTS.get(recipe.settings.optim, _MOMENTS["adamw"])
-        self._working = recipe.dtype.itemsize
+        self._json = run_config.deepspeed or DeepSpeedJson({}, "")
+        self._stage, self._ranks, self._dtype = run_config.zero_stage, run_config.world.size, run_config.dtype
+        self._moments = _MOMENTS.get(run_config.settings.optim, _MOMENTS["adamw"])
+        self._working = run_config.dtype.itemsize
         # In bf16, gradients are summed in fp32, so that the sum does not depend on the layout.
-        is_summed_in_16_bits = recipe.dtype == torch.float16 or self._json.get("data_types.grad_accum_dtype") == "bf16"
+        is_summed_in_16_bits = (
+            run_config.dtype == torch.float16 or self._json.get("data_types.grad_accum_dtype") == "bf16"
+        )
         self._gradient = self._working if is_summed_in_16_bits else _FP32
         self._share = counts.trainable / self._ranks
         self._quantised = counts.quantisable if bits else 0
@@ -91,9 +97,11 @@ class _Rank:
         self._offloads_weights = "offload_param" in self._json.offloads and self._stage == 3
         self._is_flat = False
         if self._stage == 2 and not self._offloads_optimizer:
-            config = self._json.for_engine(recipe.settings, recipe.dtype, recipe.world.device, counts.hidden_size)
+            config = self._json.for_engine(
+                run_config.settings, run_config.dtype, run_config.world.device, counts.hidden_size
+            )
             sizes = counts.trainable, counts.frozen - self._quantised
-            self._is_flat = flat_gradient_fits(config, recipe.dtype, *sizes, self._ranks, gpu_bytes)
+            self._is_flat = flat_gradient_fits(config, run_config.dtype, *sizes, self._ranks, gpu_bytes)
 
     def state(self) -> tuple[State, State]:
         """On the device, and offloaded."""

@@ -20,9 +20,9 @@ from engines.models import quantised, transformers_adapter
 from engines.models.adapters.folder import AdapterFolder
 from engines.models.formats import FolderFormat, is_peft
 from engines.models.pretrained import skeleton_of
-from engines.models.source import Blueprint, ModelSource, freeze_embeddings, freeze_towers
+from engines.models.source import ModelHandle, ModelSource, freeze_embeddings, freeze_towers
 from engines.settings import Settings
-from finetune.flags import parsing as flags
+from finetune.flags import parsing
 from finetune.inputs.classify.examples import model_length_limit
 from finetune.inputs.clm.examples import checked_max_length
 from finetune.modeling.adapters import with_adapters
@@ -64,7 +64,7 @@ class Counts:
 
 
 @dataclass(frozen=True)
-class Sketch:
+class MetaModel:
     model: nn.Module
     length: int | None = None
     """The tokens of the longest example, if the examples are texts."""
@@ -72,7 +72,7 @@ class Sketch:
     spares_experts: bool = False
     """Whether QLoRA leaves them unquantised, as it did for an adapter of the first release."""
 
-    def adapted(self, adapters: AdapterOptions, saved: AdapterFolder | None = None) -> "Sketch":
+    def adapted(self, adapters: AdapterOptions, saved: AdapterFolder | None = None) -> "MetaModel":
         """A `saved` adapter goes on training as it is."""
         # peft takes seconds to import, and only its users should wait for that.
         from peft import PeftConfig
@@ -84,11 +84,11 @@ class Sketch:
             model = with_adapter(copy.deepcopy(self.model), config)
             return replace(self, model=model, spares_experts=saved.spares_experts(adapters.bits))
         unquantised = replace(adapters, use_peft=True, load_in_4bit=False, load_in_8bit=False)
-        return replace(self, model=with_adapters(_Weightless(self.model), unquantised).blueprint(seed=0).model)
+        return replace(self, model=with_adapters(_Weightless(self.model), unquantised).handle(seed=0).model)
 
-    def with_frozen_embeddings(self) -> "Sketch":
-        freeze_embeddings(blueprint := _Weightless(copy.deepcopy(self.model)))
-        return replace(self, model=blueprint.model)
+    def with_frozen_embeddings(self) -> "MetaModel":
+        freeze_embeddings(handle := _Weightless(copy.deepcopy(self.model)))
+        return replace(self, model=handle.model)
 
     def counts(self, settings: Settings) -> Counts:
         sizes = [(parameter.numel(), parameter.requires_grad) for parameter in self.model.parameters()]
@@ -132,7 +132,7 @@ def job_for(values: Mapping[str, Any], jobs: Sequence[str]) -> str:
     if len(jobs) == 1:
         return jobs[0]
     try:
-        config = load_config(flags.build(ModelOptions, values, {}))
+        config = load_config(parsing.build(ModelOptions, values, {}))
     except UsageError:
         if "vision" in jobs and _is_image_model(values["model_name_or_path"]):
             return "vision"
@@ -142,24 +142,24 @@ def job_for(values: Mapping[str, Any], jobs: Sequence[str]) -> str:
     return "clm" if "clm" in jobs and is_causal_lm(config) and not TrainedHead.of(config) else "classify"
 
 
-def sketch_of(name: str, job: Any) -> Sketch:
+def meta_model_of(name: str, job: Any) -> MetaModel:
     if name == "vision":
         return _of_pictures(job.model)
-    sketch = _of_texts(name, job)
-    freeze_towers(_Weightless(sketch.model))
-    return sketch
+    meta_model = _of_texts(name, job)
+    freeze_towers(_Weightless(meta_model.model))
+    return meta_model
 
 
-def _of_texts(name: str, job: Any) -> Sketch:
+def _of_texts(name: str, job: Any) -> MetaModel:
     config = load_config(job.model)
     if name == "clm":
         check_causal_lm(job.model, config)
         source = pretrained(job.model, config=config, generation_config=GenerationConfig())
-        return Sketch(skeleton_of(source), checked_max_length(job.data.max_length, position_limit(config)))
+        return MetaModel(skeleton_of(source), checked_max_length(job.data.max_length, position_limit(config)))
     check_architecture(job.model, config)
     config.get_text_config().pad_token_id = getattr(config.get_text_config(), "pad_token_id", None) or 0
     model = skeleton_of(pretrained(job.model, auto_class=AutoModelForSequenceClassification, config=config))
-    return Sketch(model, _classified_length(job, config))
+    return MetaModel(model, _classified_length(job, config))
 
 
 def _classified_length(job: Any, config: Any) -> int:
@@ -195,23 +195,23 @@ def _is_image_model(name: str) -> bool:
     return is_image_model(name)
 
 
-def _of_pictures(options: Any) -> Sketch:
+def _of_pictures(options: Any) -> MetaModel:
     from finetune.modeling.image_model import ImageModel
 
     stored = ImageModel.named(options.model_name_or_path, revision=options.model_revision, cache_dir=options.cache_dir)
     model = replace(stored, image_size=options.image_size or stored.image_size, head_only=options.head_only)
     if fault := model.size_fault():
         raise UsageError(f"--image_size {options.image_size} does not suit this model: {fault}.")
-    return Sketch(model.blueprint(seed=0).model, picture=tuple(model.preprocessing["input_size"]))
+    return MetaModel(model.handle(seed=0).model, picture=tuple(model.preprocessing["input_size"]))
 
 
-class _Weightless(ModelSource, Blueprint):
+class _Weightless(ModelSource, ModelHandle):
     """Enough of a source for an adapter to be put on it, which for a real one would fetch the weights."""
 
     def __init__(self, model: nn.Module) -> None:
-        Blueprint.__init__(self, model, FolderFormat(model), torch.float32)
+        ModelHandle.__init__(self, model, FolderFormat(model), torch.float32)
 
-    def blueprint(self, seed: int) -> Blueprint:
+    def handle(self, seed: int) -> ModelHandle:
         return self
 
     def tensors(self, world: World) -> Iterator[tuple[str, Tensor]]:

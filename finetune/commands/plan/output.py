@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from engines.config.precision import NAMES
-from finetune.commands.plan.planner import USABLE_SHARE, Plan, Row
+from finetune.commands.plan.planner import USABLE_SHARE, Candidate, Plan
 from finetune.flags.command_line import spelled
 
 _COLUMNS = ("Weights", "Gradients", "Optimizer", "= State", "Activations", "Other", "= Peak", "Host")
@@ -24,7 +24,7 @@ def as_text(plan: Plan) -> str:
 
 
 def as_record(plan: Plan) -> dict[str, Any]:
-    def record(row: Row) -> dict[str, Any]:
+    def record(row: Candidate) -> dict[str, Any]:
         names = (title.removeprefix("= ").lower() for title in _COLUMNS)
         return {
             "method": row.method.name,
@@ -38,9 +38,9 @@ def as_record(plan: Plan) -> dict[str, Any]:
     return {
         "job": plan.job,
         "parameters": _parameters(plan),
-        "precision": NAMES[plan.recipe.dtype],
-        "global_batch_size": plan.recipe.global_batch_size(),
-        "max_length": plan.sketch.length,
+        "precision": NAMES[plan.run_config.dtype],
+        "global_batch_size": plan.run_config.global_batch_size(),
+        "max_length": plan.meta_model.length,
         "devices": plan.hardware.devices,
         "device_memory": plan.hardware.device_memory,
         "layouts": list(map(record, plan.rows)),
@@ -49,22 +49,22 @@ def as_record(plan: Plan) -> dict[str, Any]:
 
 
 def way_out(plan: Plan) -> str:
-    shorter = "a lower --max_length" if plan.sketch.length else "a lower --image_size"
+    shorter = "a lower --max_length" if plan.meta_model.length else "a lower --image_size"
     ways = [*(["leave out --deepspeed"] if "deepspeed" in plan.flags else []), "more devices or memory", shorter]
     return f"no layout fits, even with the smallest passes and adapters. Try: {'; '.join(ways)}; a smaller model."
 
 
-def command(plan: Plan, row: Row) -> str:
+def command(plan: Plan, row: Candidate) -> str:
     """The global batch is spelled out, so that the command gives the same result on any other hardware."""
     hardware, layout, flags = plan.hardware, row.layout, dict(plan.flags)
     if not flags.keys() & _DATA_FLAGS:
         flags["data_dir" if plan.job == "vision" else "train_file"] = "YOUR_DATA"
-    flags |= {"max_length": plan.sketch.length} if plan.sketch.length else {}
-    flags |= {"global_batch_size": plan.recipe.global_batch_size(), **row.method.flags}
+    flags |= {"max_length": plan.meta_model.length} if plan.meta_model.length else {}
+    flags |= {"global_batch_size": plan.run_config.global_batch_size(), **row.method.flags}
     flags |= {"deepspeed": layout.deepspeed} if layout.deepspeed else {}
     flags |= {"gradient_checkpointing": True} if layout.recomputes else {}
     if layout.lengths != plan.rows[0].layout.lengths or "gradient_accumulation_steps" in flags:
-        flags["max_tokens_per_microbatch" if plan.sketch.length else "per_device_train_batch_size"] = sum(
+        flags["max_tokens_per_microbatch" if plan.meta_model.length else "per_device_train_batch_size"] = sum(
             layout.lengths
         )
         flags.pop("gradient_accumulation_steps", None)
@@ -75,13 +75,13 @@ def command(plan: Plan, row: Row) -> str:
 
 
 def _heading(plan: Plan) -> Iterator[str]:
-    hardware, sketch = plan.hardware, plan.sketch
+    hardware, meta_model = plan.hardware, plan.meta_model
     machines = f", in {hardware.machines} machines" if hardware.machines > 1 else ""
-    size = f"up to {sketch.length:,} tokens" if sketch.length else " x ".join(map(str, sketch.picture[1:]))
+    size = f"up to {meta_model.length:,} tokens" if meta_model.length else " x ".join(map(str, meta_model.picture[1:]))
     yield f"Model:     {plan.flags['model_name_or_path']}, {_parameters(plan):,} parameters"
     yield f"Hardware:  {hardware.devices} x {hardware.name} with {_gigabytes(hardware.device_memory)} GB{machines}"
     yield (
-        f"Step:      {plan.recipe.global_batch_size()} examples of {size}, in {NAMES[plan.recipe.dtype]}; "
+        f"Step:      {plan.run_config.global_batch_size()} examples of {size}, in {NAMES[plan.run_config.dtype]}; "
         f"{_pass(plan, plan.rows[0])}"
     )
 
@@ -105,9 +105,9 @@ def _notes(plan: Plan) -> Iterator[str]:
     yield f"\nHost is a whole machine's memory{unknown}. A layout fits if it needs at most {USABLE_SHARE:.0%}."
     if not hardware.is_gpu:
         yield "Offload saves nothing on a CPU."
-    elif plan.recipe.dtype == torch.bfloat16:
+    elif plan.run_config.dtype == torch.bfloat16:
         yield "In bf16, ZeRO sums gradients in fp32 here. The ZeRO paper's figures are those of --fp16."
-    if hardware.is_gpu and plan.recipe.dtype == torch.bfloat16 and plan.recipe.settings.bf16 is None:
+    if hardware.is_gpu and plan.run_config.dtype == torch.bfloat16 and plan.run_config.settings.bf16 is None:
         yield "A GPU with no bf16, such as a T4 or a V100, would train in fp32. Plan for one with --bf16 false."
     if any(row.method.activations.is_rough for row in plan.rows):
         yield "Not every pass runs without weights, so some activations are a rule of thumb, and may be far off."
@@ -125,24 +125,24 @@ def _recommendation(plan: Plan) -> Iterator[str]:
     yield f"\n  {command(plan, row)}"
 
 
-def _pass(plan: Plan, row: Row) -> str:
-    size = f"{sum(row.layout.lengths):,} {'tokens' if plan.sketch.length else 'examples'} a pass"
+def _pass(plan: Plan, row: Candidate) -> str:
+    size = f"{sum(row.layout.lengths):,} {'tokens' if plan.meta_model.length else 'examples'} a pass"
     return size + ", with gradient checkpointing" * row.layout.recomputes
 
 
-def _title(plan: Plan, row: Row) -> str:
+def _title(plan: Plan, row: Candidate) -> str:
     if row.layout.deepspeed is None:
         return "DDP (ZeRO-0)" if plan.hardware.devices > 1 else "No ZeRO"
     return _TITLES.get(row.layout.deepspeed, row.layout.deepspeed)
 
 
-def _sizes(plan: Plan, row: Row) -> tuple[float, ...]:
+def _sizes(plan: Plan, row: Candidate) -> tuple[float, ...]:
     memory, ranks = row.memory, plan.hardware.devices_a_machine
     return *memory.state, sum(memory.state), memory.activations, memory.other, memory.peak, memory.host * ranks
 
 
 def _parameters(plan: Plan) -> int:
-    return sum(parameter.numel() for parameter in plan.sketch.model.parameters())
+    return sum(parameter.numel() for parameter in plan.meta_model.model.parameters())
 
 
 def _gigabytes(size: float) -> str:

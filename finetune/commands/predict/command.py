@@ -11,7 +11,7 @@ from engines.options import check_options, option
 from engines.settings import MAX_DATALOADER_WORKERS, Settings
 from finetune.commands.trained_model import OnTrainedModel
 from finetune.console.table_output import format_for
-from finetune.flags import parsing as flags
+from finetune.flags import parsing
 from finetune.inputs.labels.options import ClassifyDataOptions
 from finetune.inputs.options import ReadingOptions
 
@@ -71,14 +71,14 @@ class PredictJob(OnTrainedModel):
 
     @property
     def settings(self) -> Settings:
-        return Settings(**flags.shared_with(Settings, self))
+        return Settings(**parsing.shared_with(Settings, self))
 
 
 def main(argv: Sequence[str]) -> None:
     words = list(takewhile(lambda word: not word.startswith("-"), argv))
     named = ["--model_name_or_path", words[0]] if words else []
     named += ["--input_file", *words[1:]] if words[1:] else []
-    job = flags.parse(PredictJob, [*named, *argv[len(words) :]], prog=_USAGE)
+    job = parsing.parse(PredictJob, [*named, *argv[len(words) :]], prog=_USAGE)
     # This takes seconds to import, which `--help` and a mistyped flag should not cost.
     from finetune.commands.predict.run import label
 

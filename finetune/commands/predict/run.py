@@ -15,11 +15,11 @@ from tqdm import tqdm
 from engines import UsageError
 from engines.distributed import world
 from engines.objectives.classification.problem_types import ProblemType
-from engines.trainer.predicting import predictor
+from engines.trainer.inference import predictor
 from finetune.commands.predict.command import PredictJob
 from finetune.console.table_output import added_columns, format_for, table_writer
 from finetune.inputs.cache.workers import batched, batched_by_size
-from finetune.inputs.classify.dataset import Encoder, characters_in
+from finetune.inputs.classify.dataset import TextEncoder, characters_in
 from finetune.inputs.classify.examples import checked_max_length, model_length_limit
 from finetune.inputs.classify.unlabelled import Texts
 from finetune.inputs.readers.formats import format_by_name
@@ -33,7 +33,7 @@ _ROWS_A_RANK = 1024
 _CHUNK_CHARACTERS = 32_000_000
 
 
-class Chunk(NamedTuple):
+class RowBatch(NamedTuple):
     """Some of the input's rows, and an example for each of those whose `is_usable` is set."""
 
     rows: Sequence[Row]
@@ -52,7 +52,7 @@ class Work:
     columns: Sequence[str]
     size: int
     example: Any
-    chunks: Iterator[Chunk]
+    chunks: Iterator[RowBatch]
 
 
 def label(job: PredictJob) -> None:
@@ -100,16 +100,16 @@ def _texts(job: PredictJob, config: Any, chunk_rows: int) -> Work:
     head, tokenizer = TrainedHead.required(config, job.model_name_or_path), load_tokenizer(job.model)
     texts = Texts.open(job.input_file, job.data, head.habits.columns if head.habits else None)
     limit, is_pair = model_length_limit(config, tokenizer), len(texts.columns.texts) == 2
-    encoder = Encoder(tokenizer, checked_max_length(job.max_length or head.max_length, tokenizer, limit, is_pair))
+    encoder = TextEncoder(tokenizer, checked_max_length(job.max_length or head.max_length, tokenizer, limit, is_pair))
     columns, size = _survey(row for row, _ in texts)
 
-    def chunks() -> Iterator[Chunk]:
+    def chunks() -> Iterator[RowBatch]:
         cut = 0
         for batch in batched_by_size(texts, chunk_rows, lambda row: characters_in(row[1]), _CHUNK_CHARACTERS):
             usable = [text for _, text in batch if text is not None]
             inputs, lengths = encoder.tokens(usable) if usable else ([], [])
             cut += sum(len(each["input_ids"]) < length for each, length in zip(inputs, lengths, strict=True))
-            yield Chunk([row for row, _ in batch], [text is not None for _, text in batch], [(x, 0) for x in inputs])
+            yield RowBatch([row for row, _ in batch], [text is not None for _, text in batch], [(x, 0) for x in inputs])
         if cut:
             logger.warning(
                 "%s of %s cut to %d tokens (--max_length).", f"{cut:,}", counted(size, "row"), encoder.max_length
@@ -121,14 +121,14 @@ def _texts(job: PredictJob, config: Any, chunk_rows: int) -> Work:
 
 
 def _pictures(job: PredictJob, chunk_rows: int) -> Work:
-    from finetune.inputs.images.unlabelled import pictures_to_label
+    from finetune.inputs.images.unlabelled import images_to_label
     from finetune.modeling.image_model import ImageModel
 
     _refuse(job, "an image model", "text_columns", "max_length", "tokenizer_name")
     model = ImageModel.named(job.model_name_or_path or "", revision=job.model_revision, cache_dir=job.cache_dir)
     if not model.class_names:
         raise UsageError(f"{job.model_name_or_path} is not a trained classifier: it has no head. Fine-tune it first.")
-    rows, dataset = pictures_to_label(
+    rows, dataset = images_to_label(
         job.input_file,
         job.data,
         model.preprocessing,
@@ -137,7 +137,7 @@ def _pictures(job: PredictJob, chunk_rows: int) -> Work:
         image_column=job.image_column,
     )
     chunks = (
-        Chunk([rows[number] for number in numbers], [True] * len(numbers), Subset(cast(Any, dataset), numbers))
+        RowBatch([rows[number] for number in numbers], [True] * len(numbers), Subset(cast(Any, dataset), numbers))
         for numbers in batched(range(len(rows)), chunk_rows)
     )
     files = [path for name in job.input_file if (path := Path(name).expanduser()).is_file()]

@@ -4,7 +4,7 @@ import itertools
 from typing import Any
 
 from finetune.inputs.chat.records import BadRow, Span, without
-from finetune.inputs.chat.report import Finding, Findings, unread
+from finetune.inputs.chat.report import Findings, RowNotice, unread
 from finetune.inputs.chat.spellings import meaning_of, translate
 from finetune.inputs.chat.values import as_boolean, read_list, shown
 
@@ -36,7 +36,7 @@ def split_by_offsets(text: str, ranges: Any, findings: Findings) -> list[tuple[s
             raise BadRow(f'has a range without "begin_offset", "end_offset" and "train": {shown(item)}.')
         if not 0 <= first <= min(last, len(text)):
             raise BadRow(f"has a range from {first} to {last}, which does not lie in its {len(text):,} characters.")
-        findings.update(unread(Finding.UNREAD_KEY, rest))
+        findings.update(unread(RowNotice.UNREAD_KEY, rest))
         if is_trained:
             trained.append((first, min(last + 1, len(text))))
     gaps = without([(0, len(text))], sorted(trained))

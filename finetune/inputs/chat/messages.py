@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from finetune.inputs.chat.masks import pop_mask, split_by_offsets
 from finetune.inputs.chat.records import BadRow, Message, Span
-from finetune.inputs.chat.report import Finding, Findings, unread
+from finetune.inputs.chat.report import Findings, RowNotice, unread
 from finetune.inputs.chat.spellings import REASONING_KEYS, SPELLINGS, meaning_of, translate
 from finetune.inputs.chat.tools import read_call, words_and_calls
 from finetune.inputs.chat.values import parsed, read_list, read_text, shown
@@ -15,7 +15,7 @@ from finetune.inputs.chat.values import parsed, read_list, read_text, shown
 _CALLING_ROLES = ("calling_turn", "added_call")
 
 
-class Part(NamedTuple):
+class ContentPart(NamedTuple):
     key: str
     """The key of the message that it goes under."""
     value: Any
@@ -27,12 +27,12 @@ class Turn:
     """A message while it is still in parts, each of which is trained or not."""
 
     role: str
-    parts: list[Part]
+    parts: list[ContentPart]
     other_keys: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
     def of(cls, role: str, text: str) -> "Turn":
-        return cls(role, [Part("content", text)])
+        return cls(role, [ContentPart("content", text)])
 
     @property
     def is_trained(self) -> bool:
@@ -162,7 +162,7 @@ class _MessageReader:
 
     def __init__(self, role: str, findings: Findings) -> None:
         self.role = role
-        self.parts: list[Part] = []
+        self.parts: list[ContentPart] = []
         self.results: list[Turn] = []
         self._findings = findings
 
@@ -176,17 +176,17 @@ class _MessageReader:
             raise BadRow('has no "content".')
         types = _part_types(content)
         if self.role == "tool" and not isinstance(content, str) and types not in ({"text"}, {"result"}):
-            self.parts.append(Part(key, json.dumps(content, ensure_ascii=False, default=str)))
+            self.parts.append(ContentPart(key, json.dumps(content, ensure_ascii=False, default=str)))
         elif types:
             for part in content if isinstance(content, list) else [content]:
                 self._add_part(part, key)
         else:
-            self.parts.append(Part(key, read_text(content, 'has "content" that')))
+            self.parts.append(ContentPart(key, read_text(content, 'has "content" that')))
 
     def add_ranges(self, content: Any, ranges: Any, key: str) -> None:
         text = read_text(content, f'has offsets, and "{key}" that')
         for piece, is_trained in split_by_offsets(text, ranges, self._findings):
-            self.parts.append(Part(key, piece, is_trained))
+            self.parts.append(ContentPart(key, piece, is_trained))
             self._note(is_trained if piece else None)
 
     def add_calls(self, value: Any) -> None:
@@ -195,7 +195,7 @@ class _MessageReader:
         calls = parsed(value)
         for raw in calls if isinstance(calls, list) else [calls]:
             call, rest = read_call(raw)
-            self.parts.append(Part("tool_calls", call, self._is_trained(rest)))
+            self.parts.append(ContentPart("tool_calls", call, self._is_trained(rest)))
 
     def _add_part(self, part: dict[str, Any], key: str) -> None:
         match meaning_of("part_type", part["type"]):
@@ -207,7 +207,9 @@ class _MessageReader:
                 known, rest = translate("part", part)
                 text = read_text(known.get("text"), 'has a part whose "text"')
                 is_inline_reasoning = kind == "reasoning" and key == "content"
-                self.parts.append(Part(REASONING_KEYS[0] if is_inline_reasoning else key, text, self._is_trained(rest)))
+                self.parts.append(
+                    ContentPart(REASONING_KEYS[0] if is_inline_reasoning else key, text, self._is_trained(rest))
+                )
             case _:
                 raise BadRow(f'has a "content" part of type {shown(part["type"])}, and only text can be trained on.')
 
@@ -224,14 +226,14 @@ class _MessageReader:
     def _is_trained(self, keys: dict[str, Any]) -> bool:
         """By the keys that are left of a part or a call. No template is given the others, so they are reported."""
         mask = self.mask(keys)
-        self._findings.update(unread(Finding.UNREAD_KEY, keys))
+        self._findings.update(unread(RowNotice.UNREAD_KEY, keys))
         return mask is not False
 
     def _note(self, mask: bool | None) -> None:
         if mask is True and self.role != "assistant":
-            self._findings.add(Finding.PROMPT_MARKED_TO_TRAIN)
+            self._findings.add(RowNotice.PROMPT_MARKED_TO_TRAIN)
         elif mask is False and self.role == "assistant":
-            self._findings.add(Finding.MASKED)
+            self._findings.add(RowNotice.MASKED)
 
 
 def _part_types(content: Any) -> set[str | None]:

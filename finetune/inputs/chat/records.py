@@ -56,14 +56,14 @@ class Chat:
 
 
 @dataclass(frozen=True)
-class Tokens:
+class Pretokenised:
     """Token ids, and the spans of them that are trained."""
 
     ids: list[int]
     trained: list[Span]
 
 
-Record = Document | Completion | Formatted | Chat | Tokens
+Record = Document | Completion | Formatted | Chat | Pretokenised
 
 
 def size_of(record: Record | BadRow) -> int:
@@ -75,7 +75,7 @@ def size_of(record: Record | BadRow) -> int:
             return len(prompt) + len(completion)
         case Document(text) | Formatted(text):
             return len(text)
-        case Tokens(ids):
+        case Pretokenised(ids):
             return len(ids)
     return 0
 

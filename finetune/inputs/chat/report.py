@@ -12,7 +12,7 @@ _OTHER_TEMPLATE = "--chat_template can name one that keeps them."
 _MOST_NAMES_KEPT = 1_000
 
 
-class Finding(Enum):
+class RowNotice(Enum):
     """Each value completes "In 3 of 80 rows, ...", and then gives the way out."""
 
     TRUNCATED = "the end is truncated at {max_length} tokens", "Raise --max_length to keep it."
@@ -61,14 +61,14 @@ class Finding(Enum):
 class Unread(NamedTuple):
     """A finding about a key or a column, with its name."""
 
-    finding: Finding
+    finding: RowNotice
     name: str
 
 
-Findings = set[Finding | Unread]
+Findings = set[RowNotice | Unread]
 
 
-def unread(finding: Finding, values: Mapping[str, Any]) -> Iterator[Unread]:
+def unread(finding: RowNotice, values: Mapping[str, Any]) -> Iterator[Unread]:
     """For each key that holds something."""
     return (Unread(finding, str(name)) for name, value in values.items() if not is_empty(value))
 
@@ -76,16 +76,16 @@ def unread(finding: Finding, values: Mapping[str, Any]) -> Iterator[Unread]:
 class Report:
     def __init__(self, max_length: int) -> None:
         self.rows = 0
-        self.counts: Counter[Finding] = Counter()
+        self.counts: Counter[RowNotice] = Counter()
         self._max_length = max_length
-        self._first: dict[Finding, Place | str] = {}
-        self._names: defaultdict[Finding, set[str]] = defaultdict(set)
+        self._first: dict[RowNotice, Place | str] = {}
+        self._names: defaultdict[RowNotice, set[str]] = defaultdict(set)
 
-    def add(self, findings: Iterable[Finding | Unread], place: Place | str) -> None:
+    def add(self, findings: Iterable[RowNotice | Unread], place: Place | str) -> None:
         """Those of one row."""
         kinds = set()
         for finding in findings:
-            if isinstance(finding, Finding):
+            if isinstance(finding, RowNotice):
                 kinds.add(finding)
                 continue
             kinds.add(finding.finding)
@@ -96,9 +96,9 @@ class Report:
             self._first.setdefault(kind, place)
 
     def lines(self) -> list[str]:
-        return [self._line(finding) for finding in Finding if self.counts[finding]]
+        return [self._line(finding) for finding in RowNotice if self.counts[finding]]
 
-    def _line(self, finding: Finding) -> str:
+    def _line(self, finding: RowNotice) -> str:
         what, advice = finding.value
         count = self.counts[finding]
         share = f"{count:,} of {counted(self.rows, 'row')} ({percentage(count, self.rows)})"

@@ -12,12 +12,12 @@ from finetune.inputs.chat.delimiters import learn_delimiters
 from finetune.inputs.chat.marks import Positions, end_of, filled, mark, marked, start_of, unmarked
 from finetune.inputs.chat.masks import find_masked
 from finetune.inputs.chat.records import BadRow, Chat, Message, Span, without
-from finetune.inputs.chat.report import Finding, Findings, Unread, unread
+from finetune.inputs.chat.report import Findings, RowNotice, Unread, unread
 from finetune.inputs.chat.spellings import REASONING_KEYS, is_empty, meaning_of
 from finetune.inputs.chat.template import Template
 from finetune.inputs.chat.tools import with_quoted_arguments
 
-_DROPPED = {"system": Finding.DROPPED_SYSTEM, "user": Finding.DROPPED_USER, "tool": Finding.DROPPED_RESULTS}
+_DROPPED = {"system": RowNotice.DROPPED_SYSTEM, "user": RowNotice.DROPPED_USER, "tool": RowNotice.DROPPED_RESULTS}
 # A generation prompt is rendered from all the messages before it, unless this many can be left out.
 _LEAST_LEFT_OUT = 8
 
@@ -86,7 +86,7 @@ class ChatRenderer:
             elif message["content"].strip():
                 raise self._lost(f"leaves out message {index + 1}")
             else:
-                findings.add(Finding.EMPTY_ANSWER)
+                findings.add(RowNotice.EMPTY_ANSWER)
         self._check_results(located, spans)
         masked.sort()
         return Rendered(located.text, without(spans, masked) if masked else spans, masked, findings)
@@ -225,15 +225,15 @@ class ChatRenderer:
                 findings.add(_DROPPED[message["role"]])
             if "tool_calls" in message:
                 if (index, "calls") not in positions:
-                    findings.add(Finding.DROPPED_CALLS)
+                    findings.add(RowNotice.DROPPED_CALLS)
                 elif is_dropped:
-                    findings.add(Finding.DROPPED_REMARK)
+                    findings.add(RowNotice.DROPPED_REMARK)
             if self.delimiters.closers.search(message["content"]):
-                findings.add(Finding.CLOSER_IN_TEXT)
+                findings.add(RowNotice.CLOSER_IN_TEXT)
         if _drops_reasoning(located):
-            findings.add(Finding.DROPPED_REASONING)
+            findings.add(RowNotice.DROPPED_REASONING)
         if chat.tools and self._template.render(self._tokenizer, chat.messages) == located.text:
-            findings.add(Finding.DROPPED_TOOLS)
+            findings.add(RowNotice.DROPPED_TOOLS)
         return findings
 
     def _unread(self, located: _Located) -> Iterator[Unread]:
@@ -242,10 +242,10 @@ class ChatRenderer:
         filled_keys = {key for message in chat.messages for key, value in message.items() if not is_empty(value)}
         for key in itertools.filterfalse(_is_known, filled_keys):
             if not template.reads(key) or self._is_same_without(key, located):
-                yield Unread(Finding.UNREAD_KEY, str(key))
+                yield Unread(RowNotice.UNREAD_KEY, str(key))
         for name, value in chat.template_kwargs.items():
             if name not in template.kwargs or not template.reads(name):
-                yield from unread(Finding.UNREAD_VARIABLE, {name: value})
+                yield from unread(RowNotice.UNREAD_VARIABLE, {name: value})
 
     def _is_same_without(self, key: str, located: _Located) -> bool:
         """A common name such as "type" or "id" may stand in a template's code for something else."""

@@ -11,12 +11,12 @@ from finetune.inputs.classify.sources import Sources
 from finetune.inputs.labels.cells import BadCell, RawLabel, label_of, texts_of
 from finetune.inputs.labels.class_names import MODEL, check_numbered_alike, given_class_names
 from finetune.inputs.labels.columns import SAMPLE_ROWS, Columns, choose_columns, following, known_columns
-from finetune.inputs.labels.label_scan import LabelSurvey, LabelTally
+from finetune.inputs.labels.label_scan import LabelScan, LabelTally
 from finetune.inputs.labels.label_space import LabelSpace, Target
 from finetune.inputs.labels.options import ClassifyDataOptions
 from finetune.inputs.labels.unused_columns import warning_of_unused
 from finetune.inputs.readers import Split
-from finetune.inputs.rows import Faults, Notices, Place, Row
+from finetune.inputs.rows import Notices, Place, Row, RowErrors
 
 _ADVICE = (
     "Check the guesses above, and set what is wrong with --text_columns, --label_column, --problem_type, "
@@ -33,7 +33,7 @@ class Example(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Survey:
+class RowScan:
     """What takes a whole pass over the training data to learn. `held_out` counts among its usable rows."""
 
     columns: Columns
@@ -50,14 +50,14 @@ class Survey:
         return cls(Columns(tuple(map(tuple, texts)), tuple(labels)), LabelSpace(**space), tuple(saved["held_out"]))
 
 
-class Habits(NamedTuple):
+class DataSchema(NamedTuple):
     """How a model's training data was read. `first_number` stood for the first class, where classes had numbers."""
 
     columns: Columns
     first_number: int = 0
 
 
-class Part(NamedTuple):
+class CorpusSplit(NamedTuple):
     """A set of examples: a split, or that side of a hold-out for which `is_held_out` is True or False."""
 
     split: Split
@@ -72,24 +72,30 @@ class Corpus:
     options: ClassifyDataOptions
     sources: Sources
     notices: Notices = dataclasses.field(default_factory=Notices)
-    trained: Habits | None = None
+    trained: DataSchema | None = None
 
     @property
-    def train(self) -> Part | None:
+    def train(self) -> CorpusSplit | None:
         side = False if self.options.validation_split_percentage else None
-        return None if self.sources.train is None else Part(self.sources.train, self.options.max_train_samples, side)
+        return (
+            None
+            if self.sources.train is None
+            else CorpusSplit(self.sources.train, self.options.max_train_samples, side)
+        )
 
     @property
-    def validation(self) -> dict[str, Part]:
+    def validation(self) -> dict[str, CorpusSplit]:
         if self.options.validation_split_percentage and self.sources.train:
-            return {"validation": Part(self.sources.train, self.options.max_eval_samples, is_held_out=True)}
-        return {name: Part(split, self.options.max_eval_samples) for name, split in self.sources.validation.items()}
+            return {"validation": CorpusSplit(self.sources.train, self.options.max_eval_samples, is_held_out=True)}
+        return {
+            name: CorpusSplit(split, self.options.max_eval_samples) for name, split in self.sources.validation.items()
+        }
 
     @property
     def _trained_columns(self) -> Columns | None:
         return None if self.trained is None else self.trained.columns
 
-    def survey(self, seed: int, model_labels: Sequence[str] = ()) -> Survey:
+    def survey(self, seed: int, model_labels: Sequence[str] = ()) -> RowScan:
         """Read all the labels, whatever `max_train_samples`: a file sorted by class has few in its first rows."""
         split, options = self.sources.defining, self.options
         if options.validation_split_percentage and self.sources.train is None:
@@ -110,17 +116,17 @@ class Corpus:
             check_numbered_alike(split, options, tally.values, given.names, self.notices)
             given = given._replace(first_number=self.trained.first_number if self.trained else 0)
         where = f'"{columns.labels[0]}" in {split.name}'
-        survey = Survey(columns, LabelSurvey(tally, options, given, where, self.notices).label_space())
+        survey = RowScan(columns, LabelScan(tally, options, given, where, self.notices).label_space())
         if not options.validation_split_percentage:
             return survey
         from finetune.inputs.labels.holdout import held_out_rows
 
-        targets = (example.target for example in self.examples(Part(split, None), survey))
+        targets = (example.target for example in self.examples(CorpusSplit(split, None), survey))
         return dataclasses.replace(
             survey, held_out=tuple(held_out_rows(targets, options.validation_split_percentage, seed))
         )
 
-    def examples(self, part: Part, survey: Survey) -> Iterator[Example]:
+    def examples(self, part: CorpusSplit, survey: RowScan) -> Iterator[Example]:
         """The part's examples in file order. Bad rows are raised, or reported, when the last has been given."""
         faults, count = self._faults(), 0
         examples = self._interpreted(part.split, survey, faults)
@@ -132,7 +138,7 @@ class Corpus:
             yield example
         _finish(faults, part.split, count)
 
-    def labelled_test(self, survey: Survey) -> Part | None:
+    def labelled_test(self, survey: RowScan) -> CorpusSplit | None:
         """The test set, unless its labels are withheld: the column is absent, empty, or -1 as on the hub."""
         split = self.sources.test
         if split is None:
@@ -143,9 +149,9 @@ class Corpus:
         if all(row.fields.get(name) in withheld for row in sample for name in columns.labels):
             self.notices.warning(f"{split.name} has no labels, so it will not be scored.")
             return None
-        return Part(split, self.options.max_eval_samples)
+        return CorpusSplit(split, self.options.max_eval_samples)
 
-    def _interpreted(self, split: Split, survey: Survey, faults: Faults) -> Iterator[Example]:
+    def _interpreted(self, split: Split, survey: RowScan, faults: RowErrors) -> Iterator[Example]:
         columns = choose_columns(self._sample(split), self.options, split.name, like=survey.columns)
         if not columns.labels:
             raise UsageError(f'{split.name} has no column "{survey.columns.labels[0]}", so it has no labels to score.')
@@ -169,7 +175,9 @@ class Corpus:
                 f"{', '.join(labels.names)}. Write the labels as names, or number them alike."
             )
 
-    def _labelled(self, split: Split, columns: Columns, faults: Faults) -> Iterator[tuple[list[str], RawLabel, Place]]:
+    def _labelled(
+        self, split: Split, columns: Columns, faults: RowErrors
+    ) -> Iterator[tuple[list[str], RawLabel, Place]]:
         rows = self._rows(split, faults)
         # MNLI has a column for each annotator's label.
         for row in rows if self.options.task else warning_of_unused(rows, columns.names, self.notices):
@@ -189,14 +197,14 @@ class Corpus:
             _finish(faults, split, 0)
         return sample
 
-    def _faults(self) -> Faults:
-        return Faults(self.options.skip_bad_rows, self.notices, advice=_ADVICE)
+    def _faults(self) -> RowErrors:
+        return RowErrors(self.options.skip_bad_rows, self.notices, advice=_ADVICE)
 
-    def _rows(self, split: Split, faults: Faults) -> Iterator[Row]:
+    def _rows(self, split: Split, faults: RowErrors) -> Iterator[Row]:
         return split.rows(faults, known_columns=known_columns(self.options, self._trained_columns), plain_text=False)
 
 
-def _finish(faults: Faults, split: Split, usable_rows: int) -> None:
+def _finish(faults: RowErrors, split: Split, usable_rows: int) -> None:
     faults.finish()
     if not usable_rows:
         raise UsageError(f"{split.name} has no row that can be used.")

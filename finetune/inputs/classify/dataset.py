@@ -15,7 +15,7 @@ from finetune.inputs.readers.reading import MAX_TOKENISED_CHARACTERS
 
 
 @dataclass(frozen=True)
-class Encoder:
+class TextEncoder:
     """Turns a batch of texts and targets into a chunk of a table. It runs in the worker processes."""
 
     tokenizer: Any

@@ -15,8 +15,8 @@ from finetune.inputs.cache.keys import tokenizer_digest
 from finetune.inputs.cache.store import Cache
 from finetune.inputs.cache.table import TableWriter
 from finetune.inputs.cache.workers import batched_by_size, map_in_order, progress_bar
-from finetune.inputs.classify.corpus import Corpus, Habits, Part, Survey
-from finetune.inputs.classify.dataset import ClassifyDataset, Encoder, characters_in
+from finetune.inputs.classify.corpus import Corpus, CorpusSplit, DataSchema, RowScan
+from finetune.inputs.classify.dataset import ClassifyDataset, TextEncoder, characters_in
 from finetune.inputs.classify.sources import open_sources
 from finetune.inputs.labels.class_names import class_file_of
 from finetune.inputs.labels.options import ClassifyDataOptions
@@ -51,7 +51,7 @@ class ClassifyExamples:
     label_names: tuple[str, ...]
     metric_names: tuple[str, ...]
     max_length: int | None
-    habits: Habits
+    habits: DataSchema
 
     @property
     def num_labels(self) -> int:
@@ -88,7 +88,7 @@ def load_classify_examples(
     cache_dir: str | None,
     seed: int,
     model_labels: Sequence[str] = (),
-    trained: Habits | None = None,
+    trained: DataSchema | None = None,
     trains: bool = True,
 ) -> ClassifyExamples:
     """`model_limit` is the most tokens that the model takes. `seed` only chooses the rows that are held out.
@@ -103,7 +103,7 @@ def load_classify_examples(
     loader = _Loader(Corpus(options, sources, trained=trained), Cache(cache_dir))
     corpus = loader.corpus
     survey = loader.survey(seed, model_labels if corpus.train is None or not trains else ())
-    encoder = Encoder(
+    encoder = TextEncoder(
         tokenizer,
         checked_max_length(options.max_length, tokenizer, model_limit, is_pair=len(survey.columns.texts) == 2),
     )
@@ -120,7 +120,7 @@ def load_classify_examples(
         label_names=survey.labels.names,
         metric_names=options.task.metrics if options.task else (),
         max_length=encoder.max_length,
-        habits=Habits(survey.columns, *survey.labels.numbers[:1]),
+        habits=DataSchema(survey.columns, *survey.labels.numbers[:1]),
     )
     _report(examples)
     return examples
@@ -152,7 +152,7 @@ class _Loader:
     corpus: Corpus
     cache: Cache
 
-    def survey(self, seed: int, model_labels: Sequence[str]) -> Survey:
+    def survey(self, seed: int, model_labels: Sequence[str]) -> RowScan:
         """Cached like the examples, so that a restart reads no row."""
         split, options = self.corpus.sources.defining, self.corpus.options
         class_file = class_file_of(split, options)
@@ -165,9 +165,9 @@ class _Loader:
         }
         files = split.files if class_file is None else (*split.files, class_file)
         table = self.cache.table(key, {}, lambda _: self.corpus.survey(seed, model_labels).to_json(), files=files)
-        return Survey.from_json(table.notes)
+        return RowScan.from_json(table.notes)
 
-    def labelled_test(self, survey: Survey) -> Part | None:
+    def labelled_test(self, survey: RowScan) -> CorpusSplit | None:
         split = self.corpus.sources.test
         if split is None:
             return None
@@ -175,9 +175,9 @@ class _Loader:
         table = self.cache.table(
             key, {}, lambda _: {"is_labelled": self.corpus.labelled_test(survey) is not None}, files=split.files
         )
-        return Part(split, self.corpus.options.max_eval_samples) if table.notes["is_labelled"] else None
+        return CorpusSplit(split, self.corpus.options.max_eval_samples) if table.notes["is_labelled"] else None
 
-    def dataset(self, part: Part, survey: Survey, encoder: Encoder) -> ClassifyDataset:
+    def dataset(self, part: CorpusSplit, survey: RowScan, encoder: TextEncoder) -> ClassifyDataset:
         key = {
             **self._key(part.split),
             "survey": replace(survey, labels=replace(survey.labels, origin="")).to_json(),
@@ -190,7 +190,7 @@ class _Loader:
     def _key(self, split: Split) -> dict[str, Any]:
         return {"split": split.identity, **{flag: getattr(self.corpus.options, flag) for flag in _MEANING_FLAGS}}
 
-    def _build(self, part: Part, survey: Survey, encoder: Encoder, writer: TableWriter) -> dict[str, Any]:
+    def _build(self, part: CorpusSplit, survey: RowScan, encoder: TextEncoder, writer: TableWriter) -> dict[str, Any]:
         rows = ((example.text, example.target) for example in self.corpus.examples(part, survey))
         batches = batched_by_size(rows, _BATCH_ROWS, lambda row: characters_in(row[0]), _BATCH_CHARACTERS)
         workers = self.corpus.options.preprocessing_num_workers

@@ -13,7 +13,7 @@ from finetune.inputs.labels.options import ClassifyDataOptions
 from finetune.inputs.readers import FileSplit
 from finetune.inputs.readers.formats import format_of
 from finetune.inputs.readers.paths import resolve
-from finetune.inputs.rows import Faults, Notices, Row
+from finetune.inputs.rows import Notices, Row, RowErrors
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Texts:
                 raise UsageError(f"{plain[0]} has a text a line, but {tables[0]} is a table. Label them in two runs.")
             options = replace(options, delimiter="\t", quoted_cells=False, header_row=0, column_names=("text",))
         split, known, notices = FileSplit(files, options), known_columns(options, trained), Notices()
-        faults = Faults(options.skip_bad_rows, notices)
+        faults = RowErrors(options.skip_bad_rows, notices)
         rows = split.rows(faults, known_columns=known, plain_text=False)
         sample = list(islice(faults.counting_as_good(rows), SAMPLE_ROWS))
         if not sample:
@@ -53,7 +53,7 @@ class Texts:
 
     def __iter__(self) -> Iterator[tuple[Row, list[str] | None]]:
         """Each row with its text or pair. One with no text is a bad row; if those are skipped, it comes with None."""
-        faults = Faults(self.skip_bad_rows, self.notices)
+        faults = RowErrors(self.skip_bad_rows, self.notices)
         for row in self.split.rows(faults, known_columns=self.known, plain_text=False):
             try:
                 texts = texts_of(row.fields, self.columns, may_be_empty=False)
@@ -71,5 +71,5 @@ def _is_a_text_a_line(path: Path, options: ClassifyDataOptions) -> bool:
     describes_a_table = options.delimiter or options.header_row or options.column_names or options.text_columns
     if describes_a_table or (options.file_format or format_of(path, options.encoding)) != "text":
         return False
-    lines = FileSplit((path,), options).rows(Faults(skip_bad_rows=True, notices=Notices(silent=True)))
+    lines = FileSplit((path,), options).rows(RowErrors(skip_bad_rows=True, notices=Notices(silent=True)))
     return not any("\t" in line.fields["text"] for line in islice(lines, SAMPLE_ROWS))

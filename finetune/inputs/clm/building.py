@@ -9,15 +9,15 @@ from typing import Any
 from engines.errors import UsageError
 from finetune.inputs.cache.table import Chunk, TableWriter
 from finetune.inputs.cache.workers import batched, map_in_order, progress_bar
-from finetune.inputs.chat.records import BadRow, Chat, Completion, Document, Tokens, size_of
-from finetune.inputs.chat.report import Finding, Report
+from finetune.inputs.chat.records import BadRow, Chat, Completion, Document, Pretokenised, size_of
+from finetune.inputs.chat.report import Report, RowNotice
 from finetune.inputs.chat.template import Template
-from finetune.inputs.clm.encoding import Encoded, Encoder
+from finetune.inputs.clm.encoding import Encoded, RecordEncoder
 from finetune.inputs.clm.entries import COLUMN_ADVICE, Entries, Entry
 from finetune.inputs.clm.options import ClmDataOptions
 from finetune.inputs.clm.shapes import candidate_shapes
 from finetune.inputs.readers import Split
-from finetune.inputs.rows import Faults, Place
+from finetune.inputs.rows import Place, RowErrors
 
 logger = logging.getLogger(__name__)
 
@@ -37,7 +37,7 @@ class Builder:
         self._tokenizer = tokenizer
         self._template = template
         self._max_length = max_length
-        self._faults = Faults(options.skip_bad_rows, advice=_ADVICE)
+        self._faults = RowErrors(options.skip_bad_rows, advice=_ADVICE)
         self._report = Report(max_length)
         self._kinds: set[type] = set()
         self._stop_ids: set[int] = set()
@@ -47,7 +47,7 @@ class Builder:
         """Write the first `limit` examples, and return the table's notes."""
         shapes = candidate_shapes(self._options, self._template, len(self._tokenizer))
         entries = Entries(self._split, shapes, skip_bad_rows=self._options.skip_bad_rows)
-        encoder = Encoder(self._tokenizer, self._template, self._max_length)
+        encoder = RecordEncoder(self._tokenizer, self._template, self._max_length)
         batches = map_in_order(encoder, _batches(entries), self._options.preprocessing_num_workers)
         with closing(batches), progress_bar(f"Tokenising {self._split.name}") as bar:
             examples = itertools.islice(self._examples(itertools.chain.from_iterable(batches)), limit)
@@ -69,12 +69,12 @@ class Builder:
         return {
             "shapes": entries.shape_names,
             "rows": self._report.rows,
-            "truncated": self._report.counts[Finding.TRUNCATED] + self._report.counts[Finding.ANSWER_CUT_OFF],
+            "truncated": self._report.counts[RowNotice.TRUNCATED] + self._report.counts[RowNotice.ANSWER_CUT_OFF],
             "uses_template": Chat in self._kinds,
             "stop_ids": sorted(self._stop_ids),
         }
 
-    def _examples(self, results: Iterable[tuple[Place | str, Encoded | BadRow]]) -> Iterator[Tokens]:
+    def _examples(self, results: Iterable[tuple[Place | str, Encoded | BadRow]]) -> Iterator[Pretokenised]:
         is_new_row = True
         for place, result in results:
             if isinstance(result, BadRow):
@@ -84,9 +84,9 @@ class Builder:
             self._report.rows += is_new_row
             is_new_row = not result.continues
             # Masks are worth a word only where they are overridden.
-            unsaid = set() if self._options.train_on_prompt else {Finding.MASKED}
+            unsaid = set() if self._options.train_on_prompt else {RowNotice.MASKED}
             self._report.add(set(result.findings) - unsaid, place)
-            if Finding.REJECTED in result.findings:
+            if RowNotice.REJECTED in result.findings:
                 continue
             self._kinds.add(result.kind)
             self._stop_ids.update(result.stop_ids)
@@ -95,31 +95,31 @@ class Builder:
             elif tokens := self._fitted(result, place):
                 yield tokens
 
-    def _fitted(self, row: Encoded, place: Place | str) -> Tokens | None:
+    def _fitted(self, row: Encoded, place: Place | str) -> Pretokenised | None:
         """The row's first `max_length` tokens, or None if no target is among them."""
         spans = [(0, len(row.ids))] if self._options.train_on_prompt and row.trained else row.trained
         # Nothing comes before the first token to predict it from.
         spans = [(max(start, 1), end) for start, end in spans if end > max(start, 1)]
         kept = [(start, min(end, self._max_length)) for start, end in spans if start < self._max_length]
         if not kept:
-            self._report.add([Finding.ANSWER_CUT_OFF if spans else Finding.NO_TARGET], place)
+            self._report.add([RowNotice.ANSWER_CUT_OFF if spans else RowNotice.NO_TARGET], place)
             return None
         if len(row.ids) > self._max_length:
-            self._report.add([Finding.TRUNCATED], place)
-        return Tokens(row.ids[: self._max_length], kept)
+            self._report.add([RowNotice.TRUNCATED], place)
+        return Pretokenised(row.ids[: self._max_length], kept)
 
-    def _blocks(self, piece: Encoded) -> Iterator[Tokens]:
+    def _blocks(self, piece: Encoded) -> Iterator[Pretokenised]:
         """Cut a document into blocks. Its end is held back until the rest has come."""
         ids, start = self._uncut + piece.ids, 0
         while (left := len(ids) - start) > (self._max_length + 1 if piece.continues else 1):
             # A block of one token has no target, so the last block never gets the EOS alone.
             size = max(self._max_length - 1, 2) if left == self._max_length + 1 else min(left, self._max_length)
-            yield Tokens(ids[start : start + size], [(1, size)])
+            yield Pretokenised(ids[start : start + size], [(1, size)])
             start += size
         self._uncut = ids[start:] if piece.continues else []
         if not piece.continues and start < len(ids):
             # Only blocks of two cannot spare a token, so here the last one is repeated.
-            yield Tokens(ids[-2:], [(1, 2)])
+            yield Pretokenised(ids[-2:], [(1, 2)])
 
 
 def _batches(entries: Iterable[Entry]) -> Iterator[list[Entry]]:

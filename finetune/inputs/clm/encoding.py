@@ -14,14 +14,14 @@ from finetune.inputs.chat.records import (
     Completion,
     Document,
     Formatted,
+    Pretokenised,
     Record,
     Span,
-    Tokens,
     shared_length,
     size_of,
     without,
 )
-from finetune.inputs.chat.report import Finding, Unread
+from finetune.inputs.chat.report import RowNotice, Unread
 from finetune.inputs.chat.template import Template, leading_ids
 from finetune.inputs.chat.turns import ChatRenderer
 from finetune.inputs.clm.entries import Entry
@@ -42,7 +42,7 @@ class Encoded(NamedTuple):
     trained: list[Span]
     stop_ids: Collection[int] = ()
     """The tokens in `trained` with which the model learns to end its output."""
-    findings: Collection[Finding | Unread] = ()
+    findings: Collection[RowNotice | Unread] = ()
     continues: bool = False
     """Whether more of the same document follows."""
 
@@ -52,14 +52,14 @@ class _Text(NamedTuple):
 
     text: str
     spans: list[Span]
-    findings: Collection[Finding | Unread] = ()
+    findings: Collection[RowNotice | Unread] = ()
     masked: Sequence[Span] = ()
     """No token with a character in these is trained, even if it has another in `spans`."""
     stop_ids: frozenset[int] = frozenset()
     is_cut: bool = False
 
 
-class Encoder:
+class RecordEncoder:
     def __init__(self, tokenizer: Any, template: Template | None, max_length: int) -> None:
         self._tokenizer = tokenizer
         self._template = template
@@ -75,9 +75,9 @@ class Encoder:
         for index, (_, record, findings) in enumerate(entries):
             if isinstance(record, BadRow):
                 results[index] = record
-            elif isinstance(record, Tokens):
+            elif isinstance(record, Pretokenised):
                 stop_ids = self._special & {record.ids[end - 1] for _, end in record.trained}
-                results[index] = Encoded(Tokens, record.ids, record.trained, stop_ids, findings)
+                results[index] = Encoded(Pretokenised, record.ids, record.trained, stop_ids, findings)
             else:
                 try:
                     texts[index] = _checked(self._text(record))
@@ -227,7 +227,7 @@ def _stripped(text: str, spans: Sequence[Span]) -> list[Span]:
     return [(end - len(words.lstrip()), start + len(words.rstrip())) for start, end, words in pieces if words.strip()]
 
 
-def _lost_cells(record: Record | BadRow) -> Iterator[Finding]:
+def _lost_cells(record: Record | BadRow) -> Iterator[RowNotice]:
     """Signs that a cell's text was lost before the file was saved. Either can be meant, so neither is a bad row."""
     match record:
         case Chat(messages):
@@ -240,9 +240,9 @@ def _lost_cells(record: Record | BadRow) -> Iterator[Finding]:
             return
     for role, text in texts:
         if role == "user" and not text.strip():
-            yield Finding.EMPTY_PROMPT
+            yield RowNotice.EMPTY_PROMPT
         elif role != "tool" and text in SPREADSHEET_ERRORS:
-            yield Finding.SPREADSHEET_ERROR
+            yield RowNotice.SPREADSHEET_ERROR
 
 
 def _checked(text: _Text) -> _Text:

@@ -9,13 +9,13 @@ from collections.abc import Collection, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from engines.errors import UsageError
-from finetune.inputs.chat.records import BadRow, Document, Record, Tokens, WrongShape
-from finetune.inputs.chat.report import Finding, Findings, Unread, quoted, unread
+from finetune.inputs.chat.records import BadRow, Document, Pretokenised, Record, WrongShape
+from finetune.inputs.chat.report import Findings, RowNotice, Unread, quoted, unread
 from finetune.inputs.chat.spellings import meaning_of
 from finetune.inputs.clm.shapes import Shape, is_read, is_rejected, recognise
 from finetune.inputs.readers import Split
 from finetune.inputs.readers.reading import MAX_TOKENISED_CHARACTERS
-from finetune.inputs.rows import Faults, Place, Row, nested_paths, role_of_column, root_of
+from finetune.inputs.rows import Place, Row, RowErrors, nested_paths, role_of_column, root_of
 
 logger = logging.getLogger(__name__)
 
@@ -35,10 +35,10 @@ COLUMN_ADVICE = (
 class Entry(NamedTuple):
     place: Place | str
     record: Record | BadRow
-    findings: Collection[Finding | Unread] = ()
+    findings: Collection[RowNotice | Unread] = ()
 
 
-class _QueuedFaults(Faults):
+class _QueuedRowErrors(RowErrors):
     """Holds the reader's faults until the stream reaches them: reading runs ahead of the rest of the work."""
 
     def __init__(self, skip_bad_rows: bool) -> None:
@@ -57,7 +57,7 @@ class Entries:
         self.shape_names: list[str] = []
         self._split = split
         self._shapes = shapes
-        self._faults = _QueuedFaults(skip_bad_rows)
+        self._faults = _QueuedRowErrors(skip_bad_rows)
         self._described: set[str] = set()
 
     def __iter__(self) -> Iterator[Entry]:
@@ -117,10 +117,10 @@ def _entries(row: Row, shape: Shape | None) -> Iterator[Entry]:
     # pandas writes NaN for a missing value of any type.
     fields = {name: value for name, value in fields.items() if value == value}
     if is_rejected(shape, fields):
-        yield Entry(row.place, Tokens([], []), [Finding.REJECTED])
+        yield Entry(row.place, Pretokenised([], []), [RowNotice.REJECTED])
         return
     doubtful = {name: value for name, value in fields.items() if _is_doubtful(name) and not is_read(shape, name, value)}
-    findings: Findings = set(unread(Finding.UNREAD_COLUMN, doubtful))
+    findings: Findings = set(unread(RowNotice.UNREAD_COLUMN, doubtful))
     try:
         records = shape.read(fields, findings)
     except WrongShape as fault:

@@ -118,7 +118,7 @@ def load_clm_examples(
     if template is None:
         tokenizer.init_kwargs[TRAINED_WITHOUT_TEMPLATE] = True
     elif is_used or options.chat_template:
-        _adopt(template, tokenizer)
+        _from_collated(template, tokenizer)
     elif options.chat_template_kwargs:
         logger.warning("--chat_template_kwargs has no effect, because no row goes through the chat template.")
     return ClmExamples(
@@ -201,7 +201,7 @@ def _template(options: ClmDataOptions, tokenizer: Any) -> Template | None:
     return choose_template(options.chat_template, tokenizer, parse_template_kwargs(options.chat_template_kwargs))
 
 
-def _adopt(template: Template, tokenizer: Any) -> None:
+def _from_collated(template: Template, tokenizer: Any) -> None:
     if template.is_fallback:
         logger.info("The model has no chat template, so %s is used, and saved with it.", template.name)
     if "strftime_now" in str(template.source):

@@ -12,7 +12,7 @@ from finetune.inputs.clm.options import ClmDataOptions
 from finetune.inputs.clm.shapes import ChatShape, PairShape, candidate_shapes
 from finetune.inputs.readers import FileSplit
 from finetune.inputs.readers.formats import format_of
-from finetune.inputs.rows import Faults, Row, column_key
+from finetune.inputs.rows import Row, RowErrors, column_key
 
 # The training data's readers want an answer, which is taken off again.
 _NO_ANSWER: Message = {"role": "assistant", "content": ""}
@@ -85,7 +85,7 @@ class Prompter:
 def read_prompts(split: FileSplit, prompter: Prompter, *, column: str | None, skip_bad_rows: bool) -> list[Prompt]:
     """From a text file's lines, or from rows in any of the shapes that training takes, whose answers are left out."""
     shapes = _shapes(prompter, column)
-    faults, prompts = Faults(skip_bad_rows), []
+    faults, prompts = RowErrors(skip_bad_rows), []
     known = {name for shape in shapes for name in (*shape.required, *shape.optional)}
     for row in _rows(split, faults, known):
         try:
@@ -110,7 +110,7 @@ def _shapes(prompter: Prompter, column: str | None) -> list[ChatShape | PairShap
     ]
 
 
-def _rows(split: FileSplit, faults: Faults, known: set[str]) -> Iterator[Row]:
+def _rows(split: FileSplit, faults: RowErrors, known: set[str]) -> Iterator[Row]:
     """A text file's lines come with their line ends, and its blank ones are no rows."""
     for path in split.files:
         is_text = (split.options.file_format or format_of(path, split.options.encoding)) == "text"

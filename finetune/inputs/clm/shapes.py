@@ -7,7 +7,7 @@ from typing import Any, Protocol
 from finetune.inputs.chat.masks import as_switch
 from finetune.inputs.chat.messages import Turn, is_message, read_turns, role_meaning, spelled_messages
 from finetune.inputs.chat.records import BadRow, Chat, Completion, Document, Formatted, Record, WrongShape
-from finetune.inputs.chat.report import Finding, Findings, unread
+from finetune.inputs.chat.report import Findings, RowNotice, unread
 from finetune.inputs.chat.spellings import COLUMNS, PAIRS, is_empty, meaning_of, translate
 from finetune.inputs.chat.template import Template
 from finetune.inputs.chat.tools import read_tools
@@ -115,7 +115,7 @@ class PairShape:
             contexts = [read_text(others[column], f'"{column}"') for column in _CONTEXT if column in others]
             question = "\n\n".join(filter(None, [read_text(prompt, f'"{self.prompt}"'), *filter(str.strip, contexts)]))
             if not (self.uses_template or isinstance(answer, list) or others.keys() - {*_CONTEXT, *_ABOUT_ANSWERS}):
-                findings.update(unread(Finding.UNREAD_VARIABLE, _template_kwargs(others)))
+                findings.update(unread(RowNotice.UNREAD_VARIABLE, _template_kwargs(others)))
                 return [Completion(question, read_text(answer, f'"{self.answer}"'))]
             asked = [Turn.of("user", question)]
         if isinstance(answer, list):
@@ -146,7 +146,7 @@ class InstancesShape:
         for instance in instances:
             records += self.alpaca.read({**fields, **instance}, findings)
             unknown = {key: value for key, value in instance.items() if key not in (*_CONTEXT, self.alpaca.answer)}
-            findings.update(unread(Finding.UNREAD_KEY, unknown))
+            findings.update(unread(RowNotice.UNREAD_KEY, unknown))
         return records
 
 
@@ -164,9 +164,9 @@ class SegmentsShape:
             text, is_trained = known.get("text"), as_switch(known.get("is_trained"))
             if not isinstance(text, str) or is_trained is None:
                 raise BadRow(f'segment {number} must have "text", and a "label" of true or false: {shown(segment)}.')
-            findings.update(unread(Finding.UNREAD_KEY, rest))
+            findings.update(unread(RowNotice.UNREAD_KEY, rest))
             if not is_trained:
-                findings.add(Finding.MASKED)
+                findings.add(RowNotice.MASKED)
                 masked.append((length, length + len(text)))
             texts.append(text)
             length += len(text)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from finetune.inputs.chat.records import BadRow, Record, Tokens, spans_of
+from finetune.inputs.chat.records import BadRow, Pretokenised, Record, spans_of
 from finetune.inputs.chat.report import Findings
 from finetune.inputs.chat.spellings import COLUMNS
 from finetune.inputs.chat.values import read_list, shown
@@ -54,7 +54,7 @@ class TokensShape:
                 index >= first and labels[index] != _IGNORED_LABEL and all(mask[index] for mask in masks.values())
                 for index in kept
             )
-            records.append(Tokens([ids[index] for index in kept], spans_of(trained)))
+            records.append(Pretokenised([ids[index] for index in kept], spans_of(trained)))
         return records
 
 

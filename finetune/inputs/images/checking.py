@@ -10,22 +10,22 @@ import xxhash
 from finetune.inputs.cache.store import Cache
 from finetune.inputs.cache.table import Chunk, Table, TableWriter
 from finetune.inputs.cache.workers import batched, map_in_order, progress_bar
-from finetune.inputs.images.decoding import BadPicture, open_picture
+from finetune.inputs.images.decoding import BadImage, open_image
 from finetune.inputs.images.folders import Listed
-from finetune.inputs.rows import Faults
+from finetune.inputs.rows import RowErrors
 
 _COLUMNS = {"position": "<i8", "size": "<i8", "content": "<i8"}
 _BATCH_PICTURES = 64
 
 
-def check_pictures(listed: Sequence[Listed], cache: Cache, *, skip_bad_rows: bool, workers: int | None) -> Table:
+def check_images(listed: Sequence[Listed], cache: Cache, *, skip_bad_rows: bool, workers: int | None) -> Table:
     """A row for each sound picture: its `position` in `listed`, its `size` and a hash of its file's `content`.
 
     The table stands until a file is touched, so a requeued job opens none of them again.
     """
 
     def build(writer: TableWriter) -> dict[str, object]:
-        faults = Faults(skip_bad_rows, advice="Check its column of paths, and --data_dir, from which they start.")
+        faults = RowErrors(skip_bad_rows, advice="Check its column of paths, and --data_dir, from which they start.")
         results = map_in_order(_examine, batched((picture.path for picture in listed), _BATCH_PICTURES), workers)
         with closing(results), progress_bar("Checking pictures") as bar:
             for batch in batched(enumerate(itertools.chain.from_iterable(results)), _BATCH_PICTURES):
@@ -61,8 +61,8 @@ def _examine(paths: list[str]) -> list[dict[str, list[int]] | str]:
     results: list[dict[str, list[int]] | str] = []
     for path in paths:
         try:
-            size = open_picture(path).size
-        except BadPicture as fault:
+            size = open_image(path).size
+        except BadImage as fault:
             results.append(str(fault))
         else:
             # The file's bytes, not its pixels, which another release of a decoder may round otherwise.

@@ -13,19 +13,19 @@ import numpy.typing as npt
 from engines.errors import UsageError
 from finetune.inputs.cache.store import Cache
 from finetune.inputs.cache.table import Table
-from finetune.inputs.images.checking import check_pictures
+from finetune.inputs.images.checking import check_images
 from finetune.inputs.images.folders import Listed, in_class_folders, splits_in
 from finetune.inputs.images.lists import ListFile
 from finetune.inputs.images.options import ImageDataOptions
 from finetune.inputs.labels.cells import BadCell
 from finetune.inputs.labels.class_names import ClassNames, check_numbered_alike, given_class_names
 from finetune.inputs.labels.holdout import held_out_rows
-from finetune.inputs.labels.label_scan import LabelSurvey, LabelTally
+from finetune.inputs.labels.label_scan import LabelScan, LabelTally
 from finetune.inputs.labels.label_space import LabelSpace, whole_number
 from finetune.inputs.options import SplitName
 from finetune.inputs.readers import FileSplit
 from finetune.inputs.readers.paths import resolve
-from finetune.inputs.rows import Faults, Notices, counted
+from finetune.inputs.rows import Notices, RowErrors, counted
 
 logger = logging.getLogger(__name__)
 
@@ -33,7 +33,7 @@ _Labelled = list[tuple[Listed, int]]
 
 
 @dataclass(frozen=True)
-class PictureSet:
+class ImageSet:
     """Pictures that are known to open. `sizes` has each one's width and height, and `contents` a hash of its file."""
 
     paths: list[str]
@@ -42,7 +42,7 @@ class PictureSet:
     contents: np.ndarray
 
     @classmethod
-    def of(cls, checked: Table, listed: Sequence[Listed], targets: npt.ArrayLike) -> "PictureSet":
+    def of(cls, checked: Table, listed: Sequence[Listed], targets: npt.ArrayLike) -> "ImageSet":
         """Those of `listed` that passed the check."""
         sound = checked.values("position")
         paths, sizes = [listed[position].path for position in sound], checked.values("size").reshape(-1, 2)
@@ -50,10 +50,10 @@ class PictureSet:
 
 
 @dataclass(frozen=True)
-class Corpus:
+class ImageCorpus:
     class_names: tuple[str, ...]
     first_class_number: int | None
-    sets: dict[SplitName, PictureSet]
+    sets: dict[SplitName, ImageSet]
 
     def counts(self, split: SplitName) -> dict[str, int]:
         """Each class's pictures in a set."""
@@ -63,9 +63,9 @@ class Corpus:
 
 def load_corpus(
     options: ImageDataOptions, *, trains: bool, of_model: ClassNames | None = None, cache_dir: str | None, seed: int
-) -> Corpus:
+) -> ImageCorpus:
     """Any number of ranks may call this at once. If nothing is trained on, the classes are those `of_model`."""
-    sources, faults = _sources(options, trains), Faults(options.skip_bad_rows)
+    sources, faults = _sources(options, trains), RowErrors(options.skip_bad_rows)
     listed = {split: found for split in sources if (found := _listed(split, sources[split], options, faults))}
     if not listed:
         raise UsageError("no labelled pictures are named. Pass --data_dir, --train_file or --validation_file.")
@@ -74,18 +74,18 @@ def load_corpus(
     given = of_model if of_model and of_model.names and not trains and not options.class_file else None
     space = _label_space(listed[first], sources[first][0], options, given, faults.notices)
     faults.finish()
-    faults = Faults(options.skip_bad_rows, faults.notices, advice="Check --label_column and --class_file.")
+    faults = RowErrors(options.skip_bad_rows, faults.notices, advice="Check --label_column and --class_file.")
     labelled = {split: _with_targets(pictures, space, faults) for split, pictures in listed.items()}
     faults.finish()
     if options.validation_split_percentage:
         labelled |= _hold_out(labelled.get("train", []), options.validation_split_percentage, seed)
 
-    sets: dict[SplitName, PictureSet] = {}
+    sets: dict[SplitName, ImageSet] = {}
     for split in ("train", "validation", "test"):
         if split in labelled and (trains or split != "train"):
             limit = options.max_train_samples if split == "train" else options.max_eval_samples
             sets[split] = _checked(split, labelled[split][:limit], options, Cache(cache_dir))
-    corpus = Corpus(space.names, next(iter(space.numbers), None), sets)
+    corpus = ImageCorpus(space.names, next(iter(space.numbers), None), sets)
     if trains:
         _warn_of_gaps_and_leaks(corpus)
     return corpus
@@ -116,7 +116,7 @@ def _expand(pattern: str, flag: str) -> Sequence[Path]:
     return [path] if pattern and path.is_dir() else resolve([pattern], flag=flag)
 
 
-def _listed(split: SplitName, sources: list[Path], options: ImageDataOptions, faults: Faults) -> list[Listed]:
+def _listed(split: SplitName, sources: list[Path], options: ImageDataOptions, faults: RowErrors) -> list[Listed]:
     listed: list[Listed] = []
     for source in sources:
         if source.is_dir():
@@ -152,11 +152,11 @@ def _label_space(
         tally.add(label)
     if given is None and len(tally.values) == 1:
         raise UsageError(f'{source} has only the class "{next(iter(tally.values))}", so there is nothing to learn.')
-    space = LabelSurvey(tally, tables, given, str(source), notices, are_folders=source.is_dir()).label_space()
+    space = LabelScan(tally, tables, given, str(source), notices, are_folders=source.is_dir()).label_space()
     return replace(space, origin="a list of numbers (--class_file can make it one)") if has_strays else space
 
 
-def _with_targets(listed: list[Listed], space: LabelSpace, faults: Faults) -> _Labelled:
+def _with_targets(listed: list[Listed], space: LabelSpace, faults: RowErrors) -> _Labelled:
     labelled = []
     for picture in listed:
         try:
@@ -179,17 +179,15 @@ def _hold_out(train: _Labelled, percentage: float, seed: int) -> dict[SplitName,
     return {"train": list(itertools.compress(train, ~is_held)), "validation": list(itertools.compress(train, is_held))}
 
 
-def _checked(split: SplitName, labelled: _Labelled, options: ImageDataOptions, cache: Cache) -> PictureSet:
+def _checked(split: SplitName, labelled: _Labelled, options: ImageDataOptions, cache: Cache) -> ImageSet:
     listed = [picture for picture, _ in labelled]
-    table = check_pictures(
-        listed, cache, skip_bad_rows=options.skip_bad_rows, workers=options.preprocessing_num_workers
-    )
+    table = check_images(listed, cache, skip_bad_rows=options.skip_bad_rows, workers=options.preprocessing_num_workers)
     if not len(table):
         raise UsageError(f"none of the {split} pictures can be used.")
-    return PictureSet.of(table, listed, [target for _, target in labelled])
+    return ImageSet.of(table, listed, [target for _, target in labelled])
 
 
-def _warn_of_gaps_and_leaks(corpus: Corpus) -> None:
+def _warn_of_gaps_and_leaks(corpus: ImageCorpus) -> None:
     train = corpus.sets["train"]
     if absent := [name for name, count in corpus.counts("train").items() if not count]:
         message = 'No training picture is in %d of the %d classes, such as "%s".'

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from engines.data.dataset import digest
 from engines.errors import TrainingFailed, UsageError
-from finetune.inputs.images.corpus import PictureSet
-from finetune.inputs.images.decoding import BadPicture, open_picture
+from finetune.inputs.images.corpus import ImageSet
+from finetune.inputs.images.decoding import BadImage, open_image
 from finetune.inputs.images.options import Augmentation
 
 Preprocessing = Mapping[str, Any]
@@ -21,12 +21,12 @@ Preprocessing = Mapping[str, Any]
 _MODES = {1: "L", 3: "RGB"}
 
 
-class PictureDataset:
+class ImageDataset:
     """A map-style data set of (tensor, class). The engine seeds the augmentation by epoch and example."""
 
     def __init__(
         self,
-        pictures: PictureSet,
+        pictures: ImageSet,
         class_names: Sequence[str],
         preprocessing: Preprocessing,
         augmentation: Augmentation | None = None,
@@ -50,8 +50,8 @@ class PictureDataset:
     def __getitem__(self, index: int) -> tuple[Tensor, int]:
         path = self._pictures.paths[index]
         try:
-            picture = open_picture(path)
-        except BadPicture as fault:
+            picture = open_image(path)
+        except BadImage as fault:
             raise TrainingFailed(f"{path} was sound when the run began, but now it {fault}.") from fault
         return self._transform(picture.convert(self._mode)), int(self._pictures.targets[index])
 

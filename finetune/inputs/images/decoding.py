@@ -16,35 +16,35 @@ _FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "BMP", "GIF", "TIFF", "PPM", "JPEG200
 _MOST_16_BIT = 65535
 
 
-class BadPicture(Exception):
+class BadImage(Exception):
     """The message completes a sentence that starts with the file's name."""
 
 
-def has_picture_suffix(name: str) -> bool:
+def has_image_suffix(name: str) -> bool:
     return name.lower().endswith(SUFFIXES)
 
 
-def open_picture(path: str | Path) -> Image.Image:
+def open_image(path: str | Path) -> Image.Image:
     """In 8-bit RGB, turned as its EXIF tag says, and on white where it is transparent."""
     try:
         with Image.open(path, formats=_FORMATS) as stored:
             # Pillow gives a 16-bit PGM the mode of 32-bit integers.
             if stored.mode == "F" or (stored.mode == "I" and stored.format != "PPM"):
-                raise BadPicture("has signed or 32-bit values, whose range is not known. Save it with 8 or 16 bits")
+                raise BadImage("has signed or 32-bit values, whose range is not known. Save it with 8 or 16 bits")
             picture = _in_8_bits(ImageOps.exif_transpose(stored))
         if picture.has_transparency_data:
             picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
         return picture.convert("RGB")
-    except BadPicture:
+    except BadImage:
         raise
     except FileNotFoundError:
-        raise BadPicture("does not exist") from None
+        raise BadImage("does not exist") from None
     except UnidentifiedImageError:
-        raise BadPicture("is not a picture in a format that can be read, such as JPEG, PNG or WebP") from None
+        raise BadImage("is not a picture in a format that can be read, such as JPEG, PNG or WebP") from None
     except Exception as error:
         # A decoder that meets damaged bytes may raise anything.
         cause = getattr(error, "strerror", None) or str(error).rstrip(".") or type(error).__name__
-        raise BadPicture(f"cannot be read ({cause})") from error
+        raise BadImage(f"cannot be read ({cause})") from error
 
 
 def _in_8_bits(picture: Image.Image) -> Image.Image:

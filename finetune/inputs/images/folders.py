@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from engines.errors import UsageError
-from finetune.inputs.images.decoding import has_picture_suffix
+from finetune.inputs.images.decoding import has_image_suffix
 from finetune.inputs.options import SplitName
 from finetune.inputs.readers.formats import format_by_name
 from finetune.inputs.rows import Notices, Place, counted
@@ -55,14 +55,14 @@ def in_class_folders(folder: Path, notices: Notices) -> list[Listed]:
         return []
     if empty := [name for name, paths in by_class.items() if not paths]:
         notices.warning(f"{folder}: passing over {counted(len(empty), 'folder')} with no pictures: {_few(empty)}.")
-    if loose := [path for path in strays if has_picture_suffix(path)]:
+    if loose := [path for path in strays if has_image_suffix(path)]:
         notices.warning(f"{folder}: passing over {counted(len(loose), 'picture')} in no class folder: {_few(loose)}.")
-    _mention([path for path in strays if not has_picture_suffix(path)], folder, notices)
+    _mention([path for path in strays if not has_image_suffix(path)], folder, notices)
     classes = ([Listed(path, name) for path in paths] for name, paths in by_class.items())
     return [listed for turn in itertools.zip_longest(*classes) for listed in turn if listed is not None]
 
 
-def pictures_under(folder: Path, notices: Notices) -> list[str]:
+def images_under(folder: Path, notices: Notices) -> list[str]:
     """At any depth, by name."""
     strays: list[str] = []
     paths = list(_pictures(folder, strays))
@@ -78,7 +78,7 @@ def _pictures(folder: Path, strays: list[str], above: frozenset[Path] = frozense
     for entry in _entries(folder):
         if entry.is_dir():
             yield from _pictures(Path(entry.path), strays, above | {real})
-        elif has_picture_suffix(entry.name):
+        elif has_image_suffix(entry.name):
             yield entry.path
         else:
             strays.append(entry.path)

@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from engines.errors import UsageError
-from finetune.inputs.images.decoding import SUFFIXES, has_picture_suffix
+from finetune.inputs.images.decoding import SUFFIXES, has_image_suffix
 from finetune.inputs.images.folders import Listed
 from finetune.inputs.labels.unused_columns import warning_of_unused
 from finetune.inputs.options import ReadingOptions
 from finetune.inputs.readers import FileSplit
 from finetune.inputs.readers.formats import format_of
-from finetune.inputs.rows import Faults, Row, column_key
+from finetune.inputs.rows import Row, RowErrors, column_key
 
 _PATH_COLUMNS = (
     "path",
@@ -48,7 +48,7 @@ class ListFile:
         self,
         path: Path,
         options: ReadingOptions,
-        faults: Faults,
+        faults: RowErrors,
         *,
         root: str | None,
         image_column: str | None = None,
@@ -115,7 +115,7 @@ class ListFile:
 
     def _columns_of_pictures(self) -> list[str]:
         cells = ((name, str(value).strip()) for row in self._sample for name, value in row.fields.items())
-        return list({name for name, cell in cells if has_picture_suffix(cell)}) or self._columns
+        return list({name for name, cell in cells if has_image_suffix(cell)}) or self._columns
 
     def _column(self, flag: str, named: str | None, usual: Sequence[str], possible: list[str]) -> str:
         listed = ", ".join(f'"{name:.40}"' for name in self._columns[:12])

@@ -5,18 +5,18 @@ from pathlib import Path
 
 from engines.errors import UsageError
 from finetune.inputs.cache.store import Cache
-from finetune.inputs.images.checking import check_pictures
-from finetune.inputs.images.corpus import PictureSet
-from finetune.inputs.images.dataset import PictureDataset, Preprocessing
-from finetune.inputs.images.decoding import has_picture_suffix
-from finetune.inputs.images.folders import Listed, pictures_under
+from finetune.inputs.images.checking import check_images
+from finetune.inputs.images.corpus import ImageSet
+from finetune.inputs.images.dataset import ImageDataset, Preprocessing
+from finetune.inputs.images.decoding import has_image_suffix
+from finetune.inputs.images.folders import Listed, images_under
 from finetune.inputs.images.lists import ListFile
 from finetune.inputs.options import DataOptions
 from finetune.inputs.readers.paths import resolve
-from finetune.inputs.rows import Faults, Place, Row
+from finetune.inputs.rows import Place, Row, RowErrors
 
 
-def pictures_to_label(
+def images_to_label(
     patterns: Sequence[str],
     options: DataOptions,
     preprocessing: Preprocessing,
@@ -24,13 +24,13 @@ def pictures_to_label(
     cache_dir: str | None = None,
     data_dir: str | None = None,
     image_column: str | None = None,
-) -> tuple[list[Row], PictureDataset]:
+) -> tuple[list[Row], ImageDataset]:
     """A row for each picture of some folders, globs or list files, and the pictures themselves, all of class 0."""
-    faults = Faults(options.skip_bad_rows)
+    faults = RowErrors(options.skip_bad_rows)
     found = [entry for pattern in patterns for entry in _found(pattern, options, faults, data_dir, image_column)]
     faults.finish()
     listed = [picture for _, picture in found]
-    table = check_pictures(
+    table = check_images(
         listed,
         Cache(cache_dir),
         skip_bad_rows=options.skip_bad_rows,
@@ -39,16 +39,16 @@ def pictures_to_label(
     if not len(table):
         raise UsageError(f"{', '.join(patterns)}: there are no pictures to label.")
     rows = [found[position][0] for position in table.values("position")]
-    return rows, PictureDataset(PictureSet.of(table, listed, [0] * len(listed)), (), preprocessing)
+    return rows, ImageDataset(ImageSet.of(table, listed, [0] * len(listed)), (), preprocessing)
 
 
 def _found(
-    pattern: str, options: DataOptions, faults: Faults, root: str | None, column: str | None
+    pattern: str, options: DataOptions, faults: RowErrors, root: str | None, column: str | None
 ) -> Iterator[tuple[Row, Listed]]:
     folder = Path(pattern).expanduser()
-    paths = pictures_under(folder, faults.notices) if folder.is_dir() else map(str, resolve([pattern], flag="FILE"))
+    paths = images_under(folder, faults.notices) if folder.is_dir() else map(str, resolve([pattern], flag="FILE"))
     for number, path in enumerate(paths, start=1):
-        if has_picture_suffix(path):
+        if has_image_suffix(path):
             yield Row({"path": path}, Place(pattern, number, "picture")), Listed(path, "")
         else:
             for row, listed in ListFile(Path(path), options, faults, root=root, image_column=column).located():

@@ -9,7 +9,7 @@ from typing import Any
 
 from finetune.inputs.labels.columns import Columns
 from finetune.inputs.labels.options import ClassifyDataOptions
-from finetune.inputs.rows import SPREADSHEET_ERRORS, Faults, Place
+from finetune.inputs.rows import SPREADSHEET_ERRORS, Place, RowErrors
 
 # A label as the file has it, as text: one value, or a list of them.
 RawLabel = str | tuple[str, ...]
@@ -27,7 +27,7 @@ class BadCell(Exception):
         self.cause = cause
         self.is_blank = is_blank
 
-    def report(self, faults: Faults, place: Place) -> None:
+    def report(self, faults: RowErrors, place: Place) -> None:
         faults.add(place, self.cause, field=self.column, is_blank=self.is_blank)
 
 

@@ -11,7 +11,7 @@ from finetune.inputs.labels.cells import tidy
 from finetune.inputs.labels.options import ClassifyDataOptions
 from finetune.inputs.options import DataOptions
 from finetune.inputs.readers import FileSplit, Split
-from finetune.inputs.rows import Faults, Notices
+from finetune.inputs.rows import Notices, RowErrors
 
 MODEL = "the model"
 _USUAL_FILES = ("class.txt", "classes.txt")
@@ -67,7 +67,7 @@ def check_numbered_alike(
 
 
 def _read(path: Path, notices: Notices) -> tuple[str, ...]:
-    faults = Faults(notices=notices)
+    faults = RowErrors(notices=notices)
     text = "".join(row.fields["text"] for row in FileSplit((path,), DataOptions(file_format="text")).rows(faults))
     faults.finish()
     if path.suffix.lower() != ".json":

@@ -45,7 +45,7 @@ class LabelTally:
 
 
 @dataclass(frozen=True)
-class LabelSurvey:
+class LabelScan:
     """`where` names the label column and its file. `given` holds class names from outside the rows.
 
     Where the labels `are_folders`, each is a class, whatever its name.

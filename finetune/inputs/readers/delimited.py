@@ -69,25 +69,25 @@ def _tab_records(lines: Iterator[_Line], reading: Reading) -> Iterator[Record]:
 
 
 def _quoted_records(lines: Iterator[_Line], delimiter: str, reading: Reading, skip_space: bool) -> Iterator[Record]:
-    feed = _Feed(lines)
-    reader = csv.reader(feed, delimiter=delimiter, strict=True, skipinitialspace=skip_space)
+    loader = _Feed(lines)
+    reader = csv.reader(loader, delimiter=delimiter, strict=True, skipinitialspace=skip_space)
     while True:
-        feed.taken.clear()
+        loader.taken.clear()
         try:
             cells = next(reader)
         except StopIteration:
             return
         except csv.Error:
-            _refuse_backslash_escapes(feed.taken, delimiter, reading)
+            _refuse_backslash_escapes(loader.taken, delimiter, reading)
             reading.faults.add(
-                Place(str(reading.path), feed.taken[0][0]),
+                Place(str(reading.path), loader.taken[0][0]),
                 "a double quote opens a cell and none closes it at the cell's end. "
                 'Write a quote inside a cell as "", or pass --quoted_cells false if quotes are ordinary text',
             )
             # The open quote may have swallowed good rows.
-            feed.returned.extendleft(reversed(feed.taken[1:]))
+            loader.returned.extendleft(reversed(loader.taken[1:]))
         else:
-            yield Record(feed.taken[0][0], cells)
+            yield Record(loader.taken[0][0], cells)
 
 
 def _refuse_backslash_escapes(record: list[_Line], delimiter: str, reading: Reading) -> None:

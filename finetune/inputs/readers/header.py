@@ -22,7 +22,7 @@ class Record(NamedTuple):
     cells: list[str]
 
 
-class Layout(NamedTuple):
+class TableHeader(NamedTuple):
     """`position` is the header's among the sample, or None where the table has no header."""
 
     position: int | None
@@ -38,16 +38,16 @@ def known_names(cells: Sequence[str], known: frozenset[str]) -> int:
     return len(known & {column_key(cell) for cell in cells if len(cell) <= _MAX_NAME_LENGTH})
 
 
-def find_header(sample: Sequence[Record], known: frozenset[str]) -> Layout | None:
+def find_header(sample: Sequence[Record], known: frozenset[str]) -> TableHeader | None:
     """`sample` holds the first records that are not empty. None means that there is no telling."""
     if (index := _named_header(sample, known)) is not None:
-        return Layout(index)
+        return TableHeader(index)
     index = _below_title(sample)
     evidence = _header_evidence(sample[index].cells, sample[index + 1 :])
     if evidence > 0:
-        return Layout(index, is_guess=True)
+        return TableHeader(index, is_guess=True)
     # With no header to mark the end of a title, what looks like one is more likely a broken row, and is reported.
-    return Layout(None) if evidence < 0 else None
+    return TableHeader(None) if evidence < 0 else None
 
 
 def _named_header(sample: Sequence[Record], known: frozenset[str]) -> int | None:

@@ -12,7 +12,7 @@ from engines.errors import UsageError
 from finetune.inputs.options import DataOptions, SplitName
 from finetune.inputs.readers.columnar import BATCH_ROWS, class_names_in
 from finetune.inputs.readers.reading import column_keys, known_keys
-from finetune.inputs.rows import Faults, Place, Row, with_nested_fields
+from finetune.inputs.rows import Place, Row, RowErrors, with_nested_fields
 
 logger = logging.getLogger(__name__)
 
@@ -30,7 +30,7 @@ class HubSplit:
         # `datasets` has no public name for it.
         return {"fingerprint": self.dataset._fingerprint}
 
-    def rows(self, faults: Faults, *, known_columns: Iterable[str] = (), plain_text: bool = True) -> Iterator[Row]:
+    def rows(self, faults: RowErrors, *, known_columns: Iterable[str] = (), plain_text: bool = True) -> Iterator[Row]:
         known = known_keys(known_columns)
         return with_nested_fields(self._rows(known), known)
 

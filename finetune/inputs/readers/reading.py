@@ -7,7 +7,7 @@ from pathlib import Path
 from engines.errors import UsageError
 from engines.system.nesting import MAX_NESTING
 from finetune.inputs.options import ReadingOptions
-from finetune.inputs.rows import Faults, column_key, root_of
+from finetune.inputs.rows import RowErrors, column_key, root_of
 
 # A document of a million tokens has about four million characters.
 MAX_ROW_CHARACTERS = 32_000_000
@@ -24,7 +24,7 @@ class Reading:
 
     path: Path
     options: ReadingOptions
-    faults: Faults
+    faults: RowErrors
     known: frozenset[str] = frozenset()
 
     def say(self, guess: str) -> None:

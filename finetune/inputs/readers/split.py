@@ -15,7 +15,7 @@ from finetune.inputs.readers.json_rows import read_json
 from finetune.inputs.readers.plain_text import read_plain_text
 from finetune.inputs.readers.reading import Reading, known_keys
 from finetune.inputs.readers.workbook import read_workbook
-from finetune.inputs.rows import Faults, Row, counted, listed, with_nested_fields
+from finetune.inputs.rows import Row, RowErrors, counted, listed, with_nested_fields
 
 _READING_FLAGS = ("file_format", "encoding", "delimiter", "quoted_cells", "header_row", "column_names", "sheet")
 
@@ -35,7 +35,7 @@ class Split(Protocol):
     def identity(self) -> Mapping[str, Any]:
         """All else that a cache must be keyed by, as JSON values: the reading flags, or a data set's fingerprint."""
 
-    def rows(self, faults: Faults, *, known_columns: Iterable[str] = (), plain_text: bool = True) -> Iterator[Row]:
+    def rows(self, faults: RowErrors, *, known_columns: Iterable[str] = (), plain_text: bool = True) -> Iterator[Row]:
         """Stream the rows in order, in constant memory. Those that cannot be read go to `faults`.
 
         `known_columns` are the names that the caller could use; they help to find a table's header. A table with no
@@ -63,7 +63,7 @@ class FileSplit:
         formats = [self._format(path) for path in self.files]
         return {**flags, "formats": formats, "partitions": partition_values(self.files)}
 
-    def rows(self, faults: Faults, *, known_columns: Iterable[str] = (), plain_text: bool = True) -> Iterator[Row]:
+    def rows(self, faults: RowErrors, *, known_columns: Iterable[str] = (), plain_text: bool = True) -> Iterator[Row]:
         known, empty = known_keys(known_columns), []
         for path, partition in zip(self.files, partition_values(self.files), strict=True):
             faults_before, is_empty = faults.count, True

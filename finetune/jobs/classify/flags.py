@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from engines.errors import UsageError
 from engines.settings import Settings
-from finetune.flags import parsing as flags
+from finetune.flags import parsing
 from finetune.inputs.labels.options import ClassifyDataOptions
 from finetune.jobs.classifier_flags import GoalOptions
 from finetune.jobs.samples import sample_path
@@ -42,13 +42,13 @@ def parse_classify_job(
     defaults: Mapping[str, Any] | None = None,
 ) -> Job:
     """`job` is `ClassifyJob`, or a subclass with a command's own flags."""
-    given = flags.given(job, argv, prog=prog).values
+    given = parsing.given(job, argv, prog=prog).values
     has_model, has_data = "model_name_or_path" in given, bool(given.keys() & _DATA_FLAGS)
     if has_model and not has_data:
         raise UsageError("a model is named, but no data for it. Pass --train_file, --dataset_name or --task_name.")
     defaults = dict(defaults or {}) | ({} if "eval_steps" in given else {"eval_strategy": "epoch"})
     if has_data:
-        parsed = flags.parse(job, argv, prog=prog, defaults=defaults)
+        parsed = parsing.parse(job, argv, prog=prog, defaults=defaults)
         if needs_model and not has_model:
             raise UsageError("data is named, but no model. Pass --model_name_or_path.")
         return parsed
@@ -61,4 +61,4 @@ def parse_classify_job(
         defaults["validation_file"] = (str(sample_path("classify_validation.csv")),)
     if not given.keys() & {"per_device_train_batch_size", "gradient_accumulation_steps"}:
         defaults["global_batch_size"] = 8
-    return dataclasses.replace(flags.parse(job, argv, prog=prog, defaults=defaults), is_sample=True)
+    return dataclasses.replace(parsing.parse(job, argv, prog=prog, defaults=defaults), is_sample=True)

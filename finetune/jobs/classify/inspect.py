@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from engines.errors import UsageError
 from engines.options import check_options, option
 from engines.system.terminal import printable
-from finetune.inputs.classify.corpus import Corpus, Survey
+from finetune.inputs.classify.corpus import Corpus, RowScan
 from finetune.inputs.classify.sources import open_sources
 from finetune.inputs.rows import Notices, counted
 from finetune.jobs.classify.flags import ClassifyJob, parse_classify_job
@@ -23,7 +23,7 @@ _CHARACTERS_SHOWN = 400
 
 
 @dataclass(frozen=True, kw_only=True)
-class InspectJob(ClassifyJob):
+class ClassifyInspection(ClassifyJob):
     """Show the examples that the job would train on. No weights are loaded, and only lengths need a model."""
 
     json: bool = option(False, "Print text and label, a line for each training example.", group="inspect")
@@ -34,7 +34,7 @@ class InspectJob(ClassifyJob):
 
 
 def main(argv: Sequence[str]) -> None:
-    job = parse_classify_job(InspectJob, argv, "finetune inspect classify", needs_model=False)
+    job = parse_classify_job(ClassifyInspection, argv, "finetune inspect classify", needs_model=False)
     # Tokenising makes the same guesses and gives the same warnings, and they should be shown once.
     tokenised = _tokenised(job) if job.model.model_name_or_path and not job.json else None
     corpus = Corpus(job.data, open_sources(job.data, job.model.cache_dir), Notices(silent=tokenised is not None))
@@ -64,7 +64,7 @@ def _tokenised(job: ClassifyJob) -> "ClassifyExamples":
     return examples_for(job, load_config(job.model), load_tokenizer(job.model))
 
 
-def _description(corpus: Corpus, survey: Survey, count: int) -> Iterator[str]:
+def _description(corpus: Corpus, survey: RowScan, count: int) -> Iterator[str]:
     from finetune.console.histogram import bar_chart
 
     labels = survey.labels

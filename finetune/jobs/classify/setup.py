@@ -11,7 +11,7 @@ from engines.settings import origin_of
 from finetune.inputs.classify.examples import ClassifyExamples, load_classify_examples, model_length_limit
 from finetune.inputs.labels.options import ClassifyDataOptions
 from finetune.jobs.classify.flags import ClassifyJob
-from finetune.jobs.target_metric import Targets
+from finetune.jobs.target_metric import MetricTargets
 from finetune.modeling.adapters import with_adapters
 from finetune.modeling.classifier import TrainedHead, check_architecture, check_head_fits
 
@@ -48,8 +48,8 @@ def examples_for(job: ClassifyJob, config: Any, tokenizer: Any) -> ClassifyExamp
     return examples
 
 
-def targets_of(job: ClassifyJob, examples: ClassifyExamples) -> Targets:
-    return Targets.of(
+def targets_of(job: ClassifyJob, examples: ClassifyExamples) -> MetricTargets:
+    return MetricTargets.of(
         job.goal.targets(), examples.problem_type, examples.label_names, examples.eval_data, examples.test
     )
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from engines.errors import UsageError
 from engines.options import check_options, option
 from engines.settings import Settings
-from finetune.flags import parsing as flags
+from finetune.flags import parsing
 from finetune.inputs.clm.options import ClmDataOptions
 from finetune.jobs.samples import sample_path
 from finetune.modeling.options import AdapterOptions, ModelOptions
@@ -34,7 +34,7 @@ class ClmJob:
 
 
 def parse_clm_job(argv: Sequence[str], prog: str) -> ClmJob:
-    given = flags.given(ClmJob, argv, prog=prog).values
+    given = parsing.given(ClmJob, argv, prog=prog).values
     scored = () if given.get("do_train", True) else ("validation_file", "test_file")
     has_model, has_data = "model_name_or_path" in given, bool(given.keys() & {"train_file", "dataset_name", *scored})
     if has_model and not has_data:
@@ -42,7 +42,7 @@ def parse_clm_job(argv: Sequence[str], prog: str) -> ClmJob:
     if has_data and not has_model:
         raise UsageError("data is named, but no model. Pass --model_name_or_path.")
     if has_model:
-        return flags.parse(ClmJob, argv, prog=prog)
+        return parsing.parse(ClmJob, argv, prog=prog)
     if stray := sorted(given.keys() & {"validation_file", "test_file"}):
         raise UsageError(f"--{stray[0]} is named, but no model or training data. Pass both.")
     sample = {
@@ -53,4 +53,4 @@ def parse_clm_job(argv: Sequence[str], prog: str) -> ClmJob:
     }
     if not given.keys() & {"per_device_train_batch_size", "gradient_accumulation_steps"}:
         sample["global_batch_size"] = 8
-    return dataclasses.replace(flags.parse(ClmJob, argv, prog=prog, defaults=sample), is_sample=True)
+    return dataclasses.replace(parsing.parse(ClmJob, argv, prog=prog, defaults=sample), is_sample=True)

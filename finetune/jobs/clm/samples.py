@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import textwrap
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -14,13 +15,42 @@ from engines.distributed.launch import launched_rank
 from engines.distributed.world import one_device
 from engines.reporting.report.page import leave_report
 from engines.storage.run_folder import ANSWERS_FILE, RunFolder
-from engines.system import atomic as durable
-from engines.system import memory
+from engines.system import atomic, memory
+from engines.system.terminal import printable
+from finetune.inputs.chat.template import choose_template
 from finetune.inputs.clm.examples import UNTRAINED, ClmExamples
 from finetune.jobs.clm.flags import ClmJob
-from finetune.modeling.generation import load_answerer
+from finetune.modeling.generation import load_generator
 from finetune.modeling.loading import load_config
 from finetune.modeling.options import ModelOptions
+
+logger = logging.getLogger(__name__)
+
+
+def announce(job: ClmJob) -> None:
+    logger.info(
+        "This is the sample run: %s learns a help desk's manner from a small model-written set. "
+        "For a run of your own, pass --model_name_or_path and --train_file.",
+        job.model.model_name_or_path,
+    )
+
+
+def show_change(job: ClmJob, sample: Mapping[str, str], tokenizer: Any) -> None:
+    """A held-out prompt's answer by the model as it was, beside that by the model as it is now."""
+    (before,) = answers_of(job.model, tokenizer, [tokenizer.encode(sample["prompt"], add_special_tokens=False)])
+    template = choose_template(None, tokenizer)
+    assert template is not None
+    chat = template.render(tokenizer, [{"role": "user", "content": "\0"}], prompt=True)
+    opening, closing = chat.split("\0")
+    print()
+    _show("Prompt", sample["prompt"].removeprefix(opening).removesuffix(closing))
+    _show("Before", before)
+    _show("After", sample["generated"])
+
+
+def _show(title: str, text: str) -> None:
+    print(textwrap.fill(printable(text), 100, initial_indent=f"{title + ':':8}", subsequent_indent=" " * 8), flush=True)
+
 
 logger = logging.getLogger(__name__)
 
@@ -46,7 +76,7 @@ def add_to_report(job: ClmJob, result: Result, tokenizer: Any, examples: ClmExam
             {"prompt": tokenizer.decode(prompt), "generated": answer, "expected": tokenizer.decode(ids)}
             for prompt, answer, ids in texts
         ]
-        durable.write_json(run.path / ANSWERS_FILE, {"set": name, "samples": samples})
+        atomic.write_json(run.path / ANSWERS_FILE, {"set": name, "samples": samples})
     except Exception as error:  # noqa: BLE001
         logger.warning("The report has no sample answers: %s", str(error).partition("\n")[0])
         return []
@@ -56,7 +86,7 @@ def add_to_report(job: ClmJob, result: Result, tokenizer: Any, examples: ClmExam
 
 def answers_of(model: ModelOptions, tokenizer: Any, prompts: Sequence[list[int]]) -> list[str]:
     choices = {"max_new_tokens": _ANSWER_TOKENS, "do_sample": False}
-    answers = load_answerer(model, load_config(model), tokenizer, choices).answers(prompts, batch_size=8)
+    answers = load_generator(model, load_config(model), tokenizer, choices).answers(prompts, batch_size=8)
     return [answer.text + ("" if answer.is_whole else "…") for answer in answers]
 
 

@@ -9,8 +9,7 @@ from engines.errors import UsageError
 from engines.options import check_options, option
 from engines.settings import MAX_TIMEOUT
 from engines.split.address import DEFAULT_PORT, Address
-from finetune.flags import command_line
-from finetune.flags import parsing as flags
+from finetune.flags import command_line, parsing
 from finetune.jobs.classify.flags import SAMPLE_MODEL, ClassifyJob, parse_classify_job
 
 logger = logging.getLogger(__name__)
@@ -64,7 +63,7 @@ class SplitJob(ClassifyJob):
 
 
 def parse_split_job(argv: Sequence[str], prog: str) -> SplitJob:
-    given, origins, _ = flags.given(SplitJob, argv, prog=prog)
+    given, origins, _ = parsing.given(SplitJob, argv, prog=prog)
     if given.get("overwrite_output_dir"):
         raise UsageError(f"{origins['overwrite_output_dir']} cannot clear both sides. Choose another --output_dir.")
     if given.get("role") == "cloud":
@@ -77,7 +76,7 @@ def parse_split_job(argv: Sequence[str], prog: str) -> SplitJob:
             )
         own = {name: value for name, value in given.items() if name in _CLOUDS_OWN}
         command = command_line.repetition(own, argv, prog)
-        return flags.build(SplitJob, {"model_name_or_path": SAMPLE_MODEL} | own, origins, command)
+        return parsing.build(SplitJob, {"model_name_or_path": SAMPLE_MODEL} | own, origins, command)
     if "role" not in given and "cloud_address" in given:
         raise UsageError(f"{origins['cloud_address']} needs --role edge or --role cloud.")
     for name in ("tensor_parallel_size", "pipeline_parallel_size"):

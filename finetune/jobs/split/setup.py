@@ -21,7 +21,7 @@ from engines.distributed import launch, world
 from engines.models import cut
 from engines.models.adapters.folder import AdapterFolder
 from engines.split.address import Address, reserved_on_loopback
-from engines.split.connection import Patience, Wire
+from engines.split.connection import Connection, Timeouts
 from engines.split.halves import Division
 from engines.split.remote import Reach
 from finetune.flags.command_line import python_running
@@ -56,24 +56,24 @@ def clouds_source(job: SplitJob, config: Any) -> Callable[[Any], Pretrained]:
     return functools.partial(_source, job)
 
 
-def listen(job: SplitJob) -> Wire:
+def listen(job: SplitJob) -> Connection:
     address = Address.parse(job.split.cloud_address).resolved()
     if not ipaddress.ip_address(address.host).is_loopback:
         logger.warning(
             "Whoever can reach %s can use this cloud and read its link: keep it to a trusted network.", address
         )
-    return Wire.listen(address, _patience(job))
+    return Connection.listen(address, _patience(job))
 
 
 def reach_of(job: SplitJob) -> Reach:
     if job.split.role is None:
         return functools.partial(_cloud_here, job)
     address = Address.parse(job.split.cloud_address).resolved()
-    return lambda _: nullcontext(lambda: Wire.connect(address, _patience(job)))
+    return lambda _: nullcontext(lambda: Connection.connect(address, _patience(job)))
 
 
 @contextmanager
-def _cloud_here(job: SplitJob, folder: Path) -> Iterator[Callable[[], Wire]]:
+def _cloud_here(job: SplitJob, folder: Path) -> Iterator[Callable[[], Connection]]:
     """A cloud in a process of its own, with half of the cores, and its checkpoints within the run's folder."""
     if (threads := launch.threads_per_rank(2)) is not None:
         torch.set_num_threads(threads)
@@ -85,7 +85,7 @@ def _cloud_here(job: SplitJob, folder: Path) -> Iterator[Callable[[], Wire]]:
         tempfile.TemporaryFile("w+") as output,
         start(_clouds_command(job, address, folder), stdout=output, stderr=output) as cloud,
     ):
-        wires: list[Wire] = []
+        wires: list[Connection] = []
 
         def said() -> str:
             output.seek(0)
@@ -95,8 +95,8 @@ def _cloud_here(job: SplitJob, folder: Path) -> Iterator[Callable[[], Wire]]:
             if cloud.poll() is not None:
                 raise TrainingFailed(f"the cloud's process ended before the edge reached it:\n{said()}")
 
-        def connect() -> Wire:
-            wires.append(Wire.connect(address, _patience(job), check))
+        def connect() -> Connection:
+            wires.append(Connection.connect(address, _patience(job), check))
             return wires[0]
 
         try:
@@ -120,8 +120,8 @@ def _clouds_command(job: SplitJob, address: Address, folder: Path) -> list[str]:
     return [*python_running("finetune.split"), *(f"--{k}={v}" for k, v in flags.items() if v is not None)]
 
 
-def _patience(job: SplitJob) -> Patience:
-    return Patience(job.split.link_timeout, job.training.ddp_timeout)
+def _patience(job: SplitJob) -> Timeouts:
+    return Timeouts(job.split.link_timeout, job.training.ddp_timeout)
 
 
 def _source(job: SplitJob, config: Any) -> Pretrained:
@@ -137,6 +137,6 @@ def _checked_source(job: SplitJob, config: Any) -> Any:
             f"finetune export {name} --merge --output_dir OUT."
         )
     check_architecture(job.model, config)
-    blueprint = _source(job, config).blueprint(seed=0)
-    cut.encoder_anatomy(blueprint.model)
-    return blueprint
+    handle = _source(job, config).handle(seed=0)
+    cut.encoder_structure(handle.model)
+    return handle

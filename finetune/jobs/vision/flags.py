@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from engines.errors import UsageError
 from engines.options import check_options, option
 from engines.settings import Settings
-from finetune.flags import parsing as flags
+from finetune.flags import parsing
 from finetune.inputs.images.options import Augmentation, ImageDataOptions
 from finetune.jobs.classifier_flags import GoalOptions
 from finetune.jobs.samples import sample_path
@@ -74,10 +74,10 @@ Job = TypeVar("Job", bound=VisionJob)
 
 def parse_vision_job(job: type[Job], argv: Sequence[str], prog: str) -> Job:
     """`job` is `VisionJob`, or a subclass with a command's own flags. It may name data and no model."""
-    given = flags.given(job, argv, prog=prog).values
+    given = parsing.given(job, argv, prog=prog).values
     defaults: dict[str, Any] = {} if "eval_steps" in given else {"eval_strategy": "epoch"}
     if given.keys() & _DATA_FLAGS:
-        return flags.parse(job, argv, prog=prog, defaults=defaults)
+        return parsing.parse(job, argv, prog=prog, defaults=defaults)
     if "model_name_or_path" in given:
         raise UsageError("a model is named, but no pictures for it. Pass --data_dir or --train_file.")
     defaults |= {
@@ -89,4 +89,4 @@ def parse_vision_job(job: type[Job], argv: Sequence[str], prog: str) -> Job:
     }
     if not given.keys() & {"per_device_train_batch_size", "gradient_accumulation_steps"}:
         defaults["global_batch_size"] = 16
-    return dataclasses.replace(flags.parse(job, argv, prog=prog, defaults=defaults), is_sample=True)
+    return dataclasses.replace(parsing.parse(job, argv, prog=prog, defaults=defaults), is_sample=True)

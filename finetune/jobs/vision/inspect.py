@@ -13,11 +13,11 @@ from finetune.jobs.vision.flags import VisionJob, parse_vision_job
 
 # numpy and Pillow are imported where they are needed, so that `--help` is answered at once.
 if TYPE_CHECKING:
-    from finetune.inputs.images.corpus import Corpus
+    from finetune.inputs.images.corpus import ImageCorpus
 
 
 @dataclass(frozen=True, kw_only=True)
-class InspectJob(VisionJob):
+class VisionInspection(VisionJob):
     """Check the pictures that the job would train on, and show their classes and sizes. No model is needed."""
 
     json: bool = option(False, "Print path and label, a line for each training picture.", group="inspect")
@@ -28,7 +28,7 @@ class InspectJob(VisionJob):
 
 
 def main(argv: Sequence[str]) -> None:
-    job = parse_vision_job(InspectJob, argv, "finetune inspect vision")
+    job = parse_vision_job(VisionInspection, argv, "finetune inspect vision")
     corpus = _load(job)
     if not job.json:
         print(printable("\n".join(_description(corpus))))
@@ -44,13 +44,13 @@ def prepare(argv: Sequence[str]) -> None:
         print(f"{name}: {counted(len(pictures.paths), 'picture')}, checked")
 
 
-def _load(job: VisionJob) -> "Corpus":
+def _load(job: VisionJob) -> "ImageCorpus":
     from finetune.inputs.images.corpus import load_corpus
 
     return load_corpus(job.data, trains=job.goal.do_train, cache_dir=job.model.cache_dir, seed=job.training.seed)
 
 
-def _description(corpus: "Corpus") -> Iterator[str]:
+def _description(corpus: "ImageCorpus") -> Iterator[str]:
     import numpy as np
 
     from finetune.console.histogram import bar_chart

@@ -10,8 +10,8 @@ import torch
 from engines import Settings, UsageError
 from engines.distributed import world
 from engines.settings import origin_of
-from finetune.inputs.images.corpus import Corpus
-from finetune.inputs.images.dataset import PictureDataset
+from finetune.inputs.images.corpus import ImageCorpus
+from finetune.inputs.images.dataset import ImageDataset
 from finetune.inputs.images.options import Augmentation
 from finetune.inputs.images.workers import default_workers
 from finetune.inputs.options import SplitName
@@ -30,7 +30,7 @@ def announce_sample(job: VisionJob) -> None:
     )
 
 
-def fitted_to(stored: ImageModel, corpus: Corpus, options: ImageModelOptions) -> ImageModel:
+def fitted_to(stored: ImageModel, corpus: ImageCorpus, options: ImageModelOptions) -> ImageModel:
     name, is_same = options.model_name_or_path, corpus.class_names == stored.class_names
     if "train" not in corpus.sets and not is_same:
         raise UsageError(f"{name} has no head for these classes, in this order, so it cannot be scored. Fine-tune it.")
@@ -77,17 +77,17 @@ def _has_gpu(ranks: world.World) -> bool:
     return ranks.device.type == "cuda"
 
 
-def datasets_for(corpus: Corpus, model: ImageModel, augmentation: Augmentation) -> list[PictureDataset | None]:
+def datasets_for(corpus: ImageCorpus, model: ImageModel, augmentation: Augmentation) -> list[ImageDataset | None]:
     """For training, validation and test. Only the first is augmented."""
 
-    def dataset(split: SplitName) -> PictureDataset:
+    def dataset(split: SplitName) -> ImageDataset:
         varied = augmentation if split == "train" else None
-        return PictureDataset(corpus.sets[split], corpus.class_names, model.preprocessing, varied)
+        return ImageDataset(corpus.sets[split], corpus.class_names, model.preprocessing, varied)
 
     return [dataset(split) if split in corpus.sets else None for split in get_args(SplitName)]
 
 
-def settings_for(job: VisionJob, corpus: Corpus) -> Settings:
+def settings_for(job: VisionJob, corpus: ImageCorpus) -> Settings:
     """The model that was most accurate on the validation data becomes the final one, unless the user says otherwise."""
     settings = job.training
     if "validation" not in corpus.sets:
