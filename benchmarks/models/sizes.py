@@ -111,8 +111,6 @@ SIZES = {
         index_num_sink_tokens index_topk_blocks n_layers_per_attn_res_block heads_per_ngram split_ngram_parts
         num_codebooks""",
     ),
-    **_each(
-        1,
-        "topk_group n_shared_experts first_k_dense_replace num_dense_layers attn_layer_offset max_window_layers num_res_blocks",
-    ),
+    **_each(1, "topk_group n_shared_experts first_k_dense_replace num_dense_layers attn_layer_offset"),
+    **_each(1, "max_window_layers num_res_blocks"),
 }
