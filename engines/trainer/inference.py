@@ -1,7 +1,8 @@
-"""An evaluation on its own: no optimizer, and no output folder."""
+"""Evaluation and prediction without training."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
@@ -17,7 +18,11 @@ from engines.distributed.world import World, sharing_cores
 from engines.models.source import handle_of
 from engines.objectives.base import Objective
 from engines.objectives.classification.objective import Prediction
+from engines.reporting.report.page import leave_report
 from engines.settings import Settings
+from engines.storage import locking
+from engines.storage.run_folder import RESULTS_FILE
+from engines.system import atomic
 from engines.system.seeds import keeping_generators
 from engines.trainer import out_of_memory
 from engines.trainer.evaluator import Evaluator
@@ -53,6 +58,31 @@ def score(
     has_collator = any(data.collator for data in sets.values())
     with loaded(model, settings, world, objective_for, has_collator=has_collator) as (evaluator, loaders):
         return evaluator.run(loaders(sets))
+
+
+def score_and_save(
+    model: Any,
+    sets: Mapping[str, Data],
+    settings: Settings,
+    world: World,
+    objective_for: Callable[[nn.Module], Objective],
+    *,
+    model_name: str | None,
+) -> tuple[dict[str, Any], Path]:
+    """Collective. `score`, as a run that locks its output folder and writes its results, status and report there.
+
+    Returns the metrics and that folder. `model_name` is the name or path that the model is loaded from.
+    """
+    with locking.claim(settings, world, trains=False) as run:
+        metrics = score(model, sets, settings, world, objective_for)
+        run.make_room([model_name])
+        with run.on_main(RESULTS_FILE):
+            if world.is_main:
+                atomic.write_json(run.path / RESULTS_FILE, metrics)
+            origin = {"command": settings.command, "directory": str(Path.cwd())}
+            run.set_status("finished", base_model={"name_or_path": model_name}, **origin)
+        leave_report(run)
+    return metrics, run.path
 
 
 @contextmanager

@@ -9,11 +9,8 @@ from engines import UsageError
 from engines.data.dataset import Data
 from engines.distributed import world
 from engines.objectives.base import Objective
-from engines.reporting.report.page import leave_report
-from engines.storage import locking
 from engines.storage.run_folder import RESULTS_FILE
-from engines.system import atomic
-from engines.trainer.inference import score
+from engines.trainer.inference import score_and_save
 from engines.trainer.task import scored_sets
 from finetune.console import summary
 from finetune.jobs.classify.flags import ClassifyJob
@@ -40,16 +37,9 @@ def score_alone(
     if settings.resume_from_checkpoint is not None:
         raise UsageError("--resume_from_checkpoint needs training. To score a checkpoint, name it as the model.")
     ranks = world.launched(settings.ddp_timeout)
-    with locking.claim(settings, ranks, trains=False) as run:
-        figures = score(model, sets, settings, ranks, lambda _: objective_for(next(iter(sets.values()))))
-        run.make_room([name])
-        with run.on_main(RESULTS_FILE):
-            if ranks.is_main:
-                atomic.write_json(run.path / RESULTS_FILE, figures)
-            origin = {"command": settings.command, "directory": str(Path.cwd())}
-            run.set_status("finished", base_model={"name_or_path": name}, **origin)
-        leave_report(run)
+    first = next(iter(sets.values()))
+    metrics, folder = score_and_save(model, sets, settings, ranks, lambda _: objective_for(first), model_name=name)
     if ranks.is_main:
-        summary.show_scores(figures)
-        print(f"The figures are in {run.path / RESULTS_FILE}", flush=True)
-    return figures, run.path
+        summary.show_scores(metrics)
+        print(f"The figures are in {folder / RESULTS_FILE}", flush=True)
+    return metrics, folder
