@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from benchmarks.hosts import two_hosts
-from tests import ranks
+from tests.support import ranks
 
 # Before any test imports `datasets`, and inherited by every process that a test starts.
 _CACHE = tempfile.TemporaryDirectory(prefix="finetune-test-cache-")

@@ -11,7 +11,7 @@ from typing import Any
 from benchmarks.gpu.folder import ROOT
 from benchmarks.gpu.runner import Case, CaseFailed, CaseSkipped, Note
 
-_FILE = "tests/engines/test_gpu.py"
+_FILE = "tests/runs/gpu/test_gpu.py"
 _OF_RANKS = "test_two_ranks_on_one_gpu"
 
 

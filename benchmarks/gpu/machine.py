@@ -68,7 +68,7 @@ def set_environment(scratch: Path, *, tiny: bool) -> None:
 def preload(level: int, *, tiny: bool) -> list[str]:
     """Gives the imports that failed. Only the cases that need them will fail too."""
     failures = []
-    for name in (*PRELOADS[level], *(["tests.preload"] if tiny else [])):
+    for name in (*PRELOADS[level], *(["tests.support.preload"] if tiny else [])):
         try:
             importlib.import_module(name)
         except Exception as error:  # noqa: BLE001 - reported above the table

@@ -5,8 +5,7 @@ import random
 from dataclasses import dataclass
 from pathlib import Path
 
-from tests import tiny
-from tests.classify import tiny as classifiers
+from tests.support import classifiers, tiny
 
 STEPS = 20
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
-from tests.ranks import Ranks
+from tests.support.ranks import Ranks
 
 PHASES = {
     "find_start": "choosing a checkpoint",

@@ -1,6 +1,6 @@
 """Makes torch, Triton and DeepSpeed take this process for one with H100s. There is no way back, so fork first.
 
-It replaces names that those libraries do not publish. tests/trace fails if they change.
+It replaces names that those libraries do not publish. tests/benchmarks fails if they change.
 """
 
 import ctypes

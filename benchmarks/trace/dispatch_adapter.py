@@ -1,6 +1,6 @@
 """Runs an operator without values if it touches the GPU, and for real if not, and records what the GPU would do.
 
-It uses names that torch does not publish. tests/trace fails if they change.
+It uses names that torch does not publish. tests/benchmarks fails if they change.
 """
 
 import logging

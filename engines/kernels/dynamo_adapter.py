@@ -1,4 +1,4 @@
-"""What torch does not publish of its compiler. tests/engines/test_compiling.py fails if it moves."""
+"""What torch does not publish of its compiler. tests/runs/parity/test_compiling.py fails if it moves."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager

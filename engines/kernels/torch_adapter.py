@@ -1,4 +1,4 @@
-"""What torch does not publish of hooks and of autograd. tests/engines/test_fused_layers.py fails if it moves."""
+"""What torch does not publish of hooks and of autograd. The tests of fused layers fail if it moves."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Every use of a name that timm does not publish. tests/vision/test_model.py fails if one changes."""
+"""Every use of a name that timm does not publish. tests/finetune/modeling/test_image_model.py fails if one changes."""
 
 from collections.abc import Mapping
 from pathlib import Path

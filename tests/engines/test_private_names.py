@@ -9,8 +9,8 @@ import torch
 from engines.distributed.mesh import Mesh
 from engines.distributed.world import one_device
 from engines.models import transformers_adapter
-from tests import tiny
-from tests.ranks import on_ranks
+from tests.support import tiny
+from tests.support.ranks import on_ranks
 
 OF_THE_ENGINE = {
     1: ["optimizer.fp32_groups_gradients_flat"],

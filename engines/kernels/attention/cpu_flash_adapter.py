@@ -1,7 +1,7 @@
 """torch's flash attention for a CPU over packed documents, as one operator that a compiled graph can hold.
 
 It computes in fp32 and keeps its tensors as they came, and the output only once. That takes the kernel's forward and
-backward operators, which torch does not publish. tests/engines/test_attention.py fails if they change.
+backward operators, which torch does not publish. tests/engines/kernels/test_attention.py fails if they change.
 """
 
 from typing import Any, TypeVar

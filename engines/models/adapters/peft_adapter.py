@@ -1,4 +1,4 @@
-"""All that depends on how peft nests and names its modules. The tests in tests/adapters fail if that changes."""
+"""All that depends on how peft nests and names its modules. The adapters' tests fail if that changes."""
 
 import re
 from collections.abc import Iterator, Mapping

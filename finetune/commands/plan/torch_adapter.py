@@ -1,6 +1,6 @@
 """Tensors with no values, and a count of their memory: names that torch does not publish.
 
-tests/planning/test_estimates.py fails if they change.
+tests/runs/jobs/test_plan_estimates.py fails if they change.
 """
 
 import logging

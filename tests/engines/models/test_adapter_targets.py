@@ -1,0 +1,91 @@
+"""Adapters go where they have an effect, whatever the family, and plain peft finds the same places."""
+
+import json
+
+import pytest
+import torch
+from peft import AutoPeftModelForCausalLM
+
+import engines
+from engines.models.adapters.lora import Lora
+from engines.models.adapters.source import Adapted
+from tests.support import families, plain_peft, tiny
+from tests.support.adapter_jobs import NO_TRIAL, fine_tune, read_json
+from tests.support.layouts import train_on
+from tests.support.reference import token_losses
+
+ROWS = tiny.rows(7)[2:5]
+ATTENTION, MLP = {"q_proj", "k_proj", "v_proj", "o_proj"}, {"gate_proj", "up_proj", "down_proj"}
+
+
+def trained(base, folder, **lora):
+    source = Adapted(engines.Pretrained(base), Lora(r=2, lora_alpha=4, **lora))
+    settings = {"max_steps": 1, "learning_rate": 0.01, "save_steps": 0, "packing": False, "fused_loss": False}
+    return train_on("ddp", source, ROWS, {"eval_data": ROWS}, output_dir=folder, **settings).metrics["eval_loss"]
+
+
+def adapted_layers(folder):
+    """Each with whether it has learned something."""
+    weights = plain_peft.saved_weights(folder)
+    return {key.removesuffix(".lora_B.weight"): bool(b.any()) for key, b in weights.items() if ".lora_B." in key}
+
+
+def loss_in_peft(folder):
+    model = AutoPeftModelForCausalLM.from_pretrained(folder)
+    assert plain_peft.adapter_weights(model).keys() == plain_peft.saved_weights(folder).keys()
+    with torch.no_grad():
+        return torch.cat([token_losses(model, row) for row in ROWS]).mean().item()
+
+
+@pytest.mark.parametrize(
+    ("family", "wanted", "unwanted"),
+    [
+        ("mamba2", {"in_proj"}, {"out_proj"}),
+        ("mamba", {"in_proj", "x_proj"}, {"out_proj", "dt_proj"}),
+        ("llama4_text", ATTENTION | MLP, {"router", "experts"}),
+        ("gemma3n_text", ATTENTION | MLP | {"prediction_coefs", "modality_router"}, {"correction_coefs"}),
+        ("gemma3", ATTENTION | MLP, {"fc1", "out_proj"}),
+        ("falcon", {"query_key_value", "dense", "dense_h_to_4h", "dense_4h_to_h"}, set()),
+        ("qwen2_moe", ATTENTION | MLP | {"experts"}, set()),
+    ],
+)
+def test_every_default_adapter_learns_and_peft_reloads_it(family, wanted, unwanted, tmp_path):
+    loss = trained(families.save(tmp_path / "base", family), tmp_path / "run")
+    layers = adapted_layers(tmp_path / "run")
+    assert all(layers.values())
+    kinds = {name.rpartition(".")[2] for name in layers}
+    assert kinds >= wanted
+    assert not kinds & unwanted
+    assert loss_in_peft(tmp_path / "run") == pytest.approx(loss, rel=1e-5)
+
+
+def test_named_layers_are_those_of_the_language_model(tmp_path, caplog):
+    trained(families.save(tmp_path / "base", "gemma3"), tmp_path / "run", target_modules=("q_proj", "fc1"))
+    expected = [f"base_model.model.model.language_model.layers.{layer}.self_attn.q_proj" for layer in (0, 1)]
+    assert sorted(adapted_layers(tmp_path / "run")) == expected
+    assert "never calls the fc1 layers" in caplog.text
+
+
+@pytest.mark.parametrize(("family", "name"), [("mamba2", "out_proj"), ("llama4_text", "router")])
+def test_a_layer_that_cannot_take_an_adapter_is_refused_by_name(family, name, tmp_path):
+    with pytest.raises(engines.UsageError, match=f"'{name}' names no module that can train this way"):
+        trained(families.save(tmp_path / "base", family), tmp_path / "run", target_modules=(name,))
+
+
+def test_with_dropout_the_default_leaves_out_the_experts_that_peft_would_refuse(tmp_path, caplog):
+    """peft shortens twenty names or more, to ones that it then takes for the experts'."""
+    base = families.save(tmp_path / "base", "qwen2_moe", num_hidden_layers=5)
+    loss = trained(base, tmp_path / "run", lora_dropout=0.1)
+    assert "experts" not in {name.rpartition(".")[2] for name in adapted_layers(tmp_path / "run")}
+    assert "get no adapter" in caplog.text
+    assert loss_in_peft(tmp_path / "run") == pytest.approx(loss, rel=1e-5)
+
+
+def test_an_added_token_trains_its_row_of_every_table(tmp_path):
+    base = families.save(tmp_path / "base", "gemma4_text", vocab_size=257, vocab_size_per_layer_input=257)
+    run = fine_tune(base, tmp_path / "run", "--use_peft", "--added_tokens", "Count", *NO_TRIAL)
+    rows = read_json(run / "adapter_config.json")["trainable_token_indices"]
+    assert rows["model.embed_tokens"][-1:] == rows["model.embed_tokens_per_layer"] == [257]
+    again = fine_tune(run, tmp_path / "again", "--use_peft", *NO_TRIAL)
+    first_step = json.loads((again / "metrics.jsonl").read_text().splitlines()[0])
+    assert first_step["loss"] == pytest.approx(read_json(run / "all_results.json")["eval_loss"], rel=1e-5)

@@ -1,0 +1,215 @@
+"""The start-up trial passes no model that a fast path changes, and it works at the sizes that people train."""
+
+import copy
+from types import SimpleNamespace
+
+import pytest
+import torch
+import transformers
+from torch import nn
+from transformers.models.gpt_oss.modeling_gpt_oss import eager_attention_forward
+
+import engines
+from engines.data.microbatches import Limits, share
+from engines.kernels.attention import packed as attention
+from engines.kernels.attention import sdpa
+from engines.objectives.rope import LengthDependentRope
+from tests.engines.kernels.test_fast_paths import prepared
+from tests.runs.parity.test_data_parallel import PLAIN, RATE
+from tests.support import tiny
+from tests.support.reference import assert_same_curve, plain_training, sgd, token_losses
+
+SIZES = {
+    "vocab_size": tiny.VOCABULARY,
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "initializer_range": 0.2,
+    "pad_token_id": 256,
+    "bos_token_id": 256,
+    "eos_token_id": 256,
+}
+LONGROPE = {
+    "max_position_embeddings": 128,
+    "original_max_position_embeddings": 24,
+    "rope_parameters": {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [4.0] * 4},
+}
+DYNAMIC = {"max_position_embeddings": 24, "rope_parameters": {"rope_type": "dynamic", "factor": 4.0}}
+
+
+def build(model_type, auto_class=transformers.AutoModelForCausalLM, **changes):
+    torch.manual_seed(0)
+    return auto_class.from_config(transformers.AutoConfig.for_model(model_type, **copy.deepcopy(SIZES | changes)))
+
+
+def full_sized(model_type, auto_class=transformers.AutoModelForCausalLM, **changes):
+    with torch.device("meta"):
+        return auto_class.from_config(transformers.AutoConfig.for_model(model_type, **changes))
+
+
+def assert_trains_like_plain_pytorch(model, folder, **settings):
+    expected = plain_training(copy.deepcopy(model), tiny.rows(5), batch_size=4, epochs=2, make_optimizer=sgd(RATE))
+    settings = engines.Settings(**PLAIN, bf16=False, output_dir=folder, **settings)
+    assert_same_curve(engines.train_clm(model, tiny.rows(5), settings).history, expected, 1e-4)
+
+
+@pytest.mark.parametrize("packing", [True, False])
+def test_a_long_example_does_not_switch_its_neighbours_rope(packing, tmp_path):
+    assert_trains_like_plain_pytorch(build("phi3", **LONGROPE), tmp_path, packing=packing)
+
+
+@pytest.mark.parametrize("packing", [True, False])
+def test_dynamic_rope_gives_each_example_what_a_new_model_would(packing):
+    model, rows = build("llama", **DYNAMIC), tiny.rows(7)
+    expected = torch.cat([token_losses(copy.deepcopy(model), row) for row in rows]).mean()
+    result = engines.evaluate(model, rows, engines.Settings(bf16=False, packing=packing))
+    assert result["eval_loss"] == pytest.approx(expected.item(), rel=1e-5)
+
+
+@pytest.mark.parametrize("packing", [True, False])
+def test_a_classifiers_long_example_does_not_switch_its_neighbours_rope(packing):
+    model = build("phi3", transformers.AutoModelForSequenceClassification, **LONGROPE).eval()
+    rows = [{"input_ids": row["input_ids"], "labels": number % 2} for number, row in enumerate(tiny.rows(7))]
+    logits = torch.cat([model(input_ids=torch.tensor([row["input_ids"]])).logits for row in rows])
+    expected = nn.functional.cross_entropy(logits, torch.tensor([row["labels"] for row in rows]))
+    result = engines.evaluate(model, rows, engines.Settings(bf16=False, packing=packing))
+    assert result["eval_loss"] == pytest.approx(expected.item(), rel=1e-5)
+
+
+def test_the_length_at_which_rope_changes_is_found_exactly():
+    assert LengthDependentRope(build("phi3", **LONGROPE)).limit == 24
+    assert LengthDependentRope(build("llama", **DYNAMIC | {"max_position_embeddings": 131_072})).limit == 131_072
+    assert LengthDependentRope(build("llama")).limit is None
+
+
+@pytest.mark.parametrize("packed", [True, False])
+def test_only_the_examples_past_the_limit_run_alone(packed):
+    (plan,) = share([30, 5, 24, 25, 6], 1, Limits(1000, packed=packed, pass_cost=100), longest_shared=24)
+    assert plan == [[0], [3], [2, 4, 1]]
+
+
+def test_attention_sinks_are_packed(tmp_path):
+    model = build("gpt_oss", head_dim=8, num_local_experts=4, num_experts_per_tok=2, sliding_window=6)
+    assert_trains_like_plain_pytorch(model, tmp_path, packing=True, fused_loss=True)
+
+
+@pytest.mark.parametrize("window", [None, 40])
+def test_attention_with_sinks_has_the_gradients_of_the_models_own(window):
+    torch.manual_seed(0)
+    lengths, rule = (600, 3, 3), attention.Rule(0.3, window=window)
+    inputs = [torch.randn(sum(lengths), heads, 8, requires_grad=True) for heads in (4, 2, 2)]
+    sinks = torch.randn(4).mul(3).requires_grad_()
+    module = SimpleNamespace(sinks=sinks, num_key_value_groups=2, training=False)
+    expected = []
+    for states in zip(*(tensor.split(lengths) for tensor in inputs), strict=True):
+        visible = torch.ones(len(states[0]), len(states[0])).tril().triu(1 - (window or 600))
+        by_head = (tensor.transpose(0, 1)[None] for tensor in states)
+        expected.append(eager_attention_forward(module, *by_head, visible.log(), rule.scale)[0][0])
+    outputs = sdpa.by_document(*inputs, lengths, rule, sinks), torch.cat(expected)
+    ours, theirs = ((output, *torch.autograd.grad(output.square().sum(), [*inputs, sinks])) for output in outputs)
+    torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-5)
+
+
+def test_sparse_attention_is_kept_past_its_threshold(tmp_path, caplog):
+    ranks = {"q_lora_rank": 16, "kv_lora_rank": 16, "qk_rope_head_dim": 4, "qk_nope_head_dim": 4, "v_head_dim": 8}
+    indexer = {"index_topk": 24, "index_n_heads": 32, "index_head_dim": 8}
+    model = build("deepseek_v32", **ranks, **indexer, num_key_value_heads=4)
+    assert_trains_like_plain_pytorch(model, tmp_path, fused_loss=True)
+    assert "which packed attention does not take" in caplog.text
+
+
+@pytest.mark.parametrize(("model_type", "scaling"), [("granite", 20), ("hyperclovax", 0.25)])
+def test_the_fused_loss_scales_the_logits_as_the_model_does(model_type, scaling, tmp_path):
+    assert_trains_like_plain_pytorch(build(model_type, logits_scaling=scaling), tmp_path, fused_loss=True)
+
+
+def test_a_leak_is_found_however_small(caplog):
+    mamba = {"mamba_d_ssm": 32, "mamba_n_heads": 4, "mamba_d_head": 8, "mamba_d_state": 4}
+    objective, collation = prepared(build("falcon_h1", **mamba, ssm_out_multiplier=1e-9, lm_head_multiplier=0.25))
+    assert (collation.packed, objective.fuses_loss) == (False, True)
+    assert "packed documents apart" in caplog.text
+
+
+def test_a_model_that_padding_changes_runs_one_example_at_a_time(caplog):
+    model = build("convbert", transformers.AutoModelForSequenceClassification, embedding_size=32).eval()
+    rows = [{"input_ids": row["input_ids"], "labels": number % 2} for number, row in enumerate(tiny.rows(7))]
+    losses = [model(torch.tensor([row["input_ids"]]), labels=torch.tensor([row["labels"]])).loss for row in rows]
+    result = engines.evaluate(model, rows, engines.Settings(bf16=False))
+    assert result["eval_loss"] == pytest.approx(torch.stack(losses).mean().item(), rel=1e-5)
+    assert "Each example runs in a micro-batch of its own" in caplog.text
+
+
+@pytest.mark.parametrize("fused_loss", [True, False])
+def test_a_model_whose_own_loss_does_not_shift_labels_still_predicts_the_next_token(fused_loss, tmp_path):
+    sizes = {"decoder_layers": 1, "decoder_attention_heads": 4, "decoder_ffn_dim": 48, "dropout": 0.0}
+    assert_trains_like_plain_pytorch(build("bart", **sizes), tmp_path, fused_loss=fused_loss)
+
+
+GEMMA_4_31B = {
+    "hidden_size": 5376,
+    "intermediate_size": 21504,
+    "num_hidden_layers": 60,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 16,
+    "num_global_key_value_heads": 4,
+    "attention_k_eq_v": True,
+    "hidden_size_per_layer_input": 0,
+    "final_logit_softcapping": 30.0,
+}
+GEMMA_4_26B = GEMMA_4_31B | {
+    "hidden_size": 2816,
+    "intermediate_size": 2112,
+    "num_hidden_layers": 30,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 8,
+    "num_global_key_value_heads": 2,
+    "enable_moe_block": True,
+    "num_experts": 128,
+    "top_k_experts": 8,
+    "moe_intermediate_size": 704,
+}
+GRANITE_4_H_TINY = {
+    "hidden_size": 1536,
+    "intermediate_size": 512,
+    "num_hidden_layers": 40,
+    "num_attention_heads": 12,
+    "num_key_value_heads": 4,
+    "layer_types": (["mamba"] * 5 + ["attention"] + ["mamba"] * 4) * 4,
+    "mamba_n_heads": 48,
+    "mamba_d_head": 64,
+    "mamba_d_state": 128,
+    "num_local_experts": 64,
+    "num_experts_per_tok": 6,
+    "logits_scaling": 6,
+}
+
+
+@pytest.mark.parametrize(
+    ("model_type", "changes", "packs"),
+    [
+        ("gemma4_text", GEMMA_4_31B, True),
+        ("gemma4_text", GEMMA_4_26B, True),
+        ("gemma3n_text", {}, True),
+        ("gpt_oss", {}, True),
+        # Past thousands of tokens, it attends only to the keys that an indexer chooses.
+        ("deepseek_v32", {}, False),
+        # Without chunks, its attention's temperature still depends on the place in the row.
+        ("llama4_text", {"attention_chunk_size": None, "layer_types": ["full_attention"] * 48}, False),
+        ("qwen3_5_text", {}, False),
+        ("granitemoehybrid", GRANITE_4_H_TINY, False),
+        ("mamba2", {}, False),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_full_sized_model_keeps_the_fused_loss_and_shares_micro_batches(model_type, changes, packs):
+    objective, collation = prepared(full_sized(model_type, **changes))
+    assert (collation.packed, objective.fuses_loss, collation.longest_shared) == (packs, True, None)
+
+
+def test_a_multimodal_class_is_tried_on_text():
+    # Its vision tower has a RoPE too, whose positions mean something else.
+    model = full_sized("qwen3_vl", transformers.AutoModelForImageTextToText)
+    _, collation = prepared(model, packing=True, fused_loss=True, fused_layers=True)
+    assert (collation.packed, collation.longest_shared) == (True, None)

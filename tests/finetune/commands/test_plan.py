@@ -1,0 +1,111 @@
+"""What `finetune plan` recommends, and what it refuses."""
+
+import json
+import shlex
+
+import pytest
+import transformers
+
+from finetune import cli
+from tests.support import tiny
+from tests.support.classifiers import save_base
+from tests.support.clm_job import flags_for
+from tests.support.images import save_model
+from tests.support.ranks import run_command
+from tests.support.reference import assert_same_curve
+from tests.support.runs import history
+
+
+def plan_of(capsys, model, flags=""):
+    cli.main(["plan", str(model), *shlex.split(flags), "--json"])
+    return json.loads(capsys.readouterr().out)
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    """The config of 8 billion parameters, and no other file."""
+    folder = tmp_path_factory.mktemp("llama")
+    sizes = {"intermediate_size": 14336, "num_key_value_heads": 8, "vocab_size": 128256}
+    transformers.LlamaConfig(**sizes, max_position_embeddings=4096).save_pretrained(folder)
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("hardware", "wanted"),
+    [
+        ("--devices 8 --device_memory 80GB", "--global_batch_size 32 --deepspeed zero2"),
+        (
+            "--devices 4 --device_memory 64GB --gradient_accumulation_steps 2",
+            "--global_batch_size 64 --deepspeed zero3",
+        ),
+        ("--device_memory 40GB", "--global_batch_size 32 --deepspeed zero3_offload"),
+        ("--device_memory 16GB --host_memory 16GB", "--global_batch_size 32 --use_peft --load_in_4bit"),
+    ],
+)
+def test_it_recommends_the_cheapest_layout_that_fits_from_the_config_alone(hardware, wanted, llama, capsys):
+    plan = plan_of(capsys, llama, f"{hardware} --max_length 2048")
+    assert plan["parameters"] == 8_030_261_248
+    assert wanted in plan["recommended"]["command"]
+    assert plan["recommended"]["peak"] < plan["device_memory"]
+
+
+def test_a_recommended_command_runs_and_gives_the_result_of_the_users_own(tmp_path, capsys):
+    flags = [*map(str, flags_for(tmp_path)), "--max_steps", "2"]
+    roomy = plan_of(capsys, flags[1], shlex.join([*flags[2:], "--devices", "2", "--device_type", "cpu"]))
+    tight = f"--devices 2 --device_type cpu --host_memory {2 * (roomy['recommended']['peak'] - 1e4) / 0.9e6}MB"
+    words = shlex.split(plan_of(capsys, flags[1], f"{shlex.join(flags[2:])} {tight}")["recommended"]["command"])
+    assert words[:5] == ["deepspeed", "--num_accelerators", "2", "--module", "finetune.clm"]
+    assert words != shlex.split(roomy["recommended"]["command"])
+    assert run_command(2, "clm", *words[5:], "--output_dir", tmp_path / "planned")[0] == [0, 0]
+    assert run_command(1, "clm", *flags, "--output_dir", tmp_path / "own")[0] == [0]
+    assert_same_curve(history(tmp_path / "planned"), history(tmp_path / "own"))
+
+
+@pytest.mark.parametrize(
+    ("save", "job"), [(tiny.save_causal_lm, "clm"), (save_base, "classify"), (save_model, "vision")]
+)
+def test_only_the_model_has_to_be_named(save, job, tmp_path, capsys):
+    assert cli.main(["plan", str(save(tmp_path / "model"))]) == 0
+    output = capsys.readouterr().out
+    assert f"finetune {job} --model_name_or_path" in output
+    assert "rule of thumb" not in output
+
+
+def test_a_classifier_is_planned_at_the_length_that_its_job_keeps(tmp_path, capsys):
+    transformers.ModernBertConfig(num_hidden_layers=2, max_position_embeddings=2048).save_pretrained(tmp_path / "long")
+    assert plan_of(capsys, tmp_path / "long", "--device_memory 80GB")["max_length"] == 2048
+    short = save_base(tmp_path / "short")
+    transformers.AutoTokenizer.from_pretrained(short, model_max_length=24).save_pretrained(short)
+    assert plan_of(capsys, short)["max_length"] == 24
+
+
+def test_a_recurrent_model_that_takes_no_adapter_gets_a_rough_plan(tmp_path, capsys):
+    transformers.MambaConfig(hidden_size=32, num_hidden_layers=2, vocab_size=100).save_pretrained(tmp_path)
+    assert cli.main(["plan", str(tmp_path)]) == 0
+    output = capsys.readouterr().out
+    assert "rule of thumb" in output
+    assert "LoRA, rank" not in output
+
+
+def test_it_says_when_only_another_method_fits_and_when_nothing_does(tmp_path, capsys):
+    model = tiny.save_causal_lm(tmp_path, hidden_size=512, intermediate_size=2048)
+    hardware = ["--max_length", "16", "--global_batch_size", "1", "--deepspeed", "zero2", "--device_memory"]
+    assert cli.main(["plan", str(model), *hardware, "1.75GB"]) == 0
+    assert "Full fine-tuning does not fit in any way" in capsys.readouterr().out
+    assert cli.main(["plan", str(model), *hardware, "1GB"]) == 1
+    assert "no layout fits" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--device_memory lots", "--device_memory must be a size"),
+        ("--devices 9 --device_memory 80GB", "do not share evenly among 2 machines"),
+        ("--device_memroy 80GB", "Did you mean --device_memory?"),
+        ("--max_length 5000", "more than the model's 4096 positions"),
+        ("--tensor_parallel_size 2", "not tensor shards"),
+    ],
+)
+def test_a_mistake_exits_2(flags, message, llama, capsys):
+    assert cli.main(["plan", str(llama), *flags.split()]) == 2
+    assert message in capsys.readouterr().err

@@ -1,0 +1,172 @@
+"""Every launcher gives the same result. These start real launchers, so each takes many seconds."""
+
+import json
+import os
+import runpy
+import shlex
+import signal
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from benchmarks.harness import free_port
+from engines.distributed import launch as launching
+from tests.support.clm_job import ROOT, flags_for, launch, launched
+from tests.support.ranks import Ranks, on_ranks, run_command
+from tests.support.reference import assert_same_curve
+from tests.support.runs import history, saved_steps, status
+
+
+@pytest.fixture(scope="module")
+def flags(tmp_path_factory):
+    return [*flags_for(tmp_path_factory.mktemp("model")), "--max_steps", 30]
+
+
+@pytest.fixture(scope="module")
+def expected(flags, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("run")
+    assert run_command(1, "clm", *flags, "--output_dir", folder)[0] == [0]
+    return history(folder)
+
+
+def layout(folder):
+    record = json.loads((folder / "run.json").read_text())
+    return f"{record['layout']}, {record['precision']}"
+
+
+def as_deepspeed_starts_it(script, *argv):
+    os.chdir(ROOT)
+    sys.argv = [script, f"--local_rank={os.environ['LOCAL_RANK']}", *argv]
+    with pytest.raises(SystemExit) as ending:
+        runpy.run_path(script, run_name="__main__")
+    return ending.value.code
+
+
+def test_ctrl_c_under_deepspeed_saves_and_prints_the_command_that_resumes(flags, expected, tmp_path):
+    """A launch imports torch and DeepSpeed anew in four processes, so the same launcher is not started twice."""
+    options = ["--num_accelerators", "2", "--master_port", str(free_port())]
+    job = ["finetune/clm.py", *map(str, flags), "--deepspeed", "ds_configs/zero3.json", "--output_dir", str(tmp_path)]
+    with launched("deepspeed", *options, *job) as launcher:
+        while launcher.poll() is None and not (tmp_path / "metrics.jsonl").exists():
+            time.sleep(0.005)
+        os.killpg(launcher.pid, signal.SIGINT)
+        output = launcher.communicate(timeout=60)[0]
+    print(output)
+    assert (status(tmp_path), saved_steps(tmp_path)) == ("stopped", [history(tmp_path)[-1]["step"]])
+    program, *words = shlex.split(output.split("To go on:\n")[1].splitlines()[0])
+    assert Path(program).samefile(Path(sys.executable).with_name("deepspeed"))
+    assert words == [*options, *job, "--resume_from_checkpoint", "auto"]
+    assert on_ranks(2, as_deepspeed_starts_it, *words[len(options) :]) == [0, 0]
+    assert layout(tmp_path) == "ZeRO-3 on 2 ranks, fp32"
+    assert_same_curve(history(tmp_path), expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "wanted"),
+    [
+        ("trl__deepspeed_zero2.yaml", "ZeRO-2 on 2 ranks, bf16"),
+        ("trl__deepspeed_zero3.yaml", "ZeRO-3 on 2 ranks, bf16"),
+        ("trl__multi_gpu.yaml", "DDP on 2 ranks, bf16"),
+    ],
+)
+def test_accelerate_runs_other_projects_configs_as_they_are(name, wanted, shared_data, flags, expected, tmp_path):
+    config = ["--config_file", shared_data / "launch_configs" / name, "--num_processes", 2]
+    accelerate = ["accelerate", "launch", *config, "--main_process_port", free_port(), "finetune/clm.py"]
+    assert launch(*accelerate, *flags, "--bf16", "true", "--output_dir", tmp_path)[0] == 0
+    assert layout(tmp_path) == wanted
+    assert_same_curve(history(tmp_path), expected, tolerance=0.02)
+
+
+def test_accelerate_runs_a_bundled_config(flags, expected, tmp_path):
+    config = ["--config_file", ROOT / "ds_configs/accelerate_zero2.yaml", "--main_process_port", free_port()]
+    assert launch("accelerate", "launch", *config, "--module", "finetune.clm", *flags, "--output_dir", tmp_path)[0] == 0
+    assert layout(tmp_path) == "ZeRO-2 on 2 ranks, fp32"
+    assert_same_curve(history(tmp_path), expected)
+
+
+def test_a_launcher_that_starts_fewer_ranks_than_asked_is_reported(flags, expected, tmp_path):
+    accelerate = ["accelerate", "launch", "--num_processes", 2, "finetune/clm.py"]
+    code, output = launch(*accelerate, *flags, "--output_dir", tmp_path)
+    assert code == 0
+    assert "was asked for 2 processes, but started 1" in output
+    assert_same_curve(history(tmp_path), expected)
+
+
+def as_srun_starts_it(argv):
+    from finetune import cli
+
+    rank = os.environ.pop("RANK")
+    del os.environ["WORLD_SIZE"], os.environ["LOCAL_RANK"], os.environ["MASTER_ADDR"]
+    os.environ["SLURM_STEP_NODELIST"] = "127.0.0.[1-2]"
+    os.environ.update(SLURM_PROCID=rank, SLURM_LOCALID=rank, SLURM_STEP_NUM_TASKS="2")
+    return cli.main(argv)
+
+
+def test_tasks_that_srun_starts_train_together(flags, expected, tmp_path):
+    argv = ["clm", *map(str, flags), "--deepspeed", "zero1", "--output_dir", str(tmp_path)]
+    with Ranks(2, as_srun_starts_it, argv) as ranks:
+        ranks.outcomes()
+    assert (status(tmp_path), layout(tmp_path)) == ("finished", "ZeRO-1 on 2 ranks, fp32")
+    assert_same_curve(history(tmp_path), expected)
+
+
+@pytest.mark.parametrize(
+    ("hostlist", "first"),
+    [
+        ("gpu-a", "gpu-a"),
+        ("node3,node1", "node3"),
+        ("gpu[07-09,12],login1", "gpu07"),
+        ("login1,gpu[07,09]", "login1"),
+        ("rack[2,4]-node[010-016].ib", "rack2-node010.ib"),
+    ],
+)
+def test_rank_0_is_found_in_slurms_node_list_without_scontrol(hostlist, first, monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    monkeypatch.setenv("SLURM_STEP_NODELIST", hostlist)
+    monkeypatch.delenv("MASTER_ADDR", raising=False)
+    assert launching.rendezvous_environment(launching.Placement(1, 2, 1))["MASTER_ADDR"] == first
+
+
+def as_mpirun_starts_it(argv):
+    from finetune import cli
+
+    for ours, theirs in (("RANK", "RANK"), ("WORLD_SIZE", "SIZE"), ("LOCAL_RANK", "LOCAL_RANK")):
+        os.environ[f"OMPI_COMM_WORLD_{theirs}"] = os.environ.pop(ours)
+    return cli.main(argv)
+
+
+def test_ranks_that_mpirun_starts_need_no_gpu_with_their_number(flags, expected, tmp_path):
+    argv = ["clm", *map(str, flags), "--deepspeed", "zero2", "--output_dir", str(tmp_path)]
+    assert on_ranks(2, as_mpirun_starts_it, argv) == [0, 0]
+    assert_same_curve(history(tmp_path), expected)
+
+
+def test_help_needs_no_torch():
+    code, output = launch(sys.executable, "-X", "importtime", "finetune/clm.py", "--help")
+    assert code == 0
+    assert "--global_batch_size" in output
+    assert "| torch\n" not in output.replace("  ", "")
+
+
+def test_ranks_share_the_cores_unless_the_user_chose_a_number(monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    assert launching.threads_per_rank(2) == max(launching.threads_per_rank(1) // 2, 1)
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    assert launching.threads_per_rank(1) is None
+
+
+def with_no_launcher(argv):
+    from finetune import cli
+
+    for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"):
+        del os.environ[name]
+    return cli.main(argv)
+
+
+@pytest.mark.parametrize("config", ["zero2", "zero3_offload"])
+def test_deepspeed_needs_no_launcher(config, flags, expected, tmp_path):
+    argv = ["clm", *map(str, flags), "--deepspeed", config, "--output_dir", str(tmp_path)]
+    assert on_ranks(1, with_no_launcher, argv) == [0]
+    assert_same_curve(history(tmp_path), expected)
