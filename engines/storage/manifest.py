@@ -16,6 +16,7 @@ import xxhash
 from engines.distributed.world import World
 from engines.errors import UsageError
 from engines.system import atomic
+from engines.system.hashing import file_checksum
 
 logger = logging.getLogger(__name__)
 
@@ -144,11 +145,7 @@ def refuse_half(folder: Path) -> None:
 
 
 def describe(path: Path) -> dict[str, Any]:
-    hasher = xxhash.xxh3_128()
-    with path.open("rb") as file:
-        while block := file.read(1 << 20):
-            hasher.update(block)
-    return {"bytes": path.stat().st_size, "xxh3_128": hasher.hexdigest()}
+    return {"bytes": path.stat().st_size, "xxh3_128": file_checksum(path)}
 
 
 @functools.cache

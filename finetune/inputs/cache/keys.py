@@ -8,14 +8,6 @@ from typing import Any
 import xxhash
 
 
-def file_digest(path: Path) -> str:
-    digest = xxhash.xxh3_128()
-    with path.open("rb") as file:
-        while block := file.read(1 << 20):
-            digest.update(block)
-    return digest.hexdigest()
-
-
 def tokenizer_digest(tokenizer: Any) -> str:
     """A hash of how a tokenizer behaves, whatever its name or folder. The chat template is not part of it."""
     if tokenizer.is_fast:

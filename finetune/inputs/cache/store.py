@@ -15,7 +15,8 @@ from filelock import FileLock, Timeout
 from huggingface_hub.constants import HF_HOME
 
 from engines.errors import UsageError
-from finetune.inputs.cache.keys import code_digest, file_digest
+from engines.system.hashing import file_checksum
+from finetune.inputs.cache.keys import code_digest
 from finetune.inputs.cache.messages import recorded, repeat
 from finetune.inputs.cache.table import Table, TableWriter
 
@@ -60,7 +61,7 @@ class Cache:
         """A hash of a file's bytes. It is remembered until the file is touched, so a restart reads nothing."""
         status = path.stat()
         if time.time() - status.st_ctime < _CLOCK_TICK_SECONDS:
-            return file_digest(path)
+            return file_checksum(path)
         # Unlike the modification time, the change time cannot be put back by `cp -p` or `rsync -t`.
         name = _digest([str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns]) + ".digest"
         record = self.folder / name
@@ -69,7 +70,7 @@ class Cache:
                 if not record.exists():
                     partial = record.with_suffix(".partial")
                     with partial.open("w") as file:
-                        file.write(file_digest(path))
+                        file.write(file_checksum(path))
                         file.flush()
                         os.fsync(file.fileno())
                     partial.rename(record)

@@ -71,7 +71,7 @@ def test_a_file_is_hashed_once_until_it_changes_even_with_its_time_put_back(cach
     path.write_text("old")
     status, first = path.stat(), cache.content_digest(path)
     with monkeypatch.context() as patch:
-        patch.setattr(store, "file_digest", never)
+        patch.setattr(store, "file_checksum", never)
         assert cache.content_digest(path) == first
     time.sleep(0.02)
     path.write_text("new")
