@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from engines.data import IGNORE_INDEX
 from engines.kernels.torch_adapter import backward_retains_graph
 
 _WIDEST_BLOCK = 32768
@@ -91,5 +92,5 @@ _UNUSED_BY_CROSS_ENTROPY = {
     **dict.fromkeys(("token_accuracy_stride", "predicted_tokens_stride", "n_non_ignore"), 0),
     **dict.fromkeys(("sum_non_ignore_weight", "weight_sum", "lse_square_scale", "label_smoothing"), 0.0),
     **dict.fromkeys(("RETURN_Z_LOSS", "RETURN_TOKEN_ACCURACY", "RETURN_PREDICTED_TOKENS", "HAS_WEIGHT"), False),
-    "ignore_index": -100,
+    "ignore_index": IGNORE_INDEX,
 }

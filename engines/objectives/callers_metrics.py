@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from engines.data import IGNORE_INDEX
 from engines.errors import UsageError
 
 ComputeMetrics = Callable[[Any], Mapping[str, Any]]
 PreprocessLogits = Callable[[Tensor, Tensor], Tensor]
 
-PADDING = -100
 _OURS = ("loss", "samples")
 
 
@@ -56,7 +56,7 @@ class CallersMetrics:
 
 def padded(rows: Sequence[Tensor], shape: Sequence[int]) -> Tensor:
     """Stacked, each filled up to `shape` as the Trainer does."""
-    table = torch.full((len(rows), *shape), PADDING, dtype=rows[0].dtype)
+    table = torch.full((len(rows), *shape), IGNORE_INDEX, dtype=rows[0].dtype)
     for place, row in zip(table, rows, strict=True):
         place[tuple(map(slice, row.shape))] = row
     return table

@@ -9,11 +9,10 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from engines.data import IGNORE_INDEX
 from engines.data.batch import Batch, Collator
 from engines.errors import UsageError
 from engines.kernels.attention.packed import Documents
-
-IGNORED = -100
 
 
 @dataclass(frozen=True)
@@ -34,10 +33,12 @@ class TokenCollator(Collator):
         if not self.packed:
             mask = torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]
             inputs = {"input_ids": pad_sequence(list(ids), batch_first=True), "attention_mask": mask.long()}
-            return _batch(inputs, pad_sequence(list(labels), batch_first=True, padding_value=IGNORED), sum(lengths))
+            return _batch(
+                inputs, pad_sequence(list(labels), batch_first=True, padding_value=IGNORE_INDEX), sum(lengths)
+            )
         joined = torch.cat(labels)
         # A document's first token must not be predicted from its neighbour's last.
-        joined[list(accumulate(lengths[:-1], initial=0))] = IGNORED
+        joined[list(accumulate(lengths[:-1], initial=0))] = IGNORE_INDEX
         inputs = {"input_ids": torch.cat(ids)[None], **Documents.model_inputs(lengths)}
         return _batch(inputs, joined[None], sum(lengths))
 
@@ -49,9 +50,9 @@ class TokenCollator(Collator):
         is_real = (
             mask.bool() if mask is not None and mask.shape == ids.shape else torch.ones_like(ids, dtype=torch.bool)
         )
-        labels = inputs.pop("labels", ids).masked_fill(~is_real, IGNORED)
+        labels = inputs.pop("labels", ids).masked_fill(~is_real, IGNORE_INDEX)
         # After left padding, the first real token has nothing to be predicted from.
-        labels[:, 1:].masked_fill_(~is_real[:, :-1], IGNORED)
+        labels[:, 1:].masked_fill_(~is_real[:, :-1], IGNORE_INDEX)
         return _batch(inputs, labels, int(is_real.sum()))
 
     def _tokens(self, example: Any, number: int) -> tuple[Tensor, Tensor]:
@@ -72,7 +73,7 @@ class TokenCollator(Collator):
         ids, labels = ids[is_real], columns["labels"][is_real]
         if not len(ids):
             raise UsageError(f"example {number} has no tokens.")
-        used = torch.cat([ids, labels[labels != IGNORED]])
+        used = torch.cat([ids, labels[labels != IGNORE_INDEX]])
         if self.vocabulary is not None and len(strays := used[(used < 0) | (used >= self.vocabulary)]):
             raise UsageError(
                 f"example {number} has token {int(strays[0])}, but the model's vocabulary has {self.vocabulary}. "
@@ -82,6 +83,6 @@ class TokenCollator(Collator):
 
 
 def _batch(inputs: dict[str, Any], labels: Tensor, tokens: int) -> Batch:
-    following = torch.nn.functional.pad(labels[:, 1:], (0, 1), value=IGNORED).flatten()
-    positions = (following != IGNORED).nonzero().squeeze(1)
+    following = torch.nn.functional.pad(labels[:, 1:], (0, 1), value=IGNORE_INDEX).flatten()
+    positions = (following != IGNORE_INDEX).nonzero().squeeze(1)
     return Batch(inputs, labels, len(positions), tokens, {"positions": positions, "answers": following[positions]})

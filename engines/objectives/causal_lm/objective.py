@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from engines.data import IGNORE_INDEX
 from engines.data.batch import Batch, Collator
 from engines.errors import UsageError
 from engines.kernels.attention import packed as attention
@@ -21,7 +22,7 @@ from engines.objectives.base import LossOutput, Objective, fused_layers, logits_
 from engines.objectives.callers_loss import CallersLoss, LossFn, OwnLoss
 from engines.objectives.callers_metrics import CallersMetrics
 from engines.objectives.causal_lm import causality, checks
-from engines.objectives.causal_lm.collation import IGNORED, TokenCollator
+from engines.objectives.causal_lm.collation import TokenCollator
 from engines.objectives.rope import LengthDependentRope
 from engines.objectives.trial import Trial, is_allowed
 from engines.settings import Settings
@@ -177,7 +178,7 @@ def _by_example(logits: Tensor, batch: Batch) -> list[tuple[Tensor, Tensor]]:
         examples = list(zip(logits[0].tensor_split(starts), labels[0].tensor_split(starts), strict=True))
     else:
         examples = list(zip(logits, labels, strict=True))
-    return [(own, nn.functional.pad(answers[1:], (1, 0), value=IGNORED)) for own, answers in examples]
+    return [(own, nn.functional.pad(answers[1:], (1, 0), value=IGNORE_INDEX)) for own, answers in examples]
 
 
 def _call(model: nn.Module, inputs: dict[str, Any]) -> Any:

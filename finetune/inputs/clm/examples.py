@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from engines.data import IGNORE_INDEX
 from engines.errors import UsageError
 from finetune.inputs.cache.keys import tokenizer_digest
 from finetune.inputs.cache.store import Cache
@@ -22,7 +23,6 @@ from finetune.inputs.rows import counted
 
 logger = logging.getLogger(__name__)
 
-UNTRAINED = -100
 
 _FLAGS_IN_KEY = (
     "text_column",
@@ -46,7 +46,7 @@ class ClmDataset:
     def __getitem__(self, index: int) -> dict[str, np.ndarray]:
         row = self.table[index]
         input_ids = row["ids"].astype(np.int64)
-        labels = np.full_like(input_ids, UNTRAINED)
+        labels = np.full_like(input_ids, IGNORE_INDEX)
         for start, end in row["trained"].reshape(-1, 2):
             labels[start:end] = input_ids[start:end]
         return {"input_ids": input_ids, "labels": labels}

@@ -5,12 +5,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from engines.data import IGNORE_INDEX
 from finetune.inputs.chat.records import BadRow, Pretokenised, Record, spans_of
 from finetune.inputs.chat.report import Findings
 from finetune.inputs.chat.spellings import COLUMNS
 from finetune.inputs.chat.values import read_list, shown
 
-_IGNORED_LABEL = -100
 (_ANSWER_START,) = COLUMNS["answer_start"]
 (_SEQUENCE_STARTS,) = COLUMNS["sequence_starts"]
 (_SEQUENCE_LENGTHS,) = COLUMNS["sequence_lengths"]
@@ -48,10 +48,10 @@ class TokensShape:
         records: list[Record] = []
         for start, end in itertools.pairwise(bounds):
             kept = [index for index in range(start, end) if attended is None or attended[index]]
-            if any(labels[index] not in (_IGNORED_LABEL, ids[index]) for index in kept):
+            if any(labels[index] not in (IGNORE_INDEX, ids[index]) for index in kept):
                 raise BadRow('"labels" must repeat "input_ids", unshifted, with -100 where a token is not trained.')
             trained = (
-                index >= first and labels[index] != _IGNORED_LABEL and all(mask[index] for mask in masks.values())
+                index >= first and labels[index] != IGNORE_INDEX and all(mask[index] for mask in masks.values())
                 for index in kept
             )
             records.append(Pretokenised([ids[index] for index in kept], spans_of(trained)))

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from engines import Result
+from engines.data import IGNORE_INDEX
 from engines.distributed.launch import launched_rank
 from engines.distributed.world import one_device
 from engines.reporting.report.page import leave_report
@@ -18,7 +19,7 @@ from engines.storage.run_folder import ANSWERS_FILE, RunFolder
 from engines.system import atomic, memory
 from engines.system.terminal import printable
 from finetune.inputs.chat.template import choose_template
-from finetune.inputs.clm.examples import UNTRAINED, ClmExamples
+from finetune.inputs.clm.examples import ClmExamples
 from finetune.jobs.clm.flags import ClmJob
 from finetune.modeling.generation import load_generator
 from finetune.modeling.loading import load_config
@@ -92,7 +93,7 @@ def answers_of(model: ModelOptions, tokenizer: Any, prompts: Sequence[list[int]]
 
 def _prompt_and_answer(example: Mapping[str, np.ndarray]) -> tuple[list[int], list[int]]:
     """Up to the first trained token, and from there on. Where all are trained, the text's start is the prompt."""
-    ids, is_trained = example["input_ids"].tolist(), example["labels"] != UNTRAINED
+    ids, is_trained = example["input_ids"].tolist(), example["labels"] != IGNORE_INDEX
     start = int(is_trained.argmax())
     start = start if start > 1 else max(min(len(ids) // 2, _PROMPT_TOKENS_OF_PLAIN_TEXT), 1)
     length = int(np.append(is_trained[start:], False).argmin())
