@@ -21,7 +21,7 @@ from typing import Any
 import psutil
 
 from benchmarks.harness import on_fresh_ranks, print_table, with_spread
-from engines.system.memory import give_back_free_memory
+from engines.system.memory import trim_heap
 
 _SAVES = 3
 _ZERO = {"zero_optimization": {"stage": 3, "sub_group_size": 10_000_000, "reduce_bucket_size": 10_000_000}}
@@ -41,7 +41,7 @@ class Meter:
 
         def in_use() -> int:
             """Without what the heap holds in reserve, which the block could use unseen."""
-            give_back_free_memory()
+            trim_heap()
             return process.memory_info().rss
 
         samples = [in_use()]

@@ -14,7 +14,7 @@ MAX_TIMEOUT = 5 * 10**9
 """In seconds. A deadline is kept as 64 bits of nanoseconds."""
 MAX_DATALOADER_WORKERS = 1024
 MIN_SHARD_MEGABYTES = 0.001
-OF_ONE_FOLDER = ("output_dir", "overwrite_output_dir", "resume_from_checkpoint", "resume_with_changes")
+OUTPUT_DIR_SETTINGS = ("output_dir", "overwrite_output_dir", "resume_from_checkpoint", "resume_with_changes")
 """The settings that a repetition of a run leaves out."""
 TRAINER_OPTIMIZERS = {
     **dict.fromkeys(("adamw_torch", "adamw_torch_fused", "adamw_hf", "adamw_apex_fused"), "adamw"),

@@ -39,7 +39,7 @@ def check_link_settings(settings: Settings, *, has_link: bool) -> None:
 
 def remembered_lengths(loader: Loader) -> dict[int, int] | None:
     """The tokens of the examples whose activations this rank remembers, if it does."""
-    if loader.pins_examples and loader.data.collator is not None:
+    if loader.pins_examples and loader.data.collate_fn is not None:
         raise UsageError(
             "--activation_compression delta needs each example's tokens, which a collate_fn or data_collator decides. "
             "Pass the dataset itself, or use direct."

@@ -39,7 +39,7 @@ def write(backend: Backend, folder: Path, shard_bytes: int) -> tuple[dict[str, A
     states = [(unit, backend.optimizer.state.get(unit.parameter, {})) for unit in backend.units()]
     is_portable = not world.sum([not all(_is_portable(unit, state) for unit, state in states)])[0]
     held = dict(_slices(states, shard_bytes) if is_portable else _as_held(states, world.rank))
-    plan = shards.cut((((key, held[key]), held[key].nbytes) for key in _own_keys(held, world)), shard_bytes)
+    plan = shards.group_by_size((((key, held[key]), held[key].nbytes) for key in _own_keys(held, world)), shard_bytes)
     files, paths = {}, []
     with world.together(), atomic.writing(str(folder)):
         for number, shard in enumerate(plan):

@@ -13,7 +13,7 @@ from engines.models.formats import FolderFormat
 from engines.models.source import ModelHandle
 from engines.storage import shards
 from engines.system import atomic
-from engines.system.memory import give_back_free_memory
+from engines.system.memory import trim_heap
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class ModelWriter:
         sizes = ((group, sum(4 * self.backend.shapes[name].numel() for name in group)) for group in layout.groups())
         plan = [
             [name for group in groups for name in group]
-            for groups in shards.cut(sizes, self.shard_bytes if layout.may_shard else 2**62)
+            for groups in shards.group_by_size(sizes, self.shard_bytes if layout.may_shard else 2**62)
         ]
         files = _file_names(layout.stem, len(plan))
 
@@ -47,7 +47,7 @@ class ModelWriter:
             with world.together(), atomic.writing(str(folder)):
                 if tensors:
                     written |= self._write_shard(folder / files[first + world.rank], tensors, dtype_of)
-            give_back_free_memory()
+            trim_heap()
         everyones = {key: entry for entries in world.gather(written) for key, entry in entries.items()}
         mine = sorted({folder / file for file, _ in written.values()})
         with world.together(), atomic.writing(str(folder)):
@@ -90,7 +90,7 @@ def write_in_turn(folder: Path, stem: str, groups: Iterable[dict[str, torch.Tens
         shards.write(folder / f"{len(written)}.part", shard)
         written.append({key: tensor.nbytes for key, tensor in shard.items()})
         shard.clear()
-        give_back_free_memory()
+        trim_heap()
 
     for group in groups:
         if shard and shard_bytes and sum(t.nbytes for t in (*shard.values(), *group.values())) > shard_bytes:

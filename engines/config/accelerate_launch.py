@@ -30,7 +30,7 @@ def check(ranks: int) -> None:
         )
 
 
-def claims() -> Iterator[Override]:
+def overrides() -> Iterator[Override]:
     precision = _variable("MIXED_PRECISION") or launch.asked_of_accelerate("mixed_precision")
     if precision == "fp8":
         raise UsageError(f"mixed_precision in {_ORIGIN} is fp8, which is not supported. Use bf16.")

@@ -138,7 +138,7 @@ class DeepSpeedJson:
             value = value.get(part) if isinstance(value, Mapping) else None
         return None if value == "auto" else value
 
-    def claims(self) -> Iterator[Override]:
+    def overrides(self) -> Iterator[Override]:
         for key, name in _SETTING_OF.items():
             if (value := self.get(key)) is not None:
                 yield self._claim(name, value, key)

@@ -32,7 +32,7 @@ def choose(settings: Settings, world: World) -> torch.dtype:
 
 
 @contextmanager
-def of_products(settings: Settings, device: torch.device) -> Iterator[None]:
+def matmul_precision(settings: Settings, device: torch.device) -> Iterator[None]:
     """For the length of a run, fp32 matrix multiplications and convolutions use TF32 only if it is asked for."""
     with ExitStack() as undo:
         if device.type == "cuda":

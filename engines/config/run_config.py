@@ -11,7 +11,7 @@ import torch
 from engines.config import accelerate_launch, precision
 from engines.config.deepspeed_json import DeepSpeedJson
 from engines.config.merging import Override, merge
-from engines.data.microbatches import Limits
+from engines.data.microbatches import MicroBatchLimits
 from engines.distributed.mesh import Mesh
 from engines.distributed.world import World
 from engines.errors import UsageError
@@ -101,26 +101,28 @@ class RunConfig:
             )
         return resumed_size
 
-    def limits(self, *, packed: bool, has_tokens: bool, examples: int | None = None) -> Limits:
+    def limits(self, *, packed: bool, has_tokens: bool, examples: int | None = None) -> MicroBatchLimits:
         """What one forward pass may hold. A user who sizes it in examples gets no limit on tokens unasked."""
         settings, device = self.settings, self.world.device.type
         examples = examples or settings.per_device_train_batch_size
         if examples is None and settings.gradient_accumulation_steps is not None:
             examples = math.ceil(self.global_batch_size() / self.mesh.dp_size / settings.gradient_accumulation_steps)
         if not has_tokens:
-            return Limits(examples or DEFAULT_GLOBAL_BATCH_SIZE, examples, pass_cost=1)
+            return MicroBatchLimits(examples or DEFAULT_GLOBAL_BATCH_SIZE, examples, overhead_tokens=1)
         tokens = settings.max_tokens_per_microbatch or (2**62 if examples else _TOKENS_A_PASS[device])
-        return Limits(tokens, examples, packed, _PASS_COST_IN_TOKENS[device])
+        return MicroBatchLimits(tokens, examples, packed, _PASS_COST_IN_TOKENS[device])
 
 
-def agree(settings: Settings, world: World, loader: Mapping[str, Any], *, default_json: str | None = None) -> RunConfig:
+def resolve(
+    settings: Settings, world: World, loader: Mapping[str, Any], *, default_json: str | None = None
+) -> RunConfig:
     """`loader` is what the training DataLoader says; `default_json` is for a caller that needs DeepSpeed."""
     accelerate_launch.check(world.size)
     given = None if settings.deepspeed is None else DeepSpeedJson.load(settings.deepspeed)
     deepspeed = accelerate_launch.deepspeed_json(given) or (DeepSpeedJson.load(default_json) if default_json else None)
     claims = [
-        *(deepspeed.claims() if deepspeed else ()),
-        *accelerate_launch.claims(),
+        *(deepspeed.overrides() if deepspeed else ()),
+        *accelerate_launch.overrides(),
         *(Override(name, value, f"the DataLoader's {_LOADER_NAMES[name]}") for name, value in loader.items()),
     ]
     settings = merge(settings, claims)

@@ -22,9 +22,9 @@ class Batch:
     """Whatever else the objective prepared for itself."""
 
     def to(self, device: torch.device) -> "Batch":
-        return self.changed(lambda tensor: tensor.to(device, non_blocking=True))
+        return self.map(lambda tensor: tensor.to(device, non_blocking=True))
 
-    def changed(self, change: Callable[[Tensor], Tensor]) -> "Batch":
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Batch":
         inputs, labels, extras = map_tensors((self.inputs, self.labels, self.extras), change)
         return replace(self, inputs=inputs, labels=labels, extras=extras)
 

@@ -30,7 +30,7 @@ class Data:
     has `fingerprint` (text that changes when the examples do), a resume need not look at them."""
 
     dataset: Any
-    collator: CollateFn | None = None
+    collate_fn: CollateFn | None = None
     loader_settings: Mapping[str, Any] = field(default_factory=dict)
     """What a DataLoader says, by the names of `Settings`."""
     worker_options: Mapping[str, Any] = field(default_factory=dict)
@@ -63,15 +63,15 @@ def as_data(given: Any, name: str, collator: CollateFn | None = None) -> Data:
         )
     if len(dataset) == 0:
         raise UsageError(f"{name} has no examples.")
-    if collator is None or collator is data.collator:
+    if collator is None or collator is data.collate_fn:
         return data
     if not callable(collator) or isinstance(collator, type):
         raise UsageError(f"data_collator must be a function, or an instance of a collator's class, not {collator!r}.")
-    if data.collator is not None:
+    if data.collate_fn is not None:
         raise UsageError(f"{name} is a DataLoader with a collate_fn, and another data_collator is given. Keep one.")
     if collator.__module__.startswith("transformers."):
         collator = functools.partial(_without_texts, collator)
-    return replace(data, collator=collator)
+    return replace(data, collate_fn=collator)
 
 
 def _without_texts(collator: CollateFn, examples: list[Any]) -> Any:
@@ -107,20 +107,20 @@ def digest(examples: Iterable[Any]) -> str:
     """A hash of examples' values. It does not tell a list of numbers from an array or a tensor of them."""
     hasher = xxhash.xxh3_128()
     for example in examples:
-        _loader(hasher, example)
+        _update_hash(hasher, example)
     return hasher.hexdigest()
 
 
-def _loader(hasher: Any, value: Any) -> None:
+def _update_hash(hasher: Any, value: Any) -> None:
     if isinstance(value, torch.Tensor):
         value = (value.detach().float() if value.is_floating_point() else value).cpu().numpy()
     if isinstance(value, Mapping):
         for key in sorted(value, key=str):
-            _loader(hasher, str(key))
-            _loader(hasher, value[key])
+            _update_hash(hasher, str(key))
+            _update_hash(hasher, value[key])
     elif isinstance(value, list | tuple) and not all(isinstance(item, int | float) for item in value):
         for item in value:
-            _loader(hasher, item)
+            _update_hash(hasher, item)
     elif isinstance(value, str | bytes):
         hasher.update(value if isinstance(value, bytes) else value.encode(errors="surrogatepass"))
     elif (array := np.asarray(value)).dtype.kind in "biuf":

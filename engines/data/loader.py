@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from engines.data.batch import Batch, Collator
 from engines.data.dataset import Data
-from engines.data.microbatches import Limits, share
+from engines.data.microbatches import MicroBatchLimits, assign_micro_batches
 from engines.data.sampler import Position, Sampler
 from engines.distributed.interrupts import STOP_SIGNALS
 from engines.errors import DamagedData
@@ -27,15 +27,15 @@ class MicroBatch:
 
     def pin_memory(self) -> "MicroBatch":
         """A DataLoader calls this; with workers, on a thread that runs ahead of the loop."""
-        return MicroBatch(self.batch.changed(lambda t: t.contiguous().pin_memory() if t.is_cpu else t), self.examples)
+        return MicroBatch(self.batch.map(lambda t: t.contiguous().pin_memory() if t.is_cpu else t), self.examples)
 
 
 @dataclass(frozen=True)
 class Loader:
     data: Data
-    order: Sampler
-    collation: Collator
-    limits: Limits
+    sampler: Sampler
+    collator: Collator
+    limits: MicroBatchLimits
     rank: int
     ranks: int
     workers: int = 0
@@ -62,21 +62,23 @@ class Loader:
             yield step
 
     def step_at(self, position: Position) -> list[MicroBatch]:
-        indices = self.order.examples_at(position)
-        read = functools.cache(lambda index: self.data.read(index, self.order.seed, position.epoch))
+        indices = self.sampler.examples_at(position)
+        read = functools.cache(lambda index: self.data.read(index, self.sampler.seed, position.epoch))
         lengths = [self._length(index, read) for index in indices]
         shortest = indices[lengths.index(min(lengths))]
         owners = [self.owner(index) for index in indices] if self.pins_examples else None
         step = []
-        for places in share(lengths, self.ranks, self.limits, owners, self.collation.longest_shared)[self.rank]:
+        for places in assign_micro_batches(lengths, self.ranks, self.limits, owners, self.collator.longest_shared)[
+            self.rank
+        ]:
             chosen = [indices[place] for place in places]
             numbers = chosen or [shortest]
             examples = [read(index) for index in numbers]
-            if self.data.collator is None:
-                batch = self.collation.collate(examples, numbers)
+            if self.data.collate_fn is None:
+                batch = self.collator.collate(examples, numbers)
             else:
-                seed_host(self.order.seed, "collate", position.epoch, numbers[0])
-                batch = self.collation.from_collated(self.data.collator(examples), numbers)
+                seed_host(self.sampler.seed, "collate", position.epoch, numbers[0])
+                batch = self.collator.from_collated(self.data.collate_fn(examples), numbers)
             step.append(MicroBatch(batch, chosen))
         return step
 
@@ -85,14 +87,16 @@ class Loader:
 
     def own_lengths(self) -> dict[int, int]:
         """The tokens of each example that is pinned to this rank. It reads them all, unless the dataset knows."""
-        read = functools.partial(self.data.read, seed=self.order.seed, epoch=0)
-        return {index: self._length(index, read) for index in range(self.order.size) if self.owner(index) == self.rank}
+        read = functools.partial(self.data.read, seed=self.sampler.seed, epoch=0)
+        return {
+            index: self._length(index, read) for index in range(self.sampler.size) if self.owner(index) == self.rank
+        }
 
     def _length(self, index: int, read: Callable[[int], Any]) -> int:
-        if not self.collation.has_tokens:
+        if not self.collator.has_tokens:
             return 1
         known = getattr(self.data.dataset, "lengths", None)
-        return max(1, self.collation.length(read(index)) if known is None else int(known[index]))
+        return max(1, self.collator.length(read(index)) if known is None else int(known[index]))
 
 
 @dataclass(frozen=True)
@@ -106,7 +110,7 @@ class _Steps(Dataset[list[MicroBatch] | DamagedData]):
 
     def __getitem__(self, number: int) -> list[MicroBatch] | DamagedData:
         try:
-            return self.loader.step_at(self.loader.order.advanced(self.start, number))
+            return self.loader.step_at(self.loader.sampler.advanced(self.start, number))
         except DamagedData as error:
             # Raised in a worker, it would arrive with a traceback in its message.
             return error

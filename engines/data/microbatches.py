@@ -10,22 +10,22 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Limits:
+class MicroBatchLimits:
     """What one forward pass may hold. An example longer than `tokens` runs alone."""
 
     tokens: int
     examples: int | None = None
     packed: bool = False
-    pass_cost: int = 0
+    overhead_tokens: int = 0
     """What a forward pass costs beyond its tokens, in tokens: more padding than this is worth another pass."""
     min_micro_batches: int = 1
     """Stages can work at the same time only on different micro-batches."""
 
 
-def share(
+def assign_micro_batches(
     lengths: Sequence[int],
     ranks: int,
-    limits: Limits,
+    limits: MicroBatchLimits,
     owners: Sequence[int] | None = None,
     longest_shared: int | None = None,
 ) -> list[list[list[int]]]:
@@ -59,7 +59,7 @@ def _balance(longest_first: Sequence[int], lengths: Sequence[int], count: int) -
     return groups
 
 
-def _pack(longest_first: Sequence[int], lengths: Sequence[int], limits: Limits) -> list[list[int]]:
+def _pack(longest_first: Sequence[int], lengths: Sequence[int], limits: MicroBatchLimits) -> list[list[int]]:
     """The fewest evenly filled packs that keep to the limits."""
     alone = [[index] for index in longest_first if lengths[index] >= limits.tokens]
     rest = longest_first[len(alone) :]
@@ -88,7 +88,7 @@ def _fill(
     return packs
 
 
-def _pad(longest_first: Sequence[int], lengths: Sequence[int], limits: Limits) -> list[list[int]]:
+def _pad(longest_first: Sequence[int], lengths: Sequence[int], limits: MicroBatchLimits) -> list[list[int]]:
     """Cut the sorted examples into the runs that cost the least, counting padding and the passes themselves."""
     total = len(longest_first)
     cost = [0] * (total + 1)
@@ -98,7 +98,7 @@ def _pad(longest_first: Sequence[int], lengths: Sequence[int], limits: Limits) -
         most = min(limits.examples or total, max(limits.tokens // width, 1), total - start)
         # Among equal costs the most even cut wins, so that a remainder is not left as a run of one.
         cost[start], _, end_of[start] = min(
-            (limits.pass_cost + width * size + cost[start + size], abs(2 * size - (total - start)), start + size)
+            (limits.overhead_tokens + width * size + cost[start + size], abs(2 * size - (total - start)), start + size)
             for size in range(1, most + 1)
         )
     runs, start = [], 0

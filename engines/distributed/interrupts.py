@@ -22,15 +22,15 @@ _OUTPUT_DESCRIPTORS = (1, 2)
 
 
 @dataclass(frozen=True)
-class Verdict:
+class InterruptRequest:
     stop_signal: int
     """0 to go on."""
     save_is_due: bool
 
 
 class Interrupts:
-    def __init__(self, settings: Settings, world: World, heard_elsewhere: Callable[[], int] = lambda: 0) -> None:
-        self._world, self._heard_elsewhere = world, heard_elsewhere
+    def __init__(self, settings: Settings, world: World, remote_signal: Callable[[], int] = lambda: 0) -> None:
+        self._world, self._remote_signal = world, remote_signal
         self._save_seconds = 0 if settings.save_strategy == "no" else settings.save_minutes * 60
         self._deadline = _deadline(settings)
         self._received = 0
@@ -67,21 +67,21 @@ class Interrupts:
 
     def is_pending(self) -> bool:
         """Whether this rank has anything to bring to a `poll`. Call one of the two after each step."""
-        return any(self._own_news(heeds_deadline=True))
+        return any(self._own_news(check_deadline=True))
 
-    def poll(self, *, heeds_deadline: bool = True) -> Verdict:
+    def poll(self, *, check_deadline: bool = True) -> InterruptRequest:
         """Collective. What any rank has heard, or reads from its clock, holds for all."""
-        received, late, due = self._world.max(self._own_news(heeds_deadline=heeds_deadline))
-        return Verdict(int(received) or (DEADLINE_SIGNAL if late else 0), bool(due))
+        received, late, due = self._world.max(self._own_news(check_deadline=check_deadline))
+        return InterruptRequest(int(received) or (DEADLINE_SIGNAL if late else 0), bool(due))
 
-    def _own_news(self, *, heeds_deadline: bool) -> tuple[int, bool, bool]:
+    def _own_news(self, *, check_deadline: bool) -> tuple[int, bool, bool]:
         """The signal that was heard, whether the deadline is near, and whether the clock calls for a save."""
         now = time.monotonic()
         self._slowest_step = max(self._slowest_step, now - self._last_poll)
         self._last_poll = now
-        is_late = heeds_deadline and now + 2 * (self._slowest_step + self._save_duration) >= self._deadline
+        is_late = check_deadline and now + 2 * (self._slowest_step + self._save_duration) >= self._deadline
         is_due = 0 < self._save_seconds <= now - self._last_save
-        return self._received or self._heard_elsewhere(), is_late, is_due
+        return self._received or self._remote_signal(), is_late, is_due
 
     def _note(self, number: int, frame: object) -> None:
         if number == signal.SIGHUP:

@@ -21,7 +21,7 @@ class RankInfo:
     local_rank: int = 0
 
 
-def placement() -> RankInfo:
+def rank_info() -> RankInfo:
     """This process's place, as deepspeed, torchrun, accelerate, srun or mpirun describe it."""
     for names in (
         ("RANK", "WORLD_SIZE", "LOCAL_RANK"),
@@ -35,7 +35,7 @@ def placement() -> RankInfo:
 
 
 def launched_rank() -> int:
-    return placement().rank
+    return rank_info().rank
 
 
 def rendezvous_environment(place: RankInfo) -> dict[str, str]:

@@ -17,7 +17,7 @@ import torch.distributed as dist
 from engines.distributed import launch, lost_ranks, network
 from engines.errors import DamagedData, RankLost, RanksNotConnected, TrainingFailed, UsageError
 from engines.settings import DEFAULT_DDP_TIMEOUT
-from engines.system.device import claim_device, gpu_id
+from engines.system.device import gpu_id, select_device
 
 _SHARED_ERRORS = {kind.__name__: kind for kind in (DamagedData, UsageError, TrainingFailed)}
 _groups: dict[Any, Any] = {}
@@ -125,13 +125,13 @@ class World:
 
 def one_device() -> World:
     """This process alone, whatever else was launched."""
-    return World(claim_device(launch.placement().local_rank))
+    return World(select_device(launch.rank_info().local_rank))
 
 
 def launched(timeout_seconds: int) -> World:
     """All the ranks that the launcher started, or those of a process group that the caller made."""
-    place, timeout = launch.placement(), timedelta(seconds=timeout_seconds)
-    device = claim_device(place.local_rank)
+    place, timeout = launch.rank_info(), timedelta(seconds=timeout_seconds)
+    device = select_device(place.local_rank)
     if not dist.is_initialized() and place.size > 1:
         _join_launched_ranks(place, device, timeout)
     if not dist.is_initialized() or dist.get_world_size() == 1:

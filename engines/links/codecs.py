@@ -12,7 +12,7 @@ from engines.links.quantiser import Encoding, Quantiser, Uncompressed
 
 
 @dataclass(frozen=True)
-class Load:
+class MicroBatchInfo:
     """What both ends know of a micro-batch: its values have a row for each real token, example after example."""
 
     lengths: Sequence[int]
@@ -28,11 +28,11 @@ class Load:
 class Codec(Protocol):
     """A payload is on the host. Each is encoded once and decoded once, in the same order."""
 
-    def size(self, load: Load) -> int: ...
+    def size(self, load: MicroBatchInfo) -> int: ...
 
-    def encode(self, values: Tensor, load: Load) -> Tensor: ...
+    def encode(self, values: Tensor, load: MicroBatchInfo) -> Tensor: ...
 
-    def decode(self, payload: Tensor, load: Load, device: torch.device) -> Tensor: ...
+    def decode(self, payload: Tensor, load: MicroBatchInfo, device: torch.device) -> Tensor: ...
 
 
 @dataclass(frozen=True)
@@ -43,16 +43,16 @@ class Direct:
     whole: Uncompressed
     in_training: Encoding
 
-    def size(self, load: Load) -> int:
+    def size(self, load: MicroBatchInfo) -> int:
         return self._encoding(load).size(load.rows, self.channels)
 
-    def encode(self, values: Tensor, load: Load) -> Tensor:
+    def encode(self, values: Tensor, load: MicroBatchInfo) -> Tensor:
         return self._encoding(load).encode(values).cpu()
 
-    def decode(self, payload: Tensor, load: Load, device: torch.device) -> Tensor:
+    def decode(self, payload: Tensor, load: MicroBatchInfo, device: torch.device) -> Tensor:
         return self._encoding(load).decode(payload.to(device), load.rows, self.channels)
 
-    def _encoding(self, load: Load) -> Encoding:
+    def _encoding(self, load: MicroBatchInfo) -> Encoding:
         return self.whole if load.epoch is None else self.in_training
 
 
@@ -68,24 +68,24 @@ class Delta:
     channels: int
     whole: Uncompressed
     quantiser: Quantiser
-    memory: ActivationBuffer
+    buffer: ActivationBuffer
     warmup_epochs: int
 
-    def size(self, load: Load) -> int:
+    def size(self, load: MicroBatchInfo) -> int:
         known = int(self._known_rows(load).sum())
         return self.whole.size(load.rows - known, self.channels) + self.quantiser.size(known, self.channels)
 
-    def encode(self, values: Tensor, load: Load) -> Tensor:
+    def encode(self, values: Tensor, load: MicroBatchInfo) -> Tensor:
         is_known, remembered = self._known_rows(load).to(values.device), self._remembered(load)
         changes = values[is_known] - remembered.to(values.device)
         payload = torch.cat([self.whole.encode(values[~is_known]), self.quantiser.encode(changes)]).cpu()
         self._advance(payload, load, remembered)
         return payload
 
-    def decode(self, payload: Tensor, load: Load, device: torch.device) -> Tensor:
+    def decode(self, payload: Tensor, load: MicroBatchInfo, device: torch.device) -> Tensor:
         return self._advance(payload, load, self._remembered(load)).to(device)
 
-    def _advance(self, payload: Tensor, load: Load, remembered: Tensor) -> Tensor:
+    def _advance(self, payload: Tensor, load: MicroBatchInfo, remembered: Tensor) -> Tensor:
         is_known, new = self._known_rows(load), load.rows - len(remembered)
         border = self.whole.size(new, self.channels)
         values = torch.empty(load.rows, self.channels, dtype=torch.float32)
@@ -94,19 +94,19 @@ class Delta:
         # A step with a value that is not finite is skipped, and must not spoil the examples' later visits.
         if load.epoch is not None and values.isfinite().all():
             for example, rows in zip(load.examples, values.split(list(load.lengths)), strict=True):
-                self.memory.write(example, rows)
+                self.buffer.write(example, rows)
         return values
 
-    def _known(self, load: Load) -> list[bool]:
+    def _known(self, load: MicroBatchInfo) -> list[bool]:
         if load.epoch is None:
             return [False] * len(load.lengths)
         for example, length in zip(load.examples, load.lengths, strict=True):
-            self.memory.check(example, length)
-        return [load.epoch >= self.warmup_epochs and example in self.memory for example in load.examples]
+            self.buffer.check(example, length)
+        return [load.epoch >= self.warmup_epochs and example in self.buffer for example in load.examples]
 
-    def _known_rows(self, load: Load) -> Tensor:
+    def _known_rows(self, load: MicroBatchInfo) -> Tensor:
         return torch.tensor(self._known(load)).repeat_interleave(torch.tensor(load.lengths))
 
-    def _remembered(self, load: Load) -> Tensor:
+    def _remembered(self, load: MicroBatchInfo) -> Tensor:
         known = [example for example, is_known in zip(load.examples, self._known(load), strict=False) if is_known]
-        return torch.cat([torch.empty(0, self.channels), *map(self.memory.read, known)])
+        return torch.cat([torch.empty(0, self.channels), *map(self.buffer.read, known)])

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from engines.links.activation_buffer import ActivationBuffer
-from engines.links.codecs import Codec, Delta, Direct, Load
+from engines.links.codecs import Codec, Delta, Direct, MicroBatchInfo
 from engines.links.quantiser import Quantiser, Uncompressed
 from engines.settings import Settings
 from engines.system.timeline import Timeline
@@ -37,22 +37,22 @@ class Stream:
 
     def __init__(self, name: str, channel: Channel, codec: Codec, timeline: Timeline) -> None:
         self._name, self._channel, self._codec, self._timeline = name, channel, codec, timeline
-        self._unannounced: deque[Load] = deque()
+        self._unannounced: deque[MicroBatchInfo] = deque()
         self.bytes = 0
 
-    def send(self, values: Tensor, load: Load, micro_batch: int) -> None:
+    def send(self, values: Tensor, load: MicroBatchInfo, micro_batch: int) -> None:
         with self._timeline.span("send", f"send {self._name}", micro_batch):
             payload = self._codec.encode(values.detach(), load)
             self._channel.send(payload)
         self.bytes += len(payload)
 
-    def expect(self, loads: Sequence[Load]) -> None:
+    def expect(self, loads: Sequence[MicroBatchInfo]) -> None:
         """These will be received, in this order."""
         self._unannounced = deque(loads)
         for _ in range(_RECEIVES_AHEAD):
             self._announce()
 
-    def receive(self, load: Load, micro_batch: int, device: torch.device) -> Tensor:
+    def receive(self, load: MicroBatchInfo, micro_batch: int, device: torch.device) -> Tensor:
         with self._timeline.span("wait", f"wait for {self._name}", micro_batch):
             payload = self._channel.receive()
         with self._timeline.span("receive", f"receive {self._name}", micro_batch):
@@ -74,7 +74,7 @@ class Link:
         self.channel = channel
         self.activations = Stream(name, channel, forward, timeline)
         self.gradients = Stream(f"the gradient of {name}", channel, backward, timeline) if backward else None
-        self.memory = forward.memory if isinstance(forward, Delta) else None
+        self.buffer = forward.buffer if isinstance(forward, Delta) else None
 
     def take_bytes(self) -> int:
         """Those that have crossed, both ways, since the last call."""
@@ -85,8 +85,8 @@ class Link:
         return total
 
     def close(self) -> None:
-        if self.memory is not None:
-            self.memory.close()
+        if self.buffer is not None:
+            self.buffer.close()
 
 
 def codecs_for(

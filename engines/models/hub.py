@@ -89,7 +89,7 @@ def model_files(name: str, what: str, *, revision: str | None, cache_dir: str | 
     A job reads its config before its ranks have met, so they take turns by a lock, and leave a note beside it.
     """
     files = ModelFiles(name, revision, cache_dir)
-    if launch.placement().size == 1 or Path(name).is_dir():
+    if launch.rank_info().size == 1 or Path(name).is_dir():
         yield files
         return
     key = xxhash.xxh3_64_hexdigest(json.dumps([name, revision, what]).encode())

@@ -15,7 +15,7 @@ from transformers.pytorch_utils import Conv1D
 
 from engines.errors import UsageError
 from engines.models.experts import expert_weights, make_weights_on_use
-from engines.system.memory import give_back_free_memory
+from engines.system.memory import trim_heap
 
 logger = logging.getLogger(__name__)
 
@@ -42,7 +42,7 @@ class QuantisedLinear(nn.Module, ABC):
     def take(self, weight: Tensor, device: torch.device) -> None:
         if not self.is_elsewhere:
             self._pack((weight.T if self._is_transposed else weight).to(device, torch.float32).contiguous())
-            give_back_free_memory()
+            trim_heap()
 
     @property
     def weight(self) -> Tensor:
@@ -58,7 +58,7 @@ class QuantisedLinear(nn.Module, ABC):
             inputs = inputs.to(torch.get_autocast_dtype(inputs.device.type))
         outputs = self._product(inputs)
         if self.trims_the_heap and inputs.is_cpu and torch.is_grad_enabled():
-            give_back_free_memory()
+            trim_heap()
         return outputs if self.bias is None else outputs + self.bias.to(outputs.dtype)
 
     @abstractmethod

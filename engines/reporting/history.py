@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from engines.errors import UsageError
-from engines.storage.run_folder import ANSWERS_FILE, RESULTS_FILE, STATUS_FILE, RunFolder
+from engines.storage.run_folder import COMPLETIONS_FILE, RESULTS_FILE, STATUS_FILE, RunFolder
 
 Record = dict[str, Any]
 
@@ -31,7 +31,7 @@ class History:
 
     @classmethod
     def of(cls, run: RunFolder) -> Self:
-        status, results, answers = (_object(run, name) for name in (STATUS_FILE, RESULTS_FILE, ANSWERS_FILE))
+        status, results, answers = (_object(run, name) for name in (STATUS_FILE, RESULTS_FILE, COMPLETIONS_FILE))
         lines, damaged_lines = run.metrics.read_with_damage()
         events: dict[str, dict[int, Record]] = {"step": {}, "checkpoint": {}, "resume": {}}
         for event in run.events.read():

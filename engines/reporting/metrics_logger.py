@@ -10,7 +10,7 @@ from engines.system import atomic
 from engines.system.memory import peak_memory_bytes
 
 
-class Pace(NamedTuple):
+class StepStats(NamedTuple):
     """Of one step, on all ranks."""
 
     seconds: float
@@ -29,7 +29,7 @@ class MetricsLogger:
     run: RunFolder
     trackers: Trackers
 
-    def step(self, record: Mapping[str, Any], pace: Pace, *, is_last: bool) -> None:
+    def step(self, record: Mapping[str, Any], pace: StepStats, *, is_last: bool) -> None:
         """Unlike the other calls it is no collective, so the caller must tell the other ranks if it fails."""
         run = self.run
         if not run.world.is_main:

@@ -50,7 +50,7 @@ def _named(down: dict[str, Tensor], up: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 def _first_batches(loader: Loader) -> Iterator[MicroBatch]:
-    order, tokens = loader.order, 0
+    order, tokens = loader.sampler, 0
     for number in range(order.steps_per_epoch):
         for micro in loader.step_at(order.advanced(Position(), number)):
             tokens += micro.batch.tokens

@@ -49,7 +49,7 @@ def serve(
         hello = edge.hear()
         settings = agreed_settings(own, hello)
         run_config = RunConfig(settings, None, precision.choose(settings, world), Mesh(world))
-        with locking.claim(settings, world) as run, precision.of_products(settings, world.device):
+        with locking.lock_run_folder(settings, world) as run, precision.matmul_precision(settings, world.device):
             handle = agreed_source(config, source_of, hello).handle(settings.seed)
             _Cloud(handle, run_config, run, edge, hello, interrupts).serve()
     except Exception as error:
@@ -215,7 +215,7 @@ class _Cloud(RemoteSide):
         return {}
 
     def _end(self, farewell: PeerClosed) -> None:
-        words = farewell.words
+        words = farewell.outcome
         if words.get("status") == "stopped":
             number = int(words["signal"])
             message = f"The run was stopped by {signal.Signals(number).name} after step {self._step}."

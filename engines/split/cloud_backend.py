@@ -12,7 +12,7 @@ from engines.backends.pipeline.stages import Border, Stage, carry_out
 from engines.config.run_config import RunConfig
 from engines.data.dataset import as_data
 from engines.data.loader import MicroBatch
-from engines.links.codecs import Load
+from engines.links.codecs import MicroBatchInfo
 from engines.models.source import ModelHandle
 from engines.objectives.classification.objective import Prediction
 from engines.optim import optimizers
@@ -70,7 +70,7 @@ class CloudBackend(StageBackend):
             return self._forward(micro_batches[number], received).predictions
 
         before = Border(self._cut, self._loads(micro_batches, step))
-        after = Border(self._logits, [Load([1] * len(micro.examples)) for micro in micro_batches])
+        after = Border(self._logits, [MicroBatchInfo([1] * len(micro.examples)) for micro in micro_batches])
         with self._objective.active(self.model):
             carry_out(
                 [Stage(CLOUD, layers, before, after, self.timeline, self.world.device)], LOSS + 1, len(micro_batches)

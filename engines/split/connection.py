@@ -50,7 +50,7 @@ class PeerClosed(TrainingFailed):
     def __init__(self, side: str, words: dict[str, Any]) -> None:
         cause = f"on the {side}: {words['message']}" if "message" in words else None
         super().__init__(cause or f"the {side} has failed. Its own output says why.")
-        self.words = words
+        self.outcome = words
 
 
 class Connection:

@@ -14,7 +14,7 @@ from engines.backends.pipeline.stage_backend import StageBackend
 from engines.backends.pipeline.stages import Border, Stage, carry_out
 from engines.config.run_config import RunConfig
 from engines.data.loader import MicroBatch
-from engines.links.codecs import Load
+from engines.links.codecs import MicroBatchInfo
 from engines.models import cut
 from engines.models.source import ModelHandle
 from engines.objectives.classification.objective import Classification
@@ -111,7 +111,7 @@ class EdgeBackend(StageBackend):
             scored.append(Scored.of(micro, outcome))
             return weighted(outcome.loss, step.weight) if step else outcome.loss
 
-        answers = Border(self._logits, [Load([1] * len(load.lengths)) for load in loads])
+        answers = Border(self._logits, [MicroBatchInfo([1] * len(load.lengths)) for load in loads])
         first = Stage(EDGE, layers, None, Border(self._cut, loads), self.timeline, self.world.device)
         last = Stage(LOSS, loss, answers, None, self.timeline, self.world.device, "loss ")
         carry_out([first, last], LOSS + 1, len(loads))

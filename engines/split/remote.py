@@ -49,7 +49,7 @@ class RemoteCloud(RemoteSide):
                 words = {"status": "stopped", "signal": int(stop.signal)}
                 raise
             except PeerClosed as farewell:
-                if farewell.words.get("status") == "refused":
+                if farewell.outcome.get("status") == "refused":
                     raise UsageError(str(farewell)) from None
                 raise
             finally:

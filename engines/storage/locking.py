@@ -24,7 +24,7 @@ _held_here: set[Path] = set()
 
 
 @contextmanager
-def claim(settings: Settings, world: World, *, trains: bool = True) -> Iterator[RunFolder]:
+def lock_run_folder(settings: Settings, world: World, *, trains: bool = True) -> Iterator[RunFolder]:
     """Collective. Take the output folder for the length of a run."""
     with ExitStack() as held:
         name, replaces = None, False

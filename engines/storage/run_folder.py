@@ -22,7 +22,7 @@ STATUS_FILE = "run.json"
 RESULTS_FILE = "all_results.json"
 EVENTS_FILE = "events.jsonl"
 REPORT_FILE = "report.html"
-ANSWERS_FILE = "sample_answers.json"
+COMPLETIONS_FILE = "sample_answers.json"
 TRACKERS_FILE = "trackers.json"
 TENSORBOARD_FOLDER = "runs"
 SET_ASIDE = "set-aside"
@@ -38,7 +38,7 @@ TOKENIZER_FILES = (
     *("vocab.json", "vocab.txt", "merges.txt", "dict.txt", "*.model", "*.spm", "*.codes", "*.tiktoken"),
 )
 _WEIGHTS = ("*model.safetensors.index.json", "*model*.safetensors", "pytorch_model*.bin")
-_RECORDS = (STATUS_FILE, RESULTS_FILE, EVENTS_FILE, REPORT_FILE, ANSWERS_FILE, TRACKERS_FILE, "trace.json")
+_RECORDS = (STATUS_FILE, RESULTS_FILE, EVENTS_FILE, REPORT_FILE, COMPLETIONS_FILE, TRACKERS_FILE, "trace.json")
 
 
 class RunFolder:
@@ -136,7 +136,7 @@ class RunFolder:
         others = [self.path / name for name in (*damaged_files, RESULTS_FILE)]
         self.set_aside([*later, *([] if keeps_model else self.weights()), *others])
         # These describe a model that is no longer the last, and are made anew.
-        for path in self._matching((REPORT_FILE, ANSWERS_FILE)):
+        for path in self._matching((REPORT_FILE, COMPLETIONS_FILE)):
             path.unlink()
         if source is not None and not source.parent.samefile(self.path):
             origin = RunFolder(source.parent, self.world)
@@ -144,7 +144,7 @@ class RunFolder:
                 if history.exists() and (origin.path / STATUS_FILE).exists():
                     shutil.copyfile(history, self.path / history.name)
             if best_step is not None and not self.checkpoint(best_step).exists():
-                self._from_collated(source if best_step == step else origin.checkpoint(best_step), best_step)
+                self._copy_checkpoint(source if best_step == step else origin.checkpoint(best_step), best_step)
         self.metrics.rewind(step, keep_its_evaluation=evaluated)
         self.events.rewind(step, keep_its_evaluation=True)
 
@@ -159,7 +159,7 @@ class RunFolder:
         atomic.sync(self.path)
         logger.warning("Moved to %s: %s.", folder, ", ".join(path.name for path in paths))
 
-    def _from_collated(self, checkpoint: Path, step: int) -> None:
+    def _copy_checkpoint(self, checkpoint: Path, step: int) -> None:
         if checkpoint.is_dir():
             scratch = self.path / atomic.scratch_name(checkpoint.name)
             is_same_disk = checkpoint.stat().st_dev == self.path.stat().st_dev

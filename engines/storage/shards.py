@@ -10,7 +10,7 @@ from torch import Tensor
 T = TypeVar("T")
 
 
-def cut(items: Iterable[tuple[T, int]], limit: int) -> list[list[T]]:
+def group_by_size(items: Iterable[tuple[T, int]], limit: int) -> list[list[T]]:
     """Runs of (item, bytes) that keep within `limit`. An item larger than that stands alone."""
     shards: list[list[T]] = []
     room = 0

@@ -26,7 +26,7 @@ def uses_gpu() -> bool:
     return False
 
 
-def claim_device(local_rank: int) -> torch.device:
+def select_device(local_rank: int) -> torch.device:
     if _accelerate_asks_for_cpu():
         # DeepSpeed chooses a device of its own when it is imported, and does not read accelerate's variable.
         os.environ["DS_ACCELERATOR"] = "cpu"

@@ -9,7 +9,7 @@ import psutil
 import torch
 
 
-def give_back_free_memory() -> None:
+def trim_heap() -> None:
     """glibc keeps the holes that freed tensors leave in its heap, and they would add up to a quarter of the model."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
@@ -23,18 +23,18 @@ _VERSIONS = {
 }
 
 
-class Room(NamedTuple):
+class MemoryInfo(NamedTuple):
     total: int
     free: int
 
 
-def room_on(device: torch.device) -> Room:
+def memory_info(device: torch.device) -> MemoryInfo:
     if device.type == "cuda":
         free, total = torch.cuda.mem_get_info(device)
-        return Room(total, free)
+        return MemoryInfo(total, free)
     machine = psutil.virtual_memory()
-    rooms = [Room(machine.total, machine.available), *_control_groups()]
-    return Room(min(room.total for room in rooms), min(room.free for room in rooms))
+    rooms = [MemoryInfo(machine.total, machine.available), *_control_groups()]
+    return MemoryInfo(min(room.total for room in rooms), min(room.free for room in rooms))
 
 
 def peak_memory_bytes(device: torch.device) -> int:
@@ -45,7 +45,7 @@ def peak_memory_bytes(device: torch.device) -> int:
     return int(status["VmHWM"].split()[0]) * 1024
 
 
-def _control_groups() -> list[Room]:
+def _control_groups() -> list[MemoryInfo]:
     """The limits of a container or of a Slurm job, which the machine's own figures do not show."""
     rooms = []
     for line in _MEMBERSHIP.read_text().splitlines() if _MEMBERSHIP.exists() else ():
@@ -60,5 +60,5 @@ def _control_groups() -> list[Room]:
                 total, used = (int((folder / file).read_text()) for file in (limit, use))
                 counts = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
                 cached = sum(int(counts[f"{prefix}{kind}_file"]) for kind in ("active", "inactive"))
-                rooms.append(Room(total, total - used + cached))
+                rooms.append(MemoryInfo(total, total - used + cached))
     return rooms

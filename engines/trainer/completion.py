@@ -14,7 +14,7 @@ from engines.models.weight_files import WeightFiles
 from engines.reporting.report import page
 from engines.storage import manifest
 from engines.storage.manifest import FileRecords, Manifest
-from engines.storage.run_folder import ANSWERS_FILE, MODEL_FILES, REPORT_FILE, RESULTS_FILE, STATUS_FILE, RunFolder
+from engines.storage.run_folder import COMPLETIONS_FILE, MODEL_FILES, REPORT_FILE, RESULTS_FILE, STATUS_FILE, RunFolder
 from engines.system import atomic
 from engines.system.nesting import load_json
 
@@ -79,7 +79,7 @@ def restore_records(run: RunFolder, completion: FinalRecord | None) -> None:
     with run.on_main():
         if not run.world.is_main:
             return
-        results, answers, report = (run.path / name for name in (RESULTS_FILE, ANSWERS_FILE, REPORT_FILE))
+        results, answers, report = (run.path / name for name in (RESULTS_FILE, COMPLETIONS_FILE, REPORT_FILE))
         if completion is not None and _json_object(results) != completion.results:
             logger.warning("%s is missing or damaged, so it is written again.", results)
             run.set_aside([results])

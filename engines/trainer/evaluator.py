@@ -17,7 +17,7 @@ from engines.errors import MetricsFailed, UsageError
 from engines.objectives.base import Objective
 from engines.objectives.callers_metrics import padded
 from engines.storage.metrics_file import finite
-from engines.system.memory import room_on
+from engines.system.memory import memory_info
 from engines.system.seeds import seed_all
 
 # The rows, their padded table, the gathered parts, and those joined and put in order.
@@ -59,11 +59,11 @@ class Evaluator:
         examples: list[int] = []
         predictions: list[Tensor] = []
         outputs: dict[int, tuple[Tensor, Tensor]] = {}
-        with closing(loader.steps(Position(), loader.order.steps_per_epoch)) as steps:
-            for number in range(loader.order.steps_per_epoch):
+        with closing(loader.steps(Position(), loader.sampler.steps_per_epoch)) as steps:
+            for number in range(loader.sampler.steps_per_epoch):
                 with world.together():
                     step = next(steps)
-                seed_all(world.device, loader.order.seed, "evaluation", number)
+                seed_all(world.device, loader.sampler.seed, "evaluation", number)
                 with self.objective.active(self.backend.model):
                     scored = self.backend.infer(step)
                 totals.add(scored)
@@ -73,7 +73,7 @@ class Evaluator:
                         predictions.append(outcome.predictions[: len(micro.examples)])
                     outputs.update(zip(micro.examples, outcome.outputs, strict=False))
                 if number == 0 and self.objective.callers_metrics is not None:
-                    _check_room(outputs, loader.order.size, world)
+                    _check_room(outputs, loader.sampler.size, world)
                 between_steps()
         return totals, _in_order(predictions, examples, world), outputs
 
@@ -141,7 +141,7 @@ def _check_room(first: Mapping[int, tuple[Tensor, Tensor]], examples: int, world
     """Collective. A language model's logits take gigabytes for each few thousand tokens."""
     largest = max(world.gather(max((logits.nbytes for logits, _ in first.values()), default=0)))
     needed = largest * examples * _COPIES_OF_OUTPUTS
-    if any(world.gather(needed > room_on(torch.device("cpu")).total)):
+    if any(world.gather(needed > memory_info(torch.device("cpu")).total)):
         raise MetricsFailed(
             f"compute_metrics is given the logits of all {examples:,} examples at once, for which each rank would need "
             f"{needed / 1e9:,.0f} GB. Keep less of them, as with preprocess_logits_for_metrics=lambda logits, labels: "

@@ -17,7 +17,7 @@ from engines.checkpoint.saving import Saver
 from engines.checkpoint.state import TrainState
 from engines.checkpoint.weights import ModelWriter
 from engines.config import precision
-from engines.config.run_config import agree
+from engines.config.run_config import resolve
 from engines.distributed import lost_ranks
 from engines.distributed.interrupts import Interrupts
 from engines.distributed.world import World, sharing_cores
@@ -54,15 +54,15 @@ def fit(task: Task, settings: Settings, world: World, *, default_json: str | Non
         lost_ranks.explained(),
         sharing_cores(world),
         keeping_generators(world.device),
-        precision.of_products(settings, world.device),
+        precision.matmul_precision(settings, world.device),
     ):
         if isinstance(task.model, ModelSource):
             task = replace(task, model=task.model.relocated(lambda name: stand_in.find(name, settings)))
         train = task.training_set()
-        run_config = agree(settings, world, train.loader_settings, default_json=default_json)
+        run_config = resolve(settings, world, train.loader_settings, default_json=default_json)
         with (
             out_of_memory.explained(run_config),
-            locking.claim(run_config.settings, world) as run,
+            locking.lock_run_folder(run_config.settings, world) as run,
             task.placement.opened(run),
         ):
             plan = Setup(task, train, run_config, find_earlier_run(run, run_config.settings.resume_from_checkpoint))
@@ -120,7 +120,7 @@ class _Session:
                 self._gather_for_caller(backend)
                 metrics_logger.finish(figures)
             # The caller may go on to other work, which such a signal was meant to prevent.
-            if number := self._interrupts.poll(heeds_deadline=False).stop_signal:
+            if number := self._interrupts.poll(check_deadline=False).stop_signal:
                 message = f"The run was stopped by {signal.Signals(number).name} just as it had finished."
                 raise TrainingStopped(message, number, self._run.path, loop.resumable)
         return figures

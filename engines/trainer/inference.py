@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from engines.backends.placement import Placement
 from engines.backends.strategy import choose_backend
 from engines.config import precision
-from engines.config.run_config import agree
+from engines.config.run_config import resolve
 from engines.data.dataset import Data, as_data
 from engines.data.loader import Loader
 from engines.distributed import lost_ranks
@@ -55,7 +55,7 @@ def score(
     objective_for: Callable[[nn.Module], Objective],
 ) -> dict[str, Any]:
     """Collective. Each set's figures are prefixed with its name."""
-    has_collator = any(data.collator for data in sets.values())
+    has_collator = any(data.collate_fn for data in sets.values())
     with loaded(model, settings, world, objective_for, has_collator=has_collator) as (evaluator, loaders):
         return evaluator.run(loaders(sets))
 
@@ -73,7 +73,7 @@ def score_and_save(
 
     Returns the metrics and that folder. `model_name` is the name or path that the model is loaded from.
     """
-    with locking.claim(settings, world, trains=False) as run:
+    with locking.lock_run_folder(settings, world, trains=False) as run:
         metrics = score(model, sets, settings, world, objective_for)
         run.make_room([model_name])
         with run.on_main(RESULTS_FILE):
@@ -99,9 +99,9 @@ def loaded(
         lost_ranks.explained(),
         sharing_cores(world),
         keeping_generators(world.device),
-        precision.of_products(settings, world.device),
+        precision.matmul_precision(settings, world.device),
     ):
-        run_config = agree(settings, world, {})
+        run_config = resolve(settings, world, {})
         with world.together():
             handle = handle_of(model, settings.seed)
             objective = objective_for(handle.model)

@@ -24,7 +24,7 @@ from engines.errors import DamagedData, MetricsFailed, TrainingFailed, TrainingS
 from engines.objectives.base import Objective
 from engines.optim.loss_scale import LossScaling
 from engines.optim.schedules import Schedule
-from engines.reporting.metrics_logger import MetricsLogger, Pace
+from engines.reporting.metrics_logger import MetricsLogger, StepStats
 from engines.reporting.profile import Profiler
 from engines.settings import Settings
 from engines.storage.metrics_file import finite
@@ -58,7 +58,7 @@ class Loop:
     """The checkpoint from which the current step can be resumed, if there is one."""
 
     def __post_init__(self) -> None:
-        self._first_step, self._order = self.progress.step, self.sizer.loader.order
+        self._first_step, self._order = self.progress.step, self.sizer.loader.sampler
         self._has_put_off_a_save = False
 
     def run(self) -> None:
@@ -95,13 +95,13 @@ class Loop:
 
         The deadline is not heeded: that work starts anew in each job, which would be requeued for ever.
         """
-        if number := self.interrupts.poll(heeds_deadline=False).stop_signal:
+        if number := self.interrupts.poll(check_deadline=False).stop_signal:
             if self.resumable is None:
                 self._save(is_temporary=False, with_optimizer=True)
             message = f"The run was stopped by {signal.Signals(number).name} after its last step, before it finished."
             raise TrainingStopped(message, number, self.run_folder.path, self.resumable)
 
-    def _train(self, steps: Prefetcher) -> tuple[dict[str, Any], Pace]:
+    def _train(self, steps: Prefetcher) -> tuple[dict[str, Any], StepStats]:
         progress, backend, world, timeline = self.progress, self.backend, self.backend.world, self.backend.timeline
         with self.profiler.step(progress.step + 1, is_last=progress.step + 1 == progress.total_steps):
             started = time.perf_counter()
@@ -137,9 +137,9 @@ class Loop:
         epoch = round(self._order.epochs_at(progress.position), 6)
         record = {"step": progress.step, "epoch": epoch, "loss": loss, "grad_norm": norm, "learning_rate": rate}
         record = finite(record) | {"tokens": int(tokens), **backend.traffic()} | self._note_outcome(loss, norm)
-        return record, Pace(seconds, int(examples), int(max(peaks)))
+        return record, StepStats(seconds, int(examples), int(max(peaks)))
 
-    def _report(self, record: dict[str, Any], pace: Pace) -> bool:
+    def _report(self, record: dict[str, Any], pace: StepStats) -> bool:
         """Tell the journal and the callbacks. Gives whether any rank has cause to evaluate, save or stop."""
         progress, world, error = self.progress, self.backend.world, DeferredError()
         with error.catching():
@@ -242,7 +242,7 @@ class Loop:
         """Save and raise if the run must stop. Otherwise, say whether the clock calls for a checkpoint."""
         step, interrupts = self.progress.step, self.interrupts
         # A job that stopped before its first step would be requeued for ever.
-        verdict = interrupts.poll(heeds_deadline=step > self._first_step)
+        verdict = interrupts.poll(check_deadline=step > self._first_step)
         if not verdict.stop_signal:
             return verdict.save_is_due
         if step and self.resumable is None:

@@ -124,7 +124,7 @@ class MicroBatchSizer:
         return self.loader.limits.tokens != before
 
     def _warn_of_small_steps(self, progress: TrainState) -> None:
-        order = self.loader.order
+        order = self.loader.sampler
         tokens = progress.tokens / progress.examples * order.batch_size / self.loader.ranks
         if 0 < tokens < _FEW_TOKENS_A_STEP and order.batch_size < order.size:
             logger.warning(

@@ -83,7 +83,7 @@ def _smaller_passes(run_config: RunConfig, examples_flag: str) -> str:
 def _watch_the_host(run_config: RunConfig, trains: bool, done: threading.Event) -> None:
     """Linux kills a process that fills the host's memory, with no error to catch. So the advice must come before."""
     while not done.wait(_WATCH_SECONDS):
-        room = memory.room_on(_HOST)
+        room = memory.memory_info(_HOST)
         if room.free < min(_LAST_SHARE * room.total, _LAST_BYTES):
             logger.warning(
                 "Only %.1f of this machine's %.1f GB of memory are left. If the run is killed now, that is why.\n%s",

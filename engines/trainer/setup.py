@@ -84,7 +84,7 @@ class Setup:
             task.placement.prepare(self.handle, run_config)
             if not any(parameter.requires_grad for parameter in model.parameters()):
                 raise UsageError("no parameter of the model has requires_grad set, so there is nothing to train.")
-            has_collator = any(data.collator for data in (train, *evals.values(), *tests.values()))
+            has_collator = any(data.collate_fn for data in (train, *evals.values(), *tests.values()))
             self.collation = task.objective.prepare(model, settings, world.device, has_collator=has_collator)
             self._check_settings(evals)
             self._check_shard_size()
@@ -208,7 +208,7 @@ class Setup:
         data, seed = self.train, self.run_config.settings.seed
         indices = range(0, len(data), math.ceil(len(data) / _EXAMPLES_SEARCHED_FOR_MEDIA))
         return all(
-            multimodal.is_text(example) and (data.collator is None or multimodal.is_text(data.collator([example])))
+            multimodal.is_text(example) and (data.collate_fn is None or multimodal.is_text(data.collate_fn([example])))
             for example in (data.read(index, seed, epoch=0) for index in indices)
         )
 

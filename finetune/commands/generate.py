@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from engines.distributed.launch import placement
+from engines.distributed.launch import rank_info
 from engines.errors import UsageError
 from engines.options import check_options, option
 from finetune.commands.trained_model import OnTrainedModel
@@ -105,7 +105,7 @@ class Generation(OnTrainedModel):
 def main(argv: Sequence[str]) -> None:
     named = ["--model_name_or_path"] if argv and not argv[0].startswith("-") else []
     job = parsing.parse(Generation, [*named, *argv], prog="finetune generate MODEL")
-    if placement().size > 1:
+    if rank_info().size > 1:
         raise UsageError("finetune generate runs in one process. Start it without a launcher.")
     template_kwargs = parse_template_kwargs(job.chat_template_kwargs)
     from finetune.inputs.clm.prompts import Prompter, read_prompts

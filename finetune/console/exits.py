@@ -73,7 +73,7 @@ def _report_lack_of_memory(error: Exception) -> bool:
 
     if not out_of_memory.is_cause_of(error):
         return False
-    place = launch.placement()
+    place = launch.rank_info()
     cause = f"{type(error).__name__}: {error}".partition("\n")[0]
     where = f" on rank {place.rank}" * (place.size > 1)
     say("\n".join([f"error: out of memory{where} ({cause:.300}).", *getattr(error, "__notes__", ())]), sys.stderr)
@@ -92,7 +92,7 @@ def _drop_unwritable_output() -> None:
 
 def _report(message: str, status: int) -> int:
     """Rank 0 speaks for all. The others wait for it, since a launcher kills every rank as soon as one exits."""
-    place = launch.placement()
+    place = launch.rank_info()
     if place.rank == 0:
         say(message, sys.stderr)
     if place.size > 1:

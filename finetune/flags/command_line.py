@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from engines.distributed import launch
-from engines.settings import OF_ONE_FOLDER
+from engines.settings import OUTPUT_DIR_SETTINGS
 
 
 def spelled(values: Mapping[str, Any]) -> list[str]:
@@ -43,7 +43,7 @@ def repetition(values: Mapping[str, Any], argv: Sequence[str], prog: str) -> str
         start = program_in(typed, prog) or prog.split()
     if start[1:] and Path(start[1]).name == "finetune" and Path(start[0]).name.startswith("python"):
         del start[0]
-    flags = spelled({name: value for name, value in values.items() if name not in OF_ONE_FOLDER})
+    flags = spelled({name: value for name, value in values.items() if name not in OUTPUT_DIR_SETTINGS})
     return shlex.join([Path(start[0]).name, *start[1:], *flags])
 
 

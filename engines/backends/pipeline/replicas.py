@@ -32,7 +32,7 @@ def owners(parameters: Mapping[str, nn.Parameter], replicas: int) -> dict[str, i
 
 @torch.no_grad()
 def _in_buckets(tensors: Sequence[Tensor], collective: Callable[[Tensor], object]) -> None:
-    for bucket in shards.cut(((tensor, tensor.nbytes) for tensor in tensors), _BUCKET_BYTES):
+    for bucket in shards.group_by_size(((tensor, tensor.nbytes) for tensor in tensors), _BUCKET_BYTES):
         flat = torch.cat([tensor.flatten() for tensor in bucket]) if len(bucket) > 1 else bucket[0]
         with peers_alive():
             collective(flat)

@@ -12,7 +12,7 @@ from engines.backends.pipeline.parts import ModelPart
 from engines.config.run_config import RunConfig
 from engines.data.loader import MicroBatch
 from engines.data.tokens import TokenPositions
-from engines.links.codecs import Load
+from engines.links.codecs import MicroBatchInfo
 from engines.models.overriding import overriding
 from engines.models.source import ModelHandle
 from engines.objectives.base import Objective
@@ -26,9 +26,11 @@ class StageBackend(AutocastBackend):
         elsewhere = part.leave_out_the_rest(handle)
         super().__init__(handle, run_config.mesh, run_config.dtype, run_config.settings.max_grad_norm, elsewhere)
 
-    def _loads(self, micro_batches: Sequence[MicroBatch], step: Step | None) -> list[Load]:
+    def _loads(self, micro_batches: Sequence[MicroBatch], step: Step | None) -> list[MicroBatchInfo]:
         epoch = step.epoch if step else None
-        return [Load(TokenPositions.of(micro.batch).lengths, micro.examples, epoch) for micro in micro_batches]
+        return [
+            MicroBatchInfo(TokenPositions.of(micro.batch).lengths, micro.examples, epoch) for micro in micro_batches
+        ]
 
     def _forward(self, micro: MicroBatch, received: Tensor | None, part: ModelPart | None = None) -> Any:
         """From a row for each real token to the same at the part's end; or, at the model's, to the outcome."""

@@ -8,7 +8,7 @@ import torch
 from deepspeed.runtime.pipe.schedule import BackwardPass, ForwardPass, TrainSchedule
 from torch import Tensor
 
-from engines.links.codecs import Load
+from engines.links.codecs import MicroBatchInfo
 from engines.links.link import Link
 from engines.system.timeline import Timeline
 
@@ -18,7 +18,7 @@ class Border:
     """A link, and what each micro-batch of a step puts on it."""
 
     link: Link
-    loads: Sequence[Load]
+    loads: Sequence[MicroBatchInfo]
 
 
 @dataclass

@@ -129,7 +129,7 @@ class ZeroBackend(Backend):
     def _has_room_for_flat_gradient(self, config: dict[str, Any], dtype: torch.dtype) -> bool:
         """Collective, since the ranks' GPUs may differ."""
         device = self.world.device
-        gpu_bytes = memory.room_on(device).total if device.type == "cuda" else 0
+        gpu_bytes = memory.memory_info(device).total if device.type == "cuda" else 0
         trainable = sum(p.numel() for p in self.parameters.values() if p.requires_grad)
         frozen = sum(p.numel() for p in self.parameters.values()) - trainable
         fits = flat_gradient_fits(config, dtype, trainable, frozen, self.mesh.dp_size, gpu_bytes)

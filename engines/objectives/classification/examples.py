@@ -58,7 +58,7 @@ def is_language_modelling(model: nn.Module, data: Data) -> bool:
     if inner is not None and not inner.can_generate():
         return False
     example = data.read(0, seed=0, epoch=0)
-    example = data.collator([example]) if data.collator else example
+    example = data.collate_fn([example]) if data.collate_fn else example
     if not isinstance(example, Mapping) or "input_ids" not in example:
         return inner is not None
     _, label = take_apart(example, "example 0")

@@ -75,7 +75,7 @@ class Classification(Objective):
         self._own_loss = OwnLoss(model, is_replaced=self._loss_fn is not None or self._shapes_the_loss)
         stacking = replace(stacking, problem=None if self._loss_fn or self._own_loss.takes_labels else self._problem)
         # A caller's collator is given the batches that it would be given by its DataLoader.
-        columns = [] if self._data.collator else _token_columns(first.inputs, stacking.keywords)
+        columns = [] if self._data.collate_fn else _token_columns(first.inputs, stacking.keywords)
         self._has_tokens = isinstance(first.inputs, dict) and "input_ids" in first.inputs
         trial = Trial(inner if self._has_tokens else None)
         self._rope = trial.rope
@@ -174,8 +174,8 @@ class Classification(Objective):
 
     def _first_batch(self, stacking: StackingCollator, seed: int) -> Batch:
         example = self._data.read(0, seed, epoch=0)
-        if self._data.collator is not None:
-            return stacking.from_collated(self._data.collator([example]), [0])
+        if self._data.collate_fn is not None:
+            return stacking.from_collated(self._data.collate_fn([example]), [0])
         batch = stacking.collate([example], [0])
         given, _ = take_apart(example, "example 0")
         if isinstance(batch.inputs, dict) and (unused := [key for key in given if key not in batch.inputs]):

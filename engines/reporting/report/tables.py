@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from tqdm import tqdm
 
 from engines.reporting.history import History, Record
-from engines.settings import OF_ONE_FOLDER, Settings, as_record
+from engines.settings import OUTPUT_DIR_SETTINGS, Settings, as_record
 
 _MOST_CLASSES = 20
 _MOST_CONFUSIONS = 20
@@ -59,7 +59,7 @@ def repetition(run: History) -> str:
     """A job's command; or, for a run that was started from Python, its settings."""
     if command := run.status.get("command"):
         return f"cd {shlex.quote(run.status['directory'])}\n{command}"
-    keywords = [f"{name}={value!r}" for name, value in _changed(run).items() if name not in OF_ONE_FOLDER]
+    keywords = [f"{name}={value!r}" for name, value in _changed(run).items() if name not in OUTPUT_DIR_SETTINGS]
     return f"Settings({', '.join(keywords)})" if "command" in run.status else ""
 
 

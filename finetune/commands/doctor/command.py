@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from engines.distributed.launch import placement
+from engines.distributed.launch import rank_info
 from engines.errors import TrainingFailed, UsageError
 from engines.options import check_options, option
 from finetune.commands.doctor import device, libraries, machine, trial
@@ -30,7 +30,7 @@ class Examination:
 
 def main(argv: Sequence[str]) -> None:
     job = parsing.parse(Examination, argv, prog="finetune doctor")
-    if placement().size > 1:
+    if rank_info().size > 1:
         raise UsageError("finetune doctor starts its own ranks. Start it without a launcher.")
     findings: list[Finding] = []
 

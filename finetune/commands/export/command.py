@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from engines.distributed.launch import placement
+from engines.distributed.launch import rank_info
 from engines.errors import UsageError
 from engines.options import check_options, option
 from engines.settings import MIN_SHARD_MEGABYTES
@@ -48,7 +48,7 @@ class ExportJob:
 def main(argv: Sequence[str]) -> None:
     named = ["--model_name_or_path"] if argv and not argv[0].startswith("-") else []
     job = parsing.parse(ExportJob, [*named, *argv], prog=_USAGE)
-    if placement().size > 1:
+    if rank_info().size > 1:
         raise UsageError("finetune export runs in one process. Start it without a launcher.")
     # This takes seconds to import, which `--help` and a mistyped flag should not cost.
     from finetune.commands.export.run import export

@@ -92,7 +92,7 @@ class Activations:
         try:
             with self._mode, objective.active(model), self._as_on_the_device(model, shape):
                 _lay_out(model, shape)
-                batch = (_scoring_one_position(batch) if self._is_clm else batch).changed(self._mode.from_tensor)
+                batch = (_scoring_one_position(batch) if self._is_clm else batch).map(self._mode.from_tensor)
                 with _skipping_alike_layers(model, meter) as unseen, meter:
                     with torch.autocast("cpu", shape.dtype, enabled=shape.is_autocast):
                         loss = objective.outcome(model, batch).loss

@@ -33,7 +33,7 @@ class Hardware:
         kind = options.device_type or ("cuda" if options.device_memory or uses_gpu() else "cpu")
         host = _size(options.host_memory, "--host_memory")
         if kind == "cpu":
-            return cls._of_cpus(options, host or memory.room_on(torch.device("cpu")).total)
+            return cls._of_cpus(options, host or memory.memory_info(torch.device("cpu")).total)
         each, device = _size(options.device_memory, "--device_memory"), torch.device("cuda")
         if each is not None:
             devices = options.devices or 1
@@ -45,7 +45,7 @@ class Hardware:
         smallest = min(here, key=lambda gpu: gpu.total_memory)
         devices = options.devices or len(here) * (options.machines or 1)
         machines = options.machines or math.ceil(devices / len(here))
-        host = host or memory.room_on(torch.device("cpu")).total
+        host = host or memory.memory_info(torch.device("cpu")).total
         return cls(device, devices, machines, smallest.total_memory, host, has_bf16(device), smallest.name)
 
     @classmethod

@@ -81,7 +81,7 @@ class Planner:
         if settings.tensor_parallel_size * settings.pipeline_parallel_size > 1 or settings.pipeline_layers:
             raise UsageError("finetune plan covers DDP and ZeRO, and not tensor shards or pipeline stages.")
         given = None if settings.deepspeed is None else DeepSpeedJson.load(settings.deepspeed)
-        settings = merge(settings, given.claims() if given else ())
+        settings = merge(settings, given.overrides() if given else ())
         if settings.fp16 and not has_fp16(hardware.device):
             raise UsageError("this CPU lacks fp16. To plan for a GPU, describe it with --device_memory.")
         in_bf16 = hardware.has_bf16 if settings.bf16 is None else settings.bf16

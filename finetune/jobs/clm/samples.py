@@ -15,7 +15,7 @@ from engines.data import IGNORE_INDEX
 from engines.distributed.launch import launched_rank
 from engines.distributed.world import one_device
 from engines.reporting.report.page import leave_report
-from engines.storage.run_folder import ANSWERS_FILE, RunFolder
+from engines.storage.run_folder import COMPLETIONS_FILE, RunFolder
 from engines.system import atomic, memory
 from engines.system.terminal import printable
 from finetune.inputs.chat.template import choose_template
@@ -64,7 +64,7 @@ _SHARE_OF_FREE_MEMORY = 0.7
 def add_to_report(job: ClmJob, result: Result, tokenizer: Any, examples: ClmExamples) -> list[dict[str, str]]:
     """Rank 0 answers the shortest of the first prompts. The model is safe by now, so a failure is only a warning."""
     run = RunFolder(result.output_dir, one_device())
-    if launched_rank() != 0 or not job.sample_answers or (run.path / ANSWERS_FILE).exists():
+    if launched_rank() != 0 or not job.sample_answers or (run.path / COMPLETIONS_FILE).exists():
         return []
     name, data = ("training", examples.train) if examples.validation is None else ("validation", examples.validation)
     pairs = [_prompt_and_answer(data[index]) for index in range(min(len(data), max(_CANDIDATES, job.sample_answers)))]
@@ -77,7 +77,7 @@ def add_to_report(job: ClmJob, result: Result, tokenizer: Any, examples: ClmExam
             {"prompt": tokenizer.decode(prompt), "generated": answer, "expected": tokenizer.decode(ids)}
             for prompt, answer, ids in texts
         ]
-        atomic.write_json(run.path / ANSWERS_FILE, {"set": name, "samples": samples})
+        atomic.write_json(run.path / COMPLETIONS_FILE, {"set": name, "samples": samples})
     except Exception as error:  # noqa: BLE001
         logger.warning("The report has no sample answers: %s", str(error).partition("\n")[0])
         return []
@@ -104,5 +104,5 @@ def _check_room(parameters: int, device: torch.device) -> None:
     gc.collect()
     if device.type == "cuda":
         torch.cuda.empty_cache()
-    if parameters * (2 if device.type == "cuda" else 4) > _SHARE_OF_FREE_MEMORY * memory.room_on(device).free:
+    if parameters * (2 if device.type == "cuda" else 4) > _SHARE_OF_FREE_MEMORY * memory.memory_info(device).free:
         raise MemoryError("the whole model would not fit on one device.")

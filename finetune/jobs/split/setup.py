@@ -36,7 +36,7 @@ _PR_SET_PDEATHSIG = 1
 
 
 def own_device() -> world.World:
-    if (size := launch.placement().size) > 1:
+    if (size := launch.rank_info().size) > 1:
         raise UsageError(f"each side of a split run is one process, but {size} were launched. Start it with python.")
     return world.one_device()
 

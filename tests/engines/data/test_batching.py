@@ -3,7 +3,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from engines.data.microbatches import Limits, share
+from engines.data.microbatches import MicroBatchLimits, assign_micro_batches
 from engines.data.sampler import Permutation, Position, Sampler
 
 seeded = settings(derandomize=True, deadline=None, database=None)
@@ -29,10 +29,10 @@ def test_every_example_is_equally_likely_to_come_first():
 @given(
     st.lists(st.integers(1, 200), min_size=1, max_size=60),
     st.integers(1, 5),
-    st.builds(Limits, st.integers(1, 400), st.none() | st.integers(1, 8), st.booleans(), st.integers(0, 64)),
+    st.builds(MicroBatchLimits, st.integers(1, 400), st.none() | st.integers(1, 8), st.booleans(), st.integers(0, 64)),
 )
 def test_a_step_is_shared_whole_evenly_and_within_the_limits(lengths, ranks, limits):
-    plans = share(lengths, ranks, limits)
+    plans = assign_micro_batches(lengths, ranks, limits)
     assert sorted(index for plan in plans for micro in plan for index in micro) == list(range(len(lengths)))
     assert len({len(plan) for plan in plans}) == 1
     loads = [sum(lengths[index] for micro in plan for index in micro) for plan in plans]

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from engines import Settings, UsageError
 from engines.links.activation_buffer import ActivationBuffer
-from engines.links.codecs import Load
+from engines.links.codecs import MicroBatchInfo
 from engines.links.link import codecs_for
 
 CPU, CHANNELS = torch.device("cpu"), 5
@@ -23,7 +23,7 @@ def ends(**flags):
 
 
 def cross(sender, receiver, values, examples, epoch):
-    load = Load([LENGTHS[example] for example in examples], examples, epoch)
+    load = MicroBatchInfo([LENGTHS[example] for example in examples], examples, epoch)
     expected = receiver.size(load)
     payload = sender.encode(values, load)
     assert payload.nbytes == expected
@@ -31,7 +31,7 @@ def cross(sender, receiver, values, examples, epoch):
 
 
 def remembered(end):
-    return {example: end.memory.read(example).tolist() for example in LENGTHS if example in end.memory}
+    return {example: end.buffer.read(example).tolist() for example in LENGTHS if example in end.buffer}
 
 
 VISITS = st.tuples(
@@ -94,4 +94,4 @@ def test_a_memory_that_the_disk_cannot_hold_is_refused_with_its_size(tmp_path):
 def test_an_example_that_changes_its_length_is_refused():
     sender, _ = ends()
     with pytest.raises(UsageError, match="example 0 had 3 tokens and now has 4"):
-        sender.encode(torch.zeros(4, CHANNELS), Load([4], [0], 0))
+        sender.encode(torch.zeros(4, CHANNELS), MicroBatchInfo([4], [0], 0))

@@ -10,7 +10,7 @@ from torch import nn
 from transformers.models.gpt_oss.modeling_gpt_oss import eager_attention_forward
 
 import engines
-from engines.data.microbatches import Limits, share
+from engines.data.microbatches import MicroBatchLimits, assign_micro_batches
 from engines.kernels.attention import packed as attention
 from engines.kernels.attention import sdpa
 from engines.objectives.rope import LengthDependentRope
@@ -86,7 +86,9 @@ def test_the_length_at_which_rope_changes_is_found_exactly():
 
 @pytest.mark.parametrize("packed", [True, False])
 def test_only_the_examples_past_the_limit_run_alone(packed):
-    (plan,) = share([30, 5, 24, 25, 6], 1, Limits(1000, packed=packed, pass_cost=100), longest_shared=24)
+    (plan,) = assign_micro_batches(
+        [30, 5, 24, 25, 6], 1, MicroBatchLimits(1000, packed=packed, overhead_tokens=100), longest_shared=24
+    )
     assert plan == [[0], [3], [2, 4, 1]]
 
 

@@ -122,7 +122,7 @@ def launch_on_gpus(backend, uuids):
     """Each rank sees one GPU, as device 0, in a group of the caller's that passes for the backend's."""
     dist.init_process_group("gloo")
     dist.get_backend_config = lambda: f"cuda:{backend}"
-    world.claim_device = lambda _: GPU
+    world.select_device = lambda _: GPU
     torch.cuda.get_device_properties = lambda _: SimpleNamespace(uuid=uuids[dist.get_rank()])
     try:
         return world.launched(60).sum([1])
@@ -152,6 +152,6 @@ def test_convolutions_use_tf32_only_if_it_is_asked_for(tf32, callers, request):
     convolutions = torch.backends.cudnn.conv
     request.addfinalizer(lambda: setattr(torch.backends.cudnn, "allow_tf32", True))
     convolutions.fp32_precision = callers
-    with precision.of_products(engines.Settings(tf32=tf32), GPU):
+    with precision.matmul_precision(engines.Settings(tf32=tf32), GPU):
         assert (convolutions.fp32_precision == "tf32", torch.backends.cudnn.allow_tf32) == (tf32, tf32)
     assert convolutions.fp32_precision == callers

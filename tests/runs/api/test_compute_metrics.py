@@ -61,7 +61,7 @@ def test_logits_can_be_reduced_before_they_are_kept():
 
 
 def test_logits_that_cannot_fit_are_refused(monkeypatch):
-    monkeypatch.setattr(evaluator, "room_on", lambda device: memory.Room(10**5, 10**5))
+    monkeypatch.setattr(evaluator, "memory_info", lambda device: memory.MemoryInfo(10**5, 10**5))
     with pytest.raises(engines.UsageError, match="preprocess_logits_for_metrics"):
         engines.evaluate(tiny.causal_lm(), tiny.rows(7), FP32, compute_metrics=lambda given: {})
 

@@ -80,7 +80,7 @@ def test_a_container_that_is_nearly_full_gets_the_advice_before_the_kill(tmp_pat
     (group / "memory.stat").write_text("active_file 1000000000\ninactive_file 500000000\n")
     monkeypatch.setattr(memory, "_CGROUPS", group)
     monkeypatch.setattr(memory, "_MEMBERSHIP", tmp_path / "membership")
-    assert memory.room_on(torch.device("cpu")) == (4e9, 1.5e9)
+    assert memory.memory_info(torch.device("cpu")) == (4e9, 1.5e9)
 
     class Fill(engines.Callback):
         def on_step(self, record, model):
