@@ -1,14 +1,32 @@
-"""A model whole on one device, to be used and not trained."""
+"""Turns what a caller passes as a model into a handle for training, or loads it onto one device for inference."""
+
+from typing import Any
 
 import torch
 from torch import nn
 
-from engines.distributed.world import World
 from engines.errors import UsageError
 from engines.models import quantised
-from engines.models.formats import named_tensors
 from engines.models.heads import head_modules
-from engines.models.source import ModelHandle, ModelSource
+from engines.models.source import BorrowedModule, EarlierRun, ModelHandle, ModelSource, materialise
+from engines.optim.optimizers import FACTORY_FORM
+
+
+def handle_of(model: Any, seed: int, earlier: EarlierRun | None = None) -> ModelHandle:
+    if isinstance(model, ModelSource) and model.adapter_folder is not None:
+        from engines.models.adapters.source import Adapted
+
+        model = Adapted(model)
+    if isinstance(model, ModelSource):
+        return (model if earlier is None else model.continuing(earlier)).handle(seed)
+    if type(model).__module__.startswith("deepspeed.") or isinstance(model, nn.parallel.DistributedDataParallel):
+        raise UsageError(
+            f"the model is already wrapped in a {type(model).__name__}. Pass the plain module, with your optimizer as "
+            f"a factory: train_clm_ds(module, data, Settings(deepspeed=...), {FACTORY_FORM})."
+        )
+    if not isinstance(model, nn.Module):
+        raise UsageError(f"the model must be a torch module or engines.Pretrained(name), not a {type(model).__name__}.")
+    return BorrowedModule(model)
 
 
 def load_model(
@@ -28,26 +46,3 @@ def load_model(
     model = handle.model.requires_grad_(False)
     layers = quantised.replace_layers(model, bits, spared=map(model.get_submodule, head_modules(model)))
     return materialise(handle, device, dtype, layers)
-
-
-@torch.no_grad()
-def materialise(
-    handle: ModelHandle,
-    device: torch.device,
-    dtype: torch.dtype | None = None,
-    layers: dict[str, quantised.Quantised] | None = None,
-) -> nn.Module:
-    """Give a blueprint's model its weights. `layers` have replaced some of its own, by the names of their weights."""
-    tensors = named_tensors(handle.model)
-    for name, value in handle.tensors(World(device)):
-        if layers and name in layers:
-            layers[name].take(value, device)
-        elif isinstance(tensor := tensors[name], nn.Parameter):
-            # In place, so that ties hold; and a copy, so that the model does not depend on its files.
-            loaded = value.to(device, dtype or handle.dtype, copy=True)
-            torch.utils.swap_tensors(tensor, nn.Parameter(loaded, tensor.requires_grad))
-        else:
-            tensor.copy_(value)
-    for buffer in handle.model.buffers():
-        buffer.data = buffer.data.to(device)
-    return handle.model.eval()

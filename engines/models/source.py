@@ -15,7 +15,6 @@ from engines.errors import UsageError
 from engines.models import multimodal, quantised, transformers_adapter
 from engines.models.formats import FolderFormat, format_of, is_peft, named_tensors, unique_names
 from engines.models.weight_files import WeightFiles
-from engines.optim.optimizers import FACTORY_FORM
 
 logger = logging.getLogger(__name__)
 
@@ -180,21 +179,27 @@ def _callers_format(model: nn.Module) -> FolderFormat:
     return format_of(model)
 
 
-def handle_of(model: Any, seed: int, earlier: EarlierRun | None = None) -> ModelHandle:
-    if isinstance(model, ModelSource) and model.adapter_folder is not None:
-        from engines.models.adapters.source import Adapted
-
-        model = Adapted(model)
-    if isinstance(model, ModelSource):
-        return (model if earlier is None else model.continuing(earlier)).handle(seed)
-    if type(model).__module__.startswith("deepspeed.") or isinstance(model, nn.parallel.DistributedDataParallel):
-        raise UsageError(
-            f"the model is already wrapped in a {type(model).__name__}. Pass the plain module, with your optimizer as "
-            f"a factory: train_clm_ds(module, data, Settings(deepspeed=...), {FACTORY_FORM})."
-        )
-    if not isinstance(model, nn.Module):
-        raise UsageError(f"the model must be a torch module or engines.Pretrained(name), not a {type(model).__name__}.")
-    return BorrowedModule(model)
+@torch.no_grad()
+def materialise(
+    handle: ModelHandle,
+    device: torch.device,
+    dtype: torch.dtype | None = None,
+    layers: dict[str, quantised.Quantised] | None = None,
+) -> nn.Module:
+    """Give a blueprint's model its weights. `layers` have replaced some of its own, by the names of their weights."""
+    tensors = named_tensors(handle.model)
+    for name, value in handle.tensors(World(device)):
+        if layers and name in layers:
+            layers[name].take(value, device)
+        elif isinstance(tensor := tensors[name], nn.Parameter):
+            # In place, so that ties hold; and a copy, so that the model does not depend on its files.
+            loaded = value.to(device, dtype or handle.dtype, copy=True)
+            torch.utils.swap_tensors(tensor, nn.Parameter(loaded, tensor.requires_grad))
+        else:
+            tensor.copy_(value)
+    for buffer in handle.model.buffers():
+        buffer.data = buffer.data.to(device)
+    return handle.model.eval()
 
 
 def freeze_towers(handle: ModelHandle) -> None:

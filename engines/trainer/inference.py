@@ -15,7 +15,7 @@ from engines.data.dataset import Data, as_data
 from engines.data.loader import Loader
 from engines.distributed import lost_ranks
 from engines.distributed.world import World, sharing_cores
-from engines.models.source import handle_of
+from engines.models.loading import handle_of
 from engines.objectives.base import Objective
 from engines.objectives.classification.objective import Prediction
 from engines.reporting.report.page import leave_report

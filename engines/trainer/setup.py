@@ -19,13 +19,8 @@ from engines.data.loader import Loader
 from engines.data.sampler import Position, Sampler
 from engines.errors import UsageError
 from engines.models import multimodal, transformers_adapter
-from engines.models.source import (
-    EarlierRun,
-    enable_activation_checkpointing,
-    freeze_embeddings,
-    freeze_towers,
-    handle_of,
-)
+from engines.models.loading import handle_of
+from engines.models.source import EarlierRun, enable_activation_checkpointing, freeze_embeddings, freeze_towers
 from engines.optim.optimizers import beyond_settings
 from engines.reporting import trackers
 from engines.settings import origin_of

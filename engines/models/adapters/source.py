@@ -22,8 +22,7 @@ from engines.models.adapters.format import AdapterFormat
 from engines.models.adapters.lora import Lora
 from engines.models.adapters.saved import SavedAdapter
 from engines.models.formats import named_tensors
-from engines.models.loading import materialise
-from engines.models.source import EarlierRun, ModelHandle, ModelSource
+from engines.models.source import EarlierRun, ModelHandle, ModelSource, materialise
 from engines.system.seeds import derive
 
 logger = logging.getLogger(__name__)

@@ -11,8 +11,8 @@ from safetensors.torch import load_file, save_file
 
 from engines.errors import UsageError
 from engines.models.adapters.lora import Lora
-from engines.models.loading import load_model, materialise
-from engines.models.source import BorrowedModule
+from engines.models.loading import load_model
+from engines.models.source import BorrowedModule, materialise
 from finetune.modeling.image_model import ImageModel, is_image_model
 from tests.support import images, tiny
 

@@ -13,7 +13,8 @@ import engines
 from engines.models import quantised
 from engines.models.adapters.lora import Lora
 from engines.models.adapters.source import Adapted
-from engines.models.loading import load_model, materialise
+from engines.models.loading import load_model
+from engines.models.source import materialise
 from finetune import cli
 from tests.runs.parity.test_adapters import PLAIN, RATE
 from tests.support import families, plain_peft, tiny
