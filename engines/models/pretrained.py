@@ -14,13 +14,12 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCa
 
 from engines.distributed.world import World
 from engines.errors import UsageError
-from engines.models import cut, hub_errors, multimodal, vocabulary
+from engines.models import cut, hub, multimodal, vocabulary
 from engines.models.adapters.folder import AdapterFolder
-from engines.models.formats import TransformersFormat, named_tensors
+from engines.models.formats import MultimodalFormat, TransformersFormat, named_tensors
 from engines.models.heads import draw_new_tensor, may_be_new
 from engines.models.hub import model_files
 from engines.models.loading import load_model
-from engines.models.multimodal_format import MultimodalFormat
 from engines.models.source import EarlierRun, ModelHandle, ModelSource
 from engines.models.weight_files import WeightFiles
 from engines.storage.manifest import check_weights, refuse_half
@@ -203,7 +202,7 @@ def read_generation_config(name: str, *, revision: str | None, cache_dir: str | 
 
 
 def _own_config(name: str, revision: str | None, cache_dir: str | None = None, **keywords: Any) -> Any:
-    with model_files(name, "config", revision=revision, cache_dir=cache_dir) as files, hub_errors.explained(name):
+    with model_files(name, "config", revision=revision, cache_dir=cache_dir) as files, hub.explained(name):
         files.fetch("config.json")
         files.raise_failure()
         return AutoConfig.from_pretrained(name, revision=files.revision, cache_dir=cache_dir, **keywords)

@@ -9,7 +9,7 @@ from typing import Any
 from transformers import AutoTokenizer, GenerationConfig, PreTrainedConfig, PreTrainedTokenizerBase
 
 from engines.errors import UsageError
-from engines.models import hub_errors
+from engines.models import hub
 from engines.models.adapters.folder import AdapterFolder
 from engines.models.hub import ModelFiles, model_files
 from engines.models.pretrained import read_config, read_generation_config
@@ -49,7 +49,7 @@ def load_tokenizer(options: ModelOptions) -> PreTrainedTokenizerBase:
     with (
         _explained("--tokenizer_name" if own else "--model_name_or_path", name),
         model_files(name or "", "tokenizer", revision=revision, cache_dir=options.cache_dir) as files,
-        hub_errors.explained(name or ""),
+        hub.explained(name or ""),
     ):
         tokenizer = _read_tokenizer(name or "", files, options)
     # For a folder with no tokenizer files, transformers makes a tokenizer that knows only its special tokens.

@@ -17,7 +17,7 @@ from safetensors import SafetensorError
 from torch import nn
 
 from engines.errors import UsageError
-from engines.models import hub_errors
+from engines.models import hub
 from engines.models.hub import model_files
 from engines.models.weight_files import WeightFiles
 from engines.storage.manifest import check_weights
@@ -132,7 +132,7 @@ class TimmLocation:
 @contextmanager
 def _explained(name: str) -> Iterator[None]:
     try:
-        with hub_errors.explained(name):
+        with hub.explained(name):
             yield
     except UsageError:
         raise

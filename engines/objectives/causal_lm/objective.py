@@ -21,7 +21,7 @@ from engines.models import transformers_adapter
 from engines.objectives.base import LossOutput, Objective, fused_layers, logits_of
 from engines.objectives.callers_loss import CallersLoss, LossFn, OwnLoss
 from engines.objectives.callers_metrics import CallersMetrics
-from engines.objectives.causal_lm import causality, checks
+from engines.objectives.causal_lm import checks
 from engines.objectives.causal_lm.collation import TokenCollator
 from engines.objectives.rope import LengthDependentRope
 from engines.objectives.trial import Trial, is_allowed
@@ -148,8 +148,8 @@ class CausalLM(Objective):
         if self._loss_fn is not None and not self._loss_fn.is_criterion:
             return
         if inner is not None:
-            causality.check_class(inner)
-        causality.check_outputs(
+            checks.check_class(inner)
+        checks.check_outputs(
             type(inner or model).__name__,
             probe if inner is not None else lambda: model,
             lambda module, ids: logits_of(_call(module, {"input_ids": ids, "attention_mask": torch.ones_like(ids)})),

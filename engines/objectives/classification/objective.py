@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -18,7 +18,6 @@ from engines.models import transformers_adapter
 from engines.objectives.base import LossOutput, Objective, fused_layers, logits_of
 from engines.objectives.callers_loss import CallersLoss, LossFn, OwnLoss
 from engines.objectives.callers_metrics import CallersMetrics
-from engines.objectives.classification.batch_norm import bearing_lone_examples
 from engines.objectives.classification.collation import HostLabels, StackingCollator, TextCollator
 from engines.objectives.classification.examples import keywords_of, take_apart
 from engines.objectives.classification.packing import Packing, pad_id_of, proven_packing
@@ -30,6 +29,7 @@ from engines.settings import Settings
 
 logger = logging.getLogger(__name__)
 
+_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 _TOKEN_COLUMNS = {"input_ids", "attention_mask", "token_type_ids", "position_ids", "global_attention_mask"}
 
 
@@ -103,7 +103,7 @@ class Classification(Objective):
             self._rope.applied(),
             self._blocks.applied() as compiled,
             self.layers.applied(except_for=compiled),
-            bearing_lone_examples(model),
+            _single_example_batch_norm(model),
         ):
             yield
 
@@ -237,6 +237,24 @@ class Prediction(Classification):
     def outcome(self, model: nn.Module, batch: Batch) -> LossOutput:
         logits = logits_of(self._forward(model, batch)).float()
         return LossOutput(logits.new_zeros(()), len(logits), logits)
+
+
+@contextmanager
+def _single_example_batch_norm(model: nn.Module) -> Iterator[None]:
+    """A layer that meets a single value for each channel uses its running statistics, where PyTorch would raise."""
+
+    def before(layer: nn.Module, arguments: tuple[Tensor, ...]) -> None:
+        layer.training = layer.training and arguments[0].numel() > arguments[0].shape[1]
+
+    def after(layer: nn.Module, *_: Any) -> None:
+        layer.training = True
+
+    with ExitStack() as hooks:
+        for layer in model.modules():
+            if isinstance(layer, _BATCH_NORMS) and layer.training:
+                hooks.enter_context(layer.register_forward_pre_hook(before))
+                hooks.enter_context(layer.register_forward_hook(after, always_call=True))
+        yield
 
 
 def _check_is_classifier(inner: Any) -> None:
