@@ -11,12 +11,12 @@ from engines.data.dataset import CollateFn, as_data
 from engines.distributed import world
 from engines.errors import UsageError
 from engines.objectives.base import Objective
-from engines.objectives.callers_loss import LossFn
-from engines.objectives.callers_metrics import CallersMetrics, ComputeMetrics, PreprocessLogits
 from engines.objectives.causal_lm.objective import CausalLM
 from engines.objectives.classification.examples import is_language_modelling
 from engines.objectives.classification.objective import Classification
 from engines.objectives.classification.problem_types import ProblemType
+from engines.objectives.custom_loss import LossFn
+from engines.objectives.custom_metrics import CallersMetrics, ComputeMetrics, PreprocessLogits
 from engines.optim.optimizers import OptimizerFactory
 from engines.optim.schedules import SchedulerFactory
 from engines.settings import Settings

@@ -12,7 +12,7 @@ from engines.backends.tensor_parallel.plan import TensorPlan
 from engines.config.run_config import RunConfig
 from engines.data.loader import Loader
 from engines.errors import UsageError
-from engines.models import cut, transformers_adapter
+from engines.models import bottleneck, transformers_adapter
 from engines.models.families import CannotPartition, ModelStructure, listed_family, stock_model
 from engines.models.formats import is_peft
 from engines.settings import Settings, origin_of
@@ -99,7 +99,7 @@ def _text_model(model: nn.Module) -> Any:
         raise CannotPartition("it does not take text")
     if inner.config.is_encoder_decoder:
         raise CannotPartition("it has both an encoder and a decoder")
-    if cut.Cut.of(inner.config):
+    if bottleneck.Cut.of(inner.config):
         raise CannotPartition("it has a low-rank cut")
     return inner
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from engines.errors import UsageError
-from engines.models import cut, transformers_adapter
+from engines.models import bottleneck, transformers_adapter
 from engines.models.quantised import is_packed
 from engines.models.weight_files import WeightFiles
 
@@ -79,7 +79,7 @@ class TransformersFormat(FolderFormat):
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__(model)
-        self.stem = cut.stem_for(self.model.config, self.stem)
+        self.stem = bottleneck.stem_for(self.model.config, self.stem)
         self._translator = transformers_adapter.StoredNames(model)
 
     def groups(self) -> list[list[str]]:

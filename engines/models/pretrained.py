@@ -14,7 +14,7 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCa
 
 from engines.distributed.world import World
 from engines.errors import UsageError
-from engines.models import cut, hub, multimodal, vocabulary
+from engines.models import bottleneck, hub, multimodal, vocabulary
 from engines.models.adapters.folder import AdapterFolder
 from engines.models.formats import MultimodalFormat, TransformersFormat, named_tensors
 from engines.models.heads import draw_new_tensor, may_be_new
@@ -120,7 +120,7 @@ class Pretrained(ModelSource):
         except (ImportError, ValueError) as error:
             cause = str(error).strip().splitlines()[0]
             raise UsageError(f"{self._name} cannot be built as an {auto_class.__name__}: {cause}") from error
-        if low_rank := cut.Cut.of(config):
+        if low_rank := bottleneck.Cut.of(config):
             with init_empty_weights():
                 low_rank.install(model)
         model.tie_weights()
@@ -134,7 +134,7 @@ class Pretrained(ModelSource):
         return read_generation_config(self._name, **self._location) or model.generation_config
 
     def _files(self) -> WeightFiles:
-        names = ("model.safetensors", "pytorch_model.bin", f"{cut.STEM_PREFIX}model.safetensors")
+        names = ("model.safetensors", "pytorch_model.bin", f"{bottleneck.STEM_PREFIX}model.safetensors")
         check_weights(Path(self._name))
         with model_files(self._name, "weights", **self._location) as files:
             try:
@@ -165,7 +165,7 @@ def skeleton_of(source: Pretrained) -> Any:
     return source._skeleton(source._read_config())[1]
 
 
-def with_new_cut(source: Pretrained, low_rank: cut.Cut) -> Pretrained:
+def with_new_cut(source: Pretrained, low_rank: bottleneck.Cut) -> Pretrained:
     """For a source that was given its config. The factors have no meaning until the caller loads its own."""
     source = copy.copy(source)
     source._config, source._has_new_cut = copy.deepcopy(source._config), True
@@ -300,7 +300,7 @@ class PretrainedHandle(ModelHandle):
         # A buffer that the files lack keeps the value that its module gave it.
         new = [name for name in missing if name in self._parameters]
         is_given_factors = self._source._has_new_cut or self._source.adapter_folder is not None
-        factors = [name for name in new if cut.factor_name(name)]
+        factors = [name for name in new if bottleneck.factor_name(name)]
         if lost := [name for name in new if name not in self._may_be_new] + factors * (not is_given_factors):
             raise UsageError(f"{self._source._name} lacks {len(lost)} of the model's tensors, such as {lost[0]}.")
         if (drawn := [name for name in new if name not in factors]) and self._source.adapter_folder is None:
@@ -308,7 +308,7 @@ class PretrainedHandle(ModelHandle):
         yield from ((name, draw_new_tensor(self._skeleton, name, self._seed)) for name in new)
 
     def release(self, trained: Mapping[str, Tensor] | None, folder: Path | None) -> Callable[[], nn.Module]:
-        if cut.Cut.of(self.model.config):
+        if bottleneck.Cut.of(self.model.config):
             return lambda: load_model(Pretrained(str(folder), auto_class=self._auto_class), torch.device("cpu"))
         return lambda: self._auto_class.from_pretrained(folder, **self._source._building)
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from engines.data.batch import Batch, Collator
 from engines.kernels.fusing import FusedLayers
-from engines.objectives.callers_metrics import CallersMetrics
+from engines.objectives.custom_metrics import CallersMetrics
 from engines.settings import Settings
 
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from engines.data.loader import Loader, MicroBatch
 from engines.data.sampler import Position
-from engines.models import cut
+from engines.models import bottleneck
 from engines.models.formats import named_tensors
 from engines.models.pretrained import Pretrained
 from engines.split.edge_backend import EdgeBackend
@@ -21,7 +21,7 @@ def starting_factors(division: Division, base: Pretrained, backend: EdgeBackend,
     if division.method == "pca":
         return principal_components(backend.activations(_first_batches(loader)), division.rank)
     uncut = base.handle(seed=0)
-    own = set(map(id, cut.first_matrix(uncut.model, division.layer).parameters()))
+    own = set(map(id, bottleneck.first_matrix(uncut.model, division.layer).parameters()))
     wanted = {name for name, tensor in named_tensors(uncut.model).items() if id(tensor) in own}
     found = (tensor for name, tensor in uncut.tensors(backend.world) if name in wanted)
     bias, weight = sorted((next(found), next(found)), key=Tensor.dim)
@@ -45,7 +45,7 @@ def principal_components(activations: Tensor, rank: int) -> dict[str, Tensor]:
 
 
 def _named(down: dict[str, Tensor], up: dict[str, Tensor]) -> dict[str, Tensor]:
-    modules = ((cut.DOWN, down), (cut.UP, up))
+    modules = ((bottleneck.DOWN, down), (bottleneck.UP, up))
     return {f"{name}.{key}": value.float().contiguous() for name, own in modules for key, value in own.items()}
 
 

@@ -15,7 +15,7 @@ from engines.config.run_config import RunConfig
 from engines.data.loader import Loader
 from engines.distributed.mesh import Mesh
 from engines.errors import UsageError
-from engines.models import cut
+from engines.models import bottleneck
 from engines.models.formats import FolderFormat, named_tensors
 from engines.models.pretrained import Pretrained
 from engines.models.source import ModelHandle, ModelSource, freeze
@@ -64,7 +64,7 @@ class Edge(Placement):
         self._part, self._clouds_part = self._division.parts(handle)
         if self._is_frozen:
             tensors, names = named_tensors(handle.model), self._part.parameter_names(handle)
-            freeze(handle, (tensors[name] for name in names if not cut.factor_name(name)), "--freeze_edge")
+            freeze(handle, (tensors[name] for name in names if not bottleneck.factor_name(name)), "--freeze_edge")
 
     def choose_backend(self, run_config: RunConfig, handle: ModelHandle, loader: Loader) -> MakeBackend:
         cloud, config, division = self.remote_side, self._part.structure.model.config, self._division

@@ -15,7 +15,7 @@ from engines.backends.pipeline.stages import Border, Stage, carry_out
 from engines.config.run_config import RunConfig
 from engines.data.loader import MicroBatch
 from engines.links.codecs import MicroBatchInfo
-from engines.models import cut
+from engines.models import bottleneck
 from engines.models.source import ModelHandle
 from engines.objectives.classification.objective import Classification
 from engines.split.halves import before_cut
@@ -83,7 +83,7 @@ class EdgeBackend(StageBackend):
 
     def take_factors(self, factors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Start the cut from these. Gives those that are the cloud's, by the model's names."""
-        named = {name: factors[key] for name in self.shapes if (key := cut.factor_name(name))}
+        named = {name: factors[key] for name in self.shapes if (key := bottleneck.factor_name(name))}
         self.load(named.items())
         return {name: tensor for name, tensor in named.items() if name in self._elsewhere}
 

@@ -6,7 +6,7 @@ from typing import Any, Literal
 from engines.backends.pipeline.parts import Block, ModelPart, blocks_of
 from engines.data.dataset import digest
 from engines.errors import UsageError
-from engines.models import cut
+from engines.models import bottleneck
 from engines.models.formats import FolderFormat, named_tensors
 from engines.models.pretrained import Pretrained, with_new_cut
 from engines.models.source import ModelHandle
@@ -24,11 +24,11 @@ class Division:
     method: Literal["pca", "svd"]
 
     def applied_to(self, base: Pretrained) -> Pretrained:
-        return with_new_cut(base, cut.Cut(self.method, self.layer, self.rank)) if self.rank else base
+        return with_new_cut(base, bottleneck.Cut(self.method, self.layer, self.rank)) if self.rank else base
 
     def parts(self, handle: ModelHandle) -> tuple[ModelPart, ModelPart]:
         """The edge's and the cloud's."""
-        structure = cut.encoder_structure(handle.model)
+        structure = bottleneck.encoder_structure(handle.model)
         blocks, layer = blocks_of(structure), structure.layers[self.layer - 1]
         border = len(blocks) - len(structure.layers) + self.layer
         if self.rank:
@@ -39,13 +39,13 @@ class Division:
                 assert structure.family.feed_forward is not None
                 attention, *norms = map(layer.get_submodule, structure.family.feed_forward.before)
                 own[-1:] = [Block(attention, returns_pair=True), *map(Block, norms)]
-            down, up = (Block(structure.model.get_submodule(name)) for name in (cut.DOWN, cut.UP))
+            down, up = (Block(structure.model.get_submodule(name)) for name in (bottleneck.DOWN, bottleneck.UP))
             blocks, border = [*own, down, up], len(own) + 1
         return ModelPart(structure, blocks, 0, border), ModelPart(structure, blocks, border, None)
 
     def check(self, config: Any) -> None:
         layers, width = config.num_hidden_layers, config.hidden_size
-        if cut.Cut.of(config):
+        if bottleneck.Cut.of(config):
             raise UsageError("the model has a low-rank cut already. Start from one without, or go on in `classify`.")
         if not 0 < self.layer < layers:
             raise UsageError(

@@ -15,7 +15,7 @@ from engines.data.sampler import Position
 from engines.distributed.world import World
 from engines.errors import MetricsFailed, UsageError
 from engines.objectives.base import Objective
-from engines.objectives.callers_metrics import padded
+from engines.objectives.custom_metrics import padded
 from engines.storage.metrics_file import finite
 from engines.system.memory import memory_info
 from engines.system.seeds import seed_all

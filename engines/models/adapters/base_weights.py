@@ -12,7 +12,7 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 
 from engines.distributed.world import World
-from engines.models import cut
+from engines.models import bottleneck
 from engines.models.formats import TransformersFormat
 from engines.models.source import ModelHandle
 from engines.models.weight_files import WeightFiles
@@ -26,7 +26,7 @@ def add_to(folder: Path, base: ModelHandle) -> None:
     if files is None or not isinstance(layout, TransformersFormat) or layout.model.can_generate():
         return
     # transformers cannot load a model with a low-rank cut at all.
-    if cut.Cut.of(layout.model.config):
+    if bottleneck.Cut.of(layout.model.config):
         return
     tensors = layout.model.state_dict()
     try:

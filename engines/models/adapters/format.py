@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from engines.errors import UsageError
-from engines.models import cut, transformers_adapter
+from engines.models import bottleneck, transformers_adapter
 from engines.models.adapters.folder import BASE_FILE
 from engines.models.adapters.peft_adapter import stored_tensors
 from engines.models.formats import FolderFormat, format_of, named_tensors
@@ -36,7 +36,7 @@ class AdapterFormat(FolderFormat):
     ) -> None:
         """`base` describes the base model; `also` names frozen tensors that it does not supply."""
         super().__init__(model)
-        self.stem = cut.stem_for(getattr(base_format.model, "config", None), self.stem)
+        self.stem = bottleneck.stem_for(getattr(base_format.model, "config", None), self.stem)
         self._base_format, self._base = base_format, base
         self._config = model.peft_config[model.active_adapter]
         tensors = named_tensors(model)

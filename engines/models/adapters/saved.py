@@ -10,7 +10,7 @@ from peft import LoraConfig, PeftConfig
 from torch import Tensor
 
 from engines.errors import UsageError
-from engines.models import cut
+from engines.models import bottleneck
 from engines.models.adapters import peft_adapter
 from engines.models.adapters.folder import BASE_FILE, CONFIG_FILE, WEIGHT_FILES, AdapterFolder
 from engines.models.formats import named_tensors
@@ -35,7 +35,7 @@ class SavedAdapter:
     def __init__(self, path: Path) -> None:
         check_weights(path)
         folder = AdapterFolder.at(path)
-        files = WeightFiles.in_folder(path, *WEIGHT_FILES, cut.STEM_PREFIX + WEIGHT_FILES[0])
+        files = WeightFiles.in_folder(path, *WEIGHT_FILES, bottleneck.STEM_PREFIX + WEIGHT_FILES[0])
         if folder is None or files is None:
             raise UsageError(f"{path} has no {WEIGHT_FILES[0]}. Name a finished run, or a checkpoint.")
         self.path, self.folder, self._files = path, folder, files

@@ -11,7 +11,7 @@ from engines.errors import UsageError
 from engines.models import transformers_adapter
 from engines.models.adapters import peft_adapter
 from engines.models.adapters.names import PARTS, aliases_of, check_names, is_inside, matching, matching_ends
-from engines.models.adapters.probe import Findings, probe_layers
+from engines.models.adapters.tracing import Findings, probe_layers
 from engines.models.experts import expert_weights
 from engines.models.multimodal import language_modules
 

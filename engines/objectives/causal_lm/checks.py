@@ -13,8 +13,8 @@ from engines.data.batch import Batch
 from engines.errors import UsageError
 from engines.kernels.cross_entropy import LogitShape, fused_loss
 from engines.kernels.probe import LONGEST_DOCUMENT, documents, plain_inputs, seeded
-from engines.objectives.causal_lm.collation import TokenCollator
-from engines.objectives.trial import Trial, agrees, isolation_objection, outputs_of
+from engines.objectives.causal_lm.collator import TokenCollator
+from engines.objectives.fast_paths import Trial, agrees, isolation_objection, outputs_of
 
 logger = logging.getLogger(__name__)
 

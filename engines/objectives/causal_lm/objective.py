@@ -19,12 +19,12 @@ from engines.kernels.compiling import CompiledBlocks
 from engines.kernels.cross_entropy import LogitShape, fused_loss
 from engines.models import transformers_adapter
 from engines.objectives.base import LossOutput, Objective, fused_layers, logits_of
-from engines.objectives.callers_loss import CallersLoss, LossFn, OwnLoss
-from engines.objectives.callers_metrics import CallersMetrics
 from engines.objectives.causal_lm import checks
-from engines.objectives.causal_lm.collation import TokenCollator
+from engines.objectives.causal_lm.collator import TokenCollator
+from engines.objectives.custom_loss import CallersLoss, LossFn, OwnLoss
+from engines.objectives.custom_metrics import CallersMetrics
+from engines.objectives.fast_paths import Trial, is_allowed
 from engines.objectives.rope import LengthDependentRope
-from engines.objectives.trial import Trial, is_allowed
 from engines.settings import Settings
 
 logger = logging.getLogger(__name__)

@@ -16,15 +16,15 @@ from engines.kernels.attention.sdpa import without_cudnn
 from engines.kernels.compiling import CompiledBlocks
 from engines.models import transformers_adapter
 from engines.objectives.base import LossOutput, Objective, fused_layers, logits_of
-from engines.objectives.callers_loss import CallersLoss, LossFn, OwnLoss
-from engines.objectives.callers_metrics import CallersMetrics
-from engines.objectives.classification.collation import HostLabels, StackingCollator, TextCollator
+from engines.objectives.classification.collator import HostLabels, StackingCollator, TextCollator
 from engines.objectives.classification.examples import keywords_of, take_apart
 from engines.objectives.classification.packing import Packing, pad_id_of, proven_packing
 from engines.objectives.classification.problem_types import ProblemType
 from engines.objectives.classification.problems import Problem, checked_problem, problem_type_of
+from engines.objectives.custom_loss import CallersLoss, LossFn, OwnLoss
+from engines.objectives.custom_metrics import CallersMetrics
+from engines.objectives.fast_paths import Trial, is_allowed
 from engines.objectives.rope import LengthDependentRope
-from engines.objectives.trial import Trial, is_allowed
 from engines.settings import Settings
 
 logger = logging.getLogger(__name__)

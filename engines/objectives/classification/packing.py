@@ -16,7 +16,7 @@ from engines.kernels.attention import packed as attention
 from engines.kernels.attention.packed import Documents
 from engines.kernels.probe import documents
 from engines.models import transformers_adapter
-from engines.objectives.trial import Trial, agrees, isolation_objection
+from engines.objectives.fast_paths import Trial, agrees, isolation_objection
 
 _LENGTHS = (21, 7, 7, 2)
 _KNOWN_PACKAGES = ("torch.", "transformers.", "peft.", "bitsandbytes.", "engines.")

@@ -8,7 +8,7 @@ from typing import Any
 
 from huggingface_hub import ModelCardData
 
-from engines.models import cut
+from engines.models import bottleneck
 from engines.trainer.setup import DATA_SIZE
 from finetune.commands.export.origin import Origin
 
@@ -90,7 +90,7 @@ def _labels(origin: Origin) -> list[str]:
 
 def _usage(origin: Origin, name: str, base: str | None, is_adapter: bool) -> str:
     folder = _literal(name)
-    if origin.config.get(cut.CONFIG_KEY):
+    if origin.config.get(bottleneck.CONFIG_KEY):
         return (
             "# The model has a low-rank cut, which only ds-finetune loads.\n"
             f'from finetune.cli import main\n\nmain(["predict", {folder}, "texts.csv"])'

@@ -12,7 +12,7 @@ from engines.checkpoint import resuming
 from engines.checkpoint.resuming import Checkpoint
 from engines.distributed.world import World
 from engines.errors import UsageError
-from engines.models import cut
+from engines.models import bottleneck
 from engines.models.adapters.folder import WEIGHT_FILES, AdapterFolder, AdapterRecords
 from engines.models.weight_files import WeightFiles
 from engines.storage import manifest
@@ -98,7 +98,7 @@ class Origin:
 def _weights_in(folder: Path) -> WeightFiles | None:
     """Beside an adapter, a model.safetensors is its base's."""
     names = ("model.safetensors",) if AdapterRecords.read(folder) is None else WEIGHT_FILES
-    return WeightFiles.in_folder(folder, *names, *(cut.STEM_PREFIX + name for name in names))
+    return WeightFiles.in_folder(folder, *names, *(bottleneck.STEM_PREFIX + name for name in names))
 
 
 def _ends_on_best(record: dict[str, Any], scores: dict[str, Any]) -> bool:

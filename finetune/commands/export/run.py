@@ -13,7 +13,7 @@ from torch import Tensor
 
 from engines.checkpoint.weights import write_in_turn
 from engines.errors import UsageError
-from engines.models import cut
+from engines.models import bottleneck
 from engines.models.formats import FolderFormat
 from engines.models.source import ModelSource
 from engines.storage.manifest import is_unlisted
@@ -69,7 +69,7 @@ def _write_converted(origin: Origin, folder: Path, asked: torch.dtype | None, jo
     keys = files.keys()
     size = sum(tensor.numel() * (dtype or tensor.dtype).itemsize for tensor in map(files.read, keys))
     groups = ({key: converted(key)} for key in keys)
-    stem = cut.stem_for(config, "model" if origin.adapter is None else "adapter_model")
+    stem = bottleneck.stem_for(config, "model" if origin.adapter is None else "adapter_model")
     write_in_turn(folder, stem, _in_range(groups), _shard_bytes(job, size) if is_transformers else None)
 
 

@@ -18,7 +18,7 @@ from transformers import AutoModelForSequenceClassification
 
 from engines import Pretrained, TrainingFailed, UsageError
 from engines.distributed import launch, world
-from engines.models import cut
+from engines.models import bottleneck
 from engines.models.adapters.folder import AdapterFolder
 from engines.split.address import Address, reserved_on_loopback
 from engines.split.connection import Connection, Timeouts
@@ -138,5 +138,5 @@ def _checked_source(job: SplitJob, config: Any) -> Any:
         )
     check_architecture(job.model, config)
     handle = _source(job, config).handle(seed=0)
-    cut.encoder_structure(handle.model)
+    bottleneck.encoder_structure(handle.model)
     return handle

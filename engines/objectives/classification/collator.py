@@ -16,7 +16,7 @@ from engines.kernels.probe import LONGEST_DOCUMENT, documents, plain_inputs
 from engines.objectives.classification.examples import Inputs, take_apart, taken_by
 from engines.objectives.classification.packing import Packing
 from engines.objectives.classification.problems import Problem
-from engines.objectives.trial import agrees, outputs_of
+from engines.objectives.fast_paths import agrees, outputs_of
 
 _COLLATED = "the batch that the collator makes"
 
