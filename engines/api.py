@@ -16,7 +16,7 @@ from engines.objectives.classification.examples import is_language_modelling
 from engines.objectives.classification.objective import Classification
 from engines.objectives.classification.problem_types import ProblemType
 from engines.objectives.custom_loss import LossFn
-from engines.objectives.custom_metrics import CallersMetrics, ComputeMetrics, PreprocessLogits
+from engines.objectives.custom_metrics import ComputeMetrics, CustomMetrics, PreprocessLogits
 from engines.optim.optimizers import OptimizerFactory
 from engines.optim.schedules import SchedulerFactory
 from engines.settings import Settings
@@ -150,7 +150,7 @@ def evaluate(
     The model and the first example show whether the task is a causal LM's or a classifier's.
     """
     sets = scored_sets(data, "eval", data_collator)
-    metrics = CallersMetrics.of(compute_metrics, preprocess_logits_for_metrics)
+    metrics = CustomMetrics.of(compute_metrics, preprocess_logits_for_metrics)
     if not sets:
         raise UsageError("evaluate was given no data.")
 
@@ -158,7 +158,7 @@ def evaluate(
         first = next(iter(sets.values()))
         if problem_type is None and is_language_modelling(module, first):
             return CausalLM(loss_fn, metrics)
-        return Classification(first, loss_fn, problem_type=problem_type, callers_metrics=metrics)
+        return Classification(first, loss_fn, problem_type=problem_type, custom_metrics=metrics)
 
     return score(model, sets, settings, world.launched(settings.ddp_timeout), objective_for)
 
@@ -181,7 +181,7 @@ def classification_task(
         problem_type=problem_type,
         class_weights=class_weights,
         label_smoothing=label_smoothing,
-        callers_metrics=metrics,
+        custom_metrics=metrics,
     )
     return Task(model, objective, train_data, placement=placement, **others)
 
@@ -191,10 +191,10 @@ def _causal_lm_task(model: Any, train_data: Any, loss_fn: LossFn | None, extras:
     return Task(model, CausalLM(loss_fn, metrics), train_data, **others)
 
 
-def _split_off_metrics(extras: Extras) -> tuple[CallersMetrics | None, dict[str, Any]]:
+def _split_off_metrics(extras: Extras) -> tuple[CustomMetrics | None, dict[str, Any]]:
     others: dict[str, Any] = dict(extras)
     compute, preprocess = others.pop("compute_metrics", None), others.pop("preprocess_logits_for_metrics", None)
-    return CallersMetrics.of(compute, preprocess), others
+    return CustomMetrics.of(compute, preprocess), others
 
 
 def _refuse_deepspeed(settings: Settings, function: str, other: str) -> None:

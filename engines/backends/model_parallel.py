@@ -99,7 +99,7 @@ def _text_model(model: nn.Module) -> Any:
         raise CannotPartition("it does not take text")
     if inner.config.is_encoder_decoder:
         raise CannotPartition("it has both an encoder and a decoder")
-    if bottleneck.Cut.of(inner.config):
+    if bottleneck.Bottleneck.of(inner.config):
         raise CannotPartition("it has a low-rank cut")
     return inner
 

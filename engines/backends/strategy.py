@@ -111,7 +111,7 @@ def _gather_adapted_layers_whole(model: Any) -> None:
     from engines.models.adapters import peft_adapter
 
     for layer in peft_adapter.wrappers(model).values():
-        for parameter in () if peft_adapter.is_whole_copy(layer) else layer.parameters():
+        for parameter in () if peft_adapter.is_full_copy(layer) else layer.parameters():
             deepspeed.zero.register_external_parameter(layer, parameter)
 
 

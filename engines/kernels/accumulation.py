@@ -30,13 +30,13 @@ def weight_gradient(weight: Tensor, to_outputs: Tensor, inputs: Tensor, scale: f
     if not is_due(weight):
         product = to_outputs.T @ inputs
         return product if scale == 1 else product.mul_(scale)
-    total = add_product(weight.grad, to_outputs.T, inputs, scale)
+    total = add_matmul(weight.grad, to_outputs.T, inputs, scale)
     if weight.grad is None:
         weight.grad = total
     return None
 
 
-def add_product(total: Tensor | None, left: Tensor, right: Tensor, scale: float = 1.0) -> Tensor:
+def add_matmul(total: Tensor | None, left: Tensor, right: Tensor, scale: float = 1.0) -> Tensor:
     """`total + scale * left @ right`, in fp32 and in place. With no `total`, it starts a new one."""
     beta = 0 if total is None else 1
     if total is None:

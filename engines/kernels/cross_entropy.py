@@ -24,14 +24,14 @@ _CAPS = "final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap", "
 
 
 @dataclass(frozen=True)
-class LogitShape:
+class LogitTransform:
     """What a model does to its output layer's result: `cap * tanh(scale * x / cap)`."""
 
     scale: float = 1.0
     cap: float | None = None
 
     @classmethod
-    def candidates(cls, config: Any) -> list["LogitShape"]:
+    def candidates(cls, config: Any) -> list["LogitTransform"]:
         """What the config may mean. The trial at the start shows which of them, if any, the model does."""
         scale = math.prod(getattr(config, name, None) or 1.0 for name in _MULTIPLIERS)
         cap = next(filter(None, (getattr(config, name, None) for name in _CAPS)), None)
@@ -43,7 +43,7 @@ class LogitShape:
         return logits * self.scale if self.cap is None else torch.tanh(logits * (self.scale / self.cap)) * self.cap
 
 
-def fused_loss(model: Any, inputs: dict[str, Any], batch: Batch, shape: LogitShape) -> Tensor:
+def fused_loss(model: Any, inputs: dict[str, Any], batch: Batch, shape: LogitTransform) -> Tensor:
     """Run the model's own forward pass, with the loss computed in place of its output layer.
 
     The loss is one call of that layer's module, because ZeRO-3 gathers a weight only around its module's call, and
@@ -54,7 +54,7 @@ def fused_loss(model: Any, inputs: dict[str, Any], batch: Batch, shape: LogitSha
 
     def loss_of(hidden: Tensor) -> Tensor:
         rows = hidden.flatten(0, -2).index_select(0, batch.extras["positions"])
-        answers = batch.extras["answers"]
+        answers = batch.extras["next_tokens"]
         return _ChunkedLoss.apply(rows, head.weight, head.bias, answers, shape, torch.is_grad_enabled())
 
     def keep(module: nn.Module, arguments: Any, loss: Tensor) -> Tensor:
@@ -78,7 +78,13 @@ class _ChunkedLoss(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, answers: Tensor, shape: LogitShape, trains: bool
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        answers: Tensor,
+        shape: LogitTransform,
+        trains: bool,
     ) -> Tensor:
         dtype, vocabulary = linear.compute_dtype(weight), len(weight)
         needs_hidden, needs_weight, needs_bias = (trains and is_needed for is_needed in ctx.needs_input_grad[:3])
@@ -99,7 +105,7 @@ class _ChunkedLoss(torch.autograd.Function):
                 if to_hidden is not None:
                     torch.mm(padded, working, out=to_hidden[start : start + size])
                 if needs_weight:
-                    to_weight = accumulation.add_product(to_weight, padded.T, rows)
+                    to_weight = accumulation.add_matmul(to_weight, padded.T, rows)
                 if to_bias is not None:
                     to_bias += logits.sum(dim=0, dtype=torch.float32)
         if needs_weight:
@@ -128,7 +134,7 @@ def _aligned(weight: Tensor) -> Tensor:
     return weight
 
 
-def _loss_leaving_gradient(logits: Tensor, answers: Tensor, shape: LogitShape) -> Tensor:
+def _loss_leaving_gradient(logits: Tensor, answers: Tensor, shape: LogitTransform) -> Tensor:
     """The summed cross-entropy. `logits` is overwritten with the loss's gradient with respect to it."""
     form = logits.dtype, logits.shape[1], logits.stride(0), shape
     if logits.is_cuda and trials.passes("Liger's cross-entropy", _try_liger, logits.device, *form):
@@ -139,7 +145,7 @@ def _loss_leaving_gradient(logits: Tensor, answers: Tensor, shape: LogitShape) -
     ).sum()
 
 
-def _by_liger(logits: Tensor, answers: Tensor, shape: LogitShape) -> Tensor:
+def _by_liger(logits: Tensor, answers: Tensor, shape: LogitTransform) -> Tensor:
     if shape.scale == 1:
         return liger_adapter.cross_entropy(logits, answers, shape.cap)
     losses = liger_adapter.cross_entropy(logits.mul_(shape.scale), answers, shape.cap)
@@ -147,7 +153,7 @@ def _by_liger(logits: Tensor, answers: Tensor, shape: LogitShape) -> Tensor:
     return losses
 
 
-def _by_torch(logits: Tensor, answers: Tensor, shape: LogitShape) -> Tensor:
+def _by_torch(logits: Tensor, answers: Tensor, shape: LogitTransform) -> Tensor:
     values = logits.float()
     slope: Tensor | float = shape.scale
     if shape.cap is not None:
@@ -166,8 +172,8 @@ def _by_torch(logits: Tensor, answers: Tensor, shape: LogitShape) -> Tensor:
     return (total.log() - right)[:, 0]
 
 
-def _try_liger(device: torch.device, dtype: torch.dtype, vocabulary: int, stride: int, shape: LogitShape) -> None:
-    def by(method: Callable[[Tensor, Tensor, LogitShape], Tensor]) -> trials.Kernel:
+def _try_liger(device: torch.device, dtype: torch.dtype, vocabulary: int, stride: int, shape: LogitTransform) -> None:
+    def by(method: Callable[[Tensor, Tensor, LogitTransform], Tensor]) -> trials.Kernel:
         return lambda padded, answers: (method(padded[:, :vocabulary], answers, shape), padded[:, :vocabulary])
 
     padded = 3 * torch.randn(_ALIGNED + 1, stride, device=device, dtype=dtype)

@@ -18,7 +18,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from engines.models import multimodal, transformers_adapter
-from engines.models.strided_weights import CheapProducts, random_weight
+from engines.models.strided_weights import CheapMatmuls, random_weight
 
 LONGEST_DOCUMENT = 18
 
@@ -213,7 +213,7 @@ def _replace_zero_buffers(model: Any, probe: Any) -> None:
 def _with_cheap_products(forward: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(forward)
     def cheaply(*args: Any, **kwargs: Any) -> Any:
-        with CheapProducts():
+        with CheapMatmuls():
             return forward(*args, **kwargs)
 
     return cheaply

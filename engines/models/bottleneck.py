@@ -18,7 +18,7 @@ where it would otherwise give wrong answers."""
 
 
 @dataclass(frozen=True)
-class Cut:
+class Bottleneck:
     """In `layer`, counted from 1: on its output for `pca`, and in its first feed-forward matrix for `svd`."""
 
     method: Literal["pca", "svd"]
@@ -26,7 +26,7 @@ class Cut:
     rank: int
 
     @classmethod
-    def of(cls, config: Any) -> "Cut | None":
+    def of(cls, config: Any) -> "Bottleneck | None":
         record = getattr(config, CONFIG_KEY, None)
         try:
             cut = None if record is None else cls(**record)
@@ -46,17 +46,17 @@ class Cut:
         structure = encoder_structure(model)
         layer, names = structure.layers[self.layer - 1], structure.family.feed_forward
         assert names is not None
-        width = structure.width if self.method == "pca" else first_matrix(model, self.layer).out_features
-        model.add_module(DOWN, Down(structure.width, self.rank))
+        width = structure.hidden_size if self.method == "pca" else first_matrix(model, self.layer).out_features
+        model.add_module(DOWN, Down(structure.hidden_size, self.rank))
         model.add_module(UP, nn.Linear(self.rank, width))
-        bottleneck = _Bottleneck(model)
+        projection = _Projection(model)
         if self.method == "pca":
-            layer.register_forward_hook(bottleneck.after_layer)
+            layer.register_forward_hook(projection.after_layer)
             return
-        layer.set_submodule(names.first, bottleneck)
+        layer.set_submodule(names.first, projection)
         # The residual would carry the whole activation past the cut.
-        layer.get_submodule(names.result).register_forward_hook(bottleneck.note_result)
-        layer.get_submodule(names.norm).register_forward_pre_hook(bottleneck.result_alone)
+        layer.get_submodule(names.result).register_forward_hook(projection.note_result)
+        layer.get_submodule(names.norm).register_forward_pre_hook(projection.result_alone)
 
 
 class Down(nn.Module):
@@ -72,7 +72,7 @@ class Down(nn.Module):
         return nn.functional.linear(hidden, self.weight, self.bias) * self.scale
 
 
-class _Bottleneck(nn.Module):
+class _Projection(nn.Module):
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         # Not as a child. The factors are looked up on each call, since an adapter puts copies in their place.

@@ -98,7 +98,7 @@ class ModelStructure:
         return list(self.model.base_model.get_submodule(self.family.layers))
 
     @property
-    def width(self) -> int:
+    def hidden_size(self) -> int:
         return self.model.config.get_text_config().hidden_size
 
     def modules(self, names: tuple[str, ...]) -> list[nn.Module]:

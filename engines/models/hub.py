@@ -51,7 +51,7 @@ class NotOnHub(HubError):
 
 
 @contextmanager
-def explained(name: str, *, only_downloads: bool = False) -> Iterator[None]:
+def explain_hub_errors(name: str, *, only_downloads: bool = False) -> Iterator[None]:
     """Raise a `HubError` for any error that the hub or the network caused, and leave the others as they are."""
     try:
         yield
@@ -149,7 +149,7 @@ class ModelFiles:
             # The cache also records which files a commit does not have.
             cached = try_to_load_from_cache(self._name, file, self._cache_dir, self.revision)
             if self.failure is None and not (self.is_pinned and cached is not None):
-                with explained(self._name, only_downloads=True):
+                with explain_hub_errors(self._name, only_downloads=True):
                     cached = hf_hub_download(self._name, file, revision=self.revision, cache_dir=self._cache_dir)
         except HFValidationError as error:
             raise UsageError(f"{self._name} is neither a folder here nor the name of a model on the hub.") from error

@@ -44,5 +44,5 @@ def load_model(
     if bits is None:
         return materialise(handle, device, dtype)
     model = handle.model.requires_grad_(False)
-    layers = quantised.replace_layers(model, bits, spared=map(model.get_submodule, head_modules(model)))
+    layers = quantised.replace_layers(model, bits, excluded=map(model.get_submodule, head_modules(model)))
     return materialise(handle, device, dtype, layers)

@@ -14,11 +14,11 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCa
 
 from engines.distributed.world import World
 from engines.errors import UsageError
-from engines.models import bottleneck, hub, multimodal, vocabulary
+from engines.models import bottleneck, multimodal, vocabulary
 from engines.models.adapters.folder import AdapterFolder
 from engines.models.formats import MultimodalFormat, TransformersFormat, named_tensors
 from engines.models.heads import draw_new_tensor, may_be_new
-from engines.models.hub import model_files
+from engines.models.hub import explain_hub_errors, model_files
 from engines.models.loading import load_model
 from engines.models.source import EarlierRun, ModelHandle, ModelSource
 from engines.models.weight_files import WeightFiles
@@ -36,7 +36,7 @@ class Pretrained(ModelSource):
     base model with that adapter on it. A multimodal language model is built whole, as the class that it was saved as.
     """
 
-    _has_new_cut = False
+    _has_new_bottleneck = False
     _earlier: EarlierRun | None = None
 
     def __init__(
@@ -120,7 +120,7 @@ class Pretrained(ModelSource):
         except (ImportError, ValueError) as error:
             cause = str(error).strip().splitlines()[0]
             raise UsageError(f"{self._name} cannot be built as an {auto_class.__name__}: {cause}") from error
-        if low_rank := bottleneck.Cut.of(config):
+        if low_rank := bottleneck.Bottleneck.of(config):
             with init_empty_weights():
                 low_rank.install(model)
         model.tie_weights()
@@ -165,10 +165,10 @@ def skeleton_of(source: Pretrained) -> Any:
     return source._skeleton(source._read_config())[1]
 
 
-def with_new_cut(source: Pretrained, low_rank: bottleneck.Cut) -> Pretrained:
+def with_new_bottleneck(source: Pretrained, low_rank: bottleneck.Bottleneck) -> Pretrained:
     """For a source that was given its config. The factors have no meaning until the caller loads its own."""
     source = copy.copy(source)
-    source._config, source._has_new_cut = copy.deepcopy(source._config), True
+    source._config, source._has_new_bottleneck = copy.deepcopy(source._config), True
     low_rank.write_to(source._config)
     return source
 
@@ -202,7 +202,7 @@ def read_generation_config(name: str, *, revision: str | None, cache_dir: str | 
 
 
 def _own_config(name: str, revision: str | None, cache_dir: str | None = None, **keywords: Any) -> Any:
-    with model_files(name, "config", revision=revision, cache_dir=cache_dir) as files, hub.explained(name):
+    with model_files(name, "config", revision=revision, cache_dir=cache_dir) as files, explain_hub_errors(name):
         files.fetch("config.json")
         files.raise_failure()
         return AutoConfig.from_pretrained(name, revision=files.revision, cache_dir=cache_dir, **keywords)
@@ -299,7 +299,7 @@ class PretrainedHandle(ModelHandle):
                 yield name, tensor
         # A buffer that the files lack keeps the value that its module gave it.
         new = [name for name in missing if name in self._parameters]
-        is_given_factors = self._source._has_new_cut or self._source.adapter_folder is not None
+        is_given_factors = self._source._has_new_bottleneck or self._source.adapter_folder is not None
         factors = [name for name in new if bottleneck.factor_name(name)]
         if lost := [name for name in new if name not in self._may_be_new] + factors * (not is_given_factors):
             raise UsageError(f"{self._source._name} lacks {len(lost)} of the model's tensors, such as {lost[0]}.")
@@ -308,7 +308,7 @@ class PretrainedHandle(ModelHandle):
         yield from ((name, draw_new_tensor(self._skeleton, name, self._seed)) for name in new)
 
     def release(self, trained: Mapping[str, Tensor] | None, folder: Path | None) -> Callable[[], nn.Module]:
-        if bottleneck.Cut.of(self.model.config):
+        if bottleneck.Bottleneck.of(self.model.config):
             return lambda: load_model(Pretrained(str(folder), auto_class=self._auto_class), torch.device("cpu"))
         return lambda: self._auto_class.from_pretrained(folder, **self._source._building)
 

@@ -28,7 +28,7 @@ class QuantisedLinear(nn.Module, ABC):
     """Stands in for a Linear, or for transformers' Conv1D, whose weight is transposed."""
 
     bias: Tensor | None
-    is_elsewhere = False
+    is_on_other_stage = False
     """Whether another stage runs it, so that this one need not load it."""
     trims_the_heap = False
     """On a CPU, activations settle in the holes that unpacked weights leave, until 4 bits save nothing."""
@@ -40,7 +40,7 @@ class QuantisedLinear(nn.Module, ABC):
         self.register_parameter("bias", layer.bias)
 
     def take(self, weight: Tensor, device: torch.device) -> None:
-        if not self.is_elsewhere:
+        if not self.is_on_other_stage:
             self._pack((weight.T if self._is_transposed else weight).to(device, torch.float32).contiguous())
             trim_heap()
 
@@ -146,34 +146,34 @@ class QuantisedStack(nn.Module):
 Quantised = QuantisedLinear | QuantisedStack
 
 
-def frozen_linear_layers(model: Any, spared: Iterable[nn.Module]) -> dict[str, Any]:
-    """Those that can be quantised: all but the output layer and those in `spared`."""
+def frozen_linear_layers(model: Any, excluded: Iterable[nn.Module]) -> dict[str, Any]:
+    """Those that can be quantised: all but the output layer and those in `excluded`."""
     head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
-    kept = {part for module in (*spared, head) if module is not None for part in module.modules()}
+    kept = {part for module in (*excluded, head) if module is not None for part in module.modules()}
     # A subclass may compute something else, as a router does.
     plain = {name: layer for name, layer in model.named_modules() if type(layer) in (nn.Linear, Conv1D)}
     return {name: layer for name, layer in plain.items() if layer not in kept and not layer.weight.requires_grad}
 
 
-def frozen_expert_weights(model: nn.Module, spared: Iterable[nn.Module]) -> dict[str, nn.Parameter]:
-    kept = {id(parameter) for module in spared for parameter in module.parameters()}
+def frozen_expert_weights(model: nn.Module, excluded: Iterable[nn.Module]) -> dict[str, nn.Parameter]:
+    kept = {id(parameter) for module in excluded for parameter in module.parameters()}
     return {name: p for name, p in expert_weights(model).items() if id(p) not in kept and not p.requires_grad}
 
 
 def replace_layers(
-    model: Any, bits: int, spared: Iterable[nn.Module], *, spares_experts: bool = False
+    model: Any, bits: int, excluded: Iterable[nn.Module], *, skips_experts: bool = False
 ) -> dict[str, Quantised]:
     """Replace the frozen linear layers and experts. Gives the new, empty ones by the weights that they must `take`."""
-    spared = list(spared)
+    excluded = list(excluded)
     layers: dict[str, Quantised] = {}
     count = 0
-    for name, layer in frozen_linear_layers(model, spared).items():
+    for name, layer in frozen_linear_layers(model, excluded).items():
         new = layers[f"{name}.weight"] = _quantised(layer, bits)
         before, count = count, count + new.in_features * new.out_features
         new.trims_the_heap = count // _UNPACKED_BETWEEN_TRIMS > before // _UNPACKED_BETWEEN_TRIMS
         model.set_submodule(name, new)
-    stacks, remark = frozen_expert_weights(model, spared), ""
-    if stacks and spares_experts:
+    stacks, remark = frozen_expert_weights(model, excluded), ""
+    if stacks and skips_experts:
         remark = " The experts are not, since the adapter was trained with them unquantised."
     elif stacks:
         layers |= {name: _replace_stack(model, name, bits) for name in stacks}

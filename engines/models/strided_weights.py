@@ -1,7 +1,7 @@
 """Random weights of any shape that take almost no memory, and that are multiplied in almost no time.
 
 A large weight is a view of a short random vector, with a stride of one along every axis. It is a tensor like any other,
-so every operator accepts it. Only a matrix multiplication would be slow, and `CheapProducts` stands in for that.
+so every operator accepts it. Only a matrix multiplication would be slow, and `CheapMatmuls` stands in for that.
 """
 
 import math
@@ -28,7 +28,7 @@ def random_weight(shape: torch.Size) -> Tensor:
     return torch.randn(sum(shape)).mul_(scale).as_strided(shape, [1] * len(shape))
 
 
-class CheapProducts(TorchFunctionMode):
+class CheapMatmuls(TorchFunctionMode):
     """Within it, a strided weight multiplies as a matrix of low rank, in which every input reaches every output."""
 
     def __torch_function__(

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from engines.data.batch import Batch, Collator
 from engines.kernels.fusing import FusedLayers
-from engines.objectives.custom_metrics import CallersMetrics
+from engines.objectives.custom_metrics import CustomMetrics
 from engines.settings import Settings
 
 
@@ -28,14 +28,14 @@ class LossOutput(NamedTuple):
 class Objective(ABC):
     layers = FusedLayers()
     """What `active` applies, once `prepare` has chosen it."""
-    callers_metrics: CallersMetrics | None = None
+    custom_metrics: CustomMetrics | None = None
 
     @abstractmethod
     def prepare(self, model: nn.Module, settings: Settings, device: torch.device, *, has_collator: bool) -> Collator:
         """Choose the fastest path that this model is proven to allow. Its weights may not be loaded yet."""
 
     @abstractmethod
-    def outcome(self, model: nn.Module, batch: Batch) -> LossOutput:
+    def compute_loss(self, model: nn.Module, batch: Batch) -> LossOutput:
         """Run the model on a batch."""
 
     @abstractmethod
@@ -64,7 +64,7 @@ class ModelWithLoss(nn.Module):
         self.objective = objective
 
     def forward(self, batch: Batch) -> tuple[Any, ...]:
-        return tuple(self.objective.outcome(self.model, batch))
+        return tuple(self.objective.compute_loss(self.model, batch))
 
 
 def fused_layers(model: nn.Module, settings: Settings, *, has_loss_fn: bool) -> FusedLayers:

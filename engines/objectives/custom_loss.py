@@ -25,7 +25,7 @@ _AS_MODULE: dict[Any, Any] = {functional.cross_entropy: nn.CrossEntropyLoss, fun
 _LABEL_KEYWORDS = ("labels", "label")
 
 
-class CallersLoss:
+class CustomLoss:
     """A `loss_fn`. A criterion, which takes logits and labels, gets a causal LM's as a row for each next token."""
 
     def __init__(self, loss_fn: LossFn, *, is_causal_lm: bool = False) -> None:
@@ -35,7 +35,7 @@ class CallersLoss:
         self._loss_fn = _prepared(loss_fn) if self.is_criterion else loss_fn
         self._is_causal_lm = is_causal_lm
 
-    def outcome(self, outputs: Any, batch: Batch, model: nn.Module) -> LossOutput:
+    def compute_loss(self, outputs: Any, batch: Batch, model: nn.Module) -> LossOutput:
         if self.is_criterion:
             result = self._criterion(logits_of(outputs), batch)
         else:
@@ -54,7 +54,10 @@ class CallersLoss:
     def _criterion(self, logits: Tensor, batch: Batch) -> Any:
         criterion, labels = self._loss_fn, batch.labels
         if self._is_causal_lm:
-            logits, labels = logits.flatten(0, -2).index_select(0, batch.extras["positions"]), batch.extras["answers"]
+            logits, labels = (
+                logits.flatten(0, -2).index_select(0, batch.extras["positions"]),
+                batch.extras["next_tokens"],
+            )
         logits = logits.float()
         if isinstance(criterion, nn.Module):
             criterion.to(logits.device)

@@ -19,12 +19,12 @@ _OURS = ("loss", "samples")
 
 
 @dataclass(frozen=True)
-class CallersMetrics:
+class CustomMetrics:
     compute: ComputeMetrics
     preprocess: PreprocessLogits | None = None
 
     @classmethod
-    def of(cls, compute: ComputeMetrics | None, preprocess: PreprocessLogits | None) -> "CallersMetrics | None":
+    def of(cls, compute: ComputeMetrics | None, preprocess: PreprocessLogits | None) -> "CustomMetrics | None":
         if compute is None and preprocess is not None:
             raise UsageError("preprocess_logits_for_metrics is given, but no compute_metrics, which it serves.")
         if compute is not None and not callable(compute):

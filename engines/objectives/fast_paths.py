@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from engines.errors import UsageError
-from engines.kernels.attention import packed as attention
+from engines.kernels.attention import packed
 from engines.kernels.fusing import FusedLayers
 from engines.kernels.probe import LONGEST_DOCUMENT, documents, plain_inputs, probe_model, seeded
 from engines.objectives.rope import LengthDependentRope
@@ -20,7 +20,7 @@ logger = logging.getLogger(__name__)
 _TOLERANCE = 1e-4
 
 
-class Trial:
+class FastPathChecker:
     """`model` is a transformers model, or None. Its twin is built when it is first needed, and only once."""
 
     def __init__(self, model: Any) -> None:
@@ -46,9 +46,9 @@ class Trial:
             return layers
         return FusedLayers()
 
-    def longest_shared(self, padding_objection: Callable[[Any], str | None] | None) -> int | None:
+    def longest_shared(self, check_padding: Callable[[Any], str | None] | None) -> int | None:
         """The most tokens of an example that may share a micro-batch. Give the check if examples are to be padded."""
-        if padding_objection is not None and (reason := self.objection(padding_objection)):
+        if check_padding is not None and (reason := self.objection(check_padding)):
             logger.warning("Each example runs in a micro-batch of its own, which is slower: %s.", reason)
             return 0
         if self.rope.limit is not None:
@@ -99,15 +99,15 @@ def agrees(ours: Tensor, own: Tensor) -> bool:
     return ours.shape == own.shape and bool((ours - own).abs().max() <= _TOLERANCE * own.abs().max())
 
 
-def isolation_objection(
+def check_isolation(
     probe: Any, own_ids: Tensor, neighbours: Sequence[Tensor], outputs: Callable[[], Tensor]
 ) -> str | None:
     """Finds what a comparison of outputs might miss. `outputs` runs a packed row, and gives one document's part."""
     name = type(probe).__name__
     try:
-        with attention.on_trial(probe):
+        with packed.strict_attention(probe):
             leaks = _sees_neighbours(probe, own_ids, neighbours, outputs)
-    except attention.UnsupportedAttentionError as error:
+    except packed.UnsupportedAttentionError as error:
         return f"{name} {error}"
     except ValueError as error:
         # transformers' recurrent layers say so themselves, and ask for kernels that no trial on a CPU could prove.

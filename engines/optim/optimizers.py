@@ -107,10 +107,10 @@ def _optimizer_class(name: str) -> Any:
 def _decay_groups(model: nn.Module, weight_decay: float) -> list[dict[str, Any]]:
     in_norms = {id(p) for m in model.modules() if _NORM.search(type(m).__name__) for p in m.parameters(recurse=False)}
     decayed: list[nn.Parameter] = []
-    spared: list[nn.Parameter] = []
+    excluded: list[nn.Parameter] = []
     for name, parameter in model.named_parameters():
         if parameter.requires_grad:
             is_spared = parameter.ndim < 2 or name.endswith("bias") or id(parameter) in in_norms
-            (spared if is_spared else decayed).append(parameter)
-    groups = [{"params": decayed, "weight_decay": weight_decay}, {"params": spared, "weight_decay": 0.0}]
+            (excluded if is_spared else decayed).append(parameter)
+    groups = [{"params": decayed, "weight_decay": weight_decay}, {"params": excluded, "weight_decay": 0.0}]
     return [group for group in groups if group["params"]]

@@ -107,7 +107,7 @@ class EdgeBackend(StageBackend):
 
         def loss(number: int, logits: Tensor | None) -> Tensor:
             micro = micro_batches[number]
-            outcome = self._objective.judge(logits, self.model, micro.batch.to(self.world.device))
+            outcome = self._objective.loss_from_outputs(logits, self.model, micro.batch.to(self.world.device))
             scored.append(Scored.of(micro, outcome))
             return weighted(outcome.loss, step.weight) if step else outcome.loss
 

@@ -8,7 +8,7 @@ from engines.data.dataset import digest
 from engines.errors import UsageError
 from engines.models import bottleneck
 from engines.models.formats import FolderFormat, named_tensors
-from engines.models.pretrained import Pretrained, with_new_cut
+from engines.models.pretrained import Pretrained, with_new_bottleneck
 from engines.models.source import ModelHandle
 
 # The edge's tokenizer and task decide these, and the cloud never looks a token up.
@@ -24,7 +24,9 @@ class Division:
     method: Literal["pca", "svd"]
 
     def applied_to(self, base: Pretrained) -> Pretrained:
-        return with_new_cut(base, bottleneck.Cut(self.method, self.layer, self.rank)) if self.rank else base
+        return (
+            with_new_bottleneck(base, bottleneck.Bottleneck(self.method, self.layer, self.rank)) if self.rank else base
+        )
 
     def parts(self, handle: ModelHandle) -> tuple[ModelPart, ModelPart]:
         """The edge's and the cloud's."""
@@ -45,7 +47,7 @@ class Division:
 
     def check(self, config: Any) -> None:
         layers, width = config.num_hidden_layers, config.hidden_size
-        if bottleneck.Cut.of(config):
+        if bottleneck.Bottleneck.of(config):
             raise UsageError("the model has a low-rank cut already. Start from one without, or go on in `classify`.")
         if not 0 < self.layer < layers:
             raise UsageError(

@@ -72,14 +72,14 @@ class Evaluator:
                         examples += micro.examples
                         predictions.append(outcome.predictions[: len(micro.examples)])
                     outputs.update(zip(micro.examples, outcome.outputs, strict=False))
-                if number == 0 and self.objective.callers_metrics is not None:
+                if number == 0 and self.objective.custom_metrics is not None:
                     _check_room(outputs, loader.sampler.size, world)
                 between_steps()
         return totals, _in_order(predictions, examples, world), outputs
 
     def _callers_metrics(self, outputs: Mapping[int, tuple[Tensor, Tensor]]) -> dict[str, Any]:
         """Collective. Every rank calls the function, which may hold a collective, and all take rank 0's values."""
-        metrics, world = self.objective.callers_metrics, self.backend.world
+        metrics, world = self.objective.custom_metrics, self.backend.world
         if metrics is None:
             return {}
         logits, labels = (_gathered({n: pair[part] for n, pair in outputs.items()}, world) for part in (0, 1))

@@ -221,7 +221,7 @@ class Setup:
             raise UsageError("keeping the best model and stopping early need validation data, and there is none.")
         known = [f"{prefix}_{name}" for prefix in evals for name in ("loss", *task.objective.metric_names())]
         # The names of a caller's metrics are known only after an evaluation.
-        if self.best_rule.metric not in known and task.objective.callers_metrics is None:
+        if self.best_rule.metric not in known and task.objective.custom_metrics is None:
             raise UsageError(f"--metric_for_best_model: there is no {self.best_rule.metric}, only {', '.join(known)}.")
 
     def _check_shard_size(self) -> None:

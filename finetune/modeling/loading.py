@@ -9,9 +9,8 @@ from typing import Any
 from transformers import AutoTokenizer, GenerationConfig, PreTrainedConfig, PreTrainedTokenizerBase
 
 from engines.errors import UsageError
-from engines.models import hub
 from engines.models.adapters.folder import AdapterFolder
-from engines.models.hub import ModelFiles, model_files
+from engines.models.hub import ModelFiles, explain_hub_errors, model_files
 from engines.models.pretrained import read_config, read_generation_config
 from finetune.modeling.options import ModelOptions
 
@@ -49,7 +48,7 @@ def load_tokenizer(options: ModelOptions) -> PreTrainedTokenizerBase:
     with (
         _explained("--tokenizer_name" if own else "--model_name_or_path", name),
         model_files(name or "", "tokenizer", revision=revision, cache_dir=options.cache_dir) as files,
-        hub.explained(name or ""),
+        explain_hub_errors(name or ""),
     ):
         tokenizer = _read_tokenizer(name or "", files, options)
     # For a folder with no tokenizer files, transformers makes a tokenizer that knows only its special tokens.

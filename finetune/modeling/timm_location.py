@@ -17,8 +17,7 @@ from safetensors import SafetensorError
 from torch import nn
 
 from engines.errors import UsageError
-from engines.models import hub
-from engines.models.hub import model_files
+from engines.models.hub import explain_hub_errors, model_files
 from engines.models.weight_files import WeightFiles
 from engines.storage.manifest import check_weights
 from engines.system.nesting import refuse_deep_json
@@ -132,7 +131,7 @@ class TimmLocation:
 @contextmanager
 def _explained(name: str) -> Iterator[None]:
     try:
-        with hub.explained(name):
+        with explain_hub_errors(name):
             yield
     except UsageError:
         raise

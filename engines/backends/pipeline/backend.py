@@ -52,8 +52,8 @@ class PipelineBackend(StageBackend):
                 if self.parameters[name].requires_grad:
                     self._holders[name] += (stage,)
         with self.world.together():
-            self._before = self._link(mesh.pp_rank - 1, run_config, structure.width, remembered)
-            self._after = self._link(mesh.pp_rank + 1, run_config, structure.width, remembered)
+            self._before = self._link(mesh.pp_rank - 1, run_config, structure.hidden_size, remembered)
+            self._after = self._link(mesh.pp_rank + 1, run_config, structure.hidden_size, remembered)
         if make_optimizer is not None:
             self._prepare_updates(make_optimizer, shares_optimizer=run_config.zero_stage == 1)
 

@@ -22,7 +22,7 @@ def layers_by_stage(structure: ModelStructure, settings: Settings) -> list[int]:
         )
     # A token's cost in a matrix is its size. Looking an embedding up is free, and a classifier's head sees one token.
     head = structure.model.get_output_embeddings()
-    head_size = 0 if head is None else structure.model.config.get_text_config().vocab_size * structure.width
+    head_size = 0 if head is None else structure.model.config.get_text_config().vocab_size * structure.hidden_size
     layer_size = sum(map(quantised.parameter_count, layers)) / len(layers)
     return asked or balanced(len(layers), stages, head_size / layer_size)
 

@@ -80,7 +80,7 @@ class ModelPart:
         own, tensors, held = self.modules(), named_tensors(handle.model), set(self.parameter_names(handle))
         for module in handle.model.modules():
             if isinstance(module, QuantisedLinear):
-                module.is_elsewhere = module not in own
+                module.is_on_other_stage = module not in own
         return [name for name in handle.names if name not in held and isinstance(tensors[name], nn.Parameter)]
 
     def run(self, forward: Callable[[], Any], hidden: Tensor | None) -> Any:
@@ -113,7 +113,7 @@ class ModelPart:
                 output = hidden
             elif block.takes_ids:
                 ids = args[0] if args else kwargs["input_ids"]
-                width = self.structure.width if (table := _table_of(block)) is None else table.shape[1]
+                width = self.structure.hidden_size if (table := _table_of(block)) is None else table.shape[1]
                 output = hidden.new_zeros(*ids.shape, width)
             else:
                 output = args[0] if args else kwargs["hidden_states"]

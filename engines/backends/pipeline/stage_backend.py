@@ -40,5 +40,5 @@ class StageBackend(AutocastBackend):
         hidden = None if received is None else tokens.hidden_of(received.bfloat16() if is_bf16 else received)
         # A dense gradient of the whole table for each of a step's many small passes would cost more than a layer does.
         with self._autocast(), overriding(part.structure.model.get_input_embeddings(), sparse=True):
-            output = part.run(lambda: self._objective.outcome(self.model, batch), hidden)
+            output = part.run(lambda: self._objective.compute_loss(self.model, batch), hidden)
         return output if part.end is None else tokens.rows_of(output)

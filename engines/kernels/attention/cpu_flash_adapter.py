@@ -9,14 +9,14 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from engines.kernels.attention.sdpa import Rule, at_least_fp32, batches
+from engines.kernels.attention.sdpa import AttentionSpec, at_least_fp32, batches
 
 _Tensors = TypeVar("_Tensors", bound=tuple[Tensor, ...])
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor, offsets: Tensor, rule: Rule) -> Tensor:
+def attend(query: Tensor, key: Tensor, value: Tensor, offsets: Tensor, spec: AttentionSpec) -> Tensor:
     """The rule may have no window, cap or dropout."""
-    return _forward(query, key, value, offsets, rule.is_causal, rule.scale)[0]
+    return _forward(query, key, value, offsets, spec.is_causal, spec.scale)[0]
 
 
 @torch.library.custom_op("engines::packed_attention", mutates_args=(), device_types="cpu")

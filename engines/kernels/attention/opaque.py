@@ -12,21 +12,23 @@ import torch
 from torch import Tensor
 
 from engines.kernels.attention import sdpa
-from engines.kernels.attention.sdpa import Rule
+from engines.kernels.attention.sdpa import AttentionSpec
 
 _INPUTS = "Tensor query, Tensor key, Tensor value, Tensor offsets, Tensor host_offsets"
-_RULE = "float scale, bool is_causal, int? window, float? cap, float dropout"
+_SPEC = "float scale, bool is_causal, int? window, float? cap, float dropout"
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor, offsets: Tensor, host_offsets: Tensor, rule: Rule) -> Tensor:
-    options = rule.scale, rule.is_causal, rule.window, rule.cap, rule.dropout
+def attend(
+    query: Tensor, key: Tensor, value: Tensor, offsets: Tensor, host_offsets: Tensor, spec: AttentionSpec
+) -> Tensor:
+    options = spec.scale, spec.is_causal, spec.window, spec.cap, spec.dropout
     return _forward(query, key, value, offsets, host_offsets, *options)[0]
 
 
 @torch.library.custom_op(
     "engines::recomputed_attention",
     mutates_args=(),
-    schema=f"({_INPUTS}, {_RULE}) -> (Tensor, Tensor)",
+    schema=f"({_INPUTS}, {_SPEC}) -> (Tensor, Tensor)",
     tags=(torch.Tag.nondeterministic_seeded,),
 )
 def _forward(
@@ -34,14 +36,14 @@ def _forward(
 ) -> tuple[Tensor, Tensor]:
     seed = torch.randint(2**62, (1,), device="cpu")
     with _seeded(seed, query.device):
-        output = sdpa.attend(query, key, value, offsets, host_offsets.diff().tolist(), Rule(*options))
+        output = sdpa.attend(query, key, value, offsets, host_offsets.diff().tolist(), AttentionSpec(*options))
     return output.contiguous(), seed
 
 
 @torch.library.custom_op(
     "engines::recomputed_attention_backward",
     mutates_args=(),
-    schema=f"(Tensor gradient, Tensor seed, {_INPUTS}, {_RULE}) -> Tensor[]",
+    schema=f"(Tensor gradient, Tensor seed, {_INPUTS}, {_SPEC}) -> Tensor[]",
 )
 def _backward(
     gradient: Tensor,
@@ -54,7 +56,7 @@ def _backward(
     *options: Any,
 ) -> list[Tensor]:
     attention = functools.partial(
-        sdpa.attend, offsets=offsets, lengths=host_offsets.diff().tolist(), rule=Rule(*options)
+        sdpa.attend, offsets=offsets, lengths=host_offsets.diff().tolist(), spec=AttentionSpec(*options)
     )
     # Within an operator autograd is off, but torch.func works.
     with _seeded(seed, query.device):

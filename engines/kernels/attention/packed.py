@@ -12,10 +12,10 @@ from torch import Tensor, nn
 from transformers import AttentionInterface
 
 from engines.kernels.attention import cpu_flash_adapter, opaque, sdpa, varlen
-from engines.kernels.attention.sdpa import Rule
+from engines.kernels.attention.sdpa import AttentionSpec
 from engines.models import transformers_adapter
 
-NAME = "packed_documents"
+PACKED_ATTENTION = "packed_documents"
 
 _ON_TRIAL = "packed_documents_on_trial"
 # Models hand these on to their attention, along with any other keyword. No kind of attention needs them.
@@ -72,19 +72,19 @@ def attend(
         query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     is_causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
-    rule = Rule(scale, is_causal, sliding_window, softcap, dropout)
+    spec = AttentionSpec(scale, is_causal, sliding_window, softcap, dropout)
     query, key, value = _by_token(query, key, value)
     if s_aux is not None:
-        return _with_sinks(query, key, value, documents.lengths, rule, s_aux)[None], None
-    output = _by_flash_kernel(query, key, value, cu_seq_lens_q, max_length_q, rule)
+        return _with_sinks(query, key, value, documents.lengths, spec, s_aux)[None], None
+    output = _by_flash_kernel(query, key, value, cu_seq_lens_q, max_length_q, spec)
     if output is None and torch.compiler.is_compiling():
-        output = opaque.attend(query, key, value, cu_seq_lens_q, documents.offsets, rule)
+        output = opaque.attend(query, key, value, cu_seq_lens_q, documents.offsets, spec)
     elif output is None:
-        output = sdpa.attend(query, key, value, cu_seq_lens_q, documents.lengths, rule)
+        output = sdpa.attend(query, key, value, cu_seq_lens_q, documents.lengths, spec)
     return output[None], None
 
 
-def on_trial(model: Any) -> AbstractContextManager[None]:
+def strict_attention(model: Any) -> AbstractContextManager[None]:
     """Within it the model uses `attend`, which refuses what it would ignore, even if a short input shows no effect."""
     return transformers_adapter.using_attention(model, _ON_TRIAL)
 
@@ -106,20 +106,22 @@ def _attend_strictly(
     return attend(module, query, key, value, None, **keywords)
 
 
-AttentionInterface.register(NAME, attend)
+AttentionInterface.register(PACKED_ATTENTION, attend)
 AttentionInterface.register(_ON_TRIAL, _attend_strictly)
 # Its calls depend on the lengths, so a graph that traced them would serve one row.
 _with_sinks = torch.compiler.disable(sdpa.by_document)
 
 
-def one_by_one(query: Tensor, key: Tensor, value: Tensor, lengths: Sequence[int], rule: Rule) -> Tensor:
+def one_by_one(query: Tensor, key: Tensor, value: Tensor, lengths: Sequence[int], spec: AttentionSpec) -> Tensor:
     """`sdpa.by_document`, with the shapes of `attend`."""
-    return sdpa.by_document(*_by_token(query, key, value), lengths, rule)[None]
+    return sdpa.by_document(*_by_token(query, key, value), lengths, spec)[None]
 
 
-def side_by_side(query: Tensor, key: Tensor, value: Tensor, offsets: Tensor, longest: int, rule: Rule) -> Tensor:
+def side_by_side(
+    query: Tensor, key: Tensor, value: Tensor, offsets: Tensor, longest: int, spec: AttentionSpec
+) -> Tensor:
     """`sdpa.padded`, with the shapes of `attend`."""
-    return sdpa.padded(*_by_token(query, key, value), offsets, longest, rule)[None]
+    return sdpa.padded(*_by_token(query, key, value), offsets, longest, spec)[None]
 
 
 def _by_token(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -129,24 +131,24 @@ def _by_token(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor
 
 
 def _by_flash_kernel(
-    query: Tensor, key: Tensor, value: Tensor, offsets: Tensor, longest: int, rule: Rule
+    query: Tensor, key: Tensor, value: Tensor, offsets: Tensor, longest: int, spec: AttentionSpec
 ) -> Tensor | None:
     """None where the device's kernel cannot serve."""
     head_size, is_grouped = query.shape[2], key.shape[1] != query.shape[1]
-    if rule.cap is not None or rule.dropout or value.shape[2] != head_size:
+    if spec.cap is not None or spec.dropout or value.shape[2] != head_size:
         return None
     if any(tensor.stride(2) != 1 for tensor in (query, key, value)):
         return None
     if query.is_cuda:
         if is_grouped and varlen.works(query.device, query.dtype, head_size, True):
-            return varlen.attend(query, key, value, offsets, longest, rule)
+            return varlen.attend(query, key, value, offsets, longest, spec)
         if varlen.works(query.device, query.dtype, head_size, False):
-            return varlen.attend(query, sdpa.repeated(key, query), sdpa.repeated(value, query), offsets, longest, rule)
+            return varlen.attend(query, sdpa.repeated(key, query), sdpa.repeated(value, query), offsets, longest, spec)
         return None
     if torch.compiler.is_compiling():
         # To compare a window with the lengths would take a second graph.
-        is_served = rule.window is None
+        is_served = spec.window is None
     else:
         # A caller who needs second derivatives switches flash attention off, with `sdpa_kernel`.
-        is_served = torch.backends.cuda.flash_sdp_enabled() and (rule.window is None or rule.window >= longest)
-    return cpu_flash_adapter.attend(query, key, value, offsets, rule) if is_served else None
+        is_served = torch.backends.cuda.flash_sdp_enabled() and (spec.window is None or spec.window >= longest)
+    return cpu_flash_adapter.attend(query, key, value, offsets, spec) if is_served else None

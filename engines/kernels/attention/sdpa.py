@@ -18,7 +18,7 @@ _SINK_CHANNELS = 8
 
 
 @dataclass(frozen=True)
-class Rule:
+class AttentionSpec:
     """What a query sees within its document, and how. A `window` counts the query's own place."""
 
     scale: float
@@ -46,13 +46,15 @@ def without_cudnn() -> Iterator[None]:
         torch.backends.cuda.enable_cudnn_sdp(was_enabled)
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor, offsets: Tensor, lengths: Sequence[int], rule: Rule) -> Tensor:
+def attend(
+    query: Tensor, key: Tensor, value: Tensor, offsets: Tensor, lengths: Sequence[int], spec: AttentionSpec
+) -> Tensor:
     longest = max(lengths)
     is_compact = longest <= _QUERY_BLOCK and len(lengths) * longest <= _MOST_PADDING * sum(lengths)
     # Encoders get here for their dropout, and a call for each short text would leave a GPU idle.
-    if query.is_cuda and rule.cap is None and is_compact:
-        return padded(query, key, value, offsets, longest, rule)
-    return by_document(query, key, value, lengths, rule)
+    if query.is_cuda and spec.cap is None and is_compact:
+        return padded(query, key, value, offsets, longest, spec)
+    return by_document(query, key, value, lengths, spec)
 
 
 def batches(lengths: Sequence[int], *tensors: Tensor) -> Iterator[list[Tensor]]:
@@ -65,7 +67,7 @@ def batches(lengths: Sequence[int], *tensors: Tensor) -> Iterator[list[Tensor]]:
 
 
 def by_document(
-    query: Tensor, key: Tensor, value: Tensor, lengths: Sequence[int], rule: Rule, sinks: Tensor | None = None
+    query: Tensor, key: Tensor, value: Tensor, lengths: Sequence[int], spec: AttentionSpec, sinks: Tensor | None = None
 ) -> Tensor:
     """A call for each document, or for each run of equally long ones.
 
@@ -80,16 +82,16 @@ def by_document(
     outputs = []
     with torch.autocast(query.device.type, enabled=False):
         for q, k, v in batches(lengths, query, key, value):
-            is_unmasked = rule.cap is None and (rule.window is None or rule.window >= q.shape[2])
+            is_unmasked = spec.cap is None and (spec.window is None or spec.window >= q.shape[2])
             if sinks is not None:
-                output = _with_sinks(q, k, v, sinks, rule, is_unmasked=is_unmasked)
+                output = _with_sinks(q, k, v, sinks, spec, is_unmasked=is_unmasked)
             else:
-                output = _sdpa(q, k, v, None, rule) if is_unmasked else _in_blocks(q, k, v, rule)
+                output = _sdpa(q, k, v, None, spec) if is_unmasked else _in_blocks(q, k, v, spec)
             outputs.append(output.transpose(1, 2).flatten(0, 1))
         return (torch.cat(outputs) if len(outputs) > 1 else outputs[0]).to(dtype)
 
 
-def padded(query: Tensor, key: Tensor, value: Tensor, offsets: Tensor, longest: int, rule: Rule) -> Tensor:
+def padded(query: Tensor, key: Tensor, value: Tensor, offsets: Tensor, longest: int, spec: AttentionSpec) -> Tensor:
     """One call, for which alone the documents are padded. No shape depends on a value on the device."""
     tokens, places = len(query), torch.arange(longest, device=query.device)
     sources = offsets[:-1, None] + places
@@ -97,8 +99,8 @@ def padded(query: Tensor, key: Tensor, value: Tensor, offsets: Tensor, longest: 
     sources = sources.clamp(max=tokens - 1)
     q, k, v = (repeated(tensor, query)[sources].transpose(1, 2) for tensor in (query, key, value))
     # Padding may look at padding, since a query that sees nothing gives NaN in some kernels.
-    visible = rule.visible(places, places) & (is_real[:, None, None, :] | ~is_real[:, None, :, None])
-    output = _sdpa(q, k, v, visible, rule).transpose(1, 2).flatten(0, 1)
+    visible = spec.visible(places, places) & (is_real[:, None, None, :] | ~is_real[:, None, :, None])
+    output = _sdpa(q, k, v, visible, spec).transpose(1, 2).flatten(0, 1)
     return output[torch.nonzero_static(is_real.flatten(), size=tokens)[:, 0]]
 
 
@@ -113,52 +115,54 @@ def repeated(states: Tensor, query: Tensor) -> Tensor:
     return states if groups == 1 else states.repeat_interleave(groups, dim=1)
 
 
-def _with_sinks(query: Tensor, key: Tensor, value: Tensor, sinks: Tensor, rule: Rule, *, is_unmasked: bool) -> Tensor:
+def _with_sinks(
+    query: Tensor, key: Tensor, value: Tensor, sinks: Tensor, spec: AttentionSpec, *, is_unmasked: bool
+) -> Tensor:
     """The sink becomes one more key. It meets the queries in a few more channels, so any kernel can serve."""
-    scores = (sinks.float() / (rule.scale * _SINK_CHANNELS))[:, None, None].expand(*query.shape[:3], _SINK_CHANNELS)
+    scores = (sinks.float() / (spec.scale * _SINK_CHANNELS))[:, None, None].expand(*query.shape[:3], _SINK_CHANNELS)
     query, value_size = torch.cat([query, scores.to(query.dtype)], dim=3), value.shape[3]
     key, value = pad(key, (0, _SINK_CHANNELS)), pad(value, (0, _SINK_CHANNELS))
     sink = key.new_zeros(*key.shape[:2], 1, key.shape[3])
     sink[..., -_SINK_CHANNELS:] = 1
     if not is_unmasked:
-        return _in_blocks(query, key, value, rule, sink)[..., :value_size]
+        return _in_blocks(query, key, value, spec, sink)[..., :value_size]
     # As a token before the document, it needs no mask.
     query, value = pad(query, (0, 0, 1, 0)), pad(value, (0, 0, 1, 0))
-    return _sdpa(query, torch.cat([sink, key], dim=2), value, None, rule)[:, :, 1:, :value_size]
+    return _sdpa(query, torch.cat([sink, key], dim=2), value, None, spec)[:, :, 1:, :value_size]
 
 
-def _in_blocks(query: Tensor, key: Tensor, value: Tensor, rule: Rule, sink: Tensor | None = None) -> Tensor:
+def _in_blocks(query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec, sink: Tensor | None = None) -> Tensor:
     """A window or a cap needs a mask. A block of queries at a time, it covers only the keys within their reach."""
     length = query.shape[2]
-    behind = (rule.window or length) - 1
-    ahead = 0 if rule.is_causal else behind
+    behind = (spec.window or length) - 1
+    ahead = 0 if spec.is_causal else behind
     places = torch.arange(length, device=query.device)
     outputs = []
     for start in range(0, length, _QUERY_BLOCK):
         rows, columns = slice(start, start + _QUERY_BLOCK), slice(max(0, start - behind), start + _QUERY_BLOCK + ahead)
-        k, v, visible = key[:, :, columns], value[:, :, columns], rule.visible(places[rows], places[columns])
+        k, v, visible = key[:, :, columns], value[:, :, columns], spec.visible(places[rows], places[columns])
         if sink is not None:
             k, v, visible = torch.cat([sink, k], dim=2), pad(v, (0, 0, 1, 0)), pad(visible, (1, 0), value=True)
-        outputs.append(_sdpa(query[:, :, rows], k, v, visible, rule))
+        outputs.append(_sdpa(query[:, :, rows], k, v, visible, spec))
     return torch.cat(outputs, dim=2)
 
 
-def _sdpa(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, rule: Rule) -> Tensor:
-    is_causal, is_grouped = rule.is_causal and mask is None, key.shape[1] != query.shape[1]
+def _sdpa(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, spec: AttentionSpec) -> Tensor:
+    is_causal, is_grouped = spec.is_causal and mask is None, key.shape[1] != query.shape[1]
     # No kernel of torch's has a cap, and its kernel for a CPU has no dropout.
-    if rule.cap is not None or (rule.dropout and query.is_cpu):
+    if spec.cap is not None or (spec.dropout and query.is_cpu):
         if is_causal:
             places = torch.arange(query.shape[2], device=query.device)
-            mask = rule.visible(places, places)
-        return _spelled_out(query, key, value, mask, rule)
+            mask = spec.visible(places, places)
+        return _spelled_out(query, key, value, mask, spec)
     return scaled_dot_product_attention(
-        query, key, value, mask, rule.dropout, is_causal=is_causal, scale=rule.scale, enable_gqa=is_grouped
+        query, key, value, mask, spec.dropout, is_causal=is_causal, scale=spec.scale, enable_gqa=is_grouped
     )
 
 
-def _spelled_out(query: Tensor, key: Tensor, value: Tensor, visible: Tensor | None, rule: Rule) -> Tensor:
+def _spelled_out(query: Tensor, key: Tensor, value: Tensor, visible: Tensor | None, spec: AttentionSpec) -> Tensor:
     scores = query @ repeated(key, query).mT
-    scores = scores * rule.scale if rule.cap is None else torch.tanh(scores * (rule.scale / rule.cap)) * rule.cap
+    scores = scores * spec.scale if spec.cap is None else torch.tanh(scores * (spec.scale / spec.cap)) * spec.cap
     scores = scores if visible is None else scores.masked_fill(~visible, -torch.inf)
     weights = scores.softmax(dim=-1, dtype=torch.float32).to(query.dtype)
-    return ops.dropout(weights, rule.dropout) @ repeated(value, query)
+    return ops.dropout(weights, spec.dropout) @ repeated(value, query)

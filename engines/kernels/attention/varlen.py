@@ -11,7 +11,7 @@ from torch.nn.attention.varlen import varlen_attn
 
 from engines.kernels import trials
 from engines.kernels.attention import sdpa
-from engines.kernels.attention.sdpa import Rule
+from engines.kernels.attention.sdpa import AttentionSpec
 
 # Older versions have no such argument, and hand grouped heads to the same kernel unchecked.
 _GROUPED_HEADS: dict[str, Any] = {}
@@ -24,17 +24,17 @@ _TRIAL_LENGTHS = (300, 1, 131, 24)
 _TRIAL_WINDOW = 40
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor, offsets: Tensor, longest: int, rule: Rule) -> Tensor:
+def attend(query: Tensor, key: Tensor, value: Tensor, offsets: Tensor, longest: int, spec: AttentionSpec) -> Tensor:
     """The rule may have no cap or dropout."""
-    if rule.is_causal:
-        reach = (-1 if rule.window is None else rule.window - 1, 0)
+    if spec.is_causal:
+        reach = (-1 if spec.window is None else spec.window - 1, 0)
     else:
-        reach = ((rule.window or _ENDLESS_WINDOW) - 1,) * 2
+        reach = ((spec.window or _ENDLESS_WINDOW) - 1,) * 2
     # It is only a bound, and at 1 the kernel takes a path that is meant for generation.
     longest = max(longest, 2)
     grouping = _GROUPED_HEADS if key.shape[1] != query.shape[1] else {}
     output = varlen_attn(
-        query, key, value, offsets, offsets, longest, longest, scale=rule.scale, window_size=reach, **grouping
+        query, key, value, offsets, offsets, longest, longest, scale=spec.scale, window_size=reach, **grouping
     )
     assert isinstance(output, Tensor)
     return output
@@ -60,9 +60,9 @@ def _trial(device: torch.device, dtype: torch.dtype, head_size: int, is_grouped:
     for is_causal in (True, False):
         for window in (None, _TRIAL_WINDOW):
             # Not the default scale, so that a kernel that ignored it would fail.
-            rule = Rule(1.25 * head_size**-0.5, is_causal, window)
+            spec = AttentionSpec(1.25 * head_size**-0.5, is_causal, window)
             trials.assert_agrees(
-                functools.partial(attend, offsets=offsets, longest=max(_TRIAL_LENGTHS), rule=rule),
-                functools.partial(sdpa.by_document, lengths=_TRIAL_LENGTHS, rule=rule),
+                functools.partial(attend, offsets=offsets, longest=max(_TRIAL_LENGTHS), spec=spec),
+                functools.partial(sdpa.by_document, lengths=_TRIAL_LENGTHS, spec=spec),
                 *(tensor.requires_grad_() for tensor in states),
             )

@@ -26,7 +26,7 @@ def add_to(folder: Path, base: ModelHandle) -> None:
     if files is None or not isinstance(layout, TransformersFormat) or layout.model.can_generate():
         return
     # transformers cannot load a model with a low-rank cut at all.
-    if bottleneck.Cut.of(layout.model.config):
+    if bottleneck.Bottleneck.of(layout.model.config):
         return
     tensors = layout.model.state_dict()
     try:

@@ -42,7 +42,7 @@ class AdapterRecords:
         given = self.config.get("trainable_token_indices") or self.config.get("token_indices") or []
         return {token for ids in (given.values() if isinstance(given, dict) else [given]) for token in ids}
 
-    def spares_experts(self, bits: int | None) -> bool:
+    def skips_experts(self, bits: int | None) -> bool:
         """Whether it was trained in these bits beside unquantised experts, as it was in the first release."""
         return bits is not None and bits == self.bits and not self.base_record.get(QUANTISED_EXPERTS)
 

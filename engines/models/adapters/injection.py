@@ -44,22 +44,22 @@ def with_adapter(model: nn.Module, config: Any) -> Any:
     return adapted
 
 
-def spared_modules(model: Any) -> list[nn.Module]:
+def unquantised_modules(model: Any) -> list[nn.Module]:
     """Of an adapted model, those that are never quantised: peft trains them, or works on their weights directly."""
     inner = model.get_base_model()
     # peft keeps a frozen original beside a head that trains.
-    spared = [inner.get_submodule(name) for name in head_modules(inner)]
+    excluded = [inner.get_submodule(name) for name in head_modules(inner)]
     for wrapper in peft_adapter.wrappers(model).values():
         is_pefts_own = peft_adapter.adapted_parameters(wrapper) and not _adapts_only_stacks(wrapper)
         if is_pefts_own or not peft_adapter.is_lora(wrapper):
-            spared.append(wrapper)
-    return spared
+            excluded.append(wrapper)
+    return excluded
 
 
-def quantise(model: Any, bits: int, stored: Iterable[str], *, spares_experts: bool) -> dict[str, quantised.Quantised]:
+def quantise(model: Any, bits: int, stored: Iterable[str], *, skips_experts: bool) -> dict[str, quantised.Quantised]:
     """`stored` names the tensors that the adapter's folder holds, which must stay as they are."""
     owners = [model.get_submodule(name.rpartition(".")[0]) for name in stored if name.endswith(".weight")]
-    return quantised.replace_layers(model, bits, [*spared_modules(model), *owners], spares_experts=spares_experts)
+    return quantised.replace_layers(model, bits, [*unquantised_modules(model), *owners], skips_experts=skips_experts)
 
 
 def adapted_base_parameters(model: nn.Module) -> set[str]:

@@ -96,7 +96,7 @@ class Lora:
         if resumed is not None and resumed.asked_targets == sorted(self.target_modules):
             return {key: resumed.config[key] for key in _TARGET_KEYS}
         if resumed is not None and resumed.asked_targets is None:
-            modules, parameters = targets.first_releases_targets(model, self.target_modules, taken)
+            modules, parameters = targets.legacy_targets(model, self.target_modules, taken)
         else:
             only_for_layers = "--use_dora" if self.use_dora else "--lora_dropout" if self.lora_dropout else None
             modules, parameters = targets.choose_targets(model, self.target_modules, taken, only_for_layers)

@@ -124,7 +124,7 @@ def is_summed(wrapper: nn.Module) -> bool:
     return not isinstance(wrapper, AuxiliaryTrainingWrapper)
 
 
-def is_whole_copy(wrapper: nn.Module) -> bool:
+def is_full_copy(wrapper: nn.Module) -> bool:
     return isinstance(wrapper, ModulesToSaveWrapper)
 
 

@@ -55,8 +55,8 @@ class Adapted(ModelSource):
         if self.lora is not None:
             saved.warn_of_frozen_rows(self.lora.rows_for(base))
         bits = self.bits or saved.bits
-        spares_experts = (self.resumed or saved.folder).spares_experts(bits)
-        return AdaptedHandle.with_saved(base, saved, bits, spares_experts=spares_experts)
+        skips_experts = (self.resumed or saved.folder).skips_experts(bits)
+        return AdaptedHandle.with_saved(base, saved, bits, skips_experts=skips_experts)
 
     def _with_new_adapter(self, base: ModelHandle, seed: int) -> "AdaptedHandle":
         assert self.lora is not None
@@ -64,9 +64,9 @@ class Adapted(ModelSource):
         model = injection.with_adapter(copy.deepcopy(base.model), self.lora.config_for(base, self.resumed))
         if self.resumed is None:
             targets.warn_of_frozen_experts(base.model, injection.adapted_base_parameters(model), asked)
-        spares_experts = self.resumed is not None and self.resumed.spares_experts(self.bits)
+        skips_experts = self.resumed is not None and self.resumed.skips_experts(self.bits)
         record = {ASKED_TARGETS: sorted(asked)}
-        return AdaptedHandle(base, model, seed, self.bits, record=record, spares_experts=spares_experts)
+        return AdaptedHandle(base, model, seed, self.bits, record=record, skips_experts=skips_experts)
 
 
 class AdaptedHandle(ModelHandle):
@@ -80,7 +80,7 @@ class AdaptedHandle(ModelHandle):
         seed: int,
         bits: int | None,
         *,
-        spares_experts: bool,
+        skips_experts: bool,
         record: Mapping[str, Any] | None = None,
         saved: SavedAdapter | None = None,
     ) -> None:
@@ -92,7 +92,7 @@ class AdaptedHandle(ModelHandle):
         tensors = named_tensors(model)
         has_weights = not any(parameter.is_meta for parameter in model.parameters())
         self._own = {name: tensor.detach() for name, tensor in tensors.items()} if has_weights else None
-        self._packed = injection.quantise(model, bits, supplied, spares_experts=spares_experts) if bits else {}
+        self._packed = injection.quantise(model, bits, supplied, skips_experts=skips_experts) if bits else {}
         record = base.reference() | {"bits": bits, **(record or {})}
         if any(isinstance(layer, quantised.QuantisedStack) for layer in self._packed.values()):
             record[QUANTISED_EXPERTS] = True
@@ -109,7 +109,7 @@ class AdaptedHandle(ModelHandle):
 
     @classmethod
     def with_saved(
-        cls, base: ModelHandle, saved: SavedAdapter, bits: int | None = None, *, spares_experts: bool = False
+        cls, base: ModelHandle, saved: SavedAdapter, bits: int | None = None, *, skips_experts: bool = False
     ) -> "AdaptedHandle":
         saved.check_base(base)
         if saved.config.is_prompt_learning:
@@ -120,7 +120,7 @@ class AdaptedHandle(ModelHandle):
             logger.info("%s is not plain LoRA, so each rank loads its whole base model for peft to set up.", saved.path)
             model = _loaded_copy(base, _CPU)
         adapted = injection.with_adapter(model.train(), saved.config)
-        return cls(base, adapted, 0, bits, spares_experts=spares_experts, saved=saved)
+        return cls(base, adapted, 0, bits, skips_experts=skips_experts, saved=saved)
 
     def dtype_of(self, name: str) -> torch.dtype:
         """PEFT keeps an adapter in fp32, whatever the base model is in."""
@@ -179,7 +179,7 @@ class AdaptedHandle(ModelHandle):
         if added[1] == "trainable_tokens_delta":
             return original[peft_adapter.token_ids(layer)]
         frozen = layer.get_base_layer()
-        is_quantised_here = isinstance(frozen, quantised.QuantisedLinear) and not frozen.is_elsewhere
+        is_quantised_here = isinstance(frozen, quantised.QuantisedLinear) and not frozen.is_on_other_stage
         weight = (frozen.weight if is_quantised_here else original).float()
         rows = weight.T if peft_adapter.has_outputs_in_columns(layer) else weight
         return rows.flatten(1).norm(dim=1).view(self._shapes[name])

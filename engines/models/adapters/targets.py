@@ -11,7 +11,7 @@ from engines.errors import UsageError
 from engines.models import transformers_adapter
 from engines.models.adapters import peft_adapter
 from engines.models.adapters.names import PARTS, aliases_of, check_names, is_inside, matching, matching_ends
-from engines.models.adapters.tracing import Findings, probe_layers
+from engines.models.adapters.tracing import LayerTrace, trace_layers
 from engines.models.experts import expert_weights
 from engines.models.multimodal import language_modules
 
@@ -33,7 +33,7 @@ def choose_targets(model: Any, asked: Sequence[str], taken: list[str], rules_out
     named = [name for name in asked if name not in ALL_LINEAR]
     free, usable = _free_layers(model, taken), language_modules(model)
     is_text = transformers_adapter.inner_model(model) is not None
-    findings = probe_layers(model, free) if is_text else Findings(set(), set())
+    findings = trace_layers(model, free) if is_text else LayerTrace(set(), set())
     free = [name for name in free if name not in findings.not_linear and not peft_adapter.refuses(model, name)]
     weights = [name for name in expert_weights(model) if _owner(name) in usable and not is_inside(name, taken)]
     check_names(FLAG, named, [*free, *(alias for weight in weights for alias in aliases_of(weight))])
@@ -54,7 +54,7 @@ def choose_targets(model: Any, asked: Sequence[str], taken: list[str], rules_out
     return LoraTargets(_spelled(model, chosen, named, reserved), _spelled_experts(model, parameters))
 
 
-def first_releases_targets(model: Any, asked: Sequence[str], taken: list[str]) -> LoraTargets:
+def legacy_targets(model: Any, asked: Sequence[str], taken: list[str]) -> LoraTargets:
     """Towers and idle layers had adapters then, and a checkpoint of that time holds them."""
     named = [name for name in asked if name not in ALL_LINEAR]
     return LoraTargets(_spelled(model, _chosen(model, asked, _free_layers(model, taken)), named, ()), {})

@@ -10,21 +10,21 @@ import torch
 from torch import Tensor, nn
 
 from engines.models import transformers_adapter
-from engines.models.strided_weights import CheapProducts, random_weight
+from engines.models.strided_weights import CheapMatmuls, random_weight
 
 logger = logging.getLogger(__name__)
 
 _TOKENS = (11, 12, 13, 14, 15, 16)
 
 
-class Findings(NamedTuple):
+class LayerTrace(NamedTuple):
     idle: set[str]
     """Layers that training never calls, or calls with no gradient. Their parent may read their weight itself."""
     not_linear: set[str]
     """Subclasses of Linear to whose output a product cannot be added, such as a router that gives its choices."""
 
 
-def probe_layers(model: Any, names: Collection[str]) -> Findings:
+def trace_layers(model: Any, names: Collection[str]) -> LayerTrace:
     """`model` is one of transformers', on the meta device. `names` are its layers in question."""
     called: set[str] = set()
     not_linear: set[str] = set()
@@ -43,7 +43,7 @@ def probe_layers(model: Any, names: Collection[str]) -> Findings:
                 probe.get_submodule(name).register_forward_hook(functools.partial(note, name))
                 # Only a parent can bypass a layer. A whole stack in training mode may drop layers at random.
                 probe.get_submodule(name.rpartition(".")[0]).training = True
-            with CheapProducts():
+            with CheapMatmuls():
                 probe(**_inputs(probe))
     except Exception as error:  # noqa: BLE001 - a model may need a GPU, or its real weights, in any way
         logger.warning(
@@ -51,8 +51,8 @@ def probe_layers(model: Any, names: Collection[str]) -> Findings:
             type(error).__name__,
             str(error).partition("\n")[0].rstrip("."),
         )
-        return Findings(set(), not_linear)
-    return Findings({name for name in names if _for_any_expert(name) not in called}, not_linear)
+        return LayerTrace(set(), not_linear)
+    return LayerTrace({name for name in names if _for_any_expert(name) not in called}, not_linear)
 
 
 def _with_random_weights(model: Any) -> Any:

@@ -11,10 +11,10 @@ from torch.nn import functional
 
 from engines.data.batch import Batch
 from engines.errors import UsageError
-from engines.kernels.cross_entropy import LogitShape, fused_loss
+from engines.kernels.cross_entropy import LogitTransform, fused_loss
 from engines.kernels.probe import LONGEST_DOCUMENT, documents, plain_inputs, seeded
 from engines.objectives.causal_lm.collator import TokenCollator
-from engines.objectives.fast_paths import Trial, agrees, isolation_objection, outputs_of
+from engines.objectives.fast_paths import FastPathChecker, agrees, check_isolation, outputs_of
 
 logger = logging.getLogger(__name__)
 
@@ -66,7 +66,7 @@ def _two_passes(model: nn.Module, logits: Callable[[nn.Module, torch.Tensor], An
             module.training = mode
 
 
-def packing_objection(probe: Any) -> str | None:
+def check_packing(probe: Any) -> str | None:
     name, ids = type(probe).__name__, documents(probe, _LENGTHS)
     inputs = {**_collated(ids, packed=True).inputs, "use_cache": False}
     packed = []
@@ -75,14 +75,14 @@ def packing_objection(probe: Any) -> str | None:
         packed.append(outputs_of(probe, inputs))
         return packed[0].split(_LENGTHS, dim=1)[1]
 
-    if reason := isolation_objection(probe, ids[1], ids[::2], middle_document):
+    if reason := check_isolation(probe, ids[1], ids[::2], middle_document):
         return reason
     if not agrees(packed[0][0], _alone(probe, ids)):
         return f"{name} gives a packed document other outputs than it gives that document alone"
     return None
 
 
-def padding_objection(probe: Any) -> str | None:
+def check_padding(probe: Any) -> str | None:
     ids = documents(probe, _LENGTHS[:2])
     inputs = _collated(ids, packed=False).inputs
     padded = outputs_of(probe, {**inputs, "use_cache": False})
@@ -91,7 +91,7 @@ def padding_objection(probe: Any) -> str | None:
     return f"{type(probe).__name__} gives a padded example other outputs than it gives that example alone"
 
 
-def own_loss_objection(probe: Any) -> str | None:
+def check_own_loss(probe: Any) -> str | None:
     """The model's own loss must predict each label from the tokens before it. That of BART's decoder does not."""
     (ids,) = documents(probe, (_LOSS_LENGTH,))
     losses = []
@@ -107,7 +107,7 @@ def own_loss_objection(probe: Any) -> str | None:
     return None if torch.equal(*losses) else f"{type(probe).__name__} does not shift its labels"
 
 
-def proven_logit_shape(model: Any, trial: Trial, *, uses_own_loss: bool) -> LogitShape | str:
+def find_logit_transform(model: Any, trial: FastPathChecker, *, uses_own_loss: bool) -> LogitTransform | str:
     """The shape with which the fused loss is the twin's loss, or else an objection."""
     # An adapter may have replaced the real model's output layer.
     if type(head := model.get_output_embeddings()) is not nn.Linear:
@@ -123,7 +123,9 @@ def proven_logit_shape(model: Any, trial: Trial, *, uses_own_loss: bool) -> Logi
         if getattr(own, "aux_loss", None) is not None:
             return f"{name} adds a router loss"
         # The twin's config has some other numbers than the model's.
-        shapes = zip(*(LogitShape.candidates(each.config.get_text_config()) for each in (probe, model)), strict=True)
+        shapes = zip(
+            *(LogitTransform.candidates(each.config.get_text_config()) for each in (probe, model)), strict=True
+        )
         fitting = [pair for pair in shapes if len(raw) == 1 and agrees(pair[0].apply(raw[0]), own.logits)]
         if not fitting:
             return f"{name} changes the logits after its output layer, in a way that the fused loss does not know"

@@ -85,4 +85,4 @@ class TokenCollator(Collator):
 def _batch(inputs: dict[str, Any], labels: Tensor, tokens: int) -> Batch:
     following = torch.nn.functional.pad(labels[:, 1:], (0, 1), value=IGNORE_INDEX).flatten()
     positions = (following != IGNORE_INDEX).nonzero().squeeze(1)
-    return Batch(inputs, labels, len(positions), tokens, {"positions": positions, "answers": following[positions]})
+    return Batch(inputs, labels, len(positions), tokens, {"positions": positions, "next_tokens": following[positions]})

@@ -13,17 +13,17 @@ from torch import Tensor, nn
 from engines.data import IGNORE_INDEX
 from engines.data.batch import Batch, Collator
 from engines.errors import UsageError
-from engines.kernels.attention import packed as attention
+from engines.kernels.attention.packed import PACKED_ATTENTION
 from engines.kernels.attention.sdpa import without_cudnn
 from engines.kernels.compiling import CompiledBlocks
-from engines.kernels.cross_entropy import LogitShape, fused_loss
+from engines.kernels.cross_entropy import LogitTransform, fused_loss
 from engines.models import transformers_adapter
 from engines.objectives.base import LossOutput, Objective, fused_layers, logits_of
 from engines.objectives.causal_lm import checks
 from engines.objectives.causal_lm.collator import TokenCollator
-from engines.objectives.custom_loss import CallersLoss, LossFn, OwnLoss
-from engines.objectives.custom_metrics import CallersMetrics
-from engines.objectives.fast_paths import Trial, is_allowed
+from engines.objectives.custom_loss import CustomLoss, LossFn, OwnLoss
+from engines.objectives.custom_metrics import CustomMetrics
+from engines.objectives.fast_paths import FastPathChecker, is_allowed
 from engines.objectives.rope import LengthDependentRope
 from engines.settings import Settings
 
@@ -31,20 +31,20 @@ logger = logging.getLogger(__name__)
 
 
 class CausalLM(Objective):
-    def __init__(self, loss_fn: LossFn | None = None, callers_metrics: CallersMetrics | None = None) -> None:
-        self._loss_fn = None if loss_fn is None else CallersLoss(loss_fn, is_causal_lm=True)
-        self.callers_metrics = callers_metrics
+    def __init__(self, loss_fn: LossFn | None = None, custom_metrics: CustomMetrics | None = None) -> None:
+        self._loss_fn = None if loss_fn is None else CustomLoss(loss_fn, is_causal_lm=True)
+        self.custom_metrics = custom_metrics
         self._own_loss = OwnLoss()
         self._is_transformers = False
         self._uses_transformers_loss = False
         self._swaps_attention = False
         self._rope = LengthDependentRope()
-        self._fused: LogitShape | None = None
+        self._fused: LogitTransform | None = None
         self._blocks = CompiledBlocks()
 
     def prepare(self, model: nn.Module, settings: Settings, device: torch.device, *, has_collator: bool) -> Collator:
         inner = transformers_adapter.inner_model(model)
-        trial = Trial(inner)
+        trial = FastPathChecker(inner)
         self._check_is_causal(model, inner, lambda: trial.probe)
         foreign = "the model is not one of transformers'" if inner is None else None
         collator = "the caller's collator makes the batches" if has_collator else None
@@ -57,14 +57,14 @@ class CausalLM(Objective):
             "packing",
             packing,
             "examples are padded",
-            lambda: foreign or collator or checks.packing_objection(trial.probe),
+            lambda: foreign or collator or checks.check_packing(trial.probe),
         )
         self._uses_transformers_loss = not (foreign or loss_fn) and _has_usable_loss(trial)
 
         def fusing_objection() -> str | None:
             own = self._uses_transformers_loss
-            found = foreign or loss_fn or checks.proven_logit_shape(inner, trial, uses_own_loss=own)
-            self._fused = found if isinstance(found, LogitShape) else None
+            found = foreign or loss_fn or checks.find_logit_transform(inner, trial, uses_own_loss=own)
+            self._fused = found if isinstance(found, LogitTransform) else None
             return found if isinstance(found, str) else None
 
         is_allowed("fused_loss", fusing, "the full logits are computed", fusing_objection)
@@ -77,7 +77,7 @@ class CausalLM(Objective):
         self._is_transformers, self._rope = True, trial.rope
         # transformers' FlashAttention keeps documents apart by itself.
         self._swaps_attention = packed and "flash" not in transformers_adapter.attention_of(inner)
-        longest_shared = trial.longest_shared(None if packed or has_collator else checks.padding_objection)
+        longest_shared = trial.longest_shared(None if packed or has_collator else checks.check_padding)
         return TokenCollator(packed, getattr(inner.config.get_text_config(), "vocab_size", None), longest_shared)
 
     @property
@@ -87,7 +87,9 @@ class CausalLM(Objective):
 
     @contextmanager
     def active(self, model: nn.Module) -> Iterator[None]:
-        packed = transformers_adapter.using_attention(model, attention.NAME) if self._swaps_attention else nullcontext()
+        packed = (
+            transformers_adapter.using_attention(model, PACKED_ATTENTION) if self._swaps_attention else nullcontext()
+        )
         with (
             packed,
             without_cudnn(),
@@ -97,9 +99,9 @@ class CausalLM(Objective):
         ):
             yield
 
-    def outcome(self, model: nn.Module, batch: Batch) -> LossOutput:
+    def compute_loss(self, model: nn.Module, batch: Batch) -> LossOutput:
         inputs = {**batch.inputs, "use_cache": False}
-        metrics = None if torch.is_grad_enabled() else self.callers_metrics
+        metrics = None if torch.is_grad_enabled() else self.custom_metrics
         if self._fused is not None and metrics is None:
             return LossOutput(fused_loss(model, inputs, batch, self._fused), batch.targets)
         outcome, outputs = self._with_outputs(model, inputs, batch)
@@ -130,7 +132,7 @@ class CausalLM(Objective):
             outputs = _call(model, {**batch.inputs, **self._own_loss.keywords(batch)})
         mean, others = self._own_loss.split(outputs)
         if self._loss_fn is not None:
-            return self._loss_fn.outcome(others if self._loss_fn.is_criterion else outputs, batch, model), others
+            return self._loss_fn.compute_loss(others if self._loss_fn.is_criterion else outputs, batch, model), others
         outputs = others
         has_logits = not isinstance(outputs, Mapping) or "logits" in outputs
         # A mean over no targets is NaN, and must count for nothing.
@@ -156,15 +158,15 @@ class CausalLM(Objective):
         )
 
 
-def _has_usable_loss(trial: Trial) -> bool:
-    if reason := trial.objection(checks.own_loss_objection):
+def _has_usable_loss(trial: FastPathChecker) -> bool:
+    if reason := trial.objection(checks.check_own_loss):
         logger.warning("The loss is the next token's cross-entropy, and not the model's own: %s.", reason)
     return reason is None
 
 
 def _cross_entropy(outputs: Any, batch: Batch) -> Tensor:
     logits = logits_of(outputs).flatten(0, -2).index_select(0, batch.extras["positions"])
-    return nn.functional.cross_entropy(logits.float(), batch.extras["answers"], reduction="sum")
+    return nn.functional.cross_entropy(logits.float(), batch.extras["next_tokens"], reduction="sum")
 
 
 def _by_example(logits: Tensor, batch: Batch) -> list[tuple[Tensor, Tensor]]:

@@ -85,7 +85,7 @@ class TextCollator(StackingCollator):
         mask = inputs.get("attention_mask") if self.trims else None
         return len(inputs["input_ids"]) if mask is None else int(torch.as_tensor(mask).count_nonzero())
 
-    def padding_objection(self, probe: Any) -> str | None:
+    def check_padding(self, probe: Any) -> str | None:
         """Whether the twin tells a text that is padded in this way from that text alone."""
         # A model that pools pairs of tokens meets the padding after only one of the first two.
         ids = documents(probe, (5, 6, LONGEST_DOCUMENT))

@@ -18,12 +18,12 @@ from engines.models import transformers_adapter
 from engines.objectives.base import LossOutput, Objective, fused_layers, logits_of
 from engines.objectives.classification.collator import HostLabels, StackingCollator, TextCollator
 from engines.objectives.classification.examples import keywords_of, take_apart
-from engines.objectives.classification.packing import Packing, pad_id_of, proven_packing
+from engines.objectives.classification.packing import Packing, find_packing, pad_id_of
 from engines.objectives.classification.problem_types import ProblemType
 from engines.objectives.classification.problems import Problem, checked_problem, problem_type_of
-from engines.objectives.custom_loss import CallersLoss, LossFn, OwnLoss
-from engines.objectives.custom_metrics import CallersMetrics
-from engines.objectives.fast_paths import Trial, is_allowed
+from engines.objectives.custom_loss import CustomLoss, LossFn, OwnLoss
+from engines.objectives.custom_metrics import CustomMetrics
+from engines.objectives.fast_paths import FastPathChecker, is_allowed
 from engines.objectives.rope import LengthDependentRope
 from engines.settings import Settings
 
@@ -46,13 +46,13 @@ class Classification(Objective):
         problem_type: ProblemType | None = None,
         class_weights: Sequence[float] | None = None,
         label_smoothing: float = 0.0,
-        callers_metrics: CallersMetrics | None = None,
+        custom_metrics: CustomMetrics | None = None,
     ) -> None:
         self._shapes_the_loss = class_weights is not None or bool(label_smoothing)
         if loss_fn is not None and self._shapes_the_loss:
             raise UsageError("loss_fn replaces the loss that class_weights and label_smoothing shape. Pass only one.")
-        self._data, self._loss_fn = data, None if loss_fn is None else CallersLoss(loss_fn)
-        self.callers_metrics = callers_metrics
+        self._data, self._loss_fn = data, None if loss_fn is None else CustomLoss(loss_fn)
+        self.custom_metrics = custom_metrics
         self._own_loss = OwnLoss()
         self._problem_type, self._class_weights, self._label_smoothing = problem_type, class_weights, label_smoothing
         self._packing: Packing | None = None
@@ -77,7 +77,7 @@ class Classification(Objective):
         # A caller's collator is given the batches that it would be given by its DataLoader.
         columns = [] if self._data.collate_fn else _token_columns(first.inputs, stacking.keywords)
         self._has_tokens = isinstance(first.inputs, dict) and "input_ids" in first.inputs
-        trial = Trial(inner if self._has_tokens else None)
+        trial = FastPathChecker(inner if self._has_tokens else None)
         self._rope = trial.rope
         self._choose_packing(inner, trial, columns, settings.packing, has_collator)
         self.layers = fused_layers(model, settings, has_loss_fn=self._loss_fn is not None)
@@ -89,8 +89,8 @@ class Classification(Objective):
         if self._loss_fn is not None:
             return replace(collation, longest_shared=trial.longest_shared(None))
         self.layers = trial.checked_layers(self.layers, settings.fused_layers)
-        padding_objection = None if collation.packed else collation.padding_objection
-        return replace(collation, longest_shared=trial.longest_shared(padding_objection))
+        check_padding = None if collation.packed else collation.check_padding
+        return replace(collation, longest_shared=trial.longest_shared(check_padding))
 
     @contextmanager
     def active(self, model: nn.Module) -> Iterator[None]:
@@ -107,16 +107,16 @@ class Classification(Objective):
         ):
             yield
 
-    def outcome(self, model: nn.Module, batch: Batch) -> LossOutput:
-        return self.judge(self._forward(model, batch), model, batch)
+    def compute_loss(self, model: nn.Module, batch: Batch) -> LossOutput:
+        return self.loss_from_outputs(self._forward(model, batch), model, batch)
 
-    def judge(self, outputs: Any, model: nn.Module, batch: Batch) -> LossOutput:
+    def loss_from_outputs(self, outputs: Any, model: nn.Module, batch: Batch) -> LossOutput:
         """The outcome of outputs that may have been computed elsewhere."""
         is_scoring = not torch.is_grad_enabled()
         mean, others = self._own_loss.split(outputs)
         logits = _logit_rows(others, len(batch.labels))
         if self._loss_fn is not None:
-            outcome = self._loss_fn.outcome(others if self._loss_fn.is_criterion else outputs, batch, model)
+            outcome = self._loss_fn.compute_loss(others if self._loss_fn.is_criterion else outputs, batch, model)
         elif mean is not None:
             outcome = LossOutput(mean * batch.targets, batch.targets)
         else:
@@ -125,9 +125,9 @@ class Classification(Objective):
         is_unscored = is_scoring and outcome.predictions is None
         if is_unscored and logits is not None and self._problem.can_score(logits, batch.labels):
             outcome = outcome._replace(predictions=self._problem.predictions(logits, batch.labels))
-        if not is_scoring or self.callers_metrics is None:
+        if not is_scoring or self.custom_metrics is None:
             return outcome
-        kept = self.callers_metrics.kept(_logits_by_example(others, len(batch.labels)), batch.labels)
+        kept = self.custom_metrics.kept(_logits_by_example(others, len(batch.labels)), batch.labels)
         return outcome._replace(outputs=list(zip(kept, batch.labels.cpu(), strict=True)))
 
     def metrics(self, loss: float, predictions: Tensor | None) -> dict[str, Any]:
@@ -192,14 +192,14 @@ class Classification(Objective):
             inner.config.problem_type = self._problem_type
 
     def _choose_packing(
-        self, inner: Any, trial: Trial, columns: Sequence[str], asked: bool | None, has_collator: bool
+        self, inner: Any, trial: FastPathChecker, columns: Sequence[str], asked: bool | None, has_collator: bool
     ) -> None:
         collator = "the caller's collator makes the batches" if has_collator else None
         foreign = "the model is not one of transformers'" if inner is None else None
         obstacle = collator or foreign or (None if columns else "the examples are not tokens")
 
         def objection() -> str | None:
-            found = obstacle or proven_packing(inner, trial, columns)
+            found = obstacle or find_packing(inner, trial, columns)
             self._packing = found if isinstance(found, Packing) else None
             return found if isinstance(found, str) else None
 
@@ -234,7 +234,7 @@ class Prediction(Classification):
         self._own_loss = OwnLoss()
         return replace(stacking, problem=None)
 
-    def outcome(self, model: nn.Module, batch: Batch) -> LossOutput:
+    def compute_loss(self, model: nn.Module, batch: Batch) -> LossOutput:
         logits = logits_of(self._forward(model, batch)).float()
         return LossOutput(logits.new_zeros(()), len(logits), logits)
 

@@ -12,11 +12,10 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from engines.kernels.attention import packed as attention
-from engines.kernels.attention.packed import Documents
+from engines.kernels.attention.packed import PACKED_ATTENTION, Documents
 from engines.kernels.probe import documents
 from engines.models import transformers_adapter
-from engines.objectives.fast_paths import Trial, agrees, isolation_objection
+from engines.objectives.fast_paths import FastPathChecker, agrees, check_isolation
 
 _LENGTHS = (21, 7, 7, 2)
 _KNOWN_PACKAGES = ("torch.", "transformers.", "peft.", "bitsandbytes.", "engines.")
@@ -55,7 +54,7 @@ class Packing:
         with ExitStack() as stack:
             # transformers' FlashAttention keeps documents apart by itself.
             if "flash" not in transformers_adapter.attention_of(model):
-                stack.enter_context(transformers_adapter.using_attention(model, attention.NAME))
+                stack.enter_context(transformers_adapter.using_attention(model, PACKED_ATTENTION))
             stack.enter_context(base.register_forward_pre_hook(_take_packed_row, with_kwargs=True))
             pooled = base.get_submodule(self.pooled_after)
             stack.enter_context(pooled.register_forward_hook(self._pool, with_kwargs=True))
@@ -77,7 +76,7 @@ def _take_packed_row(module: nn.Module, arguments: Any, keywords: dict[str, Any]
     return (), {key: value for key, value in keywords.items() if key != "packed_row"} | keywords["packed_row"]
 
 
-def proven_packing(model: Any, trial: Trial, columns: Sequence[str]) -> Packing | str:
+def find_packing(model: Any, trial: FastPathChecker, columns: Sequence[str]) -> Packing | str:
     """The way to pack under which the twin gives each document the logits that it has alone, or else an objection."""
     name = type(model).__name__
     if not model.is_backend_compatible():
@@ -105,7 +104,7 @@ def proven_packing(model: Any, trial: Trial, columns: Sequence[str]) -> Packing 
 def _isolation_objection(probe: Any, packing: Packing, texts: Mapping[str, Sequence[Tensor]]) -> str | None:
     ids, inputs = texts["input_ids"], packing.model_inputs(texts)
     with packing.applied(probe):
-        return isolation_objection(probe, ids[1], [ids[0], *ids[2:]], lambda: probe(**inputs).logits[1])
+        return check_isolation(probe, ids[1], [ids[0], *ids[2:]], lambda: probe(**inputs).logits[1])
 
 
 def _candidates(base: Any, pad_id: int) -> Iterator[Packing]:

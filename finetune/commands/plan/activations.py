@@ -14,7 +14,7 @@ from transformers import AttentionInterface
 from engines.data.batch import Batch, Collator
 from engines.data.dataset import as_data
 from engines.errors import UsageError
-from engines.kernels.attention import packed as attention
+from engines.kernels.attention import packed
 from engines.kernels.cross_entropy import chunk_rows
 from engines.models import transformers_adapter
 from engines.models.overriding import overriding
@@ -33,7 +33,7 @@ _CPU = torch.device("cpu")
 _BYTES_BY_RULE = 34
 # A recurrent layer loops over the tokens in Python, so that each of its trials would take minutes.
 _MOST_CALLS = 50_000
-_WITHOUT_DROPOUT = f"{attention.NAME}_without_dropout"
+_WITHOUT_DROPOUT = f"{packed.PACKED_ATTENTION}_without_dropout"
 
 
 @dataclass(frozen=True)
@@ -95,7 +95,7 @@ class Activations:
                 batch = (_scoring_one_position(batch) if self._is_clm else batch).map(self._mode.from_tensor)
                 with _skipping_alike_layers(model, meter) as unseen, meter:
                     with torch.autocast("cpu", shape.dtype, enabled=shape.is_autocast):
-                        loss = objective.outcome(model, batch).loss
+                        loss = objective.compute_loss(model, batch).loss
                     forward, meter.peak = meter.peak, meter.live
                     loss.backward()
         except Exception as error:  # a model that needs its values to run may fail in any way
@@ -123,7 +123,7 @@ class Activations:
     def _as_on_the_device(self, model: nn.Module, shape: Pass) -> Iterator[None]:
         inner, is_gpu = transformers_adapter.inner_model(model), self._device.type == "cuda"
         with ExitStack() as stack:
-            if is_gpu and inner is not None and transformers_adapter.attention_of(inner) == attention.NAME:
+            if is_gpu and inner is not None and transformers_adapter.attention_of(inner) == packed.PACKED_ATTENTION:
                 stack.enter_context(transformers_adapter.using_attention(inner, _WITHOUT_DROPOUT))
             if is_gpu and shape.is_autocast and not (shape.dtype == torch.bfloat16 and self._keeps_bf16):
                 # Autocast runs LayerNorm in fp32 on a GPU, and not on a CPU.
@@ -158,7 +158,7 @@ class Activations:
 def _attend_without_dropout(*arguments: Any, **keywords: Any) -> Any:
     """For dropout a CPU keeps the attention's weights, where a GPU's kernels keep only a seed."""
     keywords["dropout"] = 0.0
-    return attention.attend(*arguments, **keywords)
+    return packed.attend(*arguments, **keywords)
 
 
 AttentionInterface.register(_WITHOUT_DROPOUT, _attend_without_dropout)

@@ -69,7 +69,7 @@ class MetaModel:
     length: int | None = None
     """The tokens of the longest example, if the examples are texts."""
     picture: tuple[int, ...] = ()
-    spares_experts: bool = False
+    skips_experts: bool = False
     """Whether QLoRA leaves them unquantised, as it did for an adapter of the first release."""
 
     def adapted(self, adapters: AdapterOptions, saved: AdapterFolder | None = None) -> "MetaModel":
@@ -82,7 +82,7 @@ class MetaModel:
         if saved is not None:
             config = PeftConfig.from_pretrained(str(saved.path))
             model = with_adapter(copy.deepcopy(self.model), config)
-            return replace(self, model=model, spares_experts=saved.spares_experts(adapters.bits))
+            return replace(self, model=model, skips_experts=saved.skips_experts(adapters.bits))
         unquantised = replace(adapters, use_peft=True, load_in_4bit=False, load_in_8bit=False)
         return replace(self, model=with_adapters(_Weightless(self.model), unquantised).handle(seed=0).model)
 
@@ -115,14 +115,14 @@ class MetaModel:
         """Of what is unpacked at one time: a linear layer, or all of a layer's experts."""
         if not is_peft(self.model):
             return []
-        from engines.models.adapters.injection import spared_modules
+        from engines.models.adapters.injection import unquantised_modules
 
-        spared = spared_modules(self.model)
+        excluded = unquantised_modules(self.model)
         sizes = Counter(
-            {n: layer.weight.numel() for n, layer in quantised.frozen_linear_layers(self.model, spared).items()}
+            {n: layer.weight.numel() for n, layer in quantised.frozen_linear_layers(self.model, excluded).items()}
         )
-        if not self.spares_experts:
-            for name, weight in quantised.frozen_expert_weights(self.model, spared).items():
+        if not self.skips_experts:
+            for name, weight in quantised.frozen_expert_weights(self.model, excluded).items():
                 sizes[name.rpartition(".")[0]] += weight.numel()
         return list(sizes.values())
 

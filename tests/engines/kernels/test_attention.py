@@ -10,8 +10,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import engines
-from engines.kernels.attention import packed as attention
-from engines.kernels.attention import varlen
+from engines.kernels.attention import packed, varlen
 from engines.objectives.causal_lm.objective import CausalLM
 from tests.support import tiny
 
@@ -25,10 +24,10 @@ def projections(dtype=torch.float32):
     return [torch.randn(1, sum(LENGTHS), heads, 8, generator=generator).to(dtype) for heads in (4, 2, 2)]
 
 
-def packed(*states, is_causal=True, window=None):
+def attend_packed(*states, is_causal=True, window=None):
     options = {"scaling": 0.3, "is_causal": is_causal, "sliding_window": window}
-    inputs = attention.Documents.model_inputs(LENGTHS)
-    return attention.attend(None, *(tensor.transpose(1, 2) for tensor in states), None, **options, **inputs)[0]
+    inputs = packed.Documents.model_inputs(LENGTHS)
+    return packed.attend(None, *(tensor.transpose(1, 2) for tensor in states), None, **options, **inputs)[0]
 
 
 def masked(*states, is_causal=True, window=None):
@@ -81,7 +80,7 @@ class Operators(TorchDispatchMode):
 def test_nothing_is_copied_around_the_operator_and_the_gradients_suit_the_projections():
     states = [tensor.requires_grad_() for tensor in projections()]
     with Operators() as operators:
-        output = packed(*states)
+        output = attend_packed(*states)
         gradients = torch.autograd.grad(output, states, output)
     assert operators.names[operators.names.index("packed_attention") :] == [
         "packed_attention",

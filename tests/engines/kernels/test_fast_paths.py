@@ -53,7 +53,7 @@ def test_a_long_pack_makes_neither_the_full_logits_nor_a_quadratic_mask():
     rows = [{"input_ids": part, "labels": part} for part in (ids[:2000], ids[2000:])]
     objective, collation = prepared(model)
     with objective.active(model), LargestTensor() as largest:
-        loss = objective.outcome(model, collation.collate(rows, range(2))).loss
+        loss = objective.compute_loss(model, collation.collate(rows, range(2))).loss
         loss.backward()
     assert largest.size <= 512 * vocabulary
 
@@ -93,7 +93,7 @@ def test_a_router_loss_is_kept(caplog):
     assert "adds a router loss" in caplog.text
     row = tiny.rows(1)[0]
     with objective.active(model):
-        outcome = objective.outcome(model, collation.collate([row], [0]))
+        outcome = objective.compute_loss(model, collation.collate([row], [0]))
     ids = torch.tensor([row["input_ids"]])
     torch.testing.assert_close(outcome.loss / outcome.targets, model(input_ids=ids, labels=ids).loss)
 

@@ -10,7 +10,7 @@ from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
 import engines
 from engines.kernels import ops
-from engines.kernels.attention import packed as attention
+from engines.kernels.attention import packed
 from engines.kernels.fusing import FusedLayers
 from tests.engines.kernels.test_fast_paths import prepared
 from tests.runs.parity.test_data_parallel import PLAIN
@@ -171,7 +171,7 @@ def kept_bytes(tokens, vocabulary=1000, **settings):
         return tensor
 
     with objective.active(model), torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        objective.outcome(model, collation.collate([{"input_ids": torch.arange(tokens) % 256}], [0]))
+        objective.compute_loss(model, collation.collate([{"input_ids": torch.arange(tokens) % 256}], [0]))
     weights = {parameter.untyped_storage().data_ptr() for parameter in model.parameters()}
     return sum(tensor.untyped_storage().nbytes() for place, tensor in kept.items() if place not in weights)
 
@@ -202,8 +202,8 @@ def test_dropout_drops_its_share_independently_and_follows_the_seed(share):
 def test_attention_with_dropout_is_on_average_attention_without(is_causal):
     torch.manual_seed(0)
     query, key, value = torch.randn(3, 1, 1, 6, 4).expand(-1, -1, 20000, -1, -1)
-    rule = attention.Rule(0.5, is_causal, dropout=0.2)
-    heads = attention.one_by_one(query, key, value, [6], rule)[0].transpose(0, 1)
+    rule = packed.AttentionSpec(0.5, is_causal, dropout=0.2)
+    heads = packed.one_by_one(query, key, value, [6], rule)[0].transpose(0, 1)
     plain = torch.nn.functional.scaled_dot_product_attention(query, key, value, is_causal=is_causal, scale=0.5)
     assert not torch.equal(heads[0], heads[1])
     torch.testing.assert_close(heads.mean(dim=0), plain[0, 0], atol=0.03, rtol=0)

@@ -11,8 +11,7 @@ from transformers.models.gpt_oss.modeling_gpt_oss import eager_attention_forward
 
 import engines
 from engines.data.microbatches import MicroBatchLimits, assign_micro_batches
-from engines.kernels.attention import packed as attention
-from engines.kernels.attention import sdpa
+from engines.kernels.attention import packed, sdpa
 from engines.objectives.rope import LengthDependentRope
 from tests.engines.kernels.test_fast_paths import prepared
 from tests.runs.parity.test_data_parallel import PLAIN, RATE
@@ -100,7 +99,7 @@ def test_attention_sinks_are_packed(tmp_path):
 @pytest.mark.parametrize("window", [None, 40])
 def test_attention_with_sinks_has_the_gradients_of_the_models_own(window):
     torch.manual_seed(0)
-    lengths, rule = (600, 3, 3), attention.Rule(0.3, window=window)
+    lengths, rule = (600, 3, 3), packed.AttentionSpec(0.3, window=window)
     inputs = [torch.randn(sum(lengths), heads, 8, requires_grad=True) for heads in (4, 2, 2)]
     sinks = torch.randn(4).mul(3).requires_grad_()
     module = SimpleNamespace(sinks=sinks, num_key_value_groups=2, training=False)

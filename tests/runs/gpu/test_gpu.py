@@ -20,7 +20,7 @@ from torch.nn.functional import cross_entropy, scaled_dot_product_attention
 
 import engines
 from engines.config import precision as precisions
-from engines.kernels.attention import packed as attention
+from engines.kernels.attention import packed
 from finetune import cli
 from tests.runs.classify.conftest import tickets, write_csv
 from tests.runs.jobs import test_vision as vision
@@ -153,7 +153,7 @@ def attention_errors(head_size):
     """Of the output and of each gradient, as a share of the norm that the CPU gives in fp32. And the log."""
     # Over 128 tokens, torch may change to another kernel.
     lengths, errors = [150, 1, 23], {}
-    inputs = attention.Documents.model_inputs(lengths)
+    inputs = packed.Documents.model_inputs(lengths)
     inputs = {name: value.to(device()) if torch.is_tensor(value) else value for name, value in inputs.items()}
     torch.manual_seed(0)
     with logged() as log:
@@ -162,7 +162,7 @@ def attention_errors(head_size):
             ours = [state.to(device(), copy=True).requires_grad_() for state in states]
             plain = [state.float().requires_grad_() for state in states]
             rule = {"is_causal": is_causal, "sliding_window": window}
-            output, _ = attention.attend(torch.nn.Identity(), *ours, None, **rule, **inputs)
+            output, _ = packed.attend(torch.nn.Identity(), *ours, None, **rule, **inputs)
             expected = masked_attention(*plain, lengths, is_causal, window)
             upstream = torch.randn(expected.shape).bfloat16()
             found = (output, *torch.autograd.grad(output, ours, upstream.to(device())))

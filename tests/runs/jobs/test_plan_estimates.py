@@ -81,7 +81,7 @@ def test_a_trial_of_three_layers_with_no_values_finds_the_peak_of_a_real_pass(na
     objective, collation = prepared(model)
     batch = collation.collate([{"input_ids": [1] * length} for length in lengths], range(2))
     with objective.active(model), torch.profiler.profile(profile_memory=True) as profile:
-        objective.outcome(model, batch).loss.backward()
+        objective.compute_loss(model, batch).loss.backward()
     events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
     sizes = torch.tensor([event.nbytes() for event in events if event.name() == "[memory]"])
     assert not trial.is_rough

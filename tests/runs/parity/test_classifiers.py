@@ -6,7 +6,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy,
 from transformers import AutoModelForSequenceClassification
 
 import engines
-from engines.kernels.attention import packed as attention
+from engines.kernels.attention import packed
 from tests.support import classifiers
 from tests.support.layouts import deepspeed_config
 from tests.support.ranks import on_ranks
@@ -131,6 +131,9 @@ def test_both_ways_to_attend_match_one_mask_over_the_whole_row(is_causal, window
     distance = torch.arange(sum(lengths))[:, None] - torch.arange(sum(lengths))
     mask = (document[:, None] == document) & (distance.abs() < (window or 600)) & ((distance >= 0) | (not is_causal))
     expected = torch.nn.functional.scaled_dot_product_attention(query, key, value, mask, scale=0.3).transpose(1, 2)
-    rule, offsets = attention.Rule(0.3, is_causal, window), attention.Documents.model_inputs(lengths)["cu_seq_lens_q"]
-    torch.testing.assert_close(attention.one_by_one(query, key, value, lengths, rule), expected)
-    torch.testing.assert_close(attention.side_by_side(query, key, value, offsets, 600, rule), expected)
+    rule, offsets = (
+        packed.AttentionSpec(0.3, is_causal, window),
+        packed.Documents.model_inputs(lengths)["cu_seq_lens_q"],
+    )
+    torch.testing.assert_close(packed.one_by_one(query, key, value, lengths, rule), expected)
+    torch.testing.assert_close(packed.side_by_side(query, key, value, offsets, 600, rule), expected)

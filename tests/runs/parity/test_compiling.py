@@ -14,7 +14,7 @@ from torch._inductor import config as inductor_config
 
 import engines
 from engines.kernels.attention import opaque
-from engines.kernels.attention.sdpa import Rule
+from engines.kernels.attention.sdpa import AttentionSpec
 from engines.kernels.compiling import CompiledBlocks
 from engines.models import quantised
 from tests.support import classifiers, tiny
@@ -128,7 +128,7 @@ def test_bf16_under_zero2_takes_one_graph_and_follows_the_uncompiled_run(tmp_pat
 def test_a_quantised_model_is_not_compiled(caplog, monkeypatch):
     monkeypatch.setattr(logging.getLogger("engines"), "propagate", True)
     model = llama().requires_grad_(False)
-    quantised.replace_layers(model, 4, spared=())
+    quantised.replace_layers(model, 4, excluded=())
     with CompiledBlocks.of(model, engines.Settings(torch_compile=True), torch.device("cpu")).applied() as compiled:
         assert not compiled
     assert OFF + "a compiled block may keep its quantised weights unpacked" in caplog.text
@@ -173,7 +173,7 @@ def test_an_encoder_with_dropout_takes_one_graph_and_keeps_the_hook_in_its_last_
 
 def test_recomputed_attention_draws_the_same_dropout_mask_again():
     query, key, value, gradient = torch.randn(4, 30, 2, 8, generator=torch.Generator().manual_seed(0))
-    offsets, rule = torch.tensor([0, 20, 30]), Rule(0.3, is_causal=False, dropout=0.5)
+    offsets, rule = torch.tensor([0, 20, 30]), AttentionSpec(0.3, is_causal=False, dropout=0.5)
     output, other = (opaque.attend(query, key, value.requires_grad_(), offsets, offsets, rule) for _ in range(2))
     assert not torch.equal(output, other)
     # Under one mask, the output is linear in the values.
