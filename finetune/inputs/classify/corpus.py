@@ -10,11 +10,17 @@ from engines.errors import UsageError
 from finetune.inputs.classify.sources import Sources
 from finetune.inputs.labels.cells import BadCell, RawLabel, label_of, texts_of
 from finetune.inputs.labels.class_names import MODEL, check_numbered_alike, given_class_names
-from finetune.inputs.labels.columns import SAMPLE_ROWS, Columns, choose_columns, following, known_columns
+from finetune.inputs.labels.columns import (
+    SAMPLE_ROWS,
+    Columns,
+    choose_columns,
+    following,
+    known_columns,
+    warning_of_unused,
+)
 from finetune.inputs.labels.label_scan import LabelScan, LabelTally
 from finetune.inputs.labels.label_space import LabelSpace, Target
 from finetune.inputs.labels.options import ClassifyDataOptions
-from finetune.inputs.labels.unused_columns import warning_of_unused
 from finetune.inputs.readers import Split
 from finetune.inputs.rows import Notices, Place, Row, RowErrors
 

@@ -10,7 +10,7 @@ from typing import Any
 from engines.errors import UsageError
 from finetune.inputs.images.decoding import SUFFIXES, has_image_suffix
 from finetune.inputs.images.folders import Listed
-from finetune.inputs.labels.unused_columns import warning_of_unused
+from finetune.inputs.labels.columns import warning_of_unused
 from finetune.inputs.options import ReadingOptions
 from finetune.inputs.readers import FileSplit
 from finetune.inputs.readers.formats import format_of

@@ -2,14 +2,14 @@
 
 import difflib
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, NoReturn
 
 from engines.errors import UsageError
 from finetune.inputs.labels.numbers import is_number
 from finetune.inputs.labels.options import ClassifyDataOptions
-from finetune.inputs.rows import Row, column_key, nested_paths
+from finetune.inputs.rows import Notices, Row, column_key, listed, nested_paths, role_of_column, root_of
 
 SAMPLE_ROWS = 200
 
@@ -41,6 +41,7 @@ _IDENTIFIER = re.compile(r"(.*_)?(id|idx|index|uuid|guid)|unnamed:_\d+|_index_le
 _CODE = re.compile(r"[\w.:-]+", re.ASCII)
 _FEWEST_CODES = 5
 _PATHS_SHOWN = 12
+_MOST_SHOWN = 12
 
 
 class Columns(NamedTuple):
@@ -250,3 +251,18 @@ def _texts_by_content(table: _Sample, labels: Sequence[str]) -> tuple[tuple[str,
 
 def _listed(names: Any, separator: str = ", ") -> str:
     return separator.join(f'"{name}"' for name in names)
+
+
+def warning_of_unused(rows: Iterable[Row], used: Iterable[str], notices: Notices) -> Iterator[Row]:
+    """The same rows. In JSON, a column may first appear in any of them."""
+    seen = {key for name in used for key in (name, root_of(name))}
+    for row in rows:
+        if not seen.issuperset(row.fields):
+            roles = {key: role_of_column(key) for key in row.fields if key not in seen}
+            seen.update(roles)
+            if named := [f'"{key}" ({role}?)' for key, role in roles.items() if role]:
+                notices.warning(
+                    f"{row.place.source}: not using {listed(named, _MOST_SHOWN)}. Every row counts, and with the same "
+                    "weight. Remove any rows that should not, and name the labels with --label_column."
+                )
+        yield row

@@ -3,14 +3,13 @@
 import re
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 from engines.errors import UsageError
 from engines.objectives.classification.problem_types import ProblemType
 from finetune.inputs.labels.cells import RawLabel, tidy
 from finetune.inputs.labels.class_names import MODEL, ClassNames
-from finetune.inputs.labels.label_lists import find_label_list
 from finetune.inputs.labels.label_space import NO_LABEL, LabelSpace, truth, truth_word, whole_number
 from finetune.inputs.labels.numbers import is_number, uses_decimal_comma
 from finetune.inputs.labels.options import ClassifyDataOptions
@@ -22,6 +21,7 @@ _FEW_CLASSES = 20
 # A column with this share of numbers is numeric, and its other values are mistakes.
 _MOSTLY = 0.75
 _FIGURE = re.compile(r"\W*\d[\d\W]*")
+_ID = "(?:0|[1-9][0-9]{0,8})"
 
 
 class LabelTally:
@@ -246,3 +246,34 @@ class LabelScan:
                         f"If it lists several labels, pass --label_delimiter '{delimiter}'."
                     )
                     return
+
+
+def find_label_list(counts: Counter[str], class_names: Collection[str]) -> tuple[str, str] | None:
+    """A value that seems to list labels, and its delimiter. `counts` are a column's; its classes may be known."""
+    unknown = [value for value in counts if value not in class_names]
+    for delimiter in ",;| ":
+        joined = [value for value in unknown if delimiter in value]
+        for value in joined:
+            if all(part.strip() in class_names for part in value.split(delimiter)):
+                return value, delimiter
+        if joined and (ids := _list_of_ids(counts, joined, delimiter)):
+            return ids, delimiter
+    return None
+
+
+def _list_of_ids(counts: Counter[str], joined: list[str], delimiter: str) -> str | None:
+    form = re.compile(rf"{_ID}(?:{re.escape(delimiter)} ?{_ID})*")
+    ids = {value: re.findall("[0-9]+", value) for value in counts if form.fullmatch(value)}
+    if sum(counts[value] for value in ids) < _MOSTLY * counts.total():
+        return None
+    numbers = [value for value in joined if is_number(value)]
+    # No list has 0,05 or 7,7.
+    if any(value not in ids or len(set(ids[value])) < len(ids[value]) for value in numbers):
+        return None
+    if certain := next((value for value in joined if value in ids and not is_number(value)), None):
+        return certain
+    # An id that comes second in one row comes first in others. Decimal places do not, but for the 5 of halves.
+    firsts, seconds = {parts[0] for parts in ids.values()}, {ids[value][1] for value in numbers}
+    if seconds - {"5"} and 2 * len(seconds & firsts) >= len(seconds):
+        return numbers[0]
+    return None
