@@ -17,7 +17,7 @@ def main(argv: Sequence[str]) -> None:
 def be_edge(job: SplitJob) -> None:
     # These take seconds to import, which `--help` and a mistyped flag should not cost.
     from engines.api import classification_task
-    from engines.split.edge import Edge
+    from engines.split.strategy import Edge
     from engines.trainer.fit import fit
     from finetune.console import summary
     from finetune.jobs.classify import setup as classifying

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from engines.backends.pipeline.parts import stages_of
-from engines.backends.pipeline.plan import PipelinePlan
+from engines.backends.pipeline.trial import PipelinePlan
 from engines.backends.tensor_parallel.plan import SHARDED_DIMENSION, Style, TensorPlan
 from engines.backends.tensor_parallel.sharding import Sharder, ShardGroup
 from engines.kernels.probe import documents, plain_inputs, probe_model, seeded

@@ -3,8 +3,8 @@
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+from engines.backends.data_parallel import MakeBackend, choose_backend
 from engines.backends.remote import RemoteSide
-from engines.backends.strategy import MakeBackend, choose_backend
 from engines.config.run_config import RunConfig
 from engines.data.loader import Loader
 from engines.distributed.mesh import Mesh

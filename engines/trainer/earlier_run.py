@@ -8,7 +8,7 @@ from engines.models.adapters.folder import BASE_FILE, CONFIG_FILE
 from engines.models.source import EarlierRun
 from engines.storage.manifest import DamagedCheckpoint, FileRecords, Manifest, errors_in
 from engines.storage.run_folder import STATUS_FILE, RunFolder
-from engines.trainer.completion import FinalRecord
+from engines.trainer.final_record import FinalRecord
 
 
 def find_earlier_run(run: RunFolder, wanted: str | None) -> EarlierRun | None:

@@ -36,9 +36,9 @@ from engines.storage.run_folder import RESULTS_FILE, RunFolder
 from engines.system import atomic
 from engines.system.seeds import keeping_generators
 from engines.trainer import out_of_memory
-from engines.trainer.completion import STATUS_KEY, FinalRecord
 from engines.trainer.earlier_run import find_earlier_run
 from engines.trainer.evaluator import Evaluator
+from engines.trainer.final_record import STATUS_KEY, FinalRecord
 from engines.trainer.loop import Loop
 from engines.trainer.result import Result, training_metrics
 from engines.trainer.resume import ResumePoint, find_start

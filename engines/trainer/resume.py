@@ -24,7 +24,7 @@ from engines.storage.run_folder import STATUS_FILE, RunFolder
 from engines.trainer import changes
 from engines.trainer import setup as keys
 from engines.trainer.changes import Change
-from engines.trainer.completion import FinalRecord, find_damage, restore_records
+from engines.trainer.final_record import FinalRecord, find_damage, restore_records
 from engines.trainer.microbatch_size import MicroBatchSizer
 from engines.trainer.setup import Setup
 

@@ -22,7 +22,7 @@ for name in (
     "engines.models.adapters.source",
     "engines.models.pretrained",
     "engines.split.cloud",
-    "engines.split.edge",
+    "engines.split.strategy",
     "finetune.jobs.classify.setup",
     "finetune.inputs.clm.examples",
     "finetune.jobs.split.setup",

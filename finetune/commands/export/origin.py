@@ -18,7 +18,7 @@ from engines.models.weight_files import WeightFiles
 from engines.storage import manifest
 from engines.storage.run_folder import RESULTS_FILE, STATUS_FILE, RunFolder
 from engines.system.nesting import load_json
-from engines.trainer.completion import check_final_weights
+from engines.trainer.final_record import check_final_weights
 
 logger = logging.getLogger(__name__)
 

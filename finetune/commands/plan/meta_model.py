@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoModelForSequenceClassification, GenerationConfig
 
-from engines.backends.strategy import hidden_size_of
+from engines.backends.data_parallel import hidden_size_of
 from engines.distributed.world import World
 from engines.errors import UsageError
 from engines.models import quantised, transformers_adapter

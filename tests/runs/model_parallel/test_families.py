@@ -5,7 +5,7 @@ import torch
 import transformers
 
 import engines
-from engines.backends import model_parallel
+from engines.backends import checks
 from engines.config.run_config import RunConfig
 from engines.distributed.mesh import Mesh
 from engines.distributed.world import World
@@ -108,7 +108,7 @@ def check(config, *, shards=1, stages=1):
         model = transformers.AutoModelForCausalLM.from_config(config)
     mesh = Mesh(World(torch.device("cpu"), size=shards * stages), shards, stages)
     run_config = RunConfig(engines.Settings(), None, torch.float32, mesh)
-    return (model_parallel.for_pipeline if stages > 1 else model_parallel.for_tensor_parallelism)(model, run_config)
+    return (checks.for_pipeline if stages > 1 else checks.for_tensor_parallelism)(model, run_config)
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import engines
-from engines.backends.pipeline.balance import balanced
+from engines.backends.pipeline.strategy import balanced
 from tests.support import classifiers, plain_peft, tiny
 from tests.support.clm_job import ROOT
 from tests.support.model_parallel import PIPELINE, TENSOR, Case, zero

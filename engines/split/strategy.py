@@ -6,10 +6,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from engines.backends import model_parallel
+from engines.backends import checks
 from engines.backends.base import Backend, MakeOptimizer
+from engines.backends.data_parallel import MakeBackend
 from engines.backends.placement import Placement
-from engines.backends.strategy import MakeBackend
 from engines.config import precision
 from engines.config.run_config import RunConfig
 from engines.data.loader import Loader
@@ -60,7 +60,7 @@ class Edge(Placement):
                 f"{resumed} is not in --output_dir, and a split run goes on only in its own two folders. To branch "
                 "off, copy the folder of each side, and resume the copies."
             )
-        model_parallel.check_link_settings(run_config.settings, has_link=True)
+        checks.check_link_settings(run_config.settings, has_link=True)
         self._part, self._clouds_part = self._division.parts(handle)
         if self._is_frozen:
             tensors, names = named_tensors(handle.model), self._part.parameter_names(handle)
@@ -68,7 +68,7 @@ class Edge(Placement):
 
     def choose_backend(self, run_config: RunConfig, handle: ModelHandle, loader: Loader) -> MakeBackend:
         cloud, config, division = self.remote_side, self._part.structure.model.config, self._division
-        remembered, lora = model_parallel.remembered_lengths(loader), getattr(self._model, "lora", None)
+        remembered, lora = checks.remembered_lengths(loader), getattr(self._model, "lora", None)
         terms = Handshake(
             channels=division.rank or config.hidden_size,
             classes=config.num_labels,

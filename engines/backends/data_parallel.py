@@ -4,10 +4,10 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
-from engines.backends import model_parallel
+from engines.backends import checks
 from engines.backends.base import Backend, MakeOptimizer
 from engines.backends.ddp import DdpBackend
-from engines.backends.pipeline.balance import layers_by_stage
+from engines.backends.pipeline.strategy import layers_by_stage
 from engines.config.run_config import RunConfig
 from engines.data.loader import Loader
 from engines.errors import UsageError
@@ -26,13 +26,13 @@ def choose_backend(run_config: RunConfig, handle: ModelHandle, loader: Loader | 
     """Check the choice now; allocate nothing until the result is called. `loader` is that of training, if any."""
     mesh, settings = run_config.mesh, run_config.settings
     _check_callers_quantised_weights(handle.model, run_config)
-    model_parallel.check_link_settings(settings, has_link=mesh.pp_size > 1)
+    checks.check_link_settings(settings, has_link=mesh.pp_size > 1)
     # Backends are imported where they are chosen: DeepSpeed takes seconds, and only its users should wait for it.
     if mesh.pp_size > 1:
         with run_config.world.together():
-            structure = model_parallel.for_pipeline(handle.model, run_config)
+            structure = checks.for_pipeline(handle.model, run_config)
             layers = layers_by_stage(structure, settings)
-            remembered = model_parallel.remembered_lengths(loader) if loader else None
+            remembered = checks.remembered_lengths(loader) if loader else None
         from engines.backends.pipeline.backend import PipelineBackend
 
         return lambda objective, optimizer: PipelineBackend(
@@ -40,7 +40,7 @@ def choose_backend(run_config: RunConfig, handle: ModelHandle, loader: Loader | 
         )
     if mesh.tp_size > 1:
         with run_config.world.together():
-            plan = model_parallel.for_tensor_parallelism(handle.model, run_config)
+            plan = checks.for_tensor_parallelism(handle.model, run_config)
         make_inner = _data_parallel(run_config, handle, trains=loader is not None)
         from engines.backends.tensor_parallel.backend import TensorParallelBackend
 
