@@ -5,7 +5,7 @@ from typing import Any, TypedDict, Unpack
 
 from torch import nn
 
-from engines.backends.placement import Placement
+from engines.backends.strategy import Placement
 from engines.callbacks import Callback
 from engines.data.dataset import CollateFn, as_data
 from engines.distributed import world

@@ -21,7 +21,7 @@ from benchmarks.trace.dispatch_adapter import Recorder
 from benchmarks.trace.records import Trace
 from engines import Callback, Settings
 from engines.api import classification_task
-from engines.backends.placement import Placement
+from engines.backends.strategy import Placement
 from engines.distributed.world import World
 from engines.kernels import trials
 from engines.models.adapters.lora import Lora

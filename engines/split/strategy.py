@@ -9,7 +9,7 @@ from typing import Any
 from engines.backends import checks
 from engines.backends.base import Backend, MakeOptimizer
 from engines.backends.data_parallel import MakeBackend
-from engines.backends.placement import Placement
+from engines.backends.strategy import Placement
 from engines.config import precision
 from engines.config.run_config import RunConfig
 from engines.data.loader import Loader

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from engines.backends.data_parallel import choose_backend
-from engines.backends.placement import Placement
+from engines.backends.strategy import Placement
 from engines.config import precision
 from engines.config.run_config import resolve
 from engines.data.dataset import Data, as_data

@@ -9,7 +9,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from engines.backends import size_limit
-from engines.backends.placement import Placement
+from engines.backends.strategy import Placement
 from engines.callbacks import Callback
 from engines.config.run_config import RunConfig
 from engines.data.batch import Collator
