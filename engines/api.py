@@ -23,7 +23,7 @@ from engines.settings import Settings
 from engines.trainer.fit import fit
 from engines.trainer.inference import score
 from engines.trainer.result import Result
-from engines.trainer.task import Task, scored_sets
+from engines.trainer.task import Task, evaluation_sets
 
 _DEFAULTS = Settings()
 
@@ -149,7 +149,7 @@ def evaluate(
 
     The model and the first example show whether the task is a causal LM's or a classifier's.
     """
-    sets = scored_sets(data, "eval", data_collator)
+    sets = evaluation_sets(data, "eval", data_collator)
     metrics = CustomMetrics.of(compute_metrics, preprocess_logits_for_metrics)
     if not sets:
         raise UsageError("evaluate was given no data.")

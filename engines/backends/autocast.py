@@ -19,12 +19,12 @@ class AutocastBackend(Backend):
         self, handle: ModelHandle, mesh: Mesh, dtype: torch.dtype, max_grad_norm: float, elsewhere: Iterable[str] = ()
     ) -> None:
         super().__init__(handle, mesh)
-        self._lay_out(dtype, elsewhere)
+        self._allocate_model(dtype, elsewhere)
         self._dtype, self._max_grad_norm = dtype, max_grad_norm
         self._trainable = {n: p for n, p in self.parameters.items() if p.requires_grad and n not in self._elsewhere}
         self._updated = self._trainable
 
-    def units(self) -> list[FlatParam]:
+    def flat_params(self) -> list[FlatParam]:
         return [
             FlatParam(parameter, [ParamRange(name, 0, parameter.numel(), 0)])
             for name, parameter in self._updated.items()

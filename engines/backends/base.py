@@ -39,11 +39,11 @@ class Step:
 
 class Scored(NamedTuple):
     micro: MicroBatch
-    outcome: LossOutput
+    output: LossOutput
 
     @classmethod
-    def of(cls, micro: MicroBatch, outcome: LossOutput) -> "Scored":
-        return cls(micro, outcome._replace(loss=outcome.loss.detach()))
+    def of(cls, micro: MicroBatch, output: LossOutput) -> "Scored":
+        return cls(micro, output._replace(loss=output.loss.detach()))
 
 
 def weighted(loss: Tensor, weight: float) -> Tensor:
@@ -83,20 +83,20 @@ class Backend(ABC):
         """Forward passes alone."""
 
     @abstractmethod
-    def units(self) -> list[FlatParam]:
+    def flat_params(self) -> list[FlatParam]:
         """What this rank's optimizer updates. Its state is `optimizer.state[unit.parameter]`."""
 
     def traffic(self) -> dict[str, int]:
         """Collective. The bytes that crossed links in the last step, by their names in metrics.jsonl."""
         return {}
 
-    def piece(self, name: str) -> LocalSlice | None:
+    def local_slice(self, name: str) -> LocalSlice | None:
         """What this rank has of a tensor's master copy. Two ranks' pieces are the same, or do not overlap."""
         return None if name in self._elsewhere else LocalSlice(0, self._tensor(name).detach().reshape(-1))
 
     def gatherer(self, names: Sequence[str]) -> Gatherer:
         """Collective. A way to get these tensors whole."""
-        return Gatherer(self.world, self.shapes, {name: piece for name in names if (piece := self.piece(name))})
+        return Gatherer(self.world, self.shapes, {name: local for name in names if (local := self.local_slice(name))})
 
     @torch.no_grad()
     def load(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
@@ -107,7 +107,7 @@ class Backend(ABC):
             if name not in self._elsewhere:
                 self._assign(name, tensor)
 
-    def agree_on_buffers(self) -> None:
+    def sync_buffers(self) -> None:
         """BatchNorm's statistics differ from rank to rank. Rank 0's are evaluated and saved."""
         for name in self.shapes:
             if self.world.size > 1 and name not in self.parameters:
@@ -118,7 +118,7 @@ class Backend(ABC):
     def close(self) -> None:  # noqa: B027 - most backends leave nothing behind
         """Take this backend's hooks off the model."""
 
-    def _lay_out(self, dtype: torch.dtype, elsewhere: Iterable[str] = ()) -> None:
+    def _allocate_model(self, dtype: torch.dtype, elsewhere: Iterable[str] = ()) -> None:
         """Give the parameters their memory, except those that are held `elsewhere`."""
         self._elsewhere = set(elsewhere)
         for name, parameter in self.parameters.items():

@@ -37,7 +37,7 @@ def check_link_settings(settings: Settings, *, has_link: bool) -> None:
         logger.warning("%s has no effect with --activation_compression %s.", given[0], settings.activation_compression)
 
 
-def remembered_lengths(loader: Loader) -> dict[int, int] | None:
+def buffered_lengths_of(loader: Loader) -> dict[int, int] | None:
     """The tokens of the examples whose activations this rank remembers, if it does."""
     if loader.pins_examples and loader.data.collate_fn is not None:
         raise UsageError(

@@ -32,11 +32,11 @@ def choose_backend(run_config: RunConfig, handle: ModelHandle, loader: Loader | 
         with run_config.world.together():
             structure = checks.for_pipeline(handle.model, run_config)
             layers = layers_by_stage(structure, settings)
-            remembered = checks.remembered_lengths(loader) if loader else None
+            buffered_lengths = checks.buffered_lengths_of(loader) if loader else None
         from engines.backends.pipeline.backend import PipelineBackend
 
         return lambda objective, optimizer: PipelineBackend(
-            handle, structure, objective, run_config, optimizer, layers, remembered
+            handle, structure, objective, run_config, optimizer, layers, buffered_lengths
         )
     if mesh.tp_size > 1:
         with run_config.world.together():
@@ -74,7 +74,7 @@ def _data_parallel(run_config: RunConfig, handle: ModelHandle, *, trains: bool) 
     def make(objective: Objective, optimizer: MakeOptimizer | None) -> Backend:
         backend = ZeroBackend(handle, objective, mesh, dtype, optimizer, config)
         if run_config.zero_stage == 3 and is_peft(handle.model):
-            _gather_adapted_layers_whole(handle.model)
+            _register_adapter_parameters(handle.model)
         return backend
 
     return make
@@ -101,7 +101,7 @@ def _check_callers_quantised_weights(model: Any, run_config: RunConfig) -> None:
             )
 
 
-def _gather_adapted_layers_whole(model: Any) -> None:
+def _register_adapter_parameters(model: Any) -> None:
     """ZeRO-3 gathers a weight only around its own module's call, but DoRA and trained rows read theirs from outside.
 
     Its leaf modules would not do: one whose input needs no gradient is reduced before it has its own.

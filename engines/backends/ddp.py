@@ -37,12 +37,12 @@ class DdpBackend(AutocastBackend):
         max_grad_norm: float,
     ) -> None:
         super().__init__(handle, mesh, dtype, max_grad_norm)
-        self._criterion = ModelWithLoss(self.model, objective)
-        self._wrapped: Any = self._criterion
+        self._model_with_loss = ModelWithLoss(self.model, objective)
+        self._wrapped: Any = self._model_with_loss
         if make_optimizer is not None:
             self.optimizer = make_optimizer(self.model)
             if mesh.dp_size > 1:
-                self._wrapped = _distributed(self._criterion, mesh)
+                self._wrapped = _distributed(self._model_with_loss, mesh)
                 self._wrapped.register_comm_hook(self._wrapped.process_group, _summed)
 
     def accumulate(self, step: Step) -> list[Scored]:
@@ -51,10 +51,10 @@ class DdpBackend(AutocastBackend):
             step.seed_dropout(self.mesh, number)
             with nullcontext() if micro is step.micro_batches[-1] or replicas == 1 else self._wrapped.no_sync():
                 with self.timeline.span("compute", "forward", number), self._autocast():
-                    outcome = LossOutput(*self._wrapped(micro.batch.to(self.world.device)))
+                    output = LossOutput(*self._wrapped(micro.batch.to(self.world.device)))
                 with self.timeline.span("compute", "backward", number):
-                    weighted(outcome.loss, step.weight if micro.examples else 0.0).backward()
-            scored.append(Scored.of(micro, outcome))
+                    weighted(output.loss, step.weight if micro.examples else 0.0).backward()
+            scored.append(Scored.of(micro, output))
         return scored
 
     def update(self, divisor: float) -> float:
@@ -66,7 +66,7 @@ class DdpBackend(AutocastBackend):
 
     def infer(self, micro_batches: Sequence[MicroBatch]) -> list[Scored]:
         with torch.no_grad(), self._autocast():
-            return [Scored(m, LossOutput(*self._criterion(m.batch.to(self.world.device)))) for m in micro_batches]
+            return [Scored(m, LossOutput(*self._model_with_loss(m.batch.to(self.world.device)))) for m in micro_batches]
 
     def close(self) -> None:
         self._wrapped = None
@@ -85,10 +85,10 @@ def _summed(group: dist.ProcessGroup, bucket: dist.GradBucket) -> torch.futures.
     return work.get_future().then(lambda done: done.value()[0])
 
 
-def _distributed(criterion: nn.Module, mesh: Mesh) -> Any:
+def _distributed(model_with_loss: nn.Module, mesh: Mesh) -> Any:
     if mesh.tp_size > 1:
         # accelerate would reduce over all the ranks.
-        return nn.parallel.DistributedDataParallel(criterion, process_group=mesh.dp_group(), **_DDP_OPTIONS)
+        return nn.parallel.DistributedDataParallel(model_with_loss, process_group=mesh.dp_group(), **_DDP_OPTIONS)
     from accelerate import Accelerator, DistributedDataParallelKwargs
     from accelerate.utils import patch_environment
 
@@ -100,7 +100,7 @@ def _distributed(criterion: nn.Module, mesh: Mesh) -> Any:
     with patch_environment(**plain, accelerate_bypass_device_map="true"):
         # Without `cpu`, accelerate takes CPU ranks for separate runs, and each trains alone.
         accelerator = Accelerator(cpu=mesh.world.device.type == "cpu", kwargs_handlers=[options])
-        wrapped = accelerator.prepare_model(criterion, device_placement=False)
+        wrapped = accelerator.prepare_model(model_with_loss, device_placement=False)
     if accelerator.native_amp or not isinstance(wrapped, nn.parallel.DistributedDataParallel):
         raise UsageError(
             "this process already has an Accelerator with a precision or a backend of its own. "

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from engines.backends.slices import Columns, LocalSlice, put_run, run_of
+from engines.backends.slices import Columns, LocalSlice, read_slice, write_slice
 from engines.distributed.world import World
 
 
@@ -21,12 +21,12 @@ class _Source(NamedTuple):
 class Gatherer:
     """Collective: make it, and call its methods, on all ranks alike. `pieces` are this rank's."""
 
-    def __init__(self, world: World, shapes: Mapping[str, torch.Size], pieces: Mapping[str, LocalSlice]) -> None:
-        self._world, self._shapes, self._mine = world, shapes, pieces
+    def __init__(self, world: World, shapes: Mapping[str, torch.Size], slices: Mapping[str, LocalSlice]) -> None:
+        self._world, self._shapes, self._mine = world, shapes, slices
         self._held = world.gather(
             {
-                name: [piece.start, len(piece.values), piece.columns, str(piece.values.dtype).removeprefix("torch.")]
-                for name, piece in pieces.items()
+                name: [local.start, len(local.values), local.columns, str(local.values.dtype).removeprefix("torch.")]
+                for name, local in slices.items()
             }
         )
 
@@ -38,28 +38,28 @@ class Gatherer:
                 sources = self._sources(name, receiver)
                 if receiver != rank:
                     sends += [(receiver, self._mine[name].values) for source in sources if source.rank == rank]
-                elif self._has_whole(rank, name):
+                elif self._holds_all(rank, name):
                     mine[name] = self._mine[name].values.cpu().view(self._shapes[name])
                 else:
                     mine[name] = torch.empty(self._shapes[name], dtype=sources[0].dtype)
                     arriving += [(mine[name], source, self._room(name, mine[name], source)) for source in sources]
         self._world.exchange(sends, [(source.rank, room) for _, source, room in arriving if source.rank != rank])
-        for whole, source, room in arriving:
-            _settle(whole, source, room)
+        for unsharded, source, room in arriving:
+            _settle(unsharded, source, room)
         return mine
 
     def to_all(self, name: str) -> Tensor:
-        if all(self._has_whole(rank, name) for rank in range(self._world.size)):
+        if all(self._holds_all(rank, name) for rank in range(self._world.size)):
             return self._mine[name].values.cpu().view(self._shapes[name])
         sources = self._sources(name, 0)
-        whole = torch.empty(self._shapes[name], dtype=sources[0].dtype)
+        unsharded = torch.empty(self._shapes[name], dtype=sources[0].dtype)
         for source in sources:
-            room = self._room(name, whole, source)
+            room = self._room(name, unsharded, source)
             self._world.broadcast(room, source=source.rank)
-            _settle(whole, source, room)
-        return whole
+            _settle(unsharded, source, room)
+        return unsharded
 
-    def _has_whole(self, rank: int, name: str) -> bool:
+    def _holds_all(self, rank: int, name: str) -> bool:
         return name in self._held[rank] and self._held[rank][name][1] == self._shapes[name].numel()
 
     def _sources(self, name: str, receiver: int) -> list[_Source]:
@@ -72,12 +72,16 @@ class Gatherer:
                 sources.setdefault((start, source.columns), source)
         return list(sources.values())
 
-    def _room(self, name: str, whole: Tensor, source: _Source) -> Tensor:
+    def _room(self, name: str, unsharded: Tensor, source: _Source) -> Tensor:
         """Where a piece arrives: in its place, unless it has columns. This rank's own is there at once."""
-        room = whole.new_empty(source.size) if source.columns else run_of(whole, source.start, source.size, None)
+        room = (
+            unsharded.new_empty(source.size)
+            if source.columns
+            else read_slice(unsharded, source.start, source.size, None)
+        )
         return room.copy_(self._mine[name].values) if source.rank == self._world.rank else room
 
 
-def _settle(whole: Tensor, source: _Source, room: Tensor) -> None:
+def _settle(unsharded: Tensor, source: _Source, room: Tensor) -> None:
     if source.columns:
-        put_run(whole, source.start, room, source.columns)
+        write_slice(unsharded, source.start, room, source.columns)

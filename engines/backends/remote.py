@@ -13,7 +13,7 @@ class RemoteSide:
         """The signal that has asked the other side to stop, if one has."""
         return 0
 
-    def obstacle(self, manifest: Manifest) -> str | None:
+    def rejection_reason(self, manifest: Manifest) -> str | None:
         """Why a checkpoint of this side is of no use, if it is not."""
         if manifest.half is None:
             return None

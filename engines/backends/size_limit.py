@@ -54,7 +54,7 @@ def overflow_in(record: Mapping[str, Any], optimizer: Optimizer, run_config: Run
     """Why the kernels cannot go on from the optimizer state that a checkpoint's record describes, if they cannot."""
     if not _is_bitsandbytes(optimizer):
         return None
-    largest = max((unit[0] for units in record["units"] or () for unit in units), default=0)
+    largest = max((flat_param[0] for flat_params in record["units"] or () for flat_param in flat_params), default=0)
     if not _overflows(largest, run_config):
         return None
     return f"its {record['class']} was given {largest:,} values at once, and its kernels did not update them all"

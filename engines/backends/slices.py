@@ -36,18 +36,18 @@ class FlatParam:
     """A tensor that the optimizer updates: one parameter, or this rank's flat share of many."""
 
     parameter: Tensor
-    spans: list[ParamRange]
+    ranges: list[ParamRange]
 
 
-def run_of(whole: Tensor, start: int, size: int, columns: Columns) -> Tensor:
-    block = whole if columns is None else whole[:, slice(*columns)]
+def read_slice(unsharded: Tensor, start: int, size: int, columns: Columns) -> Tensor:
+    block = unsharded if columns is None else unsharded[:, slice(*columns)]
     return block.reshape(-1)[start : start + size]
 
 
-def put_run(whole: Tensor, start: int, values: Tensor, columns: Columns) -> None:
+def write_slice(unsharded: Tensor, start: int, values: Tensor, columns: Columns) -> None:
     if columns is None:
-        whole.view(-1)[start : start + len(values)] = values
+        unsharded.view(-1)[start : start + len(values)] = values
         return
-    block = whole[:, slice(*columns)].contiguous()
-    put_run(block, start, values, None)
-    whole[:, slice(*columns)] = block
+    block = unsharded[:, slice(*columns)].contiguous()
+    write_slice(block, start, values, None)
+    unsharded[:, slice(*columns)] = block

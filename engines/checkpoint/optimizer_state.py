@@ -15,7 +15,7 @@ from torch import Tensor
 
 from engines.backends.base import Backend
 from engines.backends.size_limit import has_split_groups
-from engines.backends.slices import Columns, FlatParam, ParamRange, put_run, run_of
+from engines.backends.slices import Columns, FlatParam, ParamRange, read_slice, write_slice
 from engines.distributed.world import World
 from engines.errors import UsageError
 from engines.models.weight_files import read_tensor
@@ -36,27 +36,33 @@ class _Slice(NamedTuple):
 def write(backend: Backend, folder: Path, shard_bytes: int) -> tuple[dict[str, Any], list[Path]]:
     """Collective. Gives the manifest's record, and the files that this rank wrote. No tensor changes rank."""
     world = backend.world
-    states = [(unit, backend.optimizer.state.get(unit.parameter, {})) for unit in backend.units()]
-    is_portable = not world.sum([not all(_is_portable(unit, state) for unit, state in states)])[0]
+    states = [
+        (flat_param, backend.optimizer.state.get(flat_param.parameter, {})) for flat_param in backend.flat_params()
+    ]
+    is_portable = not world.sum([not all(_is_portable(flat_param, state) for flat_param, state in states)])[0]
     held = dict(_slices(states, shard_bytes) if is_portable else _as_held(states, world.rank))
-    plan = shards.group_by_size((((key, held[key]), held[key].nbytes) for key in _own_keys(held, world)), shard_bytes)
+    files_of_rank = shards.group_by_size(
+        (((key, held[key]), held[key].nbytes) for key in _own_keys(held, world)), shard_bytes
+    )
     files, paths = {}, []
     with world.together(), atomic.writing(str(folder)):
-        for number, shard in enumerate(plan):
+        for number, shard in enumerate(files_of_rank):
             name = f"{FOLDER}/rank{world.rank:05d}-{number:05d}.safetensors"
             shards.write(folder / name, dict(shard))
             files[name] = [key for key, _ in shard]
             paths.append(folder / name)
     scalars = {
-        owner: {key: _as_json(value) for key, value in state.items() if _is_scalar(key, value, unit)}
-        for number, (unit, state) in enumerate(states)
-        for owner in ([span.name for span in unit.spans] if is_portable else [f"{world.rank}/{number}"])
+        owner: {key: _as_json(value) for key, value in state.items() if _is_scalar(key, value, flat_param)}
+        for number, (flat_param, state) in enumerate(states)
+        for owner in (
+            [param_range.name for param_range in flat_param.ranges] if is_portable else [f"{world.rank}/{number}"]
+        )
     }
     parts = world.gather({"files": files, "scalars": scalars})
     record = {
         "class": type(backend.optimizer).__name__,
         "portable": is_portable,
-        "units": None if is_portable else world.gather(_unit_sizes(backend)),
+        "units": None if is_portable else world.gather(_flat_param_sizes(backend)),
         "split_groups": has_split_groups(backend.optimizer),
         **{key: {name: value for part in parts for name, value in part[key].items()} for key in ("files", "scalars")},
     }
@@ -70,15 +76,17 @@ def read(backend: Backend, folder: Path, record: dict[str, Any]) -> None:
 
 
 def _slices(states: list[tuple[FlatParam, dict[str, Any]]], shard_bytes: int) -> Iterator[tuple[str, Tensor]]:
-    for unit, state in states:
+    for flat_param, state in states:
         for key, value in state.items():
-            for span in unit.spans if not _is_scalar(key, value, unit) else ():
-                values = value.view(-1)[span.offset : span.offset + span.size]
-                most = max(shard_bytes // values.element_size(), 1)
-                for done in range(0, span.size, most):
-                    part = values[done : done + most]
-                    columns = "@{}:{}".format(*span.columns) if span.columns else ""
-                    yield f"{span.name}/{key}/{span.start + done}:{span.start + done + len(part)}{columns}", part
+            if _is_scalar(key, value, flat_param):
+                continue
+            max_size = max(shard_bytes // value.element_size(), 1)
+            for param_range in flat_param.ranges:
+                values = value.view(-1)[param_range.offset : param_range.offset + param_range.size]
+                columns = "@{}:{}".format(*param_range.columns) if param_range.columns else ""
+                for done in range(0, param_range.size, max_size):
+                    part, start = values[done : done + max_size], param_range.start + done
+                    yield f"{param_range.name}/{key}/{start}:{start + len(part)}{columns}", part
 
 
 def _own_keys(held: dict[str, Tensor], world: World) -> list[str]:
@@ -99,79 +107,88 @@ def _own_keys(held: dict[str, Tensor], world: World) -> list[str]:
 def _read_slices(backend: Backend, located: list[tuple[str, Path]], record: dict[str, Any]) -> None:
     stored: dict[str, dict[str, list[_Slice]]] = defaultdict(lambda: defaultdict(list))
     for key, path in located:
-        name, moment, bounds = key.rsplit("/", 2)
+        name, state_key, bounds = key.rsplit("/", 2)
         start, end, *columns = map(int, bounds.replace("@", ":").split(":"))
-        stored[name][moment].append(_Slice(start, end, (columns[0], columns[1]) if columns else None, key, path))
-    for unit in backend.units():
-        state = backend.optimizer.state[unit.parameter]
-        for span in unit.spans:
-            if span.name not in record["scalars"]:
-                raise UsageError(f"the checkpoint has no optimizer state for {span.name}.")
-            state.update(_from_json(record["scalars"][span.name], unit, backend))
-            for moment, slices in stored[span.name].items():
-                if moment not in state:
-                    state[moment] = torch.zeros_like(unit.parameter)
-                values = state[moment].view(-1)[span.offset : span.offset + span.size]
-                if not _fill(values, span, slices, backend.shapes[span.name]):
-                    raise UsageError(f"the checkpoint's optimizer state for {span.name} does not cover the parameter.")
+        stored[name][state_key].append(_Slice(start, end, (columns[0], columns[1]) if columns else None, key, path))
+    for flat_param in backend.flat_params():
+        state = backend.optimizer.state[flat_param.parameter]
+        for param_range in flat_param.ranges:
+            if param_range.name not in record["scalars"]:
+                raise UsageError(f"the checkpoint has no optimizer state for {param_range.name}.")
+            state.update(_from_json(record["scalars"][param_range.name], flat_param, backend))
+            for state_key, slices in stored[param_range.name].items():
+                if state_key not in state:
+                    state[state_key] = torch.zeros_like(flat_param.parameter)
+                values = state[state_key].view(-1)[param_range.offset : param_range.offset + param_range.size]
+                if not _fill(values, param_range, slices, backend.shapes[param_range.name]):
+                    raise UsageError(
+                        f"the checkpoint's optimizer state for {param_range.name} does not cover the parameter."
+                    )
 
 
-def _fill(values: Tensor, span: ParamRange, slices: list[_Slice], shape: torch.Size) -> bool:
+def _fill(values: Tensor, param_range: ParamRange, slices: list[_Slice], shape: torch.Size) -> bool:
     """Gives whether the slices had all the values."""
-    if not (alike := [each for each in slices if each.columns == span.columns]):
+    if not (alike := [each for each in slices if each.columns == param_range.columns]):
         # The matrix was cut in another way, so it is put together first.
-        whole = torch.empty(shape)
+        unsharded = torch.empty(shape)
         for each in slices:
-            put_run(whole, each.start, read_tensor(each.path, each.key), each.columns)
-        values.copy_(run_of(whole, span.start, span.size, span.columns))
-        return sum(each.end - each.start for each in slices) == whole.numel()
+            write_slice(unsharded, each.start, read_tensor(each.path, each.key), each.columns)
+        values.copy_(read_slice(unsharded, param_range.start, param_range.size, param_range.columns))
+        return sum(each.end - each.start for each in slices) == unsharded.numel()
     filled = 0
     for start, end, _, key, path in alike:
-        first, last = max(start, span.start), min(end, span.start + span.size)
+        first, last = max(start, param_range.start), min(end, param_range.start + param_range.size)
         if first < last:
-            values[first - span.start : last - span.start] = read_tensor(path, key)[first - start : last - start]
+            values[first - param_range.start : last - param_range.start] = read_tensor(path, key)[
+                first - start : last - start
+            ]
             filled += last - first
-    return filled == span.size
+    return filled == param_range.size
 
 
 def _as_held(states: list[tuple[FlatParam, dict[str, Any]]], rank: int) -> Iterator[tuple[str, Tensor]]:
-    for number, (unit, state) in enumerate(states):
+    for number, (flat_param, state) in enumerate(states):
         for key, value in state.items():
-            if not _is_scalar(key, value, unit):
+            if not _is_scalar(key, value, flat_param):
                 # Units may share one small table, and a file cannot hold the same memory twice.
                 yield f"{rank}/{number}/{key}", value.clone() if value.numel() <= 256 else value
 
 
 def _read_as_held(backend: Backend, located: list[tuple[str, Path]], record: dict[str, Any]) -> None:
-    rank, units = backend.world.rank, backend.units()
-    if record["units"][rank] != _unit_sizes(backend):
+    rank, flat_params = backend.world.rank, backend.flat_params()
+    if record["units"][rank] != _flat_param_sizes(backend):
         raise UsageError(
             f"the state of {record['class']} cannot be laid out anew, and this run groups the parameters otherwise "
             "than the checkpoint's did. Resume with its DeepSpeed config and its --pipeline_layers."
         )
-    for number, unit in enumerate(units):
-        backend.optimizer.state[unit.parameter].update(_from_json(record["scalars"][f"{rank}/{number}"], unit, backend))
+    for number, flat_param in enumerate(flat_params):
+        backend.optimizer.state[flat_param.parameter].update(
+            _from_json(record["scalars"][f"{rank}/{number}"], flat_param, backend)
+        )
     for key, path in located:
         owner, place, name = key.split("/", 2)
         if int(owner) == rank:
-            parameter = units[int(place)].parameter
+            parameter = flat_params[int(place)].parameter
             backend.optimizer.state[parameter][name] = read_tensor(path, key).to(parameter.device, copy=True)
 
 
-def _unit_sizes(backend: Backend) -> list[list[int]]:
-    return [[unit.parameter.numel(), *(span.offset for span in unit.spans)] for unit in backend.units()]
+def _flat_param_sizes(backend: Backend) -> list[list[int]]:
+    return [
+        [flat_param.parameter.numel(), *(param_range.offset for param_range in flat_param.ranges)]
+        for flat_param in backend.flat_params()
+    ]
 
 
-def _is_portable(unit: FlatParam, state: dict[str, Any]) -> bool:
+def _is_portable(flat_param: FlatParam, state: dict[str, Any]) -> bool:
     return all(
-        _is_scalar(key, value, unit) or (value.shape == unit.parameter.shape and value.is_floating_point())
+        _is_scalar(key, value, flat_param) or (value.shape == flat_param.parameter.shape and value.is_floating_point())
         for key, value in state.items()
     )
 
 
-def _is_scalar(key: str, value: Any, unit: FlatParam) -> bool:
+def _is_scalar(key: str, value: Any, flat_param: FlatParam) -> bool:
     """A count or the like, as opposed to a moment. A parameter can itself be one number, and so its moments."""
-    return not isinstance(value, Tensor) or (value.ndim == 0 and (unit.parameter.ndim > 0 or key == "step"))
+    return not isinstance(value, Tensor) or (value.ndim == 0 and (flat_param.parameter.ndim > 0 or key == "step"))
 
 
 def _as_json(value: Any) -> Any:
@@ -182,10 +199,10 @@ def _as_json(value: Any) -> Any:
     return value
 
 
-def _from_json(scalars: dict[str, Any], unit: FlatParam, backend: Backend) -> dict[str, Any]:
+def _from_json(scalars: dict[str, Any], flat_param: FlatParam, backend: Backend) -> dict[str, Any]:
     # Fused kernels read the step count on the parameter's device; the others want it on the host.
     on_device = any(backend.optimizer.defaults.get(kind) for kind in ("fused", "capturable"))
-    device = unit.parameter.device if on_device else "cpu"
+    device = flat_param.parameter.device if on_device else "cpu"
     return {
         key: torch.tensor(value["tensor"], device=device) if isinstance(value, dict) else value
         for key, value in scalars.items()

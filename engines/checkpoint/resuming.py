@@ -28,7 +28,7 @@ class Checkpoint:
             assert self.manifest.optimizer is not None
             optimizer_state.read(backend, self.path, self.manifest.optimizer)
 
-    def optimizer_obstacle(self, optimizer_class: str, layout: str) -> str | None:
+    def optimizer_mismatch(self, optimizer_class: str, layout: str) -> str | None:
         """Why this run cannot take the checkpoint's optimizer state, if it cannot."""
         saved = self.manifest.optimizer
         if saved is None:
@@ -46,7 +46,7 @@ class Checkpoint:
 def find(
     run: RunFolder,
     wanted: str | None,
-    obstacle: Callable[[Manifest], str | None],
+    reason: Callable[[Manifest], str | None],
     is_last: Callable[[Manifest], bool] = lambda _: False,
 ) -> Checkpoint | None:
     """Collective. Nothing is moved here: the run may yet be refused.
@@ -56,11 +56,11 @@ def find(
     if wanted is None:
         return None
     if wanted == "auto":
-        sound = _usable(valid_checkpoints(run), obstacle)
-        newest = next(sound, None)
+        valid = _usable(valid_checkpoints(run), reason)
+        newest = next(valid, None)
         if newest is None or newest.manifest.optimizer or is_last(newest.manifest):
             return newest
-        complete = next((checkpoint for checkpoint in sound if checkpoint.manifest.optimizer), None)
+        complete = next((checkpoint for checkpoint in valid if checkpoint.manifest.optimizer), None)
         if complete is not None:
             logger.warning("%s holds weights only. Falling back to %s.", newest.path, complete.path.name)
         return complete or newest
@@ -74,12 +74,12 @@ def find(
                 f"--output_dir {wanted} --resume_from_checkpoint auto."
             )
     try:
-        return next(_usable([Checkpoint(path, read_verified(path, run.world))], obstacle))
+        return next(_usable([Checkpoint(path, read_verified(path, run.world))], reason))
     except DamagedCheckpoint as error:
         raise UsageError(f"{wanted} is damaged, or is not a checkpoint of ds-finetune: {error}.") from error
 
 
-def find_for_step(run: RunFolder, step: int, obstacle: Callable[[Manifest], str | None]) -> Checkpoint | None:
+def find_for_step(run: RunFolder, step: int, reason: Callable[[Manifest], str | None]) -> Checkpoint | None:
     """Collective. The checkpoint with that step's weights, or else the newest from which training reaches them."""
     for saved in reversed([each for each in run.world.gather(run.checkpoint_steps())[0] if each <= step]):
         path = run.checkpoint(saved)
@@ -88,8 +88,8 @@ def find_for_step(run: RunFolder, step: int, obstacle: Callable[[Manifest], str 
         except DamagedCheckpoint as error:
             logger.warning("A checkpoint is damaged: %s.", error)
             continue
-        if fault := obstacle(manifest):
-            logger.warning("Cannot resume %s: %s.", path, fault)
+        if why := reason(manifest):
+            logger.warning("Cannot resume %s: %s.", path, why)
         elif saved == step or manifest.optimizer:
             return Checkpoint(path, manifest)
     return None
@@ -104,38 +104,38 @@ def newest_with_optimizer(run: RunFolder) -> Path | None:
     return None
 
 
-def _usable(checkpoints: Iterable[Checkpoint], obstacle: Callable[[Manifest], str | None]) -> Iterator[Checkpoint]:
+def _usable(checkpoints: Iterable[Checkpoint], reason: Callable[[Manifest], str | None]) -> Iterator[Checkpoint]:
     """It is an error if there are some, and none is of use: starting afresh would lose the run."""
-    faults, found = [], False
+    errors, found = [], False
     for checkpoint in checkpoints:
-        if fault := obstacle(checkpoint.manifest):
-            faults.append(f"cannot resume {checkpoint.path}: {fault}.")
+        if error := reason(checkpoint.manifest):
+            errors.append(f"cannot resume {checkpoint.path}: {error}.")
             continue
-        for fault in faults:
-            logger.warning("%s Falling back to %s.", fault, checkpoint.path.name)
-        faults, found = [], True
+        for error in errors:
+            logger.warning("%s Falling back to %s.", error, checkpoint.path.name)
+        errors, found = [], True
         yield checkpoint
-    if faults and not found:
-        raise UsageError(faults[0])
+    if errors and not found:
+        raise UsageError(errors[0])
 
 
 def valid_checkpoints(run: RunFolder) -> Iterator[Checkpoint]:
     """Collective. The newest first; it is an error if there are some, and none is sound."""
-    faults: list[DamagedCheckpoint] = []
+    errors: list[DamagedCheckpoint] = []
     found = None
     for step in reversed(run.world.gather(run.checkpoint_steps())[0]):
         path = run.checkpoint(step)
         try:
             found = Checkpoint(path, read_verified(path, run.world))
         except DamagedCheckpoint as error:
-            faults.append(error)
+            errors.append(error)
             continue
-        for fault in faults:
-            logger.warning("A checkpoint is damaged: %s. Falling back to %s.", fault, path.name)
-        faults.clear()
+        for damage in errors:
+            logger.warning("A checkpoint is damaged: %s. Falling back to %s.", damage, path.name)
+        errors.clear()
         yield found
-    if faults and found is None:
+    if errors and found is None:
         raise UsageError(
-            f"every checkpoint in {run.path} is damaged: {faults[0]}. Restore one from a backup, or start afresh in "
+            f"every checkpoint in {run.path} is damaged: {errors[0]}. Restore one from a backup, or start afresh in "
             "another --output_dir."
         )

@@ -52,10 +52,10 @@ class Saver:
                     message = "%s has %.1f GB free; a checkpoint and its successor need %.1f GB."
                     logger.warning(message, self.run.path, free / 1e9, needed / 1e9)
 
-    def checkpoint(self, progress: TrainState, *, is_temporary: bool, with_optimizer: bool) -> Path:
+    def checkpoint(self, state: TrainState, *, is_temporary: bool, with_optimizer: bool) -> Path:
         """Collective. Write to a scratch folder, force it to the disk, rename it; only then remove older ones."""
-        world, target = self.run.world, self.run.checkpoint(progress.step)
-        half = self.remote_side.save(progress.step, with_optimizer=with_optimizer)
+        world, target = self.run.world, self.run.checkpoint(state.step)
+        half = self.remote_side.save(state.step, with_optimizer=with_optimizer)
         with self._staging(target.name) as scratch:
             paths = self.writer.write(scratch, is_final=False)
             optimizer = None
@@ -68,19 +68,19 @@ class Saver:
                     self.run.metrics.sync()
                     self.run.events.sync()
                     Manifest(
-                        progress=progress.as_record(),
+                        progress=state.as_record(),
                         is_temporary=is_temporary,
                         optimizer=optimizer,
                         files=files,
                         libraries=manifest.library_versions(),
                         half=half,
-                        **self.description(progress),
+                        **self.description(state),
                     ).write(scratch)
                     if target.exists():
                         # Only a weights-only checkpoint of this step is ever saved again, now with the optimizer.
                         target.rename(target.with_name(atomic.scratch_name(target.name)))
                     atomic.publish(scratch, target)
-                    self._prune(progress)
+                    self._prune(state)
         return target
 
     def final_model(self) -> FileRecords:
@@ -123,14 +123,14 @@ class Saver:
             if self.run.world.is_main:
                 atomic.sweep(self.run.path)
 
-    def _prune(self, progress: TrainState) -> None:
+    def _prune(self, state: TrainState) -> None:
         steps = self.run.checkpoint_steps()
         records = {step: record for step in steps if (record := _manifest_of(self.run.checkpoint(step)))}
         resumable = {step for step, record in records.items() if record.optimizer}
         # A stop, or the end of the run, saves a skipped step too, whose weights may have diverged.
         good = {step for step, record in records.items() if not record.progress["skipped_in_a_row"]}
         newest = [max(kind, default=None) for kind in (resumable, good, resumable & good)]
-        others = [step for step in steps if step not in (progress.step, progress.best_step, *newest)]
+        others = [step for step in steps if step not in (state.step, state.best_step, *newest)]
         doomed = [step for step in others if step in records and records[step].is_temporary]
         lasting = [step for step in others if step not in doomed]
         if self.settings.save_total_limit is not None:

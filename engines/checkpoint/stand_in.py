@@ -27,7 +27,7 @@ def find(name: str, settings: Settings) -> Path | None:
     has_weights = any(folder.glob("*model*.safetensors")) or any(folder.glob("*model*.bin"))
     if has_weights and (folder / "config.json").is_file():
         return None
-    for path, saved in _whole_models(settings):
+    for path, saved in _full_model_checkpoints(settings):
         if not _is_base(folder, saved):
             continue
         needed = {file: record for file, record in saved.files.items() if Path(file).parts[0] != optimizer_state.FOLDER}
@@ -39,7 +39,7 @@ def find(name: str, settings: Settings) -> Path | None:
 
 def manifest_of(name: str | None, settings: Settings) -> Manifest | None:
     """If the model `name` is one of the checkpoints that the run may resume, the manifest, which has its real base."""
-    return next((saved for path, saved in _whole_models(settings) if str(path.resolve()) == name), None)
+    return next((saved for path, saved in _full_model_checkpoints(settings) if str(path.resolve()) == name), None)
 
 
 def _is_base(folder: Path, saved: Manifest) -> bool:
@@ -49,7 +49,7 @@ def _is_base(folder: Path, saved: Manifest) -> bool:
     return recorded.is_absolute() and is_named
 
 
-def _whole_models(settings: Settings) -> Iterator[tuple[Path, Manifest]]:
+def _full_model_checkpoints(settings: Settings) -> Iterator[tuple[Path, Manifest]]:
     for path in filter(Path.is_dir, _resumable(settings)):
         with suppress(UsageError):
             saved = Manifest.read(path)

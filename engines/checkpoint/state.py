@@ -76,15 +76,15 @@ class BestModelRule:
         if self.metric not in numbers:
             raise MetricsFailed(f"--metric_for_best_model: there is no {self.metric}, only {', '.join(numbers)}.")
 
-    def judge(self, progress: TrainState) -> None:
+    def judge(self, state: TrainState) -> None:
         """Take the evaluation that was just made into account."""
-        value = progress.evaluation[self.metric]
+        value = state.evaluation[self.metric]
         if value is None:
             gain = -math.inf
         else:
-            gain = math.inf if progress.best_metric is None else self.sign * (value - progress.best_metric)
+            gain = math.inf if state.best_metric is None else self.sign * (value - state.best_metric)
         if gain > 0:
-            progress.best_step, progress.best_metric = progress.step, value
-        progress.evaluations_without_gain = 0 if gain > self.threshold else progress.evaluations_without_gain + 1
-        if self.patience is not None and progress.evaluations_without_gain >= self.patience:
-            progress.ended_early = True
+            state.best_step, state.best_metric = state.step, value
+        state.evaluations_without_gain = 0 if gain > self.threshold else state.evaluations_without_gain + 1
+        if self.patience is not None and state.evaluations_without_gain >= self.patience:
+            state.ended_early = True

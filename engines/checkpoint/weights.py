@@ -29,21 +29,23 @@ class ModelWriter:
 
         A checkpoint holds the fp32 master weights; the final model has the dtype that the model came in.
         """
-        world, layout = self.backend.world, self.format
+        world, folder_format = self.backend.world, self.format
         dtype_of = self.handle.dtype_of if is_final else lambda name: torch.float32
-        sizes = ((group, sum(4 * self.backend.shapes[name].numel() for name in group)) for group in layout.groups())
-        plan = [
+        sizes = (
+            (group, sum(4 * self.backend.shapes[name].numel() for name in group)) for group in folder_format.groups()
+        )
+        names_by_file = [
             [name for group in groups for name in group]
-            for groups in shards.group_by_size(sizes, self.shard_bytes if layout.may_shard else 2**62)
+            for groups in shards.group_by_size(sizes, self.shard_bytes if folder_format.may_shard else 2**62)
         ]
-        files = _file_names(layout.stem, len(plan))
+        files = _file_names(folder_format.stem, len(names_by_file))
 
-        self.backend.agree_on_buffers()
-        gatherer = self.backend.gatherer(layout.names)
+        self.backend.sync_buffers()
+        gatherer = self.backend.gatherer(folder_format.names)
         written: dict[str, tuple[str, int]] = {}
-        for turn in range(math.ceil(len(plan) / world.size)):
+        for turn in range(math.ceil(len(names_by_file) / world.size)):
             first = turn * world.size
-            tensors = gatherer.to_each(plan[first : first + world.size])
+            tensors = gatherer.to_each(names_by_file[first : first + world.size])
             with world.together(), atomic.writing(str(folder)):
                 if tensors:
                     written |= self._write_shard(folder / files[first + world.rank], tensors, dtype_of)
@@ -53,7 +55,7 @@ class ModelWriter:
         with world.together(), atomic.writing(str(folder)):
             if world.is_main:
                 if len(files) > 1:
-                    _write_index(folder / f"{layout.stem}.safetensors.index.json", everyones)
+                    _write_index(folder / f"{folder_format.stem}.safetensors.index.json", everyones)
                 self.write_other_files(folder, self.handle.dtype if is_final else torch.float32)
                 mine += [path for path in folder.rglob("*") if path.is_file() and path.name not in files]
         return mine

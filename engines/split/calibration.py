@@ -11,21 +11,23 @@ from engines.models import bottleneck
 from engines.models.formats import named_tensors
 from engines.models.pretrained import Pretrained
 from engines.split.edge_backend import EdgeBackend
-from engines.split.halves import Division
+from engines.split.halves import SplitPoint
 
 _TOKENS = 4096
 
 
-def starting_factors(division: Division, base: Pretrained, backend: EdgeBackend, loader: Loader) -> dict[str, Tensor]:
+def starting_factors(
+    split_point: SplitPoint, base: Pretrained, backend: EdgeBackend, loader: Loader
+) -> dict[str, Tensor]:
     """By their names in a model with a cut."""
-    if division.method == "pca":
-        return principal_components(backend.activations(_first_batches(loader)), division.rank)
+    if split_point.method == "pca":
+        return principal_components(backend.activations(_first_batches(loader)), split_point.rank)
     uncut = base.handle(seed=0)
-    own = set(map(id, bottleneck.first_matrix(uncut.model, division.layer).parameters()))
+    own = set(map(id, bottleneck.first_matrix(uncut.model, split_point.layer).parameters()))
     wanted = {name for name, tensor in named_tensors(uncut.model).items() if id(tensor) in own}
     found = (tensor for name, tensor in uncut.tensors(backend.world) if name in wanted)
     bias, weight = sorted((next(found), next(found)), key=Tensor.dim)
-    return singular_terms(weight, bias, division.rank)
+    return singular_terms(weight, bias, split_point.rank)
 
 
 def singular_terms(weight: Tensor, bias: Tensor, rank: int) -> dict[str, Tensor]:
@@ -50,9 +52,9 @@ def _named(down: dict[str, Tensor], up: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 def _first_batches(loader: Loader) -> Iterator[MicroBatch]:
-    order, tokens = loader.sampler, 0
-    for number in range(order.steps_per_epoch):
-        for micro in loader.step_at(order.advanced(Position(), number)):
+    sampler, tokens = loader.sampler, 0
+    for number in range(sampler.steps_per_epoch):
+        for micro in loader.step_at(sampler.advanced(Position(), number)):
             tokens += micro.batch.tokens
             yield micro
         if tokens >= _TOKENS:

@@ -26,7 +26,7 @@ from engines.reporting.recording import Recording
 from engines.settings import Settings, as_record
 from engines.split.cloud_backend import CloudBackend
 from engines.split.connection import Connection, PeerClosed
-from engines.split.halves import Division, HalfFormat, model_identity
+from engines.split.halves import HalfFormat, SplitPoint, model_identity
 from engines.split.handshake import agreed_settings, agreed_source, check_same_model
 from engines.split.protocol import LAYOUT, Handshake, RpcChannel
 from engines.storage import locking
@@ -43,10 +43,10 @@ def serve(
 ) -> None:
     """Until the edge is done. `source_of` gives this side's pretrained weights under a config."""
     # The time limit runs while the edge is waited for.
-    interrupts, wire = Interrupts(own, world), listen()
-    edge, words = RpcChannel(wire), {"status": "failed", "message": "it was interrupted."}
+    interrupts, connection = Interrupts(own, world), listen()
+    edge, outcome = RpcChannel(connection), {"status": "failed", "message": "it was interrupted."}
     try:
-        hello = edge.hear()
+        hello = edge.receive()
         settings = agreed_settings(own, hello)
         run_config = RunConfig(settings, None, precision.choose(settings, world), Mesh(world))
         with locking.lock_run_folder(settings, world) as run, precision.matmul_precision(settings, world.device):
@@ -55,10 +55,10 @@ def serve(
     except Exception as error:
         is_ours = isinstance(error, UsageError | TrainingFailed)
         message = str(error) if is_ours else f"{type(error).__name__}: {error}"
-        words = {"status": "refused" if isinstance(error, UsageError) else "failed", "message": message}
+        outcome = {"status": "refused" if isinstance(error, UsageError) else "failed", "message": message}
         raise
     finally:
-        wire.close(words)
+        connection.close(outcome)
 
 
 class _Cloud(RemoteSide):
@@ -80,7 +80,7 @@ class _Cloud(RemoteSide):
         self._handle, self._run_config, self._run, self._edge, self._hello = handle, run_config, run, edge, hello
         if run_config.settings.gradient_checkpointing:
             enable_activation_checkpointing(handle.model)
-        _, self._part = Division(**hello["division"]).parts(handle)
+        _, self._part = SplitPoint(**hello["division"]).parts(handle)
         self._identity = model_identity(handle, self._part)
         check_same_model(hello["model"], self._identity)
         self._format = HalfFormat(handle, self._part)
@@ -105,17 +105,17 @@ class _Cloud(RemoteSide):
             "report": lambda: self._recording.finish(),
             "clock": lambda: {"time": time.perf_counter()},
         }
-        self._edge.say()
+        self._edge.send()
         layer = self._hello["division"]["layer"]
         logger.info("The edge has come. This side starts after layer %d, and saves to %s.", layer, self._run.path)
         with self._held:
             try:
                 while True:
-                    request = self._edge.hear()
+                    request = self._edge.receive()
                     if (answer := requests[request.pop("do")](**request)) is not None:
-                        self._edge.say(**answer)
-            except PeerClosed as farewell:
-                self._end(farewell)
+                        self._edge.send(**answer)
+            except PeerClosed as closed:
+                self._end(closed)
 
     def save(self, step: int, *, with_optimizer: bool) -> dict[str, Any]:
         return {"side": "cloud", "run": self._token, "pair": self._pair}
@@ -125,19 +125,19 @@ class _Cloud(RemoteSide):
         try:
             half = read_verified(path, self._run.world).half or {}
             is_pair = (half.get("side"), half.get("pair")) == ("cloud", pair)
-            obstacle = None if is_pair else f"the cloud's {path} is of another run"
+            reason = None if is_pair else f"the cloud's {path} is of another run"
         except DamagedCheckpoint as error:
-            obstacle = f"the cloud's half is damaged ({error})"
+            reason = f"the cloud's half is damaged ({error})"
         if not path.is_dir():
-            obstacle = f"the cloud has no {path}; start it with the --output_dir that it had"
-        return {"obstacle": obstacle}
+            reason = f"the cloud has no {path}; start it with the --output_dir that it had"
+        return {"obstacle": reason}
 
     def _start(self, run: str, step: int, saved: int, with_optimizer: bool) -> dict[str, Any]:
         self._token, self._step = run, int(step)
         self._refuse_another_run()
         handle, run_config, folder, lengths = self._handle, self._run_config, self._run, self._hello["lengths"]
-        terms, remembered = Handshake(**self._hello["terms"]), lengths and dict(enumerate(lengths))
-        backend = self._backend = CloudBackend(handle, self._part, run_config, self._edge, terms, remembered)
+        handshake, buffered_lengths = Handshake(**self._hello["terms"]), lengths and dict(enumerate(lengths))
+        backend = self._backend = CloudBackend(handle, self._part, run_config, self._edge, handshake, buffered_lengths)
         self._held.enter_context(closing(backend))
         backend.load(handle.tensors(run_config.world))
         if self._step:
@@ -191,9 +191,9 @@ class _Cloud(RemoteSide):
         self._backend.infer(self._backend.blanks(lengths, None))
 
     def _save(self, step: int, pair: str, with_optimizer: bool) -> dict[str, Any]:
-        self._pair, progress = pair, TrainState(total_steps=int(step), step=int(step))
+        self._pair, state = pair, TrainState(total_steps=int(step), step=int(step))
         # It stays until the edge, which saves next, says that it has no more use for it.
-        self._saved = self._saver.checkpoint(progress, is_temporary=False, with_optimizer=with_optimizer)
+        self._saved = self._saver.checkpoint(state, is_temporary=False, with_optimizer=with_optimizer)
         logger.info("Saved %s", self._saved)
         return {}
 
@@ -214,14 +214,14 @@ class _Cloud(RemoteSide):
         self._recording = Recording(self._backend.timeline, self._run.world.device, is_full=is_full)
         return {}
 
-    def _end(self, farewell: PeerClosed) -> None:
-        words = farewell.outcome
-        if words.get("status") == "stopped":
-            number = int(words["signal"])
+    def _end(self, closed: PeerClosed) -> None:
+        outcome = closed.outcome
+        if outcome.get("status") == "stopped":
+            number = int(outcome["signal"])
             message = f"The run was stopped by {signal.Signals(number).name} after step {self._step}."
             raise TrainingStopped(message, number, self._run.path, self._saved)
-        if words.get("status") != "finished":
-            raise farewell
+        if outcome.get("status") != "finished":
+            raise closed
         peak = peak_memory_bytes(self._run.world.device)
         logger.info("The run has finished, and the edge has the model. Peak memory here: %.2f GB.", peak / 1e9)
 

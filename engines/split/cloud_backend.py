@@ -8,7 +8,7 @@ from torch import Tensor
 from engines.backends.base import Scored, Step
 from engines.backends.pipeline.parts import ModelPart
 from engines.backends.pipeline.stage_backend import StageBackend
-from engines.backends.pipeline.stages import Border, Stage, carry_out
+from engines.backends.pipeline.stages import Boundary, Stage, run_schedule
 from engines.config.run_config import RunConfig
 from engines.data.dataset import as_data
 from engines.data.loader import MicroBatch
@@ -26,14 +26,14 @@ class CloudBackend(StageBackend):
         part: ModelPart,
         run_config: RunConfig,
         edge: RpcChannel,
-        terms: Handshake,
-        remembered: Mapping[int, int] | None,
+        handshake: Handshake,
+        buffered_lengths: Mapping[int, int] | None,
     ) -> None:
         objective, settings = Prediction(as_data([_blank(1)], "a blank example")), run_config.settings
-        self._collation = objective.prepare(handle.model, settings, run_config.world.device, has_collator=False)
+        self._collator = objective.prepare(handle.model, settings, run_config.world.device, has_collator=False)
         super().__init__(handle, part, objective, run_config)
         self._start_optimizer(lambda model: optimizers.from_settings(model, settings, None), self._trainable)
-        self._cut, self._logits = edge.links(terms, run_config, remembered, self.timeline)
+        self._hidden_link, self._logits = edge.links(handshake, run_config, buffered_lengths, self.timeline)
         self.squares = 0.0
         """Of this side's gradient after `accumulate`. Put the whole model's here before `update`."""
 
@@ -41,7 +41,7 @@ class CloudBackend(StageBackend):
         """Micro-batches that give the model the right masks and positions. Their ids are never looked up."""
         numbers = examples or [list(range(len(each))) for each in lengths]
         return [
-            MicroBatch(self._collation.collate(list(map(_blank, each)), own), own)
+            MicroBatch(self._collator.collate(list(map(_blank, each)), own), own)
             for each, own in zip(lengths, numbers, strict=True)
         ]
 
@@ -61,7 +61,7 @@ class CloudBackend(StageBackend):
         return []
 
     def close(self) -> None:
-        self._cut.close()
+        self._hidden_link.close()
 
     def _run(self, micro_batches: Sequence[MicroBatch], step: Step | None) -> None:
         def layers(number: int, received: Tensor | None) -> Tensor:
@@ -69,10 +69,10 @@ class CloudBackend(StageBackend):
                 step.seed_dropout(self.mesh, number, CLOUD)
             return self._forward(micro_batches[number], received).predictions
 
-        before = Border(self._cut, self._loads(micro_batches, step))
-        after = Border(self._logits, [MicroBatchInfo([1] * len(micro.examples)) for micro in micro_batches])
+        before = Boundary(self._hidden_link, self._loads(micro_batches, step))
+        after = Boundary(self._logits, [MicroBatchInfo([1] * len(micro.examples)) for micro in micro_batches])
         with self._objective.active(self.model):
-            carry_out(
+            run_schedule(
                 [Stage(CLOUD, layers, before, after, self.timeline, self.world.device)], LOSS + 1, len(micro_batches)
             )
 

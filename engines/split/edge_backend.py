@@ -11,7 +11,7 @@ from engines.backends.base import MakeOptimizer, Scored, Step, weighted
 from engines.backends.gathering import Gatherer
 from engines.backends.pipeline.parts import ModelPart
 from engines.backends.pipeline.stage_backend import StageBackend
-from engines.backends.pipeline.stages import Border, Stage, carry_out
+from engines.backends.pipeline.stages import Boundary, Stage, run_schedule
 from engines.config.run_config import RunConfig
 from engines.data.loader import MicroBatch
 from engines.links.codecs import MicroBatchInfo
@@ -36,24 +36,26 @@ class EdgeBackend(StageBackend):
         run_config: RunConfig,
         make_optimizer: MakeOptimizer,
         cloud: RemoteCloud,
-        terms: Handshake,
-        remembered: Mapping[int, int] | None,
+        handshake: Handshake,
+        buffered_lengths: Mapping[int, int] | None,
     ) -> None:
         super().__init__(handle, part, objective, run_config)
         self._start_optimizer(make_optimizer, self._trainable)
-        self._remote, self._cloud, self._names_examples = cloud, cloud.dialogue, remembered is not None
-        self._cut, self._logits = self._cloud.links(terms, run_config, remembered, self.timeline)
+        self._remote, self._cloud, self._names_examples = cloud, cloud.rpc, buffered_lengths is not None
+        self._hidden_link, self._logits = self._cloud.links(handshake, run_config, buffered_lengths, self.timeline)
 
     def accumulate(self, step: Step) -> list[Scored]:
         scored = self._run(step.micro_batches, step)
         with self.timeline.span("wait", "wait for the cloud's norm"):
-            answer = self._cloud.hear()
-        self._clouds_squares, self._remote.signal = answer["squares"], answer["stop_signal"]
+            answer = self._cloud.receive()
+        self._cloud_squares, self._remote.signal = answer["squares"], answer["stop_signal"]
         return scored
 
     def update(self, divisor: float) -> float:
-        squares = self._squares(self._gradients().values()) + self._clouds_squares
-        self._cloud.say(do="update", squares=squares, divisor=divisor, rate=float(self.optimizer.param_groups[0]["lr"]))
+        squares = self._squares(self._gradients().values()) + self._cloud_squares
+        self._cloud.send(
+            do="update", squares=squares, divisor=divisor, rate=float(self.optimizer.param_groups[0]["lr"])
+        )
         return self._step(squares, divisor)
 
     @torch.no_grad()
@@ -63,16 +65,16 @@ class EdgeBackend(StageBackend):
         return scored
 
     def traffic(self) -> dict[str, int]:
-        return {"link_bytes": self._cut.take_bytes() + self._logits.take_bytes()}
+        return {"link_bytes": self._hidden_link.take_bytes() + self._logits.take_bytes()}
 
     def gatherer(self, names: Sequence[str]) -> Gatherer:
         if size := sum(4 * self.shapes[name].numel() for name in self._elsewhere.intersection(names)):
             logger.info("Fetching the cloud's part of the model, %s MB.", f"{size / 1e6:,.1f}")
-        pieces = {name: piece for name in names if (piece := self.piece(name))}
-        return _Fetching(self.world, self.shapes, pieces, fetch=self._fetch)
+        slices = {name: local for name in names if (local := self.local_slice(name))}
+        return _Fetching(self.world, self.shapes, slices, fetch=self._fetch)
 
     def close(self) -> None:
-        self._cut.close()
+        self._hidden_link.close()
 
     @torch.no_grad()
     def activations(self, micro_batches: Iterable[MicroBatch]) -> Tensor:
@@ -88,17 +90,17 @@ class EdgeBackend(StageBackend):
         return {name: tensor for name, tensor in named.items() if name in self._elsewhere}
 
     def _fetch(self, names: Sequence[str]) -> dict[str, Tensor]:
-        self._cloud.say(do="fetch", names=names)
+        self._cloud.send(do="fetch", names=names)
         return dict(self._cloud.receive_tensors({name: self.shapes[name] for name in names}))
 
     def _run(self, micro_batches: Sequence[MicroBatch], step: Step | None) -> list[Scored]:
         loads, scored = self._loads(micro_batches, step), []
         header: dict[str, Any] = {"lengths": [load.lengths for load in loads]}
         if step is None:
-            self._cloud.say(do="infer", **header)
+            self._cloud.send(do="infer", **header)
         else:
             examples = [load.examples for load in loads] if self._names_examples else None
-            self._cloud.say(do="step", number=step.number, epoch=step.epoch, examples=examples, **header)
+            self._cloud.send(do="step", number=step.number, epoch=step.epoch, examples=examples, **header)
 
         def layers(number: int, _: Tensor | None) -> Tensor:
             if step is not None:
@@ -107,14 +109,14 @@ class EdgeBackend(StageBackend):
 
         def loss(number: int, logits: Tensor | None) -> Tensor:
             micro = micro_batches[number]
-            outcome = self._objective.loss_from_outputs(logits, self.model, micro.batch.to(self.world.device))
-            scored.append(Scored.of(micro, outcome))
-            return weighted(outcome.loss, step.weight) if step else outcome.loss
+            output = self._objective.loss_from_outputs(logits, self.model, micro.batch.to(self.world.device))
+            scored.append(Scored.of(micro, output))
+            return weighted(output.loss, step.weight) if step else output.loss
 
-        answers = Border(self._logits, [MicroBatchInfo([1] * len(load.lengths)) for load in loads])
-        first = Stage(EDGE, layers, None, Border(self._cut, loads), self.timeline, self.world.device)
+        answers = Boundary(self._logits, [MicroBatchInfo([1] * len(load.lengths)) for load in loads])
+        first = Stage(EDGE, layers, None, Boundary(self._hidden_link, loads), self.timeline, self.world.device)
         last = Stage(LOSS, loss, answers, None, self.timeline, self.world.device, "loss ")
-        carry_out([first, last], LOSS + 1, len(loads))
+        run_schedule([first, last], LOSS + 1, len(loads))
         return scored
 
 

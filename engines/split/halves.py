@@ -16,7 +16,7 @@ _OF_THE_TASK = ("parameter count", "vocab_size", "pad_token_id", "problem_type")
 
 
 @dataclass(frozen=True)
-class Division:
+class SplitPoint:
     """The edge has the first `layer` layers. With no `rank`, there is no low-rank cut."""
 
     layer: int
@@ -32,18 +32,18 @@ class Division:
         """The edge's and the cloud's."""
         structure = bottleneck.encoder_structure(handle.model)
         blocks, layer = blocks_of(structure), structure.layers[self.layer - 1]
-        border = len(blocks) - len(structure.layers) + self.layer
+        boundary = len(blocks) - len(structure.layers) + self.layer
         if self.rank:
             # A pass ends or starts within this layer's call, so it cannot be made again for the backward pass.
             layer.gradient_checkpointing = False
-            own = blocks[:border]
+            own = blocks[:boundary]
             if self.method == "svd":
                 assert structure.family.feed_forward is not None
                 attention, *norms = map(layer.get_submodule, structure.family.feed_forward.before)
                 own[-1:] = [Block(attention, returns_pair=True), *map(Block, norms)]
             down, up = (Block(structure.model.get_submodule(name)) for name in (bottleneck.DOWN, bottleneck.UP))
-            blocks, border = [*own, down, up], len(own) + 1
-        return ModelPart(structure, blocks, 0, border), ModelPart(structure, blocks, border, None)
+            blocks, boundary = [*own, down, up], len(own) + 1
+        return ModelPart(structure, blocks, 0, boundary), ModelPart(structure, blocks, boundary, None)
 
     def check(self, config: Any) -> None:
         layers, width = config.num_hidden_layers, config.hidden_size

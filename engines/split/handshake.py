@@ -10,7 +10,7 @@ from engines.errors import UsageError
 from engines.models.pretrained import Pretrained
 from engines.models.source import ModelSource
 from engines.settings import Settings, origin_of
-from engines.split.halves import Division
+from engines.split.halves import SplitPoint
 from engines.split.protocol import SHARED_SETTINGS, release
 
 
@@ -28,10 +28,10 @@ def agreed_settings(own: Settings, hello: Mapping[str, Any]) -> Settings:
 def agreed_source(config: Any, source_of: Callable[[Any], Pretrained], hello: Mapping[str, Any]) -> ModelSource:
     # Sizes first: with other ones, the edge's division may not even fit this model.
     check_same_model(hello["model"], {f"the model's {key}": value for key, value in config.to_dict().items()})
-    config, division = copy.deepcopy(config), Division(**hello["division"])
+    config, split_point = copy.deepcopy(config), SplitPoint(**hello["division"])
     config.num_labels, config.problem_type = hello["terms"]["classes"], hello["problem_type"]
-    division.check(config)
-    source = division.applied_to(source_of(config))
+    split_point.check(config)
+    source = split_point.applied_to(source_of(config))
     if hello["adapter"] is None:
         return source
     # peft takes seconds to import, and only its users should wait for that.

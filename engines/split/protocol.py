@@ -58,32 +58,41 @@ class Handshake:
 
 @dataclass(frozen=True)
 class RpcChannel:
-    wire: Connection
+    connection: Connection
 
-    def say(self, **words: Any) -> None:
-        self.wire.send(_CONTROL, as_json_bytes(words))
+    def send(self, **message: Any) -> None:
+        self.connection.send(_CONTROL, as_json_bytes(message))
 
-    def hear(self) -> dict[str, Any]:
-        return from_json_bytes(self.wire.receive(_CONTROL))
+    def receive(self) -> dict[str, Any]:
+        return from_json_bytes(self.connection.receive(_CONTROL))
 
     def send_tensors(self, tensors: Iterable[Tensor]) -> None:
         for tensor in tensors:
-            self.wire.send(_CONTROL, _FP32.encode(tensor.detach()).cpu())
+            self.connection.send(_CONTROL, _FP32.encode(tensor.detach()).cpu())
 
     def receive_tensors(self, shapes: Mapping[str, torch.Size]) -> Iterable[tuple[str, Tensor]]:
         for name, shape in shapes.items():
-            if len(payload := self.wire.receive(_CONTROL)) != _FP32.size(1, shape.numel()):
+            if len(payload := self.connection.receive(_CONTROL)) != _FP32.size(1, shape.numel()):
                 raise TrainingFailed(f"the other side sent {len(payload)} bytes for {name}, which is {tuple(shape)}.")
             yield name, _FP32.decode(payload, 1, shape.numel()).view(shape)
 
     def links(
-        self, terms: Handshake, run_config: RunConfig, remembered: Mapping[int, int] | None, timeline: Timeline
+        self,
+        handshake: Handshake,
+        run_config: RunConfig,
+        buffered_lengths: Mapping[int, int] | None,
+        timeline: Timeline,
     ) -> tuple[Link, Link]:
         """From the edge to the cloud, and from the cloud to the loss."""
-        dtype = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}[terms.dtype]
-        forward, backward = codecs_for(run_config.settings, terms.channels, dtype, remembered)
-        logits = Direct(terms.classes, _FP32, _FP32)
+        dtype = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}[handshake.dtype]
+        forward, backward = codecs_for(run_config.settings, handshake.channels, dtype, buffered_lengths)
+        logits = Direct(handshake.classes, _FP32, _FP32)
         return (
-            Link(Lane(self.wire, _ACTIVATIONS), forward, backward if terms.returns_gradients else None, timeline),
-            Link(Lane(self.wire, _LOGITS), logits, logits, timeline, "logits"),
+            Link(
+                Lane(self.connection, _ACTIVATIONS),
+                forward,
+                backward if handshake.returns_gradients else None,
+                timeline,
+            ),
+            Link(Lane(self.connection, _LOGITS), logits, logits, timeline, "logits"),
         )

@@ -18,7 +18,7 @@ from engines.split.protocol import RpcChannel
 from engines.storage.manifest import Manifest
 from engines.storage.run_folder import STATUS_FILE, RunFolder
 
-Reach = Callable[[Path], AbstractContextManager[Callable[[], Connection]]]
+Connector = Callable[[Path], AbstractContextManager[Callable[[], Connection]]]
 """Given the run's folder, and held for the length of the run: a way to connect to the cloud."""
 
 
@@ -31,44 +31,44 @@ class RemoteCloud(RemoteSide):
     """It lasts for all of a run, and keeps the cloud from setting another's checkpoints aside."""
     signal = 0
 
-    def __init__(self, reach: Reach) -> None:
-        self._reach, self._pair = reach, secrets.token_hex(8)
-        self._wire: Connection | None = None
+    def __init__(self, connector: Connector) -> None:
+        self._connector, self._pair = connector, secrets.token_hex(8)
+        self._connection: Connection | None = None
 
     @contextmanager
     def opened(self, run: RunFolder) -> Iterator[None]:
         """Held for the length of the run, after which the cloud is told how it ended."""
         self.run_token = (run.read_json(STATUS_FILE) or {}).get("split_run") or secrets.token_hex(8)
-        with self._reach(run.path) as self._connect:
+        with self._connector(run.path) as self._connect:
             # An error's message may quote the data, so the cloud is told only that there was one.
-            words: dict[str, Any] = {"status": "failed"}
+            outcome: dict[str, Any] = {"status": "failed"}
             try:
                 yield
-                words = {"status": "finished"}
+                outcome = {"status": "finished"}
             except TrainingStopped as stop:
-                words = {"status": "stopped", "signal": int(stop.signal)}
+                outcome = {"status": "stopped", "signal": int(stop.signal)}
                 raise
-            except PeerClosed as farewell:
-                if farewell.outcome.get("status") == "refused":
-                    raise UsageError(str(farewell)) from None
+            except PeerClosed as closed:
+                if closed.outcome.get("status") == "refused":
+                    raise UsageError(str(closed)) from None
                 raise
             finally:
-                if self._wire is not None:
-                    self._wire.close(words)
+                if self._connection is not None:
+                    self._connection.close(outcome)
 
     @functools.cached_property
-    def dialogue(self) -> RpcChannel:
+    def rpc(self) -> RpcChannel:
         """It starts when it is first needed: a run that has finished, or is refused, does not wait for a cloud."""
-        self._wire = self._connect()
-        dialogue = RpcChannel(self._wire)
-        dialogue.say(**self.hello)
-        dialogue.hear()
-        return dialogue
+        self._connection = self._connect()
+        rpc = RpcChannel(self._connection)
+        rpc.send(**self.hello)
+        rpc.receive()
+        return rpc
 
     def stop_signal(self) -> int:
         return self.signal
 
-    def obstacle(self, manifest: Manifest) -> str | None:
+    def rejection_reason(self, manifest: Manifest) -> str | None:
         if manifest.half is None or manifest.half["side"] != "edge":
             return "it is not the edge's half of a split run"
         return self._ask(do="find", step=manifest.step, pair=manifest.half["pair"])["obstacle"]
@@ -77,13 +77,13 @@ class RemoteCloud(RemoteSide):
         if manifest is not None and manifest.half is not None:
             self.run_token = manifest.half["run"]
         saved = manifest.step if manifest else 0
-        self.dialogue.say(do="start", run=self.run_token, step=step, saved=saved, with_optimizer=with_optimizer)
+        self.rpc.send(do="start", run=self.run_token, step=step, saved=saved, with_optimizer=with_optimizer)
         if manifest is None and self.calibrate is not None:
             # A singular vector's sign differs from one machine to another, so only one side computes them.
             factors = self.calibrate()
-            self.dialogue.say(do="take", names=list(factors))
-            self.dialogue.send_tensors(factors.values())
-        self.dialogue.hear()
+            self.rpc.send(do="take", names=list(factors))
+            self.rpc.send_tensors(factors.values())
+        self.rpc.receive()
 
     def load_weights(self, manifest: Manifest) -> None:
         self._ask(do="load", step=manifest.step)
@@ -94,7 +94,7 @@ class RemoteCloud(RemoteSide):
 
     def forget(self, steps: Sequence[int]) -> None:
         if steps:
-            self.dialogue.say(do="forget", steps=steps)
+            self.rpc.send(do="forget", steps=steps)
 
     def start_recording(self, *, is_full: bool) -> None:
         self._ask(do="record", is_full=is_full)
@@ -107,6 +107,6 @@ class RemoteCloud(RemoteSide):
         # The quickest answer tells the two clocks' difference best.
         return {"cloud": shifted(recorded, min(trials)[1])}
 
-    def _ask(self, **words: Any) -> dict[str, Any]:
-        self.dialogue.say(**words)
-        return self.dialogue.hear()
+    def _ask(self, **message: Any) -> dict[str, Any]:
+        self.rpc.send(**message)
+        return self.rpc.receive()

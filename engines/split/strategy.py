@@ -23,9 +23,9 @@ from engines.objectives.base import Objective
 from engines.objectives.classification.objective import Classification
 from engines.split.calibration import starting_factors
 from engines.split.edge_backend import EdgeBackend
-from engines.split.halves import Division, HalfFormat, model_identity
+from engines.split.halves import HalfFormat, SplitPoint, model_identity
 from engines.split.protocol import LAYOUT, SHARED_SETTINGS, Handshake, release
-from engines.split.remote import Reach, RemoteCloud
+from engines.split.remote import Connector, RemoteCloud
 from engines.storage.run_folder import RunFolder
 
 _PASSES = 4
@@ -38,10 +38,10 @@ class Edge(Placement):
     remote_side: RemoteCloud
 
     def __init__(
-        self, base: Pretrained, model: ModelSource, division: Division, reach: Reach, *, is_frozen: bool
+        self, base: Pretrained, model: ModelSource, split_point: SplitPoint, connector: Connector, *, is_frozen: bool
     ) -> None:
-        self._base, self._model, self._division, self._is_frozen = base, model, division, is_frozen
-        self.remote_side = RemoteCloud(reach)
+        self._base, self._model, self._split_point, self._is_frozen = base, model, split_point, is_frozen
+        self.remote_side = RemoteCloud(connector)
 
     @contextmanager
     def opened(self, run: RunFolder) -> Iterator[None]:
@@ -61,39 +61,43 @@ class Edge(Placement):
                 "off, copy the folder of each side, and resume the copies."
             )
         checks.check_link_settings(run_config.settings, has_link=True)
-        self._part, self._clouds_part = self._division.parts(handle)
+        self._part, self._cloud_part = self._split_point.parts(handle)
         if self._is_frozen:
             tensors, names = named_tensors(handle.model), self._part.parameter_names(handle)
             freeze(handle, (tensors[name] for name in names if not bottleneck.factor_name(name)), "--freeze_edge")
 
     def choose_backend(self, run_config: RunConfig, handle: ModelHandle, loader: Loader) -> MakeBackend:
-        cloud, config, division = self.remote_side, self._part.structure.model.config, self._division
-        remembered, lora = checks.remembered_lengths(loader), getattr(self._model, "lora", None)
-        terms = Handshake(
-            channels=division.rank or config.hidden_size,
+        cloud, config, split_point = self.remote_side, self._part.structure.model.config, self._split_point
+        buffered_lengths, lora = checks.buffered_lengths_of(loader), getattr(self._model, "lora", None)
+        handshake = Handshake(
+            channels=split_point.rank or config.hidden_size,
             classes=config.num_labels,
             dtype=precision.NAMES[run_config.dtype],
             returns_gradients=bool(self.checkpoint_format(handle).names),
         )
         cloud.hello = {
             "release": release(),
-            "model": model_identity(handle, self._clouds_part),
+            "model": model_identity(handle, self._cloud_part),
             "problem_type": config.problem_type,
-            "division": dataclasses.asdict(division),
+            "division": dataclasses.asdict(split_point),
             "adapter": lora and {name: getattr(lora, name) for name in _OF_AN_ADAPTER},
             "bits": getattr(self._model, "bits", None),
-            "terms": dataclasses.asdict(terms),
+            "terms": dataclasses.asdict(handshake),
             "settings": {name: getattr(run_config.settings, name) for name in SHARED_SETTINGS},
             "resumes": run_config.settings.resume_from_checkpoint is not None,
-            "lengths": remembered and list(remembered.values()),
+            "lengths": buffered_lengths and list(buffered_lengths.values()),
         }
 
         def make(objective: Objective, optimizer: MakeOptimizer | None) -> Backend:
             assert isinstance(objective, Classification)
             assert optimizer is not None
-            backend = EdgeBackend(handle, self._part, objective, run_config, optimizer, cloud, terms, remembered)
-            if division.rank:
-                cloud.calibrate = lambda: backend.take_factors(starting_factors(division, self._base, backend, loader))
+            backend = EdgeBackend(
+                handle, self._part, objective, run_config, optimizer, cloud, handshake, buffered_lengths
+            )
+            if split_point.rank:
+                cloud.calibrate = lambda: backend.take_factors(
+                    starting_factors(split_point, self._base, backend, loader)
+                )
             return backend
 
         return make
@@ -102,7 +106,7 @@ class Edge(Placement):
         return HalfFormat(handle, self._part)
 
     def identity(self) -> dict[str, Any]:
-        layer, rank, method = dataclasses.astuple(self._division)
+        layer, rank, method = dataclasses.astuple(self._split_point)
         return {"split_layer": layer, "split_rank": rank, "split_method": method if rank else None}
 
     def status(self) -> dict[str, Any]:

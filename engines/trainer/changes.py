@@ -9,9 +9,14 @@ from typing import Any, NamedTuple
 
 from engines.errors import UsageError
 from engines.settings import Settings
-from engines.trainer import setup as keys
 
 logger = logging.getLogger(__name__)
+
+# Keys of a run's identity. Checkpoints store them, so they must not be reworded.
+DATA_SIZE = "the number of training examples"
+DATA = "the training data"
+VALIDATION_DATA = "the validation data"
+BEST_RULE = "the rule for the best model"
 
 _SOURCES = ("dataset_name", "data_dir", "max_length", "validation_split_percentage")
 _DATA = ("data", "train_file", "max_train_samples", *_SOURCES)
@@ -23,11 +28,11 @@ _LENGTH = ("max_steps", "num_train_epochs")
 _OF_THE_SCHEDULE = ("learning_rate", "warmup_steps", "warmup_ratio", "warmup_lr_init", "min_lr", *_SCHEDULE)
 
 _NAMES = {
-    keys.DATA: _DATA,
-    keys.DATA_SIZE: _DATA,
+    DATA: _DATA,
+    DATA_SIZE: _DATA,
     "the classes": _DATA,
-    keys.VALIDATION_DATA: ("validation_data", "validation_file", "max_eval_samples", *_SOURCES),
-    keys.BEST_RULE: ("metric_for_best_model", "greater_is_better"),
+    VALIDATION_DATA: ("validation_data", "validation_file", "max_eval_samples", *_SOURCES),
+    BEST_RULE: ("metric_for_best_model", "greater_is_better"),
     "global_batch_size": _BATCH,
     "optim": _OPTIMIZER,
     "the DeepSpeed config's optimizer": _OPTIMIZER,

@@ -26,8 +26,8 @@ def _folder_and_identity(run: RunFolder, wanted: str) -> tuple[str, dict[str, An
     if wanted == "auto":
         status = run.read_json(STATUS_FILE) or {}
         if status.get("is_trained"):
-            finished, completion = (str(run.path), status["identity"]), FinalRecord.in_status(status)
-            if completion is None or _has_its_adapter_records(run.path, completion.model_files or {}):
+            finished, final_record = (str(run.path), status["identity"]), FinalRecord.in_status(status)
+            if final_record is None or _has_its_adapter_records(run.path, final_record.model_files or {}):
                 return finished
         folders = [run.checkpoint(step) for step in reversed(run.checkpoint_steps())]
         if status.get("branched_from"):

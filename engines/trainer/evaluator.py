@@ -31,27 +31,27 @@ class Evaluator:
 
     def run(self, loaders: Mapping[str, Loader], between_steps: Callable[[], object] = lambda: None) -> dict[str, Any]:
         """Collective. Each feed's figures are prefixed with its name. `between_steps` may raise to end it early."""
-        self.backend.agree_on_buffers()
+        self.backend.sync_buffers()
         self.backend.model.eval()
         return {
             f"{prefix}_{name}": value
             for prefix, loader in loaders.items()
-            for name, value in finite(self._figures(loader, between_steps)).items()
+            for name, value in finite(self._metrics(loader, between_steps)).items()
         }
 
     def predictions(self, loader: Loader) -> Tensor | None:
         """Collective. What the objective keeps of each example, in the dataset's order."""
         self.backend.model.eval()
-        return self._pass(loader, lambda: None)[1]
+        return self._infer(loader, lambda: None)[1]
 
-    def _figures(self, loader: Loader, between_steps: Callable[[], object]) -> dict[str, Any]:
-        totals, predictions, outputs = self._pass(loader, between_steps)
+    def _metrics(self, loader: Loader, between_steps: Callable[[], object]) -> dict[str, Any]:
+        totals, predictions, outputs = self._infer(loader, between_steps)
         loss_sum, count, _, samples = self.backend.world.sum(totals.read())
         loss = loss_sum / count if count else math.nan
         metrics = self.objective.metrics(loss, predictions) | self._callers_metrics(outputs)
         return {"loss": loss, **metrics, "samples": int(samples)}
 
-    def _pass(
+    def _infer(
         self, loader: Loader, between_steps: Callable[[], object]
     ) -> tuple["Totals", Tensor | None, dict[int, tuple[Tensor, Tensor]]]:
         world = self.backend.world
@@ -67,11 +67,11 @@ class Evaluator:
                 with self.objective.active(self.backend.model):
                     scored = self.backend.infer(step)
                 totals.add(scored)
-                for micro, outcome in scored:
-                    if outcome.predictions is not None:
+                for micro, output in scored:
+                    if output.predictions is not None:
                         examples += micro.examples
-                        predictions.append(outcome.predictions[: len(micro.examples)])
-                    outputs.update(zip(micro.examples, outcome.outputs, strict=False))
+                        predictions.append(output.predictions[: len(micro.examples)])
+                    outputs.update(zip(micro.examples, output.outputs, strict=False))
                 if number == 0 and self.objective.custom_metrics is not None:
                     _check_room(outputs, loader.sampler.size, world)
                 between_steps()

@@ -25,7 +25,7 @@ STATUS_KEY = "completion"
 
 @dataclass
 class FinalRecord:
-    progress: TrainState
+    state: TrainState
     model_files: FileRecords | None = None
     """None until the final model is written."""
     results: dict[str, Any] | None = None
@@ -43,47 +43,47 @@ class FinalRecord:
         return cls(TrainState.from_record(content["progress"]), content["model_files"], content["results"])
 
     def as_record(self) -> dict[str, Any]:
-        content = {"progress": self.progress.as_record(), "model_files": self.model_files, "results": self.results}
+        content = {"progress": self.state.as_record(), "model_files": self.model_files, "results": self.results}
         # Through JSON first, which turns a key that is a number into text, and so changes the keys' order.
         return content | {"checksum": manifest.checksum_of(json.loads(json.dumps(content)))}
 
 
-def find_damage(run: RunFolder, completion: FinalRecord | None, stem: str) -> dict[str, str]:
+def find_damage(run: RunFolder, final_record: FinalRecord | None, stem: str) -> dict[str, str]:
     """Collective. What is wrong with each file that only a checkpoint can give back. `stem` is that of the weights."""
-    if completion is None:
+    if final_record is None:
         with run.world.together():
-            faults = _visible_damage(run, stem) if run.world.is_main else {}
-        return run.world.gather(faults)[0]
-    if completion.model_files is None:
+            errors = _visible_damage(run, stem) if run.world.is_main else {}
+        return run.world.gather(errors)[0]
+    if final_record.model_files is None:
         return {}
-    faults = manifest.verify(run.path, completion.model_files, run.world)
-    return faults | run.world.gather(_files_that_hide_shards(run.path, completion.model_files))[0]
+    errors = manifest.verify(run.path, final_record.model_files, run.world)
+    return errors | run.world.gather(_files_that_hide_shards(run.path, final_record.model_files))[0]
 
 
 def check_final_weights(folder: Path, status: Mapping[str, Any]) -> None:
     """For whoever takes a run's final model, if its `status` has checksums."""
-    completion = FinalRecord.in_status(status)
-    if completion is None or completion.model_files is None:
+    final_record = FinalRecord.in_status(status)
+    if final_record is None or final_record.model_files is None:
         return
-    files = manifest.weights_among(completion.model_files)
-    if faults := manifest.errors_in(folder, files) | _files_that_hide_shards(folder, files):
+    files = manifest.weights_among(final_record.model_files)
+    if errors := manifest.errors_in(folder, files) | _files_that_hide_shards(folder, files):
         raise UsageError(
-            f"{folder} is damaged: {next(iter(faults.values()))}. Run its job with --output_dir {folder} "
+            f"{folder} is damaged: {next(iter(errors.values()))}. Run its job with --output_dir {folder} "
             "--resume_from_checkpoint auto, which rebuilds the model; or, if you changed its weights on purpose, move "
             f"its {STATUS_FILE} away."
         )
 
 
-def restore_records(run: RunFolder, completion: FinalRecord | None) -> None:
+def restore_records(run: RunFolder, final_record: FinalRecord | None) -> None:
     """Collective. Write a finished run's results and report again, where they are not as it left them."""
     with run.on_main():
         if not run.world.is_main:
             return
         results, answers, report = (run.path / name for name in (RESULTS_FILE, COMPLETIONS_FILE, REPORT_FILE))
-        if completion is not None and _json_object(results) != completion.results:
+        if final_record is not None and _json_object(results) != final_record.results:
             logger.warning("%s is missing or damaged, so it is written again.", results)
             run.set_aside([results])
-            atomic.write_json(results, completion.results)
+            atomic.write_json(results, final_record.results)
         if _json_object(answers) is None:
             run.set_aside([answers])
         if not page.is_intact(report):
@@ -99,21 +99,21 @@ def _files_that_hide_shards(folder: Path, files: FileRecords) -> dict[str, str]:
 
 def _visible_damage(run: RunFolder, stem: str) -> dict[str, str]:
     """With no checksums, only a file that is missing or cut short gives itself away."""
-    faults = {}
+    errors = {}
     weights = f"{stem}.safetensors"
     try:
         if WeightFiles.in_folder(run.path, weights) is None:
-            faults[weights] = f"{run.path / weights} is missing"
+            errors[weights] = f"{run.path / weights} is missing"
     except (KeyError, ValueError) as error:
-        faults[weights] = f"its weights cannot be read ({str(error).rstrip('.')})"
+        errors[weights] = f"its weights cannot be read ({str(error).rstrip('.')})"
     present = [name for name in MODEL_FILES if (run.path / name).exists()]
     for name in (*_files_beside_the_weights(run), *present, RESULTS_FILE):
         path = run.path / name
         if not path.is_file():
-            faults[name] = f"{path} is missing"
+            errors[name] = f"{path} is missing"
         elif path.suffix == ".json" and _json_object(path) is None:
-            faults[name] = f"{path} is damaged"
-    return faults
+            errors[name] = f"{path} is damaged"
+    return errors
 
 
 def _files_beside_the_weights(run: RunFolder) -> list[str]:

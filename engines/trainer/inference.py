@@ -105,14 +105,14 @@ def loaded(
         with world.together():
             handle = handle_of(model, settings.seed)
             objective = objective_for(handle.model)
-            collation = objective.prepare(handle.model, run_config.settings, world.device, has_collator=has_collator)
+            collator = objective.prepare(handle.model, run_config.settings, world.device, has_collator=has_collator)
         make_backend = choose_backend(run_config, handle)
         try:
             with out_of_memory.explained(run_config, trains=False), closing(make_backend(objective, None)) as backend:
                 backend.load(handle.tensors(world))
                 yield (
                     Evaluator(backend, objective),
-                    lambda sets: evaluation_loaders(sets, collation, run_config, Placement()),
+                    lambda sets: evaluation_loaders(sets, collator, run_config, Placement()),
                 )
         finally:
             handle.release(None, None)

@@ -40,7 +40,7 @@ logger = logging.getLogger(__name__)
 @dataclass
 class Loop:
     settings: Settings
-    progress: TrainState
+    state: TrainState
     objective: Objective
     backend: Backend
     sizer: MicroBatchSizer
@@ -58,24 +58,24 @@ class Loop:
     """The checkpoint from which the current step can be resumed, if there is one."""
 
     def __post_init__(self) -> None:
-        self._first_step, self._order = self.progress.step, self.sizer.loader.sampler
+        self._first_step, self._sampler = self.state.step, self.sizer.loader.sampler
         self._has_put_off_a_save = False
 
     def run(self) -> None:
         """Collective. Train to the end, or raise `TrainingStopped` after saving."""
         self.interrupts.start(self.saver.checkpoint_bytes())
         with (
-            closing(Prefetcher(self.sizer.loader, self.progress, self.backend.mesh)) as steps,
+            closing(Prefetcher(self.sizer.loader, self.state, self.backend.mesh)) as steps,
             self._saving_on_damage(),
         ):
             # A run that was stopped just before an evaluation, or during one, makes it up first.
             self._evaluate_and_save()
-            while not self.progress.is_done:
+            while not self.state.is_done:
                 record, pace = self._train(steps)
                 may_be_due = self._report(record, pace)
                 # Before a save, so that the checkpoint has the size of the steps that follow it.
-                if self.sizer.after_step(self.progress, steps.most_tokens, pace.peak_memory_bytes):
-                    steps.restart(self.sizer.loader, self.progress)
+                if self.sizer.after_step(self.state, steps.most_tokens, pace.peak_memory_bytes):
+                    steps.restart(self.sizer.loader, self.state)
                 if may_be_due:
                     self._evaluate_and_save()
         self.profiler.finish()
@@ -86,11 +86,11 @@ class Loop:
         try:
             yield
         except DamagedData:
-            if self.progress.step > self._first_step and self.resumable is None:
+            if self.state.step > self._first_step and self.resumable is None:
                 self._save(is_temporary=False, with_optimizer=True)
             raise
 
-    def heed_signals(self) -> None:
+    def stop_if_signalled(self) -> None:
         """Collective, during what follows the last step. Save and raise if a signal has come.
 
         The deadline is not heeded: that work starts anew in each job, which would be requeued for ever.
@@ -102,16 +102,16 @@ class Loop:
             raise TrainingStopped(message, number, self.run_folder.path, self.resumable)
 
     def _train(self, steps: Prefetcher) -> tuple[dict[str, Any], StepStats]:
-        progress, backend, world, timeline = self.progress, self.backend, self.backend.world, self.backend.timeline
-        with self.profiler.step(progress.step + 1, is_last=progress.step + 1 == progress.total_steps):
+        state, backend, world, timeline = self.state, self.backend, self.backend.world, self.backend.timeline
+        with self.profiler.step(state.step + 1, is_last=state.step + 1 == state.total_steps):
             started = time.perf_counter()
             with timeline.span("data", "take the step"):
                 micro_batches, targets = steps.take()
-            self.schedule(progress.step)
-            rate = float(backend.optimizer.param_groups[0]["lr"])
-            scale = progress.loss_scale.value
+            self.schedule(state.step)
+            learning_rate = float(backend.optimizer.param_groups[0]["lr"])
+            scale = state.loss_scale.value
 
-            step = Step(micro_batches, scale / targets, progress.step, progress.position.epoch, self.settings.seed)
+            step = Step(micro_batches, scale / targets, state.step, state.position.epoch, self.settings.seed)
             backend.model.train()
             with self.objective.active(backend.model):
                 totals = Totals(backend.accumulate(step))
@@ -127,23 +127,23 @@ class Loop:
             seconds = time.perf_counter() - started
 
         loss = loss_sum / count if count else loss_sum
-        progress.step += 1
-        progress.seconds += seconds
-        progress.position = self._order.advanced(progress.position, 1)
-        progress.learning_rate = rate
-        progress.tokens += int(tokens)
-        progress.examples += int(examples)
+        state.step += 1
+        state.seconds += seconds
+        state.position = self._sampler.advanced(state.position, 1)
+        state.learning_rate = learning_rate
+        state.tokens += int(tokens)
+        state.examples += int(examples)
         self.resumable = None
-        epoch = round(self._order.epochs_at(progress.position), 6)
-        record = {"step": progress.step, "epoch": epoch, "loss": loss, "grad_norm": norm, "learning_rate": rate}
-        record = finite(record) | {"tokens": int(tokens), **backend.traffic()} | self._note_outcome(loss, norm)
+        epoch = round(self._sampler.epochs_at(state.position), 6)
+        record = {"step": state.step, "epoch": epoch, "loss": loss, "grad_norm": norm, "learning_rate": learning_rate}
+        record = finite(record) | {"tokens": int(tokens), **backend.traffic()} | self._update_loss_scale(loss, norm)
         return record, StepStats(seconds, int(examples), int(max(peaks)))
 
     def _report(self, record: dict[str, Any], pace: StepStats) -> bool:
         """Tell the journal and the callbacks. Gives whether any rank has cause to evaluate, save or stop."""
-        progress, world, error = self.progress, self.backend.world, DeferredError()
+        state, world, error = self.state, self.backend.world, DeferredError()
         with error.catching():
-            self.metrics_logger.step(record, pace, is_last=progress.is_done)
+            self.metrics_logger.step(record, pace, is_last=state.is_done)
         # Also after a failed write: a callback may hold a collective, in which the other ranks would wait.
         asks_to_finish = False
         with error.catching():
@@ -154,93 +154,93 @@ class Loop:
         if has_failed:
             error.raise_on_all(world)
         if asks_to_finish:
-            progress.ended_early = True
-        if progress.skipped_in_a_row >= self.settings.max_skipped_steps:
+            state.ended_early = True
+        if state.skipped_in_a_row >= self.settings.max_skipped_steps:
             raise TrainingFailed(
-                f"the loss or its gradient was not finite for {progress.skipped_in_a_row} steps in a row, up to step "
-                f"{progress.step}. Lower --learning_rate, use bf16 in place of fp16, or look for bad examples."
+                f"the loss or its gradient was not finite for {state.skipped_in_a_row} steps in a row, up to step "
+                f"{state.step}. Lower --learning_rate, use bf16 in place of fp16, or look for bad examples."
             )
         return is_due or asks_to_finish
 
-    def _note_outcome(self, loss: float, norm: float) -> dict[str, Any]:
+    def _update_loss_scale(self, loss: float, norm: float) -> dict[str, Any]:
         """Count a skipped step and move the loss scale. Gives what the step's record says of them."""
-        progress, scale = self.progress, self.progress.loss_scale
+        state, scale = self.state, self.state.loss_scale
         is_skipped = not math.isfinite(norm)
-        progress.loss_scale = self.loss_scaling.after(scale, overflowed=is_skipped)
+        state.loss_scale = self.loss_scaling.after(scale, overflowed=is_skipped)
         notes: dict[str, Any] = {"loss_scale": scale.value} if self.loss_scaling.is_dynamic else {}
         if not is_skipped:
-            progress.loss_sum += loss
-            progress.skipped_in_a_row = 0
+            state.loss_sum += loss
+            state.skipped_in_a_row = 0
             return notes
-        progress.skipped_steps += 1
+        state.skipped_steps += 1
         if math.isfinite(loss) and self.loss_scaling.can_fall(scale):
-            logger.info("Step %d is skipped: its gradient overflowed at the loss scale %g.", progress.step, scale.value)
+            logger.info("Step %d is skipped: its gradient overflowed at the loss scale %g.", state.step, scale.value)
         else:
-            progress.skipped_in_a_row += 1
-            logger.warning("Step %d is skipped: its loss or gradient is not finite.", progress.step)
+            state.skipped_in_a_row += 1
+            logger.warning("Step %d is skipped: its loss or gradient is not finite.", state.step)
         return notes | {"skipped": True}
 
     def _evaluate_and_save(self) -> None:
-        progress, settings = self.progress, self.settings
-        clock_says_save = self._heed_interrupts()
+        state, settings = self.state, self.settings
+        clock_says_save = self._handle_interrupts()
         if self._evaluation_is_due():
-            figures = self._evaluate()
-            progress.evaluation, progress.evaluated_step = figures, progress.step
+            metrics = self._evaluate()
+            state.evaluation, state.evaluated_step = metrics, state.step
             if self.best_rule is not None:
-                self.best_rule.judge(progress)
-            epoch = round(self._order.epochs_at(progress.position), 6)
+                self.best_rule.judge(state)
+            epoch = round(self._sampler.epochs_at(state.position), 6)
             # Tables, such as a confusion matrix, are kept for all_results.json.
-            numbers = {name: value for name, value in figures.items() if not isinstance(value, dict | list | str)}
-            record = {"step": progress.step, "epoch": epoch, **numbers}
+            numbers = {name: value for name, value in metrics.items() if not isinstance(value, dict | list | str)}
+            record = {"step": state.step, "epoch": epoch, **numbers}
             self.metrics_logger.evaluation(record)
             if self._call(lambda callback: callback.on_evaluate(dict(record), self.backend.model)):
-                progress.ended_early = True
+                state.ended_early = True
         is_regular = self._regular_save_is_due()
         # The weights of a skipped step may have diverged, and `auto` would resume them. The next good step is saved.
-        may_have_diverged = progress.skipped_in_a_row > 0 and not progress.is_done
+        may_have_diverged = state.skipped_in_a_row > 0 and not state.is_done
         self._has_put_off_a_save = may_have_diverged and is_regular and self.resumable is None
         if may_have_diverged:
             is_regular = clock_says_save = False
-        is_due = (is_regular or clock_says_save) and progress.step > 0 and self.resumable is None
-        is_best = progress.best_step == progress.step and not self.run_folder.checkpoint(progress.step).exists()
+        is_due = (is_regular or clock_says_save) and state.step > 0 and self.resumable is None
+        is_best = state.best_step == state.step and not self.run_folder.checkpoint(state.step).exists()
         # The ranks may not yet see the same folders, so rank 0 decides.
         if self.backend.world.sum([(is_due or is_best) and self.backend.world.is_main])[0]:
             self._save(is_temporary=not is_regular, with_optimizer=clock_says_save or not settings.save_only_model)
-            self._heed_interrupts()
+            self._handle_interrupts()
 
     def _evaluate(self) -> dict[str, Any]:
         """A mistake in the caller's metrics shows only now, and must not cost the steps so far."""
         try:
-            figures = Evaluator(self.backend, self.objective).run(self.eval_loaders, self._heed_interrupts)
+            metrics = Evaluator(self.backend, self.objective).run(self.eval_loaders, self._handle_interrupts)
             if self.best_rule is not None:
-                self.best_rule.check(figures)
+                self.best_rule.check(metrics)
         except MetricsFailed as error:
             if self.resumable is None:
                 self._save(is_temporary=False, with_optimizer=True)
-            error.add_note(f"Step {self.progress.step} is saved in {self.resumable}.")
+            error.add_note(f"Step {self.state.step} is saved in {self.resumable}.")
             raise
-        return figures
+        return metrics
 
     def _evaluation_is_due(self) -> bool:
-        progress, settings = self.progress, self.settings
-        if not self.eval_loaders or not progress.step or progress.evaluated_step == progress.step:
+        state, settings = self.state, self.settings
+        if not self.eval_loaders or not state.step or state.evaluated_step == state.step:
             return False
         every = None if settings.eval_strategy == "no" else settings.eval_steps
-        by_steps = every is not None and progress.step % every == 0
-        return by_steps or (settings.eval_strategy == "epoch" and progress.position.offset == 0) or progress.is_done
+        by_steps = every is not None and state.step % every == 0
+        return by_steps or (settings.eval_strategy == "epoch" and state.position.offset == 0) or state.is_done
 
     def _regular_save_is_due(self) -> bool:
-        progress, settings = self.progress, self.settings
+        state, settings = self.state, self.settings
         if self._has_put_off_a_save:
             return True
         if settings.save_strategy == "epoch":
-            return progress.position.offset == 0 or progress.is_done
+            return state.position.offset == 0 or state.is_done
         every = 0 if settings.save_strategy == "no" else settings.save_steps
-        return every > 0 and (progress.step % every == 0 or progress.is_done)
+        return every > 0 and (state.step % every == 0 or state.is_done)
 
-    def _heed_interrupts(self) -> bool:
+    def _handle_interrupts(self) -> bool:
         """Save and raise if the run must stop. Otherwise, say whether the clock calls for a checkpoint."""
-        step, interrupts = self.progress.step, self.interrupts
+        step, interrupts = self.state.step, self.interrupts
         # A job that stopped before its first step would be requeued for ever.
         verdict = interrupts.poll(check_deadline=step > self._first_step)
         if not verdict.stop_signal:
@@ -258,10 +258,10 @@ class Loop:
 
     def _save(self, *, is_temporary: bool, with_optimizer: bool) -> None:
         started = time.perf_counter()
-        path = self.saver.checkpoint(self.progress, is_temporary=is_temporary, with_optimizer=with_optimizer)
+        path = self.saver.checkpoint(self.state, is_temporary=is_temporary, with_optimizer=with_optimizer)
         self.interrupts.saved(time.perf_counter() - started, is_complete=with_optimizer)
         self.resumable = path if with_optimizer else None
-        self.metrics_logger.event("checkpoint", self.progress.step)
+        self.metrics_logger.event("checkpoint", self.state.step)
         self._call(lambda callback: callback.on_save(path))
 
     def _call(self, tell: Callable[[Callback], object]) -> bool:

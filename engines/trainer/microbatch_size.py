@@ -104,16 +104,16 @@ class MicroBatchSizer:
         """The size that was found and what it holds for, if one has been."""
         return self._record
 
-    def after_step(self, progress: TrainState, largest: int, peak_bytes: int) -> bool:
+    def after_step(self, state: TrainState, largest: int, peak_bytes: int) -> bool:
         """Collective in the step that settles the size. Gives whether `loader` has changed.
 
         `largest` is the tokens of this step's largest micro-batch. An earlier one may not have added to the peak,
         since it ran before there was optimizer state.
         """
         if self._gpu is not None and not self._has_stepped:
-            self._warn_of_small_steps(progress)
+            self._warn_of_small_steps(state)
         self._has_stepped = True
-        updates = progress.step - progress.skipped_steps - self._forgotten_updates
+        updates = state.step - state.skipped_steps - self._forgotten_updates
         if not self._is_measuring or updates < _UPDATES_BEFORE_MEASURING:
             return False
         assert self._gpu is not None
@@ -123,16 +123,16 @@ class MicroBatchSizer:
         self._settle(min(self._world.gather(own)), "by the GPU's memory")
         return self.loader.limits.tokens != before
 
-    def _warn_of_small_steps(self, progress: TrainState) -> None:
-        order = self.loader.sampler
-        tokens = progress.tokens / progress.examples * order.batch_size / self.loader.ranks
-        if 0 < tokens < _FEW_TOKENS_A_STEP and order.batch_size < order.size:
+    def _warn_of_small_steps(self, state: TrainState) -> None:
+        sampler = self.loader.sampler
+        tokens = state.tokens / state.examples * sampler.batch_size / self.loader.ranks
+        if 0 < tokens < _FEW_TOKENS_A_STEP and sampler.batch_size < sampler.size:
             logger.warning(
                 "Each GPU gets only about %s tokens a step, so it mostly waits. A --global_batch_size of %d or more, "
                 "in place of %d, would train more tokens a second, in fewer steps.",
                 f"{round(tokens):,}",
-                math.ceil(order.batch_size * _FEW_TOKENS_A_STEP / tokens),
-                order.batch_size,
+                math.ceil(sampler.batch_size * _FEW_TOKENS_A_STEP / tokens),
+                sampler.batch_size,
             )
 
     def _settle(self, tokens: int, reason: str) -> None:

@@ -43,17 +43,23 @@ def explained(run_config: RunConfig, *, trains: bool = True) -> Iterator[None]:
 def advice(run_config: RunConfig, *, trains: bool) -> str:
     """From the cheapest change to the dearest. What the run does already is left out."""
     settings, has_gpu, stage = run_config.settings, run_config.world.device.type == "cuda", run_config.zero_stage
-    smaller = _smaller_passes(run_config, "per_device_train_batch_size" if trains else "per_device_eval_batch_size")
+    smaller = _smaller_micro_batches(
+        run_config, "per_device_train_batch_size" if trains else "per_device_eval_batch_size"
+    )
     if not trains:
         return f"To need less memory, pass {smaller}."
-    is_whole = run_config.mesh.dp_size == run_config.world.size
+    is_data_parallel = run_config.mesh.dp_size == run_config.world.size
     offloads = run_config.deepspeed.offloads if run_config.deepspeed else []
     configs = {
         "zero2": stage < 2 and run_config.mesh.dp_size > 1 and run_config.mesh.pp_size == 1,
-        "zero3": stage < 3 and run_config.mesh.dp_size > 1 and is_whole,
+        "zero3": stage < 3 and run_config.mesh.dp_size > 1 and is_data_parallel,
         # In bf16 it would keep the rank's share of the gradient on the GPU, in fp32, beside all the weights.
-        "zero2_offload": has_gpu and stage < 3 and is_whole and not offloads and run_config.dtype != torch.bfloat16,
-        "zero3_offload": has_gpu and is_whole and len(offloads) < 2,
+        "zero2_offload": has_gpu
+        and stage < 3
+        and is_data_parallel
+        and not offloads
+        and run_config.dtype != torch.bfloat16,
+        "zero3_offload": has_gpu and is_data_parallel and len(offloads) < 2,
     }
     changes = [smaller, *([] if settings.gradient_checkpointing else ["--gradient_checkpointing"])]
     changes += [f"--deepspeed {name}" for name, helps in configs.items() if helps]
@@ -68,7 +74,7 @@ def advice(run_config: RunConfig, *, trains: bool) -> str:
     )
 
 
-def _smaller_passes(run_config: RunConfig, examples_flag: str) -> str:
+def _smaller_micro_batches(run_config: RunConfig, examples_flag: str) -> str:
     settings = run_config.settings
     texts = run_config.limits(packed=True, has_tokens=True, examples=getattr(settings, examples_flag))
     tokens = settings.max_tokens_per_microbatch or (None if texts.examples else texts.tokens)

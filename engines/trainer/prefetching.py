@@ -17,8 +17,8 @@ class Prefetcher:
     An error in reading a step is raised when that step is taken, so the one before it is recorded and saved first.
     """
 
-    def __init__(self, loader: Loader, progress: TrainState, mesh: Mesh) -> None:
-        self._mesh, self._steps = mesh, _remaining_steps(loader, progress)
+    def __init__(self, loader: Loader, state: TrainState, mesh: Mesh) -> None:
+        self._mesh, self._steps = mesh, _remaining_steps(loader, state)
         self._micro_batches: list[MicroBatch] = []
         self._sums: Sequence[float] | None = None
         self._error = DeferredError()
@@ -46,15 +46,15 @@ class Prefetcher:
     def receive(self, sums: Sequence[float]) -> None:
         self._sums = sums
 
-    def restart(self, loader: Loader, progress: TrainState) -> None:
+    def restart(self, loader: Loader, state: TrainState) -> None:
         """Drop what was read ahead, and go on with another feed."""
         self.close()
-        self._steps, self._sums, self._error = _remaining_steps(loader, progress), None, DeferredError()
+        self._steps, self._sums, self._error = _remaining_steps(loader, state), None, DeferredError()
 
     def close(self) -> None:
         """End the data workers."""
         self._steps.close()
 
 
-def _remaining_steps(loader: Loader, progress: TrainState) -> Generator[list[MicroBatch], None, None]:
-    return loader.steps(progress.position, max(progress.total_steps - progress.step, 0))
+def _remaining_steps(loader: Loader, state: TrainState) -> Generator[list[MicroBatch], None, None]:
+    return loader.steps(state.position, max(state.total_steps - state.step, 0))

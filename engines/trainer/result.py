@@ -35,24 +35,24 @@ class Result:
         return f"Result(output_dir={str(self.output_dir)!r}, metrics={self.metrics})"
 
 
-def training_metrics(progress: TrainState, order: Sampler, backend: Backend) -> dict[str, Any]:
+def training_metrics(state: TrainState, sampler: Sampler, backend: Backend) -> dict[str, Any]:
     """Collective. Times and rates count the training steps of the whole run, without evaluations and saves."""
-    taken = progress.step - progress.skipped_steps
+    taken = state.step - state.skipped_steps
     memory = backend.world.gather(peak_memory_bytes(backend.world.device))
     trainable = [backend.shapes[name].numel() for name, p in backend.parameters.items() if p.requires_grad]
-    figures = {
-        "step": progress.step,
-        "epoch": round(order.epochs_at(progress.position), 6),
-        "train_loss": progress.loss_sum / taken if taken else math.nan,
-        "train_runtime": progress.seconds,
-        "train_samples": order.size,
-        "train_samples_per_second": progress.examples / progress.seconds,
-        "train_tokens": progress.tokens,
-        "train_tokens_per_second": progress.tokens / progress.seconds,
-        "skipped_steps": progress.skipped_steps,
+    metrics = {
+        "step": state.step,
+        "epoch": round(sampler.epochs_at(state.position), 6),
+        "train_loss": state.loss_sum / taken if taken else math.nan,
+        "train_runtime": state.seconds,
+        "train_samples": sampler.size,
+        "train_samples_per_second": state.examples / state.seconds,
+        "train_tokens": state.tokens,
+        "train_tokens_per_second": state.tokens / state.seconds,
+        "skipped_steps": state.skipped_steps,
         "total_parameters": backend.parameter_count,
         "trainable_parameters": sum(trainable),
         "peak_memory_bytes": max(memory),
         "peak_memory_bytes_by_rank": memory,
     }
-    return finite(figures)
+    return finite(metrics)

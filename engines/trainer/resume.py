@@ -22,7 +22,6 @@ from engines.optim.schedules import Schedule
 from engines.storage.manifest import Manifest
 from engines.storage.run_folder import STATUS_FILE, RunFolder
 from engines.trainer import changes
-from engines.trainer import setup as keys
 from engines.trainer.changes import Change
 from engines.trainer.final_record import FinalRecord, find_damage, restore_records
 from engines.trainer.microbatch_size import MicroBatchSizer
@@ -35,57 +34,57 @@ _OF_THE_ORDER = ("global_batch_size", "seed", "shuffle", "dataloader_drop_last")
 
 @dataclass(frozen=True)
 class ResumePoint:
-    plan: Setup
-    order: Sampler
-    progress: TrainState
+    setup: Setup
+    sampler: Sampler
+    state: TrainState
     checkpoint: Checkpoint | None = None
     changes: tuple[str, ...] = ()
     """How the run differs from the one that saved the checkpoint."""
-    completion: FinalRecord | None = None
+    final_record: FinalRecord | None = None
     """Set if only the final model and the results are left to do. The checkpoint then has that model's weights."""
     damaged_files: tuple[str, ...] = ()
     """Of the final model that the run wrote earlier."""
 
     def make_optimizer(self, model: nn.Module) -> Optimizer:
-        optimizer = self.plan.task.make_optimizer(model, self.plan.run_config)
+        optimizer = self.setup.task.make_optimizer(model, self.setup.run_config)
         saved = self.checkpoint.manifest.optimizer if self.checkpoint else None
         # State that cannot be laid out anew goes back into the groups that it was saved in.
-        if not saved or saved["portable"] or saved.get("split_groups") or self._optimizer_obstacle(optimizer):
-            size_limit.limit_sizes(optimizer, model, self.plan.run_config)
+        if not saved or saved["portable"] or saved.get("split_groups") or self._optimizer_mismatch(optimizer):
+            size_limit.limit_sizes(optimizer, model, self.setup.run_config)
         return optimizer
 
     def load(self, backend: Backend, schedule: Schedule) -> None:
         """Collective. Give the backend its weights, and its optimizer's state."""
-        plan, checkpoint, world, settings = self.plan, self.checkpoint, backend.world, self.plan.run_config.settings
-        if checkpoint is None or len(plan.checkpoint_format.names) < len(plan.handle.names):
-            backend.load(plan.handle.tensors(world))
+        setup, checkpoint, world, settings = self.setup, self.checkpoint, backend.world, self.setup.run_config.settings
+        if checkpoint is None or len(setup.checkpoint_format.names) < len(setup.handle.names):
+            backend.load(setup.handle.tensors(world))
         if checkpoint is None:
-            plan.remote_side.start_from(None, 0, with_optimizer=False)
+            setup.remote_side.start_from(None, 0, with_optimizer=False)
             return
         with world.together():
-            obstacle = self._optimizer_obstacle(backend.optimizer)
-            if not self.progress.is_done:
-                schedule(self.progress.step - 1)
-                was, now = self.progress.learning_rate, float(backend.optimizer.param_groups[0]["lr"])
+            reason = self._optimizer_mismatch(backend.optimizer)
+            if not self.state.is_done:
+                schedule(self.state.step - 1)
+                was, now = self.state.learning_rate, float(backend.optimizer.param_groups[0]["lr"])
                 if not math.isclose(was, now, rel_tol=1e-9):
                     changes.accept(settings, checkpoint.path, [changes.of_learning_rate(was, now)])
-                if obstacle is not None:
-                    changes.accept(settings, checkpoint.path, [Change.of("optim", obstacle)], " with a new optimizer")
-            with_optimizer = obstacle is None and self.completion is None
-            checkpoint.restore(backend, plan.checkpoint_format, with_optimizer=with_optimizer)
-            plan.remote_side.start_from(checkpoint.manifest, self.progress.step, with_optimizer=with_optimizer)
+                if reason is not None:
+                    changes.accept(settings, checkpoint.path, [Change.of("optim", reason)], " with a new optimizer")
+            with_optimizer = reason is None and self.final_record is None
+            checkpoint.restore(backend, setup.checkpoint_format, with_optimizer=with_optimizer)
+            setup.remote_side.start_from(checkpoint.manifest, self.state.step, with_optimizer=with_optimizer)
         saved = checkpoint.manifest
         logger.info("Resuming from %s, step %d, saved with %s.", checkpoint.path, saved.step, saved.layout)
 
     def sizer(self, backend: Backend) -> MicroBatchSizer:
         """Collective. After a change to the run, such as longer examples, the checkpoint's size may no longer fit."""
-        plan, checkpoint, optimizer = self.plan, self.checkpoint, type(backend.optimizer).__name__
+        setup, checkpoint, optimizer = self.setup, self.checkpoint, type(backend.optimizer).__name__
         saved = checkpoint.manifest.micro_batch if checkpoint and not self.changes else None
         forgotten_updates = 0
-        if self._optimizer_obstacle(backend.optimizer):
-            forgotten_updates = self.progress.step - self.progress.skipped_steps
+        if self._optimizer_mismatch(backend.optimizer):
+            forgotten_updates = self.state.step - self.state.skipped_steps
         return MicroBatchSizer(
-            plan.loader(self.order), plan.run_config, backend.model, optimizer, saved, forgotten_updates
+            setup.loader(self.sampler), setup.run_config, backend.model, optimizer, saved, forgotten_updates
         )
 
     def branch_point(self, run: RunFolder) -> str | None:
@@ -95,144 +94,148 @@ class ResumePoint:
 
     def rewind(self, run: RunFolder) -> None:
         """Collective. Make the output folder as it was at the starting step."""
-        progress = self.progress
+        state = self.state
         source = self.checkpoint.path if self.checkpoint else None
-        evaluated = progress.evaluated_step == progress.step
-        keeps_model = self.completion is not None and self.completion.model_files is not None
-        best = progress.best_step
+        evaluated = state.evaluated_step == state.step
+        keeps_model = self.final_record is not None and self.final_record.model_files is not None
+        best = state.best_step
         with run.on_main():
             if run.world.is_main:
                 run.start_from(
-                    progress.step,
+                    state.step,
                     source,
                     evaluated=evaluated,
                     best_step=best,
                     keeps_model=keeps_model,
                     damaged_files=self.damaged_files,
                 )
-        if self.completion is None and best is not None and not run.world.gather(run.checkpoint(best).is_dir())[0]:
+        if self.final_record is None and best is not None and not run.world.gather(run.checkpoint(best).is_dir())[0]:
             logger.warning(
                 "The best checkpoint so far, of step %d, is gone. The search for the best starts anew.", best
             )
-            progress.best_step = progress.best_metric = None
+            state.best_step = state.best_metric = None
 
-    def _optimizer_obstacle(self, optimizer: Optimizer) -> str | None:
+    def _optimizer_mismatch(self, optimizer: Optimizer) -> str | None:
         if self.checkpoint is None:
             return None
-        obstacle = self.checkpoint.optimizer_obstacle(type(optimizer).__name__, self.plan.layout)
+        reason = self.checkpoint.optimizer_mismatch(type(optimizer).__name__, self.setup.layout)
         saved = self.checkpoint.manifest.optimizer
-        if obstacle is None and saved is not None:
-            return size_limit.overflow_in(saved, optimizer, self.plan.run_config)
-        return obstacle
+        if reason is None and saved is not None:
+            return size_limit.overflow_in(saved, optimizer, self.setup.run_config)
+        return reason
 
 
-def find_start(plan: Setup, run: RunFolder) -> ResumePoint | None:
+def find_resume_point(setup: Setup, run: RunFolder) -> ResumePoint | None:
     """Collective. None if `auto` meets a run that has finished, and whose outputs are all in place."""
-    settings = plan.run_config.settings
+    settings = setup.run_config.settings
     with run.world.together():
-        changes.check_names(settings, plan.identity(plan.order(1)))
+        changes.check_names(settings, setup.identity(setup.sampler(1)))
         status = run.read_json(STATUS_FILE) if run.world.is_main else None
     status = run.world.gather(status)[0]
     is_auto = settings.resume_from_checkpoint == "auto" and status is not None
     has_finished = is_auto and status.get("is_trained")
-    completion = FinalRecord.in_status(status) if is_auto else None
-    if has_finished or completion:
-        order = _order(plan, status["settings"], status["identity"])
-        if changed := changes.between(status["identity"], plan.identity(order)):
+    final_record = FinalRecord.in_status(status) if is_auto else None
+    if has_finished or final_record:
+        sampler = _sampler_for(setup, status["settings"], status["identity"])
+        if changed := changes.between(status["identity"], setup.identity(sampler)):
             changes.refuse_unless_allowed(settings, run.path, list(changed.values()))
         elif has_finished:
-            return _repair(plan, run, order, completion)
-        elif completion and (start := _finish(plan, run, order, completion)):
-            return start
-    checkpoint = _find(plan, run, settings.resume_from_checkpoint)
+            return _repair(setup, run, sampler, final_record)
+        elif final_record and (resume_point := _finish(setup, run, sampler, final_record)):
+            return resume_point
+    checkpoint = _find(setup, run, settings.resume_from_checkpoint)
     if checkpoint is None and settings.resume_from_checkpoint and status is not None:
-        checkpoint = _find(plan, run, status.get("branched_from"))
+        checkpoint = _find(setup, run, status.get("branched_from"))
     if checkpoint is not None:
-        return _resumed(plan, checkpoint)
+        return _resumed(setup, checkpoint)
     if has_finished:
         raise UsageError(f"{run.path} has finished and kept no checkpoint. Train its model in another --output_dir.")
-    order = plan.order(plan.run_config.global_batch_size())
-    scale = LossScale(plan.run_config.loss_scaling.initial)
-    return ResumePoint(plan, order, TrainState(plan.total_steps(order, 0, Position()), loss_scale=scale))
+    sampler = setup.sampler(setup.run_config.global_batch_size())
+    scale = LossScale(setup.run_config.loss_scaling.initial)
+    return ResumePoint(setup, sampler, TrainState(setup.total_steps(sampler, 0, Position()), loss_scale=scale))
 
 
-def _find(plan: Setup, run: RunFolder, wanted: str | None) -> Checkpoint | None:
+def _find(setup: Setup, run: RunFolder, wanted: str | None) -> Checkpoint | None:
     def is_last(manifest: Manifest) -> bool:
         if not TrainState.from_record(manifest.progress).is_done:
             return False
-        return not changes.between(manifest.identity, plan.identity(_order(plan, manifest.settings, manifest.identity)))
+        return not changes.between(
+            manifest.identity, setup.identity(_sampler_for(setup, manifest.settings, manifest.identity))
+        )
 
-    return resuming.find(run, wanted, plan.remote_side.obstacle, is_last)
+    return resuming.find(run, wanted, setup.remote_side.rejection_reason, is_last)
 
 
-def _repair(plan: Setup, run: RunFolder, order: Sampler, completion: FinalRecord | None) -> ResumePoint | None:
+def _repair(setup: Setup, run: RunFolder, sampler: Sampler, final_record: FinalRecord | None) -> ResumePoint | None:
     """For a run that has finished. None if no checkpoint is needed to put its outputs right."""
-    damage = find_damage(run, completion, plan.handle.format.stem)
+    damage = find_damage(run, final_record, setup.handle.format.stem)
     if not damage:
-        restore_records(run, completion)
+        restore_records(run, final_record)
         return None
-    fault = next(iter(damage.values()))
-    if completion is None:
-        checkpoint = _find(plan, run, "auto")
+    error = next(iter(damage.values()))
+    if final_record is None:
+        checkpoint = _find(setup, run, "auto")
     else:
-        step = completion.progress.step_of_final_model(plan.run_config.settings)
-        checkpoint = resuming.find_for_step(run, step, plan.remote_side.obstacle)
+        step = final_record.state.step_of_final_model(setup.run_config.settings)
+        checkpoint = resuming.find_for_step(run, step, setup.remote_side.rejection_reason)
     if checkpoint is None:
         raise UsageError(
-            f"{run.path} has finished, but {fault}, and no checkpoint is left from which to rebuild it. Restore it "
+            f"{run.path} has finished, but {error}, and no checkpoint is left from which to rebuild it. Restore it "
             "from a backup, or train again in another --output_dir."
         )
-    logger.warning("%s has finished, but %s. Rebuilding it from %s.", run.path, fault, checkpoint.path.name)
-    if completion is None or checkpoint.manifest.step < step:
-        return replace(_resumed(plan, checkpoint), damaged_files=tuple(damage))
-    return _at_the_end(plan, order, checkpoint, completion, damage)
+    logger.warning("%s has finished, but %s. Rebuilding it from %s.", run.path, error, checkpoint.path.name)
+    if final_record is None or checkpoint.manifest.step < step:
+        return replace(_resumed(setup, checkpoint), damaged_files=tuple(damage))
+    return _at_the_end(setup, sampler, checkpoint, final_record, damage)
 
 
-def _finish(plan: Setup, run: RunFolder, order: Sampler, completion: FinalRecord) -> ResumePoint | None:
+def _finish(setup: Setup, run: RunFolder, sampler: Sampler, final_record: FinalRecord) -> ResumePoint | None:
     """For a run that ended between its last step and its results. None if it has to resume like any other."""
-    step = completion.progress.step_of_final_model(plan.run_config.settings)
-    checkpoint = resuming.find_for_step(run, step, plan.remote_side.obstacle)
+    step = final_record.state.step_of_final_model(setup.run_config.settings)
+    checkpoint = resuming.find_for_step(run, step, setup.remote_side.rejection_reason)
     if checkpoint is None or checkpoint.manifest.step < step:
         return None
-    return _at_the_end(plan, order, checkpoint, completion, find_damage(run, completion, plan.handle.format.stem))
+    return _at_the_end(
+        setup, sampler, checkpoint, final_record, find_damage(run, final_record, setup.handle.format.stem)
+    )
 
 
 def _at_the_end(
-    plan: Setup, order: Sampler, checkpoint: Checkpoint, completion: FinalRecord, damage: Collection[str]
+    setup: Setup, sampler: Sampler, checkpoint: Checkpoint, final_record: FinalRecord, damage: Collection[str]
 ) -> ResumePoint:
     if damage:
-        completion.model_files = None
-    return ResumePoint(plan, order, completion.progress, checkpoint, completion=completion, damaged_files=tuple(damage))
+        final_record.model_files = None
+    return ResumePoint(
+        setup, sampler, final_record.state, checkpoint, final_record=final_record, damaged_files=tuple(damage)
+    )
 
 
-def _resumed(plan: Setup, checkpoint: Checkpoint) -> ResumePoint:
-    manifest, run_config = checkpoint.manifest, plan.run_config
-    order = _order(plan, manifest.settings, manifest.identity)
-    progress = TrainState.from_record(manifest.progress)
-    changed = changes.between(manifest.identity, plan.identity(order))
+def _resumed(setup: Setup, checkpoint: Checkpoint) -> ResumePoint:
+    manifest, run_config = checkpoint.manifest, setup.run_config
+    sampler = _sampler_for(setup, manifest.settings, manifest.identity)
+    state = TrainState.from_record(manifest.progress)
+    changed = changes.between(manifest.identity, setup.identity(sampler))
     # Another batch or order has other examples next, whatever the data.
-    is_comparable = not changed.keys() & {keys.DATA, keys.DATA_SIZE, *_OF_THE_ORDER}
-    if is_comparable and manifest.upcoming_examples != plan.upcoming_examples(order, progress.position):
-        changed[keys.DATA] = Change.of(keys.DATA)
+    is_comparable = not changed.keys() & {changes.DATA, changes.DATA_SIZE, *_OF_THE_ORDER}
+    if is_comparable and manifest.upcoming_examples != setup.upcoming_examples(sampler, state.position):
+        changed[changes.DATA] = Change.of(changes.DATA)
     if changed:
         changes.accept(run_config.settings, checkpoint.path, list(changed.values()))
-        if changed.keys() & {keys.DATA, keys.DATA_SIZE, "seed", "shuffle"}:
+        if changed.keys() & {changes.DATA, changes.DATA_SIZE, "seed", "shuffle"}:
             logger.warning("The examples' order is no longer the checkpoint's, so the epoch starts again.")
-            progress.position = Position(progress.position.epoch)
-        if changed.keys() & {keys.VALIDATION_DATA, keys.BEST_RULE}:
-            progress.best_step = progress.best_metric = None
-        progress.position = order.advanced(progress.position, 0)
-        progress.total_steps = plan.total_steps(order, progress.step, progress.position)
-        progress.ended_early, progress.evaluations_without_gain = False, 0
-        if progress.total_steps < progress.step:
-            raise UsageError(
-                f"{checkpoint.path} is past the run's end, step {progress.total_steps}. Raise --max_steps."
-            )
+            state.position = Position(state.position.epoch)
+        if changed.keys() & {changes.VALIDATION_DATA, changes.BEST_RULE}:
+            state.best_step = state.best_metric = None
+        state.position = sampler.advanced(state.position, 0)
+        state.total_steps = setup.total_steps(sampler, state.step, state.position)
+        state.ended_early, state.evaluations_without_gain = False, 0
+        if state.total_steps < state.step:
+            raise UsageError(f"{checkpoint.path} is past the run's end, step {state.total_steps}. Raise --max_steps.")
     if manifest.precision != (now := precision.NAMES[run_config.dtype]):
         logger.warning("%s was trained in %s; the run goes on in %s.", checkpoint.path, manifest.precision, now)
-        progress.loss_scale = LossScale(run_config.loss_scaling.initial)
-    return ResumePoint(plan, order, progress, checkpoint, tuple(change.description for change in changed.values()))
+        state.loss_scale = LossScale(run_config.loss_scaling.initial)
+    return ResumePoint(setup, sampler, state, checkpoint, tuple(change.description for change in changed.values()))
 
 
-def _order(plan: Setup, settings: Mapping[str, Any], identity: Mapping[str, Any]) -> Sampler:
-    return plan.order(plan.run_config.global_batch_size(settings, identity["global_batch_size"]))
+def _sampler_for(setup: Setup, settings: Mapping[str, Any], identity: Mapping[str, Any]) -> Sampler:
+    return setup.sampler(setup.run_config.global_batch_size(settings, identity["global_batch_size"]))

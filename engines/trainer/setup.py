@@ -25,14 +25,11 @@ from engines.optim.optimizers import beyond_settings
 from engines.reporting import trackers
 from engines.settings import origin_of
 from engines.system.seeds import keeping_generators
+from engines.trainer.changes import BEST_RULE, DATA, DATA_SIZE, VALIDATION_DATA
 from engines.trainer.task import Task, evaluation_loaders
 
 logger = logging.getLogger(__name__)
 
-DATA_SIZE = "the number of training examples"
-DATA = "the training data"
-VALIDATION_DATA = "the validation data"
-BEST_RULE = "the rule for the best model"
 _BASE_WEIGHTS = "the base model's weights"
 
 _DECIDE_THE_RESULT = (
@@ -67,7 +64,7 @@ class Setup:
         self.task, self.train, self.run_config = task, train, run_config
         settings, world = run_config.settings, run_config.world
         with world.together():
-            evals, tests = task.scored_sets()
+            evals, tests = task.evaluation_sets()
             self.best_rule = BestModelRule.of(settings)
             self.handle = handle_of(task.model, settings.seed, earlier)
             model = self.handle.model
@@ -80,11 +77,11 @@ class Setup:
             if not any(parameter.requires_grad for parameter in model.parameters()):
                 raise UsageError("no parameter of the model has requires_grad set, so there is nothing to train.")
             has_collator = any(data.collate_fn for data in (train, *evals.values(), *tests.values()))
-            self.collation = task.objective.prepare(model, settings, world.device, has_collator=has_collator)
+            self.collator = task.objective.prepare(model, settings, world.device, has_collator=has_collator)
             self._check_settings(evals)
             self._check_shard_size()
-            self.eval_loaders = evaluation_loaders(evals, self.collation, run_config, task.placement)
-            self.test_loaders = evaluation_loaders(tests, self.collation, run_config, task.placement)
+            self.eval_loaders = evaluation_loaders(evals, self.collator, run_config, task.placement)
+            self.test_loaders = evaluation_loaders(tests, self.collator, run_config, task.placement)
             self._fingerprint = train.fingerprint()
         # A checkpoint may yet change the size of a step, on which nothing that is decided here depends.
         loader = self.loader(Sampler(len(train), run_config.global_batch_size(), settings.seed, settings.shuffle))
@@ -108,64 +105,64 @@ class Setup:
                     f"{differing[0]} is not the same on rank {rank} as on rank 0. Give all ranks the same."
                 )
 
-    def order(self, batch_size: int) -> Sampler:
+    def sampler(self, batch_size: int) -> Sampler:
         settings = self.run_config.settings
-        order = Sampler(len(self.train), batch_size, settings.seed, settings.shuffle, settings.dataloader_drop_last)
-        if not order.steps_per_epoch:
+        sampler = Sampler(len(self.train), batch_size, settings.seed, settings.shuffle, settings.dataloader_drop_last)
+        if not sampler.steps_per_epoch:
             raise UsageError(
-                f"a step has {batch_size} examples and short steps are dropped, but there are {order.size}."
+                f"a step has {batch_size} examples and short steps are dropped, but there are {sampler.size}."
             )
-        return order
+        return sampler
 
-    def loader(self, order: Sampler) -> Loader:
-        settings, mesh, collation = self.run_config.settings, self.run_config.mesh, self.collation
-        limits = self.run_config.limits(packed=collation.packed, has_tokens=collation.has_tokens)
+    def loader(self, sampler: Sampler) -> Loader:
+        settings, mesh, collator = self.run_config.settings, self.run_config.mesh, self.collator
+        limits = self.run_config.limits(packed=collator.packed, has_tokens=collator.has_tokens)
         limits = replace(limits, min_micro_batches=self.task.placement.min_micro_batches(mesh))
         # An example's activations are remembered by the ranks that it passed through.
         pins = settings.activation_compression == "delta"
         return Loader(
-            self.train, order, collation, limits, mesh.dp_rank, mesh.dp_size, settings.dataloader_num_workers, pins
+            self.train, sampler, collator, limits, mesh.dp_rank, mesh.dp_size, settings.dataloader_num_workers, pins
         )
 
-    def total_steps(self, order: Sampler, step: int, position: Position) -> int:
+    def total_steps(self, sampler: Sampler, step: int, position: Position) -> int:
         settings = self.run_config.settings
         if settings.max_steps > 0:
             return settings.max_steps
-        return step + order.steps_until(settings.num_train_epochs, position)
+        return step + sampler.steps_until(settings.num_train_epochs, position)
 
-    def identity(self, order: Sampler) -> dict[str, Any]:
+    def identity(self, sampler: Sampler) -> dict[str, Any]:
         """All that decides the result. The keys are stored in checkpoints, so they must not be reworded."""
-        return {"global_batch_size": order.batch_size, **self._identity}
+        return {"global_batch_size": sampler.batch_size, **self._identity}
 
-    def upcoming_examples(self, order: Sampler, position: Position) -> str | None:
+    def upcoming_examples(self, sampler: Sampler, position: Position) -> str | None:
         """For a dataset with no fingerprint: a digest of the next few examples, which a resume reads in any case."""
         if self._fingerprint is not None:
             return None
         with keeping_generators(self.run_config.world.device):
-            indices = order.examples_at(position)[:_EXAMPLES_PROBED]
-            return digest(self.train.read(index, order.seed, position.epoch) for index in indices)
+            indices = sampler.examples_at(position)[:_EXAMPLES_PROBED]
+            return digest(self.train.read(index, sampler.seed, position.epoch) for index in indices)
 
-    def announce(self, order: Sampler, progress: TrainState) -> None:
+    def announce(self, sampler: Sampler, state: TrainState) -> None:
         run_config, settings, device = self.run_config, self.run_config.settings, self.run_config.world.device
-        lengths = getattr(self.train.dataset, "lengths", None) if self.collation.has_tokens else None
-        examples = min(order.batch_size, order.size)
+        lengths = getattr(self.train.dataset, "lengths", None) if self.collator.has_tokens else None
+        examples = min(sampler.batch_size, sampler.size)
         tokens = "" if lengths is None else f" (about {round(float(np.mean(lengths)) * examples):,} tokens)"
         logger.info(
             "Training on %s with %s, in %s%s: %s examples, %d a step%s, %s steps.",
             "the CPU" if device.type == "cpu" else torch.cuda.get_device_properties(device).name,
             self.layout,
             precision.NAMES[run_config.dtype],
-            ", packed" * self.collation.packed,
-            f"{order.size:,}",
+            ", packed" * self.collator.packed,
+            f"{sampler.size:,}",
             examples,
             tokens,
-            f"{progress.total_steps:,}",
+            f"{state.total_steps:,}",
         )
         if settings.activation_compression == "delta":
-            self._say_what_delta_gains(order, progress)
+            self._say_what_delta_gains(sampler, state)
         per_device = settings.per_device_train_batch_size
         is_like_a_packed_recipe = per_device is not None and (settings.packing or per_device == 1)
-        if self.collation.packed and settings.global_batch_size is None and is_like_a_packed_recipe:
+        if self.collator.packed and settings.global_batch_size is None and is_like_a_packed_recipe:
             logger.warning(
                 "A step has %d examples%s. Batch sizes here count examples, where TRL and Axolotl count packed rows: "
                 "if these flags come from such a recipe, set a larger --global_batch_size in their place.",
@@ -173,12 +170,12 @@ class Setup:
                 tokens,
             )
 
-    def _say_what_delta_gains(self, order: Sampler, progress: TrainState) -> None:
-        start = order.epochs_at(progress.position)
-        end = order.epochs_at(order.advanced(progress.position, progress.total_steps - progress.step))
+    def _say_what_delta_gains(self, sampler: Sampler, state: TrainState) -> None:
+        start = sampler.epochs_at(state.position)
+        end = sampler.epochs_at(sampler.advanced(state.position, state.total_steps - state.step))
         # The memories start empty, after a resume too, and a whole epoch must pass before they hold every example.
         warm = max(self.run_config.settings.compression_warmup_epochs, math.ceil(start) + 1)
-        if progress.step:
+        if state.step:
             logger.info("The memories of delta compression start empty, so each example goes whole once more.")
         if end - warm < (end - start) / 4:
             logger.warning(

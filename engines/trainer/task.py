@@ -24,7 +24,7 @@ from engines.optim.schedules import Schedule, SchedulerFactory
 
 logger = logging.getLogger(__name__)
 
-EVAL_EXAMPLES_A_RANK = 64
+EVAL_EXAMPLES_PER_RANK = 64
 
 
 @dataclass(frozen=True)
@@ -49,8 +49,8 @@ class Task:
                     f"{name} is a ready {type(given).__name__}, but it can be made only once the model is laid out on "
                     f"its ranks. Pass a factory: {form}."
                 )
-        if strays := [callback for callback in self.callbacks if not isinstance(callback, Callback)]:
-            raise UsageError(f"callbacks must be instances of engines.Callback, not {strays[0]!r}.")
+        if unexpected := [callback for callback in self.callbacks if not isinstance(callback, Callback)]:
+            raise UsageError(f"callbacks must be instances of engines.Callback, not {unexpected[0]!r}.")
         called = [name for name in vars(Callback) if name.startswith("on_")]
         for callback in self.callbacks:
             if unknown := [name for name in dir(callback) if name.startswith("on_") and name not in called]:
@@ -64,10 +64,10 @@ class Task:
     def training_set(self) -> Data:
         return as_data(self.train_data, "train_data", self.data_collator)
 
-    def scored_sets(self) -> tuple[dict[str, Data], dict[str, Data]]:
+    def evaluation_sets(self) -> tuple[dict[str, Data], dict[str, Data]]:
         """Those for validation, and those for the test."""
         collator = self.data_collator
-        return scored_sets(self.eval_data, "eval", collator), scored_sets(self.test_data, "test", collator)
+        return evaluation_sets(self.eval_data, "eval", collator), evaluation_sets(self.test_data, "test", collator)
 
     def make_optimizer(self, model: nn.Module, run_config: RunConfig) -> Optimizer:
         block = self._json_block("optimizer", run_config)
@@ -93,7 +93,7 @@ class Task:
         return block
 
 
-def scored_sets(given: Any, prefix: str, collator: CollateFn | None = None) -> dict[str, Data]:
+def evaluation_sets(given: Any, prefix: str, collator: CollateFn | None = None) -> dict[str, Data]:
     """One dataset, or several by name, under the prefixes of their metrics."""
     if given is None:
         return {}
@@ -103,16 +103,16 @@ def scored_sets(given: Any, prefix: str, collator: CollateFn | None = None) -> d
 
 
 def evaluation_loaders(
-    sets: Mapping[str, Data], collation: Collator, run_config: RunConfig, placement: Placement
+    sets: Mapping[str, Data], collator: Collator, run_config: RunConfig, placement: Placement
 ) -> dict[str, Loader]:
     """Every example once and in order, whatever a DataLoader says of shuffling or of its last batch."""
     settings, mesh = run_config.settings, run_config.mesh
     loaders = {}
     for prefix, data in sets.items():
         examples = data.loader_settings.get("per_device_train_batch_size", settings.per_device_eval_batch_size)
-        limits = run_config.limits(packed=collation.packed, has_tokens=collation.has_tokens, examples=examples)
+        limits = run_config.limits(packed=collator.packed, has_tokens=collator.has_tokens, examples=examples)
         limits = replace(limits, min_micro_batches=placement.min_micro_batches(mesh))
-        order = Sampler(len(data), max(EVAL_EXAMPLES_A_RANK, examples or 0) * mesh.dp_size, settings.seed)
+        sampler = Sampler(len(data), max(EVAL_EXAMPLES_PER_RANK, examples or 0) * mesh.dp_size, settings.seed)
         workers = data.loader_settings.get("dataloader_num_workers", settings.dataloader_num_workers)
-        loaders[prefix] = Loader(data, order, collation, limits, mesh.dp_rank, mesh.dp_size, workers)
+        loaders[prefix] = Loader(data, sampler, collator, limits, mesh.dp_rank, mesh.dp_size, workers)
     return loaders

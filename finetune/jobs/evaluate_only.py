@@ -11,7 +11,7 @@ from engines.distributed import world
 from engines.objectives.base import Objective
 from engines.storage.run_folder import RESULTS_FILE
 from engines.trainer.inference import score_and_save
-from engines.trainer.task import scored_sets
+from engines.trainer.task import evaluation_sets
 from finetune.console import summary
 from finetune.jobs.classify.flags import ClassifyJob
 from finetune.jobs.clm.flags import ClmJob
@@ -31,7 +31,7 @@ def score_alone(
     settings, name = job.training, job.model.model_name_or_path
     if bits := job.adapters.bits:
         logger.warning("--load_in_%dbit has no effect without training: the model is scored as saved.", bits)
-    sets = scored_sets(eval_data, "eval") | scored_sets(test_data, "test")
+    sets = evaluation_sets(eval_data, "eval") | evaluation_sets(test_data, "test")
     if not sets:
         raise UsageError("there is nothing to train on or to score. Pass --validation_file, or a labelled --test_file.")
     if settings.resume_from_checkpoint is not None:

@@ -13,7 +13,7 @@ from engines.objectives.classification.problem_types import ProblemType
 from engines.objectives.classification.problems import PROBLEMS
 from engines.reporting.report.page import leave_report
 from engines.storage.run_folder import STATUS_FILE, RunFolder
-from engines.trainer.task import scored_sets
+from engines.trainer.task import evaluation_sets
 
 logger = logging.getLogger(__name__)
 
@@ -34,7 +34,7 @@ class MetricTargets:
         test_data: Any,
     ) -> Self:
         """A plain name such as `f1` stands for every validation set, or for the test set if there is none."""
-        evals, tests = scored_sets(eval_data, "eval"), scored_sets(test_data, "test")
+        evals, tests = evaluation_sets(eval_data, "eval"), evaluation_sets(test_data, "test")
         if asked and not (evals or tests):
             raise UsageError("--target_metric needs data to score. Pass --validation_file or --test_file.")
         metrics = [*PROBLEMS[problem_type](tuple(classes)).metric_names(), "loss"]

@@ -11,7 +11,7 @@ from engines.backends.base import MakeOptimizer, Scored, Step, weighted
 from engines.backends.pipeline import replicas
 from engines.backends.pipeline.parts import stages_of
 from engines.backends.pipeline.stage_backend import StageBackend
-from engines.backends.pipeline.stages import Border, Stage, carry_out
+from engines.backends.pipeline.stages import Boundary, Stage, run_schedule
 from engines.config.run_config import RunConfig
 from engines.data.loader import MicroBatch
 from engines.errors import UsageError
@@ -39,7 +39,7 @@ class PipelineBackend(StageBackend):
         run_config: RunConfig,
         make_optimizer: MakeOptimizer | None,
         layers: Sequence[int],
-        remembered: Mapping[int, int] | None,
+        buffered_lengths: Mapping[int, int] | None,
     ) -> None:
         mesh, parts = run_config.mesh, stages_of(structure, layers)
         super().__init__(handle, parts[mesh.pp_rank], objective, run_config)
@@ -52,8 +52,8 @@ class PipelineBackend(StageBackend):
                 if self.parameters[name].requires_grad:
                     self._holders[name] += (stage,)
         with self.world.together():
-            self._before = self._link(mesh.pp_rank - 1, run_config, structure.hidden_size, remembered)
-            self._after = self._link(mesh.pp_rank + 1, run_config, structure.hidden_size, remembered)
+            self._before = self._link(mesh.pp_rank - 1, run_config, structure.hidden_size, buffered_lengths)
+            self._after = self._link(mesh.pp_rank + 1, run_config, structure.hidden_size, buffered_lengths)
         if make_optimizer is not None:
             self._prepare_updates(make_optimizer, shares_optimizer=run_config.zero_stage == 1)
 
@@ -66,11 +66,11 @@ class PipelineBackend(StageBackend):
         # In this order the copies of a tied gradient come out equal to the last bit, whatever the number of replicas.
         if self.mesh.dp_size > 1:
             with self.timeline.span("send", "add up the replicas' gradients"):
-                replicas.add_up(list(gradients.values()), self._replicas)
+                replicas.all_reduce(list(gradients.values()), self._replicas)
         for stages, (names, group) in self._tied.items():
             if self.mesh.pp_rank in stages:
                 with self.timeline.span("send", "add up tied gradients"):
-                    replicas.add_up([gradients[name] for name in names], group)
+                    replicas.all_reduce([gradients[name] for name in names], group)
         return scored
 
     def update(self, divisor: float) -> float:
@@ -79,7 +79,7 @@ class PipelineBackend(StageBackend):
         norm = self._step(self.world.sum([self._squares(counted) if mesh.dp_rank == 0 else 0.0])[0], divisor)
         for replica in sorted(set(self._owners.values())):
             updated = [self._trainable[name] for name, owner in self._owners.items() if owner == replica]
-            replicas.hand_round(updated, mesh.rank_of(replica=replica), self._replicas)
+            replicas.broadcast(updated, mesh.rank_of(replica=replica), self._replicas)
         return norm
 
     def infer(self, micro_batches: Sequence[MicroBatch]) -> list[Scored]:
@@ -87,26 +87,28 @@ class PipelineBackend(StageBackend):
             return self._run(micro_batches, None)
 
     def traffic(self) -> dict[str, int]:
-        figures = {"link_bytes": int(self.world.sum([self._after.take_bytes() if self._after else 0])[0])}
-        return figures | ({"tied_bytes": self._tied_bytes} if self._tied_bytes else {})
+        metrics = {"link_bytes": int(self.world.sum([self._after.take_bytes() if self._after else 0])[0])}
+        return metrics | ({"tied_bytes": self._tied_bytes} if self._tied_bytes else {})
 
     def close(self) -> None:
         for link in filter(None, (self._before, self._after)):
             link.close()
 
     def _check_loss_kept_to_this_stage(self) -> None:
-        if strays := sorted(name for name in self._elsewhere if self.parameters[name].grad is not None):
+        if unexpected := sorted(name for name in self._elsewhere if self.parameters[name].grad is not None):
             raise UsageError(
-                f"loss_fn reads {strays[0]}, which another stage trains. In a pipeline it may use only the model's "
+                f"loss_fn reads {unexpected[0]}, which another stage trains. In a pipeline it may use only the model's "
                 "outputs: for a penalty on the weights, use weight_decay or ZeRO."
             )
 
-    def _link(self, stage: int, run_config: RunConfig, width: int, remembered: Mapping[int, int] | None) -> Link | None:
+    def _link(
+        self, stage: int, run_config: RunConfig, hidden_size: int, buffered_lengths: Mapping[int, int] | None
+    ) -> Link | None:
         if not 0 <= stage < self.mesh.pp_size:
             return None
         # By then the schedule has had the oldest payload taken, so a send in training never waits.
         channel = RankChannel(self.world, self.mesh.rank_of(stage=stage), in_flight=self.mesh.pp_size + 2)
-        forward, backward = codecs_for(run_config.settings, width, run_config.dtype, remembered)
+        forward, backward = codecs_for(run_config.settings, hidden_size, run_config.dtype, buffered_lengths)
         trains_before = any(stages[0] <= min(stage, self.mesh.pp_rank) for stages in self._holders.values())
         return Link(channel, forward, backward if trains_before else None, self.timeline)
 
@@ -144,12 +146,12 @@ class PipelineBackend(StageBackend):
             scored.append(Scored.of(micro_batches[number], output))
             return weighted(output.loss, step.weight) if step else output.loss
 
-        before, after = (Border(link, loads) if link else None for link in (self._before, self._after))
+        before, after = (Boundary(link, loads) if link else None for link in (self._before, self._after))
         # The schedule takes transfers to be instant. An idle stage before the last puts one more micro-batch in
         # flight, which keeps a slow link busy while both of its ends compute.
         place = self.mesh.pp_rank + (after is None)
         stage = Stage(place, compute, before, after, self.timeline, self.world.device)
-        carry_out([stage], self.mesh.pp_size + 1, len(micro_batches))
+        run_schedule([stage], self.mesh.pp_size + 1, len(micro_batches))
         if step is None and self._after is not None:
             self._after.take_bytes()
         return scored

@@ -113,8 +113,8 @@ class ModelPart:
                 output = hidden
             elif block.takes_ids:
                 ids = args[0] if args else kwargs["input_ids"]
-                width = self.structure.hidden_size if (table := _table_of(block)) is None else table.shape[1]
-                output = hidden.new_zeros(*ids.shape, width)
+                hidden_size = self.structure.hidden_size if (table := _table_of(block)) is None else table.shape[1]
+                output = hidden.new_zeros(*ids.shape, hidden_size)
             else:
                 output = args[0] if args else kwargs["hidden_states"]
             return (output, None) if block.returns_pair else output
@@ -125,8 +125,8 @@ class ModelPart:
 def stages_of(structure: ModelStructure, layers: Sequence[int]) -> list[ModelPart]:
     """`layers` has how many each stage gets."""
     blocks = blocks_of(structure)
-    borders = list(accumulate(layers[:-1], initial=len(blocks) - len(structure.layers)))[1:]
-    return [ModelPart(structure, blocks, *ends) for ends in zip([0, *borders], [*borders, None], strict=True)]
+    boundaries = list(accumulate(layers[:-1], initial=len(blocks) - len(structure.layers)))[1:]
+    return [ModelPart(structure, blocks, *ends) for ends in zip([0, *boundaries], [*boundaries, None], strict=True)]
 
 
 def _leave(*args: Any, **kwargs: Any) -> None:

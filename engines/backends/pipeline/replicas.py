@@ -13,11 +13,11 @@ from engines.storage import shards
 _BUCKET_BYTES = 50_000_000
 
 
-def add_up(gradients: Sequence[Tensor], group: Any) -> None:
+def all_reduce(gradients: Sequence[Tensor], group: Any) -> None:
     _in_buckets(gradients, lambda flat: dist.all_reduce(flat, group=group))
 
 
-def hand_round(parameters: Sequence[Tensor], source: int, group: Any) -> None:
+def broadcast(parameters: Sequence[Tensor], source: int, group: Any) -> None:
     _in_buckets(parameters, lambda flat: dist.broadcast(flat, source, group=group))
 
 

@@ -14,7 +14,7 @@ from engines.system.timeline import Timeline
 
 
 @dataclass(frozen=True)
-class Border:
+class Boundary:
     """A link, and what each micro-batch of a step puts on it."""
 
     link: Link
@@ -31,8 +31,8 @@ class Stage:
 
     number: int
     compute: Callable[[int, Tensor | None], Tensor]
-    before: Border | None
-    after: Border | None
+    before: Boundary | None
+    after: Boundary | None
     timeline: Timeline
     device: torch.device
     prefix: str = ""
@@ -67,7 +67,7 @@ class Stage:
             before.link.gradients.send(received.grad, before.loads[micro_batch], micro_batch)
 
 
-def carry_out(own: Sequence[Stage], stages: int, micro_batches: int) -> None:
+def run_schedule(own: Sequence[Stage], stages: int, micro_batches: int) -> None:
     """Run the stages that this process has, of so many in all. Where gradients are off, only their forward passes.
 
     DeepSpeed's schedule gives the order of the passes. Its transfers are made as early as they can be: a send starts
@@ -89,6 +89,6 @@ def carry_out(own: Sequence[Stage], stages: int, micro_batches: int) -> None:
             if BackwardPass in kinds and trains:
                 stage.backward(next(backwards[stage.number]))
     for stage in own:
-        for border in filter(None, (stage.before, stage.after)):
+        for boundary in filter(None, (stage.before, stage.after)):
             with stage.timeline.span("wait", "wait for sends to end"):
-                border.link.channel.flush()
+                boundary.link.channel.flush()

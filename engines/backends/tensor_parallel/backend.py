@@ -16,7 +16,7 @@ from engines.data.loader import MicroBatch
 from engines.distributed.mesh import Mesh
 from engines.models.source import ModelHandle
 
-Run = TypeVar("Run", LocalSlice, ParamRange)
+Slice = TypeVar("Slice", LocalSlice, ParamRange)
 
 
 @dataclass(frozen=True)
@@ -28,14 +28,14 @@ class _Shard:
     first: int
     end: int
 
-    def of(self, whole: Tensor) -> Tensor:
-        return whole.narrow(self.dimension, self.first, self.end - self.first)
+    def of(self, unsharded: Tensor) -> Tensor:
+        return unsharded.narrow(self.dimension, self.first, self.end - self.first)
 
-    def in_whole(self, run: Run) -> Run:
+    def in_unsharded(self, values: Slice) -> Slice:
         """A run of this part's values, as one of the whole tensor's."""
         if self.dimension == 0:
-            return replace(run, start=run.start + self.first * self.shape[1:].numel())
-        return replace(run, columns=(self.first, self.end))
+            return replace(values, start=values.start + self.first * self.shape[1:].numel())
+        return replace(values, columns=(self.first, self.end))
 
 
 class TensorParallelBackend(Backend):
@@ -70,15 +70,18 @@ class TensorParallelBackend(Backend):
         scored = self._inner.infer(micro_batches)
         return scored if self.mesh.reports_loss else []
 
-    def units(self) -> list[FlatParam]:
+    def flat_params(self) -> list[FlatParam]:
         return [
-            FlatParam(unit.parameter, [self._in_whole(span.name, span) for span in unit.spans])
-            for unit in self._inner.units()
+            FlatParam(
+                flat_param.parameter,
+                [self._in_unsharded(param_range.name, param_range) for param_range in flat_param.ranges],
+            )
+            for flat_param in self._inner.flat_params()
         ]
 
-    def piece(self, name: str) -> LocalSlice | None:
-        piece = self._inner.piece(name)
-        return piece and self._in_whole(name, piece)
+    def local_slice(self, name: str) -> LocalSlice | None:
+        local = self._inner.local_slice(name)
+        return local and self._in_unsharded(name, local)
 
     def close(self) -> None:
         self._undo.close()
@@ -86,12 +89,12 @@ class TensorParallelBackend(Backend):
     def _assign(self, name: str, tensor: Tensor) -> None:
         self._inner.load([(name, self._shards[name].of(tensor) if name in self._shards else tensor)])
 
-    def _in_whole(self, name: str, run: Run) -> Run:
-        return self._shards[name].in_whole(run) if name in self._shards else run
+    def _in_unsharded(self, name: str, values: Slice) -> Slice:
+        return self._shards[name].in_unsharded(values) if name in self._shards else values
 
     def _find_shards(self) -> Iterable[tuple[str, _Shard]]:
         for name, parameter in self.parameters.items():
-            for dimension, (size, whole) in enumerate(zip(parameter.shape, self.shapes[name], strict=True)):
-                if size != whole:
+            for dimension, (size, unsharded) in enumerate(zip(parameter.shape, self.shapes[name], strict=True)):
+                if size != unsharded:
                     first = size * self.mesh.tp_rank
                     yield name, _Shard(self.shapes[name], dimension, first, first + size)

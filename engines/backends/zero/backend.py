@@ -38,7 +38,7 @@ class ZeroBackend(Backend):
         # DeepSpeed averages over the replicas, where a sum is wanted, so the loss is multiplied by their number. In
         # fp16 that would overflow sooner than on one rank, and the update makes up for the average instead.
         self._boost = 1 if dtype == torch.float16 else mesh.dp_size
-        self._lay_out(dtype)
+        self._allocate_model(dtype)
         if self._shards_parameters:
             _overlay(self.parameters.values())
         optimizer = make_optimizer(self.model) if make_optimizer else None
@@ -53,28 +53,31 @@ class ZeroBackend(Backend):
         # In 16 bits the master weights are no mere copy.
         if self._is_fp32 and optimizer is not None and not self._shards_parameters:
             deepspeed_adapter.share_master_weights(self._engine, mesh.dp_rank)
-        self._units = []
+        self._flat_params = []
         if optimizer is not None:
             self.optimizer = optimizer
-            self._units = self._find_units(groups)
-            self._update = Zero2Update(self._engine, optimizer, groups, self._units, mesh)
+            self._flat_params = self._find_flat_params(groups)
+            self._update = Zero2Update(self._engine, optimizer, groups, self._flat_params, mesh)
             if self._has_room_for_flat_gradient(config, dtype):
-                self._flat = FlatGradient(self._engine, groups, self._units, mesh)
+                self._flat = FlatGradient(self._engine, groups, self._flat_params, mesh)
         self._masters = {
-            span.name: LocalSlice(span.start, unit.parameter.detach()[span.offset : span.offset + span.size])
-            for unit in self._units
-            for span in unit.spans
+            param_range.name: LocalSlice(
+                param_range.start,
+                flat_param.parameter.detach()[param_range.offset : param_range.offset + param_range.size],
+            )
+            for flat_param in self._flat_params
+            for param_range in flat_param.ranges
         }
 
     def accumulate(self, step: Step) -> list[Scored]:
         numbers = range(len(step.micro_batches))
         if self._flat is not None:
             with self._flat.collecting(self.timeline):
-                return [self._pass(step, number, step.weight) for number in numbers]
+                return [self._run_micro_batch(step, number, step.weight) for number in numbers]
         scored = []
         for number in numbers:
             self._engine.set_gradient_accumulation_boundary(number == numbers[-1])
-            scored.append(self._pass(step, number, step.weight * self._boost))
+            scored.append(self._run_micro_batch(step, number, step.weight * self._boost))
             if number != numbers[-1]:
                 # It changes no weight here, but DeepSpeed counts its micro-batches by these calls.
                 self._engine.step()
@@ -92,18 +95,18 @@ class ZeroBackend(Backend):
         with torch.no_grad():
             return [Scored(m, LossOutput(*self._engine(m.batch.to(self.world.device)))) for m in micro_batches]
 
-    def units(self) -> list[FlatParam]:
-        return self._units
+    def flat_params(self) -> list[FlatParam]:
+        return self._flat_params
 
-    def piece(self, name: str) -> LocalSlice | None:
+    def local_slice(self, name: str) -> LocalSlice | None:
         parameter = self.parameters.get(name)
         if parameter is None or (self._is_fp32 and not self._shards_parameters):
-            return super().piece(name)
-        if parameter.requires_grad and self._units:
+            return super().local_slice(name)
+        if parameter.requires_grad and self._flat_params:
             return self._masters.get(name)
         if self._shards_parameters:
             return deepspeed_adapter.partition(parameter, self.world.rank)
-        return super().piece(name)
+        return super().local_slice(name)
 
     def load(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
         if self._shards_parameters:
@@ -117,14 +120,14 @@ class ZeroBackend(Backend):
         self._flat = None
         self.model.zero_grad()
 
-    def _pass(self, step: Step, number: int, weight: float) -> Scored:
+    def _run_micro_batch(self, step: Step, number: int, weight: float) -> Scored:
         micro = step.micro_batches[number]
         step.seed_dropout(self.mesh, number)
         with self.timeline.span("compute", "forward", number):
-            outcome = LossOutput(*self._engine(micro.batch.to(self.world.device)))
+            output = LossOutput(*self._engine(micro.batch.to(self.world.device)))
         with self.timeline.span("compute", "backward", number):
-            self._engine.backward(weighted(outcome.loss, weight if micro.examples else 0.0), scale_wrt_gas=False)
-        return Scored.of(micro, outcome)
+            self._engine.backward(weighted(output.loss, weight if micro.examples else 0.0), scale_wrt_gas=False)
+        return Scored.of(micro, output)
 
     def _has_room_for_flat_gradient(self, config: dict[str, Any], dtype: torch.dtype) -> bool:
         """Collective, since the ranks' GPUs may differ."""
@@ -135,11 +138,11 @@ class ZeroBackend(Backend):
         fits = flat_gradient_fits(config, dtype, trainable, frozen, self.mesh.dp_size, gpu_bytes)
         return not self.world.max([not fits])[0]
 
-    def _find_units(self, groups: list[dict[str, Tensor]]) -> list[FlatParam]:
+    def _find_flat_params(self, groups: list[dict[str, Tensor]]) -> list[FlatParam]:
         if self._shards_parameters:
-            return deepspeed_adapter.stage_3_units(self._engine, self.parameters, self.world.rank)
+            return deepspeed_adapter.stage_3_flat_params(self._engine, self.parameters, self.world.rank)
         pairs, replica = zip(self.optimizer.param_groups, groups, strict=True), self.mesh.dp_rank
-        return [deepspeed_adapter.flat_unit(group["params"][0], members, replica) for group, members in pairs]
+        return [deepspeed_adapter.stage_2_flat_param(group["params"][0], members, replica) for group, members in pairs]
 
     def _parameter_dtype(self, dtype: torch.dtype) -> torch.dtype:
         return dtype
@@ -149,13 +152,13 @@ class ZeroBackend(Backend):
         return torch.device("cpu") if self._shards_parameters else self.world.device
 
     def _assign(self, name: str, tensor: Tensor) -> None:
-        pieces = [self._masters.get(name)]
+        slices = [self._masters.get(name)]
         if self._shards_parameters and name in self.parameters:
-            pieces.append(deepspeed_adapter.partition(self.parameters[name], self.world.rank))
+            slices.append(deepspeed_adapter.partition(self.parameters[name], self.world.rank))
         else:
             super()._assign(name, tensor)
-        for piece in filter(None, pieces):
-            piece.values.copy_(tensor.reshape(-1)[piece.start : piece.start + len(piece.values)])
+        for local in filter(None, slices):
+            local.values.copy_(tensor.reshape(-1)[local.start : local.start + len(local.values)])
 
 
 def _normalising_in_fp32(model: nn.Module) -> list[RemovableHandle]:

@@ -180,30 +180,30 @@ def step_by(engine: Any, update: Callable[[], float]) -> float:
     return float(engine.get_global_grad_norm())
 
 
-def stage_3_units(engine: Any, parameters: Mapping[str, Any], rank: int) -> list[FlatParam]:
+def stage_3_flat_params(engine: Any, parameters: Mapping[str, Any], rank: int) -> list[FlatParam]:
     """This rank's flat fp32 partitions, and which part of which parameter lies where in them."""
     zero = engine.optimizer
-    units = [FlatParam(flat, []) for flat in zero.fp32_partitioned_groups_flat]
+    flat_params = [FlatParam(flat, []) for flat in zero.fp32_partitioned_groups_flat]
     for name, parameter in parameters.items():
-        if parameter.requires_grad and (piece := partition(parameter, rank)):
+        if parameter.requires_grad and (local := partition(parameter, rank)):
             number, offset, _ = zero.grad_position[zero.get_param_id(parameter)]
-            units[number].spans.append(ParamRange(name, piece.start, len(piece.values), offset))
-    return units
+            flat_params[number].ranges.append(ParamRange(name, local.start, len(local.values), offset))
+    return flat_params
 
 
-def flat_unit(share: Tensor, members: Mapping[str, Tensor], rank: int) -> FlatParam:
+def stage_2_flat_param(share: Tensor, members: Mapping[str, Tensor], rank: int) -> FlatParam:
     """The same for stages 1 and 2, which make a group's `members` views of one buffer, and cut it in equal shares.
 
     DeepSpeed's own record of this, `_hp_mapping`, is wrong under "round_robin_gradients".
     """
     assert len({member.untyped_storage().data_ptr() for member in members.values()}) == 1
-    first, spans = rank * len(share), []
+    first, ranges = rank * len(share), []
     for name, member in members.items():
         place = int(member.storage_offset())
         start, end = max(place, first), min(place + member.numel(), first + len(share))
         if start < end:
-            spans.append(ParamRange(name, start - place, end - start, start - first))
-    return FlatParam(share, spans)
+            ranges.append(ParamRange(name, start - place, end - start, start - first))
+    return FlatParam(share, ranges)
 
 
 def partition(parameter: Any, rank: int) -> LocalSlice | None:

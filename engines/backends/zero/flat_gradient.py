@@ -28,10 +28,12 @@ class FlatGradient:
     """
 
     def __init__(
-        self, engine: Any, groups: Sequence[Mapping[str, Tensor]], units: Sequence[FlatParam], mesh: Mesh
+        self, engine: Any, groups: Sequence[Mapping[str, Tensor]], flat_params: Sequence[FlatParam], mesh: Mesh
     ) -> None:
         self._engine, self._mesh = engine, mesh
-        self._flats = [unit.parameter.new_empty(len(unit.parameter) * mesh.dp_size) for unit in units]
+        self._flats = [
+            flat_param.parameter.new_empty(len(flat_param.parameter) * mesh.dp_size) for flat_param in flat_params
+        ]
         self.shares = [flat.view(mesh.dp_size, -1)[mesh.dp_rank] for flat in self._flats]
         self._views = [
             (parameter, flat.as_strided(parameter.shape, parameter.stride(), parameter.storage_offset()))

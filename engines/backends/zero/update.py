@@ -26,7 +26,7 @@ class Zero2Update:
     engine: Any
     optimizer: Optimizer
     groups: Sequence[Mapping[str, Tensor]]
-    units: Sequence[FlatParam]
+    flat_params: Sequence[FlatParam]
     mesh: Mesh
 
     def run(self, shares: Sequence[Tensor], divisor: float) -> float:
@@ -39,8 +39,8 @@ class Zero2Update:
         def step() -> float:
             return clipping.clipped_step(self.optimizer, float(squares), divisor, self.engine.gradient_clipping())
 
-        for unit, share in zip(self.units, shares, strict=True):
-            unit.parameter.grad = share
+        for flat_param, share in zip(self.flat_params, shares, strict=True):
+            flat_param.parameter.grad = share
         norm = deepspeed_adapter.step_by(self.engine, step)
         self.optimizer.zero_grad()
         return norm
@@ -50,8 +50,8 @@ class Zero2Update:
         if self.mesh.tp_rank == 0:
             return shares
         return [
-            share[span.offset : span.offset + span.size]
-            for group, unit, share in zip(self.groups, self.units, shares, strict=True)
-            for span in unit.spans
-            if hasattr(group[span.name], SHARDED)
+            share[param_range.offset : param_range.offset + param_range.size]
+            for group, flat_param, share in zip(self.groups, self.flat_params, shares, strict=True)
+            for param_range in flat_param.ranges
+            if hasattr(group[param_range.name], SHARDED)
         ]

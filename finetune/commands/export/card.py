@@ -9,7 +9,7 @@ from typing import Any
 from huggingface_hub import ModelCardData
 
 from engines.models import bottleneck
-from engines.trainer.setup import DATA_SIZE
+from engines.trainer.changes import DATA_SIZE
 from finetune.commands.export.origin import Origin
 
 _SETTINGS = ("global_batch_size", "learning_rate", "lr_scheduler_type", "optim", "weight_decay", "seed")

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from engines.distributed.world import World
 from engines.settings import DEFAULT_GLOBAL_BATCH_SIZE, Settings
-from engines.trainer.task import EVAL_EXAMPLES_A_RANK
+from engines.trainer.task import EVAL_EXAMPLES_PER_RANK
 
 logger = logging.getLogger(__name__)
 
@@ -47,4 +47,4 @@ def _images_at_once(settings: Settings, world: World) -> int:
     training = per_device * (settings.gradient_accumulation_steps or 1)
     if settings.global_batch_size is not None:
         training = math.ceil(settings.global_batch_size / world.size)
-    return training + max(EVAL_EXAMPLES_A_RANK, settings.per_device_eval_batch_size or 0)
+    return training + max(EVAL_EXAMPLES_PER_RANK, settings.per_device_eval_batch_size or 0)

@@ -22,8 +22,8 @@ from engines.models import bottleneck
 from engines.models.adapters.folder import AdapterFolder
 from engines.split.address import Address, reserved_on_loopback
 from engines.split.connection import Connection, Timeouts
-from engines.split.halves import Division
-from engines.split.remote import Reach
+from engines.split.halves import SplitPoint
+from engines.split.remote import Connector
 from finetune.flags.command_line import python_running
 from finetune.jobs.split.flags import SplitJob
 from finetune.modeling.classifier import check_architecture
@@ -41,11 +41,11 @@ def own_device() -> world.World:
     return world.one_device()
 
 
-def division_of(job: SplitJob, config: Any) -> Division:
+def division_of(job: SplitJob, config: Any) -> SplitPoint:
     _checked_source(job, config)
     options = job.split
     layer = options.split_layer or max(config.num_hidden_layers // 2, 1)
-    division = Division(layer, options.split_rank, options.split_method)
+    division = SplitPoint(layer, options.split_rank, options.split_method)
     division.check(config)
     return division
 
@@ -65,7 +65,7 @@ def listen(job: SplitJob) -> Connection:
     return Connection.listen(address, _patience(job))
 
 
-def reach_of(job: SplitJob) -> Reach:
+def reach_of(job: SplitJob) -> Connector:
     if job.split.role is None:
         return functools.partial(_cloud_here, job)
     address = Address.parse(job.split.cloud_address).resolved()
