@@ -49,7 +49,7 @@ def with_gradients(function, states, **options):
 @pytest.mark.parametrize("is_causal", [True, False])
 @pytest.mark.parametrize("window", [None, 3, 150])
 def test_outputs_and_gradients_match_one_mask_over_the_row(dtype, tolerance, is_causal, window):
-    ours = with_gradients(packed, projections(dtype), is_causal=is_causal, window=window)
+    ours = with_gradients(attend_packed, projections(dtype), is_causal=is_causal, window=window)
     theirs = with_gradients(masked, projections(dtype), is_causal=is_causal, window=window)
     for own, right in zip(ours, theirs, strict=True):
         assert own.dtype == dtype
@@ -63,7 +63,7 @@ def test_second_derivatives_are_there_for_a_caller_who_asks_for_the_math_kernel(
             (first,) = torch.autograd.grad(function(query, key, value).square().sum(), query, create_graph=True)
         return torch.autograd.grad(first.square().sum(), key)[0]
 
-    torch.testing.assert_close(penalty_gradient(packed), penalty_gradient(masked), rtol=1e-3, atol=1e-3)
+    torch.testing.assert_close(penalty_gradient(attend_packed), penalty_gradient(masked), rtol=1e-3, atol=1e-3)
 
 
 class Operators(TorchDispatchMode):
