@@ -11,20 +11,23 @@ SplitName = Literal["train", "validation", "test"]
 FileFormat = Literal["json", "csv", "tsv", "xlsx", "parquet", "arrow", "text"]
 
 _DATA = "data"
-_FILES = "reading files (worked out from the file unless given)"
+_FILES = "reading files (detected unless given)"
 _TAB_SPELLINGS = ("tab", "\\t")
 
 
 @dataclass(frozen=True, kw_only=True)
 class ReadingOptions:
-    file_format: FileFormat | None = option(None, "The format; json covers JSON Lines.", group=_FILES)
+    file_format: FileFormat | None = option(None, "The file format. json includes JSON Lines.", group=_FILES)
     encoding: str | None = option(None, "The text encoding, by Python's name: utf-8, cp1252, gb18030.", group=_FILES)
-    delimiter: str | None = option(None, "The character between a table's cells, or `tab`.", group=_FILES)
+    delimiter: str | None = option(None, "The character that separates a table's cells, or `tab`.", group=_FILES)
     quoted_cells: bool | None = option(
         None, "Whether double quotes enclose cells, as in CSV, or are ordinary text, as in GLUE.", group=_FILES
     )
     header_row: int | None = option(
-        None, "The line or row of a table that names its columns, from 1; 0 for none.", group=_FILES, at_least=0
+        None,
+        "The line or row that holds the column names, counted from 1. 0 means no header.",
+        group=_FILES,
+        at_least=0,
     )
     column_names: tuple[str, ...] = option((), "Names for a table's columns, from left to right.", group=_FILES)
     sheet: str | None = option(None, "The name of the workbook's sheet to read.", group=_FILES)
@@ -46,26 +49,32 @@ class ReadingOptions:
 class DataOptions(ReadingOptions):
     train_file: tuple[str, ...] = option((), "The training data: files, folders or globs.", group=_DATA)
     validation_file: tuple[str, ...] = option((), "The data to evaluate on during training.", group=_DATA)
-    test_file: tuple[str, ...] = option((), "The data to score once, at the end.", group=_DATA)
-    dataset_name: str | None = option(None, "A data set on the Hugging Face hub, or a folder of one.", group=_DATA)
-    dataset_config_name: str | None = option(None, "The configuration of that data set.", group=_DATA)
-    dataset_revision: str | None = option(None, "The branch, tag or commit of that data set.", group=_DATA)
-    dataset_train_split: str = option("train", "Its split to train on; train[:10%] takes a slice.", group=_DATA)
-    dataset_validation_split: str | None = option(
-        None, "Its split to evaluate on. Default: validation, valid, val or dev, if it has one.", group=_DATA
+    test_file: tuple[str, ...] = option((), "The data to evaluate on once, after training.", group=_DATA)
+    dataset_name: str | None = option(
+        None, "A dataset on the Hugging Face Hub, or a local folder that holds one.", group=_DATA
     )
-    dataset_test_split: str | None = option(None, "Its split to score at the end. Default: none.", group=_DATA)
+    dataset_config_name: str | None = option(None, "The configuration of that dataset.", group=_DATA)
+    dataset_revision: str | None = option(None, "The branch, tag or commit of that dataset.", group=_DATA)
+    dataset_train_split: str = option("train", "The split to train on. train[:10%] takes a slice.", group=_DATA)
+    dataset_validation_split: str | None = option(
+        None, "The split to evaluate on. Default: validation, valid, val or dev, if there is one.", group=_DATA
+    )
+    dataset_test_split: str | None = option(
+        None, "The split to evaluate on after training. Default: none.", group=_DATA
+    )
     validation_split_percentage: float | None = option(
         None, "Hold out this percentage of the training rows for validation.", group=_DATA, above=0, below=100
     )
     max_length: int | None = option(
-        None, "The most tokens in an example.", group=_DATA, aliases=("max_seq_length",), at_least=2
+        None, "The maximum number of tokens in an example.", group=_DATA, aliases=("max_seq_length",), at_least=2
     )
     max_train_samples: int | None = option(None, "Train on the first N examples only.", group=_DATA, at_least=1)
     max_eval_samples: int | None = option(None, "Evaluate on the first N examples only.", group=_DATA, at_least=1)
-    skip_bad_rows: bool = option(False, "Leave out and count the rows that cannot be used.", group=_DATA)
+    skip_bad_rows: bool = option(
+        False, "Skip and count the rows that cannot be used, instead of stopping.", group=_DATA
+    )
     preprocessing_num_workers: int | None = option(
-        None, "The processes that tokenise. Default: one for each core, up to 16.", group=_DATA, at_least=1
+        None, "The number of tokenising processes. Default: one for each core, up to 16.", group=_DATA, at_least=1
     )
 
     def __post_init__(self) -> None:
@@ -74,7 +83,7 @@ class DataOptions(ReadingOptions):
 
     @property
     def names_data(self) -> bool:
-        """Whether the user named any data. If not, a job falls back on its sample."""
+        """Whether the user named any data. If not, a job uses its bundled sample data."""
         return bool(self.train_file or self.validation_file or self.test_file or self.dataset_name)
 
     def _check_sources(self) -> None:
@@ -83,13 +92,18 @@ class DataOptions(ReadingOptions):
         for flag in ("dataset_config_name", "dataset_revision", "dataset_validation_split", "dataset_test_split"):
             if getattr(self, flag) and not self._reads_the_hub():
                 raise UsageError(f"--{flag} needs --dataset_name.")
-        for rivals in (
+        for exclusive in (
             ("validation_file", "dataset_validation_split", "validation_split_percentage"),
             ("test_file", "dataset_test_split"),
         ):
-            given = [flag for flag in rivals if getattr(self, flag)]
+            given = [flag for flag in exclusive if getattr(self, flag)]
             if len(given) > 1:
                 raise UsageError(f"--{given[0]} and --{given[1]} both say what to evaluate on. Pass one of them.")
 
     def _reads_the_hub(self) -> bool:
         return self.dataset_name is not None
+
+
+def check_max_length(max_length: int, model_limit: int | None) -> None:
+    if model_limit is not None and max_length > model_limit:
+        raise UsageError(f"--max_length {max_length} is more than the model's {model_limit} positions. Lower it.")

@@ -1,4 +1,4 @@
-"""A row of a user's data, where it stands, and what is wrong with it."""
+"""A row of a user's data, its location in a file, and the errors found in rows."""
 
 import logging
 import re
@@ -12,15 +12,15 @@ from engines.errors import UsageError
 
 logger = logging.getLogger(__name__)
 
-FAULTS_SHOWN = 5
-# A file with this many bad rows is wrong as a whole, and reading the rest would only delay the message.
-FAULTS_BEFORE_STOPPING = 100
+ERRORS_SHOWN = 5
+# A file with this many bad rows is probably misread, and reading the rest would only delay the message.
+ERRORS_BEFORE_STOPPING = 100
 SPREADSHEET_ERRORS = frozenset(
     ("#N/A", "#REF!", "#VALUE!", "#DIV/0!", "#NAME?", "#NUM!", "#NULL!", "#SPILL!", "#CALC!")
 )
 
-_SHARE_OF_A_MISREAD_FILE = 0.2
-_ADVICE = "Check the flags that say its format and name its columns, or correct the file."
+_BAD_FRACTION_OF_A_MISREAD_FILE = 0.2
+_ADVICE = "Check the flags that set its format and name its columns, or correct the file."
 # `column_key` has turned the sign of -1 into an underscore.
 _INDEX = re.compile(r"_?[0-9]{1,9}")
 _ROLE_WORDS = {
@@ -55,11 +55,11 @@ class Row(NamedTuple):
     continues: bool = False
     spellings: Mapping[str, str] | None = None
     paths: tuple[str, ...] = ()
-    """The keys of `fields` that are no columns of the file, but were copied out of nested values."""
+    """The keys of `fields` that are not columns of the file, but were copied out of nested values."""
 
     @property
     def as_written(self) -> dict[str, Any]:
-        """`fields` under the file's own names for them, for output that stands beside the input."""
+        """`fields` under the file's own names for them, for output that repeats the input's columns."""
         own = {key: value for key, value in self.fields.items() if key not in self.paths}
         spelt = {(self.spellings or {}).get(key) or key: value for key, value in own.items()}
         return spelt if len(spelt) == len(own) else own
@@ -99,7 +99,7 @@ def nested_paths(fields: Mapping[str, Any]) -> list[str]:
 
 
 def with_nested_fields(rows: Iterable[Row], names: Iterable[str]) -> Iterator[Row]:
-    """The rows, with a field for each of `names` that is a dotted path. A column of that very name comes first."""
+    """The rows, with a field for each of `names` that is a dotted path. A column with that exact name wins."""
     paths = sorted({column_key(name) for name in names if "." in name})
     if not paths:
         yield from rows
@@ -139,7 +139,7 @@ class Notices:
 
     def __init__(self, *, silent: bool = False) -> None:
         self._silent = silent
-        self._said: set[str] = set()
+        self._logged: set[str] = set()
 
     def info(self, message: str) -> None:
         self._log(logging.INFO, message)
@@ -148,15 +148,15 @@ class Notices:
         self._log(logging.WARNING, message)
 
     def _log(self, level: int, message: str) -> None:
-        if not self._silent and message not in self._said:
-            self._said.add(message)
+        if not self._silent and message not in self._logged:
+            self._logged.add(message)
             logger.log(level, "%s", message)
 
 
 class RowErrors:
     """Collects bad rows, so that one message lists several. Call `finish` after the last row.
 
-    Skipping is no way out where a file as a whole is misread: the few rows that are left would be misread too. So
+    Skipping does not help where an entire file is misread: the few remaining rows would be misread too. So
     callers count the good rows with `add_good`, and a file with too few of them gets `advice` instead.
     The readers report their guesses to `notices`.
     """
@@ -170,7 +170,7 @@ class RowErrors:
         self._files: defaultdict[str, _RowCounts] = defaultdict(_RowCounts)
 
     def add(self, place: Place | str, cause: str, *, field: str | None = None, is_blank: bool = False) -> None:
-        """Record a row that the caller leaves out. `cause` completes a sentence that starts with the field, if any.
+        """Record a row that the caller skips. `cause` completes a sentence that starts with the field, if any.
 
         A row that `is_blank` only lacks a value, which is no sign that its file is misread.
         """
@@ -178,10 +178,10 @@ class RowErrors:
         if isinstance(place, Place):
             self._files[place.source].bad += 1
             self._files[place.source].blank += is_blank
-        if len(self._first) < FAULTS_SHOWN:
+        if len(self._first) < ERRORS_SHOWN:
             subject = f'"{field}" ' if field else ""
             self._first.append(f"{place}: {subject}{cause.removesuffix('.')}.")
-        if not self.skip_bad_rows and self.count >= FAULTS_BEFORE_STOPPING:
+        if not self.skip_bad_rows and self.count >= ERRORS_BEFORE_STOPPING:
             raise self._error(f"at least {self.count}")
 
     def add_good(self, place: Place | str) -> None:
@@ -195,25 +195,25 @@ class RowErrors:
             yield row
 
     def finish(self) -> None:
-        """Raise if any row was bad, or, under `skip_bad_rows`, say how many were left out."""
+        """Raise if any row was bad, or, under `skip_bad_rows`, log how many were skipped."""
         if self.count and not self.skip_bad_rows:
             raise self._error(f"{self.count:,}")
         if self.count:
-            lines = [f"Skipped {counted(self.count, 'bad row')}:", self._listing(), self._misreading()]
+            lines = [f"Skipped {counted(self.count, 'bad row')}:", self._listing(), self._misread_advice()]
             self.notices.warning("\n".join(filter(None, lines)))
 
     def _error(self, how_many: str) -> UsageError:
         if self.count == 1:
-            way_out = self._misreading() or "Correct or remove the row, or pass --skip_bad_rows."
-            return UsageError(f"{self._first[0]}\n{way_out}")
-        way_out = self._misreading() or "Correct or remove them, or pass --skip_bad_rows."
-        return UsageError(f"{how_many} rows cannot be used:\n{self._listing()}\n{way_out}")
+            advice = self._misread_advice() or "Correct or remove the row, or pass --skip_bad_rows."
+            return UsageError(f"{self._first[0]}\n{advice}")
+        advice = self._misread_advice() or "Correct or remove them, or pass --skip_bad_rows."
+        return UsageError(f"{how_many} rows cannot be used:\n{self._listing()}\n{advice}")
 
-    def _misreading(self) -> str | None:
+    def _misread_advice(self) -> str | None:
         for source, rows in self._files.items():
             if rows.suggest_misreading():
-                share = f"{rows.bad:,} of {counted(rows.bad + rows.good, 'row')} read from {source}"
-                return f"That is {share}, so the file as a whole may be misread. {self._advice}"
+                fraction = f"{rows.bad:,} of {counted(rows.bad + rows.good, 'row')} read from {source}"
+                return f"That is {fraction}, so the whole file may be misread. {self._advice}"
         return None
 
     def _listing(self) -> str:
@@ -223,7 +223,7 @@ class RowErrors:
 
 @dataclass
 class _RowCounts:
-    """Of one file. The `blank` rows are among the `bad` ones."""
+    """The counts of one file. The `blank` rows are among the `bad` ones."""
 
     good: int = 0
     bad: int = 0
@@ -231,14 +231,14 @@ class _RowCounts:
 
     def suggest_misreading(self) -> bool:
         malformed = self.bad - self.blank
-        is_common = malformed >= FAULTS_SHOWN and malformed > _SHARE_OF_A_MISREAD_FILE * (self.good + self.bad)
+        is_common = malformed >= ERRORS_SHOWN and malformed > _BAD_FRACTION_OF_A_MISREAD_FILE * (self.good + self.bad)
         return is_common or not self.good
 
 
-def listed(items: Sequence[object], most: int = 5) -> str:
+def listed(items: Sequence[object], limit: int = 5) -> str:
     """The first few of some names, for a message."""
-    shown = ", ".join(map(str, items[:most]))
-    return f"{shown} and {len(items) - most:,} more" if len(items) > most else shown
+    shown = ", ".join(map(str, items[:limit]))
+    return f"{shown} and {len(items) - limit:,} more" if len(items) > limit else shown
 
 
 def counted(number: int, noun: str) -> str:

@@ -61,7 +61,7 @@ def check_architecture(options: ModelOptions, config: Any) -> None:
 def classifier_source(options: ModelOptions, config: Any, tokenizer: Any, examples: ClassifyExamples) -> Pretrained:
     """A model to train: its head has an output for each class, and its config keeps their names."""
     earlier, config = TrainedHead.of(config), copy.deepcopy(config)
-    names = examples.label_names or examples.habits.columns.labels
+    names = examples.label_names or examples.schema.columns.labels
     if earlier is not None and len(earlier.names) == len(names) > 1 and earlier.names != names:
         logger.warning(
             "The head of %s was trained for %.100s, and is the starting point for %.100s, in that order.",
@@ -69,7 +69,7 @@ def classifier_source(options: ModelOptions, config: Any, tokenizer: Any, exampl
         )
     config.id2label, config.label2id = dict(enumerate(names)), {name: number for number, name in enumerate(names)}
     config.problem_type = examples.problem_type
-    (texts, labels), first = examples.habits
+    (texts, labels), first = examples.schema
     record = {"text_columns": texts, "label_column": labels, "first_class_number": first}
     setattr(config, CONFIG_RECORD, record | {"max_length": examples.max_length})
     grow_vocabulary(config, tokenizer)
@@ -95,5 +95,5 @@ def check_head_fits(head: TrainedHead, examples: ClassifyExamples, name: str | N
     if head.problem_type != examples.problem_type or len(head.names) != examples.num_labels or not is_alike:
         raise UsageError(
             f"{name} was trained for {head.problem_type} ({', '.join(head.names):.200}), but the data is for "
-            f"{examples.problem_type} ({', '.join(examples.label_names or examples.habits.columns.labels):.200})."
+            f"{examples.problem_type} ({', '.join(examples.label_names or examples.schema.columns.labels):.200})."
         )

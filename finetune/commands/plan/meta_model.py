@@ -24,7 +24,7 @@ from engines.models.source import ModelHandle, ModelSource, freeze_embeddings, f
 from engines.settings import Settings
 from finetune.flags import parsing
 from finetune.inputs.classify.examples import model_length_limit
-from finetune.inputs.clm.examples import checked_max_length
+from finetune.inputs.clm.examples import clm_max_length
 from finetune.modeling.adapters import with_adapters
 from finetune.modeling.causal_lm import check_causal_lm, is_causal_lm
 from finetune.modeling.classifier import TrainedHead, check_architecture
@@ -155,7 +155,7 @@ def _of_texts(name: str, job: Any) -> MetaModel:
     if name == "clm":
         check_causal_lm(job.model, config)
         source = pretrained(job.model, config=config, generation_config=GenerationConfig())
-        return MetaModel(skeleton_of(source), checked_max_length(job.data.max_length, position_limit(config)))
+        return MetaModel(skeleton_of(source), clm_max_length(job.data.max_length, position_limit(config)))
     check_architecture(job.model, config)
     config.get_text_config().pad_token_id = getattr(config.get_text_config(), "pad_token_id", None) or 0
     model = skeleton_of(pretrained(job.model, auto_class=AutoModelForSequenceClassification, config=config))
@@ -170,7 +170,7 @@ def _classified_length(job: Any, config: Any) -> int:
         tokenizer = None
     limit = model_length_limit(config, tokenizer)
     if job.data.max_length:
-        return checked_max_length(job.data.max_length, limit)
+        return clm_max_length(job.data.max_length, limit)
     if limit is None or limit > _LONGEST_UNASKED:
         logger.warning(
             "The job would keep longer texts, but the plan and its command cut them at %d tokens. Pass --max_length.",

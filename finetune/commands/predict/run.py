@@ -20,7 +20,7 @@ from finetune.commands.predict.command import PredictJob
 from finetune.console.table_output import added_columns, format_for, table_writer
 from finetune.inputs.cache.workers import batched, batched_by_size
 from finetune.inputs.classify.dataset import TextEncoder, characters_in
-from finetune.inputs.classify.examples import checked_max_length, model_length_limit
+from finetune.inputs.classify.examples import classify_max_length, model_length_limit
 from finetune.inputs.classify.unlabelled import Texts
 from finetune.inputs.readers.formats import format_by_name
 from finetune.inputs.rows import Row, counted
@@ -100,7 +100,7 @@ def _texts(job: PredictJob, config: Any, chunk_rows: int) -> Work:
     head, tokenizer = TrainedHead.required(config, job.model_name_or_path), load_tokenizer(job.model)
     texts = Texts.open(job.input_file, job.data, head.habits.columns if head.habits else None)
     limit, is_pair = model_length_limit(config, tokenizer), len(texts.columns.texts) == 2
-    encoder = TextEncoder(tokenizer, checked_max_length(job.max_length or head.max_length, tokenizer, limit, is_pair))
+    encoder = TextEncoder(tokenizer, classify_max_length(job.max_length or head.max_length, tokenizer, limit, is_pair))
     columns, size = _survey(row for row, _ in texts)
 
     def chunks() -> Iterator[RowBatch]:

@@ -1,4 +1,4 @@
-"""Hashes of what a table depends on."""
+"""Hashes of the tokenizer and the code, for the keys of cached tables."""
 
 import functools
 import json
@@ -11,12 +11,12 @@ import xxhash
 def tokenizer_digest(tokenizer: Any) -> str:
     """A hash of how a tokenizer behaves, whatever its name or folder. The chat template is not part of it."""
     if tokenizer.is_fast:
-        whole = tokenizer.backend_tokenizer.to_str()
+        serialised = tokenizer.backend_tokenizer.to_str()
         # What comes before is the latest call's truncation and padding.
-        rules = whole[whole.index('"added_tokens"') :]
+        rules = serialised[serialised.index('"added_tokens"') :]
     else:
-        switches = {name: value for name, value in tokenizer.init_kwargs.items() if isinstance(value, bool)}
-        rules = [tokenizer.get_vocab(), switches]
+        flags = {name: value for name, value in tokenizer.init_kwargs.items() if isinstance(value, bool)}
+        rules = [tokenizer.get_vocab(), flags]
     behaviour = [type(tokenizer).__name__, rules, tokenizer.special_tokens_map, tokenizer.split_special_tokens]
     return xxhash.xxh3_128_hexdigest(json.dumps(behaviour, sort_keys=True, default=str).encode())
 

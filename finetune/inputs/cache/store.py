@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 
 # On the coarsest file systems, a file this new could change again and keep the same times.
 _CLOCK_TICK_SECONDS = 2
-Message = tuple[str, int, str]
+_LogMessage = tuple[str, int, str]
 """The logger's name, the level and the text."""
 
 _inputs_logger = logging.getLogger("finetune.inputs")
@@ -46,7 +46,7 @@ class Cache:
         *,
         files: Sequence[Path] = (),
     ) -> Table:
-        """The table for the content of `files` and for `key`, which is JSON and names all else that it depends on.
+        """The table for the content of `files` and for `key`, which is JSON and holds its other inputs.
 
         If the table is missing, `build` appends its rows and returns notes (JSON), which come back as `Table.notes`.
         One process builds; the others wait, for however long it takes. What `build` logs is logged by all of them,
@@ -54,11 +54,11 @@ class Cache:
         """
         name = _digest([code_digest(), key, columns, [self.content_digest(path) for path in files]])
         folder, paths = self.folder / name, [str(path) for path in files]
-        if (table := _finished(folder)) is None:
+        if (table := _open_if_valid(folder)) is None:
             with self._locked(name, "tokenise the data"):
-                if (table := _finished(folder)) is None:
-                    return _built(folder, columns, build, paths)
-        repeat(table.notes["messages"], table.notes["paths"], paths)
+                if (table := _open_if_valid(folder)) is None:
+                    return _build_table(folder, columns, build, paths)
+        _replay_log(table.notes["messages"], table.notes["paths"], paths)
         return table
 
     def content_digest(self, path: Path) -> str:
@@ -83,7 +83,7 @@ class Cache:
 
     @contextmanager
     def _locked(self, name: str, purpose: str) -> Iterator[None]:
-        """The system releases the lock when its holder dies, so a killed run blocks nobody."""
+        """The system releases the lock when its holder dies, so a killed run blocks no other."""
         lock = FileLock(self.folder / f"{name}.lock")
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
@@ -101,14 +101,14 @@ class Cache:
             if error.filename and not Path(error.filename).is_relative_to(self.folder.parent):
                 raise
             raise UsageError(
-                f"cannot write the data cache in {self.folder}: {error.strerror}. Name another place with --cache_dir."
+                f"cannot write the data cache in {self.folder}: {error.strerror}. Name another folder with --cache_dir."
             ) from error
 
 
-def _built(
+def _build_table(
     folder: Path, columns: Mapping[str, str], build: Callable[[TableWriter], Mapping[str, Any]], paths: list[str]
 ) -> Table:
-    """Build beside `folder` and rename, so that a table is either whole or absent."""
+    """Build beside `folder` and rename, so that a table is either complete or absent."""
     if folder.exists():
         logger.warning("%s is damaged, so it is being built again.", folder)
         shutil.rmtree(folder)
@@ -116,7 +116,7 @@ def _built(
     shutil.rmtree(partial, ignore_errors=True)
     partial.mkdir()
     try:
-        with TableWriter(partial, columns) as writer, recorded() as messages:
+        with TableWriter(partial, columns) as writer, _recorded_log() as messages:
             writer.finish({**build(writer), "messages": messages, "paths": paths})
         partial.rename(folder)
     finally:
@@ -124,7 +124,7 @@ def _built(
     return Table(folder)
 
 
-def _finished(folder: Path) -> Table | None:
+def _open_if_valid(folder: Path) -> Table | None:
     try:
         return Table(folder)
     except (OSError, ValueError):
@@ -135,10 +135,10 @@ def _digest(value: Any) -> str:
     return xxhash.xxh3_128_hexdigest(json.dumps(value, sort_keys=True).encode())
 
 
-class _Recorder(logging.Handler):
+class _LogRecorder(logging.Handler):
     def __init__(self, shown_from: int) -> None:
         super().__init__()
-        self.messages: list[Message] = []
+        self.messages: list[_LogMessage] = []
         self._shown_from = shown_from
 
     def emit(self, record: logging.LogRecord) -> None:
@@ -148,10 +148,10 @@ class _Recorder(logging.Handler):
 
 
 @contextmanager
-def recorded() -> Iterator[list[Message]]:
-    """Collect this package's messages, even on a rank that shows none: the rank that builds may be any."""
+def _recorded_log() -> Iterator[list[_LogMessage]]:
+    """Collect this package's log for later uses of a table, even on a rank that shows none: any rank may build."""
     level, propagate = _inputs_logger.level, _inputs_logger.propagate
-    recorder = _Recorder(shown_from=_inputs_logger.getEffectiveLevel())
+    recorder = _LogRecorder(shown_from=_inputs_logger.getEffectiveLevel())
     _inputs_logger.addHandler(recorder)
     _inputs_logger.setLevel(logging.INFO)
     _inputs_logger.propagate = False
@@ -163,8 +163,8 @@ def recorded() -> Iterator[list[Message]]:
         _inputs_logger.propagate = propagate
 
 
-def repeat(messages: Sequence[Message], old_paths: Sequence[str], new_paths: Sequence[str]) -> None:
-    """Log the messages again. The same content may since have been moved, so they get the files' present paths."""
+def _replay_log(messages: Sequence[_LogMessage], old_paths: Sequence[str], new_paths: Sequence[str]) -> None:
+    """Log the messages again. The same content may since have been moved, so they get the files' current paths."""
     renamed = dict(zip(old_paths, new_paths, strict=True))
     paths = re.compile("|".join(map(re.escape, sorted(renamed, key=len, reverse=True))) or "(?!)")
     for name, level, text in messages:

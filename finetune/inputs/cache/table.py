@@ -4,7 +4,7 @@ A table is a folder. For each column, `NAME.values` holds all rows' numbers end 
 each row starts. `digests` holds a hash of each row, and `table.json` the columns' types, the files' checksums and the
 builder's notes.
 
-No number leaves a table unchecked. Opening one checks all but large `values` files, and reading a row checks its hash.
+Everything that is read is verified: all files but large `values` files on opening, and each row by its hash.
 """
 
 import json
@@ -26,7 +26,7 @@ _DIGEST = "<u8"
 _DESCRIPTION_FILE = "table.json"
 _DAMAGE_MARKER = "damaged"
 # Damage that is found on opening costs only a rebuild, and not a restart. Larger files would slow every start.
-_MOST_BYTES_CHECKED_ON_OPENING = 64 << 20
+_MAX_BYTES_CHECKED_ON_OPENING = 64 << 20
 
 
 def compact_dtype(bound: int) -> str:
@@ -89,7 +89,7 @@ class TableWriter:
         self.rows += len(chunk)
 
     def finish(self, notes: Mapping[str, Any]) -> None:
-        """Write the description, and wait until all has reached the disk."""
+        """Write the description, and flush every file to disk."""
         content = {
             "columns": self._columns,
             "sizes": {name: file.tell() for name, file in self._files.items()},
@@ -117,8 +117,8 @@ class Table:
         self.folder = folder
         self._checksums: dict[str, str] = description["checksums"]
         for name, size in description["sizes"].items():
-            # A job reads the offsets and the digests whole in any case, for the lengths and the fingerprint.
-            is_checked = size <= _MOST_BYTES_CHECKED_ON_OPENING or not name.endswith(".values")
+            # A job reads all the offsets and digests in any case, for the lengths and the fingerprint.
+            is_checked = size <= _MAX_BYTES_CHECKED_ON_OPENING or not name.endswith(".values")
             if (folder / name).stat().st_size != size or (is_checked and not self._matches_checksum(name)):
                 raise ValueError(f"{folder / name} is damaged")
         self.notes: dict[str, Any] = description["notes"]
@@ -142,7 +142,7 @@ class Table:
         # Copies, so that what is used is what was checked.
         cells = {name: self._values[name][ends[row] : ends[row + 1]].copy() for name, ends in self._offsets.items()}
         if _row_digest(cells.values()) != int(self._digests[row]):
-            self._refuse(f"example {row + 1:,}")
+            self._raise_damaged(f"example {row + 1:,}")
         return cells
 
     def __iter__(self) -> Iterator[dict[str, np.ndarray]]:
@@ -155,7 +155,7 @@ class Table:
     def values(self, column: str) -> np.ndarray:
         """One column's cells, end to end. Raises DamagedData if they are damaged."""
         if not self._matches_checksum(f"{column}.values"):
-            self._refuse(f"{column}.values")
+            self._raise_damaged(f"{column}.values")
         if self._selection is None:
             return self._values[column]
         lengths = self.lengths(column)
@@ -163,7 +163,7 @@ class Table:
         return self._values[column][np.repeat(shifts, lengths) + np.arange(lengths.sum())]
 
     def lengths(self, column: str) -> np.ndarray:
-        """Kept, since a loader asks once for each example."""
+        """The length of each row's cell. Cached, since a loader asks once for each example."""
         if column not in self._lengths:
             self._lengths[column] = self._selected(np.diff(self._offsets[column]))
         return self._lengths[column]
@@ -184,19 +184,19 @@ class Table:
     def _matches_checksum(self, name: str) -> bool:
         return xxhash.xxh3_64_hexdigest(_map(self.folder / name, "u1").data) == self._checksums[name]
 
-    def _refuse(self, part: str) -> NoReturn:
-        # Where the cache cannot be written, the next run finds the same damage, and says the same.
+    def _raise_damaged(self, part: str) -> NoReturn:
+        # Where the cache cannot be written, the next run finds and reports the same damage.
         with suppress(OSError):
             (self.folder / _DAMAGE_MARKER).touch()
         raise DamagedData(
             f"the data cache in {self.folder} is damaged: {part} does not match its checksum. Nothing was trained on "
             "it. Run the command again, with --resume_from_checkpoint auto if it saved a checkpoint, and the cache "
-            "is built anew. If this recurs, name another disk with --cache_dir."
+            "is rebuilt. If this recurs, name another disk with --cache_dir."
         )
 
 
 def _row_digest(cells: Iterable[np.ndarray]) -> int:
-    """Checkpoints know their data by these, so this must never change."""
+    """Checkpoints identify their data by these digests, so this must never change."""
     digest = xxhash.xxh3_64()
     for cell in cells:
         # Widened, so that a row's digest does not depend on how compactly it is stored.

@@ -25,9 +25,9 @@ Result = TypeVar("Result")
 # Data this small is done before a pool would have started.
 _BATCHES_WITHOUT_POOL = 2
 # One process reads the rows, and cannot feed more workers than this.
-_MOST_WORKERS_BY_DEFAULT = 16
+_MAX_DEFAULT_WORKERS = 16
 # Each takes three of the 1,024 files that a process may usually have open.
-_MOST_WORKERS = 256
+_MAX_WORKERS = 256
 
 
 def batched(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
@@ -37,14 +37,14 @@ def batched(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
 
 
 def batched_by_size(
-    items: Iterable[Item], most_items: int, size_of: Callable[[Item], int], enough: int
+    items: Iterable[Item], max_items: int, size_of: Callable[[Item], int], max_size: int
 ) -> Iterator[list[Item]]:
-    """A batch also ends once its items' sizes add up to `enough`, so that long rows need no more memory than others."""
+    """A batch also ends once its items' sizes add up to `max_size`, so long rows need no more memory than others."""
     batch, size = [], 0
     for item in items:
         batch.append(item)
         size += size_of(item)
-        if len(batch) == most_items or size >= enough:
+        if len(batch) == max_items or size >= max_size:
             yield batch
             batch, size = [], 0
     if batch:
@@ -54,14 +54,14 @@ def batched_by_size(
 def map_in_order(
     work: Callable[[Item], Result], batches: Iterable[Item], workers: int | None
 ) -> Generator[Result, None, None]:
-    """`map(work, batches)` on `workers` processes, by default one a core. Close the generator to stop early.
+    """`map(work, batches)` on `workers` processes, by default one per core. Close the generator to stop early.
 
     The workers are forked, so `work` may be any callable; only batches and results are pickled.
     """
-    workers = min(workers, _MOST_WORKERS) if workers else min(_usable_cores(), _MOST_WORKERS_BY_DEFAULT)
+    workers = min(workers, _MAX_WORKERS) if workers else min(_usable_cores(), _MAX_DEFAULT_WORKERS)
     remaining = iter(batches)
     yield from map(work, itertools.islice(remaining, _BATCHES_WITHOUT_POOL if workers > 1 else None))
-    # Each has one batch, and the oldest batch comes first.
+    # Each worker has one batch, and the oldest batch comes first.
     busy: deque[_Worker] = deque()
     with ExitStack() as stack:
         for batch in remaining:
@@ -88,20 +88,20 @@ def _usable_cores() -> int:
 
 
 class _Worker:
-    """It has a pipe of its own. A pool's workers share one, and the pool hangs if one is killed as it writes there."""
+    """A process with its own pipe. A pool's workers share one, so the pool hangs if one is killed while writing."""
 
     def __init__(self, work: Callable[[Any], Any]) -> None:
-        self._pipe, far_end = multiprocessing.Pipe()
-        self._process = multiprocessing.get_context("fork").Process(target=_serve, args=(work, far_end), daemon=True)
-        with far_end:
+        self._pipe, child_end = multiprocessing.Pipe()
+        self._process = multiprocessing.get_context("fork").Process(target=_serve, args=(work, child_end), daemon=True)
+        with child_end:
             self._process.start()
 
     def send(self, batch: Any) -> None:
-        with self._explaining_death():
+        with self._reporting_exit():
             self._pipe.send(batch)
 
     def receive(self) -> Any:
-        with self._explaining_death():
+        with self._reporting_exit():
             result, error = self._pipe.recv()
         if error is not None:
             raise error
@@ -113,15 +113,15 @@ class _Worker:
         self._pipe.close()
 
     @contextmanager
-    def _explaining_death(self) -> Iterator[None]:
+    def _reporting_exit(self) -> Iterator[None]:
         try:
             yield
         except (EOFError, OSError) as error:
             self._process.join()
             status = self._process.exitcode or 0
-            fate = f"was killed by signal {-status}" if status < 0 else f"ended with status {status}"
+            outcome = f"was killed by signal {-status}" if status < 0 else f"ended with status {status}"
             raise TrainingFailed(
-                f"a process that prepares the data {fate}, most likely for lack of memory. Nothing of its work was "
+                f"a process that prepares the data {outcome}, most likely for lack of memory. None of its work was "
                 "kept. Run the command again with a lower --preprocessing_num_workers, or with more memory."
             ) from error
 
@@ -129,20 +129,20 @@ class _Worker:
 def _serve(work: Callable[[Any], Any], pipe: Connection) -> None:
     # A collection would visit, and so copy, every object that is shared with the parent.
     gc.freeze()
-    # The tokenizer's own threads do not survive a fork, and the cores are already shared out.
+    # The tokenizer's own threads do not survive a fork, and there is already a worker for each core.
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
-    # Ctrl-C reaches the whole process group; the parent answers it by ending the workers.
+    # Ctrl-C reaches the whole process group; the parent handles it by ending the workers.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=_exit_with_parent, daemon=True).start()
-    answer: tuple[Any, Exception | None]
+    reply: tuple[Any, Exception | None]
     while True:
         batch = pipe.recv()
         try:
-            answer = work(batch), None
+            reply = work(batch), None
         except Exception as error:  # noqa: BLE001 - raised again in the parent
             error.add_note(f"In a worker:\n{traceback.format_exc()}")
-            answer = None, error
-        pipe.send(answer)
+            reply = None, error
+        pipe.send(reply)
 
 
 def _exit_with_parent() -> None:

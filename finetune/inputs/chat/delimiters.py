@@ -11,7 +11,7 @@ from finetune.inputs.chat.template import Template
 from finetune.inputs.chat.tools import with_quoted_arguments
 
 _QUESTION = {"role": "user", "content": "Q"}
-_ANSWER = {"role": "assistant", "content": "A"}
+_REPLY = {"role": "assistant", "content": "A"}
 _PARAMETERS = {"type": "object", "properties": {}}
 _TOOLS = [{"type": "function", "function": {"name": "f", "description": "F", "parameters": _PARAMETERS}}]
 # Mistral's templates accept only ids of nine characters.
@@ -22,7 +22,7 @@ _CALLING = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
 @dataclass(frozen=True)
 class Delimiters:
     opening: str
-    """What stands between a user's last word and the point where the model takes over."""
+    """What stands between the end of a user's text and the start of generation."""
     header: str
     """The end of `opening` that `add_generation_prompt` adds. It is empty in Mistral's templates."""
     prefill: str
@@ -36,12 +36,12 @@ class Delimiters:
 
 
 @dataclass(frozen=True)
-class _Probe:
+class _TemplateProbe:
     template: Template
     tokenizer: Any
 
     def after(self, index: int, chat: list[Message], tools: list[Any] | None = None, *, prompt: bool = False) -> str:
-        """What the template writes between one message's words and the next one's."""
+        """What the template writes between one message's text and the next one's."""
         with_marks = [marked(message, number) for number, message in enumerate(chat)]
         text, positions = unmarked(self.template.render(self.tokenizer, with_marks, tools, prompt=prompt))
         start, end = end_of(positions, index), end_of(positions, index + 1)
@@ -58,15 +58,15 @@ class _Probe:
 
 
 def learn_delimiters(template: Template, tokenizer: Any) -> Delimiters:
-    probe = _Probe(template, tokenizer)
+    probe = _TemplateProbe(template, tokenizer)
     try:
         unprompted, prompted = probe.after(0, [_QUESTION]), probe.after(0, [_QUESTION], prompt=True)
-        before_earlier, after_earlier = (probe.after(index, [_QUESTION, _ANSWER, _QUESTION]) for index in (0, 1))
-        after_last = probe.after(1, [_QUESTION, _ANSWER])
-    except BadRow as fault:
+        before_earlier, after_earlier = (probe.after(index, [_QUESTION, _REPLY, _QUESTION]) for index in (0, 1))
+        after_last = probe.after(1, [_QUESTION, _REPLY])
+    except BadRow as error:
         raise UsageError(
-            f"the answers cannot be found even in a simple chat: {fault} Pass another with --chat_template."
-        ) from fault
+            f"the assistant's turns cannot be found even in a simple chat: {error} Pass another with --chat_template."
+        ) from error
     after_call = probe.after_call(_CALLING)
     after_quoted_call = probe.after_call(with_quoted_arguments(_CALLING)) if after_call is None else None
 
@@ -75,13 +75,13 @@ def learn_delimiters(template: Template, tokenizer: Any) -> Delimiters:
     last, earlier, call = map(tokens.findall, (after_last, after_earlier, after_call or after_quoted_call or ""))
     if not last:
         raise UsageError(_no_closer(template, after_last, earlier))
-    # The EOS may follow a lesser token in every turn (Command R). If only in the last (Phi-3), it closes no turn.
+    # The EOS may follow another token in every turn (Command R). If only in the last (Phi-3), it closes no turn.
     eos = tokenizer.eos_token
     stops, others = ([eos], []) if eos in last and eos in earlier else (last[:1], earlier[:1])
     if stops[0] not in call:
         stops += call[-1:]
 
-    # Where the prompt parts from a finished turn, it may be inside a token: `<think>` and `</think>` share a "<".
+    # The prompt may diverge from a finished turn inside a token: `<think>` and `</think>` share a "<".
     shared = shared_length(prompted, before_earlier)
     shared = next(
         (found.start() for found in tokens.finditer(prompted) if found.start() < shared < found.end()), shared
@@ -99,12 +99,12 @@ def learn_delimiters(template: Template, tokenizer: Any) -> Delimiters:
 def _no_closer(template: Template, ending: str, after_earlier_turns: list[str]) -> str:
     if ending.strip():
         return (
-            f"{template.name} ends an answer with {ending.strip()!r}, which is not a special token of this tokenizer, "
-            "so generation would never stop. Add the template's markers with --added_special_tokens, or pass "
-            "--chat_template plain."
+            f"{template.name} ends an assistant turn with {ending.strip()!r}, which is not a special token of this "
+            "tokenizer, so generation would never stop. Add the template's markers with --added_special_tokens, or "
+            "pass --chat_template plain."
         )
     closer = after_earlier_turns[0] if after_earlier_turns else "{{ eos_token }}"
     return (
-        f"{template.name} puts no token after a chat's last answer, so the model would not learn to stop. Pass "
+        f"{template.name} puts no token after a chat's last assistant turn, so the model would not learn to stop. Pass "
         f"--chat_template with a copy that writes {closer} there, or --chat_template plain."
     )

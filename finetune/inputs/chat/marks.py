@@ -1,4 +1,4 @@
-"""Finding where a template put each message, without searching for the message's words.
+"""Finding where a template put each message, without searching for the message's text.
 
 The chat is rendered twice: as it is, and with a numbered mark after each message's text. If taking the marks out of
 the second text gives the first, the marks changed nothing, and their positions hold for the real text. A mark that
@@ -11,7 +11,7 @@ from typing import Literal
 from finetune.inputs.chat.records import Message
 from finetune.inputs.chat.spellings import REASONING_KEYS
 
-Part = Literal["text", "calls", "reasoning"]
+MarkedPart = Literal["text", "calls", "reasoning"]
 Positions = dict[tuple[int, str], int]
 """For a message's index and a part of it, the position of that part's mark."""
 
@@ -19,7 +19,7 @@ Positions = dict[tuple[int, str], int]
 _MARK = re.compile(r"zqxj(\d+)(text|calls|reasoning)jxqz")
 
 
-def mark(index: int, part: Part) -> str:
+def mark(index: int, part: MarkedPart) -> str:
     return f"zqxj{index}{part}jxqz"
 
 
@@ -30,7 +30,7 @@ def marked(message: Message, index: int, *, reasoning: bool = False) -> Message:
         for key in REASONING_KEYS:
             if isinstance(message.get(key), str) and message[key].strip():
                 message[key] = _before_trailing_space(message[key], mark(index, "reasoning"))
-    # Templates test whether an answer or a system turn is empty, so an empty one must stay so.
+    # Templates test whether an assistant or system turn is empty, so an empty one must stay so.
     if message["content"].strip() or message["role"] in ("user", "tool"):
         message["content"] = _before_trailing_space(message["content"], mark(index, "text"))
     if calls := message.get("tool_calls"):

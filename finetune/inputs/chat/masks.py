@@ -1,4 +1,4 @@
-"""What a row says not to train: reading that from a message, and finding it again in the rendered chat."""
+"""Loss masks: reading them from a message, and locating the masked text in the rendered chat."""
 
 import itertools
 from typing import Any
@@ -11,19 +11,19 @@ from finetune.inputs.chat.values import as_boolean, read_list, shown
 
 def pop_mask(keys: dict[str, Any]) -> bool | None:
     """Take out the keys that say whether to train. False if any says no, and None if there is none."""
-    answers = []
+    switches = []
     for key, value in list(keys.items()):
         meaning = meaning_of("mask", key)
         if meaning is None:
             continue
-        answer = as_switch(value)
-        if answer is None and meaning == "weight":
+        switch = as_switch(value)
+        if switch is None and meaning == "weight":
             raise BadRow(f'has "{key}" {shown(value)}, which must be 0 or 1: a token is either trained or not.')
         # Another value, such as a "loss" that was measured, is left to be reported like any unknown key.
-        if answer is not None:
+        if switch is not None:
             del keys[key]
-            answers.append(not answer if meaning == "inverted_switch" else answer)
-    return all(answers) if answers else None
+            switches.append(not switch if meaning == "inverted_switch" else switch)
+    return all(switches) if switches else None
 
 
 def split_by_offsets(text: str, ranges: Any, findings: Findings) -> list[tuple[str, bool]]:
@@ -45,9 +45,9 @@ def split_by_offsets(text: str, ranges: Any, findings: Findings) -> list[tuple[s
 
 
 def find_masked(source: str, masked: list[Span], text: str, within: Span) -> list[Span] | None:
-    """Where the `masked` spans of a message's `source` stand in `text`, in which its words end with `within`.
+    """Where the `masked` spans of a message's `source` stand in `text`, where the message ends at the end of `within`.
 
-    Templates trim a text, lay out its thoughts anew or drop them, so the two are compared from their ends, and white
+    Templates trim a text, reformat its reasoning or drop it, so the two are compared from their ends, and white
     space may differ. None if what was rewritten is masked in part only.
     """
     start, end = within

@@ -9,7 +9,7 @@ from finetune.inputs.chat.masks import pop_mask, split_by_offsets
 from finetune.inputs.chat.records import BadRow, Message, Span
 from finetune.inputs.chat.report import Findings, RowNotice, unread
 from finetune.inputs.chat.spellings import REASONING_KEYS, SPELLINGS, meaning_of, translate
-from finetune.inputs.chat.tools import read_call, words_and_calls
+from finetune.inputs.chat.tools import read_call, text_and_calls
 from finetune.inputs.chat.values import parsed, read_list, read_text, shown
 
 _CALLING_ROLES = ("calling_turn", "added_call")
@@ -38,8 +38,8 @@ class Turn:
     def is_trained(self) -> bool:
         if self.role != "assistant":
             return False
-        said = [part for part in self.parts if part.key == "tool_calls" or part.value.strip()]
-        return any(part.is_trained for part in said or self.parts)
+        filled = [part for part in self.parts if part.key == "tool_calls" or part.value.strip()]
+        return any(part.is_trained for part in filled or self.parts)
 
     def as_context(self) -> "Turn":
         return Turn(self.role, [part._replace(is_trained=False) for part in self.parts], self.other_keys)
@@ -70,8 +70,8 @@ def read_turns(value: Any, where: str, findings: Findings) -> list[Turn]:
         try:
             for raw in _messages_in(parsed(item)):
                 _add_message(raw, turns, findings)
-        except BadRow as fault:
-            raise BadRow(f"message {index + 1} of {where} {fault}") from None
+        except BadRow as error:
+            raise BadRow(f"message {index + 1} of {where} {error}") from None
     return turns
 
 
@@ -109,8 +109,8 @@ def _messages_in(item: Any) -> Iterator[dict[str, Any]]:
         for role in ("system", "user"):
             if role in speakers:
                 yield {"role": role, "content": rest.pop(speakers[role])}
-        answer = rest.pop(speakers["assistant"])
-        yield rest | {"role": "assistant", "content": answer}
+        completion = rest.pop(speakers["assistant"])
+        yield rest | {"role": "assistant", "content": completion}
 
 
 def _add_message(raw: dict[str, Any], turns: list[Turn], findings: Findings) -> None:
@@ -120,7 +120,7 @@ def _add_message(raw: dict[str, Any], turns: list[Turn], findings: Findings) -> 
         raise BadRow(f'has "role" {shown(known["role"])}, which is not system, user, assistant or tool.')
     content, calls = known.get("content"), known.get("tool_calls")
     if meaning in _CALLING_ROLES and not calls:
-        content, calls = words_and_calls(content)
+        content, calls = text_and_calls(content)
         if not calls:
             raise BadRow('has no "content".')
 
@@ -128,11 +128,11 @@ def _add_message(raw: dict[str, Any], turns: list[Turn], findings: Findings) -> 
     mask = reader.mask(rest)
     if (calls and content in (None, [])) or (meaning == "tool" and content is None):
         content = ""
-    thoughts = [key for key in REASONING_KEYS if isinstance(rest.get(key), str) or _part_types(rest.get(key))]
+    reasoning_keys = [key for key in REASONING_KEYS if isinstance(rest.get(key), str) or _part_types(rest.get(key))]
     offsets = {name: known[name] for name in ("offsets", "reasoning_offsets") if name in known}
     # Once a message has offsets, what none of them covers is context, in its reasoning as in its content.
     has_ranges = any(offsets.values())
-    for key, text in {**{key: rest.pop(key) for key in thoughts}, "content": content}.items():
+    for key, text in {**{key: rest.pop(key) for key in reasoning_keys}, "content": content}.items():
         if has_ranges:
             reader.add_ranges(text, offsets.get("offsets" if key == "content" else "reasoning_offsets") or [], key)
         else:
@@ -154,7 +154,7 @@ def _add_message(raw: dict[str, Any], turns: list[Turn], findings: Findings) -> 
         turns.append(turn)
     last = turns[-1]
     if any(part.key == "tool_calls" and not part.is_trained for part in last.parts) and last.is_trained:
-        raise BadRow("masks a tool call but not the rest of its turn. Mask all of the turn, or only its words.")
+        raise BadRow("masks a tool call but not the rest of its turn. Mask all of the turn, or only its text.")
 
 
 class _MessageReader:
@@ -224,7 +224,7 @@ class _MessageReader:
         self.results += [*result.results, Turn("tool", result.parts, source)]
 
     def _is_trained(self, keys: dict[str, Any]) -> bool:
-        """By the keys that are left of a part or a call. No template is given the others, so they are reported."""
+        """Read the mask among a part's or a call's remaining keys. The rest reach no template, so they are reported."""
         mask = self.mask(keys)
         self._findings.update(unread(RowNotice.UNREAD_KEY, keys))
         return mask is not False

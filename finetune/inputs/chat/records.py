@@ -1,4 +1,4 @@
-"""What a row means, once its columns' names and its file's habits are gone."""
+"""A row's content, independent of its column names and its file's format."""
 
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
@@ -11,11 +11,11 @@ Span = tuple[int, int]
 
 
 class BadRow(Exception):
-    """A row cannot be used. The message names the field and the cause; whoever catches it knows the place."""
+    """A row cannot be used. The message names the field and the cause; the catcher adds the place."""
 
 
 class WrongShape(BadRow):
-    """A row shows that its whole file was taken for the wrong shape, so to skip it is no way out."""
+    """A row shows that its whole file was taken for the wrong shape, so skipping it would not help."""
 
 
 @dataclass(frozen=True)
@@ -45,14 +45,14 @@ class Formatted:
 
 @dataclass(frozen=True)
 class Chat:
-    """Messages in the form that chat templates take. `trained` holds the indices of the answers to learn."""
+    """Messages in the form that chat templates take. `trained` holds the indices of the assistant turns to train."""
 
     messages: list[Message]
     trained: list[int]
     tools: list[dict[str, Any]] | None = None
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     masked: Mapping[int, Mapping[str, list[Span]]] = field(default_factory=dict)
-    """For an answer that is trained in part: its texts, by their keys, and the spans of them that are only context."""
+    """For a turn that is trained in part: its texts, by their keys, and the spans of them that are only context."""
 
 
 @dataclass(frozen=True)
@@ -110,6 +110,6 @@ def without(spans: Iterable[Span], holes: Sequence[Span]) -> list[Span]:
 
 
 def shared_length(first: Sequence[object], second: Sequence[object]) -> int:
-    """How many items two sequences begin with in common."""
+    """The length of two sequences' common prefix."""
     differences = (index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
     return next(differences, min(len(first), len(second)))

@@ -1,4 +1,4 @@
-"""What happened to rows that the user should know about, counted and said once."""
+"""Warnings about rows, counted over a split and logged once each."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -9,28 +9,28 @@ from finetune.inputs.chat.spellings import is_empty
 from finetune.inputs.rows import Place, counted, role_of_column
 
 _OTHER_TEMPLATE = "--chat_template can name one that keeps them."
-_MOST_NAMES_KEPT = 1_000
+_MAX_NAMES_KEPT = 1_000
 
 
 class RowNotice(Enum):
-    """Each value completes "In 3 of 80 rows, ...", and then gives the way out."""
+    """Each value completes "In 3 of 80 rows, ...", and then gives advice."""
 
     TRUNCATED = "the end is truncated at {max_length} tokens", "Raise --max_length to keep it."
-    ANSWER_CUT_OFF = (
+    COMPLETION_TRUNCATED = (
         "the prompt alone fills the {max_length} tokens, so no target is left and the row is left out",
         "Raise --max_length to keep it.",
     )
     NO_TARGET = "there is no token to train on, so the row is left out", ""
     REJECTED = (
-        "the answer is labelled false, as KTO's unwanted answers are, so the row is left out",
+        "the completion is labelled false, as KTO's undesirable ones are, so the row is left out",
         'If "label" or "kto_tag" means something else here, rename that column.',
     )
     MASKED = (
-        "an answer, or a part of one, is marked as not to be trained, but --train_on_prompt trains every token",
-        "Leave that flag out to keep to the marks.",
+        "a completion, or a part of one, is masked, but --train_on_prompt trains every token",
+        "Leave that flag out to apply the masks.",
     )
     PROMPT_MARKED_TO_TRAIN = (
-        "a message that is not the assistant's is marked to be trained, but only answers are",
+        "a message that is not the assistant's is marked to be trained, but only assistant turns are",
         "--train_on_prompt trains every token.",
     )
     UNREAD_COLUMN = (
@@ -41,10 +41,10 @@ class RowNotice(Enum):
         "a message, part or tool call has an unknown key, which has no effect: {names}",
         'If it says what not to train, write "weight": 0 instead.',
     )
-    UNREAD_VARIABLE = '"chat_template_kwargs" sets what is no variable of the chat template: {names}', ""
-    EMPTY_ANSWER = "an answer is empty, and is not trained", ""
-    EMPTY_PROMPT = "a prompt is empty, and its answer is trained all the same", ""
-    SPREADSHEET_ERROR = "a text is only a spreadsheet's error, such as #NAME?, and is kept as it stands", ""
+    UNREAD_VARIABLE = '"chat_template_kwargs" sets a variable that the chat template does not have: {names}', ""
+    EMPTY_COMPLETION = "a completion is empty, and is not trained", ""
+    EMPTY_PROMPT = "a prompt is empty, and its completion is trained anyway", ""
+    SPREADSHEET_ERROR = "a text is only a spreadsheet's error, such as #NAME?, and is kept unchanged", ""
     CLOSER_IN_TEXT = (
         "a message holds the token that ends a turn, and it is read as that token",
         "If the text is already formatted for the model, pass --chat_template none.",
@@ -53,7 +53,7 @@ class RowNotice(Enum):
     DROPPED_USER = "the chat template drops user turns", _OTHER_TEMPLATE
     DROPPED_TOOLS = "the chat template drops the tool definitions", _OTHER_TEMPLATE
     DROPPED_CALLS = "the chat template drops tool calls, so those turns are not trained", _OTHER_TEMPLATE
-    DROPPED_REMARK = "the chat template drops the words that come with a tool call", _OTHER_TEMPLATE
+    DROPPED_CALL_TEXT = "the chat template drops the text that comes with a tool call", _OTHER_TEMPLATE
     DROPPED_RESULTS = "the chat template drops the results of tools", _OTHER_TEMPLATE
     DROPPED_REASONING = "the chat template drops the reasoning in the last round", _OTHER_TEMPLATE
 
@@ -69,7 +69,7 @@ Findings = set[RowNotice | Unread]
 
 
 def unread(finding: RowNotice, values: Mapping[str, Any]) -> Iterator[Unread]:
-    """For each key that holds something."""
+    """A finding for each key whose value is not empty."""
     return (Unread(finding, str(name)) for name, value in values.items() if not is_empty(value))
 
 
@@ -82,14 +82,14 @@ class Report:
         self._names: defaultdict[RowNotice, set[str]] = defaultdict(set)
 
     def add(self, findings: Iterable[RowNotice | Unread], place: Place | str) -> None:
-        """Those of one row."""
+        """Count the findings of one row."""
         kinds = set()
         for finding in findings:
             if isinstance(finding, RowNotice):
                 kinds.add(finding)
                 continue
             kinds.add(finding.finding)
-            if len(names := self._names[finding.finding]) < _MOST_NAMES_KEPT:
+            if len(names := self._names[finding.finding]) < _MAX_NAMES_KEPT:
                 names.add(finding.name)
         for kind in kinds:
             self.counts[kind] += 1
@@ -101,18 +101,18 @@ class Report:
     def _line(self, finding: RowNotice) -> str:
         what, advice = finding.value
         count = self.counts[finding]
-        share = f"{count:,} of {counted(self.rows, 'row')} ({percentage(count, self.rows)})"
+        fraction = f"{count:,} of {counted(self.rows, 'row')} ({percentage(count, self.rows)})"
         place = f"{'It is' if count == 1 else 'The first is'} {self._first[finding]}"
-        # The names that are likeliest to matter come first, since a long list is cut.
+        # The names that are likeliest to matter come first, since a long list is truncated.
         names = quoted(sorted(self._names[finding], key=lambda name: (role_of_column(name) is None, name)))
-        return f"In {share}, {what.format(max_length=self._max_length, names=names)}. {place}. {advice}".rstrip()
+        return f"In {fraction}, {what.format(max_length=self._max_length, names=names)}. {place}. {advice}".rstrip()
 
 
-def quoted(names: Sequence[str], most: int = 12) -> str:
-    listed = ", ".join(f'"{name[:40]}"' for name in names[:most])
-    return listed + (f" and {len(names) - most} more" if len(names) > most else "")
+def quoted(names: Sequence[str], limit: int = 12) -> str:
+    listed = ", ".join(f'"{name[:40]}"' for name in names[:limit])
+    return listed + (f" and {len(names) - limit} more" if len(names) > limit else "")
 
 
-def percentage(part: int, whole: int) -> str:
-    share = 100 * part / whole
-    return f"{share:.0f}%" if share >= 10 else f"{share:.2g}%"
+def percentage(part: int, total: int) -> str:
+    percent = 100 * part / total
+    return f"{percent:.0f}%" if percent >= 10 else f"{percent:.2g}%"

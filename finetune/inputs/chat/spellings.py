@@ -90,7 +90,7 @@ PAIRS = (
     ("query", "response"),
     ("input", "output"),
 )
-"""The columns of a prompt and of its answer."""
+"""The columns of a prompt and of its completion."""
 
 COLUMNS = SPELLINGS["column"]
 REASONING_KEYS = SPELLINGS["template_key"]["reasoning"]
@@ -106,7 +106,7 @@ def meaning_of(place: str, word: Any) -> str | None:
 
 
 def translate(place: str, raw: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """An object's values by their meanings, and its other keys. A null is absent, and an empty value gives way."""
+    """An object's values by their meanings, and its other keys. Nulls are dropped, and a filled spelling wins."""
     rest = {key: value for key, value in raw.items() if value is not None}
     known = {}
     for meaning, words in SPELLINGS[place].items():
@@ -116,5 +116,5 @@ def translate(place: str, raw: Mapping[str, Any]) -> tuple[dict[str, Any], dict[
 
 
 def is_empty(value: Any) -> bool:
-    """Unlike `not value`, this holds neither for 0 nor for false, which say something."""
+    """Unlike `not value`, this holds neither for 0 nor for false, which are meaningful."""
     return value is None or (isinstance(value, str | list | dict) and not value)

@@ -30,13 +30,13 @@ class Template:
     source: str | dict[str, str]
     """As `tokenizer.chat_template` holds it: Jinja, or several templates by name."""
     name: str
-    """What messages call it."""
+    """Its name in log and error messages."""
     is_fallback: bool = False
     kwargs: Mapping[str, Any] = field(default_factory=dict)
     """Variables such as `enable_thinking`."""
 
     def with_kwargs(self, kwargs: Mapping[str, Any], tokenizer: Any) -> "Template":
-        """With these over its own, but for any that would steer `apply_chat_template` itself."""
+        """A copy with these variables overriding its own. Arguments of `apply_chat_template` itself are dropped."""
         arguments = _arguments(type(tokenizer).apply_chat_template)
         variables = {name: value for name, value in kwargs.items() if name not in arguments}
         return replace(self, kwargs={**self.kwargs, **variables})
@@ -92,8 +92,8 @@ def choose_template(choice: str | None, tokenizer: Any, kwargs: Mapping[str, Any
 
 def leading_ids(tokenizer: Any) -> list[int]:
     """What the tokenizer puts before any text: a BOS token, or nothing."""
-    whole, bare = (tokenizer("a", add_special_tokens=added)["input_ids"] for added in (True, False))
-    return whole[: whole.index(bare[0])] if bare else []
+    with_special, bare = (tokenizer("a", add_special_tokens=added)["input_ids"] for added in (True, False))
+    return with_special[: with_special.index(bare[0])] if bare else []
 
 
 def _named(choice: str | None, tokenizer: Any) -> Template:
@@ -117,7 +117,7 @@ def _named(choice: str | None, tokenizer: Any) -> Template:
 
 @functools.cache
 def _arguments(apply_chat_template: Any) -> frozenset[str]:
-    """The names that cannot be a template's variables. `documents` is an argument that is handed on as one."""
+    """The names that cannot be a template's variables. `documents` is an argument that is passed on as one."""
     names = inspect.signature(apply_chat_template).parameters.keys()
     return frozenset({*names, "messages", "conversations"} - {"documents"})
 
@@ -127,12 +127,12 @@ def _names_in(source: str) -> frozenset[str]:
     try:
         return frozenset(text.strip("'\"") for _, kind, text in Environment().lex(source) if kind in ("name", "string"))
     except TemplateSyntaxError:
-        # Rendering reports this, with the way out.
+        # Rendering reports this, with advice.
         return frozenset()
 
 
 def _bundled(name: str, tokenizer: Any, *, is_fallback: bool = False) -> Template:
-    # A rendered chat is tokenised as it stands, so the template has to write the BOS that the model expects.
+    # The tokenizer adds nothing to a rendered chat, so the template has to write the BOS that the model expects.
     opening = "{{- bos_token -}}\n" if tokenizer.bos_token_id in leading_ids(tokenizer) else ""
     return Template(opening + _BUNDLED[name].read_text("utf-8"), f"the bundled chat template {name!r}", is_fallback)
 

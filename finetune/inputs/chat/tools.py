@@ -1,4 +1,4 @@
-"""Tool definitions and tool calls, in the form of OpenAI's that chat templates take."""
+"""Tool definitions and tool calls, in OpenAI's format, which chat templates take."""
 
 import json
 import re
@@ -12,7 +12,7 @@ _CALL_TAGS = re.compile(r"</tool_call>\s*<tool_call>")
 
 
 def read_tools(value: Any, where: str) -> list[dict[str, Any]] | None:
-    """From the current form or from a list of bare functions. Any level of it may be a string of JSON."""
+    """Tool definitions, from OpenAI's format or a list of bare functions. Any level of it may be a string of JSON."""
     tools = []
     for index, item in enumerate(read_list(value, where)):
         tool = parsed(item)
@@ -47,16 +47,16 @@ def read_call(raw: Any) -> tuple[dict[str, Any], dict[str, Any]]:
     return {**identity, "type": "function", "function": {"name": known["name"], "arguments": arguments}}, rest
 
 
-def words_and_calls(content: Any) -> tuple[str, Any]:
-    """Of a message that consists of calls. LLaMA-Factory lets reasoning come first, and tags enclose each call."""
+def text_and_calls(content: Any) -> tuple[str, Any]:
+    """Split a tool-call message into text and calls. LLaMA-Factory allows reasoning first, and tags round each call."""
     if not isinstance(content, str) or content.lstrip().startswith(("[", "{")):
         return "", content
-    thought, closing, rest = content.partition("</think>")
-    words, calls = (thought + closing, rest) if closing else ("", content)
-    remark, opening, tagged = calls.partition("<tool_call>")
+    reasoning, closing, rest = content.partition("</think>")
+    text, calls = (reasoning + closing, rest) if closing else ("", content)
+    before_calls, opening, tagged = calls.partition("<tool_call>")
     if opening and not calls.lstrip().startswith(("[", "{")):
-        return (words + remark).rstrip(), _CALL_TAGS.split(tagged.rstrip().removesuffix("</tool_call>"))
-    return words, calls
+        return (text + before_calls).rstrip(), _CALL_TAGS.split(tagged.rstrip().removesuffix("</tool_call>"))
+    return text, calls
 
 
 def with_quoted_arguments(message: Message) -> Message:

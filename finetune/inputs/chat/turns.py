@@ -19,7 +19,7 @@ from finetune.inputs.chat.tools import with_quoted_arguments
 
 _DROPPED = {"system": RowNotice.DROPPED_SYSTEM, "user": RowNotice.DROPPED_USER, "tool": RowNotice.DROPPED_RESULTS}
 # A generation prompt is rendered from all the messages before it, unless this many can be left out.
-_LEAST_LEFT_OUT = 8
+_MIN_MESSAGES_LEFT_OUT = 8
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Rendered:
     text: str
     trained: list[Span]
     masked: list[Span]
-    """The stretches of answers that the row says not to train. They are already missing from `trained`."""
+    """The spans of assistant turns that the row masks. They are already excluded from `trained`."""
     findings: Findings
 
 
@@ -41,7 +41,7 @@ class _Located:
     positions: Positions
 
     @functools.cached_property
-    def first_answer(self) -> int:
+    def first_assistant_turn(self) -> int:
         return next(index for index in range(len(self.with_marks)) if self.role(index) == "assistant")
 
     def role(self, index: int) -> str | None:
@@ -84,9 +84,9 @@ class ChatRenderer:
                 spans += turn
                 masked += self._masked(located, index, turn[0][0])
             elif message["content"].strip():
-                raise self._lost(f"leaves out message {index + 1}")
+                raise self._template_error(f"leaves out message {index + 1}")
             else:
-                findings.add(RowNotice.EMPTY_ANSWER)
+                findings.add(RowNotice.EMPTY_COMPLETION)
         self._check_results(located, spans)
         masked.sort()
         return Rendered(located.text, without(spans, masked) if masked else spans, masked, findings)
@@ -98,7 +98,7 @@ class ChatRenderer:
             for index, message in enumerate(chat.messages)
         ]
         if not chat.tools and all(map(_is_plain, chat.messages)):
-            # Most chats differ only in their words. Filling in an outline, where that gives the text, halves the work.
+            # Most chats differ only in their text. Filling in an outline, where that gives the text, halves the work.
             outline = self._outline(tuple(message["role"] for message in chat.messages))
             restored, positions = unmarked(filled(outline, chat.messages))
             if restored == text:
@@ -109,18 +109,18 @@ class ChatRenderer:
             restored, positions = unmarked(self._render(attempt, chat))
             if restored == text:
                 return _Located(chat, text, attempt, positions)
-        raise self._lost("rewrites the messages' text")
+        raise self._template_error("rewrites the messages' text")
 
     def _render_outline(self, roles: tuple[str, ...]) -> str:
         marks = [{"role": role, "content": mark(index, "text")} for index, role in enumerate(roles)]
         return self._template.render(self._tokenizer, marks)
 
     def _spans(self, located: _Located, index: int) -> list[Span]:
-        """One span, or two where the template puts tools' results between the turn's calls and its words."""
+        """One span, or two where the template puts tools' results between the turn's calls and its text."""
         text, positions, message = located.text, located.positions, located.chat.messages[index]
         start, end = self._start(located, index), end_of(positions, index) or 0
         if start > end:
-            raise self._lost(f"moves message {index + 1}")
+            raise self._template_error(f"moves message {index + 1}")
         # A call's arguments come after its mark, where a closer among them would pass for the real one.
         if "tool_calls" in message and (found := self.delimiters.closers.search(str(message["tool_calls"]))):
             raise BadRow(f'the "tool_calls" of message {index + 1} hold {found[0]}, the token that ends a turn.')
@@ -128,26 +128,30 @@ class ChatRenderer:
             limit = end_of(positions, index + 1) or 0
             return [(start, self._end(text, index, end, limit if limit > end else len(text)))]
 
-        words = [message["content"].rstrip(), message["content"].strip()]
-        words_start = next((end - len(option) for option in words if text.endswith(option, 0, end)), None)
-        if words_start is None:
-            raise self._lost(f"rewrites the words of message {index + 1}")
+        contents = [message["content"].rstrip(), message["content"].strip()]
+        content_start = next((end - len(option) for option in contents if text.endswith(option, 0, end)), None)
+        if content_start is None:
+            raise self._template_error(f"rewrites the text of message {index + 1}")
         spans = []
         if "tool_calls" in message:
-            spans.append((start, self._end(text, index, positions[index, "calls"], words_start)))
-        # The next answer may go on from these words, with no token between them.
+            spans.append((start, self._end(text, index, positions[index, "calls"], content_start)))
+        # The next assistant turn may continue this text, with no token between them.
         limit = start_of(positions, located.past_results(index + 1, 1)) or len(text)
         closer = self.delimiters.closers.search(text, end, limit)
-        return [*spans, (words_start, closer.end() if closer else end)]
+        return [*spans, (content_start, closer.end() if closer else end)]
 
     def _holds_results(self, located: _Located, index: int) -> bool:
-        """Whether results stand before the words of the turn that asked for them, as in Gemma 4's template."""
-        words = located.positions.get((index, "text"))
-        if words is None or located.role(index) != "assistant" or words < located.positions.get((index, "calls"), 0):
+        """Whether results stand before the text of the turn that asked for them, as in Gemma 4's template."""
+        text_end = located.positions.get((index, "text"))
+        if (
+            text_end is None
+            or located.role(index) != "assistant"
+            or text_end < located.positions.get((index, "calls"), 0)
+        ):
             return False
         if located.chat.messages[index].get("tool_responses") and self._template.reads("tool_responses"):
             return True
-        return located.role(index + 1) == "tool" and located.positions.get((index + 1, "text"), words) < words
+        return located.role(index + 1) == "tool" and located.positions.get((index + 1, "text"), text_end) < text_end
 
     def _start(self, located: _Located, index: int) -> int:
         text, positions, delimiters = located.text, located.positions, self.delimiters
@@ -155,7 +159,7 @@ class ChatRenderer:
             # A chat with no messages cannot be rendered, so there is no prompt to compare with.
             if delimiters.header and (found := text.find(delimiters.header)) >= 0:
                 return found + len(delimiters.header)
-            raise self._lost("gives an opening answer no header")
+            raise self._template_error("gives an opening assistant turn no header")
 
         previous = next((i for i in reversed(range(index)) if end_of(positions, i) is not None), -1)
         caller = located.past_results(previous, -1)
@@ -177,16 +181,16 @@ class ChatRenderer:
             for opening in (tail, tail.removesuffix(delimiters.prefill)):
                 if text.startswith(opening, anchor):
                     return anchor + len(opening)
-        raise self._lost(f"opens message {index + 1} with something other than its generation prompt")
+        raise self._template_error(f"opens message {index + 1} with something other than its generation prompt")
 
     def _prompts(self, located: _Located, previous: int, index: int) -> Iterator[str]:
         """Generation prompts for a message: first without the middle of a long chat, and then from all of it.
 
-        Only a prompt's end is used. To render all earlier messages for every answer would take quadratic time.
+        Only a prompt's end is used. To render all earlier messages for every turn would take quadratic time.
         """
-        messages, first = located.with_marks, located.first_answer
+        messages, first = located.with_marks, located.first_assistant_turn
         latest = next((i for i in range(previous, first, -1) if located.role(i) == "assistant"), first)
-        if latest - first >= _LEAST_LEFT_OUT:
+        if latest - first >= _MIN_MESSAGES_LEFT_OUT:
             # A template may insist on what was left out. It is then given everything.
             with suppress(BadRow):
                 yield self._render(messages[: max(first, 1)] + messages[latest:index], located.chat, prompt=True)
@@ -195,7 +199,7 @@ class ChatRenderer:
     def _end(self, text: str, index: int, anchor: int, limit: int) -> int:
         if found := self.delimiters.closers.search(text, anchor, limit):
             return found.end()
-        raise self._lost(f"does not close message {index + 1} with an end-of-turn token")
+        raise self._template_error(f"does not close message {index + 1} with an end-of-turn token")
 
     def _masked(self, located: _Located, index: int, start: int) -> Iterator[Span]:
         for key, spans in located.chat.masked.get(index, {}).items():
@@ -204,7 +208,7 @@ class ChatRenderer:
                 continue
             found = find_masked(located.chat.messages[index][key], spans, located.text, (start, end))
             if found is None:
-                raise self._lost(f"rewrites the part of message {index + 1} that is masked")
+                raise self._template_error(f"rewrites the part of message {index + 1} that is masked")
             yield from found
 
     def _check_results(self, located: _Located, spans: list[Span]) -> None:
@@ -213,7 +217,7 @@ class ChatRenderer:
             if located.role(index) == "tool":
                 following = bisect.bisect_left(spans, (position, 0))
                 if following and position < spans[following - 1][1]:
-                    raise self._lost(f"puts message {index + 1}, a tool's result, inside an answer")
+                    raise self._template_error(f"puts message {index + 1}, a tool's result, inside an assistant turn")
 
     def _findings(self, located: _Located) -> Findings:
         chat, positions = located.chat, located.positions
@@ -227,7 +231,7 @@ class ChatRenderer:
                 if (index, "calls") not in positions:
                     findings.add(RowNotice.DROPPED_CALLS)
                 elif is_dropped:
-                    findings.add(RowNotice.DROPPED_REMARK)
+                    findings.add(RowNotice.DROPPED_CALL_TEXT)
             if self.delimiters.closers.search(message["content"]):
                 findings.add(RowNotice.CLOSER_IN_TEXT)
         if _drops_reasoning(located):
@@ -237,7 +241,7 @@ class ChatRenderer:
         return findings
 
     def _unread(self, located: _Located) -> Iterator[Unread]:
-        """The keys and variables that are handed to the template, and that it has no use for."""
+        """The keys and variables that the template is given but does not use."""
         template, chat = self._template, located.chat
         filled_keys = {key for message in chat.messages for key, value in message.items() if not is_empty(value)}
         for key in itertools.filterfalse(_is_known, filled_keys):
@@ -258,7 +262,7 @@ class ChatRenderer:
     def _render(self, messages: list[Message], chat: Chat, *, prompt: bool = False) -> str:
         return self._template.render(self._tokenizer, messages, chat.tools, prompt=prompt)
 
-    def _lost(self, cause: str) -> BadRow:
+    def _template_error(self, cause: str) -> BadRow:
         return BadRow(
             f"the tokens to train cannot be found, because {self._template.name} {cause}. "
             "Another can be named with --chat_template."
@@ -286,7 +290,7 @@ def _drops_reasoning(located: _Located) -> bool:
 
 
 def _reasoning(message: Message) -> str:
-    """What an answer has thought aloud, in a field of its own or between <think> tags."""
+    """An assistant turn's reasoning, in a field of its own or between <think> tags."""
     thought, is_closed, _ = message["content"].partition("</think>")
     fields = filter(None, map(message.get, REASONING_KEYS))
     reasoning = next(fields, thought.rpartition("<think>")[2] if is_closed else "")

@@ -8,7 +8,7 @@ from typing import Any
 from engines.system.nesting import load_json
 from finetune.inputs.chat.records import BadRow
 
-# A string, which must stay as it is, or the space with which numpy parts the items of an array.
+# A string, which must stay as it is, or the space with which numpy separates the items of an array.
 _STRING_OR_GAP = re.compile(r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")|(?<=[\d}\]])\s++(?=[-\d{\[])""")
 # Python's parser takes hundreds of bytes for each item of a list.
 _MAX_PYTHON_CHARACTERS = 4_000_000

@@ -9,14 +9,14 @@ from typing import Any, NamedTuple, Self
 from engines.errors import UsageError
 from finetune.inputs.classify.sources import Sources
 from finetune.inputs.labels.cells import BadCell, RawLabel, label_of, texts_of
-from finetune.inputs.labels.class_names import MODEL, check_numbered_alike, given_class_names
+from finetune.inputs.labels.class_names import MODEL, check_same_numbering, given_class_names
 from finetune.inputs.labels.columns import (
     SAMPLE_ROWS,
     Columns,
     choose_columns,
-    following,
     known_columns,
     warning_of_unused,
+    with_trained_columns,
 )
 from finetune.inputs.labels.label_scan import LabelScan, LabelTally
 from finetune.inputs.labels.label_space import LabelSpace, Target
@@ -40,7 +40,7 @@ class Example(NamedTuple):
 
 @dataclass(frozen=True)
 class RowScan:
-    """What takes a whole pass over the training data to learn. `held_out` counts among its usable rows."""
+    """What a full pass over the training data finds. `held_out` holds positions among its usable rows."""
 
     columns: Columns
     labels: LabelSpace
@@ -82,12 +82,10 @@ class Corpus:
 
     @property
     def train(self) -> CorpusSplit | None:
-        side = False if self.options.validation_split_percentage else None
-        return (
-            None
-            if self.sources.train is None
-            else CorpusSplit(self.sources.train, self.options.max_train_samples, side)
-        )
+        if self.sources.train is None:
+            return None
+        is_held_out = False if self.options.validation_split_percentage else None
+        return CorpusSplit(self.sources.train, self.options.max_train_samples, is_held_out)
 
     @property
     def validation(self) -> dict[str, CorpusSplit]:
@@ -101,76 +99,77 @@ class Corpus:
     def _trained_columns(self) -> Columns | None:
         return None if self.trained is None else self.trained.columns
 
-    def survey(self, seed: int, model_labels: Sequence[str] = ()) -> RowScan:
+    def scan(self, seed: int, model_labels: Sequence[str] = ()) -> RowScan:
         """Read all the labels, whatever `max_train_samples`: a file sorted by class has few in its first rows."""
         split, options = self.sources.defining, self.options
         if options.validation_split_percentage and self.sources.train is None:
             raise UsageError("--validation_split_percentage needs training data to hold rows out of.")
         sample = self._sample(split)
-        columns = choose_columns(sample, following(self._trained_columns, sample, options), split.name)
+        columns = choose_columns(sample, with_trained_columns(self._trained_columns, sample, options), split.name)
         if not (options.task or (options.text_columns and options.label_column)):
             self.notices.info(f"{split.name}: taking {columns} (--text_columns, --label_column).")
-        tally, faults = LabelTally(), self._faults()
-        for _, label, place in self._labelled(split, columns, faults):
-            faults.add_good(place)
+        tally, errors = LabelTally(), self._errors()
+        for _, label, place in self._labelled(split, columns, errors):
+            errors.add_good(place)
             tally.add(label)
         # Rows that are to be skipped are reported with those that the next pass finds.
         if not options.skip_bad_rows or not tally.rows:
-            _finish(faults, split, tally.rows)
+            _finish(errors, split, tally.rows)
         given = given_class_names(split, columns.labels[0], options, model_labels, self.notices)
         if given is not None and given.origin == MODEL:
-            check_numbered_alike(split, options, tally.values, given.names, self.notices)
+            check_same_numbering(split, options, tally.values, given.names, self.notices)
             given = given._replace(first_number=self.trained.first_number if self.trained else 0)
         where = f'"{columns.labels[0]}" in {split.name}'
-        survey = RowScan(columns, LabelScan(tally, options, given, where, self.notices).label_space())
+        scan = RowScan(columns, LabelScan(tally, options, given, where, self.notices).label_space())
         if not options.validation_split_percentage:
-            return survey
+            return scan
+        # It imports numpy, which `finetune inspect` otherwise starts without.
         from finetune.inputs.labels.holdout import held_out_rows
 
-        targets = (example.target for example in self.examples(CorpusSplit(split, None), survey))
+        targets = (example.target for example in self.examples(CorpusSplit(split, None), scan))
         return dataclasses.replace(
-            survey, held_out=tuple(held_out_rows(targets, options.validation_split_percentage, seed))
+            scan, held_out=tuple(held_out_rows(targets, options.validation_split_percentage, seed))
         )
 
-    def examples(self, part: CorpusSplit, survey: RowScan) -> Iterator[Example]:
+    def examples(self, part: CorpusSplit, scan: RowScan) -> Iterator[Example]:
         """The part's examples in file order. Bad rows are raised, or reported, when the last has been given."""
-        faults, count = self._faults(), 0
-        examples = self._interpreted(part.split, survey, faults)
+        errors, count = self._errors(), 0
+        examples = self._interpreted(part.split, scan, errors)
         if part.is_held_out is not None:
-            held_out = set(survey.held_out)
+            held_out = set(scan.held_out)
             examples = (each for position, each in enumerate(examples) if (position in held_out) == part.is_held_out)
         for example in islice(examples, part.limit):
             count += 1
             yield example
-        _finish(faults, part.split, count)
+        _finish(errors, part.split, count)
 
-    def labelled_test(self, survey: RowScan) -> CorpusSplit | None:
-        """The test set, unless its labels are withheld: the column is absent, empty, or -1 as on the hub."""
+    def labelled_test(self, scan: RowScan) -> CorpusSplit | None:
+        """The test set, unless its labels are withheld: the column is absent, empty, or -1 as on the Hub."""
         split = self.sources.test
         if split is None:
             return None
         sample = self._sample(split)
-        columns = choose_columns(sample, self.options, split.name, like=survey.columns)
-        withheld = (None, "") if "-1" in survey.labels.names else (None, "", -1, "-1")
+        columns = choose_columns(sample, self.options, split.name, like=scan.columns)
+        withheld = (None, "") if "-1" in scan.labels.names else (None, "", -1, "-1")
         if all(row.fields.get(name) in withheld for row in sample for name in columns.labels):
             self.notices.warning(f"{split.name} has no labels, so it will not be scored.")
             return None
         return CorpusSplit(split, self.options.max_eval_samples)
 
-    def _interpreted(self, split: Split, survey: RowScan, faults: RowErrors) -> Iterator[Example]:
-        columns = choose_columns(self._sample(split), self.options, split.name, like=survey.columns)
+    def _interpreted(self, split: Split, scan: RowScan, errors: RowErrors) -> Iterator[Example]:
+        columns = choose_columns(self._sample(split), self.options, split.name, like=scan.columns)
         if not columns.labels:
-            raise UsageError(f'{split.name} has no column "{survey.columns.labels[0]}", so it has no labels to score.')
-        if columns != survey.columns and not self.options.task:
+            raise UsageError(f'{split.name} has no column "{scan.columns.labels[0]}", so it has no labels to score.')
+        if columns != scan.columns and not self.options.task:
             self.notices.info(f"{split.name}: taking {columns}.")
-        self._check_numbering(split, columns, survey.labels)
-        for texts, label, place in self._labelled(split, columns, faults):
+        self._check_numbering(split, columns, scan.labels)
+        for texts, label, place in self._labelled(split, columns, errors):
             try:
-                target = survey.labels.target(label, columns.labels)
+                target = scan.labels.target(label, columns.labels)
             except BadCell as bad:
-                bad.report(faults, place)
+                bad.report(errors, place)
             else:
-                faults.add_good(place)
+                errors.add_good(place)
                 yield Example(texts, target, place)
 
     def _check_numbering(self, split: Split, columns: Columns, labels: LabelSpace) -> None:
@@ -178,39 +177,41 @@ class Corpus:
         if recorded != labels.names and sorted(recorded) == sorted(labels.names):
             raise UsageError(
                 f"{split.name} numbers its classes as {', '.join(recorded)}, but {labels.origin} as "
-                f"{', '.join(labels.names)}. Write the labels as names, or number them alike."
+                f"{', '.join(labels.names)}. Write the labels as names, or number them the same way."
             )
 
     def _labelled(
-        self, split: Split, columns: Columns, faults: RowErrors
+        self, split: Split, columns: Columns, errors: RowErrors
     ) -> Iterator[tuple[list[str], RawLabel, Place]]:
-        rows = self._rows(split, faults)
-        # MNLI has a column for each annotator's label.
-        for row in rows if self.options.task else warning_of_unused(rows, columns.names, self.notices):
+        rows = self._rows(split, errors)
+        # A GLUE task's extra columns are known: MNLI has one for each annotator's label.
+        if not self.options.task:
+            rows = warning_of_unused(rows, columns.names, self.notices)
+        for row in rows:
             try:
                 # QQP has a few empty questions, and its published scores count them.
                 texts = texts_of(row.fields, columns, may_be_empty=self.options.task is not None)
                 label = label_of(row.fields, columns, self.options)
             except BadCell as bad:
-                bad.report(faults, row.place)
+                bad.report(errors, row.place)
             else:
                 yield texts, label, row.place
 
     def _sample(self, split: Split) -> list[Row]:
-        faults = self._faults()
-        sample = list(islice(faults.counting_as_good(self._rows(split, faults)), SAMPLE_ROWS))
+        errors = self._errors()
+        sample = list(islice(errors.counting_as_good(self._rows(split, errors)), SAMPLE_ROWS))
         if not sample:
-            _finish(faults, split, 0)
+            _finish(errors, split, 0)
         return sample
 
-    def _faults(self) -> RowErrors:
+    def _errors(self) -> RowErrors:
         return RowErrors(self.options.skip_bad_rows, self.notices, advice=_ADVICE)
 
-    def _rows(self, split: Split, faults: RowErrors) -> Iterator[Row]:
-        return split.rows(faults, known_columns=known_columns(self.options, self._trained_columns), plain_text=False)
+    def _rows(self, split: Split, errors: RowErrors) -> Iterator[Row]:
+        return split.rows(errors, known_columns=known_columns(self.options, self._trained_columns), plain_text=False)
 
 
-def _finish(faults: RowErrors, split: Split, usable_rows: int) -> None:
-    faults.finish()
+def _finish(errors: RowErrors, split: Split, usable_rows: int) -> None:
+    errors.finish()
     if not usable_rows:
         raise UsageError(f"{split.name} has no row that can be used.")

@@ -57,8 +57,10 @@ class TextEncoder:
         lengths = [len(row["input_ids"]) for row in rows]
         # The tokenizer knows which side of a pair to shorten, and where its special tokens go.
         if too_long := [index for index, length in enumerate(lengths) if length > (self.max_length or length)]:
-            cut = self._tokenised([texts[index] for index in too_long], truncation=True, max_length=self.max_length)
-            for index, row in zip(too_long, cut, strict=True):
+            truncated = self._tokenised(
+                [texts[index] for index in too_long], truncation=True, max_length=self.max_length
+            )
+            for index, row in zip(too_long, truncated, strict=True):
                 rows[index] = row
         return rows, lengths
 
@@ -69,7 +71,7 @@ class TextEncoder:
 
 
 def characters_in(text: Sequence[str] | None) -> int:
-    """Of a text or a pair."""
+    """The number of characters in a text or a pair."""
     return sum(map(len, text or ()))
 
 
@@ -112,12 +114,12 @@ class ClassifyDataset:
 
     @property
     def truncated(self) -> int:
-        """How many examples were cut to the length limit."""
+        """How many examples were truncated to the length limit."""
         return self.table.notes["truncated"]
 
     @property
     def longest(self) -> int:
-        """The most tokens in an example before any was cut."""
+        """The most tokens in an example before any was truncated."""
         return self.table.notes["longest"]
 
     def _labels(self, stored: np.ndarray) -> int | float | list[float]:

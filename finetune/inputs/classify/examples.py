@@ -20,6 +20,7 @@ from finetune.inputs.classify.dataset import ClassifyDataset, TextEncoder, chara
 from finetune.inputs.classify.sources import open_sources
 from finetune.inputs.labels.class_names import class_file_of
 from finetune.inputs.labels.options import ClassifyDataOptions
+from finetune.inputs.options import check_max_length
 from finetune.inputs.readers import Split
 from finetune.inputs.rows import counted
 
@@ -51,11 +52,11 @@ class ClassifyExamples:
     label_names: tuple[str, ...]
     metric_names: tuple[str, ...]
     max_length: int | None
-    habits: DataSchema
+    schema: DataSchema
 
     @property
     def num_labels(self) -> int:
-        """The width of the model's head."""
+        """The number of outputs of the model's head."""
         return len(self.label_names) or 1
 
     @property
@@ -75,7 +76,7 @@ class ClassifyExamples:
 
     @property
     def sets(self) -> dict[str, ClassifyDataset]:
-        """All that there are, by name."""
+        """All the sets, by name."""
         named = {"train": self.train, **self.validation, "test": self.test}
         return {name: dataset for name, dataset in named.items() if dataset is not None}
 
@@ -100,27 +101,27 @@ def load_classify_examples(
     sources = open_sources(options, cache_dir)
     if not trains and not options.validation_split_percentage and (sources.validation or sources.test):
         sources = replace(sources, train=None)
-    loader = _Loader(Corpus(options, sources, trained=trained), Cache(cache_dir))
-    corpus = loader.corpus
-    survey = loader.survey(seed, model_labels if corpus.train is None or not trains else ())
+    cached = _CachedCorpus(Corpus(options, sources, trained=trained), Cache(cache_dir))
+    corpus = cached.corpus
+    scan = cached.scan(seed, model_labels if corpus.train is None or not trains else ())
     encoder = TextEncoder(
         tokenizer,
-        checked_max_length(options.max_length, tokenizer, model_limit, is_pair=len(survey.columns.texts) == 2),
+        classify_max_length(options.max_length, tokenizer, model_limit, is_pair=len(scan.columns.texts) == 2),
     )
 
     # The small sets go first, so that a mistake in one does not wait for the training data to be tokenised.
-    validation = {name: loader.dataset(part, survey, encoder) for name, part in corpus.validation.items()}
-    test_part = loader.labelled_test(survey)
-    test = None if test_part is None else loader.dataset(test_part, survey, encoder)
+    validation = {name: cached.dataset(part, scan, encoder) for name, part in corpus.validation.items()}
+    test_part = cached.labelled_test(scan)
+    test = None if test_part is None else cached.dataset(test_part, scan, encoder)
     examples = ClassifyExamples(
-        train=None if corpus.train is None or not trains else loader.dataset(corpus.train, survey, encoder),
+        train=None if corpus.train is None or not trains else cached.dataset(corpus.train, scan, encoder),
         validation=validation,
         test=test,
-        problem_type=survey.labels.problem_type,
-        label_names=survey.labels.names,
+        problem_type=scan.labels.problem_type,
+        label_names=scan.labels.names,
         metric_names=options.task.metrics if options.task else (),
         max_length=encoder.max_length,
-        habits=DataSchema(survey.columns, *survey.labels.numbers[:1]),
+        schema=DataSchema(scan.columns, *scan.labels.numbers[:1]),
     )
     _report(examples)
     return examples
@@ -136,23 +137,22 @@ def model_length_limit(config: Any, tokenizer: Any) -> int | None:
     return min((limit for limit in (positions, tokens) if 0 < limit < 10**9), default=None)
 
 
-def checked_max_length(asked: int | None, tokenizer: Any, model_limit: int | None, is_pair: bool) -> int | None:
-    if asked is None:
+def classify_max_length(wanted: int | None, tokenizer: Any, model_limit: int | None, is_pair: bool) -> int | None:
+    if wanted is None:
         return model_limit
-    if model_limit is not None and asked > model_limit:
-        raise UsageError(f"--max_length {asked} is more than the {model_limit} tokens that the model takes.")
-    least = tokenizer.num_special_tokens_to_add(pair=is_pair) + 1 + is_pair
-    if asked < least:
-        raise UsageError(f"--max_length {asked} leaves no room for text. It must be at least {least}.")
-    return asked
+    check_max_length(wanted, model_limit)
+    least = tokenizer.num_special_tokens_to_add(pair=is_pair) + (2 if is_pair else 1)
+    if wanted < least:
+        raise UsageError(f"--max_length {wanted} leaves no room for text. It must be at least {least}.")
+    return wanted
 
 
 @dataclass(frozen=True)
-class _Loader:
+class _CachedCorpus:
     corpus: Corpus
     cache: Cache
 
-    def survey(self, seed: int, model_labels: Sequence[str]) -> RowScan:
+    def scan(self, seed: int, model_labels: Sequence[str]) -> RowScan:
         """Cached like the examples, so that a restart reads no row."""
         split, options = self.corpus.sources.defining, self.corpus.options
         class_file = class_file_of(split, options)
@@ -164,47 +164,47 @@ class _Loader:
             "trained": self.corpus.trained,
         }
         files = split.files if class_file is None else (*split.files, class_file)
-        table = self.cache.table(key, {}, lambda _: self.corpus.survey(seed, model_labels).to_json(), files=files)
+        table = self.cache.table(key, {}, lambda _: self.corpus.scan(seed, model_labels).to_json(), files=files)
         return RowScan.from_json(table.notes)
 
-    def labelled_test(self, survey: RowScan) -> CorpusSplit | None:
+    def labelled_test(self, scan: RowScan) -> CorpusSplit | None:
         split = self.corpus.sources.test
         if split is None:
             return None
-        key = {**self._key(split), "is_labelled": [survey.columns, survey.labels.names]}
+        key = {**self._key(split), "is_labelled": [scan.columns, scan.labels.names]}
         table = self.cache.table(
-            key, {}, lambda _: {"is_labelled": self.corpus.labelled_test(survey) is not None}, files=split.files
+            key, {}, lambda _: {"is_labelled": self.corpus.labelled_test(scan) is not None}, files=split.files
         )
         return CorpusSplit(split, self.corpus.options.max_eval_samples) if table.notes["is_labelled"] else None
 
-    def dataset(self, part: CorpusSplit, survey: RowScan, encoder: TextEncoder) -> ClassifyDataset:
+    def dataset(self, part: CorpusSplit, scan: RowScan, encoder: TextEncoder) -> ClassifyDataset:
         key = {
             **self._key(part.split),
-            "survey": replace(survey, labels=replace(survey.labels, origin="")).to_json(),
+            "scan": replace(scan, labels=replace(scan.labels, origin="")).to_json(),
             "part": [part.limit, part.is_held_out],
             "tokenizer": [tokenizer_digest(encoder.tokenizer), encoder.tokenizer.truncation_side, encoder.max_length],
         }
-        build = functools.partial(self._build, part, survey, encoder)
-        return ClassifyDataset(self.cache.table(key, encoder.columns, build, files=part.split.files), survey.labels)
+        build = functools.partial(self._build, part, scan, encoder)
+        return ClassifyDataset(self.cache.table(key, encoder.columns, build, files=part.split.files), scan.labels)
 
     def _key(self, split: Split) -> dict[str, Any]:
         return {"split": split.identity, **{flag: getattr(self.corpus.options, flag) for flag in _MEANING_FLAGS}}
 
-    def _build(self, part: CorpusSplit, survey: RowScan, encoder: TextEncoder, writer: TableWriter) -> dict[str, Any]:
-        rows = ((example.text, example.target) for example in self.corpus.examples(part, survey))
+    def _build(self, part: CorpusSplit, scan: RowScan, encoder: TextEncoder, writer: TableWriter) -> dict[str, Any]:
+        rows = ((example.text, example.target) for example in self.corpus.examples(part, scan))
         batches = batched_by_size(rows, _BATCH_ROWS, lambda row: characters_in(row[0]), _BATCH_CHARACTERS)
         workers = self.corpus.options.preprocessing_num_workers
-        class_counts, truncated, longest = np.zeros(len(survey.labels.names), np.int64), 0, 0
+        class_counts, truncated, longest = np.zeros(len(scan.labels.names), np.int64), 0, 0
         with (
             closing(map_in_order(encoder.encode, batches, workers)) as chunks,
             progress_bar(f"Tokenising {part.split.name}") as bar,
         ):
-            for chunk, whole_lengths in chunks:
+            for chunk, full_lengths in chunks:
                 writer.append(chunk)
-                if survey.labels.names:
+                if scan.labels.names:
                     class_counts += np.bincount(chunk.values["labels"], minlength=len(class_counts))
-                truncated += int(np.count_nonzero(chunk.lengths["input_ids"] < whole_lengths))
-                longest = max(longest, *whole_lengths)
+                truncated += int(np.count_nonzero(chunk.lengths["input_ids"] < full_lengths))
+                longest = max(longest, *full_lengths)
                 bar.update(len(chunk))
         return {"class_counts": class_counts.tolist(), "truncated": truncated, "longest": longest}
 
@@ -213,7 +213,7 @@ def _report(examples: ClassifyExamples) -> None:
     for name, dataset in examples.sets.items():
         if dataset.truncated:
             logger.warning(
-                "%s: %s of %s (%.1f%%) cut to %d tokens; the longest has %s.",
+                "%s: %s of %s (%.1f%%) truncated to %d tokens; the longest has %s.",
                 *(name, f"{dataset.truncated:,}", counted(len(dataset), "example")),
                 *(100 * dataset.truncated / len(dataset), examples.max_length, f"{dataset.longest:,}"),
             )
@@ -221,7 +221,7 @@ def _report(examples: ClassifyExamples) -> None:
             continue
         if shared := int(np.isin(dataset.table.digests, examples.train.table.digests).sum()):
             logger.warning(
-                "%s: %s of %s also in the training set, which flatters the scores.",
+                "%s: %s of %s also in the training set, so the scores will look better than they are.",
                 *(name, f"{shared:,}", counted(len(dataset), "example")),
             )
     if absent := [name for name, count in examples.class_counts.items() if not count]:

@@ -8,12 +8,12 @@ from typing import Any
 
 from engines.errors import UsageError
 from finetune.inputs.cache.table import Chunk, TableWriter
-from finetune.inputs.cache.workers import batched, map_in_order, progress_bar
+from finetune.inputs.cache.workers import batched, batched_by_size, map_in_order, progress_bar
 from finetune.inputs.chat.records import BadRow, Chat, Completion, Document, Pretokenised, size_of
 from finetune.inputs.chat.report import Report, RowNotice
 from finetune.inputs.chat.template import Template
 from finetune.inputs.clm.encoding import Encoded, RecordEncoder
-from finetune.inputs.clm.entries import COLUMN_ADVICE, Entries, Entry
+from finetune.inputs.clm.entries import COLUMN_ADVICE, Entries
 from finetune.inputs.clm.options import ClmDataOptions
 from finetune.inputs.clm.shapes import candidate_shapes
 from finetune.inputs.readers import Split
@@ -21,13 +21,14 @@ from finetune.inputs.rows import Place, RowErrors
 
 logger = logging.getLogger(__name__)
 
+# Enough rows to be worth sending to a worker, and few enough long ones that memory stays small.
 _BATCH_ROWS = 256
 _BATCH_CHARACTERS = 400_000
 _ADVICE = f"{COLUMN_ADVICE} Name another template with --chat_template, or correct what writes the file."
 
 
-class Builder:
-    """Builds one table."""
+class ClmTableBuilder:
+    """Tokenises one split into one table."""
 
     def __init__(
         self, split: Split, options: ClmDataOptions, tokenizer: Any, template: Template | None, max_length: int
@@ -37,18 +38,19 @@ class Builder:
         self._tokenizer = tokenizer
         self._template = template
         self._max_length = max_length
-        self._faults = RowErrors(options.skip_bad_rows, advice=_ADVICE)
+        self._errors = RowErrors(options.skip_bad_rows, advice=_ADVICE)
         self._report = Report(max_length)
         self._kinds: set[type] = set()
         self._stop_ids: set[int] = set()
-        self._uncut: list[int] = []
+        self._pending_ids: list[int] = []
 
     def build(self, writer: TableWriter, columns: dict[str, str], limit: int | None) -> dict[str, Any]:
         """Write the first `limit` examples, and return the table's notes."""
         shapes = candidate_shapes(self._options, self._template, len(self._tokenizer))
         entries = Entries(self._split, shapes, skip_bad_rows=self._options.skip_bad_rows)
         encoder = RecordEncoder(self._tokenizer, self._template, self._max_length)
-        batches = map_in_order(encoder, _batches(entries), self._options.preprocessing_num_workers)
+        work = batched_by_size(entries, _BATCH_ROWS, lambda entry: size_of(entry.record), _BATCH_CHARACTERS)
+        batches = map_in_order(encoder, work, self._options.preprocessing_num_workers)
         with closing(batches), progress_bar(f"Tokenising {self._split.name}") as bar:
             examples = itertools.islice(self._examples(itertools.chain.from_iterable(batches)), limit)
             for batch in batched(examples, _BATCH_ROWS):
@@ -56,7 +58,7 @@ class Builder:
                 writer.append(Chunk.of(rows, columns))
                 bar.update(len(batch))
 
-        self._faults.finish()
+        self._errors.finish()
         if not writer.rows:
             causes = self._report.lines() or ["Every row is bad."]
             raise UsageError("\n  ".join([f"{self._split.name} has no row with a token to train on:", *causes]))
@@ -64,12 +66,12 @@ class Builder:
             logger.warning("%s", line)
         if Completion in self._kinds:
             logger.info(
-                "%s: each prompt is joined to its answer as it stands, with no chat template.", self._split.name
+                "%s: each prompt is joined directly to its completion, with no chat template.", self._split.name
             )
         return {
             "shapes": entries.shape_names,
             "rows": self._report.rows,
-            "truncated": self._report.counts[RowNotice.TRUNCATED] + self._report.counts[RowNotice.ANSWER_CUT_OFF],
+            "truncated": self._report.counts[RowNotice.TRUNCATED] + self._report.counts[RowNotice.COMPLETION_TRUNCATED],
             "uses_template": Chat in self._kinds,
             "stop_ids": sorted(self._stop_ids),
         }
@@ -78,19 +80,20 @@ class Builder:
         is_new_row = True
         for place, result in results:
             if isinstance(result, BadRow):
-                self._faults.add(place, str(result))
+                self._errors.add(place, str(result))
                 continue
-            self._faults.add_good(place)
-            self._report.rows += is_new_row
+            self._errors.add_good(place)
+            if is_new_row:
+                self._report.rows += 1
             is_new_row = not result.continues
-            # Masks are worth a word only where they are overridden.
-            unsaid = set() if self._options.train_on_prompt else {RowNotice.MASKED}
-            self._report.add(set(result.findings) - unsaid, place)
+            # Masks are reported only where they are overridden.
+            unreported = set() if self._options.train_on_prompt else {RowNotice.MASKED}
+            self._report.add(set(result.findings) - unreported, place)
             if RowNotice.REJECTED in result.findings:
                 continue
             self._kinds.add(result.kind)
             self._stop_ids.update(result.stop_ids)
-            if result.kind is Document and len(self._uncut) + len(result.ids) > 1:
+            if result.kind is Document and len(self._pending_ids) + len(result.ids) > 1:
                 yield from self._blocks(result)
             elif tokens := self._fitted(result, place):
                 yield tokens
@@ -102,34 +105,21 @@ class Builder:
         spans = [(max(start, 1), end) for start, end in spans if end > max(start, 1)]
         kept = [(start, min(end, self._max_length)) for start, end in spans if start < self._max_length]
         if not kept:
-            self._report.add([RowNotice.ANSWER_CUT_OFF if spans else RowNotice.NO_TARGET], place)
+            self._report.add([RowNotice.COMPLETION_TRUNCATED if spans else RowNotice.NO_TARGET], place)
             return None
         if len(row.ids) > self._max_length:
             self._report.add([RowNotice.TRUNCATED], place)
         return Pretokenised(row.ids[: self._max_length], kept)
 
     def _blocks(self, piece: Encoded) -> Iterator[Pretokenised]:
-        """Cut a document into blocks. Its end is held back until the rest has come."""
-        ids, start = self._uncut + piece.ids, 0
+        """Split a document into blocks. Its end is held back until the rest has come."""
+        ids, start = self._pending_ids + piece.ids, 0
         while (left := len(ids) - start) > (self._max_length + 1 if piece.continues else 1):
             # A block of one token has no target, so the last block never gets the EOS alone.
             size = max(self._max_length - 1, 2) if left == self._max_length + 1 else min(left, self._max_length)
             yield Pretokenised(ids[start : start + size], [(1, size)])
             start += size
-        self._uncut = ids[start:] if piece.continues else []
+        self._pending_ids = ids[start:] if piece.continues else []
         if not piece.continues and start < len(ids):
             # Only blocks of two cannot spare a token, so here the last one is repeated.
             yield Pretokenised(ids[-2:], [(1, 2)])
-
-
-def _batches(entries: Iterable[Entry]) -> Iterator[list[Entry]]:
-    """Enough rows to be worth sending to a worker, and few enough long ones that memory stays small."""
-    batch, size = [], 0
-    for entry in entries:
-        batch.append(entry)
-        size += size_of(entry.record)
-        if len(batch) == _BATCH_ROWS or size >= _BATCH_CHARACTERS:
-            yield batch
-            batch, size = [], 0
-    if batch:
-        yield batch

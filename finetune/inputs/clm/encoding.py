@@ -29,11 +29,11 @@ from finetune.inputs.readers.reading import MAX_TOKENISED_CHARACTERS
 from finetune.inputs.rows import SPREADSHEET_ERRORS, Place
 
 MAX_CHAT_CHARACTERS = 10_000_000
-"""Of a chat or a pair, which is rendered whole, and several times."""
+"""The limit for a chat or a pair, which is rendered in full several times."""
 _CHARACTERS_PER_TOKEN = 16
-# Cutting a text off may change its last few tokens.
+# Truncating a text may change its last few tokens.
 _UNSURE_TOKENS = 100
-_MOST_RENDERERS = 64
+_MAX_RENDERERS = 64
 
 
 class Encoded(NamedTuple):
@@ -56,7 +56,7 @@ class _Text(NamedTuple):
     masked: Sequence[Span] = ()
     """No token with a character in these is trained, even if it has another in `spans`."""
     stop_ids: frozenset[int] = frozenset()
-    is_cut: bool = False
+    is_truncated: bool = False
 
 
 class RecordEncoder:
@@ -81,8 +81,8 @@ class RecordEncoder:
             else:
                 try:
                     texts[index] = _checked(self._text(record))
-                except BadRow as fault:
-                    results[index] = fault
+                except BadRow as error:
+                    results[index] = error
         if texts:
             batch = self._tokenise([text.text for text in texts.values()])
             for number, (index, text) in enumerate(texts.items()):
@@ -92,24 +92,24 @@ class RecordEncoder:
 
     @functools.cached_property
     def _default_renderer(self) -> ChatRenderer:
-        """Made at the first chat, so that a template's flaws do not stop a run on plain text."""
+        """Made at the first chat, so that a broken template does not stop a run on plain text."""
         if self._template is None:
             raise UsageError("--chat_template none: the data holds chats, which need a template. Leave the flag out.")
         return ChatRenderer(self._template, self._tokenizer)
 
     def _renderer(self, chat: Chat) -> ChatRenderer:
-        """A template's variables can change how it opens and closes an answer, so each set has its own."""
+        """A template's variables can change how it opens and closes a turn, so each set has its own renderer."""
         if not chat.template_kwargs or self._template is None:
             return self._default_renderer
         key = json.dumps(chat.template_kwargs, default=str)
         if key not in self._renderers:
-            if len(self._renderers) == _MOST_RENDERERS:
+            if len(self._renderers) == _MAX_RENDERERS:
                 self._renderers.clear()
             template = self._template.with_kwargs(chat.template_kwargs, self._tokenizer)
             try:
                 self._renderers[key] = ChatRenderer(template, self._tokenizer)
             except UsageError as error:
-                # A flaw that the template has without the row's variables too stops the run here.
+                # If the template also fails without the row's variables, this raises and stops the run.
                 _ = self._default_renderer
                 raise BadRow(f'with its "chat_template_kwargs", {error}') from None
         return self._renderers[key]
@@ -131,43 +131,43 @@ class RecordEncoder:
                 renderer = self._renderer(record)
                 rendered = renderer.render(record)
                 masked, stop_ids = _stripped(rendered.text, rendered.masked), renderer.delimiters.stop_ids
-                return self._beginning(_Text(rendered.text, rendered.trained, rendered.findings, masked, stop_ids))
+                return self._truncated(_Text(rendered.text, rendered.trained, rendered.findings, masked, stop_ids))
             case Formatted(text, masked):
                 trained = without([(0, len(text))], masked)
-                return self._beginning(_Text(text, trained, (), _stripped(text, masked), self._special))
+                return self._truncated(_Text(text, trained, (), _stripped(text, masked), self._special))
             case Completion(prompt, completion) if completion.strip():
                 text = prompt + self._up_to_eos(completion)
-                return self._beginning(_Text(text, [(len(prompt), len(text))]))
+                return self._truncated(_Text(text, [(len(prompt), len(text))]))
             case Document(text, before, after) if before or after or text.strip():
                 text = text if after else self._up_to_eos(text)
-                # The tokens that a cut splits belong to the piece after it.
-                cuts = len(before), len(before) + len(text)
-                return _Text(before + text + after, [(cut, cut) for cut in cuts])
+                # A token that spans a boundary belongs to the piece after it.
+                boundaries = len(before), len(before) + len(text)
+                return _Text(before + text + after, [(boundary, boundary) for boundary in boundaries])
         return _Text("", [])
 
     def _up_to_eos(self, text: str) -> str:
-        """Text that a template has formatted ends with a line break after its EOS, which would earn it a second."""
+        """Text that a template has formatted ends with a line break after its EOS, and would get a second EOS."""
         eos, stripped = self._tokenizer.eos_token, text.rstrip()
         return stripped if eos and stripped.endswith(eos) else text
 
-    def _beginning(self, text: _Text) -> _Text:
-        """The tokenizer's memory grows with the text, so what lies far past `max_length` is kept from it."""
+    def _truncated(self, text: _Text) -> _Text:
+        """The tokenizer's memory grows with the text, so what lies far past `max_length` is dropped first."""
         limit = tokenised_characters(self._max_length)
         if len(text.text) <= limit:
             return text
-        # A span that starts later keeps a character, by which the row is known to have lost an answer.
+        # A span that starts later keeps a character, by which the row is known to have lost a completion.
         spans = list(dict.fromkeys((min(start, limit - 1), min(end, limit)) for start, end in text.spans))
-        return text._replace(text=text.text[:limit], spans=spans, is_cut=True)
+        return text._replace(text=text.text[:limit], spans=spans, is_truncated=True)
 
     def _encoded(self, entry: Entry, text: _Text, ids: list[int], offsets: list[Span] | None) -> Encoded | BadRow:
         record: Any = entry.record
-        if text.is_cut and len(ids) < self._max_length + _UNSURE_TOKENS:
+        if text.is_truncated and len(ids) < self._max_length + _UNSURE_TOKENS:
             return BadRow(
-                f"its first {len(text.text):,} characters, which are all that is tokenised, give too few tokens to be "
-                "sure of. Split it."
+                f"its first {len(text.text):,} characters, which are all that is tokenised, give too few tokens to "
+                "truncate it safely. Split it."
             )
         spans = self._token_spans(text.text, text.spans, ids, offsets)
-        findings = {*entry.findings, *text.findings, *_lost_cells(record)}
+        findings = {*entry.findings, *text.findings, *_lost_text_notices(record)}
         if isinstance(record, Chat | Formatted):
             if text.masked:
                 spans = without(spans, self._token_spans(text.text, text.masked, ids, offsets))
@@ -192,7 +192,7 @@ class RecordEncoder:
         found = []
         for start, end in spans:
             first = bisect.bisect_right(offsets, start, key=itemgetter(1))
-            # A header's special token may swallow the space that an answer starts with.
+            # A header's special token may swallow the space that a completion starts with.
             if start < end and first < len(ids) and offsets[first][0] < start and ids[first] in self._special:
                 first += 1
             found.append((first, bisect.bisect_left(offsets, end, key=itemgetter(0))))
@@ -227,7 +227,7 @@ def _stripped(text: str, spans: Sequence[Span]) -> list[Span]:
     return [(end - len(words.lstrip()), start + len(words.rstrip())) for start, end, words in pieces if words.strip()]
 
 
-def _lost_cells(record: Record | BadRow) -> Iterator[RowNotice]:
+def _lost_text_notices(record: Record | BadRow) -> Iterator[RowNotice]:
     """Signs that a cell's text was lost before the file was saved. Either can be meant, so neither is a bad row."""
     match record:
         case Chat(messages):

@@ -19,10 +19,10 @@ from finetune.inputs.rows import Place, Row, RowErrors, nested_paths, role_of_co
 
 logger = logging.getLogger(__name__)
 
-# A file's shape is that of most of its first rows, so that a bad first row is reported as the odd one out.
-_ROWS_THAT_VOTE = 20
+# A file's shape is that of most of its first rows, so that a bad first row is reported as bad.
+_ROWS_FOR_SHAPE = 20
 _PIECE_CHARACTERS = 100_000
-# Text further from a cut than this has no effect on the tokens at the cut.
+# Text further than this from a boundary between pieces has no effect on the tokens at the boundary.
 _CONTEXT_CHARACTERS = 1_000
 _END_OF_WORD = re.compile(r"(?<=\w)\s")
 
@@ -39,7 +39,7 @@ class Entry(NamedTuple):
 
 
 class _QueuedRowErrors(RowErrors):
-    """Holds the reader's faults until the stream reaches them: reading runs ahead of the rest of the work."""
+    """Holds the reader's errors until the stream reaches them: reading runs ahead of the rest of the work."""
 
     def __init__(self, skip_bad_rows: bool) -> None:
         super().__init__(skip_bad_rows)
@@ -57,12 +57,12 @@ class Entries:
         self.shape_names: list[str] = []
         self._split = split
         self._shapes = shapes
-        self._faults = _QueuedRowErrors(skip_bad_rows)
+        self._errors = _QueuedRowErrors(skip_bad_rows)
         self._described: set[str] = set()
 
     def __iter__(self) -> Iterator[Entry]:
         for _, in_file in itertools.groupby(self._rows(), key=_source):
-            head = list(itertools.islice(in_file, _ROWS_THAT_VOTE))
+            head = list(itertools.islice(in_file, _ROWS_FOR_SHAPE))
             items = itertools.chain(head, in_file)  # noqa: B031 (the rest of the group, not a second pass)
             shape = self._shape_of([item for item in head if isinstance(item, Row)])
             if any(isinstance(item, Row) and item.continues for item in head):
@@ -77,11 +77,11 @@ class Entries:
 
     def _rows(self) -> Iterator[Row | Entry]:
         known = {column for shape in self._shapes for column in (*shape.required, *shape.optional)}
-        queue = self._faults.queue
-        for row in self._split.rows(self._faults, known_columns=known):
+        queue = self._errors.queue
+        for row in self._split.rows(self._errors, known_columns=known):
             while queue:
                 yield queue.popleft()
-            self._faults.add_good(row.place)
+            self._errors.add_good(row.place)
             yield row
         yield from queue
 
@@ -119,18 +119,20 @@ def _entries(row: Row, shape: Shape | None) -> Iterator[Entry]:
     if is_rejected(shape, fields):
         yield Entry(row.place, Pretokenised([], []), [RowNotice.REJECTED])
         return
-    doubtful = {name: value for name, value in fields.items() if _is_doubtful(name) and not is_read(shape, name, value)}
-    findings: Findings = set(unread(RowNotice.UNREAD_COLUMN, doubtful))
+    suspect = {
+        name: value for name, value in fields.items() if _may_affect_training(name) and not is_read(shape, name, value)
+    }
+    findings: Findings = set(unread(RowNotice.UNREAD_COLUMN, suspect))
     try:
         records = shape.read(fields, findings)
-    except WrongShape as fault:
-        raise UsageError(f"{row.place}: {fault}") from None
-    except BadRow as fault:
-        yield Entry(row.place, fault)
+    except WrongShape as error:
+        raise UsageError(f"{row.place}: {error}") from None
+    except BadRow as error:
+        yield Entry(row.place, error)
         return
     for record in records:
         if isinstance(record, Document) and len(record.text) > MAX_TOKENISED_CHARACTERS:
-            first, *others = _cut(record.text)
+            first, *others = _split_document(record.text)
             yield Entry(row.place, first, findings)
             yield from (Entry(row.place, piece) for piece in others)
         else:
@@ -138,12 +140,12 @@ def _entries(row: Row, shape: Shape | None) -> Iterator[Entry]:
 
 
 @functools.lru_cache(maxsize=1024)
-def _is_doubtful(column: str) -> bool:
-    """Whether the name suggests that to pass over the column could train what was not meant to be."""
+def _may_affect_training(column: str) -> bool:
+    """Whether the name suggests that ignoring the column could train tokens that were meant to be masked."""
     return meaning_of("mask", column) is not None or role_of_column(column) in ("a mask", "a weight", "a label")
 
 
-def _cut(text: str) -> Iterator[Document]:
+def _split_document(text: str) -> Iterator[Document]:
     """A long document in pieces. Where they can, they end with a word, across which no tokenizer looks."""
     if text.isspace():
         yield Document("")
@@ -170,23 +172,28 @@ def _without_nulls(value: Any) -> Any:
 
 def _pieces(lines: Iterable[Row | Entry]) -> Iterator[Entry]:
     """A plain-text file as one document, in pieces that can be tokenised apart and in bounded memory."""
-    before, held, size, cut, place = "", list[str](), 0, 0, None
+    before, lines_held, size, boundary, place = "", list[str](), 0, 0, None
     for line in lines:
         if isinstance(line, Entry):
             yield line
             continue
         place = place or line.place
-        held.append(line.fields["text"])
-        size += len(held[-1])
-        if not cut and size >= _PIECE_CHARACTERS:
-            cut = size
+        lines_held.append(line.fields["text"])
+        size += len(lines_held[-1])
+        if not boundary and size >= _PIECE_CHARACTERS:
+            boundary = size
         if not line.continues:
-            yield Entry(place, Document("".join(held), before))
-            before, held, size, cut, place = "", [], 0, 0, None
-        elif cut and size >= cut + _CONTEXT_CHARACTERS:
-            text = "".join(held)
-            yield Entry(place, Document(text[:cut], before, text[cut : cut + _CONTEXT_CHARACTERS]))
-            before, held, size, cut = text[cut - _CONTEXT_CHARACTERS : cut], [text[cut:]], size - cut, 0
+            yield Entry(place, Document("".join(lines_held), before))
+            before, lines_held, size, boundary, place = "", [], 0, 0, None
+        elif boundary and size >= boundary + _CONTEXT_CHARACTERS:
+            text = "".join(lines_held)
+            yield Entry(place, Document(text[:boundary], before, text[boundary : boundary + _CONTEXT_CHARACTERS]))
+            before, lines_held, size, boundary = (
+                text[boundary - _CONTEXT_CHARACTERS : boundary],
+                [text[boundary:]],
+                size - boundary,
+                0,
+            )
 
 
 def _unrecognised(source: str, columns: list[str], paths: list[str], shapes: list[Shape]) -> str:

@@ -15,9 +15,9 @@ from finetune.inputs.cache.keys import tokenizer_digest
 from finetune.inputs.cache.store import Cache
 from finetune.inputs.cache.table import Table, compact_dtype
 from finetune.inputs.chat.template import TRAINED_WITH_KWARGS, TRAINED_WITHOUT_TEMPLATE, Template, choose_template
-from finetune.inputs.clm.building import Builder
+from finetune.inputs.clm.building import ClmTableBuilder
 from finetune.inputs.clm.options import DEFAULT_MAX_LENGTH, ClmDataOptions, parse_template_kwargs
-from finetune.inputs.options import SplitName
+from finetune.inputs.options import SplitName, check_max_length
 from finetune.inputs.readers import Split, open_split
 from finetune.inputs.rows import counted
 
@@ -35,7 +35,7 @@ _FLAGS_IN_KEY = (
 
 
 class ClmDataset:
-    """A map-style data set on a memory-mapped table. Labels are unshifted, and -100 where a token is not trained."""
+    """A map-style dataset on a memory-mapped table. Labels are unshifted, and -100 where a token is not trained."""
 
     def __init__(self, table: Table) -> None:
         self.table = table
@@ -92,7 +92,7 @@ def load_clm_examples(
     `model_limit` is the number of positions that the model has. The chat template that was used is left in
     the tokenizer, with its `--chat_template_kwargs`, so that it is saved with the model.
     """
-    max_length = checked_max_length(options.max_length, model_limit)
+    max_length = clm_max_length(options.max_length, model_limit)
     template = _template(options, tokenizer)
     splits = [open_split(options, name, cache_dir=cache_dir) for name in ("train", "validation", "test")]
     if splits[0] is None:
@@ -118,7 +118,7 @@ def load_clm_examples(
     if template is None:
         tokenizer.init_kwargs[TRAINED_WITHOUT_TEMPLATE] = True
     elif is_used or options.chat_template:
-        _from_collated(template, tokenizer)
+        _save_in_tokenizer(template, tokenizer)
     elif options.chat_template_kwargs:
         logger.warning("--chat_template_kwargs has no effect, because no row goes through the chat template.")
     return ClmExamples(
@@ -133,14 +133,12 @@ def load_clm_examples(
 def load_scored_sets(
     options: ClmDataOptions, tokenizer: Any, *, model_limit: int | None, cache_dir: str | None, seed: int
 ) -> tuple[ClmDataset | None, ClmDataset | None]:
-    """The same validation and test examples. The training data is read only if they are held out of it."""
+    """Only the validation and test examples. The training data is read only if they are held out of it."""
     if options.validation_split_percentage is not None:
         examples = load_clm_examples(options, tokenizer, model_limit=model_limit, cache_dir=cache_dir, seed=seed)
         return examples.validation, examples.test
     template = _template(options, tokenizer)
-    tables = _Tables(
-        options, tokenizer, template, checked_max_length(options.max_length, model_limit), Cache(cache_dir)
-    )
+    tables = _Tables(options, tokenizer, template, clm_max_length(options.max_length, model_limit), Cache(cache_dir))
 
     def scored(name: SplitName) -> ClmDataset | None:
         split = open_split(options, name, cache_dir=cache_dir)
@@ -170,16 +168,15 @@ class _Tables:
         return self._cache.table(
             self._key | {"reading": split.identity, "limit": limit},
             self._columns,
-            lambda writer: Builder(split, *self._arguments).build(writer, self._columns, limit),
+            lambda writer: ClmTableBuilder(split, *self._arguments).build(writer, self._columns, limit),
             files=split.files,
         )
 
 
-def checked_max_length(wanted: int | None, model_limit: int | None) -> int:
+def clm_max_length(wanted: int | None, model_limit: int | None) -> int:
     if wanted is None:
         return min(DEFAULT_MAX_LENGTH, model_limit or DEFAULT_MAX_LENGTH)
-    if model_limit is not None and wanted > model_limit:
-        raise UsageError(f"--max_length {wanted} is more than the model's {model_limit} positions. Lower it.")
+    check_max_length(wanted, model_limit)
     return wanted
 
 
@@ -201,7 +198,7 @@ def _template(options: ClmDataOptions, tokenizer: Any) -> Template | None:
     return choose_template(options.chat_template, tokenizer, parse_template_kwargs(options.chat_template_kwargs))
 
 
-def _from_collated(template: Template, tokenizer: Any) -> None:
+def _save_in_tokenizer(template: Template, tokenizer: Any) -> None:
     if template.is_fallback:
         logger.info("The model has no chat template, so %s is used, and saved with it.", template.name)
     if "strftime_now" in str(template.source):

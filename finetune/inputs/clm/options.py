@@ -19,33 +19,30 @@ _KWARGS = """'{"enable_thinking": false}'"""
 class ClmDataOptions(DataOptions):
     max_length: int | None = option(
         None,
-        f"The most tokens in an example. Default: {DEFAULT_MAX_LENGTH}, or the model's limit if that is lower.",
+        f"The maximum number of tokens in an example. Default: {DEFAULT_MAX_LENGTH}, or the model's limit if lower.",
         group="data",
         aliases=("max_seq_length", "block_size"),
         at_least=2,
-    )
-    preprocessing_num_workers: int | None = option(
-        None, "The processes that tokenise. Default: one for each core, up to 16.", group="data", at_least=1
     )
 
     text_column: str | None = option(None, "The column of plain text.", group=_COLUMNS, aliases=("dataset_text_field",))
     messages_column: str | None = option(None, "The column that holds a list of messages.", group=_COLUMNS)
     prompt_column: str | None = option(None, "The column of prompts.", group=_COLUMNS)
-    completion_column: str | None = option(None, "The column of answers to those prompts.", group=_COLUMNS)
+    completion_column: str | None = option(None, "The column of completions of those prompts.", group=_COLUMNS)
 
     chat_template: str | None = option(
         None,
-        "A Jinja file, Jinja text, or a name: model, plain, chatml, or none to join each prompt to its answer as they "
-        "stand. Default: the model's own, or plain if it has none.",
+        "A Jinja file, Jinja text, or a name: model, plain, chatml, or none to join each prompt directly to its "
+        "completion. Default: the model's own, or plain if it has none.",
         group=_LABELS,
     )
     chat_template_kwargs: str | None = option(
         None,
-        f"Variables for the template, as JSON: {_KWARGS}. A row's own go over these. Default: those that the model was "
-        "trained with, if any.",
+        f"Variables for the template, as JSON: {_KWARGS}. A row's own override these. Default: those that the model "
+        "was trained with, if any.",
         group=_LABELS,
     )
-    train_on_prompt: bool = option(False, "Train on every token, not only on the answers.", group=_LABELS)
+    train_on_prompt: bool = option(False, "Train on every token, not only on the completions.", group=_LABELS)
 
     def __post_init__(self) -> None:
         super().__post_init__()

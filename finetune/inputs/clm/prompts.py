@@ -1,4 +1,4 @@
-"""Prompts for a language model, in the tokens that it was trained to answer."""
+"""Prompts for a language model, tokenised as they were in training."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -14,8 +14,8 @@ from finetune.inputs.readers import FileSplit
 from finetune.inputs.readers.formats import format_of
 from finetune.inputs.rows import Row, RowErrors, column_key
 
-# The training data's readers want an answer, which is taken off again.
-_NO_ANSWER: Message = {"role": "assistant", "content": ""}
+# The readers of training data need a completion, so this one is added and then removed.
+_EMPTY_COMPLETION: Message = {"role": "assistant", "content": ""}
 
 
 class Prompt(NamedTuple):
@@ -49,7 +49,7 @@ class Prompter:
         if self.template is not None:
             return self.of_chat([{"role": "user", "content": text}])
         ids, leading = self._ids(text), leading_ids(self._tokenizer)
-        return self._fitting(ids if ids[: len(leading)] == leading else leading + ids)
+        return self._checked_length(ids if ids[: len(leading)] == leading else leading + ids)
 
     def of_chat(
         self, messages: list[Message], tools: list[Any] | None = None, template_kwargs: Mapping[str, Any] | None = None
@@ -59,42 +59,42 @@ class Prompter:
         if messages[0]["role"] != "system":
             messages = self._system + messages
         template = self.template.with_kwargs(template_kwargs or {}, self._tokenizer)
-        return self._fitting(self._ids(template.render(self._tokenizer, messages, tools, prompt=True)))
+        return self._checked_length(self._ids(template.render(self._tokenizer, messages, tools, prompt=True)))
 
     def _ids(self, text: str) -> list[int]:
-        if len(text) > (most := tokenised_characters(self._limit or 0)):
-            raise BadRow(f"the prompt has {len(text):,} characters, and the limit is {most:,}.")
+        if len(text) > (limit := tokenised_characters(self._limit or 0)):
+            raise BadRow(f"the prompt has {len(text):,} characters, and the limit is {limit:,}.")
         try:
             text.encode()
         except UnicodeEncodeError as error:
             raise BadRow(f"the prompt holds {text[error.start]!a}, which is not a character.") from None
-        # Training tokenised each prompt with its answer, whose first word may take the space before it, or change how
-        # line breaks pair up. What two such words leave in common is the prompt.
+        # Training tokenised each prompt with its completion, whose first word may take the space before it, or change
+        # how line breaks pair up. What two such words leave in common is the prompt.
         texts = [text + word for word in ("the", "a")] if text[-1:].isspace() else [text]
         ids = self._tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
         return ids[0][: shared_length(ids[0], ids[-1])]
 
-    def _fitting(self, ids: list[int]) -> list[int]:
+    def _checked_length(self, ids: list[int]) -> list[int]:
         if not ids:
             raise BadRow("the prompt is empty.")
         if self._limit is not None and len(ids) >= self._limit:
-            raise BadRow(f"the prompt has {len(ids):,} tokens, and the model has room for {self._limit:,} in all.")
+            raise BadRow(f"the prompt has {len(ids):,} tokens, and the model takes {self._limit:,} in all.")
         return ids
 
 
 def read_prompts(split: FileSplit, prompter: Prompter, *, column: str | None, skip_bad_rows: bool) -> list[Prompt]:
-    """From a text file's lines, or from rows in any of the shapes that training takes, whose answers are left out."""
+    """From a text file's lines, or from rows in any of the shapes that training takes, without their completions."""
     shapes = _shapes(prompter, column)
-    faults, prompts = RowErrors(skip_bad_rows), []
+    errors, prompts = RowErrors(skip_bad_rows), []
     known = {name for shape in shapes for name in (*shape.required, *shape.optional)}
-    for row in _rows(split, faults, known):
+    for row in _rows(split, errors, known):
         try:
             prompts.append(Prompt(_ids_of(row.fields, shapes, prompter), row.as_written))
-        except BadRow as fault:
-            faults.add(row.place, str(fault))
+        except BadRow as error:
+            errors.add(row.place, str(error))
         else:
-            faults.add_good(row.place)
-    faults.finish()
+            errors.add_good(row.place)
+    errors.finish()
     if not prompts:
         raise UsageError(f"{split.name} has no prompts.")
     return prompts
@@ -110,11 +110,11 @@ def _shapes(prompter: Prompter, column: str | None) -> list[ChatShape | PairShap
     ]
 
 
-def _rows(split: FileSplit, faults: RowErrors, known: set[str]) -> Iterator[Row]:
-    """A text file's lines come with their line ends, and its blank ones are no rows."""
+def _rows(split: FileSplit, errors: RowErrors, known: set[str]) -> Iterator[Row]:
+    """A text file's lines come with their line ends, and blank lines are ignored."""
     for path in split.files:
         is_text = (split.options.file_format or format_of(path, split.options.encoding)) == "text"
-        for row in FileSplit((path,), split.options).rows(faults, known_columns=known):
+        for row in FileSplit((path,), split.options).rows(errors, known_columns=known):
             if not is_text:
                 yield row
             elif row.fields["text"].strip():
@@ -127,10 +127,10 @@ def _ids_of(fields: Mapping[str, Any], shapes: list[ChatShape | PairShape], prom
         wanted = ", ".join(dict.fromkeys(f'"{shape.required[0]}"' for shape in shapes))
         raise BadRow(f"the row has no prompt under {wanted}. Name its column with --prompt_column.")
     if isinstance(shape, ChatShape):
-        answered = [*read_list(fields[shape.column], f'"{shape.column}"'), _NO_ANSWER]
-        (record,) = shape.read({**fields, shape.column: answered}, set())
+        completed = [*read_list(fields[shape.column], f'"{shape.column}"'), _EMPTY_COMPLETION]
+        (record,) = shape.read({**fields, shape.column: completed}, set())
     else:
-        (record,) = shape.read({**fields, shape.answer: ""}, set())
+        (record,) = shape.read({**fields, shape.completion: ""}, set())
     if isinstance(record, Completion):
         return prompter.of_text(record.prompt)
     assert isinstance(record, Chat)

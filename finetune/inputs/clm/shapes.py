@@ -1,4 +1,4 @@
-"""Recognising a data set's shape from its columns, and reading a row of that shape."""
+"""Recognising a dataset's shape from its columns, and reading a row of that shape."""
 
 import itertools
 from collections.abc import Collection, Mapping
@@ -31,7 +31,7 @@ Fields = Mapping[str, Any]
 
 _CONTEXT = COLUMNS["context"]
 _BESIDE_CHATS = (*COLUMNS["system"], *COLUMNS["tools"])
-_ABOUT_ANSWERS = (*COLUMNS["template_kwargs"], *COLUMNS["kto_label"])
+_ABOUT_COMPLETIONS = (*COLUMNS["template_kwargs"], *COLUMNS["kto_label"])
 (_ANSWER_START,) = COLUMNS["answer_start"]
 (_SEQUENCE_STARTS,) = COLUMNS["sequence_starts"]
 (_SEQUENCE_LENGTHS,) = COLUMNS["sequence_lengths"]
@@ -72,7 +72,7 @@ class ChatShape:
     column: str
     is_guessed: bool = False
     name = "chat"
-    optional = (*_BESIDE_CHATS, *_ABOUT_ANSWERS, *COLUMNS["masked_roles"])
+    optional = (*_BESIDE_CHATS, *_ABOUT_COMPLETIONS, *COLUMNS["masked_roles"])
 
     @property
     def required(self) -> tuple[str, ...]:
@@ -83,10 +83,10 @@ class ChatShape:
         chosen = _filled(fields, "chosen")
         if chosen and self.is_guessed and turns and turns[-1].role != "assistant":
             raise WrongShape(
-                f'"{self.column}" ends before its answer, which is in "{chosen}". To train on the preferred answers, '
-                f"pass --prompt_column {self.column} --completion_column {chosen}."
+                f'"{self.column}" ends before its completion, which is in "{chosen}". To train on the preferred '
+                f"completions, pass --prompt_column {self.column} --completion_column {chosen}."
             )
-        _check_answered(turns, self.column)
+        _check_has_assistant_turn(turns, self.column)
         if (column := _filled(fields, "masked_roles")) and _masked_roles(fields[column]) >= {"assistant"}:
             turns = [turn.as_context() for turn in turns]
         return [_chat(fields, turns)]
@@ -94,53 +94,60 @@ class ChatShape:
 
 @dataclass(frozen=True)
 class PairShape:
-    """A prompt and its answer, each as text or as messages. Alpaca is this with a context and a history."""
+    """A prompt and its completion, each as text or as messages. Alpaca is this with a context and a history."""
 
     prompt: str
-    answer: str
+    completion: str
     uses_template: bool
 
     @property
     def name(self) -> str:
-        return "Alpaca" if self.prompt == "instruction" else f"{self.prompt}/{self.answer}"
+        return "Alpaca" if self.prompt == "instruction" else f"{self.prompt}/{self.completion}"
 
     @property
     def required(self) -> tuple[str, ...]:
-        return self.prompt, self.answer
+        return self.prompt, self.completion
 
     @property
     def optional(self) -> tuple[str, ...]:
-        columns = (*_CONTEXT, *_BESIDE_CHATS, *COLUMNS["history"], *_ABOUT_ANSWERS)
+        columns = (*_CONTEXT, *_BESIDE_CHATS, *COLUMNS["history"], *_ABOUT_COMPLETIONS)
         return tuple(column for column in columns if column not in self.required)
 
     def read(self, fields: Fields, findings: Findings) -> list[Record]:
-        prompt, answer = fields.get(self.prompt), fields.get(self.answer)
+        prompt, completion = fields.get(self.prompt), fields.get(self.completion)
         if isinstance(prompt, str) and (spelled := spelled_messages(prompt)):
             prompt = spelled
-            answer = parsed(answer) if is_message(parsed(answer)) else spelled_messages(answer) or answer
-        prompt, answer = ([value] if is_message(value) else value for value in (prompt, answer))
+            if is_message(parsed(completion)):
+                completion = parsed(completion)
+            else:
+                completion = spelled_messages(completion) or completion
+        prompt, completion = ([value] if is_message(value) else value for value in (prompt, completion))
         others = {column: fields[column] for column in self.optional if not is_empty(fields.get(column))}
         history = _history(others, findings)
         if isinstance(prompt, list):
             if column := next((column for column in _CONTEXT if column in others), None):
                 raise BadRow(f'"{column}" has no place to go, since "{self.prompt}" is a list of messages.')
-            asked = [turn.as_context() for turn in read_turns(prompt, f'"{self.prompt}"', findings)]
+            prompt_turns = [turn.as_context() for turn in read_turns(prompt, f'"{self.prompt}"', findings)]
         else:
             contexts = [read_text(others[column], f'"{column}"') for column in _CONTEXT if column in others]
             question = "\n\n".join(filter(None, [read_text(prompt, f'"{self.prompt}"'), *filter(str.strip, contexts)]))
-            if not (self.uses_template or isinstance(answer, list) or others.keys() - {*_CONTEXT, *_ABOUT_ANSWERS}):
+            if not (
+                self.uses_template or isinstance(completion, list) or others.keys() - {*_CONTEXT, *_ABOUT_COMPLETIONS}
+            ):
                 findings.update(unread(RowNotice.UNREAD_VARIABLE, _template_kwargs(others)))
-                return [Completion(question, read_text(answer, f'"{self.answer}"'))]
-            asked = [Turn.of("user", question)]
-        if isinstance(answer, list):
-            answers = read_turns(answer, f'"{self.answer}"', findings)
-            _check_answered(answers, self.answer)
-            # Preference data often repeats the prompt at the start of each answer.
-            if [turn.message() for turn in answers[: len(asked)]] == [turn.message() for turn in asked]:
-                answers = answers[len(asked) :]
+                return [Completion(question, read_text(completion, f'"{self.completion}"'))]
+            prompt_turns = [Turn.of("user", question)]
+        if isinstance(completion, list):
+            completions = read_turns(completion, f'"{self.completion}"', findings)
+            _check_has_assistant_turn(completions, self.completion)
+            # Preference data often repeats the prompt at the start of each completion.
+            if [turn.message() for turn in completions[: len(prompt_turns)]] == [
+                turn.message() for turn in prompt_turns
+            ]:
+                completions = completions[len(prompt_turns) :]
         else:
-            answers = [Turn.of("assistant", read_text(answer, f'"{self.answer}"'))]
-        return [_chat(others, history + asked + answers)]
+            completions = [Turn.of("assistant", read_text(completion, f'"{self.completion}"'))]
+        return [_chat(others, history + prompt_turns + completions)]
 
 
 @dataclass(frozen=True)
@@ -150,7 +157,7 @@ class InstancesShape:
     alpaca: PairShape
     name = "Self-Instruct"
     required = ("instruction", "instances")
-    optional = (*_BESIDE_CHATS, *_ABOUT_ANSWERS)
+    optional = (*_BESIDE_CHATS, *_ABOUT_COMPLETIONS)
 
     def read(self, fields: Fields, findings: Findings) -> list[Record]:
         instances = read_list(fields.get("instances"), '"instances"')
@@ -159,7 +166,7 @@ class InstancesShape:
         records = []
         for instance in instances:
             records += self.alpaca.read({**fields, **instance}, findings)
-            unknown = {key: value for key, value in instance.items() if key not in (*_CONTEXT, self.alpaca.answer)}
+            unknown = {key: value for key, value in instance.items() if key not in (*_CONTEXT, self.alpaca.completion)}
             findings.update(unread(RowNotice.UNREAD_KEY, unknown))
         return records
 
@@ -222,14 +229,14 @@ def is_read(shape: Shape, column: str, value: Any) -> bool:
 
 
 def is_rejected(shape: Shape, fields: Fields) -> bool:
-    """Whether KTO's label says that the row's answer is one to avoid."""
+    """Whether KTO's label says that the row's completion is one to avoid."""
     return any(as_boolean(fields.get(column)) is False and column in shape.optional for column in COLUMNS["kto_label"])
 
 
-def _pair(prompt: str, answer: str, template: Template | None) -> PairShape:
+def _pair(prompt: str, completion: str, template: Template | None) -> PairShape:
     # With no template of the model's or the user's, what is called a completion is taken to continue its prompt.
-    is_joined = template is None or (template.is_fallback and answer == "completion")
-    return PairShape(prompt, answer, uses_template=not is_joined)
+    is_joined = template is None or (template.is_fallback and completion == "completion")
+    return PairShape(prompt, completion, uses_template=not is_joined)
 
 
 def _filled(fields: Fields, meaning: str) -> str | None:
@@ -243,7 +250,7 @@ def _masked_roles(value: Any) -> set[str | None]:
     return set() if None in roles else roles
 
 
-def _check_answered(turns: list[Turn], column: str) -> None:
+def _check_has_assistant_turn(turns: list[Turn], column: str) -> None:
     if all(turn.role != "assistant" for turn in turns):
         raise BadRow(f'"{column}" has no assistant turn, so there is nothing to learn from.')
 
@@ -256,7 +263,9 @@ def _chat(fields: Fields, turns: list[Turn]) -> Chat:
             turns = [Turn.of("system", system), *turns]
         elif turns[0].message()["content"] != system:
             raise BadRow(f'"{column}" and the first message give different system prompts.')
-    tools = read_tools(fields[column], f'"{column}"') if (column := _filled(fields, "tools")) else None
+    tools = None
+    if column := _filled(fields, "tools"):
+        tools = read_tools(fields[column], f'"{column}"')
     kwargs = _template_kwargs(fields)
     if own_tools := kwargs.pop("tools", None):
         tools = read_tools(own_tools, '"tools" in "chat_template_kwargs"')
@@ -275,7 +284,7 @@ def _template_kwargs(fields: Fields) -> dict[str, Any]:
 
 
 def _history(fields: Fields, findings: Findings) -> list[Turn]:
-    """Alpaca's earlier rounds, whose answers are trained like the last."""
+    """Alpaca's earlier rounds, whose completions are trained like the last."""
     if (column := _filled(fields, "history")) is None:
         return []
     rounds = read_list(fields[column], f'"{column}"')
@@ -300,8 +309,10 @@ class TokensShape:
     def read(self, fields: Mapping[str, Any], findings: Findings) -> list[Record]:
         ids = _integers(fields.get("input_ids"), "input_ids")
         if ids and not 0 <= min(ids) <= max(ids) < self.vocabulary_size:
-            stray = next(token for token in ids if not 0 <= token < self.vocabulary_size)
-            raise BadRow(f'"input_ids" holds {stray}, but this tokenizer\'s ids end at {self.vocabulary_size - 1}.')
+            unexpected = next(token for token in ids if not 0 <= token < self.vocabulary_size)
+            raise BadRow(
+                f'"input_ids" holds {unexpected}, but this tokenizer\'s ids end at {self.vocabulary_size - 1}.'
+            )
         given = {name: fields[name] for name in self.optional if fields.get(name) not in (None, "")}
         lists = {name: _integers(given[name], name) for name in ("labels", "attention_mask") if name in given}
         masks = {name: _mask(given[name], name) for name in COLUMNS["token_mask"] if name in given}
@@ -335,7 +346,7 @@ class TokensShape:
 def _integers(value: Any, column: str) -> list[int]:
     values = read_list(value, f'"{column}"')
     if not set(map(type, values)) <= {int, bool}:
-        raise BadRow(f'"{column}" must be a list of whole numbers, not {shown(value)}.')
+        raise BadRow(f'"{column}" must be a list of integers, not {shown(value)}.')
     return values
 
 
@@ -351,7 +362,7 @@ def _answer_start(value: Any, length: int) -> int:
     if isinstance(value, str) and value.strip().isdecimal():
         value = float(value)
     if value not in range(length + 1):
-        raise BadRow(f'"{_ANSWER_START}" must be a place among the {length} "input_ids", not {shown(value)}.')
+        raise BadRow(f'"{_ANSWER_START}" must be a position among the {length} "input_ids", not {shown(value)}.')
     return int(value)
 
 

@@ -1,4 +1,4 @@
-"""A job's pictures with their classes: found, divided into sets and checked. No model is needed for this."""
+"""A job's images with their classes: found, divided into sets and checked. No model is needed for this."""
 
 import itertools
 import logging
@@ -14,14 +14,14 @@ from engines.errors import UsageError
 from finetune.inputs.cache.store import Cache
 from finetune.inputs.cache.table import Table
 from finetune.inputs.images.checking import check_images
-from finetune.inputs.images.folders import Listed, in_class_folders, splits_in
+from finetune.inputs.images.folders import ListedImage, in_class_folders, splits_in
 from finetune.inputs.images.lists import ListFile
 from finetune.inputs.images.options import ImageDataOptions
 from finetune.inputs.labels.cells import BadCell
-from finetune.inputs.labels.class_names import ClassNames, check_numbered_alike, given_class_names
+from finetune.inputs.labels.class_names import ClassNames, check_same_numbering, given_class_names
 from finetune.inputs.labels.holdout import held_out_rows
 from finetune.inputs.labels.label_scan import LabelScan, LabelTally
-from finetune.inputs.labels.label_space import LabelSpace, whole_number
+from finetune.inputs.labels.label_space import LabelSpace, as_integer
 from finetune.inputs.options import SplitName
 from finetune.inputs.readers import FileSplit
 from finetune.inputs.readers.paths import resolve
@@ -29,12 +29,12 @@ from finetune.inputs.rows import Notices, RowErrors, counted
 
 logger = logging.getLogger(__name__)
 
-_Labelled = list[tuple[Listed, int]]
+_Labelled = list[tuple[ListedImage, int]]
 
 
 @dataclass(frozen=True)
 class ImageSet:
-    """Pictures that are known to open. `sizes` has each one's width and height, and `contents` a hash of its file."""
+    """Images that are known to open. `sizes` has each one's width and height, and `contents` a hash of its file."""
 
     paths: list[str]
     targets: np.ndarray
@@ -42,11 +42,11 @@ class ImageSet:
     contents: np.ndarray
 
     @classmethod
-    def of(cls, checked: Table, listed: Sequence[Listed], targets: npt.ArrayLike) -> "ImageSet":
+    def of(cls, checked: Table, listed: Sequence[ListedImage], targets: npt.ArrayLike) -> "ImageSet":
         """Those of `listed` that passed the check."""
-        sound = checked.values("position")
-        paths, sizes = [listed[position].path for position in sound], checked.values("size").reshape(-1, 2)
-        return cls(paths, np.asarray(targets, np.int64)[sound], sizes, checked.values("content"))
+        valid = checked.values("position")
+        paths, sizes = [listed[position].path for position in valid], checked.values("size").reshape(-1, 2)
+        return cls(paths, np.asarray(targets, np.int64)[valid], sizes, checked.values("content"))
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class ImageCorpus:
     sets: dict[SplitName, ImageSet]
 
     def counts(self, split: SplitName) -> dict[str, int]:
-        """Each class's pictures in a set."""
+        """Each class's images in a set."""
         counts = np.bincount(self.sets[split].targets, minlength=len(self.class_names))
         return dict(zip(self.class_names, counts.tolist(), strict=True))
 
@@ -65,18 +65,18 @@ def load_corpus(
     options: ImageDataOptions, *, trains: bool, of_model: ClassNames | None = None, cache_dir: str | None, seed: int
 ) -> ImageCorpus:
     """Any number of ranks may call this at once. If nothing is trained on, the classes are those `of_model`."""
-    sources, faults = _sources(options, trains), RowErrors(options.skip_bad_rows)
-    listed = {split: found for split in sources if (found := _listed(split, sources[split], options, faults))}
+    sources, errors = _sources(options, trains), RowErrors(options.skip_bad_rows)
+    listed = {split: found for split in sources if (found := _listed(split, sources[split], options, errors))}
     if not listed:
-        raise UsageError("no labelled pictures are named. Pass --data_dir, --train_file or --validation_file.")
+        raise UsageError("no labelled images are named. Pass --data_dir, --train_file or --validation_file.")
     trains = trains and "train" in listed
     first: SplitName = "train" if "train" in listed else next(iter(listed))
     given = of_model if of_model and of_model.names and not trains and not options.class_file else None
-    space = _label_space(listed[first], sources[first][0], options, given, faults.notices)
-    faults.finish()
-    faults = RowErrors(options.skip_bad_rows, faults.notices, advice="Check --label_column and --class_file.")
-    labelled = {split: _with_targets(pictures, space, faults) for split, pictures in listed.items()}
-    faults.finish()
+    space = _label_space(listed[first], sources[first][0], options, given, errors.notices)
+    errors.finish()
+    errors = RowErrors(options.skip_bad_rows, errors.notices, advice="Check --label_column and --class_file.")
+    labelled = {split: _with_targets(images, space, errors) for split, images in listed.items()}
+    errors.finish()
     if options.validation_split_percentage:
         labelled |= _hold_out(labelled.get("train", []), options.validation_split_percentage, seed)
 
@@ -87,7 +87,7 @@ def load_corpus(
             sets[split] = _checked(split, labelled[split][:limit], options, Cache(cache_dir))
     corpus = ImageCorpus(space.names, next(iter(space.numbers), None), sets)
     if trains:
-        _warn_of_gaps_and_leaks(corpus)
+        _warn_of_missing_classes_and_leaks(corpus)
     return corpus
 
 
@@ -116,87 +116,87 @@ def _expand(pattern: str, flag: str) -> Sequence[Path]:
     return [path] if pattern and path.is_dir() else resolve([pattern], flag=flag)
 
 
-def _listed(split: SplitName, sources: list[Path], options: ImageDataOptions, faults: RowErrors) -> list[Listed]:
-    listed: list[Listed] = []
+def _listed(split: SplitName, sources: list[Path], options: ImageDataOptions, errors: RowErrors) -> list[ListedImage]:
+    listed: list[ListedImage] = []
     for source in sources:
         if source.is_dir():
-            found, lack = in_class_folders(source, faults.notices), "no class folders with pictures in them"
+            found, problem = in_class_folders(source, errors.notices), "no class folders with images in them"
         else:
-            root = options.data_dir and str(Path(options.data_dir).expanduser())
+            root = str(Path(options.data_dir).expanduser()) if options.data_dir else None
             columns = {"image_column": options.image_column, "label_column": options.label_column}
-            file = ListFile(source, options, faults, root=root, **columns)
-            found, lack = list(file.labelled()) if file.has_labels() else [], "no labels"
+            file = ListFile(source, options, errors, root=root, **columns)
+            found, problem = list(file.labelled()) if file.has_labels() else [], "no labels"
         if not found and split == "test":
-            logger.warning("%s has %s, so it is not scored. `finetune predict` labels pictures.", source, lack)
+            logger.warning("%s has %s, so it is not scored. `finetune predict` labels images.", source, problem)
         elif not found:
-            faults.finish()
-            raise UsageError(f"{source} has {lack}. Give each class a folder, or list `path label` lines in a file.")
+            errors.finish()
+            raise UsageError(f"{source} has {problem}. Give each class a folder, or list `path label` lines in a file.")
         listed += found
     return listed
 
 
 def _label_space(
-    listed: list[Listed], source: Path, options: ImageDataOptions, given: ClassNames | None, notices: Notices
+    listed: list[ListedImage], source: Path, options: ImageDataOptions, given: ClassNames | None, notices: Notices
 ) -> LabelSpace:
-    tables, labels = options.for_tables(), [picture.label for picture in listed]
+    tables, labels = options.for_tables(), [image.label for image in listed]
     split = FileSplit((source,), tables)
     if given is not None and source.is_file():
-        check_numbered_alike(split, tables, labels, given.names, notices)
+        check_same_numbering(split, tables, labels, given.names, notices)
     if given is None and (options.class_file or source.is_file()):
         given = given_class_names(split, options.label_column or "label", tables, (), notices)
-    # Among a list's numbered classes, a stray "n/a" is a bad row. A folder's name is never a stray.
-    numbers = [label for label in labels if whole_number(label) is not None]
-    has_strays = given is None and source.is_file() and 0.9 * len(labels) <= len(numbers) < len(labels)
+    # Among a list's numbered classes, an unexpected "n/a" is a bad row. A folder's name is always a class.
+    numbers = [label for label in labels if as_integer(label) is not None]
+    has_unexpected = given is None and source.is_file() and 0.9 * len(labels) <= len(numbers) < len(labels)
     tally = LabelTally()
-    for label in numbers if has_strays else labels:
+    for label in numbers if has_unexpected else labels:
         tally.add(label)
     if given is None and len(tally.values) == 1:
         raise UsageError(f'{source} has only the class "{next(iter(tally.values))}", so there is nothing to learn.')
     space = LabelScan(tally, tables, given, str(source), notices, are_folders=source.is_dir()).label_space()
-    return replace(space, origin="a list of numbers (--class_file can make it one)") if has_strays else space
+    return replace(space, origin="a list of numbers (--class_file can make it one)") if has_unexpected else space
 
 
-def _with_targets(listed: list[Listed], space: LabelSpace, faults: RowErrors) -> _Labelled:
+def _with_targets(listed: list[ListedImage], space: LabelSpace, errors: RowErrors) -> _Labelled:
     labelled = []
-    for picture in listed:
+    for image in listed:
         try:
-            target = space.target(picture.label, ("label",))
-        except BadCell as fault:
-            faults.add(picture.place or picture.path, f"its label {fault.cause}", is_blank=fault.is_blank)
+            target = space.target(image.label, ("label",))
+        except BadCell as error:
+            errors.add(image.place or image.path, f"its label {error.cause}", is_blank=error.is_blank)
         else:
-            faults.add_good(picture.place or picture.path)
+            errors.add_good(image.place or image.path)
             assert isinstance(target, int)
-            labelled.append((picture, target))
+            labelled.append((image, target))
     return labelled
 
 
 def _hold_out(train: _Labelled, percentage: float, seed: int) -> dict[SplitName, _Labelled]:
     if not train:
-        raise UsageError("--validation_split_percentage needs training data to hold pictures out of.")
+        raise UsageError("--validation_split_percentage needs training data to hold images out of.")
     is_held = np.zeros(len(train), bool)
     is_held[held_out_rows((target for _, target in train), percentage, seed)] = True
-    logger.info("Holding out %s of %s for validation.", f"{is_held.sum():,}", counted(len(train), "picture"))
+    logger.info("Holding out %s of %s for validation.", f"{is_held.sum():,}", counted(len(train), "image"))
     return {"train": list(itertools.compress(train, ~is_held)), "validation": list(itertools.compress(train, is_held))}
 
 
 def _checked(split: SplitName, labelled: _Labelled, options: ImageDataOptions, cache: Cache) -> ImageSet:
-    listed = [picture for picture, _ in labelled]
+    listed = [image for image, _ in labelled]
     table = check_images(listed, cache, skip_bad_rows=options.skip_bad_rows, workers=options.preprocessing_num_workers)
     if not len(table):
-        raise UsageError(f"none of the {split} pictures can be used.")
+        raise UsageError(f"none of the {split} images can be used.")
     return ImageSet.of(table, listed, [target for _, target in labelled])
 
 
-def _warn_of_gaps_and_leaks(corpus: ImageCorpus) -> None:
+def _warn_of_missing_classes_and_leaks(corpus: ImageCorpus) -> None:
     train = corpus.sets["train"]
     if absent := [name for name, count in corpus.counts("train").items() if not count]:
-        message = 'No training picture is in %d of the %d classes, such as "%s".'
+        message = 'No training image is in %d of the %d classes, such as "%s".'
         logger.warning(message, len(absent), len(corpus.class_names), absent[0])
-    for split, pictures in corpus.sets.items():
-        if split != "train" and (shared := np.flatnonzero(np.isin(pictures.contents, train.contents))).size:
+    for split, images in corpus.sets.items():
+        if split != "train" and (shared := np.flatnonzero(np.isin(images.contents, train.contents))).size:
             logger.warning(
                 "The training set also has %s of the %s set, such as %s, so its scores will look better than they are.",
-                counted(shared.size, "picture"),
+                counted(shared.size, "image"),
                 split,
-                pictures.paths[shared[0]],
+                images.paths[shared[0]],
             )

@@ -1,4 +1,4 @@
-"""From checked pictures to tensors, by the model's own preprocessing."""
+"""From checked images to tensors, by the model's own preprocessing."""
 
 import dataclasses
 import json
@@ -22,38 +22,38 @@ _MODES = {1: "L", 3: "RGB"}
 
 
 class ImageDataset:
-    """A map-style data set of (tensor, class). The engine seeds the augmentation by epoch and example."""
+    """A map-style dataset of (tensor, class). The engine seeds the augmentation by epoch and example."""
 
     def __init__(
         self,
-        pictures: ImageSet,
+        images: ImageSet,
         class_names: Sequence[str],
         preprocessing: Preprocessing,
         augmentation: Augmentation | None = None,
     ) -> None:
         channels = preprocessing["input_size"][0]
         if channels not in _MODES:
-            raise UsageError(f"the model takes pictures of {channels} channels, and only grey and RGB can be read.")
+            raise UsageError(f"the model takes images of {channels} channels, and only grey and RGB can be read.")
         if augmentation is not None and not augmentation.augment:
             augmentation = None
         self.classes = tuple(class_names)
-        self._pictures = pictures
+        self._images = images
         self._mode = _MODES[channels]
         self._transform = _transform(preprocessing, augmentation)
-        recipe = [class_names, dict(preprocessing), augmentation and dataclasses.asdict(augmentation)]
-        self.fingerprint = digest([pictures.contents, pictures.targets, json.dumps(recipe, sort_keys=True)])
-        """It follows the files' content, not their paths, so a run resumes after its pictures have moved."""
+        settings = [class_names, dict(preprocessing), dataclasses.asdict(augmentation) if augmentation else None]
+        self.fingerprint = digest([images.contents, images.targets, json.dumps(settings, sort_keys=True)])
+        """It follows the files' content, not their paths, so a run resumes after its images have moved."""
 
     def __len__(self) -> int:
-        return len(self._pictures.paths)
+        return len(self._images.paths)
 
     def __getitem__(self, index: int) -> tuple[Tensor, int]:
-        path = self._pictures.paths[index]
+        path = self._images.paths[index]
         try:
-            picture = open_image(path)
-        except BadImage as fault:
-            raise TrainingFailed(f"{path} was sound when the run began, but now it {fault}.") from fault
-        return self._transform(picture.convert(self._mode)), int(self._pictures.targets[index])
+            image = open_image(path)
+        except BadImage as error:
+            raise TrainingFailed(f"{path} was valid when the run began, but now it {error}.") from error
+        return self._transform(image.convert(self._mode)), int(self._images.targets[index])
 
 
 def _transform(preprocessing: Preprocessing, augmentation: Augmentation | None) -> Callable[[Image.Image], Tensor]:

@@ -1,4 +1,4 @@
-"""The pictures in a folder, and the splits in `--data_dir`."""
+"""The images in a folder, and the splits in `--data_dir`."""
 
 import itertools
 import os
@@ -21,8 +21,8 @@ _SPLIT_NAMES: dict[str, SplitName] = {
 _NAMES_SHOWN = 5
 
 
-class Listed(NamedTuple):
-    """A picture that has not been opened yet. `place` is its line in a list file, if it stands in one."""
+class ListedImage(NamedTuple):
+    """An image that has not been opened yet. `place` is its line in a list file, if it comes from one."""
 
     path: str
     label: str
@@ -46,42 +46,42 @@ def splits_in(data_dir: Path) -> dict[SplitName, Path]:
     return found
 
 
-def in_class_folders(folder: Path, notices: Notices) -> list[Listed]:
-    """One picture from each class in turn, so that the first N are a fair sample. Empty if there are no classes."""
+def in_class_folders(folder: Path, notices: Notices) -> list[ListedImage]:
+    """One image from each class in turn, so that the first N are a fair sample. Empty if there are no classes."""
     entries = _visible(folder)
-    strays = [str(path) for path in entries if not path.is_dir()]
-    by_class = {path.name: list(_pictures(path, strays)) for path in entries if path.is_dir()}
+    ignored = [str(path) for path in entries if not path.is_dir()]
+    by_class = {path.name: list(_images(path, ignored)) for path in entries if path.is_dir()}
     if not any(by_class.values()):
         return []
     if empty := [name for name, paths in by_class.items() if not paths]:
-        notices.warning(f"{folder}: passing over {counted(len(empty), 'folder')} with no pictures: {_few(empty)}.")
-    if loose := [path for path in strays if has_image_suffix(path)]:
-        notices.warning(f"{folder}: passing over {counted(len(loose), 'picture')} in no class folder: {_few(loose)}.")
-    _mention([path for path in strays if not has_image_suffix(path)], folder, notices)
-    classes = ([Listed(path, name) for path in paths] for name, paths in by_class.items())
+        notices.warning(f"{folder}: ignoring {counted(len(empty), 'folder')} with no images: {_first_names(empty)}.")
+    if loose := [path for path in ignored if has_image_suffix(path)]:
+        notices.warning(f"{folder}: ignoring {counted(len(loose), 'image')} in no class folder: {_first_names(loose)}.")
+    _log_ignored([path for path in ignored if not has_image_suffix(path)], folder, notices)
+    classes = ([ListedImage(path, name) for path in paths] for name, paths in by_class.items())
     return [listed for turn in itertools.zip_longest(*classes) for listed in turn if listed is not None]
 
 
 def images_under(folder: Path, notices: Notices) -> list[str]:
-    """At any depth, by name."""
-    strays: list[str] = []
-    paths = list(_pictures(folder, strays))
-    _mention(strays, folder, notices)
+    """The images at any depth, sorted by name."""
+    ignored: list[str] = []
+    paths = list(_images(folder, ignored))
+    _log_ignored(ignored, folder, notices)
     return paths
 
 
-def _pictures(folder: Path, strays: list[str], above: frozenset[Path] = frozenset()) -> Iterator[str]:
-    """Links are followed, since subsets are often made of them; `above` keeps one from leading round in a circle."""
+def _images(folder: Path, ignored: list[str], above: frozenset[Path] = frozenset()) -> Iterator[str]:
+    """Links are followed, since subsets are often made of them; `above` guards against cycles."""
     real = folder.resolve()
     if real in above:
         return
     for entry in _entries(folder):
         if entry.is_dir():
-            yield from _pictures(Path(entry.path), strays, above | {real})
+            yield from _images(Path(entry.path), ignored, above | {real})
         elif has_image_suffix(entry.name):
             yield entry.path
         else:
-            strays.append(entry.path)
+            ignored.append(entry.path)
 
 
 def _visible(folder: Path) -> list[Path]:
@@ -96,11 +96,15 @@ def _entries(folder: Path) -> list[os.DirEntry[str]]:
         raise UsageError(f"{folder} cannot be read: {error.strerror}.") from error
 
 
-def _mention(strays: list[str], folder: Path, notices: Notices) -> None:
-    if strays:
-        notices.info(f"{folder}: passing over {counted(len(strays), 'file')} with no picture's suffix: {_few(strays)}.")
+def _log_ignored(ignored: list[str], folder: Path, notices: Notices) -> None:
+    if ignored:
+        notices.info(
+            f"{folder}: ignoring {counted(len(ignored), 'file')} with no image suffix: {_first_names(ignored)}."
+        )
 
 
-def _few(paths: list[str]) -> str:
+def _first_names(paths: list[str]) -> str:
     names = [Path(path).name for path in paths[:_NAMES_SHOWN]]
-    return ", ".join(names + ["..."] * (len(paths) > _NAMES_SHOWN))
+    if len(paths) > _NAMES_SHOWN:
+        names.append("...")
+    return ", ".join(names)

@@ -9,7 +9,7 @@ from typing import Any
 
 from engines.errors import UsageError
 from finetune.inputs.images.decoding import SUFFIXES, has_image_suffix
-from finetune.inputs.images.folders import Listed
+from finetune.inputs.images.folders import ListedImage
 from finetune.inputs.labels.columns import warning_of_unused
 from finetune.inputs.options import ReadingOptions
 from finetune.inputs.readers import FileSplit
@@ -32,7 +32,7 @@ _LABEL_COLUMNS = ("label", "labels", "class", "class_name", "category", "target"
 _ID_COLUMNS = ("id", "idx", "index", "image_id", "img_id")
 _ROWS_SAMPLED = 50
 _NUMBERS = re.compile(r"-?[\d.]+( +-?[\d.]+)+")
-# A path may hold spaces and so may a label, so a line is cut after the path's suffix wherever it has one.
+# A path may hold spaces and so may a label, so a line is split after the path's suffix wherever it has one.
 _LINE_FORMS = (
     re.compile(r'"(?P<path>[^"]+)"[\s,;]*(?P<label>.*)'),
     re.compile(r"(?P<path>[^\t]+?) *\t\s*(?P<label>.*)"),
@@ -48,31 +48,31 @@ class ListFile:
         self,
         path: Path,
         options: ReadingOptions,
-        faults: RowErrors,
+        errors: RowErrors,
         *,
         root: str | None,
         image_column: str | None = None,
         label_column: str | None = None,
     ) -> None:
-        self._path, self._faults, self._named_label = path, faults, label_column
+        self._path, self._errors, self._named_label = path, errors, label_column
         named = [name for name in (image_column, label_column) if name]
         split = FileSplit((path,), options)
         describes_a_table = options.delimiter or options.header_row or options.column_names or named
         if (options.file_format or format_of(path, options.encoding)) == "text" and not describes_a_table:
-            rows = self._lines(split.rows(faults))
+            rows = self._lines(split.rows(errors))
         else:
-            rows = split.rows(faults, known_columns=[*_PATH_COLUMNS, *_LABEL_COLUMNS, *named], plain_text=False)
+            rows = split.rows(errors, known_columns=[*_PATH_COLUMNS, *_LABEL_COLUMNS, *named], plain_text=False)
         self._sample = list(itertools.islice(rows, _ROWS_SAMPLED))
         self._rows: Iterator[Row] = itertools.chain(self._sample, rows)
         self._columns = list(dict.fromkeys(name for row in self._sample for name in row.fields))
         if not self._sample:
-            faults.finish()
-            raise UsageError(f"{path} lists no pictures.")
-        self._image_column = self._column("image_column", image_column, _PATH_COLUMNS, self._columns_of_pictures())
+            errors.finish()
+            raise UsageError(f"{path} lists no images.")
+        self._image_column = self._column("image_column", image_column, _PATH_COLUMNS, self._columns_of_images())
         self._root = self._find_root([root] if root else [str(path.parent), ""])
 
     def located(self) -> Iterator[tuple[Row, str]]:
-        """Each row, with its picture's path. Iterate once."""
+        """Each row, with its image's path. Iterate once."""
         for row in self._rows:
             if written := self._cell(row, self._image_column):
                 yield row, _joined(self._root, written)
@@ -81,13 +81,13 @@ class ListFile:
         filled = {name for row in self._sample for name, value in row.fields.items() if value not in (None, "")}
         return not filled.isdisjoint(self._possible_labels())
 
-    def labelled(self) -> Iterator[Listed]:
+    def labelled(self) -> Iterator[ListedImage]:
         column = self._column("label_column", self._named_label, _LABEL_COLUMNS, self._possible_labels())
-        self._rows = warning_of_unused(self._rows, (self._image_column, column), self._faults.notices)
+        self._rows = warning_of_unused(self._rows, (self._image_column, column), self._errors.notices)
         for row, path in self.located():
             if label := self._cell(row, column):
-                self._faults.add_good(row.place)
-                yield Listed(path, label, row.place)
+                self._errors.add_good(row.place)
+                yield ListedImage(path, label, row.place)
 
     def _possible_labels(self) -> list[str]:
         unfit = (self._image_column, *(() if self._named_label else _ID_COLUMNS))
@@ -100,20 +100,20 @@ class ListFile:
             words = [column_key(word.strip('"')) for word in re.split(r"[\s,;]+", text)]
             if text == header or (number == 0 and words[0] in _PATH_COLUMNS):
                 header = text
-                self._faults.notices.info(f"{self._path}: passing over the header, {text!r:.60}.")
+                self._errors.notices.info(f"{self._path}: ignoring the header, {text!r:.60}.")
                 continue
             found = next(found for form in _LINE_FORMS if (found := form.fullmatch(text)))
             label = found["label"].removeprefix('"').removesuffix('"')
             if "\t" in label:
-                self._faults.add(
+                self._errors.add(
                     line.place, "the line has more than a path and a label. For a table, pass --delimiter tab"
                 )
             elif _NUMBERS.fullmatch(label):
-                self._faults.add(line.place, "the line has several numbers. For a table, pass --delimiter ' '")
+                self._errors.add(line.place, "the line has several numbers. For a table, pass --delimiter ' '")
             else:
                 yield Row({"path": found["path"], **({"label": label} if label else {})}, line.place)
 
-    def _columns_of_pictures(self) -> list[str]:
+    def _columns_of_images(self) -> list[str]:
         cells = ((name, str(value).strip()) for row in self._sample for name, value in row.fields.items())
         return list({name for name, cell in cells if has_image_suffix(cell)}) or self._columns
 
@@ -135,17 +135,17 @@ class ListFile:
                 return root
         example = f', such as "{written[0]:.200}",' if written else ""
         raise UsageError(
-            f"{self._path}: its first pictures{example} are not in {roots[0]}. "
+            f"{self._path}: its first images{example} are not in {roots[0]}. "
             "Pass --data_dir with the folder that their paths start from."
         )
 
     def _cell(self, row: Row, column: str) -> str | None:
         value: Any = row.fields.get(column)
         if isinstance(value, list | dict | bytes):
-            self._faults.add(row.place, f"must be one value, not {value!r:.60}", field=column)
+            self._errors.add(row.place, f"must be one value, not {value!r:.60}", field=column)
         # pandas writes NaN for a missing value of any type.
         elif value is None or value != value or not str(value).strip():
-            self._faults.add(row.place, "is missing", field=column, is_blank=True)
+            self._errors.add(row.place, "is missing", field=column, is_blank=True)
         else:
             return str(value).strip()
         return None

@@ -1,4 +1,4 @@
-"""The flags that name the pictures, and say how they are varied in training."""
+"""The flags that name the images, and set their augmentation."""
 
 import dataclasses
 from dataclasses import dataclass
@@ -25,28 +25,37 @@ class ImageDataOptions(ReadingOptions):
         (), "The training data: list files, or folders of class folders.", group=_DATA, aliases=("train_dir",)
     )
     validation_file: tuple[str, ...] = option(
-        (), "The same, to evaluate on during training.", group=_DATA, aliases=("validation_dir",)
+        (), "The data to evaluate on during training, in the same forms.", group=_DATA, aliases=("validation_dir",)
     )
-    test_file: tuple[str, ...] = option((), "The same, to score once, at the end.", group=_DATA, aliases=("test_dir",))
+    test_file: tuple[str, ...] = option(
+        (), "The data to evaluate on once, after training.", group=_DATA, aliases=("test_dir",)
+    )
     validation_split_percentage: float | None = option(
         None, "Hold out this percentage of each class for validation.", group=_DATA, above=0, below=100
     )
     max_train_samples: int | None = option(
-        None, "Train on the first N pictures only; class folders give one each in turn.", group=_DATA, at_least=1
+        None, "Train on the first N images only, taken from each class folder in turn.", group=_DATA, at_least=1
     )
-    max_eval_samples: int | None = option(None, "Evaluate on the first N pictures only.", group=_DATA, at_least=1)
-    skip_bad_rows: bool = option(False, "Leave out and count the pictures that cannot be used.", group=_DATA)
+    max_eval_samples: int | None = option(None, "Evaluate on the first N images only.", group=_DATA, at_least=1)
+    skip_bad_rows: bool = option(
+        False, "Skip and count the images that cannot be used, instead of stopping.", group=_DATA
+    )
     preprocessing_num_workers: int | None = option(
-        None, "The processes that check the pictures. Default: one for each core, up to 16.", group=_DATA, at_least=1
+        None,
+        "The number of processes that check the images. Default: one for each core, up to 16.",
+        group=_DATA,
+        at_least=1,
     )
     image_column: str | None = option(
-        None, "The column of a table that holds the pictures' paths.", group=_DATA, aliases=("image_column_name",)
+        None, "The column of a table that holds the images' paths.", group=_DATA, aliases=("image_column_name",)
     )
     label_column: str | None = option(
         None, "The column of a table that holds the labels.", group=_DATA, aliases=("label_column_name",)
     )
     class_file: str | None = option(
-        None, "The classes' names in order, one a line or a JSON list. Default: class.txt by a list file.", group=_DATA
+        None,
+        "A file of class names in order, one per line or as a JSON list. Default: class.txt beside a list file.",
+        group=_DATA,
     )
 
     def __post_init__(self) -> None:
@@ -64,21 +73,21 @@ class ImageDataOptions(ReadingOptions):
 class Augmentation:
     augment: bool = option(
         True,
-        "Vary the training pictures at random. If false, they are prepared as for evaluation.",
+        "Apply random augmentation to training images. If false, they are preprocessed as for evaluation.",
         group=_AUGMENTATION,
     )
     min_crop_area: float = option(
-        0.5, "The least share of a picture's area that its random crop covers.", group=_AUGMENTATION, above=0
+        0.5, "The minimum fraction of an image's area in a random crop.", group=_AUGMENTATION, above=0
     )
-    flip_probability: float = option(0.5, "The chance of mirroring left to right.", group=_AUGMENTATION, at_least=0)
+    flip_probability: float = option(0.5, "The probability of a horizontal flip.", group=_AUGMENTATION, at_least=0)
     color_jitter: float = option(
-        0.0, "How far brightness, contrast and saturation vary; 0.4 is usual.", group=_AUGMENTATION, at_least=0
+        0.0, "The jitter of brightness, contrast and saturation. 0.4 is usual.", group=_AUGMENTATION, at_least=0
     )
     auto_augment: str | None = option(
-        None, "A policy in timm's notation, such as rand-m9-mstd0.5-inc1.", group=_AUGMENTATION
+        None, "An auto-augment policy in timm's notation, such as rand-m9-mstd0.5-inc1.", group=_AUGMENTATION
     )
     erase_probability: float = option(
-        0.0, "The chance of covering a random rectangle with noise.", group=_AUGMENTATION, at_least=0
+        0.0, "The probability of random erasing, which fills a rectangle with noise.", group=_AUGMENTATION, at_least=0
     )
 
     def __post_init__(self) -> None:

@@ -13,10 +13,10 @@ from engines.trainer.task import EVAL_EXAMPLES_PER_RANK
 
 logger = logging.getLogger(__name__)
 
-_MOST_WORKERS = 8
+_MAX_WORKERS = 8
 _SHARED_MEMORY = Path("/dev/shm")
-# A worker has two steps ready, and other programs may need shared memory too.
-_STEPS_OF_ROOM_A_WORKER = 4
+# A worker prefetches two steps, and other programs may need shared memory too.
+_STEPS_PER_WORKER = 4
 
 
 def default_workers(settings: Settings, world: World, image_bytes: int) -> int:
@@ -26,23 +26,23 @@ def default_workers(settings: Settings, world: World, image_bytes: int) -> int:
     """
     host, cores = socket.gethostname(), os.sched_getaffinity(0)
     neighbours = [theirs for other, theirs in world.gather([host, sorted(cores)]) if other == host]
-    rivals = sum(not cores.isdisjoint(theirs) for theirs in neighbours)
-    wanted = min(max(len(cores) // rivals - 1, 0), _MOST_WORKERS)
-    room = shutil.disk_usage(_SHARED_MEMORY).free if _SHARED_MEMORY.is_dir() else 0
-    bytes_a_worker = _STEPS_OF_ROOM_A_WORKER * _images_at_once(settings, world) * image_bytes
-    workers = min(wanted, room // (bytes_a_worker * len(neighbours)))
+    ranks_on_cores = sum(not cores.isdisjoint(theirs) for theirs in neighbours)
+    wanted = min(max(len(cores) // ranks_on_cores - 1, 0), _MAX_WORKERS)
+    free_bytes = shutil.disk_usage(_SHARED_MEMORY).free if _SHARED_MEMORY.is_dir() else 0
+    bytes_per_worker = _STEPS_PER_WORKER * _images_at_once(settings, world) * image_bytes
+    workers = min(wanted, free_bytes // (bytes_per_worker * len(neighbours)))
     logger.info("Each rank decodes images with %d data workers (--dataloader_num_workers).", workers)
     if workers < wanted:
         logger.warning(
             "%s has only %.0f MB free, which is too little for %d data workers, so the GPU may wait for images. "
             "Give a container more with `docker run --shm-size`.",
-            *(_SHARED_MEMORY, room / 1e6, wanted),
+            *(_SHARED_MEMORY, free_bytes / 1e6, wanted),
         )
     return workers
 
 
 def _images_at_once(settings: Settings, world: World) -> int:
-    """A rank's part of a training step and of an evaluation's, whose workers run side by side. At most."""
+    """An upper bound on a rank's local batch in training plus that in evaluation, whose workers run side by side."""
     per_device = settings.per_device_train_batch_size or DEFAULT_GLOBAL_BATCH_SIZE
     training = per_device * (settings.gradient_accumulation_steps or 1)
     if settings.global_batch_size is not None:

@@ -27,8 +27,8 @@ class BadCell(Exception):
         self.cause = cause
         self.is_blank = is_blank
 
-    def report(self, faults: RowErrors, place: Place) -> None:
-        faults.add(place, self.cause, field=self.column, is_blank=self.is_blank)
+    def report(self, errors: RowErrors, place: Place) -> None:
+        errors.add(place, self.cause, field=self.column, is_blank=self.is_blank)
 
 
 def texts_of(fields: Mapping[str, Any], columns: Columns, may_be_empty: bool) -> list[str]:
@@ -43,20 +43,20 @@ def texts_of(fields: Mapping[str, Any], columns: Columns, may_be_empty: bool) ->
 
 def label_of(fields: Mapping[str, Any], columns: Columns, options: ClassifyDataOptions) -> RawLabel:
     if len(columns.labels) > 1:
-        return tuple(_scalar(_present(fields, name), name) for name in columns.labels)
+        return tuple(_scalar(_required(fields, name), name) for name in columns.labels)
     (name,) = columns.labels
-    value = _present(fields, name)
+    value = _required(fields, name)
     if isinstance(value, str) and options.problem_type in (None, "multi_label_classification"):
         value = _as_list(value, options)
     return tuple(_scalar(item, name) for item in value) if isinstance(value, list) else _scalar(value, name)
 
 
-def tidy(label: str) -> str:
-    """Without the differences that nobody can see: spaces at the ends, and how an accent is encoded."""
+def normalise_label(label: str) -> str:
+    """The label without invisible differences: spaces at the ends, and how an accent is encoded."""
     return label.strip() if label.isascii() else unicodedata.normalize("NFC", label).replace("\xa0", " ").strip()
 
 
-def _present(fields: Mapping[str, Any], name: str) -> Any:
+def _required(fields: Mapping[str, Any], name: str) -> Any:
     if name not in fields:
         raise BadCell(name, "is missing", is_blank=True)
     return fields[name]
@@ -77,8 +77,8 @@ def _text(value: Any, name: str) -> str:
 def _scalar(value: Any, name: str) -> str:
     if isinstance(value, list | dict | bytes):
         raise BadCell(name, f"must be a name, a number or a list of them, not {value!r:.60}")
-    text = "" if _is_absent(value) else str(value).lower() if isinstance(value, bool) else str(value)
-    if not text.strip():
+    text = str(value).lower() if isinstance(value, bool) else str(value)
+    if _is_absent(value) or not text.strip():
         raise BadCell(name, "is empty", is_blank=True)
     if text in SPREADSHEET_ERRORS:
         raise BadCell(name, f"is {text}, a spreadsheet's error")

@@ -1,4 +1,4 @@
-"""Names for the classes that come from outside the rows: a task, a class file, a data set's schema or a model."""
+"""Names for the classes that come from outside the rows: a task, a class file, a dataset's schema or a model."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from engines.errors import UsageError
 from engines.system.nesting import load_json
-from finetune.inputs.labels.cells import tidy
+from finetune.inputs.labels.cells import normalise_label
 from finetune.inputs.labels.options import ClassifyDataOptions
 from finetune.inputs.options import DataOptions
 from finetune.inputs.readers import FileSplit, Split
@@ -51,10 +51,10 @@ def given_class_names(
     return ClassNames(_read(path, notices), str(path), first_number=None, is_binding=bool(options.class_file))
 
 
-def check_numbered_alike(
+def check_same_numbering(
     split: Split, options: ClassifyDataOptions, labels: Iterable[str], model_labels: Sequence[str], notices: Notices
 ) -> None:
-    """Numbers that go by a class file beside the data would be scored as other classes by the model's own order."""
+    """Raise if a class file beside the data orders the classes unlike the model: labels would be scored wrongly."""
     path = class_file_of(split, options)
     if path is None or set(labels) <= set(model_labels):
         return
@@ -62,14 +62,14 @@ def check_numbered_alike(
     if names != tuple(model_labels[: len(names)]) and not set(names).isdisjoint(model_labels):
         raise UsageError(
             f"{path} numbers the classes as {', '.join(names):.200}, but {MODEL} as {', '.join(model_labels):.200}. "
-            "Write the labels as names, or number them alike."
+            "Write the labels as names, or number them the same way."
         )
 
 
 def _read(path: Path, notices: Notices) -> tuple[str, ...]:
-    faults = RowErrors(notices=notices)
-    text = "".join(row.fields["text"] for row in FileSplit((path,), DataOptions(file_format="text")).rows(faults))
-    faults.finish()
+    errors = RowErrors(notices=notices)
+    text = "".join(row.fields["text"] for row in FileSplit((path,), DataOptions(file_format="text")).rows(errors))
+    errors.finish()
     if path.suffix.lower() != ".json":
         names = text.strip().split("\n")
     else:
@@ -79,9 +79,9 @@ def _read(path: Path, notices: Notices) -> tuple[str, ...]:
             raise UsageError(f"{path} is not valid JSON: {error}.") from error
         if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
             raise UsageError(f'{path} must hold a list of names, as in ["negative", "positive"].')
-    names = [tidy(name) for name in names]
+    names = [normalise_label(name) for name in names]
     if "" in names:
         raise UsageError(f"{path}: name {names.index('') + 1} is empty, which would shift those after it. Remove it.")
-    if twice := [name for name, count in Counter(names).items() if count > 1]:
-        raise UsageError(f'{path} names "{twice[0]}" twice. Each class needs its own name.')
+    if repeated := [name for name, count in Counter(names).items() if count > 1]:
+        raise UsageError(f'{path} names "{repeated[0]}" twice. Each class needs its own name.')
     return tuple(names)

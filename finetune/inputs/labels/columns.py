@@ -26,22 +26,22 @@ _PAIRS = (
     ("question", "sentence"),
     ("#1_string", "#2_string"),
 )
-# A plain name settles the matter. A likely one does so only where it has no rival.
-_PLAIN_TEXTS = ("text", "sentence")
+# A standard name decides. A likely one decides only if it is the only one.
+_STANDARD_TEXTS = ("text", "sentence")
 _LIKELY_TEXTS = (
     *("content", "body", "document", "review", "comment", "message", "tweet", "utterance", "question", "query"),
     *("title", "subject", "headline", "description", "abstract", "input", "comment_text", "review_text"),
 )
-_PLAIN_LABELS = ("label", "labels", "gold_label")
+_STANDARD_LABELS = ("label", "labels", "gold_label")
 _LIKELY_LABELS = (
     *("target", "class", "category", "categories", "intent", "sentiment", "topic", "tag", "tags", "emotion"),
     *("score", "rating", "stars", "is_duplicate", "quality"),
 )
 _IDENTIFIER = re.compile(r"(.*_)?(id|idx|index|uuid|guid)|unnamed:_\d+|_index_level_\d+_|#|no\.?")
 _CODE = re.compile(r"[\w.:-]+", re.ASCII)
-_FEWEST_CODES = 5
+_MIN_CODES = 5
 _PATHS_SHOWN = 12
-_MOST_SHOWN = 12
+_COLUMNS_SHOWN = 12
 
 
 class Columns(NamedTuple):
@@ -56,7 +56,7 @@ class Columns(NamedTuple):
 
     def __str__(self) -> str:
         texts = " and ".join(" + ".join(f'"{name}"' for name in joined) for joined in self.texts)
-        labels = f", labels from {_listed(self.labels)}" if self.labels else ""
+        labels = f", labels from {_quoted(self.labels)}" if self.labels else ""
         return f"{'the pair' if len(self.texts) == 2 else 'text'} from {texts}{labels}"
 
 
@@ -65,15 +65,17 @@ def known_columns(options: ClassifyDataOptions, trained: Columns | None = None) 
     named = [part for name in options.text_columns for part in (name, *re.split("[+,]", name))]
     usual = [
         *(name for pair in _PAIRS for name in pair),
-        *_PLAIN_TEXTS,
+        *_STANDARD_TEXTS,
         *_LIKELY_TEXTS,
-        *_PLAIN_LABELS,
+        *_STANDARD_LABELS,
         *_LIKELY_LABELS,
     ]
     return [*named, *options.label_column, *usual, *(trained.names if trained else ())]
 
 
-def following(trained: Columns | None, sample: Sequence[Row], options: ClassifyDataOptions) -> ClassifyDataOptions:
+def with_trained_columns(
+    trained: Columns | None, sample: Sequence[Row], options: ClassifyDataOptions
+) -> ClassifyDataOptions:
     """The flags, with the columns that a model was trained on where none are named and the data has them."""
     if trained is None or options.task is not None:
         return options
@@ -86,9 +88,9 @@ def following(trained: Columns | None, sample: Sequence[Row], options: ClassifyD
 
 
 def choose_texts(sample: Sequence[Row], options: ClassifyDataOptions, source: str) -> tuple[tuple[str, ...], ...]:
-    """For rows that are to be labelled. They may have labels already."""
+    """The text columns of rows to predict on, which may have labels already."""
     table = _Sample(sample, source)
-    labels = [name for name in table.columns if name in (*_PLAIN_LABELS, *_LIKELY_LABELS)]
+    labels = [name for name in table.columns if name in (*_STANDARD_LABELS, *_LIKELY_LABELS)]
     return _named_texts(table, options.text_columns) or _texts_by_name(table, ()) or _texts_by_content(table, labels)
 
 
@@ -162,17 +164,17 @@ class _Sample:
         return 4 * len(set(map(str, values))) <= 3 * len(values)
 
     def refuse(self, what: str, flag: str, candidates: Sequence[str] = ()) -> NoReturn:
-        among = f"it could be {_listed(candidates, ' or ')}" if candidates else f"its columns are {self._contents()}"
+        among = f"it could be {_quoted(candidates, ' or ')}" if candidates else f"its columns are {self._contents()}"
         raise UsageError(f"cannot tell which column of {self.source} holds the {what}: {among}. Pass {flag}.")
 
     def _contents(self) -> str:
-        nested = f", with the nested fields {_listed(self.paths[:_PATHS_SHOWN])}" if self.paths else ""
-        return _listed(self.columns) + nested
+        nested = f", with the nested fields {_quoted(self.paths[:_PATHS_SHOWN])}" if self.paths else ""
+        return _quoted(self.columns) + nested
 
     def _holds_ids(self, name: str) -> bool:
         """Codes that never repeat, each as long as the others or with a digit in it, beside a column of prose."""
         values = self.columns[name]
-        if len(values) < _FEWEST_CODES or not self.is_text(name) or len(set(values)) < len(values):
+        if len(values) < _MIN_CODES or not self.is_text(name) or len(set(values)) < len(values):
             return False
         are_alike = len(set(map(len, values))) == 1 or all(re.search("[0-9]", value) for value in values)
         has_prose = any(not _CODE.fullmatch(str(other[0])) for other in self.columns.values() if other)
@@ -186,8 +188,8 @@ def _task_columns(table: _Sample, options: ClassifyDataOptions, needs_label: boo
     labels = named or [layout[-1] for layout in matches if layout[-1] in table.columns]
     if not matches or (needs_label and not labels):
         raise UsageError(
-            f"{table.source} does not look like {options.task.folder}: its columns are {_listed(table.columns)}, "
-            f"and not {_listed(options.task.layouts[-1])}. Check --task_name."
+            f"{table.source} does not look like {options.task.folder}: its columns are {_quoted(table.columns)}, "
+            f"and not {_quoted(options.task.layouts[-1])}. Check --task_name."
         )
     return Columns(tuple((name,) for name in matches[0][:-1]), tuple(labels[:1]))
 
@@ -203,7 +205,7 @@ def _named_texts(table: _Sample, names: Sequence[str]) -> tuple[tuple[str, ...],
 
 def _label_by_name(table: _Sample, texts: Sequence[Sequence[str]]) -> tuple[str, ...]:
     free = [name for name in table.columns if not any(name in joined for joined in texts)]
-    found = [name for name in free if name in _PLAIN_LABELS] or [name for name in free if name in _LIKELY_LABELS]
+    found = [name for name in free if name in _STANDARD_LABELS] or [name for name in free if name in _LIKELY_LABELS]
     if len(found) > 1:
         table.refuse("labels", "--label_column", found)
     return tuple(found)
@@ -214,7 +216,7 @@ def _texts_by_name(table: _Sample, labels: Sequence[str]) -> tuple[tuple[str, ..
     for first, second in _PAIRS:
         if first in free and second in free:
             return (first,), (second,)
-    found = [name for name in free if name in _PLAIN_TEXTS] or [name for name in free if name in _LIKELY_TEXTS]
+    found = [name for name in free if name in _STANDARD_TEXTS] or [name for name in free if name in _LIKELY_TEXTS]
     if len(found) > 1:
         table.refuse("text", f"--text_columns with one, two for a pair, or {'+'.join(found)} to join them", found)
     return tuple((name,) for name in found)
@@ -237,24 +239,24 @@ def _label_by_content(table: _Sample, texts: Sequence[Sequence[str]]) -> tuple[s
 def _texts_by_content(table: _Sample, labels: Sequence[str]) -> tuple[tuple[str, ...], ...]:
     free = table.unused(labels)
     found = [name for name in free if table.is_text(name) and (len(free) == 1 or not table.repeats(name))]
-    # Two unnamed texts and a label are how sentence pairs are shared. Named columns could be anything.
+    # Two unnamed texts and a label are the usual form of sentence pairs. Named columns could be anything.
     is_pair = len(found) == len(free) == 2 and all(name.startswith("column_") for name in found)
     if len(found) != 1 and not is_pair:
         table.refuse("text", "--text_columns", found)
     if halves := [pair for pair in _PAIRS if found[0] in pair]:
         raise UsageError(
-            f"{table.source} has only half of the pair {_listed(halves[0], ' and ')}. "
+            f"{table.source} has only half of the pair {_quoted(halves[0], ' and ')}. "
             f"Add the other column, or pass --text_columns {found[0]}."
         )
     return tuple((name,) for name in found)
 
 
-def _listed(names: Any, separator: str = ", ") -> str:
+def _quoted(names: Any, separator: str = ", ") -> str:
     return separator.join(f'"{name}"' for name in names)
 
 
 def warning_of_unused(rows: Iterable[Row], used: Iterable[str], notices: Notices) -> Iterator[Row]:
-    """The same rows. In JSON, a column may first appear in any of them."""
+    """Yield the rows, and warn of unused columns that seem meant to affect training. In JSON, any row may add one."""
     seen = {key for name in used for key in (name, root_of(name))}
     for row in rows:
         if not seen.issuperset(row.fields):
@@ -262,7 +264,7 @@ def warning_of_unused(rows: Iterable[Row], used: Iterable[str], notices: Notices
             seen.update(roles)
             if named := [f'"{key}" ({role}?)' for key, role in roles.items() if role]:
                 notices.warning(
-                    f"{row.place.source}: not using {listed(named, _MOST_SHOWN)}. Every row counts, and with the same "
+                    f"{row.place.source}: not using {listed(named, _COLUMNS_SHOWN)}. Every row counts, with the same "
                     "weight. Remove any rows that should not, and name the labels with --label_column."
                 )
         yield row

@@ -7,9 +7,9 @@ HUB_NAME = "nyu-mll/glue"
 
 @dataclass(frozen=True)
 class GlueTask:
-    """`layouts` lists the text columns and then the label column, as the TSV files and the hub name them.
+    """`layouts` lists the text columns and then the label column, as the TSV files and the Hub name them.
 
-    `classes` are in the hub's order, so that a model numbers them alike from either source. Regression has none.
+    `classes` are in the Hub's order, so that they get the same numbers from either source. Regression has none.
     """
 
     folder: str

@@ -1,4 +1,4 @@
-"""A stratified share of the training rows, chosen alike on every machine and by every version."""
+"""A stratified sample of the training rows, the same on every machine and in every version."""
 
 import hashlib
 from collections.abc import Iterable
@@ -12,8 +12,9 @@ from finetune.inputs.labels.label_space import Target
 def held_out_rows(targets: Iterable[Target], percentage: float, seed: int) -> list[int]:
     """The positions of the rows to hold out, in order.
 
-    The rows are lined up by target, shuffled within each by a hash of the seed and their position, and taken at even
-    intervals. So each class, each combination of labels, and each range of values gives its share, to within a row.
+    The rows are sorted by target, shuffled within each by a hash of the seed and their position, and taken at even
+    intervals. So each class, each combination of labels, and each range of values is sampled in proportion, to within
+    a row.
     """
     is_single_label = False
 
@@ -29,7 +30,7 @@ def held_out_rows(targets: Iterable[Target], percentage: float, seed: int) -> li
     is_held = np.zeros(len(rows), bool)
     is_held[order[(2 * np.arange(count) + 1) * len(rows) // max(2 * count, 1)]] = True
     if is_single_label:
-        # A class that is held out whole could not be learned, so its first row stays.
+        # A class that is held out entirely could not be learned, so its first row stays.
         _, first, strata = np.unique(rows["stratum"], return_index=True, return_inverse=True)
         is_held[first[np.bincount(strata, ~is_held) == 0]] = False
     if not is_held.any():

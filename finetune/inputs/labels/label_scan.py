@@ -1,4 +1,4 @@
-"""Working out the problem type and the classes from all the labels of the training data."""
+"""Inferring the problem type and the classes from all the labels of the training data."""
 
 import re
 import unicodedata
@@ -8,19 +8,19 @@ from dataclasses import dataclass, replace
 
 from engines.errors import UsageError
 from engines.objectives.classification.problem_types import ProblemType
-from finetune.inputs.labels.cells import RawLabel, tidy
+from finetune.inputs.labels.cells import RawLabel, normalise_label
 from finetune.inputs.labels.class_names import MODEL, ClassNames
-from finetune.inputs.labels.label_space import NO_LABEL, LabelSpace, truth, truth_word, whole_number
+from finetune.inputs.labels.label_space import NO_LABEL, LabelSpace, as_flag, as_integer, boolean_word
 from finetune.inputs.labels.numbers import is_number, uses_decimal_comma
 from finetune.inputs.labels.options import ClassifyDataOptions
 from finetune.inputs.rows import Notices
 
 MAX_CLASSES = 100_000
-# Up to this many different whole numbers are classes or ratings, however few the rows.
+# Up to this many different integers are classes or ratings, however few the rows.
 _FEW_CLASSES = 20
-# A column with this share of numbers is numeric, and its other values are mistakes.
-_MOSTLY = 0.75
-_FIGURE = re.compile(r"\W*\d[\d\W]*")
+# A column with this fraction of numbers is numeric, and its other values are mistakes.
+_MAJORITY = 0.75
+_NUMBER_LIKE = re.compile(r"\W*\d[\d\W]*")
 _ID = "(?:0|[1-9][0-9]{0,8})"
 
 
@@ -65,14 +65,14 @@ class LabelScan:
             )
         counts: Counter[str] = Counter()
         for value, count in self.tally.values.items():
-            counts[tidy(value)] += count
+            counts[normalise_label(value)] += count
         problem_type = self.options.problem_type or self._problem_type(counts)
         if problem_type == "regression":
             self._warn_of_unlabelled_values(counts)
             return LabelSpace(problem_type=problem_type, decimal_comma=self._decimal_comma(counts))
         if self.tally.has_too_many:
             raise UsageError(f"{self.where} has over {MAX_CLASSES:,} different values. Check --label_column.")
-        self._warn_of_near_twins()
+        self._warn_of_near_duplicates()
         if problem_type == "multi_label_classification" and (width := self._multi_hot_width(counts)):
             return self._multi_hot(width)
         space = self._given_classes(problem_type, counts) or self._own_classes(problem_type, counts)
@@ -92,21 +92,23 @@ class LabelScan:
             return "single_label_classification"
         numbers = {value for value in counts if is_number(value)}
         # "(1.5)" and "1.5%" are not read as numbers, but they do not make a column one of names either.
-        figures = sum(count for value, count in counts.items() if value in numbers or _FIGURE.fullmatch(value))
-        if figures < _MOSTLY * counts.total():
+        numeric_rows = sum(
+            count for value, count in counts.items() if value in numbers or _NUMBER_LIKE.fullmatch(value)
+        )
+        if numeric_rows < _MAJORITY * counts.total():
             return "single_label_classification"
-        if self.tally.has_too_many or any(whole_number(value) is None and not value.isdecimal() for value in numbers):
+        if self.tally.has_too_many or any(as_integer(value) is None and not value.isdecimal() for value in numbers):
             self.notices.info(f"{self.where} has fractions, so this is regression (--problem_type).")
             return "regression"
         if self.given is None and len(numbers) > max(_FEW_CLASSES, self.tally.rows / 3):
             raise UsageError(
-                f"{self.where} has {len(numbers):,} different whole numbers in {self.tally.rows:,} rows, which could "
+                f"{self.where} has {len(numbers):,} different integers in {self.tally.rows:,} rows, which could "
                 "be classes or values. Pass --problem_type regression or --problem_type single_label_classification."
             )
         return "single_label_classification"
 
     def _refuse_label_lists(self, counts: Counter[str]) -> None:
-        found = find_label_list(counts, set(self.given.names if self.given else ()))
+        found = _find_label_list(counts, set(self.given.names if self.given else ()))
         if found is None or self.options.decimal_comma is not None:
             return
         value, delimiter = found
@@ -136,14 +138,14 @@ class LabelScan:
 
     def _multi_hot_width(self, counts: Counter[str]) -> int:
         width = max(self.tally.list_lengths, default=0)
-        is_binary = all(truth(value) is not None for value in counts)
+        is_binary = all(as_flag(value) is not None for value in counts)
         # As lists of class numbers, rows of 0 and 1 could have two items at most.
         return width if is_binary and (width > 2 or self.tally.list_lengths == {2}) else 0
 
     def _multi_hot(self, width: int) -> LabelSpace:
         names = tuple(map(str, range(width))) if self.given is None else self.given.names
         if self.given is not None and len(names) != width:
-            raise UsageError(f"{self.given.origin} names {len(names)} classes, but {self.where} has {width} a row.")
+            raise UsageError(f"{self.given.origin} names {len(names)} classes, but {self.where} has {width} per row.")
         self.notices.info(f"{self.where}: reading each list as a 0 or a 1 for each of {width} classes.")
         return LabelSpace(problem_type="multi_label_classification", names=names, is_multi_hot=True)
 
@@ -152,7 +154,7 @@ class LabelScan:
         if given is None:
             return None
         names = set(given.names)
-        numbers = {number for value in counts if (number := whole_number(value)) is not None}
+        numbers = {number for value in counts if (number := as_integer(value)) is not None}
         if not given.is_binding:
             if not numbers and not names.issuperset(counts):
                 self.notices.warning(f"{given.origin} is not used: it does not list the labels in {self.where}.")
@@ -160,7 +162,7 @@ class LabelScan:
             self.notices.info(f"Naming the classes from {given.origin} (--class_file).")
         by_name = LabelSpace(problem_type=problem_type, names=given.names, origin=given.origin)
         # Where the names are themselves numbers, the labels must be all names or all positions.
-        has_numerals = any(whole_number(name) is not None for name in names)
+        has_numerals = any(as_integer(name) is not None for name in names)
         if has_numerals and (given.origin == MODEL or (given.first_number is None and names.issuperset(counts))):
             return by_name
         first = given.first_number
@@ -176,17 +178,17 @@ class LabelScan:
         return replace(by_name, numbers=tuple(range(first, first + len(names))))
 
     def _own_classes(self, problem_type: ProblemType, counts: Counter[str]) -> LabelSpace:
-        numbers = {value: number for value in counts if (number := whole_number(value)) is not None}
+        numbers = {value: number for value in counts if (number := as_integer(value)) is not None}
         numeric_rows = sum(counts[value] for value in numbers)
         has_other_numbers = any(value not in numbers and is_number(value) for value in counts)
-        # Among numbered classes a stray "n/a" is a bad row, unless the user has said that these are all classes.
+        # Among numbered classes an unexpected "n/a" is a bad row, unless the user has said that these are all classes.
         is_numbered = numeric_rows >= (1 if self.options.problem_type else 0.9) * counts.total()
         if is_numbered and not has_other_numbers:
             space = LabelSpace(problem_type=problem_type, names=self._numbered_classes(set(numbers.values())))
             if len(numbers) == len(counts):
                 return space
             return replace(space, origin=f"a column of numbers (--problem_type {problem_type} makes it one)")
-        if all(map(truth_word, counts)):
+        if all(map(boolean_word, counts)):
             return LabelSpace(problem_type=problem_type, names=tuple(sorted({value.lower() for value in counts})))
         if problem_type == "single_label_classification":
             self._warn_of_unlikely_classes(sorted(counts))
@@ -197,7 +199,7 @@ class LabelScan:
         return LabelSpace(problem_type=problem_type, names=tuple(sorted(counts)))
 
     def _numbered_classes(self, numbers: set[int]) -> tuple[str, ...]:
-        """In order. Below classes that count up from 0 or 1, a -1 is none of them, and its rows are bad rows."""
+        """In order. Below classes that count up from 0 or 1, a -1 is no class, and its rows are bad rows."""
         names = tuple(map(str, sorted(numbers)))
         if self.are_folders or len(names) < 3 or names[0] not in NO_LABEL or names[1].startswith("-"):
             return names
@@ -213,22 +215,21 @@ class LabelScan:
         )
 
     def _warn_of_unlabelled_values(self, counts: Counter[str]) -> None:
-        negative = {str(whole_number(value)) for value in counts if value.startswith("-")}
+        negative = {str(as_integer(value)) for value in counts if value.startswith("-")}
         if len(negative) == 1 and (value := negative.pop()) in NO_LABEL:
             self.notices.warning(
                 f"{self.where} has {value} and no other negative value. If it stands for no label, remove those rows."
             )
 
-    def _warn_of_near_twins(self) -> None:
+    def _warn_of_near_duplicates(self) -> None:
         groups = defaultdict(list)
         for value in self.tally.values:
-            if not is_number(value.strip()) and not truth_word(value.strip()):
-                groups[
-                    re.sub(r"[\s_-]+|\.$", "", unicodedata.normalize("NFKC", value).strip().casefold()) or value
-                ].append(value)
+            if not is_number(value.strip()) and not boolean_word(value.strip()):
+                key = re.sub(r"[\s_-]+|\.$", "", unicodedata.normalize("NFKC", value).strip().casefold())
+                groups[key or value].append(value)
         for spellings in [group for group in groups.values() if len(group) > 1][:_FEW_CLASSES]:
             listed = " and ".join(f'"{value}" ({self.tally.values[value]:,})' for value in spellings)
-            is_merged = len(set(map(tidy, spellings))) == 1
+            is_merged = len(set(map(normalise_label, spellings))) == 1
             outcome = "one class" if is_merged else "different classes; if they are not, make them the same"
             self.notices.warning(
                 f"{self.where} has {listed}, which differ only in case or spaces. They count as {outcome}."
@@ -248,8 +249,8 @@ class LabelScan:
                     return
 
 
-def find_label_list(counts: Counter[str], class_names: Collection[str]) -> tuple[str, str] | None:
-    """A value that seems to list labels, and its delimiter. `counts` are a column's; its classes may be known."""
+def _find_label_list(counts: Counter[str], class_names: Collection[str]) -> tuple[str, str] | None:
+    """A value that seems to list several labels, and its delimiter. 4,27 may be two classes, or a decimal."""
     unknown = [value for value in counts if value not in class_names]
     for delimiter in ",;| ":
         joined = [value for value in unknown if delimiter in value]
@@ -264,7 +265,7 @@ def find_label_list(counts: Counter[str], class_names: Collection[str]) -> tuple
 def _list_of_ids(counts: Counter[str], joined: list[str], delimiter: str) -> str | None:
     form = re.compile(rf"{_ID}(?:{re.escape(delimiter)} ?{_ID})*")
     ids = {value: re.findall("[0-9]+", value) for value in counts if form.fullmatch(value)}
-    if sum(counts[value] for value in ids) < _MOSTLY * counts.total():
+    if sum(counts[value] for value in ids) < _MAJORITY * counts.total():
         return None
     numbers = [value for value in joined if is_number(value)]
     # No list has 0,05 or 7,7.

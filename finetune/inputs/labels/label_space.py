@@ -5,7 +5,7 @@ import functools
 from dataclasses import dataclass
 
 from engines.objectives.classification.problem_types import ProblemType
-from finetune.inputs.labels.cells import BadCell, RawLabel, tidy
+from finetune.inputs.labels.cells import BadCell, RawLabel, normalise_label
 from finetune.inputs.labels.numbers import parse_number
 
 Target = int | float | tuple[int, ...]
@@ -13,7 +13,7 @@ Target = int | float | tuple[int, ...]
 NO_LABEL = ("-1", "-100")
 """What `datasets` and PyTorch write for an example that has no class."""
 
-_TRUTH = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
+_BOOLEANS = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,7 +32,7 @@ class LabelSpace:
     origin: str = "the training data"
 
     def target(self, label: RawLabel, columns: tuple[str, ...]) -> Target:
-        """Raises BadCell for a label that does not belong."""
+        """Raises BadCell for a label that is not valid here."""
         column = columns[0]
         if self.is_multi_hot:
             return self._hot_positions(label, columns)
@@ -56,11 +56,11 @@ class LabelSpace:
         return {str(spelling): index for each in (self.names, self.numbers) for index, spelling in enumerate(each)}
 
     def _class(self, label: str, column: str) -> int:
-        label = tidy(label)
-        for respell in (str, whole_number, truth_word):
+        label = normalise_label(label)
+        for respell in (str, as_integer, boolean_word):
             if (spelling := respell(label)) is not None and str(spelling) in self._by_spelling:
                 return self._by_spelling[str(spelling)]
-        if str(whole_number(label)) in NO_LABEL:
+        if str(as_integer(label)) in NO_LABEL:
             cause = f"is {label}, which stands for no label (if it is a class, list the classes in a --class_file)"
             raise BadCell(column, cause, is_blank=True)
         close = difflib.get_close_matches(label.casefold(), {name.casefold() for name in self.names}, n=1, cutoff=0.8)
@@ -77,30 +77,32 @@ class LabelSpace:
     def _hot_positions(self, label: RawLabel, columns: tuple[str, ...]) -> tuple[int, ...]:
         if not isinstance(label, tuple) or len(label) != len(self.names):
             raise BadCell(columns[0], f"must be a list of {len(self.names)} zeros and ones")
-        flags = [truth(item) for item in label]
+        flags = [as_flag(item) for item in label]
         if None in flags:
             index = flags.index(None)
             raise BadCell(columns[index if len(columns) > 1 else 0], f'has "{label[index]:.60}" where 0 or 1 belongs')
         return tuple(index for index, flag in enumerate(flags) if flag)
 
 
-def whole_number(label: str) -> int | None:
+def as_integer(label: str) -> int | None:
     """3 for "3" and for "3.0", as pandas writes it. "007" is a name, and "1,000" could be anything."""
     digits = label.lstrip("+-")
     if (digits[:1] == "0" and digits[1:2].isdecimal()) or len(label) > 24:
         return None
     if digits.isascii() and digits.isdecimal() and len(label) - len(digits) <= 1:
         return int(label)
-    values = {parse_number(label, decimal_comma) for decimal_comma in (False, True)} - {None}
-    value = parse_number(label) if "," not in label else values.pop() if len(values) == 1 else None
+    value = parse_number(label)
+    if "," in label:
+        readings = {value, parse_number(label, decimal_comma=True)} - {None}
+        value = readings.pop() if len(readings) == 1 else None
     return int(value) if value is not None and value.is_integer() else None
 
 
-def truth_word(label: str) -> str | None:
-    """JSON, Python and Excel each spell a boolean in their own case."""
+def boolean_word(label: str) -> str | None:
+    """The label in lower case if it is true or false, which JSON, Python and Excel each capitalise differently."""
     return label.lower() if label.lower() in ("true", "false") else None
 
 
-def truth(label: str) -> bool | None:
-    number = whole_number(label.strip())
-    return _TRUTH.get(label.strip().lower() if number is None else str(number))
+def as_flag(label: str) -> bool | None:
+    number = as_integer(label.strip())
+    return _BOOLEANS.get(label.strip().lower() if number is None else str(number))

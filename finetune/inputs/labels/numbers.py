@@ -7,8 +7,8 @@ from collections.abc import Iterable
 
 
 def _pattern(point: str, grouping: str) -> re.Pattern[str]:
-    whole = rf"[1-9]\d{{0,2}}(?:[{grouping} '\N{{RIGHT SINGLE QUOTATION MARK}}]\d{{3}})+|\d+"
-    return re.compile(rf"[-+]?(?:(?:{whole})(?:[{point}]\d*)?|[{point}]\d+)(?:[eE][-+]?\d+)?", re.ASCII)
+    integer = rf"[1-9]\d{{0,2}}(?:[{grouping} '\N{{RIGHT SINGLE QUOTATION MARK}}]\d{{3}})+|\d+"
+    return re.compile(rf"[-+]?(?:(?:{integer})(?:[{point}]\d*)?|[{point}]\d+)(?:[eE][-+]?\d+)?", re.ASCII)
 
 
 _WITH_POINT = _pattern(".", ",")
@@ -30,11 +30,15 @@ def is_number(text: str) -> bool:
 
 
 def uses_decimal_comma(column: Iterable[str]) -> bool | None:
-    """By the values that can be read only one way. None if there are none, and a value such as 1,250 needs one."""
-    votes, has_comma = [0, 0], False
+    """Decided by the unambiguous values. None if there are none, and the column has a value such as 1,250."""
+    points, commas, has_comma = 0, 0, False
     for text in column:
         with_point, with_comma = parse_number(text), parse_number(text, decimal_comma=True)
-        if (with_point is None) != (with_comma is None):
-            votes[with_point is None] += 1
+        if with_point is not None and with_comma is None:
+            points += 1
+        elif with_point is None and with_comma is not None:
+            commas += 1
         has_comma |= "," in text and with_point is not None
-    return None if has_comma and not any(votes) else votes[True] > votes[False]
+    if has_comma and not points and not commas:
+        return None
+    return commas > points

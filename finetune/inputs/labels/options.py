@@ -14,28 +14,35 @@ _GROUP = "texts and labels"
 @dataclass(frozen=True, kw_only=True)
 class ClassifyDataOptions(DataOptions):
     task_name: str | None = option(None, f"A GLUE task: {', '.join(TASKS)}.", group=_GROUP)
-    data_dir: str | None = option(None, "The folder of that task's TSV files. Default: use the hub.", group=_GROUP)
+    data_dir: str | None = option(
+        None, "The folder of that task's TSV files. Default: download it from the Hub.", group=_GROUP
+    )
     text_columns: tuple[str, ...] = option(
         (),
-        "One column, or two for a pair. Three or more are joined into one text, as are title+body.",
+        "The column of text, or two columns for a pair. title+body joins columns into one text, as does naming three "
+        "or more.",
         group=_GROUP,
         aliases=("text_column_names",),
     )
     label_column: tuple[str, ...] = option(
         (),
-        "The column of labels; or, for multi-label data, a column of 0 and 1 for each label.",
+        "The column of labels. For multi-label data, it may also be one column of 0 and 1 for each label.",
         group=_GROUP,
         aliases=("label_column_name",),
     )
-    problem_type: ProblemType | None = option(
-        None, "What to predict. Default: worked out from the labels.", group=_GROUP
-    )
+    problem_type: ProblemType | None = option(None, "What to predict. Default: inferred from the labels.", group=_GROUP)
     class_file: str | None = option(
-        None, "The classes' names in order, one a line or a JSON list. Default: class.txt by the data.", group=_GROUP
+        None,
+        "A file of class names in order, one per line or as a JSON list. Default: class.txt beside the data.",
+        group=_GROUP,
     )
-    label_delimiter: str | None = option(None, "What parts several labels in one cell, as in a|b.", group=_GROUP)
+    label_delimiter: str | None = option(
+        None, "The separator between several labels in one cell, as in a|b.", group=_GROUP
+    )
     decimal_comma: bool | None = option(
-        None, "Whether 1,250 is one and a quarter. Default: worked out from the labels.", group=_GROUP
+        None,
+        "Whether a comma is the decimal mark, so that 1,250 is 1.25. Default: inferred from the labels.",
+        group=_GROUP,
     )
 
     def __post_init__(self) -> None:

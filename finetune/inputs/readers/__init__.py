@@ -1,4 +1,4 @@
-"""From the files, folders or hub data set that a user names to a stream of rows."""
+"""From the files, folders or hub dataset that a user names to a stream of rows."""
 
 from finetune.inputs.options import DataOptions, SplitName
 from finetune.inputs.readers.hub import open_hub_split

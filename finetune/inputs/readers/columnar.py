@@ -30,7 +30,7 @@ def read_columnar(reading: Reading, kind: str) -> Iterator[Row]:
                     number += 1
                     place = Place(source, number, "row")
                     if may_be_too_long and _characters(fields) > MAX_ROW_CHARACTERS:
-                        reading.faults.add(place, TOO_LONG)
+                        reading.errors.add(place, TOO_LONG)
                     else:
                         yield Row(decode(fields) if decode else fields, place, spellings=keys)
 
@@ -46,7 +46,7 @@ def columnar_class_names(path: Path, kind: str) -> dict[str, list[str]]:
 
 
 def class_names_in(features: dict[str, Any]) -> dict[str, list[str]]:
-    """By column or dotted path. `features` is `datasets.Features.to_dict()`. A list of class labels counts too."""
+    """Class names by column or dotted path, from `datasets.Features.to_dict()`. Lists of class labels count too."""
     names = {}
     for name, feature in features.items():
         is_list = isinstance(feature, dict) and "_type" in feature and "feature" in feature
@@ -80,7 +80,7 @@ def _opened(path: Path, kind: str) -> Iterator[tuple[Any, Iterable[Any]]]:
                 reader = pyarrow.ipc.open_stream(file)
                 yield reader.schema, reader
         except (pyarrow.ArrowException, OSError, UnicodeError, OverflowError) as error:
-            raise UsageError(f"{path} is damaged, cut short, or not {kind.title()}: {error}") from error
+            raise UsageError(f"{path} is damaged, truncated, or not {kind.title()}: {error}") from error
 
 
 def _as_python(batch: Any) -> list[dict[str, Any]]:
@@ -107,7 +107,8 @@ def _decoder(arrow_type: Any) -> _Decoder | None:
         return lambda pairs: {str(key): _decoded(value, decode_value) for key, value in pairs}
     if pyarrow.types.is_nested(arrow_type) and hasattr(arrow_type, "value_type"):
         decode_item = _decoder(arrow_type.value_type)
-        return decode_item and (lambda items: [_decoded(item, decode_item) for item in items])
+        if decode_item is not None:
+            return lambda items: [_decoded(item, decode_item) for item in items]
     return None
 
 

@@ -1,4 +1,4 @@
-"""What `datasets`, Spark and pandas leave in a folder beside the rows, and what they write into its names."""
+"""Folders written by `datasets`, Spark and pandas: their auxiliary files, and their partition columns."""
 
 import functools
 import logging
@@ -18,16 +18,16 @@ logger = logging.getLogger(__name__)
 MARKER = re.compile(r"_SUCCESS|_(common_|spark_)?metadata|_(committed|started)_\w+|_temporary|.*_\$folder\$")
 _STATE_FILE = "state.json"
 _INFO_FILE = "dataset_info.json"
-# What `map`, `filter` and `shuffle` write beside the data set that they were called on.
+# What `map`, `filter` and `shuffle` write beside the dataset that they were called on.
 _CACHE_FILE = re.compile(r"cache-\w+\.arrow|tmp\w{8}")
 _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 
 
-def without_leftovers(files: Sequence[Path]) -> list[Path]:
-    """A folder, a glob and a shell's expansion of one all bring such files along. One that is named alone is read."""
+def without_auxiliary_files(files: Sequence[Path]) -> list[Path]:
+    """Drop the markers, metadata and cache files that a folder or a glob brings along, unless there is no other."""
     saved_files = functools.cache(_saved_files)
 
-    def is_leftover(path: Path) -> bool:
+    def is_auxiliary(path: Path) -> bool:
         if MARKER.fullmatch(path.name):
             return True
         if path.suffix == ".arrow" and (saved := saved_files(path.parent)) is not None:
@@ -35,11 +35,11 @@ def without_leftovers(files: Sequence[Path]) -> list[Path]:
         is_datasets_own = path.name in (_STATE_FILE, _INFO_FILE) or _CACHE_FILE.fullmatch(path.name)
         return bool(is_datasets_own) and (path.parent / _INFO_FILE).is_file()
 
-    leftovers = dict.fromkeys(filter(is_leftover, files))
-    if len(leftovers) in (0, len(files)):
+    auxiliary = dict.fromkeys(filter(is_auxiliary, files))
+    if len(auxiliary) in (0, len(files)):
         return list(files)
-    logger.info("Passing over what is not part of the data set: %s.", listed(list(leftovers)))
-    return [path for path in files if path not in leftovers]
+    logger.info("Ignoring what is not part of the dataset: %s.", listed(list(auxiliary)))
+    return [path for path in files if path not in auxiliary]
 
 
 def refuse_delta_table(folder: Path, flag: str) -> None:
@@ -66,14 +66,14 @@ def _partition_value(text: str) -> str | None:
 
 
 def _saved_files(folder: Path) -> set[Path] | None:
-    """The files of the data set that `save_to_disk` wrote there, if it did."""
+    """The files of the dataset that `save_to_disk` wrote there, if it did."""
     state = folder / _STATE_FILE
     if not (state.is_file() and (folder / _INFO_FILE).is_file()):
         return None
     try:
         saved = {folder / entry["filename"] for entry in load_json(state.read_bytes())["_data_files"]}
     except (OSError, ValueError, KeyError, TypeError) as error:
-        raise UsageError(f"{state} does not list the data set's files ({error}). Save the data set again.") from error
+        raise UsageError(f"{state} does not list the dataset's files ({error}). Save the dataset again.") from error
     if missing := sorted(path for path in saved if not path.is_file()):
         logger.warning("%s lists files that are missing, so rows are missing too: %s.", state, listed(missing))
     return saved

@@ -143,7 +143,7 @@ def _wide_or_marked_encoding(head: bytes, reading: Reading) -> str | None:
     even, odd = head[::2].count(0), head[1::2].count(0)
     if max(even, odd) > max(len(head) / 50, 4 * min(even, odd), 2):
         encoding = "utf-16-le" if odd > even else "utf-16-be"
-        reading.say(f"reading it as {encoding} (--encoding names another)")
+        reading.log_guess(f"reading it as {encoding} (--encoding names another)")
         return encoding
     if even + odd > max(len(head) / 50, 2):
         raise UsageError(f"{reading.path} is not a text file. Pass --file_format or --encoding to say what it is.")
@@ -158,7 +158,7 @@ def _narrow_encoding(sample: bytes, reading: Reading) -> str:
     runs = [len(run) for run in re.findall(rb"[\x80-\xff]+", sample)]
     is_western = 2 * sum(run for run in runs if run > 2) < sum(runs)
     if is_western and 20 * valid < invalid and not is_undecodable(sample.decode("cp1252", "surrogateescape")):
-        reading.say("not UTF-8, so reading it as Windows-1252 (--encoding names another)")
+        reading.log_guess("not UTF-8, so reading it as Windows-1252 (--encoding names another)")
         return "cp1252"
     raise UsageError(
         f"{reading.path} is not UTF-8, and does not look like Windows-1252. Save it as UTF-8, or pass --encoding: "

@@ -1,4 +1,4 @@
-"""Which format a file is in: by its first bytes where they tell, else by its name."""
+"""Which format a file is in: by its first bytes if they are conclusive, else by its name."""
 
 import json
 import re
@@ -31,7 +31,7 @@ _HEAD_BYTES = 1 << 16
 _USUAL_NAMES = frozenset(
     ("text", "messages", "prompt", "completion", "instruction", "input", "output", "question", "answer", "response")
 )
-_MOST_WORDS_IN_A_NAME = 3
+_MAX_WORDS_IN_A_NAME = 3
 
 
 def format_by_name(path: Path) -> FileFormat | None:
@@ -56,7 +56,7 @@ def format_of(path: Path, encoding: str | None) -> FileFormat:
     if named in (None, "text") and (kind_of_rows := _rows_in(head, encoding)):
         return kind_of_rows
     if named is None:
-        raise UsageError(f"{path}: its name does not tell its format. Pass --file_format, such as text or csv.")
+        raise UsageError(f"{path}: its format cannot be told from its name. Pass --file_format, such as text or csv.")
     return named
 
 
@@ -70,6 +70,6 @@ def _rows_in(head: bytes, encoding: str | None) -> FileFormat | None:
         cells = [column_key(cell.strip('" ')) for cell in first_line.split(delimiter)]
         # Prose has commas, so there one usual name could be chance.
         is_named = len(_USUAL_NAMES.intersection(cells)) >= (1 if delimiter == "\t" else 2)
-        if is_named and len(cells) > 1 and all(cell.count("_") < _MOST_WORDS_IN_A_NAME for cell in cells):
+        if is_named and len(cells) > 1 and all(cell.count("_") < _MAX_WORDS_IN_A_NAME for cell in cells):
             return "tsv" if delimiter == "\t" else "csv"
     return None

@@ -15,7 +15,7 @@ _SENTENCE_END = tuple(".!?。！？")  # noqa: RUF001
 _MAX_NAME_LENGTH = 64
 
 
-class Record(NamedTuple):
+class RawRow(NamedTuple):
     """The cells of a line or of a sheet's row, and the number of the line or row on which they start."""
 
     number: int
@@ -23,7 +23,7 @@ class Record(NamedTuple):
 
 
 class TableHeader(NamedTuple):
-    """`position` is the header's among the sample, or None where the table has no header."""
+    """`position` is the header's index in the sample, or None where the table has no header."""
 
     position: int | None
     is_guess: bool = False
@@ -38,8 +38,8 @@ def known_names(cells: Sequence[str], known: frozenset[str]) -> int:
     return len(known & {column_key(cell) for cell in cells if len(cell) <= _MAX_NAME_LENGTH})
 
 
-def find_header(sample: Sequence[Record], known: frozenset[str]) -> TableHeader | None:
-    """`sample` holds the first records that are not empty. None means that there is no telling."""
+def find_header(sample: Sequence[RawRow], known: frozenset[str]) -> TableHeader | None:
+    """`sample` holds the first records that are not empty. Returns None if the table is ambiguous."""
     if (index := _named_header(sample, known)) is not None:
         return TableHeader(index)
     index = _below_title(sample)
@@ -50,7 +50,7 @@ def find_header(sample: Sequence[Record], known: frozenset[str]) -> TableHeader 
     return TableHeader(None) if evidence < 0 else None
 
 
-def _named_header(sample: Sequence[Record], known: frozenset[str]) -> int | None:
+def _named_header(sample: Sequence[RawRow], known: frozenset[str]) -> int | None:
     """The record with the most known names. A title can have one too, and so can data with a class "question"."""
     best, most = None, 0
     for index, (_, cells) in enumerate(sample[: MAX_TITLE_RECORDS + 1]):
@@ -67,13 +67,13 @@ def _named_header(sample: Sequence[Record], known: frozenset[str]) -> int | None
     return best
 
 
-def _repeats_known_name(cells: Sequence[str], below: Sequence[Record], known: frozenset[str]) -> bool:
+def _repeats_known_name(cells: Sequence[str], below: Sequence[RawRow], known: frozenset[str]) -> bool:
     """Whether a known name is in fact one of its column's values, in a row that otherwise reads as data."""
     is_value = any(column_key(cell) in known and cell in _column(below, index) for index, cell in enumerate(cells))
     return is_value and _header_evidence(cells, below) < 0
 
 
-def _below_title(sample: Sequence[Record]) -> int:
+def _below_title(sample: Sequence[RawRow]) -> int:
     """A title is narrower than the table, or is a few lines that an empty one sets apart from a likely header."""
     usual = _usual_filled(sample)
     top = sample[: MAX_TITLE_RECORDS + 1]
@@ -89,7 +89,7 @@ def _below_title(sample: Sequence[Record]) -> int:
     return first_wide
 
 
-def _header_evidence(cells: Sequence[str], below: Sequence[Record]) -> int:
+def _header_evidence(cells: Sequence[str], below: Sequence[RawRow]) -> int:
     """Positive if the cells are unlike the columns below them, negative if they belong there."""
     return sum(_cell_evidence(cell.strip(), _column(below, index)) for index, cell in enumerate(cells) if cell.strip())
 
@@ -113,11 +113,11 @@ def _is_name(cell: str) -> bool:
     return len(cell) <= _MAX_NAME_LENGTH and len(cell.split()) <= 4 and not cell.rstrip().endswith(_SENTENCE_END)
 
 
-def _column(records: Sequence[Record], index: int) -> list[str]:
+def _column(records: Sequence[RawRow], index: int) -> list[str]:
     return [cell for record in records if index < len(record.cells) and (cell := record.cells[index].strip())]
 
 
-def _is_wide(cells: Sequence[str], sample: Sequence[Record]) -> bool:
+def _is_wide(cells: Sequence[str], sample: Sequence[RawRow]) -> bool:
     """Whether the cells span the table, as a title does not. An index column has no name above it."""
     usual_width = statistics.median_high(filled_width(record.cells) for record in sample[len(sample) // 2 :])
     return _filled(cells) >= min(_usual_filled(sample), 2) or filled_width(cells) >= usual_width
@@ -127,5 +127,5 @@ def _filled(cells: Sequence[str]) -> int:
     return sum(bool(cell.strip()) for cell in cells)
 
 
-def _usual_filled(sample: Sequence[Record]) -> int:
+def _usual_filled(sample: Sequence[RawRow]) -> int:
     return statistics.median_high(_filled(record.cells) for record in sample[len(sample) // 2 :])

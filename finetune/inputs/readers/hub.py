@@ -1,4 +1,4 @@
-"""A data set on the Hugging Face hub, or a folder laid out like one. `datasets` takes seconds to import."""
+"""A dataset on the Hugging Face Hub, or a folder laid out like one. `datasets` takes seconds to import."""
 
 import functools
 import logging
@@ -30,7 +30,7 @@ class HubSplit:
         # `datasets` has no public name for it.
         return {"fingerprint": self.dataset._fingerprint}
 
-    def rows(self, faults: RowErrors, *, known_columns: Iterable[str] = (), plain_text: bool = True) -> Iterator[Row]:
+    def rows(self, errors: RowErrors, *, known_columns: Iterable[str] = (), plain_text: bool = True) -> Iterator[Row]:
         known = known_keys(known_columns)
         return with_nested_fields(self._rows(known), known)
 
@@ -72,17 +72,19 @@ def _load(name: str, config: str | None, revision: str | None, cache_dir: str | 
 
     if Path(name).is_file():
         raise UsageError(f"--dataset_name {name} is a file. Pass it as --train_file.")
-    with _explained(name):
+    with _as_usage_error(name):
         if not any(Path(name, marker).is_file() for marker in ("dataset_dict.json", "state.json")):
             return datasets.load_dataset(name, config, split=split, revision=revision, cache_dir=cache_dir)
         saved = datasets.load_from_disk(name)
     if split is not None:
-        raise UsageError(f"{name} was written by save_to_disk, and cannot be sliced as {split}. Name a whole split.")
+        raise UsageError(
+            f"{name} was written by save_to_disk, and cannot be sliced as {split}. Name a split without a slice."
+        )
     return saved if isinstance(saved, datasets.DatasetDict) else {"train": saved}
 
 
 @contextmanager
-def _explained(name: str) -> Iterator[None]:
+def _as_usage_error(name: str) -> Iterator[None]:
     from datasets.exceptions import DatasetsError
 
     try:

@@ -40,15 +40,15 @@ def read_json(reading: Reading) -> Iterator[Row]:
         return column_keys(names, reading.known, reading.path)
 
     for value, text, place in _unwrapped(values, reading):
-        if fault := _fault(value, text):
-            reading.faults.add(place, fault)
+        if cause := _row_error(value, text):
+            reading.errors.add(place, cause)
         else:
             keys = keys_of(tuple(value))
             yield Row(dict(zip(keys, value.values(), strict=True)), place, spellings=keys)
 
 
 def _is_indented(head: str) -> bool:
-    """Whether the first object runs over several lines, as against being a whole or a broken line of JSON Lines."""
+    """Whether the first object runs over several lines, rather than being one line of JSON Lines, valid or not."""
     first, _, rest = head.lstrip().partition("\n")
     first = first.rstrip()
     is_open = first.startswith("{") and first.endswith(("{", "[", ",")) and not first.endswith("},")
@@ -58,7 +58,7 @@ def _is_indented(head: str) -> bool:
 def _lines(chunks: Iterable[str], reading: Reading) -> Iterator[_Value]:
     source = str(reading.path)
     for number, line in enumerate(lines_of(chunks, reading.path), 1):
-        # Joining files with `cat` leaves byte-order marks inside; cutting the brackets off an array leaves commas.
+        # Joining files with `cat` leaves byte-order marks inside; removing the brackets of an array leaves commas.
         text = line.lstrip("\ufeff").rstrip().removesuffix(",")
         if not text:
             continue
@@ -66,9 +66,9 @@ def _lines(chunks: Iterable[str], reading: Reading) -> Iterator[_Value]:
         try:
             value = _DECODER.decode(text)
         except RecursionError:
-            reading.faults.add(place, TOO_DEEP)
+            reading.errors.add(place, TOO_DEEP)
         except ValueError as error:
-            reading.faults.add(place, _syntax_fault(error))
+            reading.errors.add(place, _syntax_error(error))
         else:
             yield value, text, place
 
@@ -93,9 +93,9 @@ class _Scanner:
         item = 0
         while not self._take("]"):
             if not self._peek():
-                raise self._error("the file ends before the array's closing bracket, so it may be cut short")
+                raise self._error("the file ends before the array's closing bracket, so it may be truncated")
             item += 1
-            # An array often stands on one line, where the line alone would say nothing.
+            # An array is often one line, so the line number alone would not locate an item.
             yield *self._value(), Place(self._source, item, f"line {self._start_line}, item")
             if not self._take(",") and self._peek() not in ("]", ""):
                 raise self._error(f"a comma is missing after item {item}")
@@ -110,13 +110,13 @@ class _Scanner:
             except RecursionError:
                 raise self._error(TOO_DEEP) from None
             except json.JSONDecodeError as error:
-                is_cut = error.msg.startswith("Unterminated") or error.pos > len(self._text) - len("-Infinity")
-                if is_cut and self._read_more():
+                is_incomplete = error.msg.startswith("Unterminated") or error.pos > len(self._text) - len("-Infinity")
+                if is_incomplete and self._read_more():
                     continue
                 self._move_to(error.pos)
-                raise self._error(_syntax_fault(error)) from None
+                raise self._error(_syntax_error(error)) from None
             except ValueError as error:
-                raise self._error(_syntax_fault(error)) from None
+                raise self._error(_syntax_error(error)) from None
             text = self._text[self._at : end]
             self._move_to(end)
             return value, text
@@ -132,7 +132,8 @@ class _Scanner:
 
     def _take(self, character: str) -> bool:
         found = self._peek() == character
-        self._at += found
+        if found:
+            self._at += 1
         return found
 
     def _move_to(self, position: int) -> None:
@@ -147,7 +148,7 @@ class _Scanner:
         return bool(chunk)
 
     def _error(self, cause: str) -> UsageError:
-        # Unlike a line of JSON Lines, a broken item leaves no sure place to go on from.
+        # Unlike a line of JSON Lines, a broken item leaves no safe place to continue from.
         return UsageError(f"{self._source}, line {self._line}: {cause}. Correct the file; no row after it can be read.")
 
 
@@ -155,14 +156,15 @@ def _unwrapped(values: Iterator[_Value], reading: Reading) -> Iterator[_Value]:
     """The rows inside a file like {"version": 2, "data": [...]}; any other file's values as they are."""
     first = list(islice(values, 2))
     is_one_object = len(first) == 1 and isinstance(first[0][0], dict)
-    if not is_one_object or (found := rows_within(first[0][0], reading.known)) is None:
+    found = _rows_within(first[0][0], reading.known) if is_one_object else None
+    if found is None:
         return chain(first, values)
     rows, where = found
-    reading.say(f"reading the rows {where}")
+    reading.log_guess(f"reading the rows {where}")
     return ((row, json.dumps(row), Place(str(reading.path), item, "item")) for item, row in enumerate(rows, 1))
 
 
-def _fault(value: Any, text: str) -> str | None:
+def _row_error(value: Any, text: str) -> str | None:
     if not isinstance(value, dict):
         return f'the row is {_KINDS.get(type(value), "a number")}, and must be an object, as in {{"text": "..."}}'
     if text.count("[") + text.count("{") > MAX_NESTING and nests_too_deep(value):
@@ -170,19 +172,19 @@ def _fault(value: Any, text: str) -> str | None:
     if is_undecodable(text):
         return UNDECODABLE
     if _ESCAPED_SURROGATE.search(text) and is_undecodable(json.dumps(value, ensure_ascii=False)):
-        return "the row has half of a \\u surrogate pair, such as an emoji that was cut in two"
+        return "the row has half of a \\u surrogate pair, such as an emoji that was split in two"
     return None
 
 
-def _syntax_fault(error: ValueError) -> str:
+def _syntax_error(error: ValueError) -> str:
     if not isinstance(error, json.JSONDecodeError):
         return f"not valid JSON ({error})"
     near = error.doc[max(error.pos - 20, 0) : error.pos + 20]
     return f"not valid JSON ({error.msg.removesuffix(' at').removesuffix(' starting')}, near {near!r})"
 
 
-def rows_within(document: dict[str, Any], known: frozenset[str]) -> tuple[list[Any], str] | None:
-    """The rows and where they were found, or None if the object is itself a row."""
+def _rows_within(document: dict[str, Any], known: frozenset[str]) -> tuple[list[Any], str] | None:
+    """The rows of a one-object file (under a key, or in a pandas layout) and where they are. None if it is a row."""
     values = list(document.values())
     if _names_any(document, known):
         rows = _from_columns(document, known)
@@ -193,8 +195,10 @@ def rows_within(document: dict[str, Any], known: frozenset[str]) -> tuple[list[A
     if _is_numbered(document) and _are_rows(values, known):
         return values, "under their numbers"
     names, cells = document.get("columns"), document.get("data")
-    if isinstance(names, list) and isinstance(cells, list) and _names_any(names := list(map(str, names)), known):
-        return [_named(row, names) for row in cells], 'under "data"'
+    if isinstance(names, list) and isinstance(cells, list):
+        names = list(map(str, names))
+        if _names_any(names, known):
+            return [_named(row, names) for row in cells], 'under "data"'
     return None
 
 

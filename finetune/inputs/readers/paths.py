@@ -8,13 +8,13 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from engines.errors import UsageError
-from finetune.inputs.readers.dataset_folders import MARKER, refuse_delta_table, without_leftovers
+from finetune.inputs.readers.dataset_folders import MARKER, refuse_delta_table, without_auxiliary_files
 from finetune.inputs.readers.formats import format_by_name
 from finetune.inputs.rows import counted
 
 logger = logging.getLogger(__name__)
 
-# Files that stand beside the data and describe it.
+# Files that describe the data beside them.
 _NOT_DATA = re.compile(
     r"(readme|licen[cs]e|notice)(\.(md|txt))?|(class|classes)\.txt|(state|dataset_(info|infos|dict))\.json", re.I
 )
@@ -35,7 +35,7 @@ def resolve(patterns: Sequence[str], *, flag: str, any_suffix: bool = False) -> 
             if path.resolve() in files:
                 logger.warning("%s names %s twice; it is read once.", flag, path)
             files.setdefault(path.resolve(), path)
-    return tuple(without_leftovers(list(files.values())))
+    return tuple(without_auxiliary_files(list(files.values())))
 
 
 def _expand(pattern: str, flag: str, any_suffix: bool) -> list[Path]:
@@ -58,19 +58,22 @@ def _expand(pattern: str, flag: str, any_suffix: bool) -> list[Path]:
 def _data_files(folder: Path, flag: str, any_suffix: bool) -> list[Path]:
     refuse_delta_table(folder, flag)
     files: list[Path] = []
-    passed_over: list[Path] = []
+    ignored: list[Path] = []
     for path in _in_natural_order(folder.rglob("*")):
         parts = path.relative_to(folder).parts
         if path.is_dir() or any(part.startswith(_HIDDEN_PREFIXES) or MARKER.fullmatch(part) for part in parts):
             continue
         is_data = (any_suffix or format_by_name(path)) and not _NOT_DATA.fullmatch(path.name)
-        (files if is_data else passed_over).append(path)
+        if is_data:
+            files.append(path)
+        else:
+            ignored.append(path)
     if not files:
         raise UsageError(f"{flag} {folder}: the folder has no data files. If they have no suffix, pass --file_format.")
     _refuse_mixed_splits(files, folder, flag)
-    if passed_over:
-        names = ", ".join(path.name for path in passed_over[:5])
-        logger.info("%s: passing over %s that hold no data: %s.", folder, counted(len(passed_over), "file"), names)
+    if ignored:
+        names = ", ".join(path.name for path in ignored[:5])
+        logger.info("%s: ignoring %s that hold no data: %s.", folder, counted(len(ignored), "file"), names)
     return files
 
 
@@ -104,7 +107,7 @@ def _in_natural_order(paths: Iterable[Path]) -> list[Path]:
 
 def _suggestion(path: Path) -> str:
     if ":/" in str(path):
-        return " Download it first, or name a hub data set with --dataset_name."
+        return " Download it first, or name a Hub dataset with --dataset_name."
     neighbours = [neighbour.name for neighbour in path.parent.glob("*")]
     close = difflib.get_close_matches(path.name, neighbours, n=1, cutoff=0.75)
     return f" Did you mean {path.parent / close[0]}?" if close else ""

@@ -6,25 +6,26 @@ from finetune.inputs.readers.decoding import UNDECODABLE, is_undecodable, text_c
 from finetune.inputs.readers.reading import Reading
 from finetune.inputs.rows import Place, Row
 
-# Some corpora are one endless line. It is handed over in pieces of about this size.
+# Some corpora are one enormous line. It is yielded in pieces of about this size.
 PIECE_CHARACTERS = 1_000_000
 
 
 def read_plain_text(reading: Reading) -> Iterator[Row]:
     """Rows whose `text`, joined, is the whole file. All but the last are marked as continuing."""
     source, number = str(reading.path), 1
-    held: Row | None = None
+    previous: Row | None = None
     for piece in _pieces(text_chunks(reading)):
         place = Place(source, number)
-        number += piece.endswith("\n")
+        if piece.endswith("\n"):
+            number += 1
         if is_undecodable(piece):
-            reading.faults.add(place, UNDECODABLE)
+            reading.errors.add(place, UNDECODABLE)
             continue
-        if held is not None:
-            yield held
-        held = Row({"text": piece}, place, continues=True)
-    if held is not None:
-        yield held._replace(continues=False)
+        if previous is not None:
+            yield previous
+        previous = Row({"text": piece}, place, continues=True)
+    if previous is not None:
+        yield previous._replace(continues=False)
 
 
 def _pieces(chunks: Iterable[str]) -> Iterator[str]:
@@ -34,10 +35,10 @@ def _pieces(chunks: Iterable[str]) -> Iterator[str]:
         for line in lines:
             yield line + "\n"
         while len(rest) > PIECE_CHARACTERS:
-            # Tokenizers attach a space to the word after it, so a cut before a space splits no token.
+            # Tokenizers attach a space to the word after it, so a break before a space splits no token.
             space = rest.rfind(" ", 1, PIECE_CHARACTERS)
-            cut = space if space > 0 else PIECE_CHARACTERS
-            yield rest[:cut]
-            rest = rest[cut:]
+            end = space if space > 0 else PIECE_CHARACTERS
+            yield rest[:end]
+            rest = rest[end:]
     if rest:
         yield rest

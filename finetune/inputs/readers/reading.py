@@ -1,4 +1,4 @@
-"""What every format's reader is given, and the limits that they all keep."""
+"""What every format's reader is given, and the size limits that they all enforce."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -24,11 +24,11 @@ class Reading:
 
     path: Path
     options: ReadingOptions
-    faults: RowErrors
+    errors: RowErrors
     known: frozenset[str] = frozenset()
 
-    def say(self, guess: str) -> None:
-        self.faults.notices.info(f"{self.path}: {guess}.")
+    def log_guess(self, guess: str) -> None:
+        self.errors.notices.info(f"{self.path}: {guess}.")
 
 
 def known_keys(names: Iterable[str]) -> frozenset[str]:
@@ -37,7 +37,7 @@ def known_keys(names: Iterable[str]) -> frozenset[str]:
 
 
 def column_keys(names: Iterable[str], known: frozenset[str], where: object) -> dict[str, str]:
-    """A distinct key for each column, with its name. One with no name is called by its position: `column_3`."""
+    """A distinct key for each column, with its name. An unnamed column is named by its position: `column_3`."""
     keys: dict[str, str] = {}
     for position, name in enumerate(names, 1):
         key = column_key(name) or f"column_{position}"

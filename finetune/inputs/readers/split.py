@@ -29,14 +29,14 @@ class Split(Protocol):
 
     @property
     def files(self) -> tuple[Path, ...]:
-        """The local files, in reading order; none for a hub data set."""
+        """The local files, in reading order; none for a Hub dataset."""
 
     @property
     def identity(self) -> Mapping[str, Any]:
-        """All else that a cache must be keyed by, as JSON values: the reading flags, or a data set's fingerprint."""
+        """The rest of a cache's key, as JSON values: the reading flags, or a dataset's fingerprint."""
 
-    def rows(self, faults: RowErrors, *, known_columns: Iterable[str] = (), plain_text: bool = True) -> Iterator[Row]:
-        """Stream the rows in order, in constant memory. Those that cannot be read go to `faults`.
+    def rows(self, errors: RowErrors, *, known_columns: Iterable[str] = (), plain_text: bool = True) -> Iterator[Row]:
+        """Stream the rows in order, in constant memory. Those that cannot be read go to `errors`.
 
         `known_columns` are the names that the caller could use; they help to find a table's header. A table with no
         header has the columns `column_1`, `column_2` and so on. A name that is a dotted path becomes a field of each
@@ -63,24 +63,24 @@ class FileSplit:
         formats = [self._format(path) for path in self.files]
         return {**flags, "formats": formats, "partitions": partition_values(self.files)}
 
-    def rows(self, faults: RowErrors, *, known_columns: Iterable[str] = (), plain_text: bool = True) -> Iterator[Row]:
+    def rows(self, errors: RowErrors, *, known_columns: Iterable[str] = (), plain_text: bool = True) -> Iterator[Row]:
         known, empty = known_keys(known_columns), []
         for path, partition in zip(self.files, partition_values(self.files), strict=True):
-            faults_before, is_empty = faults.count, True
+            errors_before, is_empty = errors.count, True
             from_folders = {key: value for key, value in partition.items() if key in known}
-            reading, kind = Reading(path, self.options, faults, known), self._format(path)
+            reading, kind = Reading(path, self.options, errors, known), self._format(path)
             if self.options.file_format is None and kind != format_by_name(path):
-                reading.say(f"reading it as {kind}, going by its content (--file_format)")
+                reading.log_guess(f"reading it as {kind}, based on its content (--file_format)")
             for row in with_nested_fields(_read(reading, kind, plain_text), known):
                 is_empty = False
                 yield row._replace(fields={**from_folders, **row.fields}) if from_folders else row
-            if is_empty and faults.count == faults_before:
+            if is_empty and errors.count == errors_before:
                 empty.append(path)
         if len(empty) == len(self.files):
             raise UsageError(f"{self.name} {'has' if len(empty) == 1 else 'have'} no rows of data.")
         if empty:
             # Spark writes a file for a partition with no rows, and `datasets` one for a shard.
-            faults.notices.warning(f"Passing over {counted(len(empty), 'file')} with no rows of data: {listed(empty)}.")
+            errors.notices.warning(f"Ignoring {counted(len(empty), 'file')} with no rows of data: {listed(empty)}.")
 
     def class_names(self) -> Mapping[str, Sequence[str]]:
         first = self.files[0]

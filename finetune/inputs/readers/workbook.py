@@ -13,7 +13,7 @@ from xml.etree.ElementTree import ParseError
 
 from engines.errors import UsageError
 from finetune.inputs.readers.decoding import seekable
-from finetune.inputs.readers.header import MAX_TITLE_RECORDS, Record, filled_width, known_names
+from finetune.inputs.readers.header import MAX_TITLE_RECORDS, RawRow, filled_width, known_names
 from finetune.inputs.readers.reading import Reading
 from finetune.inputs.readers.table import table_rows
 from finetune.inputs.rows import Row
@@ -62,7 +62,7 @@ def _choose_sheet(sheets: list[Any], reading: Reading) -> Any:
     best = [sheet for sheet, score in zip(sheets, scores, strict=True) if score == max(scores)]
     if len(best) > 1 and any(max(scores)):
         raise UsageError(f"{reading.path} has several sheets that could hold the data. Pass --sheet: {titles}.")
-    reading.say(f'reading the sheet "{best[0].title}" of {titles} (--sheet)')
+    reading.log_guess(f'reading the sheet "{best[0].title}" of {titles} (--sheet)')
     return best[0]
 
 
@@ -76,13 +76,13 @@ def _likelihood(sheet: Any, known: frozenset[str]) -> tuple[bool, bool, bool]:
     )
 
 
-def _records(sheet: Any) -> Iterator[Record]:
+def _records(sheet: Any) -> Iterator[RawRow]:
     # Some programs record a wrong size for a sheet, and openpyxl would stop there.
     sheet.reset_dimensions()
     for number, row in enumerate(sheet.iter_rows(), 1):
         cells = [_text(cell) for cell in row]
         if filled_width(cells):
-            yield Record(number, cells)
+            yield RawRow(number, cells)
 
 
 def _text(cell: Any) -> str:

@@ -38,7 +38,7 @@ def main(argv: Sequence[str]) -> None:
     # Tokenising makes the same guesses and gives the same warnings, and they should be shown once.
     tokenised = _tokenised(job) if job.model.model_name_or_path and not job.json else None
     corpus = Corpus(job.data, open_sources(job.data, job.model.cache_dir), Notices(silent=tokenised is not None))
-    survey = corpus.survey(job.training.seed)
+    survey = corpus.scan(job.training.seed)
     if job.json:
         if corpus.train is None:
             raise UsageError("--json prints the training examples, and none are named. Pass --train_file.")

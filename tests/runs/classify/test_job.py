@@ -54,7 +54,14 @@ def test_the_test_set_is_scored_with_the_best_model(trained):
 
 def test_a_run_ends_with_its_size_speed_and_memory(trained):
     output = (trained / "output.txt").read_text()
-    for phrase in ("packed", "cut to 16 tokens", "examples/s", "parameters.", "Peak memory of each rank", "is met"):
+    for phrase in (
+        "packed",
+        "truncated to 16 tokens",
+        "examples/s",
+        "parameters.",
+        "Peak memory of each rank",
+        "is met",
+    ):
         assert phrase in output
 
 

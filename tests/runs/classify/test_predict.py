@@ -151,5 +151,5 @@ def test_wrong_flags_are_refused(words, message, base, trained):
 
 def test_a_table_among_plain_texts_is_not_read_as_lines(trained, tmp_path):
     (tmp_path / "lines.txt").write_text("my parcel is late\n")
-    with pytest.raises(UsageError, match=r"lines\.txt has a text a line, but .*test\.csv is a table"):
+    with pytest.raises(UsageError, match=r"lines\.txt has one text per line, but .*test\.csv is a table"):
         run(predict, trained / "run", tmp_path / "lines.txt", trained / "test.csv")

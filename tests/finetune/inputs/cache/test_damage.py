@@ -52,7 +52,7 @@ def test_a_flipped_bit_in_any_file_has_the_table_built_again(tmp_path):
 
 
 def test_a_large_table_is_checked_as_it_is_read_and_built_again_by_the_next_run(tmp_path, monkeypatch):
-    monkeypatch.setattr(table_module, "_MOST_BYTES_CHECKED_ON_OPENING", 0)
+    monkeypatch.setattr(table_module, "_MAX_BYTES_CHECKED_ON_OPENING", 0)
     flip(table_of(tmp_path).folder / "ids.values", 6)
     table = table_of(tmp_path)
     assert table[0]["ids"].tolist() == [1, 2, 3]

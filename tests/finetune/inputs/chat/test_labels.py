@@ -185,7 +185,7 @@ def test_a_dropped_tool_call_is_reported_and_not_trained_as_silence(load, said):
     [
         ("mistral", chat(system("Be kind"), user("a"), assistant("b"), system("Now"), user("c")), "drops system turns"),
         ("mistral", WITH_TOOLS, "drops the results of tools"),
-        ("llama3", chat(user("a"), assistant("One moment.", tool_calls=[CALL])), "drops the words that come with"),
+        ("llama3", chat(user("a"), assistant("One moment.", tool_calls=[CALL])), "drops the text that comes with"),
         ("chatml", chat(user("a"), assistant("b", reasoning_content="hm")), "drops the reasoning in the last round"),
         ("chatml", chat(user("a"), assistant("b", thinking="hm")), "drops the reasoning in the last round"),
         ("chatml", chat(user("a"), assistant("b<|im_end|>")), "holds the token that ends a turn"),

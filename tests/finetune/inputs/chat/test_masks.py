@@ -132,7 +132,7 @@ def test_the_words_before_a_call_can_be_masked_alone(load):
         ({"input_ids": [20, 21], "seq_start_id": [0, 2]}, '"seq_start_id" must rise from 0'),
         ({"input_ids": [20, 21], "seq_lengths": [1, 2]}, '"seq_lengths" must be positive and add up to the 2'),
         ({"segments": [{"text": "A"}]}, 'segment 1 must have "text", and a "label"'),
-        ({"input_ids": [20, 21], "answer_start_idx": 3}, '"answer_start_idx" must be a place'),
+        ({"input_ids": [20, 21], "answer_start_idx": 3}, '"answer_start_idx" must be a position'),
     ],
 )
 def test_what_would_be_trained_wrongly_is_refused(load, row, cause):
@@ -170,7 +170,7 @@ def test_an_answer_that_kto_labels_false_is_left_out_and_counted(load, write, sa
     [example] = load(write(rows, "rows.csv") if isinstance(rows, str) else rows, tokenizer).train
     assert trained(example, tokenizer) == ["A<|im_end|>"]
     [warning] = warnings(said)
-    assert "In 1 of 2 rows (50%), the answer is labelled false" in warning
+    assert "In 1 of 2 rows (50%), the completion is labelled false" in warning
 
 
 def test_a_speaker_that_the_row_masks_is_not_trained(load, said):
@@ -197,7 +197,7 @@ def test_a_speaker_that_the_row_masks_is_not_trained(load, said):
         (chat(ASKED, ANSWERED, train=False), 'has no effect: "train"'),
         (
             chat(ASKED, ANSWERED, chat_template_kwargs={"tokenize": True}),
-            'no variable of the chat template: "tokenize"',
+            'a variable that the chat template does not have: "tokenize"',
         ),
     ],
 )

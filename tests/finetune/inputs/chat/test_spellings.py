@@ -194,7 +194,7 @@ def test_a_saved_model_is_prompted_with_the_variables_that_it_was_trained_with(l
 def test_variables_that_no_template_is_given_get_a_warning(load, said):
     row = {"prompt": "Q", "completion": "A", "chat_template_kwargs": {"tone": "!"}}
     load([row], tiny_tokenizer(), chat_template_kwargs='{"tools_in_user_message": true}')
-    assert 'no variable of the chat template: "tone"' in said.text
+    assert 'a variable that the chat template does not have: "tone"' in said.text
     assert "no row goes through the chat template" in said.text
 
 

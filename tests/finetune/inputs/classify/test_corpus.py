@@ -29,10 +29,10 @@ def load(model_labels=(), **flags):
     """The label space, and each set's (text, label) pairs."""
     options = ClassifyDataOptions(**flags)
     corpus = Corpus(options, open_sources(options, None))
-    survey = corpus.survey(seed=0, model_labels=model_labels)
-    parts = {"train": corpus.train, **corpus.validation, "test": corpus.labelled_test(survey)}
-    return survey.labels, {
-        name: [(text, survey.labels.shown(target)) for text, target, _ in corpus.examples(part, survey)]
+    scan = corpus.scan(seed=0, model_labels=model_labels)
+    parts = {"train": corpus.train, **corpus.validation, "test": corpus.labelled_test(scan)}
+    return scan.labels, {
+        name: [(text, scan.labels.shown(target)) for text, target, _ in corpus.examples(part, scan)]
         for name, part in parts.items()
         if part is not None
     }

@@ -48,7 +48,7 @@ def test_pairs_get_the_tokenizers_own_ids_and_long_ones_are_cut_and_counted(load
     assert list(examples.train) == [{**ids, "labels": label} for ids, label in zip(expected, [1, 0, 1], strict=True)]
     assert list(examples.train.lengths) == [6, 8, 8]
     assert (examples.label_names, examples.class_counts) == (("x", "y"), {"x": 1, "y": 2})
-    assert "train: 1 of 3 examples (33.3%) cut to 8 tokens; the longest has 13." in caplog.text
+    assert "train: 1 of 3 examples (33.3%) truncated to 8 tokens; the longest has 13." in caplog.text
 
 
 @pytest.mark.parametrize(

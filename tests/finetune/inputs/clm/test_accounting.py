@@ -78,7 +78,7 @@ def test_cells_that_lost_their_text_are_kept_and_reported(load, write, said, hea
         ({"question": "a", "answer": "b"}, {"question": "a", "answer": {"x": 1}}, '"answer" must be text'),
         ({"question": "a", "answer": "b"}, {"question": "a", "answer": "b", "history": ["c"]}, '"history" must hold'),
         ({"input_ids": [20, 21]}, {"input_ids": [20, 99999]}, '"input_ids" holds 99999'),
-        ({"input_ids": [20, 21]}, {"input_ids": [20, 2.5]}, '"input_ids" must be a list of whole numbers'),
+        ({"input_ids": [20, 21]}, {"input_ids": [20, 2.5]}, '"input_ids" must be a list of integers'),
         ({"input_ids": [20, 21]}, {"input_ids": [20, 21], "labels": [21]}, '"labels" has 1 items'),
         ({"input_ids": [20, 21]}, {"input_ids": [20, 21], "labels": [21, -100]}, "unshifted"),
     ],

@@ -104,7 +104,7 @@ def test_stray_files_are_passed_over_and_mentioned(tmp_path, said):
     (tmp_path / "a" / "again").symlink_to(tmp_path / "a")
     (tmp_path / "notes").mkdir()
     assert named(load(data_dir=tmp_path)) == [("0.png", "a"), ("0.png", "b"), ("1.JPG", "b")]
-    for mention in ("picture's suffix: Thumbs.db", "in no class folder: loose.png", "with no pictures: notes"):
+    for mention in ("image suffix: Thumbs.db", "in no class folder: loose.png", "with no images: notes"):
         assert mention in said.text
 
 
@@ -113,7 +113,7 @@ def test_broken_pictures_are_all_named_or_else_skipped_and_counted(tmp_path, sai
     cut, text = save_picture(tmp_path / "a" / "cut.jpg", size=(64, 64)), tmp_path / "b" / "page.jpg"
     cut.write_bytes(cut.read_bytes()[:-500])
     text.write_text("<html>Not found</html>")
-    with pytest.raises(UsageError, match=r"(?s)cut.jpg: the file cannot be read.*page.jpg: the file is not a picture"):
+    with pytest.raises(UsageError, match=r"(?s)cut.jpg: the file cannot be read.*page.jpg: the file is not an image"):
         load(data_dir=tmp_path)
     assert len(named(load(data_dir=tmp_path, skip_bad_rows=True))) == 6
     assert "Skipped 2 bad rows" in said.text
@@ -123,7 +123,7 @@ def test_pictures_are_checked_again_only_when_one_changes(tmp_path, monkeypatch)
     (path, _), *_ = save_class_folders(tmp_path)
     load(data_dir=tmp_path)
     with monkeypatch.context() as patched:
-        patched.delattr(checking, "open_picture")
+        patched.delattr(checking, "open_image")
         load(data_dir=tmp_path)
     path.write_bytes(b"")
     with pytest.raises(UsageError, match=re.escape(str(path))):
@@ -212,7 +212,7 @@ def test_leaked_and_unlabelled_sets_get_a_warning(tmp_path, said):
     save_class_folders(tmp_path / "valid", each=1)
     save_picture(tmp_path / "test" / "0.png")
     assert list(load(data_dir=tmp_path).sets) == ["train", "validation"]
-    assert "also has 3 pictures of the validation set" in said.text
+    assert "also has 3 images of the validation set" in said.text
     assert "so it is not scored" in said.text
 
 
