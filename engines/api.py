@@ -5,7 +5,6 @@ from typing import Any, TypedDict, Unpack
 
 from torch import nn
 
-from engines.backends.strategy import Placement
 from engines.callbacks import Callback
 from engines.data.dataset import CollateFn, as_data
 from engines.distributed import world
@@ -71,7 +70,7 @@ def train(
     """Train a classifier or a regressor on one device. Examples are `(x, y)`, or dicts with `labels`."""
     _refuse_deepspeed(settings, "train", "train_dist")
     _refuse_model_parallelism(settings, "train", "train_dist")
-    return fit(classification_task(model, train_data, loss_fn, Placement(), **extras), settings, world.one_device())
+    return fit(classification_task(model, train_data, loss_fn, **extras), settings, world.one_device())
 
 
 def train_dist(
@@ -84,7 +83,7 @@ def train_dist(
 ) -> Result:
     """Train a classifier or a regressor on all launched ranks: with DDP, or ZeRO if `settings.deepspeed` is set."""
     return fit(
-        classification_task(model, train_data, loss_fn, Placement(), **extras),
+        classification_task(model, train_data, loss_fn, **extras),
         settings,
         world.launched(settings.ddp_timeout),
     )
@@ -167,7 +166,6 @@ def classification_task(
     model: Any,
     train_data: Any,
     loss_fn: LossFn | None,
-    placement: Placement,
     *,
     problem_type: ProblemType | None = None,
     class_weights: Sequence[float] | None = None,
@@ -183,7 +181,7 @@ def classification_task(
         label_smoothing=label_smoothing,
         custom_metrics=metrics,
     )
-    return Task(model, objective, train_data, placement=placement, **others)
+    return Task(model, objective, train_data, **others)
 
 
 def _causal_lm_task(model: Any, train_data: Any, loss_fn: LossFn | None, extras: Extras) -> Task:

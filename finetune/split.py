@@ -17,7 +17,7 @@ def main(argv: Sequence[str]) -> None:
 def be_edge(job: SplitJob) -> None:
     # These take seconds to import, which `--help` and a mistyped flag should not cost.
     from engines.api import classification_task
-    from engines.split.strategy import Edge
+    from engines.split.strategy import SplitStrategy
     from engines.trainer.fit import fit
     from finetune.console import summary
     from finetune.jobs.classify import setup as classifying
@@ -33,9 +33,9 @@ def be_edge(job: SplitJob) -> None:
     targets = classifying.targets_of(job, examples)
     base = classifier_source(job.model, config, tokenizer, examples)
     model = classifying.adapted(division.applied_to(base), job, tokenizer)
-    edge = Edge(base, model, division, splitting.reach_of(job), is_frozen=job.split.freeze_edge)
-    task = classification_task(model, examples.train, None, edge, **classifying.extras_of(job, examples, tokenizer))
-    result = fit(task, classifying.settings_for(job, examples), device)
+    strategy = SplitStrategy(base, model, division, splitting.reach_of(job), is_frozen=job.split.freeze_edge)
+    task = classification_task(model, examples.train, None, **classifying.extras_of(job, examples, tokenizer))
+    result = fit(task, classifying.settings_for(job, examples), device, strategy=strategy)
     summary.summarise(result)
     targets.enforce(result.metrics, result.output_dir, job.training)
 

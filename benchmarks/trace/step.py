@@ -21,7 +21,6 @@ from benchmarks.trace.dispatch_adapter import Recorder
 from benchmarks.trace.records import Trace
 from engines import Callback, Settings
 from engines.api import classification_task
-from engines.backends.strategy import Placement
 from engines.distributed.world import World
 from engines.kernels import trials
 from engines.models.adapters.lora import Lora
@@ -69,7 +68,7 @@ def _task(case: Case, recorder: Recorder, change_model: ChangeModel | None) -> T
     lengths = np.repeat([case.length, 2, *[case.length] * _TRACED_STEP], case.settings()["global_batch_size"])
     examples = [{"input_ids": np.full(length, 5), **({"labels": 0} if case.classify else {})} for length in lengths]
     if case.classify:
-        return classification_task(source, examples, None, Placement(), callbacks=[_Stopper(recorder)])
+        return classification_task(source, examples, None, callbacks=[_Stopper(recorder)])
     return Task(source, CausalLM(), examples, callbacks=[_Stopper(recorder)])
 
 

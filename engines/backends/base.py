@@ -15,7 +15,7 @@ from engines.data.loader import MicroBatch
 from engines.distributed.mesh import Mesh
 from engines.errors import UsageError
 from engines.models import quantised
-from engines.models.formats import named_tensors
+from engines.models.formats import FolderFormat, named_tensors
 from engines.models.source import ModelHandle
 from engines.objectives.base import LossOutput
 from engines.system.seeds import seed_all
@@ -63,6 +63,8 @@ class Backend(ABC):
         self.model = handle.model
         self.mesh, self.world = mesh, mesh.world
         self.timeline = Timeline(mesh.world.device)
+        self.checkpoint_format: FolderFormat = handle.format
+        """Which tensors this backend's checkpoints hold, and under which names."""
         tensors = named_tensors(self.model)
         self.shapes = {name: tensors[name].shape for name in handle.names}
         self.parameters = {name: p for name in self.shapes if isinstance(p := tensors[name], nn.Parameter)}
@@ -85,6 +87,11 @@ class Backend(ABC):
     @abstractmethod
     def flat_params(self) -> list[FlatParam]:
         """What this rank's optimizer updates. Its state is `optimizer.state[unit.parameter]`."""
+
+    @property
+    def rank_name(self) -> str:
+        """This rank's name in a profile."""
+        return f"rank {self.world.rank}"
 
     def traffic(self) -> dict[str, int]:
         """Collective. The bytes that crossed links in the last step, by their names in metrics.jsonl."""

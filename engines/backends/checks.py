@@ -1,4 +1,4 @@
-"""The checks that a model can be partitioned as the settings ask, made before any weight is loaded."""
+"""Checks of the model and the settings that several strategies share."""
 
 import logging
 from collections.abc import Iterator
@@ -7,20 +7,16 @@ from typing import Any
 
 from torch import nn
 
-from engines.backends import partition_trials
-from engines.backends.tensor_parallel.plan import TensorPlan
 from engines.config.run_config import RunConfig
-from engines.data.loader import Loader
 from engines.errors import UsageError
 from engines.models import bottleneck, transformers_adapter
-from engines.models.families import CannotPartition, ModelStructure, listed_family, stock_model
-from engines.models.formats import is_peft
+from engines.models.families import CannotPartition, stock_model
+from engines.models.quantised import is_packed
 from engines.settings import Settings, origin_of
 
 logger = logging.getLogger(__name__)
 
 _OF_DELTA = ("compression_warmup_epochs", "compression_memory_bits", "compression_memory_dir")
-_OF_EVERY_LAYER = ("output_hidden_states", "output_attentions", "output_router_logits")
 
 
 def check_link_settings(settings: Settings, *, has_link: bool) -> None:
@@ -37,62 +33,7 @@ def check_link_settings(settings: Settings, *, has_link: bool) -> None:
         logger.warning("%s has no effect with --activation_compression %s.", given[0], settings.activation_compression)
 
 
-def buffered_lengths_of(loader: Loader) -> dict[int, int] | None:
-    """The tokens of the examples whose activations this rank remembers, if it does."""
-    if loader.pins_examples and loader.data.collate_fn is not None:
-        raise UsageError(
-            "--activation_compression delta needs each example's tokens, which a collate_fn or data_collator decides. "
-            "Pass the dataset itself, or use direct."
-        )
-    return loader.own_lengths() if loader.pins_examples else None
-
-
-def for_tensor_parallelism(model: nn.Module, run_config: RunConfig) -> TensorPlan:
-    flag = f"--tensor_parallel_size {run_config.mesh.tp_size}"
-    if is_peft(model):
-        raise UsageError(f"{flag} cannot shard a model with adapters. Use --pipeline_parallel_size, or ZeRO-3.")
-    if run_config.zero_stage == 3:
-        raise UsageError(f"{flag} does not combine with ZeRO-3. Use --deepspeed zero2 or zero1, or ZeRO-3 alone.")
-    with _refusing(flag, model, "Try --pipeline_parallel_size; or --deepspeed zero3, which shards any model."):
-        inner = _text_model(model)
-        plan = TensorPlan(inner)
-        plan.check_size(run_config.mesh.tp_size)
-        if listed_family(inner) is None:
-            partition_trials.try_tensor_parallelism(inner, run_config.mesh.tp_size)
-    return plan
-
-
-def for_pipeline(model: nn.Module, run_config: RunConfig) -> ModelStructure:
-    flag = f"--pipeline_parallel_size {run_config.mesh.pp_size}"
-    if run_config.deepspeed is not None and (run_config.zero_stage > 1 or run_config.deepspeed.offloads):
-        what = f"ZeRO-{run_config.zero_stage}" if run_config.zero_stage > 1 else "offload"
-        raise UsageError(
-            f"{flag} does not combine with {what}, which {run_config.deepspeed.origin} asks for: a stage keeps its "
-            "whole gradient until a step's last micro-batch. Use --deepspeed zero1, or no DeepSpeed config."
-        )
-    with _refusing(flag, model, "Use --deepspeed zero3, which shards any model."):
-        inner = _text_model(model)
-        for config in (inner.config, inner.config.get_text_config()):
-            _check_config_for_stages(config, flag)
-        return ModelStructure(inner, listed_family(inner) or partition_trials.proven_stages(inner))
-
-
-def _check_config_for_stages(config: Any, flag: str) -> None:
-    """A trial runs in evaluation mode and compares only the logits, so it would not show these."""
-    for name, value in config.to_dict().items():
-        if value and name in _OF_EVERY_LAYER:
-            raise UsageError(
-                f"the model's config sets {name}, but under {flag} the loss sees only the last stage's layers. "
-                "Set it to False, or use ZeRO."
-            )
-        if value and name.endswith("layerdrop"):
-            raise UsageError(
-                f"the model's config sets {name}, but under {flag} a stage cannot skip the layer at which it starts "
-                "or ends. Set it to 0, or use ZeRO."
-            )
-
-
-def _text_model(model: nn.Module) -> Any:
+def partitionable_model(model: nn.Module) -> Any:
     if (inner := stock_model(model)) is None:
         raise CannotPartition("it is not one of transformers' own classes")
     if inner.main_input_name != "input_ids":
@@ -105,9 +46,30 @@ def _text_model(model: nn.Module) -> Any:
 
 
 @contextmanager
-def _refusing(flag: str, model: nn.Module, way_out: str) -> Iterator[None]:
+def partition_errors_explained(flag: str, model: nn.Module, advice: str) -> Iterator[None]:
     try:
         yield
     except CannotPartition as error:
         name = type(transformers_adapter.inner_model(model) or model).__name__
-        raise UsageError(f"{flag} cannot partition this {name}: {error}. {way_out}") from error
+        raise UsageError(f"{flag} cannot partition this {name}: {error}. {advice}") from error
+
+
+def check_quantised_weights(model: nn.Module, run_config: RunConfig) -> None:
+    """bitsandbytes' own layers hold packed bytes as parameters, which nothing here may move, cast or cut."""
+    packed = [parameter for parameter in model.parameters() if is_packed(parameter)]
+    if packed and run_config.zero_stage == 3:
+        raise UsageError(
+            "ZeRO-3 would cut the model's quantised weights off from their scales. Use stage 2 or lower, where only "
+            "the adapters' state is sharded."
+        )
+    for parameter in packed:
+        if parameter.device != run_config.world.device:
+            raise UsageError(
+                f"the model is quantised on {parameter.device}, but this rank runs on {run_config.world.device}. "
+                f'Load it with device_map={{"": "{run_config.world.device}"}}.'
+            )
+        if run_config.zero_stage and parameter.is_floating_point() and parameter.dtype != run_config.dtype:
+            raise UsageError(
+                f"DeepSpeed would cast the quantised weights, which are packed into {parameter.dtype}, as if they were "
+                "numbers. Leave bnb_4bit_quant_storage at its default."
+            )

@@ -1,56 +1,53 @@
-"""The backend that a recipe calls for."""
+"""The data-parallel strategy: one device, DDP or ZeRO."""
 
 import logging
-from collections.abc import Callable
 from typing import Any
 
 from engines.backends import checks
 from engines.backends.base import Backend, MakeOptimizer
 from engines.backends.ddp import DdpBackend
-from engines.backends.pipeline.strategy import layers_by_stage
+from engines.backends.strategy import MakeBackend, Strategy
 from engines.config.run_config import RunConfig
 from engines.data.loader import Loader
 from engines.errors import UsageError
 from engines.models.formats import is_peft
-from engines.models.quantised import QuantisedLinear, is_packed
+from engines.models.quantised import QuantisedLinear
 from engines.models.source import ModelHandle
 from engines.objectives.base import Objective
 
 logger = logging.getLogger(__name__)
 
-MakeBackend = Callable[[Objective, MakeOptimizer | None], Backend]
-"""With no optimizer, the backend only evaluates."""
+
+class DataParallelStrategy(Strategy):
+    """Every rank runs the complete model on its own examples."""
+
+    def backend_factory(self, handle: ModelHandle, run_config: RunConfig, loader: Loader | None) -> MakeBackend:
+        checks.check_quantised_weights(handle.model, run_config)
+        checks.check_link_settings(run_config.settings, has_link=False)
+        return data_parallel_factory(handle, run_config, trains=loader is not None)
+
+    def layout(self, run_config: RunConfig) -> str:
+        return _data_parallel_layout(run_config)
 
 
-def choose_backend(run_config: RunConfig, handle: ModelHandle, loader: Loader | None = None) -> MakeBackend:
-    """Check the choice now; allocate nothing until the result is called. `loader` is that of training, if any."""
-    mesh, settings = run_config.mesh, run_config.settings
-    _check_callers_quantised_weights(handle.model, run_config)
-    checks.check_link_settings(settings, has_link=mesh.pp_size > 1)
-    # Backends are imported where they are chosen: DeepSpeed takes seconds, and only its users should wait for it.
-    if mesh.pp_size > 1:
-        with run_config.world.together():
-            structure = checks.for_pipeline(handle.model, run_config)
-            layers = layers_by_stage(structure, settings)
-            buffered_lengths = checks.buffered_lengths_of(loader) if loader else None
-        from engines.backends.pipeline.backend import PipelineBackend
-
-        return lambda objective, optimizer: PipelineBackend(
-            handle, structure, objective, run_config, optimizer, layers, buffered_lengths
-        )
-    if mesh.tp_size > 1:
-        with run_config.world.together():
-            plan = checks.for_tensor_parallelism(handle.model, run_config)
-        make_inner = _data_parallel(run_config, handle, trains=loader is not None)
-        from engines.backends.tensor_parallel.backend import TensorParallelBackend
-
-        return lambda objective, optimizer: TensorParallelBackend(
-            handle, plan, mesh, lambda: make_inner(objective, optimizer)
-        )
-    return _data_parallel(run_config, handle, trains=loader is not None)
+def nested_layout(partition: str, run_config: RunConfig) -> str:
+    """The layout's name for a model that is partitioned as described, and then replicated by data parallelism."""
+    if run_config.mesh.dp_size == 1 and not run_config.zero_stage:
+        return partition
+    return f"{partition}, each {_data_parallel_layout(run_config)}"
 
 
-def _data_parallel(run_config: RunConfig, handle: ModelHandle, *, trains: bool) -> MakeBackend:
+def _data_parallel_layout(run_config: RunConfig) -> str:
+    size = run_config.mesh.dp_size
+    if run_config.deepspeed is None or not run_config.zero_stage:
+        return "one device" if size == 1 else f"DDP on {size} ranks"
+    offload = " with offload" if run_config.deepspeed.offloads else ""
+    ranks = "1 rank" if size == 1 else f"{size} ranks"
+    return f"ZeRO-{run_config.zero_stage}{offload} on {ranks}"
+
+
+def data_parallel_factory(handle: ModelHandle, run_config: RunConfig, *, trains: bool) -> MakeBackend:
+    """Collective. Chooses between DDP and ZeRO, and has DeepSpeed check its config."""
     mesh, world, dtype, settings = run_config.mesh, run_config.world, run_config.dtype, run_config.settings
     # Evaluation has no gradients or optimizer to shard.
     if run_config.deepspeed is None or run_config.zero_stage < (1 if trains else 3):
@@ -60,6 +57,7 @@ def _data_parallel(run_config: RunConfig, handle: ModelHandle, *, trains: bool) 
 
     if run_config.zero_stage == 3 and any(isinstance(module, QuantisedLinear) for module in handle.model.modules()):
         logger.warning("Each rank holds all the quantised weights. ZeRO-3 shards only the rest of the model.")
+    # DeepSpeed takes seconds to import, and only its users should wait for that.
     from engines.backends.zero import deepspeed_adapter
     from engines.backends.zero.backend import ZeroBackend
 
@@ -78,27 +76,6 @@ def _data_parallel(run_config: RunConfig, handle: ModelHandle, *, trains: bool) 
         return backend
 
     return make
-
-
-def _check_callers_quantised_weights(model: Any, run_config: RunConfig) -> None:
-    """bitsandbytes' own layers hold packed bytes as parameters, which nothing here may move, cast or cut."""
-    packed = [parameter for parameter in model.parameters() if is_packed(parameter)]
-    if packed and run_config.zero_stage == 3:
-        raise UsageError(
-            "ZeRO-3 would cut the model's quantised weights off from their scales. Use stage 2 or lower, where only "
-            "the adapters' state is sharded."
-        )
-    for parameter in packed:
-        if parameter.device != run_config.world.device:
-            raise UsageError(
-                f"the model is quantised on {parameter.device}, but this rank runs on {run_config.world.device}. "
-                f'Load it with device_map={{"": "{run_config.world.device}"}}.'
-            )
-        if run_config.zero_stage and parameter.is_floating_point() and parameter.dtype != run_config.dtype:
-            raise UsageError(
-                f"DeepSpeed would cast the quantised weights, which are packed into {parameter.dtype}, as if they were "
-                "numbers. Leave bnb_4bit_quant_storage at its default."
-            )
 
 
 def _register_adapter_parameters(model: Any) -> None:

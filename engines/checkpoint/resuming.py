@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from engines.backends.base import Backend
+from engines.backends.remote import RemoteSide
 from engines.checkpoint import optimizer_state
 from engines.errors import UsageError
-from engines.models.formats import FolderFormat
 from engines.storage.manifest import FILE_NAME, DamagedCheckpoint, Manifest, read_verified
 from engines.storage.run_folder import RunFolder
 
@@ -21,9 +21,9 @@ class Checkpoint:
     path: Path
     manifest: Manifest
 
-    def restore(self, backend: Backend, layout: FolderFormat, *, with_optimizer: bool) -> None:
+    def restore(self, backend: Backend, *, with_optimizer: bool) -> None:
         """It holds no collective."""
-        backend.load(layout.read(self.path))
+        backend.load(backend.checkpoint_format.read(self.path))
         if with_optimizer:
             assert self.manifest.optimizer is not None
             optimizer_state.read(backend, self.path, self.manifest.optimizer)
@@ -43,56 +43,92 @@ class Checkpoint:
         return None
 
 
-def find(
-    run: RunFolder,
-    wanted: str | None,
-    reason: Callable[[Manifest], str | None],
-    is_last: Callable[[Manifest], bool] = lambda _: False,
-) -> Checkpoint | None:
-    """Collective. Nothing is moved here: the run may yet be refused.
+@dataclass(frozen=True)
+class Restorer:
+    """Finds the checkpoints that a run can use, and loads them: the counterpart of `Saver`."""
 
-    `obstacle` can rule a sound checkpoint out. One of the run's last step, by `is_last`, needs no optimizer state.
-    """
-    if wanted is None:
+    run: RunFolder
+    remote_side: RemoteSide
+
+    def find(self, wanted: str | None, is_last: Callable[[Manifest], bool]) -> Checkpoint | None:
+        """Collective. The checkpoint that `--resume_from_checkpoint` means. It moves no file: the run may be refused.
+
+        `is_last` tells a checkpoint of the run's last step, which needs no optimizer state.
+        """
+        if wanted is None:
+            return None
+        if wanted == "auto":
+            return self._newest(is_last)
+        path = Path(wanted)
+        with self.run.world.together():
+            if not path.is_dir():
+                raise UsageError(f"--resume_from_checkpoint {wanted}: no such folder.")
+            if not (path / FILE_NAME).exists() and any(path.glob("checkpoint-*")):
+                raise UsageError(
+                    f"--resume_from_checkpoint {wanted} is a run's folder. Name one of its checkpoints, or pass "
+                    f"--output_dir {wanted} --resume_from_checkpoint auto."
+                )
+        try:
+            return next(self._usable([Checkpoint(path, read_verified(path, self.run.world))]))
+        except DamagedCheckpoint as error:
+            raise UsageError(f"{wanted} is damaged, or is not a checkpoint of ds-finetune: {error}.") from error
+
+    def find_for_step(self, step: int) -> Checkpoint | None:
+        """Collective. The checkpoint with that step's weights, or else the newest from which training reaches them."""
+        run = self.run
+        for saved in reversed([each for each in run.world.gather(run.checkpoint_steps())[0] if each <= step]):
+            path = run.checkpoint(saved)
+            try:
+                manifest = read_verified(path, run.world)
+            except DamagedCheckpoint as error:
+                logger.warning("A checkpoint is damaged: %s.", error)
+                continue
+            if reason := self.remote_side.rejection_reason(manifest):
+                logger.warning("Cannot resume %s: %s.", path, reason)
+            elif saved == step or manifest.optimizer:
+                return Checkpoint(path, manifest)
         return None
-    if wanted == "auto":
-        valid = _usable(valid_checkpoints(run), reason)
-        newest = next(valid, None)
+
+    def start_from(self, checkpoint: Checkpoint | None, backend: Backend, step: int, *, with_optimizer: bool) -> None:
+        """Load what the run starts from at `step`. With no checkpoint, the base model's weights are all it needs."""
+        if checkpoint is not None:
+            checkpoint.restore(backend, with_optimizer=with_optimizer)
+        self.remote_side.start_from(checkpoint.manifest if checkpoint else None, step, with_optimizer=with_optimizer)
+
+    def load_weights(self, backend: Backend, step: int) -> Path:
+        """Collective. Load the weights of that step's checkpoint and return its path, or raise `DamagedCheckpoint`."""
+        path = self.run.checkpoint(step)
+        manifest = read_verified(path, self.run.world)
+        if reason := self.remote_side.rejection_reason(manifest):
+            raise DamagedCheckpoint(reason)
+        with self.run.world.together():
+            Checkpoint(path, manifest).restore(backend, with_optimizer=False)
+            self.remote_side.load_weights(manifest)
+        return path
+
+    def _newest(self, is_last: Callable[[Manifest], bool]) -> Checkpoint | None:
+        usable = self._usable(valid_checkpoints(self.run))
+        newest = next(usable, None)
         if newest is None or newest.manifest.optimizer or is_last(newest.manifest):
             return newest
-        complete = next((checkpoint for checkpoint in valid if checkpoint.manifest.optimizer), None)
+        complete = next((checkpoint for checkpoint in usable if checkpoint.manifest.optimizer), None)
         if complete is not None:
             logger.warning("%s holds weights only. Falling back to %s.", newest.path, complete.path.name)
         return complete or newest
-    path = Path(wanted)
-    with run.world.together():
-        if not path.is_dir():
-            raise UsageError(f"--resume_from_checkpoint {wanted}: no such folder.")
-        if not (path / FILE_NAME).exists() and any(path.glob("checkpoint-*")):
-            raise UsageError(
-                f"--resume_from_checkpoint {wanted} is a run's folder. Name one of its checkpoints, or pass "
-                f"--output_dir {wanted} --resume_from_checkpoint auto."
-            )
-    try:
-        return next(_usable([Checkpoint(path, read_verified(path, run.world))], reason))
-    except DamagedCheckpoint as error:
-        raise UsageError(f"{wanted} is damaged, or is not a checkpoint of ds-finetune: {error}.") from error
 
-
-def find_for_step(run: RunFolder, step: int, reason: Callable[[Manifest], str | None]) -> Checkpoint | None:
-    """Collective. The checkpoint with that step's weights, or else the newest from which training reaches them."""
-    for saved in reversed([each for each in run.world.gather(run.checkpoint_steps())[0] if each <= step]):
-        path = run.checkpoint(saved)
-        try:
-            manifest = read_verified(path, run.world)
-        except DamagedCheckpoint as error:
-            logger.warning("A checkpoint is damaged: %s.", error)
-            continue
-        if why := reason(manifest):
-            logger.warning("Cannot resume %s: %s.", path, why)
-        elif saved == step or manifest.optimizer:
-            return Checkpoint(path, manifest)
-    return None
+    def _usable(self, checkpoints: Iterable[Checkpoint]) -> Iterator[Checkpoint]:
+        """Raises if there are checkpoints and none is usable: starting afresh would lose the run."""
+        errors, found = [], False
+        for checkpoint in checkpoints:
+            if reason := self.remote_side.rejection_reason(checkpoint.manifest):
+                errors.append(f"cannot resume {checkpoint.path}: {reason}.")
+                continue
+            for error in errors:
+                logger.warning("%s Falling back to %s.", error, checkpoint.path.name)
+            errors, found = [], True
+            yield checkpoint
+        if errors and not found:
+            raise UsageError(errors[0])
 
 
 def newest_with_optimizer(run: RunFolder) -> Path | None:
@@ -102,21 +138,6 @@ def newest_with_optimizer(run: RunFolder) -> Path | None:
             if Manifest.read(path).optimizer:
                 return path
     return None
-
-
-def _usable(checkpoints: Iterable[Checkpoint], reason: Callable[[Manifest], str | None]) -> Iterator[Checkpoint]:
-    """It is an error if there are some, and none is of use: starting afresh would lose the run."""
-    errors, found = [], False
-    for checkpoint in checkpoints:
-        if error := reason(checkpoint.manifest):
-            errors.append(f"cannot resume {checkpoint.path}: {error}.")
-            continue
-        for error in errors:
-            logger.warning("%s Falling back to %s.", error, checkpoint.path.name)
-        errors, found = [], True
-        yield checkpoint
-    if errors and not found:
-        raise UsageError(errors[0])
 
 
 def valid_checkpoints(run: RunFolder) -> Iterator[Checkpoint]:

@@ -48,23 +48,6 @@ class RunConfig:
         return self.deepspeed.stage if self.deepspeed else 0
 
     @property
-    def layout(self) -> str:
-        """Runs with the same layout hold the same tensors on the same ranks. Checkpoints store these very words."""
-        mesh = self.mesh
-        if mesh.dp_size == self.world.size:
-            return self._data_parallel_layout()
-        cut = f"{mesh.tp_size} tensor shards" if mesh.tp_size > 1 else f"{mesh.pp_size} pipeline stages"
-        return f"{cut}, each {self._data_parallel_layout()}" if mesh.dp_size > 1 or self.zero_stage else cut
-
-    def _data_parallel_layout(self) -> str:
-        size = self.mesh.dp_size
-        if self.deepspeed is None or not self.zero_stage:
-            return "one device" if size == 1 else f"DDP on {size} ranks"
-        return (
-            f"ZeRO-{self.zero_stage}{' with offload' * bool(self.deepspeed.offloads)} on {size} rank{'s' * (size > 1)}"
-        )
-
-    @property
     def loss_scaling(self) -> LossScaling:
         if self.dtype != torch.float16:
             return NO_SCALING

@@ -26,7 +26,7 @@ from engines.reporting.recording import Recording
 from engines.settings import Settings, as_record
 from engines.split.cloud_backend import CloudBackend
 from engines.split.connection import Connection, PeerClosed
-from engines.split.halves import HalfFormat, SplitPoint, model_identity
+from engines.split.halves import SplitPoint, model_identity
 from engines.split.handshake import agreed_settings, agreed_source, check_same_model
 from engines.split.protocol import LAYOUT, Handshake, RpcChannel
 from engines.storage import locking
@@ -83,7 +83,6 @@ class _Cloud(RemoteSide):
         _, self._part = SplitPoint(**hello["division"]).parts(handle)
         self._identity = model_identity(handle, self._part)
         check_same_model(hello["model"], self._identity)
-        self._format = HalfFormat(handle, self._part)
         self._interrupts = interrupts
         self._held = ExitStack()
         self._step, self._token, self._pair = 0, "", ""
@@ -143,11 +142,13 @@ class _Cloud(RemoteSide):
         if self._step:
             self._saved = folder.checkpoint(int(saved))
             checkpoint = Checkpoint(self._saved, Manifest.read(self._saved))
-            checkpoint.restore(backend, self._format, with_optimizer=with_optimizer)
+            checkpoint.restore(backend, with_optimizer=with_optimizer)
             logger.info("Resuming from %s.", self._saved)
         with folder.on_main():
             folder.start_from(self._step, None, evaluated=False, best_step=None)
-        writer = ModelWriter(backend, handle, self._format, None, int(run_config.settings.max_shard_megabytes * 1e6))
+        writer = ModelWriter(
+            backend, handle, backend.checkpoint_format, None, int(run_config.settings.max_shard_megabytes * 1e6)
+        )
         description = self._description()
         self._saver = Saver(
             folder, writer, run_config.settings, lambda _: description | {"upcoming_examples": None}, self
@@ -204,7 +205,7 @@ class _Cloud(RemoteSide):
                     atomic.remove_folder(path)
 
     def _load(self, step: int) -> dict[str, Any]:
-        self._backend.load(self._format.read(self._run.checkpoint(int(step))))
+        self._backend.load(self._backend.checkpoint_format.read(self._run.checkpoint(int(step))))
         return {}
 
     def _fetch(self, names: list[str]) -> None:

@@ -16,6 +16,7 @@ from engines.links.codecs import MicroBatchInfo
 from engines.models.source import ModelHandle
 from engines.objectives.classification.objective import Prediction
 from engines.optim import optimizers
+from engines.split.halves import HalfFormat
 from engines.split.protocol import CLOUD, LOSS, Handshake, RpcChannel
 
 
@@ -32,6 +33,7 @@ class CloudBackend(StageBackend):
         objective, settings = Prediction(as_data([_blank(1)], "a blank example")), run_config.settings
         self._collator = objective.prepare(handle.model, settings, run_config.world.device, has_collator=False)
         super().__init__(handle, part, objective, run_config)
+        self.checkpoint_format = HalfFormat(handle, part)
         self._start_optimizer(lambda model: optimizers.from_settings(model, settings, None), self._trainable)
         self._hidden_link, self._logits = edge.links(handshake, run_config, buffered_lengths, self.timeline)
         self.squares = 0.0

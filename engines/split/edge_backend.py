@@ -18,7 +18,7 @@ from engines.links.codecs import MicroBatchInfo
 from engines.models import bottleneck
 from engines.models.source import ModelHandle
 from engines.objectives.classification.objective import Classification
-from engines.split.halves import before_cut
+from engines.split.halves import HalfFormat, before_cut
 from engines.split.protocol import EDGE, LOSS, Handshake
 from engines.split.remote import RemoteCloud
 
@@ -40,6 +40,7 @@ class EdgeBackend(StageBackend):
         buffered_lengths: Mapping[int, int] | None,
     ) -> None:
         super().__init__(handle, part, objective, run_config)
+        self.checkpoint_format = HalfFormat(handle, part)
         self._start_optimizer(make_optimizer, self._trainable)
         self._remote, self._cloud, self._names_examples = cloud, cloud.rpc, buffered_lengths is not None
         self._hidden_link, self._logits = self._cloud.links(handshake, run_config, buffered_lengths, self.timeline)
@@ -63,6 +64,10 @@ class EdgeBackend(StageBackend):
         scored = self._run(micro_batches, None)
         self.traffic()
         return scored
+
+    @property
+    def rank_name(self) -> str:
+        return "edge"
 
     def traffic(self) -> dict[str, int]:
         return {"link_bytes": self._hidden_link.take_bytes() + self._logits.take_bytes()}

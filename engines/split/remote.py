@@ -29,6 +29,8 @@ class RemoteCloud(RemoteSide):
     """Starts the edge's side of a new cut, and gives the cloud's tensors of it."""
     run_token: str
     """It lasts for all of a run, and keeps the cloud from setting another's checkpoints aside."""
+    run_folder: Path
+    """The edge's output folder."""
     signal = 0
 
     def __init__(self, connector: Connector) -> None:
@@ -38,6 +40,7 @@ class RemoteCloud(RemoteSide):
     @contextmanager
     def opened(self, run: RunFolder) -> Iterator[None]:
         """Held for the length of the run, after which the cloud is told how it ended."""
+        self.run_folder = run.path.resolve()
         self.run_token = (run.read_json(STATUS_FILE) or {}).get("split_run") or secrets.token_hex(8)
         with self._connector(run.path) as self._connect:
             # An error's message may quote the data, so the cloud is told only that there was one.
@@ -64,6 +67,9 @@ class RemoteCloud(RemoteSide):
         rpc.send(**self.hello)
         rpc.receive()
         return rpc
+
+    def status(self) -> dict[str, Any]:
+        return {"split_run": self.run_token}
 
     def stop_signal(self) -> int:
         return self.signal

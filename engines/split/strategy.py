@@ -1,22 +1,20 @@
 """The edge's side of a split run: the one loop, with its model placed half here and half on a cloud."""
 
 import dataclasses
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from engines.backends import checks
 from engines.backends.base import Backend, MakeOptimizer
-from engines.backends.data_parallel import MakeBackend
-from engines.backends.strategy import Placement
+from engines.backends.pipeline.strategy import StageStrategy, buffered_lengths_of
+from engines.backends.strategy import MakeBackend
 from engines.config import precision
 from engines.config.run_config import RunConfig
 from engines.data.loader import Loader
-from engines.distributed.mesh import Mesh
+from engines.data.microbatches import MicroBatchLimits
 from engines.errors import UsageError
 from engines.models import bottleneck
-from engines.models.formats import FolderFormat, named_tensors
+from engines.models.formats import named_tensors
 from engines.models.pretrained import Pretrained
 from engines.models.source import ModelHandle, ModelSource, freeze
 from engines.objectives.base import Objective
@@ -26,13 +24,12 @@ from engines.split.edge_backend import EdgeBackend
 from engines.split.halves import HalfFormat, SplitPoint, model_identity
 from engines.split.protocol import LAYOUT, SHARED_SETTINGS, Handshake, release
 from engines.split.remote import Connector, RemoteCloud
-from engines.storage.run_folder import RunFolder
 
-_PASSES = 4
+_MIN_MICRO_BATCHES = 4
 _OF_AN_ADAPTER = ("r", "lora_alpha", "lora_dropout", "use_dora", "use_rslora", "target_modules", "modules_to_save")
 
 
-class Edge(Placement):
+class SplitStrategy(StageStrategy):
     """`model` is `base` with the division's cut, and perhaps with adapters."""
 
     remote_side: RemoteCloud
@@ -43,19 +40,13 @@ class Edge(Placement):
         self._base, self._model, self._split_point, self._is_frozen = base, model, split_point, is_frozen
         self.remote_side = RemoteCloud(connector)
 
-    @contextmanager
-    def opened(self, run: RunFolder) -> Iterator[None]:
-        self._folder = run.path.resolve()
-        with self.remote_side.opened(run):
-            yield
-
-    def prepare(self, handle: ModelHandle, run_config: RunConfig) -> None:
+    def prepare_model(self, handle: ModelHandle, run_config: RunConfig) -> None:
         if run_config.deepspeed is not None:
             raise UsageError(
                 "a side of a split run is one device, so there is nothing for ZeRO. Leave --deepspeed out."
             )
         resumed = run_config.settings.resume_from_checkpoint or "auto"
-        if resumed != "auto" and Path(resumed).resolve().parent != self._folder:
+        if resumed != "auto" and Path(resumed).resolve().parent != self.remote_side.run_folder:
             raise UsageError(
                 f"{resumed} is not in --output_dir, and a split run goes on only in its own two folders. To branch "
                 "off, copy the folder of each side, and resume the copies."
@@ -66,14 +57,18 @@ class Edge(Placement):
             tensors, names = named_tensors(handle.model), self._part.parameter_names(handle)
             freeze(handle, (tensors[name] for name in names if not bottleneck.factor_name(name)), "--freeze_edge")
 
-    def choose_backend(self, run_config: RunConfig, handle: ModelHandle, loader: Loader) -> MakeBackend:
+    def micro_batch_limits(self, limits: MicroBatchLimits, run_config: RunConfig) -> MicroBatchLimits:
+        return dataclasses.replace(limits, min_micro_batches=_MIN_MICRO_BATCHES)
+
+    def backend_factory(self, handle: ModelHandle, run_config: RunConfig, loader: Loader | None) -> MakeBackend:
+        assert loader is not None
         cloud, config, split_point = self.remote_side, self._part.structure.model.config, self._split_point
-        buffered_lengths, lora = checks.buffered_lengths_of(loader), getattr(self._model, "lora", None)
+        buffered_lengths, lora = buffered_lengths_of(loader), getattr(self._model, "lora", None)
         handshake = Handshake(
             channels=split_point.rank or config.hidden_size,
             classes=config.num_labels,
             dtype=precision.NAMES[run_config.dtype],
-            returns_gradients=bool(self.checkpoint_format(handle).names),
+            returns_gradients=bool(HalfFormat(handle, self._part).names),
         )
         cloud.hello = {
             "release": release(),
@@ -102,21 +97,9 @@ class Edge(Placement):
 
         return make
 
-    def checkpoint_format(self, handle: ModelHandle) -> FolderFormat:
-        return HalfFormat(handle, self._part)
+    def layout(self, run_config: RunConfig) -> str:
+        return LAYOUT
 
     def identity(self) -> dict[str, Any]:
         layer, rank, method = dataclasses.astuple(self._split_point)
         return {"split_layer": layer, "split_rank": rank, "split_method": method if rank else None}
-
-    def status(self) -> dict[str, Any]:
-        return {"split_run": self.remote_side.run_token}
-
-    def min_micro_batches(self, mesh: Mesh) -> int:
-        return _PASSES
-
-    def layout(self, run_config: RunConfig) -> str:
-        return LAYOUT
-
-    def name_of_rank(self, mesh: Mesh) -> str:
-        return "edge"

@@ -11,6 +11,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from engines.backends.base import Backend
+from engines.backends.selection import strategy_for
+from engines.backends.strategy import Strategy
 from engines.callbacks import Callback
 from engines.checkpoint import resuming, stand_in
 from engines.checkpoint.saving import Saver
@@ -31,12 +33,11 @@ from engines.reporting.report.page import leave_report
 from engines.reporting.trackers import Trackers
 from engines.settings import Settings, as_record
 from engines.storage import locking
-from engines.storage.manifest import DamagedCheckpoint, read_verified
+from engines.storage.manifest import DamagedCheckpoint
 from engines.storage.run_folder import RESULTS_FILE, RunFolder
 from engines.system import atomic
 from engines.system.seeds import keeping_generators
 from engines.trainer import out_of_memory
-from engines.trainer.earlier_run import find_earlier_run
 from engines.trainer.evaluator import Evaluator
 from engines.trainer.final_record import STATUS_KEY, FinalRecord
 from engines.trainer.loop import Loop
@@ -48,8 +49,16 @@ from engines.trainer.task import Task
 logger = logging.getLogger(__name__)
 
 
-def fit(task: Task, settings: Settings, world: World, *, default_json: str | None = None) -> Result:
-    interrupts = Interrupts(settings, world, task.placement.remote_side.stop_signal)
+def fit(
+    task: Task, settings: Settings, world: World, *, strategy: Strategy | None = None, default_json: str | None = None
+) -> Result:
+    """Collective. Train to the end, from step 0 or from a checkpoint.
+
+    `strategy` defaults to the one that the settings ask for. `default_json` names the DeepSpeed config to use if
+    neither the settings nor the launcher give one.
+    """
+    strategy = strategy or strategy_for(settings)
+    interrupts = Interrupts(settings, world, strategy.remote_side.stop_signal)
     with (
         lost_ranks.explained(),
         sharing_cores(world),
@@ -63,9 +72,9 @@ def fit(task: Task, settings: Settings, world: World, *, default_json: str | Non
         with (
             out_of_memory.explained(run_config),
             locking.lock_run_folder(run_config.settings, world) as run,
-            task.placement.opened(run),
+            strategy.remote_side.opened(run),
         ):
-            setup = Setup(task, train, run_config, find_earlier_run(run, run_config.settings.resume_from_checkpoint))
+            setup = Setup(task, strategy, train, run_config, run)
             resume_point = find_resume_point(setup, run)
             if resume_point is None:
                 logger.info("%s has finished; there is nothing to do.", run.path)
@@ -94,10 +103,10 @@ class _Run:
     def _train(self, backend: Backend) -> dict[str, Any]:
         setup, task, resume_point, settings = self._setup, self._setup.task, self._resume_point, self._settings
         schedule = task.make_schedule(backend.optimizer, setup.run_config, self._state.total_steps)
-        shard_bytes, name = int(settings.max_shard_megabytes * 1e6), task.placement.name_of_rank(backend.mesh)
-        writer = ModelWriter(backend, setup.handle, setup.checkpoint_format, task.tokenizer, shard_bytes)
-        saver = Saver(self._run, writer, settings, self._describe_checkpoint, setup.remote_side)
-        profiler = Profiler(settings, self._run, backend.timeline, setup.remote_side, name)
+        shard_bytes = int(settings.max_shard_megabytes * 1e6)
+        writer = ModelWriter(backend, setup.handle, backend.checkpoint_format, task.tokenizer, shard_bytes)
+        saver = Saver(self._run, writer, settings, self._describe_checkpoint, setup.strategy.remote_side)
+        profiler = Profiler(settings, self._run, backend.timeline, setup.strategy.remote_side, backend.rank_name)
         saver.check()
         resume_point.load(backend, schedule)
         inputs = getattr(task.model, "adapter_folder", None), getattr(task.tokenizer, "name_or_path", None)
@@ -189,20 +198,14 @@ class _Run:
 
     def _load_best(self, backend: Backend) -> Path | None:
         """Gives the checkpoint, unless it is damaged."""
-        state, remote_side = self._state, self._setup.remote_side
+        state = self._state
         assert state.best_step is not None
-        best = self._run.checkpoint(state.best_step)
         try:
-            manifest = read_verified(best, self._world)
-            if reason := remote_side.rejection_reason(manifest):
-                raise DamagedCheckpoint(reason)
+            best = self._setup.restorer.load_weights(backend, state.best_step)
         except DamagedCheckpoint as error:
             logger.warning("The best checkpoint is damaged (%s), so the final model is the last one.", error)
             state.best_step = state.best_metric = None
             return None
-        with self._world.together():
-            backend.load(self._setup.checkpoint_format.read(best))
-            remote_side.load_weights(manifest)
         logger.info("The final model is the best one, from step %d.", state.best_step)
         return best
 
@@ -233,7 +236,10 @@ class _Run:
     @contextmanager
     def _keeping_status(self) -> Iterator[None]:
         """However the run ends, its folder says so, and has a report."""
-        fixed = {"branched_from": self._resume_point.branch_point(self._run), **self._setup.task.placement.status()}
+        fixed = {
+            "branched_from": self._resume_point.branch_point(self._run),
+            **self._setup.strategy.remote_side.status(),
+        }
         fixed |= {"command": self._settings.command, "directory": str(Path.cwd())}
 
         def details() -> dict[str, Any]:

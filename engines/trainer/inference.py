@@ -7,8 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from engines.backends.data_parallel import choose_backend
-from engines.backends.strategy import Placement
+from engines.backends.selection import strategy_for
 from engines.config import precision
 from engines.config.run_config import resolve
 from engines.data.dataset import Data, as_data
@@ -106,13 +105,14 @@ def loaded(
             handle = handle_of(model, settings.seed)
             objective = objective_for(handle.model)
             collator = objective.prepare(handle.model, run_config.settings, world.device, has_collator=has_collator)
-        make_backend = choose_backend(run_config, handle)
+        strategy = strategy_for(settings)
+        make_backend = strategy.backend_factory(handle, run_config, None)
         try:
             with out_of_memory.explained(run_config, trains=False), closing(make_backend(objective, None)) as backend:
                 backend.load(handle.tensors(world))
                 yield (
                     Evaluator(backend, objective),
-                    lambda sets: evaluation_loaders(sets, collator, run_config, Placement()),
+                    lambda sets: evaluation_loaders(sets, collator, run_config, strategy),
                 )
         finally:
             handle.release(None, None)

@@ -82,6 +82,7 @@ class MicroBatchSizer:
         self,
         loader: Loader,
         run_config: RunConfig,
+        layout: str,
         model: nn.Module,
         optimizer: str,
         saved: Mapping[str, Any] | None,
@@ -96,7 +97,7 @@ class MicroBatchSizer:
         )
         self._is_measuring = all(devices)
         if self._is_measuring:
-            self._conditions = self._world.gather(_conditions(run_config, devices, optimizer))[0]
+            self._conditions = self._world.gather(_conditions(run_config, layout, devices, optimizer))[0]
             if saved is not None and saved["conditions"] == self._conditions:
                 self._settle(saved["tokens"], "as in the checkpoint")
 
@@ -149,16 +150,16 @@ def _may_grow(loader: Loader, run_config: RunConfig, model: nn.Module) -> bool:
     inner = transformers_adapter.inner_model(model)
     if inner is not None and getattr(inner.config.get_text_config(), "attn_logit_softcapping", None) is not None:
         return False
-    # A padded batch's attention may need memory by the square of its width. Stages idle the longer, the fewer
-    # micro-batches they have, and the memory of a split run's cloud is not known here.
+    # A padded batch's attention may need memory by the square of its length. A strategy that asks for several
+    # micro-batches overlaps them, and would idle longer with fewer.
     return limits.packed and limits.min_micro_batches == 1
 
 
-def _conditions(run_config: RunConfig, devices: Sequence[str], optimizer: str) -> dict[str, Any]:
+def _conditions(run_config: RunConfig, layout: str, devices: Sequence[str], optimizer: str) -> dict[str, Any]:
     """What decides a step's memory and may change in a resume. Checkpoints store the keys."""
     return {
         "devices": sorted(set(devices)),
-        "layout": run_config.layout,
+        "layout": layout,
         "precision": precision.NAMES[run_config.dtype],
         "optimizer": optimizer,
         "zero_optimization": run_config.json_block("zero_optimization"),

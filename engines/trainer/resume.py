@@ -11,7 +11,6 @@ from torch.optim import Optimizer
 
 from engines.backends import size_limit
 from engines.backends.base import Backend
-from engines.checkpoint import resuming
 from engines.checkpoint.resuming import Checkpoint
 from engines.checkpoint.state import TrainState
 from engines.config import precision
@@ -56,10 +55,10 @@ class ResumePoint:
     def load(self, backend: Backend, schedule: Schedule) -> None:
         """Collective. Give the backend its weights, and its optimizer's state."""
         setup, checkpoint, world, settings = self.setup, self.checkpoint, backend.world, self.setup.run_config.settings
-        if checkpoint is None or len(setup.checkpoint_format.names) < len(setup.handle.names):
+        if checkpoint is None or len(backend.checkpoint_format.names) < len(setup.handle.names):
             backend.load(setup.handle.tensors(world))
         if checkpoint is None:
-            setup.remote_side.start_from(None, 0, with_optimizer=False)
+            setup.restorer.start_from(None, backend, 0, with_optimizer=False)
             return
         with world.together():
             reason = self._optimizer_mismatch(backend.optimizer)
@@ -71,8 +70,7 @@ class ResumePoint:
                 if reason is not None:
                     changes.accept(settings, checkpoint.path, [Change.of("optim", reason)], " with a new optimizer")
             with_optimizer = reason is None and self.final_record is None
-            checkpoint.restore(backend, setup.checkpoint_format, with_optimizer=with_optimizer)
-            setup.remote_side.start_from(checkpoint.manifest, self.state.step, with_optimizer=with_optimizer)
+            setup.restorer.start_from(checkpoint, backend, self.state.step, with_optimizer=with_optimizer)
         saved = checkpoint.manifest
         logger.info("Resuming from %s, step %d, saved with %s.", checkpoint.path, saved.step, saved.layout)
 
@@ -84,7 +82,13 @@ class ResumePoint:
         if self._optimizer_mismatch(backend.optimizer):
             forgotten_updates = self.state.step - self.state.skipped_steps
         return MicroBatchSizer(
-            setup.loader(self.sampler), setup.run_config, backend.model, optimizer, saved, forgotten_updates
+            setup.loader(self.sampler),
+            setup.run_config,
+            setup.layout,
+            backend.model,
+            optimizer,
+            saved,
+            forgotten_updates,
         )
 
     def branch_point(self, run: RunFolder) -> str | None:
@@ -143,9 +147,9 @@ def find_resume_point(setup: Setup, run: RunFolder) -> ResumePoint | None:
             return _repair(setup, run, sampler, final_record)
         elif final_record and (resume_point := _finish(setup, run, sampler, final_record)):
             return resume_point
-    checkpoint = _find(setup, run, settings.resume_from_checkpoint)
+    checkpoint = _find(setup, settings.resume_from_checkpoint)
     if checkpoint is None and settings.resume_from_checkpoint and status is not None:
-        checkpoint = _find(setup, run, status.get("branched_from"))
+        checkpoint = _find(setup, status.get("branched_from"))
     if checkpoint is not None:
         return _resumed(setup, checkpoint)
     if has_finished:
@@ -155,7 +159,7 @@ def find_resume_point(setup: Setup, run: RunFolder) -> ResumePoint | None:
     return ResumePoint(setup, sampler, TrainState(setup.total_steps(sampler, 0, Position()), loss_scale=scale))
 
 
-def _find(setup: Setup, run: RunFolder, wanted: str | None) -> Checkpoint | None:
+def _find(setup: Setup, wanted: str | None) -> Checkpoint | None:
     def is_last(manifest: Manifest) -> bool:
         if not TrainState.from_record(manifest.progress).is_done:
             return False
@@ -163,7 +167,7 @@ def _find(setup: Setup, run: RunFolder, wanted: str | None) -> Checkpoint | None
             manifest.identity, setup.identity(_sampler_for(setup, manifest.settings, manifest.identity))
         )
 
-    return resuming.find(run, wanted, setup.remote_side.rejection_reason, is_last)
+    return setup.restorer.find(wanted, is_last)
 
 
 def _repair(setup: Setup, run: RunFolder, sampler: Sampler, final_record: FinalRecord | None) -> ResumePoint | None:
@@ -174,10 +178,10 @@ def _repair(setup: Setup, run: RunFolder, sampler: Sampler, final_record: FinalR
         return None
     error = next(iter(damage.values()))
     if final_record is None:
-        checkpoint = _find(setup, run, "auto")
+        checkpoint = _find(setup, "auto")
     else:
         step = final_record.state.step_of_final_model(setup.run_config.settings)
-        checkpoint = resuming.find_for_step(run, step, setup.remote_side.rejection_reason)
+        checkpoint = setup.restorer.find_for_step(step)
     if checkpoint is None:
         raise UsageError(
             f"{run.path} has finished, but {error}, and no checkpoint is left from which to rebuild it. Restore it "
@@ -192,7 +196,7 @@ def _repair(setup: Setup, run: RunFolder, sampler: Sampler, final_record: FinalR
 def _finish(setup: Setup, run: RunFolder, sampler: Sampler, final_record: FinalRecord) -> ResumePoint | None:
     """For a run that ended between its last step and its results. None if it has to resume like any other."""
     step = final_record.state.step_of_final_model(setup.run_config.settings)
-    checkpoint = resuming.find_for_step(run, step, setup.remote_side.rejection_reason)
+    checkpoint = setup.restorer.find_for_step(step)
     if checkpoint is None or checkpoint.manifest.step < step:
         return None
     return _at_the_end(

@@ -3,14 +3,15 @@
 import logging
 import math
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 
+from engines.backends.strategy import Strategy
 from engines.checkpoint import stand_in
+from engines.checkpoint.resuming import Restorer
 from engines.checkpoint.state import BestModelRule, TrainState
 from engines.config import precision
 from engines.config.run_config import RunConfig
@@ -24,8 +25,10 @@ from engines.models.source import EarlierRun, enable_activation_checkpointing, f
 from engines.optim.optimizers import beyond_settings
 from engines.reporting import trackers
 from engines.settings import origin_of
+from engines.storage.run_folder import RunFolder
 from engines.system.seeds import keeping_generators
 from engines.trainer.changes import BEST_RULE, DATA, DATA_SIZE, VALIDATION_DATA
+from engines.trainer.earlier_run import find_earlier_run
 from engines.trainer.task import Task, evaluation_loaders
 
 logger = logging.getLogger(__name__)
@@ -60,9 +63,11 @@ _EXAMPLES_SEARCHED_FOR_MEDIA = 64
 class Setup:
     """Making one is collective."""
 
-    def __init__(self, task: Task, train: Data, run_config: RunConfig, earlier: EarlierRun | None = None) -> None:
-        self.task, self.train, self.run_config = task, train, run_config
+    def __init__(self, task: Task, strategy: Strategy, train: Data, run_config: RunConfig, run: RunFolder) -> None:
+        self.task, self.strategy, self.train, self.run_config = task, strategy, train, run_config
+        self.restorer = Restorer(run, strategy.remote_side)
         settings, world = run_config.settings, run_config.world
+        earlier = find_earlier_run(run, settings.resume_from_checkpoint)
         with world.together():
             evals, tests = task.evaluation_sets()
             self.best_rule = BestModelRule.of(settings)
@@ -73,22 +78,20 @@ class Setup:
                 freeze_embeddings(self.handle)
             if settings.gradient_checkpointing:
                 enable_activation_checkpointing(model)
-            task.placement.prepare(self.handle, run_config)
+            strategy.prepare_model(self.handle, run_config)
             if not any(parameter.requires_grad for parameter in model.parameters()):
                 raise UsageError("no parameter of the model has requires_grad set, so there is nothing to train.")
             has_collator = any(data.collate_fn for data in (train, *evals.values(), *tests.values()))
             self.collator = task.objective.prepare(model, settings, world.device, has_collator=has_collator)
             self._check_settings(evals)
             self._check_shard_size()
-            self.eval_loaders = evaluation_loaders(evals, self.collator, run_config, task.placement)
-            self.test_loaders = evaluation_loaders(tests, self.collator, run_config, task.placement)
+            self.eval_loaders = evaluation_loaders(evals, self.collator, run_config, strategy)
+            self.test_loaders = evaluation_loaders(tests, self.collator, run_config, strategy)
             self._fingerprint = train.fingerprint()
         # A checkpoint may yet change the size of a step, on which nothing that is decided here depends.
         loader = self.loader(Sampler(len(train), run_config.global_batch_size(), settings.seed, settings.shuffle))
-        self.make_backend = task.placement.choose_backend(run_config, self.handle, loader)
-        self.layout = task.placement.layout(run_config)
-        self.remote_side = task.placement.remote_side
-        self.checkpoint_format = task.placement.checkpoint_format(self.handle)
+        self.make_backend = strategy.backend_factory(self.handle, run_config, loader)
+        self.layout = strategy.layout(run_config)
         with world.together():
             self._identity = self._describe(evals)
             # Read now: the base model's files may be gone by the time of a save.
@@ -117,9 +120,8 @@ class Setup:
     def loader(self, sampler: Sampler) -> Loader:
         settings, mesh, collator = self.run_config.settings, self.run_config.mesh, self.collator
         limits = self.run_config.limits(packed=collator.packed, has_tokens=collator.has_tokens)
-        limits = replace(limits, min_micro_batches=self.task.placement.min_micro_batches(mesh))
-        # An example's activations are remembered by the ranks that it passed through.
-        pins = settings.activation_compression == "delta"
+        limits = self.strategy.micro_batch_limits(limits, self.run_config)
+        pins = self.strategy.pins_examples(settings)
         return Loader(
             self.train, sampler, collator, limits, mesh.dp_rank, mesh.dp_size, settings.dataloader_num_workers, pins
         )
@@ -158,8 +160,9 @@ class Setup:
             tokens,
             f"{state.total_steps:,}",
         )
-        if settings.activation_compression == "delta":
-            self._say_what_delta_gains(sampler, state)
+        end = sampler.advanced(state.position, state.total_steps - state.step)
+        epochs = sampler.epochs_at(state.position), sampler.epochs_at(end)
+        self.strategy.announce(settings, *epochs, is_resumed=state.step > 0)
         per_device = settings.per_device_train_batch_size
         is_like_a_packed_recipe = per_device is not None and (settings.packing or per_device == 1)
         if self.collator.packed and settings.global_batch_size is None and is_like_a_packed_recipe:
@@ -168,21 +171,6 @@ class Setup:
                 "if these flags come from such a recipe, set a larger --global_batch_size in their place.",
                 examples,
                 tokens,
-            )
-
-    def _say_what_delta_gains(self, sampler: Sampler, state: TrainState) -> None:
-        start = sampler.epochs_at(state.position)
-        end = sampler.epochs_at(sampler.advanced(state.position, state.total_steps - state.step))
-        # The memories start empty, after a resume too, and a whole epoch must pass before they hold every example.
-        warm = max(self.run_config.settings.compression_warmup_epochs, math.ceil(start) + 1)
-        if state.step:
-            logger.info("The memories of delta compression start empty, so each example goes whole once more.")
-        if end - warm < (end - start) / 4:
-            logger.warning(
-                "This run is too short to gain much from --activation_compression delta: it ends at epoch %.3g, and "
-                "activations go whole until the end of epoch %d. `direct` compresses them from the first step.",
-                end,
-                warm,
             )
 
     def _freeze_towers_on_text(self, earlier: EarlierRun | None) -> dict[str, bool]:
@@ -240,7 +228,7 @@ class Setup:
             **self.handle.identity(),
             **self._towers,
             **self.task.objective.identity(),
-            **self.task.placement.identity(),
+            **self.strategy.identity(),
             **{name: getattr(settings, name) for name in _DECIDE_THE_RESULT},
             "num_train_epochs": None if settings.max_steps > 0 else settings.num_train_epochs,
             "the DeepSpeed config's optimizer": beyond_settings(self.run_config.json_block("optimizer"), settings),

@@ -2,14 +2,14 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
 from torch.optim import Optimizer
 
 from engines.backends import size_limit
-from engines.backends.strategy import Placement
+from engines.backends.strategy import Strategy
 from engines.callbacks import Callback
 from engines.config.run_config import RunConfig
 from engines.data.batch import Collator
@@ -39,7 +39,6 @@ class Task:
     scheduler: SchedulerFactory | None = None
     tokenizer: Any = None
     data_collator: CollateFn | None = None
-    placement: Placement = field(default_factory=Placement)
 
     def __post_init__(self) -> None:
         for name, form in (("optimizer", optimizers.FACTORY_FORM), ("scheduler", schedules.FACTORY_FORM)):
@@ -103,7 +102,7 @@ def evaluation_sets(given: Any, prefix: str, collator: CollateFn | None = None) 
 
 
 def evaluation_loaders(
-    sets: Mapping[str, Data], collator: Collator, run_config: RunConfig, placement: Placement
+    sets: Mapping[str, Data], collator: Collator, run_config: RunConfig, strategy: Strategy
 ) -> dict[str, Loader]:
     """Every example once and in order, whatever a DataLoader says of shuffling or of its last batch."""
     settings, mesh = run_config.settings, run_config.mesh
@@ -111,7 +110,7 @@ def evaluation_loaders(
     for prefix, data in sets.items():
         examples = data.loader_settings.get("per_device_train_batch_size", settings.per_device_eval_batch_size)
         limits = run_config.limits(packed=collator.packed, has_tokens=collator.has_tokens, examples=examples)
-        limits = replace(limits, min_micro_batches=placement.min_micro_batches(mesh))
+        limits = strategy.micro_batch_limits(limits, run_config)
         sampler = Sampler(len(data), max(EVAL_EXAMPLES_PER_RANK, examples or 0) * mesh.dp_size, settings.seed)
         workers = data.loader_settings.get("dataloader_num_workers", settings.dataloader_num_workers)
         loaders[prefix] = Loader(data, sampler, collator, limits, mesh.dp_rank, mesh.dp_size, workers)

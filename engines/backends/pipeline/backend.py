@@ -86,6 +86,10 @@ class PipelineBackend(StageBackend):
         with torch.no_grad():
             return self._run(micro_batches, None)
 
+    @property
+    def rank_name(self) -> str:
+        return f"{super().rank_name}, stage {self.mesh.pp_rank}"
+
     def traffic(self) -> dict[str, int]:
         metrics = {"link_bytes": int(self.world.sum([self._after.take_bytes() if self._after else 0])[0])}
         return metrics | ({"tied_bytes": self._tied_bytes} if self._tied_bytes else {})

@@ -1,14 +1,76 @@
 """Where a model is divided into stages: from its `base_model_pp_plan`, and from a forward pass of a probe model."""
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 from torch import Tensor, nn
 
-from engines.models.families import CannotPartition, Family, text_backbone
+from engines.backends.partition_trials import (
+    compare,
+    output_gradient,
+    pass_results,
+    probe_forward,
+    reference_pass,
+    trainable_probe,
+    trial,
+)
+from engines.backends.pipeline.parts import stages_of
+from engines.models.families import CannotPartition, Family, ModelStructure, text_backbone
+
+
+def try_pipeline(model: Any) -> Family:
+    """Each kind of layer is tried as a stage of its own, so the result holds for any number of stages."""
+    with trial():
+        probe = trainable_probe(model)
+        trace = _Trace(probe, lambda: probe_forward(probe))
+        expected = reference_pass(probe)
+    try:
+        with trial():
+            compare(_staged_pass(ModelStructure(probe, trace.family)), expected)
+    except CannotPartition as error:
+        if name := trace.learned_input():
+            raise CannotPartition(
+                f"its layers take `{name}` from other layers or from the embeddings, and only hidden states cross "
+                "between stages"
+            ) from error
+        raise
+    return trace.family
+
+
+def _staged_pass(structure: ModelStructure) -> dict[str, Tensor]:
+    probe = structure.model
+    real = {module: dict(module.named_parameters(recurse=False)) for module in probe.modules()}
+    # As on a real rank, the weights of other stages have no values.
+    absent = {
+        module: {name: nn.Parameter(p.to("meta"), p.requires_grad) for name, p in own.items()}
+        for module, own in real.items()
+    }
+
+    def give(weights: Mapping[nn.Module, Mapping[str, nn.Parameter]], modules: Iterable[nn.Module]) -> None:
+        for module in modules:
+            for name, parameter in weights[module].items():
+                setattr(module, name, parameter)
+
+    # The layers that the probe skips have no weights, and go with the one before them.
+    starts = [n for n, layer in enumerate(structure.layers) if not any(p.is_meta for p in layer.parameters())]
+    give(absent, real)
+    inputs: list[Tensor] = []
+    outputs: list[Tensor] = []
+    for part in stages_of(structure, [end - start for start, end in pairwise([*starts, len(structure.layers)])]):
+        if outputs:
+            inputs.append(outputs[-1].detach().requires_grad_())
+        give(real, modules := part.modules())
+        outputs.append(part.run(lambda: probe_forward(probe), inputs[-1] if inputs else None))
+        give(absent, modules)
+    give(real, real)
+    outputs[-1].backward(output_gradient(outputs[-1]))
+    for output, received in zip(reversed(outputs[:-1]), reversed(inputs), strict=True):
+        output.backward(received.grad)
+    return pass_results(probe, outputs[-1])
 
 
 @dataclass
@@ -19,7 +81,7 @@ class _LayerCall:
     output: Any = None
 
 
-class PipelinePlan:
+class _Trace:
     """`forward` runs the probe model. `family` is still to be proved by a trial."""
 
     def __init__(self, probe: Any, forward: Callable[[], object]) -> None:

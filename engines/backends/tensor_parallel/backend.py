@@ -79,6 +79,10 @@ class TensorParallelBackend(Backend):
             for flat_param in self._inner.flat_params()
         ]
 
+    @property
+    def rank_name(self) -> str:
+        return f"{super().rank_name}, shard {self.mesh.tp_rank}"
+
     def local_slice(self, name: str) -> LocalSlice | None:
         local = self._inner.local_slice(name)
         return local and self._in_unsharded(name, local)

@@ -5,7 +5,8 @@ import torch
 import transformers
 
 import engines
-from engines.backends import checks
+from engines.backends.pipeline.strategy import checked_structure
+from engines.backends.tensor_parallel.strategy import checked_tensor_plan
 from engines.config.run_config import RunConfig
 from engines.distributed.mesh import Mesh
 from engines.distributed.world import World
@@ -108,7 +109,7 @@ def check(config, *, shards=1, stages=1):
         model = transformers.AutoModelForCausalLM.from_config(config)
     mesh = Mesh(World(torch.device("cpu"), size=shards * stages), shards, stages)
     run_config = RunConfig(engines.Settings(), None, torch.float32, mesh)
-    return (checks.for_pipeline if stages > 1 else checks.for_tensor_parallelism)(model, run_config)
+    return checked_structure(model, run_config) if stages > 1 else checked_tensor_plan(model, run_config)
 
 
 @pytest.mark.parametrize(
