@@ -8,12 +8,15 @@ from torch import Tensor, nn
 
 from engines.kernels import torch_adapter, trials
 
-# On a CPU, a product of this many values is still in the cache when it is added.
+# On a CPU, a result of this many values is still in the cache when it is added.
 _BLOCK_VALUES = 2**20
 
 
 def is_possible(weight: Tensor) -> bool:
-    """Not where a hook waits for the gradient, as those of ZeRO's buckets do. DDP's read `.grad`, and need no more."""
+    """Whether the gradient can be added in place.
+
+    It cannot if a hook waits for it, as those of ZeRO's buckets do. DDP's hooks only read `.grad`.
+    """
     if not (isinstance(weight, nn.Parameter) and weight.requires_grad) or torch_adapter.has_gradient_hooks(weight):
         return False
     total = weight if weight.grad is None else weight.grad
@@ -21,39 +24,40 @@ def is_possible(weight: Tensor) -> bool:
 
 
 def is_due(weight: Tensor) -> bool:
-    """Within a backward pass: whether to add to `.grad` now, and give autograd no gradient for this weight."""
+    """Whether this backward pass should add to `.grad` itself, and return no gradient for the weight to autograd."""
     return is_possible(weight) and not torch.is_grad_enabled() and torch_adapter.backward_fills_every_grad()
 
 
-def weight_gradient(weight: Tensor, to_outputs: Tensor, inputs: Tensor, scale: float = 1.0) -> Tensor | None:
-    """What a linear layer's backward pass gives autograd for its weight, whose gradient is scaled by `scale`."""
+def weight_gradient(weight: Tensor, grad_outputs: Tensor, inputs: Tensor, scale: float = 1.0) -> Tensor | None:
+    """Compute a linear layer's weight gradient, times `scale`. Return None if it was added to `.grad` in place."""
     if not is_due(weight):
-        product = to_outputs.T @ inputs
-        return product if scale == 1 else product.mul_(scale)
-    total = add_matmul(weight.grad, to_outputs.T, inputs, scale)
+        result = grad_outputs.T @ inputs
+        return result if scale == 1 else result.mul_(scale)
+    total = add_matmul(weight.grad, grad_outputs.T, inputs, scale)
     if weight.grad is None:
         weight.grad = total
     return None
 
 
 def add_matmul(total: Tensor | None, left: Tensor, right: Tensor, scale: float = 1.0) -> Tensor:
-    """`total + scale * left @ right`, in fp32 and in place. With no `total`, it starts a new one."""
+    """Compute `total + scale * left @ right`, in fp32 and in place. With no `total`, a new one is allocated."""
     beta = 0 if total is None else 1
     if total is None:
         total = left.new_empty(len(left), right.shape[1], dtype=torch.float32)
     if left.dtype == torch.float32:
         return torch.addmm(total, left, right, beta=beta, alpha=scale, out=total)
-    # In fp16 the product must overflow as it does on the layouts that cannot come here, or they would skip other steps.
+    # In fp16 the result must overflow as it does in the layouts without this fusion, or they would skip different
+    # steps.
     is_bf16_on_gpu = left.is_cuda and left.dtype == torch.bfloat16
     if is_bf16_on_gpu and trials.passes("bf16 matrix multiplications with fp32 sums", _try_fp32_sums, left.device):
         return _add_in_one_kernel(total, left, right, beta, scale)
     rows = len(total) if left.is_cuda else max(_BLOCK_VALUES // total.shape[1], 1)
     for block, factor in zip(total.split(rows), left.split(rows), strict=True):
-        product = factor @ right
+        result = factor @ right
         if beta:
-            block.add_(product, alpha=scale)
+            block.add_(result, alpha=scale)
         else:
-            block.copy_(product if scale == 1 else product.mul_(scale))
+            block.copy_(result if scale == 1 else result.mul_(scale))
     return total
 
 
@@ -63,7 +67,7 @@ def _add_in_one_kernel(total: Tensor, left: Tensor, right: Tensor, beta: float, 
 
 def _try_fp32_sums(device: torch.device) -> None:
     def twice(left: Tensor, right: Tensor) -> Tensor:
-        # A share of a flat buffer need not be aligned, and a new sum starts from whatever the memory held.
+        # A slice of a flat buffer need not be aligned, and a new sum starts from uninitialised memory.
         total = torch.full((1 + 512 * 512,), torch.nan, device=device)[1:].view(512, 512)
         _add_in_one_kernel(total, left.T, right, 0, 1)
         _add_in_one_kernel(total, left.T, right, 1, 2)

@@ -22,7 +22,10 @@ _INDUCTOR_OPTIONS: dict[str, Any] = {"triton.mix_order_reduction": False}
 
 
 class CompiledBlocks:
-    """No module is replaced, so names, hooks and checkpoints stay as they are. With no blocks, it does nothing."""
+    """Compiles blocks without replacing any module, so names, hooks and checkpoints stay the same.
+
+    With no blocks, it does nothing.
+    """
 
     def __init__(self, blocks: list[nn.Module] | None = None) -> None:
         self._blocks = blocks or []
@@ -31,25 +34,25 @@ class CompiledBlocks:
 
     @classmethod
     def of(cls, model: nn.Module, settings: Settings, device: torch.device) -> "CompiledBlocks":
-        """Call it before a backend lays the model out. If the flag cannot be heeded, the log says why."""
+        """Find the blocks, before a backend shards the model. If --torch_compile cannot be used, the log says why."""
         if not settings.torch_compile:
             return cls()
         blocks = list(_repeated_blocks(model))
         if settings.tensor_parallel_size > 1:
-            _say_it_is_off("tensor parallelism communicates inside each block")
+            _warn_disabled("tensor parallelism communicates inside each block")
         elif _is_quantised(model):
-            _say_it_is_off("a compiled block may keep its quantised weights unpacked until the backward pass")
+            _warn_disabled("a compiled block may keep its quantised weights dequantised until the backward pass")
         elif not blocks:
-            _say_it_is_off("the model has no repeated block, or only ones with BatchNorm")
+            _warn_disabled("the model has no repeated block, or only ones with BatchNorm")
         elif not trials.passes("torch.compile", _trial, device):
-            _say_it_is_off("it needs a working C++ compiler, and Triton on a GPU; `finetune doctor` checks the former")
+            _warn_disabled("it needs a working C++ compiler, and Triton on a GPU; `finetune doctor` checks the former")
         else:
             return cls(blocks)
         return cls()
 
     @contextmanager
     def applied(self) -> Iterator[set[nn.Module]]:
-        """Gives the modules that are compiled, in which nothing else may stand in for a `forward`."""
+        """Compile the blocks, and yield the compiled modules, whose `forward` nothing else may override."""
         blocks = [block for block in self._blocks if _is_plain(block)]
         if self._blocks and not self._is_announced:
             self._announce(blocks)
@@ -79,7 +82,7 @@ class CompiledBlocks:
                     return call(self._compiled)
             except dynamo_adapter.CompilerError as error:
                 cause = str(error).strip().partition("\n")[0]
-                _say_it_is_off(f"{type(block).__name__} failed to compile ({cause})")
+                _warn_disabled(f"{type(block).__name__} failed to compile ({cause})")
                 self._blocks = []
         return call(_forward)
 
@@ -91,10 +94,10 @@ class CompiledBlocks:
                 "Compiling %d of %d blocks (%s), so the first step is slow.", len(blocks), len(self._blocks), name
             )
         else:
-            _say_it_is_off("there are hooks inside each block, such as those by which ZeRO-3 gathers parameters")
+            _warn_disabled("there are hooks inside each block, such as those by which ZeRO-3 gathers parameters")
 
 
-def _say_it_is_off(reason: str) -> None:
+def _warn_disabled(reason: str) -> None:
     logger.warning("--torch_compile is off, and the model runs uncompiled: %s.", reason)
 
 
@@ -107,19 +110,22 @@ def _forward(block: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _repeated_blocks(module: nn.Module) -> Iterator[nn.Module]:
-    """The outermost modules that share a list with another of the same class and sizes."""
+    """Yield the outermost modules that share a list with another of the same class and shapes."""
     is_list = isinstance(module, nn.ModuleList | nn.Sequential)
-    forms = {child: _form(child) if is_list else None for child in module.children()}
-    counts = Counter(forms.values())
-    for child, form in forms.items():
-        if form is not None and counts[form] > 1:
+    signatures = {child: _signature(child) if is_list else None for child in module.children()}
+    counts = Counter(signatures.values())
+    for child, signature in signatures.items():
+        if signature is not None and counts[signature] > 1:
             yield child
         else:
             yield from _repeated_blocks(child)
 
 
-def _form(module: nn.Module) -> tuple[Any, ...] | None:
-    """None for what is no block. BatchNorm gets hooks in training, for micro-batches of one example."""
+def _signature(module: nn.Module) -> tuple[Any, ...] | None:
+    """Return a block's class and shapes, or None if the module cannot be compiled as a block.
+
+    That includes any with BatchNorm, which gets hooks in training for micro-batches of one example.
+    """
     has_statistics = any(getattr(part, "running_var", None) is not None for part in module.modules())
     if has_statistics or isinstance(module, nn.ModuleList | nn.ModuleDict) or not list(module.children()):
         return None
@@ -132,7 +138,7 @@ def _is_quantised(model: nn.Module) -> bool:
 
 
 def _is_plain(block: nn.Module) -> bool:
-    """A graph is reused without a look at hooks, so one block's would be skipped, or would run for all."""
+    """Whether the block has no hooks or overrides. A reused graph would skip one block's hooks, or run them for all."""
     parts = list(block.modules())
     return not any("forward" in vars(part) for part in parts) and not any(map(torch_adapter.has_hooks, parts[1:]))
 

@@ -1,4 +1,4 @@
-"""Finds the modules of a model that a kernel can stand in for, and lets it do so for the length of a block."""
+"""Finds the modules of a model that a fused kernel can compute, and temporarily overrides their `forward`."""
 
 import functools
 import inspect
@@ -19,29 +19,32 @@ from engines.models.overriding import overriding
 
 Forward = Callable[..., Tensor]
 
-_WIDTH = 8
+_HIDDEN_SIZE = 8
 
 
 class _Fusion(NamedTuple):
     forward: Forward
     skipped: tuple[nn.Module, ...] = ()
-    """The modules within that it does not call."""
+    """The submodules that `forward` does not call."""
     overwritten: tuple[nn.Module, ...] = ()
-    """Those whose outputs its backward pass may write over, and which a hook must therefore not keep."""
+    """The submodules whose outputs the backward pass may overwrite, and which a hook must therefore not keep."""
 
 
 class FusedLayers:
-    """No module is replaced, so names, hooks and checkpoints stay as they are. With no model, it does nothing."""
+    """Fuses layers without replacing any module, so names, hooks and checkpoints stay the same.
+
+    With no model, it does nothing.
+    """
 
     def __init__(self, model: nn.Module | None = None) -> None:
         self._working = linear.WorkingWeights()
-        self.fusions = dict(self._found(model)) if model is not None else {}
+        self.fusions = dict(self._find_fusions(model)) if model is not None else {}
         self.keeps_bf16 = model is not None and self._covers_all_weights(model)
         """Whether bf16 autocast gets a bf16 residual stream, as ZeRO has. Other code may not expect one."""
 
     @contextmanager
     def applied(self, except_for: Container[nn.Module] = ()) -> Iterator[None]:
-        """The weights must not change within it."""
+        """Use the fused layers within the block. The weights must not change in it."""
         with ExitStack() as stack:
             stack.callback(self._working.clear)
             for module, (forward, skipped, overwritten) in self.fusions.items():
@@ -52,10 +55,10 @@ class FusedLayers:
                     stack.enter_context(overriding(module, forward=functools.partial(forward, module)))
             yield
 
-    def _found(self, model: Any) -> Iterator[tuple[nn.Module, _Fusion]]:
+    def _find_fusions(self, model: Any) -> Iterator[tuple[nn.Module, _Fusion]]:
         modules = [module for module in model.modules() if type(module).__module__.startswith("transformers.models.")]
-        with_rope = {kind: rotary.fused_forward(kind, modules) for kind in set(map(type, modules))}
-        of_torch: dict[type, Forward] = {
+        with_rope = {cls: rotary.fused_forward(cls, modules) for cls in set(map(type, modules))}
+        torch_layers: dict[type, Forward] = {
             nn.Linear: self._linear,
             nn.Embedding: self._embedding,
             nn.LayerNorm: self._layer_norm,
@@ -63,16 +66,18 @@ class FusedLayers:
         }
         silus = nn.SiLU, type(ACT2FN["silu"])
         for module in modules:
-            yield from (
-                (child, _Fusion(of_torch[type(child)])) for child in module.children() if type(child) in of_torch
-            )
-            kind: Any = type(module)
+            for child in module.children():
+                if type(child) in torch_layers:
+                    yield child, _Fusion(torch_layers[type(child)])
+            cls: Any = type(module)
             activation: Any = getattr(module, "act_fn", None)
-            if kind.__name__.endswith("RMSNorm"):
-                yield from ((module, _Fusion(form)) for form in (_norm, _centred_norm) if _is_spelled_like(kind, form))
-            elif type(activation) in silus and _is_spelled_like(kind, _gated):
+            if cls.__name__.endswith("RMSNorm"):
+                for norm in (_norm, _centred_norm):
+                    if _is_equivalent(cls, norm):
+                        yield module, _Fusion(norm)
+            elif type(activation) in silus and _is_equivalent(cls, _gated):
                 yield module, _Fusion(_gated, (activation,), (module.gate_proj, module.up_proj))
-            elif forward := with_rope[kind]:
+            elif forward := with_rope[cls]:
                 yield module, _Fusion(forward)
         if is_peft(model):
             from engines.models.adapters import peft_adapter
@@ -127,7 +132,7 @@ def _norm(norm: Any, hidden_states: Tensor) -> Tensor:
 
 
 def _centred_norm(norm: Any, hidden_states: Tensor) -> Tensor:
-    """Gemma's and Qwen3.5's, whose weight is centred on zero."""
+    """The RMSNorm of Gemma and Qwen3.5, whose weight is centred on zero."""
     return ops.rms_norm(hidden_states, 1 + norm.weight.float(), norm.eps).to(hidden_states.dtype)
 
 
@@ -141,23 +146,28 @@ def _gated(block: Any, hidden_states: Tensor) -> Tensor:
 
 
 @functools.cache
-def _is_spelled_like(kind: Any, forward: Forward) -> bool:
-    """Run the class's own code on a stand-in that has only what ours reads. Any other attribute rules it out."""
-    if len(inspect.signature(kind.forward).parameters) != 2:
+def _is_equivalent(cls: Any, forward: Forward) -> bool:
+    """Whether the class's own `forward` gives the same result as ours.
+
+    It runs on a stub with only the attributes that ours reads, so a class that needs any other is ruled out.
+    """
+    if len(inspect.signature(cls.forward).parameters) != 2:
         return False
     # Large values show a clamp, and a large epsilon shows where it is added.
-    hidden, *matrices = 9 * torch.randn(4, _WIDTH, _WIDTH, generator=torch.Generator().manual_seed(0), device="cpu")
+    hidden, *matrices = 9 * torch.randn(
+        4, _HIDDEN_SIZE, _HIDDEN_SIZE, generator=torch.Generator().manual_seed(0), device="cpu"
+    )
     layers = {name: matrix.matmul for name, matrix in zip(("gate_proj", "up_proj", "down_proj"), matrices, strict=True)}
     attributes: dict[Forward, dict[str, Any]] = {
         _norm: {"weight": hidden[0], "variance_epsilon": 9.0},
         _centred_norm: {"weight": hidden[0], "eps": 9.0},
         _gated: {**layers, "act_fn": nn.SiLU()},
     }
-    stand_in = SimpleNamespace(**attributes[forward])
-    vars(stand_in).update({name: MethodType(f, stand_in) for name, f in vars(kind).items() if type(f) is FunctionType})
+    stub = SimpleNamespace(**attributes[forward])
+    vars(stub).update({name: MethodType(f, stub) for name, f in vars(cls).items() if type(f) is FunctionType})
     try:
-        theirs = kind.forward(stand_in, hidden)
+        theirs = cls.forward(stub, hidden)
     except (AttributeError, RuntimeError, TypeError, ValueError):
         return False
-    ours = forward(stand_in, hidden)
+    ours = forward(stub, hidden)
     return isinstance(theirs, Tensor) and theirs.shape == ours.shape and torch.allclose(theirs, ours, rtol=1e-4)

@@ -12,7 +12,7 @@ from torch.autograd.function import once_differentiable
 from engines.data import IGNORE_INDEX
 from engines.kernels.torch_adapter import backward_retains_graph
 
-_WIDEST_BLOCK = 32768
+_MAX_BLOCK_SIZE = 32768
 
 
 def rms_norm(hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
@@ -23,7 +23,7 @@ def rms_norm(hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
 
 
 def swiglu(gate: Tensor, values: Tensor) -> Tensor:
-    """The backward pass writes over both."""
+    """Compute `silu(gate) * values`. The backward pass overwrites both inputs."""
     return _Swiglu.apply(gate.contiguous(), values.contiguous())
 
 
@@ -47,19 +47,19 @@ class _Swiglu(torch.autograd.Function):
 
 
 def rope(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-    """Liger's other RoPE writes over the query and the key, which a model may read again."""
+    """Apply RoPE out of place. Liger's other RoPE overwrites the query and the key, which a model may read again."""
     from liger_kernel.ops.rope import LigerStridedRopeFunction
 
-    rows, _, tokens, width = query.shape
+    rows, _, tokens, head_size = query.shape
     states = (tensor.transpose(1, 2).flatten(0, 1)[None] for tensor in (query, key))
     tables = (table.expand(rows, -1, -1).flatten(0, 1) for table in (cos, sin))
-    rotated = LigerStridedRopeFunction.apply(*states, *tables, width, 1)
-    query, key = (tensor.view(rows, tokens, -1, width).transpose(1, 2) for tensor in rotated)
+    rotated = LigerStridedRopeFunction.apply(*states, *tables, head_size, 1)
+    query, key = (tensor.view(rows, tokens, -1, head_size).transpose(1, 2) for tensor in rotated)
     return query, key
 
 
 def cross_entropy(logits: Tensor, labels: Tensor, cap: float | None) -> Tensor:
-    """Each row's loss, in fp32. `logits` is overwritten with their gradient; its rows may lie apart.
+    """Return each row's loss in fp32, and overwrite `logits`, whose rows may be strided, with the gradient.
 
     Liger's own wrappers read the labels on the host, which waits for the device, so its kernel is launched here.
     """
@@ -80,7 +80,7 @@ def cross_entropy(logits: Tensor, labels: Tensor, cap: float | None) -> Tensor:
         softcap=cap,
         HAS_SOFTCAPPING=cap is not None,
         HAS_GRADIENTS=True,
-        BLOCK_SIZE=min(_WIDEST_BLOCK, triton.next_power_of_2(columns)),
+        BLOCK_SIZE=min(_MAX_BLOCK_SIZE, triton.next_power_of_2(columns)),
         num_warps=16 if torch.version.hip else 32,
         **_UNUSED_BY_CROSS_ENTROPY,
     )

@@ -30,7 +30,7 @@ class WorkingWeights:
 
 
 def compute_dtype(weight: Tensor) -> torch.dtype:
-    """That of a matrix multiplication with this weight, here and now."""
+    """Return the dtype of a matrix multiplication with this weight, under the current autocast state."""
     device = weight.device.type
     return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
 
@@ -53,7 +53,7 @@ def lora(
 
 
 def embedding(ids: Tensor, weight: Tensor, padding_id: int | None) -> Tensor:
-    """Its backward pass touches only the rows that were looked up."""
+    """An embedding lookup whose backward pass touches only the rows that were looked up."""
     return _Embedding.apply(ids.flatten(), weight, padding_id).view(*ids.shape, weight.shape[1])
 
 
@@ -66,36 +66,38 @@ class _Linear(torch.autograd.Function):
         return functional.linear(rows, working, bias)
 
     @staticmethod
-    def backward(ctx: Any, *to_outputs: Tensor) -> tuple[Tensor | None, ...]:
-        (gradient,), (rows, working) = to_outputs, ctx.saved_tensors
+    def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
+        (gradient,), (rows, working) = grad_outputs, ctx.saved_tensors
         if torch.is_grad_enabled():
-            # A gradient's gradient must reach the master weight.
+            # A second derivative must reach the master weight.
             working = ctx.weight.to(working.dtype)
-        to_rows = gradient @ working if ctx.needs_input_grad[0] else None
-        to_bias = gradient.sum(dim=0) if ctx.needs_input_grad[3] else None
-        return to_rows, accumulation.weight_gradient(ctx.weight, gradient, rows), None, to_bias
+        grad_rows = gradient @ working if ctx.needs_input_grad[0] else None
+        grad_bias = gradient.sum(dim=0) if ctx.needs_input_grad[3] else None
+        return grad_rows, accumulation.weight_gradient(ctx.weight, gradient, rows), None, grad_bias
 
 
 class _Lora(torch.autograd.Function):
-    """The adapter's products are added in place, and scaled as they are added."""
+    """The adapter's matrix multiplications are scaled and added in place."""
 
     @staticmethod
     def forward(ctx: Any, rows: Tensor, down: Tensor, up: Tensor, scale: float, *working: Any) -> Tensor:
         weight, bias, working_down, working_up = working
-        narrow = rows @ working_down.T
-        ctx.save_for_backward(rows, narrow, weight, working_down, working_up)
+        low_rank = rows @ working_down.T
+        ctx.save_for_backward(rows, low_rank, weight, working_down, working_up)
         ctx.down, ctx.up, ctx.scale = down, up, scale
-        return functional.linear(rows, weight, bias).addmm_(narrow, working_up.T, alpha=scale)
+        return functional.linear(rows, weight, bias).addmm_(low_rank, working_up.T, alpha=scale)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        rows, narrow, weight, down, up = ctx.saved_tensors
-        to_narrow, scale = gradient @ up, ctx.scale
-        to_rows = (gradient @ weight).addmm_(to_narrow, down, alpha=scale) if ctx.needs_input_grad[0] else None
-        to_down = accumulation.weight_gradient(ctx.down, to_narrow, rows, scale) if ctx.needs_input_grad[1] else None
-        to_up = accumulation.weight_gradient(ctx.up, gradient, narrow, scale) if ctx.needs_input_grad[2] else None
-        return to_rows, to_down, to_up, *[None] * 5
+        rows, low_rank, weight, down, up = ctx.saved_tensors
+        grad_low_rank, scale = gradient @ up, ctx.scale
+        grad_rows = (gradient @ weight).addmm_(grad_low_rank, down, alpha=scale) if ctx.needs_input_grad[0] else None
+        grad_down = (
+            accumulation.weight_gradient(ctx.down, grad_low_rank, rows, scale) if ctx.needs_input_grad[1] else None
+        )
+        grad_up = accumulation.weight_gradient(ctx.up, gradient, low_rank, scale) if ctx.needs_input_grad[2] else None
+        return grad_rows, grad_down, grad_up, None, None, None, None, None
 
 
 class _Embedding(torch.autograd.Function):
@@ -106,8 +108,8 @@ class _Embedding(torch.autograd.Function):
         return weight.index_select(0, ids)
 
     @staticmethod
-    def backward(ctx: Any, *to_outputs: Tensor) -> tuple[None, Tensor | None, None]:
-        (gradient,), (ids,), weight = to_outputs, ctx.saved_tensors, ctx.weight
+    def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[None, Tensor | None, None]:
+        (gradient,), (ids,), weight = grad_outputs, ctx.saved_tensors, ctx.weight
         if ctx.padding_id is not None:
             gradient = gradient.masked_fill((ids == ctx.padding_id)[:, None], 0)
         if not accumulation.is_due(weight):
@@ -119,7 +121,7 @@ class _Embedding(torch.autograd.Function):
 
 
 def _add_rows(table: Tensor, ids: Tensor, rows: Tensor) -> Tensor:
-    """Each device has one operator that adds repeated rows in a fixed order. Tensor-parallel ranks must sum alike."""
+    """Add rows with the device's operator that sums repeated ids in a fixed order, so tensor-parallel ranks agree."""
     if table.is_cuda:
         return table.index_put_((ids,), rows.to(table.dtype), accumulate=True)
     return table.index_add_(0, ids, rows.to(table.dtype))

@@ -1,4 +1,4 @@
-"""Faster forms of norms, RoPE, SwiGLU and dropout: Liger's kernels on a GPU, and fewer passes of torch's elsewhere."""
+"""Fast RMSNorm, RoPE, SwiGLU and dropout: Liger's kernels on a GPU, and fewer torch operators elsewhere."""
 
 from typing import Any
 
@@ -16,7 +16,7 @@ _TRIAL_VALUES = 32768 * 256
 
 
 def rms_norm(hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-    """Under autocast the result keeps the dtype of `hidden`, where each layer that reads it would cast it back."""
+    """RMSNorm. Under autocast the result keeps the dtype of `hidden`, saving a cast in each layer that reads it."""
     is_autocast = torch.is_autocast_enabled(hidden.device.type)
     dtype = hidden.dtype if is_autocast else torch.promote_types(hidden.dtype, weight.dtype)
     if not hidden.is_cuda:
@@ -30,14 +30,14 @@ def rms_norm(hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
 def swiglu(gate: Tensor, values: Tensor) -> Tensor:
     """`silu(gate) * values`."""
     if gate.is_cuda and gate.dtype == values.dtype:
-        width = gate.shape[-1]
-        if trials.passes(f"Liger's SwiGLU of {width:,} features", _try_swiglu, gate.device, gate.dtype, width):
+        features = gate.shape[-1]
+        if trials.passes(f"Liger's SwiGLU of {features:,} features", _try_swiglu, gate.device, gate.dtype, features):
             return liger_adapter.swiglu(gate, values)
     return _Swiglu.apply(gate, values)
 
 
 def rope(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-    """Llama's rotation of (rows, heads, tokens, width) states. The two halves of a table's width must be equal."""
+    """Apply Llama's RoPE to (batch, heads, tokens, head size) states. Each table's two halves must be equal."""
     sizes = query.shape[1], key.shape[1], query.shape[3]
     if query.is_cuda and trials.passes("Liger's RoPE", _try_rope, query.device, query.dtype, cos.dtype, *sizes):
         return liger_adapter.rope(query, key, cos, sin)
@@ -45,14 +45,14 @@ def rope(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, 
     return _Rope.apply(query, cos, sin, 1), _Rope.apply(key, cos, sin, 1)
 
 
-def dropout(values: Tensor, share: float) -> Tensor:
-    """On a CPU, torch draws a mask a number at a time, which takes a twentieth of an encoder's step."""
-    if not (type(values) is Tensor and values.is_cpu and 0 < share < 1) or torch.compiler.is_compiling():
-        return functional.dropout(values, share)
+def dropout(values: Tensor, p: float) -> Tensor:
+    """Dropout with a faster mask on a CPU, where torch draws one number at a time and takes 5% of an encoder's step."""
+    if not (type(values) is Tensor and values.is_cpu and 0 < p < 1) or torch.compiler.is_compiling():
+        return functional.dropout(values, p)
     # Seeded from torch's generator, so that a run's seed, and a layer's recomputation, give the same mask again.
     generator, count = np.random.PCG64(int(torch.randint(2**62, (), device="cpu"))), values.numel()
     draws = generator.random_raw(count // 2 + 1).view(np.uint32)[:count]
-    mask = (draws >= np.uint32(share * 2**32)) * np.float32(1 / (1 - share))
+    mask = (draws >= np.uint32(p * 2**32)) * np.float32(1 / (1 - p))
     return values * torch.from_numpy(mask).view(values.shape).to(values.dtype)
 
 
@@ -70,10 +70,10 @@ class _RmsNorm(torch.autograd.Function):
         hidden, weight, scales = (tensor.float() for tensor in ctx.saved_tensors)
         gradient, wanted = gradient.contiguous(), (True, ctx.needs_input_grad[1], False)
         # LayerNorm's kernel, told that the mean was zero, does the same but for one term: that of the mean itself.
-        to_hidden, to_weight, _ = torch.ops.aten.native_layer_norm_backward(
+        grad_hidden, grad_weight, _ = torch.ops.aten.native_layer_norm_backward(
             gradient, hidden, weight.shape, torch.zeros_like(scales), scales, weight, None, wanted
         )
-        return to_hidden.add_((gradient @ weight)[..., None] * scales, alpha=1 / len(weight)), to_weight, None
+        return grad_hidden.add_((gradient @ weight)[..., None] * scales, alpha=1 / len(weight)), grad_weight, None
 
 
 class _Swiglu(torch.autograd.Function):
@@ -86,13 +86,13 @@ class _Swiglu(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
         gate, values = ctx.saved_tensors
-        to_gate = gradient * values
-        torch.ops.aten.silu_backward(to_gate, gate, grad_input=to_gate)
-        return to_gate, functional.silu(gate).mul_(gradient)
+        grad_gate = gradient * values
+        torch.ops.aten.silu_backward(grad_gate, gate, grad_input=grad_gate)
+        return grad_gate, functional.silu(gate).mul_(gradient)
 
 
 class _Rope(torch.autograd.Function):
-    """With no rotated copy of the states. The backward pass is the same rotation, the other way."""
+    """RoPE without a rotated copy of the states. The backward pass is the inverse rotation."""
 
     @staticmethod
     def forward(ctx: Any, states: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
@@ -105,37 +105,39 @@ class _Rope(torch.autograd.Function):
         return rotated
 
     @staticmethod
-    def backward(ctx: Any, *to_rotated: Tensor) -> tuple[Tensor | None, ...]:
-        return _Rope.apply(*to_rotated, *ctx.saved_tensors, -ctx.direction), None, None, None
+    def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
+        return _Rope.apply(*grad_outputs, *ctx.saved_tensors, -ctx.direction), None, None, None
 
 
-def _try_rms_norm(device: torch.device, dtype: torch.dtype, weight_dtype: torch.dtype, width: int) -> None:
-    weight = _sample(device, weight_dtype, width)
-    for rows in (_TRIAL_ROWS, _TRIAL_VALUES // width):
+def _try_rms_norm(device: torch.device, dtype: torch.dtype, weight_dtype: torch.dtype, features: int) -> None:
+    weight = _sample(device, weight_dtype, features)
+    for rows in (_TRIAL_ROWS, _TRIAL_VALUES // features):
         trials.assert_agrees(
             lambda hidden, weight: liger_adapter.rms_norm(hidden, weight, 0.1),
-            lambda hidden, weight: functional.rms_norm(hidden, (width,), weight, 0.1),
-            _sample(device, dtype, 1, rows, width),
+            lambda hidden, weight: functional.rms_norm(hidden, (features,), weight, 0.1),
+            _sample(device, dtype, 1, rows, features),
             weight,
         )
 
 
-def _try_swiglu(device: torch.device, dtype: torch.dtype, width: int) -> None:
-    gate, values = (_sample(device, dtype, 1, _TRIAL_ROWS, width) for _ in range(2))
+def _try_swiglu(device: torch.device, dtype: torch.dtype, features: int) -> None:
+    gate, values = (_sample(device, dtype, 1, _TRIAL_ROWS, features) for _ in range(2))
     trials.assert_agrees(liger_adapter.swiglu, lambda gate, values: functional.silu(gate) * values, gate, values)
 
 
 def _try_rope(
-    device: torch.device, dtype: torch.dtype, table_dtype: torch.dtype, heads: int, key_heads: int, width: int
+    device: torch.device, dtype: torch.dtype, table_dtype: torch.dtype, heads: int, key_heads: int, head_size: int
 ) -> None:
-    def spelled_out(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
-        return tuple(s * cos + torch.cat([-s[..., width // 2 :], s[..., : width // 2]], -1) * sin for s in (query, key))
+    half = head_size // 2
 
-    states = (_sample(device, dtype, 2, _TRIAL_ROWS, count, width).transpose(1, 2) for count in (heads, key_heads))
-    angles = torch.randn(1, _TRIAL_ROWS, width // 2, device=device, dtype=table_dtype).repeat(1, 1, 2)
-    trials.assert_agrees(liger_adapter.rope, spelled_out, *states, angles.cos(), angles.sin())
+    def reference(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
+        return tuple(s * cos + torch.cat([-s[..., half:], s[..., :half]], -1) * sin for s in (query, key))
+
+    states = (_sample(device, dtype, 2, _TRIAL_ROWS, count, head_size).transpose(1, 2) for count in (heads, key_heads))
+    angles = torch.randn(1, _TRIAL_ROWS, half, device=device, dtype=table_dtype).repeat(1, 1, 2)
+    trials.assert_agrees(liger_adapter.rope, reference, *states, angles.cos(), angles.sin())
 
 
 def _sample(device: torch.device, dtype: torch.dtype, *shape: int) -> Tensor:
-    """Not centred, which shows a mean that is wrongly taken off."""
+    """Return random values with a mean of 1, which exposes a kernel that wrongly subtracts the mean."""
     return torch.randn(shape, device=device, dtype=dtype).add_(1).requires_grad_()

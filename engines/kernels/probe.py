@@ -1,7 +1,7 @@
-"""A cheap copy of a model, built from its config, on which a fast path is tried before it is trusted.
+"""The probe model: a cheap copy of a model, built from its config, on which fast paths are checked before use.
 
-The copy keeps the model's widths, heads, experts and vocabulary, so no rule that ties one size to another can break. It
-is cheap because its weights are strided, and because it runs only one layer of each kind.
+It keeps the model's hidden sizes, heads, experts and vocabulary, so no constraint between those sizes can break. It is
+cheap because its weights are strided, and because it runs only one layer of each kind.
 """
 
 import copy
@@ -30,7 +30,7 @@ _SHAPE_NAMES = re.compile(
 
 
 def probe_model(model: Any) -> Any:
-    """Same class, in fp32 and evaluation mode, with windows and other lengths so short that a few tokens exceed them.
+    """Build a copy in fp32 and evaluation mode, with windows and other lengths so short that a few tokens exceed them.
 
     A model that cannot run with every likely length shortened, or with layers skipped, gets a more faithful copy.
     """
@@ -43,12 +43,12 @@ def probe_model(model: Any) -> Any:
 
 
 def documents(probe: Any, lengths: tuple[int, ...]) -> tuple[Tensor, ...]:
-    """Random ids, with no special token and, if the vocabulary allows, no repeat."""
+    """Return random documents, with no special token and, if the vocabulary allows, no repeated one."""
     config = probe.config.get_text_config()
     special = {value for name, value in vars(config).items() if name.endswith("_token_id") and isinstance(value, int)}
     # A multimodal model's image tokens lie late in its vocabulary.
-    vocabulary = min(getattr(config, "vocab_size", None) or 128, 128)
-    ids = torch.tensor([token for token in range(vocabulary) if token not in special])
+    vocab_size = min(getattr(config, "vocab_size", None) or 128, 128)
+    ids = torch.tensor([token for token in range(vocab_size) if token not in special])
     order = torch.randperm(max(len(ids), sum(lengths)), generator=torch.Generator().manual_seed(0))
     ids = ids[order[: sum(lengths)] % len(ids)]
     if config.is_encoder_decoder and isinstance(config.eos_token_id, int):
@@ -59,14 +59,14 @@ def documents(probe: Any, lengths: tuple[int, ...]) -> tuple[Tensor, ...]:
 
 @contextmanager
 def seeded() -> Iterator[None]:
-    """On the CPU, with the same random numbers each time, none of which are taken from the run's."""
+    """Use the same CPU random numbers each time, without advancing the run's generator."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
         yield
 
 
 def rotary_embeddings(model: Any) -> dict[str, nn.Module]:
-    """Copies, on the CPU, of the modules that make RoPE's tables for text, by name."""
+    """Return CPU copies of the modules that compute RoPE's tables for text, by name."""
     copies, owners = {}, {}
     for name, module in multimodal.language_modules(model).items():
         if isinstance(module, PreTrainedModel):
@@ -96,7 +96,7 @@ def _working_probe(model: Any, is_length: Callable[[str, int], bool], *, skips_l
             if name in names:
                 probe.set_submodule(name, rotary.float())
         if not all(parameter.is_contiguous() for parameter in probe.parameters()):
-            probe.forward = _with_cheap_products(probe.forward)
+            probe.forward = _with_cheap_matmuls(probe.forward)
         (ids,) = documents(probe, (LONGEST_DOCUMENT,))
         if not probe(**plain_inputs(probe, ids))[0].isfinite().all():
             raise ValueError("its outputs are not finite")
@@ -104,7 +104,7 @@ def _working_probe(model: Any, is_length: Callable[[str, int], bool], *, skips_l
 
 
 def plain_inputs(probe: Any, ids: Tensor) -> dict[str, Any]:
-    """One document, alone."""
+    """Return the model's inputs for a single document, neither packed nor padded."""
     return {"input_ids": ids[None], "use_cache": False} if probe.can_generate() else {"input_ids": ids[None]}
 
 
@@ -113,12 +113,12 @@ def _is_length(name: str, value: int) -> bool:
 
 
 def _may_be_length(name: str, value: int) -> bool:
-    """A number of which nothing is known may be a threshold that a trial's documents would not reach."""
+    """Whether a config value may be a length. An unknown one may be a threshold that short documents never reach."""
     return _is_length(name, value) or (value >= LONGEST_DOCUMENT and _SHAPE_NAMES.search(name) is None)
 
 
 def _shorten(holder: Any, is_length: Callable[[str, int], bool]) -> None:
-    """Also within a config's parts: its RoPE parameters, or what it overrides for single layers."""
+    """Shorten a config's lengths, also in nested parts such as its RoPE parameters and per-layer overrides."""
     values = holder if isinstance(holder, dict) else vars(holder)
     for name, value in values.items():
         if isinstance(value, dict | PreTrainedConfig) or dataclasses.is_dataclass(value):
@@ -130,7 +130,7 @@ def _shorten(holder: Any, is_length: Callable[[str, int], bool]) -> None:
 
 
 def _skip_repeated_layers(probe: Any) -> set[nn.Module]:
-    """Of each stack, run the last layer and the first of each kind. Gives the others, which need no weights."""
+    """Run only each stack's last layer and the first of each kind. Return the skipped layers, which need no weights."""
     config, skipped = probe.config.get_text_config(), set()
     for stack in _stacks(probe, getattr(config, "num_hidden_layers", None)):
         by_layer = [value for value in vars(config).values() if isinstance(value, list) and len(value) == len(stack)]
@@ -151,7 +151,7 @@ def _skip_repeated_layers(probe: Any) -> set[nn.Module]:
 
 
 def _stacks(module: nn.Module, depth: int | None) -> Iterator[nn.ModuleList]:
-    """The outermost lists of layers. A list of experts lies within a layer."""
+    """Yield the outermost lists of layers, which leaves out lists of experts."""
     for child in module.children():
         if not isinstance(child, nn.ModuleList):
             yield from _stacks(child, depth)
@@ -160,7 +160,7 @@ def _stacks(module: nn.Module, depth: int | None) -> Iterator[nn.ModuleList]:
 
 
 def _kind_of(layer: nn.Module) -> tuple[Any, ...]:
-    """Its modules, their shapes and their switches. Numbers are left out, since one of them is the layer's index."""
+    """Describe a layer by its modules, shapes and flags. Numbers are left out, since one is the layer's index."""
     return tuple(
         (
             type(module),
@@ -172,7 +172,7 @@ def _kind_of(layer: nn.Module) -> tuple[Any, ...]:
 
 
 def _fill_parameters(module: nn.Module, skipped: set[nn.Module], made: dict[Tensor, nn.Parameter]) -> None:
-    """`made` keeps tied weights tied."""
+    """Give meta parameters random values. `made` keeps tied weights tied."""
     for name, old in list(module.named_parameters(recurse=False)):
         if old.is_meta:
             if old not in made:
@@ -185,7 +185,10 @@ def _fill_parameters(module: nn.Module, skipped: set[nn.Module], made: dict[Tens
 
 
 def _fill_buffers(owner: Any, module: nn.Module, skipped: Container[nn.Module] = ()) -> bool:
-    """As `from_pretrained` does, with `owner` the innermost transformers model around. Gives whether any were empty."""
+    """Initialise meta buffers as `from_pretrained` does, and return whether there were any.
+
+    `owner` is the innermost transformers model that contains `module`.
+    """
     owner = module if isinstance(module, PreTrainedModel) else owner
     empty = {name: buffer for name, buffer in module.named_buffers(recurse=False) if buffer.is_meta}
     for name, buffer in empty.items():
@@ -198,7 +201,7 @@ def _fill_buffers(owner: Any, module: nn.Module, skipped: Container[nn.Module] =
 
 
 def _replace_zero_buffers(model: Any, probe: Any) -> None:
-    """Zeros could switch a part of the twin off, and hide what that part does."""
+    """Fill buffers that are all zero, which could switch off a part of the probe model and hide what it does."""
     own, stored = dict(model.named_buffers()), probe.state_dict().keys()
     for name, buffer in probe.named_buffers():
         if buffer.is_meta or buffer.any():
@@ -206,11 +209,11 @@ def _replace_zero_buffers(model: Any, probe: Any) -> None:
         if name in stored and buffer.is_floating_point():
             buffer.copy_(random_weight(buffer.shape))
         elif name not in stored and name in own and own[name].shape == buffer.shape and not own[name].is_meta:
-            # A model's own code may compute it only in a constructor, which here ran with no values.
+            # Remote code may compute it only in a constructor, which here ran on the meta device.
             buffer.copy_(own[name])
 
 
-def _with_cheap_products(forward: Callable[..., Any]) -> Callable[..., Any]:
+def _with_cheap_matmuls(forward: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(forward)
     def cheaply(*args: Any, **kwargs: Any) -> Any:
         with CheapMatmuls():

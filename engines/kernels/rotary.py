@@ -16,26 +16,26 @@ from torch import Tensor, nn
 from engines.kernels import ops
 
 _NAME = "apply_rotary_pos_emb"
-_WAYS_TO_DIFFER = AttributeError, IndexError, KeyError, NotImplementedError, RuntimeError, TypeError, ValueError
+_MISMATCH_ERRORS = AttributeError, IndexError, KeyError, NotImplementedError, RuntimeError, TypeError, ValueError
 
 
-def fused_forward(kind: Any, modules: Iterable[nn.Module]) -> Callable[..., Any] | None:
-    """For a class that rotates as Llama does, by tables that one of the model's `modules` makes as Llama's does."""
-    inner = inspect.unwrap(kind.forward)
+def fused_forward(cls: Any, modules: Iterable[nn.Module]) -> Callable[..., Any] | None:
+    """Return a `forward` that uses the kernel, if the class and its tables in `modules` rotate as Llama's do."""
+    inner = inspect.unwrap(cls.forward)
     if not isinstance(inner, FunctionType) or _NAME not in inner.__code__.co_names:
         return None
     theirs: Any = inner.__globals__.get(_NAME)
-    embeddings = [m for m in modules if type(m).__module__ == kind.__module__ and "RotaryEmbedding" in type(m).__name__]
+    embeddings = [m for m in modules if type(m).__module__ == cls.__module__ and "RotaryEmbedding" in type(m).__name__]
     try:
         if not (embeddings and all(map(_has_equal_halves, embeddings)) and _rotates_like_the_kernel(theirs)):
             return None
-    except _WAYS_TO_DIFFER:
+    except _MISMATCH_ERRORS:
         return None
 
     def rotate(*tensors: Any, **options: Any) -> Any:
         return ops.rope(*tensors) if not options and _suit_the_kernel(tensors) else theirs(*tensors, **options)
 
-    return _with_global(kind.forward, rotate)
+    return _with_global(cls.forward, rotate)
 
 
 def _suit_the_kernel(tensors: tuple[Any, ...]) -> bool:
@@ -43,8 +43,8 @@ def _suit_the_kernel(tensors: tuple[Any, ...]) -> bool:
         return False
     query, key, cos, sin = tensors
     is_one_dtype = query.dtype == cos.dtype or torch.is_autocast_enabled(query.device.type)
-    is_whole_head = query.ndim == 4 and query.shape[2:] == key.shape[2:] == cos.shape[1:] == sin.shape[1:]
-    return is_one_dtype and query.dtype == key.dtype and is_whole_head and not cos.requires_grad
+    rotates_full_head = query.ndim == 4 and query.shape[2:] == key.shape[2:] == cos.shape[1:] == sin.shape[1:]
+    return is_one_dtype and query.dtype == key.dtype and rotates_full_head and not cos.requires_grad
 
 
 def _rotates_like_the_kernel(theirs: Any) -> bool:
@@ -67,7 +67,7 @@ def _has_equal_halves(embedding: Any) -> bool:
 
 
 def _with_global(function: Any, rotate: Callable[..., Any]) -> Any:
-    """A copy of the function, within copies of its decorators."""
+    """Copy the function and its decorators, with `rotate` in place of the RoPE global."""
     names, closure = function.__globals__, function.__closure__
     if wrapped := getattr(function, "__wrapped__", None):
         cells = closure or ()

@@ -1,4 +1,4 @@
-"""What torch does not publish of hooks and of autograd. The tests of fused layers fail if it moves."""
+"""The private parts of torch's hooks and autograd. The tests of fused layers fail if they change."""
 
 from typing import Any
 
@@ -12,12 +12,12 @@ def has_hooks(module: nn.Module) -> bool:
 
 
 def has_callers_hooks(module: nn.Module) -> bool:
-    """ZeRO-3 has hooks of its own on every module."""
+    """Whether the module has hooks other than those that ZeRO-3 puts on every module."""
     return any(not (getattr(hook, "__module__", None) or "").startswith("deepspeed.") for hook in _hooks(module))
 
 
 def is_watched(module: nn.Module) -> bool:
-    """Whether its owner would notice if it were not called."""
+    """Whether the caller has hooked or overridden the module, and would notice if it were not called."""
     return "forward" in vars(module) or has_callers_hooks(module)
 
 
@@ -26,7 +26,7 @@ def has_gradient_hooks(parameter: Tensor) -> bool:
 
 
 def backward_fills_every_grad() -> bool:
-    """Within a backward pass: false under `torch.autograd.grad`, and under `backward(inputs=...)`."""
+    """Whether this is a plain `backward()`, and neither `torch.autograd.grad` nor `backward(inputs=...)`."""
     return torch.autograd._is_checkpoint_valid()
 
 

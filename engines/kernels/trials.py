@@ -1,4 +1,4 @@
-"""Tries a GPU kernel before a run relies on it: not every device, dtype and library version has each one."""
+"""Trials: each runs a kernel on sample inputs before a run relies on it, since not every device and version has it."""
 
 import functools
 import logging
@@ -12,11 +12,11 @@ logger = logging.getLogger(__name__)
 Kernel = Callable[..., Tensor | tuple[Tensor, ...]]
 
 _TOLERANCES = {torch.float32: 2e-3, torch.float16: 5e-3, torch.bfloat16: 2e-2}
-"""Of an error's norm, as a share of the right result's. That of fp32 leaves room for TF32."""
+"""The largest relative error, by norm. That of fp32 leaves room for TF32."""
 
 
 def passes(name: str, trial: Callable[..., None], device: torch.device, *arguments: Hashable) -> bool:
-    """Whether `trial(device, *arguments)` raises nothing. It runs once in a process, and the log gives the outcome.
+    """Whether `trial(device, *arguments)` raises nothing. It runs once in a process, and the result is logged.
 
     `name` completes "Using ...", as "Liger's RMSNorm" does.
     """
@@ -28,10 +28,10 @@ def assert_agrees(kernel: Kernel, reference: Kernel, *inputs: Tensor) -> None:
     ours = _forward_and_backward(kernel, inputs)
     theirs = _forward_and_backward(reference, [t.float() if t.is_floating_point() else t for t in inputs])
     tolerance = max(_TOLERANCES.get(tensor.dtype, 0) for tensor in inputs)
-    for own, right in zip(ours, theirs, strict=True):
-        if own.shape != right.shape:
-            raise AssertionError(f"it gives the shape {tuple(own.shape)} for {tuple(right.shape)}")
-        error = float((own.float() - right).norm() / right.norm())
+    for actual, expected in zip(ours, theirs, strict=True):
+        if actual.shape != expected.shape:
+            raise AssertionError(f"it gives the shape {tuple(actual.shape)} for {tuple(expected.shape)}")
+        error = float((actual.float() - expected).norm() / expected.norm())
         if not error <= tolerance:
             raise AssertionError(f"it is off by {error:.1%}")
 
@@ -57,7 +57,7 @@ def _passes(name: str, trial: Callable[..., None], device: torch.device, argumen
 
 def _forward_and_backward(function: Kernel, inputs: Sequence[Tensor]) -> list[Tensor]:
     leaves = [tensor.detach().requires_grad_(tensor.requires_grad) for tensor in inputs]
-    # Kernels may write over what they are given.
+    # Kernels may overwrite their inputs.
     result = function(*(leaf.clone() for leaf in leaves))
     outputs = result if isinstance(result, tuple) else (result,)
     kept = [output.detach().clone() for output in outputs]

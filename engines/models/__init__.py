@@ -1,1 +1,1 @@
-"""Where a model's weights come from, and how a folder stores them."""
+"""Loading a model's weights, and the formats in which a folder stores them."""

@@ -1,4 +1,4 @@
-"""A mixture's experts, which transformers fuses: one module a layer, with a stack of matrices for each projection."""
+"""Mixture-of-experts layers as transformers fuses them: one module, with a 3D weight for each projection."""
 
 import functools
 from collections.abc import Callable, Mapping
@@ -14,12 +14,12 @@ MakeWeights = Callable[[torch.dtype], Mapping[str, Tensor]]
 
 
 def is_experts(module: nn.Module) -> bool:
-    kind = type(module)
-    return kind.__module__.startswith("transformers.models.") and kind.__name__.endswith("Experts")
+    cls = type(module)
+    return cls.__module__.startswith("transformers.models.") and cls.__name__.endswith("Experts")
 
 
 def expert_weights(model: nn.Module) -> dict[str, nn.Parameter]:
-    """The stacks of matrices, by name."""
+    """Return the fused experts' 3D weights, by name."""
     return {
         f"{name}.{key}": parameter
         for name, module in model.named_modules()
@@ -30,9 +30,9 @@ def expert_weights(model: nn.Module) -> dict[str, nn.Parameter]:
 
 
 def make_weights_on_use(module: nn.Module, experts: nn.Module, make_weights: MakeWeights) -> None:
-    """Have `module`, which is `experts` or wraps it, run the experts on weights that last for one call.
+    """Make `module`, which is `experts` or wraps it, compute the experts' weights anew for each call.
 
-    Autograd would keep those weights of every layer until the backward pass, so the call is recomputed there instead.
+    Autograd would keep those weights for every layer until the backward pass, so the call is recomputed there instead.
     """
     # transformers sets this when whole layers are recomputed, and a second recomputation would gain nothing.
     vars(module).update(

@@ -1,4 +1,4 @@
-"""The modules at which a model is partitioned, and their names for the architectures that publish no plan."""
+"""Where a model can be partitioned, with the module names of architectures that publish no parallel plan."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -12,12 +12,15 @@ from engines.models import transformers_adapter
 
 
 class CannotPartition(Exception):
-    """Its text is the cause, as a clause about the model. The caller knows the flag and the way out."""
+    """The message is the reason, as a clause about the model. The caller adds the flag and the remedy."""
 
 
 @dataclass(frozen=True)
 class FeedForward:
-    """A layer's modules, for a cut within it: `norm(result + residual)`, with `first` the first matrix."""
+    """A feed-forward block's modules, for a bottleneck inside it.
+
+    The block ends in `norm(result + residual)`, and `first` is its first matrix.
+    """
 
     before: tuple[str, ...]
     first: str
@@ -27,14 +30,14 @@ class FeedForward:
 
 @dataclass(frozen=True)
 class Family:
-    """Names are relative to the base model. What none of them covers runs after the last layer."""
+    """An architecture's module names, relative to the base model. All other modules run after the last layer."""
 
     embeddings: tuple[str, ...]
     layers: str
     layer_returns_pair: bool = False
     with_first_layer: tuple[str, ...] = ()
     shared: tuple[str, ...] = ()
-    """What every pipeline stage runs."""
+    """Modules that every pipeline stage runs."""
     tp_plan: Mapping[str, str] | None = None
     """In the form of transformers' `base_model_tp_plan`."""
     feed_forward: FeedForward | None = None
@@ -76,7 +79,7 @@ _FAMILIES = {
 
 @dataclass(frozen=True)
 class ModelStructure:
-    """A transformers model, and where its parts are."""
+    """A transformers model, and the places of its embeddings and layers."""
 
     model: Any
     family: Family
@@ -88,7 +91,7 @@ class ModelStructure:
         if inner is None or inner.config.model_type not in known:
             name = type(transformers_adapter.inner_model(model) or model).__name__
             raise UsageError(
-                f"split training does not know how to cut a {name}. It takes transformers' models of the types "
+                f"split training does not know how to partition a {name}. It takes transformers' models of the types "
                 f"{', '.join(known)}. ZeRO (--deepspeed zero3) shards any model."
             )
         return cls(inner, _FAMILIES[inner.config.model_type])
@@ -102,25 +105,25 @@ class ModelStructure:
         return self.model.config.get_text_config().hidden_size
 
     def modules(self, names: tuple[str, ...]) -> list[nn.Module]:
-        """Those of the named that this model's config gives it."""
+        """Return the named modules that exist under this model's config."""
         present = dict(self.model.base_model.named_modules()) if names else {}
         return [present[name] for name in names if name in present]
 
 
 def stock_model(model: nn.Module) -> Any:
-    """The model, without any PEFT wrapper, if its class is one of transformers' own; else None."""
+    """Return the model without any PEFT wrapper if its class is one of transformers' own, and None otherwise."""
     inner = transformers_adapter.inner_model(model)
-    # A model's own code may do anything under a known name.
+    # Remote code may do anything under a known class name.
     return inner if type(inner).__module__.startswith("transformers.models.") else None
 
 
 def listed_family(model: Any) -> Family | None:
-    """The parity tests prove these entries, so they need no trial."""
+    """Return the model's built-in entry, if it has one. The parity tests cover these, so they need no check."""
     return _FAMILIES.get(model.config.model_type)
 
 
 def text_backbone(model: Any) -> Any:
-    """The innermost transformers model that has the input embeddings: in a multimodal one, the language model."""
+    """Return the innermost transformers model with the input embeddings: of a multimodal model, the language model."""
     embeddings = model.get_input_embeddings()
     models = [module for module in model.modules() if isinstance(module, PreTrainedModel)]
     return next(inner for inner in reversed(models) if embeddings in inner.modules())

@@ -1,4 +1,4 @@
-"""How a model's tensors and other files lie in a folder, so that its own library loads them."""
+"""How a model's tensors and other files are stored in a folder, so that its own library can load them."""
 
 import copy
 import functools
@@ -17,7 +17,10 @@ from engines.models.weight_files import WeightFiles
 
 
 class FolderFormat:
-    """Any torch module: its state dict, with tied tensors once. `safetensors.torch.load_model` reads it."""
+    """The format of any torch module: its state dict, with tied tensors stored once.
+
+    `safetensors.torch.load_model` reads it.
+    """
 
     stem = "model"
     may_shard = True
@@ -28,27 +31,27 @@ class FolderFormat:
         """The model's names of the tensors that the folder holds."""
 
     def identity(self) -> dict[str, Any]:
-        """What a checkpoint's tensors mean, beyond their shapes."""
+        """Return what, besides their shapes, decides the meaning of a checkpoint's tensors."""
         return {}
 
     def reference(self) -> dict[str, Any]:
-        """The model that supplies the tensors that the folder leaves out."""
+        """Describe the base model, which supplies the tensors that the folder leaves out."""
         return {}
 
     def for_model(self, model: nn.Module) -> "FolderFormat":
-        """The same format, for a changed copy of the model."""
+        """Return the same format for a modified copy of the model."""
         return type(self)(model)
 
     def keep_unchanged(self, names: Iterable[str]) -> None:
-        """These are frozen. A format that has the base's files writes those values, which no backend has rounded."""
+        """Mark tensors as frozen. A format that has the base model's files writes their original, unrounded values."""
 
     @functools.cached_property
     def own_dtypes(self) -> dict[str, torch.dtype]:
-        """The tensors that came in another dtype than the rest of the model, and keep it."""
+        """The dtypes of the tensors that were loaded in another dtype than the rest of the model, and keep it."""
         return {}
 
     def groups(self) -> list[list[str]]:
-        """`names`, in the sets that `to_stored` must be given whole."""
+        """Split `names` into the groups that must be passed to `to_stored` together."""
         return [[name] for name in self.names]
 
     def to_stored(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -59,21 +62,22 @@ class FolderFormat:
         return ((name, files.read(name)) for name in self.names if name in stored)
 
     def write_files(self, folder: Path, dtype: torch.dtype) -> None:
-        """Write all that is not weights. `dtype` is that of the weights beside it."""
+        """Write every file but the weights. `dtype` is the dtype of those weights."""
 
     def read(self, folder: Path) -> Iterator[tuple[str, Tensor]]:
-        """All of `names`, from a folder in this format."""
+        """Yield every tensor of `names` from a folder in this format."""
         files = WeightFiles.in_folder(folder, f"{self.stem}.safetensors")
         missing = dict.fromkeys(self.names, True)
-        for name, tensor in self.from_stored(files) if files else ():
-            if missing.pop(name, False):
-                yield name, tensor
+        if files is not None:
+            for name, tensor in self.from_stored(files):
+                if missing.pop(name, False):
+                    yield name, tensor
         if missing:
             raise UsageError(f"{folder} lacks {len(missing)} of the model's tensors, such as {next(iter(missing))}.")
 
 
 class TransformersFormat(FolderFormat):
-    """What `save_pretrained` writes."""
+    """The format that `save_pretrained` writes."""
 
     model: Any
 
@@ -92,11 +96,11 @@ class TransformersFormat(FolderFormat):
         return self._translator.from_stored(files.keys(), files.read)
 
     def names_in(self, files: WeightFiles) -> set[str]:
-        """The model's tensors that the files hold; of several that one stored tensor is split into, the first."""
+        """Return the names of the model's tensors in the files. For one that is split on loading, the first."""
         return self._translator.names_in(files.keys())
 
     def stored_shapes(self, files: WeightFiles) -> dict[str, torch.Size]:
-        """Like `from_stored`, but no value is read."""
+        """Return the shapes that `from_stored` would yield, without reading any values."""
         tensors = self._translator.from_stored(files.keys(), lambda key: files.read(key).to("meta"))
         return {name: tensor.shape for name, tensor in tensors}
 
@@ -114,7 +118,10 @@ class TransformersFormat(FolderFormat):
 
 
 class MultimodalFormat(TransformersFormat):
-    """The two functions fetch the base model's files, and are not called before the files are needed."""
+    """A multimodal model's folder, which keeps the base model's tensor names, dtypes and processor files.
+
+    `weights` and `processor_files` fetch the base model's files, and are not called until those are needed.
+    """
 
     def __init__(
         self, model: nn.Module, weights: Callable[[], WeightFiles], processor_files: Callable[[], dict[str, bytes]]
@@ -135,7 +142,7 @@ class MultimodalFormat(TransformersFormat):
         return {"tensor_dtypes": dtypes}
 
     def stand_in_for(self, reference: Mapping[str, Any]) -> None:
-        """The files are a checkpoint's, whose dtypes are not those of the base that `reference` describes."""
+        """Take the dtypes from `reference`, because the files are a checkpoint's and do not have the base model's."""
         self._unusual_dtypes = {key: getattr(torch, name) for key, name in reference.get("tensor_dtypes", {}).items()}
 
     @functools.cached_property
@@ -165,7 +172,7 @@ class MultimodalFormat(TransformersFormat):
 
     @functools.cached_property
     def _base(self) -> dict[str, Tensor]:
-        """Mapped, so they take no memory, and outlast files that are removed during the run."""
+        """The base model's tensors. Being memory-mapped, they take no memory and survive the removal of their files."""
         return self._weights().read_all()
 
     @functools.cached_property
@@ -175,7 +182,10 @@ class MultimodalFormat(TransformersFormat):
 
     @functools.cached_property
     def _unusual_dtypes(self) -> dict[str, torch.dtype]:
-        """By stored name. A bf16 model may keep its decay rates, or a whole tower, in fp32."""
+        """The dtypes that differ from the most common one, by stored name.
+
+        A bf16 model may keep its decay rates, or an entire tower, in fp32.
+        """
         floats = {key: tensor for key, tensor in self._base.items() if tensor.is_floating_point()}
         values: Counter[torch.dtype] = Counter()
         for tensor in floats.values():
@@ -193,14 +203,14 @@ def format_of(model: nn.Module) -> FolderFormat:
 
 
 def named_tensors(model: nn.Module) -> dict[str, Tensor]:
-    """Parameters and buffers, by all their names."""
+    """Return the parameters and buffers, a tied one under each of its names."""
     return dict(model.named_parameters(remove_duplicate=False)) | dict(model.named_buffers(remove_duplicate=False))
 
 
 def unique_names(model: nn.Module) -> list[str]:
-    """One name for each parameter and persistent buffer: for a tied one, the name that `save_pretrained` keeps.
+    """Return one name for each parameter and persistent buffer: for a tied one, the name that `save_pretrained` keeps.
 
-    A weight that a caller has quantised is left out: it stays as it is, where it is.
+    Weights that the caller has quantised are left out, since they are never changed or moved.
     """
     tensors = named_tensors(model)
     copies = transformers_adapter.tied_copies(model)

@@ -1,4 +1,4 @@
-"""The part of a model that belongs to its task, and that pretraining may not have made."""
+"""A model's task head, which a pretrained checkpoint may lack."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -12,15 +12,15 @@ from engines.system.seeds import derive
 
 
 def may_be_new(model: Any, name: str) -> bool:
-    """Whether a transformers model's tensor is a head's, or that of a pooler, which pretraining may not have used."""
+    """Whether a transformers model's tensor belongs to a head or a pooler, which pretraining may not have used."""
     if model.base_model is model and model.can_generate():
-        # Its `base_model_prefix` names none of its modules, as Llama 4's does not.
+        # Its `base_model_prefix` names none of its modules, as in Llama 4.
         return model.get_submodule(name.rpartition(".")[0]) is model.get_output_embeddings()
     return not name.startswith(f"{model.base_model_prefix}.") or ".pooler." in name
 
 
 def head_modules(model: Any) -> list[str]:
-    """A classifier's last layers, in a model of transformers' or timm's. A language model has none."""
+    """Return the names of a transformers or timm classifier's head modules. A language model has none."""
     if transformers_adapter.inner_model(model) is not None:
         heads = [] if model.can_generate() else [child for child in model.children() if child is not model.base_model]
     else:
@@ -31,10 +31,10 @@ def head_modules(model: Any) -> list[str]:
 
 @torch.no_grad()
 def draw_new_tensor(skeleton: Any, name: str, seed: int) -> Tensor:
-    """As `from_pretrained` draws a tensor that the files lack, but by the seed and its module's name alone.
+    """Initialise a missing tensor as `from_pretrained` does, but from only the seed and its module's name.
 
-    Its module is initialised, then each one around it, which may draw it again: T5's head does. `skeleton` is on the
-    meta device, so that nothing else is drawn, and is left there.
+    Its module is initialised first, then each enclosing one, which may initialise it again, as for T5's head.
+    `skeleton` is on the meta device, so that nothing else is initialised, and is left there.
     """
     owner, _, attribute = name.rpartition(".")
     module = skeleton.get_submodule(owner).to_empty(device="cpu", recurse=False)
@@ -49,7 +49,7 @@ def draw_new_tensor(skeleton: Any, name: str, seed: int) -> Tensor:
 
 
 def _path_to(model: Any, name: str) -> Iterator[tuple[Any, nn.Module]]:
-    """The modules from `model` down to the named one, each after the model whose class initialises it."""
+    """Yield the modules from `model` down to the named one, each with the model whose class initialises it."""
     module = model
     yield model, module
     for child in filter(None, name.split(".")):

@@ -1,4 +1,7 @@
-"""A model's files on the Hugging Face hub, fetched once for all the ranks that share a cache."""
+"""Downloads a model's files from the Hugging Face hub, once for all the ranks that share a cache.
+
+The libraries report most failures as the same OSError, so this module also works out the cause.
+"""
 
 import json
 import logging
@@ -35,7 +38,7 @@ _TRY_AGAIN = "Try again; the files that have arrived are kept."
 
 
 class HubError(UsageError):
-    """The hub did not serve a file that it may well have."""
+    """The hub did not serve a file that it may have."""
 
 
 class HubUnreachable(HubError):
@@ -43,7 +46,7 @@ class HubUnreachable(HubError):
 
 
 class BrokenTransfer(HubError):
-    """The hub has the file, and it did not arrive whole."""
+    """The hub has the file, but the download is incomplete."""
 
 
 class NotOnHub(HubError):
@@ -91,7 +94,7 @@ def _failure(name: str, causes: list[BaseException]) -> HubError | None:
             "connection, or copy the model to a folder here and name that."
         )
     for cause in causes:
-        # By its package's name, because huggingface_hub 1 uses httpx, and 2 uses httpx2.
+        # Matched by package name, because huggingface_hub 1 uses httpx and 2 uses httpx2.
         if type(cause).__module__.startswith("httpx") or isinstance(cause, ConnectionError | TimeoutError):
             return _broken_transfer(name, cause)
     return None
@@ -117,7 +120,7 @@ def _refusal(name: str, error: HfHubHTTPError) -> str:
 
 
 def _broken_transfer(name: str, error: BaseException) -> HubError:
-    return BrokenTransfer(f"the download of {name} from the hub broke off ({_detail(error)}). {_TRY_AGAIN}")
+    return BrokenTransfer(f"the download of {name} from the hub was interrupted ({_detail(error)}). {_TRY_AGAIN}")
 
 
 def _detail(error: BaseException) -> str:
@@ -130,12 +133,12 @@ class ModelFiles:
     def __init__(self, name: str, revision: str | None, cache_dir: str | None) -> None:
         self._name, self._cache_dir = name, cache_dir
         self.revision = revision
-        """The commit, once a file has come."""
+        """The commit hash, once a file has been fetched."""
         self.is_pinned = False
         self.failure: HubError | None = None
 
     def fetch(self, file: str) -> Path | None:
-        """None if there is no such file, or if the hub failed."""
+        """Return the file's path, or None if there is no such file or the hub failed."""
         path = self._fetch(file)
         if path is not None and file.endswith(_SMALL_JSON_FILES):
             refuse_deep_json(path)
@@ -168,7 +171,7 @@ class ModelFiles:
             raise self.failure
 
     def check_optional(self, what: str) -> None:
-        """After files that a model need not have. If the hub does not say whether it has them, the cache decides."""
+        """Call after fetching optional files. If the hub did not say whether it has them, the cache decides."""
         if isinstance(self.failure, BrokenTransfer):
             raise self.failure
         if self.failure is not None and not constants.HF_HUB_OFFLINE:
@@ -183,9 +186,10 @@ class ModelFiles:
 
 @contextmanager
 def model_files(name: str, what: str, *, revision: str | None, cache_dir: str | None) -> Iterator[ModelFiles]:
-    """The first rank to come fetches `what`, such as "weights". The others wait, and read its commit from the cache.
+    """The first rank to arrive fetches `what`, such as "weights". The others wait, then read its commit from the cache.
 
-    A job reads its config before its ranks have met, so they take turns by a lock, and leave a note beside it.
+    A job reads its config before the process group exists, so ranks take turns through a file lock and leave a note
+    beside it.
     """
     files = ModelFiles(name, revision, cache_dir)
     if launch.rank_info().size == 1 or Path(name).is_dir():
@@ -195,7 +199,7 @@ def model_files(name: str, what: str, *, revision: str | None, cache_dir: str | 
     path = Path(cache_dir or constants.HF_HUB_CACHE, ".locks", "ds-finetune", f"{key}.json").expanduser()
     arrival = time.time()
     with ExitStack() as turn:
-        # In a cache that cannot be written, each rank asks for itself.
+        # If the cache is read-only, each rank asks the hub itself.
         with suppress(OSError):
             path.parent.mkdir(parents=True, exist_ok=True)
             turn.enter_context(WeakFileLock(path.with_suffix(".lock")))

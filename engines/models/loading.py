@@ -13,6 +13,7 @@ from engines.optim.optimizers import FACTORY_FORM
 
 
 def handle_of(model: Any, seed: int, earlier: EarlierRun | None = None) -> ModelHandle:
+    """Return the handle for a torch module or a `ModelSource`. `earlier` is the run that is being resumed, if any."""
     if isinstance(model, ModelSource) and model.adapter_folder is not None:
         from engines.models.adapters.source import Adapted
 
@@ -32,15 +33,18 @@ def handle_of(model: Any, seed: int, earlier: EarlierRun | None = None) -> Model
 def load_model(
     source: ModelSource, device: torch.device, dtype: torch.dtype | None = None, bits: int | None = None
 ) -> nn.Module:
-    """By default in the stored dtype, and under an adapter quantised as in training. It must stay on `device`."""
+    """Load a model for inference. It must stay on `device`.
+
+    By default it has its stored dtype, and an adapter's base model is quantised as it was in training.
+    """
     if source.adapter_folder is not None:
         from engines.models.adapters.source import load_adapted
 
         return load_adapted(source, device, dtype, bits)
     handle = source.handle(seed=0)
-    if new := [name for name, kept in handle.new_parameters().items() if not kept]:
+    if new := [name for name, stored_rows in handle.new_parameters().items() if not stored_rows]:
         name = handle.reference().get("name_or_path", "the model")
-        raise UsageError(f"{name} has no trained {new[0]}, so its answers would be random. Fine-tune it first.")
+        raise UsageError(f"{name} has no trained {new[0]}, so its outputs would be random. Fine-tune it first.")
     if bits is None:
         return materialise(handle, device, dtype)
     model = handle.model.requires_grad_(False)

@@ -1,4 +1,4 @@
-"""Which parts of a multimodal model are its language model, and which are towers that text does not train."""
+"""Tells a multimodal model's language model from its towers, which text does not train."""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -29,45 +29,48 @@ def is_multimodal(config: Any) -> bool:
 
 
 def published_auto_class(config: Any) -> Any:
-    """What builds a language model whole. For many a multimodal one, `AutoModelForCausalLM` gives a part or nothing."""
-    kind = type(config)
-    if kind not in MODEL_FOR_MULTIMODAL_LM_MAPPING or "AutoModelForCausalLM" in getattr(config, "auto_map", {}):
+    """Return the auto class that builds the complete model.
+
+    For many multimodal models, `AutoModelForCausalLM` builds only a part, or fails.
+    """
+    config_class = type(config)
+    if config_class not in MODEL_FOR_MULTIMODAL_LM_MAPPING or "AutoModelForCausalLM" in getattr(config, "auto_map", {}):
         return AutoModelForCausalLM
-    if kind in MODEL_FOR_CAUSAL_LM_MAPPING:
-        causal = MODEL_FOR_CAUSAL_LM_MAPPING[kind]
-        if causal is MODEL_FOR_MULTIMODAL_LM_MAPPING[kind] or causal.__name__ in (config.architectures or ()):
+    if config_class in MODEL_FOR_CAUSAL_LM_MAPPING:
+        causal = MODEL_FOR_CAUSAL_LM_MAPPING[config_class]
+        if causal is MODEL_FOR_MULTIMODAL_LM_MAPPING[config_class] or causal.__name__ in (config.architectures or ()):
             return AutoModelForCausalLM
     return AutoModelForMultimodalLM
 
 
 def is_text_only_adapter(keys: Iterable[str], model: nn.Module) -> bool:
-    """Whether an adapter's keys are for the text-only class, whose layers lie elsewhere than the whole `model`'s."""
+    """Whether an adapter was saved for the text-only class, whose layers have other names than the complete model's."""
     modules = dict(model.named_modules())
     return any(part[1] not in modules for key in keys if (part := _ADAPTED_BACKBONE_PART.match(key)))
 
 
 def is_text(example: Any) -> bool:
-    """Whether an example, or a collated batch, has tokens and neither images nor sound."""
+    """Whether an example, or a collated batch, has tokens and neither images nor audio."""
     if isinstance(example, tuple | list) and example:
         example = example[0]
     return isinstance(example, Mapping) and "input_ids" in example and not any(map(_MEDIA_INPUT.search, example))
 
 
 def language_model(model: Any) -> Any:
-    """The transformers model, inside a multimodal one, that is built from its `text_config`; else the model itself."""
+    """Return the submodel that is built from a multimodal model's `text_config`, or else the model itself."""
     inner = transformers_adapter.inner_model(model)
     parents = (module for module in inner.modules() if isinstance(module, PreTrainedModel))
     return next((child for parent in parents if (child := _text_child(parent)) is not None), inner)
 
 
 def language_modules(model: nn.Module) -> dict[str, nn.Module]:
-    """`named_modules` without the towers. For any other than a multimodal model, that is all of them."""
+    """Return `named_modules` without the towers, which only a multimodal model has."""
     towers = tuple(f"{name}." for name in tower_names(model))
     return {name: module for name, module in model.named_modules() if not f"{name}.".startswith(towers)}
 
 
 def tower_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
-    """Those of the encoders of images and sound, of their projectors, and of the layers that attend to them."""
+    """Return the parameters of the image and audio encoders, their projectors, and the layers that attend to them."""
     towers = tuple(f"{name}." for name in tower_names(model))
     named = dict(model.named_parameters(remove_duplicate=False))
     text = {id(parameter) for name, parameter in named.items() if not f"{name}.".startswith(towers)}
@@ -75,9 +78,9 @@ def tower_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
 
 
 def tower_names(model: nn.Module) -> list[str]:
-    """The modules and loose parameters that serve other inputs than text. One may lie inside another."""
+    """Return the names of the modules and parameters for inputs other than text. One may contain another."""
     inner = transformers_adapter.inner_model(model)
-    # A model's own code may use any of its parts on text, and so may a class for another task.
+    # Remote code may use any of its modules on text, and so may a class for another task.
     if inner is None or not type(inner).__module__.startswith("transformers.models."):
         return []
     if not inner.can_generate() and not type(inner).__name__.endswith("ForSequenceClassification"):
@@ -100,7 +103,8 @@ def _other_parts(parent: PreTrainedModel) -> Iterator[str]:
         kept = (text_child, parent.get_output_embeddings())
         yield from (name for name, child in parent.named_children() if child not in kept)
         yield from (name for name, _ in parent.named_parameters(recurse=False))
-    # Some lie within the language model, or the model has no such part: Mllama's cross-attention, Phi-4's encoders.
+    # Some towers are inside the language model, or there is no text submodel: Mllama's cross-attention, Phi-4's
+    # encoders.
     for name, module in parent.named_modules():
         words = name.rpartition(".")[2].split("_")
         attends_to_tower = "CrossAttention" in type(module).__name__ and not parent.config.is_encoder_decoder

@@ -1,4 +1,4 @@
-"""Changes to one module, or other object, that last for a block, and leave no trace."""
+"""Temporary changes to the attributes of one module or other object."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,7 +7,7 @@ from typing import Any
 
 @contextmanager
 def overriding(module: object, **attributes: Any) -> Iterator[None]:
-    """Set plain attributes, such as `forward`, on this instance alone. Its hooks still run."""
+    """Set plain attributes, such as `forward`, on this instance for the length of the block. Its hooks still run."""
     own = {name: vars(module)[name] for name in attributes if name in vars(module)}
     vars(module).update(attributes)
     try:

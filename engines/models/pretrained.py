@@ -29,11 +29,11 @@ logger = logging.getLogger(__name__)
 
 
 class Pretrained(ModelSource):
-    """Names a Hugging Face model without loading it, so that under ZeRO-3 each rank reads only its share.
+    """Names a Hugging Face model without loading it, so that under ZeRO-3 each rank reads only its shard.
 
     `config` and `generation_config` replace the model's own. With a larger `vocab_size`, the new rows start as the
     mean of the old ones. The other keywords mean what they do to `from_pretrained`. A LoRA adapter's folder names its
-    base model with that adapter on it. A multimodal language model is built whole, as the class that it was saved as.
+    base model with that adapter on it. A multimodal language model is built in full, as the class it was saved as.
     """
 
     _has_new_bottleneck = False
@@ -92,7 +92,7 @@ class Pretrained(ModelSource):
         return config
 
     def _skeleton(self, config: Any) -> tuple[Any, Any]:
-        """The auto class that builds the model, and the model with no weights."""
+        """Return the auto class that builds the model, and the model on the meta device."""
         auto_class = self._auto_class
         if auto_class is AutoModelForCausalLM:
             auto_class = multimodal.published_auto_class(config)
@@ -102,8 +102,12 @@ class Pretrained(ModelSource):
         return auto_class, model
 
     def _has_text_only_class(self, config: Any) -> bool:
-        is_whole = multimodal.published_auto_class(config) is not AutoModelForCausalLM
-        return self._auto_class is AutoModelForCausalLM and is_whole and type(config) in MODEL_FOR_CAUSAL_LM_MAPPING
+        has_multimodal_class = multimodal.published_auto_class(config) is not AutoModelForCausalLM
+        return (
+            self._auto_class is AutoModelForCausalLM
+            and has_multimodal_class
+            and type(config) in MODEL_FOR_CAUSAL_LM_MAPPING
+        )
 
     def _was_trained_text_only(self, model: Any) -> bool:
         if self._earlier is not None:
@@ -155,18 +159,18 @@ class Pretrained(ModelSource):
 
 
 def _lacks_towers(model: Any, files: WeightFiles) -> bool:
-    """Some multimodal models are passed on with their towers' tensors removed, and their config as it was."""
+    """Some multimodal models are published with their towers' tensors removed and their config unchanged."""
     towers = multimodal.tower_parameters(model)
     return bool(towers) and towers.keys().isdisjoint(TransformersFormat(model).names_in(files))
 
 
 def skeleton_of(source: Pretrained) -> Any:
-    """Unlike a blueprint, this never fetches the weights' files."""
+    """Return the model on the meta device. Unlike `handle`, this never fetches the weights files."""
     return source._skeleton(source._read_config())[1]
 
 
 def with_new_bottleneck(source: Pretrained, low_rank: bottleneck.Bottleneck) -> Pretrained:
-    """For a source that was given its config. The factors have no meaning until the caller loads its own."""
+    """Add a bottleneck to a source that was given a config. The caller must load the factors' values."""
     source = copy.copy(source)
     source._config, source._has_new_bottleneck = copy.deepcopy(source._config), True
     low_rank.write_to(source._config)
@@ -174,7 +178,7 @@ def with_new_bottleneck(source: Pretrained, low_rank: bottleneck.Bottleneck) -> 
 
 
 def read_config(name: str, *, revision: str | None = None, **keywords: Any) -> Any:
-    """A model's config. That of an adapter with none of its own is its base's, with the sizes that it had."""
+    """Read a model's config. An adapter without one gets its base model's, with the sizes that it was trained with."""
     if (adapter := AdapterFolder.at(name)) is None:
         if Path(name).is_dir() and not Path(name, "config.json").exists():
             refuse_half(Path(name))
@@ -194,7 +198,7 @@ def read_config(name: str, *, revision: str | None = None, **keywords: Any) -> A
 
 
 def read_generation_config(name: str, *, revision: str | None, cache_dir: str | None) -> GenerationConfig | None:
-    """None for a model that has no such file, as older ones do not."""
+    """Read a model's generation config. Return None if it has none, as older models do not."""
     with model_files(name, "generation config", revision=revision, cache_dir=cache_dir) as files:
         path = files.fetch("generation_config.json")
         files.check_optional("generation config")
@@ -218,10 +222,10 @@ class PretrainedHandle(ModelHandle):
         self._auto_class, self._config, self._source, self._seed = auto_class, config, source, seed
         self._find_files = files
         if multimodal.is_multimodal(model.config):
-            layout: TransformersFormat = MultimodalFormat(model, files, source._processor_files)
+            folder_format: TransformersFormat = MultimodalFormat(model, files, source._processor_files)
         else:
-            layout = TransformersFormat(model)
-        super().__init__(model, layout, config.dtype or self._stored_dtype())
+            folder_format = TransformersFormat(model)
+        super().__init__(model, folder_format, config.dtype or self._stored_dtype())
         tensors = named_tensors(model)
         self._shapes = {name: tensors[name].shape for name in self.format.names}
         self._parameters = [name for name in self.format.names if isinstance(tensors[name], nn.Parameter)]
@@ -287,7 +291,7 @@ class PretrainedHandle(ModelHandle):
         samples: dict[str, Tensor] = {}
         for alias, stored in self.format.from_stored(self._files):
             name = self._stored_as.get(alias)
-            if name is None or (tensor := self._fitted(name, stored)) is None:
+            if name is None or (tensor := self._resized(name, stored)) is None:
                 continue
             sample = tensor.reshape(-1)[:1024].clone()
             if not torch.equal(samples.setdefault(name, sample), sample) and name not in missing:
@@ -299,11 +303,14 @@ class PretrainedHandle(ModelHandle):
                 yield name, tensor
         # A buffer that the files lack keeps the value that its module gave it.
         new = [name for name in missing if name in self._parameters]
-        is_given_factors = self._source._has_new_bottleneck or self._source.adapter_folder is not None
         factors = [name for name in new if bottleneck.factor_name(name)]
-        if lost := [name for name in new if name not in self._may_be_new] + factors * (not is_given_factors):
+        lost = [name for name in new if name not in self._may_be_new]
+        if not self._source._has_new_bottleneck and self._source.adapter_folder is None:
+            lost += factors
+        if lost:
             raise UsageError(f"{self._source._name} lacks {len(lost)} of the model's tensors, such as {lost[0]}.")
-        if (drawn := [name for name in new if name not in factors]) and self._source.adapter_folder is None:
+        drawn = [name for name in new if name not in factors]
+        if drawn and self._source.adapter_folder is None:
             logger.warning("%s has no %s: starting from random values.", self._source._name, ", ".join(drawn))
         yield from ((name, draw_new_tensor(self._skeleton, name, self._seed)) for name in new)
 
@@ -317,14 +324,14 @@ class PretrainedHandle(ModelHandle):
         return next((tensor.dtype for tensor in matrices if tensor.is_floating_point()), torch.float32)
 
     def _has_shrunk(self, name: str) -> bool:
-        """Whether it is a token table whose unused last rows were removed before an adapter was trained."""
+        """Whether this is an embedding table whose unused last rows were removed before an adapter was trained."""
         shape, stored = self._shapes[name], self._stored_shapes[name]
         size = getattr(self._config.get_text_config(), "vocab_size", None)
         is_shorter = shape[1:] == stored[1:] and shape[:1] == (size,) and shape[:1] < stored[:1]
         return self._source.adapter_folder is not None and is_shorter
 
-    def _fitted(self, name: str, tensor: Tensor) -> Tensor | None:
-        """A stored tensor in the model's shape; None for a head of another size, which is made new."""
+    def _resized(self, name: str, tensor: Tensor) -> Tensor | None:
+        """Resize a stored tensor to the model's shape. None for a head of another size, which is reinitialised."""
         shape = self._shapes[name]
         if tensor.shape == shape:
             return tensor

@@ -1,6 +1,6 @@
 """Frozen linear layers and experts in 4 or 8 bits, by bitsandbytes.
 
-Their weights are not parameters, so no backend casts, broadcasts or shards them: each rank holds them whole.
+Their weights are not parameters, so no backend casts, broadcasts or shards them: each rank holds all of them.
 """
 
 import functools
@@ -19,19 +19,22 @@ from engines.system.memory import trim_heap
 
 logger = logging.getLogger(__name__)
 
-_UNPACKED_BETWEEN_TRIMS = 2**24
+_VALUES_BETWEEN_TRIMS = 2**24
 # bitsandbytes' kernels count values in 32 bits, and quantising takes an fp32 copy.
-_MOST_PACKED_TOGETHER = 2**29
+_MAX_VALUES_PER_MATRIX = 2**29
 
 
 class QuantisedLinear(nn.Module, ABC):
-    """Stands in for a Linear, or for transformers' Conv1D, whose weight is transposed."""
+    """Replaces a Linear, or transformers' Conv1D, whose weight is transposed."""
 
     bias: Tensor | None
     is_on_other_stage = False
-    """Whether another stage runs it, so that this one need not load it."""
+    """Whether another pipeline stage runs this layer, so that this rank need not load it."""
     trims_the_heap = False
-    """On a CPU, activations settle in the holes that unpacked weights leave, until 4 bits save nothing."""
+    """Whether to return free memory to the OS after each forward pass.
+
+    On a CPU, activations fragment the heap around the freed dequantised weights, until 4 bits save no memory.
+    """
 
     def __init__(self, layer: Any) -> None:
         super().__init__()
@@ -41,53 +44,53 @@ class QuantisedLinear(nn.Module, ABC):
 
     def take(self, weight: Tensor, device: torch.device) -> None:
         if not self.is_on_other_stage:
-            self._pack((weight.T if self._is_transposed else weight).to(device, torch.float32).contiguous())
+            self._quantise((weight.T if self._is_transposed else weight).to(device, torch.float32).contiguous())
             trim_heap()
 
     @property
     def weight(self) -> Tensor:
-        """What the quantised values stand for, made anew on each use. DoRA reads it."""
-        return self._unpacked().T if self._is_transposed else self._unpacked()
+        """The dequantised weight, recomputed on each access. DoRA reads it."""
+        return self._dequantised().T if self._is_transposed else self._dequantised()
 
     def weight_in(self, dtype: torch.dtype) -> Tensor:
-        """With a row for each output."""
-        return self._unpacked().to(dtype)
+        """Return the dequantised weight, of shape (out_features, in_features)."""
+        return self._dequantised().to(dtype)
 
     def forward(self, inputs: Tensor) -> Tensor:
         if torch.is_autocast_enabled(inputs.device.type):
             inputs = inputs.to(torch.get_autocast_dtype(inputs.device.type))
-        outputs = self._product(inputs)
+        outputs = self._matmul(inputs)
         if self.trims_the_heap and inputs.is_cpu and torch.is_grad_enabled():
             trim_heap()
         return outputs if self.bias is None else outputs + self.bias.to(outputs.dtype)
 
     @abstractmethod
-    def _pack(self, weight: Tensor) -> None: ...
+    def _quantise(self, weight: Tensor) -> None: ...
 
     @abstractmethod
-    def _unpacked(self) -> Tensor: ...
+    def _dequantised(self) -> Tensor: ...
 
     @abstractmethod
-    def _product(self, inputs: Tensor) -> Tensor: ...
+    def _matmul(self, inputs: Tensor) -> Tensor: ...
 
 
 class _Nf4Linear(QuantisedLinear):
     """QLoRA's format: NF4 in blocks of 64, whose scales are quantised too."""
 
-    def _pack(self, weight: Tensor) -> None:
+    def _quantise(self, weight: Tensor) -> None:
         self._codes, self._state = _bnb().functional.quantize_4bit(
             weight, blocksize=64, compress_statistics=True, quant_type="nf4"
         )
 
-    def _unpacked(self) -> Tensor:
+    def _dequantised(self) -> Tensor:
         return _bnb().functional.dequantize_4bit(self._codes, self._state)
 
     def weight_in(self, dtype: torch.dtype) -> Tensor:
         self._state.dtype = dtype
-        return self._unpacked()
+        return self._dequantised()
 
-    def _product(self, inputs: Tensor) -> Tensor:
-        # The backward pass unpacks the weight into this dtype.
+    def _matmul(self, inputs: Tensor) -> Tensor:
+        # The backward pass dequantises the weight into this dtype.
         self._state.dtype = inputs.dtype
         return _bnb().matmul_4bit(inputs, self._codes, self._state)
 
@@ -95,22 +98,22 @@ class _Nf4Linear(QuantisedLinear):
 class _Int8Linear(QuantisedLinear):
     """LLM.int8()'s weights, with a scale for each row.
 
-    Its product is not used: that rounds the inputs too, except for outliers that it looks for across the batch, so an
-    example's result would depend on which others share its forward pass.
+    Its matrix multiplication is not used. That quantises the inputs too, except for outliers that it finds across the
+    batch, so an example's result would depend on the other examples in its micro-batch.
     """
 
-    def _pack(self, weight: Tensor) -> None:
+    def _quantise(self, weight: Tensor) -> None:
         self._codes, self._scales, _ = _bnb().functional.int8_vectorwise_quant(weight.half())
 
-    def _unpacked(self) -> Tensor:
+    def _dequantised(self) -> Tensor:
         return _bnb().functional.int8_vectorwise_dequant(self._codes, self._scales)
 
-    def _product(self, inputs: Tensor) -> Tensor:
-        return _UnpackingProduct.apply(inputs, self._unpacked)
+    def _matmul(self, inputs: Tensor) -> Tensor:
+        return _DequantisingMatmul.apply(inputs, self._dequantised)
 
 
-class _UnpackingProduct(torch.autograd.Function):
-    """Unpacks the weight again for the backward pass. Autograd would keep it, and so the whole model, in memory."""
+class _DequantisingMatmul(torch.autograd.Function):
+    """Dequantises the weight again in the backward pass. Autograd would keep every layer's dequantised weight."""
 
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, unpacked: Any) -> Tensor:
@@ -118,8 +121,8 @@ class _UnpackingProduct(torch.autograd.Function):
         return inputs @ unpacked().to(inputs.dtype).T
 
     @staticmethod
-    def backward(ctx: Any, *to_outputs: Tensor) -> tuple[Tensor, None]:
-        return to_outputs[0] @ ctx.unpacked().to(to_outputs[0].dtype), None
+    def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor, None]:
+        return grad_outputs[0] @ ctx.unpacked().to(grad_outputs[0].dtype), None
 
 
 class QuantisedStack(nn.Module):
@@ -129,13 +132,13 @@ class QuantisedStack(nn.Module):
         super().__init__()
         self._shape = shape
         rows, columns = shape[0] * shape[1], shape[2]
-        self._rows_together = max(_MOST_PACKED_TOGETHER // columns, 1)
-        heights = [min(self._rows_together, rows - start) for start in range(0, rows, self._rows_together)]
+        self._rows_per_part = max(_MAX_VALUES_PER_MATRIX // columns, 1)
+        heights = [min(self._rows_per_part, rows - start) for start in range(0, rows, self._rows_per_part)]
         layers = [nn.Linear(columns, height, bias=False, device="meta") for height in heights]
         self.parts: Any = nn.ModuleList(_quantised(layer, bits) for layer in layers)
 
     def take(self, weight: Tensor, device: torch.device) -> None:
-        for part, rows in zip(self.parts, weight.flatten(0, 1).split(self._rows_together), strict=True):
+        for part, rows in zip(self.parts, weight.flatten(0, 1).split(self._rows_per_part), strict=True):
             part.take(rows, device)
 
     def weight_in(self, dtype: torch.dtype) -> Tensor:
@@ -147,30 +150,34 @@ Quantised = QuantisedLinear | QuantisedStack
 
 
 def frozen_linear_layers(model: Any, excluded: Iterable[nn.Module]) -> dict[str, Any]:
-    """Those that can be quantised: all but the output layer and those in `excluded`."""
+    """Return the linear layers that can be quantised: all frozen ones but the output layer and `excluded`."""
     head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
-    kept = {part for module in (*excluded, head) if module is not None for part in module.modules()}
+    skipped = {part for module in (*excluded, head) if module is not None for part in module.modules()}
     # A subclass may compute something else, as a router does.
     plain = {name: layer for name, layer in model.named_modules() if type(layer) in (nn.Linear, Conv1D)}
-    return {name: layer for name, layer in plain.items() if layer not in kept and not layer.weight.requires_grad}
+    return {name: layer for name, layer in plain.items() if layer not in skipped and not layer.weight.requires_grad}
 
 
 def frozen_expert_weights(model: nn.Module, excluded: Iterable[nn.Module]) -> dict[str, nn.Parameter]:
-    kept = {id(parameter) for module in excluded for parameter in module.parameters()}
-    return {name: p for name, p in expert_weights(model).items() if id(p) not in kept and not p.requires_grad}
+    skipped = {id(parameter) for module in excluded for parameter in module.parameters()}
+    return {name: p for name, p in expert_weights(model).items() if id(p) not in skipped and not p.requires_grad}
 
 
 def replace_layers(
     model: Any, bits: int, excluded: Iterable[nn.Module], *, skips_experts: bool = False
 ) -> dict[str, Quantised]:
-    """Replace the frozen linear layers and experts. Gives the new, empty ones by the weights that they must `take`."""
+    """Replace the frozen linear layers and experts with empty quantised ones.
+
+    Returns the new modules, each by the name of the weight to pass to its `take`.
+    """
     excluded = list(excluded)
     layers: dict[str, Quantised] = {}
     count = 0
     for name, layer in frozen_linear_layers(model, excluded).items():
         new = layers[f"{name}.weight"] = _quantised(layer, bits)
-        before, count = count, count + new.in_features * new.out_features
-        new.trims_the_heap = count // _UNPACKED_BETWEEN_TRIMS > before // _UNPACKED_BETWEEN_TRIMS
+        before = count
+        count += new.in_features * new.out_features
+        new.trims_the_heap = count // _VALUES_BETWEEN_TRIMS > before // _VALUES_BETWEEN_TRIMS
         model.set_submodule(name, new)
     stacks, remark = frozen_expert_weights(model, excluded), ""
     if stacks and skips_experts:
@@ -186,7 +193,7 @@ def replace_layers(
 
 
 def unpacked_experts(experts: nn.Module, dtype: torch.dtype) -> dict[str, Tensor]:
-    """Their quantised weights, by the names that the experts' own code reads."""
+    """Return the experts' dequantised weights, by the attribute names that their own code reads."""
     return {name: stack.weight_in(dtype) for name, stack in getattr(experts, "quantised_weights", {}).items()}
 
 
@@ -206,26 +213,26 @@ def _replace_stack(model: nn.Module, name: str, bits: int) -> QuantisedStack:
 
 
 def is_packed(tensor: Tensor) -> bool:
-    """Whether it is a weight that a caller had bitsandbytes quantise."""
+    """Whether the tensor is a weight that the caller quantised with bitsandbytes."""
     return type(tensor).__name__ in ("Params4bit", "Int8Params")
 
 
 def keep_trainable(model: nn.Module) -> None:
-    """On a CPU with bf16, a caller's 4-bit layers would repack themselves in evaluation, and then pass no gradient."""
+    """Stop a caller's 4-bit layers from repacking in evaluation on a bf16 CPU, after which they pass no gradient."""
     for module in model.modules():
         if hasattr(module, "support_avx512bf16_for_cpu"):
             vars(module)["support_avx512bf16_for_cpu"] = False
 
 
 def parameter_count(model: nn.Module) -> int:
-    """With quantised weights counted by the values that they stand for."""
+    """Count the parameters, quantised weights by their original size."""
     shapes = [getattr(getattr(p, "quant_state", None), "shape", p.shape) for p in model.parameters()]
     layers = [module for module in model.modules() if isinstance(module, QuantisedLinear)]
     return sum(torch.Size(shape).numel() for shape in shapes) + sum(m.in_features * m.out_features for m in layers)
 
 
 def _bnb() -> Any:
-    """Imported on first use: it takes a second, and most runs never need it."""
+    """Import bitsandbytes on first use: it takes a second, and most runs never need it."""
     import bitsandbytes
 
     return bitsandbytes

@@ -1,4 +1,4 @@
-"""Where a model comes from. A backend lays out its structure, then takes the weights that it needs, by name."""
+"""Model sources and handles. A backend first shards a handle's empty model, then loads the weights that it needs."""
 
 import logging
 from abc import ABC, abstractmethod
@@ -18,27 +18,27 @@ from engines.models.weight_files import WeightFiles
 
 logger = logging.getLogger(__name__)
 
-_NOT_THE_MODEL = ("transformers_version", "dtype", "use_cache")
+_IGNORED_CONFIG_KEYS = ("transformers_version", "dtype", "use_cache")
 
 
 class ModelHandle(ABC):
-    """A model for the length of one run."""
+    """A model's modules and initial weights, for the length of one run."""
 
     def __init__(self, model: nn.Module, folder_format: FolderFormat, dtype: torch.dtype) -> None:
         self.model = model
-        """Its parameters may be on the meta device until a backend lays them out."""
+        """Its parameters may be on the meta device until a backend loads them."""
         self.names = unique_names(model)
         self.format = folder_format
         self.dtype = dtype
-        """That of the final model."""
+        """The dtype of the final model."""
 
     @abstractmethod
     def tensors(self, world: World) -> Iterator[tuple[str, Tensor]]:
-        """The starting value of every tensor that needs one, the same on all ranks."""
+        """Yield the initial value of every tensor that needs one. All ranks get the same values."""
 
     @abstractmethod
     def release(self, trained: Mapping[str, Tensor] | None, folder: Path | None) -> Callable[[], nn.Module]:
-        """The run is over. Give a way to get the model, which `folder` holds if the run finished."""
+        """End the run, and return a function that gives the trained model. `folder` holds it if the run finished."""
 
     def finished_earlier(self, folder: Path) -> Callable[[], nn.Module]:
         """Like `release`, when no training was needed since `folder` already holds the final model."""
@@ -46,7 +46,7 @@ class ModelHandle(ABC):
 
     @property
     def wants_weights_back(self) -> bool:
-        """Whether `release` needs the whole trained tensors."""
+        """Whether `release` needs the unsharded trained tensors."""
         return False
 
     def dtype_of(self, name: str) -> torch.dtype:
@@ -54,22 +54,22 @@ class ModelHandle(ABC):
         return self.dtype
 
     def new_parameters(self) -> dict[str, int]:
-        """The parameters that the stored model does not wholly supply, each with how many of its rows it does."""
+        """Return the parameters that are partly or entirely new, each with the number of its rows that are stored."""
         return {}
 
     def stand_in_for(self, reference: Mapping[str, Any]) -> None:
-        """This was built from an fp32 checkpoint. The final model is to have the dtype of that checkpoint's base."""
+        """For a handle built from an fp32 checkpoint: give the final model its base's dtype, from `reference`."""
         self.dtype = getattr(torch, reference["dtype"])
 
     def weight_files(self) -> WeightFiles | None:
-        """Those that the starting weights are read from."""
+        """Return the files that the initial weights are read from, if there are any."""
         return None
 
     def add_base_weights(self, folder: Path) -> None:  # noqa: B027 - most final models are complete
-        """Add what the final model's own library needs in order to load it, and training did not change."""
+        """Add the unchanged weights that the final model's library needs in order to load the folder."""
 
     def identity(self) -> dict[str, Any]:
-        """What must be the same for a checkpoint to be of this model."""
+        """Return the values that a checkpoint must match to belong to this model."""
         trainable = [p for p in self.model.parameters() if p.requires_grad]
         inner = transformers_adapter.inner_model(self.model)
         config = inner.config.get_text_config().to_dict() if inner else {}
@@ -81,18 +81,18 @@ class ModelHandle(ABC):
             **{
                 f"the model's {key}": value
                 for key, value in config.items()
-                if isinstance(value, int | float | str) and not key.startswith("_") and key not in _NOT_THE_MODEL
+                if isinstance(value, int | float | str) and not key.startswith("_") and key not in _IGNORED_CONFIG_KEYS
             },
         }
 
     def reference(self) -> dict[str, Any]:
-        """Where the starting weights came from, for a checkpoint's record."""
+        """Describe where the initial weights came from, for a checkpoint's record."""
         return {"dtype": str(self.dtype).removeprefix("torch."), **self.format.reference()}
 
 
 @dataclass(frozen=True)
 class EarlierRun:
-    """What is about to be resumed."""
+    """The run that is about to be resumed."""
 
     folder: Path
     """A checkpoint, or the folder of a finished run."""
@@ -106,20 +106,20 @@ class ModelSource(ABC):
     """A saved adapter that belongs on top of the model that `handle` gives."""
 
     def relocated(self, find: Callable[[str], Path | None]) -> "ModelSource":
-        """The same source, read from the folder that `find` gives for its name, if it gives one."""
+        """Return this source as read from the folder that `find` gives for its name, if it gives one."""
         return self
 
     @abstractmethod
     def handle(self, seed: int) -> ModelHandle:
-        """Build the structure, with no weights. `seed` decides the values of tensors that have to be made new."""
+        """Build the model without weights. `seed` decides the values of newly initialised tensors."""
 
     def continuing(self, earlier: EarlierRun) -> "ModelSource":
-        """A source that builds the model as that run did, where a later release would build it otherwise."""
+        """Return a source that builds the model as the resumed run did, even if this release would not."""
         return self
 
 
 class BorrowedModule(ModelHandle):
-    """The caller's own module. It comes back whole and trained, with the dtypes and devices that it had."""
+    """The caller's own module. It is returned trained and unsharded, with its original dtypes and devices."""
 
     def __init__(self, model: nn.Module) -> None:
         if any(p.is_meta or hasattr(p, "ds_id") for p in model.parameters()):
@@ -132,7 +132,7 @@ class BorrowedModule(ModelHandle):
         quantised.keep_trainable(model)
         tensors = named_tensors(model)
         self._modes = {module: module.training for module in model.modules()}
-        self._trains = [(parameter, parameter.requires_grad) for parameter in model.parameters()]
+        self._requires_grad = [(parameter, parameter.requires_grad) for parameter in model.parameters()]
         self._devices = {name: tensor.device for name, tensor in tensors.items()}
         self._originals = {name: tensors[name].detach().cpu().contiguous() for name in self.names}
 
@@ -159,8 +159,8 @@ class BorrowedModule(ModelHandle):
                 tensor.data = tensor.data.to(self._devices.get(name, tensor.device))
         for module, mode in self._modes.items():
             module.training = mode
-        for parameter, trains in self._trains:
-            parameter.requires_grad_(trains)
+        for parameter, requires_grad in self._requires_grad:
+            parameter.requires_grad_(requires_grad)
         return lambda: self.model
 
 
@@ -186,13 +186,14 @@ def materialise(
     dtype: torch.dtype | None = None,
     layers: dict[str, quantised.Quantised] | None = None,
 ) -> nn.Module:
-    """Give a blueprint's model its weights. `layers` have replaced some of its own, by the names of their weights."""
+    """Load the weights into a handle's model. `layers` are its quantised modules, by the names of their weights."""
     tensors = named_tensors(handle.model)
     for name, value in handle.tensors(World(device)):
         if layers and name in layers:
             layers[name].take(value, device)
         elif isinstance(tensor := tensors[name], nn.Parameter):
-            # In place, so that ties hold; and a copy, so that the model does not depend on its files.
+            # Swapped in place so that tied weights stay tied, and copied so that the model does not depend on its
+            # files.
             loaded = value.to(device, dtype or handle.dtype, copy=True)
             torch.utils.swap_tensors(tensor, nn.Parameter(loaded, tensor.requires_grad))
         else:
@@ -203,7 +204,7 @@ def materialise(
 
 
 def freeze_towers(handle: ModelHandle) -> None:
-    """Text gives a multimodal model's towers no gradient. Left trainable, they would decay and get optimizer state."""
+    """Freeze a multimodal model's towers. Text gives them no gradient, yet they would decay and get optimizer state."""
     towers = multimodal.tower_parameters(handle.model)
     if count := sum(parameter.numel() for parameter in set(towers.values()) if parameter.requires_grad):
         logger.info("The data is text, so the %s parameters outside the language model are frozen.", f"{count:,}")
@@ -221,15 +222,16 @@ def freeze_embeddings(handle: ModelHandle) -> None:
 
 
 def freeze(handle: ModelHandle, parameters: Iterable[Tensor], flag: str) -> None:
-    """New tokens would keep their first, meaningless embeddings, so their rows are not frozen."""
-    doomed, grown = set(map(id, parameters)), {name for name, kept in handle.new_parameters().items() if kept}
+    """Freeze the parameters. Added tokens' embeddings are never frozen, since they would keep their initial values."""
+    to_freeze = set(map(id, parameters))
+    grown = {name for name, stored_rows in handle.new_parameters().items() if stored_rows}
     for name, parameter in handle.model.named_parameters():
-        if id(parameter) in doomed and name in grown:
+        if id(parameter) in to_freeze and name in grown:
             raise UsageError(
                 f"{flag} would leave the added tokens unlearned. Leave it out; or add --use_peft, which trains their "
                 "rows alone."
             )
-        if id(parameter) in doomed and "trainable_tokens_delta" not in name:
+        if id(parameter) in to_freeze and "trainable_tokens_delta" not in name:
             parameter.requires_grad_(False)
 
 

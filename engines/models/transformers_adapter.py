@@ -1,4 +1,4 @@
-"""Every use of a name that transformers does not publish. tests/engines/test_private_names.py fails if one changes."""
+"""All uses of transformers' private names. tests/engines/test_private_names.py fails if one changes."""
 
 import copy
 from collections import defaultdict
@@ -23,7 +23,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 
 def inner_model(model: Any) -> Any:
-    """The transformers model that `model` is, or that it wraps with PEFT; else None."""
+    """Return the transformers model that `model` is or wraps with PEFT, or None."""
     if not isinstance(model, PreTrainedModel) and hasattr(model, "get_base_model"):
         model = model.get_base_model()
     return model if isinstance(model, PreTrainedModel) else None
@@ -38,7 +38,7 @@ def set_attention(config: Any, name: str) -> None:
 
 
 def use_portable_kernels(config: Any) -> None:
-    """Those that run on a CPU, with weights of any size and stride."""
+    """Select attention and expert implementations that run on a CPU, with weights of any size and stride."""
     config._experts_implementation = "eager"
     if config.get_text_config()._attn_implementation != "sdpa":
         set_attention(config, "eager")
@@ -61,19 +61,19 @@ def enable_activation_checkpointing(model: Any) -> None:
 
 
 def checkpoint_function(layer: Any) -> Callable[..., Any] | None:
-    """What a layer passes its own `forward` and arguments to, if it recomputes its activations."""
+    """Return the layer's activation checkpointing function, or None if it does not recompute its activations."""
     if isinstance(layer, GradientCheckpointingLayer) and layer.gradient_checkpointing:
         return layer._gradient_checkpointing_func
     return None
 
 
 def initialise(model: Any, module: nn.Module) -> None:
-    """Give a module the values that `model`'s class gives a new one."""
+    """Initialise a module as `model`'s class initialises a new one."""
     model._init_weights(module)
 
 
 def tied_copies(model: Any) -> set[str]:
-    """The names that `save_pretrained` leaves out, since their tensors stand under other names too."""
+    """Return the names that `save_pretrained` leaves out because their tensors are tied to others."""
     return set(model.all_tied_weights_keys) if isinstance(model, PreTrainedModel) else set()
 
 
@@ -101,7 +101,7 @@ class StoredNames:
             self._model._weight_conversions = getattr(model, "_weight_conversions", None)
 
     def groups(self, names: Iterable[str]) -> list[list[str]]:
-        """The names that must be stored together, because a file may join them: a layer's q, k and v."""
+        """Group the names that must be stored together because a file may fuse them, such as a layer's q, k and v."""
         groups = defaultdict(list)
         for name in names:
             groups[name.rsplit(".", 2)[0] if self._splits_tensors else name].append(name)
@@ -119,13 +119,13 @@ class StoredNames:
         return stored | revert_weight_conversion(self._model, others)
 
     def follow(self, keys: Iterable[str]) -> dict[str, str]:
-        """Have `to_stored` give these keys, in place of the class's usual ones. Gives the model's name for each."""
+        """Make `to_stored` use these keys in place of the class's usual ones. Return the model's name for each key."""
         mapping = get_model_conversion_mapping(self._model)
         matches = list(self._matches(keys, mapping))
         for key, name, pattern in matches:
             if pattern is None:
                 self._keys_of.setdefault(name, []).append(key)
-        # As `from_pretrained` leaves it: only what was done to the files is undone.
+        # As after `from_pretrained`: only the conversions that were applied to the files are reverted.
         self._model._weight_conversions = [conversion for conversion in mapping if conversion.was_used()]
         return {key: name for key, name, _ in matches}
 
@@ -133,7 +133,7 @@ class StoredNames:
         return {name for _, name, _ in self._matches(keys, get_model_conversion_mapping(self._model))}
 
     def from_stored(self, keys: Iterable[str], read: Callable[[str], Tensor]) -> Iterator[tuple[str, Tensor]]:
-        """The model's tensors among a folder's. Keys that the model has no use for are never read."""
+        """Yield the model's tensors from a folder's. Keys that the model does not use are never read."""
         mapping = get_model_conversion_mapping(self._model)
         converters = [entry for entry in mapping if isinstance(entry, WeightConverter)]
         parts = defaultdict(list)
@@ -151,7 +151,7 @@ class StoredNames:
                 yield target, tensor[0] if isinstance(tensor, list) else tensor
 
     def _matches(self, keys: Iterable[str], mapping: list[Any]) -> Iterator[tuple[str, str, str | None]]:
-        """The keys that the model has a use for, each with the model's name and the pattern of its converter."""
+        """Yield each key that the model uses, with the model's name for it and the pattern of its converter."""
         renamings = [entry for entry in mapping if isinstance(entry, WeightRenaming)]
         converters = [entry for entry in mapping if isinstance(entry, WeightConverter)]
         prefix = self._model.base_model_prefix

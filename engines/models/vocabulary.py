@@ -1,4 +1,4 @@
-"""Added tokens: every table that has a row for each token grows, not only the embeddings and the output layer."""
+"""Resizing for added tokens: every table with a row per token grows, not only the embeddings and the output layer."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -10,13 +10,13 @@ from engines.models.formats import named_tensors
 
 
 def other_table_sizes(config: Any) -> dict[str, int]:
-    """The text config's entries that size a table by themselves, such as Gemma's `vocab_size_per_layer_input`."""
+    """Return the config's other vocabulary sizes, such as Gemma's `vocab_size_per_layer_input`."""
     entries = vars(config.get_text_config()).items()
     return {key: size for key, size in entries if key.startswith("vocab_size_") and isinstance(size, int)}
 
 
 def grow_other_tables(config: Any, stored_size: int) -> None:
-    """Make the config's other tables follow its `vocab_size`, if that is larger than it was."""
+    """Raise the config's other vocabulary sizes to its `vocab_size`, if that has grown."""
     text_config = config.get_text_config()
     if text_config.vocab_size <= stored_size:
         return
@@ -29,7 +29,7 @@ def grow_other_tables(config: Any, stored_size: int) -> None:
 
 
 class VocabularyGrowth:
-    """The rows that a model's token tables have beyond the stored ones. `stored` has the shapes in its files."""
+    """The rows that a model's token tables have beyond the stored ones. `stored` holds the shapes in its files."""
 
     def __init__(self, model: Any, stored: Mapping[str, torch.Size]) -> None:
         self._model, self._stored, self._tensors = model, stored, named_tensors(model)
@@ -44,7 +44,7 @@ class VocabularyGrowth:
         return isinstance(self._owner(name), nn.Embedding) and shape[0] - stored[0] == self._added_tokens()
 
     def first_new_token(self, name: str) -> int | None:
-        """For a table that has grown. None if its rows are not numbered as the tokens are."""
+        """Return the first added token of a table that has grown, or None if its rows are not indexed by token id."""
         if self._starts_late(name):
             return None
         # An embedding may have had fewer rows than there were tokens, or spare ones: Mllama's has eight.
@@ -52,12 +52,12 @@ class VocabularyGrowth:
         return self._size - self._added_tokens() if is_embedding else self._stored[name][0]
 
     def extended(self, name: str, table: Tensor) -> Tensor:
-        """New rows are the mean of the old ones, unless the model counts on another value there."""
+        """Append the new rows. They are the mean of the old ones, unless the model relies on another value."""
         if self._starts_late(name):
             # The last row of Gemma 3n's table of audio tokens is also their padding.
             row = table[-1:]
         elif self._ended_early(name) or not table.is_floating_point():
-            # Tokens past the end of a table were given its first row. A table of experts' numbers has no mean.
+            # Tokens past the end of a table were given its first row. A table of expert indices has no mean.
             row = table[:1]
         else:
             row = table.mean(dim=0, keepdim=True, dtype=torch.float32).to(table.dtype)

@@ -26,10 +26,10 @@ class WeightFiles:
 
     @classmethod
     def find(cls, fetch: Callable[[str], Path | None], *entries: str) -> "WeightFiles | None":
-        """The first of `entries` that `fetch` has, whole or as an index of shards."""
+        """Find the first of `entries` that `fetch` has, as a single file or as an index of shards."""
         for entry in entries:
-            if (whole := fetch(entry)) and not is_unlisted(whole):
-                return cls([whole])
+            if (single := fetch(entry)) and not is_unlisted(single):
+                return cls([single])
             if (index := fetch(f"{entry}.index.json")) and not is_unlisted(index):
                 names = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
                 paths = {name: fetch(name) for name in names}
@@ -47,7 +47,7 @@ class WeightFiles:
         return list(self._paths)
 
     def commit(self) -> str | None:
-        """The hub's cache keeps a model's files in a folder named for their commit."""
+        """Return the files' commit hash if they are in the hub's cache, which names their folder after it."""
         folder = self._paths[0].parent
         return folder.name if folder.parent.name == "snapshots" else None
 
@@ -55,7 +55,7 @@ class WeightFiles:
         return list(self._file_of)
 
     def read(self, key: str) -> Tensor:
-        """A tensor mapped from its file: only the parts that are used take memory, until it is dropped."""
+        """Return a memory-mapped tensor: only the parts that are used take memory, until it is freed."""
         path = self._file_of[key]
         if path.suffix == ".safetensors":
             return read_tensor(path, key)
@@ -64,14 +64,14 @@ class WeightFiles:
         return self._unpickled[path][key]
 
     def read_all(self) -> dict[str, Tensor]:
-        """Like `read`, with each file opened and mapped once."""
+        """Return all the tensors as `read` does, with each file opened and mapped once."""
         tensors: dict[str, Tensor] = {}
         for path in self._paths:
             tensors |= load_file(path) if path.suffix == ".safetensors" else _load_pickle(path)
         return tensors
 
     def fingerprint(self) -> str:
-        """A hash of bytes from all through the files: it tells models apart, wherever they lie, in no time."""
+        """Hash samples from throughout the files. It is fast, and tells models apart regardless of their path."""
         hasher = xxhash.xxh3_128()
         for path in self._paths:
             size = path.stat().st_size
@@ -94,7 +94,7 @@ def _keys(path: Path) -> list[str]:
         with safe_open(path, framework="pt") as file:
             return list(file.keys())
     except (SafetensorError, RuntimeError) as error:
-        raise UsageError(f"{path} is not a sound weights file: {str(error).splitlines()[0]}") from error
+        raise UsageError(f"{path} is not a valid weights file: {str(error).splitlines()[0]}") from error
 
 
 def _load_pickle(path: Path) -> dict[str, Tensor]:

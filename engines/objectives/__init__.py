@@ -1,1 +1,1 @@
-"""What is minimised and measured."""
+"""Objectives: the loss that a run minimises, and the metrics that it reports."""

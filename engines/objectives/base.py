@@ -1,4 +1,4 @@
-"""The seam between the loop and what it minimises."""
+"""The interface between the training loop and its loss."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from engines.data.batch import Batch, Collator
+from engines.errors import UsageError
 from engines.kernels.fusing import FusedLayers
 from engines.objectives.custom_metrics import CustomMetrics
 from engines.settings import Settings
@@ -18,7 +19,7 @@ class LossOutput(NamedTuple):
     loss: Tensor
     """Summed over the batch's targets."""
     targets: Tensor | float
-    """What to divide it by: the batch's targets, unless a caller's loss says otherwise."""
+    """The loss's denominator: the number of targets, unless a custom loss returns its own."""
     predictions: Tensor | None = None
     """A row for each example, in evaluation, if the objective's metrics need them."""
     outputs: Sequence[tuple[Tensor, Tensor]] = ()
@@ -27,31 +28,31 @@ class LossOutput(NamedTuple):
 
 class Objective(ABC):
     layers = FusedLayers()
-    """What `active` applies, once `prepare` has chosen it."""
+    """The fused layers that `active` applies. `prepare` chooses them."""
     custom_metrics: CustomMetrics | None = None
 
     @abstractmethod
     def prepare(self, model: nn.Module, settings: Settings, device: torch.device, *, has_collator: bool) -> Collator:
-        """Choose the fastest path that this model is proven to allow. Its weights may not be loaded yet."""
+        """Choose the fastest paths that pass their checks on this model, whose weights may not be loaded yet."""
 
     @abstractmethod
     def compute_loss(self, model: nn.Module, batch: Batch) -> LossOutput:
-        """Run the model on a batch."""
+        """Run the model on a micro-batch and compute its loss."""
 
     @abstractmethod
     def metrics(self, loss: float, predictions: Tensor | None) -> dict[str, Any]:
-        """An evaluation's figures besides its loss. `predictions` are in the dataset's order."""
+        """Return an evaluation's metrics besides its loss. `predictions` are in the dataset's order."""
 
     @abstractmethod
     def metric_names(self) -> list[str]:
-        """The keys of `metrics`, so that a wrong name is refused before training."""
+        """Return the keys of `metrics`, so that a wrong name is refused before training."""
 
     def identity(self) -> dict[str, Any]:
-        """What a resume must find unchanged, once `prepare` has run. Checkpoints store the keys."""
+        """Return the values that must be unchanged on resume. Call it after `prepare`. Checkpoints store the keys."""
         return {}
 
     def active(self, model: nn.Module) -> AbstractContextManager[None]:
-        """Held around forward and backward passes. Outside it the model is as its owner made it."""
+        """Apply the fast paths around forward and backward passes. Outside the block the model is unmodified."""
         return nullcontext()
 
 
@@ -68,13 +69,25 @@ class ModelWithLoss(nn.Module):
 
 
 def fused_layers(model: nn.Module, settings: Settings, *, has_loss_fn: bool) -> FusedLayers:
-    """A caller's loss may take a gradient's gradient, which the kernels do not have."""
+    """Return the layers to fuse. By default there are none with a `loss_fn`, which may need second derivatives."""
     is_wanted = not has_loss_fn if settings.fused_layers is None else settings.fused_layers
     return FusedLayers(model if is_wanted else None)
 
 
+def check_vocabulary(ids: Tensor, vocab_size: int | None, example: int) -> None:
+    """Refuse token ids outside the model's vocabulary, if its size is known."""
+    if vocab_size is None:
+        return
+    invalid = ids[(ids < 0) | (ids >= vocab_size)]
+    if len(invalid):
+        raise UsageError(
+            f"example {example} has token {int(invalid[0])}, but the model's vocabulary has {vocab_size}. "
+            "Was it made with another tokenizer?"
+        )
+
+
 def logits_of(outputs: Any) -> Tensor:
-    """The logits, whether a model returns them alone, first in a tuple, or by name."""
+    """Return the logits, whether the model gives them alone, first in a tuple, or by name."""
     if isinstance(outputs, Mapping):
         return outputs["logits"]
     return outputs[0] if isinstance(outputs, tuple | list) else getattr(outputs, "logits", outputs)

@@ -1,4 +1,4 @@
-"""A loss that the caller brings: a `loss_fn`, one of torch's criteria, or the model's own."""
+"""Custom losses: a `loss_fn`, one of torch's criteria, or the loss that the model itself returns."""
 
 import copy
 import functools
@@ -19,14 +19,14 @@ logger = logging.getLogger(__name__)
 LossFn = Callable[..., Tensor | tuple[Tensor, Tensor | float]]
 """`loss_fn(outputs, labels, model)` or `loss_fn(logits, labels)` gives a mean over the targets, or (sum, count)."""
 
-_OF_CLASSES = (nn.CrossEntropyLoss, nn.NLLLoss)
-_OF_VALUES = (nn.BCEWithLogitsLoss, nn.BCELoss, nn.MSELoss, nn.L1Loss, nn.SmoothL1Loss, nn.HuberLoss)
+_CLASS_CRITERIA = (nn.CrossEntropyLoss, nn.NLLLoss)
+_VALUE_CRITERIA = (nn.BCEWithLogitsLoss, nn.BCELoss, nn.MSELoss, nn.L1Loss, nn.SmoothL1Loss, nn.HuberLoss)
 _AS_MODULE: dict[Any, Any] = {functional.cross_entropy: nn.CrossEntropyLoss, functional.nll_loss: nn.NLLLoss}
 _LABEL_KEYWORDS = ("labels", "label")
 
 
 class CustomLoss:
-    """A `loss_fn`. A criterion, which takes logits and labels, gets a causal LM's as a row for each next token."""
+    """Wraps a `loss_fn`. A criterion, which takes logits and labels, gets a row per predicted token of a causal LM."""
 
     def __init__(self, loss_fn: LossFn, *, is_causal_lm: bool = False) -> None:
         if not callable(loss_fn) or isinstance(loss_fn, type):
@@ -47,9 +47,10 @@ class CustomLoss:
             )
         if count is not None:
             return LossOutput(loss.float().reshape(()), count.detach() if isinstance(count, Tensor) else count)
-        # A mean over no targets is NaN, and must count for nothing.
-        total = loss.float().reshape(()) * batch.targets if batch.targets else logits_of(outputs).float().sum() * 0
-        return LossOutput(total, batch.targets)
+        if not batch.targets:
+            # A mean over no targets is NaN, and must count for nothing.
+            return LossOutput(logits_of(outputs).float().sum() * 0, batch.targets)
+        return LossOutput(loss.float().reshape(()) * batch.targets, batch.targets)
 
     def _criterion(self, logits: Tensor, batch: Batch) -> Any:
         criterion, labels = self._loss_fn, batch.labels
@@ -61,16 +62,16 @@ class CustomLoss:
         logits = logits.float()
         if isinstance(criterion, nn.Module):
             criterion.to(logits.device)
-        if type(criterion) in _OF_CLASSES:
+        if type(criterion) in _CLASS_CRITERIA:
             return criterion(logits, labels), _denominator(criterion, labels)
         # Labels of shape (n,) would be broadcast against logits of shape (n, 1).
         if labels.numel() == logits.numel():
             labels = labels.reshape(logits.shape)
-        return criterion(logits, labels.float() if isinstance(criterion, _OF_VALUES) else labels)
+        return criterion(logits, labels.float() if isinstance(criterion, _VALUE_CRITERIA) else labels)
 
 
 class OwnLoss:
-    """The loss that a caller's module may return, by transformers' conventions. Their own models have our loss.
+    """The loss that a caller's module may return, by transformers' conventions. Not for transformers' own classes.
 
     If the caller asks for another loss, the module is given the labels only if it cannot run without them.
     """
@@ -93,7 +94,7 @@ class OwnLoss:
         return {self._keyword: batch.labels} if self._keyword else {}
 
     def split(self, outputs: Any) -> tuple[Tensor | None, Any]:
-        """The module's mean loss, if it has one that is used, and outputs in which `logits_of` finds the logits."""
+        """Return the module's mean loss if it is used, and outputs in which `logits_of` finds the logits."""
         loss: Any
         first, *others = outputs if isinstance(outputs, tuple | list) else (outputs,)
         if self.takes_labels and isinstance(first, Tensor) and first.ndim == 0:
@@ -132,7 +133,10 @@ def _is_criterion(loss_fn: Any) -> bool:
 
 
 def _prepared(criterion: Any) -> Any:
-    """A copy that can be moved to the device. One that weights classes sums, since its mean depends on the batch."""
+    """Copy a criterion so that it can move to the device.
+
+    One that can weight classes is made to sum, since the denominator of its mean depends on the batch.
+    """
     function = criterion.func if isinstance(criterion, functools.partial) else criterion
     if inspect.isfunction(function) and function in _AS_MODULE:
         criterion = _AS_MODULE[function](**getattr(criterion, "keywords", {}))
@@ -147,12 +151,12 @@ def _prepared(criterion: Any) -> Any:
     if (reduction := getattr(criterion, "reduction", "mean")) != "mean":
         logger.warning("loss_fn has reduction=%r, but a step's loss is always a mean over its targets.", reduction)
     if hasattr(criterion, "reduction"):
-        criterion.reduction = "sum" if type(criterion) in _OF_CLASSES else "mean"
+        criterion.reduction = "sum" if type(criterion) in _CLASS_CRITERIA else "mean"
     return criterion
 
 
 def _denominator(criterion: Any, labels: Tensor) -> Tensor | float:
-    """What torch divides a cross-entropy's sum by."""
+    """Return what torch divides a cross-entropy's sum by."""
     if labels.is_floating_point():
         return labels.numel() / labels.shape[1]
     counts = labels != criterion.ignore_index

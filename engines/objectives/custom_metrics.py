@@ -15,7 +15,7 @@ from engines.errors import UsageError
 ComputeMetrics = Callable[[Any], Mapping[str, Any]]
 PreprocessLogits = Callable[[Tensor, Tensor], Tensor]
 
-_OURS = ("loss", "samples")
+_RESERVED_NAMES = ("loss", "samples")
 
 
 @dataclass(frozen=True)
@@ -32,14 +32,14 @@ class CustomMetrics:
         return None if compute is None else cls(compute, preprocess)
 
     def kept(self, logits: Tensor, labels: Tensor) -> Tensor:
-        """What is kept of a micro-batch's logits, on the host."""
+        """Preprocess a micro-batch's logits and move them to the host."""
         kept = logits if self.preprocess is None else self.preprocess(logits, labels)
         if not isinstance(kept, Tensor) or kept.shape[:1] != logits.shape[:1]:
             raise UsageError("preprocess_logits_for_metrics must return one tensor, with the logits' first dimension.")
         return (kept.float() if kept.is_floating_point() else kept).cpu()
 
     def metrics(self, logits: Tensor, labels: Tensor) -> dict[str, Any]:
-        """As JSON values, without the prefix that a function written for the Trainer may have given them."""
+        """Return the metrics as JSON values, without the `eval_` prefix that a function for the Trainer may add."""
         from transformers import EvalPrediction
 
         try:
@@ -49,13 +49,13 @@ class CustomMetrics:
         if not isinstance(values, Mapping):
             raise UsageError(f"compute_metrics must return a dict of metrics by name, not a {type(values).__name__}.")
         named = {str(name).removeprefix("eval_"): value for name, value in values.items()}
-        if taken := [name for name in _OURS if name in named]:
+        if taken := [name for name in _RESERVED_NAMES if name in named]:
             raise UsageError(f"compute_metrics returned `{taken[0]}`, which every evaluation has. Rename it.")
         return json.loads(json.dumps(named, default=_as_json), parse_constant=lambda _: None)
 
 
 def padded(rows: Sequence[Tensor], shape: Sequence[int]) -> Tensor:
-    """Stacked, each filled up to `shape` as the Trainer does."""
+    """Stack the rows, each padded to `shape` as the Trainer does."""
     table = torch.full((len(rows), *shape), IGNORE_INDEX, dtype=rows[0].dtype)
     for place, row in zip(table, rows, strict=True):
         place[tuple(map(slice, row.shape))] = row

@@ -1,4 +1,7 @@
-"""The start-up trial: what both objectives ask of a model's twin, and what a run does with the answers."""
+"""Checks fast paths on a probe model at start-up, and decides which of them a run takes.
+
+A check takes the probe model, and returns the reason why its path cannot be used, or None if it can.
+"""
 
 import functools
 import logging
@@ -21,7 +24,7 @@ _TOLERANCE = 1e-4
 
 
 class FastPathChecker:
-    """`model` is a transformers model, or None. Its twin is built when it is first needed, and only once."""
+    """Runs checks for a transformers model, or for None. The probe model is built once, when it is first needed."""
 
     def __init__(self, model: Any) -> None:
         self._model = model
@@ -33,22 +36,22 @@ class FastPathChecker:
             raise self._probe_or_error
         return self._probe_or_error
 
-    def objection(self, check: Callable[[Any], str | None]) -> str | None:
-        """For a path that is taken unless the twin speaks against it. With no twin, there is no objection."""
+    def run(self, check: Callable[[Any], str | None]) -> str | None:
+        """Return the reason why the check fails, or None if it passes or there is no probe model."""
         if self._model is None or isinstance(self._probe_or_error, Exception):
             return None
-        return _objection_of(lambda: check(self.probe))
+        return _run_check(lambda: check(self.probe))
 
     def checked_layers(self, layers: FusedLayers, asked: bool | None) -> FusedLayers:
-        """Each class of layer has passed a trial of its own. With a twin, they must also pass together."""
-        objection = functools.partial(self.objection, _fused_layers_objection)
-        if not layers.fusions or is_allowed("fused_layers", asked, "the model's own layers run", objection):
+        """Return `layers` if they also pass together on the probe model, as each class did alone; else no fusions."""
+        check = functools.partial(self.run, _check_fused_layers)
+        if not layers.fusions or is_allowed("fused_layers", asked, "the model's own layers run", check):
             return layers
         return FusedLayers()
 
     def longest_shared(self, check_padding: Callable[[Any], str | None] | None) -> int | None:
-        """The most tokens of an example that may share a micro-batch. Give the check if examples are to be padded."""
-        if check_padding is not None and (reason := self.objection(check_padding)):
+        """Return the length above which an example needs its own micro-batch. Pass the check if examples are padded."""
+        if check_padding is not None and (reason := self.run(check_padding)):
             logger.warning("Each example runs in a micro-batch of its own, which is slower: %s.", reason)
             return 0
         if self.rope.limit is not None:
@@ -62,24 +65,24 @@ class FastPathChecker:
     def _probe_or_error(self) -> Any:
         try:
             return probe_model(self._model)
-        except Exception as error:  # noqa: BLE001 - each check that needs the twin reports it
+        except Exception as error:  # noqa: BLE001 - each check that needs the probe model reports it
             return error
 
 
-def is_allowed(flag: str, asked: bool | None, instead: str, objection: Callable[[], str | None]) -> bool:
-    """Whether to take a fast path. If there is an objection, say so; or stop, if the path was asked for by name."""
+def is_allowed(flag: str, asked: bool | None, fallback: str, check: Callable[[], str | None]) -> bool:
+    """Whether to take a fast path. If its check fails, warn; or raise, if the flag asked for the path explicitly."""
     if asked is False:
         return False
-    reason = _objection_of(objection)
+    reason = _run_check(check)
     if reason is not None and asked:
-        raise UsageError(f"--{flag} cannot be used: {reason}. Leave the flag out, and {instead}.")
+        raise UsageError(f"--{flag} cannot be used: {reason}. Leave the flag out, and {fallback}.")
     if reason is not None:
-        logger.warning("--%s is off, and %s: %s.", flag, instead, reason)
+        logger.warning("--%s is off, and %s: %s.", flag, fallback, reason)
     return reason is None
 
 
 def outputs_of(probe: Any, inputs: dict[str, Any]) -> Tensor:
-    """A classifier's logits. For a language model, whose logits are many, what its output layer is given."""
+    """Return a classifier's logits. For a language model, whose logits are large, return its output layer's input."""
     head = probe.get_output_embeddings() if probe.can_generate() else None
     given = []
 
@@ -102,7 +105,10 @@ def agrees(ours: Tensor, own: Tensor) -> bool:
 def check_isolation(
     probe: Any, own_ids: Tensor, neighbours: Sequence[Tensor], outputs: Callable[[], Tensor]
 ) -> str | None:
-    """Finds what a comparison of outputs might miss. `outputs` runs a packed row, and gives one document's part."""
+    """Check that no information crosses between packed documents, which a comparison of outputs might miss.
+
+    `outputs` runs a packed row, and returns the part of the document `own_ids`.
+    """
     name = type(probe).__name__
     try:
         with packed.strict_attention(probe):
@@ -110,14 +116,14 @@ def check_isolation(
     except packed.UnsupportedAttentionError as error:
         return f"{name} {error}"
     except ValueError as error:
-        # transformers' recurrent layers say so themselves, and ask for kernels that no trial on a CPU could prove.
+        # transformers' recurrent layers raise this themselves, and ask for kernels that cannot be checked on a CPU.
         if "packed sequences apart" not in str(error):
             raise
         leaks = True
     return f"{name} has layers that do not keep packed documents apart" if leaks else None
 
 
-def _fused_layers_objection(probe: Any) -> str | None:
+def _check_fused_layers(probe: Any) -> str | None:
     (ids,) = documents(probe, (LONGEST_DOCUMENT,))
     own = outputs_of(probe, plain_inputs(probe, ids))
     with FusedLayers(probe).applied():
@@ -126,7 +132,7 @@ def _fused_layers_objection(probe: Any) -> str | None:
 
 
 def _sees_neighbours(probe: Any, own_ids: Tensor, neighbours: Sequence[Tensor], outputs: Callable[[], Tensor]) -> bool:
-    """Between documents that are kept apart the gradient is exactly zero, so a leak shows however small it is."""
+    """Whether a gradient reaches the neighbours. Without a leak it is exactly zero, so even the smallest one shows."""
     foreign = torch.cat(list(neighbours))
     foreign = foreign[~torch.isin(foreign, own_ids)]
     with _recording_embeddings(probe) as embedded, torch.enable_grad():
@@ -138,7 +144,7 @@ def _sees_neighbours(probe: Any, own_ids: Tensor, neighbours: Sequence[Tensor], 
 
 @contextmanager
 def _recording_embeddings(probe: Any) -> Iterator[list[tuple[Tensor, Tensor]]]:
-    """Gives the ids of each look-up, and its result as a leaf."""
+    """Yield a list that collects each embedding lookup's ids, and its result as a leaf tensor."""
     embedded: list[tuple[Tensor, Tensor]] = []
 
     def record(module: nn.Module, arguments: tuple[Tensor, ...], output: Tensor) -> Tensor:
@@ -151,10 +157,10 @@ def _recording_embeddings(probe: Any) -> Iterator[list[tuple[Tensor, Tensor]]]:
         yield embedded
 
 
-def _objection_of(objection: Callable[[], str | None]) -> str | None:
+def _run_check(check: Callable[[], str | None]) -> str | None:
     try:
         with torch.no_grad():
-            return objection()
-    except Exception as error:  # noqa: BLE001 - a model that fails the trial in any way takes the plain path
+            return check()
+    except Exception as error:  # noqa: BLE001 - a model that fails the check in any way takes the plain path
         cause = str(error).partition("\n")[0].rstrip(".")
-        return f"a trial on a small copy of the model failed ({type(error).__name__}: {cause})"
+        return f"a check on a small copy of the model failed ({type(error).__name__}: {cause})"

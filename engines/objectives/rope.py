@@ -16,22 +16,22 @@ from torch import Tensor, nn
 from engines.kernels.probe import rotary_embeddings
 
 _LONGEST = 2**21
-_WAYS_TO_FAIL = AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError
+_CALL_ERRORS = AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError
 
 
 class LengthDependentRope:
-    """Found by calling the model's own rotary embeddings. With none that depends on the length, it does nothing."""
+    """Finds such RoPE by calling the model's own rotary embeddings. If there is none, it does nothing."""
 
     def __init__(self, model: Any = None) -> None:
         copies = {} if model is None else rotary_embeddings(model)
         limits = {name: limit for name, rotary in copies.items() if (limit := _limit(rotary)) is not None}
         self._modules = [model.get_submodule(name) for name in limits]
         self.limit = min(limits.values(), default=None)
-        """The most tokens for which RoPE is that of a short input. A longer example must run alone."""
+        """The longest input that gets the same frequencies as a short one. A longer example must run alone."""
 
     @contextmanager
     def applied(self) -> Iterator[None]:
-        """Each forward pass gets the frequencies that a newly loaded model would give it."""
+        """Give each forward pass the frequencies that a newly loaded model would use."""
         with ExitStack() as stack:
             for module in self._modules:
                 stack.enter_context(module.register_forward_pre_hook(_forget_earlier_inputs, with_kwargs=True))
@@ -39,7 +39,7 @@ class LengthDependentRope:
 
 
 def _forget_earlier_inputs(rotary: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
-    """A short input takes the frequencies back to the original ones."""
+    """Reset the frequencies to the original ones, by running a short input."""
     call = inspect.signature(rotary.forward).bind(*args, **kwargs)
     call.arguments["position_ids"] = torch.zeros_like(call.arguments["position_ids"][..., :1])
     rotary.forward(*call.args, **call.kwargs)
@@ -52,7 +52,7 @@ def _limit(rotary: Any) -> int | None:
     for axes in ((1,), (3, 1)):
         try:
             return _longest_unchanged(rotary, axes)
-        except _WAYS_TO_FAIL:
+        except _CALL_ERRORS:
             continue
     # What cannot be measured is judged by its name.
     rope_type = str(getattr(rotary, "rope_type", ""))
@@ -70,7 +70,7 @@ def _longest_unchanged(rotary: Any, axes: tuple[int, ...]) -> int | None:
 
 
 def _second_token(rotary: Any, length: int, axes: tuple[int, ...]) -> list[Tensor]:
-    """Its row of each table, in an input of this length."""
+    """Return the second token's row of each table, in an input of this length."""
     states, positions = torch.zeros(1, 2, 1, device="cpu"), torch.tensor([1, length - 1], device="cpu")
     options: list[dict[str, str]] = [{}]
     if isinstance(layer_types := getattr(rotary, "rope_type", None), dict):
@@ -78,7 +78,9 @@ def _second_token(rotary: Any, length: int, axes: tuple[int, ...]) -> list[Tenso
     rows = []
     for keywords in options:
         tables = rotary.forward(states, position_ids=positions.expand(*axes, 2), **keywords)
-        for table in tables if isinstance(tables, tuple) else [tables]:
+        if not isinstance(tables, tuple):
+            tables = (tables,)
+        for table in tables:
             if table.shape[-2] != 2:
                 raise ValueError("the table has no row for each token")
             rows.append(table.flatten(0, -2)[0])

@@ -1,7 +1,7 @@
 """torch's flash attention for a CPU over packed documents, as one operator that a compiled graph can hold.
 
 It computes in fp32 and keeps its tensors as they came, and the output only once. That takes the kernel's forward and
-backward operators, which torch does not publish. tests/engines/kernels/test_attention.py fails if they change.
+backward operators, which are private to torch. tests/engines/kernels/test_attention.py fails if they change.
 """
 
 from typing import Any, TypeVar
@@ -15,7 +15,7 @@ _Tensors = TypeVar("_Tensors", bound=tuple[Tensor, ...])
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, offsets: Tensor, spec: AttentionSpec) -> Tensor:
-    """The rule may have no window, cap or dropout."""
+    """Attend within each document. `spec` must have no window, cap or dropout."""
     return _forward(query, key, value, offsets, spec.is_causal, spec.scale)[0]
 
 
@@ -52,7 +52,7 @@ def _backward(
 
 
 def _joined(results: list[_Tensors], targets: _Tensors) -> _Tensors:
-    """One copy both joins the documents and casts them."""
+    """Concatenate and cast the documents' results in a single copy."""
     for parts, target in zip(zip(*results, strict=True), targets, strict=True):
         torch.cat([part.transpose(1, 2).flatten(0, 1) for part in parts], out=target)
     return targets

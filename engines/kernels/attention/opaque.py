@@ -1,4 +1,4 @@
-"""`sdpa.attend` as one operator. Its calls depend on the lengths, so a graph that traced them would serve one row.
+"""`sdpa.attend` as one operator. Its calls depend on the lengths, so a traced graph would fit only one row.
 
 The operator keeps only its inputs and a seed for dropout, and its backward pass runs the forward pass again.
 """

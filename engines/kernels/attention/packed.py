@@ -1,4 +1,4 @@
-"""Attention over documents that lie end to end in one row: each sees only itself, and no quadratic mask is made."""
+"""Attention over documents packed into one row. Each attends only to itself, and no quadratic mask is built."""
 
 import inspect
 from collections.abc import Sequence
@@ -17,13 +17,20 @@ from engines.models import transformers_adapter
 
 PACKED_ATTENTION = "packed_documents"
 
-_ON_TRIAL = "packed_documents_on_trial"
-# Models hand these on to their attention, along with any other keyword. No kind of attention needs them.
-_IDLE_KEYWORDS = {"cu_seq_lens_k", "max_length_k", "position_ids", "cache_position", "pooled_places", "logits_to_keep"}
+_STRICT_ATTENTION = "packed_documents_strict"
+# Models forward these to their attention, like any other keyword. No kind of attention needs them.
+_UNUSED_KEYWORDS = {
+    "cu_seq_lens_k",
+    "max_length_k",
+    "position_ids",
+    "cache_position",
+    "pooled_places",
+    "logits_to_keep",
+}
 
 
 class UnsupportedAttentionError(Exception):
-    """A model calls its attention in a way that `attend` cannot serve. The message goes after the model's name."""
+    """A model calls its attention in a way that `attend` does not support. The message follows the model's name."""
 
 
 @dataclass(frozen=True)
@@ -32,11 +39,11 @@ class Documents:
 
     lengths: tuple[int, ...]
     offsets: Tensor = field(compare=False)
-    """For compiled code, which would take a tuple for a constant."""
+    """For compiled code, which would treat a tuple as a constant."""
 
     @staticmethod
     def model_inputs(lengths: Sequence[int]) -> dict[str, Any]:
-        """What a model needs besides the ids. The offsets have the names that transformers' FlashAttention reads."""
+        """Return the model's inputs besides the ids, with the offsets named as transformers' FlashAttention expects."""
         offsets = torch.tensor(list(accumulate(lengths, initial=0)), dtype=torch.int32)
         return {
             "position_ids": torch.cat([torch.arange(length) for length in lengths])[None],
@@ -66,7 +73,7 @@ def attend(
     s_aux: Tensor | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
-    """transformers' attention interface: (1, heads, tokens, width) in, (1, tokens, heads, width) out."""
+    """transformers' attention interface: (1, heads, tokens, head size) in, (1, tokens, heads, head size) out."""
     if torch.is_autocast_enabled(query.device.type):
         dtype = torch.get_autocast_dtype(query.device.type)
         query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
@@ -85,8 +92,11 @@ def attend(
 
 
 def strict_attention(model: Any) -> AbstractContextManager[None]:
-    """Within it the model uses `attend`, which refuses what it would ignore, even if a short input shows no effect."""
-    return transformers_adapter.using_attention(model, _ON_TRIAL)
+    """Make the model use a version of `attend` that raises for any argument that it would ignore.
+
+    A short input might not show the effect of ignoring one.
+    """
+    return transformers_adapter.using_attention(model, _STRICT_ATTENTION)
 
 
 def _attend_strictly(
@@ -94,8 +104,8 @@ def _attend_strictly(
 ) -> tuple[Tensor, None]:
     if "documents" not in keywords:
         raise UnsupportedAttentionError("does not tell its attention where packed documents end")
-    known = {*inspect.signature(attend).parameters, *_IDLE_KEYWORDS}
-    # A switch, such as `use_cache`, has no size at which it would begin to matter.
+    known = {*inspect.signature(attend).parameters, *_UNUSED_KEYWORDS}
+    # A boolean, such as `use_cache`, has no input length at which it would begin to matter.
     ignored = [name for name, given in keywords.items() if name not in known and not isinstance(given, bool | None)]
     if attention_mask is not None:
         ignored.append("attention_mask")
@@ -107,8 +117,8 @@ def _attend_strictly(
 
 
 AttentionInterface.register(PACKED_ATTENTION, attend)
-AttentionInterface.register(_ON_TRIAL, _attend_strictly)
-# Its calls depend on the lengths, so a graph that traced them would serve one row.
+AttentionInterface.register(_STRICT_ATTENTION, _attend_strictly)
+# Its calls depend on the lengths, so a traced graph would fit only one row.
 _with_sinks = torch.compiler.disable(sdpa.by_document)
 
 
@@ -133,7 +143,7 @@ def _by_token(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor
 def _by_flash_kernel(
     query: Tensor, key: Tensor, value: Tensor, offsets: Tensor, longest: int, spec: AttentionSpec
 ) -> Tensor | None:
-    """None where the device's kernel cannot serve."""
+    """Attend with the device's flash kernel, or return None if that does not support the inputs."""
     head_size, is_grouped = query.shape[2], key.shape[1] != query.shape[1]
     if spec.cap is not None or spec.dropout or value.shape[2] != head_size:
         return None
@@ -146,9 +156,9 @@ def _by_flash_kernel(
             return varlen.attend(query, sdpa.repeated(key, query), sdpa.repeated(value, query), offsets, longest, spec)
         return None
     if torch.compiler.is_compiling():
-        # To compare a window with the lengths would take a second graph.
-        is_served = spec.window is None
+        # Comparing a window with the lengths would need a second graph.
+        is_supported = spec.window is None
     else:
         # A caller who needs second derivatives switches flash attention off, with `sdpa_kernel`.
-        is_served = torch.backends.cuda.flash_sdp_enabled() and (spec.window is None or spec.window >= longest)
-    return cpu_flash_adapter.attend(query, key, value, offsets, spec) if is_served else None
+        is_supported = torch.backends.cuda.flash_sdp_enabled() and (spec.window is None or spec.window >= longest)
+    return cpu_flash_adapter.attend(query, key, value, offsets, spec) if is_supported else None

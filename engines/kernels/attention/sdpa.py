@@ -1,4 +1,4 @@
-"""Packed documents through `scaled_dot_product_attention`, which serves any device, dtype and rule."""
+"""Packed attention through `scaled_dot_product_attention`, which supports any device, dtype and `AttentionSpec`."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -12,14 +12,14 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 from engines.kernels import ops
 
 _QUERY_BLOCK = 512
-_MOST_PADDING = 4
+_MAX_PADDING_RATIO = 4
 # Kernels need a head size that is a multiple of 8.
 _SINK_CHANNELS = 8
 
 
 @dataclass(frozen=True)
 class AttentionSpec:
-    """What a query sees within its document, and how. A `window` counts the query's own place."""
+    """Which keys of its document a query sees, and how they are scored. A `window` includes the query itself."""
 
     scale: float
     is_causal: bool = True
@@ -28,15 +28,16 @@ class AttentionSpec:
     dropout: float = 0.0
 
     def visible(self, queries: Tensor, keys: Tensor) -> Tensor:
-        """From their places, whether each query sees each key."""
+        """Return whether each query sees each key, given their positions."""
         distance = queries[:, None] - keys[None, :]
-        distance = distance if self.is_causal else distance.abs()
+        if not self.is_causal:
+            distance = distance.abs()
         return distance >= 0 if self.window is None else (distance >= 0) & (distance < self.window)
 
 
 @contextmanager
 def without_cudnn() -> Iterator[None]:
-    """On an H100 or a B200 torch prefers cuDNN's attention, which builds a plan for each new shape of batch."""
+    """Disable cuDNN's attention, which torch prefers on an H100 or B200, and which builds a plan for each new shape."""
     # `sdpa_kernel` would also switch on the backends that a caller has switched off.
     was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
     torch.backends.cuda.enable_cudnn_sdp(False)
@@ -50,7 +51,7 @@ def attend(
     query: Tensor, key: Tensor, value: Tensor, offsets: Tensor, lengths: Sequence[int], spec: AttentionSpec
 ) -> Tensor:
     longest = max(lengths)
-    is_compact = longest <= _QUERY_BLOCK and len(lengths) * longest <= _MOST_PADDING * sum(lengths)
+    is_compact = longest <= _QUERY_BLOCK and len(lengths) * longest <= _MAX_PADDING_RATIO * sum(lengths)
     # Encoders get here for their dropout, and a call for each short text would leave a GPU idle.
     if query.is_cuda and spec.cap is None and is_compact:
         return padded(query, key, value, offsets, longest, spec)
@@ -58,7 +59,7 @@ def attend(
 
 
 def batches(lengths: Sequence[int], *tensors: Tensor) -> Iterator[list[Tensor]]:
-    """For each run of equally long documents, a view of each tensor as (documents, heads, length, head size)."""
+    """For each run of equally long documents, yield a view of each tensor as (documents, heads, length, head size)."""
     runs = [(len(list(run)), length) for length, run in groupby(lengths)]
     # Split by tokens, the gradients are joined in one copy, and in the order that the projections read them in.
     parts = [tensor.split([count * length for count, length in runs]) for tensor in tensors]
@@ -69,7 +70,7 @@ def batches(lengths: Sequence[int], *tensors: Tensor) -> Iterator[list[Tensor]]:
 def by_document(
     query: Tensor, key: Tensor, value: Tensor, lengths: Sequence[int], spec: AttentionSpec, sinks: Tensor | None = None
 ) -> Tensor:
-    """A call for each document, or for each run of equally long ones.
+    """Attend with one call for each document, or for each run of equally long ones.
 
     `sinks` has a score for each head, which joins every query's softmax and has no value. It cannot be capped.
     """
@@ -85,32 +86,34 @@ def by_document(
             is_unmasked = spec.cap is None and (spec.window is None or spec.window >= q.shape[2])
             if sinks is not None:
                 output = _with_sinks(q, k, v, sinks, spec, is_unmasked=is_unmasked)
+            elif is_unmasked:
+                output = _sdpa(q, k, v, None, spec)
             else:
-                output = _sdpa(q, k, v, None, spec) if is_unmasked else _in_blocks(q, k, v, spec)
+                output = _in_blocks(q, k, v, spec)
             outputs.append(output.transpose(1, 2).flatten(0, 1))
         return (torch.cat(outputs) if len(outputs) > 1 else outputs[0]).to(dtype)
 
 
 def padded(query: Tensor, key: Tensor, value: Tensor, offsets: Tensor, longest: int, spec: AttentionSpec) -> Tensor:
-    """One call, for which alone the documents are padded. No shape depends on a value on the device."""
-    tokens, places = len(query), torch.arange(longest, device=query.device)
-    sources = offsets[:-1, None] + places
+    """Attend in one call, with the documents padded for that call only. No shape depends on a value on the device."""
+    tokens, positions = len(query), torch.arange(longest, device=query.device)
+    sources = offsets[:-1, None] + positions
     is_real = sources < offsets[1:, None]
     sources = sources.clamp(max=tokens - 1)
     q, k, v = (repeated(tensor, query)[sources].transpose(1, 2) for tensor in (query, key, value))
     # Padding may look at padding, since a query that sees nothing gives NaN in some kernels.
-    visible = spec.visible(places, places) & (is_real[:, None, None, :] | ~is_real[:, None, :, None])
+    visible = spec.visible(positions, positions) & (is_real[:, None, None, :] | ~is_real[:, None, :, None])
     output = _sdpa(q, k, v, visible, spec).transpose(1, 2).flatten(0, 1)
     return output[torch.nonzero_static(is_real.flatten(), size=tokens)[:, 0]]
 
 
 def at_least_fp32(states: Tensor) -> Tensor:
-    """For a CPU, where attention's backward pass in 16 bits takes longer than the casts and the work in fp32."""
+    """Upcast for a CPU, where attention's 16-bit backward pass is slower than the casts plus the work in fp32."""
     return states.to(torch.promote_types(states.dtype, torch.float32))
 
 
 def repeated(states: Tensor, query: Tensor) -> Tensor:
-    """Keys or values with a head for each of the query's."""
+    """Repeat the heads of keys or values to match the query's."""
     groups = query.shape[1] // states.shape[1]
     return states if groups == 1 else states.repeat_interleave(groups, dim=1)
 
@@ -118,7 +121,7 @@ def repeated(states: Tensor, query: Tensor) -> Tensor:
 def _with_sinks(
     query: Tensor, key: Tensor, value: Tensor, sinks: Tensor, spec: AttentionSpec, *, is_unmasked: bool
 ) -> Tensor:
-    """The sink becomes one more key. It meets the queries in a few more channels, so any kernel can serve."""
+    """Treat the sink as one more key, scored through a few extra channels, so that any kernel can compute it."""
     scores = (sinks.float() / (spec.scale * _SINK_CHANNELS))[:, None, None].expand(*query.shape[:3], _SINK_CHANNELS)
     query, value_size = torch.cat([query, scores.to(query.dtype)], dim=3), value.shape[3]
     key, value = pad(key, (0, _SINK_CHANNELS)), pad(value, (0, _SINK_CHANNELS))
@@ -132,15 +135,15 @@ def _with_sinks(
 
 
 def _in_blocks(query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec, sink: Tensor | None = None) -> Tensor:
-    """A window or a cap needs a mask. A block of queries at a time, it covers only the keys within their reach."""
+    """Attend a block of queries at a time, so that a window's or cap's mask covers only the keys within reach."""
     length = query.shape[2]
     behind = (spec.window or length) - 1
     ahead = 0 if spec.is_causal else behind
-    places = torch.arange(length, device=query.device)
+    positions = torch.arange(length, device=query.device)
     outputs = []
     for start in range(0, length, _QUERY_BLOCK):
         rows, columns = slice(start, start + _QUERY_BLOCK), slice(max(0, start - behind), start + _QUERY_BLOCK + ahead)
-        k, v, visible = key[:, :, columns], value[:, :, columns], spec.visible(places[rows], places[columns])
+        k, v, visible = key[:, :, columns], value[:, :, columns], spec.visible(positions[rows], positions[columns])
         if sink is not None:
             k, v, visible = torch.cat([sink, k], dim=2), pad(v, (0, 0, 1, 0)), pad(visible, (1, 0), value=True)
         outputs.append(_sdpa(query[:, :, rows], k, v, visible, spec))
@@ -152,17 +155,18 @@ def _sdpa(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, spec: 
     # No kernel of torch's has a cap, and its kernel for a CPU has no dropout.
     if spec.cap is not None or (spec.dropout and query.is_cpu):
         if is_causal:
-            places = torch.arange(query.shape[2], device=query.device)
-            mask = spec.visible(places, places)
-        return _spelled_out(query, key, value, mask, spec)
+            positions = torch.arange(query.shape[2], device=query.device)
+            mask = spec.visible(positions, positions)
+        return _eager_attention(query, key, value, mask, spec)
     return scaled_dot_product_attention(
         query, key, value, mask, spec.dropout, is_causal=is_causal, scale=spec.scale, enable_gqa=is_grouped
     )
 
 
-def _spelled_out(query: Tensor, key: Tensor, value: Tensor, visible: Tensor | None, spec: AttentionSpec) -> Tensor:
+def _eager_attention(query: Tensor, key: Tensor, value: Tensor, visible: Tensor | None, spec: AttentionSpec) -> Tensor:
     scores = query @ repeated(key, query).mT
     scores = scores * spec.scale if spec.cap is None else torch.tanh(scores * (spec.scale / spec.cap)) * spec.cap
-    scores = scores if visible is None else scores.masked_fill(~visible, -torch.inf)
+    if visible is not None:
+        scores = scores.masked_fill(~visible, -torch.inf)
     weights = scores.softmax(dim=-1, dtype=torch.float32).to(query.dtype)
     return ops.dropout(weights, spec.dropout) @ repeated(value, query)

@@ -25,7 +25,7 @@ _TRIAL_WINDOW = 40
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, offsets: Tensor, longest: int, spec: AttentionSpec) -> Tensor:
-    """The rule may have no cap or dropout."""
+    """Attend within each document. `spec` must have no cap or dropout."""
     if spec.is_causal:
         reach = (-1 if spec.window is None else spec.window - 1, 0)
     else:
@@ -42,11 +42,13 @@ def attend(query: Tensor, key: Tensor, value: Tensor, offsets: Tensor, longest: 
 
 @torch.compiler.assume_constant_result
 def works(device: torch.device, dtype: torch.dtype, head_size: int, is_grouped: bool) -> bool:
-    """Not every GPU and head size has the kernel."""
-    name = "variable-length FlashAttention" + " with grouped heads" * is_grouped
-    return dtype in (torch.bfloat16, torch.float16) and trials.passes(
-        name, _trial, device, dtype, head_size, is_grouped
-    )
+    """Whether the kernel passes its trial. Not every GPU and head size has it."""
+    if dtype not in (torch.bfloat16, torch.float16):
+        return False
+    name = "variable-length FlashAttention"
+    if is_grouped:
+        name += " with grouped heads"
+    return trials.passes(name, _trial, device, dtype, head_size, is_grouped)
 
 
 def _trial(device: torch.device, dtype: torch.dtype, head_size: int, is_grouped: bool) -> None:

@@ -1,6 +1,6 @@
-"""The base model's weights beside a classifier's adapter, so that transformers' own `from_pretrained` loads the folder.
+"""Puts the base model's weights beside a classifier's adapter, so that transformers' `from_pretrained` loads it.
 
-The classes' names need a config.json, and transformers looks for a whole model in any folder that has one.
+The class names need a config.json, and transformers expects a complete model in any folder that has one.
 """
 
 import logging
@@ -21,21 +21,21 @@ logger = logging.getLogger(__name__)
 
 
 def add_to(folder: Path, base: ModelHandle) -> None:
-    """As links to the base's files; or written out, where the vocabulary or the head has another size than there."""
-    layout, files = base.format, base.weight_files()
-    if files is None or not isinstance(layout, TransformersFormat) or layout.model.can_generate():
+    """Link to the base model's files, or write a copy if the vocabulary or the head has been resized."""
+    base_format, files = base.format, base.weight_files()
+    if files is None or not isinstance(base_format, TransformersFormat) or base_format.model.can_generate():
         return
-    # transformers cannot load a model with a low-rank cut at all.
-    if bottleneck.Bottleneck.of(layout.model.config):
+    # transformers cannot load a model with a low-rank bottleneck at all.
+    if bottleneck.Bottleneck.of(base_format.model.config):
         return
-    tensors = layout.model.state_dict()
+    tensors = base_format.model.state_dict()
     try:
-        if all(shape == tensors[name].shape for name, shape in layout.stored_shapes(files).items()):
+        if all(shape == tensors[name].shape for name, shape in base_format.stored_shapes(files).items()):
             _link(files, folder)
         else:
             _write(base, folder / "model.safetensors")
     except (OSError, SafetensorError) as error:
-        # The adapter is saved, and the run must not fail for want of these.
+        # The adapter is saved, and the run must not fail because these are missing.
         logger.warning("The base model's weights could not be put beside the adapter, so load it with peft: %s", error)
         for path in list(folder.iterdir()):
             path.unlink()
@@ -54,12 +54,13 @@ def _link(files: WeightFiles, folder: Path) -> None:
 
 
 def _write(base: ModelHandle, path: Path) -> None:
-    """Most of the tensors are mapped from the base's files, and take no memory of their own."""
-    wanted = set(base.names) - {name for name, kept in base.new_parameters().items() if not kept}
+    """Write the base model's weights. Most are memory-mapped from its files, and take no memory of their own."""
+    wanted = set(base.names) - {name for name, stored_rows in base.new_parameters().items() if not stored_rows}
     tensors = {}
     for name, tensor in base.tensors(World(torch.device("cpu"))):
         tensors[name] = tensor
-        # What the base lacks would be drawn next, with a warning that is now untrue: the adapter holds it.
+        # The tensors that the base model lacks would be initialised next, with a warning that is untrue here: the
+        # adapter holds them.
         if wanted <= tensors.keys():
             break
     stored = base.format.to_stored(tensors)

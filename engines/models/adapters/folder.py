@@ -1,4 +1,4 @@
-"""What an adapter's folder says of the base model that it belongs on. It is read without importing peft."""
+"""Reads what an adapter's folder records about its base model, without importing peft."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,7 +19,7 @@ ASKED_TARGETS, QUANTISED_EXPERTS = "asked_targets", "quantised_experts"
 class AdapterRecords:
     config: dict[str, Any]
     base_record: dict[str, Any]
-    """What PEFT's config has no place for: `bits`, `vocab_size`, `fingerprint`. Empty if another tool saved it."""
+    """What PEFT's config has no field for: `bits`, `vocab_size`, `fingerprint`. Empty if another tool saved it."""
 
     @classmethod
     def read(cls, path: Path) -> "AdapterRecords | None":
@@ -33,17 +33,17 @@ class AdapterRecords:
 
     @property
     def asked_targets(self) -> list[str] | None:
-        """The names that the flag gave. The first release did not record them."""
+        """The names given to --lora_target_modules. The first release did not record them."""
         return self.base_record.get(ASKED_TARGETS)
 
     @property
     def trained_token_ids(self) -> set[int]:
-        """The tokens whose embedding rows train by themselves."""
+        """The tokens whose embedding rows are trained individually."""
         given = self.config.get("trainable_token_indices") or self.config.get("token_indices") or []
         return {token for ids in (given.values() if isinstance(given, dict) else [given]) for token in ids}
 
     def skips_experts(self, bits: int | None) -> bool:
-        """Whether it was trained in these bits beside unquantised experts, as it was in the first release."""
+        """Whether the adapter was trained at `bits` with unquantised experts, as in the first release."""
         return bits is not None and bits == self.bits and not self.base_record.get(QUANTISED_EXPERTS)
 
 
@@ -55,18 +55,20 @@ class AdapterFolder(AdapterRecords):
 
     @classmethod
     def at(cls, name: str | Path) -> "AdapterFolder | None":
-        """None if `name` is not a folder with an adapter."""
+        """Read the adapter in folder `name`. Return None if there is none."""
         path = Path(name)
         if (records := AdapterRecords.read(path)) is None:
             return None
         base = records.config.get("base_model_name_or_path")
         if not base or (Path(base).is_absolute() and not Path(base).is_dir()):
-            fault = f"its base model, {base}, is not there" if base else "it names no base model"
-            raise UsageError(f"{path} holds an adapter, but {fault}. Set base_model_name_or_path in its {CONFIG_FILE}.")
+            reason = f"its base model, {base}, is not there" if base else "it names no base model"
+            raise UsageError(
+                f"{path} holds an adapter, but {reason}. Set base_model_name_or_path in its {CONFIG_FILE}."
+            )
         if (Path(base) / CONFIG_FILE).is_file():
             raise UsageError(
                 f"{path} holds an adapter whose base, {base}, is an adapter too. Set base_model_name_or_path in its "
-                f"{CONFIG_FILE} to a whole model."
+                f"{CONFIG_FILE} to a full model."
             )
         return cls(records.config, records.base_record, path, base, records.config.get("revision"))
 

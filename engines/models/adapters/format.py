@@ -1,4 +1,4 @@
-"""An adapter's folder, as PEFT loads it: what trains, and a reference to the rest."""
+"""An adapter's folder as PEFT loads it: the trained tensors, and a reference to the base model."""
 
 import copy
 from collections import defaultdict
@@ -18,11 +18,11 @@ from engines.models.heads import may_be_new
 from engines.models.weight_files import WeightFiles
 from engines.system import atomic
 
-_DECIDE_THE_RESULT = ("peft_type", "r", "lora_alpha", "lora_dropout", "use_dora", "use_rslora")
+_IDENTITY_KEYS = ("peft_type", "r", "lora_alpha", "lora_dropout", "use_dora", "use_rslora")
 
 
 class AdapterFormat(FolderFormat):
-    """PEFT's own tensors, and those that change in training but that it would lose: BatchNorm's statistics, say.
+    """PEFT's own tensors, and those that change in training but that PEFT would lose, such as BatchNorm's statistics.
 
     The latter are stored under the model's names for them, which PEFT's loader takes too.
     """
@@ -49,15 +49,18 @@ class AdapterFormat(FolderFormat):
         norms = [module for module in model.modules() if getattr(module, "track_running_stats", False)]
         statistics = {id(buffer) for norm in norms for buffer in norm.buffers()}
         changing = [name for name in self.names if tensors[name].requires_grad or id(tensors[name]) in statistics]
-        pefts = set(self._keys)
+        stored_by_peft = set(self._keys)
         for key in dict.fromkeys([*changing, *also]):
-            if (name := name_of.get(id(tensors[key]))) and name not in pefts:
+            if (name := name_of.get(id(tensors[key]))) and name not in stored_by_peft:
                 self._keys[name].append(key)
         self.names = [name for name in self.names if name in self._keys]
 
     @classmethod
     def of_callers(cls, model: Any) -> "AdapterFormat":
-        """Nothing tells which of a caller's frozen tensors were made new, so those that may have been are stored."""
+        """Return the format of a caller's PeftModel.
+
+        There is no telling which of its frozen tensors were newly initialised, so all that may have been are stored.
+        """
         if model.active_peft_config.is_prompt_learning:
             raise UsageError(
                 f"{type(model.active_peft_config).__name__} adds virtual tokens, which would shift each example "
@@ -80,7 +83,7 @@ class AdapterFormat(FolderFormat):
         return cls(model, format_of(base), record, also)
 
     def identity(self) -> dict[str, Any]:
-        return {f"the adapter's {key}": getattr(self._config, key, None) for key in _DECIDE_THE_RESULT}
+        return {f"the adapter's {key}": getattr(self._config, key, None) for key in _IDENTITY_KEYS}
 
     def reference(self) -> dict[str, Any]:
         return dict(self._base)
@@ -88,21 +91,23 @@ class AdapterFormat(FolderFormat):
     def to_stored(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         # PEFT reads a tied tensor under each of its names, and a file cannot hold the same memory twice.
         return {
-            key: tensor.clone() if number else tensor
+            key: tensor.clone() if index else tensor
             for name, tensor in tensors.items()
-            for number, key in enumerate(self._keys[name])
+            for index, key in enumerate(self._keys[name])
         }
 
     def from_stored(self, files: WeightFiles) -> Iterator[tuple[str, Tensor]]:
         stored = set(files.keys())
-        # Copied: each of an adapter's many small tensors would hold a mapping of the file, and pages around its own.
+        # Cloned, or each of an adapter's many small tensors would keep a mapping of the file, and the pages around its
+        # own.
         return ((name, files.read(keys[0]).clone()) for name, keys in self._keys.items() if keys[0] in stored)
 
     def write_files(self, folder: Path, dtype: torch.dtype) -> None:
         base, record = self.model.get_base_model(), dict(self._base)
         self._base_format.write_files(folder, getattr(torch, record["dtype"]))
         if transformers_adapter.inner_model(base) is not None and base.can_generate():
-            # Beside a config.json, transformers would look for a whole model. A classifier needs one for its labels.
+            # With a config.json, transformers would expect a complete model. A classifier needs the file for its
+            # labels.
             (folder / "config.json").unlink()
             record["vocab_size"] = getattr(base.config.get_text_config(), "vocab_size", None)
         config = copy.deepcopy(self._config)

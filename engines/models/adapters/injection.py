@@ -18,22 +18,23 @@ from engines.models.overriding import overriding
 
 
 def with_adapter(model: nn.Module, config: Any) -> Any:
-    """`model` is used up. On the meta device, the adapter's tensors get no values either."""
+    """Add the adapter to `model`, in place. On the meta device, the adapter's tensors get no values either."""
     given, config = getattr(config, "target_modules", None), copy.deepcopy(config)
     config.inference_mode, config.base_model_name_or_path = False, None
-    has_experts, is_empty = bool(expert_weights(model)), all(p.is_meta for p in model.parameters())
+    has_experts = bool(expert_weights(model))
+    is_empty = all(p.is_meta for p in model.parameters())
     try:
         with torch.random.fork_rng(devices=[]):
-            # Some methods draw values that they do not save, and all ranks must draw the same.
+            # Some methods use random values that they do not save, and all ranks must get the same ones.
             torch.default_generator.manual_seed(0)
             adapted = get_peft_model(model, config, low_cpu_mem_usage=is_empty and has_experts)
     except (NotImplementedError, TypeError, ValueError) as error:
         cause = str(error).splitlines()[0]
         raise UsageError(f"peft cannot put this adapter on {type(model).__name__}: {cause}") from error
     if has_experts and isinstance(given, list | set):
-        # peft shortens a long list, to names that on the next load it may take for the experts' too.
+        # peft shortens a long list to suffixes, which on the next load may match the experts too.
         config.target_modules = set(given)
-    # peft keeps the trained rows' first values in a buffer, which only undoing a merge reads.
+    # peft keeps the trained rows' initial values in a buffer, which only unmerging reads.
     for module in adapted.modules():
         for name, buffer in list(module.named_buffers(recurse=False)):
             if buffer.is_meta:
@@ -45,7 +46,7 @@ def with_adapter(model: nn.Module, config: Any) -> Any:
 
 
 def unquantised_modules(model: Any) -> list[nn.Module]:
-    """Of an adapted model, those that are never quantised: peft trains them, or works on their weights directly."""
+    """Return the modules that are never quantised, because peft trains them or reads their weights directly."""
     inner = model.get_base_model()
     # peft keeps a frozen original beside a head that trains.
     excluded = [inner.get_submodule(name) for name in head_modules(inner)]
@@ -57,13 +58,13 @@ def unquantised_modules(model: Any) -> list[nn.Module]:
 
 
 def quantise(model: Any, bits: int, stored: Iterable[str], *, skips_experts: bool) -> dict[str, quantised.Quantised]:
-    """`stored` names the tensors that the adapter's folder holds, which must stay as they are."""
+    """Quantise the frozen layers, except for those with a tensor in `stored`, which the adapter's folder holds."""
     owners = [model.get_submodule(name.rpartition(".")[0]) for name in stored if name.endswith(".weight")]
     return quantised.replace_layers(model, bits, [*unquantised_modules(model), *owners], skips_experts=skips_experts)
 
 
 def adapted_base_parameters(model: nn.Module) -> set[str]:
-    """By their names in the base model: those that train, and those that `target_parameters` names."""
+    """Return the base model's names of the trainable parameters and of those in `target_parameters`."""
     names = {name for name, parameter in model.named_parameters() if parameter.requires_grad}
     for owner, wrapper in peft_adapter.wrappers(model).items():
         names.update(f"{owner}.{key}" for key in peft_adapter.adapted_parameters(wrapper))
@@ -78,7 +79,10 @@ def _adapts_only_stacks(wrapper: Any) -> bool:
 
 
 def _adapted_experts(wrapper: Any, dtype: torch.dtype) -> dict[str, Tensor]:
-    """peft's sum. Its own way needs the weights as parameters, and keeps every layer's sum for the backward pass."""
+    """Return the experts' weights with the LoRA update added.
+
+    peft's own code needs the weights as parameters, and keeps every layer's sum for the backward pass.
+    """
     experts = wrapper.get_base_layer()
     weights = quantised.unpacked_experts(experts, dtype)
     with overriding(experts, **weights):

@@ -1,4 +1,4 @@
-"""Folds an adapter into its base model's weights, one layer at a time."""
+"""Merges an adapter into its base model's weights, one layer at a time."""
 
 import copy
 from collections import defaultdict
@@ -17,7 +17,7 @@ from engines.models.formats import FolderFormat, named_tensors
 
 
 def merged_format(adapted: AdaptedHandle) -> FolderFormat:
-    """The base model's format, with the embeddings untied if the adapter has made the two differ."""
+    """Return the base model's format, with the embeddings untied if the adapter has made them differ."""
     model: Any = adapted.base.model
     if transformers_adapter.inner_model(model) is None or not _has_tied_weights(model):
         return adapted.base.format
@@ -31,7 +31,7 @@ def merged_format(adapted: AdaptedHandle) -> FolderFormat:
 
 
 def merged_tensors(adapted: AdaptedHandle, dtype: torch.dtype | None) -> Iterator[tuple[str, Tensor]]:
-    """The merged model's tensors, a tied one under each of its names. Sums are made in fp32 and rounded once."""
+    """Yield the merged tensors, a tied one under each of its names. Sums are computed in fp32 and rounded once."""
     try:
         peft_adapter.check_merge(adapted.model)
         yield from _layer_by_layer(adapted, dtype)
@@ -43,7 +43,9 @@ def merged_tensors(adapted: AdaptedHandle, dtype: torch.dtype | None) -> Iterato
 
 
 def _layer_by_layer(adapted: AdaptedHandle, dtype: torch.dtype | None) -> Iterator[tuple[str, Tensor]]:
-    dtype_of = adapted.base.dtype_of if dtype is None else lambda name: dtype
+    def dtype_of(name: str) -> torch.dtype:
+        return adapted.base.dtype_of(name) if dtype is None else dtype
+
     tensors, wrappers = named_tensors(adapted.model), peft_adapter.wrappers(adapted.model)
     names_of = defaultdict(list)
     for name, tensor in tensors.items():

@@ -1,4 +1,4 @@
-"""Modules and experts as flags and peft name them: by the ends of their names."""
+"""Matches modules and experts by name suffix, as flags and peft do. It does not import peft, which is slow to load."""
 
 from collections.abc import Collection, Iterable
 
@@ -11,12 +11,12 @@ PARTS: dict[str, list[tuple[str, ...]]] = {
 }
 
 
-def matching(ends: Collection[str], names: Iterable[str]) -> list[str]:
-    return [name for name in names if matching_ends(name, ends)]
+def matching(suffixes: Collection[str], names: Iterable[str]) -> list[str]:
+    return [name for name in names if matching_ends(name, suffixes)]
 
 
-def matching_ends(name: str, ends: Collection[str]) -> list[str]:
-    return [end for end in ends if f".{name}".endswith(f".{end}")]
+def matching_ends(name: str, suffixes: Collection[str]) -> list[str]:
+    return [suffix for suffix in suffixes if f".{name}".endswith(f".{suffix}")]
 
 
 def is_inside(name: str, modules: Iterable[str]) -> bool:
@@ -24,16 +24,16 @@ def is_inside(name: str, modules: Iterable[str]) -> bool:
 
 
 def aliases_of(weight: str) -> list[str]:
-    """The names by which a flag may ask for an experts' weight."""
+    """Return the names by which a flag may refer to a fused experts' weight."""
     owner, _, key = weight.rpartition(".")
     if key == "weight":
         return [owner]
     return [weight, *(f"{owner}.{part}" for parts in PARTS.get(key, ()) for part in parts)]
 
 
-def check_names(flag: str, ends: Iterable[str], names: Collection[str]) -> None:
-    """peft passes over a name that matches nothing, so long as another one does."""
-    if unknown := [end for end in ends if not matching([end], names)]:
+def check_names(flag: str, suffixes: Iterable[str], names: Collection[str]) -> None:
+    """Refuse a name that matches nothing. peft would ignore it, as long as another name matches."""
+    if unknown := [suffix for suffix in suffixes if not matching([suffix], names)]:
         known = sorted({last for name in names if not (last := name.rpartition(".")[2]).isdigit()})
         raise UsageError(
             f"{flag}: {unknown[0]!r} names no module that can train this way. Choose from {', '.join(known)}."

@@ -26,18 +26,18 @@ class PlainLora(NamedTuple):
 
 
 def base_name(name: str) -> str:
-    """The name that a tensor or a module had before peft wrapped it. A trainable copy has its original's."""
+    """Return a tensor's or module's name from before peft wrapped it. A trainable copy gets its original's name."""
     return _WRAPPING.sub("", name.removeprefix(_PREFIX))
 
 
 def added_tensor(name: str) -> tuple[str, str] | None:
-    """For a tensor that peft added: its layer's name, and its role there, such as `lora_A`."""
+    """Return the layer's name and the role, such as `lora_A`, of a tensor that peft added. None for other tensors."""
     found = _ADDED.fullmatch(name)
     return (found[1], found[2]) if found else None
 
 
 def wrappers(model: nn.Module) -> dict[str, Any]:
-    """The outermost modules that peft put in place of the model's own."""
+    """Return the outermost modules that peft put in place of the model's own."""
     found: dict[str, Any] = {}
     last = "."
     for name, module in model.named_modules():
@@ -56,14 +56,14 @@ def refuses(model: nn.Module, name: str) -> bool:
 
 
 def stored_tensors(model: Any, save_embedding_layers: bool | str) -> dict[str, Tensor]:
-    """The model's own tensor objects, by the keys that PEFT would store them under."""
+    """Return the model's own tensor objects, by the keys that PEFT would store them under."""
     return get_peft_model_state_dict(
         model, model.state_dict(keep_vars=True), model.active_adapter, save_embedding_layers=save_embedding_layers
     )
 
 
 def as_peft_would_load(model: Any, stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """A file's tensors by the model's names. peft also converts those of an older transformers' layout."""
+    """Rename a file's tensors as peft does on loading, which also converts those saved with an older transformers."""
     loaded: dict[str, Tensor] = {}
     with overriding(model, load_state_dict=lambda tensors, **_: loaded.update(tensors)):
         set_peft_model_state_dict(model, dict(stored))
@@ -71,7 +71,7 @@ def as_peft_would_load(model: Any, stored: Mapping[str, Tensor]) -> dict[str, Te
 
 
 def is_replaced(name: str) -> bool:
-    """Whether a tensor is the original of a module that trains whole, which nothing reads."""
+    """Whether a tensor belongs to the unused original of a fully trained module."""
     return ".original_module." in name
 
 
@@ -81,12 +81,12 @@ def is_in_classifier(name: str) -> bool:
 
 
 def adapted_parameters(wrapper: nn.Module) -> list[str]:
-    """Those of its base layer's that a wrapper adapts directly, as `target_parameters` asks."""
+    """Return the names of the base layer's parameters that a wrapper adapts directly, through `target_parameters`."""
     return [layer.parameter_name for layer in _nested(wrapper)]
 
 
 def low_rank_factors(wrapper: nn.Module) -> Iterator[tuple[str, Tensor, Tensor, float]]:
-    """For each adapted stack of matrices: its name, and the `left`, `right` and `scale` of what is now added to it."""
+    """Yield each adapted 3D weight's name, and the `left`, `right` and `scale` of its current LoRA update."""
     for layer in _nested(wrapper):
         if layer.disable_adapters and layer.merged:
             layer.unmerge()
@@ -102,12 +102,12 @@ def _nested(wrapper: Any) -> Iterator[Any]:
 
 
 def is_lora(wrapper: nn.Module) -> bool:
-    """As opposed to a wrapper that trains a whole module, or some rows of one."""
+    """Whether it is a LoRA layer, and not a wrapper that trains an entire module or some of its rows."""
     return isinstance(wrapper, LoraLayer)
 
 
 def plain_lora(wrapper: Any) -> PlainLora | None:
-    """A layer's parts, if it now computes `base(x) + scale * up(down(x))` and no more, with `base` frozen."""
+    """Return a layer's parts if it now computes exactly `base(x) + scale * up(down(x))`, with `base` frozen."""
     if type(wrapper) is not Linear or wrapper.disable_adapters or wrapper.merged or wrapper.lora_variant:
         return None
     name, *others = wrapper.active_adapters or [""]
@@ -137,12 +137,12 @@ def token_ids(rows_layer: Any) -> list[int]:
 
 
 def check_merge(model: Any) -> None:
-    """Raises peft's own error if this adapter cannot be merged."""
+    """Raise peft's own error if this adapter cannot be merged."""
     model.base_model._check_merge_allowed()
 
 
 def merged(wrapper: Any) -> nn.Module:
-    """The model's own kind of module, with what the wrapper learned in its weights. The wrapper is used up."""
+    """Return the unwrapped module, with the adapter merged into its weights. The wrapper cannot be used afterwards."""
     if hasattr(type(wrapper), "unload_and_optionally_merge_module"):
         return wrapper.unload_and_optionally_merge_module(merge=True, safe_merge=False, adapter_names=None)
     wrapper.merge()

@@ -1,4 +1,4 @@
-"""The sizes that a base model had under an adapter that plain peft saved, which records them nowhere."""
+"""Infers the base model's sizes from an adapter that plain peft saved, since peft does not record them."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -43,7 +43,7 @@ def _saved_rows(shapes: Mapping[str, torch.Size], config: Any, trust_remote_code
 
 
 def _input_embeddings_name(config: Any, trust_remote_code: bool) -> str:
-    """The last part of it, which is the same under every head."""
+    """Return the last part of the input embeddings' name, which is the same under every head."""
     auto_class = AutoModelForCausalLM if "AutoModelForCausalLM" in getattr(config, "auto_map", {}) else AutoModel
     with torch.device("meta"):
         model = auto_class.from_config(config, trust_remote_code=trust_remote_code)
@@ -52,7 +52,7 @@ def _input_embeddings_name(config: Any, trust_remote_code: bool) -> str:
 
 
 def _rows_needed(adapter: AdapterFolder, trust_remote_code: bool) -> list[int]:
-    """By the rows that train; and by the tokenizer, to whose length peft's auto classes grow the embeddings."""
+    """Return the rows needed by the trained tokens, and by the tokenizer, to which peft's auto classes resize."""
     needed = [max(adapter.trained_token_ids, default=0) + 1]
     if (adapter.path / "tokenizer_config.json").is_file():
         needed.append(len(AutoTokenizer.from_pretrained(adapter.path, trust_remote_code=trust_remote_code)))
@@ -60,6 +60,6 @@ def _rows_needed(adapter: AdapterFolder, trust_remote_code: bool) -> list[int]:
 
 
 def _labels(shapes: Mapping[str, torch.Size]) -> int | None:
-    """A head's layers before its last are square."""
+    """Return the number of labels. A head's layers before its last are square."""
     head = [shape for key, shape in shapes.items() if len(shape) == 2 and peft_adapter.is_in_classifier(key)]
     return next((rows for rows, columns in head if rows != columns), head[0][0] if head else None)

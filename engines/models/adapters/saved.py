@@ -1,4 +1,4 @@
-"""An adapter that a folder holds, and the checks that it fits the model that it is put on."""
+"""A saved adapter, and the checks that it fits its base model."""
 
 import dataclasses
 import logging
@@ -20,8 +20,8 @@ from engines.storage.manifest import check_weights
 
 logger = logging.getLogger(__name__)
 
-_LEAVE_THE_BASE_ALONE = (True, False, "gaussian", "eva", "orthogonal")
-_OF_PLAIN_LORA = {
+_INITS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
+_PLAIN_LORA_FIELDS = {
     *(field.name for field in dataclasses.fields(PeftConfig)),
     *("r", "lora_alpha", "lora_dropout", "rank_pattern", "alpha_pattern"),
     *("use_dora", "use_rslora", "bias", "lora_bias"),
@@ -43,16 +43,16 @@ class SavedAdapter:
         try:
             self.config: Any = PeftConfig.from_pretrained(str(path))
         except (KeyError, TypeError, ValueError) as error:
-            raise UsageError(f"{path / CONFIG_FILE} is not a sound PEFT config: {error}.") from error
+            raise UsageError(f"{path / CONFIG_FILE} is not a valid PEFT config: {error}.") from error
 
     @property
     def is_plain_lora(self) -> bool:
-        """Whether it can be set up with no weights. Other kinds may change the base's, or take values from them."""
-        if type(self.config) is not LoraConfig or self.config.init_lora_weights not in _LEAVE_THE_BASE_ALONE:
+        """Whether it can be set up without weights. Other kinds may read or change the base model's weights."""
+        if type(self.config) is not LoraConfig or self.config.init_lora_weights not in _INITS_THAT_KEEP_THE_BASE:
             return False
-        usual = LoraConfig()
-        others = {field.name for field in dataclasses.fields(usual)} - _OF_PLAIN_LORA
-        return all(getattr(self.config, name) in (getattr(usual, name), None) for name in others)
+        defaults = LoraConfig()
+        others = {field.name for field in dataclasses.fields(defaults)} - _PLAIN_LORA_FIELDS
+        return all(getattr(self.config, name) in (getattr(defaults, name), None) for name in others)
 
     @property
     def depends_on_position(self) -> bool:
@@ -69,25 +69,25 @@ class SavedAdapter:
             )
 
     def tensors_for(self, model: Any) -> dict[str, Tensor]:
-        """By the adapted model's names, and mapped from the file. Nothing that was trained may be passed over."""
+        """Return the memory-mapped tensors by the adapted model's names. Refuse any that does not fit the model."""
         loaded, tensors = self._by_models_names(model), named_tensors(model)
-        if strays := loaded.keys() - tensors.keys():
+        if unexpected := loaded.keys() - tensors.keys():
             # With the embeddings, peft saves second copies under keys that it never reads.
-            strays -= peft_adapter.stored_tensors(model, save_embedding_layers=True).keys()
-        if strays:
+            unexpected -= peft_adapter.stored_tensors(model, save_embedding_layers=True).keys()
+        if unexpected:
             kind = type(model.get_base_model()).__name__
-            raise UsageError(f"{self.path} holds {min(strays)}, which a {kind} has no place for.")
+            raise UsageError(f"{self.path} holds {min(unexpected)}, which a {kind} has no place for.")
         supplied = {name: loaded[name] for name in loaded if name in tensors and not peft_adapter.is_replaced(name)}
         for name, tensor in supplied.items():
             if tensor.shape != tensors[name].shape:
                 raise UsageError(
                     f"{self.path}: the adapter's {peft_adapter.base_name(name)} is {tuple(tensor.shape)}, but "
-                    f"{tuple(tensors[name].shape)} is needed. {self._way_out}"
+                    f"{tuple(tensors[name].shape)} is needed. {self._remedy}"
                 )
         return supplied
 
     def check_complete(self, missing: Collection[str], supplied: Collection[str]) -> None:
-        """peft lets whole layers start anew, which its later versions may find where an earlier one did not."""
+        """Refuse missing tensors, except entire layers: a later peft may target some that an earlier one did not."""
         layers = {added[0] for added in map(peft_adapter.added_tensor, supplied) if added}
         for name in missing:
             added = peft_adapter.added_tensor(name)
@@ -98,36 +98,43 @@ class SavedAdapter:
             logger.warning(message, self.path, len(missing), next(iter(missing)))
 
     def unsaved_tensors(self, base: ModelHandle, supplied: Mapping[str, Tensor]) -> list[str]:
-        """Those that the base lacks, wholly or in part, and that plain peft did not save: new rows, or a pooler."""
-        originals, new_rows, drawn = named_tensors(base.model), list[str](), list[str]()
+        """Return the tensors that the base model lacks and plain peft did not save, such as new rows or a pooler."""
+        originals = named_tensors(base.model)
+        new_rows: list[str] = []
+        drawn: list[str] = []
         has_its_head = any(peft_adapter.is_in_classifier(peft_adapter.base_name(name)) for name in supplied)
         held = {id(originals.get(peft_adapter.base_name(name))) for name in supplied}
-        for name, kept in base.new_parameters().items():
-            has_its_rows = kept and self.folder.trained_token_ids.issuperset(range(kept, len(originals[name])))
+        for name, stored_rows in base.new_parameters().items():
+            has_its_rows = stored_rows and self.folder.trained_token_ids.issuperset(
+                range(stored_rows, len(originals[name]))
+            )
             if id(originals[name]) in held or has_its_rows:
                 continue
-            if self.folder.base_record or not (kept or has_its_head):
-                raise UsageError(f"neither {self.path} nor its base model has all of {name}. {self._way_out}")
-            (new_rows if kept else drawn).append(name)
+            if self.folder.base_record or not (stored_rows or has_its_head):
+                raise UsageError(f"neither {self.path} nor its base model has all of {name}. {self._remedy}")
+            if stored_rows:
+                new_rows.append(name)
+            else:
+                drawn.append(name)
         if drawn:
             message = "Neither %s nor its base model has %s. As in peft, it is random: train on before you rely on it."
             logger.warning(message, self.path, drawn[0])
         if new_rows:
             message = "%s has no embeddings for its added tokens, so they are the mean of the others, and frozen. %s"
-            logger.warning(message, self.path, f"To train them: {self._way_out}")
+            logger.warning(message, self.path, f"To train them: {self._remedy}")
         return new_rows + drawn
 
     def warn_of_frozen_rows(self, needed: Collection[int]) -> None:
         if frozen := sorted(set(needed) - self.folder.trained_token_ids):
             logger.warning(
                 "The base model has not learned token %d, and %s does not train its embedding row by itself. If it "
-                "does not train the embeddings whole, merge it with `finetune export --merge` and start a new adapter.",
+                "does not train all the embeddings, merge it with `finetune export --merge` and start a new adapter.",
                 frozen[0],
                 self.path,
             )
 
     @property
-    def _way_out(self) -> str:
+    def _remedy(self) -> str:
         return f"Merge it first (finetune export {self.path} --merge --output_dir OUT), and name that folder."
 
     def _by_models_names(self, model: Any) -> dict[str, Tensor]:
@@ -135,8 +142,10 @@ class SavedAdapter:
         if self.is_plain_lora:
             tensors = named_tensors(model)
             name_of = {id(tensor): name for name, tensor in tensors.items()}
-            pefts = peft_adapter.stored_tensors(model, save_embedding_layers=False)
-            known = {name: name for name in tensors} | {key: name_of[id(tensor)] for key, tensor in pefts.items()}
+            stored_by_peft = peft_adapter.stored_tensors(model, save_embedding_layers=False)
+            known = {name: name for name in tensors} | {
+                key: name_of[id(tensor)] for key, tensor in stored_by_peft.items()
+            }
             if stored.keys() <= known.keys():
                 return {known[key]: tensor for key, tensor in stored.items()}
         try:

@@ -1,4 +1,4 @@
-"""Any model source, frozen and perhaps quantised, under a new adapter or a saved one."""
+"""A model source that is frozen, perhaps quantised, and given a new or a saved adapter."""
 
 import copy
 import logging
@@ -32,7 +32,7 @@ _CPU = torch.device("cpu")
 
 @dataclass(frozen=True)
 class Adapted(ModelSource):
-    """If `source` names an adapter's folder, that adapter goes on training, by default quantised as it was."""
+    """A source with an adapter. If `source` names a saved one, that trains on, by default quantised as before."""
 
     source: ModelSource
     lora: Lora | None = None
@@ -84,7 +84,7 @@ class AdaptedHandle(ModelHandle):
         record: Mapping[str, Any] | None = None,
         saved: SavedAdapter | None = None,
     ) -> None:
-        """`model` is a copy of the base's with an adapter. If that has its weights, they are not read again."""
+        """`model` is a copy of the base model with an adapter. If it has weights already, they are not read again."""
         self.base = base
         self._seed, self._bits = seed, bits
         supplied = saved.tensors_for(model) if saved else {}
@@ -92,16 +92,16 @@ class AdaptedHandle(ModelHandle):
         tensors = named_tensors(model)
         has_weights = not any(parameter.is_meta for parameter in model.parameters())
         self._own = {name: tensor.detach() for name, tensor in tensors.items()} if has_weights else None
-        self._packed = injection.quantise(model, bits, supplied, skips_experts=skips_experts) if bits else {}
+        self._quantised = injection.quantise(model, bits, supplied, skips_experts=skips_experts) if bits else {}
         record = base.reference() | {"bits": bits, **(record or {})}
-        if any(isinstance(layer, quantised.QuantisedStack) for layer in self._packed.values()):
+        if any(isinstance(layer, quantised.QuantisedStack) for layer in self._quantised.values()):
             record[QUANTISED_EXPERTS] = True
         made = [name for name in tensors if _origin(name) in unsaved and not peft_adapter.is_replaced(name)]
         super().__init__(model, AdapterFormat(model, base.format, record, [*supplied, *made]), base.dtype)
         name_of = {id(tensors[name]): name for name in self.names}
         self._shapes = {name: tensors[name].shape for name in self.names}
         self._supplied = {
-            name_of[key]: value for name, value in supplied.items() if (key := id(tensors[name])) in name_of
+            name_of[id(tensors[name])]: value for name, value in supplied.items() if id(tensors[name]) in name_of
         }
         if saved is not None:
             needed = map(id, peft_adapter.stored_tensors(model, save_embedding_layers=False).values())
@@ -113,11 +113,13 @@ class AdaptedHandle(ModelHandle):
     ) -> "AdaptedHandle":
         saved.check_base(base)
         if saved.config.is_prompt_learning:
-            raise UsageError(f"{saved.path} holds virtual tokens, which no weights can stand for. Export it as it is.")
+            raise UsageError(
+                f"{saved.path} holds virtual tokens, which cannot be merged into weights. Export it as is."
+            )
         if saved.is_plain_lora:
             model = copy.deepcopy(base.model)
         else:
-            logger.info("%s is not plain LoRA, so each rank loads its whole base model for peft to set up.", saved.path)
+            logger.info("%s is not plain LoRA, so each rank loads its full base model for peft to set up.", saved.path)
             model = _loaded_copy(base, _CPU)
         adapted = injection.with_adapter(model.train(), saved.config)
         return cls(base, adapted, 0, bits, skips_experts=skips_experts, saved=saved)
@@ -131,11 +133,11 @@ class AdaptedHandle(ModelHandle):
 
     def tensors(self, world: World) -> Iterator[tuple[str, Tensor]]:
         yield from self._supplied.items()
-        wanted = [name for name in (*self._packed, *self.names) if name not in self._supplied]
+        wanted = [name for name in (*self._quantised, *self.names) if name not in self._supplied]
         values = self._from_base(wanted, world) if self._own is None else ((name, self._own[name]) for name in wanted)
         for name, value in values:
-            if name in self._packed:
-                self._packed[name].take(value, world.device)
+            if name in self._quantised:
+                self._quantised[name].take(value, world.device)
             else:
                 yield name, value
 
@@ -163,8 +165,9 @@ class AdaptedHandle(ModelHandle):
             yield from ((name, self._derived(name, tensor)) for name in made_from[origin])
 
     def _drawn(self, name: str) -> Tensor:
-        """From the distributions that peft draws from, but by the seed and the tensor's name alone."""
-        values, (_, role) = torch.zeros(self._shapes[name]), peft_adapter.added_tensor(name) or ("", "")
+        """Initialise a tensor from peft's distributions, but from only the seed and the tensor's name."""
+        values = torch.zeros(self._shapes[name])
+        _, role = peft_adapter.added_tensor(name) or ("", "")
         generator = torch.Generator().manual_seed(derive(self._seed, "weights", name))
         if role == "lora_A":
             bound = 1 / math.sqrt(values[0].numel())
@@ -172,7 +175,7 @@ class AdaptedHandle(ModelHandle):
         return values.normal_(generator=generator) if role == "lora_embedding_B" else values
 
     def _derived(self, name: str, original: Tensor) -> Tensor:
-        """The value with which the adapted model starts out computing what the base model does."""
+        """Return the initial value with which the adapted model computes the same as the base model."""
         if (added := peft_adapter.added_tensor(name)) is None:
             return original
         layer = self.model.get_submodule(added[0])
@@ -186,7 +189,7 @@ class AdaptedHandle(ModelHandle):
 
 
 def load_adapted(source: ModelSource, device: torch.device, dtype: torch.dtype | None, bits: int | None) -> nn.Module:
-    """A saved adapter on its base model, to be used and not trained."""
+    """Load a saved adapter on its base model, for inference."""
     assert source.adapter_folder is not None
     saved = SavedAdapter(source.adapter_folder)
     if not saved.depends_on_position:
@@ -198,13 +201,13 @@ def load_adapted(source: ModelSource, device: torch.device, dtype: torch.dtype |
 
 
 def _loaded_copy(base: ModelHandle, device: torch.device) -> nn.Module:
-    probe = copy.copy(base)
-    probe.model = copy.deepcopy(base.model)
-    return materialise(probe, device)
+    handle = copy.copy(base)
+    handle.model = copy.deepcopy(base.model)
+    return materialise(handle, device)
 
 
 def _origin(name: str) -> str | None:
-    """The base model's tensor that a tensor starts from; None for one that is drawn."""
+    """Return the name of the base model's tensor that this one is initialised from, or None if it is random."""
     if (added := peft_adapter.added_tensor(name)) is None:
         return peft_adapter.base_name(name)
     layer, role = added

@@ -1,4 +1,4 @@
-"""The layers and the experts that a new adapter adapts, spelled so that peft finds those and no others."""
+"""Chooses the layers and experts that a new adapter targets, and names them so that peft matches exactly those."""
 
 import logging
 from collections.abc import Collection, Iterator, Sequence
@@ -29,20 +29,24 @@ class LoraTargets(NamedTuple):
 
 
 def choose_targets(model: Any, asked: Sequence[str], taken: list[str], rules_out_experts: str | None) -> LoraTargets:
-    """`taken` are the modules that train in another way. `rules_out_experts` is a flag that suits only layers."""
+    """Choose what to adapt.
+
+    `taken` names the modules that train in another way. `rules_out_experts` is a flag in use that fused experts do not
+    support.
+    """
     named = [name for name in asked if name not in ALL_LINEAR]
     free, usable = _free_layers(model, taken), language_modules(model)
     is_text = transformers_adapter.inner_model(model) is not None
-    findings = trace_layers(model, free) if is_text else LayerTrace(set(), set())
-    free = [name for name in free if name not in findings.not_linear and not peft_adapter.refuses(model, name)]
+    trace = trace_layers(model, free) if is_text else LayerTrace(set(), set())
+    free = [name for name in free if name not in trace.not_linear and not peft_adapter.refuses(model, name)]
     weights = [name for name in expert_weights(model) if _owner(name) in usable and not is_inside(name, taken)]
     check_names(FLAG, named, [*free, *(alias for weight in weights for alias in aliases_of(weight))])
 
-    working = [name for name in free if name in usable and name not in findings.idle]
+    working = [name for name in free if name in usable and name not in trace.unused]
     parameters = _named_experts(weights, named, working, rules_out_experts)
-    for end in named:
-        if matching([end], free) and not matching([end], working):
-            logger.warning("%s: training on text never calls the %s layers, so they get no adapter.", FLAG, end)
+    for suffix in named:
+        if matching([suffix], free) and not matching([suffix], working):
+            logger.warning("%s: training on text never calls the %s layers, so they get no adapter.", FLAG, suffix)
     chosen = _chosen(model, asked, working)
     if not chosen and not parameters:
         raise UsageError(f"{type(model).__name__} has no linear layers to adapt. Pass {FLAG}.")
@@ -51,17 +55,17 @@ def choose_targets(model: Any, asked: Sequence[str], taken: list[str], rules_out
     is_default = bool(set(asked) & set(ALL_LINEAR)) or not asked
     may_reach_experts = bool(parameters) or (is_default and not rules_out_experts)
     reserved = [] if may_reach_experts else [alias for weight in weights for alias in aliases_of(weight)]
-    return LoraTargets(_spelled(model, chosen, named, reserved), _spelled_experts(model, parameters))
+    return LoraTargets(_module_patterns(model, chosen, named, reserved), _expert_patterns(model, parameters))
 
 
 def legacy_targets(model: Any, asked: Sequence[str], taken: list[str]) -> LoraTargets:
-    """Towers and idle layers had adapters then, and a checkpoint of that time holds them."""
+    """Choose as the first release did, whose checkpoints also hold adapters for towers and unused layers."""
     named = [name for name in asked if name not in ALL_LINEAR]
-    return LoraTargets(_spelled(model, _chosen(model, asked, _free_layers(model, taken)), named, ()), {})
+    return LoraTargets(_module_patterns(model, _chosen(model, asked, _free_layers(model, taken)), named, ()), {})
 
 
 def warn_of_frozen_experts(base: nn.Module, adapted: Collection[str], asked: Sequence[str]) -> None:
-    """`adapted` are the base model's parameters that train, or that have an adapter."""
+    """Warn if no expert trains. `adapted` names the base model's parameters that train or have an adapter."""
     usable = language_modules(base)
     weights = {name: weight for name, weight in expert_weights(base).items() if _owner(name) in usable}
     if not weights or weights.keys() & set(adapted):
@@ -77,7 +81,7 @@ def warn_of_frozen_experts(base: nn.Module, adapted: Collection[str], asked: Seq
 
 
 def embedding_names(model: Any) -> list[str]:
-    """The modules with a row for each token: the input layer, then the output layer if there is one."""
+    """Return the names of the input embeddings and, if there is one, of the output layer."""
     if transformers_adapter.inner_model(model) is None:
         return []
     name_of = {module: name for name, module in model.named_modules()}
@@ -92,7 +96,7 @@ def _free_layers(model: nn.Module, taken: list[str]) -> list[str]:
 
 
 def _read_by_their_parents(modules: dict[str, nn.Module]) -> Iterator[str]:
-    """Such layers of torch's and timm's are never called. In transformers' models, the probe finds them."""
+    """Yield the torch and timm layers that are never called. `trace_layers` finds those of transformers' models."""
     for name, module in modules.items():
         if isinstance(module, nn.MultiheadAttention):
             yield f"{name}.out_proj"
@@ -106,23 +110,28 @@ def _chosen(model: nn.Module, asked: Sequence[str], layers: list[str]) -> list[s
     chosen = matching(named, layers)
     if len(named) < len(asked) or not named:
         is_text, embeddings = transformers_adapter.inner_model(model) is not None, embedding_names(model)
-        chosen += [name for name in layers if name not in embeddings and _is_usual(model.get_submodule(name), is_text)]
+        chosen += [
+            name for name in layers if name not in embeddings and _is_default_target(model.get_submodule(name), is_text)
+        ]
     return chosen
 
 
-def _is_usual(module: nn.Module, is_text: bool) -> bool:
+def _is_default_target(module: nn.Module, is_text: bool) -> bool:
     # peft cannot copy timm's own kinds of convolution, which pad or standardise differently.
     return isinstance(module, nn.Linear | Conv1D) or (not is_text and type(module) is nn.Conv2d and module.groups == 1)
 
 
 def _named_experts(weights: list[str], named: list[str], layers: list[str], ruled_out_by: str | None) -> dict[str, int]:
-    """If they cannot be adapted as asked, names that fit ordinary layers too stand for those alone."""
+    """Return the experts' weights that `named` selects.
+
+    If those cannot be adapted as asked, names that also match ordinary layers select only the layers.
+    """
     chosen: dict[str, int] = {}
     used: set[str] = set()
     reason = None
     for weight in weights:
         owner, _, key = weight.rpartition(".")
-        used.update(end for alias in aliases_of(weight) for end in matching_ends(alias, named))
+        used.update(suffix for alias in aliases_of(weight) for suffix in matching_ends(alias, named))
         if matching(named, aliases_of(weight)[:1]):
             chosen[weight] = 1
         for parts in PARTS.get(key, ()):
@@ -135,24 +144,24 @@ def _named_experts(weights: list[str], named: list[str], layers: list[str], rule
         reason = f"peft cannot adapt fused experts with {ruled_out_by}, so leave that flag out or do not name them"
     if reason is None:
         return chosen
-    if not all(matching([end], layers) for end in used):
+    if not all(matching([suffix], layers) for suffix in used):
         raise UsageError(f"{FLAG}: {reason}.")
     logger.warning("%s: only the layers outside the experts are adapted: %s.", FLAG, reason)
     return {}
 
 
-def _spelled(model: nn.Module, chosen: list[str], named: list[str], reserved: Collection[str]) -> list[str]:
-    """Servers such as vLLM know the short names. One that would match other modules too is spelled out."""
+def _module_patterns(model: nn.Module, chosen: list[str], named: list[str], reserved: Collection[str]) -> list[str]:
+    """Return short names, which servers such as vLLM know, or full names where a short one would match too much."""
     others = [*({name for name, _ in model.named_modules()} - set(chosen)), *reserved]
     short = {next(iter(matching_ends(name, named)), name.rpartition(".")[2]) for name in chosen}
-    exact = [end for end in short if not matching([end], others)]
+    exact = [suffix for suffix in short if not matching([suffix], others)]
     return sorted({*exact, *set(chosen).difference(matching(exact, chosen))})
 
 
-def _spelled_experts(model: nn.Module, chosen: dict[str, int]) -> dict[str, int]:
+def _expert_patterns(model: nn.Module, chosen: dict[str, int]) -> dict[str, int]:
     others = [name for name, _ in model.named_parameters() if name not in chosen]
     short = {name: ".".join(name.split(".")[-2:]) for name in chosen}
-    exact = {end for end in set(short.values()) if not matching([end], others)}
+    exact = {suffix for suffix in set(short.values()) if not matching([suffix], others)}
     return {short[name] if short[name] in exact else name: count for name, count in chosen.items()}
 
 

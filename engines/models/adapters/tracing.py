@@ -1,4 +1,4 @@
-"""Which of a model's layers an adapter would have an effect on, as one forward pass on a copy without weights shows."""
+"""Finds the layers that an adapter would have no effect on, by one forward pass through a probe model."""
 
 import copy
 import functools
@@ -18,21 +18,21 @@ _TOKENS = (11, 12, 13, 14, 15, 16)
 
 
 class LayerTrace(NamedTuple):
-    idle: set[str]
+    unused: set[str]
     """Layers that training never calls, or calls with no gradient. Their parent may read their weight itself."""
     not_linear: set[str]
-    """Subclasses of Linear to whose output a product cannot be added, such as a router that gives its choices."""
+    """Subclasses of Linear whose output cannot take a LoRA update, such as a router that returns its choices."""
 
 
 def trace_layers(model: Any, names: Collection[str]) -> LayerTrace:
-    """`model` is one of transformers', on the meta device. `names` are its layers in question."""
+    """Trace the layers `names` of a transformers model that is on the meta device."""
     called: set[str] = set()
     not_linear: set[str] = set()
 
-    def note(name: str, layer: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
+    def record(name: str, layer: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
         if torch.is_grad_enabled():
             called.add(_for_any_expert(name))
-        if isinstance(layer, nn.Linear) and inputs and not _is_a_product(layer, inputs[0], output):
+        if isinstance(layer, nn.Linear) and inputs and not _has_linear_shape(layer, inputs[0], output):
             not_linear.add(name)
 
     try:
@@ -40,14 +40,15 @@ def trace_layers(model: Any, names: Collection[str]) -> LayerTrace:
             torch.default_generator.manual_seed(0)
             probe = _with_random_weights(model)
             for name in names:
-                probe.get_submodule(name).register_forward_hook(functools.partial(note, name))
-                # Only a parent can bypass a layer. A whole stack in training mode may drop layers at random.
+                probe.get_submodule(name).register_forward_hook(functools.partial(record, name))
+                # Only a parent can bypass a layer. With the entire model in training mode, layers might be dropped at
+                # random.
                 probe.get_submodule(name.rpartition(".")[0]).training = True
             with CheapMatmuls():
                 probe(**_inputs(probe))
     except Exception as error:  # noqa: BLE001 - a model may need a GPU, or its real weights, in any way
         logger.warning(
-            "A trial pass without weights failed (%s: %s), so layers that are never called may get adapters.",
+            "A forward pass on a probe model failed (%s: %s), so layers that are never called may get adapters.",
             type(error).__name__,
             str(error).partition("\n")[0].rstrip("."),
         )
@@ -76,13 +77,13 @@ def _inputs(model: Any) -> dict[str, Any]:
     return inputs | {"use_cache": False} if model.can_generate() else inputs
 
 
-def _is_a_product(layer: nn.Linear, inputs: Tensor, output: Any) -> bool:
+def _has_linear_shape(layer: nn.Linear, inputs: Tensor, output: Any) -> bool:
     return isinstance(output, Tensor) and output.shape == (*inputs.shape[:-1], layer.out_features)
 
 
 def _for_any_expert(name: str) -> str:
-    """A few tokens do not reach all of a list of experts. The first number in a name is that of the layer."""
+    """Replace expert indices with `*`, since a few tokens do not reach every expert. The first index is the layer's."""
     parts = name.split(".")
-    for place in [place for place, part in enumerate(parts) if part.isdigit()][1:]:
-        parts[place] = "*"
+    for index in [index for index, part in enumerate(parts) if part.isdigit()][1:]:
+        parts[index] = "*"
     return ".".join(parts)

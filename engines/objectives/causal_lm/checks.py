@@ -1,4 +1,8 @@
-"""Trials of the fast paths against a model's own forward pass. Each gives its objection, or None."""
+"""Checks of a causal LM: that it is causal, and that the fast paths match its own forward pass.
+
+Each `check_` function returns the reason why its path cannot be used, or None. A model that is not causal is refused:
+its loss would fall, and its perplexity would mean nothing.
+"""
 
 import logging
 import math
@@ -25,8 +29,8 @@ _LENGTHS = (5, LONGEST_DOCUMENT, 3)
 _LOSS_LENGTH = 4
 
 
-def check_class(inner: Any) -> None:
-    """For a model of transformers'. A caller's own subclass may predict tokens without being able to generate."""
+def refuse_non_causal_class(inner: Any) -> None:
+    """Refuse a transformers class that is no causal LM. A caller's subclass may predict tokens without generating."""
     name = type(inner).__name__
     if inner.config.is_encoder_decoder:
         raise UsageError(f"{name} is an encoder-decoder, not a causal language model.")
@@ -37,11 +41,14 @@ def check_class(inner: Any) -> None:
         )
 
 
-def check_outputs(name: str, model: Callable[[], nn.Module], logits: Callable[[nn.Module, torch.Tensor], Any]) -> None:
-    """Changes a text's last token, and looks at the logits before it. `model` gives one that has weights."""
+def refuse_non_causal_outputs(
+    name: str, model: Callable[[], nn.Module], logits: Callable[[nn.Module, torch.Tensor], Any]
+) -> None:
+    """Refuse a model whose earlier logits change with a text's last token. `model` returns one that has weights."""
     try:
-        first, second = _two_passes(model(), logits)
-        before, last = (float((first.float() - second)[0, part].abs().max()) for part in (slice(-1), -1))
+        first, second = _two_forward_passes(model(), logits)
+        change = (first.float() - second)[0].abs()
+        before, last = float(change[:-1].max()), float(change[-1].max())
         # In a mixture of experts, a later token changes the shapes of the multiplications, and so their rounding.
         rounding = _ROUNDINGS * torch.finfo(first.dtype).eps * float(first.abs().max())
     except Exception as error:  # noqa: BLE001 - a model that needs other inputs than these shows nothing either way
@@ -54,7 +61,7 @@ def check_outputs(name: str, model: Callable[[], nn.Module], logits: Callable[[n
         )
 
 
-def _two_passes(model: nn.Module, logits: Callable[[nn.Module, torch.Tensor], Any]) -> list[torch.Tensor]:
+def _two_forward_passes(model: nn.Module, logits: Callable[[nn.Module, torch.Tensor], Any]) -> list[torch.Tensor]:
     modes = {module: module.training for module in model.modules()}
     texts = torch.tensor([_IDS, (*_IDS[:-1], _IDS[0])], device=next(model.parameters()).device)
     try:
@@ -92,7 +99,7 @@ def check_padding(probe: Any) -> str | None:
 
 
 def check_own_loss(probe: Any) -> str | None:
-    """The model's own loss must predict each label from the tokens before it. That of BART's decoder does not."""
+    """Check that the model's own loss predicts each label from the tokens before it. BART's decoder's does not."""
     (ids,) = documents(probe, (_LOSS_LENGTH,))
     losses = []
     for first in ids[:2]:
@@ -107,14 +114,15 @@ def check_own_loss(probe: Any) -> str | None:
     return None if torch.equal(*losses) else f"{type(probe).__name__} does not shift its labels"
 
 
-def find_logit_transform(model: Any, trial: FastPathChecker, *, uses_own_loss: bool) -> LogitTransform | str:
-    """The shape with which the fused loss is the twin's loss, or else an objection."""
+def find_logit_transform(model: Any, checker: FastPathChecker, *, uses_own_loss: bool) -> LogitTransform | str:
+    """Return the transform under which the fused loss equals the probe model's loss, or the reason why none does."""
     # An adapter may have replaced the real model's output layer.
     if type(head := model.get_output_embeddings()) is not nn.Linear:
         return f"the output layer is a {type(head).__name__}, not a plain Linear"
-    name, probe = type(model).__name__, trial.probe
+    name, probe = type(model).__name__, checker.probe
     (ids,) = documents(probe, (_LOSS_LENGTH,))
-    batch, head, raw = _collated([ids], packed=False), probe.get_output_embeddings(), []
+    batch, head = _collated([ids], packed=False), probe.get_output_embeddings()
+    raw = []
     inputs = {**batch.inputs, "use_cache": False}
     # A new model's logits are too small to show a cap.
     with head.register_forward_pre_hook(lambda _, arguments: (arguments[0] * 50,)):
@@ -122,18 +130,18 @@ def find_logit_transform(model: Any, trial: FastPathChecker, *, uses_own_loss: b
             own = probe(**inputs, labels=batch.labels) if uses_own_loss else probe(**inputs)
         if getattr(own, "aux_loss", None) is not None:
             return f"{name} adds a router loss"
-        # The twin's config has some other numbers than the model's.
-        shapes = zip(
+        # Some numbers in the probe model's config differ from the model's.
+        transforms = zip(
             *(LogitTransform.candidates(each.config.get_text_config()) for each in (probe, model)), strict=True
         )
-        fitting = [pair for pair in shapes if len(raw) == 1 and agrees(pair[0].apply(raw[0]), own.logits)]
+        fitting = [pair for pair in transforms if len(raw) == 1 and agrees(pair[0].apply(raw[0]), own.logits)]
         if not fitting:
             return f"{name} changes the logits after its output layer, in a way that the fused loss does not know"
-        probe_shape, shape = fitting[0]
+        probe_transform, transform = fitting[0]
         with seeded():
-            fused = fused_loss(probe, inputs, batch, probe_shape) / batch.targets
+            fused = fused_loss(probe, inputs, batch, probe_transform) / batch.targets
     if _is_close(fused, own.loss if uses_own_loss else _next_token_loss(own.logits, ids)):
-        return shape
+        return transform
     return f"{name} has a loss that is not the cross-entropy of its output layer"
 
 

@@ -1,4 +1,4 @@
-"""Token sequences into batches: end to end in one row, or padded."""
+"""Collates token sequences into micro-batches: packed into one row, or padded."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -13,6 +13,7 @@ from engines.data import IGNORE_INDEX
 from engines.data.batch import Batch, Collator
 from engines.errors import UsageError
 from engines.kernels.attention.packed import Documents
+from engines.objectives.base import check_vocabulary
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ class TokenCollator(Collator):
         return _batch(inputs, labels, int(is_real.sum()))
 
     def _tokens(self, example: Any, number: int) -> tuple[Tensor, Tensor]:
-        """An example's ids and labels, without any padding that it came with."""
+        """Return an example's ids and labels, without any padding that it came with."""
         if not isinstance(example, Mapping) or "input_ids" not in example:
             raise UsageError(f"example {number} must be a dict with `input_ids`, not {str(example)[:60]}.")
         ids = torch.as_tensor(example["input_ids"]).long()
@@ -74,11 +75,7 @@ class TokenCollator(Collator):
         if not len(ids):
             raise UsageError(f"example {number} has no tokens.")
         used = torch.cat([ids, labels[labels != IGNORE_INDEX]])
-        if self.vocabulary is not None and len(strays := used[(used < 0) | (used >= self.vocabulary)]):
-            raise UsageError(
-                f"example {number} has token {int(strays[0])}, but the model's vocabulary has {self.vocabulary}. "
-                "Was it made with another tokenizer?"
-            )
+        check_vocabulary(used, self.vocabulary, number)
         return ids, labels
 
 

@@ -44,45 +44,48 @@ class CausalLM(Objective):
 
     def prepare(self, model: nn.Module, settings: Settings, device: torch.device, *, has_collator: bool) -> Collator:
         inner = transformers_adapter.inner_model(model)
-        trial = FastPathChecker(inner)
-        self._check_is_causal(model, inner, lambda: trial.probe)
-        foreign = "the model is not one of transformers'" if inner is None else None
-        collator = "the caller's collator makes the batches" if has_collator else None
+        checker = FastPathChecker(inner)
+        self._check_is_causal(model, inner, lambda: checker.probe)
+        not_transformers = "the model is not one of transformers'" if inner is None else None
+        custom_collator = "the caller's collator makes the batches" if has_collator else None
         loss_fn = "loss_fn needs the logits" if self._loss_fn else None
-        # What the caller's own choices rule out is no news. A loss_fn is given packed rows only if they are asked for.
-        packing = settings.packing or (False if foreign or collator or loss_fn else settings.packing)
-        fusing = settings.fused_loss or (False if foreign or loss_fn else settings.fused_loss)
+        # No warning for what the caller's own choices rule out. A loss_fn gets packed rows only with --packing.
+        packing, fusing = settings.packing, settings.fused_loss
+        if packing is None and (not_transformers or custom_collator or loss_fn):
+            packing = False
+        if fusing is None and (not_transformers or loss_fn):
+            fusing = False
 
         packed = is_allowed(
             "packing",
             packing,
             "examples are padded",
-            lambda: foreign or collator or checks.check_packing(trial.probe),
+            lambda: not_transformers or custom_collator or checks.check_packing(checker.probe),
         )
-        self._uses_transformers_loss = not (foreign or loss_fn) and _has_usable_loss(trial)
+        self._uses_transformers_loss = not (not_transformers or loss_fn) and _has_usable_loss(checker)
 
-        def fusing_objection() -> str | None:
+        def check_fused_loss() -> str | None:
             own = self._uses_transformers_loss
-            found = foreign or loss_fn or checks.find_logit_transform(inner, trial, uses_own_loss=own)
+            found = not_transformers or loss_fn or checks.find_logit_transform(inner, checker, uses_own_loss=own)
             self._fused = found if isinstance(found, LogitTransform) else None
             return found if isinstance(found, str) else None
 
-        is_allowed("fused_loss", fusing, "the full logits are computed", fusing_objection)
+        is_allowed("fused_loss", fusing, "the full logits are computed", check_fused_loss)
         layers = fused_layers(model, settings, has_loss_fn=self._loss_fn is not None)
-        self.layers = trial.checked_layers(layers, settings.fused_layers)
+        self.layers = checker.checked_layers(layers, settings.fused_layers)
         self._blocks = CompiledBlocks.of(model, settings, device)
         if inner is None:
             self._own_loss = OwnLoss(model, is_replaced=self._loss_fn is not None)
             return TokenCollator()
-        self._is_transformers, self._rope = True, trial.rope
+        self._is_transformers, self._rope = True, checker.rope
         # transformers' FlashAttention keeps documents apart by itself.
         self._swaps_attention = packed and "flash" not in transformers_adapter.attention_of(inner)
-        longest_shared = trial.longest_shared(None if packed or has_collator else checks.check_padding)
+        longest_shared = checker.longest_shared(None if packed or has_collator else checks.check_padding)
         return TokenCollator(packed, getattr(inner.config.get_text_config(), "vocab_size", None), longest_shared)
 
     @property
     def fuses_loss(self) -> bool:
-        """Known once it is prepared."""
+        """Whether the fused loss is used. Known after `prepare`."""
         return self._fused is not None
 
     @contextmanager
@@ -104,12 +107,12 @@ class CausalLM(Objective):
         metrics = None if torch.is_grad_enabled() else self.custom_metrics
         if self._fused is not None and metrics is None:
             return LossOutput(fused_loss(model, inputs, batch, self._fused), batch.targets)
-        outcome, outputs = self._with_outputs(model, inputs, batch)
+        output, outputs = self._with_outputs(model, inputs, batch)
         if metrics is None:
-            return outcome
+            return output
         if isinstance(outputs, Mapping) and "logits" not in outputs:
             raise UsageError("compute_metrics needs the model's logits, but it returns only a loss.")
-        return outcome._replace(outputs=_by_example(metrics.kept(logits_of(outputs), batch.labels), batch))
+        return output._replace(outputs=_by_example(metrics.kept(logits_of(outputs), batch.labels), batch))
 
     def metrics(self, loss: float, predictions: Tensor | None) -> dict[str, Any]:
         if self._loss_fn is not None:
@@ -146,20 +149,23 @@ class CausalLM(Objective):
         return LossOutput(mean * batch.targets, batch.targets, sums), outputs
 
     def _check_is_causal(self, model: nn.Module, inner: Any, probe: Callable[[], nn.Module]) -> None:
-        """A loss_fn that sees all the outputs may serve any task, and no perplexity is reported with it."""
+        """Refuse a model that is not causal, unless a `loss_fn` sees all its outputs.
+
+        Such a loss may serve any task, and no perplexity is reported with it.
+        """
         if self._loss_fn is not None and not self._loss_fn.is_criterion:
             return
         if inner is not None:
-            checks.check_class(inner)
-        checks.check_outputs(
+            checks.refuse_non_causal_class(inner)
+        checks.refuse_non_causal_outputs(
             type(inner or model).__name__,
             probe if inner is not None else lambda: model,
             lambda module, ids: logits_of(_call(module, {"input_ids": ids, "attention_mask": torch.ones_like(ids)})),
         )
 
 
-def _has_usable_loss(trial: FastPathChecker) -> bool:
-    if reason := trial.objection(checks.check_own_loss):
+def _has_usable_loss(checker: FastPathChecker) -> bool:
+    if reason := checker.run(checks.check_own_loss):
         logger.warning("The loss is the next token's cross-entropy, and not the model's own: %s.", reason)
     return reason is None
 
@@ -170,7 +176,7 @@ def _cross_entropy(outputs: Any, batch: Batch) -> Tensor:
 
 
 def _by_example(logits: Tensor, batch: Batch) -> list[tuple[Tensor, Tensor]]:
-    """Unpacked and without padding. Nothing predicts an example's first token, so that has no label."""
+    """Return each example's logits and labels, unpacked and unpadded. Nothing predicts its first token's label."""
     labels, mask, positions = batch.labels.cpu(), batch.inputs.get("attention_mask"), batch.inputs.get("position_ids")
     if mask is not None and mask.shape == labels.shape:
         is_real = mask.bool().cpu()
@@ -180,11 +186,11 @@ def _by_example(logits: Tensor, batch: Batch) -> list[tuple[Tensor, Tensor]]:
         examples = list(zip(logits[0].tensor_split(starts), labels[0].tensor_split(starts), strict=True))
     else:
         examples = list(zip(logits, labels, strict=True))
-    return [(own, nn.functional.pad(answers[1:], (1, 0), value=IGNORE_INDEX)) for own, answers in examples]
+    return [(own, nn.functional.pad(own_labels[1:], (1, 0), value=IGNORE_INDEX)) for own, own_labels in examples]
 
 
 def _call(model: nn.Module, inputs: dict[str, Any]) -> Any:
-    """Any module that takes ids first. Padding is on the right, where a causal model needs no mask to ignore it."""
+    """Call any module that takes ids first. Padding is on the right, so a causal model needs no mask to ignore it."""
     parameters = inspect.signature(model.forward).parameters
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
     others = {

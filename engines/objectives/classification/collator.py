@@ -1,4 +1,4 @@
-"""A classifier's examples into batches: stacked as they are, or, if they are tokens, padded or packed."""
+"""Collates a classifier's examples into micro-batches: stacked as they are or, for tokens, padded or packed."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,6 +13,7 @@ from torch.utils.data import default_collate
 from engines.data.batch import Batch, Collator
 from engines.errors import UsageError
 from engines.kernels.probe import LONGEST_DOCUMENT, documents, plain_inputs
+from engines.objectives.base import check_vocabulary
 from engines.objectives.classification.examples import Inputs, take_apart, taken_by
 from engines.objectives.classification.packing import Packing
 from engines.objectives.classification.problems import Problem
@@ -23,7 +24,7 @@ _COLLATED = "the batch that the collator makes"
 
 @dataclass(frozen=True)
 class StackingCollator(Collator):
-    """`keywords` are those that the model takes. With no `problem`, the labels are not ours to judge."""
+    """Stacks examples. `keywords` are those that the model takes. With no `problem`, labels are not validated."""
 
     keywords: frozenset[str] | None = None
     problem: Problem | None = None
@@ -51,7 +52,7 @@ class StackingCollator(Collator):
         return taken_by(self.keywords, inputs, place), label
 
     def _join(self, inputs: Sequence[Any], numbers: Sequence[int]) -> tuple[Inputs, int]:
-        """The model's inputs, and the tokens in them."""
+        """Return the model's inputs, and the number of tokens in them."""
         if isinstance(inputs[0], tuple):
             return tuple(_stacked(column, numbers) for column in zip(*inputs, strict=True)), 0
         return {key: _stacked([each[key] for each in inputs], numbers) for key in inputs[0]}, 0
@@ -67,7 +68,7 @@ class StackingCollator(Collator):
 
 @dataclass(frozen=True)
 class TextCollator(StackingCollator):
-    """Dicts of `input_ids`, with other values for each token. `trims` drops the padding that they came with."""
+    """Pads or packs dicts of `input_ids` and other per-token values. `trims` drops the padding that they came with."""
 
     has_tokens: bool = True
     trims: bool = True
@@ -86,7 +87,7 @@ class TextCollator(StackingCollator):
         return len(inputs["input_ids"]) if mask is None else int(torch.as_tensor(mask).count_nonzero())
 
     def check_padding(self, probe: Any) -> str | None:
-        """Whether the twin tells a text that is padded in this way from that text alone."""
+        """Check that the probe model gives a padded text the same outputs as that text alone."""
         # A model that pools pairs of tokens meets the padding after only one of the first two.
         ids = documents(probe, (5, 6, LONGEST_DOCUMENT))
         padded, _ = self._join([{"input_ids": text} for text in ids], range(len(ids)))
@@ -121,34 +122,33 @@ class TextCollator(StackingCollator):
                 )
         if not is_real.any():
             raise UsageError(f"example {number} has no tokens.")
-        if self.vocabulary is not None and len(strays := ids[(ids < 0) | (ids >= self.vocabulary)]):
-            raise UsageError(
-                f"example {number} has token {int(strays[0])}, but the model's vocabulary has {self.vocabulary}. "
-                "Was it made with another tokenizer?"
-            )
+        check_vocabulary(ids, self.vocabulary, number)
         return {key: values[is_real] for key, values in row.items()} if self.trims else row
 
 
 @dataclass(frozen=True)
 class HostLabels:
-    """A batch's labels where checking them waits for no device: some models show their classes only as they run."""
+    """A batch's labels on the host, where validating them needs no device sync.
+
+    Some models reveal their number of classes only when they run.
+    """
 
     labels: Tensor
     numbers: Sequence[int]
 
     def check(self, problem: Problem, outputs: int | None) -> None:
-        if problem.fault(self.labels, outputs) is None:
+        if problem.label_error(self.labels, outputs) is None:
             return
         for label, number in zip(self.labels.split(1), self.numbers, strict=False):
-            if fault := problem.fault(label, outputs):
+            if error := problem.label_error(label, outputs):
                 raise UsageError(
-                    f"the label of example {number} {fault}. Correct it; or, if the labels mean something else, "
+                    f"the label of example {number} {error}. Correct it; or, if the labels mean something else, "
                     "pass problem_type or a loss_fn."
                 )
 
 
 def _stacked_labels(labels: Any, numbers: Sequence[int]) -> Tensor:
-    """Whole numbers as int64, and others as float32."""
+    """Stack the labels: integers as int64, and others as float32."""
     stacked = labels if isinstance(labels, Tensor) else _stacked(list(labels), numbers)
     if not isinstance(stacked, Tensor):
         raise UsageError(f"the label of example {numbers[0]} is {labels[0]!r:.60}. Give classes by their numbers.")
@@ -166,7 +166,7 @@ def _stacked(values: Sequence[Any], numbers: Sequence[int]) -> Any:
 
 
 def _as_tensors(value: Any) -> Any:
-    """PyTorch's collator would turn lists of numbers inside out."""
+    """Convert numbers and lists of them to tensors. PyTorch's collator would transpose the lists."""
     is_numbers = isinstance(value, list | int | float) and _is_numeric(value)
     return torch.as_tensor(value) if is_numbers else value
 

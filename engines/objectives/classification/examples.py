@@ -18,7 +18,7 @@ _LABEL_KEYS = ("labels", "label")
 
 
 def take_apart(example: Any, place: str) -> tuple[Inputs, Any]:
-    """The inputs and the label of `(x, y)`, `(x1, x2, y)`, `(dict, y)` or a dict. A dict may have no label."""
+    """Return the inputs and the label of `(x, y)`, `(x1, x2, y)`, `(dict, y)` or a dict. A dict may have no label."""
     if isinstance(example, Mapping):
         label = next((example[key] for key in _LABEL_KEYS if key in example), None)
         return {key: value for key, value in example.items() if key not in _LABEL_KEYS}, label
@@ -31,7 +31,7 @@ def take_apart(example: Any, place: str) -> tuple[Inputs, Any]:
 
 
 def keywords_of(model: nn.Module, *, only_named: bool) -> frozenset[str] | None:
-    """The keywords that a model's forward pass takes; None if it takes any."""
+    """Return the keywords that a model's `forward` takes, or None if it takes any."""
     parameters = inspect.signature(model.forward).parameters.values()
     if not only_named and any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
         return None
@@ -39,7 +39,7 @@ def keywords_of(model: nn.Module, *, only_named: bool) -> frozenset[str] | None:
 
 
 def taken_by(keywords: frozenset[str] | None, inputs: Inputs, place: str) -> Inputs:
-    """Without the columns that the model has no use for, such as an id. A lone column is its input by any name."""
+    """Drop the columns that the model does not take, such as an id. A single column is its input under any name."""
     if isinstance(inputs, tuple) or keywords is None:
         return inputs
     if taken := {key: value for key, value in inputs.items() if key in keywords}:

@@ -1,4 +1,4 @@
-"""A whole set's scores, through scikit-learn and SciPy. They are imported late: a run may have nothing to score."""
+"""Classification and regression metrics. scikit-learn and SciPy are imported late, since a run may never evaluate."""
 
 import warnings
 from collections import Counter
@@ -22,9 +22,9 @@ def single_label(truth: np.ndarray, predicted: np.ndarray, names: Sequence[str])
         matthews = matthews_corrcoef(truth, predicted)
     chosen = [1] if len(names) == 2 else np.isin(np.arange(len(names)), np.union1d(truth, predicted))
     confusion: dict[str, dict[str, int]] = {}
-    for (actual, answer), count in sorted(Counter(zip(truth.tolist(), predicted.tolist(), strict=True)).items()):
+    for (actual, prediction), count in sorted(Counter(zip(truth.tolist(), predicted.tolist(), strict=True)).items()):
         # A caller's loss may use labels that are no class, such as -100.
-        confusion.setdefault(names[actual] if 0 <= actual < len(names) else str(actual), {})[names[answer]] = count
+        confusion.setdefault(names[actual] if 0 <= actual < len(names) else str(actual), {})[names[prediction]] = count
     return {
         "accuracy": float(np.mean(truth == predicted)),
         **{name: float(table[name][chosen].mean()) for name in ("f1", "precision", "recall")},
@@ -53,12 +53,15 @@ def regression(truth: np.ndarray, predicted: np.ndarray) -> dict[str, Any]:
     """With several outputs, a correlation is the mean of theirs. It is NaN where either side is constant."""
     from scipy.stats import pearsonr, spearmanr
 
-    figures = {}
+    correlations = {}
     with _undefined_is_expected():
         for name, correlate in (("pearson", pearsonr), ("spearmanr", spearmanr)):
             each = [correlate(*pair).statistic for pair in zip(truth.T, predicted.T, strict=True) if len(truth) > 1]
-            figures[name] = float(np.mean(each))
-    return figures | {"mse": float(np.square(truth - predicted).mean()), "mae": float(np.abs(truth - predicted).mean())}
+            correlations[name] = float(np.mean(each))
+    return correlations | {
+        "mse": float(np.square(truth - predicted).mean()),
+        "mae": float(np.abs(truth - predicted).mean()),
+    }
 
 
 def _per_class(truth: np.ndarray, predicted: np.ndarray, classes: int) -> dict[str, np.ndarray]:
@@ -74,6 +77,6 @@ def _by_name(table: dict[str, np.ndarray], names: Sequence[str]) -> dict[str, di
 
 @contextmanager
 def _undefined_is_expected() -> Iterator[None]:
-    """A model early in training often gives every example the same answer, which the libraries warn of."""
+    """Silence the libraries' warnings about constant predictions, which are common early in training."""
     with warnings.catch_warnings(action="ignore"):
         yield

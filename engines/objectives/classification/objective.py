@@ -34,7 +34,7 @@ _TOKEN_COLUMNS = {"input_ids", "attention_mask", "token_type_ids", "position_ids
 
 
 class Classification(Objective):
-    """The first example of `data` shows what form the others take, and what their labels mean."""
+    """The classification loss. The first example of `data` decides the examples' form and what the labels mean."""
 
     _problem: Problem
 
@@ -48,8 +48,8 @@ class Classification(Objective):
         label_smoothing: float = 0.0,
         custom_metrics: CustomMetrics | None = None,
     ) -> None:
-        self._shapes_the_loss = class_weights is not None or bool(label_smoothing)
-        if loss_fn is not None and self._shapes_the_loss:
+        self._has_loss_options = class_weights is not None or bool(label_smoothing)
+        if loss_fn is not None and self._has_loss_options:
             raise UsageError("loss_fn replaces the loss that class_weights and label_smoothing shape. Pass only one.")
         self._data, self._loss_fn = data, None if loss_fn is None else CustomLoss(loss_fn)
         self.custom_metrics = custom_metrics
@@ -72,25 +72,25 @@ class Classification(Objective):
             self._keywords = {"use_cache": False}
         first = self._first_batch(stacking, settings.seed)
         self._choose_problem(model, inner, first.labels)
-        self._own_loss = OwnLoss(model, is_replaced=self._loss_fn is not None or self._shapes_the_loss)
+        self._own_loss = OwnLoss(model, is_replaced=self._loss_fn is not None or self._has_loss_options)
         stacking = replace(stacking, problem=None if self._loss_fn or self._own_loss.takes_labels else self._problem)
         # A caller's collator is given the batches that it would be given by its DataLoader.
         columns = [] if self._data.collate_fn else _token_columns(first.inputs, stacking.keywords)
         self._has_tokens = isinstance(first.inputs, dict) and "input_ids" in first.inputs
-        trial = FastPathChecker(inner if self._has_tokens else None)
-        self._rope = trial.rope
-        self._choose_packing(inner, trial, columns, settings.packing, has_collator)
+        checker = FastPathChecker(inner if self._has_tokens else None)
+        self._rope = checker.rope
+        self._choose_packing(inner, checker, columns, settings.packing, has_collator)
         self.layers = fused_layers(model, settings, has_loss_fn=self._loss_fn is not None)
         self._blocks = CompiledBlocks.of(model, settings, device)
         if not columns:
             return stacking
-        collation = self._text_collation(inner, stacking)
+        collator = self._text_collator(inner, stacking)
         # With a loss_fn the model may have any outputs, and the loss may need several examples at once.
         if self._loss_fn is not None:
-            return replace(collation, longest_shared=trial.longest_shared(None))
-        self.layers = trial.checked_layers(self.layers, settings.fused_layers)
-        check_padding = None if collation.packed else collation.check_padding
-        return replace(collation, longest_shared=trial.longest_shared(check_padding))
+            return replace(collator, longest_shared=checker.longest_shared(None))
+        self.layers = checker.checked_layers(self.layers, settings.fused_layers)
+        check_padding = None if collator.packed else collator.check_padding
+        return replace(collator, longest_shared=checker.longest_shared(check_padding))
 
     @contextmanager
     def active(self, model: nn.Module) -> Iterator[None]:
@@ -111,24 +111,24 @@ class Classification(Objective):
         return self.loss_from_outputs(self._forward(model, batch), model, batch)
 
     def loss_from_outputs(self, outputs: Any, model: nn.Module, batch: Batch) -> LossOutput:
-        """The outcome of outputs that may have been computed elsewhere."""
-        is_scoring = not torch.is_grad_enabled()
+        """Compute the loss from the model's outputs, which may come from another process."""
+        is_eval = not torch.is_grad_enabled()
         mean, others = self._own_loss.split(outputs)
         logits = _logit_rows(others, len(batch.labels))
         if self._loss_fn is not None:
-            outcome = self._loss_fn.compute_loss(others if self._loss_fn.is_criterion else outputs, batch, model)
+            result = self._loss_fn.compute_loss(others if self._loss_fn.is_criterion else outputs, batch, model)
         elif mean is not None:
-            outcome = LossOutput(mean * batch.targets, batch.targets)
+            result = LossOutput(mean * batch.targets, batch.targets)
         else:
-            outcome = self._usual_outcome(logits, batch, is_scoring)
-        # A caller's loss may serve a task of which our metrics know nothing.
-        is_unscored = is_scoring and outcome.predictions is None
-        if is_unscored and logits is not None and self._problem.can_score(logits, batch.labels):
-            outcome = outcome._replace(predictions=self._problem.predictions(logits, batch.labels))
-        if not is_scoring or self.custom_metrics is None:
-            return outcome
+            result = self._default_loss(logits, batch, is_eval)
+        # A custom loss may serve a task that the built-in metrics do not fit.
+        lacks_predictions = is_eval and result.predictions is None
+        if lacks_predictions and logits is not None and self._problem.can_score(logits, batch.labels):
+            result = result._replace(predictions=self._problem.predictions(logits, batch.labels))
+        if not is_eval or self.custom_metrics is None:
+            return result
         kept = self.custom_metrics.kept(_logits_by_example(others, len(batch.labels)), batch.labels)
-        return outcome._replace(outputs=list(zip(kept, batch.labels.cpu(), strict=True)))
+        return result._replace(outputs=list(zip(kept, batch.labels.cpu(), strict=True)))
 
     def metrics(self, loss: float, predictions: Tensor | None) -> dict[str, Any]:
         return {} if predictions is None else self._problem.metrics(predictions)
@@ -144,7 +144,7 @@ class Classification(Objective):
             "label_smoothing": self._problem.label_smoothing,
         }
 
-    def _usual_outcome(self, logits: Tensor | None, batch: Batch, is_scoring: bool) -> LossOutput:
+    def _default_loss(self, logits: Tensor | None, batch: Batch, is_eval: bool) -> LossOutput:
         problem = self._problem
         if logits is None:
             raise UsageError(
@@ -157,7 +157,7 @@ class Classification(Objective):
             problem.check_class_count(logits.shape[1])
             on_host: HostLabels = batch.extras["labels"]
             replace(on_host, labels=problem.shaped(on_host.labels)).check(problem, logits.shape[1])
-        if not is_scoring:
+        if not is_eval:
             targets = problem.weight(labels) if self._own_loss.takes_labels else batch.targets
             return LossOutput(problem.loss(logits, labels), targets)
         # With no weights and no smoothing, an evaluation's loss can be compared with any other run's.
@@ -192,22 +192,27 @@ class Classification(Objective):
             inner.config.problem_type = self._problem_type
 
     def _choose_packing(
-        self, inner: Any, trial: FastPathChecker, columns: Sequence[str], asked: bool | None, has_collator: bool
+        self, inner: Any, checker: FastPathChecker, columns: Sequence[str], asked: bool | None, has_collator: bool
     ) -> None:
-        collator = "the caller's collator makes the batches" if has_collator else None
-        foreign = "the model is not one of transformers'" if inner is None else None
-        obstacle = collator or foreign or (None if columns else "the examples are not tokens")
+        reason = None
+        if has_collator:
+            reason = "the caller's collator makes the batches"
+        elif inner is None:
+            reason = "the model is not one of transformers'"
+        elif not columns:
+            reason = "the examples are not tokens"
 
-        def objection() -> str | None:
-            found = obstacle or find_packing(inner, trial, columns)
+        def check() -> str | None:
+            found = reason or find_packing(inner, checker, columns)
             self._packing = found if isinstance(found, Packing) else None
             return found if isinstance(found, str) else None
 
-        # What the caller's own choices rule out is no news. Their loss may read hidden states, which packing changes.
-        asked = asked or (False if obstacle or self._loss_fn or self._own_loss.takes_labels else asked)
-        is_allowed("packing", asked, "examples are sorted by length and padded", objection)
+        # No warning for what the caller's own choices rule out. A custom loss may read the packed hidden states.
+        if asked is None and (reason or self._loss_fn or self._own_loss.takes_labels):
+            asked = False
+        is_allowed("packing", asked, "examples are sorted by length and padded", check)
 
-    def _text_collation(self, inner: Any, stacking: StackingCollator) -> TextCollator:
+    def _text_collator(self, inner: Any, stacking: StackingCollator) -> TextCollator:
         if inner is None:
             return TextCollator(stacking.keywords, stacking.problem, trims=False)
         config = inner.config.get_text_config()
@@ -224,7 +229,7 @@ class Classification(Objective):
 
 
 class Prediction(Classification):
-    """Keeps each example's logits, and judges nothing."""
+    """Returns each example's logits, and computes no loss."""
 
     def prepare(
         self, model: nn.Module, settings: Settings, device: torch.device, *, has_collator: bool
@@ -241,7 +246,10 @@ class Prediction(Classification):
 
 @contextmanager
 def _single_example_batch_norm(model: nn.Module) -> Iterator[None]:
-    """A layer that meets a single value for each channel uses its running statistics, where PyTorch would raise."""
+    """Make BatchNorm use its running statistics when it gets one value per channel, where PyTorch would raise.
+
+    An epoch's last step, or an uneven local batch, can leave a micro-batch of one example.
+    """
 
     def before(layer: nn.Module, arguments: tuple[Tensor, ...]) -> None:
         layer.training = layer.training and arguments[0].numel() > arguments[0].shape[1]
@@ -272,18 +280,20 @@ def _check_is_classifier(inner: Any) -> None:
 
 
 def _token_columns(inputs: Any, keywords: frozenset[str] | None) -> list[str]:
-    """The inputs' keys, if all are values for each token, and the model can be told which tokens are padding."""
+    """Return the inputs' keys if all hold per-token values and the model takes an attention mask, or else nothing."""
     is_text = isinstance(inputs, dict) and "input_ids" in inputs and inputs.keys() <= _TOKEN_COLUMNS
     return list(inputs) if is_text and (keywords is None or "attention_mask" in keywords) else []
 
 
 def _class_names(model: nn.Module, inner: Any, dataset: Any) -> list[str]:
-    """From a transformers config; or else by the conventions of torchvision's datasets and timm's models."""
+    """Return the class names from a transformers config, or by the conventions of torchvision's datasets and timm."""
     stated = inner.config.num_labels if inner is not None else getattr(model, "num_classes", None)
     # A caller who replaces the head leaves these counts as they were.
-    widths = {getattr(module, "out_features", getattr(module, "out_channels", None)) for module in model.modules()}
+    output_sizes = {
+        getattr(module, "out_features", getattr(module, "out_channels", None)) for module in model.modules()
+    }
     names = [str(name) for name in getattr(dataset, "classes", None) or ()]
-    if not isinstance(stated, int) or stated not in widths:
+    if not isinstance(stated, int) or stated not in output_sizes:
         return names
     if inner is not None:
         return [str(name) for _, name in sorted(inner.config.id2label.items())]
@@ -291,7 +301,7 @@ def _class_names(model: nn.Module, inner: Any, dataset: Any) -> list[str]:
 
 
 def _logit_rows(outputs: Any, examples: int) -> Tensor | None:
-    """A row for each example, in fp32; None if the outputs are of some other kind."""
+    """Return the logits in fp32 with a row for each example, or None if the outputs are of another kind."""
     logits = None if isinstance(outputs, Mapping) and "logits" not in outputs else logits_of(outputs)
     if not isinstance(logits, Tensor) or logits.ndim > 2 or not logits.numel():
         return None
@@ -300,7 +310,7 @@ def _logit_rows(outputs: Any, examples: int) -> Tensor | None:
 
 
 def _logits_by_example(outputs: Any, examples: int) -> Tensor:
-    """In the shape that the model gave them, but for the batch dimension that `squeeze()` takes from one example."""
+    """Return the logits in the model's shape, restoring the batch dimension that `squeeze()` takes from one example."""
     logits = None if isinstance(outputs, Mapping) and "logits" not in outputs else logits_of(outputs)
     if not isinstance(logits, Tensor):
         raise UsageError("compute_metrics needs the model's logits: alone, first in a tuple, or as `logits`.")

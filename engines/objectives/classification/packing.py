@@ -1,4 +1,4 @@
-"""A sequence classifier on documents that lie end to end in one row.
+"""Runs a sequence classifier on documents that are packed into one row.
 
 A model's head expects a row for each example, and reads one state of it: the first, the last or their mean. So the
 layers run on the packed row, and hooks then show the head each document as a row of that single state.
@@ -34,22 +34,22 @@ class Packing:
     positions_follow_pad: bool
 
     def model_inputs(self, columns: Mapping[str, Sequence[Tensor]]) -> dict[str, Any]:
-        """`columns` has each document's `input_ids`, and any other values that its tokens have."""
+        """Build the packed inputs. `columns` holds each document's `input_ids` and other per-token values."""
         documents = columns["input_ids"]
         row = Documents.model_inputs([len(ids) for ids in documents])
         row |= {key: torch.cat(list(column))[None] for key, column in columns.items() if key != "attention_mask"}
         if self.positions_follow_pad and "position_ids" not in columns:
             counts = [(ids != self.pad_id).cumsum(0) * (ids != self.pad_id) for ids in documents]
             row["position_ids"] = torch.cat(counts)[None] + self.pad_id
-        places = row["cu_seq_lens_q"][:-1].long()
+        positions = row["cu_seq_lens_q"][:-1].long()
         if self.pooling == "last":
-            # A decoder's head passes over padding tokens, even those that are part of the text.
-            places += torch.stack([(torch.arange(len(ids)) * (ids != self.pad_id)).argmax() for ids in documents])
-        return {"input_ids": row["input_ids"][0, places, None], "packed_row": row | {"pooled_places": places}}
+            # A decoder's head skips padding tokens, even those that are part of the text.
+            positions += torch.stack([(torch.arange(len(ids)) * (ids != self.pad_id)).argmax() for ids in documents])
+        return {"input_ids": row["input_ids"][0, positions, None], "packed_row": row | {"pooled_places": positions}}
 
     @contextmanager
     def applied(self, model: Any) -> Iterator[None]:
-        """All that the hooks need comes with each call, so a layer that is recomputed gives the same result."""
+        """Install the hooks. All that they need comes with each call, so a recomputed layer gives the same result."""
         base = model.base_model
         with ExitStack() as stack:
             # transformers' FlashAttention keeps documents apart by itself.
@@ -76,14 +76,14 @@ def _take_packed_row(module: nn.Module, arguments: Any, keywords: dict[str, Any]
     return (), {key: value for key, value in keywords.items() if key != "packed_row"} | keywords["packed_row"]
 
 
-def find_packing(model: Any, trial: FastPathChecker, columns: Sequence[str]) -> Packing | str:
-    """The way to pack under which the twin gives each document the logits that it has alone, or else an objection."""
+def find_packing(model: Any, checker: FastPathChecker, columns: Sequence[str]) -> Packing | str:
+    """Return the packing that leaves each document's logits unchanged on the probe model, or why there is none."""
     name = type(model).__name__
     if not model.is_backend_compatible():
         return f"{name} has attention of its own, which cannot keep documents apart"
     if model.config.is_encoder_decoder:
         return f"{name} has a decoder that attends to the whole row"
-    probe = trial.probe
+    probe = checker.probe
     for kind in {type(module) for module in model.modules()} - {type(module) for module in probe.modules()}:
         if not kind.__module__.startswith(_KNOWN_PACKAGES):
             return f"the model holds a {kind.__name__}, which its config does not describe"
@@ -97,11 +97,11 @@ def find_packing(model: Any, trial: FastPathChecker, columns: Sequence[str]) -> 
         except (IndexError, KeyError, RuntimeError, TypeError):
             continue
         if agrees(packed, alone):
-            return _isolation_objection(probe, packing, texts) or replace(packing, pad_id=pad_id_of(model))
+            return _check_isolation(probe, packing, texts) or replace(packing, pad_id=pad_id_of(model))
     return f"{name} gives a packed document other outputs than it gives that document alone"
 
 
-def _isolation_objection(probe: Any, packing: Packing, texts: Mapping[str, Sequence[Tensor]]) -> str | None:
+def _check_isolation(probe: Any, packing: Packing, texts: Mapping[str, Sequence[Tensor]]) -> str | None:
     ids, inputs = texts["input_ids"], packing.model_inputs(texts)
     with packing.applied(probe):
         return check_isolation(probe, ids[1], [ids[0], *ids[2:]], lambda: probe(**inputs).logits[1])

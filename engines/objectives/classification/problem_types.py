@@ -1,4 +1,4 @@
-"""transformers' names for what labels mean, which a model's config records. Flags use them, so torch is not needed."""
+"""transformers' names for the problem types. They are apart from problems.py because flags must not import torch."""
 
 from typing import Literal
 

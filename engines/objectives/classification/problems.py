@@ -17,7 +17,7 @@ from engines.objectives.classification.problem_types import ProblemType
 
 @dataclass(frozen=True)
 class Problem(ABC):
-    """`names` has one for each of the model's outputs, or is empty if only a forward pass could tell how many."""
+    """A problem type. `names` has one entry per model output, or is empty if only a forward pass can tell how many."""
 
     names: tuple[str, ...] = ()
     class_weights: tuple[float, ...] | None = None
@@ -27,27 +27,27 @@ class Problem(ABC):
         return labels
 
     @abstractmethod
-    def fault(self, labels: Tensor, outputs: int | None) -> str | None:
-        """What is wrong with a batch's labels, on the host, for a model with so many outputs."""
+    def label_error(self, labels: Tensor, outputs: int | None) -> str | None:
+        """Describe what is wrong with a batch's host labels for a model with this many outputs, or return None."""
 
     def check_class_count(self, count: int) -> None:
         if self.class_weights is not None and len(self.class_weights) != count:
             raise UsageError(f"there are {len(self.class_weights)} class weights for {count} classes. Give one each.")
 
     def weight(self, labels: Tensor) -> float:
-        """What a batch adds to the number that a step's summed loss is divided by."""
+        """Return what a batch adds to the denominator of a step's loss."""
         return len(labels)
 
     @abstractmethod
     def loss(self, logits: Tensor, labels: Tensor) -> Tensor:
-        """Summed over the examples."""
+        """Return the loss, summed over the examples."""
 
     def can_score(self, logits: Tensor, labels: Tensor) -> bool:
         return labels.numel() == logits.numel()
 
     @abstractmethod
     def predictions(self, logits: Tensor, labels: Tensor) -> Tensor:
-        """The least that `metrics` needs of each example."""
+        """Return the least that `metrics` needs of each example."""
 
     @abstractmethod
     def metrics(self, predictions: Tensor) -> dict[str, Any]: ...
@@ -68,16 +68,18 @@ class SingleLabel(Problem):
     def shaped(self, labels: Tensor) -> Tensor:
         return labels[:, 0] if labels.shape[1:] == (1,) else labels
 
-    def fault(self, labels: Tensor, outputs: int | None) -> str | None:
+    def label_error(self, labels: Tensor, outputs: int | None) -> str | None:
         if labels.ndim == 2 and labels.is_floating_point():
-            return _width_fault(labels, outputs)
+            return _size_error(labels, outputs)
         if labels.ndim != 1 or labels.is_floating_point():
             return f"is {labels[0].tolist()}, not a class's number"
         if outputs == 1:
             return "is a class's number, but the model has a single output"
-        if len(strays := labels[(labels < 0) | (labels >= (outputs or math.inf))]):
-            return f"is {int(strays[0])}, but classes are numbered from 0" + (f" to {outputs - 1}" if outputs else "")
-        return None
+        invalid = labels[(labels < 0) | (labels >= (outputs or math.inf))]
+        if not len(invalid):
+            return None
+        last = f" to {outputs - 1}" if outputs else ""
+        return f"is {int(invalid[0])}, but classes are numbered from 0{last}"
 
     def weight(self, labels: Tensor) -> float:
         if self.class_weights is None or labels.ndim == 2:
@@ -102,16 +104,20 @@ class SingleLabel(Problem):
         return metrics.single_label(truth, predicted, self._names(classes)) | top
 
     def metric_names(self) -> list[str]:
-        return [*metrics.SINGLE_LABEL, *["top5_accuracy"] * (len(self.names) > 5)]
+        names = list(metrics.SINGLE_LABEL)
+        if len(self.names) > 5:
+            names.append("top5_accuracy")
+        return names
 
 
 class MultiLabel(Problem):
     """A 0 or a 1 for each class. A class's weight is that of its positive examples."""
 
-    def fault(self, labels: Tensor, outputs: int | None) -> str | None:
-        if len(strays := labels[~((labels >= 0) & (labels <= 1))]):
-            return f"has {strays[0].item():g}, where multi-label data has 0 or 1"
-        return _width_fault(labels, outputs)
+    def label_error(self, labels: Tensor, outputs: int | None) -> str | None:
+        invalid = labels[~((labels >= 0) & (labels <= 1))]
+        if len(invalid):
+            return f"has {invalid[0].item():g}, where multi-label data has 0 or 1"
+        return _size_error(labels, outputs)
 
     def loss(self, logits: Tensor, labels: Tensor) -> Tensor:
         weights, labels = self._weights(logits.device), labels.float().view_as(logits)
@@ -131,8 +137,8 @@ class MultiLabel(Problem):
 class Regression(Problem):
     """A value for each of the model's outputs."""
 
-    def fault(self, labels: Tensor, outputs: int | None) -> str | None:
-        return _width_fault(labels, outputs) if labels.isfinite().all() else "is not a finite number"
+    def label_error(self, labels: Tensor, outputs: int | None) -> str | None:
+        return _size_error(labels, outputs) if labels.isfinite().all() else "is not a finite number"
 
     def loss(self, logits: Tensor, labels: Tensor) -> Tensor:
         return (logits - labels.view_as(logits)).square().mean(dim=1).sum()
@@ -154,7 +160,7 @@ PROBLEMS: dict[str, type[Problem]] = dict(
 
 
 def problem_type_of(labels: Tensor, outputs: int | None) -> ProblemType:
-    """What a batch's labels look like."""
+    """Infer the problem type from a batch's labels."""
     if labels[0].numel() > 1:
         return "multi_label_classification"
     return "regression" if labels.is_floating_point() or outputs == 1 else "single_label_classification"
@@ -185,8 +191,10 @@ def checked_problem(
     return problem
 
 
-def _width_fault(labels: Tensor, outputs: int | None) -> str | None:
+def _size_error(labels: Tensor, outputs: int | None) -> str | None:
     values = labels[0].numel()
     if outputs in (None, values):
         return None
-    return f"has {values} value{'s' * (values != 1)}, but the model has {outputs} output{'s' * (outputs != 1)}"
+    value_noun = "value" if values == 1 else "values"
+    output_noun = "output" if outputs == 1 else "outputs"
+    return f"has {values} {value_noun}, but the model has {outputs} {output_noun}"

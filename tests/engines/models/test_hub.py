@@ -30,7 +30,7 @@ MESSAGES = {
     "gated": f"{NAME} is gated. Ask for access at .* set HF_TOKEN",
     "429": r"limiting this machine's requests \(HTTP 429\)",
     "503": r"the hub failed to serve someone/tiny \(HTTP 503\)",
-    "cut_short": f"the download of {NAME} from the hub broke off",
+    "cut_short": f"the download of {NAME} from the hub was interrupted",
     "dropped": "the hub at .* cannot be reached",
 }
 

@@ -144,7 +144,7 @@ def test_no_unpacked_or_adapted_experts_are_kept_for_the_backward_pass(targets, 
 
 def test_a_stack_too_large_for_one_call_is_quantised_in_parts(tmp_path, monkeypatch):
     base = families.save(tmp_path, "qwen3_moe")
-    monkeypatch.setattr(quantised, "_MOST_PACKED_TOGETHER", 3000)
+    monkeypatch.setattr(quantised, "_MAX_VALUES_PER_MATRIX", 3000)
     ours = load_model(engines.Pretrained(base), CPU, bits=8)
     torch.testing.assert_close(plain_peft.logits(ours), plain_peft.logits(rounded_base(base, 8)))
 

@@ -131,7 +131,7 @@ def test_a_quantised_model_is_not_compiled(caplog, monkeypatch):
     quantised.replace_layers(model, 4, excluded=())
     with CompiledBlocks.of(model, engines.Settings(torch_compile=True), torch.device("cpu")).applied() as compiled:
         assert not compiled
-    assert OFF + "a compiled block may keep its quantised weights unpacked" in caplog.text
+    assert OFF + "a compiled block may keep its quantised weights dequantised" in caplog.text
 
 
 def trained_with_no_compiler(folder, *arguments):
