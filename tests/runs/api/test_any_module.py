@@ -14,6 +14,7 @@ from transformers import AutoConfig, AutoModelForSequenceClassification
 
 import engines
 from engines.objectives.classification.packing import Packing, find_packing
+from engines.objectives.fast_paths import FastPathChecker
 from tests.runs.parity.test_classifiers import PLAIN, RATE
 from tests.support import classifiers, tiny
 from tests.support.ranks import on_ranks
@@ -271,4 +272,4 @@ def test_full_sized_configs_pass_the_trial(model_type, sizes, expected):
     with torch.device("meta"):
         model = AutoModelForSequenceClassification.from_config(AutoConfig.for_model(model_type, **sizes))
     with torch.no_grad():
-        assert find_packing(model, ["input_ids"]) == expected
+        assert find_packing(model, FastPathChecker(model), ["input_ids"]) == expected
