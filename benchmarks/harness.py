@@ -2,19 +2,14 @@
 
 import multiprocessing
 import os
-import socket
 import statistics
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any, TypeVar
 
+from tests.support.hosts import free_port
+
 T = TypeVar("T")
-
-
-def free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 def on_fresh_ranks(count: int, measure: Callable[..., T], *arguments: Any) -> list[T]:

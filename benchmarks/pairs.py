@@ -14,8 +14,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from benchmarks.harness import free_port
-from benchmarks.hosts import ADDRESSES, DEVICE, Hosts
+from tests.support.hosts import ADDRESSES, DEVICE, Hosts, free_port
 
 Flags = Mapping[str, Any]
 Side = tuple[Sequence[str], Mapping[str, Any]]

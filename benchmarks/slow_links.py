@@ -14,8 +14,8 @@ from pathlib import Path
 from huggingface_hub import snapshot_download
 
 from benchmarks.harness import print_table, with_spread
-from benchmarks.hosts import Hosts, two_hosts
 from benchmarks.pairs import Flags, Steps, as_ranks, watched
+from tests.support.hosts import Hosts, two_hosts
 
 MODES: dict[str, Flags] = {"none": {}} | {
     f"{method} {forward}/{back}": {"activation_compression": method, "forward_bits": forward, "backward_bits": back}

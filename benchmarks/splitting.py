@@ -16,9 +16,9 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.harness import print_table, with_spread
-from benchmarks.hosts import two_hosts
 from benchmarks.pairs import as_edge_and_cloud, finished, watched
 from benchmarks.slow_links import cached
+from tests.support.hosts import two_hosts
 
 _EXTRAS: dict[str, dict[str, Any]] = {
     "8bit": {"activation_compression": "direct", "forward_bits": 8, "backward_bits": 8},

@@ -10,7 +10,8 @@ from typing import Any, TypeVar
 
 import psutil
 
-from benchmarks.harness import free_port, rank_environment
+from benchmarks.harness import rank_environment
+from tests.support.hosts import free_port
 
 T = TypeVar("T")
 

@@ -3,6 +3,7 @@
 import torch
 import transformers
 from tokenizers import processors
+from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from tests.support import tiny
 
@@ -89,3 +90,13 @@ def plain_training(model, rows, loss_of, *, rate, batch_size=4, epochs=2, max_no
         optimizer.step()
         history.append({"loss": loss.item(), "grad_norm": norm.item()})
     return history
+
+
+def plain_logits(folder, *texts, **limits):
+    model, tokenizer = AutoModelForSequenceClassification.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
+    with torch.no_grad():
+        return model(**tokenizer(*texts, padding=True, return_tensors="pt", **limits)).logits
+
+
+def loss_of(model, rows):
+    return torch.nn.functional.cross_entropy(logits_alone(model, rows), labels_of(rows))

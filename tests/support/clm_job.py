@@ -1,6 +1,8 @@
-"""The causal-LM job's flags for a tiny model, and real launchers to run it under."""
+"""The causal-LM job's flags for a tiny model, and ways to run commands and real launchers."""
 
+import json
 import os
+import shlex
 import subprocess
 import sys
 from contextlib import contextmanager, suppress
@@ -8,6 +10,7 @@ from pathlib import Path
 
 import psutil
 
+from finetune import cli
 from tests.support import tiny
 
 ROOT = Path(__file__).parents[2]
@@ -35,9 +38,10 @@ def launched(*command, env=None):
         try:
             yield process
         finally:
-            for child in psutil.Process(process.pid).children(recursive=True) if process.poll() is None else ():
-                with suppress(psutil.NoSuchProcess):
-                    child.kill()
+            if process.poll() is None:
+                for child in psutil.Process(process.pid).children(recursive=True):
+                    with suppress(psutil.NoSuchProcess):
+                        child.kill()
             process.kill()
 
 
@@ -47,3 +51,14 @@ def launch(*command, env=None):
         output = process.communicate(timeout=300)[0]
     print(output)
     return process.returncode, output
+
+
+def plan_of(capsys, model, flags=""):
+    cli.main(["plan", str(model), *shlex.split(flags), "--json"])
+    return json.loads(capsys.readouterr().out)
+
+
+def tool(folder, name, script):
+    folder.mkdir(exist_ok=True)
+    (folder / name).write_text(f"#!/bin/sh\n{script}\n")
+    (folder / name).chmod(0o755)

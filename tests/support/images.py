@@ -7,6 +7,7 @@ import timm
 import torch
 from PIL import Image
 from safetensors.torch import save_file
+from torch.nn.functional import cross_entropy
 
 SIZE = 16
 PREPROCESSING = {"mean": [0.4, 0.5, 0.6], "std": [0.2, 0.3, 0.4], "interpolation": "bilinear", "crop_pct": 0.8}
@@ -55,3 +56,22 @@ def as_batch(pictures, model):
     transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
     inputs = torch.stack([transform(Image.open(path).convert("RGB")) for path, _ in pictures])
     return inputs, torch.tensor([target for _, target in pictures])
+
+
+RATE = 0.05
+PLAIN = {"optim": "sgd", "learning_rate": RATE, "lr_scheduler_type": "constant", "max_grad_norm": 0, "shuffle": False}
+PLAIN |= {"global_batch_size": 4, "num_train_epochs": 2, "augment": False, "label_smoothing": 0.1}
+
+
+def plain_training(model, pictures):
+    """Nine pictures at four a step end each epoch on a single one. The model stays in evaluation mode."""
+    inputs, labels = as_batch(pictures, model)
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    optimizer, lines = torch.optim.SGD(trained, lr=RATE), []
+    for x, y in [*zip(inputs.split(4), labels.split(4), strict=True)] * 2:
+        optimizer.zero_grad()
+        loss = cross_entropy(model(x), y, label_smoothing=0.1)
+        loss.backward()
+        lines.append({"loss": loss.item(), "grad_norm": torch.nn.utils.clip_grad_norm_(trained, torch.inf).item()})
+        optimizer.step()
+    return lines

@@ -18,7 +18,7 @@ from multiprocessing.connection import wait
 from pathlib import Path
 from unittest import mock
 
-from benchmarks.harness import free_port
+from tests.support.hosts import free_port
 
 IS_REHEARSAL = bool(os.environ.get("FINETUNE_TEST_REHEARSAL"))
 

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch import nn
 
 
 def plain_training(model, rows, *, batch_size, epochs, make_optimizer, max_norm=0.0):
@@ -39,3 +40,9 @@ def assert_same_curve(history, expected, tolerance=1e-5):
 
 def assert_same_weights(weights, expected, tolerance=1e-5):
     torch.testing.assert_close(dict(weights), dict(expected), atol=tolerance, rtol=0)
+
+
+def loss_of_each_example(outputs, labels, model):
+    """Every example weighs the same, however long it is."""
+    losses = nn.functional.cross_entropy(outputs.logits[:, :-1].mT, labels[:, 1:], reduction="none")
+    return (losses.sum(dim=1) / (labels[:, 1:] != -100).sum(dim=1)).sum(), len(labels)

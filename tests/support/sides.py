@@ -6,12 +6,12 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from transformers import AutoTokenizer
+from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from engines.split.address import reserved_on_loopback
-from tests.runs.classify.conftest import TEAMS, tickets, write_csv
 from tests.support import classifiers
 from tests.support.ranks import Ranks
+from tests.support.tickets import TEAMS, tickets, write_csv
 
 RATE = 0.05
 PLAIN = ["--optim", "sgd", "--learning_rate", RATE, "--lr_scheduler_type", "constant", "--shuffle", "false"]
@@ -94,3 +94,7 @@ def _side(first, words):
     # One that woke up later, while Python exits, would abort the process.
     assert not [thread for thread in threading.enumerate() if "_guarded" in thread.name]
     return status
+
+
+def base_of(setup):
+    return AutoModelForSequenceClassification.from_pretrained(setup.folder / "base")

@@ -1,6 +1,6 @@
 """Tensors with no values, and a count of their memory: names that torch does not publish.
 
-tests/runs/jobs/test_plan_estimates.py fails if they change.
+tests/finetune/commands/test_plan_activations.py fails if they change.
 """
 
 import logging

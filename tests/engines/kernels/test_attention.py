@@ -10,7 +10,8 @@ from torch.nn.functional import scaled_dot_product_attention
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import engines
-from engines.kernels.attention import packed, varlen
+from engines.kernels.attention import opaque, packed, varlen
+from engines.kernels.attention.sdpa import AttentionSpec
 from engines.objectives.causal_lm.objective import CausalLM
 from tests.support import tiny
 
@@ -134,3 +135,30 @@ def test_the_trial_of_the_gpu_kernel_passes_only_a_right_one(kernel, head_size, 
     with caplog.at_level(logging.INFO, "engines"):
         assert varlen.works(CPU, torch.bfloat16, head_size, True) == (kernel is documented_kernel)
     assert said in caplog.text
+
+
+@pytest.mark.parametrize("is_causal", [True, False])
+@pytest.mark.parametrize("window", [None, 3])
+def test_both_ways_to_attend_match_one_mask_over_the_whole_row(is_causal, window):
+    lengths = [600, 9, 9, 4, 1]
+    query, key, value = torch.randn(3, 1, 2, sum(lengths), 8, generator=torch.Generator().manual_seed(0))
+    document = torch.arange(len(lengths)).repeat_interleave(torch.tensor(lengths))
+    distance = torch.arange(sum(lengths))[:, None] - torch.arange(sum(lengths))
+    mask = (document[:, None] == document) & (distance.abs() < (window or 600)) & ((distance >= 0) | (not is_causal))
+    expected = torch.nn.functional.scaled_dot_product_attention(query, key, value, mask, scale=0.3).transpose(1, 2)
+    rule, offsets = (
+        packed.AttentionSpec(0.3, is_causal, window),
+        packed.Documents.model_inputs(lengths)["cu_seq_lens_q"],
+    )
+    torch.testing.assert_close(packed.one_by_one(query, key, value, lengths, rule), expected)
+    torch.testing.assert_close(packed.side_by_side(query, key, value, offsets, 600, rule), expected)
+
+
+def test_recomputed_attention_draws_the_same_dropout_mask_again():
+    query, key, value, gradient = torch.randn(4, 30, 2, 8, generator=torch.Generator().manual_seed(0))
+    offsets, rule = torch.tensor([0, 20, 30]), AttentionSpec(0.3, is_causal=False, dropout=0.5)
+    output, other = (opaque.attend(query, key, value.requires_grad_(), offsets, offsets, rule) for _ in range(2))
+    assert not torch.equal(output, other)
+    # Under one mask, the output is linear in the values.
+    (to_value,) = torch.autograd.grad(output, value, gradient)
+    torch.testing.assert_close((to_value * value).sum(), (gradient * output).sum())

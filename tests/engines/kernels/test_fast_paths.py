@@ -6,17 +6,9 @@ import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import engines
-from engines.objectives.causal_lm.objective import CausalLM
-from tests.runs.parity.test_data_parallel import PLAIN, RATE
 from tests.support import tiny
+from tests.support.parity import PLAIN, RATE, prepared
 from tests.support.reference import assert_same_curve, plain_training, sgd, token_losses
-
-CPU = torch.device("cpu")
-
-
-def prepared(model, loss_fn=None, **settings):
-    objective = CausalLM(loss_fn)
-    return objective, objective.prepare(model, engines.Settings(**settings), CPU, has_collator=False)
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen", "gpt2", "gpt_neox", "gemma", "mixtral"])

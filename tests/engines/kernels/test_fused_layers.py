@@ -12,9 +12,8 @@ import engines
 from engines.kernels import ops
 from engines.kernels.attention import packed
 from engines.kernels.fusing import FusedLayers
-from tests.engines.kernels.test_fast_paths import prepared
-from tests.runs.parity.test_data_parallel import PLAIN
 from tests.support import tiny
+from tests.support.parity import PLAIN, prepared
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 IDS = torch.arange(24).view(2, 12)

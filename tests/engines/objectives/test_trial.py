@@ -13,9 +13,8 @@ import engines
 from engines.data.microbatches import MicroBatchLimits, assign_micro_batches
 from engines.kernels.attention import packed, sdpa
 from engines.objectives.rope import LengthDependentRope
-from tests.engines.kernels.test_fast_paths import prepared
-from tests.runs.parity.test_data_parallel import PLAIN, RATE
 from tests.support import tiny
+from tests.support.parity import PLAIN, RATE, prepared
 from tests.support.reference import assert_same_curve, plain_training, sgd, token_losses
 
 SIZES = {

@@ -7,10 +7,10 @@ import pytest
 import torch
 from torch.distributed import TCPStore
 
-from benchmarks.harness import free_port
 from engines import TrainingFailed, UsageError
 from engines.split.address import Address
 from engines.split.connection import Connection, PeerClosed, Timeouts
+from tests.support.hosts import free_port
 
 PATIENCE = Timeouts(silence=30, waiting=60)
 

@@ -8,11 +8,13 @@ import pytest
 import timm
 import torch
 from safetensors.torch import load_file, save_file
+from torch import nn
 
 from engines.errors import UsageError
 from engines.models.adapters.lora import Lora
 from engines.models.loading import load_model
 from engines.models.source import BorrowedModule, materialise
+from finetune.modeling import channels_last
 from finetune.modeling.image_model import ImageModel, is_image_model
 from tests.support import images, tiny
 
@@ -107,3 +109,17 @@ def test_every_default_adapter_gets_a_gradient(make):
     gradients = [parameter.grad for name, parameter in model.named_parameters() if "lora_B" in name]
     assert gradients
     assert all(gradient is not None for gradient in gradients)
+
+
+class Flattening(nn.Module):
+    def __init__(self, flatten):
+        super().__init__()
+        self.convolution, self.head, self.flatten = nn.Conv2d(3, 4, 3), nn.Linear(16, 2), flatten
+
+    def forward(self, inputs):
+        return self.head(self.flatten(self.convolution(inputs), (len(inputs), -1)))
+
+
+def test_a_model_that_cannot_take_channels_last_fails_the_trial():
+    assert channels_last.reason_against(Flattening(torch.Tensor.reshape), (3, 4, 4)) is None
+    assert "view" in channels_last.reason_against(Flattening(torch.Tensor.view), (3, 4, 4))

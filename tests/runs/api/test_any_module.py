@@ -10,13 +10,10 @@ from sklearn import metrics
 from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader, TensorDataset
-from transformers import AutoConfig, AutoModelForSequenceClassification
 
 import engines
-from engines.objectives.classification.packing import Packing, find_packing
-from engines.objectives.fast_paths import FastPathChecker
-from tests.runs.parity.test_classifiers import PLAIN, RATE
 from tests.support import classifiers, tiny
+from tests.support.classifier_runs import PLAIN, RATE
 from tests.support.ranks import on_ranks
 from tests.support.reference import assert_same_curve, assert_same_weights
 
@@ -256,20 +253,3 @@ def test_a_replaced_head_decides_the_number_of_classes():
     model = classifiers.classifier("bert", 2)
     model.classifier = nn.Linear(32, 7)
     assert len(engines.evaluate(model, classifiers.rows(9, classes=7), FP32)["eval_per_class"]) == 7
-
-
-@pytest.mark.parametrize(
-    ("model_type", "sizes", "expected"),
-    [
-        ("bert", {}, Packing("encoder.layer.11.attention", "first", 0, False)),
-        ("roberta", {}, Packing("encoder.layer.11.attention", "first", 1, True)),
-        ("distilbert", {}, Packing("", "first", 0, False)),
-        ("modernbert", {"classifier_pooling": "mean"}, Packing("", "mean", 50283, False)),
-        ("qwen3", {"pad_token_id": 151643, "num_hidden_layers": 4}, Packing("", "last", 151643, False)),
-    ],
-)
-def test_full_sized_configs_pass_the_trial(model_type, sizes, expected):
-    with torch.device("meta"):
-        model = AutoModelForSequenceClassification.from_config(AutoConfig.for_model(model_type, **sizes))
-    with torch.no_grad():
-        assert find_packing(model, FastPathChecker(model), ["input_ids"]) == expected

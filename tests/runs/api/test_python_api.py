@@ -12,11 +12,11 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, IterableDataset, WeightedRandomSampler
 
 import engines
-from tests.runs.parity.test_data_parallel import PLAIN, RATE
 from tests.support import tiny
 from tests.support.layouts import train_on
+from tests.support.parity import PLAIN, RATE
 from tests.support.ranks import on_ranks
-from tests.support.reference import assert_same_curve, assert_same_weights, plain_training, sgd
+from tests.support.reference import assert_same_curve, assert_same_weights, loss_of_each_example, plain_training, sgd
 
 NO_BATCH = {name: value for name, value in PLAIN.items() if name not in ("global_batch_size", "shuffle")}
 
@@ -71,12 +71,6 @@ def test_padding_that_examples_come_with_is_left_out(tmp_path):
 
 def mean_loss(outputs, labels, model):
     return nn.functional.cross_entropy(outputs.logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten())
-
-
-def loss_of_each_example(outputs, labels, model):
-    """Every example weighs the same, however long it is."""
-    losses = nn.functional.cross_entropy(outputs.logits[:, :-1].mT, labels[:, 1:], reduction="none")
-    return (losses.sum(dim=1) / (labels[:, 1:] != -100).sum(dim=1)).sum(), len(labels)
 
 
 def with_a_loss(layout, folder, loss_fn):

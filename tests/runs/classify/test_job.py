@@ -2,29 +2,20 @@
 
 import json
 
-import numpy as np
 import pytest
 import torch
-from sklearn.utils.class_weight import compute_class_weight
 from torch.nn.functional import cross_entropy
-from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from engines import UsageError
 from finetune.classify import main
-from finetune.jobs.classifier_flags import GoalOptions
-from tests.runs.classify.conftest import LEARNS, tickets, write_csv
 from tests.support import tiny
+from tests.support.classifiers import plain_logits
 from tests.support.ranks import run_command
+from tests.support.tickets import LEARNS, tickets, write_csv
 
 
 def read_json(path):
     return json.loads(path.read_text())
-
-
-def plain_logits(folder, *texts, **limits):
-    model, tokenizer = AutoModelForSequenceClassification.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
-    with torch.no_grad():
-        return model(**tokenizer(*texts, padding=True, return_tensors="pt", **limits)).logits
 
 
 def test_the_saved_model_gives_the_reported_scores_with_plain_transformers(trained):
@@ -171,13 +162,3 @@ def test_wrong_flags_are_refused_before_any_weights_load(flags, message, base, t
     with pytest.raises(UsageError, match=message):
         main([*(str(words.get(word, word)) for word in flags.split()), "--output_dir", str(tmp_path / "out")])
     assert not (tmp_path / "out").exists()
-
-
-def test_class_weights_are_scikit_learns_or_as_named():
-    counts = {"a": 6, "b": 1, "c": 3}
-    labels = [name for name, count in counts.items() for _ in range(count)]
-    expected = compute_class_weight("balanced", classes=np.array(list(counts)), y=labels)
-    assert GoalOptions(class_weights="balanced").weights(counts) == pytest.approx(expected)
-    assert GoalOptions(class_weights="balanced").weights(counts, multi_label_rows=6) == [1, 5, 1]
-    assert GoalOptions(class_weights="c=4").weights(counts) == [1, 1, 4]
-    assert GoalOptions(class_weights=["1,2", "3"]).weights(counts) == [1, 2, 3]

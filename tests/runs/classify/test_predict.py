@@ -12,10 +12,10 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 from engines import UsageError
 from finetune import classify
 from finetune.commands.predict import command as predict
-from tests.runs.classify.conftest import LEARNS, tickets, write_csv
-from tests.runs.classify.test_job import plain_logits
 from tests.support import classifiers
+from tests.support.classifiers import plain_logits
 from tests.support.ranks import run_command
+from tests.support.tickets import LEARNS, tickets, write_csv
 
 
 def run(command, *words):

@@ -8,11 +8,7 @@ import pytest
 import torch
 
 import engines
-from engines.config.run_config import RunConfig
-from engines.distributed.mesh import Mesh
-from engines.distributed.world import World
 from engines.system import memory
-from engines.trainer import out_of_memory
 from finetune import cli
 from tests.support import tiny
 from tests.support.clm_job import flags_for
@@ -52,23 +48,6 @@ def test_a_python_caller_gets_torchs_own_error_with_the_advice(tmp_path):
         train_here(tmp_path, extras={"loss_fn": greedy})
     assert not isinstance(raised.value, engines.TrainingFailed)
     assert "--gradient_checkpointing" in raised.value.__notes__[0]
-
-
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_on_a_gpu_zero2_offload_is_advised_only_where_it_takes_the_gradient_to_the_host(dtype):
-    run_config = RunConfig(engines.Settings(), None, dtype, Mesh(World(torch.device("cuda"))))
-    advice = out_of_memory.advice(run_config, trains=True)
-    assert "zero3_offload" in advice
-    assert ("zero2_offload" in advice) == (dtype == torch.float16)
-
-
-@pytest.mark.parametrize("given", [None, 4096])
-def test_on_a_gpu_the_advice_names_the_starting_size_unless_a_size_was_given(given):
-    settings = engines.Settings(max_tokens_per_microbatch=given)
-    advice = out_of_memory.advice(
-        RunConfig(settings, None, torch.bfloat16, Mesh(World(torch.device("cuda")))), trains=True
-    )
-    assert ("4096 goes back to the size that it started with" in advice) == (given is None)
 
 
 def test_a_container_that_is_nearly_full_gets_the_advice_before_the_kill(tmp_path, monkeypatch, caplog):

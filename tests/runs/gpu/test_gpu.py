@@ -22,19 +22,15 @@ import engines
 from engines.config import precision as precisions
 from engines.kernels.attention import packed
 from finetune import cli
-from tests.runs.classify.conftest import tickets, write_csv
-from tests.runs.jobs import test_vision as vision
-from tests.runs.parity import test_adapters as adapters
-from tests.runs.parity import test_classifiers as classify
-from tests.runs.parity.test_data_parallel import PLAIN, RATE, trained
-from tests.runs.split import test_parity as split
-from tests.support import classifiers, images, plain_peft, sides, tiny
+from tests.support import adapter_runs, classifier_runs, classifiers, images, plain_peft, sides, tiny
 from tests.support.clm_job import flags_for
 from tests.support.layouts import LAYOUTS, train_on
 from tests.support.model_parallel import PIPELINE, TENSOR
+from tests.support.parity import PLAIN, RATE, trained
 from tests.support.ranks import IS_REHEARSAL, Ranks, gpu_count, on_ranks, run_command
 from tests.support.reference import assert_same_curve, assert_same_weights, plain_training, sgd
 from tests.support.runs import AUTO, Signal, history, status, train
+from tests.support.tickets import tickets, write_csv
 
 pytestmark = pytest.mark.gpu
 RANKS = min(max(gpu_count(), 1), 2)
@@ -255,16 +251,16 @@ def test_a_run_that_a_signal_stops_resumes_on_the_same_curve(layout, tmp_path):
 
 def quantised(folder, bits):
     """A step at learning rate 0 leaves the adapter as it starts."""
-    adapters.trained("ddp", folder / "base", folder / "start", {}, bits, {"learning_rate": 0, "max_steps": 1})
+    adapter_runs.trained("ddp", folder / "base", folder / "start", {}, bits, {"learning_rate": 0, "max_steps": 1})
     return [
-        adapters.trained(layout, folder / "base", folder / layout, {}, bits, {"bf16": True})[0]
+        adapter_runs.trained(layout, folder / "base", folder / layout, {}, bits, {"bf16": True})[0]
         for layout in ("ddp", "zero2")
     ]
 
 
 def quantised_with_plain_peft(folder, bits):
     model = plain_peft.adapted(folder / "base", folder / "start", bits)
-    return plain_training(model, adapters.ROWS, batch_size=4, epochs=1, make_optimizer=sgd(adapters.RATE))
+    return plain_training(model, adapter_runs.ROWS, batch_size=4, epochs=1, make_optimizer=sgd(adapter_runs.RATE))
 
 
 @pytest.mark.parametrize("bits", [4, 8])
@@ -311,7 +307,7 @@ def test_the_clm_job_trains_evaluates_and_generates(tmp_path):
 def classifiers_in_both_precisions(folder):
     rows = classifiers.rows(9)
     return {
-        (precision, packing): classify.trained(
+        (precision, packing): classifier_runs.trained(
             "ddp",
             ("bert",),
             rows,
@@ -327,7 +323,9 @@ def test_a_classifier_matches_plain_pytorch_packed_and_padded(tmp_path):
     def loss(model, rows):
         return cross_entropy(classifiers.logits_alone(model, rows), classifiers.labels_of(rows))
 
-    expected = classifiers.plain_training(classifiers.classifier(), classifiers.rows(9), loss, rate=classify.RATE)
+    expected = classifiers.plain_training(
+        classifiers.classifier(), classifiers.rows(9), loss, rate=classifier_runs.RATE
+    )
     for (precision, _), lines in on_gpus(1, classifiers_in_both_precisions, tmp_path).items():
         assert_same_curve(lines, expected, 1e-4 if precision == "fp32" else 0.1)
 
@@ -344,9 +342,9 @@ def test_the_classify_job_learns_with_dropout(tmp_path):
 @pytest.mark.parametrize(("name", "precision"), [("resnet", "fp32"), ("resnet", "bf16"), ("vit", "bf16")])
 def test_the_vision_job_follows_plain_pytorch(name, precision, tmp_path):
     model = images.load_model(images.save_model(tmp_path / "base", name, classes="abc"))
-    expected = vision.plain_training(model, images.save_class_folders(tmp_path / "images"))
+    expected = images.plain_training(model, images.save_class_folders(tmp_path / "images"))
     flags = {"model_name_or_path": tmp_path / "base", "data_dir": tmp_path / "images", "output_dir": tmp_path / "run"}
-    flags |= vision.PLAIN | in_precision(precision) | {"freeze_batch_norm": name == "resnet"}
+    flags |= images.PLAIN | in_precision(precision) | {"freeze_batch_norm": name == "resnet"}
     job_on_a_gpu("vision", *(f"--{flag}={value}" for flag, value in flags.items()))
     assert_same_curve(history(tmp_path / "run"), expected, 1e-4 if precision == "fp32" else 0.1)
 
@@ -355,7 +353,7 @@ def test_the_split_job_follows_one_process(tmp_path):
     setup = sides.Setup.of(tmp_path)
     setup.run("run", *sides.PLAIN, "--split_rank", 0, "--split_layer", 1, gpu=True)
     expected = classifiers.plain_training(
-        split.base_of(setup), setup.rows(), split.loss_of, rate=sides.RATE, max_norm=0.3
+        sides.base_of(setup), setup.rows(), classifiers.loss_of, rate=sides.RATE, max_norm=0.3
     )
     assert_same_curve(history(tmp_path / "run"), expected, 1e-4)
 

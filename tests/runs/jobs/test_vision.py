@@ -11,14 +11,11 @@ from sklearn.metrics import top_k_accuracy_score
 from torch.nn.functional import cross_entropy
 
 from tests.support import images
+from tests.support.images import PLAIN, plain_training
 from tests.support.layouts import deepspeed_config
 from tests.support.ranks import run_command
 from tests.support.reference import assert_same_curve, assert_same_weights
 from tests.support.runs import history
-
-RATE = 0.05
-PLAIN = {"optim": "sgd", "learning_rate": RATE, "lr_scheduler_type": "constant", "max_grad_norm": 0, "shuffle": False}
-PLAIN |= {"global_batch_size": 4, "num_train_epochs": 2, "augment": False, "label_smoothing": 0.1}
 
 
 def vision(folder, ranks=1, layout="ddp", status=0, **flags):
@@ -35,20 +32,6 @@ def vision(folder, ranks=1, layout="ddp", status=0, **flags):
 
 def results(run):
     return json.loads((run / "all_results.json").read_text())
-
-
-def plain_training(model, pictures):
-    """Nine pictures at four a step end each epoch on a single one. The model stays in evaluation mode."""
-    inputs, labels = images.as_batch(pictures, model)
-    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    optimizer, lines = torch.optim.SGD(trained, lr=RATE), []
-    for x, y in [*zip(inputs.split(4), labels.split(4), strict=True)] * 2:
-        optimizer.zero_grad()
-        loss = cross_entropy(model(x), y, label_smoothing=0.1)
-        loss.backward()
-        lines.append({"loss": loss.item(), "grad_norm": torch.nn.utils.clip_grad_norm_(trained, torch.inf).item()})
-        optimizer.step()
-    return lines
 
 
 @pytest.mark.parametrize(

@@ -11,9 +11,8 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.harness import free_port
-from engines.distributed import launch as launching
 from tests.support.clm_job import ROOT, flags_for, launch, launched
+from tests.support.hosts import free_port
 from tests.support.ranks import Ranks, on_ranks, run_command
 from tests.support.reference import assert_same_curve
 from tests.support.runs import history, saved_steps, status
@@ -112,23 +111,6 @@ def test_tasks_that_srun_starts_train_together(flags, expected, tmp_path):
     assert_same_curve(history(tmp_path), expected)
 
 
-@pytest.mark.parametrize(
-    ("hostlist", "first"),
-    [
-        ("gpu-a", "gpu-a"),
-        ("node3,node1", "node3"),
-        ("gpu[07-09,12],login1", "gpu07"),
-        ("login1,gpu[07,09]", "login1"),
-        ("rack[2,4]-node[010-016].ib", "rack2-node010.ib"),
-    ],
-)
-def test_rank_0_is_found_in_slurms_node_list_without_scontrol(hostlist, first, monkeypatch):
-    monkeypatch.setenv("PATH", "")
-    monkeypatch.setenv("SLURM_STEP_NODELIST", hostlist)
-    monkeypatch.delenv("MASTER_ADDR", raising=False)
-    assert launching.rendezvous_environment(launching.Placement(1, 2, 1))["MASTER_ADDR"] == first
-
-
 def as_mpirun_starts_it(argv):
     from finetune import cli
 
@@ -141,20 +123,6 @@ def test_ranks_that_mpirun_starts_need_no_gpu_with_their_number(flags, expected,
     argv = ["clm", *map(str, flags), "--deepspeed", "zero2", "--output_dir", str(tmp_path)]
     assert on_ranks(2, as_mpirun_starts_it, argv) == [0, 0]
     assert_same_curve(history(tmp_path), expected)
-
-
-def test_help_needs_no_torch():
-    code, output = launch(sys.executable, "-X", "importtime", "finetune/clm.py", "--help")
-    assert code == 0
-    assert "--global_batch_size" in output
-    assert "| torch\n" not in output.replace("  ", "")
-
-
-def test_ranks_share_the_cores_unless_the_user_chose_a_number(monkeypatch):
-    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
-    assert launching.threads_per_rank(2) == max(launching.threads_per_rank(1) // 2, 1)
-    monkeypatch.setenv("OMP_NUM_THREADS", "1")
-    assert launching.threads_per_rank(1) is None
 
 
 def with_no_launcher(argv):

@@ -7,10 +7,10 @@ from multiprocessing.connection import wait
 import pytest
 import torch.distributed as dist
 
-from benchmarks.hosts import ADDRESSES, DEVICE
 from engines import TrainingFailed
 from engines.distributed import world
 from tests.support.clm_job import flags_for
+from tests.support.hosts import ADDRESSES, DEVICE
 from tests.support.ranks import Ranks, on_ranks, run_command
 
 

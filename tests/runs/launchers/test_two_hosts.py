@@ -5,8 +5,8 @@ import sys
 import time
 from contextlib import ExitStack
 
-from benchmarks.hosts import ADDRESSES
 from tests.support.clm_job import flags_for, launched
+from tests.support.hosts import ADDRESSES
 from tests.support.ranks import run_command
 from tests.support.reference import assert_same_curve, assert_same_weights
 from tests.support.runs import history, status, weights

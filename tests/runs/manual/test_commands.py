@@ -13,12 +13,13 @@ from pathlib import Path
 import pandas
 import pytest
 
-from benchmarks.harness import free_port
 from finetune import cli
-from tests.runs.manual.test_pages import PAGES, ROOT
 from tests.support import tiny
 from tests.support.classifiers import save_base
+from tests.support.clm_job import ROOT
+from tests.support.hosts import free_port
 from tests.support.images import save_class_folders, save_model
+from tests.support.manual import PAGES
 from tests.support.ranks import Ranks, run_command
 
 LAUNCHERS = ("deepspeed", "torchrun", "accelerate", "srun")

@@ -3,16 +3,14 @@
 import os
 import re
 import runpy
-from pathlib import Path
 
 import pytest
 import torch
 
 import engines
+from tests.support.clm_job import ROOT
+from tests.support.manual import PAGES
 from tests.support.ranks import on_ranks
-
-ROOT = Path(__file__).parents[3]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def test_the_page_of_flags_is_current():

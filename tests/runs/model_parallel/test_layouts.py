@@ -4,7 +4,6 @@ import pytest
 import torch
 
 import engines
-from engines.backends.pipeline.strategy import balanced
 from tests.support import classifiers, plain_peft, tiny
 from tests.support.clm_job import ROOT
 from tests.support.model_parallel import PIPELINE, TENSOR, Case, zero
@@ -41,20 +40,6 @@ def test_each_ranks_parameter_bytes_shrink_as_they_should(tmp_path):
     # The output layer costs a little more than a layer here, so the balanced stages have three layers and one.
     assert sizes[0] == [sharded, table + 3 * layer, table + layer]
     assert sizes[1] == [sharded, layer + norm + table, 3 * layer + norm + table]
-
-
-@pytest.mark.parametrize(
-    ("layers", "stages", "head", "expected"),
-    [
-        (12, 2, 0, [6, 6]),
-        (12, 5, 0, [2, 2, 2, 3, 3]),
-        (30, 2, 8, [19, 11]),
-        (32, 4, 2.4, [8, 9, 9, 6]),
-        (6, 3, 99, [2, 3, 1]),
-    ],
-)
-def test_stages_are_balanced_by_cost(layers, stages, head, expected):
-    assert balanced(layers, stages, head) == expected
 
 
 def with_dropout(folder):

@@ -15,10 +15,9 @@ from engines.models.adapters.lora import Lora
 from engines.models.adapters.source import Adapted
 from engines.models.loading import load_model
 from engines.models.source import materialise
-from finetune import cli
-from tests.runs.parity.test_adapters import PLAIN, RATE
 from tests.support import families, plain_peft, tiny
 from tests.support.adapter_jobs import NO_TRIAL, export, fine_tune, read_json
+from tests.support.adapter_runs import PLAIN, RATE
 from tests.support.layouts import train_on
 from tests.support.ranks import on_ranks
 from tests.support.reference import assert_same_curve, assert_same_weights, plain_training, sgd
@@ -156,14 +155,3 @@ def test_experts_in_4_bits_hold_little_more_than_half_a_byte_a_value(tmp_path):
     held = [tensor for part in parts for tensor in (part._codes, *part._state.as_dict(packed=True).values())]
     assert not list(experts.parameters())
     assert 0.5 < sum(tensor.nbytes for tensor in held) / (16 * 3 * 256 * 32) < 0.53
-
-
-def test_a_plan_counts_the_experts_of_a_layer_of_qwen3_30b_in_4_bits(tmp_path, capsys):
-    sizes = {"num_hidden_layers": 1, "head_dim": 128, "vocab_size": 256, "moe_intermediate_size": 768}
-    transformers.Qwen3MoeConfig(
-        hidden_size=2048, num_attention_heads=32, num_key_value_heads=4, **sizes
-    ).save_pretrained(tmp_path)
-    flags = ["--use_peft", "--load_in_4bit", "--device_memory", "40GB", "--max_length", "512", "--json"]
-    cli.main(["plan", str(tmp_path), *flags])
-    plan = json.loads(capsys.readouterr().out)
-    assert 0.5 < plan["recommended"]["weights"] / plan["parameters"] < 0.53

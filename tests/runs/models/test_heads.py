@@ -6,27 +6,18 @@ import pytest
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from torch import nn
-from transformers import AutoConfig, AutoModelForMaskedLM, AutoModelForSequenceClassification
+from transformers import AutoConfig, AutoModelForSequenceClassification
 
 import engines
 from engines.models.adapters.lora import Lora
 from engines.models.adapters.source import Adapted
 from engines.models.loading import load_model
 from tests.support import classifiers
+from tests.support.adapted_classifiers import ROWS, SETTINGS, loaded_by_peft, loss_of, save_base
 from tests.support.adapter_jobs import export
 from tests.support.layouts import deepspeed_config
 from tests.support.ranks import on_ranks
 from tests.support.reference import assert_same_weights
-
-ROWS = classifiers.rows(6)
-SETTINGS = {"max_steps": 2, "learning_rate": 0.01, "lr_scheduler_type": "constant", "bf16": False, "save_steps": 0}
-
-
-def save_base(folder, name):
-    """A BERT that was pretrained as a masked LM has no pooler."""
-    model = classifiers.classifier(name)
-    (AutoModelForMaskedLM.from_config(model.config) if name == "bert" else model.base_model).save_pretrained(folder)
-    return folder
 
 
 def source_of(folder):
@@ -38,17 +29,6 @@ def trained(base, folder, layout, bits):
     settings = engines.Settings(output_dir=folder, deepspeed=deepspeed_config(layout), **SETTINGS)
     source = Adapted(source_of(base), Lora(r=2, lora_alpha=4, token_ids=ROWS[0]["input_ids"][:1]), bits)
     return engines.train_dist(source, ROWS, settings, eval_data=ROWS).metrics["eval_loss"]
-
-
-def loss_of(model):
-    with torch.no_grad():
-        return nn.functional.cross_entropy(
-            classifiers.logits_alone(model.eval(), ROWS), classifiers.labels_of(ROWS)
-        ).item()
-
-
-def loaded_by_peft(base, run):
-    return PeftModel.from_pretrained(AutoModelForSequenceClassification.from_pretrained(base, num_labels=3), run)
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,6 @@ from engines.models import multimodal
 from finetune.commands.plan.meta_model import meta_model_of
 from finetune.flags import parsing
 from finetune.jobs.clm.flags import ClmJob
-from tests.runs.parity.test_data_parallel import PLAIN, RATE
 from tests.support import tiny
 from tests.support.adapter_jobs import export, fine_tune, read_json
 from tests.support.layouts import train_on
@@ -28,6 +27,7 @@ from tests.support.multimodal import (
     rewrite_weights,
     save_multimodal_lm,
 )
+from tests.support.parity import PLAIN, RATE
 from tests.support.ranks import on_ranks
 from tests.support.reference import assert_same_curve, assert_same_weights, plain_training, token_losses
 from tests.support.runs import AUTO, Signal, history, train, train_here, weights

@@ -11,10 +11,10 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 import engines
 from engines.models.loading import load_model
-from tests.runs.models.test_heads import SETTINGS, loaded_by_peft, loss_of, save_base
-from tests.runs.parity.test_adapters import PLAIN, RATE
 from tests.support import classifiers, families, plain_peft, tiny
+from tests.support.adapted_classifiers import SETTINGS, loaded_by_peft, loss_of, save_base
 from tests.support.adapter_jobs import export, fine_tune, read_json
+from tests.support.adapter_runs import PLAIN, RATE
 from tests.support.layouts import train_on
 from tests.support.reference import assert_same_curve, plain_training, sgd
 

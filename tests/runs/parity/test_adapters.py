@@ -6,26 +6,14 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 
-import engines
-from engines.models.adapters.lora import Lora
-from engines.models.adapters.source import Adapted
 from tests.support import plain_peft, tiny
+from tests.support.adapter_runs import PLAIN, RATE, ROWS, trained
 from tests.support.layouts import LAYOUTS, train_on
 from tests.support.ranks import on_ranks
 from tests.support.reference import assert_same_curve, assert_same_weights, plain_training, sgd
 
-RATE = 0.1
-PLAIN = {"optim": "sgd", "learning_rate": RATE, "lr_scheduler_type": "constant", "shuffle": False, "save_steps": 0}
-PLAIN |= {"global_batch_size": 4, "num_train_epochs": 1, "max_grad_norm": 0, "max_tokens_per_microbatch": 40}
-ROWS = tiny.rows(10)
 # A token that the rows use, and one that only the output layer meets.
 TOKENS = (ROWS[0]["input_ids"][3], 258)
-
-
-def trained(layout, base, folder, lora, bits, settings):
-    source = Adapted(engines.Pretrained(base), Lora(r=4, lora_alpha=16, **lora), bits)
-    result = train_on(layout, source, ROWS, output_dir=folder, **PLAIN | settings)
-    return result.history, result.metrics
 
 
 def check(layout, folder, name="llama", ranks=2, lora=None, bits=None, **settings):

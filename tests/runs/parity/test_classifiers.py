@@ -6,22 +6,12 @@ from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy,
 from transformers import AutoModelForSequenceClassification
 
 import engines
-from engines.kernels.attention import packed
 from tests.support import classifiers
-from tests.support.layouts import deepspeed_config
+from tests.support.classifier_runs import RATE, trained
 from tests.support.ranks import on_ranks
 from tests.support.reference import assert_same_curve, assert_same_weights
 
-RATE = 0.01
-PLAIN = {"optim": "sgd", "learning_rate": RATE, "lr_scheduler_type": "constant", "shuffle": False, "save_steps": 0}
-PLAIN |= {"global_batch_size": 4, "num_train_epochs": 2, "max_grad_norm": 0, "bf16": False}
 WEIGHTS = [0.2, 1.0, 5.0]
-
-
-def trained(layout, model, rows, folder, settings, extras):
-    settings = engines.Settings(deepspeed=deepspeed_config(layout), output_dir=folder, **PLAIN | settings)
-    result = engines.train_dist(classifiers.classifier(*model), rows, settings, **extras)
-    return result.history, result.model.state_dict()
 
 
 def check(ranks, layout, folder, model=("bert",), rows=None, loss=cross_entropy, extras=None, **settings):
@@ -120,20 +110,3 @@ def weighted_loss_fn(outputs, labels, model):
 )
 def test_a_callers_loss_matches_plain_pytorch(loss_fn, loss, tmp_path):
     check(2, "zero2", tmp_path, loss=loss, extras={"loss_fn": loss_fn})
-
-
-@pytest.mark.parametrize("is_causal", [True, False])
-@pytest.mark.parametrize("window", [None, 3])
-def test_both_ways_to_attend_match_one_mask_over_the_whole_row(is_causal, window):
-    lengths = [600, 9, 9, 4, 1]
-    query, key, value = torch.randn(3, 1, 2, sum(lengths), 8, generator=torch.Generator().manual_seed(0))
-    document = torch.arange(len(lengths)).repeat_interleave(torch.tensor(lengths))
-    distance = torch.arange(sum(lengths))[:, None] - torch.arange(sum(lengths))
-    mask = (document[:, None] == document) & (distance.abs() < (window or 600)) & ((distance >= 0) | (not is_causal))
-    expected = torch.nn.functional.scaled_dot_product_attention(query, key, value, mask, scale=0.3).transpose(1, 2)
-    rule, offsets = (
-        packed.AttentionSpec(0.3, is_causal, window),
-        packed.Documents.model_inputs(lengths)["cu_seq_lens_q"],
-    )
-    torch.testing.assert_close(packed.one_by_one(query, key, value, lengths, rule), expected)
-    torch.testing.assert_close(packed.side_by_side(query, key, value, offsets, 600, rule), expected)

@@ -13,8 +13,6 @@ from torch._dynamo.utils import counters
 from torch._inductor import config as inductor_config
 
 import engines
-from engines.kernels.attention import opaque
-from engines.kernels.attention.sdpa import AttentionSpec
 from engines.kernels.compiling import CompiledBlocks
 from engines.models import quantised
 from tests.support import classifiers, tiny
@@ -169,13 +167,3 @@ def test_an_encoder_with_dropout_takes_one_graph_and_keeps_the_hook_in_its_last_
     assert_same_curve(history, expected)
     # One is the trial's.
     assert graphs == 2
-
-
-def test_recomputed_attention_draws_the_same_dropout_mask_again():
-    query, key, value, gradient = torch.randn(4, 30, 2, 8, generator=torch.Generator().manual_seed(0))
-    offsets, rule = torch.tensor([0, 20, 30]), AttentionSpec(0.3, is_causal=False, dropout=0.5)
-    output, other = (opaque.attend(query, key, value.requires_grad_(), offsets, offsets, rule) for _ in range(2))
-    assert not torch.equal(output, other)
-    # Under one mask, the output is linear in the values.
-    (to_value,) = torch.autograd.grad(output, value, gradient)
-    torch.testing.assert_close((to_value * value).sum(), (gradient * output).sum())

@@ -7,20 +7,9 @@ from transformers import AutoModelForCausalLM
 import engines
 from tests.support import tiny
 from tests.support.layouts import LAYOUTS, train_on
+from tests.support.parity import PACKED, PADDED, PLAIN, RATE, trained
 from tests.support.ranks import on_ranks
 from tests.support.reference import assert_same_curve, assert_same_weights, plain_training, sgd, token_losses
-
-# Adam would hide a constant error in the gradient's scale, so most cases use SGD.
-RATE = 0.1
-PLAIN = {"optim": "sgd", "learning_rate": RATE, "lr_scheduler_type": "constant", "shuffle": False, "save_steps": 0}
-PLAIN |= {"global_batch_size": 4, "num_train_epochs": 2, "max_grad_norm": 0, "max_tokens_per_microbatch": 40}
-PACKED = {"packing": True, "fused_loss": True}
-PADDED = {"packing": False, "fused_loss": False}
-
-
-def trained(layout, name, count, folder, settings):
-    result = train_on(layout, name, tiny.rows(count), output_dir=folder, **PLAIN | settings)
-    return result.history, result.model.state_dict()
 
 
 def check(ranks, layout, folder, name="llama", count=10, make_optimizer=None, **settings):

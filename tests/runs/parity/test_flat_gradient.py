@@ -6,10 +6,9 @@ import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import engines
-from engines.config.deepspeed_json import DeepSpeedJson, flat_gradient_fits
-from tests.runs.parity.test_data_parallel import PLAIN, RATE, trained
 from tests.support import tiny
 from tests.support.layouts import train_on
+from tests.support.parity import PLAIN, RATE, trained
 from tests.support.ranks import on_ranks
 from tests.support.reference import assert_same_curve, assert_same_weights, plain_training, sgd
 
@@ -142,24 +141,6 @@ def test_bf16_follows_plain_pytorch_with_clipped_adamw(ranks, settings, tmp_path
             torch.cat([(end[k] - start[k]).flatten() for k in start]) for end in (weights, model.state_dict())
         )
         assert (moved - due).norm() < 0.02 * due.norm()
-
-
-@pytest.mark.parametrize(
-    ("billions", "replicas", "gigabytes", "changes", "fits"),
-    [
-        (8, 1, 80, {}, True),
-        (1.5, 8, 80, {}, True),
-        (1.5, 8, 0, {}, False),
-        (1.5, 2, 24, {}, False),
-        (8, 8, 80, {}, False),
-        (1.5, 8, 80, {"communication_data_type": "bf16"}, False),
-        (1.5, 1, 80, {"zero_optimization": {"stage": 2, "cpu_offload": True}}, False),
-    ],
-)
-def test_a_gpu_keeps_the_whole_gradient_only_with_room_to_spare(billions, replicas, gigabytes, changes, fits):
-    given = DeepSpeedJson.load({**DeepSpeedJson.load("zero2").content, **changes})
-    config = given.for_engine(engines.Settings(), torch.bfloat16, torch.device("cuda"), 1024)
-    assert flat_gradient_fits(config, torch.bfloat16, int(billions * 1e9), 0, replicas, gigabytes * 1e9) == fits
 
 
 def with_a_layer_that_runs_twice():

@@ -13,9 +13,9 @@ from transformers import AutoModelForCausalLM
 
 import engines
 from engines.system.memory import peak_memory_bytes
-from tests.runs.parity.test_data_parallel import PLAIN, RATE
 from tests.support import tiny
 from tests.support.layouts import ZERO, train_on
+from tests.support.parity import PLAIN, RATE
 from tests.support.ranks import on_ranks
 from tests.support.reference import assert_same_curve, plain_training, sgd
 from tests.support.runs import weights

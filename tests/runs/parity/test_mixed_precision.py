@@ -1,15 +1,12 @@
 """How a layout scales and rounds a 16-bit gradient must not show in the result."""
 
 import pytest
-import torch
 
-from engines.backends import clipping
-from tests.runs.api.test_python_api import loss_of_each_example
-from tests.runs.parity.test_data_parallel import PLAIN
 from tests.support import tiny
 from tests.support.layouts import train_on
+from tests.support.parity import PLAIN
 from tests.support.ranks import on_ranks
-from tests.support.reference import assert_same_curve
+from tests.support.reference import assert_same_curve, loss_of_each_example
 
 
 def with_a_counted_loss(layout, folder, bf16):
@@ -57,12 +54,3 @@ def test_a_pipeline_in_bf16_rounds_as_one_device_does(tmp_path):
     (expected,) = on_ranks(1, in_bf16, tmp_path / "one", {})
     history, _ = on_ranks(2, in_bf16, tmp_path / "two", {"pipeline_parallel_size": 2})
     assert_same_curve(history[:1], expected[:1], 1e-6)
-
-
-def test_a_hook_before_a_fused_optimizers_step_finds_the_gradient_clipped():
-    parameter, seen = torch.nn.Parameter(torch.zeros(1)), []
-    parameter.grad = torch.tensor([100.0])
-    optimizer = torch.optim.AdamW([parameter], fused=True)
-    optimizer.register_step_pre_hook(lambda *_: seen.append(parameter.grad.item()))
-    assert clipping.clipped_step(optimizer, 100.0**2, divisor=2, max_norm=1) == 50
-    assert seen == [pytest.approx(1)]

@@ -1,15 +1,12 @@
 """A step that is not finite on one rank is skipped on all."""
 
-from itertools import accumulate
-
 import pytest
 import torch
 
 import engines
-from engines.optim.loss_scale import LossScale, LossScaling
-from tests.runs.parity.test_data_parallel import PLAIN
 from tests.support import tiny
 from tests.support.layouts import LAYOUTS, train_on
+from tests.support.parity import PLAIN
 from tests.support.ranks import Ranks, on_ranks
 from tests.support.reference import assert_same_curve, assert_same_weights, plain_training
 from tests.support.runs import Signal, history, saved_steps, status, train_here
@@ -84,26 +81,3 @@ def test_skipped_steps_never_push_out_the_last_checkpoint_from_before_them(stop,
 def test_a_save_that_falls_on_a_skipped_step_is_made_at_the_next_good_one(tmp_path):
     train_here(tmp_path, extras={"callbacks": [SpoilsGradients([3, 4])]}, save_steps=3)
     assert saved_steps(tmp_path) == [5, 6, 8]
-
-
-def scales(scaling, overflows):
-    first = LossScale(scaling.initial)
-    moved = accumulate(overflows, lambda scale, overflowed: scaling.after(scale, overflowed=overflowed), initial=first)
-    return [scale.value for scale in moved][1:]
-
-
-def test_the_loss_scale_moves_as_torchs_does():
-    overflows = [digit == "1" for digit in "11100001000000001101000011"]
-    weight = torch.zeros(1, requires_grad=True)
-    scaler, optimizer, expected = torch.amp.GradScaler("cpu", growth_interval=4), torch.optim.SGD([weight]), []
-    for overflowed in overflows:
-        optimizer.zero_grad()
-        scaler.scale(weight * (torch.inf if overflowed else 1)).backward()
-        scaler.step(optimizer)
-        scaler.update()
-        expected.append(scaler.get_scale())
-    assert scales(LossScaling(window=4, hysteresis=1), overflows) == expected
-
-
-def test_hysteresis_forgives_the_first_overflow():
-    assert scales(LossScaling(initial=8, minimum=2), [True] * 4) == [8, 4, 2, 2]

@@ -5,8 +5,6 @@ import shutil
 import pytest
 
 import engines
-from finetune.flags.command_line import spelled
-from finetune.jobs.clm.flags import parse_clm_job
 from tests.support import tiny
 from tests.support.runs import AUTO, contents, train_here
 
@@ -55,20 +53,3 @@ def test_any_other_change_is_refused_with_the_name_that_allows_it(change, refusa
 def test_a_mistyped_name_is_refused(finished):
     with pytest.raises(engines.UsageError, match=r"nothing called 'max_step'\. Did you mean max_steps\?"):
         train_here(finished, resume_with_changes=["max_step"], **AUTO)
-
-
-@pytest.mark.parametrize(
-    ("words", "yaml", "expected"),
-    [
-        ([], "true", True),
-        (["true"], "yes", True),
-        (["False"], "no", False),
-        (["data"], "data", ("data",)),
-        (["max_steps", "data"], "[max_steps, data]", ("max_steps", "data")),
-    ],
-)
-def test_the_flag_is_a_switch_or_a_list(words, yaml, expected, tmp_path):
-    (tmp_path / "run.yaml").write_text(f"resume_with_changes: {yaml}")
-    flags, config = ["--resume_with_changes", *words, "--seed", "1"], ["--config", str(tmp_path / "run.yaml")]
-    for argv in (flags, config, spelled({"resume_with_changes": expected})):
-        assert parse_clm_job(argv, "finetune clm").training.resume_with_changes == expected

@@ -12,13 +12,13 @@ import numpy as np
 import psutil
 import pytest
 
-from benchmarks.harness import free_port
 from finetune import cli
-from tests.runs.classify.conftest import TEAMS
 from tests.support import classifiers, tiny
+from tests.support.hosts import free_port
 from tests.support.ranks import Ranks, run_command
 from tests.support.runs import history
 from tests.support.sides import Setup, ended
+from tests.support.tickets import TEAMS
 
 
 class Tunnel:

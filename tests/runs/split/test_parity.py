@@ -8,24 +8,17 @@ import torch
 from transformers import AutoModelForSequenceClassification
 
 import engines
-from tests.runs.classify.conftest import TEAMS, tickets, write_csv
 from tests.support import classifiers
+from tests.support.classifiers import loss_of
 from tests.support.plain_bottlenecks import CutClassifier
 from tests.support.plain_peft import saved_weights
 from tests.support.ranks import run_command
 from tests.support.reference import assert_same_curve, assert_same_weights
 from tests.support.runs import history, weights
-from tests.support.sides import DROPOUT, PLAIN, RATE, Setup
+from tests.support.sides import DROPOUT, PLAIN, RATE, Setup, base_of
+from tests.support.tickets import TEAMS, tickets, write_csv
 
 NAMES = ["bert", "roberta", "distilbert"]
-
-
-def loss_of(model, rows):
-    return torch.nn.functional.cross_entropy(classifiers.logits_alone(model, rows), classifiers.labels_of(rows))
-
-
-def base_of(setup):
-    return AutoModelForSequenceClassification.from_pretrained(setup.folder / "base")
 
 
 def assert_follows(setup, name, model):

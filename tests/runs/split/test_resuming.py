@@ -10,8 +10,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from benchmarks.harness import free_port
-from benchmarks.hosts import ADDRESSES
+from tests.support.hosts import ADDRESSES, free_port
 from tests.support.ranks import run_command
 from tests.support.runs import history, saved_steps, status
 from tests.support.sides import AUTO, DROPOUT, Setup, ended, wait_for

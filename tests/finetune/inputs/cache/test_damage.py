@@ -4,35 +4,12 @@ import os
 import signal
 import threading
 
-import numpy as np
 import pytest
-import torch
 
 from engines.errors import DamagedData, TrainingFailed
 from finetune.inputs.cache import table as table_module
-from finetune.inputs.cache.store import Cache
-from finetune.inputs.cache.table import Chunk
 from finetune.inputs.cache.workers import map_in_order
-from finetune.inputs.clm.examples import ClmDataset
-from tests.support import runs, tiny
-from tests.support.ranks import on_ranks
-
-COLUMNS = {"ids": "<u2", "trained": "<u1"}
-ROWS = [{"ids": [1, 2, 3], "trained": [1, 3]}, {"ids": [65535, 4], "trained": []}]
-
-
-def table_of(folder, rows=ROWS):
-    def build(writer):
-        writer.append(Chunk.of(rows, COLUMNS))
-        return {"answer": 42}
-
-    return Cache(str(folder)).table({}, COLUMNS, build)
-
-
-def flip(path, position, bit=0):
-    with path.open("r+b") as file:
-        byte = os.pread(file.fileno(), 1, position)[0]
-        os.pwrite(file.fileno(), bytes([byte ^ 1 << bit]), position)
+from tests.support.cached_tables import ROWS, flip, table_of
 
 
 def contents(table):
@@ -60,26 +37,6 @@ def test_a_large_table_is_checked_as_it_is_read_and_built_again_by_the_next_run(
         with pytest.raises(DamagedData, match="does not match its checksum"):
             read()
     assert contents(table_of(tmp_path)) == (ROWS, 42)
-
-
-def train_through_damage(folder, workers):
-    """The sixth example, which one rank reads for the second step, goes bad after the table was opened."""
-    rows = [{"ids": np.asarray(row["input_ids"]), "trained": [1, len(row["input_ids"])]} for row in tiny.rows(10)]
-    settings = {"shuffle": False, "max_steps": 3, "save_steps": 0, "dataloader_num_workers": workers} | runs.AUTO
-    table = table_of(folder / "cache", rows)
-    runs.train("ddp", folder / "whole", settings, rows=ClmDataset(table))
-    if os.environ.get("RANK", "0") == "0":
-        flip(table.folder / "ids.values", 2 * int(table.lengths("ids")[:5].sum()))
-    with pytest.raises(DamagedData, match="example 6") as raised:
-        runs.train("ddp", folder / "run", settings, rows=ClmDataset(table))
-    assert "Traceback" not in str(raised.value)
-    assert runs.saved_steps(folder / "run") == [1]
-    runs.train("ddp", folder / "run", settings, rows=ClmDataset(table_of(folder / "cache", rows)))
-
-
-def test_a_run_that_meets_damage_saves_first_and_resumes_to_the_same_weights(tmp_path):
-    on_ranks(2, train_through_damage, tmp_path, 1)
-    torch.testing.assert_close(runs.weights(tmp_path / "run"), runs.weights(tmp_path / "whole"), rtol=0, atol=0)
 
 
 @pytest.mark.timeout(30)

@@ -9,7 +9,7 @@ import pytest
 from engines.errors import UsageError
 from finetune.inputs.images.corpus import load_corpus
 from finetune.inputs.images.options import ImageDataOptions
-from tests.finetune.inputs.classify.test_corpus import labelled, labels_of, load
+from tests.support.corpora import labelled, labels_of, load
 from tests.support.images import save_picture
 from tests.support.reading import read, write
 

@@ -4,6 +4,7 @@ import ctypes
 import os
 import secrets
 import shutil
+import socket
 import subprocess
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -13,6 +14,12 @@ from pathlib import Path
 # An address block that is set aside for tests of networks. The two hosts can reach nothing but each other.
 ADDRESSES = ("198.18.0.1", "198.18.0.2")
 DEVICE = "wire"
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,37 @@
+"""The activation memory that `finetune plan` finds on the meta device, against a real micro-batch's."""
+
+import pytest
+import torch
+
+from engines import Settings
+from engines.models.source import enable_activation_checkpointing
+from finetune.commands.plan.activations import Activations, Pass
+from finetune.commands.plan.meta_model import MetaModel
+from finetune.commands.plan.torch_adapter import Meter
+from tests.support import tiny
+from tests.support.parity import prepared
+
+
+@pytest.mark.parametrize("recomputes", [False, True])
+@pytest.mark.parametrize("name", ["llama", "gpt_neox", "gemma"])
+def test_a_trial_of_three_layers_with_no_values_finds_the_peak_of_a_real_pass(name, recomputes):
+    model, lengths = tiny.causal_lm(name, num_hidden_layers=8).train(), (200, 90)
+    trial = Activations(MetaModel(model, 200), Settings(), is_clm=True)
+    expected = trial.peak(Pass(lengths, torch.float32, is_autocast=False, recomputes=recomputes))
+    if recomputes:
+        enable_activation_checkpointing(model)
+    objective, collation = prepared(model)
+    batch = collation.collate([{"input_ids": [1] * length} for length in lengths], range(2))
+    with objective.active(model), torch.profiler.profile(profile_memory=True) as profile:
+        objective.compute_loss(model, batch).loss.backward()
+    events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
+    sizes = torch.tensor([event.nbytes() for event in events if event.name() == "[memory]"])
+    assert not trial.is_rough
+    assert expected == pytest.approx(sizes.cumsum(0).max().item(), rel=0.15)
+
+
+def test_the_meter_counts_a_tensor_once_and_forgets_it_when_it_is_gone():
+    with Meter() as meter:
+        kept = torch.zeros(10).view(2, 5).add_(1)
+        torch.zeros(100)
+    assert (meter.live, meter.peak) == (kept.nbytes, 440)
