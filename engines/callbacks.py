@@ -1,4 +1,4 @@
-"""A caller's view of a run as it goes."""
+"""Callbacks, through which a caller follows a run and can end it early."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -8,19 +8,19 @@ from torch import nn
 
 
 class Callback:
-    """Override what you need. Every rank makes every call, with the same record.
+    """Override the methods that you need. Each is called on every rank, with the same record.
 
     To finish the run early, return True from `on_step` or `on_evaluate`, on any rank. Under ZeRO-3 the model's
     parameters are sharded.
     """
 
     def on_step(self, record: Mapping[str, Any], model: nn.Module) -> bool | None:
-        """After each step, with its line of metrics.jsonl."""
+        """Called after each optimizer step, with its line of metrics.jsonl."""
         return None
 
     def on_evaluate(self, record: Mapping[str, Any], model: nn.Module) -> bool | None:
-        """After each evaluation, with its line of metrics.jsonl."""
+        """Called after each evaluation, with its line of metrics.jsonl."""
         return None
 
     def on_save(self, checkpoint: Path) -> None:
-        """After a checkpoint is safely in place."""
+        """Called after a checkpoint has been completely written."""

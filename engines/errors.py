@@ -4,27 +4,27 @@ from pathlib import Path
 
 
 class UsageError(ValueError):
-    """The settings or the files are wrong. The message names the place, the cause and the way out."""
+    """The settings or the input files are wrong. The message names the place, the cause and the fix."""
 
 
 class DamagedData(UsageError):
-    """An example cannot be read as it was stored. The steps before it are sound, so the run is saved first."""
+    """A stored example cannot be read back. The earlier steps are valid, so a checkpoint is saved first."""
 
 
 class MetricsFailed(UsageError):
-    """The caller's metrics are wrong. It is raised on every rank, between two steps, so the run can still be saved."""
+    """The caller's metrics failed. Raised on every rank, between two steps, so a checkpoint can still be saved."""
 
 
 class TrainingFailed(RuntimeError):
-    """The run cannot go on, for a reason that the message gives in full: a full disk, a loss that stays NaN."""
+    """The run cannot continue. The message gives the full reason, such as a full disk or a loss that stays NaN."""
 
 
 class RanksNotConnected(TrainingFailed):
-    """The ranks could not reach each other at the start, so they cannot agree on who reports it either."""
+    """The ranks could not reach each other at startup, so they cannot choose one rank to report the error."""
 
 
 class RankLost(TrainingFailed):
-    """Another rank died or fell silent. `output_dir` is None unless the run was on record there by then."""
+    """Another rank died or stopped responding. `output_dir` is None unless the run had been recorded there."""
 
     def __init__(self, message: str, output_dir: Path | None = None) -> None:
         super().__init__(message, output_dir)

@@ -1,6 +1,6 @@
-"""Dataclass fields that carry their own help and limits.
+"""Dataclass fields that carry their own help text and limits.
 
-One declaration gives a setting's flag, its YAML key, its line in the manual and its check.
+One declaration gives a setting its flag, its YAML key, its line in the manual and its validation.
 """
 
 import dataclasses
@@ -15,7 +15,7 @@ from engines.errors import UsageError
 T = TypeVar("T")
 
 _KIND_NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "text", dict: "a mapping"}
-# Libraries hold whole numbers in 64 bits. Others end up in float32, which has 38 digits of exponent either way.
+# Libraries store integers in 64 bits. Floats end up in float32, whose range is about 1e-38 to 1e38.
 _LARGEST_INT = 2**63 - 1
 _SMALLEST_FLOAT, _LARGEST_FLOAT = 1e-30, 1e30
 
@@ -33,34 +33,34 @@ def option(
 ) -> T:
     """Declare a setting: a bool, int, float, str, Literal or `tuple[X, ...]`, any of which may be `| None`.
 
-    `tuple[X, ...] | bool` is a switch that may name what it is on for.
+    `tuple[X, ...] | bool` is a switch that can also take a list of the things it applies to.
     """
     limits = {"at_least": at_least, "at_most": at_most, "above": above, "below": below}
     return dataclasses.field(default=default, metadata={"help": help, "group": group, "aliases": aliases, **limits})
 
 
 def options_of(cls: Any) -> list[dataclasses.Field[Any]]:
-    """The fields of a dataclass that were declared with `option`."""
+    """Return the fields of a dataclass that were declared with `option`."""
     return [field for field in dataclasses.fields(cls) if "help" in field.metadata]
 
 
 def kinds_of(annotation: Any) -> tuple[Any, ...]:
-    """The members of a union, or the annotation alone."""
+    """Return the members of a union type, or the annotation alone if it is not a union."""
     is_union = typing.get_origin(annotation) in (types.UnionType, typing.Union)
     return typing.get_args(annotation) if is_union else (annotation,)
 
 
 def check_options(instance: Any) -> None:
-    """Refuse a value of the wrong type or outside its limits. Call it from `__post_init__`."""
+    """Raise `UsageError` for a value of the wrong type or outside its limits. Call it from `__post_init__`."""
     for field in options_of(instance):
         value = _normalised(getattr(instance, field.name), kinds_of(field.type))
         object.__setattr__(instance, field.name, value)
-        if fault := _type_fault(value, field.type) or _range_fault(value, field):
-            raise UsageError(f"--{field.name} must be {fault}, not {value!r:.200}.")
+        if expected := _expected_type(value, field.type) or _expected_range(value, field):
+            raise UsageError(f"--{field.name} must be {expected}, not {value!r:.200}.")
 
 
 def _normalised(value: Any, kinds: tuple[Any, ...]) -> Any:
-    """Accept what Python callers naturally pass: a path for text, a list or one item for a tuple."""
+    """Convert what Python callers naturally pass: a path to a string, and a list or a single item to a tuple."""
     if isinstance(value, os.PathLike):
         value = os.fspath(value)
     is_switch = isinstance(value, bool) and bool in kinds
@@ -70,7 +70,8 @@ def _normalised(value: Any, kinds: tuple[Any, ...]) -> Any:
     return value
 
 
-def _type_fault(value: Any, annotation: Any) -> str | None:
+def _expected_type(value: Any, annotation: Any) -> str | None:
+    """Describe the expected type, or return None if the value has it."""
     kinds = kinds_of(annotation)
     if any(_is_a(value, kind) for kind in kinds):
         return None
@@ -101,9 +102,13 @@ def _describe(kind: Any) -> str:
     return _KIND_NAMES[origin or kind]
 
 
-def _range_fault(value: Any, field: dataclasses.Field[Any]) -> str | None:
+def _expected_range(value: Any, field: dataclasses.Field[Any]) -> str | None:
+    """Describe the limit that the value breaks, or return None if it is in range."""
     if isinstance(value, tuple):
-        return next((f"{fault} each" for item in value if (fault := _range_fault(item, field))), None)
+        for item in value:
+            if expected := _expected_range(item, field):
+                return f"{expected} each"
+        return None
     if not isinstance(value, int | float):
         return None
     limits, is_float = field.metadata, float in kinds_of(field.type)
@@ -115,7 +120,8 @@ def _range_fault(value: Any, field: dataclasses.Field[Any]) -> str | None:
         return f"above {limits['above']}"
     if limits["below"] is not None and value >= limits["below"]:
         return f"below {limits['below']}"
-    if limits["at_most"] is None and value > (largest := _LARGEST_FLOAT if is_float else _LARGEST_INT):
+    largest = _LARGEST_FLOAT if is_float else _LARGEST_INT
+    if limits["at_most"] is None and value > largest:
         return f"at most {largest:,}"
     if 0 < value < _SMALLEST_FLOAT:
         return f"{'0 or ' if limits['at_least'] == 0 else ''}at least {_SMALLEST_FLOAT}"

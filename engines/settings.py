@@ -1,4 +1,4 @@
-"""Everything that a caller or a flag can say about a run."""
+"""The settings of a run, as keywords for Python callers and as flags for the jobs."""
 
 import math
 from collections.abc import Mapping
@@ -11,16 +11,16 @@ from engines.options import check_options, option, options_of
 DEFAULT_GLOBAL_BATCH_SIZE = 32
 DEFAULT_DDP_TIMEOUT = 1800
 MAX_TIMEOUT = 5 * 10**9
-"""In seconds. A deadline is kept as 64 bits of nanoseconds."""
+"""In seconds. torch stores a deadline as a 64-bit count of nanoseconds."""
 MAX_DATALOADER_WORKERS = 1024
 MIN_SHARD_MEGABYTES = 0.001
 OUTPUT_DIR_SETTINGS = ("output_dir", "overwrite_output_dir", "resume_from_checkpoint", "resume_with_changes")
-"""The settings that a repetition of a run leaves out."""
+"""The settings that are tied to one output folder. The command that repeats a run leaves them out."""
 TRAINER_OPTIMIZERS = {
     **dict.fromkeys(("adamw_torch", "adamw_torch_fused", "adamw_hf", "adamw_apex_fused"), "adamw"),
     "adamw_bnb_8bit": "adamw_8bit",
 }
-"""The names that transformers' Trainer has for ours."""
+"""The Hugging Face Trainer's names for our optimizers."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,115 +29,159 @@ class Settings:
 
     global_batch_size: int | None = option(
         None,
-        f"Examples in an optimizer step, on any number of ranks. Default: {DEFAULT_GLOBAL_BATCH_SIZE}.",
+        "The effective batch size: examples per optimizer step, whatever the number of GPUs. Default: "
+        f"{DEFAULT_GLOBAL_BATCH_SIZE}.",
         group="batch",
         at_least=1,
     )
     per_device_train_batch_size: int | None = option(
         None,
-        "The most examples in one forward pass. Without global_batch_size, a step has this many, times "
-        "gradient_accumulation_steps, times the number of copies of the model.",
+        "The micro-batch size: the most examples per device in one forward pass. Without global_batch_size, the "
+        "effective batch size is this, times gradient_accumulation_steps, times the data parallel size.",
         group="batch",
         at_least=1,
     )
     gradient_accumulation_steps: int | None = option(
-        None, "See per_device_train_batch_size, which is 8 if only this is given.", group="batch", at_least=1
+        None,
+        "Micro-batches to accumulate before each optimizer step. If this is the only batch flag given, "
+        "per_device_train_batch_size is 8.",
+        group="batch",
+        at_least=1,
     )
     per_device_eval_batch_size: int | None = option(
-        None, "The most examples in one forward pass of evaluation. Default: as in training.", group="batch", at_least=1
+        None,
+        "The most examples per device in one evaluation forward pass. Default: as in training.",
+        group="batch",
+        at_least=1,
     )
     max_tokens_per_microbatch: int | None = option(
         None,
-        "The most tokens in one forward pass; a longer example runs alone. It changes memory and speed, not the "
-        "result. Default: 1024 on a CPU; on a GPU 4096, and up to 16384 once two steps have shown that there is room.",
+        "The most tokens in one micro-batch; a longer example runs alone. Lower it if you run out of memory: it "
+        "changes memory use and speed, not the result. Default: 1024 on a CPU; on a GPU 4096, raised to at most "
+        "16384 once two steps have shown that there is enough memory.",
         group="batch",
         at_least=1,
     )
     packing: bool | None = option(
         None,
-        "Join a forward pass's examples with no padding. Default: on where the model passes a check at the start; "
-        "if asked for, a failed check is an error.",
+        "Concatenate the examples of a micro-batch with no padding (padding-free sequence packing). Default: on if "
+        "the model passes a check at startup. If you set this flag, a failed check is an error.",
         group="batch",
     )
     fused_loss: bool | None = option(
         None,
-        "Run a language model's output layer in chunks with the loss, on labelled positions only. "
-        "Default: as for packing.",
+        "Use a fused linear cross-entropy: compute a language model's logits and loss in chunks, at labelled "
+        "positions only, to save memory. Default: on if the model passes a check at startup. If you set this flag, a "
+        "failed check is an error.",
         group="batch",
     )
     fused_layers: bool | None = option(
         None,
-        "Run norms, RoPE, SwiGLU, LoRA, linear and dropout layers by kernels that need less time and memory, Liger's "
-        "on a GPU. Default: on, unless there is a loss_fn.",
+        "Use fused kernels (Liger's on a GPU) for norms, RoPE, SwiGLU, LoRA, linear and dropout layers, to save time "
+        "and memory. Default: on, unless there is a custom loss_fn.",
         group="batch",
     )
     torch_compile: bool = option(
         False,
-        "Compile the model's repeated block with torch.compile, once for all layers and lengths. Where that cannot "
-        "be done, the run says why and goes on.",
+        "Compile the model's repeated block with torch.compile, once for all layers and sequence lengths. If it "
+        "cannot be compiled, the run logs why and continues uncompiled.",
         group="batch",
     )
-    shuffle: bool = option(True, "Take the examples in a new order each epoch.", group="batch")
-    dataloader_drop_last: bool = option(False, "Leave out each epoch's last step if it is short.", group="batch")
+    shuffle: bool = option(True, "Shuffle the training examples in each epoch.", group="batch")
+    dataloader_drop_last: bool = option(False, "Drop the last batch of each epoch if it is incomplete.", group="batch")
     dataloader_num_workers: int = option(
         0,
-        "Processes that read examples ahead, per rank. On a GPU, `vision` starts up to 8 unless this is given.",
+        "DataLoader worker processes per rank. On a GPU, `vision` starts up to 8 unless this is given.",
         group="batch",
         at_least=0,
         at_most=MAX_DATALOADER_WORKERS,
     )
 
     num_train_epochs: float = option(
-        3.0, "Passes over the data; may be a fraction.", group="length and rate", at_least=1e-9, at_most=10**9
+        3.0,
+        "Number of training epochs; may be a fraction.",
+        group="duration and learning rate",
+        at_least=1e-9,
+        at_most=10**9,
     )
     max_steps: int = option(
-        -1, "Optimizer steps to take, in place of num_train_epochs; -1 is off.", group="length and rate", at_least=-1
+        -1,
+        "Total number of optimizer steps. Overrides num_train_epochs; -1 turns it off.",
+        group="duration and learning rate",
+        at_least=-1,
     )
-    learning_rate: float = option(2e-5, "The peak rate.", group="length and rate", at_least=0)
+    learning_rate: float = option(2e-5, "The peak learning rate.", group="duration and learning rate", at_least=0)
     lr_scheduler_type: Literal["cosine", "linear", "constant", "constant_with_warmup"] = option(
-        "cosine", "How the rate falls after the warm-up.", group="length and rate"
+        "cosine", "The learning rate schedule after the warmup.", group="duration and learning rate"
     )
     warmup_steps: int | None = option(
-        None, "Steps of warm-up, in place of warmup_ratio.", group="length and rate", at_least=0
+        None,
+        "Number of learning rate warmup steps. Overrides warmup_ratio.",
+        group="duration and learning rate",
+        at_least=0,
     )
     warmup_ratio: float | None = option(
         None,
-        "The share of the steps that warm up. Default: 0.03, and 0 for the constant schedule.",
-        group="length and rate",
+        "The fraction of all steps used for learning rate warmup. Default: 0.03, or 0 for the constant schedule.",
+        group="duration and learning rate",
         at_least=0,
         below=1,
     )
-    warmup_lr_init: float = option(0.0, "The rate that the warm-up starts from.", group="length and rate", at_least=0)
-    min_lr: float = option(0.0, "The rate that the schedule falls to.", group="length and rate", at_least=0)
+    warmup_lr_init: float = option(
+        0.0, "The learning rate at the start of the warmup.", group="duration and learning rate", at_least=0
+    )
+    min_lr: float = option(
+        0.0, "The minimum learning rate, which the schedule decays to.", group="duration and learning rate", at_least=0
+    )
 
     optim: Literal["adamw", "adamw_8bit", "sgd"] = option("adamw", "The optimizer.", group="optimizer")
-    weight_decay: float = option(0.0, "Weight decay; never on biases and norms.", group="optimizer", at_least=0)
-    adam_beta1: float = option(0.9, "Decay of Adam's first moment.", group="optimizer", at_least=0, below=1)
-    adam_beta2: float = option(0.999, "Decay of Adam's second moment.", group="optimizer", at_least=0, below=1)
+    weight_decay: float = option(
+        0.0, "Weight decay. It is never applied to biases or normalization layers.", group="optimizer", at_least=0
+    )
+    adam_beta1: float = option(
+        0.9, "Adam's beta1: the decay rate of the gradient's running average.", group="optimizer", at_least=0, below=1
+    )
+    adam_beta2: float = option(
+        0.999,
+        "Adam's beta2: the decay rate of the squared gradient's running average.",
+        group="optimizer",
+        at_least=0,
+        below=1,
+    )
     adam_epsilon: float = option(1e-8, "Adam's epsilon.", group="optimizer", above=0)
-    max_grad_norm: float = option(1.0, "Clip the gradient to this norm; 0 is off.", group="optimizer", at_least=0)
+    max_grad_norm: float = option(
+        1.0, "The maximum gradient norm, for gradient clipping; 0 turns clipping off.", group="optimizer", at_least=0
+    )
     max_skipped_steps: int = option(
         5,
-        "Fail when this many steps in a row are skipped for a non-finite loss or gradient.",
+        "Fail after this many consecutive steps are skipped because the loss or gradient is NaN or infinite.",
         group="optimizer",
         at_least=1,
     )
     seed: int = option(
-        42, "Decides the order of examples, dropout and new weights.", group="optimizer", at_least=0, at_most=math.inf
+        42,
+        "The random seed for data order, dropout and weight initialization.",
+        group="optimizer",
+        at_least=0,
+        at_most=math.inf,
     )
     bf16: bool | None = option(
         None,
-        "Compute in bfloat16, with fp32 master weights. Default: on where the device has bf16 instructions.",
+        "Use bfloat16 mixed precision, with fp32 master weights. Default: on if the device supports bf16 natively.",
         group="optimizer",
     )
-    fp16: bool = option(False, "Compute in float16, with fp32 master weights and loss scaling.", group="optimizer")
+    fp16: bool = option(
+        False, "Use float16 mixed precision, with fp32 master weights and loss scaling.", group="optimizer"
+    )
     tf32: bool = option(
-        False, "On a GPU, run fp32 matrix products in TF32: much faster, and exact to three digits.", group="optimizer"
+        False,
+        "On a GPU, run fp32 matrix multiplications in TF32: much faster, and accurate to about three digits.",
+        group="optimizer",
     )
     freeze_embeddings: bool = option(
         False,
-        "Do not train the token embeddings, nor an output layer that is tied to them. In a pipeline, their gradient "
-        "then need not cross from the last stage to the first.",
+        "Freeze the token embeddings, and the output layer if it is tied to them. With pipeline parallelism, their "
+        "gradient then need not be sent from the last stage to the first.",
         group="optimizer",
     )
     gradient_checkpointing: bool = option(
@@ -149,156 +193,206 @@ class Settings:
 
     eval_strategy: Literal["steps", "epoch", "no"] = option(
         "steps",
-        "Whether to evaluate by eval_steps, at the end of each epoch too, or only at the end of the run.",
+        "When to evaluate: every eval_steps (steps), after each epoch as well (epoch), or only at the end of the run "
+        "(no).",
         group="evaluation",
         aliases=("evaluation_strategy",),
     )
     eval_steps: int | None = option(
-        None, "Evaluate every this many steps. A run always ends with an evaluation.", group="evaluation", at_least=1
+        None,
+        "Number of steps between evaluations. A run always ends with an evaluation.",
+        group="evaluation",
+        at_least=1,
     )
     metric_for_best_model: str | None = option(
         None,
-        "Keep a checkpoint of the model that is best by this metric. Default: loss, if load_best_model_at_end or "
+        "The metric that picks the best model, whose checkpoint is kept. Default: loss, if load_best_model_at_end or "
         "early_stopping_patience is set.",
         group="evaluation",
     )
     greater_is_better: bool | None = option(
-        None, "Which way that metric improves. Default: up, except for losses and errors.", group="evaluation"
+        None,
+        "Whether a higher metric_for_best_model is better. Default: true, except for losses and errors.",
+        group="evaluation",
     )
-    load_best_model_at_end: bool = option(False, "Make the best model the final one.", group="evaluation")
+    load_best_model_at_end: bool = option(
+        False, "Load the best checkpoint at the end of training, and save it as the final model.", group="evaluation"
+    )
     early_stopping_patience: int | None = option(
-        None, "Finish after this many evaluations in a row with no improvement.", group="evaluation", at_least=1
+        None, "Stop early after this many consecutive evaluations with no improvement.", group="evaluation", at_least=1
     )
     early_stopping_threshold: float = option(
-        0.0, "The least improvement that renews the patience.", group="evaluation", at_least=0
+        0.0,
+        "The smallest change of the metric that counts as an improvement for early stopping.",
+        group="evaluation",
+        at_least=0,
     )
 
     output_dir: str | None = option(
-        None, "The run's folder. Default: a new one under checkpoints/.", group="output and checkpoints"
+        None,
+        "The folder for the model, checkpoints and logs. Default: a new folder under checkpoints/.",
+        group="output and checkpoints",
     )
     overwrite_output_dir: bool = option(
         False,
-        "Start anew in a folder that holds another run. That run moves to set-aside/, and is not deleted.",
+        "Start from scratch even if output_dir holds another run. That run is moved to set-aside/, not deleted.",
         group="output and checkpoints",
     )
     logging_steps: int = option(
-        10, "Steps between printed lines and trackers' points.", group="output and checkpoints", at_least=1
+        10,
+        "Number of steps between log lines, and between the points sent to experiment trackers.",
+        group="output and checkpoints",
+        at_least=1,
     )
     report_to: tuple[Literal["none", "tensorboard", "wandb", "mlflow"], ...] = option(
-        (), "Trackers to send the figures to. Default: none.", group="output and checkpoints"
+        (), "The experiment trackers to log metrics to. Default: none.", group="output and checkpoints"
     )
     run_name: str | None = option(
-        None, "The run's name in trackers and reports. Default: its folder's.", group="output and checkpoints"
+        None,
+        "The run's name in experiment trackers and reports. Default: the name of output_dir.",
+        group="output and checkpoints",
     )
     save_strategy: Literal["steps", "epoch", "no"] = option(
         "steps",
-        "Whether to save by save_steps, at the end of each epoch, or only a best model and on being stopped.",
+        "When to save a checkpoint: every save_steps (steps), after each epoch (epoch), or only for a new best model "
+        "and when the run is stopped (no).",
         group="output and checkpoints",
     )
     save_steps: int = option(
         500,
-        "Save a checkpoint every this many steps, and at the last; 0 is off.",
+        "Number of steps between checkpoints; the last step is saved too. 0 turns this off.",
         group="output and checkpoints",
         at_least=0,
     )
     save_minutes: float = option(
         30.0,
-        "Also save when this long has passed with no checkpoint; 0 is off. The next checkpoint replaces such a one.",
+        "Also save a checkpoint after this many minutes without one; 0 turns this off. Such a checkpoint is "
+        "temporary: the next one replaces it.",
         group="output and checkpoints",
         at_least=0,
     )
     save_total_limit: int | None = option(
         None,
-        "Keep only this many checkpoints; the newest and the best always stay.",
+        "The maximum number of checkpoints to keep. The newest and the best are never deleted.",
         group="output and checkpoints",
         at_least=1,
     )
     save_only_model: bool = option(
         False,
-        "Leave the optimizer out of checkpoints, except those saved by the clock or on being stopped.",
+        "Save checkpoints without the optimizer state. Those saved for save_minutes or when the run is stopped still "
+        "have it.",
         group="output and checkpoints",
     )
     max_shard_megabytes: float = option(
         1000.0,
-        "The size of a saved file, which also bounds the extra memory that a rank needs to save or load.",
+        "The maximum size of a saved file (shard), in MB. It also bounds the extra memory that a rank needs to save "
+        "or load.",
         group="output and checkpoints",
         at_least=MIN_SHARD_MEGABYTES,
     )
     resume_from_checkpoint: str | None = option(
         None,
-        "A checkpoint's folder, or `auto`: the newest sound one in output_dir, if there is one.",
+        "The checkpoint folder to resume from, or `auto` for the newest valid checkpoint in output_dir, if there is "
+        "one.",
         group="output and checkpoints",
     )
     resume_with_changes: tuple[str, ...] | bool = option(
         False,
-        "Resume although what is named has changed: data, model, or flags such as max_steps. With no names, or true, "
-        "anything may have.",
+        "Resume even though these have changed since the checkpoint: data, model, or flags such as max_steps. With "
+        "no names, or true, any change is allowed.",
         group="output and checkpoints",
     )
     time_limit_minutes: float | None = option(
         None,
-        "Save and stop before this much time has passed. Slurm's own limit is heeded without it.",
+        "Save a checkpoint and stop before this many minutes have passed. Slurm's time limit is respected even "
+        "without this flag.",
         group="output and checkpoints",
         above=0,
     )
 
     deepspeed: str | dict[str, Any] | None = option(
         None,
-        "A DeepSpeed JSON file, or a bundled one: zero1, zero2, zero3, zero2_offload, zero3_offload.",
-        group="parallel",
+        "The path of a DeepSpeed JSON config, or the name of a bundled one: zero1, zero2, zero3, zero2_offload, "
+        "zero3_offload.",
+        group="parallelism",
     )
     ddp_timeout: int = option(
         DEFAULT_DDP_TIMEOUT,
-        "Seconds that a rank waits for the others.",
-        group="parallel",
+        "The timeout of distributed operations: how many seconds a rank waits for the others.",
+        group="parallelism",
         at_least=1,
         at_most=MAX_TIMEOUT,
     )
     tensor_parallel_size: int = option(
-        1, "Share each layer's heads and feed-forward columns among this many ranks.", group="parallel", at_least=1
+        1,
+        "Tensor parallelism: partition each layer's attention heads and MLP columns across this many ranks.",
+        group="parallelism",
+        at_least=1,
     )
     pipeline_parallel_size: int = option(
-        1, "Share the layers among this many stages, of one rank each.", group="parallel", at_least=1
+        1,
+        "Pipeline parallelism: partition the layers into this many stages, of one rank each.",
+        group="parallelism",
+        at_least=1,
     )
     pipeline_layers: tuple[int, ...] = option(
-        (), "How many layers each stage has. Default: balanced by cost.", group="parallel", at_least=1
+        (),
+        "The number of layers in each pipeline stage. Default: balanced by compute cost.",
+        group="parallelism",
+        at_least=1,
     )
 
     activation_compression: Literal["none", "direct", "delta"] = option(
         "none",
-        "Quantise what crosses between stages: the activations themselves, or their change since an example's last "
-        "visit (AQ-SGD). Either quantises their gradients.",
-        group="slow links",
+        "Quantize the activations sent between stages, for slow networks: the activations themselves (direct), or "
+        "their change since the example was last seen (delta, as in AQ-SGD). Both also quantize the gradients sent "
+        "back.",
+        group="activation compression",
     )
-    forward_bits: int = option(4, "Bits of a quantised activation.", group="slow links", at_least=1, at_most=8)
-    backward_bits: int = option(8, "Bits of a quantised gradient.", group="slow links", at_least=1, at_most=8)
+    forward_bits: int = option(
+        4, "Bits per quantized activation value.", group="activation compression", at_least=1, at_most=8
+    )
+    backward_bits: int = option(
+        8, "Bits per quantized gradient value.", group="activation compression", at_least=1, at_most=8
+    )
     compression_warmup_epochs: int = option(
-        1, "For delta: epochs in which activations go whole.", group="slow links", at_least=0
+        1,
+        "For delta compression: the number of initial epochs in which activations are sent uncompressed.",
+        group="activation compression",
+        at_least=0,
     )
     compression_memory_bits: int = option(
-        16, "For delta: bits of a remembered activation, 16 or from 2 to 8.", group="slow links", at_least=2
+        16,
+        "For delta compression: bits per value in the activation buffer, 16 or from 2 to 8.",
+        group="activation compression",
+        at_least=2,
     )
     compression_memory_dir: str | None = option(
         None,
-        "For delta: a folder for the memory, best on each machine's own disk. Default: the temporary folder.",
-        group="slow links",
+        "For delta compression: the folder for the activation buffer, ideally on each machine's local disk. Default: "
+        "the temporary folder.",
+        group="activation compression",
     )
 
     profile: bool = option(
-        False, "Write trace.json, a timeline of a few steps on all ranks, and say where the time went.", group="profile"
+        False,
+        "Profile a few steps on all ranks: write a timeline to trace.json, and print where the time went.",
+        group="profiling",
     )
     profile_mode: Literal["light", "full"] = option(
-        "light", "Whether to record the passes and transfers, or every operator too.", group="profile"
+        "light",
+        "What to record: forward and backward passes and transfers (light), or every operator too (full).",
+        group="profiling",
     )
-    profile_steps: int = option(3, "How many steps to record, after one that warms up.", group="profile", at_least=1)
+    profile_steps: int = option(3, "Number of steps to profile, after one warmup step.", group="profiling", at_least=1)
 
     origins: Mapping[str, str] | None = field(default=None, repr=False, compare=False)
-    """Internal: where each setting that was given came from, so that a conflict can name both sides."""
+    """Internal: where each explicitly given setting came from, so that an error about a conflict names both sources."""
     command: str | None = field(default=None, repr=False, compare=False)
-    """Internal: a job's command line, as it would repeat the run in another folder."""
+    """Internal: the command line that repeats the job's run in another folder."""
 
     def __new__(cls, **keywords: Any) -> Self:
-        # Only here can a keyword that repeats its default be told from one that was left out.
+        # Only here can a keyword that is given its default value be told apart from one that was omitted.
         self = super().__new__(cls)
         object.__setattr__(self, "_keywords", tuple(keywords))
         return self
@@ -313,7 +407,7 @@ class Settings:
         origins = {name: f"Settings({name}=...)" for name in given} | dict(self.origins or {})
         object.__setattr__(self, "origins", origins)
         if self.max_steps == 0:
-            raise UsageError("--max_steps must be at least 1, or -1 to go by --num_train_epochs.")
+            raise UsageError("--max_steps must be at least 1, or -1 to use --num_train_epochs.")
         if self.bf16 and self.fp16:
             raise UsageError("--bf16 and --fp16 are both set. Choose one.")
         if self.compression_memory_bits not in (*range(2, 9), 16):
@@ -325,10 +419,10 @@ class Settings:
 
 
 def origin_of(settings: Settings, name: str) -> str | None:
-    """Where the user gave a setting, or None if it stands at its default."""
+    """Return where the user gave a setting, or None if it was left at its default."""
     return (settings.origins or {}).get(name) if getattr(settings, name) is not None else None
 
 
 def as_record(settings: Settings) -> dict[str, Any]:
-    """The settings as JSON values."""
+    """Return the settings as JSON values."""
     return {f.name: getattr(settings, f.name) for f in options_of(settings)}

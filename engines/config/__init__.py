@@ -1,1 +1,1 @@
-"""From settings, a DeepSpeed JSON and the launcher's wishes to one agreed description of the run."""
+"""Resolves the settings, a DeepSpeed config and the launcher's options into one `RunConfig`."""

@@ -1,4 +1,4 @@
-"""What `accelerate launch` asks for, by its flags or its YAML file. It arrives in ACCELERATE_* variables."""
+"""The options of `accelerate launch`, from its flags or its YAML file. They arrive in ACCELERATE_* variables."""
 
 import logging
 import os
@@ -15,22 +15,24 @@ _ORIGIN = "accelerate's config"
 
 
 def check(ranks: int) -> None:
+    """Refuse the launcher options that are not supported, and warn of those that have no effect."""
     for name in ("FSDP", "MEGATRON_LM"):
         if _variable(f"USE_{name}") == "true":
             raise UsageError(f"{_ORIGIN} asks for {name}, which is not supported. Use DeepSpeed or MULTI_GPU.")
     if _variable("DYNAMO_BACKEND") is not None:
         logger.warning("%s asks for a dynamo backend, which has no effect: --torch_compile decides that.", _ORIGIN)
-    asked = launch.asked_of_accelerate("num_processes")
-    if asked is not None and asked > ranks:
+    requested = launch.asked_of_accelerate("num_processes")
+    if requested is not None and requested > ranks:
         logger.warning(
             "accelerate launch was asked for %d processes, but started %d. Without a GPU it starts several only with "
             "--multi_gpu or --use_deepspeed.",
-            asked,
+            requested,
             ranks,
         )
 
 
 def overrides() -> Iterator[Override]:
+    """Yield the settings that the launcher's options set."""
     precision = _variable("MIXED_PRECISION") or launch.asked_of_accelerate("mixed_precision")
     if precision == "fp8":
         raise UsageError(f"mixed_precision in {_ORIGIN} is fp8, which is not supported. Use bf16.")
@@ -44,23 +46,25 @@ def overrides() -> Iterator[Override]:
 
 
 def deepspeed_json(from_settings: DeepSpeedJson | None) -> DeepSpeedJson | None:
-    """The DeepSpeed config of the run: the settings', if the launcher asks for nothing else."""
+    """Return the run's DeepSpeed config: that of the settings or of the launcher, which must not conflict."""
     if _variable("USE_DEEPSPEED") != "true":
         return from_settings
     if _variable("DEEPSPEED_CONFIG_FILE"):
-        launchers = DeepSpeedJson.load(os.environ["ACCELERATE_DEEPSPEED_CONFIG_FILE"])
-        if from_settings is not None and from_settings.content != launchers.content:
-            raise UsageError(f"{_ORIGIN} names {launchers.origin}, but --deepspeed {from_settings.origin}. Keep one.")
-        return launchers
+        from_launcher = DeepSpeedJson.load(os.environ["ACCELERATE_DEEPSPEED_CONFIG_FILE"])
+        if from_settings is not None and from_settings.content != from_launcher.content:
+            raise UsageError(
+                f"{_ORIGIN} names {from_launcher.origin}, but --deepspeed {from_settings.origin}. Keep one."
+            )
+        return from_launcher
     stage = _variable("DEEPSPEED_ZERO_STAGE")
     offloads = {key: _variable(f"DEEPSPEED_{key.upper()}_DEVICE") for key in ("offload_optimizer", "offload_param")}
     if from_settings is None:
         zero = {"stage": int(stage or 2)} | {key: {"device": device} for key, device in offloads.items() if device}
         return DeepSpeedJson({"zero_optimization": zero}, _ORIGIN)
-    asked = {"stage": stage and int(stage)} | {f"{key}.device": device for key, device in offloads.items()}
+    requested = {"stage": int(stage) if stage else None} | {f"{key}.device": device for key, device in offloads.items()}
     conflicts = [
         f"zero_optimization.{key} in {from_settings.origin} is {own}, but in {_ORIGIN} it is {value}"
-        for key, value in asked.items()
+        for key, value in requested.items()
         if value is not None and (own := from_settings.get(f"zero_optimization.{key}")) != value
     ]
     if conflicts:

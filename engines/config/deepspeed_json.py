@@ -1,4 +1,4 @@
-"""A DeepSpeed config as its user wrote it, and as DeepSpeed is given it."""
+"""Validates a user's DeepSpeed config, and derives the config that `deepspeed.initialize` is given."""
 
 import copy
 import json
@@ -35,9 +35,9 @@ _SETTING_OF = {
     "scheduler.params.warmup_num_steps": "warmup_steps",
 }
 _BY_HIDDEN_SIZE = {
-    "reduce_bucket_size": lambda width: width * width,
-    "stage3_prefetch_bucket_size": lambda width: int(0.9 * width * width),
-    "stage3_param_persistence_threshold": lambda width: 10 * width,
+    "reduce_bucket_size": lambda hidden_size: hidden_size * hidden_size,
+    "stage3_prefetch_bucket_size": lambda hidden_size: int(0.9 * hidden_size * hidden_size),
+    "stage3_param_persistence_threshold": lambda hidden_size: 10 * hidden_size,
 }
 _MAY_BE_AUTO = {
     *_SETTING_OF,
@@ -53,7 +53,7 @@ _SAME_SCHEDULES = {
 }
 _SAME_OPTIMIZERS = {"adam": ("adamw",), "adamw": ("adamw",), "sgd": ("sgd",)}
 _OFFLOADS = ("offload_optimizer", "offload_param")
-_ONLY_AS_ONE = ("gradient_predivide_factor", "sequence_parallel_size", "zero_optimization.zero_hpz_partition_size")
+_MUST_BE_ONE = ("gradient_predivide_factor", "sequence_parallel_size", "zero_optimization.zero_hpz_partition_size")
 _BLOCKS = ("zero_optimization", "bf16", "fp16", "optimizer", "optimizer.params", "scheduler", "scheduler.params")
 _CONTAINERS: dict[str, Any] = dict.fromkeys(_BLOCKS, Mapping) | {"optimizer.params.betas": list | tuple}
 _FLAG_INSTEAD = {"tensor_parallel": "--tensor_parallel_size", "pipeline": "--pipeline_parallel_size"}
@@ -72,19 +72,21 @@ _UNSUPPORTED = (
     "zero_optimization.reflow",
     "zero_optimization.offload_optimizer.super_offload",
 )
-_DEEPSPEEDS_BUCKET = 5e8
-# Of a GPU's memory: the most that the other ranks' shares may take, and the most that all the state then may.
-_MOST_EXTRA, _MOST_STATE = 1 / 8, 1 / 2
+_DEFAULT_BUCKET_SIZE = 5e8
+# Fractions of a GPU's memory: the most for the other ranks' gradient partitions, and for all training state with them.
+_MAX_EXTRA_MEMORY, _MAX_STATE_MEMORY = 1 / 8, 1 / 2
 
 
 @dataclass(frozen=True)
 class DeepSpeedJson:
+    """A validated DeepSpeed config. `origin` names it in messages."""
+
     content: Mapping[str, Any]
     origin: str
 
     @classmethod
     def load(cls, given: str | Mapping[str, Any]) -> "DeepSpeedJson":
-        """From a dict, a path, or the name of a bundled file."""
+        """Load a config from a dict, a path, or the name of a bundled file."""
         if not isinstance(given, str):
             return cls(given, "the DeepSpeed config")
         bundled = {path.stem: path for path in sorted(_bundled_folder().glob("*.json"))}
@@ -100,8 +102,10 @@ class DeepSpeedJson:
     def __post_init__(self) -> None:
         if not isinstance(self.content, Mapping):
             raise UsageError(f"{self.origin} must hold a JSON object.")
-        if strays := [key for key, value in _leaves(self.content) if value == "auto" and key not in _MAY_BE_AUTO]:
-            raise UsageError(f'{strays[0]} in {self.origin} is "auto", but no setting fills it in. Give it a value.')
+        if unexpected := [key for key, value in _leaves(self.content) if value == "auto" and key not in _MAY_BE_AUTO]:
+            raise UsageError(
+                f'{unexpected[0]} in {self.origin} is "auto", but no setting fills it in. Give it a value.'
+            )
         for key, kind in _CONTAINERS.items():
             parent, _, name = key.rpartition(".")
             value = ((self.get(parent) if parent else self.content) or {}).get(name, "auto")
@@ -115,13 +119,13 @@ class DeepSpeedJson:
         for block in ("optimizer", "scheduler"):
             if self.get(block) is not None and not isinstance(self.get(f"{block}.type"), str):
                 raise UsageError(f'{block} in {self.origin} needs a "type".')
-        for key in (*_UNSUPPORTED, *_ONLY_AS_ONE):
-            if self.get(key) and not (key in _ONLY_AS_ONE and self.get(key) == 1):
+        for key in (*_UNSUPPORTED, *_MUST_BE_ONE):
+            if self.get(key) and not (key in _MUST_BE_ONE and self.get(key) == 1):
                 instead = f", and pass {_FLAG_INSTEAD[key]}" if key in _FLAG_INSTEAD else ""
                 raise UsageError(f"{key} in {self.origin} is not supported. Remove it{instead}.")
         for key in (f"zero_optimization.{name}" for name in _OFFLOADS):
             if self.get(f"{key}.device") == "nvme" or self.get(f"{key}.ratio") not in (None, 1):
-                raise UsageError(f'{key} in {self.origin}: only whole offload to "cpu" is supported.')
+                raise UsageError(f'{key} in {self.origin}: only full offload to "cpu" is supported.')
 
     @property
     def stage(self) -> int:
@@ -132,34 +136,35 @@ class DeepSpeedJson:
         return [key for key in _OFFLOADS if self.get(f"zero_optimization.{key}.device") == "cpu"]
 
     def get(self, key: str) -> Any:
-        """The value at a dotted key; None where it is absent or "auto"."""
+        """Return the value at a dotted key, or None if it is absent or "auto"."""
         value: Any = self.content
         for part in key.split("."):
             value = value.get(part) if isinstance(value, Mapping) else None
         return None if value == "auto" else value
 
     def overrides(self) -> Iterator[Override]:
+        """Yield the settings that this config sets."""
         for key, name in _SETTING_OF.items():
             if (value := self.get(key)) is not None:
-                yield self._claim(name, value, key)
+                yield self._override(name, value, key)
         for name, beta in zip(("adam_beta1", "adam_beta2"), self.get("optimizer.params.betas") or (), strict=False):
             if beta != "auto":
-                yield self._claim(name, beta, "optimizer.params.betas")
+                yield self._override(name, beta, "optimizer.params.betas")
         if kind := self.get("optimizer.type"):
-            yield self._claim("optim", kind, "optimizer.type", _SAME_OPTIMIZERS.get(kind.lower(), ()))
+            yield self._override("optim", kind, "optimizer.type", _SAME_OPTIMIZERS.get(kind.lower(), ()))
         if kind := self.get("scheduler.type"):
-            yield self._claim("lr_scheduler_type", kind, "scheduler.type", _SAME_SCHEDULES.get(kind, ()))
-            yield self._claim("min_lr", kind, "scheduler.type", (0,))
+            yield self._override("lr_scheduler_type", kind, "scheduler.type", _SAME_SCHEDULES.get(kind, ()))
+            yield self._override("min_lr", kind, "scheduler.type", (0,))
         if steps := self.get("scheduler.params.warmup_num_steps"):
-            yield self._claim("warmup_ratio", steps, "scheduler.params.warmup_num_steps", ())
+            yield self._override("warmup_ratio", steps, "scheduler.params.warmup_num_steps", ())
         if steps := self.get("scheduler.params.total_num_steps"):
-            yield self._claim("max_steps", steps, "scheduler.params.total_num_steps", (steps, -1))
+            yield self._override("max_steps", steps, "scheduler.params.total_num_steps", (steps, -1))
 
-    def _claim(self, name: str, value: Any, key: str, agrees_with: tuple[Any, ...] | None = None) -> Override:
-        way_out = 'change one side, or write "auto" in the JSON'
+    def _override(self, name: str, value: Any, key: str, equivalents: tuple[Any, ...] | None = None) -> Override:
+        advice = 'change one side, or write "auto" in the JSON'
         if key not in _MAY_BE_AUTO:
-            way_out = f'remove the "{key.partition(".")[0]}" block from the JSON, or leave out --{name}'
-        return Override(name, value, f"{key} in {self.origin}", agrees_with, way_out)
+            advice = f'remove the "{key.partition(".")[0]}" block from the JSON, or leave out --{name}'
+        return Override(name, value, f"{key} in {self.origin}", equivalents, advice)
 
     def loss_scaling(self) -> LossScaling:
         if fixed := self.get("fp16.loss_scale"):
@@ -175,25 +180,31 @@ class DeepSpeedJson:
         }
         return LossScaling(**{name: value for name, value in given.items() if value is not None})
 
-    def for_engine(self, settings: Settings, dtype: torch.dtype, device: torch.device, width: int) -> dict[str, Any]:
-        """The config for `deepspeed.initialize`. The loop keeps the batch, the optimizer, the rate and the scale."""
-        ours = ("optimizer", "scheduler", "bfloat16", "train_batch_size", "gradient_allreduce_op")
-        config = {key: copy.deepcopy(value) for key, value in self.content.items() if key not in ours}
+    def for_engine(
+        self, settings: Settings, dtype: torch.dtype, device: torch.device, hidden_size: int
+    ) -> dict[str, Any]:
+        """Return the config for `deepspeed.initialize`. `hidden_size` fills in the "auto" bucket sizes.
+
+        The batch size, optimizer, learning rate schedule and loss scale stay with the training loop.
+        """
+        loop_keys = ("optimizer", "scheduler", "bfloat16", "train_batch_size", "gradient_allreduce_op")
+        config = {key: copy.deepcopy(value) for key, value in self.content.items() if key not in loop_keys}
         zero = config["zero_optimization"]
-        zero.update({key: fill(width) for key, fill in _BY_HIDDEN_SIZE.items() if zero.get(key) == "auto"})
+        zero.update({key: fill(hidden_size) for key, fill in _BY_HIDDEN_SIZE.items() if zero.get(key) == "auto"})
         if self.stage < 3:
             zero.pop("compute_grad_norm", None)
         if zero.pop("stage3_module_granularity_threshold", 0):
-            # It can make the whole model one unit, whose weights DeepSpeed then fails to gather for a fused loss.
+            # It can make the model one leaf module, whose weights DeepSpeed then fails to gather for a fused loss.
             logger.warning("stage3_module_granularity_threshold in %s, which tunes speed, is ignored.", self.origin)
-        for key in self.offloads if device.type == "cpu" else ():
-            logger.info("%s in %s saves no memory here: the device is the CPU itself.", key, self.origin)
-            zero[key]["pin_memory"] = False
+        if device.type == "cpu":
+            for key in self.offloads:
+                logger.info("%s in %s saves no memory here: the device is the CPU itself.", key, self.origin)
+                zero[key]["pin_memory"] = False
         if dtype == torch.bfloat16:
-            # DeepSpeed would add up and reduce gradients in bf16, and the result would depend on the layout.
+            # DeepSpeed would accumulate and reduce gradients in bf16, and the result would depend on the layout.
             config.setdefault("data_types", {}).setdefault("grad_accum_dtype", "fp32")
             config.setdefault("communication_data_type", "fp32")
-        # This timer waits for the device before and after each micro-batch.
+        # This timer synchronizes the device before and after each micro-batch.
         config.setdefault("timers", {}).setdefault("throughput", {"enabled": False})
         return config | {
             "train_micro_batch_size_per_gpu": 1,
@@ -207,31 +218,31 @@ class DeepSpeedJson:
 
 
 def flat_gradient_fits(
-    config: Mapping[str, Any], dtype: torch.dtype, trainable: int, frozen: int, replicas: int, gpu_bytes: float
+    config: Mapping[str, Any], dtype: torch.dtype, trainable: int, frozen: int, dp_size: int, gpu_bytes: float
 ) -> bool:
-    """Whether ZeRO-2 keeps the whole gradient on each rank, in fp32, and reduces it once a step.
+    """Return whether ZeRO-2 can keep the unsharded fp32 gradient on each rank, and reduce it once per step.
 
-    The other ranks' shares must fit in the buckets that this saves, as on one rank or with adapters, or else be a small
-    part of a GPU that has room to spare. `config` is from `for_engine`, the counts are of a rank's model's values, and
-    `gpu_bytes` is 0 on a CPU.
+    The other ranks' partitions must fit in the buckets that this saves, as on one rank or with adapters, or else take a
+    small part of a GPU that has memory to spare. `config` comes from `for_engine`. `trainable` and `frozen` count the
+    parameters of one rank's model, and `gpu_bytes` is 0 on a CPU.
     """
     zero = config["zero_optimization"]
-    sums = config.get("data_types", {}).get("grad_accum_dtype"), config.get("communication_data_type")
-    is_in_fp32 = dtype == torch.float32 or sums == ("fp32", "fp32")
+    reduce_dtypes = config.get("data_types", {}).get("grad_accum_dtype"), config.get("communication_data_type")
+    is_in_fp32 = dtype == torch.float32 or reduce_dtypes == ("fp32", "fp32")
     offloads = zero.get("cpu_offload") or (zero.get("offload_optimizer") or {}).get("device", "none") != "none"
     if zero["stage"] != 2 or offloads or not is_in_fp32:
         return False
-    share = trainable // replicas
+    partition = trainable // dp_size
     buckets = 2 if zero.get("overlap_comm") else 1
-    if trainable - share <= buckets * float(zero.get("reduce_bucket_size", _DEEPSPEEDS_BUCKET)):
+    if trainable - partition <= buckets * float(zero.get("reduce_bucket_size", _DEFAULT_BUCKET_SIZE)):
         return True
-    # The weights, the gradient, and this rank's share of the master weights and of Adam's state.
-    state = (trainable + frozen) * dtype.itemsize + 4 * trainable + 12 * share
-    return 4 * (trainable - share) <= _MOST_EXTRA * gpu_bytes and state <= _MOST_STATE * gpu_bytes
+    # The weights, the gradient, and this rank's partition of the master weights and of the optimizer state.
+    state = (trainable + frozen) * dtype.itemsize + 4 * trainable + 12 * partition
+    return 4 * (trainable - partition) <= _MAX_EXTRA_MEMORY * gpu_bytes and state <= _MAX_STATE_MEMORY * gpu_bytes
 
 
 def _bundled_folder() -> Path:
-    """A wheel carries ds_configs/ inside the package; a checkout keeps it beside it."""
+    """Return ds_configs/, which is inside the package in a wheel and beside it in a checkout."""
     package = Path(__file__).resolve().parents[1]
     return package / "ds_configs" if (package / "ds_configs").is_dir() else package.parent / "ds_configs"
 

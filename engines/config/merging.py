@@ -1,4 +1,4 @@
-"""Settings that reach a run from more than one place, and the check that those places agree."""
+"""Merges settings that come from several sources, and checks that the sources do not conflict."""
 
 import dataclasses
 from collections.abc import Iterable
@@ -11,33 +11,33 @@ from engines.settings import Settings, origin_of
 
 @dataclass(frozen=True)
 class Override:
-    """`origin` says that the setting `name` is `value`."""
+    """A value for the setting `name` from another source, such as a DeepSpeed config. `origin` names the source."""
 
     name: str
     value: Any
     origin: str
-    agrees_with: tuple[Any, ...] | None = None
-    """For a value that no setting can hold, such as a JSON's own scheduler: the setting's values that mean the same."""
-    way_out: str = "change one side"
-    """What to do if it disagrees with the settings."""
+    equivalents: tuple[Any, ...] | None = None
+    """If the setting cannot hold `value`, as with a DeepSpeed scheduler's name: its values that mean the same."""
+    advice: str = "change one side"
+    """What the error tells the user to do if this conflicts with the settings."""
 
 
-def merge(settings: Settings, claims: Iterable[Override]) -> Settings:
-    """Apply the claims to the settings that the user left alone. One error lists every disagreement."""
+def merge(settings: Settings, overrides: Iterable[Override]) -> Settings:
+    """Apply the overrides to the settings that the user did not give. One error lists every conflict."""
     values: dict[str, Any] = {}
     origins = dict(settings.origins or {})
-    conflicts, ways_out = [], []
-    for claim in claims:
-        other = origins[claim.name] if claim.name in values else origin_of(settings, claim.name)
-        standing = values.get(claim.name, getattr(settings, claim.name))
-        agreeable = (claim.value,) if claim.agrees_with is None else claim.agrees_with
-        if other is not None and standing not in agreeable:
-            conflicts.append(f"{claim.origin} is {_shown(claim.value)}, but {other} is {_shown(standing)}")
-            ways_out.append(claim.way_out)
-        elif other is None and claim.agrees_with is None:
-            values[claim.name], origins[claim.name] = claim.value, claim.origin
+    conflicts, fixes = [], []
+    for override in overrides:
+        other = origins[override.name] if override.name in values else origin_of(settings, override.name)
+        current = values.get(override.name, getattr(settings, override.name))
+        accepted = (override.value,) if override.equivalents is None else override.equivalents
+        if other is not None and current not in accepted:
+            conflicts.append(f"{override.origin} is {_formatted(override.value)}, but {other} is {_formatted(current)}")
+            fixes.append(override.advice)
+        elif other is None and override.equivalents is None:
+            values[override.name], origins[override.name] = override.value, override.origin
     if conflicts:
-        advice = "; ".join(dict.fromkeys(ways_out))
+        advice = "; ".join(dict.fromkeys(fixes))
         raise UsageError(f"settings disagree: {'; '.join(conflicts)}. {advice[0].upper()}{advice[1:]}.")
     try:
         return dataclasses.replace(settings, **values, origins=origins)
@@ -46,5 +46,5 @@ def merge(settings: Settings, claims: Iterable[Override]) -> Settings:
         raise UsageError(f"{source}: {error}") from error
 
 
-def _shown(value: Any) -> str:
+def _formatted(value: Any) -> str:
     return str(value).lower() if isinstance(value, bool) else str(value)

@@ -17,7 +17,8 @@ NAMES = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
 
 
 def choose(settings: Settings, world: World) -> torch.dtype:
-    # Machines may differ, and all ranks must choose alike.
+    """Collective. Return the compute dtype: the one that was asked for, else bf16 if every rank supports it."""
+    # Machines may differ, and all ranks must choose the same dtype.
     lacks_bf16, lacks_fp16 = world.max([not has_bf16(world.device), not has_fp16(world.device)])
     if settings.fp16:
         if lacks_fp16:
@@ -33,7 +34,7 @@ def choose(settings: Settings, world: World) -> torch.dtype:
 
 @contextmanager
 def matmul_precision(settings: Settings, device: torch.device) -> Iterator[None]:
-    """For the length of a run, fp32 matrix multiplications and convolutions use TF32 only if it is asked for."""
+    """Within the block, use TF32 for fp32 matrix multiplications and convolutions only if --tf32 is set."""
     with ExitStack() as undo:
         if device.type == "cuda":
             undo.enter_context(_cudnn_tf32(settings.tf32))
@@ -47,7 +48,10 @@ def matmul_precision(settings: Settings, device: torch.device) -> Iterator[None]
 
 @contextmanager
 def _cudnn_tf32(is_allowed: bool) -> Iterator[None]:
-    """torch allows it by default. Its `allow_tf32` cannot be read once a caller has set one operator's precision."""
+    """Allow or forbid TF32 in cuDNN, where torch allows it by default.
+
+    The per-operator values are saved, because `allow_tf32` cannot be read once a caller has set one of them.
+    """
     cudnn: Any = torch.backends.cudnn
     conv, rnn = cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision
     cudnn.allow_tf32 = is_allowed

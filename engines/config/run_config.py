@@ -1,4 +1,4 @@
-"""The settings, the DeepSpeed JSON, the launcher's wishes and a DataLoader's, agreed into one description."""
+"""The resolved configuration of a run: its settings, DeepSpeed config, dtype and device mesh."""
 
 import logging
 import math
@@ -28,8 +28,8 @@ _LOADER_NAMES = {
     "dataloader_num_workers": "num_workers",
 }
 _DEFAULT_PER_DEVICE = 8
-_TOKENS_A_PASS = {"cuda": 4096, "cpu": 1024}
-_PASS_COST_IN_TOKENS = {"cuda": 1024, "cpu": 64}
+_DEFAULT_MICRO_BATCH_TOKENS = {"cuda": 4096, "cpu": 1024}
+_OVERHEAD_TOKENS = {"cuda": 1024, "cpu": 64}
 
 
 @dataclass(frozen=True)
@@ -57,17 +57,21 @@ class RunConfig:
         return self.deepspeed.get(name) if self.deepspeed else None
 
     def global_batch_size(self, resumed: Mapping[str, Any] | None = None, resumed_size: int = 0) -> int:
-        """`resumed` has the settings of a checkpoint that is resumed, and `resumed_size` what they came to there."""
-        settings, replicas = self.settings, self.mesh.dp_size
+        """Return the number of examples per optimizer step.
+
+        On a resume, `resumed` has the checkpoint's settings and `resumed_size` its global batch size. That size is kept
+        unless the batch flags changed.
+        """
+        settings, dp_size = self.settings, self.mesh.dp_size
         per_device, steps = (getattr(settings, name) for name in _PER_DEVICE_FLAGS)
-        product = (per_device or _DEFAULT_PER_DEVICE) * (steps or 1) * replicas
+        product = (per_device or _DEFAULT_PER_DEVICE) * (steps or 1) * dp_size
         if settings.global_batch_size is not None:
             if per_device and steps and product != settings.global_batch_size:
                 origins = [origin_of(settings, name) for name in ("global_batch_size", *_PER_DEVICE_FLAGS)]
-                copies = f"{replicas} {'ranks' if replicas == self.world.size else 'copies of the model'}"
+                replicas = f"{dp_size} {'ranks' if dp_size == self.world.size else 'data parallel replicas'}"
                 raise UsageError(
                     f"settings disagree: {origins[0]} is {settings.global_batch_size}, but {origins[1]} ({per_device}) "
-                    f"times {origins[2]} ({steps}) times {copies} is {product}. Leave one out."
+                    f"times {origins[2]} ({steps}) times {replicas} is {product}. Leave one out."
                 )
             return settings.global_batch_size
         if per_device is None and steps is None:
@@ -77,7 +81,8 @@ class RunConfig:
             return product
         if resumed_size != product:
             logger.warning(
-                "On %d ranks the per-device flags would make %d examples a step. The run keeps the checkpoint's %d.",
+                "On %d ranks the per-device flags would give a global batch size of %d. "
+                "The run keeps the checkpoint's %d.",
                 self.world.size,
                 product,
                 resumed_size,
@@ -85,28 +90,34 @@ class RunConfig:
         return resumed_size
 
     def limits(self, *, packed: bool, has_tokens: bool, examples: int | None = None) -> MicroBatchLimits:
-        """What one forward pass may hold. A user who sizes it in examples gets no limit on tokens unasked."""
+        """Return the limits of a micro-batch. If its size is given in examples, there is no default token limit."""
         settings, device = self.settings, self.world.device.type
         examples = examples or settings.per_device_train_batch_size
         if examples is None and settings.gradient_accumulation_steps is not None:
             examples = math.ceil(self.global_batch_size() / self.mesh.dp_size / settings.gradient_accumulation_steps)
         if not has_tokens:
             return MicroBatchLimits(examples or DEFAULT_GLOBAL_BATCH_SIZE, examples, overhead_tokens=1)
-        tokens = settings.max_tokens_per_microbatch or (2**62 if examples else _TOKENS_A_PASS[device])
-        return MicroBatchLimits(tokens, examples, packed, _PASS_COST_IN_TOKENS[device])
+        tokens = settings.max_tokens_per_microbatch or (2**62 if examples else _DEFAULT_MICRO_BATCH_TOKENS[device])
+        return MicroBatchLimits(tokens, examples, packed, _OVERHEAD_TOKENS[device])
 
 
 def resolve(
     settings: Settings, world: World, loader: Mapping[str, Any], *, default_json: str | None = None
 ) -> RunConfig:
-    """`loader` is what the training DataLoader says; `default_json` is for a caller that needs DeepSpeed."""
+    """Collective. Merge the settings with the DeepSpeed config, the launcher's options and the DataLoader's.
+
+    `loader` has the training DataLoader's settings. `default_json` is the DeepSpeed config to use if none is given, for
+    a caller that requires DeepSpeed.
+    """
     accelerate_launch.check(world.size)
     given = None if settings.deepspeed is None else DeepSpeedJson.load(settings.deepspeed)
-    deepspeed = accelerate_launch.deepspeed_json(given) or (DeepSpeedJson.load(default_json) if default_json else None)
-    claims = [
+    deepspeed = accelerate_launch.deepspeed_json(given)
+    if deepspeed is None and default_json:
+        deepspeed = DeepSpeedJson.load(default_json)
+    overrides = [
         *(deepspeed.overrides() if deepspeed else ()),
         *accelerate_launch.overrides(),
         *(Override(name, value, f"the DataLoader's {_LOADER_NAMES[name]}") for name, value in loader.items()),
     ]
-    settings = merge(settings, claims)
+    settings = merge(settings, overrides)
     return RunConfig(settings, deepspeed, precision.choose(settings, world), Mesh.of(settings, world))

@@ -1,11 +1,11 @@
-"""Loss scaling for fp16. It is the loop's, not a backend's, so that it is the same on every layout."""
+"""Loss scaling for fp16. The training loop owns it, not the backend, so that it is the same on every layout."""
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
 class LossScale:
-    """The scale that the loss is multiplied by, and how long it has held."""
+    """The factor that the loss is multiplied by, with the counters that decide its next change."""
 
     value: float = 1.0
     good_steps: int = 0
@@ -23,7 +23,7 @@ class LossScaling:
     is_dynamic: bool = True
 
     def can_fall(self, scale: LossScale) -> bool:
-        """Whether an overflow is just the search for a scale, and no sign of a broken run."""
+        """Return whether the scale can still be lowered. If so, an overflow does not mean that the run is broken."""
         return self.is_dynamic and scale.value > self.minimum
 
     def after(self, scale: LossScale, *, overflowed: bool) -> LossScale:

@@ -1,4 +1,4 @@
-"""The optimizer: the caller's, the DeepSpeed JSON's, or the one that the settings name."""
+"""Builds the optimizer from the caller's factory, the DeepSpeed config or the settings."""
 
 import inspect
 import re
@@ -23,6 +23,7 @@ _NORM = re.compile(r"Norm(\dd|Act\dd|Gated)?$")
 
 
 def from_factory(factory: OptimizerFactory, model: nn.Module, settings: Settings) -> Optimizer:
+    """Call the factory, and check that its optimizer updates exactly the model's trainable parameters."""
     trainable = {id(p): name for name, p in model.named_parameters() if p.requires_grad}
     optimizer = factory([p for p in model.parameters() if p.requires_grad])
     if not isinstance(optimizer, Optimizer):
@@ -34,41 +35,52 @@ def from_factory(factory: OptimizerFactory, model: nn.Module, settings: Settings
     if updated - trainable.keys():
         raise UsageError("the optimizer factory's optimizer has parameters that are not the model's.")
     if left_out := [name for key, name in trainable.items() if key not in updated]:
-        raise UsageError(f"the optimizer leaves out {left_out[0]}. Give it to it, or set its requires_grad to False.")
-    rates = [group["lr"] for group in optimizer.param_groups]
-    if (origin := origin_of(settings, "learning_rate")) and settings.learning_rate not in rates:
-        raise UsageError(f"{origin} is {settings.learning_rate}, but the factory's optimizer has the rate {rates[0]}.")
+        raise UsageError(
+            f"the optimizer leaves out {left_out[0]}. Add that parameter, or set its requires_grad to False."
+        )
+    learning_rates = [group["lr"] for group in optimizer.param_groups]
+    if (origin := origin_of(settings, "learning_rate")) and settings.learning_rate not in learning_rates:
+        raise UsageError(
+            f"{origin} is {settings.learning_rate}, but the factory's optimizer has lr={learning_rates[0]}."
+        )
     return optimizer
 
 
 def from_settings(model: nn.Module, settings: Settings, block: Mapping[str, Any] | None) -> Optimizer:
-    """`block` is a DeepSpeed JSON's "optimizer". Torch's fused kernels do the same sums, and compile nothing."""
+    """Build the optimizer that the settings name, or that `block`, a DeepSpeed config's "optimizer", does.
+
+    Adam uses torch's fused kernels, which compute the same update as DeepSpeed's and need no compilation.
+    """
     extras = dict(block.get("params", {})) if block else {}
     name = _name_in(block) if block else settings.optim
     if extras.get("bias_correction") is False:
         raise UsageError("optimizer.params.bias_correction false is not supported. Remove it.")
-    kind = _optimizer_class(name)
-    accepted = inspect.signature(kind).parameters
-    ours = {
+    optimizer_class = _optimizer_class(name)
+    accepted = inspect.signature(optimizer_class).parameters
+    from_flags = {
         "lr": settings.learning_rate,
         "betas": (settings.adam_beta1, settings.adam_beta2),
         "eps": settings.adam_epsilon,
     }
     # An optimizer outside Adam's family keeps its own defaults, unless the JSON mentions the key.
-    keywords = {key: value for key, value in ours.items() if key == "lr" or key in extras or name.startswith("adam")}
+    keywords = {
+        key: value for key, value in from_flags.items() if key == "lr" or key in extras or name.startswith("adam")
+    }
     keywords |= _other_params(extras)
     if unknown := sorted(keywords.keys() - accepted.keys()):
-        raise UsageError(f"optimizer.params.{unknown[0]} in the DeepSpeed config is not a setting of {kind.__name__}.")
+        raise UsageError(
+            f"optimizer.params.{unknown[0]} in the DeepSpeed config is not a setting of {optimizer_class.__name__}."
+        )
     if name in ("adam", "adamw"):
         keywords["fused"] = True
     try:
-        return kind(_decay_groups(model, settings.weight_decay), **keywords)
+        return optimizer_class(_decay_groups(model, settings.weight_decay), **keywords)
     except (TypeError, ValueError) as error:
-        raise UsageError(f"{kind.__name__} does not take its settings: {error}.") from error
+        raise UsageError(f"{optimizer_class.__name__} does not take its settings: {error}.") from error
 
 
 def beyond_settings(block: Mapping[str, Any] | None, settings: Settings) -> dict[str, Any] | None:
-    """What a DeepSpeed JSON's "optimizer" says that the settings do not."""
+    """Return the parts of a DeepSpeed config's "optimizer" that the settings cannot express, if any."""
     if not block:
         return None
     extras = _other_params(block.get("params", {}))
@@ -97,8 +109,8 @@ def _optimizer_class(name: str) -> Any:
         return Lion
     if name not in ("adam", "adamw", *_ELEMENTWISE):
         raise UsageError(
-            f"the DeepSpeed config's optimizer {name!r} is not supported. ZeRO cuts tensors into pieces, so only one "
-            "that treats each value alone gives one result on all layouts: "
+            f"the DeepSpeed config's optimizer {name!r} is not supported. ZeRO partitions tensors, so only an "
+            "element-wise optimizer gives the same result on every layout: "
             f"adam, adamw, lion, {', '.join(_ELEMENTWISE)}."
         )
     return next(getattr(torch.optim, known) for known in dir(torch.optim) if known.lower() == name and known != name)
@@ -110,7 +122,7 @@ def _decay_groups(model: nn.Module, weight_decay: float) -> list[dict[str, Any]]
     excluded: list[nn.Parameter] = []
     for name, parameter in model.named_parameters():
         if parameter.requires_grad:
-            is_spared = parameter.ndim < 2 or name.endswith("bias") or id(parameter) in in_norms
-            (excluded if is_spared else decayed).append(parameter)
+            skips_decay = parameter.ndim < 2 or name.endswith("bias") or id(parameter) in in_norms
+            (excluded if skips_decay else decayed).append(parameter)
     groups = [{"params": decayed, "weight_decay": weight_decay}, {"params": excluded, "weight_decay": 0.0}]
     return [group for group in groups if group["params"]]

@@ -1,4 +1,4 @@
-"""Learning-rate schedules. Each is a function of the step, so a resume has no state of theirs to restore."""
+"""Learning rate schedules. Each is a function of the step alone, so a resume has no scheduler state to restore."""
 
 import logging
 import math
@@ -16,7 +16,7 @@ from engines.settings import Settings
 logger = logging.getLogger(__name__)
 
 Schedule = Callable[[int], None]
-"""Sets the optimizer's rates, given the number of steps already taken."""
+"""Sets the optimizer's learning rates, given the number of steps already taken."""
 
 SchedulerFactory = Callable[[Optimizer, int], Any]
 """Makes one of torch's schedulers, or one of timm's."""
@@ -33,25 +33,25 @@ def warmup_steps(settings: Settings, total_steps: int) -> int:
     # As in Hugging Face's Trainer, a positive number of steps wins over a ratio.
     if settings.warmup_steps or (settings.warmup_steps == 0 and settings.warmup_ratio is None):
         return settings.warmup_steps
-    # A warm-up starts at a rate of 0, so a run of one step would learn nothing.
+    # A warmup starts at a learning rate of 0, so a run of one step would learn nothing.
     default = 0.0 if settings.lr_scheduler_type == "constant" or total_steps == 1 else _DEFAULT_WARMUP_RATIO
     return math.ceil(total_steps * (default if settings.warmup_ratio is None else settings.warmup_ratio))
 
 
 def from_settings(optimizer: Optimizer, settings: Settings, total_steps: int) -> Schedule:
-    """Each parameter group's own rate is its peak."""
+    """Build the schedule of --lr_scheduler_type. Each parameter group's initial learning rate is its peak."""
     peaks = [group["lr"] for group in optimizer.param_groups]
     for name in ("min_lr", "warmup_lr_init"):
         if getattr(settings, name) > max(peaks):
             raise UsageError(f"--{name} {getattr(settings, name)} is above the peak, --learning_rate {max(peaks)}.")
     warmup = warmup_steps(settings, total_steps)
-    falling = max(total_steps - warmup, 1)
+    decay_steps = max(total_steps - warmup, 1)
     if settings.lr_scheduler_type == "cosine":
         from timm.scheduler import CosineLRScheduler
 
         return CosineLRScheduler(
             optimizer,
-            t_initial=falling,
+            t_initial=decay_steps,
             lr_min=settings.min_lr,
             warmup_t=warmup,
             warmup_lr_init=settings.warmup_lr_init,
@@ -61,20 +61,20 @@ def from_settings(optimizer: Optimizer, settings: Settings, total_steps: int) ->
             cycle_decay=0.0,
         ).step_update
 
-    def straight_lines(step: int) -> None:
+    def piecewise_linear(step: int) -> None:
         for group, peak in zip(optimizer.param_groups, peaks, strict=True):
             if step < warmup:
                 group["lr"] = settings.warmup_lr_init + (peak - settings.warmup_lr_init) * step / warmup
             elif settings.lr_scheduler_type == "linear":
-                group["lr"] = settings.min_lr + (peak - settings.min_lr) * (total_steps - step) / falling
+                group["lr"] = settings.min_lr + (peak - settings.min_lr) * (total_steps - step) / decay_steps
             else:
                 group["lr"] = peak
 
-    return straight_lines
+    return piecewise_linear
 
 
 def from_json(optimizer: Optimizer, block: Mapping[str, Any], settings: Settings, total_steps: int) -> Schedule:
-    """A DeepSpeed JSON's "scheduler", with each "auto" filled in as Hugging Face does."""
+    """Build a DeepSpeed config's "scheduler", with each "auto" filled in as Hugging Face does."""
     from deepspeed.runtime import lr_schedules
 
     automatic = {
@@ -85,16 +85,16 @@ def from_json(optimizer: Optimizer, block: Mapping[str, Any], settings: Settings
     }
     name = block["type"]
     keywords = {key: automatic[key] if value == "auto" else value for key, value in block.get("params", {}).items()}
-    is_deepspeeds = name in lr_schedules.VALID_LR_SCHEDULES
-    kind = getattr(lr_schedules if is_deepspeeds else torch.optim.lr_scheduler, name, None)
-    if kind is None:
+    is_from_deepspeed = name in lr_schedules.VALID_LR_SCHEDULES
+    scheduler_class = getattr(lr_schedules if is_from_deepspeed else torch.optim.lr_scheduler, name, None)
+    if scheduler_class is None:
         known = ", ".join(lr_schedules.VALID_LR_SCHEDULES)
         raise UsageError(f"the DeepSpeed config's scheduler {name!r} is unknown. DeepSpeed's are {known}.")
     try:
-        scheduler = kind(optimizer, **keywords)
+        scheduler = scheduler_class(optimizer, **keywords)
     except (TypeError, ValueError) as error:
         raise UsageError(f"the DeepSpeed config's scheduler {name}: {error}") from error
-    if not is_deepspeeds:
+    if not is_from_deepspeed:
         return _replayed(scheduler)
     # DeepSpeed's engine first steps a scheduler after the first update, and calls that iteration 0.
     return lambda step: scheduler.step(step - 1) if step else None
@@ -104,11 +104,11 @@ def from_factory(optimizer: Optimizer, factory: SchedulerFactory, total_steps: i
     scheduler = factory(optimizer, total_steps)
     if not callable(getattr(scheduler, "step", None)):
         raise UsageError(f"the scheduler factory returned a {type(scheduler).__name__}. Its form is {FACTORY_FORM}.")
-    return _timms(scheduler) if hasattr(scheduler, "step_update") else _replayed(scheduler)
+    return _from_timm(scheduler) if hasattr(scheduler, "step_update") else _replayed(scheduler)
 
 
-def _timms(scheduler: Any) -> Schedule:
-    """timm's schedulers are told the time, by one method if they count epochs and by another if they count steps."""
+def _from_timm(scheduler: Any) -> Schedule:
+    """Adapt a timm scheduler, which takes the time through `step` if it counts epochs, else through `step_update`."""
     from timm.scheduler import PlateauLRScheduler
 
     if isinstance(scheduler, PlateauLRScheduler):
@@ -124,15 +124,15 @@ def _timms(scheduler: Any) -> Schedule:
 
 
 def _replayed(scheduler: LRScheduler) -> Schedule:
-    """Torch's schedulers save their state only as a pickle, so a resume steps a new one up to where the run was."""
+    """Adapt a torch scheduler. Its state can be saved only as a pickle, so a resume replays the steps on a new one."""
     if isinstance(scheduler, ReduceLROnPlateau):
         raise UsageError(_NEEDS_A_METRIC.format("ReduceLROnPlateau"))
     taken = 0
 
     def advance(step: int) -> None:
         nonlocal taken
-        # torch warns at the first step alone, and any change of the filters makes Python show old warnings anew.
-        if taken == 0 < step:
+        # Filter only the first step, at which torch warns: changing the filters makes Python repeat old warnings.
+        if taken == 0 and step > 0:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", ".*lr_scheduler.step")
                 scheduler.step()

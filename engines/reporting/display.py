@@ -1,4 +1,4 @@
-"""One progress bar on a terminal, and plain lines anywhere else."""
+"""The progress display: a progress bar on a terminal, and plain log lines anywhere else."""
 
 import sys
 import time
@@ -32,15 +32,15 @@ class Display(Callback):
         self._tokens += record["tokens"]
         self._seconds += now - self._last
         self._last = now
-        figures = f"loss {_shown(record['loss'])}, rate {record['learning_rate']:.2e}"
+        progress = f"loss {_formatted(record['loss'])}, lr {record['learning_rate']:.2e}"
         if self._tokens:
-            figures += f", {self._tokens / self._seconds:,.0f} tokens/s"
+            progress += f", {self._tokens / self._seconds:,.0f} tokens/s"
         if not self._bar.disable:
-            self._bar.set_postfix_str(figures, refresh=False)
+            self._bar.set_postfix_str(progress, refresh=False)
             self._bar.update()
         elif step % self._every == 0 or step in (self._first_step + 1, self._total_steps):
             left = (now - self._started) / (step - self._first_step) * (self._total_steps - step)
-            self._say(f"step {step}/{self._total_steps}: {figures}, {tqdm.format_interval(left)} left")
+            self._say(f"step {step}/{self._total_steps}: {progress}, {tqdm.format_interval(left)} left")
 
     def on_evaluate(self, record: Mapping[str, Any], model: nn.Module) -> None:
         self._say(f"step {record['step']}: {summary({k: v for k, v in record.items() if k.startswith('eval_')})}")
@@ -57,9 +57,14 @@ class Display(Callback):
         say(line, sys.stdout)
 
 
-def summary(figures: Mapping[str, Any]) -> str:
-    return ", ".join(f"{name} {_shown(value)}" for name, value in figures.items() if not isinstance(value, list | dict))
+def summary(metrics: Mapping[str, Any]) -> str:
+    """Format the scalar metrics as one line."""
+    return ", ".join(
+        f"{name} {_formatted(value)}" for name, value in metrics.items() if not isinstance(value, list | dict)
+    )
 
 
-def _shown(value: Any) -> str:
-    return "not finite" if value is None else f"{value:.4f}" if isinstance(value, float) else str(value)
+def _formatted(value: Any) -> str:
+    if value is None:
+        return "not finite"
+    return f"{value:.4f}" if isinstance(value, float) else str(value)

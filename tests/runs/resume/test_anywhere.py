@@ -49,7 +49,7 @@ def test_per_device_flags_keep_their_global_batch_on_another_number_of_ranks(unb
     resume = {"resume_from_checkpoint": tmp_path / "two/checkpoint-4"}
     with Ranks(1, told, "zero3", tmp_path / "one", flags | resume) as ranks:
         ranks.outcomes()
-        assert "would make 2 examples a step. The run keeps the checkpoint's 4" in ranks.output()
+        assert "would give a global batch size of 2. The run keeps the checkpoint's 4" in ranks.output()
     assert_same_curve(history(tmp_path / "one"), history(unbroken / "ddp-1"))
 
 
