@@ -74,7 +74,7 @@ def fused_layers(model: nn.Module, settings: Settings, *, has_loss_fn: bool) -> 
     return FusedLayers(model if is_wanted else None)
 
 
-def check_vocabulary(ids: Tensor, vocab_size: int | None, example: int) -> None:
+def refuse_unknown_tokens(ids: Tensor, vocab_size: int | None, example: int) -> None:
     """Refuse token ids outside the model's vocabulary, if its size is known."""
     if vocab_size is None:
         return

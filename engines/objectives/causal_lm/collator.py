@@ -13,7 +13,7 @@ from engines.data import IGNORE_INDEX
 from engines.data.batch import Batch, Collator
 from engines.errors import UsageError
 from engines.kernels.attention.packed import Documents
-from engines.objectives.base import check_vocabulary
+from engines.objectives.base import refuse_unknown_tokens
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ class TokenCollator(Collator):
         if not len(ids):
             raise UsageError(f"example {number} has no tokens.")
         used = torch.cat([ids, labels[labels != IGNORE_INDEX]])
-        check_vocabulary(used, self.vocabulary, number)
+        refuse_unknown_tokens(used, self.vocabulary, number)
         return ids, labels
 
 

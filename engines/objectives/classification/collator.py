@@ -13,7 +13,7 @@ from torch.utils.data import default_collate
 from engines.data.batch import Batch, Collator
 from engines.errors import UsageError
 from engines.kernels.probe import LONGEST_DOCUMENT, documents, plain_inputs
-from engines.objectives.base import check_vocabulary
+from engines.objectives.base import refuse_unknown_tokens
 from engines.objectives.classification.examples import Inputs, take_apart, taken_by
 from engines.objectives.classification.packing import Packing
 from engines.objectives.classification.problems import Problem
@@ -122,7 +122,7 @@ class TextCollator(StackingCollator):
                 )
         if not is_real.any():
             raise UsageError(f"example {number} has no tokens.")
-        check_vocabulary(ids, self.vocabulary, number)
+        refuse_unknown_tokens(ids, self.vocabulary, number)
         return {key: values[is_real] for key, values in row.items()} if self.trims else row
 
 
