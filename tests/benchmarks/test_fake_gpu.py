@@ -12,7 +12,7 @@ from tests.benchmarks import planted
 # The state, the activations and DeepSpeed's buckets are each over a tenth of the peak, wherever there are any.
 SIZES = "num_hidden_layers=2,vocab_size=8192,hidden_size=768,intermediate_size=3072,num_attention_heads=12"
 MODELS = {"clm": f"135M,{SIZES},tokens=3072", "classify": f"bert,{SIZES},tokens=6144"}
-# A fifteenth of SmolLM2-135M, with as large a share of its parameters in the embeddings.
+# A fifteenth of SmolLM2-135M, with as large a fraction of its parameters in the embeddings.
 SLICE_OF_SMOLLM2 = Case.parse("135M,zero2,num_hidden_layers=2,vocab_size=3280")
 ADAMS_STATE = 8
 

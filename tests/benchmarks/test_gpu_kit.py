@@ -141,8 +141,8 @@ def test_a_crash_a_hang_and_the_clock_each_cost_only_their_own_case(tmp_path):
 
 
 def timed(tokens_per_second, card=H100, **more):
-    figures = {"tokens_per_second": tokens_per_second, "flops_per_token": 9.89e9, "peak_bytes": 30e9, "losses": [12, 9]}
-    return {"status": "passed", "card": card, "startup_seconds": 5, "median_step_seconds": 1, **figures, **more}
+    metrics = {"tokens_per_second": tokens_per_second, "flops_per_token": 9.89e9, "peak_bytes": 30e9, "losses": [12, 9]}
+    return {"status": "passed", "card": card, "startup_seconds": 5, "median_step_seconds": 1, **metrics, **more}
 
 
 def test_the_table_judges_the_targets_and_compares_only_within_one_card(capsys):

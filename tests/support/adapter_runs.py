@@ -6,8 +6,8 @@ from engines.models.adapters.source import Adapted
 from tests.support import tiny
 from tests.support.layouts import train_on
 
-RATE = 0.1
-PLAIN = {"optim": "sgd", "learning_rate": RATE, "lr_scheduler_type": "constant", "shuffle": False, "save_steps": 0}
+LR = 0.1
+PLAIN = {"optim": "sgd", "learning_rate": LR, "lr_scheduler_type": "constant", "shuffle": False, "save_steps": 0}
 PLAIN |= {"global_batch_size": 4, "num_train_epochs": 1, "max_grad_norm": 0, "max_tokens_per_microbatch": 40}
 ROWS = tiny.rows(10)
 

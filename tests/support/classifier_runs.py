@@ -4,8 +4,8 @@ import engines
 from tests.support import classifiers
 from tests.support.layouts import deepspeed_config
 
-RATE = 0.01
-PLAIN = {"optim": "sgd", "learning_rate": RATE, "lr_scheduler_type": "constant", "shuffle": False, "save_steps": 0}
+LR = 0.01
+PLAIN = {"optim": "sgd", "learning_rate": LR, "lr_scheduler_type": "constant", "shuffle": False, "save_steps": 0}
 PLAIN |= {"global_batch_size": 4, "num_train_epochs": 2, "max_grad_norm": 0, "bf16": False}
 
 

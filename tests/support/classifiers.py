@@ -78,9 +78,9 @@ def labels_of(rows):
     return torch.tensor([row["labels"] for row in rows])
 
 
-def plain_training(model, rows, loss_of, *, rate, batch_size=4, epochs=2, max_norm=0.0):
+def plain_training(model, rows, loss_of, *, lr, batch_size=4, epochs=2, max_norm=0.0):
     """SGD in file order on `loss_of(model, rows)`. Gives each step's loss and gradient norm."""
-    optimizer, history = torch.optim.SGD(model.parameters(), lr=rate), []
+    optimizer, history = torch.optim.SGD(model.parameters(), lr=lr), []
     model.train()
     for start in [*range(0, len(rows), batch_size)] * epochs:
         loss = loss_of(model, rows[start : start + batch_size])

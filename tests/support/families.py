@@ -1,4 +1,4 @@
-"""Tiny models of the families whose layers are not all plain, with weights large enough to show a fault."""
+"""Tiny models of the families whose layers are not all plain, with weights large enough to show an error."""
 
 import torch
 import transformers

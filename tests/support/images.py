@@ -1,4 +1,4 @@
-"""Tiny timm models in folders, and pictures of noise."""
+"""Tiny timm models in folders, and images of noise."""
 
 import json
 
@@ -36,7 +36,7 @@ def load_model(folder):
     return timm.create_model(f"local-dir:{folder}", pretrained=True).eval()
 
 
-def save_picture(path, seed=0, size=(24, 20)):
+def save_image(path, seed=0, size=(24, 20)):
     path.parent.mkdir(parents=True, exist_ok=True)
     Image.fromarray(np.random.default_rng(seed).integers(256, size=(*size[::-1], 3), dtype=np.uint8)).save(path)
     return path
@@ -45,29 +45,29 @@ def save_picture(path, seed=0, size=(24, 20)):
 def save_class_folders(folder, classes="abc", each=3, seed=0):
     """Gives (path, class number) in the order in which the job takes them: one from each class in turn."""
     return [
-        (save_picture(folder / name / f"{number}.png", (seed, number, target)), target)
+        (save_image(folder / name / f"{number}.png", (seed, number, target)), target)
         for number in range(each)
         for target, name in enumerate(classes)
     ]
 
 
-def as_batch(pictures, model):
+def as_batch(images, model):
     """By the model's own preprocessing, as timm's documentation does it."""
     transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
-    inputs = torch.stack([transform(Image.open(path).convert("RGB")) for path, _ in pictures])
-    return inputs, torch.tensor([target for _, target in pictures])
+    inputs = torch.stack([transform(Image.open(path).convert("RGB")) for path, _ in images])
+    return inputs, torch.tensor([target for _, target in images])
 
 
-RATE = 0.05
-PLAIN = {"optim": "sgd", "learning_rate": RATE, "lr_scheduler_type": "constant", "max_grad_norm": 0, "shuffle": False}
+LR = 0.05
+PLAIN = {"optim": "sgd", "learning_rate": LR, "lr_scheduler_type": "constant", "max_grad_norm": 0, "shuffle": False}
 PLAIN |= {"global_batch_size": 4, "num_train_epochs": 2, "augment": False, "label_smoothing": 0.1}
 
 
-def plain_training(model, pictures):
-    """Nine pictures at four a step end each epoch on a single one. The model stays in evaluation mode."""
-    inputs, labels = as_batch(pictures, model)
+def plain_training(model, images):
+    """Nine images at four a step end each epoch on a single one. The model stays in evaluation mode."""
+    inputs, labels = as_batch(images, model)
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    optimizer, lines = torch.optim.SGD(trained, lr=RATE), []
+    optimizer, lines = torch.optim.SGD(trained, lr=LR), []
     for x, y in [*zip(inputs.split(4), labels.split(4), strict=True)] * 2:
         optimizer.zero_grad()
         loss = cross_entropy(model(x), y, label_smoothing=0.1)

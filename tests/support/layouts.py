@@ -5,7 +5,7 @@ from tests.support import tiny
 
 _OFFLOAD = {"device": "cpu"}
 # Small buckets and sub-groups make a tiny model meet the boundaries that a large one does, and ZeRO-3 would
-# otherwise leave its small tensors whole.
+# otherwise leave its small tensors unsharded.
 _SMALL = {"reduce_bucket_size": 5000, "allgather_bucket_size": 5000}
 _STAGE_3 = {"stage": 3, "stage3_param_persistence_threshold": 0, "sub_group_size": 4000, "reduce_bucket_size": 5000}
 ZERO = {

@@ -1,4 +1,4 @@
-"""Tiny models of each family on a layout that cuts them, beside a plain PyTorch loop.
+"""Tiny models of each family under model parallelism, beside a plain PyTorch loop.
 
 A test gives its ranks several runs at once, since starting them costs more than a run does.
 """
@@ -14,8 +14,8 @@ from tests.support.ranks import on_ranks
 from tests.support.reference import assert_same_curve, assert_same_weights
 
 # Adam would hide a constant error in the gradient's scale.
-RATE = 0.05
-PLAIN = {"optim": "sgd", "learning_rate": RATE, "lr_scheduler_type": "constant", "shuffle": False, "save_steps": 0}
+LR = 0.05
+PLAIN = {"optim": "sgd", "learning_rate": LR, "lr_scheduler_type": "constant", "shuffle": False, "save_steps": 0}
 PLAIN |= {"global_batch_size": 4, "num_train_epochs": 2, "max_grad_norm": 0, "max_tokens_per_microbatch": 40}
 PLAIN |= {"bf16": False}
 CLIPPED = {"max_grad_norm": 0.3}
@@ -61,7 +61,7 @@ class Case:
     def expected(self, model=None):
         model, max_norm = model or self.model(), self.settings.get("max_grad_norm", 0)
         epochs = (PLAIN | self.settings)["num_train_epochs"]
-        history = classifiers.plain_training(model, self.rows(), self.loss, rate=RATE, epochs=epochs, max_norm=max_norm)
+        history = classifiers.plain_training(model, self.rows(), self.loss, lr=LR, epochs=epochs, max_norm=max_norm)
         assert min(line["grad_norm"] for line in history) > max_norm
         return model, history
 

@@ -16,7 +16,7 @@ _TEXT = {"vocab_size": 257, "hidden_size": 16, "intermediate_size": 24, "num_hid
 _TEXT |= {"num_attention_heads": 2, "num_key_value_heads": 1, "initializer_range": 0.2}
 _TEXT |= {"pad_token_id": 256, "bos_token_id": 256, "eos_token_id": 256}
 _VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
-_PICTURES = {"image_size": 4, "patch_size": 2}
+_IMAGES = {"image_size": 4, "patch_size": 2}
 _QWEN_VISION = {"hidden_size": 8, "intermediate_size": 8, "depth": 1, "num_heads": 1, "out_hidden_size": 16}
 _QWEN_VISION |= {"patch_size": 2, "spatial_merge_size": 1, "num_position_embeddings": 4}
 _MROPE = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 1.0, "mrope_section": [2, 1, 1]}
@@ -32,8 +32,8 @@ _GEMMA_3N_AUDIO = {"hidden_size": 8, "conf_num_hidden_layers": 1, "conf_num_atte
 _CONFIGS = {
     "qwen3_5": (_DELTA_NET | {"rope_parameters": _MROPE}, {"vision_config": _QWEN_VISION}),
     "qwen3_vl": ({"rope_parameters": _MROPE}, {"vision_config": _QWEN_VISION | {"deepstack_visual_indexes": [0]}}),
-    "mistral3": ({}, {"vision_config": _VISION | _PICTURES, "image_token_index": 300}),
-    "gemma3": ({"sliding_window": 6}, {"vision_config": _VISION | _PICTURES, "mm_tokens_per_image": 4}),
+    "mistral3": ({}, {"vision_config": _VISION | _IMAGES, "image_token_index": 300}),
+    "gemma3": ({"sliding_window": 6}, {"vision_config": _VISION | _IMAGES, "mm_tokens_per_image": 4}),
     "gemma3n": (
         _PER_LAYER | _GEMMA_3N_TEXT,
         {
@@ -49,7 +49,7 @@ _CONFIGS = {
         {"intermediate_size_mlp": 24, "num_local_experts": 2},
         {
             "vision_config": _VISION
-            | _PICTURES
+            | _IMAGES
             | {"vision_output_dim": 8, "projector_input_dim": 8, "projector_output_dim": 8}
         },
     ),
@@ -57,7 +57,7 @@ _CONFIGS = {
         {"cross_attention_layers": [1], "num_hidden_layers": 3},
         {
             "vision_config": _VISION
-            | _PICTURES
+            | _IMAGES
             | {"num_global_layers": 1, "intermediate_layers_indices": [0], "vision_output_dim": 16}
         },
     ),

@@ -8,8 +8,8 @@ from tests.support import tiny
 from tests.support.layouts import train_on
 
 # Adam would hide a constant error in the gradient's scale, so most cases use SGD.
-RATE = 0.1
-PLAIN = {"optim": "sgd", "learning_rate": RATE, "lr_scheduler_type": "constant", "shuffle": False, "save_steps": 0}
+LR = 0.1
+PLAIN = {"optim": "sgd", "learning_rate": LR, "lr_scheduler_type": "constant", "shuffle": False, "save_steps": 0}
 PLAIN |= {"global_batch_size": 4, "num_train_epochs": 2, "max_grad_norm": 0, "max_tokens_per_microbatch": 40}
 PACKED = {"packing": True, "fused_loss": True}
 PADDED = {"packing": False, "fused_loss": False}

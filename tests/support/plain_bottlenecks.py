@@ -1,4 +1,4 @@
-"""The independent side of the split tests: a classifier with a cut, in plain PyTorch, one example at a time."""
+"""The independent side of the split tests: a classifier with a bottleneck, in plain PyTorch, one example at a time."""
 
 from types import SimpleNamespace
 
@@ -8,7 +8,7 @@ from sklearn.decomposition import PCA
 from torch import nn
 
 
-class CutClassifier(nn.Module):
+class BottleneckClassifier(nn.Module):
     """`layer` counts from 1. The principal components are those of `rows`."""
 
     def __init__(self, model, method, layer, rank, rows):
@@ -29,7 +29,7 @@ class CutClassifier(nn.Module):
     def layers(self):
         return (self.model.base_model.transformer if self.is_distilled else self.model.base_model.encoder).layer
 
-    def through_cut(self, hidden):
+    def through_bottleneck(self, hidden):
         down, down_bias, scale, up, up_bias = self.factors
         return ((hidden @ down.T + down_bias) * scale) @ up.T + up_bias
 
@@ -39,12 +39,12 @@ class CutClassifier(nn.Module):
             if number != self.layer:
                 hidden = block(hidden)
             elif self.method == "pca":
-                hidden = self.through_cut(block(hidden))
+                hidden = self.through_bottleneck(block(hidden))
             elif self.is_distilled:
                 attended = block.sa_layer_norm(block.attention(hidden)[0] + hidden)
-                hidden = block.output_layer_norm(block.ffn.lin2(nn.functional.gelu(self.through_cut(attended))))
+                hidden = block.output_layer_norm(block.ffn.lin2(nn.functional.gelu(self.through_bottleneck(attended))))
             else:
-                inner = nn.functional.gelu(self.through_cut(block.attention(hidden)[0]))
+                inner = nn.functional.gelu(self.through_bottleneck(block.attention(hidden)[0]))
                 hidden = block.output.LayerNorm(block.output.dense(inner))
         return SimpleNamespace(logits=self.head(hidden))
 

@@ -27,8 +27,8 @@ def token_losses(model, row):
     return torch.nn.functional.cross_entropy(logits[labels != -100], labels[labels != -100], reduction="none")
 
 
-def sgd(rate):
-    return lambda model: torch.optim.SGD(model.parameters(), lr=rate)
+def sgd(lr):
+    return lambda model: torch.optim.SGD(model.parameters(), lr=lr)
 
 
 def assert_same_curve(history, expected, tolerance=1e-5):

@@ -29,7 +29,7 @@ class Signal(engines.Callback):
 
 
 def train(layout, folder, settings=None, extras=None, model="llama_tied", rows=None):
-    """Call this on every rank. Gives the final figures."""
+    """Call this on every rank. Gives the final metrics."""
     settings = RUN | {"output_dir": folder} | (settings or {})
     return train_on(layout, model, tiny.rows(10) if rows is None else rows, extras, **settings).metrics
 

@@ -13,8 +13,8 @@ from tests.support import classifiers
 from tests.support.ranks import Ranks
 from tests.support.tickets import TEAMS, tickets, write_csv
 
-RATE = 0.05
-PLAIN = ["--optim", "sgd", "--learning_rate", RATE, "--lr_scheduler_type", "constant", "--shuffle", "false"]
+LR = 0.05
+PLAIN = ["--optim", "sgd", "--learning_rate", LR, "--lr_scheduler_type", "constant", "--shuffle", "false"]
 PLAIN += ["--num_train_epochs", 2, "--max_grad_norm", 0.3]
 AUTO = ["--resume_from_checkpoint", "auto"]
 DROPOUT = {"hidden_dropout_prob": 0.1, "attention_probs_dropout_prob": 0.1}

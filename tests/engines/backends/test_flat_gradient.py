@@ -19,7 +19,7 @@ from engines.config.deepspeed_json import DeepSpeedJson, flat_gradient_fits
         (1.5, 1, 80, {"zero_optimization": {"stage": 2, "cpu_offload": True}}, False),
     ],
 )
-def test_a_gpu_keeps_the_whole_gradient_only_with_room_to_spare(billions, replicas, gigabytes, changes, fits):
+def test_a_gpu_keeps_the_full_gradient_only_with_room_to_spare(billions, replicas, gigabytes, changes, fits):
     given = DeepSpeedJson.load({**DeepSpeedJson.load("zero2").content, **changes})
     config = given.for_engine(engines.Settings(), torch.bfloat16, torch.device("cuda"), 1024)
     assert flat_gradient_fits(config, torch.bfloat16, int(billions * 1e9), 0, replicas, gigabytes * 1e9) == fits

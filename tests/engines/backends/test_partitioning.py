@@ -14,13 +14,13 @@ from tests.support import tiny
 from tests.support.stock_configs import DENSE, EXPERTS, PER_LAYER_INPUTS, SHARED_KEYS, WINDOW, config_of
 
 
-def check(config, *, shards=1, stages=1):
+def check(config, *, tp_size=1, pp_size=1):
     """As a run does, with no weights."""
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(config)
-    mesh = Mesh(World(torch.device("cpu"), size=shards * stages), shards, stages)
+    mesh = Mesh(World(torch.device("cpu"), size=tp_size * pp_size), tp_size, pp_size)
     run_config = RunConfig(engines.Settings(), None, torch.float32, mesh)
-    return checked_structure(model, run_config) if stages > 1 else checked_tensor_plan(model, run_config)
+    return checked_structure(model, run_config) if pp_size > 1 else checked_tensor_plan(model, run_config)
 
 
 @pytest.mark.parametrize(
@@ -35,7 +35,7 @@ def check(config, *, shards=1, stages=1):
 )
 def test_a_pipeline_is_refused_where_more_than_hidden_states_would_have_to_cross(model_type, changes, cause):
     with pytest.raises(engines.UsageError, match=cause):
-        check(config_of(model_type, **changes), stages=2)
+        check(config_of(model_type, **changes), pp_size=2)
 
 
 FULL_SIZE = {"hidden_size": 2048, "intermediate_size": 6144, "num_attention_heads": 16, "num_key_value_heads": 8}
@@ -54,39 +54,39 @@ def test_a_wrong_plan_is_refused(changes, cause):
     config = config_of("qwen3", **FULL_SIZE)
     config.base_model_tp_plan = config.base_model_tp_plan | {f"layers.*.{k}": style for k, style in changes.items()}
     with pytest.raises(engines.UsageError, match=cause):
-        check(config, shards=2)
+        check(config, tp_size=2)
 
 
 @pytest.mark.parametrize("model_type", DENSE)
-def test_a_dense_model_of_real_width_needs_no_entry_of_ours(model_type):
+def test_a_dense_model_of_real_size_needs_no_entry_of_ours(model_type):
     config = config_of(model_type, **FULL_SIZE | {"vocab_size": 1000} | DENSE[model_type])
-    plan = check(config, shards=4)
+    plan = check(config, tp_size=4)
     sharded = {id(parameter) for parameter, _ in plan.sharded_parameters()}
     unsharded = {name for name, p in plan.root.layers.named_parameters() if p.ndim == 2 and id(p) not in sharded}
     single_head = {f"{layer}.self_attn.{name}_proj.weight" for layer in (0, 1) for name in "kv"}
     assert unsharded == (single_head if config.model_type == "gemma" else set())
-    structure = check(config, stages=2)
+    structure = check(config, pp_size=2)
     assert structure.layers == list(structure.model.model.layers)
 
 
 def test_a_pipeline_takes_a_large_router_that_returns_its_scores_too():
     config = config_of("llama4_text", **FULL_SIZE, num_local_experts=32, intermediate_size_mlp=48)
-    assert len(check(config, stages=2).layers) == 2
+    assert len(check(config, pp_size=2).layers) == 2
 
 
 def test_gemma_3n_is_refused_since_its_published_plan_changes_its_activation_sparsity():
     sizes = WINDOW | {"num_kv_shared_layers": 0, "vocab_size_per_layer_input": tiny.VOCABULARY, **PER_LAYER_INPUTS}
-    check(config_of("gemma3n_text", **sizes, activation_sparsity_pattern=[0.0, 0.0]), shards=2)
+    check(config_of("gemma3n_text", **sizes, activation_sparsity_pattern=[0.0, 0.0]), tp_size=2)
     with pytest.raises(engines.UsageError, match="copy of it changed the output"):
-        check(config_of("gemma3n_text", **sizes, activation_sparsity_pattern=[0.95, 0.0]), shards=2)
+        check(config_of("gemma3n_text", **sizes, activation_sparsity_pattern=[0.95, 0.0]), tp_size=2)
 
 
 def test_a_plan_that_runs_but_splits_a_fused_projection_wrongly_is_refused():
     config = config_of("phi3", **FULL_SIZE)
-    check(config, shards=4)
+    check(config, tp_size=4)
     config.base_model_tp_plan = {"layers.*.mlp.gate_up_proj": "colwise", "layers.*.mlp.down_proj": "rowwise"}
     with pytest.raises(engines.UsageError, match="copy of it changed the output"):
-        check(config, shards=4)
+        check(config, tp_size=4)
 
 
 @pytest.mark.parametrize(

@@ -28,7 +28,7 @@ def groups_on_gpus(model, config, ranks, optim="adamw_8bit"):
 
 
 @pytest.mark.parametrize(("config", "ranks"), [("zero1", 1), ("zero2", 2), ("zero3", 4)])
-def test_an_8b_models_shares_stay_under_2_to_the_30(config, ranks):
+def test_an_8b_models_partitions_stay_under_2_to_the_30(config, ranks):
     with torch.device("meta"):
         model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=128256, intermediate_size=14336))
     groups = groups_on_gpus(model, config, ranks)
@@ -51,5 +51,5 @@ def test_a_tensor_that_is_too_large_alone_is_refused_where_the_kernels_would_get
 def test_only_bitsandbytes_state_is_taken_to_have_overflowed(kind):
     run_config = RunConfig(engines.Settings(), None, torch.bfloat16, Mesh(World(torch.device("cuda"))))
     record = {"class": kind.__name__, "units": [[[2**31]]]}
-    obstacle = size_limit.overflow_in(record, kind(nn.Linear(1, 1).parameters()), run_config)
-    assert (obstacle is not None) == (kind is AdamW32bit)
+    reason = size_limit.overflow_in(record, kind(nn.Linear(1, 1).parameters()), run_config)
+    assert (reason is not None) == (kind is AdamW32bit)

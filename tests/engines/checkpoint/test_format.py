@@ -19,7 +19,7 @@ SHARD_BYTES = 40_000
 
 @pytest.fixture(scope="module")
 def checkpoint(tmp_path_factory):
-    """Step 3 of a run on ZeRO-3 that takes the examples in file order, at a constant rate."""
+    """Step 3 of a run on ZeRO-3 that takes the examples in file order, at a constant learning rate."""
     folder = tmp_path_factory.mktemp("run")
     settings = {"shuffle": False, "lr_scheduler_type": "constant", "warmup_steps": 0, "weight_decay": 0.0}
     settings |= {"save_steps": 3, "max_shard_megabytes": SHARD_BYTES / 1e6}
@@ -27,7 +27,7 @@ def checkpoint(tmp_path_factory):
     return folder / "checkpoint-3"
 
 
-def test_a_checkpoint_holds_plain_pytorchs_weights_and_moments_as_documented(checkpoint):
+def test_a_checkpoint_holds_plain_pytorchs_weights_and_optimizer_state_as_documented(checkpoint):
     model = tiny.causal_lm("llama_tied")
     adamw = torch.optim.AdamW(model.parameters(), lr=1e-2, eps=1e-4, weight_decay=0)
     plain_training(model, tiny.rows(10), batch_size=4, epochs=1, make_optimizer=lambda _: adamw, max_norm=1.0)
@@ -35,16 +35,16 @@ def test_a_checkpoint_holds_plain_pytorchs_weights_and_moments_as_documented(che
     assert AutoTokenizer.from_pretrained(checkpoint).encode("ab") == tiny.byte_tokenizer().encode("ab")
 
     expected = {
-        f"{name}/{moment}": adamw.state[parameter][moment].flatten()
+        f"{name}/{kind}": adamw.state[parameter][kind].flatten()
         for name, parameter in model.named_parameters()
-        for moment in ("exp_avg", "exp_avg_sq")
+        for kind in ("exp_avg", "exp_avg_sq")
     }
-    moments = {key: torch.full_like(values, torch.nan) for key, values in expected.items()}
+    optimizer_state = {key: torch.full_like(values, torch.nan) for key, values in expected.items()}
     for path in checkpoint.glob("optimizer/*"):
         for key, values in load_file(path).items():
             owner, _, bounds = key.rpartition("/")
-            moments[owner][slice(*map(int, bounds.split(":")))] = values
-    torch.testing.assert_close(moments, expected, atol=1e-6, rtol=1e-4)
+            optimizer_state[owner][slice(*map(int, bounds.split(":")))] = values
+    torch.testing.assert_close(optimizer_state, expected, atol=1e-6, rtol=1e-4)
 
 
 def test_a_checkpoint_describes_itself_and_holds_no_pickle(checkpoint):

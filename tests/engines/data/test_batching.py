@@ -1,4 +1,4 @@
-"""The order of examples, and how a step is shared out."""
+"""The order of examples, and how a step is split into micro-batches."""
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -31,7 +31,7 @@ def test_every_example_is_equally_likely_to_come_first():
     st.integers(1, 5),
     st.builds(MicroBatchLimits, st.integers(1, 400), st.none() | st.integers(1, 8), st.booleans(), st.integers(0, 64)),
 )
-def test_a_step_is_shared_whole_evenly_and_within_the_limits(lengths, ranks, limits):
+def test_a_step_is_split_evenly_and_within_the_limits(lengths, ranks, limits):
     plans = assign_micro_batches(lengths, ranks, limits)
     assert sorted(index for plan in plans for micro in plan for index in micro) == list(range(len(lengths)))
     assert len({len(plan) for plan in plans}) == 1

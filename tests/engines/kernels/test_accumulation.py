@@ -34,7 +34,7 @@ def test_a_steps_gradient_matches_autograds_and_is_nearly_as_exact_in_bf16(name,
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_a_product_starts_a_sum_or_adds_to_one_across_blocks(dtype, device):
+def test_a_matmul_starts_a_sum_or_adds_to_one_across_blocks(dtype, device):
     left, right = (torch.randint(-3, 4, shape, device=device).to(dtype) for shape in ((1100, 4), (4, 1024)))
     total = accumulation.add_matmul(None, left, right)
     assert accumulation.add_matmul(total, left, right, scale=0.5) is total

@@ -162,7 +162,7 @@ def test_a_callers_loss_can_take_a_gradients_gradient(tmp_path):
 def kept_bytes(tokens, vocabulary=1000, **settings):
     """What a forward pass over one document keeps for the backward pass, weights aside."""
     model = tiny.causal_lm(vocab_size=vocabulary, max_position_embeddings=tokens)
-    objective, collation = prepared(model, **settings)
+    objective, collator = prepared(model, **settings)
     kept = {}
 
     def note(tensor):
@@ -170,7 +170,7 @@ def kept_bytes(tokens, vocabulary=1000, **settings):
         return tensor
 
     with objective.active(model), torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        objective.compute_loss(model, collation.collate([{"input_ids": torch.arange(tokens) % 256}], [0]))
+        objective.compute_loss(model, collator.collate([{"input_ids": torch.arange(tokens) % 256}], [0]))
     weights = {parameter.untyped_storage().data_ptr() for parameter in model.parameters()}
     return sum(tensor.untyped_storage().nbytes() for place, tensor in kept.items() if place not in weights)
 
@@ -183,16 +183,16 @@ def test_memory_grows_linearly_with_a_document_and_not_with_the_vocabulary():
 
 
 @pytest.mark.parametrize("share", [0.1, 0.5])
-def test_dropout_drops_its_share_independently_and_follows_the_seed(share):
+def test_dropout_drops_its_fraction_independently_and_follows_the_seed(share):
     values = torch.ones(999, 1001, requires_grad=True)
     torch.manual_seed(0)
     first, second = ops.dropout(values, share), ops.dropout(values, share)
     torch.testing.assert_close(first.unique(), torch.nn.functional.dropout(values, share).unique())
     assert torch.equal(torch.autograd.grad(first.sum(), values)[0], first)
     dropped, again = first.flatten() == 0, second.flatten() == 0
-    shares = [mask.float().mean().item() for mask in (dropped, dropped & again, dropped[1:] & dropped[:-1])]
+    fractions = [mask.float().mean().item() for mask in (dropped, dropped & again, dropped[1:] & dropped[:-1])]
     # Four standard deviations, at the most.
-    assert shares == pytest.approx([share, share**2, share**2], abs=0.002)
+    assert fractions == pytest.approx([share, share**2, share**2], abs=0.002)
     torch.manual_seed(0)
     assert torch.equal(ops.dropout(values, share), first)
 

@@ -1,4 +1,4 @@
-"""The two ends of a cut under delta compression."""
+"""The two ends of a link under delta compression."""
 
 import math
 import shutil
@@ -76,14 +76,14 @@ def test_the_error_shrinks_with_the_change_and_does_not_add_up():
     assert max(errors) < 0.03
 
 
-def test_the_memory_has_two_bytes_for_each_real_value_and_leaves_no_file(tmp_path):
+def test_the_activation_buffer_has_two_bytes_for_each_real_value_and_leaves_no_file(tmp_path):
     memory = ActivationBuffer(LENGTHS, CHANNELS, 16, tmp_path)
     assert memory.size == 2 * sum(LENGTHS.values()) * CHANNELS
     assert ActivationBuffer({0: 1000}, 64, 4, tmp_path).size == 1000 * 64 // 2 + 2 * 64
     assert not any(tmp_path.iterdir())
 
 
-def test_a_memory_that_the_disk_cannot_hold_is_refused_with_its_size(tmp_path):
+def test_an_activation_buffer_that_the_disk_cannot_hold_is_refused_with_its_size(tmp_path):
     tokens = shutil.disk_usage(tmp_path).total
     with pytest.raises(UsageError, match=f"needs {tokens * 2 * 768 / 1e9:,.3f} GB.*--compression_memory_dir"):
         ActivationBuffer({0: tokens}, 768, 16, tmp_path)

@@ -14,7 +14,7 @@ from engines.data.microbatches import MicroBatchLimits, assign_micro_batches
 from engines.kernels.attention import packed, sdpa
 from engines.objectives.rope import LengthDependentRope
 from tests.support import tiny
-from tests.support.parity import PLAIN, RATE, prepared
+from tests.support.parity import LR, PLAIN, prepared
 from tests.support.reference import assert_same_curve, plain_training, sgd, token_losses
 
 SIZES = {
@@ -48,7 +48,7 @@ def full_sized(model_type, auto_class=transformers.AutoModelForCausalLM, **chang
 
 
 def assert_trains_like_plain_pytorch(model, folder, **settings):
-    expected = plain_training(copy.deepcopy(model), tiny.rows(5), batch_size=4, epochs=2, make_optimizer=sgd(RATE))
+    expected = plain_training(copy.deepcopy(model), tiny.rows(5), batch_size=4, epochs=2, make_optimizer=sgd(LR))
     settings = engines.Settings(**PLAIN, bf16=False, output_dir=folder, **settings)
     assert_same_curve(engines.train_clm(model, tiny.rows(5), settings).history, expected, 1e-4)
 
@@ -127,8 +127,8 @@ def test_the_fused_loss_scales_the_logits_as_the_model_does(model_type, scaling,
 
 def test_a_leak_is_found_however_small(caplog):
     mamba = {"mamba_d_ssm": 32, "mamba_n_heads": 4, "mamba_d_head": 8, "mamba_d_state": 4}
-    objective, collation = prepared(build("falcon_h1", **mamba, ssm_out_multiplier=1e-9, lm_head_multiplier=0.25))
-    assert (collation.packed, objective.fuses_loss) == (False, True)
+    objective, collator = prepared(build("falcon_h1", **mamba, ssm_out_multiplier=1e-9, lm_head_multiplier=0.25))
+    assert (collator.packed, objective.fuses_loss) == (False, True)
     assert "packed documents apart" in caplog.text
 
 
@@ -204,12 +204,12 @@ GRANITE_4_H_TINY = {
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_full_sized_model_keeps_the_fused_loss_and_shares_micro_batches(model_type, changes, packs):
-    objective, collation = prepared(full_sized(model_type, **changes))
-    assert (collation.packed, objective.fuses_loss, collation.longest_shared) == (packs, True, None)
+    objective, collator = prepared(full_sized(model_type, **changes))
+    assert (collator.packed, objective.fuses_loss, collator.longest_shared) == (packs, True, None)
 
 
 def test_a_multimodal_class_is_tried_on_text():
     # Its vision tower has a RoPE too, whose positions mean something else.
     model = full_sized("qwen3_vl", transformers.AutoModelForImageTextToText)
-    _, collation = prepared(model, packing=True, fused_loss=True, fused_layers=True)
-    assert (collation.packed, collation.longest_shared) == (True, None)
+    _, collator = prepared(model, packing=True, fused_loss=True, fused_layers=True)
+    assert (collator.packed, collator.longest_shared) == (True, None)

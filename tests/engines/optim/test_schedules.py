@@ -1,4 +1,4 @@
-"""The rate of each step, against Hugging Face's schedules and DeepSpeed's engine."""
+"""The learning rate of each step, against Hugging Face's schedules and DeepSpeed's engine."""
 
 import math
 
@@ -13,7 +13,7 @@ from tests.support.ranks import on_ranks
 STEPS, PEAK = 12, 1e-3
 
 
-def rates(folder, **settings):
+def learning_rates(folder, **settings):
     common = {"max_steps": STEPS, "learning_rate": PEAK, "save_steps": 0, "bf16": False, "output_dir": folder}
     train = engines.train_clm_ds if "deepspeed" in settings else engines.train_clm
     result = train(tiny.causal_lm(), tiny.rows(3)[1:], engines.Settings(**common | settings))
@@ -31,7 +31,7 @@ def rates(folder, **settings):
         ({"lr_scheduler_type": "constant", "warmup_steps": 3}, "constant_with_warmup", 3),
     ],
 )
-def test_the_rate_follows_hugging_faces_curve(settings, name, warmup, tmp_path):
+def test_the_learning_rate_follows_hugging_faces_curve(settings, name, warmup, tmp_path):
     optimizer = torch.optim.SGD([torch.zeros(1)], lr=PEAK)
     scheduler = transformers.get_scheduler(name, optimizer, warmup, STEPS)
     expected = []
@@ -39,25 +39,25 @@ def test_the_rate_follows_hugging_faces_curve(settings, name, warmup, tmp_path):
         expected += scheduler.get_last_lr()
         optimizer.step()
         scheduler.step()
-    assert rates(tmp_path, **settings) == pytest.approx(expected, rel=1e-9)
+    assert learning_rates(tmp_path, **settings) == pytest.approx(expected, rel=1e-9)
 
 
 def test_the_flags_set_both_ends_of_the_cosine(tmp_path):
     rising = [1e-6 + (PEAK - 1e-6) * step / 4 for step in range(4)]
     falling = [1e-5 + (PEAK - 1e-5) * (1 + math.cos(math.pi * step / 8)) / 2 for step in range(8)]
-    assert rates(tmp_path, warmup_steps=4, warmup_lr_init=1e-6, min_lr=1e-5) == pytest.approx(rising + falling)
+    assert learning_rates(tmp_path, warmup_steps=4, warmup_lr_init=1e-6, min_lr=1e-5) == pytest.approx(rising + falling)
 
 
 def test_a_floor_above_the_peak_is_refused(tmp_path):
     with pytest.raises(engines.UsageError, match=r"--min_lr 0.01 is above the peak, --learning_rate 0.001"):
-        rates(tmp_path, min_lr=1e-2)
+        learning_rates(tmp_path, min_lr=1e-2)
 
 
 def ours_and_deepspeeds(scheduler, folder):
     import deepspeed
 
     config = {"zero_optimization": {"stage": 1, "reduce_bucket_size": 5000}, "scheduler": scheduler}
-    ours = rates(folder, deepspeed=config)
+    ours = learning_rates(folder, deepspeed=config)
     model = torch.nn.Linear(2, 2)
     optimizer = torch.optim.AdamW(model.parameters(), lr=PEAK)
     engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config | {"train_batch_size": 1})
@@ -78,6 +78,6 @@ def ours_and_deepspeeds(scheduler, folder):
     ],
     ids=lambda scheduler: scheduler["type"],
 )
-def test_a_jsons_own_scheduler_gives_the_rates_that_deepspeed_would(scheduler, tmp_path):
+def test_a_jsons_own_scheduler_gives_the_learning_rates_that_deepspeed_would(scheduler, tmp_path):
     ((ours, theirs),) = on_ranks(1, ours_and_deepspeeds, scheduler, tmp_path)
     assert ours == pytest.approx(theirs, rel=1e-9)

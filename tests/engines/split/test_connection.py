@@ -1,4 +1,4 @@
-"""The wire between two programs, on loopback."""
+"""The connection between two programs, on loopback."""
 
 import socket
 from concurrent.futures import ThreadPoolExecutor
@@ -12,18 +12,18 @@ from engines.split.address import Address
 from engines.split.connection import Connection, PeerClosed, Timeouts
 from tests.support.hosts import free_port
 
-PATIENCE = Timeouts(silence=30, waiting=60)
+TIMEOUTS = Timeouts(silence=30, waiting=60)
 
 
-def test_messages_of_any_size_arrive_whole_in_their_lanes_and_before_the_farewell():
+def test_messages_of_any_size_arrive_whole_in_their_lanes_and_before_the_close():
     address = Address("127.0.0.1", free_port())
     with ThreadPoolExecutor() as pool:
-        listening = pool.submit(Connection.listen, address, PATIENCE)
-        edge, cloud = Connection.connect(address, PATIENCE), listening.result()
+        listening = pool.submit(Connection.listen, address, TIMEOUTS)
+        edge, cloud = Connection.connect(address, TIMEOUTS), listening.result()
     with pytest.raises(TrainingFailed, match="no cloud that is free"):
         Connection.connect(address, Timeouts(silence=30, waiting=0))
     with pytest.raises(UsageError, match="Address already in use"):
-        Connection.listen(address, PATIENCE)
+        Connection.listen(address, TIMEOUTS)
     # The store itself takes no more than 8 MiB at a time.
     payloads = [torch.randint(256, (size,), dtype=torch.uint8) for size in (12_000_001, 0, 4_000_000, 1)]
     for number, payload in enumerate(payloads):

@@ -14,14 +14,14 @@ from tests.support.parity import prepared
 
 @pytest.mark.parametrize("recomputes", [False, True])
 @pytest.mark.parametrize("name", ["llama", "gpt_neox", "gemma"])
-def test_a_trial_of_three_layers_with_no_values_finds_the_peak_of_a_real_pass(name, recomputes):
+def test_a_trial_of_three_layers_with_no_values_finds_the_peak_of_a_real_micro_batch(name, recomputes):
     model, lengths = tiny.causal_lm(name, num_hidden_layers=8).train(), (200, 90)
     trial = Activations(MetaModel(model, 200), Settings(), is_clm=True)
     expected = trial.peak(Pass(lengths, torch.float32, is_autocast=False, recomputes=recomputes))
     if recomputes:
         enable_activation_checkpointing(model)
-    objective, collation = prepared(model)
-    batch = collation.collate([{"input_ids": [1] * length} for length in lengths], range(2))
+    objective, collator = prepared(model)
+    batch = collator.collate([{"input_ids": [1] * length} for length in lengths], range(2))
     with objective.active(model), torch.profiler.profile(profile_memory=True) as profile:
         objective.compute_loss(model, batch).loss.backward()
     events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())

@@ -66,8 +66,8 @@ def test_a_saved_folder_gives_plain_timm_the_same_model(architecture, size, argu
     (out := tmp_path / "out").mkdir()
     handle.format.write_files(out, torch.float32)
     save_file(handle.format.to_stored(model.state_dict()), out / "model.safetensors")
-    plain, pictures = images.load_model(out), torch.randn(2, 3, size, size)
-    assert plain(pictures).equal(model(pictures))
+    plain, batch = images.load_model(out), torch.randn(2, 3, size, size)
+    assert plain(batch).equal(model(batch))
     assert timm.data.resolve_model_data_config(plain)["input_size"] == (3, size, size)
     assert ImageModel.named(str(out)).class_names == ("a", "b", "c")
 

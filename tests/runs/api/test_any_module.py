@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import engines
 from tests.support import classifiers, tiny
-from tests.support.classifier_runs import PLAIN, RATE
+from tests.support.classifier_runs import LR, PLAIN
 from tests.support.ranks import on_ranks
 from tests.support.reference import assert_same_curve, assert_same_weights
 
@@ -64,7 +64,7 @@ def test_every_form_of_example_matches_plain_pytorch(form, tmp_path):
         inputs, labels = collate_by_hand(pairs)
         return cross_entropy(model(inputs), labels)
 
-    assert_same_curve(result.history, classifiers.plain_training(plain, PAIRS, loss_of, rate=RATE))
+    assert_same_curve(result.history, classifiers.plain_training(plain, PAIRS, loss_of, lr=LR))
     assert result.model is model
     assert_same_weights(model.state_dict(), plain.state_dict())
 
@@ -91,7 +91,7 @@ def test_batch_norm_bears_a_step_of_one_example(tmp_path):
         return cross_entropy(model.train(len(pairs) > 1)(inputs), labels)
 
     result = engines.train(model, PAIRS, settings(tmp_path))
-    assert_same_curve(result.history, classifiers.plain_training(plain, PAIRS, loss_of, rate=RATE))
+    assert_same_curve(result.history, classifiers.plain_training(plain, PAIRS, loss_of, lr=LR))
     assert_same_weights(model.state_dict(), plain.state_dict())
 
 
@@ -125,7 +125,7 @@ def scores():
     return [all_scores(None), *on_ranks(2, all_scores, None)]
 
 
-def answers(case):
+def labels_and_logits(case):
     with torch.no_grad():
         logits = classifiers.logits_alone(
             classifiers.classifier("bert", CASES[case][1], initializer_range=0.5), _rows(case)
@@ -134,14 +134,14 @@ def answers(case):
 
 
 def assert_scores(scores, case, expected):
-    for figures in scores:
-        assert figures[case]["eval_samples"] == 129
-        assert {name: figures[case][f"eval_{name}"] for name in expected} == pytest.approx(expected, rel=1e-4)
+    for reported in scores:
+        assert reported[case]["eval_samples"] == 129
+        assert {name: reported[case][f"eval_{name}"] for name in expected} == pytest.approx(expected, rel=1e-4)
 
 
 @pytest.mark.parametrize(("case", "average"), [("two", "binary"), ("seven", "macro")])
 def test_class_metrics_agree_with_scikit_learn_on_one_rank_and_two(scores, case, average):
-    truth, logits = answers(case)
+    truth, logits = labels_and_logits(case)
     predicted = logits.argmax(dim=1)
     assert len(predicted.unique()) > 1
     rates = metrics.precision_recall_fscore_support(truth, predicted, average=average, zero_division=0)
@@ -154,15 +154,15 @@ def test_class_metrics_agree_with_scikit_learn_on_one_rank_and_two(scores, case,
 
     names = [f"LABEL_{number}" for number in range(logits.shape[1])]
     report = metrics.classification_report(truth, predicted, target_names=names, output_dict=True, zero_division=0)
-    for figures in scores:
-        confusion, per_class = figures[case]["eval_confusion_matrix"], figures[case]["eval_per_class"]
-        matrix = [[confusion[actual].get(answer, 0) for answer in names] for actual in names]
+    for reported in scores:
+        confusion, per_class = reported[case]["eval_confusion_matrix"], reported[case]["eval_per_class"]
+        matrix = [[confusion[actual].get(guess, 0) for guess in names] for actual in names]
         assert matrix == metrics.confusion_matrix(truth, predicted).tolist()
         assert [list(per_class[name].values()) for name in names] == [list(report[name].values()) for name in names]
 
 
 def test_multi_label_metrics_agree_with_scikit_learn_on_one_rank_and_two(scores):
-    truth, logits = answers("multi")
+    truth, logits = labels_and_logits("multi")
     expected = {
         "accuracy": metrics.accuracy_score(truth, logits > 0),
         "f1": metrics.f1_score(truth, logits > 0, average="macro"),
@@ -172,7 +172,7 @@ def test_multi_label_metrics_agree_with_scikit_learn_on_one_rank_and_two(scores)
 
 
 def test_regression_metrics_agree_with_scipy_on_one_rank_and_two(scores):
-    truth, logits = answers("value")
+    truth, logits = labels_and_logits("value")
     expected = {"pearson": stats.pearsonr(truth, logits[:, 0])[0], "spearmanr": stats.spearmanr(truth, logits[:, 0])[0]}
     expected |= {"mse": metrics.mean_squared_error(truth, logits), "mae": metrics.mean_absolute_error(truth, logits)}
     assert_scores(scores, "value", expected | {"loss": expected["mse"]})
@@ -195,8 +195,8 @@ def test_a_callers_loss_may_serve_a_task_with_no_metrics():
     def loss_fn(outputs, labels, model):
         return (outputs - labels[:, :3]).abs().mean()
 
-    figures = engines.evaluate(Net(), TensorDataset(X, X), FP32, loss_fn=loss_fn)
-    assert figures == {"eval_loss": pytest.approx(loss_fn(Net()(X), X, None).item()), "eval_samples": 9}
+    reported = engines.evaluate(Net(), TensorDataset(X, X), FP32, loss_fn=loss_fn)
+    assert reported == {"eval_loss": pytest.approx(loss_fn(Net()(X), X, None).item()), "eval_samples": 9}
 
 
 @pytest.mark.parametrize("change", [{"class_weights": [1, 1, 2]}, {"label_smoothing": 0.1}], ids=str)

@@ -16,7 +16,7 @@ import engines
 from tests.support import classifiers, tiny
 from tests.support.reference import assert_same_curve, assert_same_weights, plain_training, sgd
 
-RATE = 0.3
+LR = 0.3
 X = torch.randn(9, 5, generator=torch.Generator().manual_seed(0))
 Y = torch.tensor([0, 2, 1, 1, 0, 2, 2, 1, 0])
 PAIRS = list(zip(X, Y, strict=True))
@@ -26,7 +26,7 @@ WEIGHTS = torch.tensor([1.0, 5.0, 0.5])
 @pytest.fixture
 def settings(tmp_path):
     """Steps of four examples, in uneven micro-batches."""
-    plain = {"optim": "sgd", "learning_rate": RATE, "lr_scheduler_type": "constant", "max_grad_norm": 0}
+    plain = {"optim": "sgd", "learning_rate": LR, "lr_scheduler_type": "constant", "max_grad_norm": 0}
     batch = {"global_batch_size": 4, "per_device_train_batch_size": 3, "num_train_epochs": 2, "shuffle": False}
     return lambda **changes: engines.Settings(output_dir=tmp_path / "run", bf16=False, **plain | batch | changes)
 
@@ -40,7 +40,7 @@ def plain_curve(model, pairs, loss_of):
     def loss(model, rows):
         return loss_of(model, *map(torch.stack, zip(*rows, strict=True)))
 
-    return classifiers.plain_training(model, pairs, loss, rate=RATE)
+    return classifiers.plain_training(model, pairs, loss, lr=LR)
 
 
 def focal(logits, labels):
@@ -101,7 +101,7 @@ def test_a_subclass_of_a_transformers_model_keeps_its_own_loss(settings):
         return focal(classifiers.logits_alone(model, rows), classifiers.labels_of(rows))
 
     result = engines.train(model, rows, settings(num_train_epochs=1))
-    assert_same_curve(result.history, classifiers.plain_training(plain, rows, loss, rate=RATE, epochs=1))
+    assert_same_curve(result.history, classifiers.plain_training(plain, rows, loss, lr=LR, epochs=1))
 
 
 def test_a_loss_that_stays_empty_for_want_of_labels_is_reported(settings, caplog):
@@ -167,7 +167,7 @@ def test_a_criterion_does_not_broadcast_labels_against_a_column_of_logits(settin
 def test_a_criterion_of_a_language_model_is_given_next_tokens(settings):
     rows, model, plain = tiny.rows(8), tiny.causal_lm(), tiny.causal_lm()
     result = engines.train_clm(model, rows, settings(), loss_fn=nn.CrossEntropyLoss())
-    assert_same_curve(result.history, plain_training(plain, rows, batch_size=4, epochs=2, make_optimizer=sgd(RATE)))
+    assert_same_curve(result.history, plain_training(plain, rows, batch_size=4, epochs=2, make_optimizer=sgd(LR)))
 
 
 @pytest.mark.parametrize(("loss_fn", "cause"), [(nn.CrossEntropyLoss, "an instance"), (nn.Bilinear(3, 1, 1), "saved")])
@@ -212,7 +212,7 @@ def test_a_collator_of_transformers_pads_every_set_and_is_spared_the_raw_text(se
         return cross_entropy(classifiers.logits_alone(model, rows), classifiers.labels_of(rows))
 
     result = engines.train(model, rows, settings(num_train_epochs=1), eval_data=rows, data_collator=collator)
-    assert_same_curve(result.history, classifiers.plain_training(plain, plain_rows, loss, rate=RATE, epochs=1))
+    assert_same_curve(result.history, classifiers.plain_training(plain, plain_rows, loss, lr=LR, epochs=1))
     assert result.metrics["eval_loss"] == pytest.approx(loss(plain, plain_rows).item(), rel=1e-4)
 
 
@@ -222,7 +222,7 @@ def test_a_collator_may_make_the_tokens(settings):
     model, plain = tiny.causal_lm(), tiny.causal_lm()
     collate = functools.partial(tokenizer, padding=True, return_tensors="pt")
     engines.train_clm(model, texts, settings(), data_collator=collate)
-    plain_training(plain, rows, batch_size=4, epochs=2, make_optimizer=sgd(RATE))
+    plain_training(plain, rows, batch_size=4, epochs=2, make_optimizer=sgd(LR))
     assert_same_weights(model.state_dict(), plain.state_dict())
 
 
@@ -237,7 +237,7 @@ def test_a_timm_scheduler_counts_steps(t_in_epochs, settings, caplog):
         return CosineLRScheduler(optimizer, t_initial=total_steps, t_in_epochs=t_in_epochs)
 
     result = engines.train(linear(), PAIRS, settings(), scheduler=cosine)
-    expected = RATE * (1 + torch.cos(torch.pi * torch.arange(6) / 6)) / 2
+    expected = LR * (1 + torch.cos(torch.pi * torch.arange(6) / 6)) / 2
     assert [line["learning_rate"] for line in result.history] == pytest.approx(expected.tolist(), rel=1e-5)
     assert ("are taken as steps" in caplog.text) == t_in_epochs
 

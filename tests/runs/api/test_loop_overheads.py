@@ -130,7 +130,7 @@ def test_a_run_that_finishes_early_never_meets_the_error_of_the_step_after(tmp_p
     assert saved_steps(tmp_path) == [2]
 
 
-class SpoilsTheJournal(engines.Callback):
+class BreaksTheEventLog(engines.Callback):
     """It also holds a collective, which every rank must reach."""
 
     def __init__(self, folder):
@@ -144,7 +144,7 @@ class SpoilsTheJournal(engines.Callback):
 
 
 def test_a_failed_write_of_a_steps_record_ends_all_ranks_with_the_cause(tmp_path):
-    with Ranks(2, train, "ddp", tmp_path, None, {"callbacks": [SpoilsTheJournal(tmp_path)]}) as ranks:
+    with Ranks(2, train, "ddp", tmp_path, None, {"callbacks": [BreaksTheEventLog(tmp_path)]}) as ranks:
         errors = ranks.outcomes(timeout=100)
     assert all(isinstance(error, engines.TrainingFailed) and "could not write" in str(error) for error in errors)
     assert saved_steps(tmp_path) == []

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, IterableDataset, WeightedRandomSampler
 import engines
 from tests.support import tiny
 from tests.support.layouts import train_on
-from tests.support.parity import PLAIN, RATE
+from tests.support.parity import LR, PLAIN
 from tests.support.ranks import on_ranks
 from tests.support.reference import assert_same_curve, assert_same_weights, loss_of_each_example, plain_training, sgd
 
@@ -30,7 +30,7 @@ def train(folder, model=None, data=None, extras=None, **settings):
 
 def plain(model=None, rows=None):
     model = model or tiny.causal_lm()
-    return plain_training(model, rows or tiny.rows(10), batch_size=4, epochs=2, make_optimizer=sgd(RATE))
+    return plain_training(model, rows or tiny.rows(10), batch_size=4, epochs=2, make_optimizer=sgd(LR))
 
 
 def padded(rows):
@@ -86,7 +86,7 @@ def test_a_callers_mean_is_weighted_by_its_batchs_count(layout, tmp_path):
 def test_a_callers_sum_is_divided_by_the_count_of_all_ranks(layout, tmp_path):
     history, _ = on_ranks(2, with_a_loss, layout, tmp_path, loss_of_each_example)
     model, expected = tiny.causal_lm(), []
-    optimizer = torch.optim.SGD(model.parameters(), lr=RATE)
+    optimizer = torch.optim.SGD(model.parameters(), lr=LR)
     for batch in map(dict, [*DataLoader(tiny.rows(10), batch_size=4, collate_fn=padded)] * 2):
         labels = batch.pop("labels")
         total, count = loss_of_each_example(model(**batch), labels, model)
@@ -124,7 +124,7 @@ def with_any_module(layout, folder):
 
 
 @pytest.mark.parametrize("layout", ["ddp", "zero1", "zero2", "zero3"])
-def test_any_module_trains_from_rank_0s_weights_and_comes_back_whole(layout, tmp_path):
+def test_any_module_trains_from_rank_0s_weights_and_comes_back_unsharded(layout, tmp_path):
     model, saved = Bigram(), Bigram(seed=5)
     expected = plain(model)
     for history, weights in on_ranks(2, with_any_module, layout, tmp_path):
@@ -162,7 +162,7 @@ def finished_early(folder):
 
 
 def test_a_callback_on_one_rank_finishes_the_run_on_all(tmp_path):
-    assert [figures["step"] for figures in on_ranks(2, finished_early, tmp_path)] == [2, 2]
+    assert [metrics["step"] for metrics in on_ranks(2, finished_early, tmp_path)] == [2, 2]
 
 
 def test_the_callers_generators_and_modes_are_left_as_they_were(tmp_path):

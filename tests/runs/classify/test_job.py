@@ -19,28 +19,28 @@ def read_json(path):
 
 
 def test_the_saved_model_gives_the_reported_scores_with_plain_transformers(trained):
-    figures, rows = read_json(trained / "run/all_results.json"), tickets(11, start=100)[1:]
+    metrics, rows = read_json(trained / "run/all_results.json"), tickets(11, start=100)[1:]
     names = read_json(trained / "run/config.json")["id2label"]
     assert names == {"0": "billing", "1": "bug", "2": "shipping"}
     logits = plain_logits(trained / "run", [row[1] for row in rows], truncation=True, max_length=16)
     truth = torch.tensor([list(names.values()).index(row[3]) for row in rows])
-    assert figures["test_loss"] == pytest.approx(cross_entropy(logits, truth).item(), rel=1e-4)
-    assert figures["test_confusion_matrix"] == {
+    assert metrics["test_loss"] == pytest.approx(cross_entropy(logits, truth).item(), rel=1e-4)
+    assert metrics["test_confusion_matrix"] == {
         "billing": {"billing": 6},
         "bug": {"bug": 3},
         "shipping": {"shipping": 2},
     }
-    assert (figures["train_samples"], figures["eval_samples"], figures["test_samples"]) == (36, 12, 11)
+    assert (metrics["train_samples"], metrics["eval_samples"], metrics["test_samples"]) == (36, 12, 11)
 
 
 def test_the_test_set_is_scored_with_the_best_model(trained):
-    figures = read_json(trained / "run/all_results.json")
+    metrics = read_json(trained / "run/all_results.json")
     lines = map(json.loads, (trained / "run/metrics.jsonl").read_text().splitlines())
     evaluations = [line for line in lines if "eval_loss" in line]
     best = max(evaluations, key=lambda line: line["eval_accuracy"])
     assert len(evaluations) == 4
-    assert figures["best_step"] == best["step"] < figures["step"]
-    assert figures["eval_loss"] == pytest.approx(best["eval_loss"])
+    assert metrics["best_step"] == best["step"] < metrics["step"]
+    assert metrics["eval_loss"] == pytest.approx(best["eval_loss"])
 
 
 def test_a_run_ends_with_its_size_speed_and_memory(trained):
@@ -72,9 +72,9 @@ def test_evaluation_alone_reads_the_data_as_the_model_was_trained(trained, tmp_p
         "--target_metric",
         "loss=0",
     )
-    figures = read_json(tmp_path / "out/all_results.json")
-    assert figures["eval_confusion_matrix"] == {"bug": {"bug": 3}, "shipping": {"shipping": 2}}
-    assert figures["test_loss"] == pytest.approx(read_json(trained / "run/all_results.json")["test_loss"], rel=1e-5)
+    metrics = read_json(tmp_path / "out/all_results.json")
+    assert metrics["eval_confusion_matrix"] == {"bug": {"bug": 3}, "shipping": {"shipping": 2}}
+    assert metrics["test_loss"] == pytest.approx(read_json(trained / "run/all_results.json")["test_loss"], rel=1e-5)
     assert statuses == [1]
     assert "--target_metric is missed: eval_loss is" in output
 

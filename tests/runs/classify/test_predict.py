@@ -1,4 +1,4 @@
-"""`finetune predict`: the input's own rows, in its order, with the answers that plain transformers gives."""
+"""`finetune predict`: the input's own rows, in its order, with the predictions that plain transformers gives."""
 
 import csv
 import json
@@ -32,7 +32,7 @@ def read_jsonl(path):
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
-def test_answers_stand_beside_the_inputs_own_columns_in_its_order(ranks, trained, tmp_path):
+def test_predictions_stand_beside_the_inputs_own_columns_in_its_order(ranks, trained, tmp_path):
     """There are more rows than a rank labels at once. The model's own column and length are used with no flag."""
     header, *rows = tickets(1030, start=200)
     data, out = write_csv(tmp_path / "new.csv", [header, *rows]), tmp_path / "out.csv"
@@ -110,7 +110,7 @@ def test_a_regressor_trained_elsewhere_gives_values_for_pairs(base, tmp_path):
     assert [row["predicted_value"] for row in read_jsonl(tmp_path / "out.jsonl")] == pytest.approx(expected, abs=1e-5)
 
 
-def test_pictures_get_the_answers_of_plain_timm(tmp_path):
+def test_images_get_the_predictions_of_plain_timm(tmp_path):
     import timm
 
     torch.manual_seed(0)
@@ -119,12 +119,12 @@ def test_pictures_get_the_answers_of_plain_timm(tmp_path):
         model, tmp_path / "model", model_config={"label_names": ["a", "b", "c"]}, safe_serialization=True
     )
     (tmp_path / "pictures").mkdir()
-    pictures = [Image.new("RGB", (40, 30), colour) for colour in ("red", "green", "blue")]
-    for number, picture in enumerate(pictures):
-        picture.save(tmp_path / f"pictures/{number}.png")
+    images = [Image.new("RGB", (40, 30), colour) for colour in ("red", "green", "blue")]
+    for number, image in enumerate(images):
+        image.save(tmp_path / f"pictures/{number}.png")
     run(predict, tmp_path / "model", tmp_path / "pictures", "--output_file", tmp_path / "out.jsonl")
     transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
-    best = model(torch.stack([transform(picture) for picture in pictures])).softmax(dim=1).max(dim=1)
+    best = model(torch.stack([transform(image) for image in images])).softmax(dim=1).max(dim=1)
     rows = read_jsonl(tmp_path / "out.jsonl")
     assert [row["path"] for row in rows] == [str(tmp_path / f"pictures/{number}.png") for number in range(3)]
     assert [row["predicted_label"] for row in rows] == ["abc"[number] for number in best.indices]

@@ -32,7 +32,7 @@ def wait_for(condition, ranks, seconds=120):
     return True
 
 
-def assert_all_whole(folder):
+def assert_all_complete(folder):
     for step in saved_steps(folder):
         read_verified(folder / f"checkpoint-{step}", one_device())
     if any(folder.glob("model.safetensors*")):
@@ -57,7 +57,7 @@ def test_a_series_of_kills_ends_with_the_weights_of_the_unbroken_run(layout, tmp
                 ranks.processes[victim].kill()
             inside_saves += any(folder.glob(".incomplete-checkpoint-*"))
             ranks.outcomes(timeout=60)
-        assert_all_whole(folder)
+        assert_all_complete(folder)
     assert inside_saves
     on_ranks(2, train, layout, folder, settings, None, "gpt2_dropout")
     assert_identical(folder, tmp_path / "unbroken")
@@ -71,7 +71,7 @@ def test_a_kill_while_the_final_model_is_written_leaves_none_or_all_of_it(tmp_pa
     for pattern in (".incomplete-model-*/*", "model-*.safetensors"):
         with Ranks(1, train, "ddp", folder, settings) as ranks:
             wait_for(lambda: any(folder.glob(pattern)), ranks)  # noqa: B023 - called at once
-        assert_all_whole(folder)
+        assert_all_complete(folder)
     on_ranks(1, train, "ddp", folder, settings)
     assert_identical(folder, tmp_path / "unbroken")
 
@@ -141,7 +141,7 @@ def test_a_write_error_on_one_rank_ends_all_with_the_cause(tmp_path):
     assert all(isinstance(error, engines.TrainingFailed) and "File too large" in str(error) for error in errors)
     assert str(errors[0]).startswith("on rank 1: could not write")
     assert (saved_steps(tmp_path), status(tmp_path)) == ([2], "failed")
-    assert_all_whole(tmp_path)
+    assert_all_complete(tmp_path)
 
 
 @pytest.fixture

@@ -25,7 +25,7 @@ def with_little_memory(argv):
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_a_job_whose_allocation_fails_says_what_to_change(ranks, tmp_path):
     flags = flags_for(tmp_path)
-    # The logits of one pass alone are over the limit.
+    # The logits of one micro-batch alone are over the limit.
     tiny.save_causal_lm(tmp_path / "base", vocab_size=2_000_000, hidden_size=8, tie_word_embeddings=True)
     more = ["--fused_loss", "false", "--gradient_checkpointing", "--global_batch_size", 2 * ranks, "--max_steps", 1]
     argv = list(map(str, ["clm", *flags, *more, "--output_dir", tmp_path / "run"]))

@@ -26,7 +26,7 @@ from tests.support import adapter_runs, classifier_runs, classifiers, images, pl
 from tests.support.clm_job import flags_for
 from tests.support.layouts import LAYOUTS, train_on
 from tests.support.model_parallel import PIPELINE, TENSOR
-from tests.support.parity import PLAIN, RATE, trained
+from tests.support.parity import LR, PLAIN, trained
 from tests.support.ranks import IS_REHEARSAL, Ranks, gpu_count, on_ranks, run_command
 from tests.support.reference import assert_same_curve, assert_same_weights, plain_training, sgd
 from tests.support.runs import AUTO, Signal, history, status, train
@@ -68,7 +68,7 @@ def in_precision(precision):
 
 def plain_llama():
     model = tiny.causal_lm("llama_tied")
-    return model, plain_training(model, tiny.rows(10), batch_size=4, epochs=2, make_optimizer=sgd(RATE))
+    return model, plain_training(model, tiny.rows(10), batch_size=4, epochs=2, make_optimizer=sgd(LR))
 
 
 class KeptLog(BufferingHandler):
@@ -104,17 +104,18 @@ def test_every_layout_on_a_gpu_matches_plain_pytorch_on_the_cpu(precision, tmp_p
             assert_same_weights(weights, model.state_dict())
 
 
-def with_the_model_cut(folder, settings):
+def model_parallel(folder, settings):
     layouts = [("ddp", TENSOR), ("zero2", TENSOR), ("ddp", PIPELINE), ("zero1", PIPELINE)]
     return [
-        trained(layout, "llama_tied", 10, folder / str(n), settings | cut)[0] for n, (layout, cut) in enumerate(layouts)
+        trained(layout, "llama_tied", 10, folder / str(n), settings | parallelism)[0]
+        for n, (layout, parallelism) in enumerate(layouts)
     ]
 
 
 @pytest.mark.skipif(RANKS < 2, reason="needs two GPUs")
 @pytest.mark.parametrize("precision", TOLERANCES)
 def test_shards_and_stages_on_gpus_match_plain_pytorch_on_the_cpu(precision, tmp_path):
-    for lines in on_gpus(2, with_the_model_cut, tmp_path, in_precision(precision)):
+    for lines in on_gpus(2, model_parallel, tmp_path, in_precision(precision)):
         assert_same_curve(lines, plain_llama()[1], TOLERANCES[precision])
 
 
@@ -146,7 +147,7 @@ def masked_attention(query, key, value, lengths, is_causal, window):
 
 
 def attention_errors(head_size):
-    """Of the output and of each gradient, as a share of the norm that the CPU gives in fp32. And the log."""
+    """Of the output and of each gradient, as a fraction of the norm that the CPU gives in fp32. And the log."""
     # Over 128 tokens, torch may change to another kernel.
     lengths, errors = [150, 1, 23], {}
     inputs = packed.Documents.model_inputs(lengths)
@@ -194,7 +195,7 @@ def with_default_precision(folder, settings):
 @pytest.mark.parametrize("settings", [{}, {"torch_compile": True}], ids=["eager", "compiled"])
 def test_bf16_is_the_default_where_the_gpu_has_it_and_every_kernel_passes_its_trial(settings, tmp_path):
     lines, log, has_bf16 = on_gpus(1, with_default_precision, tmp_path, settings)
-    expected = plain_training(wider_qwen(), tiny.rows(10), batch_size=4, epochs=2, make_optimizer=sgd(RATE))
+    expected = plain_training(wider_qwen(), tiny.rows(10), batch_size=4, epochs=2, make_optimizer=sgd(LR))
     assert_same_curve(lines, expected, 0.02)
     assert ("in bf16" in log) == has_bf16
     assert not failed_trials(log)
@@ -260,7 +261,7 @@ def quantised(folder, bits):
 
 def quantised_with_plain_peft(folder, bits):
     model = plain_peft.adapted(folder / "base", folder / "start", bits)
-    return plain_training(model, adapter_runs.ROWS, batch_size=4, epochs=1, make_optimizer=sgd(adapter_runs.RATE))
+    return plain_training(model, adapter_runs.ROWS, batch_size=4, epochs=1, make_optimizer=sgd(adapter_runs.LR))
 
 
 @pytest.mark.parametrize("bits", [4, 8])
@@ -323,9 +324,7 @@ def test_a_classifier_matches_plain_pytorch_packed_and_padded(tmp_path):
     def loss(model, rows):
         return cross_entropy(classifiers.logits_alone(model, rows), classifiers.labels_of(rows))
 
-    expected = classifiers.plain_training(
-        classifiers.classifier(), classifiers.rows(9), loss, rate=classifier_runs.RATE
-    )
+    expected = classifiers.plain_training(classifiers.classifier(), classifiers.rows(9), loss, lr=classifier_runs.LR)
     for (precision, _), lines in on_gpus(1, classifiers_in_both_precisions, tmp_path).items():
         assert_same_curve(lines, expected, 1e-4 if precision == "fp32" else 0.1)
 
@@ -353,7 +352,7 @@ def test_the_split_job_follows_one_process(tmp_path):
     setup = sides.Setup.of(tmp_path)
     setup.run("run", *sides.PLAIN, "--split_rank", 0, "--split_layer", 1, gpu=True)
     expected = classifiers.plain_training(
-        sides.base_of(setup), setup.rows(), classifiers.loss_of, rate=sides.RATE, max_norm=0.3
+        sides.base_of(setup), setup.rows(), classifiers.loss_of, lr=sides.LR, max_norm=0.3
     )
     assert_same_curve(history(tmp_path / "run"), expected, 1e-4)
 

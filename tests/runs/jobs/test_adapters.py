@@ -29,7 +29,7 @@ def run(base, tmp_path_factory):
     return fine_tune(base, folder, *CHATML, "--lora_r", 4, "--added_special_tokens", *MARKERS)
 
 
-def loss_of_answers(model, tokenizer):
+def loss_of_completions(model, tokenizer):
     losses = []
     for chat in CHATS:
         ids = tokenizer.apply_chat_template(chat["messages"], return_tensors="pt")["input_ids"]
@@ -42,7 +42,7 @@ def loss_of_answers(model, tokenizer):
 
 def test_plain_peft_gives_the_loss_that_the_run_measured_with_added_tokens(run):
     model, tokenizer = AutoPeftModelForCausalLM.from_pretrained(run), AutoTokenizer.from_pretrained(run)
-    assert loss_of_answers(model, tokenizer) == pytest.approx(
+    assert loss_of_completions(model, tokenizer) == pytest.approx(
         read_json(run / "all_results.json")["eval_loss"], rel=1e-5
     )
     rows = {key: value.shape for key, value in plain_peft.saved_weights(run).items() if "lora_" not in key}

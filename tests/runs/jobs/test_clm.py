@@ -39,10 +39,10 @@ def test_a_run_leaves_the_documented_files(flags, expected, tmp_path):
     assert_same_curve(lines, expected)
     assert lines[0].keys() == {"step", "epoch", "loss", "grad_norm", "learning_rate", "tokens"}
     assert [line["step"] for line in lines if "eval_loss" in line] == [2, 3]
-    figures = json.loads((tmp_path / "all_results.json").read_text())
-    assert figures.keys() >= {"train_runtime", "train_tokens_per_second", "peak_memory_bytes", "eval_perplexity"}
-    assert figures["train_loss"] == pytest.approx(sum(line["loss"] for line in expected) / 3)
-    assert (figures["eval_samples"], status(tmp_path), saved_steps(tmp_path)) == (8, "finished", [2, 3])
+    metrics = json.loads((tmp_path / "all_results.json").read_text())
+    assert metrics.keys() >= {"train_runtime", "train_tokens_per_second", "peak_memory_bytes", "eval_perplexity"}
+    assert metrics["train_loss"] == pytest.approx(sum(line["loss"] for line in expected) / 3)
+    assert (metrics["eval_samples"], status(tmp_path), saved_steps(tmp_path)) == (8, "finished", [2, 3])
     assert AutoTokenizer.from_pretrained(tmp_path).chat_template
     assert output.count("step 3/3: loss") == 1
     assert "\r" not in output
@@ -69,7 +69,7 @@ def test_each_bundled_config_matches_plain_pytorch(name, flags, expected, tmp_pa
 )
 def test_other_projects_configs_work_as_they_are(name, shared_data, flags, expected, tmp_path):
     config = ["--deepspeed", shared_data / "launch_configs" / f"{name}.json", "--bf16", "bf16" in name]
-    # WarmupLR starts at its minimum, which makes it the constant rate of the other runs.
+    # WarmupLR starts at its minimum, which makes it the constant learning rate of the other runs.
     schedule = ["--warmup_lr_init", 1e-3]
     assert run_command(2, "clm", *flags, *STEPS, *config, *schedule, "--output_dir", tmp_path)[0] == [0, 0]
     assert_same_curve(history(tmp_path), expected, 0.02 if "bf16" in name else 1e-5)

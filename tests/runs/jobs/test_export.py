@@ -23,7 +23,7 @@ NEW_TOKENS = ("--chat_template", "chatml", "--added_special_tokens", *MARKERS)
 
 
 @pytest.fixture(scope="module")
-def whole(tmp_path_factory):
+def full_run(tmp_path_factory):
     """A run with no adapter, on a base in bf16."""
     folder = tmp_path_factory.mktemp("whole")
     return fine_tune(tiny.save_causal_lm(folder / "base", "llama_tied", torch.bfloat16), folder / "run")
@@ -70,8 +70,8 @@ def test_an_adapter_on_one_side_of_tied_embeddings_is_merged_untied(target, tmp_
     assert len(AutoTokenizer.from_pretrained(tmp_path / "out")) == 257
 
 
-def test_a_merge_is_summed_in_fp32_and_stored_in_the_bases_dtype(whole, tmp_path):
-    base = whole.with_name("base")
+def test_a_merge_is_summed_in_fp32_and_stored_in_the_bases_dtype(full_run, tmp_path):
+    base = full_run.with_name("base")
     checkpoint = fine_tune(base, tmp_path / "run", "--use_peft") / "checkpoint-1"
     expected = plain_peft.adapted(base, checkpoint).merge_and_unload().state_dict()
     for dtype, flags in ((torch.bfloat16, ()), (torch.float16, ("--dtype", "fp16"))):
@@ -79,36 +79,36 @@ def test_a_merge_is_summed_in_fp32_and_stored_in_the_bases_dtype(whole, tmp_path
         assert_same_weights(merged.state_dict(), {key: value.to(dtype) for key, value in expected.items()}, tolerance=0)
 
 
-def test_an_adapter_is_exported_as_one_and_its_card_loads_it(whole, tmp_path, monkeypatch):
-    run = fine_tune(whole.with_name("base"), tmp_path / "run", "--use_peft", "--lora_r", 2)
+def test_an_adapter_is_exported_as_one_and_its_card_loads_it(full_run, tmp_path, monkeypatch):
+    run = fine_tune(full_run.with_name("base"), tmp_path / "run", "--use_peft", "--lora_r", 2)
     out = export(run / "checkpoint-2", tmp_path / "my-adapter")
     assert_same_weights(stored(out), stored(run), tolerance=0)
     card, names = ModelCard.load(out / "README.md"), {}
     assert (card.data.library_name, card.data.pipeline_tag) == ("peft", "text-generation")
     assert f"| eval_loss | {read_json(run / 'all_results.json')['eval_loss']:.5g} |" in card.text
     assert "| lora_r | 2 |" in card.text
-    assert str(whole.parent) not in str(card)
+    assert str(full_run.parent) not in str(card)
     monkeypatch.chdir(tmp_path)
     exec(card.text.split("```python")[1].split("```")[0], names)
     assert isinstance(names["model"], PeftModel)
 
 
-def test_a_checkpoint_becomes_what_the_final_model_would_be(whole, tmp_path):
-    out = export(whole / "checkpoint-2", tmp_path / "out")
-    assert_same_weights(stored(out), stored(whole), tolerance=0)
-    assert read_json(out / "config.json") == read_json(whole / "config.json")
+def test_a_checkpoint_becomes_what_the_final_model_would_be(full_run, tmp_path):
+    out = export(full_run / "checkpoint-2", tmp_path / "out")
+    assert_same_weights(stored(out), stored(full_run), tolerance=0)
+    assert read_json(out / "config.json") == read_json(full_run / "config.json")
     expected = {"README.md", "config.json", "generation_config.json", "model.safetensors", "chat_template.jinja"}
     assert {path.name for path in out.iterdir()} == expected | {"tokenizer.json", "tokenizer_config.json"}
-    assert {path.name for path in export(whole, tmp_path / "final", "--merge").iterdir()} == {
+    assert {path.name for path in export(full_run, tmp_path / "final", "--merge").iterdir()} == {
         p.name for p in out.iterdir()
     }
-    masters = export(whole / "checkpoint-2", tmp_path / "fp32", "--dtype", "float32", "--max_shard_megabytes", 0.04)
-    assert_same_weights(stored(masters), stored(whole / "checkpoint-2"), tolerance=0)
-    assert AutoModelForCausalLM.from_pretrained(masters).dtype == torch.float32
+    in_fp32 = export(full_run / "checkpoint-2", tmp_path / "fp32", "--dtype", "float32", "--max_shard_megabytes", 0.04)
+    assert_same_weights(stored(in_fp32), stored(full_run / "checkpoint-2"), tolerance=0)
+    assert AutoModelForCausalLM.from_pretrained(in_fp32).dtype == torch.float32
 
 
-def test_an_unfinished_run_gives_its_newest_sound_checkpoint(whole, tmp_path):
-    run = shutil.copytree(whole, tmp_path / "run")
+def test_an_unfinished_run_gives_its_newest_valid_checkpoint(full_run, tmp_path):
+    run = shutil.copytree(full_run, tmp_path / "run")
     (run / "model.safetensors").unlink()
     (run / "checkpoint-2/model.safetensors").write_bytes(b"cut short")
     assert_same_weights(stored(export(run, tmp_path / "out", "--dtype", "fp32")), stored(run / "checkpoint-1"), 0)
@@ -116,15 +116,15 @@ def test_an_unfinished_run_gives_its_newest_sound_checkpoint(whole, tmp_path):
         export(run / "checkpoint-2", tmp_path / "other")
 
 
-def test_what_cannot_be_exported_is_refused_and_leaves_nothing(whole, tmp_path):
+def test_what_cannot_be_exported_is_refused_and_leaves_nothing(full_run, tmp_path):
     large = tiny.causal_lm()
     large.lm_head.weight.data[0, 0] = -1e5
     large.save_pretrained(tmp_path / "large")
     for arguments, message in (
-        ((whole, whole), "is in use"),
+        ((full_run, full_run), "is in use"),
         ((tmp_path / "nowhere", tmp_path / "out"), "no such folder"),
         ((tmp_path, tmp_path / "out"), "holds no model"),
-        ((whole, tmp_path / "out", "--dtype", "nf4"), "--dtype must be one of"),
+        ((full_run, tmp_path / "out", "--dtype", "nf4"), "--dtype must be one of"),
         ((tmp_path / "large", tmp_path / "out", "--dtype", "float16"), "lm_head.weight has values too large"),
     ):
         with pytest.raises(engines.UsageError, match=message):

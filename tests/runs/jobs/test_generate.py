@@ -1,4 +1,4 @@
-"""From `finetune clm` to `finetune generate`: a model that has learned four rows gives their answers, and stops."""
+"""From `finetune clm` to `finetune generate`: a model that has learned four rows gives their completions, and stops."""
 
 import io
 import json
@@ -14,9 +14,9 @@ from tests.support import tiny
 from tests.support.chats import assistant, chat, tiny_tokenizer, user
 from tests.support.ranks import on_ranks, run_command
 
-ANSWERS = {"Cat?": "Meow", "A dog?": "Woof woof", "Cow?": "Moo", "And the owl?": "Hoo!"}
-CHATS = [chat(user(question), assistant(answer)) for question, answer in ANSWERS.items()]
-PAIRS = [{"prompt": question, "completion": answer} for question, answer in ANSWERS.items()]
+COMPLETIONS = {"Cat?": "Meow", "A dog?": "Woof woof", "Cow?": "Moo", "And the owl?": "Hoo!"}
+CHATS = [chat(user(question), assistant(completion)) for question, completion in COMPLETIONS.items()]
+PAIRS = [{"prompt": question, "completion": completion} for question, completion in COMPLETIONS.items()]
 OVERFIT = ["--max_steps", 80, "--learning_rate", 0.01, "--bf16", "false", "--save_steps", 70]
 
 
@@ -51,18 +51,18 @@ def _generate(argv, typed, on_terminal):
     return cli.main(["generate", *argv]), sys.stdout.getvalue(), sys.stderr.getvalue()
 
 
-def answers(model, file, *flags):
+def completions(model, file, *flags):
     status, printed, _ = generate(model, "--prompt_file", file, *flags)
     assert status == 0
     return [(line["generated"], line["finish_reason"]) for line in map(json.loads, printed.splitlines())]
 
 
-WHOLE = [(answer, "stop") for answer in ANSWERS.values()]
+FINISHED = [(completion, "stop") for completion in COMPLETIONS.values()]
 
 
 @pytest.fixture(scope="module")
 def gemma_like(tmp_path_factory):
-    """It has also learned that a second turn's answer depends on the first."""
+    """It has also learned that a second turn's completion depends on the first."""
     again = [chat(*row["messages"], user("Again"), assistant(row["messages"][1]["content"] * 2)) for row in CHATS]
     return overfitted(tmp_path_factory.mktemp("gemma"), tiny_tokenizer("gemma"), again)
 
@@ -71,31 +71,31 @@ def gemma_like(tmp_path_factory):
 def test_four_overfitted_chats_are_answered_and_generation_ends_by_itself(template, closer, tmp_path):
     """The tokenizer pads with its EOS. The default template ends a turn with that, and Gemma's with another token."""
     run = overfitted(tmp_path, tiny_tokenizer(template), CHATS)
-    assert answers(run, tmp_path / "rows.jsonl") == WHOLE
+    assert completions(run, tmp_path / "rows.jsonl") == FINISHED
 
     model, tokenizer = AutoModelForCausalLM.from_pretrained(run), AutoTokenizer.from_pretrained(run)
     assert tokenizer.pad_token == tokenizer.eos_token == "</s>"
-    for question, answer in ANSWERS.items():
+    for question, completion in COMPLETIONS.items():
         inputs = tokenizer.apply_chat_template([user(question)], add_generation_prompt=True, return_tensors="pt")
         output = model.generate(**inputs, max_new_tokens=50, do_sample=False)
-        assert tokenizer.decode(output[0, inputs["input_ids"].shape[1] :]) == answer + closer
+        assert tokenizer.decode(output[0, inputs["input_ids"].shape[1] :]) == completion + closer
 
 
 @pytest.mark.parametrize(("template", "flags"), [(None, []), ("chatml", ["--chat_template", "none"])])
 def test_a_model_trained_on_plain_pairs_is_prompted_with_no_template(template, flags, tmp_path):
     run = overfitted(tmp_path, tiny_tokenizer(template), PAIRS, *flags)
-    assert answers(run, tmp_path / "rows.jsonl") == WHOLE
+    assert completions(run, tmp_path / "rows.jsonl") == FINISHED
     assert generate(run, typed="Cat?\nCow?\n")[:2] == (0, "Meow\nMoo\n")
 
 
 def test_an_adapter_and_its_checkpoint_answer_as_trained(tmp_path):
     run = overfitted(tmp_path, tiny_tokenizer("gemma"), CHATS, "--use_peft", "--lora_modules_to_save", "lm_head")
-    (tmp_path / "prompts.txt").write_text("\n\n".join(ANSWERS))
-    assert answers(run, tmp_path / "prompts.txt") == WHOLE
-    assert answers(run / "checkpoint-70", tmp_path / "prompts.txt", "--batch_size", 3) == WHOLE
+    (tmp_path / "prompts.txt").write_text("\n\n".join(COMPLETIONS))
+    assert completions(run, tmp_path / "prompts.txt") == FINISHED
+    assert completions(run / "checkpoint-70", tmp_path / "prompts.txt", "--batch_size", 3) == FINISHED
 
 
-def test_one_prompt_prints_its_answer_alone_from_a_checkpoint_too(gemma_like):
+def test_one_prompt_prints_its_completion_alone_from_a_checkpoint_too(gemma_like):
     assert generate(gemma_like / "checkpoint-70", "--prompt", "A dog?") == (0, "Woof woof\n", "")
     status, printed, messages = generate(gemma_like, "--prompt", "A dog?", "--max_new_tokens", 2)
     assert (status, printed) == (0, "Wo\n")
@@ -120,7 +120,7 @@ def test_sampling_follows_the_seed(gemma_like):
     assert first == same != other
 
 
-def test_a_prompt_near_the_models_limit_does_not_cut_its_neighbours_answers(tmp_path):
+def test_a_prompt_near_the_models_limit_does_not_truncate_its_neighbours_completions(tmp_path):
     model = tiny.save_causal_lm(tmp_path / "model", "gpt2", n_positions=24)
     (tmp_path / "prompts.txt").write_text("short\n" + "long " * 4 + "\nother one\n")
     flags = model, tmp_path / "prompts.txt", "--max_new_tokens", 12
@@ -129,7 +129,7 @@ def test_a_prompt_near_the_models_limit_does_not_cut_its_neighbours_answers(tmp_
     for prompt, room in (("short", 12), ("long " * 4, 4), ("other one", 12)):
         ids = torch.tensor([tokenizer.encode(prompt)])
         expected.append((tokenizer.decode(plain.generate(ids, max_new_tokens=room)[0, ids.shape[1] :]), "length"))
-    assert answers(*flags) == expected
+    assert completions(*flags) == expected
 
 
 def test_bad_flags_are_refused_before_the_weights_are_read(tmp_path):

@@ -17,7 +17,7 @@ from tests.support.runs import history
 MARKUP = """</pre></title><script>alert("x")</script><img src=x onerror='y'>&amp;{{ 7 * 7 }}"""
 
 
-def test_a_language_models_report_has_its_answers_and_a_command_that_repeats_the_run(tmp_path):
+def test_a_language_models_report_has_its_completions_and_a_command_that_repeats_the_run(tmp_path):
     rows = [{"prompt": f"\n{MARKUP} {n}", "completion": f"{n}{MARKUP}"} for n in range(4)]
     (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     (tmp_path / "run.yaml").write_text(f"max_steps: 2\nchat_template: none\noutput_dir: {tmp_path / 'run'}\n")

@@ -19,7 +19,7 @@ from tests.support.runs import history
 
 
 def vision(folder, ranks=1, layout="ddp", status=0, **flags):
-    """Gives all that the job printed. The model, the pictures and the run lie in `folder` unless the flags differ."""
+    """Gives all that the job printed. The model, the images and the run lie in `folder` unless the flags differ."""
     usual = {"model_name_or_path": folder / "base", "data_dir": folder / "pictures", "output_dir": folder / "run"}
     if config := deepspeed_config(layout):
         usual["deepspeed"] = folder / f"{layout}.json"
@@ -47,17 +47,17 @@ def results(run):
 )
 def test_every_layout_matches_plain_pytorch_and_plain_timm_loads_the_result(name, ranks, layout, flags, tmp_path):
     model = images.load_model(images.save_model(tmp_path / "base", name, classes="abc"))
-    pictures = images.save_class_folders(tmp_path / "pictures")
+    examples = images.save_class_folders(tmp_path / "pictures")
     vision(tmp_path, ranks, layout, **PLAIN, **flags)
-    assert_same_curve(history(tmp_path / "run"), plain_training(model, pictures))
+    assert_same_curve(history(tmp_path / "run"), plain_training(model, examples))
     result = images.load_model(tmp_path / "run")
     assert_same_weights(result.state_dict(), model.state_dict())
-    torch.testing.assert_close(result(images.as_batch(pictures, result)[0]), model(images.as_batch(pictures, model)[0]))
+    torch.testing.assert_close(result(images.as_batch(examples, result)[0]), model(images.as_batch(examples, model)[0]))
 
 
 @pytest.mark.parametrize(("ranks", "layout"), [(1, "ddp"), (2, "zero2"), (2, "zero3")])
 def test_lora_matches_plain_peft(ranks, layout, tmp_path):
-    """A run at a rate of 0 gives the adapter and the new head that the other run starts from."""
+    """A run at learning rate 0 gives the adapter and the new head that the other run starts from."""
 
     def with_peft(run):
         base = images.load_model(tmp_path / "base")
@@ -65,12 +65,12 @@ def test_lora_matches_plain_peft(ranks, layout, tmp_path):
         return peft.PeftModel.from_pretrained(base, tmp_path / run, is_trainable=True).eval()
 
     images.save_model(tmp_path / "base")
-    pictures = images.save_class_folders(tmp_path / "pictures")
+    examples = images.save_class_folders(tmp_path / "pictures")
     flags = PLAIN | {"use_peft": True, "lora_r": 2, "lora_alpha": 4}
     vision(tmp_path, **flags | {"learning_rate": 0, "max_steps": 1, "output_dir": tmp_path / "start"})
     vision(tmp_path, ranks, layout, **flags)
     model = with_peft("start")
-    assert_same_curve(history(tmp_path / "run"), plain_training(model, pictures))
+    assert_same_curve(history(tmp_path / "run"), plain_training(model, examples))
     assert_same_weights(*(peft.get_peft_model_state_dict(each) for each in (with_peft("run"), model)))
 
 
@@ -78,7 +78,7 @@ def test_lora_matches_plain_peft(ranks, layout, tmp_path):
     ("ranks", "layout", "flags"), [(1, "ddp", {"use_peft": True}), (2, "ddp", {}), (2, "zero3", {})]
 )
 def test_a_run_with_batch_norm_and_augmentation_resumes_bit_for_bit(ranks, layout, flags, tmp_path):
-    """It resumes in the middle of an epoch, with the pictures moved."""
+    """It resumes in the middle of an epoch, with the images moved."""
     images.save_model(tmp_path / "base", "resnet")
     images.save_class_folders(tmp_path / "pictures")
     flags = flags | {"global_batch_size": 4, "max_steps": 5, "save_steps": 2, "learning_rate": 0.01}
@@ -87,11 +87,11 @@ def test_a_run_with_batch_norm_and_augmentation_resumes_bit_for_bit(ranks, layou
     moved = {"data_dir": shutil.move(tmp_path / "pictures", tmp_path / "moved")}
     resumed = {"resume_from_checkpoint": tmp_path / "run" / "checkpoint-2", "output_dir": tmp_path / "resumed"}
     vision(tmp_path, ranks, layout, **flags, **moved, **resumed)
-    whole, again = (load_file(next((tmp_path / run).glob("*.safetensors"))) for run in ("run", "resumed"))
-    assert_same_weights(again, whole, tolerance=0)
+    unbroken, again = (load_file(next((tmp_path / run).glob("*.safetensors"))) for run in ("run", "resumed"))
+    assert_same_weights(again, unbroken, tolerance=0)
     assert history(tmp_path / "resumed") == history(tmp_path / "run")
-    assert all(tensor.any() for name, tensor in whole.items() if name.endswith("running_mean"))
-    assert any(name.endswith("running_mean") for name in whole)
+    assert all(tensor.any() for name, tensor in unbroken.items() if name.endswith("running_mean"))
+    assert any(name.endswith("running_mean") for name in unbroken)
 
 
 def test_head_only_changes_nothing_but_the_head(tmp_path):
@@ -121,28 +121,28 @@ def test_each_epoch_is_scored_as_scikit_learn_does_and_the_best_is_kept(tmp_path
     }
     flags = {"global_batch_size": 8, "num_train_epochs": 4, "learning_rate": 0.02, "image_size": 24}
     vision(tmp_path, 2, **flags)
-    figures, model = results(tmp_path / "run"), images.load_model(tmp_path / "run")
+    metrics, model = results(tmp_path / "run"), images.load_model(tmp_path / "run")
     assert (model.pretrained_cfg["label_names"], model.pretrained_cfg["input_size"]) == ([*"abcdefg"], (3, 24, 24))
     for prefix in ("eval", "test"):
         inputs, labels = images.as_batch(sets[prefix], model)
         logits = model(inputs).detach()
-        assert figures[f"{prefix}_samples"] == 21
-        assert figures[f"{prefix}_loss"] == pytest.approx(cross_entropy(logits, labels).item(), rel=1e-5)
+        assert metrics[f"{prefix}_samples"] == 21
+        assert metrics[f"{prefix}_loss"] == pytest.approx(cross_entropy(logits, labels).item(), rel=1e-5)
         for k, name in ((1, "accuracy"), (5, "top5_accuracy")):
-            assert figures[f"{prefix}_{name}"] == pytest.approx(top_k_accuracy_score(labels, logits, k=k))
+            assert metrics[f"{prefix}_{name}"] == pytest.approx(top_k_accuracy_score(labels, logits, k=k))
     accuracies = {line["step"]: line["eval_accuracy"] for line in history(tmp_path / "run") if "eval_accuracy" in line}
     assert list(accuracies) == [3, 6, 9, 12]
-    assert figures["best_step"] == max(accuracies, key=accuracies.get) < 12
-    assert figures["eval_accuracy"] == max(accuracies.values())
+    assert metrics["best_step"] == max(accuracies, key=accuracies.get) < 12
+    assert metrics["eval_accuracy"] == max(accuracies.values())
 
     alone = {"model_name_or_path": tmp_path / "run", "output_dir": tmp_path / "scores", "do_train": False}
     assert "--target_metric is missed" in vision(tmp_path, status=1, target_metric="accuracy=0.99", **alone)
-    assert results(tmp_path / "scores")["test_loss"] == pytest.approx(figures["test_loss"], rel=1e-5)
+    assert results(tmp_path / "scores")["test_loss"] == pytest.approx(metrics["test_loss"], rel=1e-5)
 
 
 def test_labels_that_counted_from_1_keep_their_meaning_in_a_later_evaluation(tmp_path):
     images.save_model(tmp_path / "base")
-    images.save_picture(tmp_path / "pictures/a.png")
+    images.save_image(tmp_path / "pictures/a.png")
     for name, text in {"class": "x\ny\nz\n", "train": "a.png 1\na.png 2\na.png 3\n", "val": "a.png 1\n"}.items():
         (tmp_path / f"pictures/{name}.txt").write_text(text)
     vision(tmp_path, max_steps=1)

@@ -37,10 +37,10 @@ def as_on_a_gpu(folder, flags):
 )
 def test_workers_and_channels_last_give_plain_pytorchs_result(ranks, flags, workers, tmp_path):
     model = images.load_model(images.save_model(tmp_path / "base", "resnet", classes="abc"))
-    pictures = images.save_class_folders(tmp_path / "pictures")
+    examples = images.save_class_folders(tmp_path / "pictures")
     # On a CPU, TF32 is plain fp32.
     flags = PLAIN | {"bf16": False, "tf32": True, "freeze_batch_norm": True} | flags
     settings, formats = on_ranks(ranks, as_on_a_gpu, tmp_path, flags)[0]
     assert (settings["dataloader_num_workers"], formats) == (workers, {True})
-    assert_same_curve(history(tmp_path / "run"), plain_training(model, pictures))
+    assert_same_curve(history(tmp_path / "run"), plain_training(model, examples))
     assert_same_weights(images.load_model(tmp_path / "run").state_dict(), model.state_dict())

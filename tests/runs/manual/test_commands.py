@@ -66,9 +66,9 @@ def files(tmp_path_factory, shared_data):
     (folder / "inbox").mkdir()
     (folder / "inbox/monday.jsonl").write_text('{"text": "Where is my parcel?"}\n' * 3)
     shutil.copy(ROOT / "LICENSE", folder / "book.txt")
-    pictures = save_class_folders(folder / "pictures")
+    images = save_class_folders(folder / "pictures")
     (folder / "photos").symlink_to("pictures")
-    (folder / "train.txt").write_text("".join(f"{path.relative_to(folder)} {label}\n" for path, label in pictures))
+    (folder / "train.txt").write_text("".join(f"{path.relative_to(folder)} {label}\n" for path, label in images))
     (folder / "support.yaml").write_text("model_name_or_path: tiny-clm\ntrain_file: chats.jsonl\n")
     for path in (*shared_data.iterdir(), ROOT / "recipes", ROOT / "ds_configs"):
         (folder / path.name).symlink_to(path)

@@ -25,7 +25,7 @@ def held_under(case, folder, model=None):
 
 
 def held_of_a_folder(folder):
-    cases = [Case("llama", cut) for cut in (TENSOR, PIPELINE, PIPELINE | {"pipeline_layers": (1, 3)})]
+    cases = [Case("llama", parallelism) for parallelism in (TENSOR, PIPELINE, PIPELINE | {"pipeline_layers": (1, 3)})]
     return [held_under(case, folder / str(n), engines.Pretrained(folder / "base")) for n, case in enumerate(cases)]
 
 
@@ -77,8 +77,10 @@ def test_bf16_follows_fp32(tmp_path):
 
 
 def one_after_another(folder):
-    for number, (layout, cut) in enumerate([("zero2", TENSOR), ("zero2", {}), ("ddp", PIPELINE), ("zero3", {})]):
-        train(layout, folder / str(number), cut)
+    for number, (layout, parallelism) in enumerate(
+        [("zero2", TENSOR), ("zero2", {}), ("ddp", PIPELINE), ("zero3", {})]
+    ):
+        train(layout, folder / str(number), parallelism)
 
 
 def test_a_process_can_train_on_one_layout_after_another(tmp_path):
@@ -118,10 +120,12 @@ def with_a_callers_losses(folder):
             steps.append(record)
 
     histories = []
-    for number, cut in enumerate(({}, TENSOR, PIPELINE)):
+    for number, parallelism in enumerate(({}, TENSOR, PIPELINE)):
         steps = []
         histories.append(
-            Case("classify bert", cut).train(folder / str(number), loss_fn=spoilt, callbacks=[Counting()]).history
+            Case("classify bert", parallelism)
+            .train(folder / str(number), loss_fn=spoilt, callbacks=[Counting()])
+            .history
         )
     with pytest.raises(engines.UsageError, match=r"loss_fn reads bert\.embeddings"):
         Case("classify bert", PIPELINE).train(folder / "penalty", loss_fn=penalty)
@@ -131,10 +135,10 @@ def with_a_callers_losses(folder):
 
 
 def test_all_ranks_skip_a_spoilt_step_and_a_loss_that_reads_other_stages_is_refused(tmp_path):
-    (whole, *others), _ = on_ranks(2, with_a_callers_losses, tmp_path)
+    (data_parallel, *others), _ = on_ranks(2, with_a_callers_losses, tmp_path)
     for lines in others:
         assert [line["step"] for line in lines if line.get("skipped")] == [2]
-        assert_same_curve(lines[2:], whole[2:])
+        assert_same_curve(lines[2:], data_parallel[2:])
 
 
 REFUSED = {

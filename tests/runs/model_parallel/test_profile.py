@@ -73,10 +73,10 @@ def test_tensor_parallelisms_trace_has_two_sums_a_layer_each_way(folder):
 
 def test_the_full_mode_puts_each_ranks_operators_within_its_passes(folder):
     for rank in range(2):
-        products = spans(folder / "zero", rank, "aten::mm")
-        assert products
+        matmuls = spans(folder / "zero", rank, "aten::mm")
+        assert matmuls
         passes = spans(folder / "zero", rank, "forward") + spans(folder / "zero", rank, "backward")
-        assert all(any(0 < product["ts"] - each["ts"] < each["dur"] for each in passes) for product in products)
+        assert all(any(0 < matmul["ts"] - each["ts"] < each["dur"] for each in passes) for matmul in matmuls)
     assert "The operators' own time" in (folder / "output.txt").read_text()
 
 

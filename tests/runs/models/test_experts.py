@@ -17,7 +17,7 @@ from engines.models.loading import load_model
 from engines.models.source import materialise
 from tests.support import families, plain_peft, tiny
 from tests.support.adapter_jobs import NO_TRIAL, export, fine_tune, read_json
-from tests.support.adapter_runs import PLAIN, RATE
+from tests.support.adapter_runs import LR, PLAIN
 from tests.support.layouts import train_on
 from tests.support.ranks import on_ranks
 from tests.support.reference import assert_same_curve, assert_same_weights, plain_training, sgd
@@ -67,7 +67,7 @@ def test_experts_train_as_in_plain_peft(family, layout, targets, bits, settings,
     trained("ddp", base, tmp_path / "start", targets, bits, {"learning_rate": 0, "max_steps": 1})
     model = PeftModel.from_pretrained(rounded_base(base, bits), tmp_path / "start", is_trainable=True)
     assert any("experts.base_layer.lora_A" in name for name, _ in model.named_parameters()) == bool(targets)
-    expected = plain_training(model, ROWS, batch_size=4, epochs=1, make_optimizer=sgd(RATE))
+    expected = plain_training(model, ROWS, batch_size=4, epochs=1, make_optimizer=sgd(LR))
     arguments = layout, base, tmp_path / "run", targets, bits, settings
     for history in [trained(*arguments)] if layout == "ddp" else on_ranks(2, trained, *arguments):
         assert_same_curve(history, expected)

@@ -27,7 +27,7 @@ from tests.support.multimodal import (
     rewrite_weights,
     save_multimodal_lm,
 )
-from tests.support.parity import PLAIN, RATE
+from tests.support.parity import LR, PLAIN
 from tests.support.ranks import on_ranks
 from tests.support.reference import assert_same_curve, assert_same_weights, plain_training, token_losses
 from tests.support.runs import AUTO, Signal, history, train, train_here, weights
@@ -61,7 +61,7 @@ def test_the_towers_are_what_text_gives_no_gradient(model_type):
 def test_the_language_model_trains_as_in_plain_pytorch_and_the_rest_does_not_decay(model_type, tmp_path):
     base, run = save_multimodal_lm(tmp_path / "base", model_type), tmp_path / "run"
     settings = PLAIN | PLAIN_PATHS | {"weight_decay": 0.1, "output_dir": run, "num_train_epochs": 1}
-    extras = {"optimizer": lambda parameters: torch.optim.SGD(parameters, lr=RATE, weight_decay=0.1)}
+    extras = {"optimizer": lambda parameters: torch.optim.SGD(parameters, lr=LR, weight_decay=0.1)}
     result = train_on("ddp", engines.Pretrained(base), tiny.rows(6), extras, **settings)
     model = load(base)
     plain = plain_training(
@@ -119,8 +119,8 @@ def test_an_adapter_that_peft_put_on_the_text_only_class_gets_that_class(qwen, t
     config = LoraConfig(task_type="CAUSAL_LM", target_modules=["up_proj"], init_lora_weights=False)
     adapted = get_peft_model(load(qwen, AutoModelForCausalLM, dtype=torch.float32), config)
     adapted.save_pretrained(tmp_path)
-    figures = engines.evaluate(engines.Pretrained(tmp_path), [ROW], engines.Settings(bf16=False, **PLAIN_PATHS))
-    assert figures["eval_loss"] == pytest.approx(token_losses(adapted, ROW).mean().item(), rel=1e-5)
+    metrics = engines.evaluate(engines.Pretrained(tmp_path), [ROW], engines.Settings(bf16=False, **PLAIN_PATHS))
+    assert metrics["eval_loss"] == pytest.approx(token_losses(adapted, ROW).mean().item(), rel=1e-5)
 
 
 def test_a_model_whose_towers_were_removed_trains_as_the_text_only_class(qwen, tmp_path):

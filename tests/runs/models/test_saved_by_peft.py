@@ -14,7 +14,7 @@ from engines.models.loading import load_model
 from tests.support import classifiers, families, plain_peft, tiny
 from tests.support.adapted_classifiers import SETTINGS, loaded_by_peft, loss_of, save_base
 from tests.support.adapter_jobs import export, fine_tune, read_json
-from tests.support.adapter_runs import PLAIN, RATE
+from tests.support.adapter_runs import LR, PLAIN
 from tests.support.layouts import train_on
 from tests.support.reference import assert_same_curve, plain_training, sgd
 
@@ -50,7 +50,7 @@ def check(model, base, adapter, rows=None):
         torch.testing.assert_close(plain_peft.logits(ours, IDS), expected, atol=1e-5, rtol=1e-4)
     run, settings = adapter.with_name("run"), PLAIN | {"packing": False, "fused_loss": False}
     history = train_on("ddp", engines.Pretrained(adapter), ROWS, output_dir=run, **settings).history
-    assert_same_curve(history, plain_training(model, ROWS, batch_size=4, epochs=1, make_optimizer=sgd(RATE)))
+    assert_same_curve(history, plain_training(model, ROWS, batch_size=4, epochs=1, make_optimizer=sgd(LR)))
     for trained in (PeftModel.from_pretrained(base_model(base, rows), run), load_model(engines.Pretrained(run), CPU)):
         torch.testing.assert_close(plain_peft.logits(trained, IDS), plain_peft.logits(model, IDS), atol=1e-4, rtol=1e-4)
 
@@ -121,8 +121,8 @@ def test_a_tokenizer_longer_than_the_embeddings_gets_rows_that_are_then_kept(tmp
 def test_a_tensor_that_peft_would_pass_over_is_refused(tmp_path):
     base, adapter = tiny.save_causal_lm(tmp_path / "base"), tmp_path / "adapter"
     saved_by_peft(base_model(base), lora(), adapter)
-    stray = {"base_model.model.other.lora_A.weight": torch.ones(2, 2)}
-    save_file(plain_peft.saved_weights(adapter) | stray, adapter / "adapter_model.safetensors")
+    unexpected = {"base_model.model.other.lora_A.weight": torch.ones(2, 2)}
+    save_file(plain_peft.saved_weights(adapter) | unexpected, adapter / "adapter_model.safetensors")
     with pytest.raises(engines.UsageError, match=r"holds .*other.lora_A.*, which a LlamaForCausalLM has no place for"):
         load_model(engines.Pretrained(adapter), CPU)
 

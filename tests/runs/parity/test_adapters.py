@@ -7,7 +7,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 
 from tests.support import plain_peft, tiny
-from tests.support.adapter_runs import PLAIN, RATE, ROWS, trained
+from tests.support.adapter_runs import LR, PLAIN, ROWS, trained
 from tests.support.layouts import LAYOUTS, train_on
 from tests.support.ranks import on_ranks
 from tests.support.reference import assert_same_curve, assert_same_weights, plain_training, sgd
@@ -17,14 +17,14 @@ TOKENS = (ROWS[0]["input_ids"][3], 258)
 
 
 def check(layout, folder, name="llama", ranks=2, lora=None, bits=None, **settings):
-    """The plain loop starts from the weights that one device draws, which a step at rate 0 leaves as they are."""
+    """The plain loop starts from the weights that one device draws, which a step at learning rate 0 keeps."""
     base, lora = tiny.save_causal_lm(folder / "base", name), lora or {}
     trained("ddp", base, folder / "start", lora, bits, {"learning_rate": 0, "max_steps": 1})
     model = plain_peft.adapted(base, folder / "start", bits)
     if bits != 8:
         unadapted = plain_peft.logits(plain_peft.base_model(base, bits))
         torch.testing.assert_close(plain_peft.logits(model), unadapted, atol=1e-6, rtol=0)
-    expected = plain_training(model, ROWS, batch_size=4, epochs=1, make_optimizer=sgd(RATE))
+    expected = plain_training(model, ROWS, batch_size=4, epochs=1, make_optimizer=sgd(LR))
     for history, metrics in on_ranks(ranks, trained, layout, base, folder / "run", lora, bits, settings):
         assert_same_curve(history, expected)
         assert metrics["trainable_parameters"] == model.get_nb_trainable_parameters()[0]
@@ -96,7 +96,7 @@ def test_a_callers_peft_model_trains_and_its_folder_loads_with_peft(layout, bits
     """The caller has also unfrozen a norm, which PEFT's own save would lose."""
     base = tiny.save_causal_lm(tmp_path / "base")
     model = callers_model(base, bits)
-    expected = plain_training(model, ROWS, batch_size=4, epochs=1, make_optimizer=sgd(RATE))
+    expected = plain_training(model, ROWS, batch_size=4, epochs=1, make_optimizer=sgd(LR))
     close = functools.partial(torch.testing.assert_close, atol=1e-2 if bits == 8 else 1e-5, rtol=0)
     for history, logits, parameters in on_ranks(2, trained_callers, layout, base, tmp_path / "run", bits):
         assert_same_curve(history, expected)

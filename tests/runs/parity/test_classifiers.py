@@ -7,7 +7,7 @@ from transformers import AutoModelForSequenceClassification
 
 import engines
 from tests.support import classifiers
-from tests.support.classifier_runs import RATE, trained
+from tests.support.classifier_runs import LR, trained
 from tests.support.ranks import on_ranks
 from tests.support.reference import assert_same_curve, assert_same_weights
 
@@ -24,7 +24,7 @@ def check(ranks, layout, folder, model=("bert",), rows=None, loss=cross_entropy,
         plain,
         rows,
         lambda model, rows: loss(classifiers.logits_alone(model, rows), classifiers.labels_of(rows)),
-        rate=RATE,
+        lr=LR,
     )
     for history, weights in outcomes:
         assert_same_curve(history, expected)

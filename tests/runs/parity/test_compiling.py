@@ -20,8 +20,8 @@ from tests.support.layouts import deepspeed_config
 from tests.support.ranks import on_ranks
 from tests.support.reference import assert_same_curve, assert_same_weights, plain_training, sgd, token_losses
 
-RATE = 0.05
-PLAIN = {"optim": "sgd", "learning_rate": RATE, "lr_scheduler_type": "constant", "shuffle": False, "save_steps": 0}
+LR = 0.05
+PLAIN = {"optim": "sgd", "learning_rate": LR, "lr_scheduler_type": "constant", "shuffle": False, "save_steps": 0}
 PLAIN |= {"global_batch_size": 4, "num_train_epochs": 1, "max_grad_norm": 0, "max_tokens_per_microbatch": 40}
 PLAIN |= {"bf16": False, "torch_compile": True}
 ROWS = 14
@@ -72,7 +72,7 @@ def trained(folder, runs, backend=without_inductor, evaluates=False):
 
 def assert_like_plain_pytorch(history, weights=None, lora=False):
     model = llama(lora)
-    assert_same_curve(history, plain_training(model, tiny.rows(ROWS), batch_size=4, epochs=1, make_optimizer=sgd(RATE)))
+    assert_same_curve(history, plain_training(model, tiny.rows(ROWS), batch_size=4, epochs=1, make_optimizer=sgd(LR)))
     if weights is not None:
         assert_same_weights(weights, model.state_dict())
     return model
@@ -162,7 +162,7 @@ def test_an_encoder_with_dropout_takes_one_graph_and_keeps_the_hook_in_its_last_
 
     ((history, graphs),) = on_ranks(1, classified, tmp_path)
     expected = classifiers.plain_training(
-        classifiers.classifier(num_hidden_layers=3), classifiers.rows(ROWS), loss, rate=RATE, epochs=1
+        classifiers.classifier(num_hidden_layers=3), classifiers.rows(ROWS), loss, lr=LR, epochs=1
     )
     assert_same_curve(history, expected)
     # One is the trial's.

@@ -7,7 +7,7 @@ from transformers import AutoModelForCausalLM
 import engines
 from tests.support import tiny
 from tests.support.layouts import LAYOUTS, train_on
-from tests.support.parity import PACKED, PADDED, PLAIN, RATE, trained
+from tests.support.parity import LR, PACKED, PADDED, PLAIN, trained
 from tests.support.ranks import on_ranks
 from tests.support.reference import assert_same_curve, assert_same_weights, plain_training, sgd, token_losses
 
@@ -20,7 +20,7 @@ def check(ranks, layout, folder, name="llama", count=10, make_optimizer=None, **
         tiny.rows(count),
         batch_size=4,
         epochs=2,
-        make_optimizer=make_optimizer or sgd(RATE),
+        make_optimizer=make_optimizer or sgd(LR),
         max_norm=settings.get("max_grad_norm", 0),
     )
     for history, weights in outcomes:
@@ -48,7 +48,7 @@ def test_every_architecture_matches_plain_pytorch(name, layout, path, tmp_path):
 
 @pytest.mark.parametrize("count", [1, 3, 7])
 @pytest.mark.parametrize("layout", ["ddp", "zero1", "zero2", "zero3"])
-def test_sets_too_small_to_share_evenly_match_plain_pytorch(count, layout, tmp_path):
+def test_sets_too_small_to_split_evenly_match_plain_pytorch(count, layout, tmp_path):
     check(2, layout, tmp_path, count=count)
 
 
@@ -66,7 +66,7 @@ def test_options_that_move_tensors_about_inside_deepspeed_change_nothing(zero, b
     settings = {"deepspeed": {"zero_optimization": zero | {"reduce_bucket_size": 5000}}, "bf16": bf16}
     (history, weights), _ = on_ranks(2, trained, "zero2", "gpt2", 10, tmp_path, settings)
     model = tiny.causal_lm("gpt2")
-    expected = plain_training(model, tiny.rows(10), batch_size=4, epochs=2, make_optimizer=sgd(RATE))
+    expected = plain_training(model, tiny.rows(10), batch_size=4, epochs=2, make_optimizer=sgd(LR))
     assert_same_curve(history, expected, 0.02 if bf16 else 1e-5)
     assert_same_weights(weights, model.state_dict(), 0.005 if bf16 else 1e-5)
 
@@ -94,7 +94,7 @@ def test_adamw_spares_biases_and_norms_from_weight_decay(layout, tmp_path):
 
 @pytest.mark.parametrize("layout", [layout for layout in LAYOUTS if layout != "zero0"])
 def test_bf16_follows_fp32_and_keeps_fp32_master_weights(layout, tmp_path):
-    """At this rate nearly every update is too small for bf16 to hold, so only master weights can add them up."""
+    """At this learning rate nearly every update is too small for bf16, so only master weights can add them up."""
     settings = {"bf16": True, "learning_rate": 1e-4}
     (history, weights), _ = on_ranks(2, trained, layout, "llama_tied", 10, tmp_path, settings)
     start, model = tiny.causal_lm("llama_tied").state_dict(), tiny.causal_lm("llama_tied")

@@ -1,4 +1,4 @@
-"""ZeRO-2 reduces once a step where the whole fp32 gradient fits, with the same result."""
+"""ZeRO-2 reduces once a step where the full fp32 gradient fits, with the same result."""
 
 import pytest
 import torch
@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import engines
 from tests.support import tiny
 from tests.support.layouts import train_on
-from tests.support.parity import PLAIN, RATE, trained
+from tests.support.parity import LR, PLAIN, trained
 from tests.support.ranks import on_ranks
 from tests.support.reference import assert_same_curve, assert_same_weights, plain_training, sgd
 
@@ -29,7 +29,7 @@ def zero2(**options):
 def test_one_reduction_a_step_matches_plain_pytorch(ranks, options, settings, tmp_path):
     settings = zero2(**options) | settings | {"max_grad_norm": 0.3}
     model = tiny.causal_lm("llama_tied")
-    expected = plain_training(model, tiny.rows(10), batch_size=4, epochs=2, make_optimizer=sgd(RATE), max_norm=0.3)
+    expected = plain_training(model, tiny.rows(10), batch_size=4, epochs=2, make_optimizer=sgd(LR), max_norm=0.3)
     for history, weights in on_ranks(ranks, trained, "zero2", "llama_tied", 10, tmp_path, settings):
         assert_same_curve(history, expected)
         assert_same_weights(weights, model.state_dict())
@@ -53,7 +53,7 @@ def meddled_with(folder):
 
 
 def test_a_caller_may_replace_weights_and_gradients_with_other_tensors(tmp_path):
-    expected = plain_training(with_a_frozen_norm(), tiny.rows(10), batch_size=4, epochs=2, make_optimizer=sgd(RATE))
+    expected = plain_training(with_a_frozen_norm(), tiny.rows(10), batch_size=4, epochs=2, make_optimizer=sgd(LR))
     assert_same_curve(*on_ranks(1, meddled_with, tmp_path), expected)
 
 
@@ -75,7 +75,7 @@ def gradients_reduced(folder, bucket):
 
 
 @pytest.mark.parametrize(("bucket", "times"), [(10**6, 1), (5000, 3)], ids=["roomy", "tight"])
-def test_a_rank_keeps_the_whole_gradient_only_if_the_buckets_have_room(bucket, times, tmp_path):
+def test_a_rank_keeps_the_full_gradient_only_if_the_buckets_have_room(bucket, times, tmp_path):
     assert on_ranks(2, gradients_reduced, tmp_path, bucket) == pytest.approx([times] * 2, rel=0.02)
 
 
@@ -93,7 +93,7 @@ def with_a_loss_that_fails(folder):
     return [parameter.grad for parameter in model.parameters()]
 
 
-def test_a_failed_pass_raises_its_own_error_and_leaves_no_gradient(tmp_path):
+def test_a_failed_micro_batch_raises_its_own_error_and_leaves_no_gradient(tmp_path):
     assert {gradient for gradients in on_ranks(2, with_a_loss_that_fails, tmp_path) for gradient in gradients} == {None}
 
 
@@ -155,5 +155,5 @@ def sharing_a_layer(folder):
 
 def test_a_layer_may_run_twice_as_in_albert(tmp_path):
     model = with_a_layer_that_runs_twice()
-    expected = plain_training(model, tiny.rows(10), batch_size=4, epochs=2, make_optimizer=sgd(RATE))
+    expected = plain_training(model, tiny.rows(10), batch_size=4, epochs=2, make_optimizer=sgd(LR))
     assert_same_curve(*on_ranks(1, sharing_a_layer, tmp_path), expected)

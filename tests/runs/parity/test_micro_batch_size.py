@@ -109,7 +109,7 @@ def unbroken(tmp_path_factory):
 
 
 @pytest.mark.parametrize(("step", "gigabytes_now"), [(1, 60), (2, 80)])
-def test_a_resume_cuts_the_steps_as_the_unbroken_run_did(step, gigabytes_now, unbroken, tmp_path):
+def test_a_resume_splits_the_steps_as_the_unbroken_run_did(step, gigabytes_now, unbroken, tmp_path):
     """Step 1's checkpoint has no size yet. Step 2's has, and it holds although more memory is free by now."""
     with pytest.raises(engines.TrainingStopped):
         run(tmp_path, StandIn(60), model="gpt2_dropout", callbacks=[Signal(step)])

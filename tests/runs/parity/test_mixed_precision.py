@@ -14,7 +14,7 @@ def with_a_counted_loss(layout, folder, bf16):
     return train_on(layout, "llama", tiny.rows(10), extras, output_dir=folder, **PLAIN | {"bf16": bf16}).history
 
 
-def test_zero1_in_bf16_divides_the_whole_gradient_by_a_callers_count(tmp_path):
+def test_zero1_in_bf16_divides_the_full_gradient_by_a_callers_count(tmp_path):
     (expected,) = on_ranks(1, with_a_counted_loss, "ddp", tmp_path / "plain", False)
     history, _ = on_ranks(2, with_a_counted_loss, "zero1", tmp_path / "zero1", True)
     assert_same_curve(history, expected, 0.02)

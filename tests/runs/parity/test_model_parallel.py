@@ -1,4 +1,4 @@
-"""Cutting a model never changes the result: each family, on each layout, matches a plain PyTorch loop."""
+"""Model parallelism never changes the result: each family, on each layout, matches a plain PyTorch loop."""
 
 import pytest
 
@@ -36,7 +36,7 @@ def test_a_pipeline_matches_plain_pytorch(name, tmp_path):
     assert_match_plain_pytorch(2, [Case(name, PIPELINE), Case(name, PIPELINE | CLIPPED | PADDED, DEEP)], tmp_path)
 
 
-def test_two_shards_by_two_replicas_match_plain_pytorch(tmp_path):
+def test_tensor_with_data_parallelism_matches_plain_pytorch(tmp_path):
     cases = [
         Case("llama_tied", TENSOR | CLIPPED),
         Case("classify bert", TENSOR),
@@ -47,7 +47,7 @@ def test_two_shards_by_two_replicas_match_plain_pytorch(tmp_path):
     assert_match_plain_pytorch(4, cases, tmp_path)
 
 
-def test_two_stages_by_two_replicas_match_plain_pytorch(tmp_path):
+def test_pipeline_with_data_parallelism_matches_plain_pytorch(tmp_path):
     cases = [
         Case("llama_tied", PIPELINE | CLIPPED),
         Case("gpt2", PIPELINE | CLIPPED | zero("zero1") | {"gradient_checkpointing": True}),

@@ -57,5 +57,5 @@ def test_an_adapter_scores_what_it_did_in_its_release(name, tmp_path):
     config = read_json(adapter / "adapter_config.json") | {"base_model_name_or_path": str(FROZEN / name / "base")}
     (adapter / "adapter_config.json").write_text(json.dumps(config))
     settings = engines.Settings(bf16=False, packing=False, fused_loss=False)
-    figures = engines.evaluate(engines.Pretrained(adapter), RECIPE["rows"], settings)
-    assert figures["eval_loss"] == pytest.approx(RECIPE["runs"][name]["eval_loss"], rel=1e-5)
+    metrics = engines.evaluate(engines.Pretrained(adapter), RECIPE["rows"], settings)
+    assert metrics["eval_loss"] == pytest.approx(RECIPE["runs"][name]["eval_loss"], rel=1e-5)

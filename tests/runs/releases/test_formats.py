@@ -58,9 +58,9 @@ def test_the_halves_of_a_split_run_resume_to_the_result_that_their_release_reach
 
 
 @pytest.mark.parametrize("name", ["finished", "adapter"], ids=["svd", "pca under lora"])
-def test_a_model_with_a_cut_scores_what_it_did_in_its_release(name, split):
+def test_a_model_with_a_bottleneck_scores_what_it_did_in_its_release(name, split):
     path = split.folder / "adapter/adapter_config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | {"base_model_name_or_path": str(split.folder / "base")}))
     model = engines.Pretrained(split.folder / name, auto_class=AutoModelForSequenceClassification)
-    figures = engines.evaluate(model, split.rows(7, 100), engines.Settings(bf16=False))
-    assert figures["eval_loss"] == pytest.approx(history(split.folder / name)[-1]["eval_loss"], rel=1e-5)
+    metrics = engines.evaluate(model, split.rows(7, 100), engines.Settings(bf16=False))
+    assert metrics["eval_loss"] == pytest.approx(history(split.folder / name)[-1]["eval_loss"], rel=1e-5)

@@ -47,7 +47,7 @@ def test_a_checkpoint_resumes_on_another_layout(saving, resuming, bits, first, t
 
 
 def test_qlora_with_8_bit_adamw_and_dropout_resumes_bit_for_bit(first, tmp_path):
-    """At this rank, an adapter is large enough for bitsandbytes to quantise its moments."""
+    """At this rank, an adapter is large enough for bitsandbytes to quantise its optimizer state."""
     keywords = {"bits": 4, "optim": "adamw_8bit", "lora": {"r": 128, "lora_dropout": 0.2}}
     expected = trained("ddp", first / "base", tmp_path / "whole", **keywords)
     checkpoint = tmp_path / "whole/checkpoint-2"
@@ -110,17 +110,17 @@ def test_the_seed_alone_decides_a_new_adapter(first, tmp_path):
     assert 0.9 < drawn.abs().max() * 32**0.5 <= 1
 
 
-class Shares(engines.Callback):
+class FrozenValues(engines.Callback):
     def on_step(self, record, model):
         self.held = sum(p.ds_tensor.numel() + p.numel() for p in model.parameters() if not p.requires_grad)
 
 
 def frozen_values_held(base, folder):
-    shares = Shares()
-    trained("zero3", base, folder, extras={"callbacks": [shares]}, max_steps=1, save_steps=0)
-    return shares.held
+    frozen = FrozenValues()
+    trained("zero3", base, folder, extras={"callbacks": [frozen]}, max_steps=1, save_steps=0)
+    return frozen.held
 
 
 def test_zero3_shards_the_frozen_base(first, tmp_path):
-    whole = tiny.causal_lm("llama_tied").num_parameters()
-    assert on_ranks(2, frozen_values_held, first / "base", tmp_path) == [whole // 2] * 2
+    total = tiny.causal_lm("llama_tied").num_parameters()
+    assert on_ranks(2, frozen_values_held, first / "base", tmp_path) == [total // 2] * 2

@@ -13,7 +13,7 @@ from tests.support.reference import assert_same_curve, assert_same_weights
 from tests.support.runs import AUTO, assert_identical, contents, history, train, train_here, weights
 
 PLACES = ["ddp-1", "ddp-2", "zero1-2", "zero2-1", "zero2_offload-2", "zero3-2", "zero3_offload-3"]
-# Shards this small cut the moments of most tensors into several slices.
+# Shards this small split the optimizer state of most tensors into several slices.
 SMALL_SHARDS = {"max_shard_megabytes": 0.02}
 
 
@@ -111,9 +111,9 @@ def test_a_deliberately_changed_batch_goes_on_from_the_same_example(tmp_path):
     settings = {"max_steps": -1, "num_train_epochs": 2}
     train_here(tmp_path, **settings)
     resume = {"resume_from_checkpoint": tmp_path / "checkpoint-2", "resume_with_changes": True}
-    figures = train_here(tmp_path, global_batch_size=5, **settings, **resume)
+    metrics = train_here(tmp_path, global_batch_size=5, **settings, **resume)
     assert [line["epoch"] for line in history(tmp_path)] == [0.4, 0.8, 1.0, 1.5, 2.0]
-    assert figures["train_tokens"] == 2 * sum(len(row["input_ids"]) for row in tiny.rows(10))
+    assert metrics["train_tokens"] == 2 * sum(len(row["input_ids"]) for row in tiny.rows(10))
 
 
 def test_resuming_with_a_new_optimizer_leaves_the_checkpoint_as_it_was(tmp_path):

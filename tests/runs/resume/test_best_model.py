@@ -31,18 +31,18 @@ def test_the_limit_keeps_the_newest_checkpoints(tmp_path):
 @pytest.mark.parametrize("layout", ["ddp", "zero3"])
 def test_the_best_model_outlasts_the_limit_and_becomes_the_final_one(layout, tmp_path):
     settings = OVERFITTING | {"save_total_limit": 1, "load_best_model_at_end": True}
-    figures, _ = on_ranks(2, train, layout, tmp_path, settings, EXTRAS)
+    metrics, _ = on_ranks(2, train, layout, tmp_path, settings, EXTRAS)
     best = best_step(tmp_path)
     assert saved_steps(tmp_path) == [best, 30]
-    assert (figures["best_step"], figures["eval_loss"]) == (best, losses(tmp_path)[best])
+    assert (metrics["best_step"], metrics["eval_loss"]) == (best, losses(tmp_path)[best])
     torch.testing.assert_close(weights(tmp_path), weights(tmp_path / f"checkpoint-{best}"), atol=0, rtol=0)
 
 
 def test_the_best_metric_and_the_patience_carry_on_over_a_resume(tmp_path):
     settings = OVERFITTING | {"early_stopping_patience": 3, "load_best_model_at_end": True}
-    figures = train_here(tmp_path / "unbroken", extras=EXTRAS, **settings)
+    metrics = train_here(tmp_path / "unbroken", extras=EXTRAS, **settings)
     best = best_step(tmp_path / "unbroken")
-    assert figures["step"] == best + 3 < 30
+    assert metrics["step"] == best + 3 < 30
     with pytest.raises(engines.TrainingStopped):
         train_here(tmp_path / "resumed", extras=EXTRAS | {"callbacks": [Signal(best + 2)]}, **settings)
     elsewhere = {"resume_from_checkpoint": tmp_path / f"resumed/checkpoint-{best + 2}"}
@@ -50,7 +50,7 @@ def test_the_best_metric_and_the_patience_carry_on_over_a_resume(tmp_path):
         train_here(tmp_path / folder, extras=EXTRAS, **settings, **resume)
         assert_identical(tmp_path / folder, tmp_path / "unbroken")
     more_patient = settings | AUTO | {"early_stopping_patience": 5, "resume_with_changes": True}
-    assert train_here(tmp_path / "resumed", extras=EXTRAS, **more_patient)["step"] > figures["step"]
+    assert train_here(tmp_path / "resumed", extras=EXTRAS, **more_patient)["step"] > metrics["step"]
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""`auto` takes the newest sound checkpoint, so one command line can be requeued for ever."""
+"""`auto` takes the newest valid checkpoint, so one command line can be requeued for ever."""
 
 import json
 import os
@@ -83,14 +83,14 @@ def test_a_run_whose_checkpoints_are_all_damaged_is_not_started_afresh(stopped):
 
 def test_a_flipped_bit_anywhere_in_a_manifest_is_damage(stopped):
     path = stopped / "checkpoint-6/checkpoint.json"
-    content, sound = path.read_bytes(), Manifest.read(path.parent)
+    content, valid = path.read_bytes(), Manifest.read(path.parent)
     flips = [(content.index(b"2"), bit) for bit in range(8)]
     flips += [(place, place % 8) for place in range(0, len(content), 23)]
     for place, bit in flips:
         path.write_bytes(content[:place] + bytes([content[place] ^ 1 << bit]) + content[place + 1 :])
         # 1e-08 and 1E-08 are one number.
         with suppress(DamagedCheckpoint):
-            assert Manifest.read(path.parent) == sound
+            assert Manifest.read(path.parent) == valid
 
 
 def test_a_flipped_format_version_falls_back_and_a_newer_one_asks_for_an_upgrade(stopped, runs, caplog):
@@ -106,7 +106,7 @@ def test_a_flipped_format_version_falls_back_and_a_newer_one_asks_for_an_upgrade
     assert_identical(stopped, runs / "unbroken")
 
 
-def add_stray_files(checkpoint):
+def add_unlisted_files(checkpoint):
     """Each would be preferred to the checkpoint's shards, or be read beside them."""
     zeros = {name: torch.zeros_like(tensor) for name, tensor in weights(checkpoint).items()}
     for name in ("model", "adapter_model", "optimizer/rank00001-00000"):
@@ -120,18 +120,18 @@ def test_no_reader_of_a_checkpoint_takes_a_file_that_its_manifest_does_not_list(
     # The loss falls, so the first evaluation stays the best.
     settings |= {"eval_steps": 2, "load_best_model_at_end": True, "greater_is_better": True}
     rows, run = tiny.rows(10), tmp_path / "run"
-    figures = train_here(tmp_path / "unbroken", extras={"eval_data": rows}, **settings)
-    assert figures["best_step"] == 2
+    metrics = train_here(tmp_path / "unbroken", extras={"eval_data": rows}, **settings)
+    assert metrics["best_step"] == 2
     with pytest.raises(engines.TrainingStopped):
         train_here(run, extras={"eval_data": rows, "callbacks": [Signal(3)]}, **settings)
     for step in (2, 3):
-        add_stray_files(run / f"checkpoint-{step}")
+        add_unlisted_files(run / f"checkpoint-{step}")
     train_here(run, extras={"eval_data": rows}, **settings, **AUTO)
     assert_identical(run, tmp_path / "unbroken")
     assert "own: adapter_config.json, adapter_model.safetensors, chat_template.jinja, model.s" in caplog.text
 
     scores = engines.evaluate(engines.Pretrained(run / "checkpoint-2"), rows, engines.Settings(bf16=False))
-    assert scores["eval_loss"] == pytest.approx(figures["eval_loss"], rel=1e-5)
+    assert scores["eval_loss"] == pytest.approx(metrics["eval_loss"], rel=1e-5)
     assert cli.main(["export", str(run / "checkpoint-2"), "--output_dir", str(tmp_path / "out")]) == 0
     torch.testing.assert_close(weights(tmp_path / "out"), weights(run), atol=0, rtol=0)
     assert not [*tmp_path.glob("out/adapter*"), *tmp_path.glob("out/chat_template*")]
@@ -173,9 +173,9 @@ def test_auto_starts_afresh_where_there_never_was_a_checkpoint(stopped, runs, tm
 
 @pytest.mark.parametrize("save_steps", [2, 0])
 def test_auto_does_nothing_to_a_finished_run(save_steps, tmp_path):
-    figures = train_here(tmp_path, save_steps=save_steps, **AUTO)
+    metrics = train_here(tmp_path, save_steps=save_steps, **AUTO)
     before = contents(tmp_path)
-    assert train_here(tmp_path, save_steps=save_steps, **AUTO) == figures
+    assert train_here(tmp_path, save_steps=save_steps, **AUTO) == metrics
     assert contents(tmp_path) == before
 
 

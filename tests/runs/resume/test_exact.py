@@ -50,7 +50,7 @@ def test_8_bit_adamw_resumes_on_its_own_layout(layout, tmp_path):
 
 
 def test_a_resume_on_three_ranks_with_data_workers_is_bit_identical(tmp_path):
-    """With more than two ranks, the order in which gradients are added up shows in the last bits."""
+    """With more than two ranks, the order in which gradients are all-reduced shows in the last bits."""
     check(3, "ddp", tmp_path, [4], dataloader_num_workers=1)
 
 

@@ -117,7 +117,7 @@ def test_a_model_that_no_checkpoint_can_rebuild_is_an_error_and_nothing_is_touch
     assert "does not match its checksum" in capsys.readouterr().err
 
 
-def test_a_stray_file_is_not_exported_in_place_of_the_final_shards(copy_of, originals, capsys):
+def test_an_unexpected_file_is_not_exported_in_place_of_the_final_shards(copy_of, originals, capsys):
     folder = copy_of("sharded")
     shutil.copy(originals / "best/model.safetensors", folder)
     assert cli.main(["export", str(folder), "--output_dir", str(folder.parent / "out")]) == 2
@@ -158,8 +158,8 @@ def test_ctrl_c_during_test_scoring_stops_the_run_and_auto_finishes_it_with_no_t
     with pytest.raises(engines.TrainingStopped, match="SIGINT after its last step"):
         train_here(folder, extras=SCORED | {"test_data": InterruptsWhenRead(SCORED["test_data"])}, **settings)
     assert (status(folder), (folder / "all_results.json").exists()) == ("stopped", False)
-    expected, figures = json.loads((originals / kind / "all_results.json").read_text()), resume(folder)
-    assert [figures[key] for key in ("eval_loss", "test_loss")] == [expected["eval_loss"], expected["test_loss"]]
+    expected, metrics = json.loads((originals / kind / "all_results.json").read_text()), resume(folder)
+    assert [metrics[key] for key in ("eval_loss", "test_loss")] == [expected["eval_loss"], expected["test_loss"]]
     assert_identical(folder, originals / kind)
     assert not (folder / "set-aside").exists()
 

@@ -1,4 +1,4 @@
-"""A run whose model was cut resumes under ZeRO, the reverse too, and on its own layout to the last bit."""
+"""A model-parallel run resumes under ZeRO, the reverse too, and on its own layout to the last bit."""
 
 import pytest
 
@@ -7,7 +7,7 @@ from tests.support.ranks import on_ranks
 from tests.support.reference import assert_same_curve, assert_same_weights
 from tests.support.runs import assert_identical, history, train, weights
 
-# Shards this small cut the moments of most tensors into several slices.
+# Shards this small split the optimizer state of most tensors into several slices.
 SMALL_SHARDS = {"max_shard_megabytes": 0.002}
 PLACES = {
     2: {"zero3": ("zero3", {}), "tensor": ("ddp", TENSOR), "pipeline": ("ddp", PIPELINE)},
@@ -17,8 +17,8 @@ SAVED = [name for places in PLACES.values() for name in places]
 
 
 def train_unbroken(ranks, folder):
-    for name, (layout, cut) in PLACES[ranks].items():
-        train(layout, folder / name, cut | SMALL_SHARDS | {"save_steps": 4})
+    for name, (layout, parallelism) in PLACES[ranks].items():
+        train(layout, folder / name, parallelism | SMALL_SHARDS | {"save_steps": 4})
 
 
 @pytest.fixture(scope="module")
@@ -29,10 +29,12 @@ def unbroken(tmp_path_factory):
     return folder
 
 
-def resume_each(layout, cut, unbroken, folder):
+def resume_each(layout, parallelism, unbroken, folder):
     for name in SAVED:
         train(
-            layout, folder / name, cut | {"resume_from_checkpoint": unbroken / name / "checkpoint-4", "save_steps": 0}
+            layout,
+            folder / name,
+            parallelism | {"resume_from_checkpoint": unbroken / name / "checkpoint-4", "save_steps": 0},
         )
 
 

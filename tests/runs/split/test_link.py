@@ -110,7 +110,7 @@ def test_only_the_logits_gradient_depends_on_the_labels(tmp_path):
     assert all(len(row) == 3 and abs(row.sum()) < 1e-6 and (row % 1).all() for row in gradients)
 
 
-def test_the_quantiser_stacks_on_the_cut_and_one_trace_has_both_sides(tmp_path):
+def test_the_quantiser_stacks_on_the_bottleneck_and_one_trace_has_both_sides(tmp_path):
     setup = Setup.of(tmp_path)
     bits = ["--activation_compression", "direct", "--forward_bits", 8, "--backward_bits", 8]
     output, _ = setup.run("run", *bits, "--max_steps", 2, "--profile")

@@ -1,4 +1,4 @@
-"""A split run is ordinary training of the same model, with its cut if it has one."""
+"""A split run is ordinary training of the same model, with its bottleneck if it has one."""
 
 import csv
 import json
@@ -10,19 +10,19 @@ from transformers import AutoModelForSequenceClassification
 import engines
 from tests.support import classifiers
 from tests.support.classifiers import loss_of
-from tests.support.plain_bottlenecks import CutClassifier
+from tests.support.plain_bottlenecks import BottleneckClassifier
 from tests.support.plain_peft import saved_weights
 from tests.support.ranks import run_command
 from tests.support.reference import assert_same_curve, assert_same_weights
 from tests.support.runs import history, weights
-from tests.support.sides import DROPOUT, PLAIN, RATE, Setup, base_of
+from tests.support.sides import DROPOUT, LR, PLAIN, Setup, base_of
 from tests.support.tickets import TEAMS, tickets, write_csv
 
 NAMES = ["bert", "roberta", "distilbert"]
 
 
 def assert_follows(setup, name, model):
-    expected = classifiers.plain_training(model, setup.rows(), loss_of, rate=RATE, max_norm=0.3)
+    expected = classifiers.plain_training(model, setup.rows(), loss_of, lr=LR, max_norm=0.3)
     assert max(line["grad_norm"] for line in expected) > 0.3
     lines = history(setup.folder / name)
     assert_same_curve(lines, expected)
@@ -47,26 +47,26 @@ def test_rank_0_matches_one_process_and_gives_a_plain_model(name, tmp_path):
 
 @pytest.mark.parametrize("method", ["pca", "svd"])
 @pytest.mark.parametrize("name", NAMES)
-def test_each_cut_matches_one_process_with_that_cut_and_predict_uses_it(name, method, tmp_path):
+def test_each_bottleneck_matches_plain_pytorch_and_predict_uses_it(name, method, tmp_path):
     setup, layer = Setup.of(tmp_path, name), 1 if name == "roberta" else 2
     flags = ["--gradient_checkpointing", name == "bert", "--packing", name != "roberta"]
     setup.run("run", *PLAIN, "--split_rank", 5, "--split_layer", layer, "--split_method", method, *flags)
-    assert_follows(setup, "run", model := CutClassifier(base_of(setup), method, layer, 5, setup.rows()))
+    assert_follows(setup, "run", model := BottleneckClassifier(base_of(setup), method, layer, 5, setup.rows()))
     expected = classifiers.logits_alone(model, setup.rows(7, 100)).softmax(dim=1)
     torch.testing.assert_close(predicted_scores(setup, tmp_path / "run"), expected, atol=1e-5, rtol=0)
-    # It would have loaded the rest, and answered wrongly.
+    # It would have loaded the rest, and predicted wrongly.
     with pytest.raises(OSError, match="no file named"):
         AutoModelForSequenceClassification.from_pretrained(tmp_path / "run")
 
 
 @pytest.mark.parametrize("rank", [0, 5])
-def test_a_frozen_edge_trains_only_the_cut_and_with_none_is_sent_no_gradient(rank, tmp_path):
+def test_a_frozen_edge_trains_only_the_bottleneck_and_with_none_is_sent_no_gradient(rank, tmp_path):
     setup = Setup.of(tmp_path)
     setup.run("run", *PLAIN, "--split_rank", rank, "--split_layer", 2, "--freeze_edge")
     base = base_of(setup)
     for module in (base.bert.embeddings, *base.bert.encoder.layer[:2]):
         module.requires_grad_(False)
-    assert_follows(setup, "run", CutClassifier(base, "pca", 2, rank, setup.rows()) if rank else base)
+    assert_follows(setup, "run", BottleneckClassifier(base, "pca", 2, rank, setup.rows()) if rank else base)
     first = history(tmp_path / "run")[0]
     assert first["link_bytes"] == 4 * (first["tokens"] * (2 * rank or 32) + 2 * 4 * 3)
 
@@ -80,8 +80,8 @@ def test_regression_on_pairs_with_a_test_file_matches_the_classify_job(tmp_path)
     setup.run("run", *flags, "--split_rank", 0)
     assert run_command(1, "classify", *setup.job, *flags, "--output_dir", tmp_path / "one")[0] == [0]
     assert_same_curve(history(tmp_path / "run"), history(tmp_path / "one"))
-    split, whole = (json.loads((tmp_path / name / "all_results.json").read_text()) for name in ("run", "one"))
-    assert split["test_mse"] == pytest.approx(whole["test_mse"], rel=1e-5)
+    split, unsplit = (json.loads((tmp_path / name / "all_results.json").read_text()) for name in ("run", "one"))
+    assert split["test_mse"] == pytest.approx(unsplit["test_mse"], rel=1e-5)
 
 
 def test_lora_at_rank_0_matches_the_classify_job(tmp_path):
@@ -100,7 +100,7 @@ def test_with_dropout_the_saved_model_and_its_export_score_what_the_run_did(flag
     assert run_command(1, "export", tmp_path / "run", "--merge", "--output_dir", tmp_path / "exported")[0] == [0]
     for name in ("run", "exported"):
         model = engines.Pretrained(tmp_path / name, auto_class=AutoModelForSequenceClassification)
-        figures = engines.evaluate(model, setup.rows(7, 100), engines.Settings(bf16=False))
-        assert figures["eval_loss"] == pytest.approx(history(tmp_path / "run")[-1]["eval_loss"], rel=1e-5)
+        metrics = engines.evaluate(model, setup.rows(7, 100), engines.Settings(bf16=False))
+        assert metrics["eval_loss"] == pytest.approx(history(tmp_path / "run")[-1]["eval_loss"], rel=1e-5)
     with pytest.raises(AssertionError, match="holds no weights"):
         weights(tmp_path / "exported")

@@ -100,7 +100,7 @@ def test_when_the_link_is_lost_both_sides_exit_and_then_resume(setup, hosts):
     assert all(f"checkpoint-{step}" in output.partition("Resuming from")[2] for output in outputs)
 
 
-def test_the_newest_step_that_both_sides_have_whole_is_resumed(setup):
+def test_the_newest_step_that_both_sides_have_complete_is_resumed(setup):
     edge, cloud = (
         shutil.copytree(setup.folder / f"unbroken{side}", setup.folder / f"run{side}") for side in ("", "-cloud")
     )
@@ -175,8 +175,8 @@ def slow_to_update():
 
 
 def test_a_side_that_is_only_slow_is_waited_for_whatever_its_own_time_out(setup):
-    patience = {"cloud": ["--link_timeout", 2], "before": (slow_to_update, None)}
-    setup.run("run", "--max_steps", 1, "--link_timeout", 100, **patience)
+    timing = {"cloud": ["--link_timeout", 2], "before": (slow_to_update, None)}
+    setup.run("run", "--max_steps", 1, "--link_timeout", 100, **timing)
 
 
 def test_the_best_model_is_taken_from_both_sides_and_rebuilt_from_them(setup):

@@ -1,4 +1,4 @@
-"""A table is built once, is whole or absent, and reads back what was written."""
+"""A table is built once, is complete or absent, and reads back what was written."""
 
 import logging
 import multiprocessing

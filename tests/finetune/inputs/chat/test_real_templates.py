@@ -1,4 +1,4 @@
-"""Current models' own templates, of which TRL ships copies, train the answers and nothing else."""
+"""Current models' own templates, of which TRL ships copies, train the completions and nothing else."""
 
 import importlib.util
 import re

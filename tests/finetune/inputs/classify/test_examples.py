@@ -40,7 +40,7 @@ def rows(*labels):
     return [{"text": " ".join("abcdefgh"[: 1 + index % 8]), "label": label} for index, label in enumerate(labels)]
 
 
-def test_pairs_get_the_tokenizers_own_ids_and_long_ones_are_cut_and_counted(load, tokenizer, caplog):
+def test_pairs_get_the_tokenizers_own_ids_and_long_ones_are_truncated_and_counted(load, tokenizer, caplog):
     pairs = [("a", "b c"), ("a b c d e f g h", "h g"), ("a b", "c d e")]
     data = [{"premise": a, "hypothesis": b, "label": y} for (a, b), y in zip(pairs, "yxy", strict=True)]
     examples = load(train_file=data, max_length=8)

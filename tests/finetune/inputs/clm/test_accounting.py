@@ -1,4 +1,4 @@
-"""No row is cut, left out or refused without the user being told which and why."""
+"""No row is truncated, left out or refused without the user being told which and why."""
 
 import json
 import pickle
@@ -114,7 +114,7 @@ def test_validation_rows_that_are_also_trained_on_are_reported(load, write, said
     assert "2 of 4 validation examples are also in the training set" in said.text
 
 
-def test_a_held_out_share_is_apart_from_the_rest_and_depends_only_on_the_seed(load):
+def test_a_held_out_fraction_is_apart_from_the_rest_and_depends_only_on_the_seed(load):
     tokenizer = tiny_tokenizer()
     first, again, other = (load(numbered(50), tokenizer, validation_split_percentage=10, seed=s) for s in (1, 1, 2))
     train, validation = texts(first.train, tokenizer), texts(first.validation, tokenizer)

@@ -21,7 +21,7 @@ from tests.support.chats import assistant, chat, system, tiny_tokenizer, user
         (None, {"prompt": "<s>the cat\n", "completion": "sat"}),
     ],
 )
-def test_a_rows_prompt_is_the_tokens_that_training_put_before_its_answer(template, row, write, tmp_path):
+def test_a_rows_prompt_is_the_tokens_that_training_put_before_its_completion(template, row, write, tmp_path):
     file, tokenizer = write([row]), tiny_tokenizer(template)
     options = ClmDataOptions(train_file=file)
     (example,) = load_clm_examples(options, tokenizer, model_limit=None, cache_dir=str(tmp_path), seed=0).train

@@ -1,4 +1,4 @@
-"""From users' folders and list files to checked pictures with their classes."""
+"""From users' folders and list files to checked images with their classes."""
 
 import json
 import logging
@@ -20,7 +20,7 @@ from finetune.inputs.images.options import Augmentation, ImageDataOptions
 from finetune.inputs.images.unlabelled import images_to_label
 from finetune.inputs.labels.class_names import MODEL, ClassNames
 from finetune.inputs.options import DataOptions
-from tests.support.images import PREPROCESSING, save_class_folders, save_picture
+from tests.support.images import PREPROCESSING, save_class_folders, save_image
 from tests.support.ranks import run_command
 
 PREPARED = {**PREPROCESSING, "input_size": (3, 16, 16)}
@@ -39,23 +39,23 @@ def load(model_classes=(), trains=True, **flags):
 
 
 def named(corpus, split="train"):
-    pictures = corpus.sets[split]
-    return [(Path(path).name, corpus.class_names[t]) for path, t in zip(pictures.paths, pictures.targets, strict=True)]
+    images = corpus.sets[split]
+    return [(Path(path).name, corpus.class_names[t]) for path, t in zip(images.paths, images.targets, strict=True)]
 
 
 def test_the_cifar_subset_has_its_published_counts(shared_data):
     corpus = load(data_dir=shared_data / "cifar10_subset")
     assert " ".join(corpus.class_names) == "airplane automobile bird cat deer dog frog horse ship truck"
-    assert {split: len(pictures.paths) for split, pictures in corpus.sets.items()} == {"train": 2000, "test": 500}
-    for pictures in corpus.sets.values():
-        assert [Path(path).parent.name for path in pictures.paths] == [corpus.class_names[t] for t in pictures.targets]
+    assert {split: len(images.paths) for split, images in corpus.sets.items()} == {"train": 2000, "test": 500}
+    for images in corpus.sets.values():
+        assert [Path(path).parent.name for path in images.paths] == [corpus.class_names[t] for t in images.targets]
 
 
 def palette_with_a_clear_colour():
-    picture = Image.new("P", (8, 8), 0)
-    picture.putpalette([0, 0, 0])
-    picture.info["transparency"] = 0
-    return picture
+    image = Image.new("P", (8, 8), 0)
+    image.putpalette([0, 0, 0])
+    image.info["transparency"] = 0
+    return image
 
 
 @pytest.mark.parametrize(
@@ -74,32 +74,32 @@ def palette_with_a_clear_colour():
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_odd_pictures_open_in_the_colours_that_a_viewer_shows(name, picture, colour, tmp_path):
-    picture.save(tmp_path / name)
+def test_odd_images_open_in_the_colours_that_a_viewer_shows(name, image, colour, tmp_path):
+    image.save(tmp_path / name)
     opened = open_image(tmp_path / name)
     assert (opened.mode, opened.getpixel((4, 4))) == ("RGB", colour)
 
 
 @pytest.mark.parametrize("mode", ["I", "F"])
-def test_a_picture_with_no_known_range_is_refused(mode, tmp_path):
+def test_a_image_with_no_known_range_is_refused(mode, tmp_path):
     Image.new(mode, (8, 8), 90).save(tmp_path / "scan.tif")
     with pytest.raises(BadImage, match="Save it with 8 or 16 bits"):
         open_image(tmp_path / "scan.tif")
 
 
-def test_a_picture_is_turned_as_its_exif_tag_says(tmp_path):
-    upright = Image.open(save_picture(tmp_path / "upright.png"))
+def test_a_image_is_turned_as_its_exif_tag_says(tmp_path):
+    upright = Image.open(save_image(tmp_path / "upright.png"))
     exif = Image.Exif()
     exif[0x0112] = 6
     upright.rotate(90, expand=True).save(tmp_path / "turned.png", exif=exif)
     assert np.array_equal(open_image(tmp_path / "turned.png"), upright)
 
 
-def test_stray_files_are_passed_over_and_mentioned(tmp_path, said):
+def test_unexpected_files_are_passed_over_and_mentioned(tmp_path, said):
     save_class_folders(tmp_path, "ab", each=1)
-    save_picture(tmp_path / "b" / "deeper" / "1.JPG")
+    save_image(tmp_path / "b" / "deeper" / "1.JPG")
     for hidden in (".ipynb_checkpoints/0.png", "__MACOSX/a/0.png", "a/._0.png", "loose.png"):
-        save_picture(tmp_path / hidden)
+        save_image(tmp_path / hidden)
     (tmp_path / "a" / "Thumbs.db").touch()
     (tmp_path / "a" / "again").symlink_to(tmp_path / "a")
     (tmp_path / "notes").mkdir()
@@ -108,9 +108,9 @@ def test_stray_files_are_passed_over_and_mentioned(tmp_path, said):
         assert mention in said.text
 
 
-def test_broken_pictures_are_all_named_or_else_skipped_and_counted(tmp_path, said):
+def test_broken_images_are_all_named_or_else_skipped_and_counted(tmp_path, said):
     save_class_folders(tmp_path, "ab")
-    cut, text = save_picture(tmp_path / "a" / "cut.jpg", size=(64, 64)), tmp_path / "b" / "page.jpg"
+    cut, text = save_image(tmp_path / "a" / "cut.jpg", size=(64, 64)), tmp_path / "b" / "page.jpg"
     cut.write_bytes(cut.read_bytes()[:-500])
     text.write_text("<html>Not found</html>")
     with pytest.raises(UsageError, match=r"(?s)cut.jpg: the file cannot be read.*page.jpg: the file is not an image"):
@@ -119,7 +119,7 @@ def test_broken_pictures_are_all_named_or_else_skipped_and_counted(tmp_path, sai
     assert "Skipped 2 bad rows" in said.text
 
 
-def test_pictures_are_checked_again_only_when_one_changes(tmp_path, monkeypatch):
+def test_images_are_checked_again_only_when_one_changes(tmp_path, monkeypatch):
     (path, _), *_ = save_class_folders(tmp_path)
     load(data_dir=tmp_path)
     with monkeypatch.context() as patched:
@@ -142,13 +142,13 @@ LISTS = {
 
 @pytest.fixture
 def two_pictures(tmp_path):
-    save_picture(tmp_path / "my cat.png")
-    save_picture(tmp_path / "sub" / "b.png", seed=1)
+    save_image(tmp_path / "my cat.png")
+    save_image(tmp_path / "sub" / "b.png", seed=1)
     return tmp_path
 
 
 @pytest.mark.parametrize("name", LISTS)
-def test_every_form_of_list_gives_the_same_pictures(name, two_pictures):
+def test_every_form_of_list_gives_the_same_images(name, two_pictures):
     (two_pictures / name).write_bytes(LISTS[name].encode())
     assert named(load(train_file=two_pictures / name)) == [("my cat.png", "tabby cat"), ("b.png", "dog")]
 
@@ -183,7 +183,7 @@ def test_validation_keeps_the_training_classes_numbers_and_refuses_others(tmp_pa
     save_class_folders(tmp_path / "train")
     save_class_folders(tmp_path / "val", "c", seed=1)
     assert load(data_dir=tmp_path).sets["validation"].targets.tolist() == [2, 2, 2]
-    save_picture(tmp_path / "val" / "zebra" / "0.png")
+    save_image(tmp_path / "val" / "zebra" / "0.png")
     with pytest.raises(UsageError, match=r'0.png: its label is "zebra", which is not a class in the training data'):
         load(data_dir=tmp_path)
 
@@ -199,7 +199,7 @@ def test_a_class_may_be_called_valid(tmp_path):
     assert load(data_dir=tmp_path).class_names == ("invalid", "valid")
 
 
-def test_a_held_out_share_and_the_first_n_have_every_class(tmp_path):
+def test_a_held_out_fraction_and_the_first_n_have_every_class(tmp_path):
     save_class_folders(tmp_path, each=10)
     sets = load(data_dir=tmp_path, validation_split_percentage=20).sets
     assert np.bincount(sets["validation"].targets).tolist() == [2, 2, 2]
@@ -210,7 +210,7 @@ def test_a_held_out_share_and_the_first_n_have_every_class(tmp_path):
 def test_leaked_and_unlabelled_sets_get_a_warning(tmp_path, said):
     save_class_folders(tmp_path / "train")
     save_class_folders(tmp_path / "valid", each=1)
-    save_picture(tmp_path / "test" / "0.png")
+    save_image(tmp_path / "test" / "0.png")
     assert list(load(data_dir=tmp_path).sets) == ["train", "validation"]
     assert "also has 3 images of the validation set" in said.text
     assert "so it is not scored" in said.text
@@ -224,12 +224,12 @@ def test_the_fingerprint_follows_content_and_augmentation_but_not_paths(tmp_path
     save_class_folders(tmp_path / "here")
     shutil.copytree(tmp_path / "here", tmp_path / "there")
     assert fingerprint("here") == fingerprint("there") != fingerprint("here", flip_probability=0.1)
-    save_picture(tmp_path / "there" / "a" / "0.png", seed=9)
+    save_image(tmp_path / "there" / "a" / "0.png", seed=9)
     os.utime(tmp_path / "there" / "a" / "0.png", (1, 1))
     assert fingerprint("here") != fingerprint("there")
 
 
-def test_pictures_to_label_come_from_folders_globs_and_lists_in_order(two_pictures):
+def test_images_to_label_come_from_folders_globs_and_lists_in_order(two_pictures):
     (two_pictures / "list.csv").write_text("note,path\nfirst,sub/b.png\nsecond,my cat.png\n")
     given = [str(two_pictures / name) for name in ("list.csv", "sub", "*.png")]
     rows, dataset = images_to_label(given, DataOptions(), PREPARED)
@@ -250,8 +250,8 @@ def test_inspect_shows_the_samples_classes_and_sizes():
 
 
 @pytest.mark.parametrize(("label", "message"), [("n/a", "not a class in a list of numbers"), ("0 24 20", "several")])
-def test_a_stray_label_among_a_lists_numbers_is_a_bad_row(label, message, tmp_path):
-    save_picture(tmp_path / "a.png")
+def test_an_unexpected_label_among_a_lists_numbers_is_a_bad_row(label, message, tmp_path):
+    save_image(tmp_path / "a.png")
     (tmp_path / "list.txt").write_text("a.png 0\na.png 1\n" * 10 + f"a.png {label}\n")
     with pytest.raises(UsageError, match=f"line 21.*{message}"):
         load(train_file=tmp_path / "list.txt")
@@ -265,7 +265,7 @@ def test_a_column_of_ids_is_not_taken_for_labels(tmp_path, said):
 
 
 def test_a_class_file_that_numbers_the_models_classes_otherwise_is_refused(tmp_path):
-    save_picture(tmp_path / "a.png")
+    save_image(tmp_path / "a.png")
     (tmp_path / "class.txt").write_text("c\nb\na\n")
     (tmp_path / "val.txt").write_text("a.png 0\na.png 2\n")
     with pytest.raises(UsageError, match="numbers the classes as c, b, a, but the model as a, b, c"):

@@ -10,7 +10,7 @@ from engines.errors import UsageError
 from finetune.inputs.images.corpus import load_corpus
 from finetune.inputs.images.options import ImageDataOptions
 from tests.support.corpora import labelled, labels_of, load
-from tests.support.images import save_picture
+from tests.support.images import save_image
 from tests.support.reading import read, write
 
 
@@ -146,7 +146,7 @@ def test_a_list_of_images_follows_the_same_rules_and_a_folder_is_always_a_class(
 
     rows = [{"file": {"path": f"images/{label}/a.png"}, "label": label, "weight": 1} for label in (0, 1, 2, -1)]
     for row in rows:
-        save_picture(tmp_path / row["file"]["path"])
+        save_image(tmp_path / row["file"]["path"])
     path = write(tmp_path, "list.jsonl", "\n".join(map(json.dumps, rows)))
     assert classes(train_file=path, image_column="file.path", skip_bad_rows=True) == ("0", "1", "2")
     assert 'not using "weight" (a weight?)' in caplog.text

@@ -148,8 +148,8 @@ def test_broken_rows_are_listed_together_by_line(tmp_path):
     path = write(tmp_path, "a.csv", 'text,label\na,1\nb,c,2\nd,1\ne\nf,2\n"g,3\nh,1\nTotal,10\n')
     with pytest.raises(UsageError) as raised:
         read(path)
-    for fault in ("line 3: the row has 3 cells", "line 5: the row has 1 cell", "line 7: a double", "line 9: the last"):
-        assert f"{path}, {fault}" in str(raised.value)
+    for error in ("line 3: the row has 3 cells", "line 5: the row has 1 cell", "line 7: a double", "line 9: the last"):
+        assert f"{path}, {error}" in str(raised.value)
 
 
 def test_skipping_an_unclosed_quote_loses_no_other_row(tmp_path, caplog):
