@@ -1,4 +1,4 @@
-"""A micro-batch, and the collator that makes one from examples."""
+"""The tensors of a micro-batch, and the interface of the collators that build them from examples."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -11,51 +11,54 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Batch:
-    """Collated examples. The counts are made on the host, so nothing waits for the device to learn them."""
+    """Collated examples. The counts are computed on the host, so reading them never synchronizes the device."""
 
     inputs: Any
     labels: Tensor
     targets: float
-    """What the loss is averaged over: labelled tokens, or examples."""
+    """The count that the loss is averaged over: labelled tokens, or examples."""
     tokens: int
     extras: Mapping[str, Any] = field(default_factory=dict)
-    """Whatever else the objective prepared for itself."""
+    """Anything else that the collator prepared for its objective."""
 
     def to(self, device: torch.device) -> "Batch":
         return self.map(lambda tensor: tensor.to(device, non_blocking=True))
 
-    def map(self, change: Callable[[Tensor], Tensor]) -> "Batch":
-        inputs, labels, extras = map_tensors((self.inputs, self.labels, self.extras), change)
+    def map(self, function: Callable[[Tensor], Tensor]) -> "Batch":
+        """Return a copy with `function` applied to every tensor."""
+        inputs, labels, extras = map_tensors((self.inputs, self.labels, self.extras), function)
         return replace(self, inputs=inputs, labels=labels, extras=extras)
 
 
 class Collator(ABC):
-    """The half of an objective that works on the host. It holds no model, so it can be sent to data workers."""
+    """The part of an objective that runs on the host. It holds no model, so it can be sent to DataLoader workers."""
 
     has_tokens = True
-    """Whether examples differ in cost. If not, a rank never reads another's examples."""
+    """Whether examples differ in length. If not, a rank never reads the examples of other ranks."""
     packed = False
+    """Whether a micro-batch's examples are concatenated instead of padded."""
     longest_shared: int | None = None
-    """An example of more tokens must have a micro-batch to itself, or it would change the results."""
+    """A longer example must be alone in its micro-batch, or it would change the results for the others."""
 
     @abstractmethod
     def length(self, example: Any) -> int:
-        """An example's tokens, or 1 if only a caller's collator could tell."""
+        """Return an example's number of tokens, or 1 if only the caller's `collate_fn` could tell."""
 
     @abstractmethod
     def collate(self, examples: Sequence[Any], numbers: Sequence[int]) -> Batch:
-        """`numbers` are the examples' places in their dataset, for messages."""
+        """Build a batch from examples. `numbers` are their indices in the dataset, for error messages."""
 
     @abstractmethod
     def from_collated(self, collated: Any, numbers: Sequence[int]) -> Batch:
-        """Take what a caller's collator made."""
+        """Build a batch from the output of the caller's `collate_fn`."""
 
 
-def map_tensors(value: Any, change: Callable[[Tensor], Tensor]) -> Any:
+def map_tensors(value: Any, function: Callable[[Tensor], Tensor]) -> Any:
+    """Apply `function` to every tensor in nested mappings, lists and tuples."""
     if isinstance(value, Tensor):
-        return change(value)
+        return function(value)
     if isinstance(value, Mapping):
-        return {key: map_tensors(item, change) for key, item in value.items()}
+        return {key: map_tensors(item, function) for key, item in value.items()}
     if type(value) in (list, tuple):
-        return type(value)(map_tensors(item, change) for item in value)
+        return type(value)(map_tensors(item, function) for item in value)
     return value

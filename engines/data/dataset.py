@@ -1,4 +1,4 @@
-"""A caller's dataset or DataLoader, taken apart into what the loop honours."""
+"""Validates a caller's dataset or DataLoader, and extracts the parts that the training loop uses."""
 
 import functools
 from collections.abc import Callable, Iterable, Mapping
@@ -26,25 +26,28 @@ CollateFn = Callable[[list[Any]], Any]
 
 @dataclass(frozen=True)
 class Data:
-    """A map-style dataset. If it has `lengths` (tokens of each example), a rank reads only its own examples; if it
-    has `fingerprint` (text that changes when the examples do), a resume need not look at them."""
+    """A map-style dataset, with the caller's `collate_fn` and DataLoader options.
+
+    If the dataset has `lengths` (the tokens of each example), a rank reads only its own examples. If it has
+    `fingerprint` (a string that changes when the examples do), a resume does not need to read them.
+    """
 
     dataset: Any
     collate_fn: CollateFn | None = None
     loader_settings: Mapping[str, Any] = field(default_factory=dict)
-    """What a DataLoader says, by the names of `Settings`."""
+    """The DataLoader's arguments, under their names in `Settings`."""
     worker_options: Mapping[str, Any] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.dataset)
 
     def read(self, index: int, seed: int, epoch: int) -> Any:
-        """An example. A dataset's own randomness, such as augmentation, is the same on any rank or worker."""
+        """Read an example. The dataset's own randomness, such as augmentation, is the same on any rank or worker."""
         seed_host(seed, "example", epoch, index)
         return self.dataset[index]
 
     def fingerprint(self) -> str | None:
-        """A digest of all the examples, where one can be had without reading a dataset that may be slow."""
+        """Return a hash of all the examples, or None if that would mean reading a dataset that may be slow."""
         if isinstance(stated := getattr(self.dataset, "fingerprint", None), str):
             return stated
         if isinstance(self.dataset, TensorDataset):
@@ -52,7 +55,8 @@ class Data:
         return digest(self.dataset) if type(self.dataset) in (list, tuple) else None
 
 
-def as_data(given: Any, name: str, collator: CollateFn | None = None) -> Data:
+def as_data(given: Any, name: str, collate_fn: CollateFn | None = None) -> Data:
+    """Validate a dataset or a DataLoader. `name` names it in error messages."""
     data = _from_loader(given, name) if isinstance(given, DataLoader) else Data(given)
     dataset = data.dataset
     is_map_style = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
@@ -63,22 +67,22 @@ def as_data(given: Any, name: str, collator: CollateFn | None = None) -> Data:
         )
     if len(dataset) == 0:
         raise UsageError(f"{name} has no examples.")
-    if collator is None or collator is data.collate_fn:
+    if collate_fn is None or collate_fn is data.collate_fn:
         return data
-    if not callable(collator) or isinstance(collator, type):
-        raise UsageError(f"data_collator must be a function, or an instance of a collator's class, not {collator!r}.")
+    if not callable(collate_fn) or isinstance(collate_fn, type):
+        raise UsageError(f"data_collator must be a function, or an instance of a collator's class, not {collate_fn!r}.")
     if data.collate_fn is not None:
         raise UsageError(f"{name} is a DataLoader with a collate_fn, and another data_collator is given. Keep one.")
-    if collator.__module__.startswith("transformers."):
-        collator = functools.partial(_without_texts, collator)
-    return replace(data, collate_fn=collator)
+    if collate_fn.__module__.startswith("transformers."):
+        collate_fn = functools.partial(_without_texts, collate_fn)
+    return replace(data, collate_fn=collate_fn)
 
 
-def _without_texts(collator: CollateFn, examples: list[Any]) -> Any:
-    """transformers' collators fail on the raw text beside the tokens, which its Trainer removes for them."""
+def _without_texts(collate_fn: CollateFn, examples: list[Any]) -> Any:
+    """Drop the string columns before collating, as the Trainer does: transformers' collators fail on them."""
     if isinstance(examples[0], Mapping):
         examples = [{key: value for key, value in row.items() if not isinstance(value, str)} for row in examples]
-    return collator(examples)
+    return collate_fn(examples)
 
 
 def _from_loader(loader: DataLoader[Any], name: str) -> Data:
@@ -89,7 +93,7 @@ def _from_loader(loader: DataLoader[Any], name: str) -> Data:
     if not isinstance(loader.dataset, IterableDataset) and not (is_plain and len(sampler) == len(loader.dataset)):  # type: ignore[arg-type]
         raise UsageError(
             f"{name} is a DataLoader with a custom sampler ({type(sampler).__name__}), which cannot be honoured: "
-            "the loop orders the examples and shares them among ranks itself. Use shuffle=True or shuffle=False."
+            "the loop orders the examples and assigns them to ranks itself. Use shuffle=True or shuffle=False."
         )
     settings = {
         "per_device_train_batch_size": loader.batch_size,
@@ -104,7 +108,7 @@ def _from_loader(loader: DataLoader[Any], name: str) -> Data:
 
 
 def digest(examples: Iterable[Any]) -> str:
-    """A hash of examples' values. It does not tell a list of numbers from an array or a tensor of them."""
+    """Hash the examples' values. A list of numbers has the same hash as an array or a tensor of them."""
     hasher = xxhash.xxh3_128()
     for example in examples:
         _update_hash(hasher, example)

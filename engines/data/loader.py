@@ -1,4 +1,4 @@
-"""Reads and collates this rank's share of each step, ahead of the loop if there are workers."""
+"""Reads and collates this rank's local batch for each step, ahead of the loop if there are workers."""
 
 import functools
 import signal
@@ -20,18 +20,23 @@ from engines.system.seeds import seed_host
 
 @dataclass(frozen=True)
 class MicroBatch:
-    """One forward pass. With no `examples` it has no weight, and runs only to keep in step with the other ranks."""
+    """The input of one forward pass, with the dataset indices of its examples.
+
+    If `examples` is empty, it is a dummy batch with zero weight, which runs only to match the other ranks' collectives.
+    """
 
     batch: Batch
     examples: list[int]
 
     def pin_memory(self) -> "MicroBatch":
-        """A DataLoader calls this; with workers, on a thread that runs ahead of the loop."""
+        """Called by the DataLoader; with workers, on a thread that runs ahead of the loop."""
         return MicroBatch(self.batch.map(lambda t: t.contiguous().pin_memory() if t.is_cpu else t), self.examples)
 
 
 @dataclass(frozen=True)
 class Loader:
+    """The micro-batches of one data parallel `rank`, out of `ranks`."""
+
     data: Data
     sampler: Sampler
     collator: Collator
@@ -43,7 +48,7 @@ class Loader:
     """Whether an example always goes to the same rank, its `owner`."""
 
     def steps(self, start: Position, count: int) -> Generator[list[MicroBatch], None, None]:
-        """The next `count` steps. Close the generator to end the workers."""
+        """Yield the micro-batches of each of the next `count` steps. Close the generator to stop the workers."""
         options = dict(self.data.worker_options) if self.workers else {}
         options["worker_init_fn"] = functools.partial(_start_worker, options.get("worker_init_fn"))
         loader = DataLoader(
@@ -52,7 +57,7 @@ class Loader:
             collate_fn=_unchanged,
             num_workers=self.workers,
             generator=torch.Generator(),
-            # Only from pinned memory does a copy to the GPU leave the host free to go on.
+            # A copy to the GPU is asynchronous only from pinned memory.
             pin_memory=torch.cuda.is_initialized(),
             **options,
         )
@@ -62,16 +67,16 @@ class Loader:
             yield step
 
     def step_at(self, position: Position) -> list[MicroBatch]:
+        """Return this rank's micro-batches for the step that starts at `position`."""
         indices = self.sampler.examples_at(position)
         read = functools.cache(lambda index: self.data.read(index, self.sampler.seed, position.epoch))
         lengths = [self._length(index, read) for index in indices]
         shortest = indices[lengths.index(min(lengths))]
         owners = [self.owner(index) for index in indices] if self.pins_examples else None
+        by_rank = assign_micro_batches(lengths, self.ranks, self.limits, owners, self.collator.longest_shared)
         step = []
-        for places in assign_micro_batches(lengths, self.ranks, self.limits, owners, self.collator.longest_shared)[
-            self.rank
-        ]:
-            chosen = [indices[place] for place in places]
+        for members in by_rank[self.rank]:
+            chosen = [indices[member] for member in members]
             numbers = chosen or [shortest]
             examples = [read(index) for index in numbers]
             if self.data.collate_fn is None:
@@ -86,11 +91,13 @@ class Loader:
         return index % self.ranks
 
     def own_lengths(self) -> dict[int, int]:
-        """The tokens of each example that is pinned to this rank. It reads them all, unless the dataset knows."""
+        """Return the length of each example pinned to this rank.
+
+        It reads them all, unless the dataset has `lengths`.
+        """
         read = functools.partial(self.data.read, seed=self.sampler.seed, epoch=0)
-        return {
-            index: self._length(index, read) for index in range(self.sampler.size) if self.owner(index) == self.rank
-        }
+        own = (index for index in range(self.sampler.size) if self.owner(index) == self.rank)
+        return {index: self._length(index, read) for index in own}
 
     def _length(self, index: int, read: Callable[[int], Any]) -> int:
         if not self.collator.has_tokens:
@@ -120,9 +127,9 @@ def _unchanged(step: Any) -> Any:
     return step
 
 
-def _start_worker(callers: Callable[[int], None] | None, number: int) -> None:
+def _start_worker(worker_init_fn: Callable[[int], None] | None, worker_id: int) -> None:
     # Launchers and terminals signal the workers too. A worker that died would fail the rank before it could save.
     for stop in STOP_SIGNALS:
         signal.signal(stop, signal.SIG_IGN)
-    if callers is not None:
-        callers(number)
+    if worker_init_fn is not None:
+        worker_init_fn(worker_id)

@@ -1,4 +1,4 @@
-"""The order of examples: a pure function of the seed and the epoch, which can be entered anywhere at no cost.
+"""The order of examples: a pure function of the seed and the epoch, with random access to any position.
 
 Checkpoints store a position in this order, so the algorithm is part of their format and must never change.
 """
@@ -13,7 +13,7 @@ _MASK = 2**64 - 1
 
 
 class Permutation:
-    """A shuffle of range(size) with no table: a Feistel network, walked until it lands inside the range."""
+    """A shuffle of range(size) that stores no table: a Feistel network with cycle walking."""
 
     def __init__(self, size: int, seed: int, epoch: int) -> None:
         self._size = size
@@ -40,7 +40,7 @@ def _mix(value: int) -> int:
 
 @dataclass(frozen=True)
 class Position:
-    """How far the data has been read: whole epochs, and examples of the next."""
+    """How far the data has been read: the completed epochs, and the examples of the current one."""
 
     epoch: int = 0
     offset: int = 0
@@ -48,7 +48,7 @@ class Position:
 
 @dataclass(frozen=True)
 class Sampler:
-    """Cuts each epoch of `size` examples into steps. A step never spans two epochs."""
+    """Divides each epoch of `size` examples into global batches. A batch never spans two epochs."""
 
     size: int
     batch_size: int
@@ -61,14 +61,15 @@ class Sampler:
         return self._steps_from(0)
 
     def examples_at(self, position: Position) -> list[int]:
-        """The examples of the step that starts at `position`."""
-        places = range(position.offset, min(position.offset + self.batch_size, self.size))
+        """Return the dataset indices of the global batch that starts at `position`."""
+        offsets = range(position.offset, min(position.offset + self.batch_size, self.size))
         if not self.shuffle:
-            return list(places)
+            return list(offsets)
         permutation = Permutation(self.size, self.seed, position.epoch)
-        return [permutation[place] for place in places]
+        return [permutation[offset] for offset in offsets]
 
     def advanced(self, position: Position, steps: int) -> Position:
+        """Return the position `steps` optimizer steps after `position`."""
         left = self._steps_from(position.offset)
         if steps < left:
             return Position(position.epoch, position.offset + steps * self.batch_size)
@@ -76,13 +77,13 @@ class Sampler:
         return Position(position.epoch + 1 + epochs, steps * self.batch_size)
 
     def steps_until(self, epochs: float, position: Position) -> int:
-        """The steps from `position` to the end of so many epochs."""
-        behind = (position.epoch + 1) * self.steps_per_epoch - self._steps_from(position.offset)
-        return max(math.ceil(round(epochs * self.steps_per_epoch, 9)) - behind, 0)
+        """Return the number of steps from `position` until `epochs` epochs are complete."""
+        taken = (position.epoch + 1) * self.steps_per_epoch - self._steps_from(position.offset)
+        return max(math.ceil(round(epochs * self.steps_per_epoch, 9)) - taken, 0)
 
     def epochs_at(self, position: Position) -> float:
         return position.epoch + position.offset / self.size
 
     def _steps_from(self, offset: int) -> int:
-        whole, rest = divmod(max(self.size - offset, 0), self.batch_size)
-        return whole + (rest > 0 and not self.drop_last)
+        full_batches, rest = divmod(max(self.size - offset, 0), self.batch_size)
+        return full_batches + (rest > 0 and not self.drop_last)

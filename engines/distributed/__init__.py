@@ -1,1 +1,1 @@
-"""The ranks of a run: how they find each other and stay in agreement."""
+"""The ranks of a run: launch, process groups, the device mesh, and errors and signals that affect all ranks."""

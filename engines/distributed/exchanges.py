@@ -1,4 +1,4 @@
-"""Lets several messages between the ranks share one all-reduce. A GPU idles for as long as each of these takes."""
+"""Combines several small messages into one all-reduce, since the GPU is idle during each all-reduce."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -8,30 +8,30 @@ from engines.distributed.world import World
 
 
 def sum_each(world: World, *messages: Sequence[float]) -> list[list[float]]:
-    """Collective. What `World.sum` would give for each message."""
+    """Collective. Return what `World.sum` would for each message, using a single all-reduce."""
     sums = iter(world.sum([value for message in messages for value in message]))
     return [list(islice(sums, len(message))) for message in messages]
 
 
 def in_own_slot(world: World, value: float) -> list[float]:
-    """A message whose sum lists every rank's value."""
+    """Return a message that is zero but for this rank's entry, so that its sum lists every rank's value."""
     return [value if rank == world.rank else 0.0 for rank in range(world.size)]
 
 
 class DeferredError:
-    """`World.together` without an all-reduce of its own: the caller sends `has_occurred` along with another message."""
+    """Like `World.together`, without its own all-reduce: the caller sends `has_occurred` with another message."""
 
     def __init__(self) -> None:
         self._error: Exception | None = None
 
     @property
     def has_occurred(self) -> bool:
-        """On this rank."""
+        """Whether this rank has caught an error."""
         return self._error is not None
 
     @contextmanager
     def catching(self) -> Iterator[None]:
-        """Of several errors, the first is kept."""
+        """Catch the block's error. If there are several, the first is kept."""
         try:
             yield
         except Exception as error:  # noqa: BLE001 - raised again by raise_on_all
@@ -39,7 +39,7 @@ class DeferredError:
                 self._error = error
 
     def raise_on_all(self, world: World) -> None:
-        """Collective. If any rank has caught an error, all raise, with its cause."""
+        """Collective. If any rank has caught an error, raise on every rank, with its cause."""
         with world.together():
             if self._error is not None:
                 raise self._error

@@ -1,4 +1,4 @@
-"""Signals and clocks that ask a run to save or to stop, and the ranks' agreement on them."""
+"""Signals and timers that ask a run to save or to stop, synchronized across the ranks."""
 
 import os
 import signal
@@ -24,11 +24,13 @@ _OUTPUT_DESCRIPTORS = (1, 2)
 @dataclass(frozen=True)
 class InterruptRequest:
     stop_signal: int
-    """0 to go on."""
+    """0 if the run should continue."""
     save_is_due: bool
 
 
 class Interrupts:
+    """Watches signals, the deadline and the save timer. `remote_signal` returns a signal that another program got."""
+
     def __init__(self, settings: Settings, world: World, remote_signal: Callable[[], int] = lambda: 0) -> None:
         self._world, self._remote_signal = world, remote_signal
         self._save_seconds = 0 if settings.save_strategy == "no" else settings.save_minutes * 60
@@ -42,12 +44,12 @@ class Interrupts:
 
     @contextmanager
     def listening(self) -> Iterator[None]:
-        """Note the stop signals instead of dying of them. Python lets only the main thread do so."""
+        """Record the stop signals instead of exiting on them. Python allows this only on the main thread."""
         signals = list(STOP_SIGNALS) if threading.current_thread() is threading.main_thread() else []
         if signals and signal.getsignal(signal.SIGHUP) is signal.SIG_IGN:
             # `nohup` asks for the run to outlive its terminal.
             signals.remove(signal.SIGHUP)
-        previous = {number: signal.signal(number, self._note) for number in signals}
+        previous = {number: signal.signal(number, self._on_signal) for number in signals}
         try:
             yield
         finally:
@@ -55,27 +57,35 @@ class Interrupts:
                 signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
     def start(self, checkpoint_bytes: int) -> None:
-        """Training begins. Until a save has been timed, its duration is guessed from its size."""
+        """Start the timers when training begins.
+
+        Until a save has been timed, its duration is estimated from its size.
+        """
         self._last_save = self._last_poll = time.monotonic()
         self._save_duration = checkpoint_bytes / _ASSUMED_SAVE_BYTES_PER_SECOND
 
     def saved(self, seconds: float, *, is_complete: bool) -> None:
-        """Weights alone resume nothing, so they neither put off the clock's save nor tell how long it takes."""
+        """Record a save.
+
+        One of the weights alone cannot be resumed, so it resets neither the timer nor the estimate.
+        """
         self._last_poll = time.monotonic()
         if is_complete:
             self._last_save, self._save_duration, self.has_timed_a_save = self._last_poll, seconds, True
 
     def is_pending(self) -> bool:
-        """Whether this rank has anything to bring to a `poll`. Call one of the two after each step."""
-        return any(self._own_news(check_deadline=True))
+        """Return whether this rank has anything to report to `poll`. Call one of the two after each step."""
+        return any(self._local_state(check_deadline=True))
 
     def poll(self, *, check_deadline: bool = True) -> InterruptRequest:
-        """Collective. What any rank has heard, or reads from its clock, holds for all."""
-        received, late, due = self._world.max(self._own_news(check_deadline=check_deadline))
-        return InterruptRequest(int(received) or (DEADLINE_SIGNAL if late else 0), bool(due))
+        """Collective. Combine the ranks' states: a signal or a timer on any rank applies to all."""
+        received, late, due = self._world.max(self._local_state(check_deadline=check_deadline))
+        if late and not received:
+            received = DEADLINE_SIGNAL
+        return InterruptRequest(int(received), bool(due))
 
-    def _own_news(self, *, check_deadline: bool) -> tuple[int, bool, bool]:
-        """The signal that was heard, whether the deadline is near, and whether the clock calls for a save."""
+    def _local_state(self, *, check_deadline: bool) -> tuple[int, bool, bool]:
+        """Return the signal received, whether the deadline is near, and whether a timed save is due."""
         now = time.monotonic()
         self._slowest_step = max(self._slowest_step, now - self._last_poll)
         self._last_poll = now
@@ -83,7 +93,7 @@ class Interrupts:
         is_due = 0 < self._save_seconds <= now - self._last_save
         return self._received or self._remote_signal(), is_late, is_due
 
-    def _note(self, number: int, frame: object) -> None:
+    def _on_signal(self, number: int, frame: object) -> None:
         if number == signal.SIGHUP:
             self._leave_closed_terminal()
         # Launchers follow a Ctrl-C with a SIGTERM, so a second signal must not cut the save short.
@@ -94,7 +104,10 @@ class Interrupts:
                     os.write(2, f"\n{signal.Signals(number).name}: saving and stopping after this step.\n".encode())
 
     def _leave_closed_terminal(self) -> None:
-        """A write to it fails, and so a `print` in a callback or a library would end the run before it has saved."""
+        """Redirect output from a closed terminal to /dev/null.
+
+        Otherwise a `print` in a callback or a library would fail, and end the run before it has saved.
+        """
         for descriptor in self._terminals:
             if not os.isatty(descriptor):
                 with Path(os.devnull).open("wb") as nowhere:
@@ -103,6 +116,7 @@ class Interrupts:
 
 def _deadline(settings: Settings) -> float:
     seconds = [float("inf") if settings.time_limit_minutes is None else settings.time_limit_minutes * 60]
-    if (end := os.environ.get("SLURM_JOB_END_TIME", "")).isdigit() and int(end) > 0:
+    end = os.environ.get("SLURM_JOB_END_TIME", "")
+    if end.isdigit() and int(end) > 0:
         seconds.append(int(end) - time.time() - _SLURM_SLACK_SECONDS)
     return time.monotonic() + min(seconds)

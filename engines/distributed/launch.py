@@ -1,4 +1,4 @@
-"""What the launcher told this process: its place among the ranks, and what else the user asked of it."""
+"""What the launcher passed to this process: its rank, the rendezvous address, and the user's launcher options."""
 
 import os
 import re
@@ -22,7 +22,7 @@ class RankInfo:
 
 
 def rank_info() -> RankInfo:
-    """This process's place, as deepspeed, torchrun, accelerate, srun or mpirun describe it."""
+    """Return this process's rank, as set by deepspeed, torchrun, accelerate, srun or mpirun."""
     for names in (
         ("RANK", "WORLD_SIZE", "LOCAL_RANK"),
         ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK"),
@@ -38,12 +38,12 @@ def launched_rank() -> int:
     return rank_info().rank
 
 
-def rendezvous_environment(place: RankInfo) -> dict[str, str]:
-    """The variables by which torch.distributed, DeepSpeed and accelerate find the other ranks."""
-    variables = {"RANK": str(place.rank), "WORLD_SIZE": str(place.size), "LOCAL_RANK": str(place.local_rank)}
+def rendezvous_environment(info: RankInfo) -> dict[str, str]:
+    """Return the variables through which torch.distributed, DeepSpeed and accelerate find the other ranks."""
+    variables = {"RANK": str(info.rank), "WORLD_SIZE": str(info.size), "LOCAL_RANK": str(info.local_rank)}
     if "MASTER_ADDR" not in os.environ:
         if "SLURM_STEP_NODELIST" not in os.environ:
-            raise UsageError(f"{place.size} ranks were launched with no MASTER_ADDR. Set it to rank 0's host name.")
+            raise UsageError(f"{info.size} ranks were launched with no MASTER_ADDR. Set it to rank 0's host name.")
         variables["MASTER_ADDR"] = _first_host(os.environ["SLURM_STEP_NODELIST"])
     if "MASTER_PORT" not in os.environ:
         # Two Slurm jobs can share a machine, so each takes its own port, below the range that the kernel hands out.
@@ -52,14 +52,14 @@ def rendezvous_environment(place: RankInfo) -> dict[str, str]:
 
 
 def _first_host(hostlist: str) -> str:
-    """`gpu07` of Slurm's `gpu[07-09,12],login1`. Most containers have no `scontrol` to ask."""
+    """Return `gpu07` for Slurm's `gpu[07-09,12],login1`. Most containers have no `scontrol` to expand the list."""
     return re.sub(r"\[(\w+)[^\]]*\]", r"\1", hostlist).partition(",")[0]
 
 
-def threads_per_rank(ranks_here: int) -> int | None:
-    """This rank's share of the machine's cores, or None if the user has chosen a number.
+def threads_per_rank(local_ranks: int) -> int | None:
+    """Return this rank's share of the machine's cores, or None if the user has set OMP_NUM_THREADS.
 
-    Left alone, every rank under `deepspeed` takes all the cores, and every rank under torchrun or accelerate one.
+    By default, every rank under `deepspeed` takes all the cores, and every rank under torchrun or accelerate one.
     """
     chosen = os.environ.get("OMP_NUM_THREADS")
     if chosen is not None and not (chosen == "1" and _launcher_chose_threads()):
@@ -67,12 +67,12 @@ def threads_per_rank(ranks_here: int) -> int | None:
     allowed = len(os.sched_getaffinity(0))
     logical = psutil.cpu_count() or allowed
     cores = psutil.cpu_count(logical=False) or logical
-    is_pinned = allowed * ranks_here <= logical
-    return max(1, min(cores // ranks_here, allowed if is_pinned else allowed // ranks_here))
+    is_pinned = allowed * local_ranks <= logical
+    return max(1, min(cores // local_ranks, allowed if is_pinned else allowed // local_ranks))
 
 
 def _launcher_chose_threads() -> bool:
-    """The parent's environment, as it was started, shows whether OMP_NUM_THREADS came from the user."""
+    """Return whether the launcher set OMP_NUM_THREADS. If the user did, it is in the parent's initial environment."""
     if not any(name in os.environ for name in _LAUNCHERS_THAT_SET_THREADS):
         return False
     try:
@@ -82,34 +82,34 @@ def _launcher_chose_threads() -> bool:
 
 
 def asked_of_accelerate(name: str) -> Any:
-    """What the user gave `accelerate launch` for an option, as a flag or in its YAML file; None if nothing.
+    """Return the value that the user gave an option of `accelerate launch`, as a flag or in its YAML file, or None.
 
     accelerate does not pass on `num_processes`, and passes on its own defaults as if they had been chosen.
     """
     if "ACCELERATE_MIXED_PRECISION" not in os.environ:
         return None
     try:
-        words = psutil.Process(os.getppid()).cmdline()
+        argv = psutil.Process(os.getppid()).cmdline()
     except psutil.Error:
         return None
-    if "launch" not in words[:3] or not any(Path(word).name == "accelerate" for word in words[:2]):
+    if "launch" not in argv[:3] or not any(Path(word).name == "accelerate" for word in argv[:2]):
         return None
     from accelerate.commands.config.config_args import default_config_file, load_config_from_file
     from accelerate.commands.launch import launch_command_parser
 
-    asked, _ = launch_command_parser().parse_known_args(words[words.index("launch") + 1 :])
+    asked, _ = launch_command_parser().parse_known_args(argv[argv.index("launch") + 1 :])
     if getattr(asked, name) is None and Path(asked.config_file or default_config_file).is_file():
         asked = load_config_from_file(asked.config_file)
     return getattr(asked, name)
 
 
 def launch_command() -> list[str]:
-    """The command that the user typed: the launcher's if there is one on this machine, else this process's."""
+    """Return the command that the user typed: the launcher's if it runs on this machine, else this process's."""
     try:
         for ancestor in psutil.Process().parents()[:2]:
-            words = ancestor.cmdline()
-            if len(words) > 1 and Path(words[1]).name in ("deepspeed", "ds", "torchrun", "accelerate"):
-                return words[1:]
+            argv = ancestor.cmdline()
+            if len(argv) > 1 and Path(argv[1]).name in ("deepspeed", "ds", "torchrun", "accelerate"):
+                return argv[1:]
     except psutil.Error:
         return sys.orig_argv
     return sys.orig_argv

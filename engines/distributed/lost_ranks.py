@@ -1,4 +1,4 @@
-"""Tells the loss of another rank from this rank's own errors, in whichever library's collective it shows."""
+"""Distinguishes the loss of another rank from this rank's own errors, whichever library's collective reports it."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -10,13 +10,15 @@ import torch.distributed as dist
 from engines.errors import RankLost
 
 # gloo raises a plain RuntimeError, which DDP and autograd pass on as text.
-_OF_GLOO = re.compile(r"gloo/transport|Gloo connectFullMesh failed")
-_OF_NCCL = re.compile(r"ncclRemoteError|remote process exited|communicator was aborted|operation time", re.IGNORECASE)
+_GLOO_ERROR = re.compile(r"gloo/transport|Gloo connectFullMesh failed")
+_NCCL_ERROR = re.compile(
+    r"ncclRemoteError|remote process exited|communicator was aborted|operation time", re.IGNORECASE
+)
 _TIMEOUT = re.compile(r"timed out|timeout", re.IGNORECASE)
 
 
 def from_error(error: BaseException) -> RankLost:
-    """For an error of a collective."""
+    """Build the `RankLost` for the error of a collective."""
     if _TIMEOUT.search(str(error)):
         return RankLost(
             "lost contact with another rank: it did not answer within --ddp_timeout. It is frozen, cut off, or slower "
@@ -28,7 +30,7 @@ def from_error(error: BaseException) -> RankLost:
 
 @contextmanager
 def explained(resume_point: Callable[[], tuple[Path, Path | None]] | None = None) -> Iterator[None]:
-    """Raise `RankLost` in place of a library's error. `resume_point` gives the run's folder and newest checkpoint."""
+    """Raise `RankLost` in place of a library's error. `resume_point` returns the run's folder and newest checkpoint."""
     try:
         yield
     except Exception as error:
@@ -43,19 +45,21 @@ def explained(resume_point: Callable[[], tuple[Path, Path | None]] | None = None
 
 
 def _cause_of(error: BaseException | None) -> RankLost | None:
-    """A library that cleans up after the first error may fail in some other way."""
+    """Search the exception chain for a lost rank, since a library's cleanup may fail with a different error."""
     while error is not None:
         if isinstance(error, RankLost):
             return error
-        if _is_of_a_collective(error):
+        if _is_collective_error(error):
             return from_error(error)
         error = error.__context__
     return None
 
 
-def _is_of_a_collective(error: BaseException) -> bool:
+def _is_collective_error(error: BaseException) -> bool:
     if not isinstance(error, RuntimeError) or not dist.is_initialized() or dist.get_world_size() == 1:
         return False
     if isinstance(error, dist.DistNetworkError | dist.DistStoreError):
         return True
-    return bool(_OF_GLOO.search(str(error)) or (isinstance(error, dist.DistError) and _OF_NCCL.search(str(error))))
+    return bool(
+        _GLOO_ERROR.search(str(error)) or (isinstance(error, dist.DistError) and _NCCL_ERROR.search(str(error)))
+    )

@@ -1,4 +1,4 @@
-"""Which ranks share one copy of the model, and which hold the same part of it."""
+"""The device mesh: how the ranks are arranged for data, tensor and pipeline parallelism."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -10,25 +10,27 @@ from engines.distributed.world import World, device_group
 from engines.errors import UsageError
 from engines.settings import DEFAULT_DDP_TIMEOUT, Settings
 
-# Each machine has a command line of its own. With these unequal, ranks would wait for messages that never come.
-_IN_STEP = (
-    *("tensor_parallel_size", "pipeline_parallel_size", "pipeline_layers", "profile", "profile_steps"),
-    *(
-        "activation_compression",
-        "forward_bits",
-        "backward_bits",
-        "compression_warmup_epochs",
-        "compression_memory_bits",
-    ),
+# Each machine has its own command line. If these settings differed, ranks would wait for messages that never come.
+_MUST_MATCH = (
+    "tensor_parallel_size",
+    "pipeline_parallel_size",
+    "pipeline_layers",
+    "profile",
+    "profile_steps",
+    "activation_compression",
+    "forward_bits",
+    "backward_bits",
+    "compression_warmup_epochs",
+    "compression_memory_bits",
 )
 
 
 @dataclass(frozen=True)
 class Mesh:
-    """A *replica* is one copy of the model. It is cut into `stages` by layers, or into `shards` within each layer.
+    """The ranks as a (pipeline, data, tensor) grid. A replica is one data parallel copy of the model.
 
-    Ranks are numbered by shard first and by stage last. Neighbouring ranks share a machine, so a slow network then
-    lies between stages, where the least crosses.
+    The tensor parallel rank varies fastest and the pipeline stage slowest. Neighbouring ranks share a machine, so a
+    slow network then lies between stages, where the traffic is lowest.
     """
 
     world: World
@@ -38,25 +40,27 @@ class Mesh:
 
     @classmethod
     def of(cls, settings: Settings, world: World) -> "Mesh":
-        """Collective."""
-        for rank, theirs in enumerate(everyones := world.gather({name: getattr(settings, name) for name in _IN_STEP})):
-            if differing := [name for name in _IN_STEP if theirs[name] != everyones[0][name]]:
+        """Collective. Build the mesh that the settings ask for, and check that it fits the number of ranks."""
+        by_rank = world.gather({name: getattr(settings, name) for name in _MUST_MATCH})
+        for rank, values in enumerate(by_rank):
+            if differing := [name for name in _MUST_MATCH if values[name] != by_rank[0][name]]:
                 raise UsageError(
                     f"--{differing[0]} is not the same on rank {rank} as on rank 0. Give all ranks the same."
                 )
-        shards, stages = settings.tensor_parallel_size, settings.pipeline_parallel_size
-        if shards > 1 and stages > 1:
+        tp_size, pp_size = settings.tensor_parallel_size, settings.pipeline_parallel_size
+        if tp_size > 1 and pp_size > 1:
             raise UsageError(
                 "--tensor_parallel_size and --pipeline_parallel_size do not combine. Keep the first within a machine, "
                 "or the second across machines."
             )
-        if world.size % (width := shards * stages):
-            flag = "tensor" if shards > 1 else "pipeline"
+        replica_size = tp_size * pp_size
+        if world.size % replica_size:
+            flag = "tensor" if tp_size > 1 else "pipeline"
             raise UsageError(
-                f"--{flag}_parallel_size {width} needs {width} ranks, or a multiple of that, but this run has "
-                f"{world.size}. {_how_to_launch(width, world)}"
+                f"--{flag}_parallel_size {replica_size} needs {replica_size} ranks, or a multiple of that, but this "
+                f"run has {world.size}. {_how_to_launch(replica_size, world)}"
             )
-        return cls(world, shards, stages, settings.ddp_timeout)
+        return cls(world, tp_size, pp_size, settings.ddp_timeout)
 
     @property
     def dp_size(self) -> int:
@@ -76,24 +80,25 @@ class Mesh:
 
     @property
     def reports_loss(self) -> bool:
-        """Of the ranks that see the same examples, this is the one whose losses and counts are added up."""
+        """Whether this is the one rank of its replica whose losses and counts go into the all-reduce."""
         return self.tp_rank == 0 and self.pp_rank == self.pp_size - 1
 
     def rank_of(self, *, stage: int | None = None, replica: int | None = None) -> int:
-        """The rank that differs from this one in nothing but what is named."""
-        stage, replica = self.pp_rank if stage is None else stage, self.dp_rank if replica is None else replica
+        """Return the rank at this rank's mesh coordinates, but for the `stage` or `replica` that is given."""
+        stage = self.pp_rank if stage is None else stage
+        replica = self.dp_rank if replica is None else replica
         return int(self._ranks[stage, replica, self.tp_rank])
 
     def dp_group(self) -> Any:
-        """Collective. The process group of the ranks that hold the same part of the model as this one."""
+        """Collective. Return the data parallel group: the ranks that hold the same part of the model as this one."""
         return self._group(self._ranks, 1)
 
     def tp_group(self) -> Any:
-        """Collective. The process group of the ranks that share this one's layers."""
+        """Collective. Return the tensor parallel group: the ranks across which this one's layers are partitioned."""
         return self._group(self._ranks, 2)
 
     def pp_group(self, stages: tuple[int, ...]) -> Any:
-        """Collective. The process group of these stages of this rank's replica; None on any other stage."""
+        """Collective. Return the group of these pipeline stages in this rank's replica, or None on any other stage."""
         return self._group(self._ranks[list(stages)], 0)
 
     @property

@@ -1,6 +1,6 @@
-"""The network interface on which gloo listens.
+"""Chooses the network interface on which gloo listens.
 
-Left alone, gloo listens where the machine's own name resolves. That is often 127.0.1.1, which no other machine reaches.
+By default, gloo listens where the machine's own name resolves. That is often 127.0.1.1, which no other machine reaches.
 """
 
 import ipaddress
@@ -24,7 +24,7 @@ def choose_gloo_interface(store: dist.Store, rank: int, size: int) -> None:
     if os.environ.get(_VARIABLE):
         return
     if is_local:
-        # Rank 0's machine may know its own name as a loopback address. It faces the other machines, if there are any.
+        # Rank 0's host name may resolve to loopback on its own machine. Use its route to another machine, if any.
         addresses = (store.get(f"finetune/address/{peer}").decode() for peer in range(size))
         address = _own_address_towards(next(filter(None, addresses), _LOOPBACK))
     if interface := _interface_for(address):
@@ -42,7 +42,7 @@ def connection_advice() -> str:
 
 
 def _interface_for(address: str | None) -> str | None:
-    """The one with this address, unless NCCL_SOCKET_IFNAME rules it out. None leaves the choice to gloo."""
+    """Return the interface with this address, unless NCCL_SOCKET_IFNAME excludes it. None lets gloo choose."""
     interfaces = _interfaces()
     routed = next((name for name, addresses in interfaces.items() if address in addresses), None)
     if address is not None and _is_loopback(address):
@@ -56,7 +56,7 @@ def _interface_for(address: str | None) -> str | None:
 
 
 def _allowed_by_nccl(names: list[str]) -> list[str]:
-    """NCCL_SOCKET_IFNAME lists prefixes. A leading ^ excludes them, and a leading = makes them whole names."""
+    """Filter by NCCL_SOCKET_IFNAME, a list of prefixes. A leading ^ excludes them; a leading = means exact names."""
     setting = os.environ.get("NCCL_SOCKET_IFNAME", "")
     is_exact = setting.removeprefix("^").startswith("=")
     patterns = [pattern for pattern in setting.lstrip("^=").split(",") if pattern]
@@ -69,7 +69,7 @@ def _allowed_by_nccl(names: list[str]) -> list[str]:
 
 
 def _interfaces() -> dict[str, list[str]]:
-    """The IP addresses of each interface that is up, IPv4 first. Those with no carrier, or none yet, come last."""
+    """Return the IP addresses of each interface that is up, IPv4 first. Interfaces with no carrier yet come last."""
     states, entries = psutil.net_if_stats(), psutil.net_if_addrs()
     interfaces = {}
     for name in sorted(states, key=lambda name: not states[name].isup):
@@ -80,7 +80,10 @@ def _interfaces() -> dict[str, list[str]]:
 
 
 def _own_address_towards(host: str) -> str | None:
-    """Connecting a UDP socket sends nothing, but has the kernel choose the route. None if there is no route."""
+    """Return the local address that routes to `host`, or None if there is no route.
+
+    Connecting a UDP socket sends nothing, but makes the kernel choose the route.
+    """
     try:
         targets = socket.getaddrinfo(host, _ANY_PORT, type=socket.SOCK_DGRAM)
         family, kind, _, _, target = min(targets, key=lambda entry: entry[0] != socket.AF_INET)

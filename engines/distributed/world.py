@@ -1,4 +1,4 @@
-"""The ranks of a run, and the small messages by which they stay in agreement."""
+"""The ranks of a run, their process groups, and the small collectives that keep them synchronized."""
 
 import atexit
 import json
@@ -21,16 +21,16 @@ from engines.system.device import gpu_id, select_device
 
 _SHARED_ERRORS = {kind.__name__: kind for kind in (DamagedData, UsageError, TrainingFailed)}
 _groups: dict[Any, Any] = {}
-"""By the default group too, which a caller may destroy and make again."""
+"""Cached process groups. Each key includes the default group, which a caller may destroy and create again."""
 _started_here: set[Any] = set()
 
 
 @dataclass(frozen=True)
 class World:
-    """This process among its peers.
+    """This process's rank and device, with collectives over all ranks.
 
-    Messages travel in host memory over a gloo group of their own, so none of them waits for a GPU, and a dead peer
-    is an error at once.
+    The collectives use host memory and a separate gloo group, so they never wait for a GPU, and a dead peer causes an
+    error at once.
     """
 
     device: torch.device
@@ -49,20 +49,23 @@ class World:
         return self._reduce(values, dist.ReduceOp.MAX)
 
     def gather(self, value: Any) -> list[Any]:
-        """Every rank's value, on every rank. Values travel as JSON: nothing received is unpickled."""
+        """All-gather a value. It is sent as JSON, so nothing that is received is unpickled."""
         return [from_json_bytes(part) for part in self.gather_vectors(as_json_bytes(value))]
 
     def gather_on_main(self, value: Any) -> list[Any]:
-        """The same for large values, which only rank 0 gets."""
+        """Like `gather`, for large values: only rank 0 gets them, and the other ranks get an empty list."""
         payload = as_json_bytes(value)
         sizes = self.gather(len(payload))
-        others = [(rank, payload.new_empty(sizes[rank])) for rank in range(1, self.size) if self.is_main]
-        self.exchange([] if self.is_main else [(0, payload)], others)
-        return [value, *(from_json_bytes(part) for _, part in others)] if self.is_main else []
+        if not self.is_main:
+            self.exchange([(0, payload)], [])
+            return []
+        others = [(rank, payload.new_empty(sizes[rank])) for rank in range(1, self.size)]
+        self.exchange([], others)
+        return [value, *(from_json_bytes(part) for _, part in others)]
 
     def gather_vectors(self, vector: torch.Tensor) -> list[torch.Tensor]:
-        """Every rank's one-dimensional host tensor, on every rank. Their lengths may differ."""
-        sizes = self.sum([len(vector) * (rank == self.rank) for rank in range(self.size)])
+        """All-gather one-dimensional host tensors, whose lengths may differ."""
+        sizes = self.sum([len(vector) if rank == self.rank else 0 for rank in range(self.size)])
         parts = [vector if rank == self.rank else vector.new_empty(int(size)) for rank, size in enumerate(sizes)]
         for rank, part in enumerate(parts):
             self.broadcast(part, source=rank)
@@ -75,7 +78,7 @@ class World:
                 dist.broadcast(_as_bytes(tensor), source, group=self.group)
 
     def exchange(self, sends: Sequence[tuple[int, torch.Tensor]], receives: Sequence[tuple[int, torch.Tensor]]) -> None:
-        """Send and receive (peer, tensor) pairs; two ranks list what passes between them in the same order."""
+        """Send and receive (peer, tensor) pairs. Two ranks must list the tensors between them in the same order."""
         with peers_alive():
             # With every receive posted first, the sends can block, so only one of them is ever copied to the host.
             pending = [dist.irecv(_as_bytes(t), peer, self.group, tag) for tag, peer, t in _tagged(receives)]
@@ -87,7 +90,7 @@ class World:
 
     @contextmanager
     def together(self) -> Iterator[None]:
-        """Run a block that holds no collective; if it fails on any rank, it fails on all, with the cause."""
+        """Collective. If the block raises on any rank, raise on all, with the cause. It must contain no collective."""
         failure: Exception | None = None
         try:
             yield
@@ -100,14 +103,14 @@ class World:
         is_ours = isinstance(failure, UsageError | TrainingFailed)
         cause = str(failure) if is_ours else f"{type(failure).__name__}: {failure}"
         kind = next((name for name, kind in _SHARED_ERRORS.items() if isinstance(failure, kind)), "TrainingFailed")
-        reports = self.gather(failure and {"kind": kind, "cause": cause})
+        reports = self.gather(None if failure is None else {"kind": kind, "cause": cause})
         if failure is not None:
             raise failure
         rank, report = next((rank, report) for rank, report in enumerate(reports) if report)
         raise _SHARED_ERRORS[report["kind"]](f"on rank {rank}: {report['cause']}")
 
     def all_arrive(self, seconds: float) -> bool:
-        """Wait for the other ranks to make this call too, but not for long."""
+        """A barrier with a timeout. Return whether every rank reached it in time."""
         try:
             if self.size > 1:
                 dist.monitored_barrier(self.group, timedelta(seconds=seconds))
@@ -124,16 +127,16 @@ class World:
 
 
 def one_device() -> World:
-    """This process alone, whatever else was launched."""
+    """Return a world of this process alone, even if other ranks were launched."""
     return World(select_device(launch.rank_info().local_rank))
 
 
 def launched(timeout_seconds: int) -> World:
-    """All the ranks that the launcher started, or those of a process group that the caller made."""
-    place, timeout = launch.rank_info(), timedelta(seconds=timeout_seconds)
-    device = select_device(place.local_rank)
-    if not dist.is_initialized() and place.size > 1:
-        _join_launched_ranks(place, device, timeout)
+    """Return the world of all the ranks that the launcher started, or of the process group that the caller created."""
+    info, timeout = launch.rank_info(), timedelta(seconds=timeout_seconds)
+    device = select_device(info.local_rank)
+    if not dist.is_initialized() and info.size > 1:
+        _join_launched_ranks(info, device, timeout)
     if not dist.is_initialized() or dist.get_world_size() == 1:
         return World(device)
     default_group, rank, size = dist.group.WORLD, dist.get_rank(), dist.get_world_size()
@@ -144,7 +147,7 @@ def launched(timeout_seconds: int) -> World:
     if default_group in _groups:
         _groups[default_group].set_timeout(timeout)
         return World(device, rank, size, _groups[default_group])
-    # Where the default group is gloo's, the interface that it uses has proved itself.
+    # If the default group uses gloo, its network interface is already known to work.
     uses_nccl = "nccl" in dist.get_backend_config()
     with _connecting_gloo():
         if uses_nccl:
@@ -157,13 +160,13 @@ def launched(timeout_seconds: int) -> World:
 
 
 def ensure_process_group(world: World) -> None:
-    """DeepSpeed wants a process group even for one rank. This one needs no port, so such runs never collide."""
+    """Create the process group that DeepSpeed needs even for one rank. It uses no port, so runs cannot collide."""
     if not dist.is_initialized():
         _start_process_group(world.device, store=dist.HashStore(), rank=0, world_size=1)
 
 
 def device_group(partition: list[list[int]], timeout_seconds: int) -> Any:
-    """Collective. For tensors on the device: the group of whichever of these sets of ranks holds this one, if any."""
+    """Collective. Create a group for device tensors from each set of ranks, and return this rank's, if any."""
     key = dist.group.WORLD, str(partition), timeout_seconds
     if key not in _groups:
         _groups[key], _ = dist.new_subgroups_by_enumeration(partition, timedelta(seconds=timeout_seconds))
@@ -172,7 +175,7 @@ def device_group(partition: list[list[int]], timeout_seconds: int) -> Any:
 
 @contextmanager
 def sharing_cores(world: World) -> Iterator[None]:
-    """Give each of a machine's ranks its share of the cores."""
+    """Divide a machine's CPU cores among its ranks, for the duration of the block."""
     hosts = world.gather(socket.gethostname())
     before = torch.get_num_threads()
     threads = launch.threads_per_rank(hosts.count(socket.gethostname()))
@@ -185,13 +188,13 @@ def sharing_cores(world: World) -> Iterator[None]:
         torch.set_num_threads(before)
 
 
-def _join_launched_ranks(place: launch.RankInfo, device: torch.device, timeout: timedelta) -> None:
-    os.environ.update(launch.rendezvous_environment(place))
+def _join_launched_ranks(info: launch.RankInfo, device: torch.device, timeout: timedelta) -> None:
+    os.environ.update(launch.rendezvous_environment(info))
     try:
         store, _, _ = next(dist.rendezvous("env://", timeout=timeout))
     except RuntimeError as error:
         raise RanksNotConnected(
-            f"the {place.size} ranks did not all meet at {os.environ['MASTER_ADDR']}, port "
+            f"the {info.size} ranks did not all meet at {os.environ['MASTER_ADDR']}, port "
             f"{os.environ['MASTER_PORT']}: {_first_line(error)}. Check that every rank started, that MASTER_ADDR names "
             "rank 0's machine, and that MASTER_PORT is free there and open to the others."
         ) from error
@@ -200,8 +203,8 @@ def _join_launched_ranks(place: launch.RankInfo, device: torch.device, timeout: 
     store = dist.PrefixStore("default_pg", store)
     with _connecting_gloo():
         if device.type == "cpu":
-            network.choose_gloo_interface(store, place.rank, place.size)
-        _start_process_group(device, store=store, rank=place.rank, world_size=place.size, timeout=timeout)
+            network.choose_gloo_interface(store, info.rank, info.size)
+        _start_process_group(device, store=store, rank=info.rank, world_size=info.size, timeout=timeout)
 
 
 @contextmanager
@@ -233,7 +236,7 @@ def _start_process_group(device: torch.device, **arguments: Any) -> None:
 
 
 def abandon_peers() -> None:
-    """Before this rank exits on an error of its own. NCCL would wait for peers that wait for this rank."""
+    """Skip NCCL's shutdown before this rank exits on its own error: it would wait for peers that wait for this rank."""
     if dist.is_initialized() and dist.get_backend() == "nccl":
         atexit.unregister(_end_process_group)
 
@@ -267,6 +270,7 @@ def _tagged(transfers: Sequence[tuple[int, torch.Tensor]]) -> Iterator[tuple[int
 
 @contextmanager
 def peers_alive() -> Iterator[None]:
+    """Turn the failure of a collective into `RankLost`."""
     try:
         yield
     except (RankLost, torch.OutOfMemoryError):

@@ -1,1 +1,1 @@
-"""What crosses a slow network, and how it is made small."""
+"""Sends activations and their gradients between stages, with optional compression for slow networks."""

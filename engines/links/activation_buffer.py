@@ -1,4 +1,4 @@
-"""The activations that one end of a cut remembers of each training example, in a memory-mapped file."""
+"""The activation buffer of delta compression: each training example's last activations, in a memory-mapped file."""
 
 import mmap
 import os
@@ -15,13 +15,13 @@ from engines.links.quantiser import Encoding, Quantiser, Uncompressed
 
 
 class ActivationBuffer:
-    """`lengths` has the tokens of each example. The file has no name, so it goes when the process does."""
+    """`lengths` has the tokens of each example. The file is anonymous, so it disappears when the process ends."""
 
     def __init__(self, lengths: Mapping[int, int], channels: int, bits: int, folder: str | None) -> None:
         self._lengths, self._channels = lengths, channels
         self._encoding: Encoding = Uncompressed(torch.bfloat16) if bits == 16 else Quantiser(bits, "nearest")
         ends = list(accumulate((self._encoding.size(length, channels) for length in lengths.values()), initial=0))
-        self._slots = {example: slice(*ends[place : place + 2]) for place, example in enumerate(lengths)}
+        self._slots = {example: slice(*ends[index : index + 2]) for index, example in enumerate(lengths)}
         self._known: set[int] = set()
         self.size, self.folder = ends[-1], folder or tempfile.gettempdir()
         self._map = _reserved(max(self.size, 1), self.folder)
@@ -49,18 +49,19 @@ class ActivationBuffer:
 
 
 def _reserved(size: int, folder: str) -> mmap.mmap:
-    """All the blocks are taken now: a write to a mapped file on a disk that has filled up kills the process."""
+    """Map a file with all its blocks allocated, since a write to a mapped file on a full disk kills the process."""
     try:
         with tempfile.TemporaryFile(dir=folder) as file:
             if (free := shutil.disk_usage(folder).free) < size:
                 raise UsageError(
-                    f"the memory of --activation_compression delta needs {size / 1e9:,.3f} GB, but {folder} has "
-                    f"{free / 1e9:,.3f} GB free. Set --compression_memory_dir, or lower --compression_memory_bits."
+                    f"the activation buffer of --activation_compression delta needs {size / 1e9:,.3f} GB, but "
+                    f"{folder} has {free / 1e9:,.3f} GB free. Set --compression_memory_dir, or lower "
+                    "--compression_memory_bits."
                 )
             os.posix_fallocate(file.fileno(), 0, size)
             return mmap.mmap(file.fileno(), size)
     except OSError as error:
         raise UsageError(
-            f"the memory of --activation_compression delta cannot be kept in {folder}: {error.strerror}. "
+            f"the activation buffer of --activation_compression delta cannot be kept in {folder}: {error.strerror}. "
             "Set --compression_memory_dir."
         ) from error

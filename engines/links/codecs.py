@@ -1,4 +1,4 @@
-"""How one direction of a cut turns a micro-batch's values into bytes, and back."""
+"""Codecs, which turn a micro-batch's activations or gradients into bytes and back."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from engines.links.quantiser import Encoding, Quantiser, Uncompressed
 
 @dataclass(frozen=True)
 class MicroBatchInfo:
-    """What both ends know of a micro-batch: its values have a row for each real token, example after example."""
+    """What both ends know about a micro-batch. Its values have a row for each non-padding token, in example order."""
 
     lengths: Sequence[int]
     examples: Sequence[int] = ()
@@ -26,87 +26,87 @@ class MicroBatchInfo:
 
 
 class Codec(Protocol):
-    """A payload is on the host. Each is encoded once and decoded once, in the same order."""
+    """Payloads are host tensors. Each is encoded once and decoded once, in the same order."""
 
-    def size(self, load: MicroBatchInfo) -> int: ...
+    def size(self, info: MicroBatchInfo) -> int: ...
 
-    def encode(self, values: Tensor, load: MicroBatchInfo) -> Tensor: ...
+    def encode(self, values: Tensor, info: MicroBatchInfo) -> Tensor: ...
 
-    def decode(self, payload: Tensor, load: MicroBatchInfo, device: torch.device) -> Tensor: ...
+    def decode(self, payload: Tensor, info: MicroBatchInfo, device: torch.device) -> Tensor: ...
 
 
 @dataclass(frozen=True)
 class Direct:
-    """Each micro-batch by itself. Evaluation goes whole."""
+    """Encodes each micro-batch independently. In evaluation, values are sent uncompressed."""
 
     channels: int
-    whole: Uncompressed
+    uncompressed: Uncompressed
     in_training: Encoding
 
-    def size(self, load: MicroBatchInfo) -> int:
-        return self._encoding(load).size(load.rows, self.channels)
+    def size(self, info: MicroBatchInfo) -> int:
+        return self._encoding(info).size(info.rows, self.channels)
 
-    def encode(self, values: Tensor, load: MicroBatchInfo) -> Tensor:
-        return self._encoding(load).encode(values).cpu()
+    def encode(self, values: Tensor, info: MicroBatchInfo) -> Tensor:
+        return self._encoding(info).encode(values).cpu()
 
-    def decode(self, payload: Tensor, load: MicroBatchInfo, device: torch.device) -> Tensor:
-        return self._encoding(load).decode(payload.to(device), load.rows, self.channels)
+    def decode(self, payload: Tensor, info: MicroBatchInfo, device: torch.device) -> Tensor:
+        return self._encoding(info).decode(payload.to(device), info.rows, self.channels)
 
-    def _encoding(self, load: MicroBatchInfo) -> Encoding:
-        return self.whole if load.epoch is None else self.in_training
+    def _encoding(self, info: MicroBatchInfo) -> Encoding:
+        return self.uncompressed if info.epoch is None else self.in_training
 
 
 @dataclass(frozen=True)
 class Delta:
-    """AQ-SGD (arXiv 2206.01299): send how an example's activations differ from what both ends remember of them.
+    """AQ-SGD (arXiv 2206.01299): send the difference between an example's activations and their buffered values.
 
-    The sender decodes its own payload, by the very code that the receiver runs. That keeps the two memories identical,
-    and makes one visit's rounding error a part of the next visit's difference. A payload has the examples that go
-    whole, and then the differences of the others.
+    The sender decodes its own payload with the same code as the receiver. That keeps the two activation buffers
+    identical, and makes one visit's rounding error part of the next visit's difference. A payload holds the examples
+    that are sent uncompressed, and then the differences of the others.
     """
 
     channels: int
-    whole: Uncompressed
+    uncompressed: Uncompressed
     quantiser: Quantiser
     buffer: ActivationBuffer
     warmup_epochs: int
 
-    def size(self, load: MicroBatchInfo) -> int:
-        known = int(self._known_rows(load).sum())
-        return self.whole.size(load.rows - known, self.channels) + self.quantiser.size(known, self.channels)
+    def size(self, info: MicroBatchInfo) -> int:
+        known = int(self._known_rows(info).sum())
+        return self.uncompressed.size(info.rows - known, self.channels) + self.quantiser.size(known, self.channels)
 
-    def encode(self, values: Tensor, load: MicroBatchInfo) -> Tensor:
-        is_known, remembered = self._known_rows(load).to(values.device), self._remembered(load)
-        changes = values[is_known] - remembered.to(values.device)
-        payload = torch.cat([self.whole.encode(values[~is_known]), self.quantiser.encode(changes)]).cpu()
-        self._advance(payload, load, remembered)
+    def encode(self, values: Tensor, info: MicroBatchInfo) -> Tensor:
+        is_known, buffered = self._known_rows(info).to(values.device), self._read_buffer(info)
+        deltas = values[is_known] - buffered.to(values.device)
+        payload = torch.cat([self.uncompressed.encode(values[~is_known]), self.quantiser.encode(deltas)]).cpu()
+        self._decode_and_store(payload, info, buffered)
         return payload
 
-    def decode(self, payload: Tensor, load: MicroBatchInfo, device: torch.device) -> Tensor:
-        return self._advance(payload, load, self._remembered(load)).to(device)
+    def decode(self, payload: Tensor, info: MicroBatchInfo, device: torch.device) -> Tensor:
+        return self._decode_and_store(payload, info, self._read_buffer(info)).to(device)
 
-    def _advance(self, payload: Tensor, load: MicroBatchInfo, remembered: Tensor) -> Tensor:
-        is_known, new = self._known_rows(load), load.rows - len(remembered)
-        border = self.whole.size(new, self.channels)
-        values = torch.empty(load.rows, self.channels, dtype=torch.float32)
-        values[~is_known] = self.whole.decode(payload[:border], new, self.channels)
-        values[is_known] = remembered + self.quantiser.decode(payload[border:], len(remembered), self.channels)
-        # A step with a value that is not finite is skipped, and must not spoil the examples' later visits.
-        if load.epoch is not None and values.isfinite().all():
-            for example, rows in zip(load.examples, values.split(list(load.lengths)), strict=True):
+    def _decode_and_store(self, payload: Tensor, info: MicroBatchInfo, buffered: Tensor) -> Tensor:
+        is_known, new = self._known_rows(info), info.rows - len(buffered)
+        boundary = self.uncompressed.size(new, self.channels)
+        values = torch.empty(info.rows, self.channels, dtype=torch.float32)
+        values[~is_known] = self.uncompressed.decode(payload[:boundary], new, self.channels)
+        values[is_known] = buffered + self.quantiser.decode(payload[boundary:], len(buffered), self.channels)
+        # A step with a NaN or an infinity is skipped, and must not corrupt the buffer.
+        if info.epoch is not None and values.isfinite().all():
+            for example, rows in zip(info.examples, values.split(list(info.lengths)), strict=True):
                 self.buffer.write(example, rows)
         return values
 
-    def _known(self, load: MicroBatchInfo) -> list[bool]:
-        if load.epoch is None:
-            return [False] * len(load.lengths)
-        for example, length in zip(load.examples, load.lengths, strict=True):
+    def _known(self, info: MicroBatchInfo) -> list[bool]:
+        if info.epoch is None:
+            return [False] * len(info.lengths)
+        for example, length in zip(info.examples, info.lengths, strict=True):
             self.buffer.check(example, length)
-        return [load.epoch >= self.warmup_epochs and example in self.buffer for example in load.examples]
+        return [info.epoch >= self.warmup_epochs and example in self.buffer for example in info.examples]
 
-    def _known_rows(self, load: MicroBatchInfo) -> Tensor:
-        return torch.tensor(self._known(load)).repeat_interleave(torch.tensor(load.lengths))
+    def _known_rows(self, info: MicroBatchInfo) -> Tensor:
+        return torch.tensor(self._known(info)).repeat_interleave(torch.tensor(info.lengths))
 
-    def _remembered(self, load: MicroBatchInfo) -> Tensor:
-        known = [example for example, is_known in zip(load.examples, self._known(load), strict=False) if is_known]
+    def _read_buffer(self, info: MicroBatchInfo) -> Tensor:
+        known = [example for example, is_known in zip(info.examples, self._known(info), strict=False) if is_known]
         return torch.cat([torch.empty(0, self.channels), *map(self.buffer.read, known)])

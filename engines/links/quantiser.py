@@ -1,4 +1,4 @@
-"""Rows of numbers as bytes: whole, or in a few bits each."""
+"""Encodes a matrix as bytes, either uncompressed or quantised to a few bits per value."""
 
 import math
 from dataclasses import dataclass
@@ -7,18 +7,18 @@ from typing import Literal, Protocol
 import torch
 from torch import Tensor
 
-_SHARES_TRIED = (1.0, 0.8, 0.64, 0.5, 0.38, 0.27)
+_CLIPPING_FACTORS = (1.0, 0.8, 0.64, 0.5, 0.38, 0.27)
 
 
 class Encoding(Protocol):
-    """Values are (rows, channels). A payload is a flat uint8 tensor, on their device."""
+    """Values have the shape (rows, channels). A payload is a flat uint8 tensor on the same device."""
 
     def size(self, rows: int, channels: int) -> int: ...
 
     def encode(self, values: Tensor) -> Tensor: ...
 
     def decode(self, payload: Tensor, rows: int, channels: int) -> Tensor:
-        """In fp32, and the same to the last bit on any CPU."""
+        """Return fp32 values, which are bit-identical on any CPU."""
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Uncompressed:
         return values.to(self.dtype).reshape(-1).view(torch.uint8)
 
     def decode(self, payload: Tensor, rows: int, channels: int) -> Tensor:
-        # The copy also aligns a payload that was cut out of a longer one.
+        # The copy also aligns a payload that is a slice of a longer one.
         return payload.clone().view(self.dtype).view(rows, channels).float()
 
 
@@ -42,10 +42,10 @@ class Quantiser:
 
     - `nearest`: the scale is the channel's largest magnitude. Every operation is exact, so any CPU gives these bytes.
     - `fitted`: the scale is shrunk, and the largest values clipped, as far as that lowers the squared error.
-    - `stochastic`: right on average, so that small gradients add up and are not lost. From 2 bits on, one code is
+    - `stochastic`: unbiased, so that small gradients accumulate and are not lost. From 2 bits on, one code is
       given up to have a level at zero: the many tokens with next to no gradient would otherwise be given noise.
 
-    A channel that holds a value that is not finite decodes to none that is.
+    If a channel holds a NaN or an infinity, none of its decoded values is finite.
     """
 
     bits: int
@@ -53,7 +53,9 @@ class Quantiser:
 
     @property
     def levels(self) -> int:
-        return 2**self.bits - (self.rounding == "stochastic" and self.bits > 1)
+        if self.rounding == "stochastic" and self.bits > 1:
+            return 2**self.bits - 1
+        return 2**self.bits
 
     def size(self, rows: int, channels: int) -> int:
         return 2 * channels + math.ceil(rows * channels * self.bits / 8) if rows else 0
@@ -63,7 +65,7 @@ class Quantiser:
             return values.new_empty(0, dtype=torch.uint8)
         values = values.float()
         largest = values.abs().amax(dim=0)
-        scales = self._fitted(values, largest) if self.rounding == "fitted" else _in_16_bits(largest)
+        scales = self._fitted(values, largest) if self.rounding == "fitted" else _round_up_to_bf16(largest)
         codes = self._codes(values, scales.float()).nan_to_num_().to(torch.uint8)
         return torch.cat([scales.view(torch.uint8), pack(codes.flatten(), self.bits)])
 
@@ -76,11 +78,11 @@ class Quantiser:
 
     def _codes(self, values: Tensor, scales: Tensor) -> Tensor:
         middle = (self.levels - 1) / 2
-        places = (values / scales.where(scales != 0, 1)).mul_(middle).add_(middle)
+        positions = (values / scales.where(scales != 0, 1)).mul_(middle).add_(middle)
         if self.rounding == "stochastic":
-            below = places.floor()
-            places = below + (torch.rand_like(places) < places - below)
-        return places.round_().clamp_(0, self.levels - 1)
+            below = positions.floor()
+            positions = below + (torch.rand_like(positions) < positions - below)
+        return positions.round_().clamp_(0, self.levels - 1)
 
     def _values(self, codes: Tensor, scales: Tensor) -> Tensor:
         middle = (self.levels - 1) / 2
@@ -88,7 +90,7 @@ class Quantiser:
 
     def _fitted(self, values: Tensor, largest: Tensor) -> Tensor:
         # With more levels, clipping gains next to nothing.
-        tried = [_in_16_bits(largest * share) for share in _SHARES_TRIED[: max(7 - self.bits, 1)]]
+        tried = [_round_up_to_bf16(largest * factor) for factor in _CLIPPING_FACTORS[: max(7 - self.bits, 1)]]
         if len(tried) == 1:
             return tried[0]
         unit = largest.where(largest != 0, 1)
@@ -98,11 +100,11 @@ class Quantiser:
 
 
 def pack(codes: Tensor, bits: int) -> Tensor:
-    """Flat uint8 codes, in `bits` bits each with no gaps, the lowest bit first."""
+    """Pack flat uint8 codes into `bits` bits each, with no gaps and the lowest bit first."""
     if bits == 8:
         return codes
     eights = torch.nn.functional.pad(codes, (0, -len(codes) % 8)).view(-1, 8).long()
-    words = (eights << _places(bits, codes.device)).sum(dim=1)
+    words = (eights << _bit_offsets(bits, codes.device)).sum(dim=1)
     return words.view(torch.uint8).view(-1, 8)[:, :bits].flatten()[: math.ceil(len(codes) * bits / 8)]
 
 
@@ -111,14 +113,14 @@ def unpack(packed: Tensor, bits: int, count: int) -> Tensor:
         return packed
     groups = torch.nn.functional.pad(packed, (0, -len(packed) % bits)).view(-1, bits)
     words = torch.nn.functional.pad(groups, (0, 8 - bits)).view(torch.int64)
-    return (words >> _places(bits, packed.device) & 2**bits - 1).to(torch.uint8).flatten()[:count]
+    return (words >> _bit_offsets(bits, packed.device) & 2**bits - 1).to(torch.uint8).flatten()[:count]
 
 
-def _places(bits: int, device: torch.device) -> Tensor:
+def _bit_offsets(bits: int, device: torch.device) -> Tensor:
     return torch.arange(0, 8 * bits, bits, device=device)
 
 
-def _in_16_bits(scales: Tensor) -> Tensor:
-    """bfloat16 has fp32's range, where float16 would flush a small gradient's scale to zero. It is rounded up."""
+def _round_up_to_bf16(scales: Tensor) -> Tensor:
+    """Round the scales up to bfloat16. It has fp32's range, whereas float16 would flush a small scale to zero."""
     rounded = scales.bfloat16()
     return rounded.where(rounded.float() >= scales, rounded.nextafter(torch.full_like(rounded, math.inf)))

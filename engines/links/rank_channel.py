@@ -12,7 +12,7 @@ from engines.distributed.world import World, peers_alive
 
 
 class RankChannel:
-    """It goes through host memory, over gloo, whose transfers run beside the computing and in both directions at once.
+    """Sends host tensors over gloo, whose transfers overlap with compute and run in both directions at once.
 
     A send waits only if `in_flight` earlier ones are still unconfirmed.
     """
@@ -30,9 +30,11 @@ class RankChannel:
                 self._sends.popleft()[0].wait()
 
     def expect(self, size: int) -> None:
-        room = torch.empty(size, dtype=torch.uint8)
+        buffer = torch.empty(size, dtype=torch.uint8)
         with peers_alive():
-            self._receives.append((dist.irecv(room, self._peer, self._group, next(self._receive_tags) % 2**30), room))
+            self._receives.append(
+                (dist.irecv(buffer, self._peer, self._group, next(self._receive_tags) % 2**30), buffer)
+            )
 
     def receive(self) -> Tensor:
         request, payload = self._receives.popleft()

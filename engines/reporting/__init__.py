@@ -1,1 +1,1 @@
-"""What a run tells its user: the metrics file, the display and trackers."""
+"""What a run reports to its user: metrics, the progress display, trackers, profiles and the HTML report."""

@@ -1,4 +1,4 @@
-"""All that a run's folder says of the run, read back."""
+"""A run's status, results and metrics, read back from its output folder."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,31 +16,35 @@ class History:
     status: Record
     results: Record
     """Empty unless the run has finished."""
-    answers: Record
+    completions: Record
     steps: list[Record]
-    """The steps' lines of metrics.jsonl, each with its speed and memory if those are on record."""
+    """The steps' lines of metrics.jsonl, each with its throughput and peak memory if those were recorded."""
     evaluations: list[Record]
     checkpoints: list[int]
     """The steps that were saved, whether or not their checkpoints are still kept."""
     resumes: dict[int, str]
-    """The layout on which the run went on, by the step that it went on from."""
+    """The layout of each resume, by the step that it resumed from."""
     changes: dict[int, str]
-    """What such a resume changed in the run, if anything."""
+    """What each resume changed in the run, if anything."""
     damaged_lines: tuple[int, ...]
     """The numbers of the lines of metrics.jsonl that could not be read."""
 
     @classmethod
     def of(cls, run: RunFolder) -> Self:
-        status, results, answers = (_object(run, name) for name in (STATUS_FILE, RESULTS_FILE, COMPLETIONS_FILE))
+        status, results, completions = (
+            _read_object(run, name) for name in (STATUS_FILE, RESULTS_FILE, COMPLETIONS_FILE)
+        )
         lines, damaged_lines = run.metrics.read_with_damage()
         events: dict[str, dict[int, Record]] = {"step": {}, "checkpoint": {}, "resume": {}}
         for event in run.events.read():
-            events.get(str(event.pop("event", "")), {})[event["step"]] = event
+            kind = str(event.pop("event", ""))
+            if kind in events:
+                events[kind][event["step"]] = event
         return cls(
             run.path,
             status,
             results,
-            answers,
+            completions,
             steps=[line | events["step"].get(line["step"], {}) for line in lines if "loss" in line],
             evaluations=[line for line in lines if "loss" not in line],
             checkpoints=sorted({*events["checkpoint"], *run.checkpoint_steps()}),
@@ -54,7 +58,8 @@ class History:
         return self.status.get("settings", {})
 
 
-def _object(run: RunFolder, name: str) -> Record:
-    if not isinstance(record := run.read_json(name) or {}, dict):
+def _read_object(run: RunFolder, name: str) -> Record:
+    record = run.read_json(name) or {}
+    if not isinstance(record, dict):
         raise UsageError(f"{run.path / name} is damaged: it holds no JSON object. Remove it.")
     return record

@@ -1,4 +1,4 @@
-"""Puts what happens in a run on record: in its folder, and with its trackers."""
+"""Logs a run's metrics and events to its output folder and to its trackers."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -11,17 +11,17 @@ from engines.system.memory import peak_memory_bytes
 
 
 class StepStats(NamedTuple):
-    """Of one step, on all ranks."""
+    """The duration, size and memory use of one step, over all ranks."""
 
     seconds: float
     examples: int
     peak_memory_bytes: int
-    """The largest rank's, when the ranks last met: before the update."""
+    """The maximum over the ranks at their last all-reduce, which is before the optimizer update."""
 
 
 @dataclass(frozen=True)
 class MetricsLogger:
-    """Every rank makes every call, and rank 0 writes.
+    """Every rank calls each method, and rank 0 writes.
 
     Times and memory go to events.jsonl, so that metrics.jsonl is the same for the same run on any machine.
     """
@@ -29,15 +29,15 @@ class MetricsLogger:
     run: RunFolder
     trackers: Trackers
 
-    def step(self, record: Mapping[str, Any], pace: StepStats, *, is_last: bool) -> None:
-        """Unlike the other calls it is no collective, so the caller must tell the other ranks if it fails."""
+    def step(self, record: Mapping[str, Any], stats: StepStats, *, is_last: bool) -> None:
+        """Log a step. Unlike the other methods it is not collective, so the caller must tell all ranks if it fails."""
         run = self.run
         if not run.world.is_main:
             return
-        metrics = {"samples_per_second": pace.examples / pace.seconds}
+        metrics = {"samples_per_second": stats.examples / stats.seconds}
         if record["tokens"]:
-            metrics["tokens_per_second"] = record["tokens"] / pace.seconds
-        metrics["peak_memory_bytes"] = max(pace.peak_memory_bytes, peak_memory_bytes(run.world.device))
+            metrics["tokens_per_second"] = record["tokens"] / stats.seconds
+        metrics["peak_memory_bytes"] = max(stats.peak_memory_bytes, peak_memory_bytes(run.world.device))
         with atomic.writing(f"{run.metrics.path.name} in {run.path}"):
             run.metrics.append(record)
             run.events.append({"step": record["step"], "event": "step", **metrics})
@@ -54,6 +54,6 @@ class MetricsLogger:
             if self.run.world.is_main:
                 self.run.events.append({"step": step, "event": name, **details})
 
-    def finish(self, figures: Mapping[str, Any]) -> None:
-        if scores := {name: value for name, value in figures.items() if name.startswith("test_")}:
-            self.trackers.send("test", {"step": figures["step"], **scores})
+    def finish(self, metrics: Mapping[str, Any]) -> None:
+        if test_metrics := {name: value for name, value in metrics.items() if name.startswith("test_")}:
+            self.trackers.send("test", {"step": metrics["step"], **test_metrics})

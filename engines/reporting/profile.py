@@ -22,7 +22,7 @@ _OPERATORS_SHOWN = 8
 
 
 class Profiler:
-    """Collective. A process's first step is slow for reasons of its own, and is left out if there is another."""
+    """Collective. The first step of a process is unusually slow, so it is recorded only if it is also the last."""
 
     def __init__(
         self, settings: Settings, run: RunFolder, timeline: Timeline, remote_side: RemoteSide, name: str
@@ -41,7 +41,8 @@ class Profiler:
         self._seen += 1
         with self._timeline.span("step", f"step {number}"):
             yield
-        self._recorded += self._recording is not None
+        if self._recording is not None:
+            self._recorded += 1
         if self._recorded == self._settings.profile_steps or is_last:
             self.finish()
 
@@ -50,21 +51,24 @@ class Profiler:
         if self._recording is None:
             return
         recording, self._recording, world = self._recording, None, self._run.world
-        mine, met = recording.finish(), self._meeting_time()
-        rows = dict(world.gather_on_main([self._name, shifted(mine, -met)]))
-        rows |= {name: shifted(theirs, -met) for name, theirs in self._remote_side.finish_recording().items()}
+        local, origin = recording.finish(), self._synchronized_time()
+        rows = dict(world.gather_on_main([self._name, shifted(local, -origin)]))
+        rows |= {name: shifted(remote, -origin) for name, remote in self._remote_side.finish_recording().items()}
         with self._run.on_main(TRACE_FILE):
             if world.is_main:
                 atomic.write_json(self._run.path / TRACE_FILE, _trace(rows), indent=None)
                 logger.info("%s\nOpen %s in Perfetto.", _summary(rows, self._recorded), self._run.path / TRACE_FILE)
 
     def close(self) -> None:
-        """A run that fails must not leave torch's profiler on in its caller's process."""
+        """Stop recording, so that a failed run does not leave torch's profiler on in the caller's process."""
         if self._recording is not None:
             self._recording.stop()
 
-    def _meeting_time(self) -> float:
-        """Machines' clocks differ, but ranks leave a collective at the same moment, to within the network's delay."""
+    def _synchronized_time(self) -> float:
+        """Return this rank's clock at a common moment.
+
+        Machines' clocks differ, but ranks leave a collective together, to within the network's latency.
+        """
         for _ in range(3):
             self._run.world.sum([0])
         return time.perf_counter()
@@ -83,8 +87,9 @@ def _trace(rows: Mapping[str, Recorded]) -> dict[str, Any]:
 def _summary(rows: Mapping[str, Recorded], steps: int) -> str:
     width = max(map(len, rows))
     total = sum(event["dur"] for event in next(iter(rows.values()))["events"] if event["cat"] == "step") / 1e6
+    noun = "steps" if steps > 1 else "step"
     lines = [
-        f"Where the time went, in {steps} step{'s' * (steps > 1)} of {total / steps:.3f} s:",
+        f"Where the time went, in {steps} {noun} of {total / steps:.3f} s:",
         " " * (width + 2) + "".join(f"{kind:>9}" for kind in (*KINDS, "other")),
     ]
     operators = Counter[str]()

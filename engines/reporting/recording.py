@@ -1,4 +1,4 @@
-"""What one process did in a few steps, as the events of a Chrome trace."""
+"""Records a few steps of one process as the events of a Chrome trace."""
 
 import time
 from collections import defaultdict
@@ -14,20 +14,22 @@ KINDS = ("compute", "send", "receive", "wait", "data")
 _ANCHOR = "clock anchor"
 
 Recorded = dict[str, Any]
-"""`events`, in microseconds of the process's `time.perf_counter`; and the seconds that went to each of the `kinds`,
-and to each of torch's `operators`."""
+"""A recording as JSON. `events` are timed in microseconds of the process's `time.perf_counter`. `kinds` and
+`operators` have the seconds spent in each kind of span and in each torch operator."""
 
 
 class Recording:
-    """From now until `finish`. What happens between steps, such as an evaluation, is left out."""
+    """Records from its creation until `finish`. What happens between steps, such as an evaluation, is left out."""
 
     def __init__(self, timeline: Timeline, device: torch.device, *, is_full: bool) -> None:
         self._timeline, self._on_gpu, self._profiler = timeline, device.type == "cuda", None
         if is_full:
-            kinds = torch.profiler.ProfilerActivity
-            self._profiler = torch.profiler.profile(activities=[kinds.CPU, *[kinds.CUDA] * self._on_gpu])
+            activities = [torch.profiler.ProfilerActivity.CPU]
+            if self._on_gpu:
+                activities.append(torch.profiler.ProfilerActivity.CUDA)
+            self._profiler = torch.profiler.profile(activities=activities)
             self._profiler.start()
-            # torch's profiler has a clock of its own. This moment is known on both; the first mark is slow to make.
+            # This mark aligns our clock with the profiler's own. It is made twice because the first mark is slow.
             for _ in range(2):
                 with torch.profiler.record_function(_ANCHOR):
                     self._anchor = time.perf_counter()

@@ -1,4 +1,4 @@
-"""Where one side of a split run listens."""
+"""The address on which the cloud side of a split run listens."""
 
 import socket
 from collections.abc import Iterator
@@ -16,7 +16,7 @@ class Address(NamedTuple):
 
     @classmethod
     def parse(cls, text: str) -> "Address":
-        """HOST or HOST:PORT, with an IPv6 host in brackets."""
+        """Parse HOST or HOST:PORT, with an IPv6 host in brackets."""
         host, colon, port = text.rpartition(":")
         if not colon or text.endswith("]"):
             host, port = text, str(DEFAULT_PORT)
@@ -28,7 +28,7 @@ class Address(NamedTuple):
         return cls(host.strip("[]"), int(port))
 
     def resolved(self) -> "Address":
-        """With the host as a number; IPv4 if it has both kinds, so that both sides take `localhost` for the same."""
+        """Resolve the host to an IP address. IPv4 is preferred, so that both sides resolve `localhost` alike."""
         try:
             found = socket.getaddrinfo(self.host, self.port, type=socket.SOCK_STREAM)
         except socket.gaierror as error:
@@ -41,7 +41,10 @@ class Address(NamedTuple):
 
 @contextmanager
 def reserved_on_loopback() -> Iterator[Address]:
-    """A free port for a process that is yet to start. Linux gives it to no one else, but lets a server ask for it."""
+    """Reserve a free port for a process that has yet to start.
+
+    Linux does not assign the port to anyone else, but lets a server bind to it explicitly.
+    """
     with socket.socket() as holder:
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         holder.bind(("127.0.0.1", 0))

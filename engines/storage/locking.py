@@ -1,4 +1,4 @@
-"""Takes an output folder for a run: one that no live job uses, no other run fills, and every rank can write to."""
+"""Locks a run's output folder, after checking that no job uses it, no other run fills it, and all ranks can write."""
 
 import errno
 import fcntl
@@ -25,13 +25,13 @@ _held_here: set[Path] = set()
 
 @contextmanager
 def lock_run_folder(settings: Settings, world: World, *, trains: bool = True) -> Iterator[RunFolder]:
-    """Collective. Take the output folder for the length of a run."""
+    """Collective. Create and lock the output folder for the duration of a run."""
     with ExitStack() as held:
         name, replaces = None, False
         with world.together():
             if world.is_main:
                 try:
-                    path = held.enter_context(_made(settings))
+                    path = held.enter_context(_created(settings))
                     held.enter_context(_locked(path))
                 except OSError as error:
                     raise UsageError(f"--output_dir {settings.output_dir or 'checkpoints'}: {error}.") from error
@@ -46,31 +46,39 @@ def lock_run_folder(settings: Settings, world: World, *, trains: bool = True) ->
 
 
 def _set_damaged_status_aside(run: RunFolder) -> None:
-    """The checkpoints hold all that a resume needs. Without any, the file may be someone else's."""
+    """Move a damaged run.json aside if there are checkpoints, which hold all that a resume needs.
+
+    Without any checkpoint, the file may belong to another program.
+    """
     if not any(run.path.glob("checkpoint-*/checkpoint.json")):
         return
     with suppress(UsageError):
         status = run.read_json(STATUS_FILE)
         if status is None or (isinstance(status, dict) and status.keys() >= {"identity", "settings"}):
             return
-    logger.warning("%s is damaged, so the run goes on from its checkpoints.", run.path / STATUS_FILE)
+    logger.warning("%s is damaged, so the run continues from its checkpoints.", run.path / STATUS_FILE)
     run.set_aside([run.path / STATUS_FILE])
 
 
 def _must_replace(run: RunFolder, settings: Settings, trains: bool) -> bool:
-    """Whether the folder holds a run, or a model, that this one does not continue. Unasked, that is an error."""
+    """Return whether the folder holds a run or a model that this run does not continue.
+
+    That is an error without --overwrite_output_dir.
+    """
     history = [run.metrics.path] if run.metrics.path.exists() and run.metrics.path.stat().st_size else []
     status = run.read_json(STATUS_FILE)
     record = status if isinstance(status, dict) and "identity" in status else {}
-    names = (RESULTS_FILE, "config.json", *(() if record else (STATUS_FILE,)))
+    names = [RESULTS_FILE, "config.json"]
+    if not record:
+        names.append(STATUS_FILE)
     others = [run.path / name for name in names if (run.path / name).exists()]
     found = [*map(run.checkpoint, run.checkpoint_steps()), *run.weights(), *history, *others]
     is_ours = bool(record) or (status is None and any(run.path.glob("checkpoint-*/checkpoint.json")))
     if not found or (is_ours and _continues(run, settings.resume_from_checkpoint, record.get("branched_from"))):
         return False
     if not settings.overwrite_output_dir:
-        way_out = ", or continue that run with --resume_from_checkpoint auto" if is_ours and trains else ""
-        raise UsageError(f"{run.path} holds another run ({found[0].name}). Choose another --output_dir{way_out}.")
+        advice = ", or continue that run with --resume_from_checkpoint auto" if is_ours and trains else ""
+        raise UsageError(f"{run.path} holds another run ({found[0].name}). Choose another --output_dir{advice}.")
     return True
 
 
@@ -83,8 +91,8 @@ def _continues(run: RunFolder, resume: str | None, branched_from: str | None) ->
 
 
 @contextmanager
-def _made(settings: Settings) -> Iterator[Path]:
-    """The folder. One that is made here is removed again if the run is refused before it writes anything."""
+def _created(settings: Settings) -> Iterator[Path]:
+    """Yield the output folder. If it is created here, and the run ends before writing anything, it is removed."""
     resumed = Path(settings.resume_from_checkpoint or "")
     if settings.output_dir is not None:
         path = Path(settings.output_dir)
@@ -103,10 +111,10 @@ def _made(settings: Settings) -> Iterator[Path]:
 
 @contextmanager
 def _locked(folder: Path) -> Iterator[None]:
-    """A POSIX lock: the kernel frees it when its process dies, and forked data workers do not inherit it."""
+    """Hold a POSIX lock: the kernel releases it when the process dies, and forked workers do not inherit it."""
     path = folder.resolve() / _LOCK_FILE
     busy = f"{folder} is in use by a live job%s. Wait for it to end, or choose another --output_dir."
-    # Such a lock does not keep out its own process.
+    # A POSIX lock does not exclude the process that holds it.
     if path in _held_here:
         raise UsageError(busy % " in this process")
     with path.open("a+") as file:
@@ -132,7 +140,7 @@ def _locked(folder: Path) -> Iterator[None]:
 
 
 def _check_shared(run: RunFolder) -> None:
-    """Each rank writes its own part of a checkpoint, and on resuming reads any part."""
+    """Check that all ranks see one folder: each writes its own part of a checkpoint, and may read any part."""
     world = run.world
     if world.size == 1:
         return
@@ -143,8 +151,8 @@ def _check_shared(run: RunFolder) -> None:
                 probe.mkdir()
         with world.together():
             # A network file system may take a moment to show another machine's folder.
-            give_up = time.monotonic() + _SHARING_SECONDS
-            while not probe.is_dir() and run.path.is_dir() and time.monotonic() < give_up:
+            deadline = time.monotonic() + _SHARING_SECONDS
+            while not probe.is_dir() and run.path.is_dir() and time.monotonic() < deadline:
                 time.sleep(0.2)
             try:
                 (probe / str(world.rank)).touch()

@@ -1,4 +1,4 @@
-"""checkpoint.json: the record that makes a folder a checkpoint, and the check of its files against it."""
+"""checkpoint.json: the manifest that makes a folder a checkpoint, and the verification of its files."""
 
 import dataclasses
 import functools
@@ -37,21 +37,21 @@ class DamagedCheckpoint(UsageError):
 class Manifest:
     progress: dict[str, Any]
     identity: dict[str, Any]
-    """All that decides the result, which a resume compares."""
+    """Everything that determines the result. A resume compares it with the new run's."""
     settings: dict[str, Any]
     layout: str
     precision: str
     base_model: dict[str, Any]
     is_temporary: bool
-    """Saved by the clock or as the best so far, and removed once it is neither the newest nor the best."""
+    """Whether it was saved by the timer or as the best so far. If so, it is removed once neither newest nor best."""
     upcoming_examples: str | None
     optimizer: dict[str, Any] | None
     files: FileRecords
     libraries: dict[str, str]
     half: dict[str, Any] | None = None
-    """In a split run: this `side`, a token for the `run`, and one, `pair`, that the other half has too."""
+    """In a split run: this `side`, an id for the `run`, and an id, `pair`, that the other side's checkpoint shares."""
     micro_batch: dict[str, Any] | None = None
-    """The limit on `tokens` that was found from a GPU's memory, and the `conditions` that it holds for."""
+    """The `tokens` per micro-batch that were chosen from the GPU's memory, and the `conditions` of that choice."""
 
     @property
     def step(self) -> int:
@@ -83,39 +83,42 @@ class Manifest:
 
 
 def read_verified(folder: Path, world: World) -> Manifest:
-    """Collective: the ranks share the files out, and all raise `DamagedCheckpoint` if one is not as recorded."""
+    """Collective. Read the manifest and verify the files. Every rank raises `DamagedCheckpoint` on a mismatch."""
     unreadable = None
     with world.together():
         try:
             manifest = Manifest.read(folder)
         except DamagedCheckpoint as error:
             unreadable = str(error)
-    faults = list(filter(None, world.gather(unreadable))) or list(verify(folder, manifest.files, world).values())
-    if faults:
-        raise DamagedCheckpoint(faults[0])
+    errors = list(filter(None, world.gather(unreadable)))
+    if not errors:
+        errors = list(verify(folder, manifest.files, world).values())
+    if errors:
+        raise DamagedCheckpoint(errors[0])
     _warn_of_unlisted_files(folder, manifest)
     return manifest
 
 
 def verify(folder: Path, files: FileRecords, world: World) -> dict[str, str]:
-    """Collective: the ranks share the files out. Gives what is wrong with each one that is not as recorded."""
+    """Collective. Like `errors_in`, with the files divided among the ranks."""
     with world.together():
-        faults = errors_in(folder, dict(sorted(files.items())[world.rank :: world.size]))
-    return {name: fault for faults_of_rank in world.gather(faults) for name, fault in faults_of_rank.items()}
+        errors = errors_in(folder, dict(sorted(files.items())[world.rank :: world.size]))
+    return {name: error for errors_of_rank in world.gather(errors) for name, error in errors_of_rank.items()}
 
 
 def errors_in(folder: Path, files: FileRecords) -> dict[str, str]:
-    return {name: fault for name, record in files.items() if (fault := _fault(folder / name, record))}
+    """Return an error message, by file name, for each file that does not match its record."""
+    return {name: error for name, record in files.items() if (error := _mismatch(folder / name, record))}
 
 
 def is_unlisted(path: Path) -> bool:
-    """Whether a file lies in a checkpoint's folder without being part of the checkpoint. No reader may take it."""
+    """Return whether a file is in a checkpoint's folder but not in its manifest. Such a file must not be loaded."""
     files = _listed_files(path.parent)
     return files is not None and all(Path(name).parts[0] != path.name for name in files)
 
 
 def check_weights(folder: Path) -> None:
-    """For a folder that is named as a model, in case it is a checkpoint. Its configs may have been edited."""
+    """Verify the weights of a model folder if it is a checkpoint. Its configs may be edited, so they are skipped."""
     try:
         manifest = Manifest.read(folder)
     except UsageError as error:
@@ -123,9 +126,9 @@ def check_weights(folder: Path) -> None:
             logger.warning("The weights in %s are not verified: %s.", folder, str(error).rstrip("."))
         return
     _warn_of_unlisted_files(folder, manifest)
-    if faults := errors_in(folder, weights_among(manifest.files)):
+    if errors := errors_in(folder, weights_among(manifest.files)):
         raise DamagedCheckpoint(
-            f"{folder} is damaged: {next(iter(faults.values()))}. Name another checkpoint; or, if you changed its "
+            f"{folder} is damaged: {next(iter(errors.values()))}. Name another checkpoint; or, if you changed its "
             f"weights on purpose, remove its {FILE_NAME}."
         )
 
@@ -135,7 +138,7 @@ def weights_among(files: FileRecords) -> FileRecords:
 
 
 def refuse_half(folder: Path) -> None:
-    """For whoever wants a model from a folder."""
+    """Raise if a folder that should hold a model holds only one side of a split run."""
     with suppress(DamagedCheckpoint):
         if half := Manifest.read(folder).half:
             raise UsageError(
@@ -145,6 +148,7 @@ def refuse_half(folder: Path) -> None:
 
 
 def describe(path: Path) -> dict[str, Any]:
+    """Return a file's record: its size and checksum."""
     return {"bytes": path.stat().st_size, "xxh3_128": file_checksum(path)}
 
 
@@ -159,7 +163,7 @@ def checksum_of(record: Mapping[str, Any]) -> str:
 
 
 def _has_known_version(record: dict[str, Any], checksum: Any) -> bool:
-    """A flipped byte can make the version look newer. The checksum is then still that of the version that it had."""
+    """Return whether the checksum matches a known format version: a flipped bit can make the version look newer."""
     versions = range(1, FORMAT_VERSION + 1)
     return any(checksum == checksum_of(record | {"format_version": version}) for version in versions)
 
@@ -178,7 +182,7 @@ def _warn_of_unlisted_files(folder: Path, manifest: Manifest) -> None:
         logger.warning("%s holds files that are not the checkpoint's own: %.300s.", folder, ", ".join(unlisted))
 
 
-def _fault(path: Path, record: dict[str, Any]) -> str | None:
+def _mismatch(path: Path, record: dict[str, Any]) -> str | None:
     if not path.is_file():
         return f"{path} is missing"
     if path.stat().st_size != record["bytes"]:

@@ -1,4 +1,4 @@
-"""metrics.jsonl: a line for every step and every evaluation, each there once however often the run is resumed."""
+"""metrics.jsonl: exactly one line for each step and each evaluation, however often the run is resumed."""
 
 import functools
 import json
@@ -18,7 +18,7 @@ _NUMBERS = ("loss", "epoch")
 
 
 class MetricsFile:
-    """Another file of lines that each have a `step` can be kept the same way."""
+    """A JSON Lines file in which every record has a `step`. events.jsonl is one too."""
 
     def __init__(self, folder: Path, name: str = "metrics.jsonl") -> None:
         self.path = folder / name
@@ -35,29 +35,31 @@ class MetricsFile:
         return self.read_with_damage()[0]
 
     def read_with_damage(self) -> tuple[list[dict[str, Any]], tuple[int, ...]]:
-        """The records, and the numbers of the lines that are none. Those stay in the file, and fail nothing.
+        """Return the records, and the numbers of the damaged lines, which stay in the file and cause no error.
 
-        A live run, or a killed one, may have written only a part of its last line, which is no damage.
+        A running or killed job may have written only part of its last line. That does not count as damage.
         """
-        *lines, _ = self.path.read_bytes().split(b"\n") if self.path.exists() else [b""]
-        records = list(map(_record, lines))
+        if not self.path.exists():
+            return [], ()
+        *lines, _ = self.path.read_bytes().split(b"\n")
+        records = list(map(_parse_record, lines))
         if damaged := tuple(number for number, record in enumerate(records, start=1) if record is None):
             _warn_once(self.path, damaged)
         return list(filter(None, records)), damaged
 
     def rewind(self, step: int, *, keep_its_evaluation: bool) -> None:
-        """Drop what came after a checkpoint, reading back from the end: a long run costs no more than a short one."""
+        """Drop the records after a checkpoint. It reads backwards, so the cost does not grow with the run's length."""
         if not self.path.exists() or not self.path.stat().st_size:
             return
         with self.path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
             end = content.rfind(b"\n") + 1
-            # A cut in power can leave anything in the part that was not yet forced to the disk.
+            # A power failure can leave anything in the part that was not yet flushed to disk.
             damaged = int(end < len(content))
             while end:
                 start = content.rfind(b"\n", 0, end - 1) + 1
-                if (record := _record(content[start:end])) is None:
+                if (record := _parse_record(content[start:end])) is None:
                     damaged += 1
-                elif _came_by(record, step, keep_its_evaluation):
+                elif _is_kept(record, step, keep_its_evaluation):
                     break
                 end = start
         if damaged:
@@ -65,19 +67,19 @@ class MetricsFile:
         os.truncate(self.path, end)
 
 
-def finite(figures: Mapping[str, Any]) -> dict[str, Any]:
-    """JSON has no NaN or infinity, so such a figure is null."""
-    return {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in figures.items()}
+def finite(metrics: Mapping[str, Any]) -> dict[str, Any]:
+    """Replace NaN and infinity, which JSON lacks, with None."""
+    return {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in metrics.items()}
 
 
 @functools.cache
 def _warn_once(path: Path, lines: tuple[int, ...]) -> None:
-    """A run reads its history back several times."""
+    """Warn of damaged lines. It is cached because a run reads its history several times."""
     numbers = ", ".join(map(str, lines))
     logger.warning("%s has damaged lines, which the report and the trackers leave out: %.200s.", path, numbers)
 
 
-def _record(line: bytes) -> dict[str, Any] | None:
+def _parse_record(line: bytes) -> dict[str, Any] | None:
     try:
         record = json.loads(line)
     except (RecursionError, ValueError):
@@ -87,5 +89,5 @@ def _record(line: bytes) -> dict[str, Any] | None:
     return record if all(isinstance(record.get(name), int | float | None) for name in _NUMBERS) else None
 
 
-def _came_by(record: dict[str, Any], step: int, keep_its_evaluation: bool) -> bool:
+def _is_kept(record: dict[str, Any], step: int, keep_its_evaluation: bool) -> bool:
     return record["step"] < step or (record["step"] == step and (keep_its_evaluation or "loss" in record))

@@ -1,4 +1,4 @@
-"""A run's output folder: what state it is in, and where everything lies."""
+"""A run's output folder: its status, and the names of its files."""
 
 import logging
 import os
@@ -42,7 +42,7 @@ _RECORDS = (STATUS_FILE, RESULTS_FILE, EVENTS_FILE, REPORT_FILE, COMPLETIONS_FIL
 
 
 class RunFolder:
-    """Only rank 0 changes the folder's names and records; the other ranks write into scratch folders."""
+    """Only rank 0 renames files and writes records. The other ranks write only into temporary folders."""
 
     def __init__(self, path: Path, world: World, *, replaces_another: bool = False) -> None:
         self.path = path
@@ -76,10 +76,10 @@ class RunFolder:
 
     @contextmanager
     def keeping_status(self, details: Callable[[], dict[str, Any]]) -> Iterator[None]:
-        """Collective, around a run's training. Launchers hide a rank's exit status, so run.json says how it ended."""
+        """Collective. Record in run.json how the block ends, since launchers hide a rank's exit status."""
 
         def record(status: str, message: str | None = None) -> None:
-            # A job may yet judge a trained model to have failed, and a restart must not train it again.
+            # A job may still mark a trained model as failed, and a restart must then not train it again.
             self.set_status(status, message=message, is_trained=status == "finished", **details())
 
         with self.on_main():
@@ -98,7 +98,7 @@ class RunFolder:
 
     @contextmanager
     def on_main(self, what: str = "") -> Iterator[None]:
-        """Collective, around what rank 0 writes: the other ranks wait for it, and fail if it does."""
+        """Collective. Wrap a write by rank 0: the other ranks wait for it, and fail if it fails."""
         with self.world.together(), atomic.writing(f"{what} in {self.path}" if what else f"to {self.path}"):
             yield
 
@@ -127,15 +127,16 @@ class RunFolder:
         keeps_model: bool = False,
         damaged_files: Iterable[str] = (),
     ) -> None:
-        """Make the folder as it was at `step`. What came later is set aside, never removed.
+        """Restore the folder to its state at `step`. Later checkpoints and results are set aside, never deleted.
 
         `source` is the checkpoint that is resumed. If it lies in another run's folder, that run's history and best
-        checkpoint come along.
+        checkpoint are copied.
         """
         later = [self.checkpoint(other) for other in self.checkpoint_steps() if other > step]
         others = [self.path / name for name in (*damaged_files, RESULTS_FILE)]
-        self.set_aside([*later, *([] if keeps_model else self.weights()), *others])
-        # These describe a model that is no longer the last, and are made anew.
+        weights = [] if keeps_model else self.weights()
+        self.set_aside([*later, *weights, *others])
+        # These describe a model that is no longer the final one, and will be written again.
         for path in self._matching((REPORT_FILE, COMPLETIONS_FILE)):
             path.unlink()
         if source is not None and not source.parent.samefile(self.path):
@@ -149,7 +150,7 @@ class RunFolder:
         self.events.rewind(step, keep_its_evaluation=True)
 
     def set_aside(self, paths: list[Path]) -> None:
-        """Those of them that exist."""
+        """Move those of the paths that exist into a new folder under set-aside/."""
         paths = [path for path in dict.fromkeys(paths) if path.exists()]
         if not paths:
             return
@@ -171,6 +172,7 @@ class RunFolder:
 
 
 def new_folder(parent: Path, name: str) -> Path:
+    """Create a folder called `name`, with a number appended if that name is taken."""
     parent.mkdir(parents=True, exist_ok=True)
     number = 1
     while True:

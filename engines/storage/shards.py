@@ -1,4 +1,4 @@
-"""Tensors into files of a bounded size."""
+"""Writes tensors to safetensors shards of bounded size."""
 
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -11,15 +11,15 @@ T = TypeVar("T")
 
 
 def group_by_size(items: Iterable[tuple[T, int]], limit: int) -> list[list[T]]:
-    """Runs of (item, bytes) that keep within `limit`. An item larger than that stands alone."""
+    """Group consecutive (item, bytes) pairs into lists of at most `limit` bytes. A larger item is alone in its list."""
     shards: list[list[T]] = []
-    room = 0
+    remaining = 0
     for item, size in items:
-        if not shards or size > room:
+        if not shards or size > remaining:
             shards.append([])
-            room = limit
+            remaining = limit
         shards[-1].append(item)
-        room -= size
+        remaining -= size
     return shards
 
 

@@ -1,1 +1,1 @@
-"""What one process needs of its machine: files, memory, a device, a terminal and random numbers."""
+"""Services for a single process: files, memory, the device, the terminal and random numbers."""

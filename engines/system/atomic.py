@@ -1,4 +1,4 @@
-"""Writing files so that a crash, or a cut in power, leaves the old or the new and never a part."""
+"""Atomic file writes: a crash or a power failure leaves either the old contents or the new, never a partial file."""
 
 import json
 import os
@@ -17,11 +17,12 @@ _SCRATCH_PREFIX = ".incomplete-"
 
 
 def scratch_name(purpose: str) -> str:
-    """A name that no reader takes for finished work, and that the next run sweeps away."""
+    """Return a temporary name, which no reader mistakes for finished work and which `sweep` later removes."""
     return f"{_SCRATCH_PREFIX}{purpose}-{secrets.token_hex(4)}"
 
 
 def sweep(folder: Path) -> None:
+    """Remove the temporary files and folders that were left in `folder`."""
     for path in folder.glob(f"{_SCRATCH_PREFIX}*"):
         if path.is_dir():
             # A rank of a killed job may still be writing there; the next sweep gets what this one misses.
@@ -31,7 +32,7 @@ def sweep(folder: Path) -> None:
 
 
 def sync(path: Path) -> None:
-    """Force a file's contents, or a folder's list of names, to the disk."""
+    """Flush a file's contents, or a folder's entries, to disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -54,18 +55,19 @@ def write_bytes(path: Path, content: bytes) -> None:
 
 
 def publish(scratch: Path, path: Path) -> None:
+    """Rename a finished temporary file or folder to its final name, durably."""
     scratch.replace(path)
     sync(path.parent)
 
 
 def remove_folder(folder: Path) -> None:
-    """Renamed first, so that a crash cannot leave half of it under its own name."""
+    """Remove a folder. It is renamed first, so that a crash cannot leave half of it under its own name."""
     shutil.rmtree(folder.rename(folder.with_name(scratch_name(folder.name))))
 
 
 @contextmanager
 def writing(what: str) -> Iterator[None]:
-    """Turn a failed write, such as on a full disk, into a message."""
+    """Turn a failed write, such as on a full disk, into a `TrainingFailed` that names `what`."""
     try:
         yield
     except (OSError, SafetensorError) as error:

@@ -1,4 +1,4 @@
-"""The device that a process computes on. A GPU that torch cannot use is an error, not a reason to take the CPU."""
+"""Selects the device of a process. A GPU that torch cannot use is an error, not a reason to fall back to the CPU."""
 
 import functools
 import logging
@@ -12,11 +12,11 @@ from engines.system import gpu_driver
 logger = logging.getLogger(__name__)
 
 # The deepspeed launcher overwrites CUDA_VISIBLE_DEVICES for its ranks.
-_FOR_THE_CPU = 'To run on the CPU, set CUDA_VISIBLE_DEVICES="", or pass --use_cpu to a job that `deepspeed` launches.'
+_CPU_ADVICE = 'To run on the CPU, set CUDA_VISIBLE_DEVICES="", or pass --use_cpu to a job that `deepspeed` launches.'
 
 
 def uses_gpu() -> bool:
-    """False only where the process was given no GPU, or the CPU was asked for."""
+    """Return False only if the process was given no GPU, or the CPU was asked for."""
     if _accelerate_asks_for_cpu():
         return False
     if torch.cuda.is_available():
@@ -27,6 +27,7 @@ def uses_gpu() -> bool:
 
 
 def select_device(local_rank: int) -> torch.device:
+    """Return this rank's device. A GPU is made the current device, and checked."""
     if _accelerate_asks_for_cpu():
         # DeepSpeed chooses a device of its own when it is imported, and does not read accelerate's variable.
         os.environ["DS_ACCELERATOR"] = "cpu"
@@ -42,13 +43,13 @@ def select_device(local_rank: int) -> torch.device:
         cause = str(error).partition("\n")[0].rstrip(".")
         raise TrainingFailed(
             f"torch {torch.__version__} cannot use {device}: {cause}. If no other program holds it, install a torch "
-            f"that was built for this GPU and its driver; {gpu_driver.OTHER_TORCH_BUILD} {_FOR_THE_CPU}"
+            f"that was built for this GPU and its driver; {gpu_driver.OTHER_TORCH_BUILD} {_CPU_ADVICE}"
         ) from error
     return device
 
 
 def gpu_id(device: torch.device) -> str | None:
-    """The same in every process that uses this GPU, whatever its index is there."""
+    """Return the GPU's UUID, which unlike its index is the same in every process, or None for a CPU."""
     if device.type != "cuda":
         return None
     return str(torch.cuda.get_device_properties(device).uuid)
@@ -60,9 +61,9 @@ def _accelerate_asks_for_cpu() -> bool:
 
 @functools.cache
 def _refuse_unusable_gpu() -> None:
-    """Cached so that a process warns once."""
+    """Raise if there is a GPU that torch cannot use. It is cached so that a process warns only once."""
     if problem := gpu_driver.find_problem(torch.__version__, torch.version.cuda):
-        raise TrainingFailed(f"this machine has a GPU, but {problem.cause}. {problem.fix} {_FOR_THE_CPU}")
+        raise TrainingFailed(f"this machine has a GPU, but {problem.cause}. {problem.fix} {_CPU_ADVICE}")
     if gpu_driver.is_installed():
         logger.warning(
             "NVIDIA's driver is installed, but this process was given no GPU, so it runs on the CPU. Start a "

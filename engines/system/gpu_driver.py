@@ -1,4 +1,4 @@
-"""What NVIDIA's driver says of a GPU that torch does not find. It imports no torch, which may be what is broken."""
+"""Asks NVIDIA's driver why torch finds no GPU. This module does not import torch, which may be what is broken."""
 
 import os
 import re
@@ -20,18 +20,24 @@ class GpuProblem(NamedTuple):
 
 
 def gpus_are_hidden() -> bool:
-    """CUDA reads the list up to its first entry that is no GPU's index or UUID, such as -1 or Slurm's NoDevFiles."""
+    """Return whether CUDA_VISIBLE_DEVICES hides every GPU.
+
+    CUDA stops reading the list at the first entry that is not a GPU's index or UUID, such as -1 or Slurm's NoDevFiles.
+    """
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     return visible is not None and not re.match(r"\s*(\d|GPU-|MIG-)", visible)
 
 
 def is_installed() -> bool:
-    """True in a container or a Slurm job that was given no GPU too: those still see the machine's /proc files."""
+    """Return whether the machine has the driver.
+
+    A container or Slurm job that was given no GPU still sees it in /proc.
+    """
     return _KERNEL_DRIVER.exists() or shutil.which("nvidia-smi") is not None
 
 
 def find_problem(torch_version: str, torch_cuda: str | None) -> GpuProblem | None:
-    """For a torch that finds no GPU: why not. None if this process was given none."""
+    """Return why torch finds no GPU, or None if this process was given none."""
     report = _nvidia_smi()
     if report is None and not _has_device_file():
         return None
@@ -58,7 +64,7 @@ def find_problem(torch_version: str, torch_cuda: str | None) -> GpuProblem | Non
 
 
 def _nvidia_smi() -> str | None:
-    """None if it is missing, hangs or fails, as it does where it finds no GPU."""
+    """Return the output of nvidia-smi, or None if it is missing, hangs or fails, as it does if there is no GPU."""
     try:
         return subprocess.run(
             ["nvidia-smi"], capture_output=True, text=True, errors="replace", timeout=_SMI_SECONDS, check=True
@@ -68,7 +74,7 @@ def _nvidia_smi() -> str | None:
 
 
 def _has_device_file() -> bool:
-    """Slurm leaves the files of other jobs' GPUs in /dev, and only forbids opening them."""
+    """Return whether a GPU's device file can be opened. Slurm leaves other jobs' in /dev, but forbids opening them."""
     for path in _DEVICE_FILES.glob("nvidia[0-9]*"):
         try:
             os.close(os.open(path, os.O_RDONLY))

@@ -1,4 +1,4 @@
-"""A limit on how deeply the JSON and YAML that users give may nest. Whatever walks such a value recurses."""
+"""A limit on the nesting depth of users' JSON and YAML, since the code that walks such values is recursive."""
 
 import json
 from pathlib import Path
@@ -12,7 +12,7 @@ TOO_DEEP = f"it nests deeper than the limit of {MAX_NESTING} levels"
 
 
 def load_json(text: str | bytes) -> Any:
-    """As `json.loads`. Its ValueError also stands for a value that nests too deep."""
+    """Like `json.loads`, but also raises ValueError for a value that nests too deeply."""
     try:
         value = json.loads(text)
     except RecursionError:
@@ -23,7 +23,7 @@ def load_json(text: str | bytes) -> Any:
 
 
 def refuse_deep_json(path: Path) -> None:
-    """For a file that a library will read. Any other fault in it is left for that library to explain."""
+    """Check the depth of a file that a library will read. Any other error in it is left for the library to report."""
     try:
         load_json(path.read_bytes())
     except (OSError, ValueError) as error:
@@ -32,7 +32,7 @@ def refuse_deep_json(path: Path) -> None:
 
 
 def nests_too_deep(value: Any) -> bool:
-    """It is quick also for a value that holds itself, or one part many times over."""
+    """Return whether `value` exceeds the limit. This is fast even if it is cyclic or repeats one object many times."""
     level = [value]
     for _ in range(MAX_NESTING + 1):
         parents = {id(item): item for item in level if isinstance(item, dict | list | tuple)}.values()

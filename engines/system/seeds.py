@@ -1,4 +1,4 @@
-"""Random numbers as pure functions of where they are needed, so that no generator's state is ever saved."""
+"""Seeds derived from where the random numbers are needed, so that no generator's state ever has to be saved."""
 
 import hashlib
 import random
@@ -9,29 +9,30 @@ import numpy as np
 import torch
 
 
-def derive(*place: int | str) -> int:
-    """A 63-bit seed for a place such as (seed, "dropout", step, rank, micro-batch)."""
-    digest = hashlib.blake2b("/".join(map(str, place)).encode(), digest_size=8).digest()
+def derive(*key: int | str) -> int:
+    """Return a 63-bit seed for a key such as (seed, "dropout", step, rank, micro-batch)."""
+    digest = hashlib.blake2b("/".join(map(str, key)).encode(), digest_size=8).digest()
     return int.from_bytes(digest, "little") >> 1
 
 
-def seed_host(*place: int | str) -> None:
+def seed_host(*key: int | str) -> None:
     """Seed the generators that a dataset or a collator may draw from."""
-    seed = derive(*place)
+    seed = derive(*key)
     random.seed(seed)
     np.random.seed(seed % 2**32)
     torch.default_generator.manual_seed(seed)
 
 
-def seed_all(device: torch.device, *place: int | str) -> None:
-    seed_host(*place)
+def seed_all(device: torch.device, *key: int | str) -> None:
+    """Seed the host's generators and the device's."""
+    seed_host(*key)
     if device.type == "cuda":
-        torch.cuda.manual_seed(derive(*place))
+        torch.cuda.manual_seed(derive(*key))
 
 
 @contextmanager
 def keeping_generators(device: torch.device) -> Iterator[None]:
-    """Leave the caller's random generators as they were."""
+    """Restore the caller's random number generators on leaving the block."""
     python, numpy = random.getstate(), np.random.get_state()
     try:
         with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):

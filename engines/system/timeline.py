@@ -1,4 +1,4 @@
-"""What a rank was doing when. It costs nothing while it is not recording."""
+"""Records timed spans of a rank's work for the profiler. It costs nothing while it is not recording."""
 
 import time
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ Kind = Literal["compute", "send", "receive", "wait", "data", "step"]
 
 
 class Event(NamedTuple):
-    """The times are `time.perf_counter`'s."""
+    """One recorded span. `start` and `end` come from `time.perf_counter`."""
 
     kind: Kind
     name: str
@@ -19,14 +19,14 @@ class Event(NamedTuple):
     start: float
     end: float
     own_seconds: float
-    """Without the events that lie within it."""
+    """The duration, excluding nested events."""
 
 
 class Timeline:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self.events: list[Event] | None = None
-        """A list while it records."""
+        """None while it is not recording."""
 
     def span(self, kind: Kind, name: str, micro_batch: int | None = None) -> AbstractContextManager[None]:
         return nullcontext() if self.events is None else self._recording(self.events, kind, name, micro_batch)
@@ -36,7 +36,7 @@ class Timeline:
         start, earlier = time.perf_counter(), len(events)
         yield
         if self._device.type == "cuda":
-            # Otherwise a kernel's time would be booked to whatever next waits for it.
+            # Otherwise a kernel's time would be attributed to whatever next waits for it.
             torch.cuda.current_stream(self._device).synchronize()
-        end, within = time.perf_counter(), sum(event.own_seconds for event in events[earlier:])
-        events.append(Event(kind, name, micro_batch, start, end, end - start - within))
+        end, nested = time.perf_counter(), sum(event.own_seconds for event in events[earlier:])
+        events.append(Event(kind, name, micro_batch, start, end, end - start - nested))

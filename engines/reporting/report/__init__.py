@@ -1,1 +1,1 @@
-"""report.html: one page that shows some runs, and needs nothing else."""
+"""report.html: a self-contained page that shows one or more runs."""

@@ -1,4 +1,4 @@
-"""From figures by step to the coordinates of an SVG line chart."""
+"""Turns a metric's values by step into the coordinates of an SVG line chart."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -10,8 +10,8 @@ import numpy as np
 WIDTH, HEIGHT = 520, 250
 LEFT, RIGHT, TOP, BOTTOM = 58, 505, 10, 222
 
-_MOST_POINTS = 300
-_MOST_DOTS = 60
+_MAX_POINTS = 300
+_MAX_DOTS = 60
 _LOGARITHMIC_FROM = 100
 
 Points = Sequence[tuple[int, float]]
@@ -28,7 +28,7 @@ class Line(NamedTuple):
     run: int
     mean: str
     band: str
-    """Where a point stands for many steps: the outline of their lowest and highest values, so that no spike is lost."""
+    """If a point averages many steps: the outline of their minimum and maximum, so that no spike is hidden."""
     dots: list[Dot]
 
 
@@ -42,7 +42,7 @@ class Chart:
 
 
 def chart(title: str, series: Mapping[int, Points], last_step: int, *, from_zero: bool = False) -> Chart:
-    """`series` has some points for each run, by the run's number."""
+    """Lay out a chart. `series` has the points of each run, by the run's index."""
     values = [value for points in series.values() for _, value in points]
     low, high = min(values), max(values)
     is_logarithmic = not from_zero and low > 0 and high / low >= _LOGARITHMIC_FROM
@@ -58,7 +58,7 @@ def chart(title: str, series: Mapping[int, Points], last_step: int, *, from_zero
 
     steps = [step for step in _round_numbers(0, last_step) if step <= last_step and step.is_integer()]
     return Chart(
-        title + " (logarithmic)" * is_logarithmic,
+        f"{title} (logarithmic)" if is_logarithmic else title,
         [_line(run, points, x, y) for run, points in series.items()],
         x,
         [(x(step), f"{step:,.0f}") for step in steps],
@@ -67,18 +67,18 @@ def chart(title: str, series: Mapping[int, Points], last_step: int, *, from_zero
 
 
 def _line(run: int, points: Points, x: Callable[[float], float], y: Callable[[float], float]) -> Line:
-    groups = np.array_split(np.array(points, dtype=float), min(len(points), _MOST_POINTS))
+    groups = np.array_split(np.array(points, dtype=float), min(len(points), _MAX_POINTS))
 
     def outline(of: Callable[[np.ndarray], float]) -> list[str]:
         return [f"{x(group[:, 0].mean())},{y(of(group[:, 1]))}" for group in groups]
 
-    band = [*outline(np.max), *reversed(outline(np.min))] if len(points) > _MOST_POINTS else []
-    dots = [Dot(x(step), y(value), step, value) for step, value in points] if len(points) <= _MOST_DOTS else []
+    band = [*outline(np.max), *reversed(outline(np.min))] if len(points) > _MAX_POINTS else []
+    dots = [Dot(x(step), y(value), step, value) for step, value in points] if len(points) <= _MAX_DOTS else []
     return Line(run, " ".join(outline(np.mean)), " ".join(band), dots)
 
 
 def _round_numbers(low: float, high: float) -> list[float]:
-    """About five, evenly spaced, from `low` or below to `high` or above."""
+    """Return about five evenly spaced round numbers that cover the range from `low` to `high`."""
     if math.isclose(low, high, rel_tol=1e-5):
         low, high = (low - abs(low) / 10, high + abs(high) / 10) if low else (0, 1)
     power = 10 ** math.floor(math.log10((high - low) / 5))

@@ -1,4 +1,4 @@
-"""Puts a report together."""
+"""Renders and writes report.html."""
 
 import logging
 import math
@@ -20,7 +20,7 @@ _END = b"</html>"
 
 
 def leave_report(run: RunFolder) -> None:
-    """Rank 0 writes the run's own report. How the run ended matters more, so this never raises."""
+    """Write the run's report on rank 0. This never raises, so that it cannot hide how the run ended."""
     try:
         if run.world.is_main:
             write_report([History.of(run)], run.path / REPORT_FILE)
@@ -29,7 +29,7 @@ def leave_report(run: RunFolder) -> None:
 
 
 def write_report(runs: Sequence[History], path: Path) -> None:
-    # Every value is escaped, so the template needs no trust in a class name, a prompt or a path.
+    # Every value is escaped, so class names, prompts and paths cannot inject HTML.
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
     environment.filters["shown"] = tables.shown
     page = environment.from_string(_TEMPLATE.read_text("utf-8")).render(
@@ -40,8 +40,10 @@ def write_report(runs: Sequence[History], path: Path) -> None:
 
 
 def is_intact(path: Path) -> bool:
-    """A page of an earlier release ends with no checksum."""
-    content, end, comment = path.read_bytes().rpartition(_END) if path.is_file() else (b"", b"", b"")
+    """Return whether a report is complete and matches its checksum. Those of earlier releases have no checksum."""
+    if not path.is_file():
+        return False
+    content, end, comment = path.read_bytes().rpartition(_END)
     return bool(end) and comment in (b"", _checksum_comment(content))
 
 
@@ -68,8 +70,8 @@ def _charts(runs: Sequence[History]) -> Iterator[charts.Chart]:
             yield from of(tables.set_title(key), key, evaluations)
     yield from of("Learning rate", "learning_rate", steps, zero=True)
     yield from of("Gradient norm, before clipping", "grad_norm", steps)
-    tokens = of("Tokens a second", "tokens_per_second", steps, zero=True)
-    yield from tokens or of("Examples a second", "samples_per_second", steps, zero=True)
+    tokens = of("Tokens per second", "tokens_per_second", steps, zero=True)
+    yield from tokens or of("Examples per second", "samples_per_second", steps, zero=True)
     yield from of("Peak memory of the largest rank, GB", "peak_memory_bytes", steps, 1e9, zero=True)
     yield from of("Sent over links in a step, MB", "link_bytes", steps, 1e6, zero=True)
 

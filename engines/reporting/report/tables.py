@@ -1,4 +1,4 @@
-"""What a report says of its runs in words and numbers."""
+"""The contents of the report's tables."""
 
 import json
 import shlex
@@ -10,15 +10,15 @@ from tqdm import tqdm
 from engines.reporting.history import History, Record
 from engines.settings import OUTPUT_DIR_SETTINGS, Settings, as_record
 
-_MOST_CLASSES = 20
-_MOST_CONFUSIONS = 20
+_MAX_CLASSES = 20
+_MAX_CONFUSIONS = 20
 
 Rows = list[tuple[str, list[str]]]
 """A title, and a cell for each run."""
 
 
 class Classes(NamedTuple):
-    """How a classifier did on one set."""
+    """A classifier's per-class metrics and confusion matrix on one dataset."""
 
     title: str
     scores: dict[str, Record]
@@ -30,18 +30,20 @@ class Classes(NamedTuple):
 
     @property
     def has_room_for_matrix(self) -> bool:
-        return len(self.names) <= _MOST_CLASSES
+        return len(self.names) <= _MAX_CLASSES
 
     @property
     def commonest_mistakes(self) -> list[tuple[str, str, int]]:
-        cells = ((truth, answer, count) for truth, row in self.confusion.items() for answer, count in row.items())
-        return sorted((cell for cell in cells if cell[0] != cell[1]), key=lambda cell: -cell[2])[:_MOST_CONFUSIONS]
+        cells = ((label, other, count) for label, row in self.confusion.items() for other, count in row.items())
+        return sorted((cell for cell in cells if cell[0] != cell[1]), key=lambda cell: -cell[2])[:_MAX_CONFUSIONS]
 
 
 def shown(value: Any) -> str:
     if isinstance(value, float):
         return f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{value:.4g}"
-    return "not finite" if value is None else f"{value:,}" if isinstance(value, int) else str(value)
+    if value is None:
+        return "not finite"
+    return f"{value:,}" if isinstance(value, int) else str(value)
 
 
 def summary(runs: Sequence[History]) -> Rows:
@@ -49,14 +51,14 @@ def summary(runs: Sequence[History]) -> Rows:
 
 
 def settings(runs: Sequence[History]) -> tuple[Rows, Rows]:
-    """Those that some run changed from their defaults, and the others."""
+    """Return the rows of the settings that any run changed from their defaults, and the rows of the others."""
     rows = _side_by_side([{name: _plain(value) for name, value in run.settings.items()} for run in runs])
     changed = {name for run in runs for name in _changed(run)}
     return [row for row in rows if row[0] in changed], [row for row in rows if row[0] not in changed]
 
 
 def repetition(run: History) -> str:
-    """A job's command; or, for a run that was started from Python, its settings."""
+    """Return how to repeat a run: the job's command, or the `Settings` of a run that was started from Python."""
     if command := run.status.get("command"):
         return f"cd {shlex.quote(run.status['directory'])}\n{command}"
     keywords = [f"{name}={value!r}" for name, value in _changed(run).items() if name not in OUTPUT_DIR_SETTINGS]
@@ -71,7 +73,7 @@ def classes(run: History) -> list[Classes]:
 
 
 def set_title(name: str) -> str:
-    """`eval_matched_f1` is "Validation matched f1"."""
+    """Turn a name such as `eval_matched_f1` into a title: "Validation matched f1"."""
     prefix, _, rest = name.partition("_")
     return f"{'Validation' if prefix == 'eval' else prefix.capitalize()} {rest.replace('_', ' ')}".strip()
 
@@ -87,14 +89,14 @@ def _facts(run: History) -> dict[str, str]:
         "Layout": f"{status['layout']}, {status['precision']}" if "layout" in status else None,
         "Steps": run.steps[-1]["step"] if run.steps else None,
         "Epochs": run.steps[-1].get("epoch") if run.steps else None,
-        "Examples a step": status.get("identity", {}).get("global_batch_size"),
+        "Global batch size": status.get("identity", {}).get("global_batch_size"),
         "Skipped steps": sum("skipped" in line for line in run.steps) or None,
         "Damaged lines of metrics.jsonl, left out": ", ".join(map(str, run.damaged_lines))[:200] or None,
         "Resumed after step": "; ".join(f"{step:,}, on {layout}" for step, layout in run.resumes.items()) or None,
-        "Parameters that train": results.get("trainable_parameters"),
+        "Trainable parameters": results.get("trainable_parameters"),
         "Time in steps": tqdm.format_interval(results["train_runtime"]) if "train_runtime" in results else None,
-        "Tokens a second": results.get("train_tokens_per_second") or None,
-        "Examples a second": results.get("train_samples_per_second"),
+        "Tokens per second": results.get("train_tokens_per_second") or None,
+        "Examples per second": results.get("train_samples_per_second"),
         "Peak memory": f"{results['peak_memory_bytes'] / 1e9:.2f} GB" if "peak_memory_bytes" in results else None,
         "Mean training loss": results.get("train_loss"),
         "Best step": results.get("best_step"),

@@ -21,7 +21,7 @@ def test_a_resumed_run_has_each_step_once_with_its_checkpoints_and_its_resume(tm
     page, name = Page(tmp_path / "report.html"), tmp_path.name
     assert page.texts("figcaption") == [
         *("Training loss", "Validation loss", "Validation perplexity", "Learning rate"),
-        *("Gradient norm, before clipping", "Tokens a second", "Peak memory of the largest rank, GB"),
+        *("Gradient norm, before clipping", "Tokens per second", "Peak memory of the largest rank, GB"),
     ]
     marks = [f"{name}: checkpoint-{step}" for step in (2, 3, 4, 6, 8)] + [
         f"{name}: resumed after step 3, on one device"

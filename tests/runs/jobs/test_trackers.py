@@ -68,7 +68,7 @@ def test_a_tracker_that_fails_stops_only_a_run_that_has_not_begun(tmp_path, monk
     with monkeypatch.context() as patch:
         patch.setattr(TensorBoard, "send", lambda *_: 1 / 0)
         run(tmp_path, report_to="tensorboard", crashes=True)
-    assert (len(curve(tmp_path)), caplog.text.count("The run goes on without it")) == (5, 1)
+    assert (len(curve(tmp_path)), caplog.text.count("The run continues without it")) == (5, 1)
     run(tmp_path, report_to="tensorboard")
     assert in_tensorboard(tmp_path) == curve(tmp_path)
 
@@ -123,16 +123,16 @@ def with_a_server_that_hangs(folder):
     threading.Thread(target=server.serve_forever, daemon=True).start()
     os.environ["MLFLOW_TRACKING_URI"] = f"http://127.0.0.1:{server.server_port}"
     logging.getLogger("engines").addHandler(log := logging.handlers.BufferingHandler(1000))
-    patient = senders._CLOSING_SECONDS
+    patient = senders._CLOSE_TIMEOUTS
 
-    server.losses, server.hangs_from, senders._CLOSING_SECONDS = [], 3, dict.fromkeys(patient, 0.2)
+    server.losses, server.hangs_from, senders._CLOSE_TIMEOUTS = [], 3, dict.fromkeys(patient, 0.2)
     run(folder / "resumed", report_to="mlflow", crashes=True)
-    server.hangs_from, senders._CLOSING_SECONDS = 9, patient
+    server.hangs_from, senders._CLOSE_TIMEOUTS = 9, patient
     run(folder / "resumed", report_to="mlflow")
 
-    server.hangs_from, senders._CLOSING_SECONDS = 1, dict.fromkeys(patient, 0.2)
+    server.hangs_from, senders._CLOSE_TIMEOUTS = 1, dict.fromkeys(patient, 0.2)
     run(folder / "finished", report_to="mlflow")
-    server.hangs_from, senders._OPENING_SECONDS = 0, 0.2
+    server.hangs_from, senders._OPEN_TIMEOUT = 0, 0.2
     with pytest.raises(engines.UsageError, match=r"its server did not answer within 0\.2 s"):
         run(folder / "refused", report_to="mlflow")
     return server.losses, [record.getMessage() for record in log.buffer if record.levelname == "WARNING"]
