@@ -1,4 +1,4 @@
-"""Every replica holds its whole model and optimizer: one device, or DDP through accelerate. This is ZeRO stage 0."""
+"""One device, or DistributedDataParallel: every replica holds its complete model and optimizer state (ZeRO stage 0)."""
 
 from collections.abc import Sequence
 from contextlib import nullcontext
@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from accelerate.utils import parse_flag_from_env, set_numa_affinity
 from torch import nn
 
 from engines.backends.autocast import AutocastBackend
@@ -13,17 +14,8 @@ from engines.backends.base import MakeOptimizer, Scored, Step, weighted
 from engines.backends.slices import SHARDED
 from engines.data.loader import MicroBatch
 from engines.distributed.mesh import Mesh
-from engines.errors import UsageError
 from engines.models.source import ModelHandle
 from engines.objectives.base import LossOutput, ModelWithLoss, Objective
-
-_DDP_OPTIONS: dict[str, Any] = {
-    # This also stops DDP from regrouping gradients after a process's first step. That would change the order of the
-    # sums, and a resumed run would differ from an unbroken one in its last bits.
-    "find_unused_parameters": True,
-    "broadcast_buffers": False,
-    "gradient_as_bucket_view": True,
-}
 
 
 class DdpBackend(AutocastBackend):
@@ -42,8 +34,7 @@ class DdpBackend(AutocastBackend):
         if make_optimizer is not None:
             self.optimizer = make_optimizer(self.model)
             if mesh.dp_size > 1:
-                self._wrapped = _distributed(self._model_with_loss, mesh)
-                self._wrapped.register_comm_hook(self._wrapped.process_group, _summed)
+                self._wrapped = _wrap_in_ddp(self._model_with_loss, mesh)
 
     def accumulate(self, step: Step) -> list[Scored]:
         scored, replicas = [], self.mesh.dp_size
@@ -78,32 +69,26 @@ class DdpBackend(AutocastBackend):
         self.model.zero_grad(set_to_none=self.mesh.dp_size == 1 or is_sparse)
 
 
-def _summed(group: dist.ProcessGroup, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+def _sum_hook(group: dist.ProcessGroup, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
     """In place of DDP's mean, which rounds one way in a process's first step and another way in its later ones."""
     work = dist.all_reduce(bucket.buffer(), group=group, async_op=True)
     assert work is not None
     return work.get_future().then(lambda done: done.value()[0])
 
 
-def _distributed(model_with_loss: nn.Module, mesh: Mesh) -> Any:
-    if mesh.tp_size > 1:
-        # accelerate would reduce over all the ranks.
-        return nn.parallel.DistributedDataParallel(model_with_loss, process_group=mesh.dp_group(), **_DDP_OPTIONS)
-    from accelerate import Accelerator, DistributedDataParallelKwargs
-    from accelerate.utils import patch_environment
-
-    options = DistributedDataParallelKwargs(**_DDP_OPTIONS)
-    # What `accelerate launch` asked for is already in the settings, and must not be applied a second time.
-    plain = {"accelerate_use_deepspeed": "false", "accelerate_mixed_precision": "no"}
-    plain["accelerate_dynamo_backend"] = "no"
-    # Or it would take the local rank for the GPU's number, which is wrong where Slurm shows each task one GPU.
-    with patch_environment(**plain, accelerate_bypass_device_map="true"):
-        # Without `cpu`, accelerate takes CPU ranks for separate runs, and each trains alone.
-        accelerator = Accelerator(cpu=mesh.world.device.type == "cpu", kwargs_handlers=[options])
-        wrapped = accelerator.prepare_model(model_with_loss, device_placement=False)
-    if accelerator.native_amp or not isinstance(wrapped, nn.parallel.DistributedDataParallel):
-        raise UsageError(
-            "this process already has an Accelerator with a precision or a backend of its own. "
-            "Make none before training, and put those choices in Settings."
-        )
+def _wrap_in_ddp(module: nn.Module, mesh: Mesh) -> nn.parallel.DistributedDataParallel:
+    if parse_flag_from_env("ACCELERATE_CPU_AFFINITY"):
+        # `accelerate launch --enable_cpu_affinity` leaves this to each rank.
+        set_numa_affinity(mesh.world.device.index or 0)
+    wrapped = nn.parallel.DistributedDataParallel(
+        module,
+        # The default group, where it fits: another would cost a second NCCL communicator.
+        process_group=mesh.dp_group() if mesh.tp_size > 1 else None,
+        # This also stops DDP from rebuilding its buckets after a process's first step. That would change the order of
+        # the sums, and a resumed run would differ from an uninterrupted one in its last bits.
+        find_unused_parameters=True,
+        broadcast_buffers=False,
+        gradient_as_bucket_view=True,
+    )
+    wrapped.register_comm_hook(wrapped.process_group, _sum_hook)
     return wrapped
