@@ -1,5 +1,8 @@
 """The cloud's side of a split run: it checks who has come, and then does what the edge's loop asks for."""
 
+import copy
+import dataclasses
+import json
 import logging
 import signal
 import time
@@ -21,14 +24,13 @@ from engines.distributed.mesh import Mesh
 from engines.distributed.world import World
 from engines.errors import TrainingFailed, TrainingStopped, UsageError
 from engines.models.pretrained import Pretrained
-from engines.models.source import ModelHandle, enable_activation_checkpointing
+from engines.models.source import ModelHandle, ModelSource, enable_activation_checkpointing
 from engines.reporting.recording import Recording
-from engines.settings import Settings, as_record
+from engines.settings import Settings, as_record, origin_of
 from engines.split.cloud_backend import CloudBackend
 from engines.split.connection import Connection, PeerClosed
 from engines.split.halves import SplitPoint, model_identity
-from engines.split.handshake import agreed_settings, agreed_source, check_same_model
-from engines.split.protocol import LAYOUT, Handshake, RpcChannel
+from engines.split.protocol import LAYOUT, SHARED_SETTINGS, Handshake, RpcChannel, release
 from engines.storage import locking
 from engines.storage.manifest import DamagedCheckpoint, Manifest, read_verified
 from engines.storage.run_folder import RunFolder
@@ -47,10 +49,10 @@ def serve(
     edge, outcome = RpcChannel(connection), {"status": "failed", "message": "it was interrupted."}
     try:
         hello = edge.receive()
-        settings = agreed_settings(own, hello)
+        settings = _agreed_settings(own, hello)
         run_config = RunConfig(settings, None, precision.choose(settings, world), Mesh(world))
         with locking.lock_run_folder(settings, world) as run, precision.matmul_precision(settings, world.device):
-            handle = agreed_source(config, source_of, hello).handle(settings.seed)
+            handle = _agreed_source(config, source_of, hello).handle(settings.seed)
             _Cloud(handle, run_config, run, edge, hello, interrupts).serve()
     except Exception as error:
         is_ours = isinstance(error, UsageError | TrainingFailed)
@@ -82,7 +84,7 @@ class _Cloud(RemoteSide):
             enable_activation_checkpointing(handle.model)
         _, self._part = SplitPoint(**hello["division"]).parts(handle)
         self._identity = model_identity(handle, self._part)
-        check_same_model(hello["model"], self._identity)
+        _check_same_model(hello["model"], self._identity)
         self._interrupts = interrupts
         self._held = ExitStack()
         self._step, self._token, self._pair = 0, "", ""
@@ -234,3 +236,41 @@ class _Cloud(RemoteSide):
             "settings": as_record(self._run_config.settings),
             "identity": self._identity,
         }
+
+
+def _agreed_settings(own: Settings, hello: Mapping[str, Any]) -> Settings:
+    """The edge's, but for the cloud's own folders, clocks and, if it chose one, precision."""
+    if hello.get("release") != release():
+        raise UsageError(f"the edge runs {hello.get('release')} and the cloud {release()}. Install one on both.")
+    theirs = {name: hello["settings"][name] for name in SHARED_SETTINGS}
+    if origin_of(own, "bf16"):
+        theirs["bf16"] = own.bf16
+    resume = "auto" if hello["resumes"] and own.output_dir is not None else None
+    return dataclasses.replace(own, **theirs, resume_from_checkpoint=resume, save_total_limit=None)
+
+
+def _agreed_source(config: Any, source_of: Callable[[Any], Pretrained], hello: Mapping[str, Any]) -> ModelSource:
+    # Sizes first: with other ones, the edge's division may not even fit this model.
+    _check_same_model(hello["model"], {f"the model's {key}": value for key, value in config.to_dict().items()})
+    config, split_point = copy.deepcopy(config), SplitPoint(**hello["division"])
+    config.num_labels, config.problem_type = hello["terms"]["classes"], hello["problem_type"]
+    split_point.check(config)
+    source = split_point.applied_to(source_of(config))
+    if hello["adapter"] is None:
+        return source
+    # peft takes seconds to import, and only its users should wait for that.
+    from engines.models.adapters.lora import Lora
+    from engines.models.adapters.source import Adapted
+
+    return Adapted(source, Lora(**hello["adapter"]), hello["bits"])
+
+
+def _check_same_model(theirs: Mapping[str, Any], own: Mapping[str, Any]) -> None:
+    for key, value in json.loads(json.dumps(own)).items():
+        if theirs.get(key, value) != value:
+            is_digest = isinstance(value, str) and len(value) == 32
+            values = "" if is_digest else f", {theirs[key]} on the edge and {value} on the cloud"
+            raise UsageError(
+                f"the two sides have different models: they differ in {key}{values}. "
+                "Give both the same --model_name_or_path and --model_revision, or copies of one folder."
+            )

@@ -2,18 +2,20 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import torch
-from torch import Tensor
+import torch.distributed as dist
+from torch import Tensor, nn
 
 from engines.backends.base import MakeOptimizer, Scored, Step, weighted
-from engines.backends.pipeline import replicas
 from engines.backends.pipeline.parts import stages_of
 from engines.backends.pipeline.stage_backend import StageBackend
 from engines.backends.pipeline.stages import Boundary, Stage, run_schedule
 from engines.config.run_config import RunConfig
 from engines.data.loader import MicroBatch
+from engines.distributed.world import peers_alive
 from engines.errors import UsageError
 from engines.links.link import Link, codecs_for
 from engines.links.rank_channel import RankChannel
@@ -21,8 +23,11 @@ from engines.models.families import ModelStructure
 from engines.models.source import ModelHandle
 from engines.models.transformers_adapter import tied_copies
 from engines.objectives.base import Objective
+from engines.storage import shards
 
 logger = logging.getLogger(__name__)
+
+_BUCKET_BYTES = 50_000_000
 
 
 class PipelineBackend(StageBackend):
@@ -66,11 +71,11 @@ class PipelineBackend(StageBackend):
         # In this order the copies of a tied gradient come out equal to the last bit, whatever the number of replicas.
         if self.mesh.dp_size > 1:
             with self.timeline.span("send", "add up the replicas' gradients"):
-                replicas.all_reduce(list(gradients.values()), self._replicas)
+                _all_reduce(list(gradients.values()), self._dp_group)
         for stages, (names, group) in self._tied.items():
             if self.mesh.pp_rank in stages:
                 with self.timeline.span("send", "add up tied gradients"):
-                    replicas.all_reduce([gradients[name] for name in names], group)
+                    _all_reduce([gradients[name] for name in names], group)
         return scored
 
     def update(self, divisor: float) -> float:
@@ -79,7 +84,7 @@ class PipelineBackend(StageBackend):
         norm = self._step(self.world.sum([self._squares(counted) if mesh.dp_rank == 0 else 0.0])[0], divisor)
         for replica in sorted(set(self._owners.values())):
             updated = [self._trainable[name] for name, owner in self._owners.items() if owner == replica]
-            replicas.broadcast(updated, mesh.rank_of(replica=replica), self._replicas)
+            _broadcast(updated, mesh.rank_of(replica=replica), self._dp_group)
         return norm
 
     def infer(self, micro_batches: Sequence[MicroBatch]) -> list[Scored]:
@@ -118,8 +123,8 @@ class PipelineBackend(StageBackend):
 
     def _prepare_updates(self, make_optimizer: MakeOptimizer, *, shares_optimizer: bool) -> None:
         mesh = self.mesh
-        self._replicas = mesh.dp_group() if mesh.dp_size > 1 else None
-        self._owners = replicas.owners(self._trainable, mesh.dp_size) if shares_optimizer and mesh.dp_size > 1 else {}
+        self._dp_group = mesh.dp_group() if mesh.dp_size > 1 else None
+        self._owners = _owners(self._trainable, mesh.dp_size) if shares_optimizer and mesh.dp_size > 1 else {}
         own = {name: p for name, p in self._trainable.items() if self._owners.get(name, mesh.dp_rank) == mesh.dp_rank}
         self._start_optimizer(make_optimizer, own)
         self._tied = {
@@ -159,3 +164,31 @@ class PipelineBackend(StageBackend):
         if step is None and self._after is not None:
             self._after.take_bytes()
         return scored
+
+
+def _all_reduce(gradients: Sequence[Tensor], group: Any) -> None:
+    _in_buckets(gradients, lambda flat: dist.all_reduce(flat, group=group))
+
+
+def _broadcast(parameters: Sequence[Tensor], source: int, group: Any) -> None:
+    _in_buckets(parameters, lambda flat: dist.broadcast(flat, source, group=group))
+
+
+def _owners(parameters: Mapping[str, nn.Parameter], replicas: int) -> dict[str, int]:
+    """ZeRO-1, by whole parameters: the replica that keeps each one's optimizer state, and updates it."""
+    loads, owner_of = [0] * replicas, {}
+    for name in sorted(parameters, key=lambda name: -parameters[name].numel()):
+        owner_of[name] = loads.index(min(loads))
+        loads[owner_of[name]] += parameters[name].numel()
+    return owner_of
+
+
+@torch.no_grad()
+def _in_buckets(tensors: Sequence[Tensor], collective: Callable[[Tensor], object]) -> None:
+    for bucket in shards.group_by_size(((tensor, tensor.nbytes) for tensor in tensors), _BUCKET_BYTES):
+        flat = torch.cat([tensor.flatten() for tensor in bucket]) if len(bucket) > 1 else bucket[0]
+        with peers_alive():
+            collective(flat)
+        if len(bucket) > 1:
+            for tensor, values in zip(bucket, flat.split([tensor.numel() for tensor in bucket]), strict=True):
+                tensor.copy_(values.view_as(tensor))
