@@ -144,7 +144,7 @@ def evaluate(
     compute_metrics: ComputeMetrics | None = None,
     preprocess_logits_for_metrics: PreprocessLogits | None = None,
 ) -> dict[str, Any]:
-    """Score every example once, on all launched ranks. Gives `eval_loss`, `eval_samples` and the task's metrics.
+    """Score every example once, on all launched ranks. Returns `eval_loss`, `eval_samples` and the task's metrics.
 
     The model and the first example show whether the task is a causal LM's or a classifier's.
     """

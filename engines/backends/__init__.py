@@ -1,1 +1,1 @@
-"""How a step is run, and where each tensor lives."""
+"""The strategies, which choose how a model is placed on the ranks, and their backends, which run the steps."""

@@ -1,4 +1,4 @@
-"""What the backends share whose parameters are the fp32 master weights, with autocast to do the computing."""
+"""Base of the backends whose parameters are the fp32 master weights, and which compute under autocast."""
 
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
@@ -31,7 +31,7 @@ class AutocastBackend(Backend):
         ]
 
     def _start_optimizer(self, make_optimizer: MakeOptimizer, updated: dict[str, nn.Parameter]) -> None:
-        """It is made for the whole model, so that all ranks have the same groups, and keeps only `updated`."""
+        """Make the optimizer for the complete model, so that all ranks have the same groups; keep only `updated`."""
         self.optimizer, self._updated = make_optimizer(self.model), updated
         kept = set(map(id, updated.values()))
         for group in self.optimizer.param_groups:
@@ -45,12 +45,12 @@ class AutocastBackend(Backend):
             parameter.grad = gradients[name]
         return gradients
 
-    def _squares(self, gradients: Iterable[Tensor]) -> float:
+    def _squared_norm(self, gradients: Iterable[Tensor]) -> float:
         return float(clipping.squared_norm(gradients, self.world.device))
 
-    def _step(self, squares: float, divisor: float) -> float:
-        """`squares` is the sum of those of the whole model's gradient. Gives the norm, as `update` does."""
-        norm = clipping.clipped_step(self.optimizer, squares, divisor, self._max_grad_norm)
+    def _step(self, squared_norm: float, divisor: float) -> float:
+        """Step, given the squared norm of the complete model's gradient. Returns the norm, as `update` does."""
+        norm = clipping.clipped_step(self.optimizer, squared_norm, divisor, self._max_grad_norm)
         self._clear_gradients()
         return norm
 

@@ -1,4 +1,4 @@
-"""The seam between the loop and the way that a step is run."""
+"""The interface between the training loop and the code that runs a step."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
@@ -21,10 +21,12 @@ from engines.objectives.base import LossOutput
 from engines.system.seeds import seed_all
 from engines.system.timeline import Timeline
 
+MakeOptimizer = Callable[[nn.Module], Optimizer]
+
 
 @dataclass(frozen=True)
 class Step:
-    """A replica's share of an optimizer step. The gradient of each micro-batch's summed loss counts `weight` times."""
+    """A replica's local batch for one optimizer step. Each micro-batch's summed loss is multiplied by `weight`."""
 
     micro_batches: Sequence[MicroBatch]
     weight: float
@@ -33,29 +35,29 @@ class Step:
     seed: int
 
     def seed_dropout(self, mesh: Mesh, micro_batch: int, stage: int = 0) -> None:
-        """A replica's shards draw the same masks, which keeps the weights that they all hold equal."""
+        """A replica's tensor-parallel ranks draw the same masks, which keeps their unsharded weights equal."""
         seed_all(mesh.world.device, self.seed, "dropout", self.number, mesh.dp_rank, stage, micro_batch)
 
 
 class Scored(NamedTuple):
+    """A micro-batch with its loss, count and predictions."""
+
     micro: MicroBatch
     output: LossOutput
 
     @classmethod
     def of(cls, micro: MicroBatch, output: LossOutput) -> "Scored":
+        """With the loss detached, so that the autograd graph can be freed."""
         return cls(micro, output._replace(loss=output.loss.detach()))
 
 
 def weighted(loss: Tensor, weight: float) -> Tensor:
-    """What to call `backward` on. A loss that is not finite spoils the gradient, so that every rank skips the step."""
+    """What to call `backward` on. A non-finite loss makes the gradient NaN, so that every rank skips the step."""
     return loss * torch.where(loss.detach().isfinite(), weight, torch.nan)
 
 
-MakeOptimizer = Callable[[nn.Module], Optimizer]
-
-
 class Backend(ABC):
-    """Lays a model out on the ranks, runs steps on it, and hands over or takes back its tensors by name."""
+    """Places a model on the ranks, runs steps on it, and reads or writes its tensors by name."""
 
     optimizer: Optimizer
 
@@ -74,19 +76,22 @@ class Backend(ABC):
 
     @abstractmethod
     def accumulate(self, step: Step) -> list[Scored]:
-        """Add up a step's gradient, over the replicas too. Of a replica's ranks, one gives the outcomes."""
+        """Run a step's forward and backward passes, and sum the gradient over the replicas.
+
+        Only one rank of each replica returns the outputs.
+        """
 
     @abstractmethod
     def update(self, divisor: float) -> float:
-        """Divide the gradient, clip it and step. Gives its norm before clipping; if not finite, nothing changed."""
+        """Divide the gradient, clip it and step. Returns its norm before clipping; if not finite, no step is taken."""
 
     @abstractmethod
     def infer(self, micro_batches: Sequence[MicroBatch]) -> list[Scored]:
-        """Forward passes alone."""
+        """Run forward passes without gradients."""
 
     @abstractmethod
     def flat_params(self) -> list[FlatParam]:
-        """What this rank's optimizer updates. Its state is `optimizer.state[unit.parameter]`."""
+        """The tensors that this rank's optimizer updates. Each one's state is `optimizer.state[each.parameter]`."""
 
     @property
     def rank_name(self) -> str:
@@ -94,20 +99,20 @@ class Backend(ABC):
         return f"rank {self.world.rank}"
 
     def traffic(self) -> dict[str, int]:
-        """Collective. The bytes that crossed links in the last step, by their names in metrics.jsonl."""
+        """Collective. The bytes sent over links in the last step, by their keys in metrics.jsonl."""
         return {}
 
     def local_slice(self, name: str) -> LocalSlice | None:
-        """What this rank has of a tensor's master copy. Two ranks' pieces are the same, or do not overlap."""
+        """This rank's slice of a tensor's master copy, if any. Two ranks' slices are equal or disjoint."""
         return None if name in self._elsewhere else LocalSlice(0, self._tensor(name).detach().reshape(-1))
 
     def gatherer(self, names: Sequence[str]) -> Gatherer:
-        """Collective. A way to get these tensors whole."""
-        return Gatherer(self.world, self.shapes, {name: local for name in names if (local := self.local_slice(name))})
+        """Collective. Returns what gathers these tensors, unsharded."""
+        return Gatherer(self.world, self.shapes, self._local_slices(names))
 
     @torch.no_grad()
     def load(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
-        """Take whole tensors by name. A rank touches only the values that it keeps."""
+        """Load unsharded tensors by name. A rank reads only the values that it keeps."""
         for name, tensor in tensors:
             if tensor.shape != self.shapes[name]:
                 raise UsageError(f"{name} is stored as {tuple(tensor.shape)}, not as {tuple(self.shapes[name])}.")
@@ -115,7 +120,7 @@ class Backend(ABC):
                 self._assign(name, tensor)
 
     def sync_buffers(self) -> None:
-        """BatchNorm's statistics differ from rank to rank. Rank 0's are evaluated and saved."""
+        """Broadcast rank 0's buffers, to be evaluated and saved: BatchNorm's statistics differ from rank to rank."""
         for name in self.shapes:
             if self.world.size > 1 and name not in self.parameters:
                 on_host = self._tensor(name).cpu().contiguous()
@@ -123,15 +128,18 @@ class Backend(ABC):
                 self._tensor(name).copy_(on_host)
 
     def close(self) -> None:  # noqa: B027 - most backends leave nothing behind
-        """Take this backend's hooks off the model."""
+        """Remove this backend's hooks from the model."""
+
+    def _local_slices(self, names: Sequence[str]) -> dict[str, LocalSlice]:
+        return {name: local for name in names if (local := self.local_slice(name))}
 
     def _allocate_model(self, dtype: torch.dtype, elsewhere: Iterable[str] = ()) -> None:
-        """Give the parameters their memory, except those that are held `elsewhere`."""
+        """Allocate the parameters, except those that other ranks or the remote side hold (`elsewhere`)."""
         self._elsewhere = set(elsewhere)
         for name, parameter in self.parameters.items():
-            is_only_read = not parameter.requires_grad and name not in self._stored and parameter.ndim > 1
+            is_read_only = not parameter.requires_grad and name not in self._stored and parameter.ndim > 1
             if name not in self._elsewhere:
-                self._allocate(parameter, dtype if is_only_read else self._parameter_dtype(dtype))
+                self._allocate(parameter, dtype if is_read_only else self._parameter_dtype(dtype))
         for buffer in self.model.buffers():
             buffer.data = buffer.data.to(self.world.device)
 
@@ -149,7 +157,7 @@ class Backend(ABC):
         return self.parameters[name] if name in self.parameters else self.model.get_buffer(name)
 
     def _allocate(self, parameter: nn.Parameter, dtype: torch.dtype) -> None:
-        """In place, so that ties and a caller's references to its parameters hold."""
+        """In place, so that tied weights and a caller's references to its parameters stay valid."""
         device = self._parameter_device()
         if parameter.is_meta:
             empty = torch.empty(parameter.shape, dtype=dtype, device=device)

@@ -16,24 +16,29 @@ from engines.settings import Settings, origin_of
 
 logger = logging.getLogger(__name__)
 
-_OF_DELTA = ("compression_warmup_epochs", "compression_memory_bits", "compression_memory_dir")
+_DELTA_SETTINGS = ("compression_warmup_epochs", "compression_memory_bits", "compression_memory_dir")
 
 
 def check_link_settings(settings: Settings, *, has_link: bool) -> None:
-    """A flag that would do nothing must not pass for one that works."""
+    """Refuse, or warn of, pipeline and compression flags that would have no effect."""
     if settings.pipeline_layers and settings.pipeline_parallel_size == 1:
         raise UsageError(f"--pipeline_layers needs --pipeline_parallel_size {len(settings.pipeline_layers)}.")
     if settings.activation_compression != "none" and not has_link:
         raise UsageError(
-            "--activation_compression shrinks what crosses between stages, and this run has one. "
+            "--activation_compression compresses what is sent between stages, and this run has only one. "
             "Set --pipeline_parallel_size, or leave it out."
         )
-    idle = {"none": ("forward_bits", "backward_bits", *_OF_DELTA), "direct": _OF_DELTA, "delta": ()}
-    if given := [origin for name in idle[settings.activation_compression] if (origin := origin_of(settings, name))]:
-        logger.warning("%s has no effect with --activation_compression %s.", given[0], settings.activation_compression)
+    unused = {"none": ("forward_bits", "backward_bits", *_DELTA_SETTINGS), "direct": _DELTA_SETTINGS, "delta": ()}
+    for name in unused[settings.activation_compression]:
+        if origin := origin_of(settings, name):
+            logger.warning(
+                "%s has no effect with --activation_compression %s.", origin, settings.activation_compression
+            )
+            return
 
 
 def partitionable_model(model: nn.Module) -> Any:
+    """The transformers model inside `model`. Raises `CannotPartition` unless it is a single-stack text model."""
     if (inner := stock_model(model)) is None:
         raise CannotPartition("it is not one of transformers' own classes")
     if inner.main_input_name != "input_ids":
@@ -41,12 +46,13 @@ def partitionable_model(model: nn.Module) -> Any:
     if inner.config.is_encoder_decoder:
         raise CannotPartition("it has both an encoder and a decoder")
     if bottleneck.Bottleneck.of(inner.config):
-        raise CannotPartition("it has a low-rank cut")
+        raise CannotPartition("it has a low-rank bottleneck")
     return inner
 
 
 @contextmanager
 def partition_errors_explained(flag: str, model: nn.Module, advice: str) -> Iterator[None]:
+    """Turn `CannotPartition` into a `UsageError` that names the flag and the model, and ends with `advice`."""
     try:
         yield
     except CannotPartition as error:
@@ -55,11 +61,11 @@ def partition_errors_explained(flag: str, model: nn.Module, advice: str) -> Iter
 
 
 def check_quantised_weights(model: nn.Module, run_config: RunConfig) -> None:
-    """bitsandbytes' own layers hold packed bytes as parameters, which nothing here may move, cast or cut."""
+    """A caller's bitsandbytes layers hold packed bytes as parameters, which must not be moved, cast or sharded."""
     packed = [parameter for parameter in model.parameters() if is_packed(parameter)]
     if packed and run_config.zero_stage == 3:
         raise UsageError(
-            "ZeRO-3 would cut the model's quantised weights off from their scales. Use stage 2 or lower, where only "
+            "ZeRO-3 would separate the model's quantised weights from their scales. Use stage 2 or lower, where only "
             "the adapters' state is sharded."
         )
     for parameter in packed:

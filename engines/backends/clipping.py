@@ -1,4 +1,4 @@
-"""The gradient's norm, and an optimizer step with the gradient clipped to a given one."""
+"""The gradient norm, and an optimizer step with gradient clipping."""
 
 import math
 from collections.abc import Iterable
@@ -13,7 +13,7 @@ _ROW = 4096
 
 
 def squared_norm(gradients: Iterable[Tensor], device: torch.device) -> Tensor:
-    """In fp64, and still on the device."""
+    """Returns an fp64 tensor on the device, without waiting for it."""
     if device.type == "cuda":
         return torch.nn.utils.get_total_norm(list(gradients)).to(device, torch.float64, non_blocking=True).square()
     # On a CPU, an fp32 sum of millions of squares is off by enough to tell one layout from another. A row's is not.
@@ -25,9 +25,9 @@ def squared_norm(gradients: Iterable[Tensor], device: torch.device) -> Tensor:
 
 
 def clipped_step(optimizer: Optimizer, squares: float, divisor: float, max_norm: float) -> float:
-    """Step with the gradient divided by `divisor` and clipped. `squares` is the whole model's squared norm.
+    """Step with the gradient divided by `divisor` and clipped. `squares` is the complete model's squared norm.
 
-    Gives the norm before clipping. If that is not finite, nothing changes.
+    Returns the norm before clipping. If that is not finite, no step is taken.
     """
     norm = math.sqrt(squares) / divisor
     if not math.isfinite(norm):
@@ -37,7 +37,7 @@ def clipped_step(optimizer: Optimizer, squares: float, divisor: float, max_norm:
     gradients = [p.grad for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
     if divisor == 1 or not gradients:
         optimizer.step()
-    elif _divides_by_itself(optimizer):
+    elif _takes_grad_scale(optimizer):
         # As GradScaler does: the fused kernel then divides each gradient as it reads it.
         vars(optimizer)["grad_scale"] = gradients[0].new_full((), divisor, dtype=torch.float32)
         try:
@@ -51,7 +51,7 @@ def clipped_step(optimizer: Optimizer, squares: float, divisor: float, max_norm:
     return norm
 
 
-def _divides_by_itself(optimizer: Optimizer) -> bool:
-    """A hook before the step must find the gradient clipped already."""
+def _takes_grad_scale(optimizer: Optimizer) -> bool:
+    """Whether the optimizer can divide the gradient. Not with a pre-step hook, which must see it clipped."""
     is_fused = type(optimizer) is torch.optim.AdamW and all(group["fused"] for group in optimizer.param_groups)
     return is_fused and not has_step_pre_hooks(optimizer)

@@ -79,21 +79,23 @@ def data_parallel_factory(handle: ModelHandle, run_config: RunConfig, *, trains:
 
 
 def _register_adapter_parameters(model: Any) -> None:
-    """ZeRO-3 gathers a weight only around its own module's call, but DoRA and trained rows read theirs from outside.
+    """Have ZeRO-3 gather all of an adapted layer's weights for its call.
 
-    Its leaf modules would not do: one whose input needs no gradient is reduced before it has its own.
+    It gathers a weight only around its own module's call, but DoRA and trainable token rows read theirs from outside.
+    Leaf modules would not do: one whose input needs no gradient is reduced before its own gradient exists.
     """
     import deepspeed
 
     from engines.models.adapters import peft_adapter
 
     for layer in peft_adapter.wrappers(model).values():
-        for parameter in () if peft_adapter.is_full_copy(layer) else layer.parameters():
-            deepspeed.zero.register_external_parameter(layer, parameter)
+        if not peft_adapter.is_full_copy(layer):
+            for parameter in layer.parameters():
+                deepspeed.zero.register_external_parameter(layer, parameter)
 
 
 def hidden_size_of(model: Any) -> int:
-    """What Hugging Face sizes "auto" buckets by. For a model with no such config, the width of its largest matrix."""
+    """What Hugging Face sizes "auto" buckets by. With no config that has it, the largest matrix's shorter side."""
     config: Any = getattr(model, "config", None)
     stated = getattr(config.get_text_config(), "hidden_size", None) if hasattr(config, "get_text_config") else None
     largest = max(model.parameters(), key=lambda parameter: parameter.numel())

@@ -37,10 +37,11 @@ class DdpBackend(AutocastBackend):
                 self._wrapped = _wrap_in_ddp(self._model_with_loss, mesh)
 
     def accumulate(self, step: Step) -> list[Scored]:
-        scored, replicas = [], self.mesh.dp_size
+        scored = []
         for number, micro in enumerate(step.micro_batches):
             step.seed_dropout(self.mesh, number)
-            with nullcontext() if micro is step.micro_batches[-1] or replicas == 1 else self._wrapped.no_sync():
+            defers_all_reduce = self.mesh.dp_size > 1 and micro is not step.micro_batches[-1]
+            with self._wrapped.no_sync() if defers_all_reduce else nullcontext():
                 with self.timeline.span("compute", "forward", number), self._autocast():
                     output = LossOutput(*self._wrapped(micro.batch.to(self.world.device)))
                 with self.timeline.span("compute", "backward", number):
@@ -51,9 +52,10 @@ class DdpBackend(AutocastBackend):
     def update(self, divisor: float) -> float:
         gradients, mesh = self._gradients(), self.mesh
         if mesh.tp_size == 1:
-            return self._step(self._squares(gradients.values()), divisor)
+            return self._step(self._squared_norm(gradients.values()), divisor)
+        # A weight that all tensor-parallel ranks hold counts once in the norm.
         counted = (g for name, g in gradients.items() if mesh.tp_rank == 0 or hasattr(self.parameters[name], SHARDED))
-        return self._step(self.world.sum([self._squares(counted) if mesh.dp_rank == 0 else 0.0])[0], divisor)
+        return self._step(self.world.sum([self._squared_norm(counted) if mesh.dp_rank == 0 else 0.0])[0], divisor)
 
     def infer(self, micro_batches: Sequence[MicroBatch]) -> list[Scored]:
         with torch.no_grad(), self._autocast():
@@ -64,13 +66,13 @@ class DdpBackend(AutocastBackend):
         self.model.zero_grad()
 
     def _clear_gradients(self) -> None:
-        """DDP's gradients are views of its buckets. Dropped, they would be made a second time beside those."""
+        """DDP's gradients are views of its buckets. Set to None, they would be allocated again beside the buckets."""
         is_sparse = any(getattr(module, "sparse", None) is True for module in self.model.modules())
         self.model.zero_grad(set_to_none=self.mesh.dp_size == 1 or is_sparse)
 
 
 def _sum_hook(group: dist.ProcessGroup, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
-    """In place of DDP's mean, which rounds one way in a process's first step and another way in its later ones."""
+    """Replaces DDP's mean, which rounds differently in a process's first step than in its later ones."""
     work = dist.all_reduce(bucket.buffer(), group=group, async_op=True)
     assert work is not None
     return work.get_future().then(lambda done: done.value()[0])

@@ -1,6 +1,7 @@
-"""Proves a partition on a probe model: its outputs and gradients must be those of the model's own pass.
+"""What the trials of tensor and pipeline parallelism share.
 
-The shards and stages are the run's own code, all within this process, so a trial needs no other rank.
+A trial partitions a probe model, whose outputs and gradients must then equal the unpartitioned probe's. It uses the
+run's own code for shards and stages, all within this process, so it needs no other rank.
 """
 
 from collections.abc import Callable, Iterator, Mapping
@@ -21,6 +22,7 @@ _TOLERANCE = 1e-3
 
 @contextmanager
 def trial() -> Iterator[None]:
+    """Run on the CPU with a fixed seed, and turn any error into `CannotPartition`."""
     try:
         with torch.enable_grad(), seeded(), torch.device("cpu"):
             yield
@@ -32,7 +34,10 @@ def trial() -> Iterator[None]:
 
 
 def trainable_probe(model: Any) -> Any:
-    """Its small weights train. A large matrix has a gain that trains in its place, and shows a wrong gradient too."""
+    """A probe model whose small weights train.
+
+    Each large matrix gets a scalar gain that trains in its place, and shows a wrong gradient as well.
+    """
     probe = probe_model(model)
     for parameter in probe.parameters():
         parameter.requires_grad_(parameter.is_floating_point() and not parameter.is_meta and not is_large(parameter))
@@ -59,11 +64,12 @@ def probe_forward(probe: Any) -> Tensor:
 
 
 def output_gradient(output: Tensor) -> Tensor:
-    """Stands for a loss's gradient."""
+    """A fixed random tensor in the place of a loss's gradient."""
     return torch.randn(output.shape, generator=torch.Generator().manual_seed(0))
 
 
 def pass_results(probe: nn.Module, output: Tensor) -> dict[str, Tensor]:
+    """The output and the gradients after a backward pass, by the names that an error gives them."""
     results = {"the output": output.detach()}
     for name, parameter in probe.named_parameters():
         if parameter.requires_grad:

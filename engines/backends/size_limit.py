@@ -28,7 +28,7 @@ def limit_sizes(optimizer: Optimizer, model: nn.Module, run_config: RunConfig) -
     """Call this before ZeRO takes the optimizer. The groups that it had keep their indices."""
     if not _is_bitsandbytes(optimizer):
         return
-    # A pipeline's ZeRO-1 shares out whole parameters.
+    # A pipeline's ZeRO-1 assigns each parameter to one rank, unflattened.
     is_flattened = run_config.zero_stage > 0 and run_config.mesh.pp_size == 1
     ranks = run_config.mesh.dp_size if is_flattened else 1
     for name, parameter in model.named_parameters():
@@ -51,7 +51,7 @@ def has_split_groups(optimizer: Optimizer) -> bool:
 
 
 def overflow_in(record: Mapping[str, Any], optimizer: Optimizer, run_config: RunConfig) -> str | None:
-    """Why the kernels cannot go on from the optimizer state that a checkpoint's record describes, if they cannot."""
+    """Why the kernels cannot resume the optimizer state that a checkpoint's record describes; None if they can."""
     if not _is_bitsandbytes(optimizer):
         return None
     largest = max((flat_param[0] for flat_params in record["units"] or () for flat_param in flat_params), default=0)

@@ -1,19 +1,19 @@
-"""Where the values that a rank keeps lie in the model's whole tensors."""
+"""Where the values that a rank keeps lie in the model's unsharded tensors."""
 
 from dataclasses import dataclass
 
 from torch import Tensor
 
 SHARDED = "tensor_model_parallel"
-"""Marks a parameter of which a replica's ranks hold a part each, by the attribute that DeepSpeed's norms look for."""
+"""The attribute that marks a parameter as sharded by tensor parallelism. DeepSpeed's norms look for it too."""
 
 Columns = tuple[int, int] | None
-"""A matrix's columns `first:end`. With them, a run counts its places in that block alone, row by row."""
+"""A matrix's columns `first:end`. A slice that has them is indexed within that block, row by row."""
 
 
 @dataclass(frozen=True)
 class LocalSlice:
-    """A run of a flattened tensor's values, as a view of where this rank keeps them."""
+    """Consecutive values of a flattened tensor, from `start`, as a view of this rank's memory."""
 
     start: int
     values: Tensor
@@ -22,7 +22,7 @@ class LocalSlice:
 
 @dataclass(frozen=True)
 class ParamRange:
-    """`size` values of the flattened parameter `name`, from `start`, lie at `offset` in a unit."""
+    """`size` values of the flattened parameter `name`, from `start`, lie at `offset` in a `FlatParam`."""
 
     name: str
     start: int

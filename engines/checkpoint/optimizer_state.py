@@ -34,7 +34,7 @@ class _Slice(NamedTuple):
 
 
 def write(backend: Backend, folder: Path, shard_bytes: int) -> tuple[dict[str, Any], list[Path]]:
-    """Collective. Gives the manifest's record, and the files that this rank wrote. No tensor changes rank."""
+    """Collective. Returns the manifest's record, and the files that this rank wrote. No tensor changes rank."""
     world = backend.world
     states = [
         (flat_param, backend.optimizer.state.get(flat_param.parameter, {})) for flat_param in backend.flat_params()
@@ -70,7 +70,7 @@ def write(backend: Backend, folder: Path, shard_bytes: int) -> tuple[dict[str, A
 
 
 def read(backend: Backend, folder: Path, record: dict[str, Any]) -> None:
-    """Take back this rank's share. It holds no collective."""
+    """Take back this rank's share. It calls no collective."""
     located = [(key, folder / file) for file, keys in record["files"].items() for key in keys]
     (_read_slices if record["portable"] else _read_as_held)(backend, located, record)
 
@@ -127,7 +127,7 @@ def _read_slices(backend: Backend, located: list[tuple[str, Path]], record: dict
 
 
 def _fill(values: Tensor, param_range: ParamRange, slices: list[_Slice], shape: torch.Size) -> bool:
-    """Gives whether the slices had all the values."""
+    """Returns whether the slices had all the values."""
     if not (alike := [each for each in slices if each.columns == param_range.columns]):
         # The matrix was cut in another way, so it is put together first.
         unsharded = torch.empty(shape)

@@ -22,7 +22,7 @@ class Checkpoint:
     manifest: Manifest
 
     def restore(self, backend: Backend, *, with_optimizer: bool) -> None:
-        """It holds no collective."""
+        """It calls no collective."""
         backend.load(backend.checkpoint_format.read(self.path))
         if with_optimizer:
             assert self.manifest.optimizer is not None
@@ -132,7 +132,7 @@ class Restorer:
 
 
 def newest_with_optimizer(run: RunFolder) -> Path | None:
-    """Where `auto` is to be expected to resume. It verifies no file, and holds no collective."""
+    """Where `auto` is to be expected to resume. It verifies no file, and calls no collective."""
     for path in map(run.checkpoint, reversed(run.checkpoint_steps())):
         with suppress(UsageError):
             if Manifest.read(path).optimizer:

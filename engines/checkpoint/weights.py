@@ -25,7 +25,7 @@ class ModelWriter:
     shard_bytes: int
 
     def write(self, folder: Path, *, is_final: bool) -> list[Path]:
-        """Collective. Gives the files that this rank wrote.
+        """Collective. Returns the files that this rank wrote.
 
         A checkpoint holds the fp32 master weights; the final model has the dtype that the model came in.
         """

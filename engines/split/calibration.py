@@ -1,4 +1,4 @@
-"""The factors that a new cut starts from."""
+"""Initialises the two factors of a new low-rank bottleneck."""
 
 from collections.abc import Iterator
 
@@ -19,19 +19,19 @@ _TOKENS = 4096
 def starting_factors(
     split_point: SplitPoint, base: Pretrained, backend: EdgeBackend, loader: Loader
 ) -> dict[str, Tensor]:
-    """By their names in a model with a cut."""
+    """The factors, by their names in a model with a bottleneck."""
     if split_point.method == "pca":
         return principal_components(backend.activations(_first_batches(loader)), split_point.rank)
-    uncut = base.handle(seed=0)
-    own = set(map(id, bottleneck.first_matrix(uncut.model, split_point.layer).parameters()))
-    wanted = {name for name, tensor in named_tensors(uncut.model).items() if id(tensor) in own}
-    found = (tensor for name, tensor in uncut.tensors(backend.world) if name in wanted)
+    original = base.handle(seed=0)
+    own = set(map(id, bottleneck.first_matrix(original.model, split_point.layer).parameters()))
+    wanted = {name for name, tensor in named_tensors(original.model).items() if id(tensor) in own}
+    found = (tensor for name, tensor in original.tensors(backend.world) if name in wanted)
     bias, weight = sorted((next(found), next(found)), key=Tensor.dim)
     return singular_terms(weight, bias, split_point.rank)
 
 
 def singular_terms(weight: Tensor, bias: Tensor, rank: int) -> dict[str, Tensor]:
-    """The best approximation of a linear layer in this rank."""
+    """The best approximation of a linear layer with this rank, by SVD."""
     u, sigma, vt = torch.linalg.svd(weight.float(), full_matrices=False)
     down = {"weight": vt[:rank], "bias": torch.zeros(rank), "scale": sigma[:rank]}
     return _named(down, {"weight": u[:, :rank], "bias": bias})

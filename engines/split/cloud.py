@@ -1,4 +1,4 @@
-"""The cloud's side of a split run: it checks who has come, and then does what the edge's loop asks for."""
+"""The cloud's side of a split run: it checks the edge's handshake, and then serves its requests."""
 
 import copy
 import dataclasses
@@ -43,7 +43,7 @@ logger = logging.getLogger(__name__)
 def serve(
     config: Any, source_of: Callable[[Any], Pretrained], own: Settings, world: World, listen: Callable[[], Connection]
 ) -> None:
-    """Until the edge is done. `source_of` gives this side's pretrained weights under a config."""
+    """Serve one edge until it is done. `source_of` returns this side's pretrained weights for a config."""
     # The time limit runs while the edge is waited for.
     interrupts, connection = Interrupts(own, world), listen()
     edge, outcome = RpcChannel(connection), {"status": "failed", "message": "it was interrupted."}
@@ -53,7 +53,7 @@ def serve(
         run_config = RunConfig(settings, None, precision.choose(settings, world), Mesh(world))
         with locking.lock_run_folder(settings, world) as run, precision.matmul_precision(settings, world.device):
             handle = _agreed_source(config, source_of, hello).handle(settings.seed)
-            _Cloud(handle, run_config, run, edge, hello, interrupts).serve()
+            _CloudServer(handle, run_config, run, edge, hello, interrupts).serve()
     except Exception as error:
         is_ours = isinstance(error, UsageError | TrainingFailed)
         message = str(error) if is_ours else f"{type(error).__name__}: {error}"
@@ -63,8 +63,11 @@ def serve(
         connection.close(outcome)
 
 
-class _Cloud(RemoteSide):
-    """As a counterpart, it stands for the edge, which has asked for the save that is being made."""
+class _CloudServer(RemoteSide):
+    """Handles the edge's requests, whose JSON keys are its methods' arguments.
+
+    It is also its own `Saver`'s remote side, where it stands for the edge, which has asked for the save.
+    """
 
     _backend: CloudBackend
     _saver: Saver
@@ -108,7 +111,7 @@ class _Cloud(RemoteSide):
         }
         self._edge.send()
         layer = self._hello["division"]["layer"]
-        logger.info("The edge has come. This side starts after layer %d, and saves to %s.", layer, self._run.path)
+        logger.info("The edge has connected. This side starts after layer %d, and saves to %s.", layer, self._run.path)
         with self._held:
             try:
                 while True:
@@ -137,7 +140,8 @@ class _Cloud(RemoteSide):
         self._token, self._step = run, int(step)
         self._refuse_another_run()
         handle, run_config, folder, lengths = self._handle, self._run_config, self._run, self._hello["lengths"]
-        handshake, buffered_lengths = Handshake(**self._hello["terms"]), lengths and dict(enumerate(lengths))
+        handshake = Handshake(**self._hello["terms"])
+        buffered_lengths = None if lengths is None else dict(enumerate(lengths))
         backend = self._backend = CloudBackend(handle, self._part, run_config, self._edge, handshake, buffered_lengths)
         self._held.enter_context(closing(backend))
         backend.load(handle.tensors(run_config.world))
@@ -163,7 +167,7 @@ class _Cloud(RemoteSide):
         return {}
 
     def _refuse_another_run(self) -> None:
-        """Starting sets later checkpoints aside, and another run could not go on without its own."""
+        """Starting sets later checkpoints aside, and another run could not resume without them."""
         for path in map(self._run.checkpoint, self._run.checkpoint_steps()):
             with suppress(DamagedCheckpoint):
                 if (Manifest.read(path).half or {}).get("run") != self._token:
@@ -178,10 +182,10 @@ class _Cloud(RemoteSide):
             backend.accumulate(
                 Step(backend.blanks(lengths, examples), 1.0, number, epoch, self._run_config.settings.seed)
             )
-        return {"squares": backend.squares, "stop_signal": int(self._interrupts.poll().stop_signal)}
+        return {"squares": backend.squared_norm, "stop_signal": int(self._interrupts.poll().stop_signal)}
 
     def _update(self, squares: float, divisor: float, rate: float) -> None:
-        self._backend.squares = squares
+        self._backend.squared_norm = squares
         for group in self._backend.optimizer.param_groups:
             group["lr"] = rate
         timeline = self._backend.timeline
@@ -195,7 +199,7 @@ class _Cloud(RemoteSide):
 
     def _save(self, step: int, pair: str, with_optimizer: bool) -> dict[str, Any]:
         self._pair, state = pair, TrainState(total_steps=int(step), step=int(step))
-        # It stays until the edge, which saves next, says that it has no more use for it.
+        # It stays until the edge, which saves next, asks for it to be removed.
         self._saved = self._saver.checkpoint(state, is_temporary=False, with_optimizer=with_optimizer)
         logger.info("Saved %s", self._saved)
         return {}
@@ -239,7 +243,7 @@ class _Cloud(RemoteSide):
 
 
 def _agreed_settings(own: Settings, hello: Mapping[str, Any]) -> Settings:
-    """The edge's, but for the cloud's own folders, clocks and, if it chose one, precision."""
+    """The edge's settings, except for the cloud's own folders, time limits and, if it chose one, precision."""
     if hello.get("release") != release():
         raise UsageError(f"the edge runs {hello.get('release')} and the cloud {release()}. Install one on both.")
     theirs = {name: hello["settings"][name] for name in SHARED_SETTINGS}
@@ -250,7 +254,7 @@ def _agreed_settings(own: Settings, hello: Mapping[str, Any]) -> Settings:
 
 
 def _agreed_source(config: Any, source_of: Callable[[Any], Pretrained], hello: Mapping[str, Any]) -> ModelSource:
-    # Sizes first: with other ones, the edge's division may not even fit this model.
+    # Sizes first: with other ones, the edge's split point may not even fit this model.
     _check_same_model(hello["model"], {f"the model's {key}": value for key, value in config.to_dict().items()})
     config, split_point = copy.deepcopy(config), SplitPoint(**hello["division"])
     config.num_labels, config.problem_type = hello["terms"]["classes"], hello["problem_type"]

@@ -1,4 +1,4 @@
-"""The cloud's backend: the layers after the cut, and the head. It knows how long each example is, and nothing else."""
+"""The cloud's backend: the layers after the split point, and the head. Of each example it knows only the length."""
 
 from collections.abc import Mapping, Sequence
 
@@ -36,8 +36,8 @@ class CloudBackend(StageBackend):
         self.checkpoint_format = HalfFormat(handle, part)
         self._start_optimizer(lambda model: optimizers.from_settings(model, settings, None), self._trainable)
         self._hidden_link, self._logits = edge.links(handshake, run_config, buffered_lengths, self.timeline)
-        self.squares = 0.0
-        """Of this side's gradient after `accumulate`. Put the whole model's here before `update`."""
+        self.squared_norm = 0.0
+        """Of this side's gradient after `accumulate`. Set it to the complete model's before `update`."""
 
     def blanks(self, lengths: Sequence[Sequence[int]], examples: Sequence[list[int]] | None) -> list[MicroBatch]:
         """Micro-batches that give the model the right masks and positions. Their ids are never looked up."""
@@ -50,11 +50,11 @@ class CloudBackend(StageBackend):
     def accumulate(self, step: Step) -> list[Scored]:
         self.model.train()
         self._run(step.micro_batches, step)
-        self.squares = self._squares(self._gradients().values())
+        self.squared_norm = self._squared_norm(self._gradients().values())
         return []
 
     def update(self, divisor: float) -> float:
-        return self._step(self.squares, divisor)
+        return self._step(self.squared_norm, divisor)
 
     @torch.no_grad()
     def infer(self, micro_batches: Sequence[MicroBatch]) -> list[Scored]:
@@ -71,7 +71,7 @@ class CloudBackend(StageBackend):
                 step.seed_dropout(self.mesh, number, CLOUD)
             return self._forward(micro_batches[number], received).predictions
 
-        before = Boundary(self._hidden_link, self._loads(micro_batches, step))
+        before = Boundary(self._hidden_link, self._micro_batch_infos(micro_batches, step))
         after = Boundary(self._logits, [MicroBatchInfo([1] * len(micro.examples)) for micro in micro_batches])
         with self._objective.active(self.model):
             run_schedule(

@@ -18,7 +18,7 @@ from engines.links.codecs import MicroBatchInfo
 from engines.models import bottleneck
 from engines.models.source import ModelHandle
 from engines.objectives.classification.objective import Classification
-from engines.split.halves import HalfFormat, before_cut
+from engines.split.halves import HalfFormat, before_bottleneck
 from engines.split.protocol import EDGE, LOSS, Handshake
 from engines.split.remote import RemoteCloud
 
@@ -48,12 +48,12 @@ class EdgeBackend(StageBackend):
     def accumulate(self, step: Step) -> list[Scored]:
         scored = self._run(step.micro_batches, step)
         with self.timeline.span("wait", "wait for the cloud's norm"):
-            answer = self._cloud.receive()
-        self._cloud_squares, self._remote.signal = answer["squares"], answer["stop_signal"]
+            reply = self._cloud.receive()
+        self._cloud_squared_norm, self._remote.signal = reply["squares"], reply["stop_signal"]
         return scored
 
     def update(self, divisor: float) -> float:
-        squares = self._squares(self._gradients().values()) + self._cloud_squares
+        squares = self._squared_norm(self._gradients().values()) + self._cloud_squared_norm
         self._cloud.send(
             do="update", squares=squares, divisor=divisor, rate=float(self.optimizer.param_groups[0]["lr"])
         )
@@ -75,21 +75,22 @@ class EdgeBackend(StageBackend):
     def gatherer(self, names: Sequence[str]) -> Gatherer:
         if size := sum(4 * self.shapes[name].numel() for name in self._elsewhere.intersection(names)):
             logger.info("Fetching the cloud's part of the model, %s MB.", f"{size / 1e6:,.1f}")
-        slices = {name: local for name in names if (local := self.local_slice(name))}
-        return _Fetching(self.world, self.shapes, slices, fetch=self._fetch)
+        return _FetchingGatherer(self.world, self.shapes, self._local_slices(names), fetch=self._fetch)
 
     def close(self) -> None:
         self._hidden_link.close()
 
     @torch.no_grad()
     def activations(self, micro_batches: Iterable[MicroBatch]) -> Tensor:
-        """What the cut would be given, with dropout off."""
+        """The hidden states that enter the bottleneck, with dropout off."""
         self.model.eval()
         with self._objective.active(self.model):
-            return torch.cat([self._forward(micro, None, before_cut(self._part)).cpu() for micro in micro_batches])
+            return torch.cat(
+                [self._forward(micro, None, before_bottleneck(self._part)).cpu() for micro in micro_batches]
+            )
 
     def take_factors(self, factors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Start the cut from these. Gives those that are the cloud's, by the model's names."""
+        """Load the bottleneck's factors. Returns those that belong to the cloud, by the model's names."""
         named = {name: factors[key] for name in self.shapes if (key := bottleneck.factor_name(name))}
         self.load(named.items())
         return {name: tensor for name, tensor in named.items() if name in self._elsewhere}
@@ -99,12 +100,12 @@ class EdgeBackend(StageBackend):
         return dict(self._cloud.receive_tensors({name: self.shapes[name] for name in names}))
 
     def _run(self, micro_batches: Sequence[MicroBatch], step: Step | None) -> list[Scored]:
-        loads, scored = self._loads(micro_batches, step), []
-        header: dict[str, Any] = {"lengths": [load.lengths for load in loads]}
+        infos, scored = self._micro_batch_infos(micro_batches, step), []
+        header: dict[str, Any] = {"lengths": [info.lengths for info in infos]}
         if step is None:
             self._cloud.send(do="infer", **header)
         else:
-            examples = [load.examples for load in loads] if self._names_examples else None
+            examples = [info.examples for info in infos] if self._names_examples else None
             self._cloud.send(do="step", number=step.number, epoch=step.epoch, examples=examples, **header)
 
         def layers(number: int, _: Tensor | None) -> Tensor:
@@ -118,15 +119,15 @@ class EdgeBackend(StageBackend):
             scored.append(Scored.of(micro, output))
             return weighted(output.loss, step.weight) if step else output.loss
 
-        answers = Boundary(self._logits, [MicroBatchInfo([1] * len(load.lengths)) for load in loads])
-        first = Stage(EDGE, layers, None, Boundary(self._hidden_link, loads), self.timeline, self.world.device)
-        last = Stage(LOSS, loss, answers, None, self.timeline, self.world.device, "loss ")
-        run_schedule([first, last], LOSS + 1, len(loads))
+        returned = Boundary(self._logits, [MicroBatchInfo([1] * len(info.lengths)) for info in infos])
+        first = Stage(EDGE, layers, None, Boundary(self._hidden_link, infos), self.timeline, self.world.device)
+        last = Stage(LOSS, loss, returned, None, self.timeline, self.world.device, "loss ")
+        run_schedule([first, last], LOSS + 1, len(infos))
         return scored
 
 
-class _Fetching(Gatherer):
-    """Has the cloud send what the edge lacks, no more than is asked for at a time."""
+class _FetchingGatherer(Gatherer):
+    """Fetches from the cloud the tensors that the edge lacks, only as they are asked for."""
 
     def __init__(self, *arguments: Any, fetch: Callable[[Sequence[str]], dict[str, Tensor]]) -> None:
         super().__init__(*arguments)
@@ -134,7 +135,8 @@ class _Fetching(Gatherer):
 
     def to_each(self, wanted: Sequence[Sequence[str]]) -> dict[str, Tensor]:
         (names,) = wanted
-        lacking = [name for name in names if name not in self._mine]
-        return super().to_each([[name for name in names if name in self._mine]]) | (
-            self._fetch(lacking) if lacking else {}
-        )
+        missing = [name for name in names if name not in self._mine]
+        tensors = super().to_each([[name for name in names if name in self._mine]])
+        if missing:
+            tensors |= self._fetch(missing)
+        return tensors

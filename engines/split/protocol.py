@@ -1,4 +1,4 @@
-"""What the two sides say to each other: JSON, and tensors as raw numbers. docs/split.md lists what is sent."""
+"""The messages between the two sides: JSON, and tensors as raw numbers. docs/split.md lists what is sent."""
 
 import importlib.metadata
 from collections.abc import Iterable, Mapping
@@ -23,13 +23,8 @@ PROTOCOL = 2
 SHARED_SETTINGS = (
     *("seed", "optim", "learning_rate", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon", "max_grad_norm"),
     *("bf16", "fp16", "packing", "fused_layers", "gradient_checkpointing", "logging_steps"),
-    *(
-        "activation_compression",
-        "forward_bits",
-        "backward_bits",
-        "compression_warmup_epochs",
-        "compression_memory_bits",
-    ),
+    *("activation_compression", "forward_bits", "backward_bits"),
+    *("compression_warmup_epochs", "compression_memory_bits"),
 )
 """All the settings that the edge sends, and all that the cloud takes: none names a file."""
 
@@ -48,7 +43,7 @@ def release() -> str:
 
 @dataclass(frozen=True)
 class Handshake:
-    """What both sides must know of what crosses in a step."""
+    """What both sides must know about the tensors that a step sends."""
 
     channels: int
     classes: int
@@ -58,6 +53,8 @@ class Handshake:
 
 @dataclass(frozen=True)
 class RpcChannel:
+    """Requests and replies over a connection, and the links for activations that share it."""
+
     connection: Connection
 
     def send(self, **message: Any) -> None:
@@ -83,7 +80,7 @@ class RpcChannel:
         buffered_lengths: Mapping[int, int] | None,
         timeline: Timeline,
     ) -> tuple[Link, Link]:
-        """From the edge to the cloud, and from the cloud to the loss."""
+        """The link from the edge to the cloud, and that from the cloud to the loss."""
         dtype = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}[handshake.dtype]
         forward, backward = codecs_for(run_config.settings, handshake.channels, dtype, buffered_lengths)
         logits = Direct(handshake.classes, _FP32, _FP32)

@@ -19,16 +19,16 @@ from engines.storage.manifest import Manifest
 from engines.storage.run_folder import STATUS_FILE, RunFolder
 
 Connector = Callable[[Path], AbstractContextManager[Callable[[], Connection]]]
-"""Given the run's folder, and held for the length of the run: a way to connect to the cloud."""
+"""Takes the run's folder. Its context is held for the length of the run, and yields what connects to the cloud."""
 
 
 class RemoteCloud(RemoteSide):
     hello: dict[str, Any]
-    """The edge's first words."""
+    """The edge's first message."""
     calibrate: Callable[[], Mapping[str, Tensor]] | None = None
-    """Starts the edge's side of a new cut, and gives the cloud's tensors of it."""
+    """Initialises the edge's side of a new bottleneck, and returns the cloud's tensors of it."""
     run_token: str
-    """It lasts for all of a run, and keeps the cloud from setting another's checkpoints aside."""
+    """Identifies the run across resumes, so that the cloud never sets another run's checkpoints aside."""
     run_folder: Path
     """The edge's output folder."""
     signal = 0
@@ -61,7 +61,7 @@ class RemoteCloud(RemoteSide):
 
     @functools.cached_property
     def rpc(self) -> RpcChannel:
-        """It starts when it is first needed: a run that has finished, or is refused, does not wait for a cloud."""
+        """Connects on first use, so that a run that has finished, or is refused, does not wait for a cloud."""
         self._connection = self._connect()
         rpc = RpcChannel(self._connection)
         rpc.send(**self.hello)
@@ -106,12 +106,12 @@ class RemoteCloud(RemoteSide):
         self._ask(do="record", is_full=is_full)
 
     def finish_recording(self) -> dict[str, Any]:
-        recorded, trials = self._ask(do="report"), []
+        recorded, samples = self._ask(do="report"), []
         for _ in range(3):
             asked, theirs, answered = time.perf_counter(), self._ask(do="clock")["time"], time.perf_counter()
-            trials.append((answered - asked, (asked + answered) / 2 - theirs))
-        # The quickest answer tells the two clocks' difference best.
-        return {"cloud": shifted(recorded, min(trials)[1])}
+            samples.append((answered - asked, (asked + answered) / 2 - theirs))
+        # The fastest round trip gives the best estimate of the clocks' offset.
+        return {"cloud": shifted(recorded, min(samples)[1])}
 
     def _ask(self, **message: Any) -> dict[str, Any]:
         self.rpc.send(**message)

@@ -1,4 +1,4 @@
-"""The edge's side of a split run: the one loop, with its model placed half here and half on a cloud."""
+"""The strategy of a split run's edge, which runs the usual training loop with a part of its model on a cloud."""
 
 import dataclasses
 from pathlib import Path
@@ -26,11 +26,11 @@ from engines.split.protocol import LAYOUT, SHARED_SETTINGS, Handshake, release
 from engines.split.remote import Connector, RemoteCloud
 
 _MIN_MICRO_BATCHES = 4
-_OF_AN_ADAPTER = ("r", "lora_alpha", "lora_dropout", "use_dora", "use_rslora", "target_modules", "modules_to_save")
+_ADAPTER_OPTIONS = ("r", "lora_alpha", "lora_dropout", "use_dora", "use_rslora", "target_modules", "modules_to_save")
 
 
 class SplitStrategy(StageStrategy):
-    """`model` is `base` with the division's cut, and perhaps with adapters."""
+    """`model` is `base` with the split point's bottleneck, and perhaps with adapters. `is_frozen` is --freeze_edge."""
 
     remote_side: RemoteCloud
 
@@ -48,7 +48,7 @@ class SplitStrategy(StageStrategy):
         resumed = run_config.settings.resume_from_checkpoint or "auto"
         if resumed != "auto" and Path(resumed).resolve().parent != self.remote_side.run_folder:
             raise UsageError(
-                f"{resumed} is not in --output_dir, and a split run goes on only in its own two folders. To branch "
+                f"{resumed} is not in --output_dir, and a split run resumes only in its own two folders. To branch "
                 "off, copy the folder of each side, and resume the copies."
             )
         checks.check_link_settings(run_config.settings, has_link=True)
@@ -75,12 +75,12 @@ class SplitStrategy(StageStrategy):
             "model": model_identity(handle, self._cloud_part),
             "problem_type": config.problem_type,
             "division": dataclasses.asdict(split_point),
-            "adapter": lora and {name: getattr(lora, name) for name in _OF_AN_ADAPTER},
+            "adapter": None if lora is None else {name: getattr(lora, name) for name in _ADAPTER_OPTIONS},
             "bits": getattr(self._model, "bits", None),
             "terms": dataclasses.asdict(handshake),
             "settings": {name: getattr(run_config.settings, name) for name in SHARED_SETTINGS},
             "resumes": run_config.settings.resume_from_checkpoint is not None,
-            "lengths": buffered_lengths and list(buffered_lengths.values()),
+            "lengths": None if buffered_lengths is None else list(buffered_lengths.values()),
         }
 
         def make(objective: Objective, optimizer: MakeOptimizer | None) -> Backend:

@@ -78,7 +78,7 @@ class Evaluator:
         return totals, _in_order(predictions, examples, world), outputs
 
     def _callers_metrics(self, outputs: Mapping[int, tuple[Tensor, Tensor]]) -> dict[str, Any]:
-        """Collective. Every rank calls the function, which may hold a collective, and all take rank 0's values."""
+        """Collective. Every rank calls the function, which may call a collective, and all take rank 0's values."""
         metrics, world = self.objective.custom_metrics, self.backend.world
         if metrics is None:
             return {}

@@ -197,7 +197,7 @@ class _Run:
         return metrics
 
     def _load_best(self, backend: Backend) -> Path | None:
-        """Gives the checkpoint, unless it is damaged."""
+        """Returns the checkpoint, unless it is damaged."""
         state = self._state
         assert state.best_step is not None
         try:

@@ -140,11 +140,11 @@ class Loop:
         return record, StepStats(seconds, int(examples), int(max(peaks)))
 
     def _report(self, record: dict[str, Any], pace: StepStats) -> bool:
-        """Tell the journal and the callbacks. Gives whether any rank has cause to evaluate, save or stop."""
+        """Tell the journal and the callbacks. Returns whether any rank has cause to evaluate, save or stop."""
         state, world, error = self.state, self.backend.world, DeferredError()
         with error.catching():
             self.metrics_logger.step(record, pace, is_last=state.is_done)
-        # Also after a failed write: a callback may hold a collective, in which the other ranks would wait.
+        # Also after a failed write: a callback may call a collective, in which the other ranks would wait.
         asks_to_finish = False
         with error.catching():
             asks_to_finish = self._ask(lambda callback: callback.on_step(dict(record), self.backend.model))
@@ -163,7 +163,7 @@ class Loop:
         return is_due or asks_to_finish
 
     def _update_loss_scale(self, loss: float, norm: float) -> dict[str, Any]:
-        """Count a skipped step and move the loss scale. Gives what the step's record says of them."""
+        """Count a skipped step and move the loss scale. Returns what the step's record says of them."""
         state, scale = self.state, self.state.loss_scale
         is_skipped = not math.isfinite(norm)
         state.loss_scale = self.loss_scaling.after(scale, overflowed=is_skipped)
@@ -265,12 +265,12 @@ class Loop:
         self._call(lambda callback: callback.on_save(path))
 
     def _call(self, tell: Callable[[Callback], object]) -> bool:
-        """Collective. Gives whether a callback, on any rank, asks to finish."""
+        """Collective. Returns whether a callback, on any rank, asks to finish."""
         with self.backend.world.together():
             asks_to_finish = self._ask(tell)
         return bool(self.backend.world.sum([asks_to_finish])[0])
 
     def _ask(self, tell: Callable[[Callback], object]) -> bool:
-        """Tell every callback of this rank. Gives whether one of them asks to finish."""
+        """Tell every callback of this rank. Returns whether one of them asks to finish."""
         answers = [tell(callback) is True for callback in self.callbacks]
         return any(answers)

@@ -73,7 +73,7 @@ class Gpu:
 
 
 class MicroBatchSizer:
-    """Gives the training feed, and raises its limit once. Making one is collective.
+    """Returns the training feed, and raises its limit once. The constructor is collective.
 
     `saved` is a checkpoint's `as_record`. `forgotten_updates` are those of a resumed run whose optimizer starts anew.
     """
@@ -106,7 +106,7 @@ class MicroBatchSizer:
         return self._record
 
     def after_step(self, state: TrainState, largest: int, peak_bytes: int) -> bool:
-        """Collective in the step that settles the size. Gives whether `loader` has changed.
+        """Collective in the step that settles the size. Returns whether `loader` has changed.
 
         `largest` is the tokens of this step's largest micro-batch. An earlier one may not have added to the peak,
         since it ran before there was optimizer state.

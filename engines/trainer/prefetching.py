@@ -36,7 +36,7 @@ class Prefetcher:
         return self._micro_batches, targets or 1
 
     def read_ahead(self) -> list[float]:
-        """Gives numbers for the caller to all-reduce along with its own, and to hand to `receive`."""
+        """Returns numbers for the caller to all-reduce along with its own, and to hand to `receive`."""
         self._micro_batches = []
         with self._error.catching(), keeping_generators(torch.device("cpu")):
             self._micro_batches = next(self._steps, [])

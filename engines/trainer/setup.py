@@ -61,7 +61,7 @@ _EXAMPLES_SEARCHED_FOR_MEDIA = 64
 
 
 class Setup:
-    """Making one is collective."""
+    """The constructor is collective."""
 
     def __init__(self, task: Task, strategy: Strategy, train: Data, run_config: RunConfig, run: RunFolder) -> None:
         self.task, self.strategy, self.train, self.run_config = task, strategy, train, run_config
@@ -174,7 +174,7 @@ class Setup:
             )
 
     def _freeze_towers_on_text(self, earlier: EarlierRun | None) -> dict[str, bool]:
-        """Gives what that adds to the identity. A resumed run goes on training what it trained."""
+        """Returns what that adds to the identity. A resumed run goes on training what it trained."""
         inner = transformers_adapter.inner_model(self.handle.model)
         if inner is None or not multimodal.is_multimodal(inner.config):
             return {}

@@ -1,1 +1,1 @@
-"""A model cut into stages by layers."""
+"""Pipeline parallelism: a model partitioned into stages by layers."""

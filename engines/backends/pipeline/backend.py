@@ -1,4 +1,4 @@
-"""Pipeline parallelism: each rank of a replica holds a run of layers, and micro-batches flow through them."""
+"""The pipeline backend: each rank of a replica holds consecutive layers, and micro-batches flow through them."""
 
 import logging
 from collections import defaultdict
@@ -31,9 +31,10 @@ _BUCKET_BYTES = 50_000_000
 
 
 class PipelineBackend(StageBackend):
-    """Every stage reads the replica's examples for itself, so only hidden states and their gradients cross.
+    """Every stage reads the replica's examples for itself, so only hidden states and their gradients are sent.
 
-    `layers` has how many each stage gets. `remembered` has the tokens of this replica's examples, for a delta.
+    `layers` has the number of layers of each stage. `buffered_lengths` has the token counts of this replica's examples,
+    for delta compression.
     """
 
     def __init__(
@@ -66,7 +67,7 @@ class PipelineBackend(StageBackend):
         scored = self._run(step.micro_batches, step)
         if not self._has_stepped:
             with self.world.together():
-                self._check_loss_kept_to_this_stage()
+                self._check_loss_uses_own_parameters()
         gradients, self._has_stepped = self._gradients(), True
         # In this order the copies of a tied gradient come out equal to the last bit, whatever the number of replicas.
         if self.mesh.dp_size > 1:
@@ -81,7 +82,7 @@ class PipelineBackend(StageBackend):
     def update(self, divisor: float) -> float:
         mesh = self.mesh
         counted = (gradient for name, gradient in self._gradients().items() if self._holders[name][0] == mesh.pp_rank)
-        norm = self._step(self.world.sum([self._squares(counted) if mesh.dp_rank == 0 else 0.0])[0], divisor)
+        norm = self._step(self.world.sum([self._squared_norm(counted) if mesh.dp_rank == 0 else 0.0])[0], divisor)
         for replica in sorted(set(self._owners.values())):
             updated = [self._trainable[name] for name, owner in self._owners.items() if owner == replica]
             _broadcast(updated, mesh.rank_of(replica=replica), self._dp_group)
@@ -103,7 +104,7 @@ class PipelineBackend(StageBackend):
         for link in filter(None, (self._before, self._after)):
             link.close()
 
-    def _check_loss_kept_to_this_stage(self) -> None:
+    def _check_loss_uses_own_parameters(self) -> None:
         if unexpected := sorted(name for name in self._elsewhere if self.parameters[name].grad is not None):
             raise UsageError(
                 f"loss_fn reads {unexpected[0]}, which another stage trains. In a pipeline it may use only the model's "
@@ -115,7 +116,7 @@ class PipelineBackend(StageBackend):
     ) -> Link | None:
         if not 0 <= stage < self.mesh.pp_size:
             return None
-        # By then the schedule has had the oldest payload taken, so a send in training never waits.
+        # With this many in flight the schedule has received the oldest, so a send in training never waits.
         channel = RankChannel(self.world, self.mesh.rank_of(stage=stage), in_flight=self.mesh.pp_size + 2)
         forward, backward = codecs_for(run_config.settings, hidden_size, run_config.dtype, buffered_lengths)
         trains_before = any(stages[0] <= min(stage, self.mesh.pp_rank) for stages in self._holders.values())
@@ -142,9 +143,9 @@ class PipelineBackend(StageBackend):
             )
 
     def _run(self, micro_batches: Sequence[MicroBatch], step: Step | None) -> list[Scored]:
-        # No collective lies within a pass, so one with no examples need not run.
+        # A stage's forward and backward call no collective, so a micro-batch with no examples need not run.
         micro_batches = [micro for micro in micro_batches if micro.examples]
-        loads, scored = self._loads(micro_batches, step), []
+        infos, scored = self._micro_batch_infos(micro_batches, step), []
 
         def compute(number: int, received: Tensor | None) -> Tensor:
             if step is not None:
@@ -155,10 +156,10 @@ class PipelineBackend(StageBackend):
             scored.append(Scored.of(micro_batches[number], output))
             return weighted(output.loss, step.weight) if step else output.loss
 
-        before, after = (Boundary(link, loads) if link else None for link in (self._before, self._after))
-        # The schedule takes transfers to be instant. An idle stage before the last puts one more micro-batch in
+        before, after = (Boundary(link, infos) if link else None for link in (self._before, self._after))
+        # The schedule assumes that transfers are instant. An idle stage before the last puts one more micro-batch in
         # flight, which keeps a slow link busy while both of its ends compute.
-        place = self.mesh.pp_rank + (after is None)
+        place = self.mesh.pp_size if after is None else self.mesh.pp_rank
         stage = Stage(place, compute, before, after, self.timeline, self.world.device)
         run_schedule([stage], self.mesh.pp_size + 1, len(micro_batches))
         if step is None and self._after is not None:
@@ -175,7 +176,7 @@ def _broadcast(parameters: Sequence[Tensor], source: int, group: Any) -> None:
 
 
 def _owners(parameters: Mapping[str, nn.Parameter], replicas: int) -> dict[str, int]:
-    """ZeRO-1, by whole parameters: the replica that keeps each one's optimizer state, and updates it."""
+    """ZeRO-1 without flattening: the replica that keeps each parameter's optimizer state, and updates it."""
     loads, owner_of = [0] * replicas, {}
     for name in sorted(parameters, key=lambda name: -parameters[name].numel()):
         owner_of[name] = loads.index(min(loads))

@@ -1,7 +1,7 @@
-"""Runs a stretch of a stock model, by that model's own forward pass.
+"""Runs some consecutive modules of a stock model, through that model's own forward pass.
 
-The modules before the stretch are stood in for, and the first one after it ends the pass. So masks, positions, packing,
-adapters and the loss all work as they do on a whole model, and every tensor keeps its name.
+The modules before them are replaced by stubs, and the first one after them ends the pass. So masks, positions, packing,
+adapters and the loss all work as they do in the complete model, and every tensor keeps its name.
 """
 
 from collections.abc import Callable, Sequence
@@ -21,13 +21,13 @@ from engines.models.source import ModelHandle
 
 @dataclass(frozen=True)
 class Block:
-    """A module on the way through the model. It takes the hidden states first, unless it takes the ids."""
+    """A module on the path through the model. Its first argument is the hidden states, or the token ids."""
 
     module: nn.Module
     takes_ids: bool = False
     returns_pair: bool = False
     companions: Sequence[nn.Module] = ()
-    """Modules that rework its output, which they take as their second argument."""
+    """Modules that transform its output, which they take as their second argument."""
 
     def modules(self) -> list[nn.Module]:
         return [self.module, *self.companions]
@@ -46,7 +46,9 @@ def blocks_of(structure: ModelStructure) -> list[Block]:
     ]
 
 
-class _Left(Exception):
+class _EndOfPart(Exception):
+    """Ends the model's forward pass where a part ends."""
+
     def __init__(self, hidden: Tensor) -> None:
         self.hidden = hidden
 
@@ -61,13 +63,13 @@ class ModelPart:
     end: int | None
 
     def modules(self) -> set[nn.Module]:
-        """All that it runs."""
+        """All the modules that this part runs."""
         shared = self.structure.modules(self.structure.family.shared)
         own = [module for block in self.blocks[self.start : self.end] for module in block.modules()]
         if self.end is not None:
             return {module for root in (*own, *shared) for module in root.modules()}
         earlier = {module for block in self.blocks[: self.start] for module in block.modules()}
-        return set(_reached(self.structure.model, earlier))
+        return set(_modules_except(self.structure.model, earlier))
 
     def parameter_names(self, handle: ModelHandle) -> list[str]:
         """A tied parameter belongs to every part that runs one of its modules."""
@@ -76,7 +78,7 @@ class ModelPart:
         return [name for name in handle.names if id(tensors[name]) in held]
 
     def leave_out_the_rest(self, handle: ModelHandle) -> list[str]:
-        """Gives the parameters that this part does without. The other parts' quantised layers are not loaded either."""
+        """Mark other parts' quantised layers as not to be loaded. Returns the parameters that this part lacks."""
         own, tensors, held = self.modules(), named_tensors(handle.model), set(self.parameter_names(handle))
         for module in handle.model.modules():
             if isinstance(module, QuantisedLinear):
@@ -84,30 +86,30 @@ class ModelPart:
         return [name for name in handle.names if name not in held and isinstance(tensors[name], nn.Parameter)]
 
     def run(self, forward: Callable[[], Any], hidden: Tensor | None) -> Any:
-        """`forward` calls the model. Gives the hidden states at this part's end, or else what `forward` does."""
+        """`forward` calls the model. Returns the hidden states at this part's end; for the last part, its result."""
         with ExitStack() as stack:
 
-            def stand_in(module: nn.Module, function: Callable[..., Any]) -> None:
-                # A stand-in must not be recomputed: by the backward pass, it is gone.
+            def stub(module: nn.Module, function: Callable[..., Any]) -> None:
+                # A stub must not be recomputed: by the backward pass, it is gone.
                 stack.enter_context(overriding(module, forward=function, gradient_checkpointing=False))
 
             for number, block in enumerate(self.blocks[: self.start], start=1):
                 assert hidden is not None
-                stand_in(block.module, self._passing(block, hidden, is_last=number == self.start))
+                stub(block.module, self._stub_forward(block, hidden, is_last=number == self.start))
                 if block.takes_ids and (table := _table_of(block)) is not None and table.is_meta:
-                    # A multimodal model may read a row of it directly, for places that text does not have.
+                    # A multimodal model may read a row of it directly, for positions that are not text.
                     zeros = hidden.new_zeros(()).expand(table.shape)
                     stack.enter_context(overriding(block.module, weight=zeros))
                 for companion in block.companions:
-                    stand_in(companion, lambda _, output, *__: output)
+                    stub(companion, lambda _, output, *__: output)
             if self.end is not None:
-                stand_in(self.blocks[self.end].module, _leave)
+                stub(self.blocks[self.end].module, _end_part)
             try:
                 return forward()
-            except _Left as left:
-                return left.hidden
+            except _EndOfPart as end:
+                return end.hidden
 
-    def _passing(self, block: Block, hidden: Tensor, *, is_last: bool) -> Callable[..., Any]:
+    def _stub_forward(self, block: Block, hidden: Tensor, *, is_last: bool) -> Callable[..., Any]:
         def forward(*args: Any, **kwargs: Any) -> Any:
             if is_last:
                 output = hidden
@@ -123,22 +125,23 @@ class ModelPart:
 
 
 def stages_of(structure: ModelStructure, layers: Sequence[int]) -> list[ModelPart]:
-    """`layers` has how many each stage gets."""
+    """`layers` has the number of layers of each stage."""
     blocks = blocks_of(structure)
     boundaries = list(accumulate(layers[:-1], initial=len(blocks) - len(structure.layers)))[1:]
     return [ModelPart(structure, blocks, *ends) for ends in zip([0, *boundaries], [*boundaries, None], strict=True)]
 
 
-def _leave(*args: Any, **kwargs: Any) -> None:
-    raise _Left(args[0] if args else kwargs["hidden_states"])
+def _end_part(*args: Any, **kwargs: Any) -> None:
+    raise _EndOfPart(args[0] if args else kwargs["hidden_states"])
 
 
 def _table_of(block: Block) -> Tensor | None:
-    """None for a module that holds several, as BERT's embeddings do."""
+    """The block's embedding table. None for a module that holds several, as BERT's embeddings do."""
     return getattr(block.module, "weight", None)
 
 
-def _reached(module: nn.Module, barred: set[nn.Module]) -> list[nn.Module]:
-    if module in barred:
+def _modules_except(module: nn.Module, excluded: set[nn.Module]) -> list[nn.Module]:
+    """The module and its descendants, without the subtrees of those in `excluded`."""
+    if module in excluded:
         return []
-    return [module, *(below for child in module.children() for below in _reached(child, barred))]
+    return [module, *(below for child in module.children() for below in _modules_except(child, excluded))]

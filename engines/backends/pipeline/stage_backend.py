@@ -1,4 +1,4 @@
-"""What the backends share whose rank holds a stretch of the model's layers."""
+"""Base of the backends whose rank holds only some consecutive layers of the model."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -26,19 +26,22 @@ class StageBackend(AutocastBackend):
         elsewhere = part.leave_out_the_rest(handle)
         super().__init__(handle, run_config.mesh, run_config.dtype, run_config.settings.max_grad_norm, elsewhere)
 
-    def _loads(self, micro_batches: Sequence[MicroBatch], step: Step | None) -> list[MicroBatchInfo]:
+    def _micro_batch_infos(self, micro_batches: Sequence[MicroBatch], step: Step | None) -> list[MicroBatchInfo]:
         epoch = step.epoch if step else None
         return [
             MicroBatchInfo(TokenPositions.of(micro.batch).lengths, micro.examples, epoch) for micro in micro_batches
         ]
 
     def _forward(self, micro: MicroBatch, received: Tensor | None, part: ModelPart | None = None) -> Any:
-        """From a row for each real token to the same at the part's end; or, at the model's, to the outcome."""
+        """Run the part on `received`, the hidden states with a row for each real token.
+
+        Returns the same at the part's end, or the `LossOutput` if the part ends the model.
+        """
         part, tokens, batch = part or self._part, TokenPositions.of(micro.batch), micro.batch.to(self.world.device)
-        # A link decodes to fp32, and the model must go on as it would with no link in it.
+        # A link decodes to fp32, and the model must compute as it would with no link in it.
         is_bf16 = self._dtype == torch.bfloat16 and self._objective.layers.keeps_bf16
         hidden = None if received is None else tokens.hidden_of(received.bfloat16() if is_bf16 else received)
-        # A dense gradient of the whole table for each of a step's many small passes would cost more than a layer does.
+        # A dense gradient of the embedding table for each of many small micro-batches would cost more than a layer.
         with self._autocast(), overriding(part.structure.model.get_input_embeddings(), sparse=True):
             output = part.run(lambda: self._objective.compute_loss(self.model, batch), hidden)
         return output if part.end is None else tokens.rows_of(output)

@@ -52,7 +52,7 @@ class StageStrategy(Strategy):
 
 
 class PipelineStrategy(StageStrategy):
-    """Gives each of `pp_size` ranks some consecutive layers, and passes micro-batches through them."""
+    """Returns each of `pp_size` ranks some consecutive layers, and passes micro-batches through them."""
 
     def micro_batch_limits(self, limits: MicroBatchLimits, run_config: RunConfig) -> MicroBatchLimits:
         # Each stage idles for `pp_size - 1` micro-batches a step. With this many, that is at most a third of the time.
@@ -78,7 +78,7 @@ class PipelineStrategy(StageStrategy):
 
 
 def buffered_lengths_of(loader: Loader) -> dict[int, int] | None:
-    """The tokens of the examples whose activations this rank remembers, if it does."""
+    """The token counts of the examples whose activations this rank buffers; None without delta compression."""
     if loader.pins_examples and loader.data.collate_fn is not None:
         raise UsageError(
             "--activation_compression delta needs each example's tokens, which a collate_fn or data_collator decides. "
@@ -88,12 +88,13 @@ def buffered_lengths_of(loader: Loader) -> dict[int, int] | None:
 
 
 def checked_structure(model: nn.Module, run_config: RunConfig) -> ModelStructure:
+    """The model's layers and embeddings. Raises `UsageError` if it cannot be partitioned into stages."""
     flag = f"--pipeline_parallel_size {run_config.mesh.pp_size}"
     if run_config.deepspeed is not None and (run_config.zero_stage > 1 or run_config.deepspeed.offloads):
         what = f"ZeRO-{run_config.zero_stage}" if run_config.zero_stage > 1 else "offload"
         raise UsageError(
             f"{flag} does not combine with {what}, which {run_config.deepspeed.origin} asks for: a stage keeps its "
-            "whole gradient until a step's last micro-batch. Use --deepspeed zero1, or no DeepSpeed config."
+            "complete gradient until a step's last micro-batch. Use --deepspeed zero1, or no DeepSpeed config."
         )
     with checks.partition_errors_explained(flag, model, "Use --deepspeed zero3, which shards any model."):
         inner = checks.partitionable_model(model)
@@ -118,6 +119,7 @@ def _check_config_for_stages(config: Any, flag: str) -> None:
 
 
 def layers_by_stage(structure: ModelStructure, settings: Settings) -> list[int]:
+    """The number of layers of each stage: --pipeline_layers, or else a partition that balances the compute."""
     stages, layers, asked = settings.pipeline_parallel_size, structure.layers, list(settings.pipeline_layers)
     if stages > len(layers):
         raise UsageError(
@@ -129,7 +131,7 @@ def layers_by_stage(structure: ModelStructure, settings: Settings) -> list[int]:
             f"--pipeline_layers must be {stages} numbers, one for each stage, that add up to the model's {len(layers)} "
             f"layers, such as {' '.join(map(str, balanced(len(layers), stages, 0)))}."
         )
-    # A token's cost in a matrix is its size. Looking an embedding up is free, and a classifier's head sees one token.
+    # A matrix costs its size for each token. An embedding lookup is free, and a classifier's head sees one token.
     head = structure.model.get_output_embeddings()
     head_size = 0 if head is None else structure.model.config.get_text_config().vocab_size * structure.hidden_size
     layer_size = sum(map(quantised.parameter_count, layers)) / len(layers)
@@ -137,7 +139,7 @@ def layers_by_stage(structure: ModelStructure, settings: Settings) -> list[int]:
 
 
 def balanced(layers: int, stages: int, head: float) -> list[int]:
-    """The split whose slowest stage is quickest, where the last also has a head that costs so many layers.
+    """The partition whose slowest stage is fastest. The last stage also has a head that costs `head` layers.
 
     Earlier stages keep more micro-batches' activations, so a layer that is left over goes to a later one.
     """

@@ -1,4 +1,4 @@
-"""Where a model is divided into stages: from its `base_model_pp_plan`, and from a forward pass of a probe model."""
+"""Finds where a model can be partitioned into stages, and checks that on a probe model."""
 
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -23,7 +23,10 @@ from engines.models.families import CannotPartition, Family, ModelStructure, tex
 
 
 def try_pipeline(model: Any) -> Family:
-    """Each kind of layer is tried as a stage of its own, so the result holds for any number of stages."""
+    """Returns how the model is built, or raises `CannotPartition`.
+
+    Each kind of layer is tried as a stage of its own, so the result holds for any number of stages.
+    """
     with trial():
         probe = trainable_probe(model)
         trace = _Trace(probe, lambda: probe_forward(probe))
@@ -50,23 +53,23 @@ def _staged_pass(structure: ModelStructure) -> dict[str, Tensor]:
         for module, own in real.items()
     }
 
-    def give(weights: Mapping[nn.Module, Mapping[str, nn.Parameter]], modules: Iterable[nn.Module]) -> None:
+    def assign(weights: Mapping[nn.Module, Mapping[str, nn.Parameter]], modules: Iterable[nn.Module]) -> None:
         for module in modules:
             for name, parameter in weights[module].items():
                 setattr(module, name, parameter)
 
     # The layers that the probe skips have no weights, and go with the one before them.
     starts = [n for n, layer in enumerate(structure.layers) if not any(p.is_meta for p in layer.parameters())]
-    give(absent, real)
+    assign(absent, real)
     inputs: list[Tensor] = []
     outputs: list[Tensor] = []
     for part in stages_of(structure, [end - start for start, end in pairwise([*starts, len(structure.layers)])]):
         if outputs:
             inputs.append(outputs[-1].detach().requires_grad_())
-        give(real, modules := part.modules())
+        assign(real, modules := part.modules())
         outputs.append(part.run(lambda: probe_forward(probe), inputs[-1] if inputs else None))
-        give(absent, modules)
-    give(real, real)
+        assign(absent, modules)
+    assign(real, real)
     outputs[-1].backward(output_gradient(outputs[-1]))
     for output, received in zip(reversed(outputs[:-1]), reversed(inputs), strict=True):
         output.backward(received.grad)
@@ -82,7 +85,7 @@ class _LayerCall:
 
 
 class _Trace:
-    """`forward` runs the probe model. `family` is still to be proved by a trial."""
+    """Reads the model's `family` from its `base_model_pp_plan`, and from `forward`, which runs the probe model."""
 
     def __init__(self, probe: Any, forward: Callable[[], object]) -> None:
         layers, embeddings = _layers_of(text_backbone(probe)), probe.get_input_embeddings()
@@ -90,7 +93,7 @@ class _Trace:
         earlier = self._trace(probe, layers, forward)
         self._check_calls(layers, probe.config.get_text_config().hidden_size)
         names = {module: name for name, module in probe.base_model.named_modules()}
-        # Such as position embeddings. They are small, so every stage keeps them, and none needs a stand-in.
+        # Such as position embeddings. They are small, so every stage keeps them, and none needs a stub.
         shared = [names[module] for module in earlier if module not in embeddings.modules()]
         returns_pair = isinstance(self._calls[0].output, tuple | list)
         self.family = Family((names[embeddings],), names[layers], returns_pair, shared=tuple(shared))
@@ -100,7 +103,7 @@ class _Trace:
         return next((name for call in self._calls for name, tensor in call.inputs[1:] if tensor.requires_grad), None)
 
     def _trace(self, probe: Any, layers: nn.ModuleList, forward: Callable[[], object]) -> list[nn.Module]:
-        """Notes the layers' calls. Gives the other modules with weights that run before the last layer."""
+        """Records the layers' calls. Returns the other modules with weights that run before the last layer."""
         earlier: dict[nn.Module, None] = {}
 
         def before_layer(layer: nn.Module, args: Any, kwargs: Any) -> None:

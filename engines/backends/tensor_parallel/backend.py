@@ -1,4 +1,4 @@
-"""Tensor parallelism: each rank of a replica holds some of every layer's heads and feed-forward columns."""
+"""The tensor-parallel backend: each rank of a replica holds some of every layer's heads and feed-forward columns."""
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
@@ -32,16 +32,17 @@ class _Shard:
         return unsharded.narrow(self.dimension, self.first, self.end - self.first)
 
     def in_unsharded(self, values: Slice) -> Slice:
-        """A run of this part's values, as one of the whole tensor's."""
+        """Translate a slice of this shard into the same slice of the unsharded tensor."""
         if self.dimension == 0:
             return replace(values, start=values.start + self.first * self.shape[1:].numel())
         return replace(values, columns=(self.first, self.end))
 
 
 class TensorParallelBackend(Backend):
-    """Shards the model by its plan, and has DDP or ZeRO train what is left as if it were a whole model.
+    """Shards the model by its plan, and has DDP or ZeRO train this rank's shards as if they were a complete model.
 
-    That inner backend knows each tensor by its shard's shape. This one translates, so that checkpoints do not.
+    That inner backend knows each tensor by its shard's shape. This one translates to the unsharded shapes, so that
+    checkpoints do not depend on the layout.
     """
 
     def __init__(self, handle: ModelHandle, plan: TensorPlan, mesh: Mesh, make_inner: Callable[[], Backend]) -> None:
@@ -85,7 +86,7 @@ class TensorParallelBackend(Backend):
 
     def local_slice(self, name: str) -> LocalSlice | None:
         local = self._inner.local_slice(name)
-        return local and self._in_unsharded(name, local)
+        return None if local is None else self._in_unsharded(name, local)
 
     def close(self) -> None:
         self._undo.close()

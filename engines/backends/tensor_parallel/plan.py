@@ -15,7 +15,7 @@ class Style(enum.Enum):
     COLWISE = enum.auto()
     """A Linear that is sharded by its outputs. Each rank goes on with its own heads or columns."""
     ROWWISE = enum.auto()
-    """A Linear that is sharded by its inputs, which are a rank's own. The ranks' outputs are added up."""
+    """A Linear that is sharded by its inputs, which are a rank's own. The ranks' outputs are all-reduced."""
     COLWISE_GATHER_OUTPUT = enum.auto()
     """For fused projections and norms across all heads: every rank goes on with the complete output."""
     ROWWISE_SPLIT_INPUT = enum.auto()
@@ -51,7 +51,7 @@ class TensorPlan:
         family = listed_family(model)
         self.root = model.base_model if family else text_backbone(model)
         self._patterns = (family.tp_plan if family else self.root.config.base_model_tp_plan) or {}
-        # The trial would pass, but each rank would hold nearly the whole model, and repeat most of its work.
+        # The trial would pass, but each rank would hold nearly all of the model, and repeat most of its work.
         if any(name.endswith(".experts") for name, _ in self.root.named_modules()):
             raise CannotPartition("it is a mixture of experts, and experts are not sharded")
         self.styles = dict(self._read())
@@ -71,7 +71,7 @@ class TensorPlan:
         return [each for each in block.modules() if each not in planned and list(each.parameters(recurse=False))]
 
     def sharded_parameters(self) -> Iterator[tuple[nn.Parameter, int]]:
-        """Each with the dimension along which it is sharded."""
+        """Each sharded parameter, with the dimension along which it is sharded."""
         for name, style in self.styles.items():
             if style is Style.PER_HEAD:
                 yield self.root.get_parameter(name), 0
@@ -88,8 +88,8 @@ class TensorPlan:
         for count, what in counts:
             if count % shards:
                 sizes = [str(size) for size in range(2, common + 1) if common % size == 0]
-                way_out = f". Use a size of {' or '.join(sizes)}" if sizes else ""
-                raise CannotPartition(f"{shards} does not divide the model's {count} {what}{way_out}")
+                advice = f". Use a size of {' or '.join(sizes)}" if sizes else ""
+                raise CannotPartition(f"{shards} does not divide the model's {count} {what}{advice}")
 
     def _read(self) -> Iterator[tuple[str, Style]]:
         for name, module in self.root.named_modules():
@@ -115,7 +115,7 @@ class TensorPlan:
         return None if planned in _NOTHING_TO_DO else planned
 
     def _counts(self) -> Iterator[tuple[int, str]]:
-        """They are read from the modules, since they may differ from layer to layer."""
+        """What the number of shards must divide. Read from the modules, since it may differ from layer to layer."""
         for name, style in self.styles.items():
             if style not in SHARDED_DIMENSION:
                 continue
@@ -130,7 +130,7 @@ class TensorPlan:
 
 
 def head_size_of(module: nn.Module) -> int | None:
-    """None, unless it is an attention module."""
+    """The size of one attention head; None if the module is not attention."""
     return next((size for name in _HEAD_SIZES if isinstance(size := getattr(module, name, None), int)), None)
 
 

@@ -28,7 +28,7 @@ class ShardGroup(ABC):
 
     @abstractmethod
     def all_reduce(self, tensor: Tensor, what: str) -> Tensor:
-        """Write the sum over `tensor`, which is contiguous, and give it back."""
+        """Sum `tensor`, which is contiguous, over the group in place, and return it."""
 
     @abstractmethod
     def all_gather(self, tensor: Tensor, what: str) -> Tensor:
@@ -39,7 +39,7 @@ class ShardGroup(ABC):
 
 
 class RankGroup(ShardGroup):
-    """The ranks of one replica. Making one is collective."""
+    """The ranks of one replica. The constructor is collective."""
 
     def __init__(self, mesh: Mesh, timeline: Timeline) -> None:
         self.rank, self.size = mesh.tp_rank, mesh.tp_size
@@ -58,7 +58,7 @@ class RankGroup(ShardGroup):
 
 
 class Sharder:
-    """No module is replaced. Closing `undo` takes back what was hung on them; their parameters stay sharded."""
+    """Shards a model in place. Closing `undo` removes the hooks and overrides; the parameters stay sharded."""
 
     def __init__(self, group: ShardGroup, undo: ExitStack) -> None:
         self._group, self._undo = group, undo
@@ -119,11 +119,11 @@ class Sharder:
 
     def _colwise(self, layer: Any, inputs: Tensor) -> Tensor:
         if layer.training and self._own_generator is None:
-            self._own_generator = self._seeded_apart(inputs.device)
-        return nn.functional.linear(self._entering(inputs), layer.weight, layer.bias)
+            self._own_generator = self._fork_generator(inputs.device)
+        return nn.functional.linear(self._shared_input(inputs), layer.weight, layer.bias)
 
     def _colwise_gathering_output(self, layer: Any, inputs: Tensor) -> Tensor:
-        own = nn.functional.linear(self._entering(inputs), layer.weight, layer.bias)
+        own = nn.functional.linear(self._shared_input(inputs), layer.weight, layer.bias)
         return _Exchange.apply(own, partial(self._group.all_gather, what="outputs"), self._group.own_part)
 
     def _single_head(self, layer: Any, inputs: Tensor) -> Tensor:
@@ -140,7 +140,7 @@ class Sharder:
         own = _Exchange.apply(inputs, self._group.own_part, partial(self._group.all_gather, what="gradients"))
         return self._rowwise(layer, own)
 
-    def _entering(self, inputs: Tensor) -> Tensor:
+    def _shared_input(self, inputs: Tensor) -> Tensor:
         """Projections of the same input, such as q, k and v, share one all-reduce of its gradient."""
         if self._last_input is None or self._last_input[0] is not inputs:
             self._last_input = inputs, self._summing_gradient(inputs)
@@ -156,22 +156,22 @@ class Sharder:
             tensor, Tensor.detach, lambda own: group.all_reduce(_copy(own), "gradients") / group.size
         )
 
-    def _seeded_apart(self, device: torch.device) -> ExitStack:
-        """A replica's ranks draw the same random numbers, but their heads must not all drop the same places."""
+    def _fork_generator(self, device: torch.device) -> ExitStack:
+        """A replica's ranks draw the same random numbers, but their heads must not all get the same dropout mask."""
         seed, stack = int(torch.randint(2**62, (), device="cpu")), ExitStack()
         stack.enter_context(torch.random.fork_rng(devices=[device] if device.type == "cuda" else []))
         seed_all(device, seed, self._group.rank)
         return stack
 
     def _leave_block(self) -> None:
-        """From here on the ranks have the same values again, and must drop the same ones."""
+        """From here on the ranks have the same values again, and must draw the same dropout masks."""
         if self._own_generator is not None:
             self._own_generator.close()
         self._last_input = self._own_generator = None
 
 
 class _Exchange(torch.autograd.Function):
-    """One function of a tensor, and another of its gradient."""
+    """Applies one function in the forward pass, and another to the gradient in the backward pass."""
 
     @staticmethod
     def forward(

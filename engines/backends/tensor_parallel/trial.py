@@ -24,18 +24,21 @@ _TIMEOUT_SECONDS = 120
 
 
 def try_tensor_parallelism(model: Any, shards: int) -> None:
-    """Each shard is a thread. There are as few as divide `shards`, since each needs a probe of its own."""
+    """Raises `CannotPartition` if sharding changes the results.
+
+    It uses the fewest threads that divide `shards`, since each needs a probe model of its own.
+    """
     groups = _ThreadGroup.of_size(next(size for size in range(2, shards + 1) if shards % size == 0))
     with trial():
         expected = reference_pass(_shardable_probe(model))
         probes = [_shardable_probe(model) for _ in groups]
         with ThreadPoolExecutor(len(groups)) as threads:
-            passes = [threads.submit(_sharded_pass, *each) for each in zip(probes, groups, strict=True)]
+            futures = [threads.submit(_sharded_pass, *each) for each in zip(probes, groups, strict=True)]
         # A thread that fails breaks the others' barrier, and its own error is the cause.
-        for each in passes:
+        for each in futures:
             if not isinstance(each.exception(), threading.BrokenBarrierError):
                 each.result()
-        for group, each in zip(groups, passes, strict=True):
+        for group, each in zip(groups, futures, strict=True):
             results = each.result()
             compare(results, {name: _matching_part(expected[name], results[name], group) for name in expected})
 
@@ -53,7 +56,7 @@ def _shardable_probe(model: Any) -> Any:
 
 
 def _factorise(layer: Any, sharded_dimension: int) -> None:
-    """Make a Linear a product of low rank. Its weight is the factor that has the sharded dimension."""
+    """Replace a Linear by a low-rank product. Its weight is the factor that has the sharded dimension."""
     del layer.gain, layer.forward
     outputs, inputs = layer.weight.shape
     down, up = torch.randn(_FACTOR_RANK, inputs) / inputs**0.5, torch.randn(outputs, _FACTOR_RANK) / _FACTOR_RANK**0.5
@@ -94,12 +97,12 @@ class _ThreadGroup(ShardGroup):
         return [cls(rank, barrier, posted) for rank in range(size)]
 
     def all_reduce(self, tensor: Tensor, what: str) -> Tensor:
-        return tensor.copy_(torch.stack(self._everyones(tensor)).sum(dim=0))
+        return tensor.copy_(torch.stack(self._gather(tensor)).sum(dim=0))
 
     def all_gather(self, tensor: Tensor, what: str) -> Tensor:
-        return torch.cat(self._everyones(tensor), dim=-1)
+        return torch.cat(self._gather(tensor), dim=-1)
 
-    def _everyones(self, tensor: Tensor) -> list[Tensor]:
+    def _gather(self, tensor: Tensor) -> list[Tensor]:
         self._posted[self.rank] = tensor.clone()
         self.barrier.wait()
         tensors = list(self._posted)

@@ -37,7 +37,7 @@ class ZeroBackend(Backend):
         super().__init__(handle, mesh)
         # DeepSpeed averages over the replicas, where a sum is wanted, so the loss is multiplied by their number. In
         # fp16 that would overflow sooner than on one rank, and the update makes up for the average instead.
-        self._boost = 1 if dtype == torch.float16 else mesh.dp_size
+        self._loss_factor = 1 if dtype == torch.float16 else mesh.dp_size
         self._allocate_model(dtype)
         if self._shards_parameters:
             _overlay(self.parameters.values())
@@ -48,9 +48,9 @@ class ZeroBackend(Backend):
         self._engine, self._stop = deepspeed_adapter.start(
             ModelWithLoss(self.model, objective), optimizer, config, mesh
         )
-        self._hooks = [] if self._is_fp32 else _normalising_in_fp32(self.model)
+        self._hooks = [] if self._is_fp32 else _fp32_batch_norm_hooks(self.model)
         self._flat: FlatGradient | None = None
-        # In 16 bits the master weights are no mere copy.
+        # In 16 bits the master weights have more precision than the working copies, so they cannot be shared.
         if self._is_fp32 and optimizer is not None and not self._shards_parameters:
             deepspeed_adapter.share_master_weights(self._engine, mesh.dp_rank)
         self._flat_params = []
@@ -58,7 +58,7 @@ class ZeroBackend(Backend):
             self.optimizer = optimizer
             self._flat_params = self._find_flat_params(groups)
             self._update = Zero2Update(self._engine, optimizer, groups, self._flat_params, mesh)
-            if self._has_room_for_flat_gradient(config, dtype):
+            if self._flat_gradient_fits(config, dtype):
                 self._flat = FlatGradient(self._engine, groups, self._flat_params, mesh)
         self._masters = {
             param_range.name: LocalSlice(
@@ -77,7 +77,7 @@ class ZeroBackend(Backend):
         scored = []
         for number in numbers:
             self._engine.set_gradient_accumulation_boundary(number == numbers[-1])
-            scored.append(self._run_micro_batch(step, number, step.weight * self._boost))
+            scored.append(self._run_micro_batch(step, number, step.weight * self._loss_factor))
             if number != numbers[-1]:
                 # It changes no weight here, but DeepSpeed counts its micro-batches by these calls.
                 self._engine.step()
@@ -86,7 +86,7 @@ class ZeroBackend(Backend):
     def update(self, divisor: float) -> float:
         if self._flat is not None:
             return self._update.run(self._flat.shares, divisor)
-        divisor *= self._boost / self.mesh.dp_size
+        divisor *= self._loss_factor / self.mesh.dp_size
         if deepspeed_adapter.has_gradient_shares(self._engine):
             return self._update.run(deepspeed_adapter.take_gradient_shares(self._engine), divisor)
         return deepspeed_adapter.step(self._engine, divisor)
@@ -129,7 +129,7 @@ class ZeroBackend(Backend):
             self._engine.backward(weighted(output.loss, weight if micro.examples else 0.0), scale_wrt_gas=False)
         return Scored.of(micro, output)
 
-    def _has_room_for_flat_gradient(self, config: dict[str, Any], dtype: torch.dtype) -> bool:
+    def _flat_gradient_fits(self, config: dict[str, Any], dtype: torch.dtype) -> bool:
         """Collective, since the ranks' GPUs may differ."""
         device = self.world.device
         gpu_bytes = memory.memory_info(device).total if device.type == "cuda" else 0
@@ -148,7 +148,7 @@ class ZeroBackend(Backend):
         return dtype
 
     def _parameter_device(self) -> torch.device:
-        # Host memory that nothing has written to takes no room.
+        # Host memory that nothing has written to takes no RAM.
         return torch.device("cpu") if self._shards_parameters else self.world.device
 
     def _assign(self, name: str, tensor: Tensor) -> None:
@@ -161,10 +161,11 @@ class ZeroBackend(Backend):
             local.values.copy_(tensor.reshape(-1)[local.start : local.start + len(local.values)])
 
 
-def _normalising_in_fp32(model: nn.Module) -> list[RemovableHandle]:
-    """Running statistics stay in fp32, and BatchNorm's kernels want the layer's parameters in the same dtype.
+def _fp32_batch_norm_hooks(model: nn.Module) -> list[RemovableHandle]:
+    """Hooks that give BatchNorm fp32 copies of its parameters for the length of each call.
 
-    For the length of a call, fp32 copies hide them. These hooks must follow ZeRO-3's, which gather the parameters.
+    Running statistics stay in fp32, and BatchNorm's kernels want the parameters in the same dtype. These hooks must be
+    registered after ZeRO-3's, which gather the parameters.
     """
 
     def before(layer: nn.Module, _: Any) -> None:
@@ -183,7 +184,7 @@ def _normalising_in_fp32(model: nn.Module) -> list[RemovableHandle]:
 
 
 def _overlay(parameters: Collection[Tensor]) -> None:
-    """Put all parameters on one piece of memory. ZeRO-3 writes to each as it shards it, and `load` comes later."""
+    """Back all parameters with one buffer. ZeRO-3 writes to each as it shards it, and `load` comes later."""
     shared = torch.empty(max(parameter.nbytes for parameter in parameters), dtype=torch.uint8)
     for parameter in parameters:
         parameter.data = shared[: parameter.nbytes].view(parameter.dtype).view(parameter.shape)

@@ -1,4 +1,4 @@
-"""Every use of a name that DeepSpeed does not publish. tests/engines/test_private_names.py fails if one changes."""
+"""Every use of DeepSpeed's private names. test_private_names.py fails if one of them changes."""
 
 import io
 import math
@@ -47,7 +47,7 @@ def check_config(config: dict[str, Any]) -> None:
 def start(
     module: nn.Module, optimizer: Optimizer | None, config: dict[str, Any], mesh: Mesh
 ) -> tuple[Any, Callable[[], None]]:
-    """An engine, and a function that ends it and takes back what it hung on the modules and parameters."""
+    """Returns an engine, and a function that destroys it and removes what it set on the modules and parameters."""
     owners = [*module.modules(), *module.parameters()]
     before = [dict(vars(owner)) for owner in owners]
     linear = nn.functional.linear
@@ -64,9 +64,9 @@ def start(
         groups = deepspeed.utils.groups
         starting.enter_context(overriding(groups, _WORLD_GROUP=everyone, mpu=groups.mpu))
         if config["zero_optimization"]["stage"] == 3:
-            # This shards one tensor at a time. The engine would first put the whole model on every rank's device.
+            # This shards one tensor at a time. The engine would first put the unsharded model on every rank's device.
             deepspeed.zero.Init(module=module, config_dict_or_path=config)
-        # Some of its reports go round its logger, and so round a user's choice of how much to see.
+        # It prints some of its reports, which bypasses the user's log level.
         with redirect_stdout(io.StringIO()) as printed:
             engine, *_ = deepspeed.initialize(model=module, optimizer=optimizer, config=config, mpu=_groups(mesh))
         deepspeed.utils.logger.info(printed.getvalue())
@@ -80,7 +80,8 @@ def start(
         with environment:
             engine.destroy()
         for owner, own, keys in zip(owners, before, changed, strict=True):
-            for key in keys if isinstance(owner, nn.Module) else list(vars(owner)):
+            restored = keys if isinstance(owner, nn.Module) else list(vars(owner))
+            for key in restored:
                 vars(owner).pop(key, None)
                 if key in own:
                     vars(owner)[key] = own[key]
@@ -91,7 +92,7 @@ def start(
 
 
 def _groups(mesh: Mesh) -> Any:
-    """The grid, as the "model parallelism unit" that DeepSpeed asks for its process groups."""
+    """The mesh, as the "model parallelism unit" that DeepSpeed asks for its process groups."""
     if mesh.tp_size == 1:
         return None
     replicas, shards = mesh.dp_group(), mesh.tp_group()
@@ -106,11 +107,11 @@ def _groups(mesh: Mesh) -> Any:
 
 
 def step(engine: Any, divisor: float) -> float:
-    """Step with the gradient divided by `divisor`. Gives its norm, or NaN if DeepSpeed skipped the step."""
+    """Step with the gradient divided by `divisor`. Returns its norm, or NaN if DeepSpeed skipped the step."""
     zero = engine.optimizer
     if isinstance(zero, BF16_Optimizer):
         if divisor != 1:
-            # It takes the norm from the whole gradient, and not from this rank's share.
+            # It takes the norm from the complete gradient, and not from this rank's share.
             for gradient in zero.fp32_groups_gradients_flat:
                 gradient.div_(divisor)
         engine.step()
@@ -123,7 +124,7 @@ def step(engine: Any, divisor: float) -> float:
 
 
 def share_master_weights(engine: Any, rank: int) -> None:
-    """For stages 1 and 2 in fp32, where DeepSpeed's master weights are only a second copy of the rank's share."""
+    """Make the master weights views of the parameters. In fp32, stages 1 and 2 would keep a second copy."""
     zero = engine.optimizer
     if not zero.cpu_offload:
         for masters, shares in zip(
@@ -142,7 +143,7 @@ def not_reducing(engine: Any) -> Iterator[None]:
 
 
 def remove_gradient_hooks(engine: Any) -> None:
-    """Those by which stage 2 takes each gradient into a bucket."""
+    """Remove the hooks by which stage 2 copies each gradient into a bucket."""
     for hook in engine.optimizer._grad_acc_hooks:
         hook.remove()
 
@@ -155,7 +156,7 @@ def has_gradient_shares(engine: Any) -> bool:
 
 
 def take_gradient_shares(engine: Any) -> list[Tensor]:
-    """Those tensors, after a step's last backward pass. The next step starts new ones."""
+    """Returns each group's share of the gradient after a step's last backward pass. The next step makes new ones."""
     zero = engine.optimizer
     shares = [zero.averaged_gradients[group].flat_partition for group in range(len(zero.bit16_groups))]
     zero.averaged_gradients.clear()
@@ -163,7 +164,7 @@ def take_gradient_shares(engine: Any) -> list[Tensor]:
 
 
 def step_by(engine: Any, update: Callable[[], float]) -> float:
-    """Stage 2's step, with `update` to change this rank's master weights and give the norm, as `step` does."""
+    """Stage 2's step, in which `update` changes this rank's master weights and returns the norm, as `step` does."""
     zero = engine.optimizer
 
     def own_step() -> None:
@@ -192,7 +193,7 @@ def stage_3_flat_params(engine: Any, parameters: Mapping[str, Any], rank: int) -
 
 
 def stage_2_flat_param(share: Tensor, members: Mapping[str, Tensor], rank: int) -> FlatParam:
-    """The same for stages 1 and 2, which make a group's `members` views of one buffer, and cut it in equal shares.
+    """The same for stages 1 and 2, which make a group's `members` views of one buffer, and shard it evenly.
 
     DeepSpeed's own record of this, `_hp_mapping`, is wrong under "round_robin_gradients".
     """
@@ -215,5 +216,5 @@ def partition(parameter: Any, rank: int) -> LocalSlice | None:
 
 
 def forget_gathered(engine: Any) -> None:
-    """ZeRO-3 keeps small and recently used parameters whole. Those copies go stale when their shares are written."""
+    """Drop ZeRO-3's gathered copies of small and recently used parameters: writing the shards makes them stale."""
     getattr(engine.optimizer, "parameter_offload", engine.optimizer).partition_all_parameters()

@@ -1,4 +1,4 @@
-"""ZeRO-2 with one flat fp32 gradient, which is added up in place over a step and reduced once.
+"""ZeRO-2 with one flat fp32 gradient, which is accumulated in place over a step and reduced once.
 
 DeepSpeed copies each micro-batch's gradient into a bucket, reduces it, copies the rank's share out, and adds that to
 the sum so far. `flat_gradient_fits`, in engines/config/deepspeed_json.py, says where this takes its place.
@@ -24,7 +24,7 @@ _reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_ten
 class FlatGradient:
     """`groups` are the optimizer's parameters, which DeepSpeed has made views of one buffer for each group.
 
-    `units` are this rank's shares of those buffers' master weights.
+    `flat_params` are this rank's shares of those buffers' master weights.
     """
 
     def __init__(

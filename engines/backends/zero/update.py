@@ -21,7 +21,7 @@ from engines.distributed.world import peers_alive
 
 @dataclass(frozen=True)
 class Zero2Update:
-    """`groups` are the optimizer's parameters by name, and `units` this rank's shares of their master weights."""
+    """`groups` are the optimizer's parameters by name, and `flat_params` this rank's shares of the master weights."""
 
     engine: Any
     optimizer: Optimizer

@@ -206,4 +206,4 @@ def test_with_no_role_a_cloud_that_is_killed_is_reported_with_its_output(tmp_pat
         assert running.outcomes() == [1]
         output = running.output(0)
     assert "The cloud's process was ended by signal 9" in output
-    assert "The edge has come" in output
+    assert "The edge has connected" in output
