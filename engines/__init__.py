@@ -28,11 +28,11 @@ __all__ = [
     "train_dist",
 ]
 
-_HOMES = {"Callback": "callbacks", "Pretrained": "models.pretrained", "Result": "trainer.result"}
+_MODULES = {"Callback": "callbacks", "Pretrained": "models.pretrained", "Result": "trainer.result"}
 
 
 def __getattr__(name: str) -> Any:
-    """What needs torch is imported on first use, so that a job's `--help` does not wait for it."""
+    """Import the names that need torch on first use, so that a job's `--help` does not wait for it."""
     if name not in __all__:
         raise AttributeError(f"module 'engines' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"engines.{_HOMES.get(name, 'api')}"), name)
+    return getattr(importlib.import_module(f"engines.{_MODULES.get(name, 'api')}"), name)

@@ -33,7 +33,7 @@ class Extras(TypedDict, total=False):
     eval_data: Any
     """A dataset or a DataLoader, or a dict of them by name."""
     test_data: Any
-    """The same, scored once with the final model."""
+    """The same, evaluated once with the final model."""
     callbacks: Sequence[Callback]
     optimizer: OptimizerFactory | None
     """`optimizer(parameters)`, in place of the settings' optimizer."""
@@ -42,15 +42,15 @@ class Extras(TypedDict, total=False):
     tokenizer: Any
     """Saved beside the model, in every checkpoint and at the end."""
     data_collator: CollateFn | None
-    """Makes a batch of a list of examples, for all the data sets."""
+    """Makes a batch of a list of examples, for all the datasets."""
     compute_metrics: ComputeMetrics | None
-    """From a transformers `EvalPrediction` of a whole data set to a dict of metrics."""
+    """Takes a transformers `EvalPrediction` of a complete dataset, and returns a dict of metrics."""
     preprocess_logits_for_metrics: PreprocessLogits | None
-    """From a micro-batch's logits and labels to what `compute_metrics` needs of the logits."""
+    """Takes a micro-batch's logits and labels, and returns what `compute_metrics` needs of the logits."""
 
 
 class ClassifierExtras(Extras, total=False):
-    """The keywords that `train` and `train_dist` take besides."""
+    """The further keywords that `train` and `train_dist` take."""
 
     problem_type: ProblemType | None
     """What the labels mean. Default: what the model's config says, or else what the first label looks like."""
@@ -144,7 +144,7 @@ def evaluate(
     compute_metrics: ComputeMetrics | None = None,
     preprocess_logits_for_metrics: PreprocessLogits | None = None,
 ) -> dict[str, Any]:
-    """Score every example once, on all launched ranks. Returns `eval_loss`, `eval_samples` and the task's metrics.
+    """Evaluate each example once, on all launched ranks. Returns `eval_loss`, `eval_samples` and the task's metrics.
 
     The model and the first example show whether the task is a causal LM's or a classifier's.
     """
@@ -172,7 +172,8 @@ def classification_task(
     label_smoothing: float = 0.0,
     **extras: Unpack[Extras],
 ) -> Task:
-    metrics, others = _split_off_metrics(extras)
+    """The task that `train` and `train_dist` give to `fit`."""
+    metrics, others = _separate_metrics(extras)
     objective = Classification(
         as_data(train_data, "train_data", extras.get("data_collator")),
         loss_fn,
@@ -185,11 +186,11 @@ def classification_task(
 
 
 def _causal_lm_task(model: Any, train_data: Any, loss_fn: LossFn | None, extras: Extras) -> Task:
-    metrics, others = _split_off_metrics(extras)
+    metrics, others = _separate_metrics(extras)
     return Task(model, CausalLM(loss_fn, metrics), train_data, **others)
 
 
-def _split_off_metrics(extras: Extras) -> tuple[CustomMetrics | None, dict[str, Any]]:
+def _separate_metrics(extras: Extras) -> tuple[CustomMetrics | None, dict[str, Any]]:
     others: dict[str, Any] = dict(extras)
     compute, preprocess = others.pop("compute_metrics", None), others.pop("preprocess_logits_for_metrics", None)
     return CustomMetrics.of(compute, preprocess), others

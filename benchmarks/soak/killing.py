@@ -17,7 +17,7 @@ PHASES = {
     "find_start": "choosing a checkpoint",
     "Start.load": "loading",
     "Start.rewind": "rewinding the history",
-    "Loop._train": "a step",
+    "Loop._train_step": "a step",
     "Evaluator.run": "an evaluation",
     "Saver.checkpoint": "saving a checkpoint",
     "Saver._prune": "removing old checkpoints",

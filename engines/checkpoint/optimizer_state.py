@@ -1,8 +1,8 @@
-"""The optimizer's state in a checkpoint.
+"""The optimizer state in a checkpoint.
 
-Most optimizers keep one number for each value of a parameter. Such moments are stored as slices of the flattened
-parameter, by its name, and any layout can pick out the slices that it needs. Any other state, such as 8-bit AdamW's
-blocks, is stored as each rank has it, and only the same layout can take it back.
+Most optimizers keep elementwise state, such as Adam's `exp_avg`. That is *portable*: it is stored as slices of the
+flattened parameter, by its name, and any layout can read the slices that it needs. Other state, such as 8-bit AdamW's
+blocks, is stored as each rank holds it, and only the same layout can load it.
 """
 
 from collections import defaultdict
@@ -25,7 +25,7 @@ from engines.system import atomic
 FOLDER = "optimizer"
 
 
-class _Slice(NamedTuple):
+class _StoredSlice(NamedTuple):
     start: int
     end: int
     columns: Columns
@@ -34,13 +34,13 @@ class _Slice(NamedTuple):
 
 
 def write(backend: Backend, folder: Path, shard_bytes: int) -> tuple[dict[str, Any], list[Path]]:
-    """Collective. Returns the manifest's record, and the files that this rank wrote. No tensor changes rank."""
+    """Collective. Returns the manifest's record, and the files that this rank wrote. No tensor is sent."""
     world = backend.world
     states = [
         (flat_param, backend.optimizer.state.get(flat_param.parameter, {})) for flat_param in backend.flat_params()
     ]
     is_portable = not world.sum([not all(_is_portable(flat_param, state) for flat_param, state in states)])[0]
-    held = dict(_slices(states, shard_bytes) if is_portable else _as_held(states, world.rank))
+    held = dict(_portable_tensors(states, shard_bytes) if is_portable else _per_rank_tensors(states, world.rank))
     files_of_rank = shards.group_by_size(
         (((key, held[key]), held[key].nbytes) for key in _own_keys(held, world)), shard_bytes
     )
@@ -51,13 +51,11 @@ def write(backend: Backend, folder: Path, shard_bytes: int) -> tuple[dict[str, A
             shards.write(folder / name, dict(shard))
             files[name] = [key for key, _ in shard]
             paths.append(folder / name)
-    scalars = {
-        owner: {key: _as_json(value) for key, value in state.items() if _is_scalar(key, value, flat_param)}
-        for number, (flat_param, state) in enumerate(states)
-        for owner in (
-            [param_range.name for param_range in flat_param.ranges] if is_portable else [f"{world.rank}/{number}"]
-        )
-    }
+    scalars: dict[str, dict[str, Any]] = {}
+    for number, (flat_param, state) in enumerate(states):
+        values = {key: _as_json(value) for key, value in state.items() if _is_scalar(key, value, flat_param)}
+        owners = [each.name for each in flat_param.ranges] if is_portable else [f"{world.rank}/{number}"]
+        scalars |= dict.fromkeys(owners, values)
     parts = world.gather({"files": files, "scalars": scalars})
     record = {
         "class": type(backend.optimizer).__name__,
@@ -70,12 +68,15 @@ def write(backend: Backend, folder: Path, shard_bytes: int) -> tuple[dict[str, A
 
 
 def read(backend: Backend, folder: Path, record: dict[str, Any]) -> None:
-    """Take back this rank's share. It calls no collective."""
+    """Load this rank's part of the state. It calls no collective."""
     located = [(key, folder / file) for file, keys in record["files"].items() for key in keys]
-    (_read_slices if record["portable"] else _read_as_held)(backend, located, record)
+    if record["portable"]:
+        _read_portable(backend, located, record)
+    else:
+        _read_per_rank(backend, located, record)
 
 
-def _slices(states: list[tuple[FlatParam, dict[str, Any]]], shard_bytes: int) -> Iterator[tuple[str, Tensor]]:
+def _portable_tensors(states: list[tuple[FlatParam, dict[str, Any]]], shard_bytes: int) -> Iterator[tuple[str, Tensor]]:
     for flat_param, state in states:
         for key, value in state.items():
             if _is_scalar(key, value, flat_param):
@@ -96,20 +97,23 @@ def _own_keys(held: dict[str, Tensor], world: World) -> list[str]:
         sizes |= theirs
         for key in theirs:
             holders[key].append(rank)
-    loads, own = [0] * world.size, []
+    bytes_of_rank, own = [0] * world.size, []
     for key, ranks in holders.items():
-        writer = min(ranks, key=loads.__getitem__)
-        loads[writer] += sizes[key]
-        own += [key] * (writer == world.rank)
+        writer = min(ranks, key=bytes_of_rank.__getitem__)
+        bytes_of_rank[writer] += sizes[key]
+        if writer == world.rank:
+            own.append(key)
     return own
 
 
-def _read_slices(backend: Backend, located: list[tuple[str, Path]], record: dict[str, Any]) -> None:
-    stored: dict[str, dict[str, list[_Slice]]] = defaultdict(lambda: defaultdict(list))
+def _read_portable(backend: Backend, located: list[tuple[str, Path]], record: dict[str, Any]) -> None:
+    stored: dict[str, dict[str, list[_StoredSlice]]] = defaultdict(lambda: defaultdict(list))
     for key, path in located:
         name, state_key, bounds = key.rsplit("/", 2)
         start, end, *columns = map(int, bounds.replace("@", ":").split(":"))
-        stored[name][state_key].append(_Slice(start, end, (columns[0], columns[1]) if columns else None, key, path))
+        stored[name][state_key].append(
+            _StoredSlice(start, end, (columns[0], columns[1]) if columns else None, key, path)
+        )
     for flat_param in backend.flat_params():
         state = backend.optimizer.state[flat_param.parameter]
         for param_range in flat_param.ranges:
@@ -126,10 +130,10 @@ def _read_slices(backend: Backend, located: list[tuple[str, Path]], record: dict
                     )
 
 
-def _fill(values: Tensor, param_range: ParamRange, slices: list[_Slice], shape: torch.Size) -> bool:
-    """Returns whether the slices had all the values."""
+def _fill(values: Tensor, param_range: ParamRange, slices: list[_StoredSlice], shape: torch.Size) -> bool:
+    """Copy the stored slices into `values`. Returns whether they covered all of it."""
     if not (alike := [each for each in slices if each.columns == param_range.columns]):
-        # The matrix was cut in another way, so it is put together first.
+        # The matrix was sharded along another dimension or over other ranks, so it is assembled first.
         unsharded = torch.empty(shape)
         for each in slices:
             write_slice(unsharded, each.start, read_tensor(each.path, each.key), each.columns)
@@ -146,20 +150,20 @@ def _fill(values: Tensor, param_range: ParamRange, slices: list[_Slice], shape: 
     return filled == param_range.size
 
 
-def _as_held(states: list[tuple[FlatParam, dict[str, Any]]], rank: int) -> Iterator[tuple[str, Tensor]]:
+def _per_rank_tensors(states: list[tuple[FlatParam, dict[str, Any]]], rank: int) -> Iterator[tuple[str, Tensor]]:
     for number, (flat_param, state) in enumerate(states):
         for key, value in state.items():
             if not _is_scalar(key, value, flat_param):
-                # Units may share one small table, and a file cannot hold the same memory twice.
+                # Parameters may share one small table, and a file cannot hold the same memory twice.
                 yield f"{rank}/{number}/{key}", value.clone() if value.numel() <= 256 else value
 
 
-def _read_as_held(backend: Backend, located: list[tuple[str, Path]], record: dict[str, Any]) -> None:
+def _read_per_rank(backend: Backend, located: list[tuple[str, Path]], record: dict[str, Any]) -> None:
     rank, flat_params = backend.world.rank, backend.flat_params()
     if record["units"][rank] != _flat_param_sizes(backend):
         raise UsageError(
-            f"the state of {record['class']} cannot be laid out anew, and this run groups the parameters otherwise "
-            "than the checkpoint's did. Resume with its DeepSpeed config and its --pipeline_layers."
+            f"the state of {record['class']} cannot be resharded, and this run groups the parameters differently "
+            "from the checkpoint's. Resume with its DeepSpeed config and its --pipeline_layers."
         )
     for number, flat_param in enumerate(flat_params):
         backend.optimizer.state[flat_param.parameter].update(
@@ -187,7 +191,7 @@ def _is_portable(flat_param: FlatParam, state: dict[str, Any]) -> bool:
 
 
 def _is_scalar(key: str, value: Any, flat_param: FlatParam) -> bool:
-    """A count or the like, as opposed to a moment. A parameter can itself be one number, and so its moments."""
+    """Whether it is a count or the like, not elementwise state. A scalar parameter's state has no dimensions either."""
     return not isinstance(value, Tensor) or (value.ndim == 0 and (flat_param.parameter.ndim > 0 or key == "step"))
 
 

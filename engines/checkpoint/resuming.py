@@ -1,4 +1,4 @@
-"""Finds the checkpoint to resume from, checks that it is of this run, and restores it."""
+"""Finds the checkpoint to resume from, verifies it, and restores it."""
 
 import logging
 from collections.abc import Callable, Iterable, Iterator
@@ -22,14 +22,14 @@ class Checkpoint:
     manifest: Manifest
 
     def restore(self, backend: Backend, *, with_optimizer: bool) -> None:
-        """It calls no collective."""
+        """Load this rank's weights, and its optimizer state if asked to. It calls no collective."""
         backend.load(backend.checkpoint_format.read(self.path))
         if with_optimizer:
             assert self.manifest.optimizer is not None
             optimizer_state.read(backend, self.path, self.manifest.optimizer)
 
     def optimizer_mismatch(self, optimizer_class: str, layout: str) -> str | None:
-        """Why this run cannot take the checkpoint's optimizer state, if it cannot."""
+        """Why this run cannot load the checkpoint's optimizer state; None if it can."""
         saved = self.manifest.optimizer
         if saved is None:
             return "it holds weights only (--save_only_model)"
@@ -37,7 +37,7 @@ class Checkpoint:
             return f"its optimizer was {saved['class']} and is now {optimizer_class}"
         if not saved["portable"] and self.manifest.layout != layout:
             return (
-                f"the state of {saved['class']} cannot be laid out anew, so it resumes only on the layout that saved "
+                f"the state of {saved['class']} cannot be resharded, so it resumes only on the layout that saved "
                 f"it, {self.manifest.layout}, and not on {layout}"
             )
         return None
@@ -132,7 +132,7 @@ class Restorer:
 
 
 def newest_with_optimizer(run: RunFolder) -> Path | None:
-    """Where `auto` is to be expected to resume. It verifies no file, and calls no collective."""
+    """The checkpoint that `auto` will probably resume. It verifies no file, and calls no collective."""
     for path in map(run.checkpoint, reversed(run.checkpoint_steps())):
         with suppress(UsageError):
             if Manifest.read(path).optimizer:
@@ -141,7 +141,7 @@ def newest_with_optimizer(run: RunFolder) -> Path | None:
 
 
 def valid_checkpoints(run: RunFolder) -> Iterator[Checkpoint]:
-    """Collective. The newest first; it is an error if there are some, and none is sound."""
+    """Collective. The verified checkpoints, newest first. Raises if there are some, and all are damaged."""
     errors: list[DamagedCheckpoint] = []
     found = None
     for step in reversed(run.world.gather(run.checkpoint_steps())[0]):

@@ -1,4 +1,4 @@
-"""Saves checkpoints and the final model, each whole or not at all, and removes the checkpoints that are superseded."""
+"""Saves checkpoints and the final model atomically, and removes the checkpoints that are superseded."""
 
 import logging
 import shutil
@@ -36,7 +36,7 @@ class Saver:
         return replace(self.writer, format=self.writer.handle.format)
 
     def checkpoint_bytes(self) -> int:
-        """An estimate, for Adam: a master weight and two moments for each value that trains."""
+        """An estimate, for Adam: an fp32 master weight and two fp32 values of state for each value that trains."""
         backend = self.writer.backend
         trains = {name for name, parameter in backend.parameters.items() if parameter.requires_grad}
         names = self.writer.format.names
@@ -53,7 +53,7 @@ class Saver:
                     logger.warning(message, self.run.path, free / 1e9, needed / 1e9)
 
     def checkpoint(self, state: TrainState, *, is_temporary: bool, with_optimizer: bool) -> Path:
-        """Collective. Write to a scratch folder, force it to the disk, rename it; only then remove older ones."""
+        """Collective. Write to a scratch folder, sync it, and rename it; only then remove older checkpoints."""
         world, target = self.run.world, self.run.checkpoint(state.step)
         half = self.remote_side.save(state.step, with_optimizer=with_optimizer)
         with self._staging(target.name) as scratch:
@@ -84,7 +84,7 @@ class Saver:
         return target
 
     def final_model(self) -> FileRecords:
-        """Collective. The file that a loader opens first is moved in last, so no loader meets a part of the model."""
+        """Collective. The file that a loader opens first is moved in last, so no loader sees a partial model."""
         stem = self.writer.handle.format.stem
         entries = (f"{stem}.safetensors", f"{stem}.safetensors.index.json")
         with self._staging("model") as scratch:
@@ -103,7 +103,7 @@ class Saver:
         return files
 
     def _sync_and_describe(self, scratch: Path, paths: list[Path], target: Path) -> FileRecords:
-        """Collective. Each rank names the files that it wrote, and gets the records of everyone's."""
+        """Collective. Each rank syncs the files that it wrote. Returns the sizes and checksums of all ranks' files."""
         world = self.run.world
         with world.together(), atomic.writing(str(target)):
             for path in [*paths, *{path.parent for path in paths}]:
@@ -131,13 +131,13 @@ class Saver:
         good = {step for step, record in records.items() if not record.progress["skipped_in_a_row"]}
         newest = [max(kind, default=None) for kind in (resumable, good, resumable & good)]
         others = [step for step in steps if step not in (state.step, state.best_step, *newest)]
-        doomed = [step for step in others if step in records and records[step].is_temporary]
-        lasting = [step for step in others if step not in doomed]
+        removed = [step for step in others if step in records and records[step].is_temporary]
+        permanent = [step for step in others if step not in removed]
         if self.settings.save_total_limit is not None:
-            doomed += lasting[: max(len(steps) - len(doomed) - self.settings.save_total_limit, 0)]
-        for step in doomed:
+            removed += permanent[: max(len(steps) - len(removed) - self.settings.save_total_limit, 0)]
+        for step in removed:
             atomic.remove_folder(self.run.checkpoint(step))
-        self.remote_side.forget(doomed)
+        self.remote_side.forget(removed)
 
 
 def _manifest_of(folder: Path) -> Manifest | None:

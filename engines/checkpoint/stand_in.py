@@ -1,4 +1,4 @@
-"""A checkpoint of a whole model stands in for the run's base model, once that model's folder is gone."""
+"""A checkpoint of a complete model stands in for the run's base model, once that model's folder is gone."""
 
 import logging
 from collections.abc import Iterator
@@ -19,9 +19,9 @@ logger = logging.getLogger(__name__)
 
 
 def find(name: str, settings: Settings) -> Path | None:
-    """The checkpoint to name in the place of the model `name`; None if that is there, or was not the run's base.
+    """The checkpoint to load in the place of the model `name`; None if that exists, or was not the run's base.
 
-    A job reads its config before its ranks have met, so this is no collective.
+    A job reads its config before its ranks have connected, so this calls no collective.
     """
     folder = Path(name)
     has_weights = any(folder.glob("*model*.safetensors")) or any(folder.glob("*model*.bin"))
@@ -38,7 +38,7 @@ def find(name: str, settings: Settings) -> Path | None:
 
 
 def manifest_of(name: str | None, settings: Settings) -> Manifest | None:
-    """If the model `name` is one of the checkpoints that the run may resume, the manifest, which has its real base."""
+    """If `name` is a checkpoint that the run may resume, its manifest, which records the real base model."""
     return next((saved for path, saved in _full_model_checkpoints(settings) if str(path.resolve()) == name), None)
 
 
@@ -58,7 +58,7 @@ def _full_model_checkpoints(settings: Settings) -> Iterator[tuple[Path, Manifest
 
 
 def _resumable(settings: Settings) -> list[Path]:
-    """The newest first."""
+    """The checkpoints that the run may resume, newest first."""
     if settings.resume_from_checkpoint != "auto":
         return [Path(settings.resume_from_checkpoint)] if settings.resume_from_checkpoint else []
     run = RunFolder(Path(settings.output_dir or ""), World(torch.device("cpu")))

@@ -1,4 +1,4 @@
-"""All that the loop remembers. A checkpoint stores it as JSON, and a resume needs nothing else."""
+"""The training loop's state, which a checkpoint stores as JSON, and the rule that picks the best model."""
 
 import dataclasses
 import math
@@ -15,6 +15,8 @@ _LOWER_IS_BETTER = ("loss", "perplexity", "mse", "mae", "error")
 
 @dataclass
 class TrainState:
+    """The names of the fields are keys in checkpoint.json."""
+
     total_steps: int
     step: int = 0
     learning_rate: float = 0.0
@@ -76,8 +78,8 @@ class BestModelRule:
         if self.metric not in numbers:
             raise MetricsFailed(f"--metric_for_best_model: there is no {self.metric}, only {', '.join(numbers)}.")
 
-    def judge(self, state: TrainState) -> None:
-        """Take the evaluation that was just made into account."""
+    def update(self, state: TrainState) -> None:
+        """Update the best step and the early-stopping count from the evaluation that was just made."""
         value = state.evaluation[self.metric]
         if value is None:
             gain = -math.inf

@@ -1,4 +1,4 @@
-"""Writes a model folder that its own library loads, with the files shared out among the ranks."""
+"""Writes a model folder that the model's own library loads. The ranks write its shards in parallel."""
 
 import math
 from collections.abc import Callable, Iterable
@@ -30,7 +30,10 @@ class ModelWriter:
         A checkpoint holds the fp32 master weights; the final model has the dtype that the model came in.
         """
         world, folder_format = self.backend.world, self.format
-        dtype_of = self.handle.dtype_of if is_final else lambda name: torch.float32
+
+        def dtype_of(name: str) -> torch.dtype:
+            return self.handle.dtype_of(name) if is_final else torch.float32
+
         sizes = (
             (group, sum(4 * self.backend.shapes[name].numel() for name in group)) for group in folder_format.groups()
         )
@@ -43,19 +46,19 @@ class ModelWriter:
         self.backend.sync_buffers()
         gatherer = self.backend.gatherer(folder_format.names)
         written: dict[str, tuple[str, int]] = {}
-        for turn in range(math.ceil(len(names_by_file) / world.size)):
-            first = turn * world.size
+        for round_number in range(math.ceil(len(names_by_file) / world.size)):
+            first = round_number * world.size
             tensors = gatherer.to_each(names_by_file[first : first + world.size])
             with world.together(), atomic.writing(str(folder)):
                 if tensors:
                     written |= self._write_shard(folder / files[first + world.rank], tensors, dtype_of)
             trim_heap()
-        everyones = {key: entry for entries in world.gather(written) for key, entry in entries.items()}
+        entries_by_key = {key: entry for entries in world.gather(written) for key, entry in entries.items()}
         mine = sorted({folder / file for file, _ in written.values()})
         with world.together(), atomic.writing(str(folder)):
             if world.is_main:
                 if len(files) > 1:
-                    _write_index(folder / f"{folder_format.stem}.safetensors.index.json", everyones)
+                    _write_index(folder / f"{folder_format.stem}.safetensors.index.json", entries_by_key)
                 self.write_other_files(folder, self.handle.dtype if is_final else torch.float32)
                 mine += [path for path in folder.rglob("*") if path.is_file() and path.name not in files]
         return mine
@@ -84,7 +87,7 @@ class ModelWriter:
 
 
 def write_in_turn(folder: Path, stem: str, groups: Iterable[dict[str, torch.Tensor]], shard_bytes: int | None) -> None:
-    """One process writes tensors as they come, and so holds only a shard of them. With no size, one file has all."""
+    """Write tensors from one process as they come, holding one shard at a time. With no size, write one file."""
     written: list[dict[str, int]] = []
     shard: dict[str, torch.Tensor] = {}
 

@@ -25,9 +25,9 @@ _OPTIMIZER = ("optim", "optimizer")
 _SCHEDULE = ("lr_scheduler_type", "schedule")
 _BATCH = ("global_batch_size", "per_device_train_batch_size", "gradient_accumulation_steps")
 _LENGTH = ("max_steps", "num_train_epochs")
-_OF_THE_SCHEDULE = ("learning_rate", "warmup_steps", "warmup_ratio", "warmup_lr_init", "min_lr", *_SCHEDULE)
+_SCHEDULE_SETTINGS = ("learning_rate", "warmup_steps", "warmup_ratio", "warmup_lr_init", "min_lr", *_SCHEDULE)
 
-_NAMES = {
+_ALLOWED_BY = {
     DATA: _DATA,
     DATA_SIZE: _DATA,
     "the classes": _DATA,
@@ -45,7 +45,7 @@ _NAMES = {
     "the adapter's use_rslora": ("use_rslora", *_MODEL),
     "the frozen weights' bits": ("load_in_4bit", "load_in_8bit", *_MODEL),
 }
-"""What allows a change in an identity's key. Any other key is a flag's name, or else describes the model."""
+"""The names that allow a change in each key of an identity. Any other key is a flag's name, or describes the model."""
 
 
 class Change(NamedTuple):
@@ -72,15 +72,16 @@ def between(recorded: Mapping[str, Any], current: Mapping[str, Any]) -> dict[str
 
 
 def of_learning_rate(was: float, now: float) -> Change:
-    """The schedule gives another learning rate for the checkpoint's step. A run's length and size move it too."""
-    names = ("schedule", *_OF_THE_SCHEDULE, *_LENGTH, *_BATCH, *_DATA, "dataloader_drop_last")
+    """The schedule gives another learning rate for the checkpoint's step, as a new length or batch size may cause."""
+    names = ("schedule", *_SCHEDULE_SETTINGS, *_LENGTH, *_BATCH, *_DATA, "dataloader_drop_last")
     return Change(f"the learning rate of that step was {was} and is now {now}", names)
 
 
 def check_names(settings: Settings, identity: Iterable[str]) -> None:
+    """Refuse a name in `resume_with_changes` that no resume compares."""
     if isinstance(settings.resume_with_changes, bool):
         return
-    known = {name for key in (*identity, *_NAMES) for name in _names_of(key)}
+    known = {name for key in (*identity, *_ALLOWED_BY) for name in _names_of(key)}
     for name in settings.resume_with_changes:
         if name not in known:
             advised = sorted({_names_of(key)[0] for key in identity})
@@ -102,13 +103,13 @@ def refuse_unless_allowed(settings: Settings, path: Path, changes: Sequence[Chan
 
 
 def accept(settings: Settings, path: Path, changes: Sequence[Change], consequence: str = "") -> None:
-    """Warn of the changes, if they are allowed."""
+    """Warn of the changes if they are allowed, and raise if they are not."""
     refuse_unless_allowed(settings, path, changes, consequence)
     logger.warning("Resuming%s although %s.", consequence, _listed(changes))
 
 
 def _names_of(key: str) -> tuple[str, ...]:
-    return _NAMES.get(key, (key,) if key.isidentifier() else _MODEL)
+    return _ALLOWED_BY.get(key, (key,) if key.isidentifier() else _MODEL)
 
 
 def _listed(changes: Iterable[Change]) -> str:

@@ -1,4 +1,4 @@
-"""A first look at the run that is about to be resumed, so that its model is built as it was then."""
+"""Reads the run that is about to be resumed before the model is built, so that it is built as it was then."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -41,5 +41,5 @@ def _folder_and_identity(run: RunFolder, wanted: str) -> tuple[str, dict[str, An
 
 
 def _has_its_adapter_records(folder: Path, files: FileRecords) -> bool:
-    """A resume takes an adapter's targets from them."""
+    """Whether the files from which a resume takes an adapter's targets are intact."""
     return not errors_in(folder, {name: files[name] for name in (CONFIG_FILE, BASE_FILE) if name in files})

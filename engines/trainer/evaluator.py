@@ -1,4 +1,4 @@
-"""Scores every example exactly once, with the same result on any number of ranks."""
+"""Evaluates every example exactly once, with the same result on any number of ranks."""
 
 import math
 from collections.abc import Callable, Iterable, Mapping
@@ -30,7 +30,7 @@ class Evaluator:
     objective: Objective
 
     def run(self, loaders: Mapping[str, Loader], between_steps: Callable[[], object] = lambda: None) -> dict[str, Any]:
-        """Collective. Each feed's figures are prefixed with its name. `between_steps` may raise to end it early."""
+        """Collective. Each loader's metrics are prefixed with its name. `between_steps` may raise to end it early."""
         self.backend.sync_buffers()
         self.backend.model.eval()
         return {
@@ -48,7 +48,7 @@ class Evaluator:
         totals, predictions, outputs = self._infer(loader, between_steps)
         loss_sum, count, _, samples = self.backend.world.sum(totals.read())
         loss = loss_sum / count if count else math.nan
-        metrics = self.objective.metrics(loss, predictions) | self._callers_metrics(outputs)
+        metrics = self.objective.metrics(loss, predictions) | self._custom_metrics(outputs)
         return {"loss": loss, **metrics, "samples": int(samples)}
 
     def _infer(
@@ -73,12 +73,12 @@ class Evaluator:
                         predictions.append(output.predictions[: len(micro.examples)])
                     outputs.update(zip(micro.examples, output.outputs, strict=False))
                 if number == 0 and self.objective.custom_metrics is not None:
-                    _check_room(outputs, loader.sampler.size, world)
+                    _check_host_memory(outputs, loader.sampler.size, world)
                 between_steps()
         return totals, _in_order(predictions, examples, world), outputs
 
-    def _callers_metrics(self, outputs: Mapping[int, tuple[Tensor, Tensor]]) -> dict[str, Any]:
-        """Collective. Every rank calls the function, which may call a collective, and all take rank 0's values."""
+    def _custom_metrics(self, outputs: Mapping[int, tuple[Tensor, Tensor]]) -> dict[str, Any]:
+        """Collective. Every rank calls `compute_metrics`, which may call a collective, and all take rank 0's values."""
         metrics, world = self.objective.custom_metrics, self.backend.world
         if metrics is None:
             return {}
@@ -117,15 +117,18 @@ class Totals:
 
 
 def _in_order(predictions: list[Tensor], examples: list[int], world: World) -> Tensor | None:
-    """Collective. Of the ranks that share a model, only one has predictions; the others learn their form from it."""
-    forms = world.gather([predictions[0].shape[1:], str(predictions[0].dtype)] if predictions else None)
-    if not any(forms):
+    """Collective. All ranks' predictions, in the dataset's order.
+
+    Only one rank of a replica has predictions; the others learn their shape and dtype from it.
+    """
+    formats = world.gather([predictions[0].shape[1:], str(predictions[0].dtype)] if predictions else None)
+    if not any(formats):
         return None
-    shape, dtype = next(filter(None, forms))
+    shape, dtype = next(filter(None, formats))
     rows = torch.cat(predictions) if predictions else torch.empty(0, dtype=getattr(torch, dtype.removeprefix("torch.")))
-    places = torch.cat(world.gather_vectors(torch.tensor(examples, dtype=torch.int64)))
-    everyones = torch.cat(world.gather_vectors(rows.cpu().flatten())).view(-1, *shape)
-    return everyones[places.argsort()]
+    indices = torch.cat(world.gather_vectors(torch.tensor(examples, dtype=torch.int64)))
+    gathered = torch.cat(world.gather_vectors(rows.cpu().flatten())).view(-1, *shape)
+    return gathered[indices.argsort()]
 
 
 def _gathered(rows: Mapping[int, Tensor], world: World) -> Tensor:
@@ -137,8 +140,8 @@ def _gathered(rows: Mapping[int, Tensor], world: World) -> Tensor:
     return table
 
 
-def _check_room(first: Mapping[int, tuple[Tensor, Tensor]], examples: int, world: World) -> None:
-    """Collective. A language model's logits take gigabytes for each few thousand tokens."""
+def _check_host_memory(first: Mapping[int, tuple[Tensor, Tensor]], examples: int, world: World) -> None:
+    """Collective. Fail early if the logits will not fit: a language model's take gigabytes for a few examples."""
     largest = max(world.gather(max((logits.nbytes for logits, _ in first.values()), default=0)))
     needed = largest * examples * _COPIES_OF_OUTPUTS
     if any(world.gather(needed > memory_info(torch.device("cpu")).total)):

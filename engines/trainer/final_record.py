@@ -29,7 +29,7 @@ class FinalRecord:
     model_files: FileRecords | None = None
     """None until the final model is written."""
     results: dict[str, Any] | None = None
-    """A copy of all_results.json, once the test sets are scored."""
+    """A copy of all_results.json, once the test sets are evaluated."""
 
     @classmethod
     def in_status(cls, status: Mapping[str, Any]) -> Self | None:
@@ -49,7 +49,7 @@ class FinalRecord:
 
 
 def find_damage(run: RunFolder, final_record: FinalRecord | None, stem: str) -> dict[str, str]:
-    """Collective. What is wrong with each file that only a checkpoint can give back. `stem` is that of the weights."""
+    """Collective. The errors, by file name, that only a checkpoint can repair. `stem` is that of the weights' files."""
     if final_record is None:
         with run.world.together():
             errors = _visible_damage(run, stem) if run.world.is_main else {}
@@ -61,7 +61,7 @@ def find_damage(run: RunFolder, final_record: FinalRecord | None, stem: str) -> 
 
 
 def check_final_weights(folder: Path, status: Mapping[str, Any]) -> None:
-    """For whoever takes a run's final model, if its `status` has checksums."""
+    """Raise if a run's final weights differ from the checksums in its `status`, if that has any."""
     final_record = FinalRecord.in_status(status)
     if final_record is None or final_record.model_files is None:
         return
@@ -79,13 +79,13 @@ def restore_records(run: RunFolder, final_record: FinalRecord | None) -> None:
     with run.on_main():
         if not run.world.is_main:
             return
-        results, answers, report = (run.path / name for name in (RESULTS_FILE, COMPLETIONS_FILE, REPORT_FILE))
+        results, completions, report = (run.path / name for name in (RESULTS_FILE, COMPLETIONS_FILE, REPORT_FILE))
         if final_record is not None and _json_object(results) != final_record.results:
             logger.warning("%s is missing or damaged, so it is written again.", results)
             run.set_aside([results])
             atomic.write_json(results, final_record.results)
-        if _json_object(answers) is None:
-            run.set_aside([answers])
+        if _json_object(completions) is None:
+            run.set_aside([completions])
         if not page.is_intact(report):
             logger.warning("%s is missing or damaged, so it is written again.", report)
             page.leave_report(run)
@@ -98,7 +98,7 @@ def _files_that_hide_shards(folder: Path, files: FileRecords) -> dict[str, str]:
 
 
 def _visible_damage(run: RunFolder, stem: str) -> dict[str, str]:
-    """With no checksums, only a file that is missing or cut short gives itself away."""
+    """With no checksums, only a missing or truncated file can be detected."""
     errors = {}
     weights = f"{stem}.safetensors"
     try:

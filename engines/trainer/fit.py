@@ -1,9 +1,9 @@
-"""One run from end to end: claim the folder, plan, load, loop, and leave the final model."""
+"""One run from start to end: lock the output folder, set up, load, train, and write the final model."""
 
 import logging
 import signal
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -83,6 +83,8 @@ def fit(
 
 
 class _Run:
+    """Trains from a resume point, and writes all that the run leaves in its folder."""
+
     def __init__(self, resume_point: ResumePoint, run: RunFolder, interrupts: Interrupts) -> None:
         self._resume_point, self._run, self._interrupts = resume_point, run, interrupts
         self._setup, self._state, self._world = resume_point.setup, resume_point.state, run.world
@@ -164,7 +166,7 @@ class _Run:
         )
 
     def _finish(self, loop: Loop) -> dict[str, Any]:
-        """Write the final model and the results. What an earlier start has made of them is kept."""
+        """Write the final model and the results, unless an earlier process of this run has done so."""
         state = self._state
         if self._final_record is None:
             if state.step < state.total_steps:
@@ -187,17 +189,17 @@ class _Run:
     def _results(self, loop: Loop) -> dict[str, Any]:
         state, setup = self._state, self._setup
         evaluator = Evaluator(loop.backend, setup.task.objective)
-        scores = state.evaluation
+        evaluation = state.evaluation
         if state.step_of_final_model(self._settings) != state.step:
-            scores = evaluator.run(setup.eval_loaders, loop.stop_if_signalled)
-        scores = scores | evaluator.run(setup.test_loaders, loop.stop_if_signalled)
-        metrics = training_metrics(state, self._resume_point.sampler, loop.backend) | scores
+            evaluation = evaluator.run(setup.eval_loaders, loop.stop_if_signalled)
+        evaluation = evaluation | evaluator.run(setup.test_loaders, loop.stop_if_signalled)
+        metrics = training_metrics(state, self._resume_point.sampler, loop.backend) | evaluation
         if state.best_step is not None:
             metrics |= {"best_step": state.best_step, "best_metric": state.best_metric}
         return metrics
 
     def _load_best(self, backend: Backend) -> Path | None:
-        """Returns the checkpoint, unless it is damaged."""
+        """Load the best checkpoint's weights. Returns its path, or None if it is damaged."""
         state = self._state
         assert state.best_step is not None
         try:
@@ -235,7 +237,7 @@ class _Run:
 
     @contextmanager
     def _keeping_status(self) -> Iterator[None]:
-        """However the run ends, its folder says so, and has a report."""
+        """However the run ends, write its status and its report."""
         fixed = {
             "branched_from": self._resume_point.branch_point(self._run),
             **self._setup.strategy.remote_side.status(),
@@ -253,12 +255,12 @@ class _Run:
             leave_report(self._run)
 
     def _where_to_resume(self) -> tuple[Path, Path | None]:
-        run, resume_point = self._run, self._resume_point.checkpoint
-        return run.path, resuming.newest_with_optimizer(run) or (resume_point.path if resume_point else None)
+        run, checkpoint = self._run, self._resume_point.checkpoint
+        return run.path, resuming.newest_with_optimizer(run) or (checkpoint.path if checkpoint else None)
 
     @contextmanager
     def _metrics_logger(self) -> Iterator[MetricsLogger]:
-        """The run's history, cut back to where it starts."""
+        """Opens the run's history, truncated to the step at which this process starts."""
         setup, step = self._setup, self._state.step
         self._resume_point.rewind(self._run)
         with Trackers(self._run, self._settings, setup.identity(self._resume_point.sampler)) as trackers:
@@ -269,6 +271,8 @@ class _Run:
 
     @contextmanager
     def _display(self) -> Iterator[list[Callback]]:
-        with ExitStack() as stack:
-            shown = self._state.step, self._state.total_steps, self._settings.logging_steps
-            yield [stack.enter_context(closing(Display(*shown)))] if self._world.is_main else []
+        if not self._world.is_main:
+            yield []
+            return
+        with closing(Display(self._state.step, self._state.total_steps, self._settings.logging_steps)) as display:
+            yield [display]

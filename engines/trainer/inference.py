@@ -27,36 +27,17 @@ from engines.trainer import out_of_memory
 from engines.trainer.evaluator import Evaluator
 from engines.trainer.task import evaluation_loaders
 
-
-@contextmanager
-def predictor(model: Any, example: Any, settings: Settings, world: World) -> Iterator[Callable[[Any], Tensor]]:
-    """Collective. Load the model once, for datasets of examples like this one, whose labels are not looked at.
-
-    Each call gives every rank a row of logits for each example of a dataset, in its order.
-    """
-    objective = Prediction(as_data([example], "the data"))
-    with loaded(model, settings, world, lambda _: objective) as (evaluator, loaders):
-
-        def logits(dataset: Any) -> Tensor:
-            (loader,) = loaders({"": as_data(dataset, "the data")}).values()
-            rows = evaluator.predictions(loader)
-            assert rows is not None
-            return rows
-
-        yield logits
+ObjectiveFactory = Callable[[nn.Module], Objective]
+"""Chooses the objective once the model is known."""
 
 
 def score(
-    model: Any,
-    sets: Mapping[str, Data],
-    settings: Settings,
-    world: World,
-    objective_for: Callable[[nn.Module], Objective],
+    model: Any, sets: Mapping[str, Data], settings: Settings, world: World, objective_for: ObjectiveFactory
 ) -> dict[str, Any]:
-    """Collective. Each set's figures are prefixed with its name."""
+    """Collective. Evaluate the model on each set. A set's metrics are prefixed with its name."""
     has_collator = any(data.collate_fn for data in sets.values())
-    with loaded(model, settings, world, objective_for, has_collator=has_collator) as (evaluator, loaders):
-        return evaluator.run(loaders(sets))
+    with _loaded(model, settings, world, objective_for, has_collator=has_collator) as (evaluator, make_loaders):
+        return evaluator.run(make_loaders(sets))
 
 
 def score_and_save(
@@ -64,7 +45,7 @@ def score_and_save(
     sets: Mapping[str, Data],
     settings: Settings,
     world: World,
-    objective_for: Callable[[nn.Module], Objective],
+    objective_for: ObjectiveFactory,
     *,
     model_name: str | None,
 ) -> tuple[dict[str, Any], Path]:
@@ -85,15 +66,34 @@ def score_and_save(
 
 
 @contextmanager
-def loaded(
+def predictor(model: Any, example: Any, settings: Settings, world: World) -> Iterator[Callable[[Any], Tensor]]:
+    """Collective. Load the model once, and yield a function from a dataset to its logits.
+
+    The datasets' examples must be like `example`; their labels are ignored. Every rank gets a row of logits for each
+    example, in the dataset's order.
+    """
+    objective = Prediction(as_data([example], "the data"))
+    with _loaded(model, settings, world, lambda _: objective) as (evaluator, make_loaders):
+
+        def logits(dataset: Any) -> Tensor:
+            (loader,) = make_loaders({"": as_data(dataset, "the data")}).values()
+            rows = evaluator.predictions(loader)
+            assert rows is not None
+            return rows
+
+        yield logits
+
+
+@contextmanager
+def _loaded(
     model: Any,
     settings: Settings,
     world: World,
-    objective_for: Callable[[nn.Module], Objective],
+    objective_for: ObjectiveFactory,
     *,
     has_collator: bool = False,
 ) -> Iterator[tuple[Evaluator, Callable[[Mapping[str, Data]], dict[str, Loader]]]]:
-    """Collective. The model laid out on the ranks, and a way to make the feeds of any number of sets for it."""
+    """Collective. Load the model on the ranks. Yields its evaluator, and a function that makes loaders for it."""
     with (
         lost_ranks.explained(),
         sharing_cores(world),

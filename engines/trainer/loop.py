@@ -59,30 +59,30 @@ class Loop:
 
     def __post_init__(self) -> None:
         self._first_step, self._sampler = self.state.step, self.sizer.loader.sampler
-        self._has_put_off_a_save = False
+        self._has_deferred_save = False
 
     def run(self) -> None:
         """Collective. Train to the end, or raise `TrainingStopped` after saving."""
         self.interrupts.start(self.saver.checkpoint_bytes())
         with (
             closing(Prefetcher(self.sizer.loader, self.state, self.backend.mesh)) as steps,
-            self._saving_on_damage(),
+            self._saving_on_data_error(),
         ):
-            # A run that was stopped just before an evaluation, or during one, makes it up first.
+            # A run that was stopped just before an evaluation, or during one, evaluates first.
             self._evaluate_and_save()
             while not self.state.is_done:
-                record, pace = self._train(steps)
-                may_be_due = self._report(record, pace)
-                # Before a save, so that the checkpoint has the size of the steps that follow it.
-                if self.sizer.after_step(self.state, steps.most_tokens, pace.peak_memory_bytes):
+                record, stats = self._train_step(steps)
+                may_be_due = self._report(record, stats)
+                # Before a save, so that the checkpoint records the micro-batch size of the steps that follow.
+                if self.sizer.after_step(self.state, steps.max_tokens, stats.peak_memory_bytes):
                     steps.restart(self.sizer.loader, self.state)
                 if may_be_due:
                     self._evaluate_and_save()
         self.profiler.finish()
 
     @contextmanager
-    def _saving_on_damage(self) -> Iterator[None]:
-        """Examples are read between steps, and all ranks hear of an error there, so they can still save together."""
+    def _saving_on_data_error(self) -> Iterator[None]:
+        """Save before a data error ends the run. Examples are read between steps, where all ranks learn of it."""
         try:
             yield
         except DamagedData:
@@ -91,9 +91,9 @@ class Loop:
             raise
 
     def stop_if_signalled(self) -> None:
-        """Collective, during what follows the last step. Save and raise if a signal has come.
+        """Collective, after the last step. If a signal has arrived, save and raise `TrainingStopped`.
 
-        The deadline is not heeded: that work starts anew in each job, which would be requeued for ever.
+        The deadline is ignored: this work starts anew in each job, which would be requeued for ever.
         """
         if number := self.interrupts.poll(check_deadline=False).stop_signal:
             if self.resumable is None:
@@ -101,7 +101,8 @@ class Loop:
             message = f"The run was stopped by {signal.Signals(number).name} after its last step, before it finished."
             raise TrainingStopped(message, number, self.run_folder.path, self.resumable)
 
-    def _train(self, steps: Prefetcher) -> tuple[dict[str, Any], StepStats]:
+    def _train_step(self, steps: Prefetcher) -> tuple[dict[str, Any], StepStats]:
+        """Run one optimizer step. Returns its line of metrics.jsonl, and its time and memory."""
         state, backend, world, timeline = self.state, self.backend, self.backend.world, self.backend.timeline
         with self.profiler.step(state.step + 1, is_last=state.step + 1 == state.total_steps):
             started = time.perf_counter()
@@ -122,7 +123,7 @@ class Loop:
                 (loss_sum, count, tokens, examples), upcoming, peaks = sum_each(world, totals.read(), upcoming, peaks)
             steps.receive(upcoming)
             with timeline.span("compute", "update"):
-                # A caller's loss may count something else than the targets, which is known only now.
+                # A caller's loss may count something other than the targets, which is known only now.
                 norm = backend.update(scale * (count / targets if count else 1))
             seconds = time.perf_counter() - started
 
@@ -139,15 +140,15 @@ class Loop:
         record = finite(record) | {"tokens": int(tokens), **backend.traffic()} | self._update_loss_scale(loss, norm)
         return record, StepStats(seconds, int(examples), int(max(peaks)))
 
-    def _report(self, record: dict[str, Any], pace: StepStats) -> bool:
-        """Tell the journal and the callbacks. Returns whether any rank has cause to evaluate, save or stop."""
+    def _report(self, record: dict[str, Any], stats: StepStats) -> bool:
+        """Log the step and call the callbacks. Returns whether any rank has cause to evaluate, save or stop."""
         state, world, error = self.state, self.backend.world, DeferredError()
         with error.catching():
-            self.metrics_logger.step(record, pace, is_last=state.is_done)
+            self.metrics_logger.step(record, stats, is_last=state.is_done)
         # Also after a failed write: a callback may call a collective, in which the other ranks would wait.
         asks_to_finish = False
         with error.catching():
-            asks_to_finish = self._ask(lambda callback: callback.on_step(dict(record), self.backend.model))
+            asks_to_finish = self._call_callbacks(lambda callback: callback.on_step(dict(record), self.backend.model))
         is_interrupted = self.interrupts.is_pending()
         is_due = is_interrupted or self._evaluation_is_due() or self._regular_save_is_due()
         has_failed, asks_to_finish, is_due = map(bool, world.sum([error.has_occurred, asks_to_finish, is_due]))
@@ -163,53 +164,54 @@ class Loop:
         return is_due or asks_to_finish
 
     def _update_loss_scale(self, loss: float, norm: float) -> dict[str, Any]:
-        """Count a skipped step and move the loss scale. Returns what the step's record says of them."""
+        """Count a skipped step and adjust the loss scale. Returns the fields that this adds to the step's record."""
         state, scale = self.state, self.state.loss_scale
         is_skipped = not math.isfinite(norm)
         state.loss_scale = self.loss_scaling.after(scale, overflowed=is_skipped)
-        notes: dict[str, Any] = {"loss_scale": scale.value} if self.loss_scaling.is_dynamic else {}
+        fields: dict[str, Any] = {"loss_scale": scale.value} if self.loss_scaling.is_dynamic else {}
         if not is_skipped:
             state.loss_sum += loss
             state.skipped_in_a_row = 0
-            return notes
+            return fields
         state.skipped_steps += 1
         if math.isfinite(loss) and self.loss_scaling.can_fall(scale):
             logger.info("Step %d is skipped: its gradient overflowed at the loss scale %g.", state.step, scale.value)
         else:
             state.skipped_in_a_row += 1
             logger.warning("Step %d is skipped: its loss or gradient is not finite.", state.step)
-        return notes | {"skipped": True}
+        return fields | {"skipped": True}
 
     def _evaluate_and_save(self) -> None:
+        """Collective. Stop, evaluate and save, as far as each is due."""
         state, settings = self.state, self.settings
-        clock_says_save = self._handle_interrupts()
+        timed_save_is_due = self._handle_interrupts()
         if self._evaluation_is_due():
             metrics = self._evaluate()
             state.evaluation, state.evaluated_step = metrics, state.step
             if self.best_rule is not None:
-                self.best_rule.judge(state)
+                self.best_rule.update(state)
             epoch = round(self._sampler.epochs_at(state.position), 6)
             # Tables, such as a confusion matrix, are kept for all_results.json.
             numbers = {name: value for name, value in metrics.items() if not isinstance(value, dict | list | str)}
             record = {"step": state.step, "epoch": epoch, **numbers}
             self.metrics_logger.evaluation(record)
-            if self._call(lambda callback: callback.on_evaluate(dict(record), self.backend.model)):
+            if self._call_on_all_ranks(lambda callback: callback.on_evaluate(dict(record), self.backend.model)):
                 state.ended_early = True
         is_regular = self._regular_save_is_due()
         # The weights of a skipped step may have diverged, and `auto` would resume them. The next good step is saved.
         may_have_diverged = state.skipped_in_a_row > 0 and not state.is_done
-        self._has_put_off_a_save = may_have_diverged and is_regular and self.resumable is None
+        self._has_deferred_save = may_have_diverged and is_regular and self.resumable is None
         if may_have_diverged:
-            is_regular = clock_says_save = False
-        is_due = (is_regular or clock_says_save) and state.step > 0 and self.resumable is None
+            is_regular = timed_save_is_due = False
+        is_due = (is_regular or timed_save_is_due) and state.step > 0 and self.resumable is None
         is_best = state.best_step == state.step and not self.run_folder.checkpoint(state.step).exists()
         # The ranks may not yet see the same folders, so rank 0 decides.
         if self.backend.world.sum([(is_due or is_best) and self.backend.world.is_main])[0]:
-            self._save(is_temporary=not is_regular, with_optimizer=clock_says_save or not settings.save_only_model)
+            self._save(is_temporary=not is_regular, with_optimizer=timed_save_is_due or not settings.save_only_model)
             self._handle_interrupts()
 
     def _evaluate(self) -> dict[str, Any]:
-        """A mistake in the caller's metrics shows only now, and must not cost the steps so far."""
+        """An error in the caller's metrics shows only now, so the steps so far are saved before it is raised."""
         try:
             metrics = Evaluator(self.backend, self.objective).run(self.eval_loaders, self._handle_interrupts)
             if self.best_rule is not None:
@@ -225,36 +227,42 @@ class Loop:
         state, settings = self.state, self.settings
         if not self.eval_loaders or not state.step or state.evaluated_step == state.step:
             return False
-        every = None if settings.eval_strategy == "no" else settings.eval_steps
-        by_steps = every is not None and state.step % every == 0
-        return by_steps or (settings.eval_strategy == "epoch" and state.position.offset == 0) or state.is_done
+        if state.is_done or (settings.eval_strategy == "epoch" and state.position.offset == 0):
+            return True
+        if settings.eval_strategy == "no" or settings.eval_steps is None:
+            return False
+        return state.step % settings.eval_steps == 0
 
     def _regular_save_is_due(self) -> bool:
         state, settings = self.state, self.settings
-        if self._has_put_off_a_save:
+        if self._has_deferred_save:
             return True
         if settings.save_strategy == "epoch":
             return state.position.offset == 0 or state.is_done
-        every = 0 if settings.save_strategy == "no" else settings.save_steps
-        return every > 0 and (state.step % every == 0 or state.is_done)
+        if settings.save_strategy == "no" or settings.save_steps <= 0:
+            return False
+        return state.step % settings.save_steps == 0 or state.is_done
 
     def _handle_interrupts(self) -> bool:
-        """Save and raise if the run must stop. Otherwise, say whether the clock calls for a checkpoint."""
+        """Save and raise if the run must stop. Otherwise, return whether `save_minutes` calls for a checkpoint."""
         step, interrupts = self.state.step, self.interrupts
         # A job that stopped before its first step would be requeued for ever.
-        verdict = interrupts.poll(check_deadline=step > self._first_step)
-        if not verdict.stop_signal:
-            return verdict.save_is_due
+        decision = interrupts.poll(check_deadline=step > self._first_step)
+        if not decision.stop_signal:
+            return decision.save_is_due
         if step and self.resumable is None:
-            was_guessed = not interrupts.has_timed_a_save
+            was_estimated = not interrupts.has_timed_a_save
             self._save(is_temporary=False, with_optimizer=True)
-            if was_guessed and not interrupts.poll().stop_signal:
+            # The deadline's margin rested on an estimate of a save's duration, which is now measured.
+            if was_estimated and not interrupts.poll().stop_signal:
                 return False
         self.profiler.finish()
-        cause = "its time limit" if verdict.stop_signal == DEADLINE_SIGNAL else signal.Signals(verdict.stop_signal).name
+        cause = (
+            "its time limit" if decision.stop_signal == DEADLINE_SIGNAL else signal.Signals(decision.stop_signal).name
+        )
         where = f"after step {step}, which {self.resumable} holds" if step else "before its first step"
         message = f"The run was stopped by {cause} {where}."
-        raise TrainingStopped(message, verdict.stop_signal, self.run_folder.path, self.resumable)
+        raise TrainingStopped(message, decision.stop_signal, self.run_folder.path, self.resumable)
 
     def _save(self, *, is_temporary: bool, with_optimizer: bool) -> None:
         started = time.perf_counter()
@@ -262,15 +270,15 @@ class Loop:
         self.interrupts.saved(time.perf_counter() - started, is_complete=with_optimizer)
         self.resumable = path if with_optimizer else None
         self.metrics_logger.event("checkpoint", self.state.step)
-        self._call(lambda callback: callback.on_save(path))
+        self._call_on_all_ranks(lambda callback: callback.on_save(path))
 
-    def _call(self, tell: Callable[[Callback], object]) -> bool:
-        """Collective. Returns whether a callback, on any rank, asks to finish."""
+    def _call_on_all_ranks(self, call: Callable[[Callback], object]) -> bool:
+        """Collective. Call every rank's callbacks. Returns whether any of them asks to finish."""
         with self.backend.world.together():
-            asks_to_finish = self._ask(tell)
+            asks_to_finish = self._call_callbacks(call)
         return bool(self.backend.world.sum([asks_to_finish])[0])
 
-    def _ask(self, tell: Callable[[Callback], object]) -> bool:
-        """Tell every callback of this rank. Returns whether one of them asks to finish."""
-        answers = [tell(callback) is True for callback in self.callbacks]
-        return any(answers)
+    def _call_callbacks(self, call: Callable[[Callback], object]) -> bool:
+        """Call every callback of this rank. Returns whether any of them asks to finish."""
+        results = [call(callback) is True for callback in self.callbacks]
+        return any(results)

@@ -18,12 +18,12 @@ from engines.models import transformers_adapter
 logger = logging.getLogger(__name__)
 
 # At this size a small model's kernels take several times as long as their launches, so more would gain little.
-_MOST_TOKENS = 16_384
+_MAX_TOKENS = 16_384
 # The rest is for the allocator's fragments, NCCL's buffers, and later batches that need more for each token.
-_USABLE_SHARE = 0.8
+_USABLE_FRACTION = 0.8
 # The optimizer's state is made in the first update, so only the second step's micro-batches run beside it.
 _UPDATES_BEFORE_MEASURING = 2
-_FEW_TOKENS_A_STEP = 2000
+_FEW_TOKENS_PER_STEP = 2000
 _SETTINGS_THAT_CHANGE_MEMORY = ("gradient_checkpointing", "fused_loss", "fused_layers", "torch_compile")
 
 
@@ -42,10 +42,10 @@ def affordable_tokens(memory: MemoryReading, largest: int, current: int) -> int:
     All that a step needs beyond the resting memory is taken to grow with its largest micro-batch. Some of it does
     not, such as the gradient, so the estimate is too high.
     """
-    bytes_a_token = (memory.peak - memory.resting) / max(largest, 1)
-    room = _USABLE_SHARE * memory.available - memory.resting
+    bytes_per_token = (memory.peak - memory.resting) / max(largest, 1)
+    spare = _USABLE_FRACTION * memory.available - memory.resting
     tokens = current
-    while 2 * tokens <= _MOST_TOKENS and 2 * tokens * bytes_a_token <= room:
+    while 2 * tokens <= _MAX_TOKENS and 2 * tokens * bytes_per_token <= spare:
         tokens *= 2
     return tokens
 
@@ -73,9 +73,10 @@ class Gpu:
 
 
 class MicroBatchSizer:
-    """Returns the training feed, and raises its limit once. The constructor is collective.
+    """Holds the training loader, and raises its token limit once. The constructor is collective.
 
-    `saved` is a checkpoint's `as_record`. `forgotten_updates` are those of a resumed run whose optimizer starts anew.
+    `saved` is a checkpoint's `as_record`. `forgotten_updates` is the number of updates before a resume whose optimizer
+    state was not loaded.
     """
 
     def __init__(
@@ -99,10 +100,10 @@ class MicroBatchSizer:
         if self._is_measuring:
             self._conditions = self._world.gather(_conditions(run_config, layout, devices, optimizer))[0]
             if saved is not None and saved["conditions"] == self._conditions:
-                self._settle(saved["tokens"], "as in the checkpoint")
+                self._set_limit(saved["tokens"], "as in the checkpoint")
 
     def as_record(self) -> dict[str, Any] | None:
-        """The size that was found and what it holds for, if one has been."""
+        """The size that was found and the conditions under which it holds; None until one is found."""
         return self._record
 
     def after_step(self, state: TrainState, largest: int, peak_bytes: int) -> bool:
@@ -121,22 +122,22 @@ class MicroBatchSizer:
         before = self.loader.limits.tokens
         with self._world.together():
             own = affordable_tokens(self._gpu.read_memory(peak_bytes), largest, before)
-        self._settle(min(self._world.gather(own)), "by the GPU's memory")
+        self._set_limit(min(self._world.gather(own)), "by the GPU's memory")
         return self.loader.limits.tokens != before
 
     def _warn_of_small_steps(self, state: TrainState) -> None:
         sampler = self.loader.sampler
         tokens = state.tokens / state.examples * sampler.batch_size / self.loader.ranks
-        if 0 < tokens < _FEW_TOKENS_A_STEP and sampler.batch_size < sampler.size:
+        if 0 < tokens < _FEW_TOKENS_PER_STEP and sampler.batch_size < sampler.size:
             logger.warning(
                 "Each GPU gets only about %s tokens a step, so it mostly waits. A --global_batch_size of %d or more, "
                 "in place of %d, would train more tokens a second, in fewer steps.",
                 f"{round(tokens):,}",
-                math.ceil(sampler.batch_size * _FEW_TOKENS_A_STEP / tokens),
+                math.ceil(sampler.batch_size * _FEW_TOKENS_PER_STEP / tokens),
                 sampler.batch_size,
             )
 
-    def _settle(self, tokens: int, reason: str) -> None:
+    def _set_limit(self, tokens: int, reason: str) -> None:
         self.loader = replace(self.loader, limits=replace(self.loader.limits, tokens=tokens))
         self._record, self._is_measuring = {"tokens": tokens, "conditions": self._conditions}, False
         logger.info("Micro-batches hold up to %s tokens, %s (--max_tokens_per_microbatch).", f"{tokens:,}", reason)

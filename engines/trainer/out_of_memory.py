@@ -12,22 +12,22 @@ from engines.system import memory
 
 logger = logging.getLogger(__name__)
 
-_SIGNS = ("out of memory", "can't allocate memory", "Cannot allocate memory", "ALLOC_FAILED", "std::bad_alloc")
+_MESSAGES = ("out of memory", "can't allocate memory", "Cannot allocate memory", "ALLOC_FAILED", "std::bad_alloc")
 _HOST = torch.device("cpu")
-_LAST_SHARE, _LAST_BYTES = 0.1, 2e9
+_LOW_FRACTION, _LOW_BYTES = 0.1, 2e9
 _WATCH_SECONDS = 0.2
 
 
 def is_cause_of(error: BaseException) -> bool:
-    is_named = isinstance(error, RuntimeError | OSError) and any(sign in str(error) for sign in _SIGNS)
+    is_named = isinstance(error, RuntimeError | OSError) and any(message in str(error) for message in _MESSAGES)
     return is_named or isinstance(error, MemoryError | torch.OutOfMemoryError)
 
 
 @contextmanager
 def explained(run_config: RunConfig, *, trains: bool = True) -> Iterator[None]:
-    """An error keeps its class, which a caller may be waiting for, and gains the advice as a note."""
+    """Add advice to an out-of-memory error as a note. The error keeps its class, which a caller may catch."""
     done = threading.Event()
-    watcher = threading.Thread(target=_watch_the_host, args=(run_config, trains, done), daemon=True)
+    watcher = threading.Thread(target=_watch_host_memory, args=(run_config, trains, done), daemon=True)
     watcher.start()
     try:
         yield
@@ -41,7 +41,7 @@ def explained(run_config: RunConfig, *, trains: bool = True) -> Iterator[None]:
 
 
 def advice(run_config: RunConfig, *, trains: bool) -> str:
-    """From the cheapest change to the dearest. What the run does already is left out."""
+    """The changes that would need less memory, cheapest first, without those that the run has made already."""
     settings, has_gpu, stage = run_config.settings, run_config.world.device.type == "cuda", run_config.zero_stage
     smaller = _smaller_micro_batches(
         run_config, "per_device_train_batch_size" if trains else "per_device_eval_batch_size"
@@ -61,9 +61,12 @@ def advice(run_config: RunConfig, *, trains: bool) -> str:
         and run_config.dtype != torch.bfloat16,
         "zero3_offload": has_gpu and is_data_parallel and len(offloads) < 2,
     }
-    changes = [smaller, *([] if settings.gradient_checkpointing else ["--gradient_checkpointing"])]
+    changes = [smaller]
+    if not settings.gradient_checkpointing:
+        changes.append("--gradient_checkpointing")
     changes += [f"--deepspeed {name}" for name, helps in configs.items() if helps]
-    changes += ["more devices, with ZeRO"] if has_gpu else []
+    if has_gpu:
+        changes.append("more devices, with ZeRO")
     return "\n".join(
         [
             "These need less memory and keep the result, so a checkpoint resumes with them:",
@@ -79,20 +82,20 @@ def _smaller_micro_batches(run_config: RunConfig, examples_flag: str) -> str:
     texts = run_config.limits(packed=True, has_tokens=True, examples=getattr(settings, examples_flag))
     tokens = settings.max_tokens_per_microbatch or (None if texts.examples else texts.tokens)
     by_tokens = f"--max_tokens_per_microbatch {max((tokens or 1024) // 2, 1)}"
-    batch = "--global_batch_size with " * (examples_flag == "per_device_train_batch_size")
-    smaller = f"{by_tokens} (for pictures: {batch}a lower --{examples_flag})"
+    batch = "--global_batch_size with " if examples_flag == "per_device_train_batch_size" else ""
+    smaller = f"{by_tokens} (for images: {batch}a lower --{examples_flag})"
     if batch and tokens and settings.max_tokens_per_microbatch is None and run_config.world.device.type == "cuda":
         smaller += f"; if the run raised that limit, {tokens} goes back to the size that it started with"
     return smaller
 
 
-def _watch_the_host(run_config: RunConfig, trains: bool, done: threading.Event) -> None:
+def _watch_host_memory(run_config: RunConfig, trains: bool, done: threading.Event) -> None:
     """Linux kills a process that fills the host's memory, with no error to catch. So the advice must come before."""
     while not done.wait(_WATCH_SECONDS):
-        room = memory.memory_info(_HOST)
-        if room.free < min(_LAST_SHARE * room.total, _LAST_BYTES):
+        host = memory.memory_info(_HOST)
+        if host.free < min(_LOW_FRACTION * host.total, _LOW_BYTES):
             logger.warning(
                 "Only %.1f of this machine's %.1f GB of memory are left. If the run is killed now, that is why.\n%s",
-                *(room.free / 1e9, room.total / 1e9, advice(run_config, trains=trains)),
+                *(host.free / 1e9, host.total / 1e9, advice(run_config, trains=trains)),
             )
             return

@@ -12,7 +12,7 @@ from engines.system.seeds import keeping_generators
 
 
 class Prefetcher:
-    """It reads on the loop's own thread: datasets and collators seed the global generators, which dropout draws from.
+    """Reads on the loop's own thread: datasets and collators seed the global generators, which dropout draws from.
 
     An error in reading a step is raised when that step is taken, so the one before it is recorded and saved first.
     """
@@ -22,21 +22,21 @@ class Prefetcher:
         self._micro_batches: list[MicroBatch] = []
         self._sums: Sequence[float] | None = None
         self._error = DeferredError()
-        self.most_tokens = 0
-        """Of one micro-batch, in the step that was last taken."""
+        self.max_tokens = 0
+        """The tokens of the largest micro-batch in the step that was last taken."""
 
     def take(self) -> tuple[list[MicroBatch], float]:
-        """The next step's micro-batches, and its targets on all ranks, or 1. Collective, unless it was read ahead."""
+        """The next step's micro-batches, and all ranks' count of targets (at least 1). Collective unless read ahead."""
         sums = self._sums or self._mesh.world.sum(self.read_ahead())
         self._sums = None
         targets, failed_ranks = sums
         if failed_ranks:
             self._error.raise_on_all(self._mesh.world)
-        self.most_tokens = max(micro.batch.tokens for micro in self._micro_batches)
+        self.max_tokens = max(micro.batch.tokens for micro in self._micro_batches)
         return self._micro_batches, targets or 1
 
     def read_ahead(self) -> list[float]:
-        """Returns numbers for the caller to all-reduce along with its own, and to hand to `receive`."""
+        """Read the next step. Returns numbers for the caller to all-reduce with its own, and to pass to `receive`."""
         self._micro_batches = []
         with self._error.catching(), keeping_generators(torch.device("cpu")):
             self._micro_batches = next(self._steps, [])
@@ -47,7 +47,7 @@ class Prefetcher:
         self._sums = sums
 
     def restart(self, loader: Loader, state: TrainState) -> None:
-        """Drop what was read ahead, and go on with another feed."""
+        """Drop what was read ahead, and continue with another loader."""
         self.close()
         self._steps, self._sums, self._error = _remaining_steps(loader, state), None, DeferredError()
 

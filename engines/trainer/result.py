@@ -1,4 +1,4 @@
-"""What a finished run gives back, and the figures of all_results.json."""
+"""What a finished run returns, and the training metrics of all_results.json."""
 
 import functools
 import math
@@ -28,7 +28,7 @@ class Result:
 
     @functools.cached_property
     def model(self) -> nn.Module:
-        """The caller's own module, trained and whole. After a `Pretrained`, it is loaded when first asked for."""
+        """The caller's own module, trained and unsharded. After a `Pretrained`, it is loaded on first use."""
         return self._model()
 
     def __repr__(self) -> str:
@@ -36,7 +36,7 @@ class Result:
 
 
 def training_metrics(state: TrainState, sampler: Sampler, backend: Backend) -> dict[str, Any]:
-    """Collective. Times and rates count the training steps of the whole run, without evaluations and saves."""
+    """Collective. Times and throughputs count all the run's training steps, without evaluations and saves."""
     taken = state.step - state.skipped_steps
     memory = backend.world.gather(peak_memory_bytes(backend.world.device))
     trainable = [backend.shapes[name].numel() for name, p in backend.parameters.items() if p.requires_grad]

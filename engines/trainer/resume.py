@@ -28,7 +28,7 @@ from engines.trainer.setup import Setup
 
 logger = logging.getLogger(__name__)
 
-_OF_THE_ORDER = ("global_batch_size", "seed", "shuffle", "dataloader_drop_last")
+_SAMPLER_SETTINGS = ("global_batch_size", "seed", "shuffle", "dataloader_drop_last")
 
 
 @dataclass(frozen=True)
@@ -42,18 +42,18 @@ class ResumePoint:
     final_record: FinalRecord | None = None
     """Set if only the final model and the results are left to do. The checkpoint then has that model's weights."""
     damaged_files: tuple[str, ...] = ()
-    """Of the final model that the run wrote earlier."""
+    """The damaged files of the final model that the run wrote earlier."""
 
     def make_optimizer(self, model: nn.Module) -> Optimizer:
         optimizer = self.setup.task.make_optimizer(model, self.setup.run_config)
         saved = self.checkpoint.manifest.optimizer if self.checkpoint else None
-        # State that cannot be laid out anew goes back into the groups that it was saved in.
+        # State that cannot be resharded goes back into the groups that it was saved in.
         if not saved or saved["portable"] or saved.get("split_groups") or self._optimizer_mismatch(optimizer):
             size_limit.limit_sizes(optimizer, model, self.setup.run_config)
         return optimizer
 
     def load(self, backend: Backend, schedule: Schedule) -> None:
-        """Collective. Give the backend its weights, and its optimizer's state."""
+        """Collective. Load the backend's weights and its optimizer state."""
         setup, checkpoint, world, settings = self.setup, self.checkpoint, backend.world, self.setup.run_config.settings
         if checkpoint is None or len(backend.checkpoint_format.names) < len(setup.handle.names):
             backend.load(setup.handle.tensors(world))
@@ -97,7 +97,7 @@ class ResumePoint:
         return str(path) if path and path.parent != run.path.resolve() else None
 
     def rewind(self, run: RunFolder) -> None:
-        """Collective. Make the output folder as it was at the starting step."""
+        """Collective. Put the output folder back as it was at the starting step."""
         state = self.state
         source = self.checkpoint.path if self.checkpoint else None
         evaluated = state.evaluated_step == state.step
@@ -171,7 +171,7 @@ def _find(setup: Setup, wanted: str | None) -> Checkpoint | None:
 
 
 def _repair(setup: Setup, run: RunFolder, sampler: Sampler, final_record: FinalRecord | None) -> ResumePoint | None:
-    """For a run that has finished. None if no checkpoint is needed to put its outputs right."""
+    """For a run that has finished. None if its outputs are intact, or can be repaired without a checkpoint."""
     damage = find_damage(run, final_record, setup.handle.format.stem)
     if not damage:
         restore_records(run, final_record)
@@ -219,8 +219,8 @@ def _resumed(setup: Setup, checkpoint: Checkpoint) -> ResumePoint:
     sampler = _sampler_for(setup, manifest.settings, manifest.identity)
     state = TrainState.from_record(manifest.progress)
     changed = changes.between(manifest.identity, setup.identity(sampler))
-    # Another batch or order has other examples next, whatever the data.
-    is_comparable = not changed.keys() & {changes.DATA, changes.DATA_SIZE, *_OF_THE_ORDER}
+    # With another batch size or order, other examples come next, whatever the data.
+    is_comparable = not changed.keys() & {changes.DATA, changes.DATA_SIZE, *_SAMPLER_SETTINGS}
     if is_comparable and manifest.upcoming_examples != setup.upcoming_examples(sampler, state.position):
         changed[changes.DATA] = Change.of(changes.DATA)
     if changed:
@@ -236,7 +236,7 @@ def _resumed(setup: Setup, checkpoint: Checkpoint) -> ResumePoint:
         if state.total_steps < state.step:
             raise UsageError(f"{checkpoint.path} is past the run's end, step {state.total_steps}. Raise --max_steps.")
     if manifest.precision != (now := precision.NAMES[run_config.dtype]):
-        logger.warning("%s was trained in %s; the run goes on in %s.", checkpoint.path, manifest.precision, now)
+        logger.warning("%s was trained in %s; the run continues in %s.", checkpoint.path, manifest.precision, now)
         state.loss_scale = LossScale(run_config.loss_scaling.initial)
     return ResumePoint(setup, sampler, state, checkpoint, tuple(change.description for change in changed.values()))
 

@@ -1,4 +1,4 @@
-"""All of a run that can be settled, and checked, before a weight is loaded."""
+"""Resolves and checks all that a run needs before any weight is loaded."""
 
 import logging
 import math
@@ -35,7 +35,7 @@ logger = logging.getLogger(__name__)
 
 _BASE_WEIGHTS = "the base model's weights"
 
-_DECIDE_THE_RESULT = (
+_IDENTITY_SETTINGS = (
     "seed",
     "shuffle",
     "dataloader_drop_last",
@@ -56,12 +56,12 @@ _DECIDE_THE_RESULT = (
     "early_stopping_threshold",
 )
 _EXAMPLES_PROBED = 4
-_MOST_CHECKPOINT_FILES = 100_000
+_MAX_CHECKPOINT_FILES = 100_000
 _EXAMPLES_SEARCHED_FOR_MEDIA = 64
 
 
 class Setup:
-    """The constructor is collective."""
+    """The model without its weights, the loaders, and the run's identity. The constructor is collective."""
 
     def __init__(self, task: Task, strategy: Strategy, train: Data, run_config: RunConfig, run: RunFolder) -> None:
         self.task, self.strategy, self.train, self.run_config = task, strategy, train, run_config
@@ -88,7 +88,7 @@ class Setup:
             self.eval_loaders = evaluation_loaders(evals, self.collator, run_config, strategy)
             self.test_loaders = evaluation_loaders(tests, self.collator, run_config, strategy)
             self._fingerprint = train.fingerprint()
-        # A checkpoint may yet change the size of a step, on which nothing that is decided here depends.
+        # A checkpoint may yet change the global batch size, on which nothing that is decided here depends.
         loader = self.loader(Sampler(len(train), run_config.global_batch_size(), settings.seed, settings.shuffle))
         self.make_backend = strategy.backend_factory(self.handle, run_config, loader)
         self.layout = strategy.layout(run_config)
@@ -99,9 +99,9 @@ class Setup:
             if saved := stand_in.manifest_of(self.base_model.get("name_or_path"), settings):
                 self.handle.stand_in_for(saved.base_model)
                 self.base_model, self._identity[_BASE_WEIGHTS] = saved.base_model, saved.identity.get(_BASE_WEIGHTS)
-        # The ranks of one replica must also cut a step into the same micro-batches.
-        passes = {"the size of a micro-batch": repr(loader.limits)} if run_config.mesh.dp_size < world.size else {}
-        first, *others = world.gather(self._identity | passes)
+        # The ranks of one replica must also divide a step into the same micro-batches.
+        limits = {"the size of a micro-batch": repr(loader.limits)} if run_config.mesh.dp_size < world.size else {}
+        first, *others = world.gather(self._identity | limits)
         for rank, theirs in enumerate(others, start=1):
             if differing := [key for key, value in first.items() if theirs.get(key) != value]:
                 raise UsageError(
@@ -145,6 +145,7 @@ class Setup:
             return digest(self.train.read(index, sampler.seed, position.epoch) for index in indices)
 
     def announce(self, sampler: Sampler, state: TrainState) -> None:
+        """Log what is about to be trained, and warn of settings that may be a mistake."""
         run_config, settings, device = self.run_config, self.run_config.settings, self.run_config.world.device
         lengths = getattr(self.train.dataset, "lengths", None) if self.collator.has_tokens else None
         examples = min(sampler.batch_size, sampler.size)
@@ -154,7 +155,7 @@ class Setup:
             "the CPU" if device.type == "cpu" else torch.cuda.get_device_properties(device).name,
             self.layout,
             precision.NAMES[run_config.dtype],
-            ", packed" * self.collator.packed,
+            ", packed" if self.collator.packed else "",
             f"{sampler.size:,}",
             examples,
             tokens,
@@ -174,7 +175,10 @@ class Setup:
             )
 
     def _freeze_towers_on_text(self, earlier: EarlierRun | None) -> dict[str, bool]:
-        """Returns what that adds to the identity. A resumed run goes on training what it trained."""
+        """Freeze a multimodal model's towers if the data is only text, or if the run that is resumed froze them.
+
+        Returns what that adds to the identity.
+        """
         inner = transformers_adapter.inner_model(self.handle.model)
         if inner is None or not multimodal.is_multimodal(inner.config):
             return {}
@@ -184,7 +188,7 @@ class Setup:
         return {multimodal.FROZEN_TOWERS: are_frozen}
 
     def _is_text(self) -> bool:
-        """By examples from all through the data. A caller's collator may load images that an example only names."""
+        """Judged by examples from all through the data. A caller's collator may load images that examples only name."""
         data, seed = self.train, self.run_config.settings.seed
         indices = range(0, len(data), math.ceil(len(data) / _EXAMPLES_SEARCHED_FOR_MEDIA))
         return all(
@@ -210,13 +214,13 @@ class Setup:
             raise UsageError(f"--metric_for_best_model: there is no {self.best_rule.metric}, only {', '.join(known)}.")
 
     def _check_shard_size(self) -> None:
-        """An optimizer's state is cut to fit the files, however small they are. Adam's has 8 bytes for each weight."""
+        """Optimizer state is sliced to fit the files, however small they are. Adam's has 8 bytes for each weight."""
         megabytes = self.run_config.settings.max_shard_megabytes
         state_bytes = 8 * sum(each.numel() for each in self.handle.model.parameters() if each.requires_grad)
-        if (files := round(state_bytes / (megabytes * 1e6))) > _MOST_CHECKPOINT_FILES:
+        if (files := round(state_bytes / (megabytes * 1e6))) > _MAX_CHECKPOINT_FILES:
             raise UsageError(
                 f"--max_shard_megabytes {megabytes:g} would make {files:,} files of each checkpoint, and the limit is "
-                f"{_MOST_CHECKPOINT_FILES:,}. Pass a larger size."
+                f"{_MAX_CHECKPOINT_FILES:,}. Pass a larger size."
             )
 
     def _describe(self, evals: Mapping[str, Data]) -> dict[str, Any]:
@@ -229,7 +233,7 @@ class Setup:
             **self._towers,
             **self.task.objective.identity(),
             **self.strategy.identity(),
-            **{name: getattr(settings, name) for name in _DECIDE_THE_RESULT},
+            **{name: getattr(settings, name) for name in _IDENTITY_SETTINGS},
             "num_train_epochs": None if settings.max_steps > 0 else settings.num_train_epochs,
             "the DeepSpeed config's optimizer": beyond_settings(self.run_config.json_block("optimizer"), settings),
             "the DeepSpeed config's scheduler": self.run_config.json_block("scheduler"),

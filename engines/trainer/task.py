@@ -1,4 +1,4 @@
-"""What a caller asks for, besides the settings."""
+"""The model, data and callables that a caller passes, besides the settings."""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -45,7 +45,7 @@ class Task:
             given = getattr(self, name)
             if given is not None and (not callable(given) or isinstance(given, nn.Module)):
                 raise UsageError(
-                    f"{name} is a ready {type(given).__name__}, but it can be made only once the model is laid out on "
+                    f"{name} is a ready {type(given).__name__}, but it can be made only once the model is placed on "
                     f"its ranks. Pass a factory: {form}."
                 )
         if unexpected := [callback for callback in self.callbacks if not isinstance(callback, Callback)]:
@@ -64,7 +64,7 @@ class Task:
         return as_data(self.train_data, "train_data", self.data_collator)
 
     def evaluation_sets(self) -> tuple[dict[str, Data], dict[str, Data]]:
-        """Those for validation, and those for the test."""
+        """The validation sets and the test sets, by the prefixes of their metrics."""
         collator = self.data_collator
         return evaluation_sets(self.eval_data, "eval", collator), evaluation_sets(self.test_data, "test", collator)
 
