@@ -22,9 +22,13 @@ from finetune.modeling.loading import load_config, load_generation_config, load_
 from finetune.modeling.options import ModelOptions
 from finetune.modeling.timm_location import TimmLocation
 from tests.support import tiny
+from tests.support.adapter_jobs import fine_tune, read_json
 from tests.support.ranks import Ranks, on_ranks
+from tests.support.reference import assert_same_weights
+from tests.support.runs import weights
 
 NAME, COMMIT, TEMPLATE = "someone/tiny", "c" * 40, "{{ messages }}"
+TAG, TAGGED_COMMIT = "v1", "d" * 40
 SHARD = "model-00002-of-00002.safetensors"
 MESSAGES = {
     "gated": f"{NAME} is gated. Ask for access at .* set HF_TOKEN",
@@ -38,7 +42,10 @@ MESSAGES = {
 class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
         name = self.path.rpartition("/")[2]
-        fault, path = self.server.faults.get(name, self.server.faults.get("*")), self.server.folder / name
+        is_tagged = not {TAG, TAGGED_COMMIT}.isdisjoint(self.path.partition("?")[0].split("/"))
+        self.commit = TAGGED_COMMIT if is_tagged else COMMIT
+        path = (self.server.tagged_folder if is_tagged else self.server.folder) / name
+        fault = self.server.faults.get(name, self.server.faults.get("*"))
         if "/resolve/" in self.path:
             self.server.requests[self.command, name] += 1
         if fault == "dropped":
@@ -50,7 +57,9 @@ class Hub(BaseHTTPRequestHandler):
         elif NAME not in self.path:
             self.answer(404, {} if fault == "mirror" else {"X-Error-Code": "RepoNotFound"})
         elif self.path.startswith("/api/"):
-            self.answer(200, {}, b"[]" if "/tree/" in self.path else json.dumps({"id": NAME, "sha": COMMIT}).encode())
+            self.answer(
+                200, {}, b"[]" if "/tree/" in self.path else json.dumps({"id": NAME, "sha": self.commit}).encode()
+            )
         elif not path.is_file():
             self.answer(404, {} if fault == "mirror" else {"X-Error-Code": "EntryNotFound"})
         else:
@@ -61,7 +70,7 @@ class Hub(BaseHTTPRequestHandler):
 
     def answer(self, status, headers, content=b"", *, is_sent=True):
         self.send_response(status)
-        for name, value in {"X-Repo-Commit": COMMIT, "Content-Length": len(content), **headers}.items():
+        for name, value in {"X-Repo-Commit": self.commit, "Content-Length": len(content), **headers}.items():
             self.send_header(name, value)
         self.end_headers()
         if self.command == "GET" and is_sent:
@@ -238,3 +247,12 @@ def test_all_ranks_get_the_cause(hub, tmp_path):
     hub.faults = {SHARD: "gated"}
     with Ranks(2, load_on_a_rank, hub.server_port, tmp_path) as ranks:
         assert [str(error).partition(".")[0] for error in ranks.outcomes()] == [f"{NAME} is gated"] * 2
+
+
+def test_model_revision_gives_that_revisions_weights_and_tokenizer(hub, tmp_path):
+    hub.tagged_folder = tiny.save_causal_lm(tmp_path / "tagged", seed=1, num_hidden_layers=1)
+    flags = ["--model_revision", TAG, "--cache_dir", tmp_path / "cache", "--learning_rate", 0, "--sample_answers", 0]
+    run = fine_tune(NAME, tmp_path / "run", *flags)
+    assert_same_weights(weights(run), weights(hub.tagged_folder), tolerance=0)
+    assert transformers.AutoTokenizer.from_pretrained(run).chat_template != TEMPLATE
+    assert read_json(run / "checkpoint-1/checkpoint.json")["base_model"]["revision"] == TAGGED_COMMIT

@@ -2,7 +2,11 @@
 
 import pytest
 
+from finetune.flags import parsing
 from finetune.flags.command_line import spelled
+from finetune.inputs.clm.options import ClmDataOptions
+from finetune.inputs.images.options import ImageDataOptions
+from finetune.inputs.labels.options import ClassifyDataOptions
 from finetune.jobs.clm.flags import parse_clm_job
 
 
@@ -21,3 +25,22 @@ def test_resume_with_changes_is_a_switch_or_a_list(words, yaml, expected, tmp_pa
     flags, config = ["--resume_with_changes", *words, "--seed", "1"], ["--config", str(tmp_path / "run.yaml")]
     for argv in (flags, config, spelled({"resume_with_changes": expected})):
         assert parse_clm_job(argv, "finetune clm").training.resume_with_changes == expected
+
+
+@pytest.mark.parametrize(
+    ("options", "alias", "name", "expected"),
+    [
+        (ClmDataOptions, "dataset_text_field", "text_column", "64"),
+        (ClmDataOptions, "max_seq_length", "max_length", 64),
+        (ClassifyDataOptions, "max_seq_length", "max_length", 64),
+        (ClassifyDataOptions, "text_column_names", "text_columns", ("64",)),
+        (ClassifyDataOptions, "label_column_name", "label_column", ("64",)),
+        (ImageDataOptions, "image_column_name", "image_column", "64"),
+        (ImageDataOptions, "label_column_name", "label_column", "64"),
+        (ImageDataOptions, "train_dir", "train_file", ("64",)),
+        (ImageDataOptions, "validation_dir", "validation_file", ("64",)),
+        (ImageDataOptions, "test_dir", "test_file", ("64",)),
+    ],
+)
+def test_the_name_that_other_tools_give_a_flag_sets_it(options, alias, name, expected):
+    assert parsing.given(options, [f"--{alias}", "64"], prog="finetune").values == {name: expected}

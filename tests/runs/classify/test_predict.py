@@ -105,7 +105,7 @@ def test_a_regressor_trained_elsewhere_gives_values_for_pairs(base, tmp_path):
     classifiers.classifier("roberta", 1, max_position_embeddings=300).save_pretrained(tmp_path / "model")
     AutoTokenizer.from_pretrained(base).save_pretrained(tmp_path / "model")
     data = write_csv(tmp_path / "pairs.csv", [["premise", "hypothesis"], ["a", "bcd"], ["efg", "h i"]])
-    run(predict, tmp_path / "model", data, "--output_file", tmp_path / "out.jsonl")
+    run(predict, tmp_path / "model", "--input_file", data, "--output_file", tmp_path / "out.jsonl")
     expected = plain_logits(tmp_path / "model", ["a", "efg"], ["bcd", "h i"])[:, 0].tolist()
     assert [row["predicted_value"] for row in read_jsonl(tmp_path / "out.jsonl")] == pytest.approx(expected, abs=1e-5)
 

@@ -3,12 +3,14 @@
 import json
 import logging
 import os
+import random
 import re
 import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 
 from engines.errors import UsageError
@@ -59,7 +61,7 @@ def palette_with_a_clear_colour():
 
 
 @pytest.mark.parametrize(
-    ("name", "picture", "colour"),
+    ("name", "image", "colour"),
     [
         ("grey.png", Image.new("L", (8, 8), 90), (90, 90, 90)),
         ("bilevel.bmp", Image.new("1", (8, 8), 1), (255, 255, 255)),
@@ -270,3 +272,30 @@ def test_a_class_file_that_numbers_the_models_classes_otherwise_is_refused(tmp_p
     (tmp_path / "val.txt").write_text("a.png 0\na.png 2\n")
     with pytest.raises(UsageError, match="numbers the classes as c, b, a, but the model as a, b, c"):
         load("abc", trains=False, validation_file=tmp_path / "val.txt")
+
+
+def augmented(folder, pixels, **flags):
+    """200 draws of one image, as values from 0 to 1."""
+    (folder / "a").mkdir(parents=True)
+    Image.fromarray(pixels.astype(np.uint8)).save(folder / "a/0.png")
+    save_image(folder / "b/0.png")
+    plain = PREPARED | {"mean": [0, 0, 0], "std": [1, 1, 1], "input_size": (3, 64, 64)}
+    dataset = ImageDataset(load(data_dir=folder).sets["train"], "ab", plain, Augmentation(**flags))
+    random.seed(0)
+    torch.manual_seed(0)
+    return torch.stack([dataset[0][0] for _ in range(200)])
+
+
+def test_min_crop_area_is_the_least_fraction_of_an_image_that_a_crop_covers(tmp_path):
+    # Red grows from left to right and green from top to bottom, so their ranges are a crop's width and height.
+    pixels = np.stack([*np.meshgrid(*[np.linspace(0, 255, 64)] * 2), np.zeros((64, 64))], axis=-1)
+    draws = augmented(tmp_path, pixels, min_crop_area=0.25).flatten(2)
+    areas = (draws.amax(dim=2) - draws.amin(dim=2))[:, :2].prod(dim=1)
+    assert areas.min().item() == pytest.approx(0.25, abs=0.03)
+    assert areas.max() > 0.9
+
+
+def test_color_jitter_is_how_far_the_brightness_varies(tmp_path):
+    # Contrast and saturation leave a grey image as it is.
+    factors = augmented(tmp_path, np.full((64, 64, 3), 100), color_jitter=0.4).mean(dim=(1, 2, 3)) * 255 / 100
+    assert [factors.min().item(), factors.max().item()] == pytest.approx([0.6, 1.4], abs=0.04)

@@ -140,3 +140,13 @@ def test_every_kind_of_split_gives_the_paths_that_a_job_names(tmp_path):
 def test_a_column_with_a_dot_in_its_name_comes_before_a_path(tmp_path):
     path = write(tmp_path, "a.jsonl", json.dumps({"a.b": "flat", "a": {"b": "nested"}}))
     assert read(path, known=["a.b"])[0]["a.b"] == "flat"
+
+
+def test_dataset_validation_split_and_dataset_revision_choose_the_rows(monkeypatch):
+    def load_dataset(name, config, *, revision, **_):
+        texts = {split: [f"{split} of {revision}"] for split in ("train", "validation", "extra")}
+        return {split: datasets.Dataset.from_dict({"text": own}) for split, own in texts.items()}
+
+    monkeypatch.setattr(datasets, "load_dataset", load_dataset)
+    options = DataOptions(dataset_name="someone/texts", dataset_revision="v1", dataset_validation_split="extra")
+    assert [row.fields["text"] for row in open_split(options, "validation").rows(RowErrors())] == ["extra of v1"]
