@@ -94,7 +94,7 @@ def test_when_the_link_is_lost_both_sides_exit_and_then_resume(setup, hosts):
         wait_for(setup.folder / "run/checkpoint-2")
         hosts.unplug()
         for output in ended(sides, (1, 1)):
-            assert "nothing was heard of it for 3 s" in output
+            assert "it has sent no heartbeat for 3 s" in output
     step = saved_steps(setup.folder / "run")[-1]
     outputs = setup.run("run", *long, before=on_side(0, signalled_in_update, 1, signal.SIGTERM), statuses=(143, 143))
     assert all(f"checkpoint-{step}" in output.partition("Resuming from")[2] for output in outputs)
