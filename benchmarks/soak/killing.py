@@ -14,9 +14,9 @@ from typing import Any
 from tests.support.ranks import Ranks
 
 PHASES = {
-    "find_start": "choosing a checkpoint",
-    "Start.load": "loading",
-    "Start.rewind": "rewinding the history",
+    "find_resume_point": "choosing a checkpoint",
+    "ResumePoint.load": "loading",
+    "ResumePoint.rewind": "rewinding the history",
     "Loop._train_step": "a step",
     "Evaluator.run": "an evaluation",
     "Saver.checkpoint": "saving a checkpoint",
