@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,7 +11,10 @@ from engines.errors import MetricsFailed
 from engines.optim.loss_scale import LossScale
 from engines.settings import Settings
 
-_LOWER_IS_BETTER = ("loss", "perplexity", "mse", "mae", "error")
+# The endings also cover names such as `rmse` and `logloss`.
+_LOWER_ENDINGS = ("loss", "perplexity", "mse", "mae", "error")
+_LOWER_WORDS = ("losses", "errors", "err", "wer", "cer", "brier", "ece", "nll", "ppl", "mape")
+_HIGHER_WORDS = ("accuracy", "acc", "f1", "precision", "recall", "correlation", "pearson", "spearmanr", "auc", "mcc")
 
 
 @dataclass
@@ -66,9 +70,7 @@ class BestModelRule:
         if not (settings.metric_for_best_model or settings.load_best_model_at_end or settings.early_stopping_patience):
             return None
         name = (settings.metric_for_best_model or "loss").removeprefix("eval_")
-        rises = (
-            not name.endswith(_LOWER_IS_BETTER) if settings.greater_is_better is None else settings.greater_is_better
-        )
+        rises = _higher_is_better(name) if settings.greater_is_better is None else settings.greater_is_better
         return cls(
             f"eval_{name}", 1 if rises else -1, settings.early_stopping_threshold, settings.early_stopping_patience
         )
@@ -90,3 +92,13 @@ class BestModelRule:
         state.evaluations_without_gain = 0 if gain > self.threshold else state.evaluations_without_gain + 1
         if self.patience is not None and state.evaluations_without_gain >= self.patience:
             state.ended_early = True
+
+
+def _higher_is_better(metric: str) -> bool:
+    """The name's last known word decides, since it may start with a dataset's name, as in `error_logs_accuracy`."""
+    for word in reversed(re.findall(r"[a-z0-9]+", metric.lower())):
+        if word in _HIGHER_WORDS:
+            return True
+        if word in _LOWER_WORDS or word.endswith(_LOWER_ENDINGS):
+            return False
+    return True

@@ -209,9 +209,17 @@ class Setup:
         if not evals:
             raise UsageError("keeping the best model and stopping early need validation data, and there is none.")
         known = [f"{prefix}_{name}" for prefix in evals for name in ("loss", *task.objective.metric_names())]
+        if self.best_rule.metric in known:
+            return
         # The names of a caller's metrics are known only after an evaluation.
-        if self.best_rule.metric not in known and task.objective.custom_metrics is None:
+        if task.objective.custom_metrics is None:
             raise UsageError(f"--metric_for_best_model: there is no {self.best_rule.metric}, only {', '.join(known)}.")
+        if settings.greater_is_better is None:
+            logger.info(
+                "Going by its name, the best model has the %s %s. Set greater_is_better if that is wrong.",
+                "highest" if self.best_rule.sign > 0 else "lowest",
+                self.best_rule.metric,
+            )
 
     def _check_shard_size(self) -> None:
         """Optimizer state is sliced to fit the files, however small they are. Adam's has 8 bytes for each weight."""

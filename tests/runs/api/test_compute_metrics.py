@@ -89,6 +89,14 @@ def test_the_values_are_logged_and_choose_the_best_model(tmp_path):
     assert result.metrics["eval_rows"] == classifiers.labels_of(rows).tolist()
 
 
+def test_an_error_rate_keeps_the_model_with_the_lowest(tmp_path, caplog):
+    caplog.set_level("INFO", "engines")
+    rates = iter([0.5, 0.1, 0.9, 0.0])
+    result = trained(tmp_path, lambda _: {"error_rate": next(rates)}, metric_for_best_model="error_rate", max_steps=3)
+    assert (result.metrics["best_step"], result.metrics["best_metric"]) == (2, 0.1)
+    assert "the best model has the lowest eval_error_rate" in caplog.text
+
+
 @pytest.mark.parametrize(
     ("mistake", "cause"),
     [
