@@ -1,5 +1,6 @@
 """A run's output folder: its status, and the names of its files."""
 
+import json
 import logging
 import os
 import re
@@ -12,6 +13,7 @@ from typing import Any
 
 from engines.distributed.world import World
 from engines.errors import TrainingFailed, TrainingStopped, UsageError
+from engines.storage.manifest import checksum_of
 from engines.storage.metrics_file import MetricsFile
 from engines.system import atomic
 from engines.system.nesting import load_json
@@ -63,16 +65,20 @@ class RunFolder:
 
     def read_json(self, name: str) -> dict[str, Any] | None:
         try:
-            return load_json((self.path / name).read_bytes())
+            content = load_json((self.path / name).read_bytes())
+            if name == STATUS_FILE:
+                _verify_status(content)
         except FileNotFoundError:
             return None
         except ValueError as error:
             raise UsageError(f"{self.path / name} is damaged ({error}). Remove it.") from error
+        return content
 
     def set_status(self, status: str, **details: Any) -> None:
         if self.world.is_main:
             stamp = time.strftime("%Y-%m-%dT%H:%M:%S%z")
-            atomic.write_json(self.path / STATUS_FILE, {"status": status, "time": stamp, **details})
+            record = {"status": status, "time": stamp, **details}
+            atomic.write_json(self.path / STATUS_FILE, record | {"checksum": _status_checksum(record)})
 
     @contextmanager
     def keeping_status(self, details: Callable[[], dict[str, Any]]) -> Iterator[None]:
@@ -169,6 +175,18 @@ class RunFolder:
 
     def _matching(self, patterns: Iterable[str]) -> list[Path]:
         return list(dict.fromkeys(path for pattern in patterns for path in sorted(self.path.glob(pattern))))
+
+
+def _status_checksum(record: dict[str, Any]) -> str:
+    content = {key: value for key, value in record.items() if key != "checksum"}
+    # JSON turns a key that is a number into text, which sorts differently.
+    return checksum_of(json.loads(json.dumps(content)))
+
+
+def _verify_status(record: Any) -> None:
+    """Earlier releases wrote no checksum, and their records pass."""
+    if isinstance(record, dict) and "checksum" in record and record["checksum"] != _status_checksum(record):
+        raise ValueError("it does not match its checksum")
 
 
 def new_folder(parent: Path, name: str) -> Path:

@@ -1,6 +1,5 @@
 """What run.json keeps of a run that has taken its last step, so that its outputs can be verified and made again."""
 
-import json
 import logging
 from collections.abc import Mapping
 from contextlib import suppress
@@ -33,19 +32,14 @@ class FinalRecord:
 
     @classmethod
     def in_status(cls, status: Mapping[str, Any]) -> Self | None:
-        """None also if the record is damaged, or if the run's release kept none."""
+        """None if the run has not taken its last step, or if the release that ran it kept no such record."""
         record = status.get(STATUS_KEY)
-        if not isinstance(record, dict):
+        if record is None:
             return None
-        content = {key: value for key, value in record.items() if key != "checksum"}
-        if record.get("checksum") != manifest.checksum_of(content):
-            return None
-        return cls(TrainState.from_record(content["progress"]), content["model_files"], content["results"])
+        return cls(TrainState.from_record(record["progress"]), record["model_files"], record["results"])
 
     def as_record(self) -> dict[str, Any]:
-        content = {"progress": self.state.as_record(), "model_files": self.model_files, "results": self.results}
-        # Through JSON first, which turns a key that is a number into text, and so changes the keys' order.
-        return content | {"checksum": manifest.checksum_of(json.loads(json.dumps(content)))}
+        return {"progress": self.state.as_record(), "model_files": self.model_files, "results": self.results}
 
 
 def find_damage(run: RunFolder, final_record: FinalRecord | None, stem: str) -> dict[str, str]:

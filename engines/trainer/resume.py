@@ -139,8 +139,8 @@ def find_resume_point(setup: Setup, run: RunFolder) -> ResumePoint | None:
     is_auto = settings.resume_from_checkpoint == "auto" and status is not None
     has_finished = is_auto and status.get("is_trained")
     final_record = FinalRecord.in_status(status) if is_auto else None
-    if has_finished or final_record:
-        sampler = _sampler_for(setup, status["settings"], status["identity"])
+    sampler = _recorded_sampler(setup, run, status) if has_finished or final_record else None
+    if sampler is not None:
         if changed := changes.between(status["identity"], setup.identity(sampler)):
             changes.refuse_unless_allowed(settings, run.path, list(changed.values()))
         elif has_finished:
@@ -157,6 +157,15 @@ def find_resume_point(setup: Setup, run: RunFolder) -> ResumePoint | None:
     sampler = setup.sampler(setup.run_config.global_batch_size())
     scale = LossScale(setup.run_config.loss_scaling.initial)
     return ResumePoint(setup, sampler, TrainState(setup.total_steps(sampler, 0, Position()), loss_scale=scale))
+
+
+def _recorded_sampler(setup: Setup, run: RunFolder, status: Mapping[str, Any]) -> Sampler | None:
+    """None if run.json lacks a key. That of an earlier release has no checksum, so such damage shows only here."""
+    try:
+        return _sampler_for(setup, status["settings"], status["identity"])
+    except KeyError as error:
+        logger.warning("%s is damaged: it has no %s.", run.path / STATUS_FILE, error)
+        return None
 
 
 def _find(setup: Setup, wanted: str | None) -> Checkpoint | None:

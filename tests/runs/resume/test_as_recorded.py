@@ -50,7 +50,7 @@ def killed_copy(run, folder):
     shutil.copytree(run / "checkpoint-1", folder / "checkpoint-1")
     shutil.copy(run / "metrics.jsonl", folder)
     status = json.loads((run / "run.json").read_text()) | {"status": "running", "is_trained": False}
-    del status["completion"]
+    del status["completion"], status["checksum"]
     (folder / "run.json").write_text(json.dumps(status))
     return folder
 

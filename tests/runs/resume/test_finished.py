@@ -51,7 +51,7 @@ def outputs(folder):
 
 def as_released(folder):
     record = json.loads((folder / "run.json").read_text())
-    del record["completion"]
+    del record["completion"], record["checksum"]
     (folder / "run.json").write_text(json.dumps(record))
     page = (folder / "report.html").read_text()
     (folder / "report.html").write_text(page[: page.rindex("\n<!--")])
@@ -127,6 +127,33 @@ def test_an_unexpected_file_is_not_exported_in_place_of_the_final_shards(copy_of
 def test_a_damaged_status_does_not_keep_a_run_from_resuming(copy_of, originals):
     folder = copy_of("last")
     truncate(folder / "run.json")
+    resume(folder)
+    assert_identical(folder, originals / "last")
+
+
+def misspell(path, key):
+    path.write_text(path.read_text().replace(f'"{key}"', f'"{key[:-1]}X"'))
+
+
+@pytest.mark.parametrize("key", ["global_batch_size", "completion", "model_files", "is_trained", "checksum"])
+def test_a_changed_letter_in_the_status_does_not_hide_damaged_weights(key, copy_of, originals):
+    folder = copy_of("last")
+    misspell(folder / "run.json", key)
+    flip_a_bit(folder / "model.safetensors")
+    resume(folder)
+    assert_identical(folder, originals / "last")
+
+
+def test_a_run_with_a_changed_letter_in_its_status_is_not_exported(copy_of, capsys):
+    folder = copy_of("last")
+    misspell(folder / "run.json", "model_files")
+    assert cli.main(["export", str(folder), "--output_dir", str(folder.parent / "out")]) == 2
+    assert "run.json is damaged" in capsys.readouterr().err
+
+
+def test_a_changed_letter_in_a_status_that_has_no_checksum_does_not_keep_a_run_from_resuming(copy_of, originals):
+    folder = as_released(copy_of("last"))
+    misspell(folder / "run.json", "global_batch_size")
     resume(folder)
     assert_identical(folder, originals / "last")
 
