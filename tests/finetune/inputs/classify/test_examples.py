@@ -115,7 +115,7 @@ def test_a_glue_task_brings_its_classes_and_official_metrics(load):
     assert (examples.label_names, examples.metric_names) == (("not_equivalent", "equivalent"), ("accuracy", "f1"))
 
 
-@pytest.mark.parametrize(("max_length", "message"), [(17, "more than the 16 tokens"), (2, "at least 3")])
+@pytest.mark.parametrize(("max_length", "message"), [(17, "more than the model's 16 positions"), (2, "at least 3")])
 def test_a_length_that_cannot_work_is_refused(load, max_length, message):
     with pytest.raises(UsageError, match=message):
         load(train_file=rows(0, 1), max_length=max_length)
