@@ -5,7 +5,6 @@ import codecs
 import gzip
 import io
 import lzma
-import operator
 import re
 import shutil
 import tempfile
@@ -21,14 +20,15 @@ from finetune.inputs.readers.reading import MAX_ROW_CHARACTERS, TOO_LONG, Readin
 UNDECODABLE = "the row has bytes that are not text in the file's encoding (--encoding names another)"
 
 _CHUNK_BYTES = 1 << 20
-# UTF-32's little-endian mark starts with UTF-16's, so it must come first.
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8",
-}
+_SAMPLE_BYTES = 1 << 16
+# chardet's candidates. With its full list, it takes short Western texts for other Latin code pages.
+_CERTAIN = {"ascii": "utf-8", "utf-8": "utf-8", "utf-8-sig": "utf-8", "utf-16": "utf-16", "utf-32": "utf-32"}
+_GUESSED = {"cp1252": "Windows-1252", "utf-16-le": "utf-16-le", "utf-16-be": "utf-16-be"}
+_OTHER_SCRIPTS = ("gb18030", "big5hkscs", "cp932", "cp949", "cp1251")
+# Shortened so that sparse accents fit in the sample. Whole blocks go, which keeps UTF-16 and UTF-32 aligned.
+_LONG_ASCII_RUN = re.compile(rb"([\0-\x7f]{16})(?:[\0-\x7f]{16})+(?=[\0-\x7f]{8})")
+# Up to this fraction of Windows-1252's non-ASCII text may be valid UTF-8 by chance.
+_UTF8_BY_CHANCE = 0.05
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -39,7 +39,7 @@ def open_bytes(path: Path) -> Iterator[Any]:
         with path.open("rb") as file, _decompressed(file) as stream:
             yield stream
     except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
-        cause = getattr(error, "strerror", None) or f"it is damaged or cut short ({error})"
+        cause = getattr(error, "strerror", None) or f"it is damaged or truncated ({error})"
         raise UsageError(f"{path} cannot be read: {cause}.") from error
 
 
@@ -72,9 +72,9 @@ def _decompressed(file: io.BufferedReader) -> Any:
 
 
 def text_chunks(reading: Reading) -> Iterator[str]:
-    """The file's text in large pieces, with no byte-order mark and with every line ending in "\\n".
+    """The file's text in large chunks, with no byte-order mark and with every line ending in "\\n".
 
-    Bytes that cannot be decoded become lone surrogates, so that `is_undecodable` can blame their row alone.
+    Bytes that cannot be decoded become lone surrogates, so that `is_undecodable` can find the row that has them.
     """
     path = reading.path
     line_ends = io.IncrementalNewlineDecoder(None, translate=True)
@@ -84,7 +84,7 @@ def text_chunks(reading: Reading) -> Iterator[str]:
                 if text := line_ends.decode(text if index else text.removeprefix("\ufeff")):
                     yield text
         except UnicodeError as error:
-            raise UsageError(f"{path} is cut short, or in another encoding ({error}). Pass --encoding.") from error
+            raise UsageError(f"{path} is truncated, or in another encoding ({error}). Pass --encoding.") from error
     if text := line_ends.decode("", final=True):
         yield text
 
@@ -108,18 +108,20 @@ def is_undecodable(text: str) -> bool:
 
 
 def _decoded(stream: Any, reading: Reading) -> Iterator[str]:
-    chunk = stream.read(_CHUNK_BYTES)
-    stated = reading.options.encoding or _wide_or_marked_encoding(chunk, reading)
-    # ASCII reads the same in all that remain, so the guess can wait for a byte that tells them apart.
-    while stated is None and chunk and chunk.isascii():
-        yield chunk.decode("ascii")
-        chunk = stream.read(_CHUNK_BYTES)
-    if stated is None:
+    encoding, chunk = reading.options.encoding, stream.read(_CHUNK_BYTES)
+    if encoding is None:
+        # Detection needs a byte that tells encodings apart, and the first may come gigabytes into a file.
+        while chunk.isascii() and b"\0" not in chunk:
+            if not chunk:
+                return
+            yield chunk.decode("ascii")
+            chunk = stream.read(_CHUNK_BYTES)
+        # That byte may be the chunk's last.
         chunk += stream.read(_CHUNK_BYTES)
-    encoding = stated or _narrow_encoding(chunk, reading)
+        encoding = _detect_encoding(chunk, reading)
     decoder = codecs.getincrementaldecoder(encoding)("surrogateescape")
     while chunk:
-        if stated is None and encoding != "utf-8" and operator.gt(*_utf8_counts(chunk)):
+        if encoding == "cp1252" and reading.options.encoding is None and _utf8_fraction(chunk) > _UTF8_BY_CHANCE:
             raise UsageError(
                 f"{reading.path} mixes UTF-8 with another encoding. Pass --encoding utf-8 to find the rows that differ."
             )
@@ -128,39 +130,33 @@ def _decoded(stream: Any, reading: Reading) -> Iterator[str]:
     yield decoder.decode(b"", final=True)
 
 
-def _utf8_counts(sample: bytes) -> tuple[int, int]:
-    """Beyond ASCII, how many characters are valid UTF-8, and how many bytes are not."""
-    text = codecs.getincrementaldecoder("utf-8")("surrogateescape").decode(sample, final=len(sample) < _CHUNK_BYTES)
-    invalid = len(_SURROGATE.findall(text))
-    return len(text) - len(text.encode("ascii", "ignore")) - invalid, invalid
+def _detect_encoding(chunk: bytes, reading: Reading) -> str:
+    import chardet
 
-
-def _wide_or_marked_encoding(head: bytes, reading: Reading) -> str | None:
-    for mark, encoding in _BYTE_ORDER_MARKS.items():
-        if head.startswith(mark):
-            return encoding
-    # In UTF-16, every other byte of ASCII text is zero.
-    even, odd = head[::2].count(0), head[1::2].count(0)
-    if max(even, odd) > max(len(head) / 50, 4 * min(even, odd), 2):
-        encoding = "utf-16-le" if odd > even else "utf-16-be"
-        reading.log_guess(f"reading it as {encoding} (--encoding names another)")
-        return encoding
-    if even + odd > max(len(head) / 50, 2):
-        raise UsageError(f"{reading.path} is not a text file. Pass --file_format or --encoding to say what it is.")
-    return None
-
-
-def _narrow_encoding(sample: bytes, reading: Reading) -> str:
-    valid, invalid = _utf8_counts(sample)
-    if invalid <= valid:
+    encoding = chardet.detect(
+        _LONG_ASCII_RUN.sub(rb"\1", chunk),
+        max_bytes=_SAMPLE_BYTES,
+        include_encodings=(*_CERTAIN, *_GUESSED, *_OTHER_SCRIPTS),
+        no_match_encoding=None,
+        compat_names=False,
+    )["encoding"]
+    if encoding in _CERTAIN:
+        return _CERTAIN[encoding]
+    # To chardet, one damaged byte rules out UTF-8. That byte's row is bad, and all the others are still UTF-8.
+    if encoding not in ("utf-16-le", "utf-16-be") and _utf8_fraction(chunk) >= 0.5:
         return "utf-8"
-    # Western text has its accents one or two at a time among ASCII letters; other scripts come in runs.
-    runs = [len(run) for run in re.findall(rb"[\x80-\xff]+", sample)]
-    is_western = 2 * sum(run for run in runs if run > 2) < sum(runs)
-    if is_western and 20 * valid < invalid and not is_undecodable(sample.decode("cp1252", "surrogateescape")):
-        reading.log_guess("not UTF-8, so reading it as Windows-1252 (--encoding names another)")
-        return "cp1252"
-    raise UsageError(
-        f"{reading.path} is not UTF-8, and does not look like Windows-1252. Save it as UTF-8, or pass --encoding: "
-        "gb18030 for Chinese, cp932 for Japanese, cp949 for Korean, cp1251 for Cyrillic."
-    )
+    if encoding is None:
+        raise UsageError(f"{reading.path} is not a text file in a known encoding. Pass --file_format or --encoding.")
+    if encoding not in _GUESSED:
+        raise UsageError(
+            f"{reading.path} is not UTF-8, and does not look like Windows-1252. Save it as UTF-8, or pass --encoding: "
+            "gb18030 for Chinese, cp932 for Japanese, cp949 for Korean, cp1251 for Cyrillic."
+        )
+    reading.log_guess(f"not UTF-8, so reading it as {_GUESSED[encoding]} (--encoding names another)")
+    return encoding
+
+
+def _utf8_fraction(chunk: bytes) -> float:
+    """The fraction of the non-ASCII characters that are valid UTF-8, counting each invalid byte as a character."""
+    ascii_only, valid = len(chunk.decode("ascii", "ignore")), len(chunk.decode("utf-8", "ignore"))
+    return (valid - ascii_only) / max(len(chunk.decode("utf-8", "surrogateescape")) - ascii_only, 1)

@@ -39,7 +39,7 @@ def test_compressed_files_are_read_whole_or_refused(tmp_path, suffix):
     packed = COMPRESSORS[suffix](LINES)
     assert read(write(tmp_path, f"a.jsonl.{suffix}", packed * 2)) == ROWS * 2
     assert read(write(tmp_path, "misnamed.jsonl", packed)) == ROWS
-    with pytest.raises(UsageError, match="damaged or cut short"):
+    with pytest.raises(UsageError, match="damaged or truncated"):
         read(write(tmp_path, f"cut.jsonl.{suffix}", packed[:-10]))
 
 
@@ -137,6 +137,24 @@ def test_the_encoding_is_judged_where_the_first_accent_is(tmp_path, monkeypatch)
     assert texts(write(tmp_path, "a.txt", western))[100] == "café\n"
     with pytest.raises(UsageError, match="mixes UTF-8 with another"):
         read(write(tmp_path, "b.txt", western + "déjà vu\n".encode()))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "cp1252", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("line", ["Zoë", "It costs £5 or €6", "Acme™ © 2020", "déjà vu, très bien", "plain"])
+@pytest.mark.parametrize("lines_before", [1, 20_000])
+def test_every_promised_encoding_reads_back_equal(tmp_path, monkeypatch, encoding, line, lines_before):
+    monkeypatch.setattr(decoding, "_CHUNK_BYTES", 1 << 15)
+    text = "Some words.\n" * lines_before + line
+    assert "".join(texts(write(tmp_path, "a.txt.gz", gzip.compress(text.encode(encoding), 1)))) == text
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+@pytest.mark.parametrize("line", ["Zoë\n", "今天天气很好\n"])
+def test_utf8_with_a_damaged_byte_is_never_read_as_another_encoding(tmp_path, encoding, line):
+    path = write(tmp_path, "a.txt", line.encode(encoding) + b"caf\xe9\n")
+    with pytest.raises(UsageError, match="line 2: the row has bytes that are not text"):
+        read(path)
+    assert texts(path, skip_bad_rows=True) == [line]
 
 
 @pytest.mark.parametrize(
