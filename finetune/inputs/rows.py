@@ -6,6 +6,7 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 from engines.errors import UsageError
@@ -108,6 +109,27 @@ def with_nested_fields(rows: Iterable[Row], names: Iterable[str]) -> Iterator[Ro
         values = {path: nested_field(row.fields, path) for path in paths if path not in row.fields}
         found = {path: value for path, value in values.items() if value is not None}
         yield row._replace(fields={**row.fields, **found}, paths=tuple(found))
+
+
+def fields_beside_paths(row: Row, used: Iterable[str]) -> dict[str, Any]:
+    """The other fields of every object that the `used` dotted paths go through, by their own dotted paths."""
+    paths = [path for path in used if path in row.paths]
+    on_a_path = {prefix for path in paths for prefix in accumulate(path.split("."), "{}.{}".format)}
+    beside = {}
+    for parent in sorted(on_a_path.difference(paths)):
+        value = nested_field(row.fields, parent)
+        # A step into a list is either an index or a key of each item.
+        is_indexed = any(_INDEX.fullmatch(path.removeprefix(f"{parent}.")) for path in on_a_path)
+        items = value if isinstance(value, list) and not is_indexed else [value]
+        for item in items:
+            if isinstance(item, Mapping):
+                beside |= {f"{parent}.{column_key(str(key))}": each for key, each in item.items() if each is not None}
+    return {path: value for path, value in beside.items() if path not in on_a_path}
+
+
+def last_step(path: str) -> str:
+    """The key at which a dotted path ends."""
+    return path.rpartition(".")[2]
 
 
 def _child(value: Any, step: str) -> Any:

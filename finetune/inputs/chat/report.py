@@ -37,6 +37,10 @@ class RowNotice(Enum):
         "a column that looks like a mask, a weight or a label has no effect: {names}",
         "If it marks rows that are not to be trained, remove those rows.",
     )
+    UNREAD_NESTED_FIELD = (
+        "a field beside a dotted path has no effect: {names}",
+        "To apply it, move it and the named field to the top level of the row, or remove the rows that it masks.",
+    )
     UNREAD_KEY = (
         "a message, part or tool call has an unknown key, which has no effect: {names}",
         'If it says what not to train, write "weight": 0 instead.',

@@ -11,11 +11,20 @@ from typing import Any, NamedTuple
 from engines.errors import UsageError
 from finetune.inputs.chat.records import BadRow, Document, Pretokenised, Record, WrongShape
 from finetune.inputs.chat.report import Findings, RowNotice, Unread, quoted, unread
-from finetune.inputs.chat.spellings import meaning_of
+from finetune.inputs.chat.spellings import is_empty, meaning_of
 from finetune.inputs.clm.shapes import Shape, is_read, is_rejected, recognise
 from finetune.inputs.readers import Split
 from finetune.inputs.readers.reading import MAX_TOKENISED_CHARACTERS
-from finetune.inputs.rows import Place, Row, RowErrors, nested_paths, role_of_column, root_of
+from finetune.inputs.rows import (
+    Place,
+    Row,
+    RowErrors,
+    fields_beside_paths,
+    last_step,
+    nested_paths,
+    role_of_column,
+    root_of,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -97,6 +106,8 @@ class Entries:
 
         used = [name for name in columns if any(is_read(shape, name, row.fields.get(name)) for row in rows)]
         unused = [name for name in columns if name not in used and name not in map(root_of, used)]
+        beside = (field for row in rows for field in fields_beside_paths(row, used).items())
+        unused += dict.fromkeys(path for path, value in beside if not is_empty(value))
         description = f"{shape.name}, from {quoted(used)}" + (f" (not used: {quoted(unused)})" if unused else "")
         if description not in self._described:
             self._described.add(description)
@@ -123,6 +134,8 @@ def _entries(row: Row, shape: Shape | None) -> Iterator[Entry]:
         name: value for name, value in fields.items() if _may_affect_training(name) and not is_read(shape, name, value)
     }
     findings: Findings = set(unread(RowNotice.UNREAD_COLUMN, suspect))
+    if row.paths:
+        findings.update(unread(RowNotice.UNREAD_NESTED_FIELD, _meaningful_beside_paths(row, shape)))
     try:
         records = shape.read(fields, findings)
     except WrongShape as error:
@@ -137,6 +150,15 @@ def _entries(row: Row, shape: Shape | None) -> Iterator[Entry]:
             yield from (Entry(row.place, piece) for piece in others)
         else:
             yield Entry(row.place, record, findings)
+
+
+def _meaningful_beside_paths(row: Row, shape: Shape) -> dict[str, Any]:
+    """The nested fields that would have been read, or warned of, had they been columns."""
+    return {
+        path: value
+        for path, value in fields_beside_paths(row, shape.required).items()
+        if last_step(path) in shape.optional or _may_affect_training(last_step(path))
+    }
 
 
 @functools.lru_cache(maxsize=1024)

@@ -9,7 +9,17 @@ from typing import Any, NamedTuple, NoReturn
 from engines.errors import UsageError
 from finetune.inputs.labels.numbers import is_number
 from finetune.inputs.labels.options import ClassifyDataOptions
-from finetune.inputs.rows import Notices, Row, column_key, listed, nested_paths, role_of_column, root_of
+from finetune.inputs.rows import (
+    Notices,
+    Row,
+    column_key,
+    fields_beside_paths,
+    last_step,
+    listed,
+    nested_paths,
+    role_of_column,
+    root_of,
+)
 
 SAMPLE_ROWS = 200
 
@@ -255,12 +265,14 @@ def _quoted(names: Any, separator: str = ", ") -> str:
     return separator.join(f'"{name}"' for name in names)
 
 
-def warning_of_unused(rows: Iterable[Row], used: Iterable[str], notices: Notices) -> Iterator[Row]:
+def warning_of_unused(rows: Iterable[Row], used: Sequence[str], notices: Notices) -> Iterator[Row]:
     """Yield the rows, and warn of unused columns that seem meant to affect training. In JSON, any row may add one."""
     seen = {key for name in used for key in (name, root_of(name))}
     for row in rows:
-        if not seen.issuperset(row.fields):
+        nested = fields_beside_paths(row, used) if row.paths else {}
+        if not seen.issuperset(row.fields) or not seen.issuperset(nested):
             roles = {key: role_of_column(key) for key in row.fields if key not in seen}
+            roles |= {path: role_of_column(last_step(path)) for path in nested if path not in seen}
             seen.update(roles)
             if named := [f'"{key}" ({role}?)' for key, role in roles.items() if role]:
                 notices.warning(

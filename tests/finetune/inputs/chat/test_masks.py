@@ -220,3 +220,25 @@ def test_keys_that_the_template_reads_or_that_hold_nothing_get_no_warning(load, 
 def test_train_on_prompt_says_that_it_overrides_masks(load, said):
     load([chat(ASKED, assistant("no", weight=0), ASKED, ANSWERED)], tiny_tokenizer(), train_on_prompt=True)
     assert "--train_on_prompt trains every token" in warnings(said)[0]
+
+
+@pytest.mark.parametrize(
+    ("row", "flags", "names"),
+    [
+        (
+            {"data": chat(ASKED, ANSWERED, label=False, system="S", id=7)},
+            {"messages_column": "data.messages"},
+            '"data.label", "data.system"',
+        ),
+        (
+            chat(ASKED, assistant("A", weight=0)),
+            {"prompt_column": "messages.0.content", "completion_column": "messages.1.content"},
+            '"messages.1.weight"',
+        ),
+        ({"a": {"train": False, "b": {"text": "T"}}}, {"text_column": "a.b.text"}, '"a.train"'),
+    ],
+)
+def test_a_mask_or_a_system_prompt_beside_a_dotted_path_is_named(load, said, row, flags, names):
+    load([row], tiny_tokenizer("chatml"), **flags)
+    [warning] = warnings(said)
+    assert f"beside a dotted path has no effect: {names}." in warning

@@ -181,3 +181,11 @@ def test_skipping_is_not_advised_where_a_file_as_a_whole_is_misread(tmp_path):
     for message in messages:
         assert "may be misread" in message
         assert "--skip_bad_rows" not in message
+
+
+def test_a_weight_beside_a_dotted_path_is_named(tmp_path, caplog):
+    rows = [{"train": {"text": f"Row {n}.", "label": n % 2, "weight": 0, "author": "me"}} for n in range(4)]
+    path = write(tmp_path, "a.jsonl", "\n".join(map(json.dumps, rows)))
+    load(train_file=path, text_columns="train.text", label_column="train.label")
+    [warning] = warnings(caplog)
+    assert 'not using "train.weight" (a weight?).' in warning
