@@ -134,7 +134,20 @@ class LabelScan:
             )
         if decimal_comma:
             self.notices.info(f"{self.where}: reading commas as decimal marks (--decimal_comma).")
+            self._warn_of_possible_lists(counts)
         return decimal_comma
+
+    def _warn_of_possible_lists(self, counts: Counter[str]) -> None:
+        """Multi-label data often has one id in most rows, and then 1,4 among them need not be a decimal."""
+        single = sum(count for value, count in counts.items() if re.fullmatch(_ID, value))
+        if self.options.problem_type or self.options.task or 2 * single < counts.total():
+            return
+        with_comma = [value for value in counts if "," in value]
+        if with_comma and all(re.fullmatch(rf"({_ID}),(?!\1$){_ID}", value) for value in with_comma):
+            self.notices.warning(
+                f'{self.where} is read as regression, but "{with_comma[0]}" could also list two classes. If it does, '
+                "pass --label_delimiter ','. If not, pass --problem_type regression."
+            )
 
     def _multi_hot_width(self, counts: Counter[str]) -> int:
         width = max(self.tally.list_lengths, default=0)

@@ -189,3 +189,18 @@ def test_a_weight_beside_a_dotted_path_is_named(tmp_path, caplog):
     load(train_file=path, text_columns="train.text", label_column="train.label")
     [warning] = warnings(caplog)
     assert 'not using "train.weight" (a weight?).' in warning
+
+
+@pytest.mark.parametrize(
+    ("labels", "flags", "warns"),
+    [
+        ("0 1 2 3 0,3 1,4 2,6 0,7", {}, True),
+        ("0 1 2 3 0,3 1,4 2,6 0,7", {"problem_type": "regression"}, False),
+        ("0 1 2 3 0,05 1,4", {}, False),
+        ("0 0,3 1,4 2,6", {}, False),
+    ],
+)
+def test_decimals_among_ids_that_could_be_lists_get_a_warning(tmp_path, caplog, labels, flags, warns):
+    space, _ = load(train_file=table(tmp_path, labels.split()), **flags)
+    assert space.problem_type == "regression"
+    assert any("--label_delimiter ','" in warning for warning in warnings(caplog)) == warns
