@@ -15,7 +15,7 @@ from finetune.inputs.readers.json_rows import read_json
 from finetune.inputs.readers.plain_text import read_plain_text
 from finetune.inputs.readers.reading import Reading, known_keys
 from finetune.inputs.readers.workbook import read_workbook
-from finetune.inputs.rows import Row, RowErrors, counted, listed, with_nested_fields
+from finetune.inputs.rows import Row, RowErrors, counted, listed, role_of_column, with_nested_fields
 
 _READING_FLAGS = ("file_format", "encoding", "delimiter", "quoted_cells", "header_row", "column_names", "sheet")
 
@@ -67,7 +67,8 @@ class FileSplit:
         known, empty = known_keys(known_columns), []
         for path, partition in zip(self.files, partition_values(self.files), strict=True):
             errors_before, is_empty = errors.count, True
-            from_folders = {key: value for key, value in partition.items() if key in known}
+            # A job warns of an unused column with a role, such as the weight of weight=0/.
+            from_folders = {key: value for key, value in partition.items() if key in known or role_of_column(key)}
             reading, kind = Reading(path, self.options, errors, known), self._format(path)
             if self.options.file_format is None and kind != format_by_name(path):
                 reading.log_guess(f"reading it as {kind}, based on its content (--file_format)")

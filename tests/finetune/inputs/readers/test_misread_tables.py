@@ -204,3 +204,11 @@ def test_decimals_among_ids_that_could_be_lists_get_a_warning(tmp_path, caplog, 
     space, _ = load(train_file=table(tmp_path, labels.split()), **flags)
     assert space.problem_type == "regression"
     assert any("--label_delimiter ','" in warning for warning in warnings(caplog)) == warns
+
+
+def test_a_partition_column_that_looks_like_a_weight_is_named(tmp_path, caplog):
+    for weight in (0, 1):
+        write(tmp_path, f"year=2020/weight={weight}/part-0.csv", "text,label\nOne row.,a\nAnother.,b\n")
+    load(train_file=tmp_path)
+    assert warnings(caplog)
+    assert all('not using "weight" (a weight?).' in warning for warning in warnings(caplog))
