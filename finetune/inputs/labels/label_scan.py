@@ -197,7 +197,7 @@ class LabelScan:
         # Among numbered classes an unexpected "n/a" is a bad row, unless the user has said that these are all classes.
         is_numbered = numeric_rows >= (1 if self.options.problem_type else 0.9) * counts.total()
         if is_numbered and not has_other_numbers:
-            space = LabelSpace(problem_type=problem_type, names=self._numbered_classes(set(numbers.values())))
+            space = LabelSpace(problem_type=problem_type, names=self._numbered_classes(numbers, counts))
             if len(numbers) == len(counts):
                 return space
             return replace(space, origin=f"a column of numbers (--problem_type {problem_type} makes it one)")
@@ -211,13 +211,17 @@ class LabelScan:
                 self._warn_of_unlabelled_class(name)
         return LabelSpace(problem_type=problem_type, names=tuple(sorted(counts)))
 
-    def _numbered_classes(self, numbers: set[int]) -> tuple[str, ...]:
-        """In order. Below classes that count up from 0 or 1, a -1 is no class, and its rows are bad rows."""
-        names = tuple(map(str, sorted(numbers)))
+    def _numbered_classes(self, numbers: dict[str, int], counts: Counter[str]) -> tuple[str, ...]:
+        """In order. Below classes that count up from 0 or 1, -100 or a rare -1 is no class: its rows are bad rows."""
+        rows: Counter[int] = Counter()
+        for value, number in numbers.items():
+            rows[number] += counts[value]
+        names = tuple(map(str, sorted(rows)))
         if self.are_folders or len(names) < 3 or names[0] not in NO_LABEL or names[1].startswith("-"):
             return names
-        # These three are also the usual numbers for negative, neutral and positive.
-        if numbers == {-1, 0, 1}:
+        # A scale may start at -1, as negative, neutral and positive do. It is then about as frequent as a class.
+        is_frequent = 2 * rows[-1] >= min(count for number, count in rows.items() if number >= 0)
+        if names[0] == "-1" and (is_frequent or names == ("-1", "0", "1")):
             self._warn_of_unlabelled_class("-1")
             return names
         return names[1:]

@@ -101,17 +101,17 @@ def test_a_title_that_would_pass_for_a_row_with_no_labels_is_named(tmp_path, cap
 
 
 @pytest.mark.parametrize("mark", ["-1", "-1.0", "-100"])
-def test_minus_one_below_classes_that_count_from_zero_is_no_label(tmp_path, mark):
-    path = table(tmp_path, ["0", "1", "2", mark])
+def test_a_rare_minus_one_below_classes_that_count_from_zero_is_no_label(tmp_path, mark):
+    path = table(tmp_path, ["0", "1", "2", mark, *"012012"])
     assert f'line 5: "label" is {mark}, which stands for no label' in refusal(train_file=path)
     space, sets = load(train_file=path, skip_bad_rows=True)
-    assert (space.names, labels_of(sets["train"])) == (("0", "1", "2"), ["0", "1", "2"])
+    assert (space.names, labels_of(sets["train"])) == (("0", "1", "2"), ["0", "1", "2"] * 3)
 
 
 def test_a_class_file_makes_minus_one_a_class(tmp_path):
     names = write(tmp_path, "names.txt", "-1\n0\n1\n2\n")
-    _, sets = load(train_file=table(tmp_path, [0, 1, 2, -1]), class_file=names)
-    assert labels_of(sets["train"]) == ["0", "1", "2", "-1"]
+    _, sets = load(train_file=table(tmp_path, [0, 1, 2] * 3 + [-1]), class_file=names)
+    assert labels_of(sets["train"]) == ["0", "1", "2"] * 3 + ["-1"]
 
 
 @pytest.mark.parametrize(
@@ -120,6 +120,8 @@ def test_a_class_file_makes_minus_one_a_class(tmp_path):
         ([-1, 1], False),
         ([-2, -1, 0, 1, 2], False),
         ([-1, 0, 1], True),
+        ([-1, 0, 1, 2], True),
+        ([-1, 1, 2, 2, 1, 2], True),
         (["yes", "no", "-"], True),
         (["+", "-"], False),
         ([0.5, 4.5, -1.0], True),
@@ -144,7 +146,7 @@ def test_a_list_of_images_follows_the_same_rules_and_a_folder_is_always_a_class(
     def classes(**flags):
         return load_corpus(ImageDataOptions(**flags), trains=True, cache_dir=None, seed=0).class_names
 
-    rows = [{"file": {"path": f"images/{label}/a.png"}, "label": label, "weight": 1} for label in (0, 1, 2, -1)]
+    rows = [{"file": {"path": f"images/{label}/a.png"}, "label": label, "weight": 1} for label in (0, 1, 2) * 3 + (-1,)]
     for row in rows:
         save_image(tmp_path / row["file"]["path"])
     path = write(tmp_path, "list.jsonl", "\n".join(map(json.dumps, rows)))
