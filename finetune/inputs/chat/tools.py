@@ -4,6 +4,7 @@ import json
 import re
 from typing import Any
 
+from finetune.inputs.chat.masks import pop_mask
 from finetune.inputs.chat.records import BadRow, Message
 from finetune.inputs.chat.spellings import SPELLINGS, is_empty, translate
 from finetune.inputs.chat.values import parsed, read_list, shown
@@ -32,7 +33,9 @@ def read_call(raw: Any) -> tuple[dict[str, Any], dict[str, Any]]:
         if not isinstance(wrapped, dict):
             raise BadRow(f'has a tool call that is not an object with "name" and "arguments": {shown(wrapped)}.')
         inner, inner_rest = translate("call", wrapped)
-        known, rest = known | inner, rest | inner_rest
+        # Where the call and its function both have a mask, the one that says not to train wins.
+        masked = {key: value for key, value in rest.items() if pop_mask({key: value}) is False}
+        known, rest = known | inner, rest | inner_rest | masked
     if not isinstance(known.get("name"), str) or not known["name"]:
         raise BadRow(f'has a tool call with no "name": {shown(call)}.')
     if "arguments" not in known:

@@ -242,3 +242,12 @@ def test_a_mask_or_a_system_prompt_beside_a_dotted_path_is_named(load, said, row
     load([row], tiny_tokenizer("chatml"), **flags)
     [warning] = warnings(said)
     assert f"beside a dotted path has no effect: {names}." in warning
+
+
+@pytest.mark.parametrize(("outer", "inner"), [(0, 1), (1, 0)])
+def test_a_tool_call_is_masked_if_either_of_its_levels_says_so(load, outer, inner):
+    tokenizer = tiny_tokenizer("qwen3")
+    calling = assistant("", tool_calls=[{"weight": outer, "function": CALL | {"weight": inner}}])
+    [example] = load([chat(ASKED, calling, ASKED, ANSWERED)], tokenizer).train
+    [span] = trained(example, tokenizer)
+    assert "tool_call" not in span
