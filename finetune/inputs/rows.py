@@ -254,7 +254,8 @@ class _RowCounts:
     def suggest_misreading(self) -> bool:
         malformed = self.bad - self.blank
         is_common = malformed >= ERRORS_SHOWN and malformed > _BAD_FRACTION_OF_A_MISREAD_FILE * (self.good + self.bad)
-        return is_common or not self.good
+        is_most_of_a_small_file = malformed > max(self.good + self.blank, 2)
+        return is_common or is_most_of_a_small_file or not self.good
 
 
 def listed(items: Sequence[object], limit: int = 5) -> str:

@@ -177,6 +177,7 @@ def test_skipping_is_not_advised_where_a_file_as_a_whole_is_misread(tmp_path):
         refusal(train_file=table(tmp_path, ["a", "b", "a\tb"] * 5), header_row=1, column_names=("text", "label")),
         refusal(train_file=write(tmp_path, "repr.jsonl", "{'text': 'Row.', 'label': 'a'}\n" * 150)),
         refusal(train_file=[good, other_columns]),
+        refusal(train_file=write(tmp_path, "small.jsonl", '{"text": "Row.", "label": "a"}\n' + "{broken}\n" * 4)),
         refusal(train_file=good, validation_file=labelled(tmp_path, [0, 1], "numbered.jsonl")),
         refusal(train_file=good, problem_type="regression"),
     ]
