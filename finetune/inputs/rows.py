@@ -115,7 +115,7 @@ def fields_beside_paths(row: Row, used: Iterable[str]) -> dict[str, Any]:
     """The other fields of every object that the `used` dotted paths go through, by their own dotted paths."""
     paths = [path for path in used if path in row.paths]
     on_a_path = {prefix for path in paths for prefix in accumulate(path.split("."), "{}.{}".format)}
-    beside = {}
+    beside: dict[str, Any] = {}
     for parent in sorted(on_a_path.difference(paths)):
         value = nested_field(row.fields, parent)
         # A step into a list is either an index or a key of each item.

@@ -34,6 +34,6 @@ def test_bad_prompts_are_named_together(write):
     rows = [{"prompt": "Fine"}, {"prompt": " "}, {"query_text": "Hm"}, {"prompt": "x" * 99}]
     split = FileSplit((write(rows),), ReadingOptions())
     with pytest.raises(
-        UsageError, match=r"(?s)line 2: the prompt is empty.*line 3: .*--prompt_column.*line 4: .*for 50"
+        UsageError, match=r"(?s)line 2: the prompt is empty.*line 3: .*--prompt_column.*line 4: .*takes 50"
     ):
         read_prompts(split, Prompter(tiny_tokenizer("chatml"), None, None, 50), column=None, skip_bad_rows=False)
