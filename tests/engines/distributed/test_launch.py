@@ -19,7 +19,7 @@ def test_rank_0_is_found_in_slurms_node_list_without_scontrol(hostlist, first, m
     monkeypatch.setenv("PATH", "")
     monkeypatch.setenv("SLURM_STEP_NODELIST", hostlist)
     monkeypatch.delenv("MASTER_ADDR", raising=False)
-    assert launching.rendezvous_environment(launching.Placement(1, 2, 1))["MASTER_ADDR"] == first
+    assert launching.rendezvous_environment(launching.RankInfo(1, 2, 1))["MASTER_ADDR"] == first
 
 
 def test_ranks_share_the_cores_unless_the_user_chose_a_number(monkeypatch):
