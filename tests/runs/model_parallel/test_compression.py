@@ -99,7 +99,7 @@ def test_a_resume_resets_both_activation_buffers_and_a_short_run_is_warned(tmp_p
     assert [line["link_bytes"] for line in again] == sizes[:6] * 2
     assert [line["loss"] for line in again] == pytest.approx([line["loss"] for line in first], rel=1e-3)
     assert "holds 198 tokens in 0.0 MB" in long
-    assert "start empty" in long
+    assert "Activation buffers are not saved" in long
     assert "too short to gain" in short
     assert "too short to gain" not in long
 
