@@ -53,10 +53,13 @@ def test_runs_are_overlaid_though_one_is_older_and_was_killed_within_a_line(tmp_
 def test_what_is_not_a_run_or_is_damaged_exits_2(tmp_path, capsys):
     train_here(tmp_path, max_steps=2)
     (tmp_path / "metrics.jsonl").write_text('{"step": 1, "loss": 1}\nrubbish\n')
+    assert cli.main(["report", str(tmp_path)]) == 0
+    assert "metrics.jsonl has damaged lines, which the report and the trackers leave out: 2." in capsys.readouterr().err
+    (tmp_path / "all_results.json").write_text("rubbish")
     for words, message in {
         (tmp_path / "checkpoint-2",): f"Did you mean {tmp_path}?",
         (ROOT / "docs",): "is not a run: it has no run.json",
-        (tmp_path,): "metrics.jsonl, line 2",
+        (tmp_path,): "all_results.json is damaged",
         (tmp_path, "--output_file", tmp_path / "run.json"): "must end in .html",
     }.items():
         assert cli.main(["report", *map(str, words)]) == 2
