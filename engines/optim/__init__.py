@@ -1,1 +1,1 @@
-"""Optimizers, learning-rate schedules and loss scaling."""
+"""Optimizers, learning rate schedules and loss scaling."""

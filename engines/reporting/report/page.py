@@ -1,5 +1,6 @@
 """Renders and writes report.html."""
 
+import functools
 import logging
 import math
 from collections.abc import Iterator, Sequence
@@ -28,13 +29,17 @@ def leave_report(run: RunFolder) -> None:
         logger.warning("Could not write %s (%s). `finetune report` tries again.", run.path / REPORT_FILE, error)
 
 
-def write_report(runs: Sequence[History], path: Path) -> None:
+@functools.cache
+def template() -> jinja2.Template:
+    """Return the page's compiled template."""
     # Every value is escaped, so class names, prompts and paths cannot inject HTML.
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
     environment.filters["shown"] = tables.shown
-    page = environment.from_string(_TEMPLATE.read_text("utf-8")).render(
-        runs=runs, names=_names(runs), charts=list(_charts(runs)), tables=tables, box=charts
-    )
+    return environment.from_string(_TEMPLATE.read_text("utf-8"))
+
+
+def write_report(runs: Sequence[History], path: Path) -> None:
+    page = template().render(runs=runs, names=_names(runs), charts=list(_charts(runs)), tables=tables, box=charts)
     content = page.encode("utf-8", "backslashreplace").rpartition(_END)[0]
     atomic.write_bytes(path, content + _END + _checksum_comment(content))
 
