@@ -178,7 +178,7 @@ class _MessageReader:
         if self.role == "tool" and not isinstance(content, str) and types not in ({"text"}, {"result"}):
             self.parts.append(ContentPart(key, json.dumps(content, ensure_ascii=False, default=str)))
         elif types:
-            for part in content if isinstance(content, list) else [content]:
+            for part in _as_list(content):
                 self._add_part(part, key)
         else:
             self.parts.append(ContentPart(key, read_text(content, 'has "content" that')))
@@ -192,8 +192,7 @@ class _MessageReader:
     def add_calls(self, value: Any) -> None:
         if self.role != "assistant":
             raise BadRow('has "tool_calls", which only the assistant can make.')
-        calls = parsed(value)
-        for raw in calls if isinstance(calls, list) else [calls]:
+        for raw in _as_list(parsed(value)):
             call, rest = read_call(raw)
             self.parts.append(ContentPart("tool_calls", call, self._is_trained(rest)))
 
@@ -236,11 +235,15 @@ class _MessageReader:
             self._findings.add(RowNotice.MASKED)
 
 
+def _as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
 def _part_types(content: Any) -> set[str | None]:
     """The meanings of the types of a part or a list of parts. Empty for any other content."""
     if not isinstance(content, list | dict):
         return set()
-    parts = content if isinstance(content, list) else [content]
+    parts = _as_list(content)
     if not all(isinstance(part, dict) and part.get("type") is not None for part in parts):
         return set()
     return {meaning_of("part_type", part["type"]) for part in parts}

@@ -147,8 +147,10 @@ def _label_space(
     # Among a list's numbered classes, an unexpected "n/a" is a bad row. A folder's name is always a class.
     numbers = [label for label in labels if as_integer(label) is not None]
     has_unexpected = given is None and source.is_file() and 0.9 * len(labels) <= len(numbers) < len(labels)
+    if has_unexpected:
+        labels = numbers
     tally = LabelTally()
-    for label in numbers if has_unexpected else labels:
+    for label in labels:
         tally.add(label)
     if given is None and len(tally.values) == 1:
         raise UsageError(f'{source} has only the class "{next(iter(tally.values))}", so there is nothing to learn.')

@@ -37,7 +37,9 @@ class LabelTally:
         self.rows += 1
         if isinstance(label, tuple):
             self.list_lengths.add(len(label))
-        for value in label if isinstance(label, tuple) else (label,):
+        else:
+            label = (label,)
+        for value in label:
             if value in self.values or len(self.values) < MAX_CLASSES:
                 self.values[value] += 1
             else:

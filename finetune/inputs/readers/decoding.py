@@ -21,11 +21,11 @@ UNDECODABLE = "the row has bytes that are not text in the file's encoding (--enc
 
 _CHUNK_BYTES = 1 << 20
 _SAMPLE_BYTES = 1 << 16
-# chardet's candidates. With its full list, it takes short Western texts for other Latin code pages.
+# chardet's candidates. Each further code page makes it mistake more short Windows-1252 texts.
 _CERTAIN = {"ascii": "utf-8", "utf-8": "utf-8", "utf-8-sig": "utf-8", "utf-16": "utf-16", "utf-32": "utf-32"}
 _GUESSED = {"cp1252": "Windows-1252", "utf-16-le": "utf-16-le", "utf-16-be": "utf-16-be"}
 _OTHER_SCRIPTS = ("gb18030", "big5hkscs", "cp932", "cp949", "cp1251")
-# Shortened so that sparse accents fit in the sample. Whole blocks go, which keeps UTF-16 and UTF-32 aligned.
+# Such runs are shortened, so that sparse accents fit in the sample; by 16 bytes at a time, so UTF-16 stays aligned.
 _LONG_ASCII_RUN = re.compile(rb"([\0-\x7f]{16})(?:[\0-\x7f]{16})+(?=[\0-\x7f]{8})")
 # Up to this fraction of Windows-1252's non-ASCII text may be valid UTF-8 by chance.
 _UTF8_BY_CHANCE = 0.05
