@@ -86,8 +86,8 @@ class Loop:
         try:
             yield
         except DamagedData:
-            if self.state.step > self._first_step and self.resumable is None:
-                self._save(is_temporary=False, with_optimizer=True)
+            if self.state.step > self._first_step:
+                self._make_resumable()
             raise
 
     def stop_if_signalled(self) -> None:
@@ -96,8 +96,7 @@ class Loop:
         The deadline is ignored: this work starts anew in each job, which would be requeued for ever.
         """
         if number := self.interrupts.poll(check_deadline=False).stop_signal:
-            if self.resumable is None:
-                self._save(is_temporary=False, with_optimizer=True)
+            self._make_resumable()
             message = f"The run was stopped by {signal.Signals(number).name} after its last step, before it finished."
             raise TrainingStopped(message, number, self.run_folder.path, self.resumable)
 
@@ -135,10 +134,12 @@ class Loop:
         state.tokens += int(tokens)
         state.examples += int(examples)
         self.resumable = None
-        epoch = round(self._sampler.epochs_at(state.position), 6)
-        record = {"step": state.step, "epoch": epoch, "loss": loss, "grad_norm": norm, "learning_rate": learning_rate}
+        record = {**self._step_and_epoch(), "loss": loss, "grad_norm": norm, "learning_rate": learning_rate}
         record = finite(record) | {"tokens": int(tokens), **backend.traffic()} | self._update_loss_scale(loss, norm)
         return record, StepStats(seconds, int(examples), int(max(peaks)))
+
+    def _step_and_epoch(self) -> dict[str, Any]:
+        return {"step": self.state.step, "epoch": round(self._sampler.epochs_at(self.state.position), 6)}
 
     def _report(self, record: dict[str, Any], stats: StepStats) -> bool:
         """Log the step and call the callbacks. Returns whether any rank has cause to evaluate, save or stop."""
@@ -190,10 +191,9 @@ class Loop:
             state.evaluation, state.evaluated_step = metrics, state.step
             if self.best_rule is not None:
                 self.best_rule.update(state)
-            epoch = round(self._sampler.epochs_at(state.position), 6)
             # Tables, such as a confusion matrix, are kept for all_results.json.
             numbers = {name: value for name, value in metrics.items() if not isinstance(value, dict | list | str)}
-            record = {"step": state.step, "epoch": epoch, **numbers}
+            record = self._step_and_epoch() | numbers
             self.metrics_logger.evaluation(record)
             if self._call_on_all_ranks(lambda callback: callback.on_evaluate(dict(record), self.backend.model)):
                 state.ended_early = True
@@ -217,8 +217,7 @@ class Loop:
             if self.best_rule is not None:
                 self.best_rule.check(metrics)
         except MetricsFailed as error:
-            if self.resumable is None:
-                self._save(is_temporary=False, with_optimizer=True)
+            self._make_resumable()
             error.add_note(f"Step {self.state.step} is saved in {self.resumable}.")
             raise
         return metrics
@@ -252,7 +251,7 @@ class Loop:
             return decision.save_is_due
         if step and self.resumable is None:
             was_estimated = not interrupts.has_timed_a_save
-            self._save(is_temporary=False, with_optimizer=True)
+            self._make_resumable()
             # The deadline's margin rested on an estimate of a save's duration, which is now measured.
             if was_estimated and not interrupts.poll().stop_signal:
                 return False
@@ -263,6 +262,11 @@ class Loop:
         where = f"after step {step}, which {self.resumable} holds" if step else "before its first step"
         message = f"The run was stopped by {cause} {where}."
         raise TrainingStopped(message, decision.stop_signal, self.run_folder.path, self.resumable)
+
+    def _make_resumable(self) -> None:
+        """Save this step with its optimizer state, unless a checkpoint has it already."""
+        if self.resumable is None:
+            self._save(is_temporary=False, with_optimizer=True)
 
     def _save(self, *, is_temporary: bool, with_optimizer: bool) -> None:
         started = time.perf_counter()

@@ -52,7 +52,7 @@ class StageStrategy(Strategy):
 
 
 class PipelineStrategy(StageStrategy):
-    """Returns each of `pp_size` ranks some consecutive layers, and passes micro-batches through them."""
+    """Puts consecutive layers on each of `pp_size` ranks, and sends micro-batches through them."""
 
     def micro_batch_limits(self, limits: MicroBatchLimits, run_config: RunConfig) -> MicroBatchLimits:
         # Each stage idles for `pp_size - 1` micro-batches a step. With this many, that is at most a third of the time.
