@@ -1,4 +1,4 @@
-"""A command's life: its messages, its ranks' agreement on who reports an error, and its exit status."""
+"""Runs a command: sets up logging, decides which rank reports an error, and returns the exit status."""
 
 import os
 import shlex
@@ -17,11 +17,11 @@ Main = Callable[[Sequence[str]], None]
 
 _HUGE_PAGES = Path("/sys/kernel/mm/transparent_hugepage")
 _JOIN_SECONDS = 120
-_MEETING_SECONDS = 20
+_BARRIER_SECONDS = 20
 
 
 def run(main: Main, argv: Sequence[str]) -> int:
-    """Run a command, and give its exit status. An error that the user can act on is one message, with no traceback."""
+    """Run a command and return its exit status. An error that the user can act on is one message, with no traceback."""
     logs.set_up(verbose=bool(os.environ.get("FINETUNE_VERBOSE")))
     if _HUGE_PAGES.exists():
         # torch reads this once, so it is set before the import. It spares a CPU step a million page faults.
@@ -38,14 +38,14 @@ def run(main: Main, argv: Sequence[str]) -> int:
     except TrainingFailed as error:
         return _report(f"error: {error}", 1)
     except TrainingStopped as stop:
-        return _report(f"{stop} To go on:\n  {_resume_command(stop.output_dir)}", 128 + stop.signal)
+        return _report(f"{stop} To resume:\n  {_resume_command(stop.output_dir)}", 128 + stop.signal)
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except BrokenPipeError:
-        # Whoever read the output, such as `head`, has had enough.
+        # The reader of the output, such as `head`, closed the pipe.
         return 128 + signal.SIGPIPE
     except (MemoryError, OSError, RuntimeError) as error:
-        if not _report_lack_of_memory(error):
+        if not _report_out_of_memory(error):
             raise
         return 1
     finally:
@@ -54,18 +54,18 @@ def run(main: Main, argv: Sequence[str]) -> int:
 
 
 def _report_lost_rank(error: RankLost) -> int:
-    """Rank 0 may be the one that is lost, so each rank speaks for itself, and waits for none."""
+    """Rank 0 may be the one that is lost, so each rank reports for itself and does not wait."""
     from engines.distributed import world
 
     rank = launch.launched_rank()
-    speaker = f"rank {rank}: " if rank else ""
-    say(f"{speaker}error: {error} To go on:\n  {_resume_command(error.output_dir)}", sys.stderr)
+    prefix = f"rank {rank}: " if rank else ""
+    say(f"{prefix}error: {error} To resume:\n  {_resume_command(error.output_dir)}", sys.stderr)
     world.abandon_peers()
     return 1
 
 
-def _report_lack_of_memory(error: Exception) -> bool:
-    """Gives whether that is the cause. This rank may be the only one, so it speaks for itself, and at once."""
+def _report_out_of_memory(error: Exception) -> bool:
+    """Return whether memory was the cause. Only this rank may have failed, so it reports at once."""
     if "torch" not in sys.modules or os.environ.get("FINETUNE_VERBOSE"):
         return False
     from engines.distributed import world
@@ -73,9 +73,9 @@ def _report_lack_of_memory(error: Exception) -> bool:
 
     if not out_of_memory.is_cause_of(error):
         return False
-    place = launch.rank_info()
+    info = launch.rank_info()
     cause = f"{type(error).__name__}: {error}".partition("\n")[0]
-    where = f" on rank {place.rank}" * (place.size > 1)
+    where = f" on rank {info.rank}" if info.size > 1 else ""
     say("\n".join([f"error: out of memory{where} ({cause:.300}).", *getattr(error, "__notes__", ())]), sys.stderr)
     world.abandon_peers()
     return True
@@ -91,14 +91,14 @@ def _drop_unwritable_output() -> None:
 
 
 def _report(message: str, status: int) -> int:
-    """Rank 0 speaks for all. The others wait for it, since a launcher kills every rank as soon as one exits."""
-    place = launch.rank_info()
-    if place.rank == 0:
+    """Rank 0 reports for all. The others wait for it, since a launcher kills every rank as soon as one exits."""
+    info = launch.rank_info()
+    if info.rank == 0:
         say(message, sys.stderr)
-    if place.size > 1:
-        if not _all_ranks_end_too() and place.rank > 0:
-            say(f"rank {place.rank}: {message}", sys.stderr)
-        # This rank's status must be its own, not the launcher's answer to a peer that exited first.
+    if info.size > 1:
+        if not _all_ranks_end_too() and info.rank > 0:
+            say(f"rank {info.rank}: {message}", sys.stderr)
+        # This rank's status must be its own, not the result of the launcher's SIGTERM after a peer exited first.
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
     return status
 
@@ -107,7 +107,7 @@ def _all_ranks_end_too() -> bool:
     from engines.distributed import world
 
     try:
-        return world.launched(_JOIN_SECONDS).all_arrive(_MEETING_SECONDS)
+        return world.launched(_JOIN_SECONDS).all_arrive(_BARRIER_SECONDS)
     except (RuntimeError, UsageError):
         return False
 

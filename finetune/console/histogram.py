@@ -7,11 +7,11 @@ import numpy as np
 import numpy.typing as npt
 
 _BAR_WIDTH = 40
-_MOST_BINS = 10
+_MAX_BINS = 10
 
 
 def bar_chart(counts: Mapping[str, int]) -> list[str]:
-    """A line for each label. Any count above zero gets a visible bar."""
+    """Return a line for each label. Any count above zero gets a visible bar."""
     label_width, largest = max(map(len, counts), default=0), max(counts.values(), default=0)
     count_width = len(f"{largest:,}")
     lines = []
@@ -22,10 +22,10 @@ def bar_chart(counts: Mapping[str, int]) -> list[str]:
 
 
 def length_histogram(lengths: npt.ArrayLike) -> list[str]:
-    """The spread of some lengths in tokens: a line of figures, then up to ten bins of equal width."""
+    """Return the distribution of lengths in tokens: a summary line, then up to ten bins of equal width."""
     values = np.asarray(lengths, np.int64)
     shortest, longest = int(values.min()), int(values.max())
-    width = math.ceil((longest - shortest + 1) / _MOST_BINS)
+    width = math.ceil((longest - shortest + 1) / _MAX_BINS)
     bins = {}
     for index, count in enumerate(np.bincount((values - shortest) // width)):
         low = shortest + index * width

@@ -1,4 +1,4 @@
-"""What a command prints besides its results: our messages once, and the libraries' only when asked for."""
+"""Logging: our messages from rank 0 only, and the libraries' messages only in verbose mode."""
 
 import logging
 import os

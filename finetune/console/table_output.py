@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 WriteRow = Callable[[Mapping[str, Any]], None]
 
 _FORMATS = {".csv": "csv", ".tsv": "tsv", ".jsonl": "json"}
-# Some spreadsheets pass over leading space, and take the full-width forms of these signs too. A sign alone is text.
+# Some spreadsheets skip leading space, and accept the full-width forms of these signs too. A sign alone is text.
 _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]\s*\S")
 _NUMBER = re.compile(r"[-+]?[\d.,]*\d([eE][-+]?\d+)?")
 
@@ -33,7 +33,7 @@ def format_for(path: Path) -> str:
 
 
 def added_columns(names: Iterable[str], own: Sequence[str]) -> list[str]:
-    """`names`, made to differ from each other and from the input's `own` columns, which may be an earlier output's."""
+    """Return `names`, made unique among themselves and the input's `own` columns, which may be an earlier output."""
     taken = dict.fromkeys(own)
     for name in names:
         while name in taken:
@@ -44,7 +44,7 @@ def added_columns(names: Iterable[str], own: Sequence[str]) -> list[str]:
 
 @contextmanager
 def table_writer(path: Path | None, kind: str, columns: Sequence[str]) -> Iterator[WriteRow]:
-    """To a file, which appears whole or not at all; or, with no path, to the standard output."""
+    """Yield a function that writes rows to a file, atomically, or to standard output if `path` is None."""
     if path is None:
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
@@ -58,7 +58,7 @@ def table_writer(path: Path | None, kind: str, columns: Sequence[str]) -> Iterat
     except OSError as error:
         raise UsageError(f"cannot write {path}: {error.strerror}. Choose another place.") from error
     try:
-        # As a decorator, so that an error in the caller's own work is not taken for a failed write.
+        # As a decorator, so that an error in the caller's own work is not mistaken for a failed write.
         yield atomic.writing(str(path))(_writer(file, kind, columns))
         with atomic.writing(str(path)):
             file.close()
@@ -80,7 +80,9 @@ def _writer(file: TextIO, kind: str, columns: Sequence[str]) -> WriteRow:
 
     def as_cell(value: Any) -> str:
         nonlocal has_warned
-        text = shown("" if value is None else _as_json(value) if isinstance(value, list | dict) else str(value))
+        if value is None:
+            return ""
+        text = shown(_as_json(value) if isinstance(value, list | dict) else str(value))
         if not _FORMULA.match(text) or _NUMBER.fullmatch(text.strip(" ")):
             return text
         if not has_warned:

@@ -1,4 +1,4 @@
-"""Reading the YAML or JSON file of `--config`, within limits that no real one comes near."""
+"""Reads the YAML or JSON file of `--config`, with limits on its size and depth."""
 
 from pathlib import Path
 from typing import Any
@@ -45,7 +45,7 @@ def _load(text: bytes) -> Any:
 
 
 def _check_before_loading(text: bytes) -> None:
-    """The loader recurses, and a few lines of aliases to aliases can stand for gigabytes."""
+    """The loader recurses, and a few lines of nested aliases can expand to gigabytes."""
     total = 0
     sizes: dict[str | None, int] = {}
     opened: list[tuple[str | None, int]] = []

@@ -1,4 +1,4 @@
-"""Any job's model with the adapters that the flags ask for."""
+"""Puts the adapters that the flags ask for on any job's model."""
 
 import logging
 from collections.abc import Collection
@@ -29,7 +29,10 @@ def with_adapters(
     token_ids: Collection[int] = (),
     token_ids_if_blank: Collection[int] = (),
 ) -> ModelSource:
-    """The tokens are those whose embedding rows must train too. Rows that the base model lacks always do."""
+    """The embeddings of `token_ids` train too, as do those of `token_ids_if_blank` that were never trained.
+
+    Embeddings that the base model lacks always train.
+    """
     if source.adapter_folder is not None and (saved := AdapterFolder.at(source.adapter_folder)):
         _check_same_adapter(saved, options)
         logger.info("%s is an adapter on %s, which stays frozen.", saved.path, saved.base_name)
@@ -50,30 +53,32 @@ def with_adapters(
 
 
 def _check_same_adapter(saved: AdapterFolder, options: AdapterOptions) -> None:
-    """A saved adapter goes on as it is, so a flag that asks for anything else must not pass unnoticed."""
+    """A saved adapter continues training unchanged, so refuse a flag that asks for anything else."""
     for flag, origin in options.origins.items():
         value, key = getattr(options, flag), (_KEY_OF | _LIST_KEY_OF).get(flag)
         own = saved.config.get(key) if key else None
         if flag in _LIST_KEY_OF:
             differs = not all(_has_module(saved, key, name) for name in _names(value) if name != "all-linear")
+        elif key:
+            differs = value != (own or 0)
         else:
-            differs = value != (own or 0) if key else flag == "use_peft" and not value
+            differs = flag == "use_peft" and not value
         if differs:
             held = f"an adapter with {key} {own}" if key else "an adapter"
             raise UsageError(
-                f"{origin} is {value}, but {saved.path} holds {held}, which would go on training. Leave the flag out; "
+                f"{origin} is {value}, but {saved.path} holds {held}, which would keep training. Leave the flag out; "
                 f"or merge the adapter (finetune export {saved.path} --merge --output_dir OUT) and name that folder."
             )
 
 
-def _has_module(saved: AdapterFolder, key: Any, end: str) -> bool:
+def _has_module(saved: AdapterFolder, key: Any, suffix: str) -> bool:
     own = saved.config.get(key) or ()
     if isinstance(own, str):
-        # A regular expression, which only the model's own names could be held against.
-        return end in own
+        # A regular expression, which could only be matched against the model's own module names.
+        return suffix in own
     if key == "target_modules":
         own = [*own, *(alias for weight in saved.config.get("target_parameters") or () for alias in aliases_of(weight))]
-    return bool(matching([end], own))
+    return bool(matching([suffix], own))
 
 
 def _names(words: tuple[str, ...]) -> tuple[str, ...]:

@@ -13,16 +13,16 @@ from torch import Tensor, nn
 
 
 def convert_images(model: nn.Module) -> None:
-    """At the first convolution: an adapter's wrapper calls the model in a way that skips the model's own hooks."""
+    """Hook the first convolution, since an adapter's wrapper calls the model in a way that skips its own hooks."""
     for convolution in _convolutions(model)[:1]:
         convolution.register_forward_pre_hook(lambda _, inputs: (_converted(inputs[0]), *inputs[1:]))
 
 
 def reason_against(skeleton: nn.Module, input_size: Sequence[int]) -> str | None:
-    """By a trial with no weights and no values. A model that calls `view` on its activations may fail."""
+    """Try the format on the meta device, and return the error if any. A model that calls `view` may fail."""
     model = copy.deepcopy(skeleton).to("meta")
     convert_images(model)
-    # Without a device, a convolution does not hand the format on.
+    # On the meta device, a convolution does not propagate the format.
     for convolution in _convolutions(model):
         convolution.register_forward_hook(_converted_output)
     try:

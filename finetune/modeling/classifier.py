@@ -59,7 +59,7 @@ def check_architecture(options: ModelOptions, config: Any) -> None:
 
 
 def classifier_source(options: ModelOptions, config: Any, tokenizer: Any, examples: ClassifyExamples) -> Pretrained:
-    """A model to train: its head has an output for each class, and its config keeps their names."""
+    """Return the model to train: its head has an output for each class, and its config stores their names."""
     earlier, config = TrainedHead.of(config), copy.deepcopy(config)
     names = examples.label_names or examples.schema.columns.labels
     if earlier is not None and len(earlier.names) == len(names) > 1 and earlier.names != names:
@@ -77,7 +77,7 @@ def classifier_source(options: ModelOptions, config: Any, tokenizer: Any, exampl
 
 
 def trained_source(options: ModelOptions, config: Any, tokenizer: Any) -> Pretrained:
-    """A decoder finds a text's end by the padding token, which many were published without."""
+    """Return the model with a padding token. A decoder needs one to find a text's end, and many ship without."""
     text_config = config.get_text_config()
     if getattr(text_config, "pad_token_id", None) is None:
         if tokenizer.pad_token_id is None and tokenizer.eos_token_id is None:
@@ -89,10 +89,10 @@ def trained_source(options: ModelOptions, config: Any, tokenizer: Any) -> Pretra
 
 
 def check_head_fits(head: TrainedHead, examples: ClassifyExamples, name: str | None) -> None:
-    """For an evaluation alone. Classes with wholly other names, such as LABEL_0, are matched by their numbers."""
+    """Check the head for evaluation. Classes with entirely different names, such as LABEL_0, match by number."""
     own, given = ([name.casefold() for name in names] for names in (head.names, examples.label_names))
-    is_alike = own == given or set(own).isdisjoint(given)
-    if head.problem_type != examples.problem_type or len(head.names) != examples.num_labels or not is_alike:
+    names_match = own == given or set(own).isdisjoint(given)
+    if head.problem_type != examples.problem_type or len(head.names) != examples.num_labels or not names_match:
         raise UsageError(
             f"{name} was trained for {head.problem_type} ({', '.join(head.names):.200}), but the data is for "
             f"{examples.problem_type} ({', '.join(examples.label_names or examples.schema.columns.labels):.200})."

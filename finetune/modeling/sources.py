@@ -1,4 +1,4 @@
-"""What the text jobs share in turning the model's flags into a source of weights."""
+"""Turns the model flags of a text job into a source of weights."""
 
 import logging
 from typing import Any
@@ -21,7 +21,7 @@ def pretrained(options: ModelOptions, **keywords: Any) -> Pretrained:
 
 
 def grow_vocabulary(config: Any, tokenizer: Any) -> None:
-    """Give the model a row for each of the tokenizer's tokens."""
+    """Give the model an embedding for each of the tokenizer's tokens."""
     text_config = config.get_text_config()
     if len(tokenizer) > getattr(text_config, "vocab_size", len(tokenizer)):
         logger.info("The vocabulary grows from %d tokens to %d.", text_config.vocab_size, len(tokenizer))

@@ -116,7 +116,7 @@ def test_a_frozen_or_dead_rank_ends_the_other_in_time_with_one_message(tmp_path)
             ranks.kill()
             output = ranks.output(0)
             assert (ranks.outcomes()[0], output.count("error:"), "Traceback" in output) == (1, 1, False)
-            assert re.search(rf"{cause}.* resumes from \S+/{layout}/checkpoint-2\. To go on:\n.* auto\n$", output)
+            assert re.search(rf"{cause}.* resumes from \S+/{layout}/checkpoint-2\. To resume:\n.* auto\n$", output)
             assert status(tmp_path / layout) == "failed"
 
 

@@ -54,7 +54,7 @@ def test_ctrl_c_under_deepspeed_saves_and_prints_the_command_that_resumes(flags,
         output = launcher.communicate(timeout=60)[0]
     print(output)
     assert (status(tmp_path), saved_steps(tmp_path)) == ("stopped", [history(tmp_path)[-1]["step"]])
-    program, *words = shlex.split(output.split("To go on:\n")[1].splitlines()[0])
+    program, *words = shlex.split(output.split("To resume:\n")[1].splitlines()[0])
     assert Path(program).samefile(Path(sys.executable).with_name("deepspeed"))
     assert words == [*options, *job, "--resume_from_checkpoint", "auto"]
     assert on_ranks(2, as_deepspeed_starts_it, *words[len(options) :]) == [0, 0]
