@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 
 from benchmarks.harness import on_fresh_ranks, print_table
 from engines.system.memory import peak_memory_bytes
-from finetune.commands.export import command as export
+from finetune.commands.export import command
 
 
 def make(folder: Path, layers: int) -> int:
@@ -32,7 +32,7 @@ def make(folder: Path, layers: int) -> int:
 
 
 def ours(folder: Path, out: str) -> None:
-    export.main([str(folder / "adapter"), "--merge", "--output_dir", out])
+    command.main([str(folder / "adapter"), "--merge", "--output_dir", out])
 
 
 def pefts(folder: Path, out: str) -> None:

@@ -9,17 +9,14 @@ from typing import Any, Literal
 
 from engines import Settings
 from engines.options import kinds_of
-from finetune.commands.doctor.command import Examination
-from finetune.commands.export.command import ExportJob
-from finetune.commands.generate import Generation
-from finetune.commands.plan.command import PlanOptions
-from finetune.commands.predict.command import PredictJob
+from finetune.commands.doctor.command import DoctorJob
+from finetune.commands.export.flags import ExportJob
+from finetune.commands.generate import GenerateJob
+from finetune.commands.plan.flags import PlanOptions
+from finetune.commands.predict.flags import PredictJob
 from finetune.commands.report import ReportJob
-from finetune.flags.parsing import all_options, shown_default
-from finetune.jobs.classify.flags import ClassifyJob
-from finetune.jobs.clm.flags import ClmJob
-from finetune.jobs.split.flags import SplitJob
-from finetune.jobs.vision.flags import VisionJob
+from finetune.flags.argument_parser import all_options, shown_default
+from finetune.jobs import JOBS
 
 PAGE = Path(__file__).with_name("flags.md")
 
@@ -31,8 +28,8 @@ A flag may be spelled with `_` or `-`. A boolean is `--flag` or `--flag false`. 
 `name: value` lines, and a flag on the command line wins. `finetune inspect`, `finetune prepare` and `finetune plan`
 also take a job's flags. [trainer.md](trainer.md) says what becomes of the other flags of Hugging Face's Trainer.
 
-A config file, with its aliases written out, may have 10,000,000 characters. It may nest 64 levels deep, as may a
-DeepSpeed JSON and a model's config. A whole number must fit in 64 bits, and any other be 0 or from 1e-30 to 1e30.
+A config file may have 10,000,000 characters, with its aliases expanded. It may nest 64 levels deep, as may a
+DeepSpeed JSON and a model's config. An integer must fit in 64 bits, and a float must be 0 or from 1e-30 to 1e30.
 Some flags have a narrower range, which their error states.
 
 The flags under [Training](#training) belong to all the jobs, and are also the keywords of `engines.Settings`. Where
@@ -40,16 +37,13 @@ several jobs or commands have the same flag, it is described under the first, an
 """
 _SECTIONS = {
     "Training": Settings,
-    "finetune clm": ClmJob,
-    "finetune classify": ClassifyJob,
-    "finetune vision": VisionJob,
-    "finetune split": SplitJob,
+    **{f"finetune {job.name}": job.flags for job in JOBS},
     "finetune predict": PredictJob,
-    "finetune generate": Generation,
+    "finetune generate": GenerateJob,
     "finetune export": ExportJob,
     "finetune plan": PlanOptions,
     "finetune report": ReportJob,
-    "finetune doctor": Examination,
+    "finetune doctor": DoctorJob,
 }
 
 
@@ -59,10 +53,12 @@ def page() -> str:
 
 def _lines() -> Iterator[str]:
     described: dict[str, str] = {}
-    for title, job in _SECTIONS.items():
+    for title, cls in _SECTIONS.items():
         own, shared = defaultdict(list), defaultdict(list)
-        for field in all_options(job):
-            if (home := described.setdefault(row := _row(field), title)) == title:
+        for field in all_options(cls):
+            row = _row(field)
+            home = described.setdefault(row, title)
+            if home == title:
                 own[field.metadata["group"]].append(row)
             elif home != "Training":
                 shared[home].append(f"`--{field.name}`")
@@ -77,12 +73,13 @@ def _lines() -> Iterator[str]:
 def _row(field: dataclasses.Field[Any]) -> str:
     names = _listed(f"--{name}" for name in (field.name, *field.metadata["aliases"]))
     kind = kinds_of(field.type)[0]
-    if is_list := typing.get_origin(kind) is tuple:
+    if typing.get_origin(kind) is tuple:
+        names += " …"
         kind = typing.get_args(kind)[0]
     meaning = field.metadata["help"]
     if typing.get_origin(kind) is Literal:
         meaning += f" Choices: {_listed(typing.get_args(kind))}."
-    cells = (names + " …" * is_list, shown_default(field), meaning.replace("|", r"\|"))
+    cells = (names, shown_default(field), meaning.replace("|", r"\|"))
     return f"| {' | '.join(cells)} |"
 
 

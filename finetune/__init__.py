@@ -1,1 +1,1 @@
-"""The jobs that users launch, and all that knows about flags and users' files."""
+"""The job scripts and the `finetune` command: everything that deals with flags and with users' files."""

@@ -4,40 +4,39 @@ import sys
 from collections.abc import Sequence
 
 from finetune.console.exits import run
-from finetune.jobs.classify.flags import ClassifyJob, parse_classify_job
-from finetune.jobs.recorded_run import completed_from_record
+from finetune.jobs.classify.flags import ClassifyJob
+from finetune.jobs.recorded_run import parsed_job, with_base_fallback
+from finetune.jobs.samples import announce_if_sample
 
 
 def main(argv: Sequence[str]) -> None:
-    with completed_from_record(ClassifyJob, argv, "finetune classify") as words:
-        fine_tune(parse_classify_job(ClassifyJob, words, "finetune classify"))
+    with parsed_job(ClassifyJob, argv, "finetune classify") as job:
+        fine_tune(with_base_fallback(job))
 
 
 def fine_tune(job: ClassifyJob) -> None:
-    # These take seconds to import, which `--help` and a mistyped flag should not cost.
+    # These take seconds to import, which `--help` and a mistyped flag should not wait for.
     from engines import train_dist
     from engines.objectives.classification.objective import Classification
-    from finetune.console import summary
-    from finetune.jobs.classify.setup import adapted, announce_sample, examples_for, extras_of, settings_for, targets_of
-    from finetune.jobs.evaluate_only import score_alone
-    from finetune.jobs.stand_in import with_model_at_hand
+    from finetune.console.summary import print_summary
+    from finetune.jobs.classify import setup
+    from finetune.jobs.evaluate_only import evaluate_only
     from finetune.modeling.classifier import classifier_source, trained_source
     from finetune.modeling.loading import load_config, load_tokenizer
 
-    job = with_model_at_hand(job)
-    if job.is_sample:
-        announce_sample(job)
+    announce_if_sample(job)
     config, tokenizer = load_config(job.model), load_tokenizer(job.model)
-    examples = examples_for(job, config, tokenizer)
-    targets = targets_of(job, examples)
+    examples = setup.examples_for(job, config, tokenizer)  # Bad data fails here, before any weights load.
+    targets = setup.targets_for(job, examples)
     if examples.train is None:
         trained = trained_source(job.model, config, tokenizer)
-        figures, folder = score_alone(job, trained, Classification, examples.eval_data, examples.test)
-        targets.enforce(figures, folder, job.training)
+        metrics, folder = evaluate_only(job, trained, Classification, examples.eval_data, examples.test)
+        targets.enforce(metrics, folder, job.training)
         return
-    model = adapted(classifier_source(job.model, config, tokenizer, examples), job, tokenizer)
-    result = train_dist(model, examples.train, settings_for(job, examples), **extras_of(job, examples, tokenizer))
-    summary.summarise(result)
+    model = setup.with_job_adapters(classifier_source(job.model, config, tokenizer, examples), job, tokenizer)
+    settings = setup.settings_for(job, examples)
+    result = train_dist(model, examples.train, settings, **setup.trainer_arguments(job, examples, tokenizer))
+    print_summary(result)
     targets.enforce(result.metrics, result.output_dir, job.training)
 
 

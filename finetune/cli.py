@@ -8,26 +8,20 @@ from collections.abc import Sequence
 
 from engines.errors import UsageError
 from finetune.console.exits import run
+from finetune.jobs import JOBS
 
+# For each command: the module that has its `main`, and its line in the help.
 _GROUPS = {
     "before a run": {
-        "doctor": (
-            "finetune.commands.doctor.command",
-            "Check that this machine can train, and say how to mend what cannot.",
-        ),
-        "plan": ("finetune.commands.plan.command", "Say whether a model fits, and how to launch it."),
+        "doctor": ("finetune.commands.doctor.command", "Check that this machine can train, and say what to fix."),
+        "plan": ("finetune.commands.plan.command", "Estimate whether a model fits in memory, and how to launch it."),
         "inspect": ("finetune.commands.inspect", "Show the examples that a job would train on."),
         "prepare": ("finetune.commands.prepare", "Tokenise a job's data into the cache, ahead of time."),
     },
-    "jobs (with no flags, each does a sample run)": {
-        "clm": ("finetune.clm", "Fine-tune a causal language model."),
-        "classify": ("finetune.classify", "Fine-tune a text classifier or regressor."),
-        "vision": ("finetune.vision", "Fine-tune a timm image model."),
-        "split": ("finetune.split", "Fine-tune a text classifier between an edge and a cloud."),
-    },
+    "jobs (with no flags, each does a sample run)": {job.name: (job.script, job.summary) for job in JOBS},
     "after a run": {
-        "report": ("finetune.commands.report", "Write a page of charts on a run, or on several."),
-        "generate": ("finetune.commands.generate", "Answer prompts, or chat, with a language model."),
+        "report": ("finetune.commands.report", "Write an HTML report on one or more runs."),
+        "generate": ("finetune.commands.generate", "Complete prompts, or chat, with a language model."),
         "predict": ("finetune.commands.predict.command", "Label a file's rows with a fine-tuned classifier."),
         "export": ("finetune.commands.export.command", "Turn a run or a checkpoint into a plain model folder."),
     },

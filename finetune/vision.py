@@ -1,61 +1,50 @@
-"""Fine-tune a timm image model: `torchrun finetune/vision.py --model_name_or_path resnet50 --data_dir pictures`."""
+"""Fine-tune a timm image model: `torchrun finetune/vision.py --model_name_or_path resnet50 --data_dir images`."""
 
 import sys
 from collections.abc import Sequence
 
-from engines.errors import UsageError
 from finetune.console.exits import run
-from finetune.jobs.recorded_run import completed_from_record
-from finetune.jobs.vision.flags import VisionJob, parse_vision_job
+from finetune.jobs.recorded_run import parsed_job, with_base_fallback
+from finetune.jobs.samples import announce_if_sample
+from finetune.jobs.vision.flags import VisionJob
 
 
 def main(argv: Sequence[str]) -> None:
-    with completed_from_record(VisionJob, argv, "finetune vision") as words:
-        fine_tune(parse_vision_job(VisionJob, words, "finetune vision"))
+    with parsed_job(VisionJob, argv, "finetune vision") as job:
+        fine_tune(with_base_fallback(job))
 
 
 def fine_tune(job: VisionJob) -> None:
-    if job.model.model_name_or_path is None:
-        raise UsageError("data is named, but no model. Pass --model_name_or_path.")
-    # These take seconds to import, which `--help` and a mistyped flag should not cost.
+    # These take seconds to import, which `--help` and a mistyped flag should not wait for.
     from engines import train_dist
     from engines.objectives.classification.objective import Classification
-    from finetune.console import summary
-    from finetune.inputs.images.corpus import load_corpus
-    from finetune.inputs.labels.class_names import MODEL, ClassNames
-    from finetune.jobs.evaluate_only import score_alone
-    from finetune.jobs.stand_in import with_model_at_hand
+    from finetune.console.summary import print_summary
+    from finetune.jobs.evaluate_only import evaluate_only
     from finetune.jobs.target_metric import MetricTargets
-    from finetune.jobs.vision.setup import announce_sample, datasets_for, fitted_to, settings_for, tuned_for_device
+    from finetune.jobs.vision import setup
     from finetune.modeling.adapters import with_adapters
-    from finetune.modeling.image_model import ImageModel
 
-    job = with_model_at_hand(job)
-    if job.is_sample:
-        announce_sample(job)
-    options, seed = job.model, job.training.seed
-    stored = ImageModel.named(
-        options.model_name_or_path or "", revision=options.model_revision, cache_dir=options.cache_dir
-    )
-    known = ClassNames(stored.class_names, MODEL, stored.first_class_number)
-    corpus = load_corpus(job.data, trains=job.goal.do_train, of_model=known, cache_dir=options.cache_dir, seed=seed)
-    job, model = tuned_for_device(job, fitted_to(stored, corpus, options))
-    train, validation, test = datasets_for(corpus, model, job.augmentation)
-    targets = MetricTargets.of(job.goal.targets(), "single_label_classification", corpus.class_names, validation, test)
+    announce_if_sample(job)
+    stored = setup.stored_model(job.model)
+    corpus = setup.corpus_for(job, stored)  # Bad data fails here, before any weights load.
+    job, model = setup.tuned_for_device(job, setup.model_for(stored, corpus, job.model))
+    train, validation, test = setup.datasets_for(corpus, model, job.augmentation)
+    options = job.classifier
+    targets = MetricTargets.of(options.targets(), "single_label_classification", corpus.class_names, validation, test)
     if train is None:
-        figures, folder = score_alone(job, model, Classification, validation, test)
-        targets.enforce(figures, folder, job.training)
+        metrics, folder = evaluate_only(job, model, Classification, validation, test)
+        targets.enforce(metrics, folder, job.training)
         return
     result = train_dist(
         with_adapters(model, job.adapters),
         train,
-        settings_for(job, corpus),
+        setup.settings_for(job, corpus),
         eval_data=validation,
         test_data=test,
-        class_weights=job.goal.weights(corpus.counts("train")),
-        label_smoothing=job.goal.label_smoothing_factor,
+        class_weights=options.weights(corpus.counts("train")),
+        label_smoothing=options.label_smoothing_factor,
     )
-    summary.summarise(result)
+    print_summary(result)
     targets.enforce(result.metrics, result.output_dir, job.training)
 
 

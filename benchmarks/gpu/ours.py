@@ -16,7 +16,7 @@ from benchmarks.pairs import as_words
 from benchmarks.planning import planned
 from engines.kernels import trials
 from finetune.commands.plan.estimate import CUDA_RUNTIME
-from finetune.jobs.clm.flags import parse_clm_job
+from finetune.jobs.clm.flags import ClmJob
 from finetune.modeling.adapters import with_adapters
 
 _TRIALS = trials.__name__
@@ -53,7 +53,7 @@ def train(work: Workload, flags: Mapping[str, Any], rows: Rows, after_step: Afte
     logger.setLevel(logging.INFO)
     logger.addHandler(handler)
     more = {"train_file": work.kit.dolly, "output_dir": tempfile.mkdtemp(), "shuffle": False, "save_steps": 0}
-    job = parse_clm_job(as_words("clm", {**flags, **more})[1:], "clm")
+    job = ClmJob.parse(as_words("clm", {**flags, **more})[1:], "clm")
     model = with_adapters(engines.Pretrained(flags["model_name_or_path"]), job.adapters)
     engine = engines.train_clm_ds if job.training.deepspeed else engines.train_clm_dist
     with suppress(Measured):

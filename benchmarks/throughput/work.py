@@ -54,17 +54,17 @@ def tokenised(work: Work) -> Rows:
     words = [f"--{name}={value}" for name, value in work.flags().items()]
     if work.job == "clm":
         from finetune.inputs.clm.examples import load_clm_examples
-        from finetune.jobs.clm.flags import parse_clm_job
+        from finetune.jobs.clm.flags import ClmJob
 
-        job = parse_clm_job(words, "clm")
+        job = ClmJob.parse(words, "clm")
         train: Any = load_clm_examples(
             job.data, load_tokenizer(job.model), model_limit=None, cache_dir=None, seed=0
         ).train
     else:
-        from finetune.jobs.classify.flags import ClassifyJob, parse_classify_job
+        from finetune.jobs.classify.flags import ClassifyJob
         from finetune.jobs.classify.setup import examples_for
 
-        other = parse_classify_job(ClassifyJob, words, "classify")
+        other = ClassifyJob.parse(words, "classify")
         train = examples_for(other, load_config(other.model), load_tokenizer(other.model)).train
     rows = json.loads(json.dumps([train[index] for index in range(len(train))], default=lambda value: value.tolist()))
     assert len(rows) == work.batch * work.steps, f"the file has only {len(rows)} rows"

@@ -10,7 +10,7 @@ from benchmarks.pairs import as_words
 from benchmarks.trace.cases import Case
 from benchmarks.trace.cuda_adapter import H100
 from benchmarks.trace.step import config_of
-from finetune.commands.plan import command as plan
+from finetune.commands.plan import command
 from finetune.commands.plan.estimate import CUDA_RUNTIME
 
 
@@ -20,5 +20,7 @@ def planned_layouts(case: Case) -> list[dict[str, Any]]:
     flags |= {"devices": case.ranks, "device_memory": f"{H100.total_memory / 1e9}GB"}
     with tempfile.TemporaryDirectory(prefix="trace-") as folder, redirect_stdout(io.StringIO()) as printed:
         config_of(case).save_pretrained(folder)
-        plan.main([*as_words("classify" if case.classify else "clm", flags | {"model_name_or_path": folder}), "--json"])
+        command.main(
+            [*as_words("classify" if case.classify else "clm", flags | {"model_name_or_path": folder}), "--json"]
+        )
     return [row | {"tensors": row["peak"] - CUDA_RUNTIME} for row in json.loads(printed.getvalue())["layouts"]]

@@ -13,18 +13,18 @@ from typing import TYPE_CHECKING, Any
 from engines.distributed.launch import rank_info
 from engines.errors import UsageError
 from engines.options import check_options, option
-from finetune.commands.trained_model import OnTrainedModel
+from finetune.commands.trained_model import TrainedModelFlags
 from finetune.console.table_output import added_columns, table_writer
 from finetune.flags import parsing
 from finetune.inputs.chat.records import BadRow, Message
 from finetune.inputs.clm.options import parse_template_kwargs
 from finetune.inputs.options import ReadingOptions
-from finetune.modeling.options import DtypeName, dtype_named
+from finetune.modeling.options import DtypeName, dtype_named, quantisation_bits
 
-# torch and transformers are imported where they are needed, so that `--help` is answered at once.
+# torch and transformers are imported inside functions, so that `--help` stays fast.
 if TYPE_CHECKING:
     from finetune.inputs.clm.prompts import Prompt, Prompter
-    from finetune.modeling.generation import Answer, TextGenerator
+    from finetune.modeling.generation import Completion, TextGenerator
 
 logger = logging.getLogger(__name__)
 
@@ -33,13 +33,15 @@ _DECODING = "decoding (where no default is stated, the model's own setting appli
 
 
 @dataclass(frozen=True, kw_only=True)
-class Decoding:
-    max_new_tokens: int = option(512, "The most tokens in an answer.", group=_DECODING, at_least=1)
-    temperature: float | None = option(None, "0 always takes the likeliest token.", group=_DECODING, at_least=0)
-    top_p: float | None = option(
-        None, "Sample from the likeliest tokens that add up to this.", group=_DECODING, above=0
+class DecodingOptions:
+    max_new_tokens: int = option(512, "The most tokens in a completion.", group=_DECODING, at_least=1)
+    temperature: float | None = option(
+        None, "The sampling temperature. 0 is greedy decoding.", group=_DECODING, at_least=0
     )
-    top_k: int | None = option(None, "Sample from this many of the likeliest tokens.", group=_DECODING, at_least=1)
+    top_p: float | None = option(
+        None, "Sample from the most likely tokens whose probabilities sum to this.", group=_DECODING, above=0
+    )
+    top_k: int | None = option(None, "Sample from this many of the most likely tokens.", group=_DECODING, at_least=1)
     repetition_penalty: float | None = option(None, "Above 1, discourage repeated tokens.", group=_DECODING, above=0)
 
     def __post_init__(self) -> None:
@@ -51,44 +53,50 @@ class Decoding:
                 "--temperature 0 does not sample, so --top_p and --top_k would do nothing. Leave them out."
             )
 
-    def choices(self) -> dict[str, Any]:
-        """As keywords of transformers' `generate`."""
+    def generate_kwargs(self) -> dict[str, Any]:
+        """Return the options as keywords of transformers' `generate`."""
         given = {name: value for name, value in dataclasses.asdict(self).items() if value is not None}
         if self.temperature == 0:
             return given | {"do_sample": False, "temperature": 1.0}
-        return given | ({"do_sample": True} if given.keys() & {"temperature", "top_p", "top_k"} else {})
+        if given.keys() & {"temperature", "top_p", "top_k"}:
+            return given | {"do_sample": True}
+        return given
 
 
 @dataclass(frozen=True, kw_only=True)
-class Generation(OnTrainedModel):
-    """Answer a prompt or a file of them, or with neither, chat. MODEL is a model, a run, a checkpoint or an adapter."""
+class GenerateJob(TrainedModelFlags):
+    """Complete a prompt or a file of prompts, or else chat. MODEL is a model, a run, a checkpoint or an adapter."""
 
-    decoding: Decoding
+    examples = 'finetune generate runs/chat --prompt "Where is my order?"'
+
+    decoding: DecodingOptions
     reading: ReadingOptions
 
     dtype: DtypeName | None = option(
         None,
-        "What to compute in. Default: as stored, or float32 on a device with no instructions for that.",
+        "The dtype to compute in. Default: the stored one, or float32 if the device does not support it.",
         group="model",
     )
-    load_in_4bit: bool = option(False, "Keep the linear layers in 4-bit NF4.", group="model")
-    load_in_8bit: bool = option(False, "Keep the linear layers in 8 bits.", group="model")
+    load_in_4bit: bool = option(False, "Quantise the linear layers to 4-bit NF4.", group="model")
+    load_in_8bit: bool = option(False, "Quantise the linear layers to 8 bits.", group="model")
 
-    prompt: str | None = option(None, "The text to answer.", group=_PROMPTS)
+    prompt: str | None = option(None, "The prompt to complete.", group=_PROMPTS)
     prompt_file: tuple[str, ...] = option(
-        (), "Files of prompts: one a line, or rows in a shape that training takes.", group=_PROMPTS
+        (), "Files of prompts: one per line, or rows in any format that training accepts.", group=_PROMPTS
     )
-    prompt_column: str | None = option(None, "The column of prompts, if it has no usual name.", group=_PROMPTS)
-    skip_bad_rows: bool = option(False, "Leave out and count the rows that cannot be used.", group=_PROMPTS)
-    system_prompt: str | None = option(None, "A system turn for the chats that have none.", group=_PROMPTS)
+    prompt_column: str | None = option(
+        None, "The column of prompts, if its name is not a standard one.", group=_PROMPTS
+    )
+    skip_bad_rows: bool = option(False, "Skip and count the rows that cannot be used.", group=_PROMPTS)
+    system_prompt: str | None = option(None, "A system message for the chats that have none.", group=_PROMPTS)
     chat_template: str | None = option(
         None, "As for `finetune clm`. Default: the one that the model was trained with, if any.", group=_PROMPTS
     )
     chat_template_kwargs: str | None = option(
         None, "As for `finetune clm`. Default: those that the model was trained with, if any.", group=_PROMPTS
     )
-    batch_size: int = option(8, "The prompts of a file to answer at once.", group=_PROMPTS, at_least=1)
-    seed: int = option(42, "Decides the sampled tokens.", group=_DECODING, at_least=0, at_most=math.inf)
+    batch_size: int = option(8, "How many of a file's prompts to complete at once.", group=_PROMPTS, at_least=1)
+    seed: int = option(42, "The random seed for sampling.", group=_DECODING, at_least=0, at_most=math.inf)
 
     def __post_init__(self) -> None:
         check_options(self)
@@ -103,8 +111,8 @@ class Generation(OnTrainedModel):
 
 
 def main(argv: Sequence[str]) -> None:
-    named = ["--model_name_or_path"] if argv and not argv[0].startswith("-") else []
-    job = parsing.parse(Generation, [*named, *argv], prog="finetune generate MODEL")
+    words = parsing.name_positionals(argv, "model_name_or_path")
+    job = parsing.parse(GenerateJob, words, prog="finetune generate MODEL")
     if rank_info().size > 1:
         raise UsageError("finetune generate runs in one process. Start it without a launcher.")
     template_kwargs = parse_template_kwargs(job.chat_template_kwargs)
@@ -119,70 +127,73 @@ def main(argv: Sequence[str]) -> None:
         files = resolve(job.prompt_file, flag="--prompt_file", any_suffix=bool(job.reading.file_format))
         split = FileSplit(files, job.reading)
         prompts = read_prompts(split, prompter, column=job.prompt_column, skip_bad_rows=job.skip_bad_rows)
-        _answer_all(prompts, _answerer(job, config, tokenizer), job.batch_size)
+        _complete_all(prompts, _load_generator(job, config, tokenizer), job.batch_size)
     elif job.prompt is not None:
         try:
             ids = prompter.of_text(job.prompt)
-        except BadRow as fault:
-            raise UsageError(f"--prompt: {fault}") from None
-        _say(ids, _answerer(job, config, tokenizer))
+        except BadRow as error:
+            raise UsageError(f"--prompt: {error}") from None
+        _stream(ids, _load_generator(job, config, tokenizer))
     else:
-        _chat(prompter, _answerer(job, config, tokenizer))
+        _chat(prompter, _load_generator(job, config, tokenizer))
 
 
-def _answerer(job: Generation, config: Any, tokenizer: Any) -> "TextGenerator":
+def _load_generator(job: GenerateJob, config: Any, tokenizer: Any) -> "TextGenerator":
     from engines.distributed.world import one_device
     from engines.system.seeds import seed_all
     from finetune.modeling.generation import load_generator
 
     dtype = dtype_named(job.dtype) if job.dtype else None
-    bits = 4 if job.load_in_4bit else 8 if job.load_in_8bit else None
-    answerer = load_generator(job.model, config, tokenizer, job.decoding.choices(), dtype, bits)
+    bits = quantisation_bits(job.load_in_4bit, job.load_in_8bit)
+    generator = load_generator(job.model, config, tokenizer, job.decoding.generate_kwargs(), dtype, bits)
     seed_all(one_device().device, job.seed, "generation")
-    return answerer
+    return generator
 
 
-def _answer_all(prompts: list["Prompt"], answerer: "TextGenerator", batch_size: int) -> None:
+def _complete_all(prompts: list["Prompt"], generator: "TextGenerator", batch_size: int) -> None:
     from tqdm import tqdm
 
-    answers = answerer.answers((prompt.ids for prompt in prompts), batch_size)
-    is_watched = sys.stderr.isatty() and not sys.stdout.isatty()
-    cut = 0
+    completions = generator.complete((prompt.ids for prompt in prompts), batch_size)
+    shows_progress = sys.stderr.isatty() and not sys.stdout.isatty()
+    truncated = 0
     own = list(dict.fromkeys(name for prompt in prompts for name in prompt.fields))
     text, reason = added_columns(("generated", "finish_reason"), own)
     with table_writer(None, "json", [*own, text, reason]) as write:
-        for prompt, answer in zip(tqdm(prompts, unit=" prompts", disable=not is_watched), answers, strict=True):
-            write({**prompt.fields, text: answer.text, reason: "stop" if answer.is_whole else "length"})
-            cut += not answer.is_whole
-    if cut:
-        logger.warning("%d of %d answers were cut off by --max_new_tokens or the model's limit.", cut, len(prompts))
+        progress = tqdm(prompts, unit=" prompts", disable=not shows_progress)
+        for prompt, completion in zip(progress, completions, strict=True):
+            write({**prompt.fields, text: completion.text, reason: "stop" if completion.is_finished else "length"})
+            truncated += not completion.is_finished
+    if truncated:
+        logger.warning(
+            "%d of %d completions were cut off by --max_new_tokens or the model's limit.", truncated, len(prompts)
+        )
 
 
-def _say(prompt: list[int], answerer: "TextGenerator") -> "Answer":
-    answer = answerer.streamed(prompt)
-    if not answer.is_whole:
-        logger.warning("The answer was cut off by --max_new_tokens or the model's limit.")
-    return answer
+def _stream(prompt: list[int], generator: "TextGenerator") -> "Completion":
+    completion = generator.stream(prompt)
+    if not completion.is_finished:
+        logger.warning("The completion was cut off by --max_new_tokens or the model's limit.")
+    return completion
 
 
-def _chat(prompter: "Prompter", answerer: "TextGenerator") -> None:
+def _chat(prompter: "Prompter", generator: "TextGenerator") -> None:
     if prompter.template is None:
         logger.info("No chat template is in use, so each line is a prompt by itself.")
     history: list[Message] = []
-    for line in _typed_lines():
+    for line in _input_lines():
         if line.strip() == "/clear":
             history = []
             continue
         chat = [*history, {"role": "user", "content": line}]
         try:
             ids = prompter.of_text(line) if prompter.template is None else prompter.of_chat(chat)
-        except BadRow as fault:
+        except BadRow as error:
             if not sys.stdin.isatty():
-                raise UsageError(str(fault)) from None
-            logger.warning("%s /clear starts a new chat.", fault)
+                raise UsageError(str(error)) from None
+            logger.warning("%s /clear starts a new chat.", error)
             continue
         try:
-            history = [*chat, {"role": "assistant", "content": _say(ids, answerer).text}]
+            history = [*chat, {"role": "assistant", "content": _stream(ids, generator).text}]
         except KeyboardInterrupt:
             if not sys.stdin.isatty():
                 raise
@@ -190,14 +201,14 @@ def _chat(prompter: "Prompter", answerer: "TextGenerator") -> None:
             logger.info("Stopped. That turn is left out of the chat.")
 
 
-def _typed_lines() -> Iterator[str]:
-    is_typed = sys.stdin.isatty()
-    if is_typed:
+def _input_lines() -> Iterator[str]:
+    is_interactive = sys.stdin.isatty()
+    if is_interactive:
         # Importing it gives `input` line editing and a history. Some builds of Python lack it.
         with suppress(ImportError):
             importlib.import_module("readline")
-        logger.info("/clear starts a new chat, Ctrl-C stops an answer, and /exit or Ctrl-D ends.")
+        logger.info("/clear starts a new chat, Ctrl-C stops a completion, and /exit or Ctrl-D ends.")
     with suppress(EOFError):
-        while (line := input("> " if is_typed else "")).strip() != "/exit":
+        while (line := input("> " if is_interactive else "")).strip() != "/exit":
             if line.strip():
                 yield line

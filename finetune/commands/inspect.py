@@ -1,25 +1,24 @@
 """`finetune inspect JOB`."""
 
-import importlib
 from collections.abc import Sequence
 from types import ModuleType
 
 from engines.errors import UsageError
-
-_JOBS = {job: f"finetune.jobs.{job}.inspect" for job in ("clm", "classify", "vision")}
-
-
-def job_module(command: str, summary: str, argv: Sequence[str]) -> ModuleType | None:
-    """The module with the named job's `main` and `prepare`; None if help was asked for, and has been printed."""
-    usage = f"finetune {command} {'|'.join(_JOBS)} [the job's flags]"
-    if argv and argv[0] in ("-h", "--help"):
-        print(f"usage: {usage}\n\n{summary}\n\n`finetune {command} JOB --help` lists the flags.")
-        return None
-    if not argv or argv[0] not in _JOBS:
-        raise UsageError(f"name the job first: {usage}.")
-    return importlib.import_module(_JOBS[argv[0]])
+from finetune.jobs import jobs_supporting
 
 
 def main(argv: Sequence[str]) -> None:
-    if job := job_module("inspect", "Show the examples that a job would train on. No weights are loaded.", argv):
-        job.main(argv[1:])
+    if module := inspect_module("inspect", "Show the examples that a job would train on. No weights are loaded.", argv):
+        module.main(argv[1:])
+
+
+def inspect_module(command: str, summary: str, argv: Sequence[str]) -> ModuleType | None:
+    """Return the inspect.py of the job that `argv` starts with. For `--help`, print the help and return None."""
+    jobs = jobs_supporting("inspect")
+    usage = f"finetune {command} {'|'.join(jobs)} [the job's flags]"
+    if argv and argv[0] in ("-h", "--help"):
+        print(f"usage: {usage}\n\n{summary}\n\n`finetune {command} JOB --help` lists the flags.")
+        return None
+    if not argv or argv[0] not in jobs:
+        raise UsageError(f"name the job first: {usage}.")
+    return jobs[argv[0]].module("inspect")

@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 
-from finetune.commands.inspect import job_module
+from finetune.commands.inspect import inspect_module
 
 
 def main(argv: Sequence[str]) -> None:
-    if job := job_module("prepare", "Tokenise a job's data into the cache. It needs no GPU and no weights.", argv):
-        job.prepare(argv[1:])
+    summary = "Tokenise a job's data into the cache. It needs no GPU and no weights."
+    if module := inspect_module("prepare", summary, argv):
+        module.prepare(argv[1:])

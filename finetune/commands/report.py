@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import takewhile
 from pathlib import Path
 
 from engines.errors import UsageError
@@ -14,11 +13,15 @@ _USAGE = "finetune report RUN..."
 
 @dataclass(frozen=True, kw_only=True)
 class ReportJob:
-    """Write one HTML page on a run, or on several with their curves overlaid. A run need not have finished."""
+    """Write an HTML report on a run, or on several with their curves overlaid. A run need not have finished."""
+
+    examples = "finetune report runs/lora runs/full --output_file comparison.html"
 
     runs: tuple[str, ...] = option((), "RUN: a job's output folder.", group="report")
     output_file: str | None = option(
-        None, "Default: report.html, in the run's folder, or for several runs in this one.", group="report"
+        None,
+        "The file to write. Default: report.html in the run's folder, or in the current folder for several runs.",
+        group="report",
     )
 
     def __post_init__(self) -> None:
@@ -30,9 +33,8 @@ class ReportJob:
 
 
 def main(argv: Sequence[str]) -> None:
-    words = list(takewhile(lambda word: not word.startswith("-"), argv))
-    job = parsing.parse(ReportJob, [*(["--runs", *words] if words else []), *argv[len(words) :]], prog=_USAGE)
-    # These take seconds to import, which `--help` and a mistyped flag should not cost.
+    job = parsing.parse(ReportJob, parsing.name_positionals(argv, "runs"), prog=_USAGE)
+    # These take seconds to import, which `--help` and a mistyped flag should not wait for.
     import torch
 
     from engines.distributed.world import World
@@ -49,7 +51,7 @@ def main(argv: Sequence[str]) -> None:
             advice = f"Did you mean {max(nearby)}?" if nearby else "Name a job's --output_dir."
             raise UsageError(f"{folder} is not a run: {cause}. {advice}")
     runs = [History.of(RunFolder(folder, World(torch.device("cpu")))) for folder in folders]
-    path = Path(job.output_file or (REPORT_FILE if folders[1:] else folders[0] / REPORT_FILE))
+    path = Path(job.output_file or (REPORT_FILE if len(folders) > 1 else folders[0] / REPORT_FILE))
     with atomic.writing(str(path)):
         path.parent.mkdir(parents=True, exist_ok=True)
         write_report(runs, path)

@@ -1,4 +1,4 @@
-"""Turns a command that was written for Hugging Face's Trainer into a job's own flags."""
+"""Translates a command that was written for Hugging Face's Trainer into a job's own flags."""
 
 import os
 from collections.abc import Collection
@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 from engines.errors import UsageError
 from engines.settings import TRAINER_OPTIMIZERS
+
+BOOLEANS = dict.fromkeys(("true", "t", "yes", "y", "1"), True) | dict.fromkeys(("false", "f", "no", "n", "0"), False)
 
 NOT_NEEDED = frozenset(
     {
@@ -27,7 +29,7 @@ NOT_NEEDED = frozenset(
         *("tpu_metrics_debug", "use_legacy_prediction_loop"),
     }
 )
-"""They tune how the Trainer goes about its work, which is done another way here. They are accepted, and named."""
+"""These tune the Trainer's internals, which work differently here. They are accepted, and listed in a note."""
 
 RENAMED = {
     "per_gpu_train_batch_size": "per_device_train_batch_size",
@@ -45,7 +47,7 @@ _OWN_CONFIG = "a model is trained with its own config; change it in a copy of th
 _OPTIMIZER = "set the optimizer by --optim and --adam_*, or in a DeepSpeed JSON"
 
 NO_EQUIVALENT = {
-    "do_predict": ("false", "a labelled --test_file is scored without it, and `finetune predict` writes predictions"),
+    "do_predict": ("false", "a labelled --test_file is always evaluated, and `finetune predict` writes predictions"),
     "max_predict_samples": ("", "--max_eval_samples also limits the test set"),
     "config_name": ("", _OWN_CONFIG),
     "config_overrides": ("", _OWN_CONFIG),
@@ -59,10 +61,10 @@ NO_EQUIVALENT = {
     "adafactor": ("false", "--optim adamw_8bit also needs little memory"),
     "data_seed": ("the same as seed", "--seed decides the order of the examples"),
     "train_sampling_strategy": ("random", "--shuffle false keeps the files' order, and no grouping is needed"),
-    "ignore_data_skip": ("false", "a resume goes straight to its place in the data"),
+    "ignore_data_skip": ("false", "a resume goes straight to its position in the data"),
     "full_determinism": ("false", "no library is told to use only its deterministic kernels"),
     "eval_delay": ("0", "--eval_steps and --eval_strategy say when to evaluate"),
-    "eval_on_start": ("false", "--do_train false scores a model as it is"),
+    "eval_on_start": ("false", "--do_train false evaluates a model as it is"),
     "save_on_each_node": ("false", "--output_dir must be on a file system that the machines share"),
     "split_batches": ("false", "--global_batch_size is the batch of all the devices together"),
     "past_index": ("-1", "no state is carried from one batch to the next"),
@@ -78,7 +80,7 @@ NO_EQUIVALENT = {
     "project": ("huggingface", _OTHER_TRACKER),
     **dict.fromkeys(("trackio_space_id", "trackio_bucket_id", "trackio_static_space_id"), ("", _OTHER_TRACKER)),
 }
-"""For each: the value at which it asks for nothing, and what to do in its place."""
+"""For each flag: the value at which it has no effect, and what to do instead."""
 
 OTHER_DEFAULTS = {
     "learning_rate": "--learning_rate 5e-5",
@@ -89,110 +91,106 @@ OTHER_DEFAULTS = {
 """The Trainer's defaults, where they are not this toolkit's."""
 
 LISTS = frozenset({"debug", "fsdp", "include_for_metrics", "label_names", "sharded_ddp"})
-"""Those that take several words."""
+"""The flags that take several values."""
 
 NAMES = NOT_NEEDED | RENAMED.keys() | TRANSLATED | NO_EQUIVALENT.keys()
 
-
-BOOLEANS = dict.fromkeys(("true", "t", "yes", "y", "1"), True) | dict.fromkeys(("false", "f", "no", "n", "0"), False)
-
-_HELD_OUT_BY_RUN_CLM = "5"
-_RIVALS = {
+_RUN_CLM_VALIDATION_PERCENTAGE = "5"
+_ALTERNATIVES = {
     "warmup_ratio": {"warmup_steps"},
     "per_device_train_batch_size": {"global_batch_size", "gradient_accumulation_steps"},
 }
 
 
-class Typed(NamedTuple):
-    """A flag's value as the user wrote it, and where."""
+class RawValue(NamedTuple):
+    """A flag's value as the user wrote it, and where it came from."""
 
     value: Any
     origin: str
 
 
-def translate(typed: dict[str, Typed], own: Collection[str]) -> list[str]:
-    """Change `typed` until it has only the job's `own` flags. Gives what the user should be told of that."""
-    for old in typed.keys() & RENAMED.keys():
-        typed.setdefault(RENAMED[old], typed.pop(old))
-    foreign = {name: typed.pop(name) for name in list(typed) if name not in own}
-    if "data_seed" in foreign and foreign["data_seed"].value == typed.get("seed", Typed("42", "")).value:
+def translate(flags: dict[str, RawValue], own: Collection[str]) -> list[str]:
+    """Rewrite `flags` in place so that only the job's `own` flags remain. Return notes for the user."""
+    for old in flags.keys() & RENAMED.keys():
+        flags.setdefault(RENAMED[old], flags.pop(old))
+    foreign = {name: flags.pop(name) for name in list(flags) if name not in own}
+    if "data_seed" in foreign and foreign["data_seed"].value == flags.get("seed", RawValue("42", "")).value:
         del foreign["data_seed"]
     for switch in (foreign[name] for name in ("do_eval", "use_cpu") if name in foreign):
         if str(switch.value).lower() not in BOOLEANS:
             raise UsageError(f"{switch.origin} must be true or false, not {switch.value!r:.200}.")
     _refuse_what_has_no_equivalent(foreign)
-    _respell_values(typed)
-    _set_variables(foreign)
-    notes = _other_defaults(typed) if _is_on(typed.get("do_train")) else []
+    _translate_values(flags)
+    _set_environment(foreign)
+    notes = _other_defaults(flags) if _is_on(flags.get("do_train")) else []
     if _is_on(foreign.get("do_eval")):
-        notes += _evaluate(typed, foreign["do_eval"].origin, is_clm="train_on_prompt" in own)
+        notes += _translate_do_eval(flags, foreign["do_eval"].origin, like_run_clm="train_on_prompt" in own)
     elif "do_eval" in foreign:
-        notes.append(f"{foreign['do_eval'].origin} is false, but any validation data is always scored at the end.")
+        notes.append(f"{foreign['do_eval'].origin} is false, but any validation data is always evaluated at the end.")
     if "use_liger_kernel" in foreign:
         notes.append(
             f"{foreign['use_liger_kernel'].origin} changes nothing: on a GPU, Liger's kernels are used unless "
             "--fused_layers and --fused_loss are false."
         )
-    if idle := [origin for name, (_, origin) in foreign.items() if name in NOT_NEEDED]:
-        notes.append(f"Not needed here, and without effect: {', '.join(idle)}.")
+    if ignored := [origin for name, (_, origin) in foreign.items() if name in NOT_NEEDED]:
+        notes.append(f"Not needed here, and without effect: {', '.join(ignored)}.")
     return notes
 
 
-def _refuse_what_has_no_equivalent(foreign: dict[str, Typed]) -> None:
-    faults = []
+def _refuse_what_has_no_equivalent(foreign: dict[str, RawValue]) -> None:
+    errors = []
     for name, (value, origin) in foreign.items():
         if name in NO_EQUIVALENT:
             neutral, instead = NO_EQUIVALENT[name]
-            if _meaning(value) != _meaning(neutral):
-                faults.append(f"{origin} has no counterpart here: {instead}.")
-    if faults:
-        raise UsageError("\n".join([*faults, f"Leave {'them' if faults[1:] else 'it'} out."]))
+            if _normalised(value) != _normalised(neutral):
+                errors.append(f"{origin} has no counterpart here: {instead}.")
+    if errors:
+        raise UsageError("\n".join([*errors, f"Leave {'them' if len(errors) > 1 else 'it'} out."]))
 
 
-def _respell_values(typed: dict[str, Typed]) -> None:
-    if "optim" in typed and (name := TRAINER_OPTIMIZERS.get(str(typed["optim"].value))):
-        typed["optim"] = typed["optim"]._replace(value=name)
+def _translate_values(flags: dict[str, RawValue]) -> None:
+    if "optim" in flags and (name := TRAINER_OPTIMIZERS.get(str(flags["optim"].value))):
+        flags["optim"] = flags["optim"]._replace(value=name)
     # Since transformers 5, a fraction there is a share of the steps.
-    steps = _meaning(typed["warmup_steps"].value) if "warmup_steps" in typed else None
+    steps = _normalised(flags["warmup_steps"].value) if "warmup_steps" in flags else None
     if isinstance(steps, float) and 0 < steps < 1:
-        typed["warmup_ratio"] = typed.pop("warmup_steps")
-    if "save_strategy" in typed and typed["save_strategy"].value == "best":
-        typed["save_strategy"] = typed["save_strategy"]._replace(value="no")
-        typed.setdefault("metric_for_best_model", typed["save_strategy"]._replace(value="loss"))
-    if "resume_from_checkpoint" in typed and typed["resume_from_checkpoint"].value in ("True", "true"):
-        typed["resume_from_checkpoint"] = typed["resume_from_checkpoint"]._replace(value="auto")
+        flags["warmup_ratio"] = flags.pop("warmup_steps")
+    if "save_strategy" in flags and flags["save_strategy"].value == "best":
+        flags["save_strategy"] = flags["save_strategy"]._replace(value="no")
+        flags.setdefault("metric_for_best_model", flags["save_strategy"]._replace(value="loss"))
+    if "resume_from_checkpoint" in flags and flags["resume_from_checkpoint"].value in ("True", "true"):
+        flags["resume_from_checkpoint"] = flags["resume_from_checkpoint"]._replace(value="auto")
 
 
-def _set_variables(foreign: dict[str, Typed]) -> None:
-    """The libraries read these later. Kept out of the flags, a token is never written to a run's records."""
-    if "token" in foreign and not isinstance(_meaning(foreign["token"].value), bool):
+def _set_environment(foreign: dict[str, RawValue]) -> None:
+    """The libraries read these variables later. A token is kept out of the flags, so it is never written to disk."""
+    if "token" in foreign and not isinstance(_normalised(foreign["token"].value), bool):
         os.environ["HF_TOKEN"] = str(foreign["token"].value)
     if _is_on(foreign.get("use_cpu")):
         os.environ.update(CUDA_VISIBLE_DEVICES="", DS_ACCELERATOR="cpu")
 
 
-def _evaluate(typed: dict[str, Typed], origin: str, *, is_clm: bool) -> list[str]:
+def _translate_do_eval(flags: dict[str, RawValue], origin: str, *, like_run_clm: bool) -> list[str]:
     notes = []
-    if "do_train" not in typed:
-        typed["do_train"] = Typed("false", origin)
-        notes.append(f"{origin} without --do_train only scores the model, as in Hugging Face's scripts.")
-    if is_clm and "train_file" in typed and not typed.keys() & {"validation_file", "validation_split_percentage"}:
-        typed["validation_split_percentage"] = Typed(_HELD_OUT_BY_RUN_CLM, origin)
+    if "do_train" not in flags:
+        flags["do_train"] = RawValue("false", origin)
+        notes.append(f"{origin} without --do_train only evaluates the model, as in Hugging Face's scripts.")
+    if like_run_clm and "train_file" in flags and not flags.keys() & {"validation_file", "validation_split_percentage"}:
+        flags["validation_split_percentage"] = RawValue(_RUN_CLM_VALIDATION_PERCENTAGE, origin)
     return notes
 
 
-def _other_defaults(typed: dict[str, Typed]) -> list[str]:
-    defaults = OTHER_DEFAULTS
-    unset = [flag for name, flag in defaults.items() if not typed.keys() & {name, *_RIVALS.get(name, ())}]
+def _other_defaults(flags: dict[str, RawValue]) -> list[str]:
+    unset = [flag for name, flag in OTHER_DEFAULTS.items() if not flags.keys() & {name, *_ALTERNATIVES.get(name, ())}]
     return [f"Some defaults here are not the Trainer's. To have those, add: {' '.join(unset)}"] if unset else []
 
 
-def _is_on(typed: Typed | None) -> bool:
-    return typed is not None and _meaning(typed.value) is True
+def _is_on(flag: RawValue | None) -> bool:
+    return flag is not None and _normalised(flag.value) is True
 
 
-def _meaning(value: Any) -> Any:
-    """The same for `False`, `no` and `0.0`, and for the ways to write nothing."""
+def _normalised(value: Any) -> Any:
+    """Return a value that compares equal for `False`, `no`, `0.0` and the ways to write an empty value."""
     text = str(value).lower()
     if text in BOOLEANS or text in ("", "none", "{}", "[]"):
         return BOOLEANS.get(text, False)

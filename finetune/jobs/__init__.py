@@ -1,1 +1,109 @@
-"""Each job's flags. Nothing here imports torch, so that `--help` and a mistyped flag are answered at once."""
+"""The table of jobs. Commands look a job up here and call its modules; none of them compares job names.
+
+A job called NAME provides:
+
+- A row in `JOBS`.
+- `finetune/NAME.py`, the script. Its `main(argv)` is what `finetune NAME` runs.
+- `jobs/NAME/flags.py`, with the subclass of `JobFlags` that the row names. It must not import torch.
+- `jobs/NAME/setup.py`, with the steps that the script calls. For `plan` and `predict` to pick the job from a model
+  alone, it has `handles(name, config) -> bool`, where `config` is None if transformers cannot read the model's config.
+
+It supports a further command by having a module of that name. The types are in `interfaces.py`.
+
+- `jobs/NAME/inspect.py`: `main(argv)` for `finetune inspect` and `prepare(argv)` for `finetune prepare`. Like
+  flags.py, it imports torch only inside functions, so that `--help` stays fast.
+- `jobs/NAME/plan.py`: `describe(job)` returns the model on the meta device and its `Workload`.
+- `jobs/NAME/predict.py`: `load(request, config)` returns a `PredictionTask`.
+
+`finetune export` needs only the row's `head`.
+"""
+
+import importlib
+import importlib.util
+from collections.abc import Sequence
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any
+
+from engines.errors import UsageError
+from finetune.modeling.options import ModelOptions
+
+
+@dataclass(frozen=True)
+class Head:
+    """How `finetune export` recognises a job's models, loads them, and describes them in the model card."""
+
+    pipeline_tag: str
+    """The task's name on the Hugging Face hub."""
+    class_suffix: str | None = None
+    """transformers loads the model with `AutoModelFor<class_suffix>`. None for a timm model."""
+    peft_task: str | None = None
+    """The `task_type` in an adapter's config."""
+    generates: bool = False
+    """Whether the model generates text. Otherwise it has labels, which the card lists."""
+
+
+@dataclass(frozen=True)
+class Job:
+    name: str
+    summary: str
+    """Its line in `finetune --help`."""
+    flags_class: str
+    """The name of the dataclass in its flags.py."""
+    head: Head | None = None
+    """None if its models are those of another job."""
+
+    @property
+    def script(self) -> str:
+        return f"finetune.{self.name}"
+
+    @property
+    def flags(self) -> Any:
+        return getattr(self.module("flags"), self.flags_class)
+
+    def module(self, name: str) -> ModuleType:
+        return importlib.import_module(f"{__name__}.{self.name}.{name}")
+
+    def supports(self, command: str) -> bool:
+        return importlib.util.find_spec(f"{__name__}.{self.name}.{command}") is not None
+
+
+# Where several jobs can handle a model, the first one is picked.
+JOBS = (
+    Job(
+        "clm",
+        "Fine-tune a causal language model.",
+        "ClmJob",
+        Head("text-generation", "CausalLM", "CAUSAL_LM", generates=True),
+    ),
+    Job(
+        "classify",
+        "Fine-tune a text classifier or regressor.",
+        "ClassifyJob",
+        Head("text-classification", "SequenceClassification", "SEQ_CLS"),
+    ),
+    Job("vision", "Fine-tune a timm image model.", "VisionJob", Head("image-classification")),
+    Job("split", "Fine-tune a text classifier that is split between an edge and a cloud.", "SplitJob"),
+)
+
+
+def jobs_supporting(command: str) -> dict[str, Job]:
+    return {job.name: job for job in JOBS if job.supports(command)}
+
+
+def job_for_model(model: ModelOptions, candidates: Sequence[Job]) -> tuple[Job, Any]:
+    """Return the first candidate that handles the model, and the model's config, or None if it has another format."""
+    # Importing transformers takes seconds, which `--help` should not wait for.
+    from finetune.modeling.loading import load_config
+
+    def first_to_handle(config: Any) -> Job | None:
+        return next((job for job in candidates if job.module("setup").handles(model.model_name_or_path, config)), None)
+
+    try:
+        config = load_config(model)
+    except UsageError:
+        if (job := first_to_handle(None)) is None:
+            raise
+        return job, None
+    # If none handles the model, the job's own checks will say what is wrong with it.
+    return first_to_handle(config) or candidates[-1], config

@@ -1,35 +1,36 @@
-"""The flags that the text and image classifiers share: what the loss stresses, and what the run must reach."""
+"""The flags that the text and image classifiers share: how the loss is weighted, and target metrics."""
 
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from engines.errors import UsageError
 from engines.options import check_options, option
 
-_GROUP = "loss and scores"
+_GROUP = "loss and metrics"
 
 
 @dataclass(frozen=True, kw_only=True)
-class GoalOptions:
+class ClassifierOptions:
     class_weights: tuple[str, ...] = option(
         (),
-        "What each class counts for in the loss: `balanced`; a number for each, in the classes' order; or "
-        "NAME=WEIGHT for those that are not 1.",
+        "Each class's weight in the loss: `balanced`; one number per class, in class order; or "
+        "NAME=WEIGHT for the classes whose weight is not 1.",
         group=_GROUP,
     )
     label_smoothing_factor: float = option(
         0.0,
-        "The share of a label that is spread over all the classes.",
+        "Label smoothing: the share of a label's probability that is spread over all classes.",
         group=_GROUP,
         aliases=("label_smoothing",),
         at_least=0,
         below=1,
     )
     target_metric: tuple[str, ...] = option(
-        (), "Fail the run if a final score misses this: f1=0.86, test_accuracy=0.9, mse=0.5.", group=_GROUP
+        (), "Fail the run if a final metric misses its target: f1=0.86, test_accuracy=0.9, mse=0.5.", group=_GROUP
     )
-    do_train: bool = option(True, "If false, only score the model on the validation and test data.", group=_GROUP)
+    do_train: bool = option(True, "If false, only evaluate the model on the validation and test data.", group=_GROUP)
 
     def __post_init__(self) -> None:
         check_options(self)
@@ -39,7 +40,7 @@ class GoalOptions:
         return dict(_named_number(each, "--target_metric", "f1=0.86") for each in self.target_metric)
 
     def weights(self, class_counts: Mapping[str, int], *, multi_label_rows: int | None = None) -> list[float] | None:
-        """`class_counts` has each class's training examples, in the model's order."""
+        """Return the class weights. `class_counts` has each class's number of training examples, in class order."""
         given, counts = self.class_weights, class_counts.values()
         if not given:
             return None
@@ -58,9 +59,14 @@ class GoalOptions:
                     f"--class_weights must be `balanced`, numbers or NAME=WEIGHT, not {' '.join(given)!r}."
                 ) from None
         named = dict(_named_number(each, "--class_weights", "spam=5") for each in given)
-        if strays := [name for name in named if name not in class_counts]:
-            raise UsageError(f'--class_weights: there is no class "{strays[0]}", only {", ".join(class_counts):.300}.')
+        if unknown := [name for name in named if name not in class_counts]:
+            raise UsageError(f'--class_weights: there is no class "{unknown[0]}", only {", ".join(class_counts):.300}.')
         return [named.get(name, 1.0) for name in class_counts]
+
+
+def evaluate_each_epoch(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the classifiers' default for --eval_strategy, which gives way to --eval_steps."""
+    return {} if "eval_steps" in values else {"eval_strategy": "epoch"}
 
 
 def _named_number(text: str, flag: str, example: str) -> tuple[str, float]:

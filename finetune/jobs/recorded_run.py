@@ -1,53 +1,85 @@
-"""A job that resumes a run and names no model takes its other flags from that run's record."""
+"""Resuming from what a run left behind: its recorded flags, and a checkpoint in place of a base model that is gone."""
 
 import logging
 import os
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import chdir, contextmanager
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from engines.errors import UsageError
 from engines.system.nesting import load_json
 from finetune.flags import parsing
-from finetune.flags.command_line import program_in, spelled
+from finetune.flags.argument_parser import all_options
+from finetune.flags.command_line import as_flags, program_prefix
+from finetune.flags.parsing import ParsedFlags
+from finetune.jobs.flags import JobFlags
 
 logger = logging.getLogger(__name__)
 
-_WHERE_TO_RESUME = {"output_dir", "resume_from_checkpoint"}
-_PERHAPS_PATHS = ("tokenizer_name", "dataset_name", "chat_template", "deepspeed", "resume_from_checkpoint")
+JobT = TypeVar("JobT", bound=JobFlags)
+
+_RESUME_FLAGS = {"output_dir", "resume_from_checkpoint"}
+_MAYBE_PATHS = ("tokenizer_name", "dataset_name", "chat_template", "deepspeed", "resume_from_checkpoint")
 _FROM_ACCELERATE = ("gradient_accumulation_steps", "max_grad_norm", "bf16", "fp16")
 
 
 @contextmanager
-def completed_from_record(job: type, argv: Sequence[str], prog: str) -> Iterator[Sequence[str]]:
-    """The flags to run with. If they are a record's, the block runs in the directory that their paths start from."""
-    given, _, notes = parsing.given(job, argv, prog=prog)
-    folder = None if "model_name_or_path" in given else _resumed_run(given)
-    # The flags of a sample run never name a model, so these may well be all of them.
-    may_be_complete = bool(given.keys() - _WHERE_TO_RESUME)
-    status = _status_of(folder) if folder else None
-    if folder is None or status is None:
-        if folder and given["resume_from_checkpoint"] == "auto" and not may_be_complete:
+def parsed_job(cls: type[JobT], argv: Sequence[str], prog: str) -> Iterator[JobT]:
+    """Parse a job's command line.
+
+    A command that resumes a run and names no model takes its other flags from the run's record. The block then runs in
+    the directory where the run was started, so that the recorded relative paths hold.
+    """
+    flags = parsing.read(cls, argv, prog=prog)
+    if (resumed := _completed_from_record(cls, flags)) is None:
+        yield cls.from_flags(flags)
+        return
+    flags, directory = resumed
+    with chdir(directory):
+        yield cls.from_flags(flags)
+
+
+def with_base_fallback(job: JobT) -> JobT:
+    """If the base model's folder is gone, name the checkpoint that the job resumes from as its model."""
+    # This imports torch, which `--help` should not wait for.
+    from engines.checkpoint import stand_in
+
+    name = job.model.model_name_or_path
+    if name is None or (checkpoint := stand_in.find(name, job.training)) is None:
+        return job
+    changes: dict[str, Any] = {"model_name_or_path": str(checkpoint)}
+    if getattr(job.model, "tokenizer_name", None) == name:
+        changes["tokenizer_name"] = None
+    return replace(job, model=replace(job.model, **changes))
+
+
+def _completed_from_record(cls: type, flags: ParsedFlags) -> tuple[ParsedFlags, Path] | None:
+    """Return the recorded flags, overridden by the given ones, and the run's directory. None if no record applies."""
+    given = flags.values
+    if "model_name_or_path" in given or (folder := _resumed_run(given)) is None:
+        return None
+    # A sample run never names a model, so the given flags may already be complete.
+    may_be_complete = bool(given.keys() - _RESUME_FLAGS)
+    if (status := _status_of(folder)) is None:
+        if given["resume_from_checkpoint"] == "auto" and not may_be_complete:
             _refuse_run_with_no_record(folder)
-        yield argv
-        return
-    recorded = _recorded_flags(job, status, prog, folder)
+        return None
+    recorded = _recorded_flags(cls, status, flags.prog, folder)
     if "model_name_or_path" not in recorded and may_be_complete:
-        yield argv
-        return
-    for note in notes:
-        logger.info("%s", note)
-    logger.info("%s goes on with its recorded flags: %s", folder, shlex.join(spelled(recorded)) or "none")
+        return None
+    logger.info("%s resumes with its recorded flags: %s", folder, shlex.join(as_flags(recorded)) or "none")
     directory = Path(status["directory"])
     if not directory.is_dir():
         logger.warning("It was started in %s, which is gone, so its relative paths now start from here.", directory)
         directory = Path.cwd()
     if not directory.samefile(Path.cwd()):
-        given = {name: _from_anywhere(name, value) for name, value in given.items()}
-    with chdir(directory):
-        yield spelled(recorded | given)
+        given = {name: _with_absolute_paths(name, value) for name, value in given.items()}
+    values = recorded | given
+    origins = {name: f"--{name}" for name in values}
+    return replace(flags, values=values, origins=origins, argv=as_flags(values)), directory
 
 
 def _resumed_run(given: Mapping[str, Any]) -> Path | None:
@@ -58,8 +90,8 @@ def _resumed_run(given: Mapping[str, Any]) -> Path | None:
 
 
 def _status_of(folder: Path) -> dict[str, Any] | None:
-    """None if no run is on record there, or if its record is damaged."""
-    # It imports torch, which a mistyped flag should not cost.
+    """Return the run's record, or None if it is missing or damaged."""
+    # This imports torch, which a mistyped flag should not wait for.
     from engines.storage.run_folder import STATUS_FILE
 
     try:
@@ -77,25 +109,24 @@ def _refuse_run_with_no_record(folder: Path) -> None:
         )
 
 
-def _recorded_flags(job: type, status: Mapping[str, Any], prog: str, folder: Path) -> dict[str, Any]:
+def _recorded_flags(cls: type, status: Mapping[str, Any], prog: str, folder: Path) -> dict[str, Any]:
     if status["command"] is None:
         raise UsageError(f"{folder} was started from Python, so it has no flags on record. Run that script again.")
     words = shlex.split(status["command"])
-    if not (program := program_in(words, prog)):
+    if not (program := program_prefix(words, prog)):
         raise UsageError(f"{folder} is not a run of `{prog}`. It was started with:\n  {status['command']}")
-    recorded = parsing.given(job, words[len(program) :], prog=prog).values
+    recorded = parsing.read(cls, words[len(program) :], prog=prog).values
     if words[0] != "accelerate":
         return recorded
-    # Its config is no part of the command, and may have set these.
-    settings, defaults = status.get("settings", {}), {field.name: field.default for field in parsing.all_options(job)}
-    claimed = {name: settings[name] for name in _FROM_ACCELERATE if name in settings}
-    return {name: value for name, value in claimed.items() if value != defaults[name]} | recorded
+    # accelerate's config file is not part of the command, and may have set these.
+    settings, defaults = status.get("settings", {}), {field.name: field.default for field in all_options(cls)}
+    configured = {name: settings[name] for name in _FROM_ACCELERATE if name in settings}
+    return {name: value for name, value in configured.items() if value != defaults[name]} | recorded
 
 
-def _from_anywhere(name: str, value: Any) -> Any:
-    """A flag that was typed here, with its paths made absolute."""
+def _with_absolute_paths(name: str, value: Any) -> Any:
     if isinstance(value, tuple):
-        return tuple(_from_anywhere(name, item) for item in value)
-    # Unlike `Path.exists`, this takes a chat template's text, which is too long for a file's name.
-    is_found = name in _PERHAPS_PATHS and value != "auto" and os.access(value, os.F_OK)
+        return tuple(_with_absolute_paths(name, item) for item in value)
+    # Unlike `Path.exists`, this accepts a chat template's text, which is too long for a file name.
+    is_found = name in _MAYBE_PATHS and value != "auto" and os.access(value, os.F_OK)
     return str(Path(value).expanduser().absolute()) if is_found or name.endswith(("_file", "_dir")) else value

@@ -1,4 +1,4 @@
-"""Holds a classifier's scores against --target_metric."""
+"""Checks a classifier's final metrics against --target_metric."""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -20,7 +20,7 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class MetricTargets:
-    """What the final figures must reach, by their keys in all_results.json."""
+    """The values that the final metrics must reach, by their keys in all_results.json."""
 
     bounds: Mapping[str, float]
 
@@ -36,7 +36,7 @@ class MetricTargets:
         """A plain name such as `f1` stands for every validation set, or for the test set if there is none."""
         evals, tests = evaluation_sets(eval_data, "eval"), evaluation_sets(test_data, "test")
         if asked and not (evals or tests):
-            raise UsageError("--target_metric needs data to score. Pass --validation_file or --test_file.")
+            raise UsageError("--target_metric needs data to evaluate on. Pass --validation_file or --test_file.")
         metrics = [*PROBLEMS[problem_type](tuple(classes)).metric_names(), "loss"]
         known = [f"{prefix}_{metric}" for prefix in (*evals, *tests) for metric in metrics]
         bounds: dict[str, float] = {}
@@ -48,22 +48,22 @@ class MetricTargets:
                     f"--target_metric: this task has no {name}. It has {', '.join(metrics)}, "
                     f"for {' and '.join((*evals, *tests))}."
                 )
-            if bound > 1 and _rises(name):
+            if bound > 1 and _greater_is_better(name):
                 raise UsageError(f"--target_metric: {name} is at most 1, so it cannot reach {bound:g}.")
             bounds |= dict.fromkeys(keys, bound)
         return cls(bounds)
 
-    def enforce(self, figures: Mapping[str, Any], folder: Path, settings: Settings) -> None:
-        """Collective. The model stays where it is; a run's status becomes `failed`."""
+    def enforce(self, metrics: Mapping[str, Any], folder: Path, settings: Settings) -> None:
+        """Collective. On a miss, set the run's status to `failed` and raise. The saved model is kept."""
         misses = []
         for key, bound in self.bounds.items():
-            value = figures.get(key)
-            if value is None or (value < bound if _rises(key) else value > bound):
+            value = metrics.get(key)
+            if value is None or (value < bound if _greater_is_better(key) else value > bound):
                 misses.append(f"{key} is {'undefined' if value is None else f'{value:.4f}'}, against {bound:g}")
         message = f"--target_metric is missed: {'; '.join(misses)}." if misses else None
         run = RunFolder(folder, world.launched(settings.ddp_timeout))
         with run.on_main(STATUS_FILE):
-            # An earlier start may have judged the same finished run by another target.
+            # An earlier launch may have checked the same finished run against another target.
             if run.world.is_main and (status := run.read_json(STATUS_FILE) or {}).get("message") != message:
                 status.pop("status", None)
                 run.set_status("failed" if misses else "finished", **status | {"message": message})
@@ -74,6 +74,6 @@ class MetricTargets:
             logger.info("--target_metric is met.")
 
 
-def _rises(metric: str) -> bool:
+def _greater_is_better(metric: str) -> bool:
     rule = BestModelRule.of(Settings(metric_for_best_model=metric))
     return rule is not None and rule.sign > 0

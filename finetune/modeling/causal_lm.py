@@ -13,22 +13,21 @@ from transformers import (
 from engines import Pretrained, UsageError
 from engines.models.multimodal import is_multimodal
 from engines.models.pretrained import skeleton_of
-from finetune.modeling.loading import load_generation_config
+from finetune.modeling.loading import eos_token_ids, load_generation_config
 from finetune.modeling.options import ModelOptions
 from finetune.modeling.sources import grow_vocabulary, pretrained
 
 
 def causal_lm_source(options: ModelOptions, config: Any, tokenizer: Any, stop_token_ids: Sequence[int]) -> Pretrained:
-    """The model has a row for each of the tokenizer's tokens, and its generation ends on the ones that were trained."""
+    """Return the model, with an embedding for every token, and with `stop_token_ids` added to its end tokens."""
     check_causal_lm(options, config)
     if not _has_rows_for_placeholders(options, config, tokenizer):
         grow_vocabulary(config, tokenizer)
     if options.added_tokens or options.added_special_tokens:
         _predict_all_tokens(config.get_text_config(), len(tokenizer))
     generation = load_generation_config(options, config)
-    own = generation.eos_token_id
-    stops = list(dict.fromkeys([*([own] if isinstance(own, int) else own or ()), *stop_token_ids]))
-    generation.eos_token_id = stops[0] if len(stops) == 1 else stops or None
+    stops = list(dict.fromkeys([*eos_token_ids(generation), *stop_token_ids]))
+    generation.eos_token_id = stops[0] if len(stops) == 1 else (stops or None)
     return pretrained(options, config=config, generation_config=generation)
 
 

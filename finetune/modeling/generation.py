@@ -1,4 +1,4 @@
-"""A language model's answers to prompts that are already tokens."""
+"""Text generation from tokenised prompts."""
 
 import itertools
 import sys
@@ -15,73 +15,77 @@ from engines.models.loading import load_model
 from engines.system.terminal import printable
 from finetune.inputs.cache.workers import batched
 from finetune.modeling.causal_lm import causal_lm_source
-from finetune.modeling.loading import position_limit
+from finetune.modeling.loading import eos_token_ids, position_limit
 from finetune.modeling.options import ModelOptions
 
 
-class Answer(NamedTuple):
+class Completion(NamedTuple):
     text: str
-    is_whole: bool
-    """Whether the model ended it, and not a limit on its length."""
+    is_finished: bool
+    """Whether it ended on a stop token, and not at a length limit."""
 
 
 class TextGenerator:
-    """`choices` override the model's own generation config. `limit` is the model's number of positions."""
+    """`generate_kwargs` override the model's own generation config. `limit` is the model's number of positions."""
 
-    def __init__(self, model: Any, tokenizer: Any, choices: Mapping[str, Any], limit: int | None) -> None:
+    def __init__(self, model: Any, tokenizer: Any, generate_kwargs: Mapping[str, Any], limit: int | None) -> None:
         self._model, self._tokenizer, self._limit = model, tokenizer, limit
-        own = model.generation_config.eos_token_id
-        stops = [*([own] if isinstance(own, int) else own or ()), tokenizer.eos_token_id]
+        stops = [*eos_token_ids(model.generation_config), tokenizer.eos_token_id]
         self._stops = list(dict.fromkeys(stop for stop in stops if stop is not None))
-        # Padding is masked before an answer and cut off after it, so any token will do.
+        # Padding is masked before the prompt and dropped after the completion, so any token will do.
         self._pad = self._stops[0] if self._stops else 0
-        self._choices = {**choices, "eos_token_id": self._stops or None, "pad_token_id": self._pad, "use_cache": True}
+        self._kwargs = {
+            **generate_kwargs,
+            "eos_token_id": self._stops or None,
+            "pad_token_id": self._pad,
+            "use_cache": True,
+        }
 
-    def answers(self, prompts: Iterable[list[int]], batch_size: int) -> Iterator[Answer]:
-        """In order. A prompt that leaves less room than the others is kept apart, so that it cuts none of theirs."""
-        for _, alike in itertools.groupby(prompts, key=self._room):
+    def complete(self, prompts: Iterable[list[int]], batch_size: int) -> Iterator[Completion]:
+        """Yield completions in order. A prompt near the length limit gets its own batch, so it shortens no others."""
+        for _, alike in itertools.groupby(prompts, key=self._max_new_tokens):
             for batch in batched(alike, batch_size):
                 yield from self._generate(batch)
 
-    def streamed(self, prompt: list[int]) -> Answer:
-        """Print the answer as it grows."""
-        (answer,) = self._generate([prompt], _Streamer(self._tokenizer, self._stops))
-        return answer
+    def stream(self, prompt: list[int]) -> Completion:
+        """Print the completion as it is generated."""
+        (completion,) = self._generate([prompt], _Streamer(self._tokenizer, self._stops))
+        return completion
 
-    def _room(self, prompt: list[int]) -> int:
-        wanted = self._choices["max_new_tokens"]
+    def _max_new_tokens(self, prompt: list[int]) -> int:
+        wanted = self._kwargs["max_new_tokens"]
         return wanted if self._limit is None else min(wanted, self._limit - len(prompt))
 
-    def _generate(self, prompts: list[list[int]], streamer: TextStreamer | None = None) -> Iterator[Answer]:
-        width, device = max(map(len, prompts)), self._model.device
-        ids = torch.tensor([[self._pad] * (width - len(prompt)) + prompt for prompt in prompts], device=device)
-        mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts], device=device)
-        choices = self._choices | {"max_new_tokens": self._room(prompts[0])}
-        output = self._model.generate(input_ids=ids, attention_mask=mask, streamer=streamer, **choices)
-        for row in output[:, width:].tolist():
+    def _generate(self, prompts: list[list[int]], streamer: TextStreamer | None = None) -> Iterator[Completion]:
+        longest, device = max(map(len, prompts)), self._model.device
+        ids = torch.tensor([[self._pad] * (longest - len(prompt)) + prompt for prompt in prompts], device=device)
+        mask = torch.tensor([[0] * (longest - len(prompt)) + [1] * len(prompt) for prompt in prompts], device=device)
+        generate_kwargs = self._kwargs | {"max_new_tokens": self._max_new_tokens(prompts[0])}
+        output = self._model.generate(input_ids=ids, attention_mask=mask, streamer=streamer, **generate_kwargs)
+        for row in output[:, longest:].tolist():
             before_stop = list(itertools.takewhile(lambda token: token not in self._stops, row))
             text = self._tokenizer.decode(before_stop, clean_up_tokenization_spaces=False)
-            yield Answer(text, is_whole=len(before_stop) < len(row))
+            yield Completion(text, is_finished=len(before_stop) < len(row))
 
 
 def load_generator(
     options: ModelOptions,
     config: Any,
     tokenizer: Any,
-    choices: Mapping[str, Any],
+    generate_kwargs: Mapping[str, Any],
     dtype: torch.dtype | None = None,
     bits: int | None = None,
 ) -> TextGenerator:
-    """By default in the stored dtype, or in fp32 on a device with no instructions for that."""
+    """Load the model, by default in its stored dtype, or in fp32 if the device does not support that dtype."""
     device = one_device().device
-    is_fast = {torch.bfloat16: has_bf16(device), torch.float16: has_fp16(device)}.get(config.dtype, True)
+    is_supported = {torch.bfloat16: has_bf16(device), torch.float16: has_fp16(device)}.get(config.dtype, True)
     source = causal_lm_source(options, config, tokenizer, ())
-    model = load_model(source, device, dtype or (None if is_fast else torch.float32), bits)
-    return TextGenerator(model, tokenizer, choices, position_limit(config))
+    model = load_model(source, device, dtype or (None if is_supported else torch.float32), bits)
+    return TextGenerator(model, tokenizer, generate_kwargs, position_limit(config))
 
 
 class _Streamer(TextStreamer):
-    """Leaves out the stop token alone: other special tokens, such as those around a tool call, are printed."""
+    """Skips only the stop token. Other special tokens, such as those around a tool call, are printed."""
 
     def __init__(self, tokenizer: Any, stops: Sequence[int]) -> None:
         super().__init__(tokenizer, skip_prompt=True, clean_up_tokenization_spaces=False)

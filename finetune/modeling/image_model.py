@@ -41,10 +41,10 @@ class ImageModel(ModelSource):
 
     @classmethod
     def named(cls, name: str, *, revision: str | None = None, cache_dir: str | None = None) -> "ImageModel":
-        """The model as it is stored: by timm's name, a hub's, or a folder, which may be an adapter's."""
+        """Return the stored model. `name` is a timm name, a hub name, or a folder, which may hold an adapter."""
         location = TimmLocation.of(name, revision, cache_dir)
         adapter, classes = AdapterFolder.at(location.name), _class_names(location.stored)
-        first = location.folders_config().get(CONFIG_RECORD, {}).get("first_class_number")
+        first = location.folder_config().get(CONFIG_RECORD, {}).get("first_class_number")
         model = cls(base=location, class_names=classes, first_class_number=first)
         if adapter is None:
             return model
@@ -55,7 +55,7 @@ class ImageModel(ModelSource):
 
     @cached_property
     def preprocessing(self) -> dict[str, Any]:
-        """The model's own way from a picture to a tensor, as keywords of timm's `create_transform`."""
+        """The model's own image preprocessing, as keywords of timm's `create_transform`."""
         return resolve_input_data_config(self.skeleton, {"img_size": self.image_size})
 
     @cached_property
@@ -70,18 +70,18 @@ class ImageModel(ModelSource):
     def handle(self, seed: int) -> "TimmHandle":
         return TimmHandle(self, seed)
 
-    def size_fault(self) -> str | None:
-        """Why a picture of this size cannot pass through the model, by a trial with no weights and no values."""
-        model, picture = copy.deepcopy(self.skeleton).to("meta"), torch.empty(1, *self.preprocessing["input_size"])
+    def size_error(self) -> str | None:
+        """Run an image of this size through the model on the meta device. Return the error, if it fails."""
+        model, image = copy.deepcopy(self.skeleton).to("meta"), torch.empty(1, *self.preprocessing["input_size"])
         try:
             with torch.no_grad():
-                model.eval()(picture.to("meta"))
+                model.eval()(image.to("meta"))
         except (AssertionError, RuntimeError) as error:
             return str(error).partition("\n")[0].rstrip(".")
         return None
 
     def head_names(self) -> set[str]:
-        """The classifier's tensors, and any others whose shape follows the classes, such as an auxiliary head's."""
+        """The classifier's tensors, and any others whose shape depends on the classes, such as an auxiliary head's."""
         heads = tuple(f"{name}." for name in head_modules(self.skeleton))
         wider = self.base.skeleton(num_classes=len(self.class_names) + 1, **self._size_argument()).state_dict()
         tensors = self.skeleton.state_dict()
@@ -94,17 +94,17 @@ class ImageModel(ModelSource):
         return self.head_names() | (self.skeleton.state_dict().keys() - self.base.stored.state_dict().keys())
 
     def weights(self, seed: int) -> dict[str, Tensor]:
-        """Read whole, by timm, which renames what other libraries saved and resamples position embeddings."""
+        """Load all the weights by timm, which renames other libraries' tensors and resamples position embeddings."""
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(derive(seed, "weights", "head"))
-            new = self._drawn(names) if (names := self.new_names()) else {}
-            # With the stored head timm insists on every tensor. Asked for another, it would let any be missing.
+            new = self._initialised(names) if (names := self.new_names()) else {}
+            # With the stored head, timm loads strictly. With another head, it would ignore missing tensors.
             return self.base.create(pretrained=True, **self._size_argument()).state_dict() | new
 
-    def _drawn(self, names: set[str]) -> dict[str, Tensor]:
+    def _initialised(self, names: set[str]) -> dict[str, Tensor]:
         model = self.base.create(pretrained=False, num_classes=len(self.class_names), **self._size_argument())
         for name in head_modules(model):
-            # EfficientNet's own rule scales by the number of classes, and for a few it gives huge logits.
+            # EfficientNet's own initialisation scales by the number of classes, and with few it gives huge logits.
             if isinstance(head := model.get_submodule(name), nn.Linear):
                 head.reset_parameters()
         return {name: tensor for name, tensor in model.state_dict().items() if name in names}
@@ -196,7 +196,7 @@ def is_image_model(name: str) -> bool:
 
 
 def _class_names(model: Any) -> tuple[str, ...]:
-    """As the config has them, in a list or by number; or else ImageNet's synsets, which timm leaves unwritten."""
+    """Return the config's label names, stored as a list or by number; or ImageNet's synsets, which timm omits."""
     names = model.pretrained_cfg.get("label_names")
     if isinstance(names, dict):
         return tuple(str(names.get(str(number), number)) for number in range(model.num_classes))

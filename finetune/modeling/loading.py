@@ -24,7 +24,7 @@ _TOKENIZER_FILES = (
 
 
 def load_config(options: ModelOptions) -> PreTrainedConfig:
-    with _explained("--model_name_or_path", options.model_name_or_path):
+    with _explain_errors("--model_name_or_path", options.model_name_or_path):
         return read_config(options.model_name_or_path or "", **_hub_arguments(options))
 
 
@@ -34,19 +34,24 @@ def position_limit(config: PreTrainedConfig) -> int | None:
 
 
 def load_generation_config(options: ModelOptions, config: PreTrainedConfig) -> GenerationConfig:
-    name, revision = _holder_of("generation_config.json", options)
-    with _explained("--model_name_or_path", name):
+    name, revision = _location_of("generation_config.json", options)
+    with _explain_errors("--model_name_or_path", name):
         own = read_generation_config(name or "", revision=revision, cache_dir=options.cache_dir)
-    # Without the file, transformers goes by the config too.
+    # Without the file, transformers also falls back on the model's config.
     return own or GenerationConfig.from_model_config(config)
+
+
+def eos_token_ids(generation: GenerationConfig) -> list[int]:
+    ids = generation.eos_token_id
+    return [ids] if isinstance(ids, int) else list(ids or ())
 
 
 def load_tokenizer(options: ModelOptions) -> PreTrainedTokenizerBase:
     """The model's tokenizer, with the user's added tokens."""
     own = options.tokenizer_name
-    name, revision = (own, None) if own else _holder_of("tokenizer_config.json", options)
+    name, revision = (own, None) if own else _location_of("tokenizer_config.json", options)
     with (
-        _explained("--tokenizer_name" if own else "--model_name_or_path", name),
+        _explain_errors("--tokenizer_name" if own else "--model_name_or_path", name),
         model_files(name or "", "tokenizer", revision=revision, cache_dir=options.cache_dir) as files,
         explain_hub_errors(name or ""),
     ):
@@ -60,7 +65,7 @@ def load_tokenizer(options: ModelOptions) -> PreTrainedTokenizerBase:
 
 
 def _read_tokenizer(name: str, files: ModelFiles, options: ModelOptions) -> PreTrainedTokenizerBase:
-    # transformers would take a file that the hub failed to serve, such as the chat template, for one that it lacks.
+    # transformers would treat a file that failed to download, such as the chat template, as absent.
     for file in _TOKENIZER_FILES:
         files.fetch(file)
     arguments = _hub_arguments(options) | {"revision": files.revision, "local_files_only": bool(files.failure)}
@@ -71,7 +76,7 @@ def _read_tokenizer(name: str, files: ModelFiles, options: ModelOptions) -> PreT
         if "trust_remote_code" not in str(error):
             files.raise_failure()
         raise
-    # Others come out with no vocabulary. Their length need not show it, since it counts the added tokens.
+    # Other classes load with no vocabulary. Their length may not show it, since it counts the added tokens.
     vocabulary = tokenizer.vocab_files_names.values()
     if vocabulary and not any(files.fetch(file) for file in ("tokenizer.json", *vocabulary)):
         files.raise_failure()
@@ -86,11 +91,11 @@ def _template_in(path: Path) -> str:
     try:
         return json.loads(path.read_bytes())["chat_template"]
     except (KeyError, TypeError, ValueError) as error:
-        raise UsageError(f'{path} is not a JSON object with a "chat_template". Mend it, or remove it.') from error
+        raise UsageError(f'{path} is not a JSON object with a "chat_template". Fix it or remove it.') from error
 
 
-def _holder_of(file: str, options: ModelOptions) -> tuple[str | None, str | None]:
-    """The model's name and revision; or its base's, if it is an adapter that was saved without the file."""
+def _location_of(file: str, options: ModelOptions) -> tuple[str | None, str | None]:
+    """Return the model's name and revision, or its base model's if it is an adapter saved without `file`."""
     adapter = AdapterFolder.at(options.model_name_or_path) if options.model_name_or_path else None
     if adapter is None or (adapter.path / file).is_file():
         return options.model_name_or_path, options.model_revision
@@ -106,7 +111,7 @@ def _hub_arguments(options: ModelOptions) -> dict[str, Any]:
 
 
 @contextmanager
-def _explained(flag: str, name: str | None) -> Iterator[None]:
+def _explain_errors(flag: str, name: str | None) -> Iterator[None]:
     if name is None:
         raise UsageError(f"no model is named. Pass {flag}.")
     is_folder = Path(name).is_dir()

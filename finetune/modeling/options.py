@@ -23,14 +23,14 @@ def dtype_named(name: DtypeName) -> Any:
 class ModelOptions:
     model_name_or_path: str | None = option(None, "A model on the Hugging Face hub, or a folder.", group="model")
     model_revision: str | None = option(None, "The branch, tag or commit of a hub model.", group="model")
-    tokenizer_name: str | None = option(None, "Where the tokenizer is, if not with the model.", group="model")
+    tokenizer_name: str | None = option(None, "The tokenizer, if it is not stored with the model.", group="model")
     added_tokens: tuple[str, ...] = option((), "Ordinary tokens to add to the vocabulary.", group="model")
     added_special_tokens: tuple[str, ...] = option((), "Special tokens to add to the vocabulary.", group="model")
     attn_implementation: str | None = option(
-        None, "The attention kernel, by transformers' name: sdpa, eager, flash_attention_2.", group="model"
+        None, "The attention implementation, as in transformers: sdpa, eager, flash_attention_2.", group="model"
     )
     cache_dir: str | None = option(
-        None, "Where downloads and tokenised data are kept. Default: Hugging Face's cache.", group="model"
+        None, "Where downloads and tokenised data are cached. Default: Hugging Face's cache.", group="model"
     )
     trust_remote_code: bool = option(False, "Run the Python code that comes with a model.", group="model")
 
@@ -40,24 +40,24 @@ class ModelOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class AdapterOptions:
-    use_peft: bool = option(False, "Freeze the model and train LoRA adapters, with any new head.", group="adapters")
-    lora_r: int = option(16, "The adapters' rank.", group="adapters", at_least=1, at_most=65_536)
-    lora_alpha: int = option(32, "An adapter's output is scaled by this over lora_r.", group="adapters", at_least=1)
+    use_peft: bool = option(False, "Freeze the model and train LoRA adapters, and any new head.", group="adapters")
+    lora_r: int = option(16, "The LoRA rank.", group="adapters", at_least=1, at_most=65_536)
+    lora_alpha: int = option(32, "An adapter's output is scaled by lora_alpha / lora_r.", group="adapters", at_least=1)
     lora_dropout: float = option(0.0, "Dropout on an adapter's input.", group="adapters", at_least=0, below=1)
     lora_target_modules: tuple[str, ...] = option(
         (),
-        "The layers that get adapters, by the ends of their names: q_proj v_proj. Default: all-linear, which is every "
-        "linear layer outside the head and the towers, and an image model's convolutions. gate_proj up_proj down_proj "
-        "adapt a mixture's experts too.",
+        "The layers that get adapters, by name suffix: q_proj v_proj. Default: all-linear, which is every linear layer "
+        "outside the head and any vision or audio tower, and an image model's convolutions. gate_proj up_proj "
+        "down_proj also adapt the experts of a mixture-of-experts model.",
         group="adapters",
     )
     lora_modules_to_save: tuple[str, ...] = option(
-        (), "Modules to train whole and save with the adapters, besides a classifier's head.", group="adapters"
+        (), "Modules to train in full and save with the adapters, besides a classifier's head.", group="adapters"
     )
-    use_dora: bool = option(False, "DoRA: also train a length for each of a layer's outputs.", group="adapters")
-    use_rslora: bool = option(False, "rsLoRA: scale by lora_alpha over the square root of lora_r.", group="adapters")
-    load_in_4bit: bool = option(False, "QLoRA: keep the frozen layers and experts in 4-bit NF4.", group="adapters")
-    load_in_8bit: bool = option(False, "Keep the frozen layers and experts in 8 bits.", group="adapters")
+    use_dora: bool = option(False, "DoRA: also train a magnitude for each of a layer's outputs.", group="adapters")
+    use_rslora: bool = option(False, "rsLoRA: scale by lora_alpha / sqrt(lora_r).", group="adapters")
+    load_in_4bit: bool = option(False, "QLoRA: quantise the frozen layers and experts to 4-bit NF4.", group="adapters")
+    load_in_8bit: bool = option(False, "Quantise the frozen layers and experts to 8 bits.", group="adapters")
 
     origins: Mapping[str, str] = field(default_factory=dict, repr=False, compare=False)
     """Where each flag that was given came from."""
@@ -71,9 +71,15 @@ class AdapterOptions:
         if self.bits:
             raise UsageError(f"--load_in_{self.bits}bit is set, but quantised weights cannot train. Add --use_peft.")
         # `--use_peft false` may switch off the adapters of a YAML file.
-        if "use_peft" not in self.origins and (stray := [name for name in self.origins if getattr(self, name)]):
-            raise UsageError(f"{self.origins[stray[0]]} is set, but adapters are off. Add --use_peft.")
+        if "use_peft" not in self.origins and (unused := [name for name in self.origins if getattr(self, name)]):
+            raise UsageError(f"{self.origins[unused[0]]} is set, but adapters are off. Add --use_peft.")
 
     @property
     def bits(self) -> int | None:
-        return 4 if self.load_in_4bit else 8 if self.load_in_8bit else None
+        return quantisation_bits(self.load_in_4bit, self.load_in_8bit)
+
+
+def quantisation_bits(load_in_4bit: bool, load_in_8bit: bool) -> int | None:
+    if load_in_4bit:
+        return 4
+    return 8 if load_in_8bit else None

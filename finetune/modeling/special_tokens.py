@@ -6,23 +6,22 @@ import numpy as np
 
 from finetune.inputs.cache.table import Table
 from finetune.inputs.clm.examples import ClmExamples
-from finetune.modeling.loading import load_generation_config
+from finetune.modeling.loading import eos_token_ids, load_generation_config
 from finetune.modeling.options import ModelOptions
 
-_TOKENS_AT_ONCE = 1 << 22
+_CHUNK_TOKENS = 1 << 22
 
 
 def unlearned_tokens(
     options: ModelOptions, config: Any, tokenizer: Any, examples: ClmExamples
 ) -> tuple[set[int], set[int]]:
-    """The tokens that the model has not learned, and those of which only its weights can tell.
+    """Return the tokens that the model has not learned, and those for which only its weights can tell.
 
-    A base model's tokenizer often has chat markers that pretraining never used. That shows in the data ending its
-    answers with a token on which the model does not stop.
+    A base model's tokenizer often has chat markers that pretraining never used. The sign of that is data whose
+    completions end with a token on which the model does not stop.
     """
     named = set(tokenizer.convert_tokens_to_ids([*options.added_tokens, *options.added_special_tokens]))
-    stops = load_generation_config(options, config).eos_token_id
-    own_stops = {*([stops] if isinstance(stops, int) else stops or ())}
+    own_stops = set(eos_token_ids(load_generation_config(options, config)))
     if options.tokenizer_name is None:
         own_stops.add(tokenizer.eos_token_id)
     used = _used(set(tokenizer.get_added_vocab().values()), examples.train.table)
@@ -32,7 +31,7 @@ def unlearned_tokens(
 
 
 def _used(tokens: set[int], table: Table) -> set[int]:
-    # The whole table is mapped from its file, where a selection of its rows would be copied.
+    # The full table is memory-mapped, whereas a selection of its rows would be copied.
     ids, wanted = Table(table.folder).values("ids"), sorted(tokens)
-    chunks = (ids[start : start + _TOKENS_AT_ONCE] for start in range(0, len(ids), _TOKENS_AT_ONCE))
+    chunks = (ids[start : start + _CHUNK_TOKENS] for start in range(0, len(ids), _CHUNK_TOKENS))
     return {int(token) for chunk in chunks for token in np.unique(chunk[np.isin(chunk, wanted)])}

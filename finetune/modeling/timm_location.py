@@ -34,7 +34,7 @@ class TimmLocation:
 
     @classmethod
     def of(cls, name: str, revision: str | None, cache_dir: str | None) -> "TimmLocation":
-        """`name` may have timm's prefix, `hf-hub:` or `local-dir:`, and need not."""
+        """timm's prefixes `hf-hub:` and `local-dir:` are optional in `name`."""
         bare = re.sub(r"^(hf[-_]hub|local[-_]dir):", "", name)
         prefix, folder = name.removesuffix(bare), Path(bare).expanduser()
         is_a_path = prefix.startswith("local") or bare.startswith((".", "/", "~")) or bare.count("/") > 1
@@ -50,24 +50,24 @@ class TimmLocation:
             close = difflib.get_close_matches(bare.partition(".")[0], timm.list_models(), n=1)
             advice = f"Did you mean {close[0]}?" if close else "`timm.list_pretrained()` lists those that it has."
             raise UsageError(f"{name} is neither a folder with a config.json nor a model that timm knows. {advice}")
-        with _explained(name):
+        with _explain_errors(name):
             config = timm.models.get_pretrained_cfg(bare)
         if config is None or not config.has_weights:
             raise UsageError(f"timm has no pretrained weights for {name}. `timm.list_pretrained()` lists those it has.")
         if revision is not None and not config.hf_hub_id:
             raise UsageError(f"--model_revision is set, but {name} is not on the hub.")
-        # With its tag, since another release of timm may have another default.
+        # Keep the tag, since another release of timm may have another default.
         tagged = bare if "." in bare or not config.tag else f"{bare}.{config.tag}"
         return cls(tagged if revision is None else config.hf_hub_id, revision, cache_dir)
 
     def create(self, *, pretrained: bool, **arguments: int) -> Any:
-        with _explained(self.name):
+        with _explain_errors(self.name):
             return self._built(pretrained=pretrained, **arguments)
 
     def skeleton(self, **arguments: int) -> Any:
         """The model with its parameters on the meta device."""
         with torch.random.fork_rng(devices=[]):
-            with _explained(self.name), suppress(RuntimeError), init_empty_weights(include_buffers=False):
+            with _explain_errors(self.name), suppress(RuntimeError), init_empty_weights(include_buffers=False):
                 model = self._built(pretrained=False, **arguments)
                 if not any(buffer.is_meta for buffer in model.buffers()):
                     return model
@@ -82,12 +82,12 @@ class TimmLocation:
         """The skeleton of the model as it is stored."""
         return self.skeleton()
 
-    def folders_config(self) -> dict[str, Any]:
+    def folder_config(self) -> dict[str, Any]:
         """All of a folder's config.json, of which timm keeps only the entries that it knows."""
         return json.loads(Path(self.name, "config.json").read_bytes()) if self._is_folder else {}
 
     def fingerprint(self) -> str:
-        """What tells these weights from others: their file's bytes where that is at hand, or else their name."""
+        """Identify the weights: by their file's contents where it is available, or else by their name."""
         return WeightFiles([self._weights_file]).fingerprint() if self._weights_file else self.name
 
     def commit(self) -> str | None:
@@ -116,7 +116,7 @@ class TimmLocation:
         if not repository:
             return None
         with (
-            _explained(self.name),
+            _explain_errors(self.name),
             model_files(repository, "timm weights", revision=self.revision, cache_dir=self.cache_dir) as files,
         ):
             path = files.fetch(_WEIGHTS[0])
@@ -129,7 +129,7 @@ class TimmLocation:
 
 
 @contextmanager
-def _explained(name: str) -> Iterator[None]:
+def _explain_errors(name: str) -> Iterator[None]:
     try:
         with explain_hub_errors(name):
             yield

@@ -3,7 +3,7 @@
 import json
 
 from finetune import clm
-from finetune.commands.export import command as export_command
+from finetune.commands.export import command
 
 CHATS = [
     {"messages": [{"role": "user", "content": f"Count to {n}."}, {"role": "assistant", "content": "1 2 3 4"[: 2 * n]}]}
@@ -23,7 +23,7 @@ def fine_tune(base, folder, *flags):
 
 
 def export(source, folder, *flags):
-    export_command.main([str(word) for word in (source, "--output_dir", folder, *flags)])
+    command.main([str(word) for word in (source, "--output_dir", folder, *flags)])
     return folder
 
 

@@ -1,1 +1,1 @@
-"""`finetune doctor`: what makes an install fail, and how to mend it."""
+"""`finetune doctor`: checks an installation, and says how to fix it."""

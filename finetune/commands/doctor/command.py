@@ -10,31 +10,31 @@ from engines.distributed.launch import rank_info
 from engines.errors import TrainingFailed, UsageError
 from engines.options import check_options, option
 from finetune.commands.doctor import device, libraries, machine, trial
-from finetune.commands.doctor.finding import Finding
+from finetune.commands.doctor.finding import CheckResult
 from finetune.flags import parsing
 
 _INDENT = 24
 
 
 @dataclass(frozen=True, kw_only=True)
-class Examination:
-    """Check what makes DeepSpeed fail, train two steps on two ranks, and give the fix for each fault."""
+class DoctorJob:
+    """Check for the usual causes of DeepSpeed failures, train two steps on two ranks, and suggest fixes."""
 
-    output_dir: str = option("checkpoints", "The folder whose disk is to hold the runs.", group="doctor")
-    cache_dir: str | None = option(None, "Where downloads are kept. Default: Hugging Face's cache.", group="doctor")
-    timeout: float = option(300.0, "The seconds that each trial may take.", group="doctor", above=0, at_most=10**6)
+    output_dir: str = option("checkpoints", "The output folder whose disk to check.", group="doctor")
+    cache_dir: str | None = option(None, "Where downloads are cached. Default: Hugging Face's cache.", group="doctor")
+    timeout: float = option(300.0, "The time limit of each trial, in seconds.", group="doctor", above=0, at_most=10**6)
 
     def __post_init__(self) -> None:
         check_options(self)
 
 
 def main(argv: Sequence[str]) -> None:
-    job = parsing.parse(Examination, argv, prog="finetune doctor")
+    job = parsing.parse(DoctorJob, argv, prog="finetune doctor")
     if rank_info().size > 1:
         raise UsageError("finetune doctor starts its own ranks. Start it without a launcher.")
-    findings: list[Finding] = []
+    findings: list[CheckResult] = []
 
-    def show(*more: Finding) -> None:
+    def show(*more: CheckResult) -> None:
         findings.extend(more)
         print(*map(_lines, more), sep="\n", flush=True)
 
@@ -49,16 +49,16 @@ def main(argv: Sequence[str]) -> None:
         for ranks, is_gpu in trial.layouts(len(loaded.torch.gpus)):
             show(trial.step(ranks, is_gpu=is_gpu, timeout=job.timeout))
     else:
-        show(Finding("training step", "fault", "not tried, since a library does not load", "Mend that first."))
-    faults, warnings = (sum(finding.verdict == verdict for finding in findings) for verdict in ("fault", "warning"))
-    if faults:
-        raise TrainingFailed(f"{faults} of {len(findings)} checks found a fault. The fixes are above.")
-    print("\nThis machine can train." + " Mind the warnings above." * bool(warnings))
+        show(CheckResult("training step", "error", "not tried, since a library does not load", "Fix that first."))
+    statuses = [finding.status for finding in findings]
+    if errors := statuses.count("error"):
+        raise TrainingFailed(f"{errors} of {len(findings)} checks failed. The fixes are above.")
+    print("\nThis machine can train." + (" See the warnings above." if "warning" in statuses else ""))
 
 
-def _lines(finding: Finding) -> str:
+def _lines(finding: CheckResult) -> str:
     width, margin = max(shutil.get_terminal_size((120, 24)).columns, 60), " " * _INDENT
-    head = f"{finding.verdict:9}{finding.subject} ".ljust(_INDENT)
+    head = f"{finding.status:9}{finding.subject} ".ljust(_INDENT)
     wrapper = textwrap.TextWrapper(width, margin, margin, break_long_words=False, break_on_hyphens=False)
     fix = wrapper.wrap(f"Fix: {finding.fix}") if finding.fix else []
-    return "\n".join([head + wrapper.fill(finding.seen).lstrip(), *fix])
+    return "\n".join([head + wrapper.fill(finding.detail).lstrip(), *fix])

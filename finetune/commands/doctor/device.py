@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from engines.system import gpu_driver
-from finetune.commands.doctor.finding import Finding
+from finetune.commands.doctor.finding import CheckResult
 from finetune.commands.doctor.machine import output_of
 
 
@@ -20,40 +20,40 @@ class TorchBuild:
     kernel_error: str | None = None
 
 
-def device(torch: TorchBuild) -> Finding:
+def device(torch: TorchBuild) -> CheckResult:
     if torch.gpus:
-        seen = ", ".join(f"{count} x {name}" for name, count in Counter(torch.gpus).items())
+        detail = ", ".join(f"{count} x {name}" for name, count in Counter(torch.gpus).items())
         if torch.kernel_error is None:
-            return Finding("device", "ok", seen)
-        fix = "If no other program has filled it, install a torch that was built for this GPU; "
+            return CheckResult("device", "ok", detail)
+        fix = "If no other program has filled its memory, install a torch that was built for this GPU; "
         fix += gpu_driver.OTHER_TORCH_BUILD
-        return Finding("device", "fault", f"{seen}, on which torch fails: {torch.kernel_error}", fix)
+        return CheckResult("device", "error", f"{detail}, on which torch fails: {torch.kernel_error}", fix)
     problem = gpu_driver.find_problem(torch.version, torch.cuda)
     if problem is None and gpu_driver.is_installed():
-        seen = "NVIDIA's driver is installed, but no GPU is within reach, so runs use the CPU"
-        return Finding("device", "warning", seen, "Start a container with --gpus all, or ask Slurm for a GPU.")
+        detail = "NVIDIA's driver is installed, but no GPU is visible, so runs use the CPU"
+        return CheckResult("device", "warning", detail, "Start a container with --gpus all, or ask Slurm for a GPU.")
     if problem is None:
-        return Finding("device", "ok", f"{len(os.sched_getaffinity(0))} CPU cores, and no GPU")
+        return CheckResult("device", "ok", f"{len(os.sched_getaffinity(0))} CPU cores, and no GPU")
     if gpu_driver.gpus_are_hidden():
         visible = os.environ["CUDA_VISIBLE_DEVICES"]
-        seen = f"CUDA_VISIBLE_DEVICES is {visible!r}, which hides the GPUs, so runs use the CPU"
-        return Finding("device", "warning", seen, "unset CUDA_VISIBLE_DEVICES")
-    return Finding("device", "fault", f"there is a GPU, but {problem.cause}", problem.fix)
+        detail = f"CUDA_VISIBLE_DEVICES is {visible!r}, which hides the GPUs, so runs use the CPU"
+        return CheckResult("device", "warning", detail, "unset CUDA_VISIBLE_DEVICES")
+    return CheckResult("device", "error", f"there is a GPU, but {problem.cause}", problem.fix)
 
 
-def toolkit(torch: TorchBuild) -> Finding:
-    """Found as torch's builder of extensions finds it."""
+def toolkit(torch: TorchBuild) -> CheckResult:
+    """Check the toolkit that torch's extension builder would find."""
     home = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
     nvcc = str(Path(home, "bin", "nvcc")) if home else shutil.which("nvcc") or "/usr/local/cuda/bin/nvcc"
     release = re.search(r"release (\d+\.\d+)", output_of(nvcc, "--version") or "")
     if torch.cuda is None or (release is None and not torch.gpus):
-        return Finding("CUDA toolkit", "ok", "not needed without a GPU")
+        return CheckResult("CUDA toolkit", "ok", "not needed without a GPU")
     if release and _major(release[1]) == _major(torch.cuda):
-        return Finding("CUDA toolkit", "ok", f"{release[1]}, and torch was built for {torch.cuda}")
-    seen = f"{nvcc} is {release[1]}, but torch was built for {torch.cuda}" if release else f"{nvcc} does not run"
+        return CheckResult("CUDA toolkit", "ok", f"{release[1]}, and torch was built for {torch.cuda}")
+    detail = f"{nvcc} is {release[1]}, but torch was built for {torch.cuda}" if release else f"{nvcc} does not run"
     fix = f"Install a CUDA {_major(torch.cuda)} toolkit, and set CUDA_HOME to its folder."
     needs = "The jobs compile nothing, but DeepSpeed could not build its own operators, nor pip FlashAttention."
-    return Finding("CUDA toolkit", "warning", f"{seen}. {needs}", fix)
+    return CheckResult("CUDA toolkit", "warning", f"{detail}. {needs}", fix)
 
 
 def _major(version: str) -> int:

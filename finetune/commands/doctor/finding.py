@@ -1,12 +1,12 @@
-"""What one check found."""
+"""The result of one check."""
 
 from typing import Literal, NamedTuple
 
 
-class Finding(NamedTuple):
-    """A fault stops the jobs from training. A warning stops only some ways to train."""
+class CheckResult(NamedTuple):
+    """An error stops every job from training. A warning stops only some ways to train."""
 
     subject: str
-    verdict: Literal["ok", "warning", "fault"]
-    seen: str
+    status: Literal["ok", "warning", "error"]
+    detail: str
     fix: str = ""

@@ -1,4 +1,4 @@
-"""A program that loads the libraries one by one, and prints a line of JSON on each."""
+"""A script that imports the libraries one by one, and prints a line of JSON for each."""
 
 import importlib
 import json
@@ -31,8 +31,8 @@ def _bitsandbytes() -> dict[str, Any]:
     from bitsandbytes import functional
 
     matrix = torch.linspace(-1, 1, 4096, device="cuda" if torch.cuda.is_available() else "cpu").view(64, 64)
-    again = functional.dequantize_4bit(*functional.quantize_4bit(matrix, quant_type="nf4"))
-    torch.testing.assert_close(again, matrix, atol=0.2, rtol=0)
+    restored = functional.dequantize_4bit(*functional.quantize_4bit(matrix, quant_type="nf4"))
+    torch.testing.assert_close(restored, matrix, atol=0.2, rtol=0)
     return {}
 
 
@@ -43,7 +43,7 @@ def _module(name: str, attribute: str = "__name__") -> Callable[[], dict[str, An
 TRIALS = {
     "torch": _torch,
     "torchvision": _module("torchvision"),
-    # It loads its parts only when they are asked for.
+    # It imports its submodules lazily.
     "transformers": _module("transformers", "PreTrainedModel"),
     **{name: _module(name) for name in ("accelerate", "deepspeed", "datasets", "peft", "timm")},
     "bitsandbytes": _bitsandbytes,

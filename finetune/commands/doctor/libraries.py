@@ -1,4 +1,4 @@
-"""Whether the libraries are of the right versions, and load."""
+"""Checks that the libraries have the right versions and can be imported."""
 
 import json
 import os
@@ -12,14 +12,14 @@ from importlib import metadata
 from packaging.requirements import Requirement
 
 from finetune.commands.doctor.device import TorchBuild
-from finetune.commands.doctor.finding import Finding
+from finetune.commands.doctor.finding import CheckResult
 from finetune.commands.doctor.importing import MARK, TRIALS
-from finetune.flags.command_line import python_running
+from finetune.flags.command_line import module_command
 
 _SHOWN = ("torch", "deepspeed", "transformers", "accelerate", "peft")
 _ONLY_FOR = {"bitsandbytes": "--load_in_4bit, --load_in_8bit and --optim adamw_8bit"}
 _FIXES = {
-    "torchvision": "Install the build of torchvision that belongs to this torch: pip install --force-reinstall torch "
+    "torchvision": "Install the build of torchvision that matches this torch: pip install --force-reinstall torch "
     "torchvision",
     "bitsandbytes": "`python -m bitsandbytes` says what it looks for. Then: pip install --force-reinstall --no-deps "
     "bitsandbytes",
@@ -27,39 +27,40 @@ _FIXES = {
 
 
 @dataclass(frozen=True)
-class Loaded:
-    findings: list[Finding]
+class ImportReport:
+    findings: list[CheckResult]
     torch: TorchBuild | None
 
     @property
     def can_train(self) -> bool:
-        return all(finding.verdict != "fault" for finding in self.findings)
+        return all(finding.status != "error" for finding in self.findings)
 
 
-def versions(package: str = "ds-finetune") -> list[Finding]:
+def versions(package: str = "ds-finetune") -> list[CheckResult]:
     try:
         requirements = [Requirement(line) for line in metadata.requires(package) or ()]
     except metadata.PackageNotFoundError:
-        return [Finding("versions", "fault", f"{package} is not installed", "In its checkout, run: pip install .")]
+        return [CheckResult("versions", "error", f"{package} is not installed", "In its checkout, run: pip install .")]
     needed = [each for each in requirements if each.marker is None or each.marker.evaluate({"extra": ""})]
-    if faults := [fault for each in needed for fault in _unmet(each)]:
-        return faults
+    if errors := [error for each in needed for error in _unmet(each)]:
+        return errors
     shown = [f"{each.name} {metadata.version(each.name)}" for each in needed if each.name in _SHOWN]
-    return [Finding("versions", "ok", ", ".join([f"Python {platform.python_version()}", *shown]))]
+    return [CheckResult("versions", "ok", ", ".join([f"Python {platform.python_version()}", *shown]))]
 
 
-def load(timeout: float) -> Loaded:
-    """In another process, which a broken library may crash or hang."""
-    command = python_running("finetune.commands.doctor.importing")
+def load(timeout: float) -> ImportReport:
+    """Import the libraries in a child process, since a broken one may crash or hang."""
+    command = module_command("finetune.commands.doctor.importing")
     # On some CPUs, bitsandbytes would look on the hub for a kernel.
     offline = os.environ | {"HF_HUB_OFFLINE": "1"}
     try:
         ended = subprocess.run(command, capture_output=True, timeout=timeout, env=offline, check=False)
         output, code = ended.stdout, ended.returncode
         cause = f"it crashed with {signal.Signals(-code).name}" if code < 0 else f"it exited with status {code}"
-        cause += "".join(f", after {line!r:.300}" for line in ended.stderr.decode(errors="replace").splitlines()[-1:])
-    except subprocess.TimeoutExpired as late:
-        output, cause = late.stdout or b"", f"it was still loading after {timeout:g} s (--timeout)"
+        if stderr := ended.stderr.decode(errors="replace").splitlines():
+            cause += f", after {stderr[-1]!r:.300}"
+    except subprocess.TimeoutExpired as timed_out:
+        output, cause = timed_out.stdout or b"", f"it was still loading after {timeout:g} s (--timeout)"
     lines = output.decode(errors="replace").splitlines()
     reports = dict(json.loads(line.removeprefix(MARK)) for line in lines if line.startswith(MARK))
     errors = {name: report["error"] for name, report in reports.items() if "error" in report}
@@ -67,25 +68,27 @@ def load(timeout: float) -> Loaded:
         errors[unreported[0]] = cause
     findings = [_failure(name, error) for name, error in errors.items()]
     if not errors.keys() - _ONLY_FOR.keys():
-        findings.insert(0, Finding("libraries", "ok", f"{', '.join(n for n in TRIALS if n not in _ONLY_FOR)} load"))
+        findings.insert(0, CheckResult("libraries", "ok", f"{', '.join(n for n in TRIALS if n not in _ONLY_FOR)} load"))
     if "bitsandbytes" in reports.keys() - errors.keys():
-        findings.append(Finding("bitsandbytes", "ok", "a matrix comes back from 4 bits"))
-    return Loaded(findings, None if "torch" in errors else TorchBuild(**reports["torch"]))
+        findings.append(CheckResult("bitsandbytes", "ok", "a matrix survives 4-bit quantisation"))
+    return ImportReport(findings, None if "torch" in errors else TorchBuild(**reports["torch"]))
 
 
-def _unmet(requirement: Requirement) -> Iterator[Finding]:
+def _unmet(requirement: Requirement) -> Iterator[CheckResult]:
     fix = f'pip install "{requirement}"'
     try:
         version = metadata.version(requirement.name)
     except metadata.PackageNotFoundError:
-        yield Finding("versions", "fault", f"{requirement.name} is not installed", fix)
+        yield CheckResult("versions", "error", f"{requirement.name} is not installed", fix)
         return
     if not requirement.specifier.contains(version, prereleases=True):
-        yield Finding("versions", "fault", f"{requirement.name} is {version}, and must be {requirement.specifier}", fix)
+        yield CheckResult(
+            "versions", "error", f"{requirement.name} is {version}, and must be {requirement.specifier}", fix
+        )
 
 
-def _failure(name: str, error: str) -> Finding:
-    fix = _FIXES.get(name, f"If no fault above is the cause: pip install --force-reinstall --no-deps {name}")
+def _failure(name: str, error: str) -> CheckResult:
+    fix = _FIXES.get(name, f"If no error above is the cause: pip install --force-reinstall --no-deps {name}")
     if name in _ONLY_FOR:
-        return Finding(name, "warning", f"does not work: {error}. Only {_ONLY_FOR[name]} need it.", fix)
-    return Finding(name, "fault", f"does not load: {error}", fix)
+        return CheckResult(name, "warning", f"does not work: {error}. Only {_ONLY_FOR[name]} need it.", fix)
+    return CheckResult(name, "error", f"does not load: {error}", fix)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from engines import Settings, TrainingFailed
 from finetune.console.exits import run
 
-_STEPS, _RATE = 2, 0.5
+_STEPS, _LEARNING_RATE = 2, 0.5
 
 
 def main(argv: Sequence[str]) -> None:
@@ -21,10 +21,11 @@ def main(argv: Sequence[str]) -> None:
     model = nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 3))
     inputs, labels = torch.randn(8, 8), torch.randint(3, (8,))
     plain, expected = copy.deepcopy(model), []
-    optimizer = torch.optim.SGD(plain.parameters(), _RATE)
+    optimizer = torch.optim.SGD(plain.parameters(), _LEARNING_RATE)
     for _ in range(_STEPS):
         optimizer.zero_grad()
-        (loss := nn.functional.cross_entropy(plain(inputs), labels)).backward()
+        loss = nn.functional.cross_entropy(plain(inputs), labels)
+        loss.backward()
         optimizer.step()
         expected.append(loss.item())
 
@@ -34,7 +35,7 @@ def main(argv: Sequence[str]) -> None:
             global_batch_size=len(inputs),
             max_steps=_STEPS,
             optim="sgd",
-            learning_rate=_RATE,
+            learning_rate=_LEARNING_RATE,
             lr_scheduler_type="constant",
             max_grad_norm=0,
             bf16=False,

@@ -1,4 +1,4 @@
-"""The model card: what the model is, how to load it, and how it was trained and scored."""
+"""The model card: what the model is, how to load it, and how it was trained and evaluated."""
 
 import json
 import re
@@ -11,45 +11,53 @@ from huggingface_hub import ModelCardData
 from engines.models import bottleneck
 from engines.trainer.changes import DATA_SIZE
 from finetune.commands.export.origin import Origin
+from finetune.jobs import Head
 
 _SETTINGS = ("global_batch_size", "learning_rate", "lr_scheduler_type", "optim", "weight_decay", "seed")
 _ADAPTER_SETTINGS = {"r": "lora_r", "lora_alpha": "lora_alpha", "lora_dropout": "lora_dropout"}
-_MOST_LABELS = 30
+_MAX_LABELS = 30
 _HUB_NAME = re.compile(r"[\w.-]+(/[\w.-]+)?", re.ASCII)
-# Words that Markdown makes nothing of: no emphasis, no tag and no link.
+# Words that Markdown leaves alone: no emphasis, no tag and no link.
 _PLAIN_WORDS = re.compile(r"(?!.*www\.)[^\W_]+([ ._-][^\W_]+)*", re.I)
 
 
 def model_card(origin: Origin, name: str, *, is_merged: bool) -> str:
-    """No path of the training machine is in it, and nothing of the data but its size and a classifier's labels."""
+    """The card has no path of the training machine, and nothing of the data but its size and a classifier's labels."""
     is_adapter = origin.adapter is not None and not is_merged
     base, revision = _base(origin)
-    is_local = base is not None and Path(base).is_absolute()
-    task = _task(origin)
+    head = origin.head
     header = ModelCardData(
         base_model=base if base and _HUB_NAME.fullmatch(base) else None,
-        library_name="peft" if is_adapter else "timm" if origin.is_timm else "transformers" if task else None,
-        pipeline_tag=task,
-        tags=["ds-finetune", *["lora"] * (origin.adapter is not None)],
+        library_name=_library(origin, is_adapter),
+        pipeline_tag=head.pipeline_tag if head else None,
+        tags=["ds-finetune"] if origin.adapter is None else ["ds-finetune", "lora"],
     )
-    shown = Path(base).name if base and is_local else base
-    of_base = f" {_code(shown)}{f' (revision {_code(revision)})' * bool(revision)}" if base else " a model"
+    shown = Path(base).name if base and Path(base).is_absolute() else base
+    of_base = _code(shown) if base else "a model"
+    if base and revision:
+        of_base += f" (revision {_code(revision)})"
     if is_adapter:
-        summary = f"A {_method(origin)} adapter for{of_base}."
+        summary = f"A {_method(origin)} adapter for {of_base}."
+    elif is_merged:
+        summary = f"A fine-tuning of {of_base}, with its {_method(origin)} adapter merged in."
     else:
-        summary = f"A fine-tuning of{of_base}{f', with its {_method(origin)} adapter merged in' * is_merged}."
+        summary = f"A fine-tuning of {of_base}."
     sections = [f"---\n{header.to_yaml()}\n---", f"# {_text(name)}", f"{summary} Exported with ds-finetune."]
     if labels := _labels(origin):
-        more = f", and {len(labels) - _MOST_LABELS:,} more" * (len(labels) > _MOST_LABELS)
-        sections.append(f"Its outputs, in order: {', '.join(map(_code, labels[:_MOST_LABELS]))}{more}.")
-    if task is not None:
-        sections += ["## Use", f"```python\n{_usage(origin, name, shown, is_adapter)}\n```"]
+        more = f", and {len(labels) - _MAX_LABELS:,} more" if len(labels) > _MAX_LABELS else ""
+        sections.append(f"Its outputs, in order: {', '.join(map(_code, labels[:_MAX_LABELS]))}{more}.")
+    if head is not None:
+        sections += ["## Use", f"```python\n{_usage(origin, head, name, shown, is_adapter)}\n```"]
     if training := _training(origin):
         sections += ["## Training", _table("setting", training)]
-    scores = {key: value for key, value in origin.scores.items() if key.startswith(("eval_", "test_"))}
-    if scores := {key: value for key, value in scores.items() if isinstance(value, int | float)}:
+    metrics = {
+        key: value
+        for key, value in origin.metrics.items()
+        if key.startswith(("eval_", "test_")) and isinstance(value, int | float)
+    }
+    if metrics:
         caveat = f", with the base model in {_text(bits)} bits" if (bits := _bits(origin)) else ""
-        sections += ["## Scores", f"As measured in training{caveat}.", _table("metric", scores)]
+        sections += ["## Scores", f"As measured in training{caveat}.", _table("metric", metrics)]
     return "\n\n".join(sections) + "\n"
 
 
@@ -60,14 +68,12 @@ def _base(origin: Origin) -> tuple[str | None, str | None]:
     return reference.get("name_or_path"), reference.get("revision")
 
 
-def _task(origin: Origin) -> str | None:
-    """By the hub's name for it; None for a caller's own kind of module."""
+def _library(origin: Origin, is_adapter: bool) -> str | None:
+    if is_adapter:
+        return "peft"
     if origin.is_timm:
-        return "image-classification"
-    if origin.is_classifier:
-        return "text-classification"
-    is_by_task = origin.adapter is not None and origin.adapter.config.get("task_type") == "CAUSAL_LM"
-    return "text-generation" if is_by_task or (origin.path / "generation_config.json").exists() else None
+        return "timm"
+    return "transformers" if origin.head else None
 
 
 def _bits(origin: Origin) -> int | None:
@@ -78,55 +84,72 @@ def _method(origin: Origin) -> str:
     config = origin.adapter.config if origin.adapter else {}
     if config.get("peft_type") != "LORA":
         return _text(config.get("peft_type"))
-    return "DoRA" if config.get("use_dora") else "rsLoRA" if config.get("use_rslora") else "LoRA"
+    if config.get("use_dora"):
+        return "DoRA"
+    return "rsLoRA" if config.get("use_rslora") else "LoRA"
 
 
 def _labels(origin: Origin) -> list[str]:
-    if origin.is_classifier:
-        by_number = origin.config.get("id2label", {})
-        return [by_number[number] for number in sorted(by_number, key=int)]
-    return list(origin.config.get("label_names", ())) if origin.is_timm else []
+    if origin.is_timm:
+        return list(origin.config.get("label_names", ()))
+    if origin.head is None or origin.head.generates:
+        return []
+    by_number = origin.config.get("id2label", {})
+    return [by_number[number] for number in sorted(by_number, key=int)]
 
 
-def _usage(origin: Origin, name: str, base: str | None, is_adapter: bool) -> str:
+def _usage(origin: Origin, head: Head, name: str, base: str | None, is_adapter: bool) -> str:
     folder = _literal(name)
     if origin.config.get(bottleneck.CONFIG_KEY):
         return (
-            "# The model has a low-rank cut, which only ds-finetune loads.\n"
+            "# The model has a low-rank bottleneck, which only ds-finetune loads.\n"
             f'from finetune.cli import main\n\nmain(["predict", {folder}, "texts.csv"])'
         )
     if origin.is_timm and is_adapter:
-        location = f"local-dir:{base}" if _is_folder(origin) else f"hf-hub:{base}" if "/" in str(base) else base
-        stored, classes = origin.config["pretrained_cfg"], len(_labels(origin))
-        size = f", img_size={tuple(stored['input_size'][1:])}" * bool(stored.get("fixed_input_size"))
-        return (
-            "import timm\nfrom peft import PeftModel\n\n"
-            f"base = timm.create_model({_literal(location)}, pretrained=True, num_classes={classes}{size})\n"
-            f"model = PeftModel.from_pretrained(base, {folder}).eval()"
-        )
+        return _usage_of_timm_adapter(origin, folder, base)
     if origin.is_timm:
         return f"import timm\n\nmodel = timm.create_model({_literal(f'local-dir:{name}')}, pretrained=True).eval()"
-    language_model = "MultimodalLM" if origin.is_multimodal else "CausalLM"
-    suffix = "SequenceClassification" if origin.is_classifier else language_model
-    if is_adapter and suffix == "MultimodalLM":
+    is_multimodal = head.generates and origin.is_multimodal
+    if is_adapter and is_multimodal:
         return _usage_of_multimodal_adapter(origin, folder, base)
+    suffix = "MultimodalLM" if is_multimodal else head.class_suffix
     if is_adapter:
-        imports = f"from peft import AutoPeftModelFor{suffix}\nfrom transformers import AutoTokenizer"
+        auto_class = f"AutoPeftModelFor{suffix}"
+        imports = f"from peft import {auto_class}\nfrom transformers import AutoTokenizer"
     else:
-        imports = f"from transformers import AutoModelFor{suffix}, AutoTokenizer"
-    # PEFT builds the base model from the base's own config, which knows nothing of this head.
-    keys = ("problem_type", "pad_token_id") if is_adapter and origin.is_classifier else ()
-    extras = [f"id2label=dict(enumerate({_labels(origin)!r}))"] if keys and _labels(origin) else []
-    extras += [f"{key}={origin.config[key]!r}" for key in keys if origin.config.get(key) is not None]
-    arguments = ", ".join([folder, *extras])
+        auto_class = f"AutoModelFor{suffix}"
+        imports = f"from transformers import {auto_class}, AutoTokenizer"
+    arguments = [folder]
+    if is_adapter and not head.generates:
+        # PEFT builds the base model from the base's own config, which knows nothing of this head.
+        if labels := _labels(origin):
+            arguments.append(f"id2label=dict(enumerate({labels!r}))")
+        for key in ("problem_type", "pad_token_id"):
+            if origin.config.get(key) is not None:
+                arguments.append(f"{key}={origin.config[key]!r}")
     return (
-        f"{imports}\n\nmodel = Auto{'Peft' * is_adapter}ModelFor{suffix}.from_pretrained({arguments})\n"
+        f"{imports}\n\nmodel = {auto_class}.from_pretrained({', '.join(arguments)})\n"
         f"tokenizer = AutoTokenizer.from_pretrained({folder})"
     )
 
 
+def _usage_of_timm_adapter(origin: Origin, folder: str, base: str | None) -> str:
+    location = base
+    if _is_folder(origin):
+        location = f"local-dir:{base}"
+    elif "/" in str(base):
+        location = f"hf-hub:{base}"
+    stored, classes = origin.config["pretrained_cfg"], len(_labels(origin))
+    size = f", img_size={tuple(stored['input_size'][1:])}" if stored.get("fixed_input_size") else ""
+    return (
+        "import timm\nfrom peft import PeftModel\n\n"
+        f"base = timm.create_model({_literal(location)}, pretrained=True, num_classes={classes}{size})\n"
+        f"model = PeftModel.from_pretrained(base, {folder}).eval()"
+    )
+
+
 def _usage_of_multimodal_adapter(origin: Origin, folder: str, base: str | None) -> str:
-    """`AutoPeftModelForCausalLM` may build a text-only class, in which none of the adapter's tensors has a place."""
+    """`AutoPeftModelForCausalLM` may build a text-only class, whose modules match none of the adapter's tensors."""
     revision = _base(origin)[1]
     arguments = _literal(str(base)) + (f", revision={_literal(revision)}" if revision else "")
     lines = [
@@ -170,19 +193,19 @@ def _cell(value: Any) -> str:
 
 
 def _text(value: Any) -> str:
-    """Markdown that shows a value from users' files as it is."""
+    """Return Markdown that shows a value from a user's file literally."""
     return str(value) if _PLAIN_WORDS.fullmatch(str(value)) else _code(value)
 
 
 def _code(value: Any) -> str:
-    """A code span that nothing inside it can end."""
+    """Return a code span that its content cannot end."""
     text = _on_one_line(str(value))
     fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
     return f"{fence} {text} {fence}" if "`" in text or not text else f"`{text}`"
 
 
 def _literal(value: Any) -> str:
-    """A Python string. With no line break in it, it cannot end the block of code either."""
+    """Return a Python string literal. It has no line break, so it cannot end the code block either."""
     return _on_one_line(json.dumps(str(value), ensure_ascii=False))
 
 

@@ -1,4 +1,4 @@
-"""The folder that holds the weights to export, and what is on record of their training."""
+"""The folder that holds the weights to export, and the record of their training."""
 
 import logging
 import re
@@ -19,6 +19,7 @@ from engines.storage import manifest
 from engines.storage.run_folder import RESULTS_FILE, STATUS_FILE, RunFolder
 from engines.system.nesting import load_json
 from engines.trainer.final_record import check_final_weights
+from finetune.jobs import JOBS, Head
 
 logger = logging.getLogger(__name__)
 
@@ -32,13 +33,13 @@ class Origin:
     adapter: AdapterFolder | None
     record: dict[str, Any]
     """The run's `settings`, `identity`, `precision`, `base_model` and `step`. Empty for another tool's model."""
-    scores: dict[str, Any]
-    """Of these very weights."""
+    metrics: dict[str, Any]
+    """Measured on exactly these weights."""
     is_checkpoint: bool
 
     @classmethod
     def find(cls, folder: Path) -> "Origin":
-        """A run that has not finished stands for its newest sound checkpoint."""
+        """For a run that has not finished, take its newest valid checkpoint."""
         if not folder.is_dir():
             raise UsageError(f"{folder}: no such folder.")
         run = RunFolder(folder, World(torch.device("cpu")))
@@ -48,10 +49,10 @@ class Origin:
             except manifest.DamagedCheckpoint as error:
                 raise UsageError(f"{folder} is damaged: {error}. Export another checkpoint.") from error
         if weights := _weights_in(folder):
-            record, scores = run.read_json(STATUS_FILE) or {}, run.read_json(RESULTS_FILE) or {}
+            record, metrics = run.read_json(STATUS_FILE) or {}, run.read_json(RESULTS_FILE) or {}
             check_final_weights(folder, record)
-            step = {"step": scores["best_step"]} if _ends_on_best(record, scores) else {}
-            return cls(folder, weights, AdapterFolder.at(folder), record | step, scores, is_checkpoint=False)
+            step = {"step": metrics["best_step"]} if _ends_on_best(record, metrics) else {}
+            return cls(folder, weights, AdapterFolder.at(folder), record | step, metrics, is_checkpoint=False)
         if (checkpoint := next(resuming.valid_checkpoints(run), None)) is None:
             raise UsageError(f"{folder} holds no model in safetensors and no checkpoint. Name a run's --output_dir.")
         logger.warning("%s has not finished, so %s is exported.", folder, checkpoint.path.name)
@@ -63,12 +64,12 @@ class Origin:
         manifest.refuse_half(path)
         weights = _weights_in(path)
         assert weights is not None
-        scores = saved.progress["evaluation"] if saved.progress["evaluated_step"] == saved.step else {}
-        return cls(path, weights, AdapterFolder.at(path), vars(saved) | {"step": saved.step}, scores, True)
+        metrics = saved.progress["evaluation"] if saved.progress["evaluated_step"] == saved.step else {}
+        return cls(path, weights, AdapterFolder.at(path), vars(saved) | {"step": saved.step}, metrics, True)
 
     @property
     def config(self) -> dict[str, Any]:
-        """Its config.json, if it has one."""
+        """The folder's config.json, or {} if it has none."""
         path = self.path / "config.json"
         try:
             return load_json(path.read_bytes()) if path.is_file() and not manifest.is_unlisted(path) else {}
@@ -81,25 +82,36 @@ class Origin:
 
     @property
     def is_multimodal(self) -> bool:
-        """Whether its class is one of transformers' that holds a language model beside other parts."""
+        """Whether the model is a transformers class that holds a language model beside other parts."""
         if self.adapter is not None:
             return any(map(_LANGUAGE_MODEL.search, self.weights.keys()))
         is_causal_lm = any(name.endswith("ForCausalLM") for name in self.config.get("architectures") or ())
         return "text_config" in self.config and "auto_map" not in self.config and not is_causal_lm
 
     @property
-    def is_classifier(self) -> bool:
-        """Of text."""
+    def head(self) -> Head | None:
+        """The head of the job that trains this kind of model. None for a caller's own kind of module."""
+        heads = [job.head for job in JOBS if job.head is not None]
+        if self.is_timm:
+            return next(head for head in heads if head.class_suffix is None)
+        heads = [head for head in heads if head.class_suffix is not None]
+        peft_task = self.adapter.config.get("task_type") if self.adapter else None
         classes = self.config.get("architectures") or ()
-        is_by_task = self.adapter is not None and self.adapter.config.get("task_type") == "SEQ_CLS"
-        return is_by_task or any(name.endswith("ForSequenceClassification") for name in classes)
+        matches = [head for head in heads if head.peft_task == peft_task]
+        for head in heads:
+            if not head.generates and any(name.endswith(f"For{head.class_suffix}") for name in classes):
+                matches.append(head)
+        # The class names of language models follow no rule, as GPT2LMHeadModel shows.
+        if (self.path / "generation_config.json").exists():
+            matches += [head for head in heads if head.generates]
+        return matches[0] if matches else None
 
 
 def _weights_in(folder: Path) -> WeightFiles | None:
-    """Beside an adapter, a model.safetensors is its base's."""
+    """A model.safetensors beside an adapter belongs to the base model, and is ignored."""
     names = ("model.safetensors",) if AdapterRecords.read(folder) is None else WEIGHT_FILES
     return WeightFiles.in_folder(folder, *names, *(bottleneck.STEM_PREFIX + name for name in names))
 
 
-def _ends_on_best(record: dict[str, Any], scores: dict[str, Any]) -> bool:
-    return "best_step" in scores and bool(record.get("settings", {}).get("load_best_model_at_end"))
+def _ends_on_best(record: dict[str, Any], metrics: dict[str, Any]) -> bool:
+    return "best_step" in metrics and bool(record.get("settings", {}).get("load_best_model_at_end"))

@@ -1,4 +1,4 @@
-"""Writes the exported folder, whole or not at all, with never more than one shard of it in memory."""
+"""Writes the exported folder atomically, with at most one shard in memory."""
 
 import logging
 import shutil
@@ -20,7 +20,7 @@ from engines.storage.manifest import is_unlisted
 from engines.storage.run_folder import MODEL_FILES, PROCESSOR_FILES, TOKENIZER_FILES
 from engines.system import atomic
 from finetune.commands.export.card import model_card
-from finetune.commands.export.command import ExportJob
+from finetune.commands.export.flags import ExportJob
 from finetune.commands.export.origin import Origin
 from finetune.modeling.options import dtype_named
 
@@ -39,28 +39,31 @@ def export(job: ExportJob) -> None:
     dtype = dtype_named(job.dtype) if job.dtype else None
     is_merged = job.merge and origin.adapter is not None
     if job.merge and not is_merged:
-        logger.info("%s holds a whole model, so there is nothing to merge.", origin.path)
+        logger.info("%s holds a full model, so there is nothing to merge.", origin.path)
     with _staging(target) as folder:
-        (_write_merged if is_merged else _write_converted)(origin, folder, dtype, job)
+        if is_merged:
+            _write_merged(origin, folder, dtype, job)
+        else:
+            _write_converted(origin, folder, dtype, job)
         (folder / "README.md").write_text(model_card(origin, target.name, is_merged=is_merged), "utf-8")
 
 
-def _write_converted(origin: Origin, folder: Path, asked: torch.dtype | None, job: ExportJob) -> None:
-    """The tensors keep their stored names, so no model is built, and it may be of any library."""
+def _write_converted(origin: Origin, folder: Path, requested: torch.dtype | None, job: ExportJob) -> None:
+    """The tensors keep their stored names, so no model is built and any library's model works."""
     config, files = origin.config, origin.weights
     if config.get("quantization_config"):
         raise UsageError(f"{origin.path} is stored quantised, and cannot be converted. Name the unquantised model.")
-    # A checkpoint of a whole model holds fp32 master weights, whatever the model came in.
-    own = origin.record["base_model"].get("dtype") if origin.is_checkpoint and origin.adapter is None else None
-    dtype = asked or (getattr(torch, own) if own else None)
-    own_dtypes = origin.record["base_model"].get("tensor_dtypes") if own and not asked else None
+    # A full model's checkpoint holds fp32 master weights, whatever dtype the base model had.
+    base_dtype = origin.record["base_model"].get("dtype") if origin.is_checkpoint and origin.adapter is None else None
+    dtype = requested or (getattr(torch, base_dtype) if base_dtype else None)
+    base_dtypes = origin.record["base_model"].get("tensor_dtypes") if base_dtype and not requested else None
 
     def converted(key: str) -> Tensor:
         tensor = files.read(key)
-        if own_dtypes is not None and tensor.is_floating_point():
-            return tensor.to(getattr(torch, own_dtypes.get(key, own)))
+        if base_dtypes is not None and tensor.is_floating_point():
+            return tensor.to(getattr(torch, base_dtypes.get(key, base_dtype)))
         is_statistic = tensor.ndim < 2 and not key.endswith((".weight", ".bias"))
-        return tensor.to(dtype) if dtype and tensor.is_floating_point() and (asked or not is_statistic) else tensor
+        return tensor.to(dtype) if dtype and tensor.is_floating_point() and (requested or not is_statistic) else tensor
 
     _copy(origin.path, folder, [*MODEL_FILES, *TOKENIZER_FILES, *_CODE_FILES])
     is_transformers = "model_type" in config and origin.adapter is None
@@ -70,10 +73,10 @@ def _write_converted(origin: Origin, folder: Path, asked: torch.dtype | None, jo
     size = sum(tensor.numel() * (dtype or tensor.dtype).itemsize for tensor in map(files.read, keys))
     groups = ({key: converted(key)} for key in keys)
     stem = bottleneck.stem_for(config, "model" if origin.adapter is None else "adapter_model")
-    write_in_turn(folder, stem, _in_range(groups), _shard_bytes(job, size) if is_transformers else None)
+    write_in_turn(folder, stem, _refusing_fp16_overflow(groups), _shard_bytes(job, size) if is_transformers else None)
 
 
-def _write_merged(origin: Origin, folder: Path, asked: torch.dtype | None, job: ExportJob) -> None:
+def _write_merged(origin: Origin, folder: Path, requested: torch.dtype | None, job: ExportJob) -> None:
     # peft takes seconds to import, and only a merge needs it.
     from engines.models.adapters.merging import merged_format, merged_tensors
     from engines.models.adapters.saved import SavedAdapter
@@ -81,16 +84,17 @@ def _write_merged(origin: Origin, folder: Path, asked: torch.dtype | None, job: 
 
     saved = SavedAdapter(origin.path)
     adapted = AdaptedHandle.with_saved(_base_source(origin, job).handle(seed=0), saved)
-    layout, dtype = merged_format(adapted), asked or adapted.dtype
+    folder_format, dtype = merged_format(adapted), requested or adapted.dtype
     if saved.bits:
         logger.info("The adapter was trained on %d-bit weights, and is merged into the unquantised ones.", saved.bits)
-    layout.write_files(folder, dtype)
+    folder_format.write_files(folder, dtype)
     _copy(origin.path, folder, [*TOKENIZER_FILES, *PROCESSOR_FILES, *_CODE_FILES])
     if not origin.is_timm and not (folder / "tokenizer_config.json").exists():
         _write_tokenizer_of_base(origin, folder, job)
-    size = sum(parameter.numel() for parameter in layout.model.parameters()) * dtype.itemsize
-    groups = _as_stored(layout, merged_tensors(adapted, asked))
-    write_in_turn(folder, layout.stem, _in_range(groups), _shard_bytes(job, size) if layout.may_shard else None)
+    size = sum(parameter.numel() for parameter in folder_format.model.parameters()) * dtype.itemsize
+    groups = _as_stored(folder_format, merged_tensors(adapted, requested))
+    shard_bytes = _shard_bytes(job, size) if folder_format.may_shard else None
+    write_in_turn(folder, folder_format.stem, _refusing_fp16_overflow(groups), shard_bytes)
 
 
 def _base_source(origin: Origin, job: ExportJob) -> ModelSource:
@@ -98,13 +102,14 @@ def _base_source(origin: Origin, job: ExportJob) -> ModelSource:
         from finetune.modeling.image_model import ImageModel
 
         return ImageModel.named(str(origin.path), cache_dir=job.cache_dir)
-    from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
+    import transformers
 
     from finetune.modeling.loading import load_config
     from finetune.modeling.sources import pretrained
 
     options = job.model(origin.path)
-    auto_class = AutoModelForSequenceClassification if origin.is_classifier else AutoModelForCausalLM
+    head = origin.head
+    auto_class = getattr(transformers, f"AutoModelFor{head.class_suffix if head else 'CausalLM'}")
     return pretrained(options, auto_class=auto_class, config=load_config(options))
 
 
@@ -117,20 +122,20 @@ def _write_tokenizer_of_base(origin: Origin, folder: Path, job: ExportJob) -> No
         logger.warning("Neither %s nor its base model has a tokenizer, so the export has none.", origin.path)
 
 
-def _as_stored(layout: FolderFormat, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
-    """Each of the format's groups, as soon as all its tensors have come."""
-    group_of = {name: tuple(group) for group in layout.groups() for name in group}
+def _as_stored(folder_format: FolderFormat, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
+    """Yield each of the format's groups, converted for storage, as soon as all its tensors have arrived."""
+    group_of = {name: tuple(group) for group in folder_format.groups() for name in group}
     waiting: dict[tuple[str, ...], dict[str, Tensor]] = defaultdict(dict)
     for name, tensor in tensors:
         if group := group_of.get(name):
             waiting[group][name] = tensor
             if len(waiting[group]) == len(group):
-                yield layout.to_stored(waiting.pop(group))
+                yield folder_format.to_stored(waiting.pop(group))
     # The base model's files may lack a buffer of a group, which then keeps its module's own value.
-    yield from map(layout.to_stored, waiting.values())
+    yield from map(folder_format.to_stored, waiting.values())
 
 
-def _in_range(groups: Iterable[dict[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
+def _refusing_fp16_overflow(groups: Iterable[dict[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
     for group in groups:
         for key, tensor in group.items():
             if tensor.dtype == torch.float16 and tensor.numel() and torch.stack(tensor.aminmax()).isinf().any():
@@ -151,9 +156,12 @@ def _with_dtype(config: Mapping[str, Any], name: str) -> dict[str, Any]:
 
 
 def _copy(source: Path, folder: Path, patterns: Iterable[str]) -> None:
-    """By name, since a run's folder also holds its history, and perhaps predictions on private data."""
+    """Copy by name, since a run's folder also holds its history, and perhaps predictions on private data."""
     for path in {path for pattern in patterns for path in source.glob(pattern) if not is_unlisted(path)}:
-        (shutil.copytree if path.is_dir() else shutil.copyfile)(path, folder / path.name)
+        if path.is_dir():
+            shutil.copytree(path, folder / path.name)
+        else:
+            shutil.copyfile(path, folder / path.name)
 
 
 @contextmanager

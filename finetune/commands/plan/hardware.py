@@ -11,9 +11,9 @@ from engines.config.precision import has_bf16
 from engines.errors import UsageError
 from engines.system import memory
 from engines.system.device import uses_gpu
-from finetune.commands.plan.command import PlanOptions
+from finetune.commands.plan.flags import PlanOptions
 
-_GPUS_A_MACHINE = 8
+_GPUS_PER_MACHINE = 8
 _UNITS = {"mb": 1e6, "mib": 2**20, "gb": 1e9, "gib": 2**30, "tb": 1e12, "tib": 2**40, "m": 1e6, "g": 1e9, "t": 1e12}
 
 
@@ -23,7 +23,7 @@ class Hardware:
     devices: int
     machines: int
     device_memory: int
-    """On a CPU, a rank's share of its machine's."""
+    """On a CPU, a rank's share of its machine's memory."""
     host_memory: int | None
     has_bf16: bool
     name: str
@@ -34,17 +34,17 @@ class Hardware:
         host = _size(options.host_memory, "--host_memory")
         if kind == "cpu":
             return cls._of_cpus(options, host or memory.memory_info(torch.device("cpu")).total)
-        each, device = _size(options.device_memory, "--device_memory"), torch.device("cuda")
-        if each is not None:
+        gpu_memory, device = _size(options.device_memory, "--device_memory"), torch.device("cuda")
+        if gpu_memory is not None:
             devices = options.devices or 1
-            machines = options.machines or math.ceil(devices / _GPUS_A_MACHINE)
-            return cls(device, devices, machines, each, host, True, "GPU")
+            machines = options.machines or math.ceil(devices / _GPUS_PER_MACHINE)
+            return cls(device, devices, machines, gpu_memory, host, True, "GPU")
         if not uses_gpu():
-            raise UsageError("this machine has no GPU to look at. Describe one with --device_memory, such as 80GB.")
-        here = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
-        smallest = min(here, key=lambda gpu: gpu.total_memory)
-        devices = options.devices or len(here) * (options.machines or 1)
-        machines = options.machines or math.ceil(devices / len(here))
+            raise UsageError("this machine has no GPU. Describe one with --device_memory, such as 80GB.")
+        local_gpus = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
+        smallest = min(local_gpus, key=lambda gpu: gpu.total_memory)
+        devices = options.devices or len(local_gpus) * (options.machines or 1)
+        machines = options.machines or math.ceil(devices / len(local_gpus))
         host = host or memory.memory_info(torch.device("cpu")).total
         return cls(device, devices, machines, smallest.total_memory, host, has_bf16(device), smallest.name)
 
@@ -59,7 +59,7 @@ class Hardware:
     def __post_init__(self) -> None:
         if self.devices % self.machines:
             raise UsageError(
-                f"{self.devices} devices do not share evenly among {self.machines} machines. Set --machines."
+                f"{self.devices} devices do not divide evenly among {self.machines} machines. Set --machines."
             )
 
     @property
@@ -67,7 +67,7 @@ class Hardware:
         return self.device.type == "cuda"
 
     @property
-    def devices_a_machine(self) -> int:
+    def devices_per_machine(self) -> int:
         return self.devices // self.machines
 
 
@@ -75,7 +75,9 @@ def _size(text: str | None, flag: str) -> int | None:
     if text is None:
         return None
     found = re.fullmatch(r"(\d+\.?\d*) ?([a-z]*)", text.strip().lower())
-    unit = found and _UNITS.get(found[2] or ("gb" if float(found[1]) < 1e5 else ""))
-    if not found or not unit or not float(found[1]):
+    number, unit = (float(found[1]), found[2]) if found else (0.0, "")
+    if not unit and number < 1e5:
+        unit = "gb"
+    if not number or unit not in _UNITS:
         raise UsageError(f"{flag} must be a size, such as 80GB or 24GiB, not {text!r}.")
-    return int(float(found[1]) * unit)
+    return int(number * _UNITS[unit])

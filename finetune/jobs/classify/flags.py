@@ -1,64 +1,55 @@
-"""The flags of the sequence-classification job."""
+"""The flags of the text classification job."""
 
-import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, ClassVar
 
-from engines.errors import UsageError
-from engines.settings import Settings
-from finetune.flags import parsing
 from finetune.inputs.labels.options import ClassifyDataOptions
-from finetune.jobs.classifier_flags import GoalOptions
+from finetune.jobs.classifier_flags import ClassifierOptions, evaluate_each_epoch
+from finetune.jobs.flags import COMMON_TRAINING_FLAGS, JobFlags
 from finetune.jobs.samples import sample_path
-from finetune.modeling.options import AdapterOptions, ModelOptions
+from finetune.modeling.options import ModelOptions
 
 SAMPLE_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 
-_DATA_FLAGS = {"train_file", "validation_file", "test_file", "dataset_name", "task_name", "data_dir"}
-
 
 @dataclass(frozen=True, kw_only=True)
-class ClassifyJob:
-    """Fine-tune a sequence classifier. With no model and no data named, do the sample run."""
+class ClassifyJob(JobFlags):
+    """Fine-tune a text classifier or regressor. With no model and no data named, do the sample run."""
+
+    examples = """
+        finetune classify --model_name_or_path google-bert/bert-base-uncased \\
+            --train_file tickets.csv --text_columns body --label_column team
+        deepspeed --module finetune.classify --deepspeed zero2 \\
+            --model_name_or_path FacebookAI/roberta-base --task_name mrpc
+    """
+    common_flags: ClassVar[tuple[str, ...]] = (
+        *("model_name_or_path", "train_file", "validation_file", "text_columns", "label_column", "max_length"),
+        *COMMON_TRAINING_FLAGS,
+    )
+    data_flags = ("train_file", "dataset_name", "task_name")
+    sample_task = "to classify support tickets from a small model-written data set"
 
     model: ModelOptions
-    adapters: AdapterOptions
     data: ClassifyDataOptions
-    goal: GoalOptions
-    training: Settings
-    is_sample: bool = False
+    classifier: ClassifierOptions
 
+    @classmethod
+    def names_data(cls, values: Mapping[str, Any]) -> bool:
+        return super().names_data(values) or "data_dir" in values
 
-Job = TypeVar("Job", bound=ClassifyJob)
+    @classmethod
+    def defaults(cls, values: Mapping[str, Any]) -> dict[str, Any]:
+        return evaluate_each_epoch(values)
 
-
-def parse_classify_job(
-    job: type[Job],
-    argv: Sequence[str],
-    prog: str,
-    *,
-    needs_model: bool = True,
-    defaults: Mapping[str, Any] | None = None,
-) -> Job:
-    """`job` is `ClassifyJob`, or a subclass with a command's own flags."""
-    given = parsing.given(job, argv, prog=prog).values
-    has_model, has_data = "model_name_or_path" in given, bool(given.keys() & _DATA_FLAGS)
-    if has_model and not has_data:
-        raise UsageError("a model is named, but no data for it. Pass --train_file, --dataset_name or --task_name.")
-    defaults = dict(defaults or {}) | ({} if "eval_steps" in given else {"eval_strategy": "epoch"})
-    if has_data:
-        parsed = parsing.parse(job, argv, prog=prog, defaults=defaults)
-        if needs_model and not has_model:
-            raise UsageError("data is named, but no model. Pass --model_name_or_path.")
-        return parsed
-    defaults |= {
-        "model_name_or_path": SAMPLE_MODEL,
-        "train_file": (str(sample_path("classify_train.csv")),),
-        "learning_rate": 1e-3 if given.get("use_peft") else 2e-4,
-    }
-    if "validation_split_percentage" not in given:
-        defaults["validation_file"] = (str(sample_path("classify_validation.csv")),)
-    if not given.keys() & {"per_device_train_batch_size", "gradient_accumulation_steps"}:
-        defaults["global_batch_size"] = 8
-    return dataclasses.replace(parsing.parse(job, argv, prog=prog, defaults=defaults), is_sample=True)
+    @classmethod
+    def sample_defaults(cls, values: Mapping[str, Any]) -> dict[str, Any]:
+        defaults = {
+            "model_name_or_path": SAMPLE_MODEL,
+            "train_file": (str(sample_path("classify_train.csv")),),
+            "learning_rate": 1e-3 if values.get("use_peft") else 2e-4,
+            "global_batch_size": 8,
+        }
+        if "validation_split_percentage" not in values:
+            defaults["validation_file"] = (str(sample_path("classify_validation.csv")),)
+        return defaults

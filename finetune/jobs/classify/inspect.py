@@ -1,4 +1,4 @@
-"""`finetune inspect classify` and `finetune prepare classify`: the job's examples, without the job."""
+"""`finetune inspect classify` and `finetune prepare classify`: the job's examples, without training."""
 
 import json
 import math
@@ -13,9 +13,9 @@ from engines.system.terminal import printable
 from finetune.inputs.classify.corpus import Corpus, RowScan
 from finetune.inputs.classify.sources import open_sources
 from finetune.inputs.rows import Notices, counted
-from finetune.jobs.classify.flags import ClassifyJob, parse_classify_job
+from finetune.jobs.classify.flags import ClassifyJob
 
-# numpy and transformers are imported where they are needed, so that `--json` starts at once.
+# numpy and transformers are imported inside functions, so that `--help` and `--json` start at once.
 if TYPE_CHECKING:
     from finetune.inputs.classify.examples import ClassifyExamples
 
@@ -26,15 +26,19 @@ _CHARACTERS_SHOWN = 400
 class ClassifyInspection(ClassifyJob):
     """Show the examples that the job would train on. No weights are loaded, and only lengths need a model."""
 
-    json: bool = option(False, "Print text and label, a line for each training example.", group="inspect")
-    show: int = option(3, "The examples to show.", group="inspect", at_least=0)
+    examples = "finetune inspect classify --train_file tickets.csv"
+    common_flags = ("train_file", "text_columns", "label_column", "model_name_or_path", "max_length", "show", "json")
+    needs_model = False
+
+    json: bool = option(False, "Print text and label as JSON, one line per training example.", group="inspect")
+    show: int = option(3, "How many examples to show.", group="inspect", at_least=0)
 
     def __post_init__(self) -> None:
         check_options(self)
 
 
 def main(argv: Sequence[str]) -> None:
-    job = parse_classify_job(ClassifyInspection, argv, "finetune inspect classify", needs_model=False)
+    job = ClassifyInspection.parse(argv, "finetune inspect classify")
     # Tokenising makes the same guesses and gives the same warnings, and they should be shown once.
     tokenised = _tokenised(job) if job.model.model_name_or_path and not job.json else None
     corpus = Corpus(job.data, open_sources(job.data, job.model.cache_dir), Notices(silent=tokenised is not None))
@@ -51,7 +55,7 @@ def main(argv: Sequence[str]) -> None:
 
 
 def prepare(argv: Sequence[str]) -> None:
-    job = parse_classify_job(ClassifyJob, argv, "finetune prepare classify")
+    job = ClassifyJob.parse(argv, "finetune prepare classify")
     for name, dataset in _tokenised(job).sets.items():
         size = f"{counted(len(dataset), 'example')}, {counted(int(dataset.lengths.sum()), 'token')}"
         print(f"{name}: {size}, cached in {dataset.table.folder}")
@@ -70,10 +74,13 @@ def _description(corpus: Corpus, survey: RowScan, count: int) -> Iterator[str]:
     labels = survey.labels
     parts = {"train": corpus.train, **corpus.validation, "test": corpus.labelled_test(survey)}
     shown = next((part for part in parts.values() if part is not None), None)
-    for text, target, place in islice(corpus.examples(shown, survey) if shown else (), count):
+    examples = corpus.examples(shown, survey) if shown else ()
+    for text, target, place in islice(examples, count):
         yield f"{place}: {labels.shown(target)!r}"
-        # As Python literals, so that stray spaces show and control characters cannot reach the terminal.
-        yield from (f"  {side[:_CHARACTERS_SHOWN]!r}{'...' * (len(side) > _CHARACTERS_SHOWN)}" for side in text)
+        # Shown as Python literals, so that extra spaces show and control characters cannot reach the terminal.
+        for side in text:
+            ellipsis = "..." if len(side) > _CHARACTERS_SHOWN else ""
+            yield f"  {side[:_CHARACTERS_SHOWN]!r}{ellipsis}"
         yield ""
     yield f"Shape: {labels.problem_type}, {survey.columns}"
     for name, part in parts.items():
@@ -85,8 +92,10 @@ def _description(corpus: Corpus, survey: RowScan, count: int) -> Iterator[str]:
             label = labels.shown(example.target)
             if isinstance(label, float):
                 low, high = min(low, label), max(high, label)
+            elif isinstance(label, str):
+                classes[label] += 1
             else:
-                for each in [label] if isinstance(label, str) else label:
+                for each in label:
                     classes[each] += 1
         values = "" if classes else f", with values from {low:g} to {high:g}"
         yield f"{name.capitalize()}: {counted(size, 'example')}{values}"

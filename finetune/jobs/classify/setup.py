@@ -1,4 +1,4 @@
-"""What the classify and split jobs work out from their flags, their model's config and their data together."""
+"""The data, model and settings of the classify and split jobs, from their flags."""
 
 import logging
 from dataclasses import replace
@@ -20,19 +20,15 @@ logger = logging.getLogger(__name__)
 _MAIN_METRICS = {"single_label_classification": "accuracy", "multi_label_classification": "f1", "regression": "pearson"}
 
 
-def announce_sample(job: ClassifyJob) -> None:
-    logger.info(
-        "This is the sample run: %s learns to sort support tickets from a small model-written set. "
-        "For a run of your own, pass --model_name_or_path and --train_file.",
-        job.model.model_name_or_path,
-    )
+def handles(name: str, config: Any) -> bool:
+    return config is not None and config.model_type != "timm_wrapper"
 
 
 def examples_for(job: ClassifyJob, config: Any, tokenizer: Any) -> ClassifyExamples:
-    """A run that only evaluates reads its data as the model was trained to, unless the flags say otherwise."""
+    """Load the data. A run that only evaluates reads it as training did, unless the flags say otherwise."""
     check_architecture(job.model, config)
     name, options = job.model.model_name_or_path, job.data
-    head = None if job.goal.do_train and options.names_training_data else TrainedHead.required(config, name)
+    head = None if job.classifier.do_train and options.names_training_data else TrainedHead.required(config, name)
     examples = load_classify_examples(
         options if head is None else _as_trained(options, head),
         tokenizer,
@@ -48,29 +44,29 @@ def examples_for(job: ClassifyJob, config: Any, tokenizer: Any) -> ClassifyExamp
     return examples
 
 
-def targets_of(job: ClassifyJob, examples: ClassifyExamples) -> MetricTargets:
+def targets_for(job: ClassifyJob, examples: ClassifyExamples) -> MetricTargets:
     return MetricTargets.of(
-        job.goal.targets(), examples.problem_type, examples.label_names, examples.eval_data, examples.test
+        job.classifier.targets(), examples.problem_type, examples.label_names, examples.eval_data, examples.test
     )
 
 
-def adapted(source: ModelSource, job: ClassifyJob, tokenizer: Any) -> ModelSource:
+def with_job_adapters(source: ModelSource, job: ClassifyJob, tokenizer: Any) -> ModelSource:
     added = tokenizer.convert_tokens_to_ids([*job.model.added_tokens, *job.model.added_special_tokens])
     return with_adapters(source, job.adapters, token_ids=added)
 
 
-def extras_of(job: ClassifyJob, examples: ClassifyExamples, tokenizer: Any) -> ClassifierExtras:
+def trainer_arguments(job: ClassifyJob, examples: ClassifyExamples, tokenizer: Any) -> ClassifierExtras:
     return ClassifierExtras(
         eval_data=examples.eval_data,
         test_data=examples.test,
-        class_weights=job.goal.weights(examples.class_counts, multi_label_rows=examples.multi_label_rows),
-        label_smoothing=job.goal.label_smoothing_factor,
+        class_weights=job.classifier.weights(examples.class_counts, multi_label_rows=examples.multi_label_rows),
+        label_smoothing=job.classifier.label_smoothing_factor,
         tokenizer=tokenizer,
     )
 
 
 def settings_for(job: ClassifyJob, examples: ClassifyExamples) -> Settings:
-    """A test set is scored with the model that was best on the validation data, unless the user says otherwise."""
+    """By default, a test set is evaluated with the model that was best on the validation data."""
     settings = job.training
     if examples.test is None or not examples.validation or origin_of(settings, "load_best_model_at_end"):
         return settings

@@ -1,88 +1,65 @@
-"""`finetune inspect clm` and `finetune prepare clm`: the job's examples, without the job."""
+"""`finetune inspect clm` and `finetune prepare clm`: the job's examples, without training."""
 
-import argparse
 import itertools
 import json
 import os
 import sys
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from engines.errors import UsageError
+from engines.options import option
 from engines.system.terminal import printable
 from finetune.console.histogram import length_histogram
 from finetune.inputs.chat.report import percentage
 from finetune.inputs.rows import counted
-from finetune.jobs.clm.flags import ClmJob, parse_clm_job
+from finetune.jobs.clm.flags import ClmJob
 
 if TYPE_CHECKING:
     from finetune.inputs.clm.examples import ClmDataset, ClmExamples
 
-_INSPECT = "finetune inspect clm"
 _GREEN, _PLAIN = "\x1b[32m", "\x1b[0m"
 _TOKENS_AT_EACH_END = 150
 
 
+@dataclass(frozen=True, kw_only=True)
+class ClmInspection(ClmJob):
+    """Show the examples that the job would train on. No weights are loaded."""
+
+    examples = "finetune inspect clm --model_name_or_path Qwen/Qwen3-8B --train_file chats.jsonl"
+    common_flags = ("model_name_or_path", "train_file", "max_length", "chat_template", "show", "json")
+
+    json: bool = option(False, "Print input_ids and labels as JSON, one line per example.", group="inspect")
+    show: int = option(3, "How many examples to show.", group="inspect", at_least=0)
+
+
 def main(argv: Sequence[str]) -> None:
-    view, job_flags = _view(argv)
-    tokenizer, examples = _load(parse_clm_job(job_flags, _INSPECT))
-    if view.json == "true":
+    job = ClmInspection.parse(argv, "finetune inspect clm")
+    tokenizer, examples = _load(job)
+    if job.json:
         for example in examples.train:
             print(json.dumps({name: values.tolist() for name, values in example.items()}))
         return
-    for line in _shown_examples(examples.train, tokenizer, view.show):
+    for line in _shown_examples(examples.train, tokenizer, job.show):
         print(line)
     print(printable("\n".join(_description(examples, tokenizer))))
 
 
 def prepare(argv: Sequence[str]) -> None:
-    _, examples = _load(parse_clm_job(argv, "finetune prepare clm"))
+    _, examples = _load(ClmJob.parse(argv, "finetune prepare clm"))
     for name, dataset in examples.by_split().items():
         print(f"{name}: {_size(dataset)}, cached in {dataset.table.folder}")
 
 
-def _view(argv: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
-    """This command's own flags, and the rest, which are the job's."""
-    parser = argparse.ArgumentParser(
-        _INSPECT,
-        usage="%(prog)s [--json] [--show N] [the job's flags, which follow]",
-        description="Show the examples that the job would train on. No weights are loaded.",
-        add_help=False,
-        allow_abbrev=False,
-        exit_on_error=False,
-    )
-    parser.add_argument(
-        "--json",
-        nargs="?",
-        type=str.lower,
-        choices=("true", "false"),
-        const="true",
-        help="Print input_ids and labels, a line for each example.",
-    )
-    parser.add_argument("--show", type=int, default=3, metavar="N", help="The examples to show. Default: 3.")
-    try:
-        view, job_flags = parser.parse_known_args(argv)
-    except argparse.ArgumentError as error:
-        raise UsageError(f"{error}.") from error
-    if view.show < 0:
-        raise UsageError(f"--show must be at least 0, not {view.show}.")
-    if {"-h", "--help"}.intersection(job_flags):
-        print(parser.format_help())
-    return view, job_flags
-
-
 def _load(job: ClmJob) -> tuple[Any, "ClmExamples"]:
     # These take seconds to import, which `--help` and a mistyped flag should not wait for.
-    from finetune.inputs.clm.examples import load_clm_examples
-    from finetune.modeling.loading import load_config, load_tokenizer, position_limit
+    from finetune.jobs.clm.setup import examples_for
+    from finetune.modeling.loading import load_config, load_tokenizer
 
-    limit = position_limit(load_config(job.model))
-    tokenizer = load_tokenizer(job.model)
-    return tokenizer, load_clm_examples(
-        job.data, tokenizer, model_limit=limit, cache_dir=job.model.cache_dir, seed=job.training.seed
-    )
+    config, tokenizer = load_config(job.model), load_tokenizer(job.model)
+    return tokenizer, examples_for(job, config, tokenizer)
 
 
 def _shown_examples(train: "ClmDataset", tokenizer: Any, count: int) -> Iterator[str]:
@@ -122,7 +99,7 @@ def _highlighted(example: Mapping[str, np.ndarray], tokenizer: Any) -> str:
 
 
 def _abridged(ids: list[int], tokenizer: Any) -> str:
-    """A run of tokens as text. Faults show at the ends of a run, so a long one loses its middle."""
+    """Decode a span of tokens. Mistakes show at the ends of a span, so the middle of a long one is left out."""
     if len(ids) <= 3 * _TOKENS_AT_EACH_END:
         return tokenizer.decode(ids, clean_up_tokenization_spaces=False)
     head, tail = (_abridged(end, tokenizer) for end in (ids[:_TOKENS_AT_EACH_END], ids[-_TOKENS_AT_EACH_END:]))

@@ -1,4 +1,4 @@
-"""A few answers of a run's final language model, for its report."""
+"""Sample completions by a run's final model, for its report and for the end of the sample run."""
 
 import gc
 import logging
@@ -27,82 +27,72 @@ from finetune.modeling.options import ModelOptions
 
 logger = logging.getLogger(__name__)
 
-
-def announce(job: ClmJob) -> None:
-    logger.info(
-        "This is the sample run: %s learns a help desk's manner from a small model-written set. "
-        "For a run of your own, pass --model_name_or_path and --train_file.",
-        job.model.model_name_or_path,
-    )
-
-
-def show_change(job: ClmJob, sample: Mapping[str, str], tokenizer: Any) -> None:
-    """A held-out prompt's answer by the model as it was, beside that by the model as it is now."""
-    (before,) = answers_of(job.model, tokenizer, [tokenizer.encode(sample["prompt"], add_special_tokens=False)])
-    template = choose_template(None, tokenizer)
-    assert template is not None
-    chat = template.render(tokenizer, [{"role": "user", "content": "\0"}], prompt=True)
-    opening, closing = chat.split("\0")
-    print()
-    _show("Prompt", sample["prompt"].removeprefix(opening).removesuffix(closing))
-    _show("Before", before)
-    _show("After", sample["generated"])
-
-
-def _show(title: str, text: str) -> None:
-    print(textwrap.fill(printable(text), 100, initial_indent=f"{title + ':':8}", subsequent_indent=" " * 8), flush=True)
-
-
-logger = logging.getLogger(__name__)
-
-_ANSWER_TOKENS = 64
+_COMPLETION_TOKENS = 64
 _PROMPT_TOKENS_OF_PLAIN_TEXT = 32
 _CANDIDATES = 100
 _SHARE_OF_FREE_MEMORY = 0.7
 
 
 def add_to_report(job: ClmJob, result: Result, tokenizer: Any, examples: ClmExamples) -> list[dict[str, str]]:
-    """Rank 0 answers the shortest of the first prompts. The model is safe by now, so a failure is only a warning."""
+    """On rank 0, complete the shortest of the first prompts. The model is already saved, so a failure only warns."""
     run = RunFolder(result.output_dir, one_device())
     if launched_rank() != 0 or not job.sample_answers or (run.path / COMPLETIONS_FILE).exists():
         return []
     name, data = ("training", examples.train) if examples.validation is None else ("validation", examples.validation)
-    pairs = [_prompt_and_answer(data[index]) for index in range(min(len(data), max(_CANDIDATES, job.sample_answers)))]
+    candidates = min(len(data), max(_CANDIDATES, job.sample_answers))
+    pairs = [_prompt_and_completion(data[index]) for index in range(candidates)]
     prompts, expected = zip(*sorted(pairs, key=lambda pair: len(pair[0]))[: job.sample_answers], strict=True)
     try:
-        _check_room(result.metrics["total_parameters"], run.world.device)
+        _check_memory(result.metrics["total_parameters"], run.world.device)
         trained = replace(job.model, model_name_or_path=str(run.path), model_revision=None)
-        texts = zip(prompts, answers_of(trained, tokenizer, prompts), expected, strict=True)
+        texts = zip(prompts, _complete(trained, tokenizer, prompts), expected, strict=True)
         samples = [
-            {"prompt": tokenizer.decode(prompt), "generated": answer, "expected": tokenizer.decode(ids)}
-            for prompt, answer, ids in texts
+            {"prompt": tokenizer.decode(prompt), "generated": completion, "expected": tokenizer.decode(ids)}
+            for prompt, completion, ids in texts
         ]
         atomic.write_json(run.path / COMPLETIONS_FILE, {"set": name, "samples": samples})
     except Exception as error:  # noqa: BLE001
-        logger.warning("The report has no sample answers: %s", str(error).partition("\n")[0])
+        logger.warning("The report has no sample completions: %s", str(error).partition("\n")[0])
         return []
     leave_report(run)
     return samples
 
 
-def answers_of(model: ModelOptions, tokenizer: Any, prompts: Sequence[list[int]]) -> list[str]:
-    choices = {"max_new_tokens": _ANSWER_TOKENS, "do_sample": False}
-    answers = load_generator(model, load_config(model), tokenizer, choices).answers(prompts, batch_size=8)
-    return [answer.text + ("" if answer.is_whole else "…") for answer in answers]
+def print_before_and_after(job: ClmJob, sample: Mapping[str, str], tokenizer: Any) -> None:
+    """Print how the base model and the fine-tuned model complete one held-out prompt."""
+    (before,) = _complete(job.model, tokenizer, [tokenizer.encode(sample["prompt"], add_special_tokens=False)])
+    template = choose_template(None, tokenizer)
+    assert template is not None
+    chat = template.render(tokenizer, [{"role": "user", "content": "\0"}], prompt=True)
+    opening, closing = chat.split("\0")
+    print()
+    _print_field("Prompt", sample["prompt"].removeprefix(opening).removesuffix(closing))
+    _print_field("Before", before)
+    _print_field("After", sample["generated"])
 
 
-def _prompt_and_answer(example: Mapping[str, np.ndarray]) -> tuple[list[int], list[int]]:
-    """Up to the first trained token, and from there on. Where all are trained, the text's start is the prompt."""
+def _print_field(title: str, text: str) -> None:
+    print(textwrap.fill(printable(text), 100, initial_indent=f"{title + ':':8}", subsequent_indent=" " * 8), flush=True)
+
+
+def _complete(model: ModelOptions, tokenizer: Any, prompts: Sequence[list[int]]) -> list[str]:
+    greedy = {"max_new_tokens": _COMPLETION_TOKENS, "do_sample": False}
+    completions = load_generator(model, load_config(model), tokenizer, greedy).complete(prompts, batch_size=8)
+    return [completion.text + ("" if completion.is_finished else "…") for completion in completions]
+
+
+def _prompt_and_completion(example: Mapping[str, np.ndarray]) -> tuple[list[int], list[int]]:
+    """Split an example at its first trained token. If all tokens are trained, the start of the text is the prompt."""
     ids, is_trained = example["input_ids"].tolist(), example["labels"] != IGNORE_INDEX
     start = int(is_trained.argmax())
     start = start if start > 1 else max(min(len(ids) // 2, _PROMPT_TOKENS_OF_PLAIN_TEXT), 1)
     length = int(np.append(is_trained[start:], False).argmin())
-    return ids[:start], ids[start : start + min(length, 2 * _ANSWER_TOKENS)]
+    return ids[:start], ids[start : start + min(length, 2 * _COMPLETION_TOKENS)]
 
 
-def _check_room(parameters: int, device: torch.device) -> None:
+def _check_memory(parameters: int, device: torch.device) -> None:
     gc.collect()
     if device.type == "cuda":
         torch.cuda.empty_cache()
     if parameters * (2 if device.type == "cuda" else 4) > _SHARE_OF_FREE_MEMORY * memory.memory_info(device).free:
-        raise MemoryError("the whole model would not fit on one device.")
+        raise MemoryError("the unsharded model would not fit on one device.")

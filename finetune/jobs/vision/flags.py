@@ -1,22 +1,17 @@
 """The flags of the image-classification job."""
 
-import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, ClassVar
 
 from engines.errors import UsageError
 from engines.options import check_options, option
-from engines.settings import Settings
-from finetune.flags import parsing
 from finetune.inputs.images.options import Augmentation, ImageDataOptions
-from finetune.jobs.classifier_flags import GoalOptions
+from finetune.jobs.classifier_flags import ClassifierOptions, evaluate_each_epoch
+from finetune.jobs.flags import COMMON_TRAINING_FLAGS, JobFlags
 from finetune.jobs.samples import sample_path
-from finetune.modeling.options import AdapterOptions
 
 SAMPLE_MODEL = "timm/resnet18.a1_in1k"
-
-_DATA_FLAGS = {"data_dir", "train_file", "validation_file", "test_file"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,21 +21,21 @@ class ImageModelOptions:
     )
     model_revision: str | None = option(None, "The branch, tag or commit of a hub model.", group="model")
     cache_dir: str | None = option(
-        None, "Where downloads and the check of the pictures are kept. Default: Hugging Face's cache.", group="model"
+        None, "Where downloads and image checks are cached. Default: Hugging Face's cache.", group="model"
     )
     image_size: int | None = option(
         None,
-        "The side of the square that the model sees, in pixels. Default: the model's own.",
+        "The height and width of the model's input, in pixels. Default: the model's own.",
         group="model",
         aliases=("img_size",),
         at_least=1,
         at_most=16_384,
     )
-    head_only: bool = option(False, "Freeze all but the classifier.", group="model")
+    head_only: bool = option(False, "Freeze everything but the classifier head.", group="model")
     freeze_batch_norm: bool | None = option(
         None,
-        "Have BatchNorm keep the pretrained statistics, so that the result does not depend on the layout. "
-        "Default: on with head_only.",
+        "Keep BatchNorm's pretrained running statistics, so that the result does not depend on the layout. "
+        "Default: on with --head_only.",
         group="model",
     )
 
@@ -49,44 +44,46 @@ class ImageModelOptions:
 
 
 @dataclass(frozen=True, kw_only=True)
-class VisionJob:
+class VisionJob(JobFlags):
     """Fine-tune a timm image model. With no model and no data named, do the sample run.
 
-    With validation data, each epoch is evaluated and the most accurate model becomes the final one, unless
+    With validation data, the model is evaluated after each epoch and the most accurate one is kept, unless
     --eval_strategy, --metric_for_best_model or --load_best_model_at_end say otherwise.
     """
+
+    examples = """
+        finetune vision --model_name_or_path resnet50.a1_in1k --data_dir images \\
+            --learning_rate 1e-3 --output_dir runs/images
+        deepspeed --module finetune.vision --deepspeed zero2 \\
+            --model_name_or_path vit_base_patch16_224 --train_file train.txt
+    """
+    common_flags: ClassVar[tuple[str, ...]] = (
+        *("model_name_or_path", "data_dir", "train_file", "validation_split_percentage", "image_size", "head_only"),
+        *COMMON_TRAINING_FLAGS,
+    )
+    data_flags = ("data_dir", "train_file")
+    sample_task = "to tell three shapes apart, from a few images that a script drew"
 
     model: ImageModelOptions
     data: ImageDataOptions
     augmentation: Augmentation
-    adapters: AdapterOptions
-    goal: GoalOptions
-    training: Settings
-    is_sample: bool = False
+    classifier: ClassifierOptions
 
     def __post_init__(self) -> None:
         if self.model.head_only and self.adapters.use_peft:
             raise UsageError("--head_only and --use_peft both say what trains. Choose one.")
 
+    @classmethod
+    def defaults(cls, values: Mapping[str, Any]) -> dict[str, Any]:
+        return evaluate_each_epoch(values)
 
-Job = TypeVar("Job", bound=VisionJob)
-
-
-def parse_vision_job(job: type[Job], argv: Sequence[str], prog: str) -> Job:
-    """`job` is `VisionJob`, or a subclass with a command's own flags. It may name data and no model."""
-    given = parsing.given(job, argv, prog=prog).values
-    defaults: dict[str, Any] = {} if "eval_steps" in given else {"eval_strategy": "epoch"}
-    if given.keys() & _DATA_FLAGS:
-        return parsing.parse(job, argv, prog=prog, defaults=defaults)
-    if "model_name_or_path" in given:
-        raise UsageError("a model is named, but no pictures for it. Pass --data_dir or --train_file.")
-    defaults |= {
-        "model_name_or_path": SAMPLE_MODEL,
-        "data_dir": str(sample_path("shapes")),
-        "image_size": 64,
-        "learning_rate": 1e-3,
-        "num_train_epochs": 8.0,
-    }
-    if not given.keys() & {"per_device_train_batch_size", "gradient_accumulation_steps"}:
-        defaults["global_batch_size"] = 16
-    return dataclasses.replace(parsing.parse(job, argv, prog=prog, defaults=defaults), is_sample=True)
+    @classmethod
+    def sample_defaults(cls, values: Mapping[str, Any]) -> dict[str, Any]:
+        return {
+            "model_name_or_path": SAMPLE_MODEL,
+            "data_dir": str(sample_path("shapes")),
+            "image_size": 64,
+            "learning_rate": 1e-3,
+            "num_train_epochs": 8.0,
+            "global_batch_size": 16,
+        }

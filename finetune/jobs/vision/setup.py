@@ -1,42 +1,59 @@
-"""What the vision job works out from its flags, its model and its pictures together."""
+"""The vision job's data, model and settings, from its flags."""
 
 import logging
 import math
 from dataclasses import replace
-from typing import get_args
+from typing import Any, get_args
 
 import torch
 
 from engines import Settings, UsageError
 from engines.distributed import world
 from engines.settings import origin_of
-from finetune.inputs.images.corpus import ImageCorpus
+from finetune.inputs.images.corpus import ImageCorpus, load_corpus
 from finetune.inputs.images.dataset import ImageDataset
 from finetune.inputs.images.options import Augmentation
 from finetune.inputs.images.workers import default_workers
+from finetune.inputs.labels.class_names import MODEL, ClassNames
 from finetune.inputs.options import SplitName
 from finetune.jobs.vision.flags import ImageModelOptions, VisionJob
 from finetune.modeling import channels_last
-from finetune.modeling.image_model import ImageModel
+from finetune.modeling.image_model import ImageModel, is_image_model
+from finetune.modeling.options import ModelOptions
 
 logger = logging.getLogger(__name__)
 
 
-def announce_sample(job: VisionJob) -> None:
-    logger.info(
-        "This is the sample run: %s learns to tell three shapes apart, from a few pictures that a script drew. "
-        "For a run of your own, pass --model_name_or_path and --data_dir.",
-        job.model.model_name_or_path,
+def handles(name: str, config: Any) -> bool:
+    if config is None:
+        # timm has model names and configs of its own.
+        return is_image_model(name)
+    return config.model_type == "timm_wrapper"
+
+
+def stored_model(options: ImageModelOptions | ModelOptions) -> ImageModel:
+    name = options.model_name_or_path or ""
+    return ImageModel.named(name, revision=options.model_revision, cache_dir=options.cache_dir)
+
+
+def corpus_for(job: VisionJob, stored: ImageModel) -> ImageCorpus:
+    return load_corpus(
+        job.data,
+        trains=job.classifier.do_train,
+        of_model=ClassNames(stored.class_names, MODEL, stored.first_class_number),
+        cache_dir=job.model.cache_dir,
+        seed=job.training.seed,
     )
 
 
-def fitted_to(stored: ImageModel, corpus: ImageCorpus, options: ImageModelOptions) -> ImageModel:
-    name, is_same = options.model_name_or_path, corpus.class_names == stored.class_names
-    if "train" not in corpus.sets and not is_same:
-        raise UsageError(f"{name} has no head for these classes, in this order, so it cannot be scored. Fine-tune it.")
-    if stored.adapter_folder is not None and (options.head_only or not is_same):
+def model_for(stored: ImageModel, corpus: ImageCorpus, options: ImageModelOptions) -> ImageModel:
+    """Return the stored model with a head for the data's classes, at the requested image size."""
+    name, has_same_classes = options.model_name_or_path, corpus.class_names == stored.class_names
+    if "train" not in corpus.sets and not has_same_classes:
+        raise UsageError(f"{name} has no head for these classes, in this order, to evaluate with. Fine-tune it.")
+    if stored.adapter_folder is not None and (options.head_only or not has_same_classes):
         raise UsageError(
-            f"{name} is an adapter, which can go on training only as it did, on the same classes. "
+            f"{name} is an adapter, which can continue training only as before, on the same classes. "
             f"Merge it first (finetune export {name} --merge --output_dir OUT), and name that folder."
         )
     model = replace(
@@ -47,17 +64,17 @@ def fitted_to(stored: ImageModel, corpus: ImageCorpus, options: ImageModelOption
         head_only=options.head_only,
         freeze_batch_norm=options.head_only if options.freeze_batch_norm is None else options.freeze_batch_norm,
     )
-    # A few models cannot run without their weights at any size, and then nothing is known.
-    if options.image_size and (fault := model.size_fault()) and not stored.size_fault():
-        raise UsageError(f"--image_size {options.image_size} does not fit {name}: {fault}. Choose another.")
+    # A few models fail on the meta device at any size, and for those the check proves nothing.
+    if options.image_size and (error := model.size_error()) and not stored.size_error():
+        raise UsageError(f"--image_size {options.image_size} does not fit {name}: {error}. Choose another.")
     _, height, width = model.preprocessing["input_size"]
-    head = "its own head" if is_same else "a new head"
-    logger.info("%s sees pictures at %dx%d, with %s for %d classes.", name, width, height, head, len(model.class_names))
+    head = "its own head" if has_same_classes else "a new head"
+    logger.info("%s takes images at %dx%d, with %s for %d classes.", name, width, height, head, len(model.class_names))
     return model
 
 
 def tuned_for_device(job: VisionJob, model: ImageModel) -> tuple[VisionJob, ImageModel]:
-    """Collective. A GPU would wait for images to be decoded, and for cuDNN to transpose them at each convolution."""
+    """Collective. On a GPU, decode images in workers and use channels-last, which saves cuDNN's transposes."""
     settings, ranks = job.training, world.launched(job.training.ddp_timeout)
     if not _has_gpu(ranks):
         return job, model
@@ -78,21 +95,21 @@ def _has_gpu(ranks: world.World) -> bool:
 
 
 def datasets_for(corpus: ImageCorpus, model: ImageModel, augmentation: Augmentation) -> list[ImageDataset | None]:
-    """For training, validation and test. Only the first is augmented."""
+    """Return the training, validation and test sets. Only the first is augmented."""
 
     def dataset(split: SplitName) -> ImageDataset:
-        varied = augmentation if split == "train" else None
-        return ImageDataset(corpus.sets[split], corpus.class_names, model.preprocessing, varied)
+        applied = augmentation if split == "train" else None
+        return ImageDataset(corpus.sets[split], corpus.class_names, model.preprocessing, applied)
 
     return [dataset(split) if split in corpus.sets else None for split in get_args(SplitName)]
 
 
 def settings_for(job: VisionJob, corpus: ImageCorpus) -> Settings:
-    """The model that was most accurate on the validation data becomes the final one, unless the user says otherwise."""
+    """By default, the model that was most accurate on the validation data becomes the final one."""
     settings = job.training
     if "validation" not in corpus.sets:
         logger.info("With no validation data, the last model is the final one (--validation_split_percentage).")
         return settings
-    is_loaded = settings.load_best_model_at_end or not origin_of(settings, "load_best_model_at_end")
+    loads_best = settings.load_best_model_at_end or not origin_of(settings, "load_best_model_at_end")
     metric = settings.metric_for_best_model or "accuracy"
-    return replace(settings, load_best_model_at_end=is_loaded, metric_for_best_model=metric)
+    return replace(settings, load_best_model_at_end=loads_best, metric_for_best_model=metric)

@@ -22,7 +22,7 @@ def test_a_torch_that_does_not_load_is_a_fault_and_no_traceback(code, seen, tmp_
         (tmp_path / f"{name}.py").write_text(code)
     status, output = launch(sys.executable, "-m", "finetune.cli", "doctor", env={"PYTHONPATH": str(tmp_path)})
     assert status == 1
-    assert re.search(rf"fault +torch +does not load: {seen}\n +Fix: ", output)
+    assert re.search(rf"error +torch +does not load: {seen}\n +Fix: ", output)
     assert "Traceback" not in output
 
 
@@ -42,9 +42,9 @@ def test_each_unmet_requirement_gets_its_command(tmp_path, monkeypatch):
     [
         (None, TorchBuild("2", "13.0", []), "ok", "no GPU"),
         ("exit 18", TorchBuild("2", "13.0", []), "warning", "--gpus all"),
-        ("echo CUDA Version: 13.0", TorchBuild("2", None, []), "fault", "built without CUDA"),
-        ("echo CUDA Version: 12.4", TorchBuild("2", "13.0", []), "fault", "a torch for CUDA 12"),
-        ("", TorchBuild("2", "13.0", ["V100"], "no kernel image"), "fault", "built for this GPU"),
+        ("echo CUDA Version: 13.0", TorchBuild("2", None, []), "error", "built without CUDA"),
+        ("echo CUDA Version: 12.4", TorchBuild("2", "13.0", []), "error", "a torch for CUDA 12"),
+        ("", TorchBuild("2", "13.0", ["V100"], "no kernel image"), "error", "built for this GPU"),
         ("", TorchBuild("2", "13.0", ["A100"] * 8), "ok", "8 x A100"),
     ],
 )
@@ -54,8 +54,8 @@ def test_a_gpu_that_torch_cannot_use_is_explained(smi, torch, verdict, words, tm
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     found = device.device(torch)
-    assert found.verdict == verdict
-    assert words in found.seen + found.fix
+    assert found.status == verdict
+    assert words in found.detail + found.fix
 
 
 @pytest.mark.parametrize(("release", "verdict"), [("12.1", "ok"), ("11.8", "warning"), ("", "warning")])
@@ -63,10 +63,10 @@ def test_the_toolkit_must_be_of_torchs_major_version(release, verdict, tmp_path,
     tool(tmp_path / "bin", "nvcc", f"echo Cuda compilation tools, release {release}, V")
     monkeypatch.setenv("CUDA_HOME", str(tmp_path))
     found = device.toolkit(TorchBuild("2", "12.8", ["A100"]))
-    assert (found.verdict, "CUDA 12 toolkit" in found.fix) == (verdict, verdict != "ok")
+    assert (found.status, "CUDA 12 toolkit" in found.fix) == (verdict, verdict != "ok")
 
 
 def test_a_disk_that_cannot_be_written_and_missing_shared_memory(tmp_path):
     (tmp_path / "file").touch()
-    assert machine.disk("disk", tmp_path / "file/runs", "--output_dir").verdict == "fault"
+    assert machine.disk("disk", tmp_path / "file/runs", "--output_dir").status == "error"
     assert "--shm-size" in machine.shared_memory(tmp_path / "absent").fix

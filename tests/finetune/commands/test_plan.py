@@ -70,7 +70,7 @@ def test_it_says_when_only_another_method_fits_and_when_nothing_does(tmp_path, c
     model = tiny.save_causal_lm(tmp_path, hidden_size=512, intermediate_size=2048)
     hardware = ["--max_length", "16", "--global_batch_size", "1", "--deepspeed", "zero2", "--device_memory"]
     assert cli.main(["plan", str(model), *hardware, "1.75GB"]) == 0
-    assert "Full fine-tuning does not fit in any way" in capsys.readouterr().out
+    assert "Full fine-tuning does not fit in any layout" in capsys.readouterr().out
     assert cli.main(["plan", str(model), *hardware, "1GB"]) == 1
     assert "no layout fits" in capsys.readouterr().err
 
@@ -79,10 +79,10 @@ def test_it_says_when_only_another_method_fits_and_when_nothing_does(tmp_path, c
     ("flags", "message"),
     [
         ("--device_memory lots", "--device_memory must be a size"),
-        ("--devices 9 --device_memory 80GB", "do not share evenly among 2 machines"),
+        ("--devices 9 --device_memory 80GB", "do not divide evenly among 2 machines"),
         ("--device_memroy 80GB", "Did you mean --device_memory?"),
         ("--max_length 5000", "more than the model's 4096 positions"),
-        ("--tensor_parallel_size 2", "not tensor shards"),
+        ("--tensor_parallel_size 2", "not tensor or pipeline parallelism"),
     ],
 )
 def test_a_mistake_exits_2(flags, message, llama, capsys):

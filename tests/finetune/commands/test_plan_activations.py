@@ -5,9 +5,10 @@ import torch
 
 from engines import Settings
 from engines.models.source import enable_activation_checkpointing
-from finetune.commands.plan.activations import Activations, Pass
+from finetune.commands.plan.activations import Activations, MicroBatchShape
 from finetune.commands.plan.meta_model import MetaModel
-from finetune.commands.plan.torch_adapter import Meter
+from finetune.commands.plan.torch_adapter import MemoryMeter
+from finetune.jobs.clm.plan import clm_workload
 from tests.support import tiny
 from tests.support.parity import prepared
 
@@ -16,8 +17,8 @@ from tests.support.parity import prepared
 @pytest.mark.parametrize("name", ["llama", "gpt_neox", "gemma"])
 def test_a_trial_of_three_layers_with_no_values_finds_the_peak_of_a_real_micro_batch(name, recomputes):
     model, lengths = tiny.causal_lm(name, num_hidden_layers=8).train(), (200, 90)
-    trial = Activations(MetaModel(model, 200), Settings(), is_clm=True)
-    expected = trial.peak(Pass(lengths, torch.float32, is_autocast=False, recomputes=recomputes))
+    trial = Activations(MetaModel(model, clm_workload(200)), Settings())
+    expected = trial.peak(MicroBatchShape(lengths, torch.float32, is_autocast=False, gradient_checkpointing=recomputes))
     if recomputes:
         enable_activation_checkpointing(model)
     objective, collator = prepared(model)
@@ -31,7 +32,7 @@ def test_a_trial_of_three_layers_with_no_values_finds_the_peak_of_a_real_micro_b
 
 
 def test_the_meter_counts_a_tensor_once_and_forgets_it_when_it_is_gone():
-    with Meter() as meter:
+    with MemoryMeter() as meter:
         kept = torch.zeros(10).view(2, 5).add_(1)
         torch.zeros(100)
     assert (meter.live, meter.peak) == (kept.nbytes, 440)

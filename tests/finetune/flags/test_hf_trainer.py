@@ -6,18 +6,19 @@ import pytest
 import transformers
 
 import engines
-from finetune.flags import hf_trainer, parsing
+from finetune.flags import hf_trainer
+from finetune.flags.argument_parser import all_options
 from finetune.jobs.classify.flags import ClassifyJob
-from finetune.jobs.clm.flags import ClmJob, parse_clm_job
+from finetune.jobs.clm.flags import ClmJob
 
 
 def parsed(words):
-    return parse_clm_job(f"--model_name_or_path m --train_file f {words}".split(), "finetune clm")
+    return ClmJob.parse(f"--model_name_or_path m --train_file f {words}".split(), "finetune clm")
 
 
 @pytest.mark.parametrize("job", [ClmJob, ClassifyJob])
 def test_every_argument_of_the_installed_trainer_has_a_fate(job):
-    own = {name for field in parsing.all_options(job) for name in (field.name, *field.metadata["aliases"])}
+    own = {name for field in all_options(job) for name in (field.name, *field.metadata["aliases"])}
     theirs = {field.name for field in dataclasses.fields(transformers.TrainingArguments) if field.init}
     assert theirs - own - hf_trainer.NAMES == {"local_rank"}
 

@@ -3,11 +3,11 @@
 import pytest
 
 from finetune.flags import parsing
-from finetune.flags.command_line import spelled
+from finetune.flags.command_line import as_flags
 from finetune.inputs.clm.options import ClmDataOptions
 from finetune.inputs.images.options import ImageDataOptions
 from finetune.inputs.labels.options import ClassifyDataOptions
-from finetune.jobs.clm.flags import parse_clm_job
+from finetune.jobs.clm.flags import ClmJob
 
 
 @pytest.mark.parametrize(
@@ -23,8 +23,8 @@ from finetune.jobs.clm.flags import parse_clm_job
 def test_resume_with_changes_is_a_switch_or_a_list(words, yaml, expected, tmp_path):
     (tmp_path / "run.yaml").write_text(f"resume_with_changes: {yaml}")
     flags, config = ["--resume_with_changes", *words, "--seed", "1"], ["--config", str(tmp_path / "run.yaml")]
-    for argv in (flags, config, spelled({"resume_with_changes": expected})):
-        assert parse_clm_job(argv, "finetune clm").training.resume_with_changes == expected
+    for argv in (flags, config, as_flags({"resume_with_changes": expected})):
+        assert ClmJob.parse(argv, "finetune clm").training.resume_with_changes == expected
 
 
 @pytest.mark.parametrize(
@@ -43,4 +43,10 @@ def test_resume_with_changes_is_a_switch_or_a_list(words, yaml, expected, tmp_pa
     ],
 )
 def test_the_name_that_other_tools_give_a_flag_sets_it(options, alias, name, expected):
-    assert parsing.given(options, [f"--{alias}", "64"], prog="finetune").values == {name: expected}
+    assert parsing.read(options, [f"--{alias}", "64"], prog="finetune").values == {name: expected}
+
+
+def test_a_config_file_may_be_the_first_argument(tmp_path):
+    (tmp_path / "run.yaml").write_text("seed: 1\nmax_steps: 2")
+    flags = parsing.read(ClmJob, [str(tmp_path / "run.yaml"), "--seed", "3"], prog="finetune clm")
+    assert flags.values == {"seed": 3, "max_steps": 2}

@@ -66,7 +66,7 @@ def test_a_config_file_that_stands_for_too_much_is_refused(refusal, tmp_path, ke
 
 def test_ordinary_aliases_are_read(tmp_path):
     path = write(tmp_path, "run.yaml", "eval_steps: &every 50\nsave_steps: *every\n")
-    assert parsing.given(ClmJob, ["--config", str(path)], prog="clm").values == {"eval_steps": 50, "save_steps": 50}
+    assert parsing.read(ClmJob, ["--config", str(path)], prog="clm").values == {"eval_steps": 50, "save_steps": 50}
 
 
 @pytest.mark.parametrize(

@@ -6,9 +6,9 @@ import pytest
 
 from engines.distributed import launch
 from finetune import cli
-from finetune.jobs.clm.flags import ClmJob, parse_clm_job
-from finetune.jobs.recorded_run import completed_from_record
-from finetune.jobs.split.flags import SplitJob, parse_split_job
+from finetune.jobs.clm.flags import ClmJob
+from finetune.jobs.recorded_run import parsed_job
+from finetune.jobs.split.flags import SplitJob
 from tests.support.runs import train_here, truncate
 
 RESUME = ["--output_dir", "run", "--resume_from_checkpoint", "auto"]
@@ -20,8 +20,8 @@ def record(folder, command, **more):
 
 
 def parsed(*words):
-    with completed_from_record(ClmJob, words, "finetune clm") as flags:
-        return parse_clm_job(flags, "finetune clm")
+    with parsed_job(ClmJob, words, "finetune clm") as job:
+        return job
 
 
 @pytest.mark.parametrize(
@@ -60,10 +60,10 @@ def test_what_accelerates_config_set_is_kept(tmp_path, monkeypatch):
 
 def test_either_side_of_a_split_run_resumes_as_recorded(tmp_path, monkeypatch):
     cloud = ["--role", "cloud", "--model_name_or_path", "m", "--cloud_address", "127.0.0.1:5000"]
-    record(tmp_path, parse_split_job(cloud, "finetune split").training.command)
+    record(tmp_path, SplitJob.parse(cloud, "finetune split").training.command)
     monkeypatch.chdir(tmp_path)
-    with completed_from_record(SplitJob, RESUME, "finetune split") as flags:
-        assert parse_split_job(flags, "finetune split").split == parse_split_job(cloud, "finetune split").split
+    with parsed_job(SplitJob, RESUME, "finetune split") as job:
+        assert job.split == SplitJob.parse(cloud, "finetune split").split
 
 
 def test_a_sample_run_starts_and_resumes_with_the_two_flags(tmp_path, monkeypatch):

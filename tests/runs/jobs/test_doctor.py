@@ -40,7 +40,7 @@ def test_a_users_own_finetune_py_is_not_run(tmp_path, monkeypatch):
 
 
 def test_ranks_that_cannot_meet_or_that_hang_get_a_fix(monkeypatch):
-    assert "had not ended after 0.1 s" in trial.step(2, is_gpu=False, timeout=0.1).seen
+    assert "had not ended after 0.1 s" in trial.step(2, is_gpu=False, timeout=0.1).detail
     monkeypatch.setitem(os.environ, "GLOO_SOCKET_IFNAME", "absent0")
     found = trial.step(2, is_gpu=False, timeout=120)
-    assert (found.verdict, "GLOO_SOCKET_IFNAME" in found.fix) == ("fault", True)
+    assert (found.status, "GLOO_SOCKET_IFNAME" in found.fix) == ("error", True)

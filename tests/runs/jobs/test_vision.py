@@ -172,7 +172,7 @@ def test_an_adapter_folder_is_scored_as_its_run_scored_it(tmp_path):
     [
         ({}, "broken.jpg: the file is not an image"),
         ({"skip_bad_rows": True, "auto_augment": "random"}, "--auto_augment random is not a policy"),
-        ({"skip_bad_rows": True, "target_metric": "top5_accuracy=0.5"}, "--target_metric needs data to score"),
+        ({"skip_bad_rows": True, "target_metric": "top5_accuracy=0.5"}, "--target_metric needs data to evaluate on"),
         ({"skip_bad_rows": True, "image_size": 4}, "--image_size 4 does not fit"),
         ({"head_only": True, "use_peft": True}, "--head_only and --use_peft"),
     ],

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from finetune import cli
-from finetune.jobs.vision import setup as vision_setup
+from finetune.jobs.vision import setup
 from tests.support import images
 from tests.support.images import PLAIN, plain_training
 from tests.support.ranks import on_ranks
@@ -18,7 +18,7 @@ from tests.support.runs import history
 
 def as_on_a_gpu(folder, flags):
     """Gives the settings of the run, and whether each convolution's input was channels-last."""
-    vision_setup._has_gpu = lambda ranks: True
+    setup._has_gpu = lambda ranks: True
     os.sched_getaffinity = lambda _: set(range(4))
     formats = set()
 

@@ -14,6 +14,7 @@ import engines
 from engines.models import multimodal
 from finetune.commands.plan.meta_model import meta_model_of
 from finetune.flags import parsing
+from finetune.jobs import jobs_supporting
 from finetune.jobs.clm.flags import ClmJob
 from tests.support import tiny
 from tests.support.adapter_jobs import export, fine_tune, read_json
@@ -130,7 +131,9 @@ def test_a_model_whose_towers_were_removed_trains_as_the_text_only_class(qwen, t
 
 
 def test_a_plan_counts_only_the_language_model_as_trainable(qwen):
-    meta_model = meta_model_of("clm", parsing.build(ClmJob, {"model_name_or_path": str(qwen)}, {}))
+    meta_model = meta_model_of(
+        jobs_supporting("plan")["clm"], parsing.build(ClmJob, {"model_name_or_path": str(qwen)}, {})
+    )
     text = sum(p.numel() for name, p in load(qwen).named_parameters() if "visual" not in name)
     assert sum(meta_model.counts(engines.Settings()).trainable_sizes) == text
 

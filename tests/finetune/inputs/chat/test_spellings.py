@@ -9,7 +9,7 @@ from finetune.inputs.chat.spellings import SPELLINGS
 from finetune.inputs.clm.prompts import Prompter, read_prompts
 from finetune.inputs.options import ReadingOptions
 from finetune.inputs.readers import FileSplit
-from finetune.jobs.clm.flags import parse_clm_job
+from finetune.jobs.clm.flags import ClmJob
 from tests.support.chats import assistant, chat, system, tiny_tokenizer, trained, user
 
 ASKED, ANSWERED = user("Q"), assistant("A")
@@ -212,5 +212,5 @@ def test_the_flags_variables_are_checked(load, said):
 
 def test_the_flags_variables_may_be_a_mapping_in_a_config_file(write):
     config = write("chat_template_kwargs:\n  enable_thinking: False\n  effort: low\n  budget: 3\n", "run.yaml")
-    job = parse_clm_job(["--config", str(config)], "finetune clm")
+    job = ClmJob.parse(["--config", str(config)], "finetune clm")
     assert json.loads(job.data.chat_template_kwargs) == {"enable_thinking": False, "effort": "low", "budget": 3}

@@ -10,7 +10,7 @@ import pytest
 
 from engines.errors import UsageError
 from finetune.inputs.labels.holdout import held_out_rows
-from finetune.jobs.classify import inspect as inspect_classify
+from finetune.jobs.classify import inspect
 from tests.support.corpora import labelled, labels_of, load
 from tests.support.reading import write
 
@@ -287,14 +287,12 @@ def test_thucnews_and_banking77_need_no_flags(shared_data):
 
 def test_inspect_takes_the_jobs_flags_and_prints_json_with_no_model(tmp_path, capsys):
     path = write(tmp_path, "a.csv", "text,label\nOne.,b\nTwo.,a\n")
-    inspect_classify.main(
-        ["--json", "--train_file", str(path), "--model_name_or_path", "./absent", "--learning_rate", "1e-5"]
-    )
+    inspect.main(["--json", "--train_file", str(path), "--model_name_or_path", "./absent", "--learning_rate", "1e-5"])
     assert capsys.readouterr().out == '{"text": ["One."], "label": "b"}\n{"text": ["Two."], "label": "a"}\n'
 
 
 def test_with_no_flags_inspect_shows_the_sample(capsys):
-    inspect_classify.main(["--json"])
+    inspect.main(["--json"])
     labels = Counter(json.loads(line)["label"] for line in capsys.readouterr().out.splitlines())
     assert labels == dict.fromkeys(["account", "billing", "bug", "shipping"], 38)
 

@@ -12,7 +12,7 @@ from finetune.inputs.classify import examples as examples_module
 from finetune.inputs.classify.examples import load_classify_examples, model_length_limit
 from finetune.inputs.labels.options import ClassifyDataOptions
 from finetune.inputs.readers import FileSplit
-from finetune.jobs.classify import inspect as inspect_classify
+from finetune.jobs.classify import inspect
 from tests.support.reading import write
 
 
@@ -131,9 +131,9 @@ def test_inspect_shows_counts_and_lengths_and_prepare_fills_the_cache(tmp_path, 
     BertConfig(max_position_embeddings=4).save_pretrained(tmp_path / "model")
     path = write(tmp_path, "a.csv", "text,label\na,x\na b c,y\nb \x1b,y\n")
     flags = ["--train_file", str(path), "--model_name_or_path", str(tmp_path / "model"), "--cache_dir", str(tmp_path)]
-    inspect_classify.main(flags)
+    inspect.main(flags)
     shown = capsys.readouterr().out
     for part in ("  'b \\x1b'\n", "Train: 3 examples\n  x  1  #", "\n  y  2  #", "Truncated at 4 tokens: 1 of 3"):
         assert part in shown
-    inspect_classify.prepare(flags)
+    inspect.prepare(flags)
     assert capsys.readouterr().out.startswith(f"train: 3 examples, 10 tokens, cached in {tmp_path}")

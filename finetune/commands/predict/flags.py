@@ -1,0 +1,76 @@
+"""The flags of `finetune predict`."""
+
+import dataclasses
+from dataclasses import dataclass
+from pathlib import Path
+
+from engines.errors import UsageError
+from engines.options import check_options, option
+from engines.settings import MAX_DATALOADER_WORKERS, Settings
+from finetune.commands.trained_model import TrainedModelFlags
+from finetune.console.table_output import format_for
+from finetune.flags import parsing
+from finetune.inputs.labels.options import ClassifyDataOptions
+from finetune.inputs.options import ReadingOptions
+
+USAGE = "finetune predict MODEL FILE..."
+
+
+@dataclass(frozen=True, kw_only=True)
+class PredictJob(TrainedModelFlags):
+    """Label texts or images. MODEL is a trained classifier: a model, a run, a checkpoint or an adapter."""
+
+    examples = "finetune predict runs/tickets inbox.csv --output_file labelled.csv"
+
+    reading: ReadingOptions
+
+    input_file: tuple[str, ...] = option(
+        (), "FILE: tables or text files; or images, folders of images or list files.", group="input"
+    )
+    text_columns: tuple[str, ...] = option(
+        (), "The columns of text. Default: those that the model was trained on.", group="input"
+    )
+    max_length: int | None = option(
+        None, "Truncate texts to this many tokens. Default: as in training.", group="input", at_least=2
+    )
+    image_column: str | None = option(None, "The column of a table that holds the image paths.", group="input")
+    data_dir: str | None = option(None, "The folder that the paths in a list file are relative to.", group="input")
+    skip_bad_rows: bool = option(
+        False, "Leave a row with no text unlabelled, and skip a row that cannot be read.", group="input"
+    )
+
+    output_file: str | None = option(None, "A .csv, .tsv or .jsonl file. Default: standard output.", group="output")
+    all_scores: bool = option(False, "Add a column for each class, with its probability.", group="output")
+    threshold: float | None = option(
+        None,
+        "For multi-label models, the probability above which a label applies. Default: 0.5.",
+        group="output",
+        above=0,
+        below=1,
+    )
+
+    per_device_eval_batch_size: int | None = option(
+        None, "The most examples in a micro-batch.", group="speed", at_least=1
+    )
+    max_tokens_per_microbatch: int | None = option(None, "The most tokens in a micro-batch.", group="speed", at_least=1)
+    dataloader_num_workers: int = option(
+        0, "Worker processes that load images, per rank.", group="speed", at_least=0, at_most=MAX_DATALOADER_WORKERS
+    )
+    bf16: bool | None = option(None, "Compute in bfloat16. Default: on where the device supports it.", group="speed")
+    fp16: bool = option(False, "Compute in float16.", group="speed")
+
+    def __post_init__(self) -> None:
+        check_options(self)
+        if self.model_name_or_path is None or not self.input_file:
+            raise UsageError(f"name the model and then what to label: {USAGE} [flags].")
+        if self.output_file is not None:
+            format_for(Path(self.output_file).expanduser())
+
+    @property
+    def data(self) -> ClassifyDataOptions:
+        reading = dataclasses.asdict(self.reading)
+        return ClassifyDataOptions(text_columns=self.text_columns, skip_bad_rows=self.skip_bad_rows, **reading)
+
+    @property
+    def settings(self) -> Settings:
+        return Settings(**parsing.shared_with(Settings, self))

@@ -1,0 +1,39 @@
+"""The causal-LM job's data and model, from its flags."""
+
+from typing import Any
+
+from engines.models.source import ModelSource
+from finetune.inputs.clm.examples import ClmDataset, ClmExamples, load_clm_examples, load_scored_sets
+from finetune.jobs.clm.flags import ClmJob
+from finetune.modeling.adapters import with_adapters
+from finetune.modeling.causal_lm import causal_lm_source, is_causal_lm
+from finetune.modeling.classifier import TrainedHead
+from finetune.modeling.loading import position_limit
+from finetune.modeling.special_tokens import unlearned_tokens
+
+
+def handles(name: str, config: Any) -> bool:
+    return config is not None and is_causal_lm(config) and TrainedHead.of(config) is None
+
+
+def examples_for(job: ClmJob, config: Any, tokenizer: Any) -> ClmExamples:
+    return load_clm_examples(
+        job.data, tokenizer, model_limit=position_limit(config), cache_dir=job.model.cache_dir, seed=job.training.seed
+    )
+
+
+def evaluation_sets_for(job: ClmJob, config: Any, tokenizer: Any) -> tuple[ClmDataset | None, ClmDataset | None]:
+    """Return the validation and test sets of a run that does not train."""
+    return load_scored_sets(
+        job.data, tokenizer, model_limit=position_limit(config), cache_dir=job.model.cache_dir, seed=job.training.seed
+    )
+
+
+def model_for(job: ClmJob, config: Any, tokenizer: Any, examples: ClmExamples) -> ModelSource:
+    """Return the model to train. Adapters also train the embeddings of the special tokens that it has not learned."""
+    unlearned: set[int] = set()
+    maybe_unlearned: set[int] = set()
+    if job.adapters.use_peft:
+        unlearned, maybe_unlearned = unlearned_tokens(job.model, config, tokenizer, examples)
+    source = causal_lm_source(job.model, config, tokenizer, examples.stop_token_ids)
+    return with_adapters(source, job.adapters, token_ids=unlearned, token_ids_if_blank=maybe_unlearned)

@@ -1,0 +1,81 @@
+"""What the flags of every job have in common, and the choice between a user's run and the sample run."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Self
+
+from engines.errors import UsageError
+from engines.settings import Settings
+from finetune.flags import parsing
+from finetune.flags.parsing import ParsedFlags
+from finetune.modeling.options import AdapterOptions
+
+COMMON_TRAINING_FLAGS = (
+    "output_dir",
+    "num_train_epochs",
+    "learning_rate",
+    "global_batch_size",
+    "deepspeed",
+    "resume_from_checkpoint",
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class JobFlags:
+    """A subclass gives `model` and `data` their types, sets the class variables, and defines `sample_defaults`.
+
+    Its docstring is the description in `--help`.
+    """
+
+    examples: ClassVar[str]
+    """The commands that `--help` opens with."""
+    common_flags: ClassVar[tuple[str, ...]]
+    """The dozen flags that `--help` lists first."""
+    data_flags: ClassVar[tuple[str, ...]]
+    """The flags that name training data, the usual one first."""
+    sample_task: ClassVar[str]
+    """Completes the sentence "This is the sample run: MODEL learns ..."."""
+    needs_model: ClassVar[bool] = True
+    """False for a command that can work on the data alone."""
+
+    model: Any
+    data: Any
+    adapters: AdapterOptions
+    training: Settings
+    is_sample: bool = False
+
+    @classmethod
+    def parse(cls, argv: Sequence[str], prog: str) -> Self:
+        return cls.from_flags(parsing.read(cls, argv, prog=prog))
+
+    @classmethod
+    def from_flags(cls, flags: ParsedFlags) -> Self:
+        """Build the job. With neither a model nor data named, it is the sample run."""
+        values = flags.values
+        has_model = "model_name_or_path" in values
+        if cls.names_data(values):
+            job = flags.into(cls, cls.defaults(values))
+            if cls.needs_model and not has_model:
+                raise UsageError("data is named, but no model. Pass --model_name_or_path.")
+            return job
+        if has_model:
+            choices = " or ".join(f"--{name}" for name in cls.data_flags)
+            raise UsageError(f"a model is named, but no data for it. Pass {choices}.")
+        defaults = cls.defaults(values) | cls.sample_defaults(values)
+        if values.keys() & {"per_device_train_batch_size", "gradient_accumulation_steps"}:
+            defaults.pop("global_batch_size", None)
+        return replace(flags.into(cls, defaults), is_sample=True)
+
+    @classmethod
+    def names_data(cls, values: Mapping[str, Any]) -> bool:
+        return bool(values.keys() & {*cls.data_flags, "validation_file", "test_file"})
+
+    @classmethod
+    def defaults(cls, values: Mapping[str, Any]) -> dict[str, Any]:
+        """Return this job's defaults for shared flags. `values` are the flags that the user gave."""
+        return {}
+
+    @classmethod
+    def sample_defaults(cls, values: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the model, data and hyperparameters of the sample run."""
+        raise NotImplementedError

@@ -1,0 +1,86 @@
+"""What a job exchanges with `finetune plan` and `finetune predict`."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from engines.data.dataset import Data
+from engines.errors import UsageError
+from engines.objectives.base import Objective
+from finetune.inputs.labels.options import ClassifyDataOptions
+from finetune.inputs.rows import Row
+from finetune.modeling.options import ModelOptions
+
+
+@dataclass(frozen=True, kw_only=True)
+class Workload:
+    """What `finetune plan` needs to run one of the job's micro-batches without any data."""
+
+    example: Callable[[int], Any]
+    """Makes a dummy example with that many tokens."""
+    objective_for: Callable[[Data], Objective]
+    max_length: int | None = None
+    """The tokens in the longest example. None if the examples are images."""
+    image_shape: tuple[int, ...] = ()
+    predicts_tokens: bool = False
+    """Whether the loss takes logits over the vocabulary at each position."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class PredictRequest:
+    """The flags of `finetune predict` that say what to predict, and on which input."""
+
+    model: ModelOptions
+    files: tuple[str, ...]
+    data: ClassifyDataOptions
+    max_length: int | None
+    image_column: str | None
+    data_dir: str | None
+    threshold: float | None
+    all_scores: bool
+    chunk_rows: int
+    """The most rows to hold in memory at once."""
+
+    def refuse(self, kind_of_model: str, **flags: Any) -> None:
+        """Raise an error if any of `flags`, which do not apply to this kind of model, is set."""
+        for flag, value in flags.items():
+            if value:
+                name = self.model.model_name_or_path
+                raise UsageError(f"--{flag} is set, but {name} is {kind_of_model}. Leave it out.")
+
+
+class RowBatch(NamedTuple):
+    """Some of the input's rows, with an example for each one that is usable."""
+
+    rows: Sequence[Row]
+    is_usable: Sequence[bool]
+    examples: Any
+
+
+@dataclass(frozen=True, kw_only=True)
+class PredictionTask:
+    """A model, its fully validated input, and the mapping from logits to output columns."""
+
+    model: Any
+    example: Any
+    """Any valid example, for the engine's start-up checks."""
+    files: Sequence[Path]
+    input_columns: Sequence[str]
+    """Every column that any row has, spelled as in the files."""
+    size: int
+    chunks: Iterator[RowBatch]
+    output_columns: Sequence[str]
+    decode: Callable[[Tensor], Iterable[Any]]
+    """From one example's logits to the values of the output columns."""
+
+
+def columns_and_size(rows: Iterable[Row]) -> tuple[list[str], int]:
+    columns: dict[str, Any] = {}
+    size = 0
+    for row in rows:
+        columns |= row.as_written
+        size += 1
+    return list(columns), size
