@@ -141,6 +141,9 @@ def _rank(variables, folder, function, arguments):
     os.environ.clear()
     os.environ.update({name: str(value) for name, value in variables.items()})
     torch.set_num_threads(1)
+    # With more ranks than cores, gloo's polling thread preempts the thread whose lock it needs, and then spins. Under
+    # this policy a thread that wakes up does not preempt another.
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     # As in a process that a launcher started. The forkserver's method would make data workers import everything anew.
     multiprocessing.set_start_method("fork", force=True)
     with (folder / f"{rank}.log").open("w") as log:
