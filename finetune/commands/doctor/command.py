@@ -10,7 +10,7 @@ from engines.distributed.launch import rank_info
 from engines.errors import TrainingFailed, UsageError
 from engines.options import check_options, option
 from finetune.commands.doctor import device, libraries, machine, trial
-from finetune.commands.doctor.finding import CheckResult
+from finetune.commands.doctor.result import CheckResult
 from finetune.flags import parsing
 
 _INDENT = 24

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from engines.system import gpu_driver
-from finetune.commands.doctor.finding import CheckResult
 from finetune.commands.doctor.machine import output_of
+from finetune.commands.doctor.result import CheckResult
 
 
 @dataclass(frozen=True)

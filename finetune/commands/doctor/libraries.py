@@ -12,8 +12,8 @@ from importlib import metadata
 from packaging.requirements import Requirement
 
 from finetune.commands.doctor.device import TorchBuild
-from finetune.commands.doctor.finding import CheckResult
 from finetune.commands.doctor.importing import MARK, TRIALS
+from finetune.commands.doctor.result import CheckResult
 from finetune.flags.command_line import module_command
 
 _SHOWN = ("torch", "deepspeed", "transformers", "accelerate", "peft")

@@ -8,7 +8,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from finetune.commands.doctor.finding import CheckResult
+from finetune.commands.doctor.result import CheckResult
 
 _NOT_NEEDED = "The jobs run without it; --torch_compile needs it, as do DeepSpeed's operators in other programs."
 _SHARED_MEMORY = Path("/dev/shm")

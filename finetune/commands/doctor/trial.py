@@ -10,7 +10,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from engines.split.address import reserved_on_loopback
-from finetune.commands.doctor.finding import CheckResult
+from finetune.commands.doctor.result import CheckResult
 from finetune.flags.command_line import module_command
 
 _FIXES = {
