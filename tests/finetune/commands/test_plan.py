@@ -58,12 +58,18 @@ def test_a_classifier_is_planned_at_the_length_that_its_job_keeps(tmp_path, caps
     assert plan_of(capsys, short)["max_length"] == 24
 
 
-def test_a_recurrent_model_that_takes_no_adapter_gets_a_rough_plan(tmp_path, capsys):
+def test_a_recurrent_model_gets_a_rough_plan(tmp_path, capsys):
     transformers.MambaConfig(hidden_size=32, num_hidden_layers=2, vocab_size=100).save_pretrained(tmp_path)
     assert cli.main(["plan", str(tmp_path)]) == 0
     output = capsys.readouterr().out
     assert "rule of thumb" in output
-    assert "LoRA, rank" not in output
+    assert "LoRA, rank" in output
+
+
+def test_adapters_that_fit_no_layer_are_left_out_of_the_plan(tmp_path, capsys):
+    model = tiny.save_causal_lm(tmp_path)
+    assert cli.main(["plan", str(model), "--use_peft", "false", "--lora_target_modules", "absent"]) == 0
+    assert "LoRA, rank" not in capsys.readouterr().out
 
 
 def test_it_says_when_only_another_method_fits_and_when_nothing_does(tmp_path, capsys):
