@@ -24,7 +24,7 @@ from finetune.modeling.options import DtypeName, dtype_named, quantisation_bits
 # torch and transformers are imported inside functions, so that `--help` stays fast.
 if TYPE_CHECKING:
     from finetune.inputs.clm.prompts import Prompt, Prompter
-    from finetune.modeling.generation import Completion, TextGenerator
+    from finetune.modeling.generation import GeneratedText, TextGenerator
 
 logger = logging.getLogger(__name__)
 
@@ -169,7 +169,7 @@ def _complete_all(prompts: list["Prompt"], generator: "TextGenerator", batch_siz
         )
 
 
-def _stream(prompt: list[int], generator: "TextGenerator") -> "Completion":
+def _stream(prompt: list[int], generator: "TextGenerator") -> "GeneratedText":
     completion = generator.stream(prompt)
     if not completion.is_finished:
         logger.warning("The completion was cut off by --max_new_tokens or the model's limit.")

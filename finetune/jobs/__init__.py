@@ -12,7 +12,7 @@ It supports a further command by having a module of that name. The types are in 
 
 - `jobs/NAME/inspect.py`: `main(argv)` for `finetune inspect` and `prepare(argv)` for `finetune prepare`. Like
   flags.py, it imports torch only inside functions, so that `--help` stays fast.
-- `jobs/NAME/plan.py`: `describe(job)` returns the model on the meta device and its `Workload`.
+- `jobs/NAME/plan.py`: `describe(job)` returns the model on the meta device and its `PlanWorkload`.
 - `jobs/NAME/predict.py`: `load(request, config)` returns a `PredictionTask`.
 
 `finetune export` needs only the row's `head`.
@@ -44,7 +44,7 @@ class Head:
 
 
 @dataclass(frozen=True)
-class Job:
+class JobSpec:
     name: str
     summary: str
     """Its line in `finetune --help`."""
@@ -70,33 +70,33 @@ class Job:
 
 # Where several jobs can handle a model, the first one is picked.
 JOBS = (
-    Job(
+    JobSpec(
         "clm",
         "Fine-tune a causal language model.",
         "ClmJob",
         Head("text-generation", "CausalLM", "CAUSAL_LM", generates=True),
     ),
-    Job(
+    JobSpec(
         "classify",
         "Fine-tune a text classifier or regressor.",
         "ClassifyJob",
         Head("text-classification", "SequenceClassification", "SEQ_CLS"),
     ),
-    Job("vision", "Fine-tune a timm image model.", "VisionJob", Head("image-classification")),
-    Job("split", "Fine-tune a text classifier that is split between an edge and a cloud.", "SplitJob"),
+    JobSpec("vision", "Fine-tune a timm image model.", "VisionJob", Head("image-classification")),
+    JobSpec("split", "Fine-tune a text classifier that is split between an edge and a cloud.", "SplitJob"),
 )
 
 
-def jobs_supporting(command: str) -> dict[str, Job]:
+def jobs_supporting(command: str) -> dict[str, JobSpec]:
     return {job.name: job for job in JOBS if job.supports(command)}
 
 
-def job_for_model(model: ModelOptions, candidates: Sequence[Job]) -> tuple[Job, Any]:
+def job_for_model(model: ModelOptions, candidates: Sequence[JobSpec]) -> tuple[JobSpec, Any]:
     """Return the first candidate that handles the model, and the model's config, or None if it has another format."""
     # Importing transformers takes seconds, which `--help` should not wait for.
     from finetune.modeling.loading import load_config
 
-    def first_to_handle(config: Any) -> Job | None:
+    def first_to_handle(config: Any) -> JobSpec | None:
         return next((job for job in candidates if job.module("setup").handles(model.model_name_or_path, config)), None)
 
     try:

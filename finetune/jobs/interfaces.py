@@ -16,7 +16,7 @@ from finetune.modeling.options import ModelOptions
 
 
 @dataclass(frozen=True, kw_only=True)
-class Workload:
+class PlanWorkload:
     """What `finetune plan` needs to run one of the job's micro-batches without any data."""
 
     example: Callable[[int], Any]

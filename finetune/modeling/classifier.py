@@ -24,7 +24,7 @@ class TrainedHead:
 
     problem_type: ProblemType
     names: tuple[str, ...]
-    habits: DataSchema | None
+    schema: DataSchema | None
     max_length: int | None
 
     @classmethod

@@ -19,7 +19,7 @@ from finetune.modeling.loading import eos_token_ids, position_limit
 from finetune.modeling.options import ModelOptions
 
 
-class Completion(NamedTuple):
+class GeneratedText(NamedTuple):
     text: str
     is_finished: bool
     """Whether it ended on a stop token, and not at a length limit."""
@@ -41,13 +41,13 @@ class TextGenerator:
             "use_cache": True,
         }
 
-    def complete(self, prompts: Iterable[list[int]], batch_size: int) -> Iterator[Completion]:
+    def complete(self, prompts: Iterable[list[int]], batch_size: int) -> Iterator[GeneratedText]:
         """Yield completions in order. A prompt near the length limit gets its own batch, so it shortens no others."""
         for _, alike in itertools.groupby(prompts, key=self._max_new_tokens):
             for batch in batched(alike, batch_size):
                 yield from self._generate(batch)
 
-    def stream(self, prompt: list[int]) -> Completion:
+    def stream(self, prompt: list[int]) -> GeneratedText:
         """Print the completion as it is generated."""
         (completion,) = self._generate([prompt], _Streamer(self._tokenizer, self._stops))
         return completion
@@ -56,7 +56,7 @@ class TextGenerator:
         wanted = self._kwargs["max_new_tokens"]
         return wanted if self._limit is None else min(wanted, self._limit - len(prompt))
 
-    def _generate(self, prompts: list[list[int]], streamer: TextStreamer | None = None) -> Iterator[Completion]:
+    def _generate(self, prompts: list[list[int]], streamer: TextStreamer | None = None) -> Iterator[GeneratedText]:
         longest, device = max(map(len, prompts)), self._model.device
         ids = torch.tensor([[self._pad] * (longest - len(prompt)) + prompt for prompt in prompts], device=device)
         mask = torch.tensor([[0] * (longest - len(prompt)) + [1] * len(prompt) for prompt in prompts], device=device)
@@ -65,7 +65,7 @@ class TextGenerator:
         for row in output[:, longest:].tolist():
             before_stop = list(itertools.takewhile(lambda token: token not in self._stops, row))
             text = self._tokenizer.decode(before_stop, clean_up_tokenization_spaces=False)
-            yield Completion(text, is_finished=len(before_stop) < len(row))
+            yield GeneratedText(text, is_finished=len(before_stop) < len(row))
 
 
 def load_generator(

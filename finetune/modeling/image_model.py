@@ -163,6 +163,7 @@ class TimmHandle(ModelHandle):
 
     def identity(self) -> dict[str, Any]:
         source = self._source
+        # Checkpoints store these keys, so their wording must not change.
         return super().identity() | {
             "the base model's weights": source.base.fingerprint(),
             "the pictures' size": list(source.preprocessing["input_size"]),

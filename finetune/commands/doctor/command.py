@@ -32,17 +32,17 @@ def main(argv: Sequence[str]) -> None:
     job = parsing.parse(DoctorJob, argv, prog="finetune doctor")
     if rank_info().size > 1:
         raise UsageError("finetune doctor starts its own ranks. Start it without a launcher.")
-    findings: list[CheckResult] = []
+    results: list[CheckResult] = []
 
     def show(*more: CheckResult) -> None:
-        findings.extend(more)
+        results.extend(more)
         print(*map(_lines, more), sep="\n", flush=True)
 
     show(machine.compiler(), machine.ninja(), machine.shared_memory())
     show(machine.disk("output disk", Path(job.output_dir), "--output_dir"), machine.cache_disk(job.cache_dir))
     show(*libraries.versions())
     loaded = libraries.load(job.timeout)
-    show(*loaded.findings)
+    show(*loaded.results)
     if loaded.torch is not None:
         show(device.device(loaded.torch), device.toolkit(loaded.torch))
     if loaded.torch is not None and loaded.can_train:
@@ -50,15 +50,15 @@ def main(argv: Sequence[str]) -> None:
             show(trial.step(ranks, is_gpu=is_gpu, timeout=job.timeout))
     else:
         show(CheckResult("training step", "error", "not tried, since a library does not load", "Fix that first."))
-    statuses = [finding.status for finding in findings]
+    statuses = [result.status for result in results]
     if errors := statuses.count("error"):
-        raise TrainingFailed(f"{errors} of {len(findings)} checks failed. The fixes are above.")
+        raise TrainingFailed(f"{errors} of {len(results)} checks failed. The fixes are above.")
     print("\nThis machine can train." + (" See the warnings above." if "warning" in statuses else ""))
 
 
-def _lines(finding: CheckResult) -> str:
+def _lines(result: CheckResult) -> str:
     width, margin = max(shutil.get_terminal_size((120, 24)).columns, 60), " " * _INDENT
-    head = f"{finding.status:9}{finding.subject} ".ljust(_INDENT)
+    head = f"{result.status:9}{result.subject} ".ljust(_INDENT)
     wrapper = textwrap.TextWrapper(width, margin, margin, break_long_words=False, break_on_hyphens=False)
-    fix = wrapper.wrap(f"Fix: {finding.fix}") if finding.fix else []
-    return "\n".join([head + wrapper.fill(finding.detail).lstrip(), *fix])
+    fix = wrapper.wrap(f"Fix: {result.fix}") if result.fix else []
+    return "\n".join([head + wrapper.fill(result.detail).lstrip(), *fix])

@@ -28,12 +28,12 @@ _FIXES = {
 
 @dataclass(frozen=True)
 class ImportReport:
-    findings: list[CheckResult]
+    results: list[CheckResult]
     torch: TorchBuild | None
 
     @property
     def can_train(self) -> bool:
-        return all(finding.status != "error" for finding in self.findings)
+        return all(result.status != "error" for result in self.results)
 
 
 def versions(package: str = "ds-finetune") -> list[CheckResult]:
@@ -66,12 +66,12 @@ def load(timeout: float) -> ImportReport:
     errors = {name: report["error"] for name, report in reports.items() if "error" in report}
     if unreported := [name for name in TRIALS if name not in reports]:
         errors[unreported[0]] = cause
-    findings = [_failure(name, error) for name, error in errors.items()]
+    results = [_failure(name, error) for name, error in errors.items()]
     if not errors.keys() - _ONLY_FOR.keys():
-        findings.insert(0, CheckResult("libraries", "ok", f"{', '.join(n for n in TRIALS if n not in _ONLY_FOR)} load"))
+        results.insert(0, CheckResult("libraries", "ok", f"{', '.join(n for n in TRIALS if n not in _ONLY_FOR)} load"))
     if "bitsandbytes" in reports.keys() - errors.keys():
-        findings.append(CheckResult("bitsandbytes", "ok", "a matrix survives 4-bit quantisation"))
-    return ImportReport(findings, None if "torch" in errors else TorchBuild(**reports["torch"]))
+        results.append(CheckResult("bitsandbytes", "ok", "a matrix survives 4-bit quantisation"))
+    return ImportReport(results, None if "torch" in errors else TorchBuild(**reports["torch"]))
 
 
 def _unmet(requirement: Requirement) -> Iterator[CheckResult]:

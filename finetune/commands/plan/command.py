@@ -10,7 +10,7 @@ from finetune.commands.plan.flags import PlanOptions
 from finetune.flags import parsing
 from finetune.flags.argument_parser import parser_for
 from finetune.flags.parsing import ParsedFlags
-from finetune.jobs import Job, job_for_model, jobs_supporting
+from finetune.jobs import JobSpec, job_for_model, jobs_supporting
 from finetune.modeling.options import ModelOptions
 
 
@@ -46,7 +46,7 @@ def main(argv: Sequence[str]) -> None:
         raise TrainingFailed(output.nothing_fits(plan))
 
 
-def _read_for_each(jobs: Sequence[Job], argv: Sequence[str]) -> dict[Job, ParsedFlags]:
+def _read_for_each(jobs: Sequence[JobSpec], argv: Sequence[str]) -> dict[JobSpec, ParsedFlags]:
     """Read the flags as each job would, and keep the jobs that accept them all. If none does, raise the first error."""
     accepted, errors = {}, []
     for job in jobs:

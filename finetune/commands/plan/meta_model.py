@@ -18,9 +18,9 @@ from engines.models.adapters.folder import AdapterFolder
 from engines.models.formats import FolderFormat, is_peft
 from engines.models.source import ModelHandle, ModelSource, freeze_embeddings, freeze_towers
 from engines.settings import Settings
-from finetune.jobs import Job
+from finetune.jobs import JobSpec
 from finetune.jobs.flags import JobFlags
-from finetune.jobs.interfaces import Workload
+from finetune.jobs.interfaces import PlanWorkload
 from finetune.modeling.adapters import with_adapters
 from finetune.modeling.options import AdapterOptions
 
@@ -54,7 +54,7 @@ class ParameterCounts:
 @dataclass(frozen=True)
 class MetaModel:
     model: nn.Module
-    workload: Workload
+    workload: PlanWorkload
     skips_experts: bool = False
     """Whether QLoRA leaves the experts unquantised, as it did for an adapter of the first release."""
 
@@ -70,10 +70,10 @@ class MetaModel:
             model = with_adapter(copy.deepcopy(self.model), config)
             return replace(self, model=model, skips_experts=saved.skips_experts(adapters.bits))
         unquantised = replace(adapters, use_peft=True, load_in_4bit=False, load_in_8bit=False)
-        return replace(self, model=with_adapters(_Weightless(self.model), unquantised).handle(seed=0).model)
+        return replace(self, model=with_adapters(_MetaSource(self.model), unquantised).handle(seed=0).model)
 
     def with_frozen_embeddings(self) -> "MetaModel":
-        handle = _Weightless(copy.deepcopy(self.model))
+        handle = _MetaSource(copy.deepcopy(self.model))
         freeze_embeddings(handle)
         return replace(self, model=handle.model)
 
@@ -114,10 +114,10 @@ class MetaModel:
         return list(sizes.values())
 
 
-def meta_model_of(job: Job, flags: JobFlags) -> MetaModel:
+def meta_model_of(job: JobSpec, flags: JobFlags) -> MetaModel:
     model, workload = job.module("plan").describe(flags)
     if workload.max_length is not None:
-        freeze_towers(_Weightless(model))
+        freeze_towers(_MetaSource(model))
     return MetaModel(model, workload)
 
 
@@ -130,7 +130,7 @@ def adapters_of(job: JobFlags) -> AdapterOptions:
     return AdapterOptions(use_peft=True, lora_r=rank, load_in_4bit=bits == 4, load_in_8bit=bits == 8)
 
 
-class _Weightless(ModelSource, ModelHandle):
+class _MetaSource(ModelSource, ModelHandle):
     """A minimal source to put an adapter on. With a real source, that would download the weights."""
 
     def __init__(self, model: nn.Module) -> None:

@@ -20,7 +20,7 @@ from finetune.commands.plan.activations import Activations, MicroBatchShape
 from finetune.commands.plan.estimate import Estimate, checkpoint_bytes, estimate
 from finetune.commands.plan.hardware import Hardware
 from finetune.commands.plan.meta_model import MetaModel, ParameterCounts, adapters_of, meta_model_of
-from finetune.jobs import Job
+from finetune.jobs import JobSpec
 from finetune.jobs.flags import JobFlags
 
 logger = logging.getLogger(__name__)
@@ -47,7 +47,7 @@ class Method:
         return bool(self.flags)
 
 
-class Layout(NamedTuple):
+class CandidateLayout(NamedTuple):
     deepspeed: str | None
     gradient_checkpointing: bool
     lengths: tuple[int, ...]
@@ -56,14 +56,14 @@ class Layout(NamedTuple):
 
 class Candidate(NamedTuple):
     method: Method
-    layout: Layout
+    layout: CandidateLayout
     memory: Estimate
     fits: bool
 
 
 @dataclass(frozen=True)
 class Plan:
-    job: Job
+    job: JobSpec
     flags: Mapping[str, Any]
     """The job's flags that the user gave."""
     hardware: Hardware
@@ -81,7 +81,7 @@ class Plan:
 
 
 class Planner:
-    def __init__(self, job: Job, options: JobFlags, flags: Mapping[str, Any], hardware: Hardware) -> None:
+    def __init__(self, job: JobSpec, options: JobFlags, flags: Mapping[str, Any], hardware: Hardware) -> None:
         """`flags` are the values that the user gave, and `options` is the job as built from them."""
         self._job, self._options, self._flags, self._hardware = job, options, flags, hardware
         settings = options.training
@@ -101,7 +101,9 @@ class Planner:
     def plan(self) -> Plan:
         settings, (methods, requested) = self._run_config.settings, self._methods()
         configs = dict.fromkeys([*_ON_DEVICE, *_OFFLOADING, self._given_config])
-        layouts = [Layout(config, settings.gradient_checkpointing, self._micro_batches()[0]) for config in configs]
+        layouts = [
+            CandidateLayout(config, settings.gradient_checkpointing, self._micro_batches()[0]) for config in configs
+        ]
         rows = [self.row(method, layout) for method in methods for layout in layouts]
         smaller = (row for method in methods[methods.index(requested) :] for row in self._cheapest_first(method))
         sizes = {m.name: checkpoint_bytes(m.counts, self._run_config, is_adapter=m.is_adapter) for m in methods}
@@ -110,7 +112,7 @@ class Planner:
             self._job, self._flags, self._hardware, self._run_config, self._meta_model, requested, rows, sizes, choice
         )
 
-    def row(self, method: Method, layout: Layout) -> Candidate:
+    def row(self, method: Method, layout: CandidateLayout) -> Candidate:
         hardware, config = self._hardware, DeepSpeedJson.load(layout.deepspeed) if layout.deepspeed else None
         run_config = replace(self._run_config, deepspeed=config)
         is_autocast = run_config.dtype != torch.float32 and not run_config.zero_stage
@@ -164,9 +166,10 @@ class Planner:
             for checkpointing in dict.fromkeys([self._run_config.settings.gradient_checkpointing, can_checkpoint]):
                 for config in configs:
                     # If the smallest micro-batch does not fit, the others need no trial.
-                    if self.row(method, Layout(config, checkpointing, self._micro_batches()[-1])).fits:
+                    if self.row(method, CandidateLayout(config, checkpointing, self._micro_batches()[-1])).fits:
                         yield from (
-                            self.row(method, Layout(config, checkpointing, each)) for each in self._micro_batches()
+                            self.row(method, CandidateLayout(config, checkpointing, each))
+                            for each in self._micro_batches()
                         )
 
     def _micro_batches(self) -> list[tuple[int, ...]]:

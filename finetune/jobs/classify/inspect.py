@@ -42,14 +42,14 @@ def main(argv: Sequence[str]) -> None:
     # Tokenising makes the same guesses and gives the same warnings, and they should be shown once.
     tokenised = _tokenised(job) if job.model.model_name_or_path and not job.json else None
     corpus = Corpus(job.data, open_sources(job.data, job.model.cache_dir), Notices(silent=tokenised is not None))
-    survey = corpus.scan(job.training.seed)
+    scan = corpus.scan(job.training.seed)
     if job.json:
         if corpus.train is None:
             raise UsageError("--json prints the training examples, and none are named. Pass --train_file.")
-        for text, target, _ in corpus.examples(corpus.train, survey):
-            print(json.dumps({"text": text, "label": survey.labels.shown(target)}))
+        for text, target, _ in corpus.examples(corpus.train, scan):
+            print(json.dumps({"text": text, "label": scan.labels.shown(target)}))
         return
-    lines = list(_description(corpus, survey, job.show))
+    lines = list(_description(corpus, scan, job.show))
     lines += _lengths(tokenised) if tokenised else ["Pass --model_name_or_path to see the lengths in tokens."]
     print(printable("\n".join(lines)))
 
@@ -68,13 +68,13 @@ def _tokenised(job: ClassifyJob) -> "ClassifyExamples":
     return examples_for(job, load_config(job.model), load_tokenizer(job.model))
 
 
-def _description(corpus: Corpus, survey: RowScan, count: int) -> Iterator[str]:
+def _description(corpus: Corpus, scan: RowScan, count: int) -> Iterator[str]:
     from finetune.console.histogram import bar_chart
 
-    labels = survey.labels
-    parts = {"train": corpus.train, **corpus.validation, "test": corpus.labelled_test(survey)}
+    labels = scan.labels
+    parts = {"train": corpus.train, **corpus.validation, "test": corpus.labelled_test(scan)}
     shown = next((part for part in parts.values() if part is not None), None)
-    examples = corpus.examples(shown, survey) if shown else ()
+    examples = corpus.examples(shown, scan) if shown else ()
     for text, target, place in islice(examples, count):
         yield f"{place}: {labels.shown(target)!r}"
         # Shown as Python literals, so that extra spaces show and control characters cannot reach the terminal.
@@ -82,12 +82,12 @@ def _description(corpus: Corpus, survey: RowScan, count: int) -> Iterator[str]:
             ellipsis = "..." if len(side) > _CHARACTERS_SHOWN else ""
             yield f"  {side[:_CHARACTERS_SHOWN]!r}{ellipsis}"
         yield ""
-    yield f"Shape: {labels.problem_type}, {survey.columns}"
+    yield f"Shape: {labels.problem_type}, {scan.columns}"
     for name, part in parts.items():
         if part is None:
             continue
         size, classes, low, high = 0, dict.fromkeys(labels.names, 0), math.inf, -math.inf
-        for example in corpus.examples(part, survey):
+        for example in corpus.examples(part, scan):
             size += 1
             label = labels.shown(example.target)
             if isinstance(label, float):

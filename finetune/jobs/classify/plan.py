@@ -13,7 +13,7 @@ from engines.objectives.classification.objective import Classification
 from finetune.inputs.classify.examples import model_length_limit
 from finetune.inputs.options import check_max_length
 from finetune.jobs.classify.flags import ClassifyJob
-from finetune.jobs.interfaces import Workload
+from finetune.jobs.interfaces import PlanWorkload
 from finetune.modeling.classifier import check_architecture
 from finetune.modeling.loading import load_config, load_tokenizer
 from finetune.modeling.sources import pretrained
@@ -23,13 +23,13 @@ logger = logging.getLogger(__name__)
 _MAX_DEFAULT_LENGTH = 8192
 
 
-def describe(job: ClassifyJob) -> tuple[nn.Module, Workload]:
+def describe(job: ClassifyJob) -> tuple[nn.Module, PlanWorkload]:
     config = load_config(job.model)
     check_architecture(job.model, config)
     text_config = config.get_text_config()
     text_config.pad_token_id = getattr(text_config, "pad_token_id", None) or 0
     model = skeleton_of(pretrained(job.model, auto_class=AutoModelForSequenceClassification, config=config))
-    return model, Workload(
+    return model, PlanWorkload(
         example=lambda length: {"input_ids": torch.full((length,), 5), "labels": 0},
         objective_for=Classification,
         max_length=_max_length(job, config),

@@ -23,7 +23,7 @@ def load(request: PredictRequest, config: Any) -> PredictionTask:
     request.refuse("a text model", image_column=request.image_column, data_dir=request.data_dir)
     head = TrainedHead.required(config, request.model.model_name_or_path)
     tokenizer = load_tokenizer(request.model)
-    texts = Texts.open(request.files, request.data, head.habits.columns if head.habits else None)
+    texts = Texts.open(request.files, request.data, head.schema.columns if head.schema else None)
     limit, is_pair = model_length_limit(config, tokenizer), len(texts.columns.texts) == 2
     max_length = classify_max_length(request.max_length or head.max_length, tokenizer, limit, is_pair)
     encoder = TextEncoder(tokenizer, max_length)

@@ -36,7 +36,7 @@ def examples_for(job: ClassifyJob, config: Any, tokenizer: Any) -> ClassifyExamp
         cache_dir=job.model.cache_dir,
         seed=job.training.seed,
         model_labels=head.names if head and head.problem_type != "regression" else (),
-        trained=head.habits if head else None,
+        trained=head.schema if head else None,
         trains=head is None,
     )
     if head is not None:
