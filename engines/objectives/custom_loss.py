@@ -90,8 +90,8 @@ class OwnLoss:
     def takes_labels(self) -> bool:
         return self._keyword is not None
 
-    def keywords(self, batch: Batch) -> dict[str, Tensor]:
-        return {self._keyword: batch.labels} if self._keyword else {}
+    def keywords(self, labels: Tensor) -> dict[str, Tensor]:
+        return {self._keyword: labels} if self._keyword else {}
 
     def split(self, outputs: Any) -> tuple[Tensor | None, Any]:
         """Return the module's mean loss if it is used, and outputs in which `logits_of` finds the logits."""

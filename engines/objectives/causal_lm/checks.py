@@ -4,6 +4,7 @@ Each `check_` function returns the reason why its path cannot be used, or None. 
 its loss would fall, and its perplexity would mean nothing.
 """
 
+import copy
 import logging
 import math
 from collections.abc import Callable, Sequence
@@ -13,10 +14,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from engines.data import IGNORE_INDEX
 from engines.data.batch import Batch
 from engines.errors import UsageError
 from engines.kernels.cross_entropy import LogitTransform, fused_loss
 from engines.kernels.probe import LONGEST_DOCUMENT, documents, plain_inputs, seeded
+from engines.models.strided_weights import CheapMatmuls, random_weight
 from engines.objectives.causal_lm.collator import TokenCollator
 from engines.objectives.fast_paths import FastPathChecker, agrees, check_isolation, outputs_of
 
@@ -71,6 +74,35 @@ def _two_forward_passes(model: nn.Module, logits: Callable[[nn.Module, torch.Ten
     finally:
         for module, mode in modes.items():
             module.training = mode
+
+
+def needs_shifted_labels(model: nn.Module, loss_of: Callable[[nn.Module, Tensor, Tensor], Tensor | None]) -> bool | str:
+    """Return whether a plain module's loss compares each output with the label at its own position, or why unknown.
+
+    Only such a loss depends on the first label. It is computed by a copy with fixed random weights, so every rank and
+    every resume get the same answer, even if the module's own logits are uniform.
+    """
+    ids, losses = torch.tensor([_IDS]), []
+    try:
+        with torch.no_grad():
+            with seeded():
+                floats = (p for p in model.parameters() if p.is_floating_point())
+                weights = {id(p): nn.Parameter(random_weight(p.shape), p.requires_grad) for p in floats}
+            probe = copy.deepcopy(model, weights).cpu().float().train()
+            for first in _IDS[:2]:
+                with seeded(), CheapMatmuls():
+                    losses.append(loss_of(probe, ids, torch.tensor([[first, *_IDS[1:-1], IGNORE_INDEX]])))
+    except Exception as error:  # noqa: BLE001 - a module may need a GPU, or other inputs, in any way
+        cause = str(error).partition("\n")[0].rstrip(".")
+        return (
+            f"a copy failed on the CPU, on {len(_IDS)} tokens with one label of -100 ({type(error).__name__}: {cause})"
+        )
+    one, other = losses
+    if one is None or other is None:
+        return False
+    if not one.isfinite():
+        return f"a copy with random weights has a loss of {one.item()}"
+    return not torch.equal(one, other)
 
 
 def check_packing(probe: Any) -> str | None:

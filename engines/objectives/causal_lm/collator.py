@@ -79,7 +79,12 @@ class TokenCollator(Collator):
         return ids, labels
 
 
+def shifted(labels: Tensor) -> Tensor:
+    """Return the label that each position predicts: the next one."""
+    return torch.nn.functional.pad(labels[:, 1:], (0, 1), value=IGNORE_INDEX)
+
+
 def _batch(inputs: dict[str, Any], labels: Tensor, tokens: int) -> Batch:
-    following = torch.nn.functional.pad(labels[:, 1:], (0, 1), value=IGNORE_INDEX).flatten()
+    following = shifted(labels).flatten()
     positions = (following != IGNORE_INDEX).nonzero().squeeze(1)
     return Batch(inputs, labels, len(positions), tokens, {"positions": positions, "next_tokens": following[positions]})

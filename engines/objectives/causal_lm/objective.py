@@ -20,7 +20,7 @@ from engines.kernels.cross_entropy import LogitTransform, fused_loss
 from engines.models import transformers_adapter
 from engines.objectives.base import LossOutput, Objective, fused_layers, logits_of
 from engines.objectives.causal_lm import checks
-from engines.objectives.causal_lm.collator import TokenCollator
+from engines.objectives.causal_lm.collator import TokenCollator, shifted
 from engines.objectives.custom_loss import CustomLoss, LossFn, OwnLoss
 from engines.objectives.custom_metrics import CustomMetrics
 from engines.objectives.fast_paths import FastPathChecker, is_allowed
@@ -35,6 +35,7 @@ class CausalLM(Objective):
         self._loss_fn = None if loss_fn is None else CustomLoss(loss_fn, is_causal_lm=True)
         self.custom_metrics = custom_metrics
         self._own_loss = OwnLoss()
+        self._shifts_labels = False
         self._is_transformers = False
         self._uses_transformers_loss = False
         self._swaps_attention = False
@@ -76,6 +77,8 @@ class CausalLM(Objective):
         self._blocks = CompiledBlocks.of(model, settings, device)
         if inner is None:
             self._own_loss = OwnLoss(model, is_replaced=self._loss_fn is not None)
+            if self._loss_fn is None and self._own_loss.takes_labels:
+                self._align_own_loss(model)
             return TokenCollator()
         self._is_transformers, self._rope = True, checker.rope
         # transformers' FlashAttention keeps documents apart by itself.
@@ -132,12 +135,15 @@ class CausalLM(Objective):
         if self._is_transformers:
             outputs = model(**inputs)
         else:
-            outputs = _call(model, {**batch.inputs, **self._own_loss.keywords(batch)})
+            labels = shifted(batch.labels) if self._shifts_labels else batch.labels
+            outputs = _call(model, {**batch.inputs, **self._own_loss.keywords(labels)})
         mean, others = self._own_loss.split(outputs)
         if self._loss_fn is not None:
             return self._loss_fn.compute_loss(others if self._loss_fn.is_criterion else outputs, batch, model), others
         outputs = others
         has_logits = not isinstance(outputs, Mapping) or "logits" in outputs
+        if mean is None and not has_logits:
+            raise UsageError("the model must return its logits: alone, first in a tuple, or as `logits`.")
         # A mean over no targets is NaN, and must count for nothing.
         if mean is None or (has_logits and not batch.targets):
             return LossOutput(_cross_entropy(outputs, batch), batch.targets), outputs
@@ -147,6 +153,27 @@ class CausalLM(Objective):
         sums = mean.new_zeros(len(batch.labels), 2)
         sums[0, 0], sums[0, 1] = _cross_entropy(outputs, batch), batch.targets
         return LossOutput(mean * batch.targets, batch.targets, sums), outputs
+
+    def _align_own_loss(self, model: nn.Module) -> None:
+        """Make a plain module's own loss predict the next token, whether or not the module shifts its labels."""
+        own_loss, name = OwnLoss(model), type(model).__name__
+
+        def loss_of(probe: nn.Module, ids: Tensor, labels: Tensor) -> Tensor | None:
+            inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), **own_loss.keywords(labels)}
+            return own_loss.split(_call(probe, inputs))[0]
+
+        found = checks.needs_shifted_labels(model, loss_of)
+        if isinstance(found, str):
+            logger.warning(
+                "The loss is the next token's cross-entropy, and not %s's own, which could not be checked for shifting "
+                "its labels: %s. For another loss, pass a loss_fn.",
+                name,
+                found,
+            )
+            self._own_loss = OwnLoss(model, is_replaced=True)
+        elif found:
+            logger.info("%s's loss does not shift its labels, so it is given each position's next token.", name)
+            self._shifts_labels = True
 
     def _check_is_causal(self, model: nn.Module, inner: Any, probe: Callable[[], nn.Module]) -> None:
         """Refuse a model that is not causal, unless a `loss_fn` sees all its outputs.

@@ -169,7 +169,7 @@ class Classification(Objective):
         weights = (p.dtype for p in model.parameters() if p.is_floating_point())
         dtype = torch.float32 if torch.is_autocast_enabled(batch.labels.device.type) else next(weights, torch.float32)
         inputs = map_tensors(batch.inputs, lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor)
-        labels = self._own_loss.keywords(batch)
+        labels = self._own_loss.keywords(batch.labels)
         return model(**{**self._keywords, **inputs, **labels}) if isinstance(inputs, dict) else model(*inputs, **labels)
 
     def _first_batch(self, stacking: StackingCollator, seed: int) -> Batch:

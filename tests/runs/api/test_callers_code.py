@@ -143,6 +143,46 @@ def test_a_plain_language_models_own_loss_is_used_but_not_for_the_perplexity(set
     assert engines.train_clm(model, rows, settings()).history[0]["loss"] == pytest.approx(smoothed, rel=1e-5)
 
 
+class Unshifted(Bigram):
+    """Expects the data to shift the labels, as nanoGPT does."""
+
+    def __init__(self, form, is_uniform=False, **options):
+        super().__init__()
+        self.form, self.options = form, options
+        if is_uniform:
+            nn.init.zeros_(self.table.weight)
+
+    def forward(self, input_ids, labels=None):
+        logits = self.table(input_ids)
+        if labels is None:
+            return logits
+        return self.form(cross_entropy(logits.flatten(0, 1), labels.flatten(), **self.options), logits)
+
+
+def after_one_step(model, rows, **options):
+    weight = model.table.weight.detach().clone().requires_grad_()
+    logits = torch.cat([weight[row["input_ids"][:-1]] for row in rows])
+    cross_entropy(logits, torch.tensor([label for row in rows for label in row["labels"][1:]]), **options).backward()
+    return weight.detach() - LR * weight.grad
+
+
+@pytest.mark.parametrize("is_uniform", [False, True])
+@pytest.mark.parametrize("form", FORMS)
+def test_a_plain_language_model_that_does_not_shift_labels_learns_the_next_token(form, is_uniform, settings):
+    rows, model = tiny.rows(4), Unshifted(FORMS[form], is_uniform, label_smoothing=0.3)
+    expected = after_one_step(model, rows, label_smoothing=0.3)
+    engines.train_clm(model, rows, settings(max_steps=1))
+    torch.testing.assert_close(model.table.weight, expected)
+
+
+def test_a_loss_that_cannot_be_checked_for_its_shift_gives_way_to_the_usual_one(settings, caplog):
+    rows, model = tiny.rows(4), Unshifted(FORMS["dict"], ignore_index=-1)
+    expected = after_one_step(model, rows)
+    engines.train_clm(model, rows, settings(max_steps=1))
+    torch.testing.assert_close(model.table.weight, expected)
+    assert "not Unshifted's own, which could not be checked" in caplog.text
+
+
 CRITERIA = {
     "plain": nn.CrossEntropyLoss(),
     "weighted": nn.CrossEntropyLoss(WEIGHTS, label_smoothing=0.1),
