@@ -23,6 +23,7 @@ _CLASS_CRITERIA = (nn.CrossEntropyLoss, nn.NLLLoss)
 _VALUE_CRITERIA = (nn.BCEWithLogitsLoss, nn.BCELoss, nn.MSELoss, nn.L1Loss, nn.SmoothL1Loss, nn.HuberLoss)
 _AS_MODULE: dict[Any, Any] = {functional.cross_entropy: nn.CrossEntropyLoss, functional.nll_loss: nn.NLLLoss}
 _LABEL_KEYWORDS = ("labels", "label")
+_OTHER_LABEL_NAMES = ("targets", "target", "y")
 
 
 class CustomLoss:
@@ -81,7 +82,12 @@ class OwnLoss:
         is_callers = model is not None and not type(model).forward.__module__.startswith("transformers.models.")
         parameters: Mapping[str, Any] = inspect.signature(model.forward).parameters if is_callers else {}
         self._is_used = is_callers and not is_replaced
-        self._takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+        self._may_want_labels = any(
+            parameter.kind is parameter.VAR_KEYWORD or name in _OTHER_LABEL_NAMES
+            for name, parameter in parameters.items()
+        )
+        self._has_warned = False
+        self._index_in_tuple: int | None = None
         self._keyword = next((name for name in _LABEL_KEYWORDS if name in parameters), None)
         if self._keyword and is_replaced and parameters[self._keyword].default is not inspect.Parameter.empty:
             self._keyword = None
@@ -96,29 +102,56 @@ class OwnLoss:
     def split(self, outputs: Any) -> tuple[Tensor | None, Any]:
         """Return the module's mean loss if it is used, and outputs in which `logits_of` finds the logits."""
         loss: Any
-        first, *others = outputs if isinstance(outputs, tuple | list) else (outputs,)
-        if self.takes_labels and isinstance(first, Tensor) and first.ndim == 0:
-            loss, outputs = first, others[0] if others else {}
+        items = list(outputs) if isinstance(outputs, tuple | list) else [outputs]
+        if self.takes_labels and (index := self._loss_index(items)) is not None:
+            loss = items.pop(index)
+            outputs = items[0] if items else {}
         else:
             loss = outputs.get("loss") if isinstance(outputs, Mapping) else getattr(outputs, "loss", None)
         if not self._is_used:
             return None, outputs
         if loss is None:
-            self._warn_of_an_empty_loss(outputs)
+            self._warn_of_an_unused_loss(outputs)
             return None, outputs
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             raise UsageError(f"the model's `loss` is {_described(loss)}. It must be a mean, as a scalar tensor.")
         return loss.float().reshape(()), outputs
 
-    def _warn_of_an_empty_loss(self, outputs: Any) -> None:
-        """Labels in `**kwargs` could reach a module that does not take them, so they are not passed there."""
-        has_slot = hasattr(outputs, "loss") or (isinstance(outputs, Mapping) and "loss" in outputs)
-        if has_slot and self._takes_any and not self.takes_labels:
-            self._takes_any = False
+    def _loss_index(self, items: list[Any]) -> int | None:
+        """Return the loss's place in `(loss, logits)` or `(logits, loss)`."""
+        scalars = [index for index, item in enumerate(items[:2]) if _is_scalar(item)]
+        if len(scalars) < 2:
+            self._index_in_tuple = scalars[0] if scalars else None
+        # `squeeze()` makes a scalar of one example's logit too, and only an earlier batch can tell the two apart.
+        elif self._index_in_tuple is None and self._is_used:
+            raise UsageError(
+                'the model returns two scalars, and either may be its loss. Return {"loss": ..., "logits": ...}.'
+            )
+        return self._index_in_tuple
+
+    def _warn_of_an_unused_loss(self, outputs: Any) -> None:
+        """Labels are passed under no other name, nor in `**kwargs`, where they could mean something else."""
+        if self._has_warned:
+            return
+        others = outputs[1:] if isinstance(outputs, tuple | list) else ()
+        has_key = isinstance(outputs, Mapping) and "loss" in outputs
+        has_empty_slot = hasattr(outputs, "loss") or any(item is None for item in others)
+        if any(map(_is_scalar, others)):
+            self._has_warned = True
+            logger.warning(
+                "The model returns a scalar beside its logits, which is no part of the loss. If it is the whole loss, "
+                'return {"loss": ..., "logits": ...}; if it is a term to add, pass a loss_fn.'
+            )
+        elif not self.takes_labels and (has_key or (has_empty_slot and self._may_want_labels)):
+            self._has_warned = True
             logger.warning(
                 "The model's `loss` is None, so the task's usual loss is used. For the model to compute its own, give "
                 "its forward a parameter called `labels`."
             )
+
+
+def _is_scalar(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.ndim == 0
 
 
 def _is_criterion(loss_fn: Any) -> bool:

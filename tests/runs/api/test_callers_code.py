@@ -61,6 +61,7 @@ class Focal(nn.Module):
 FORMS = {
     "dict": lambda loss, logits: {"loss": loss, "logits": logits},
     "tuple": lambda loss, logits: (loss, logits),
+    "logits first": lambda loss, logits: (logits, loss),
     "output": lambda loss, logits: transformers.modeling_outputs.SequenceClassifierOutput(loss, logits),
     "alone": lambda loss, logits: loss,
 }
@@ -115,6 +116,40 @@ def test_a_loss_that_stays_empty_for_want_of_labels_is_reported(settings, caplog
 
     engines.train(Wrapper(), classifiers.rows(4), settings())
     assert caplog.text.count("a parameter called `labels`") == 1
+
+
+@pytest.mark.parametrize(
+    ("form", "warning"),
+    [
+        (lambda logits: {"logits": logits, "loss": None}, "a parameter called `labels`"),
+        (lambda logits: (logits, None), "a parameter called `labels`"),
+        (lambda logits: (logits, logits.square().mean()), "no part of the loss"),
+    ],
+)
+def test_a_loss_that_is_not_used_is_reported_once(form, warning, settings, caplog):
+    class WithTargets(Focal):
+        def forward(self, x, targets=None):
+            return self.form(self.head(x))
+
+    result = engines.train(WithTargets(form), PAIRS, settings())
+    assert_same_curve(result.history, plain_curve(linear(), PAIRS, lambda model, x, y: cross_entropy(model(x), y)))
+    assert caplog.text.count(warning) == 1
+
+
+def test_one_examples_squeezed_logit_is_not_taken_for_the_loss(settings):
+    class Regressor(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.head = linear(1)
+
+        def forward(self, x, labels):
+            return self.head(x).squeeze(), (self.head(x)[:, 0] - labels).abs().mean()
+
+    pairs = list(zip(X, X[:, 0], strict=True))
+    with pytest.raises(engines.UsageError, match="two scalars"):
+        engines.evaluate(Regressor(), pairs[:1], engines.Settings(bf16=False))
+    result = engines.train(Regressor(), pairs, settings())
+    assert_same_curve(result.history, plain_curve(linear(1), pairs, lambda m, x, y: (m(x)[:, 0] - y).abs().mean()))
 
 
 class Bigram(nn.Module):
