@@ -4,6 +4,7 @@ import copy
 import functools
 import inspect
 import logging
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -22,6 +23,7 @@ LossFn = Callable[..., Tensor | tuple[Tensor, Tensor | float]]
 _CLASS_CRITERIA = (nn.CrossEntropyLoss, nn.NLLLoss)
 _VALUE_CRITERIA = (nn.BCEWithLogitsLoss, nn.BCELoss, nn.MSELoss, nn.L1Loss, nn.SmoothL1Loss, nn.HuberLoss)
 _AS_MODULE: dict[Any, Any] = {functional.cross_entropy: nn.CrossEntropyLoss, functional.nll_loss: nn.NLLLoss}
+_CRITERION_OPTION = re.compile("weight|mask|smooth|reduc|ignore|alpha|beta|gamma|eps|margin|temperature")
 _LABEL_KEYWORDS = ("labels", "label")
 _OTHER_LABEL_NAMES = ("targets", "target", "y")
 
@@ -159,10 +161,15 @@ def _is_criterion(loss_fn: Any) -> bool:
     if getattr(function, "__module__", None) == functional.__name__:
         return True
     try:
-        inspect.signature(loss_fn.forward if isinstance(loss_fn, nn.Module) else loss_fn).bind(None, None, None)
+        signature = inspect.signature(loss_fn.forward if isinstance(loss_fn, nn.Module) else loss_fn)
+        *_, third = signature.bind(None, None, None).arguments
     except TypeError:
         return True
-    return False
+    default = signature.parameters[third].default
+    if default is inspect.Parameter.empty or "model" in third:
+        return False
+    # An optional model may have any name, but no other default than None.
+    return default is not None or _CRITERION_OPTION.search(third) is not None
 
 
 def _prepared(criterion: Any) -> Any:

@@ -224,6 +224,8 @@ CRITERIA = {
     "ignoring": nn.CrossEntropyLoss(ignore_index=1),
     "functional": functools.partial(cross_entropy, weight=WEIGHTS),
     "function": focal,
+    "with an option": lambda logits, labels, smooth=False: cross_entropy(logits, labels, label_smoothing=0.3 * smooth),
+    "with optional weights": lambda logits, labels, weight=None: cross_entropy(logits, labels, weight),
 }
 
 
@@ -231,6 +233,19 @@ CRITERIA = {
 def test_a_criterion_gives_the_loss_of_the_whole_step(name, settings):
     result = engines.train(linear(), PAIRS, settings(), loss_fn=CRITERIA[name])
     assert_same_curve(result.history, plain_curve(linear(), PAIRS, lambda model, x, y: CRITERIA[name](model(x), y)))
+
+
+@pytest.mark.parametrize(
+    "loss_fn",
+    [
+        lambda outputs, labels, model=None: cross_entropy(outputs, labels) + model.bias.sum(),
+        lambda outputs, labels, net=None: cross_entropy(outputs, labels) + net.bias.sum(),
+        lambda outputs, labels, *others: cross_entropy(outputs, labels) + others[0].bias.sum(),
+    ],
+)
+def test_an_optional_model_is_still_given(loss_fn, settings):
+    result = engines.train(linear(), PAIRS, settings(), loss_fn=loss_fn)
+    assert_same_curve(result.history, plain_curve(linear(), PAIRS, lambda model, x, y: loss_fn(model(x), y, model)))
 
 
 def test_a_criterion_does_not_broadcast_labels_against_a_column_of_logits(settings):
