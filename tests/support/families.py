@@ -11,9 +11,11 @@ _ATTENTION = {**_TEXT, "num_attention_heads": 4, "num_key_value_heads": 2, "head
 _EXPERTS = {**_ATTENTION, "num_local_experts": 4, "num_experts_per_tok": 2}
 _QWEN = {**_ATTENTION, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
 _TOWER = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+_MAMBA2_LAYERS = {**_ATTENTION, "mamba_n_heads": 4, "mamba_d_head": 16, "mamba_d_state": 4, "mamba_chunk_size": 8}
 CONFIGS = {
     "mamba2": {**_TEXT, "num_heads": 4, "head_dim": 16, "n_groups": 1, "state_size": 4, "chunk_size": 8},
     "mamba": {**_TEXT, "state_size": 4},
+    "bamba": {**_MAMBA2_LAYERS, "attn_layer_indices": [1]},
     "falcon": {**_TEXT, "num_attention_heads": 4},
     "llama4_text": {**_EXPERTS, "intermediate_size_mlp": 64, "num_experts_per_tok": 1},
     "gemma3n_text": {

@@ -14,6 +14,7 @@ from engines.models.adapters.names import PARTS, aliases_of, check_names, is_ins
 from engines.models.adapters.tracing import LayerTrace, trace_layers
 from engines.models.experts import expert_weights
 from engines.models.multimodal import language_modules
+from engines.models.weight_readers import bypassed_children
 
 logger = logging.getLogger(__name__)
 
@@ -47,6 +48,8 @@ def choose_targets(model: Any, asked: Sequence[str], taken: list[str], rules_out
     for suffix in named:
         if matching([suffix], free) and not matching([suffix], working):
             logger.warning("%s: training on text never calls the %s layers, so they get no adapter.", FLAG, suffix)
+    if is_text:
+        working = _without_bypassed(model, working, named)
     chosen = _chosen(model, asked, working)
     if not chosen and not parameters:
         raise UsageError(f"{type(model).__name__} has no linear layers to adapt. Pass {FLAG}.")
@@ -103,6 +106,22 @@ def _read_by_their_parents(modules: dict[str, nn.Module]) -> Iterator[str]:
         # timm's BEiT, EVA and Swin V2.
         elif getattr(module, "q_bias", None) is not None and not getattr(module, "qkv_bias_separate", True):
             yield f"{name}.qkv"
+
+
+def _without_bypassed(model: nn.Module, layers: list[str], named: list[str]) -> list[str]:
+    """Leave out the layers that are called on a CPU but that a fused kernel may bypass, unless they are `named`."""
+    bypassed = {child for parent in model.modules() for child in bypassed_children(parent).values()}
+    doubtful = [name for name in layers if model.get_submodule(name) in bypassed]
+    for suffix in named:
+        if matching([suffix], doubtful):
+            logger.warning(
+                "%s: the model may pass the weight of its %s layers to a fused kernel, such as mamba_ssm's. Wherever "
+                "that kernel runs, their adapters learn nothing.",
+                FLAG,
+                suffix,
+            )
+    left_out = set(doubtful).difference(matching(named, doubtful))
+    return [name for name in layers if name not in left_out]
 
 
 def _chosen(model: nn.Module, asked: Sequence[str], layers: list[str]) -> list[str]:

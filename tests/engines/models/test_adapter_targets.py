@@ -4,11 +4,13 @@ import json
 
 import pytest
 import torch
+import transformers
 from peft import AutoPeftModelForCausalLM
 
 import engines
 from engines.models.adapters.lora import Lora
 from engines.models.adapters.source import Adapted
+from engines.models.weight_readers import bypassed_children
 from tests.support import families, plain_peft, tiny
 from tests.support.adapter_jobs import NO_TRIAL, fine_tune, read_json
 from tests.support.layouts import train_on
@@ -41,7 +43,8 @@ def loss_in_peft(folder):
     ("family", "wanted", "unwanted"),
     [
         ("mamba2", {"in_proj"}, {"out_proj"}),
-        ("mamba", {"in_proj", "x_proj"}, {"out_proj", "dt_proj"}),
+        ("mamba", {"in_proj"}, {"out_proj", "dt_proj", "x_proj"}),
+        ("bamba", ATTENTION | MLP | {"in_proj"}, {"out_proj"}),
         ("llama4_text", ATTENTION | MLP, {"router", "experts"}),
         ("gemma3n_text", ATTENTION | MLP | {"prediction_coefs", "modality_router"}, {"correction_coefs"}),
         ("gemma3", ATTENTION | MLP, {"fc1", "out_proj"}),
@@ -57,6 +60,17 @@ def test_every_default_adapter_learns_and_peft_reloads_it(family, wanted, unwant
     assert kinds >= wanted
     assert not kinds & unwanted
     assert loss_in_peft(tmp_path / "run") == pytest.approx(loss, rel=1e-5)
+
+
+def test_a_layer_that_a_fused_kernel_would_bypass_is_adapted_only_by_name(tmp_path, caplog):
+    trained(families.save(tmp_path / "base", "mamba"), tmp_path / "run", target_modules=("x_proj",))
+    assert {name.rpartition(".")[2] for name in adapted_layers(tmp_path / "run")} == {"x_proj"}
+    assert "x_proj layers to a fused kernel" in caplog.text
+
+
+def test_a_layer_whose_dtype_is_read_is_not_bypassed():
+    config = transformers.T5Config(vocab_size=8, d_model=8, d_ff=8, d_kv=4, num_layers=1, num_heads=2)
+    assert not any(map(bypassed_children, transformers.T5EncoderModel(config).modules()))
 
 
 def test_named_layers_are_those_of_the_language_model(tmp_path, caplog):
