@@ -15,6 +15,7 @@ from transformers.pytorch_utils import Conv1D
 
 from engines.errors import UsageError
 from engines.models.experts import expert_weights, make_weights_on_use
+from engines.models.weight_readers import bypassed_children
 from engines.system.memory import trim_heap
 
 logger = logging.getLogger(__name__)
@@ -30,6 +31,8 @@ class QuantisedLinear(nn.Module, ABC):
     bias: Tensor | None
     is_on_other_stage = False
     """Whether another pipeline stage runs this layer, so that this rank need not load it."""
+    parents_dtype: torch.dtype | None = None
+    """The dtype of the parent's activations, if the parent computes with `weight` itself, as Mamba's mixer does."""
     trims_the_heap = False
     """Whether to return free memory to the OS after each forward pass.
 
@@ -50,7 +53,10 @@ class QuantisedLinear(nn.Module, ABC):
     @property
     def weight(self) -> Tensor:
         """The dequantised weight, recomputed on each access. DoRA reads it."""
-        return self._dequantised().T if self._is_transposed else self._dequantised()
+        weight = self._dequantised()
+        if self.parents_dtype is not None:
+            weight = weight.to(self.parents_dtype)
+        return weight.T if self._is_transposed else weight
 
     def weight_in(self, dtype: torch.dtype) -> Tensor:
         """Return the dequantised weight, of shape (out_features, in_features)."""
@@ -179,6 +185,9 @@ def replace_layers(
         count += new.in_features * new.out_features
         new.trims_the_heap = count // _VALUES_BETWEEN_TRIMS > before // _VALUES_BETWEEN_TRIMS
         model.set_submodule(name, new)
+    for parent in model.modules():
+        if _read_by(parent):
+            parent.register_forward_pre_hook(_note_dtype, with_kwargs=True)
     stacks, remark = frozen_expert_weights(model, excluded), ""
     if stacks and skips_experts:
         remark = " The experts are not, since the adapter was trained with them unquantised."
@@ -199,6 +208,19 @@ def unpacked_experts(experts: nn.Module, dtype: torch.dtype) -> dict[str, Tensor
 
 def _quantised(layer: nn.Module, bits: int) -> QuantisedLinear:
     return _Nf4Linear(layer) if bits == 4 else _Int8Linear(layer)
+
+
+def _read_by(parent: nn.Module) -> list[QuantisedLinear]:
+    """Return the quantised layers whose `weight` their parent reads. An adapter may wrap them."""
+    parts = (part for child in bypassed_children(parent).values() for part in child.modules())
+    return [part for part in parts if isinstance(part, QuantisedLinear)]
+
+
+def _note_dtype(parent: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    tensors = (value for value in (*args, *kwargs.values()) if isinstance(value, Tensor))
+    dtype = next((tensor.dtype for tensor in tensors if tensor.is_floating_point()), None)
+    for layer in _read_by(parent):
+        layer.parents_dtype = dtype
 
 
 def _replace_stack(model: nn.Module, name: str, bits: int) -> QuantisedStack:

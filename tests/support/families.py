@@ -15,6 +15,8 @@ _MAMBA2_LAYERS = {**_ATTENTION, "mamba_n_heads": 4, "mamba_d_head": 16, "mamba_d
 CONFIGS = {
     "mamba2": {**_TEXT, "num_heads": 4, "head_dim": 16, "n_groups": 1, "state_size": 4, "chunk_size": 8},
     "mamba": {**_TEXT, "state_size": 4},
+    "falcon_mamba": {**_TEXT, "state_size": 4},
+    "jamba": {**_ATTENTION, "num_experts": 1, "attn_layer_period": 2, "attn_layer_offset": 1, "mamba_d_state": 4},
     "bamba": {**_MAMBA2_LAYERS, "attn_layer_indices": [1]},
     "falcon": {**_TEXT, "num_attention_heads": 4},
     "llama4_text": {**_EXPERTS, "intermediate_size_mlp": 64, "num_experts_per_tok": 1},
