@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from accelerate import init_empty_weights
 from torch import Tensor, nn
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM, GenerationConfig
 
@@ -16,6 +15,7 @@ from engines.distributed.world import World
 from engines.errors import UsageError
 from engines.models import bottleneck, multimodal, vocabulary
 from engines.models.adapters.folder import AdapterFolder
+from engines.models.empty_weights import empty_weights
 from engines.models.formats import MultimodalFormat, TransformersFormat, named_tensors
 from engines.models.heads import draw_new_tensor, may_be_new
 from engines.models.hub import explain_hub_errors, model_files
@@ -119,13 +119,13 @@ class Pretrained(ModelSource):
 
     def _build(self, auto_class: Any, config: Any) -> Any:
         try:
-            with init_empty_weights(include_buffers=False):
+            with empty_weights():
                 model = auto_class.from_config(copy.deepcopy(config), dtype=torch.float32, **self._building)
         except (ImportError, ValueError) as error:
             cause = str(error).strip().splitlines()[0]
             raise UsageError(f"{self._name} cannot be built as an {auto_class.__name__}: {cause}") from error
         if low_rank := bottleneck.Bottleneck.of(config):
-            with init_empty_weights():
+            with empty_weights():
                 low_rank.install(model)
         model.tie_weights()
         if model.can_generate():
