@@ -6,6 +6,7 @@ The class names need a config.json, and transformers expects a complete model in
 import logging
 import shutil
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError
@@ -13,6 +14,7 @@ from safetensors.torch import save_file
 
 from engines.distributed.world import World
 from engines.models import bottleneck
+from engines.models.adapters.saved import is_plain_lora
 from engines.models.formats import TransformersFormat
 from engines.models.source import ModelHandle
 from engines.models.weight_files import WeightFiles
@@ -20,13 +22,20 @@ from engines.models.weight_files import WeightFiles
 logger = logging.getLogger(__name__)
 
 
-def add_to(folder: Path, base: ModelHandle) -> None:
+def add_to(folder: Path, base: ModelHandle, config: Any) -> None:
     """Link to the base model's files, or write a copy if the vocabulary or the head has been resized."""
     base_format, files = base.format, base.weight_files()
     if files is None or not isinstance(base_format, TransformersFormat) or base_format.model.can_generate():
         return
     # transformers cannot load a model with a low-rank bottleneck at all.
     if bottleneck.Bottleneck.of(base_format.model.config):
+        return
+    if reason := _why_not_for_transformers(config):
+        logger.warning(
+            "%s, so the base model's weights are not put beside the adapter. Load it with peft's "
+            "PeftModel.from_pretrained, or make a plain model of it with `finetune export --merge`.",
+            reason,
+        )
         return
     tensors = base_format.model.state_dict()
     try:
@@ -39,6 +48,15 @@ def add_to(folder: Path, base: ModelHandle) -> None:
         logger.warning("The base model's weights could not be put beside the adapter, so load it with peft: %s", error)
         for path in list(folder.iterdir()):
             path.unlink()
+
+
+def _why_not_for_transformers(config: Any) -> str | None:
+    """Return why `from_pretrained` must fail on the folder, where it would otherwise give wrong predictions."""
+    if not is_plain_lora(config):
+        return "transformers may load this kind of adapter wrongly"
+    if config.use_dora:
+        return "transformers would load the adapter without DoRA's magnitude vectors"
+    return None
 
 
 def _link(files: WeightFiles, folder: Path) -> None:

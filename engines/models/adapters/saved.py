@@ -31,6 +31,15 @@ _PLAIN_LORA_FIELDS = {
 }
 
 
+def is_plain_lora(config: Any) -> bool:
+    """Whether an adapter can be set up without weights. Other kinds may read or change the base model's weights."""
+    if type(config) is not LoraConfig or config.init_lora_weights not in _INITS_THAT_KEEP_THE_BASE:
+        return False
+    defaults = LoraConfig()
+    others = {field.name for field in dataclasses.fields(defaults)} - _PLAIN_LORA_FIELDS
+    return all(getattr(config, name) in (getattr(defaults, name), None) for name in others)
+
+
 class SavedAdapter:
     def __init__(self, path: Path) -> None:
         check_weights(path)
@@ -44,15 +53,6 @@ class SavedAdapter:
             self.config: Any = PeftConfig.from_pretrained(str(path))
         except (KeyError, TypeError, ValueError) as error:
             raise UsageError(f"{path / CONFIG_FILE} is not a valid PEFT config: {error}.") from error
-
-    @property
-    def is_plain_lora(self) -> bool:
-        """Whether it can be set up without weights. Other kinds may read or change the base model's weights."""
-        if type(self.config) is not LoraConfig or self.config.init_lora_weights not in _INITS_THAT_KEEP_THE_BASE:
-            return False
-        defaults = LoraConfig()
-        others = {field.name for field in dataclasses.fields(defaults)} - _PLAIN_LORA_FIELDS
-        return all(getattr(self.config, name) in (getattr(defaults, name), None) for name in others)
 
     @property
     def depends_on_position(self) -> bool:
@@ -139,7 +139,7 @@ class SavedAdapter:
 
     def _by_models_names(self, model: Any) -> dict[str, Tensor]:
         stored = self._files.read_all()
-        if self.is_plain_lora:
+        if is_plain_lora(self.config):
             tensors = named_tensors(model)
             name_of = {id(tensor): name for name, tensor in tensors.items()}
             stored_by_peft = peft_adapter.stored_tensors(model, save_embedding_layers=False)

@@ -20,7 +20,7 @@ from engines.models.adapters import base_weights, injection, peft_adapter, targe
 from engines.models.adapters.folder import ASKED_TARGETS, QUANTISED_EXPERTS, AdapterRecords
 from engines.models.adapters.format import AdapterFormat
 from engines.models.adapters.lora import Lora
-from engines.models.adapters.saved import SavedAdapter
+from engines.models.adapters.saved import SavedAdapter, is_plain_lora
 from engines.models.formats import named_tensors
 from engines.models.source import EarlierRun, ModelHandle, ModelSource, materialise
 from engines.system.seeds import derive
@@ -116,7 +116,7 @@ class AdaptedHandle(ModelHandle):
             raise UsageError(
                 f"{saved.path} holds virtual tokens, which cannot be merged into weights. Export it as is."
             )
-        if saved.is_plain_lora:
+        if is_plain_lora(saved.config):
             model = copy.deepcopy(base.model)
         else:
             logger.info("%s is not plain LoRA, so each rank loads its full base model for peft to set up.", saved.path)
@@ -142,7 +142,7 @@ class AdaptedHandle(ModelHandle):
                 yield name, value
 
     def add_base_weights(self, folder: Path) -> None:
-        base_weights.add_to(folder, self.base)
+        base_weights.add_to(folder, self.base, self.model.active_peft_config)
 
     def release(self, trained: Mapping[str, Tensor] | None, folder: Path | None) -> Callable[[], nn.Module]:
         def load() -> nn.Module:

@@ -61,6 +61,34 @@ def test_transformers_loads_a_classifiers_adapter_with_its_class_names(change, t
     assert loss_of(loaded) == pytest.approx(result.metrics["eval_loss"], rel=1e-5)
 
 
+@pytest.mark.parametrize(
+    ("options", "is_loaded"),
+    [
+        ({"use_dora": True}, False),
+        ({"init_lora_weights": "pissa"}, False),
+        ({"use_rslora": True, "lora_bias": True}, True),
+        ({"bias": "all"}, True),
+        ({"target_modules": ["query", "word_embeddings"]}, True),
+    ],
+)
+def test_transformers_loads_a_classifiers_adapter_rightly_or_not_at_all(options, is_loaded, tmp_path, caplog):
+    base, adapter, run = tmp_path / "base", tmp_path / "adapter", tmp_path / "run"
+    classifiers.classifier("bert").save_pretrained(base)
+    model = AutoModelForSequenceClassification.from_pretrained(base)
+    get_peft_model(model, LoraConfig(task_type="SEQ_CLS", r=2, **options)).save_pretrained(adapter)
+    source = engines.Pretrained(adapter, auto_class=AutoModelForSequenceClassification)
+    loss = engines.train(source, ROWS, engines.Settings(output_dir=run, **SETTINGS), eval_data=ROWS).metrics[
+        "eval_loss"
+    ]
+    assert loss_of(loaded_by_peft(base, run)) == pytest.approx(loss, rel=1e-5)
+    assert ("PeftModel.from_pretrained" in caplog.text) != is_loaded
+    if is_loaded:
+        assert loss_of(AutoModelForSequenceClassification.from_pretrained(run)) == pytest.approx(loss, rel=1e-5)
+    else:
+        with pytest.raises(OSError, match=r"model\.safetensors"):
+            AutoModelForSequenceClassification.from_pretrained(run)
+
+
 def test_a_base_that_is_gone_at_the_end_costs_only_the_links(tmp_path, caplog):
     base, run = save_base(tmp_path / "base", "bert"), tmp_path / "run"
 
