@@ -101,7 +101,7 @@ class TransformersFormat(FolderFormat):
 
     def stored_shapes(self, files: WeightFiles) -> dict[str, torch.Size]:
         """Return the shapes that `from_stored` would yield, without reading any values."""
-        tensors = self._translator.from_stored(files.keys(), lambda key: files.read(key).to("meta"))
+        tensors = self._translator.from_stored(files.keys(), files.read_meta)
         return {name: tensor.shape for name, tensor in tensors}
 
     def write_files(self, folder: Path, dtype: torch.dtype) -> None:
@@ -152,12 +152,12 @@ class MultimodalFormat(TransformersFormat):
     def to_stored(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         name_of, stored = self._name_of, super().to_stored(tensors)
         for key in stored.keys() & name_of.keys():
-            if self._is_unchanged(name_of[key], stored[key], self._base[key]):
+            if self._is_unchanged(key, stored[key]):
                 stored[key] = self._base[key]
         is_same_class = type(self.model).__name__ in (self.model.config.architectures or ())
         if is_same_class and self.names[-1] in tensors:
             # transformers has no use for these, but a server may: Qwen3.5's layers for multi-token prediction.
-            stored |= {key: tensor for key, tensor in self._base.items() if key not in name_of}
+            stored |= {key: self._base[key] for key in self._base if key not in name_of}
         return stored
 
     def write_files(self, folder: Path, dtype: torch.dtype) -> None:
@@ -165,13 +165,14 @@ class MultimodalFormat(TransformersFormat):
         for name, content in self._processor_files().items():
             (folder / name).write_bytes(content)
 
-    def _is_unchanged(self, name: str, tensor: Tensor, original: Tensor) -> bool:
+    def _is_unchanged(self, key: str, tensor: Tensor) -> bool:
+        name = self._name_of[key]
         if name in self._unchanged:
-            return tensor.shape == original.shape
-        return name in self._buffers and torch.equal(tensor, original.to(tensor))
+            return tensor.shape == self._base[key].shape
+        return name in self._buffers and torch.equal(tensor, self._base[key].to(tensor))
 
     @functools.cached_property
-    def _base(self) -> dict[str, Tensor]:
+    def _base(self) -> Mapping[str, Tensor]:
         """The base model's tensors. Being memory-mapped, they take no memory and survive the removal of their files."""
         return self._weights().read_all()
 
@@ -186,7 +187,7 @@ class MultimodalFormat(TransformersFormat):
 
         A bf16 model may keep its decay rates, or an entire tower, in fp32.
         """
-        floats = {key: tensor for key, tensor in self._base.items() if tensor.is_floating_point()}
+        floats = {key: tensor.to("meta") for key, tensor in self._base.items() if tensor.is_floating_point()}
         values: Counter[torch.dtype] = Counter()
         for tensor in floats.values():
             values[tensor.dtype] += tensor.numel()

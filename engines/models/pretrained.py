@@ -13,7 +13,7 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCa
 
 from engines.distributed.world import World
 from engines.errors import UsageError
-from engines.models import bottleneck, multimodal, vocabulary
+from engines.models import bottleneck, dequantising, multimodal, vocabulary
 from engines.models.adapters.folder import AdapterFolder
 from engines.models.empty_weights import empty_weights
 from engines.models.formats import MultimodalFormat, TransformersFormat, named_tensors
@@ -81,15 +81,21 @@ class Pretrained(ModelSource):
         return source
 
     def _read_config(self) -> Any:
-        keywords = {"trust_remote_code": self._building["trust_remote_code"], **self._location}
-        config = copy.deepcopy(self._config or read_config(self._given, **keywords))
-        if getattr(config, "quantization_config", None):
-            raise UsageError(f"{self._name} is stored quantised, and cannot be trained. Name the unquantised model.")
+        config = copy.deepcopy(self._config or read_config(self._given, **self._config_keywords))
+        dequantising.drop_quantisation(config, self._name)
         sizes, recorded = vocabulary.other_table_sizes(config), self._earlier.identity if self._earlier else {}
         # The first release left these tables as they were.
         if any(recorded.get(f"the model's {key}") != size for key, size in sizes.items()):
-            vocabulary.grow_other_tables(config, _own_config(self._name, **keywords).get_text_config().vocab_size)
+            vocabulary.grow_other_tables(config, self._stored_config().get_text_config().vocab_size)
         return config
+
+    @property
+    def _config_keywords(self) -> dict[str, Any]:
+        return {"trust_remote_code": self._building["trust_remote_code"], **self._location}
+
+    def _stored_config(self) -> Any:
+        """Return the config beside the weights, which a caller's or an adapter's may differ from."""
+        return _own_config(self._name, **self._config_keywords)
 
     def _skeleton(self, config: Any) -> tuple[Any, Any]:
         """Return the auto class that builds the model, and the model on the meta device."""
@@ -149,6 +155,9 @@ class Pretrained(ModelSource):
             if weights is None:
                 files.raise_failure()
                 raise UsageError(f"{self._name} has no weights: it has no model.safetensors or pytorch_model.bin.")
+        if dequantising.is_quantised(weights):
+            logger.info("%s is stored quantised, so its weights are dequantised as they are read.", self._name)
+            return dequantising.DequantisedFiles(weights, self._stored_config())
         return weights
 
     def _processor_files(self) -> dict[str, bytes]:
@@ -290,6 +299,11 @@ class PretrainedHandle(ModelHandle):
         missing = dict.fromkeys(self._shapes, True)
         samples: dict[str, Tensor] = {}
         for alias, stored in self.format.from_stored(self._files):
+            if stored.is_floating_point() and stored.itemsize == 1:
+                raise UsageError(
+                    f"{self._source._name}: {alias} is stored in FP8 with no `_scale_inv` tensor, so it cannot be "
+                    "dequantised. Name the unquantised model."
+                )
             name = self._stored_as.get(alias)
             if name is None or (tensor := self._resized(name, stored)) is None:
                 continue
@@ -320,7 +334,7 @@ class PretrainedHandle(ModelHandle):
         return lambda: self._auto_class.from_pretrained(folder, **self._source._building)
 
     def _stored_dtype(self) -> torch.dtype:
-        matrices = (tensor for tensor in map(self._files.read, self._files.keys()) if tensor.ndim == 2)
+        matrices = (tensor for tensor in map(self._files.read_meta, self._files.keys()) if tensor.ndim == 2)
         return next((tensor.dtype for tensor in matrices if tensor.is_floating_point()), torch.float32)
 
     def _has_shrunk(self, name: str) -> bool:

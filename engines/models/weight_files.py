@@ -2,7 +2,7 @@
 
 import json
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import torch
@@ -63,7 +63,11 @@ class WeightFiles:
             self._unpickled = {path: _load_pickle(path)}
         return self._unpickled[path][key]
 
-    def read_all(self) -> dict[str, Tensor]:
+    def read_meta(self, key: str) -> Tensor:
+        """Return the tensor's shape and dtype, on the meta device."""
+        return self.read(key).to("meta")
+
+    def read_all(self) -> Mapping[str, Tensor]:
         """Return all the tensors as `read` does, with each file opened and mapped once."""
         tensors: dict[str, Tensor] = {}
         for path in self._paths:

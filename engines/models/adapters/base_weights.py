@@ -15,6 +15,7 @@ from safetensors.torch import save_file
 from engines.distributed.world import World
 from engines.models import bottleneck
 from engines.models.adapters.saved import is_plain_lora
+from engines.models.dequantising import DequantisedFiles
 from engines.models.formats import TransformersFormat
 from engines.models.source import ModelHandle
 from engines.models.weight_files import WeightFiles
@@ -30,7 +31,7 @@ def add_to(folder: Path, base: ModelHandle, config: Any) -> None:
     # transformers cannot load a model with a low-rank bottleneck at all.
     if bottleneck.Bottleneck.of(base_format.model.config):
         return
-    if reason := _why_not_for_transformers(config):
+    if reason := _why_not_for_transformers(config, files):
         logger.warning(
             "%s, so the base model's weights are not put beside the adapter. Load it with peft's "
             "PeftModel.from_pretrained, or make a plain model of it with `finetune export --merge`.",
@@ -50,8 +51,10 @@ def add_to(folder: Path, base: ModelHandle, config: Any) -> None:
             path.unlink()
 
 
-def _why_not_for_transformers(config: Any) -> str | None:
+def _why_not_for_transformers(config: Any, files: WeightFiles) -> str | None:
     """Return why `from_pretrained` must fail on the folder, where it would otherwise give wrong predictions."""
+    if isinstance(files, DequantisedFiles):
+        return "The base model's files are quantised, and the adapter's config.json is not for them"
     if not is_plain_lora(config):
         return "transformers may load this kind of adapter wrongly"
     if config.use_dora:
