@@ -1,11 +1,19 @@
 """Infers the base model's sizes from an adapter that plain peft saved, since peft does not record them."""
 
+import copy
 from collections.abc import Mapping
 from typing import Any
 
 import torch
-from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING, AutoModel, AutoModelForCausalLM, AutoTokenizer
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
+    AutoModel,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+)
 
+from engines.models import multimodal
 from engines.models.adapters import peft_adapter
 from engines.models.adapters.folder import WEIGHT_FILES, AdapterFolder
 from engines.models.weight_files import WeightFiles
@@ -20,35 +28,45 @@ def fit_config(config: Any, adapter: AdapterFolder, trust_remote_code: bool) -> 
         vars(config).pop("quantization_config", None)
     shapes = {peft_adapter.base_name(key): tensor.shape for key, tensor in files.read_all().items()}
     text_config = config.get_text_config()
-    if hasattr(text_config, "vocab_size"):
-        saved = _saved_rows(shapes, config, trust_remote_code)
-        text_config.vocab_size = saved or max(text_config.vocab_size, *_rows_needed(adapter, trust_remote_code))
     is_classifier = adapter.config.get("task_type") == "SEQ_CLS"
+    if hasattr(text_config, "vocab_size"):
+        saved = None
+        if not all(".lora_A." in key or ".lora_B." in key for key in shapes):
+            saved = _saved_vocab_size(shapes, _meta_model(config, is_classifier, trust_remote_code))
+        text_config.vocab_size = saved or max(text_config.vocab_size, *_rows_needed(adapter, trust_remote_code))
     if is_classifier and type(config) in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
         config.architectures = [MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING[type(config)].__name__]
         if (labels := _labels(shapes)) and labels != config.num_labels:
             config.num_labels, config.problem_type = labels, None
 
 
-def _saved_rows(shapes: Mapping[str, torch.Size], config: Any, trust_remote_code: bool) -> int | None:
-    if all(".lora_A." in key or ".lora_B." in key for key in shapes):
-        return None
-    table = _input_embeddings_name(config, trust_remote_code)
-    for key, shape in shapes.items():
-        if f".{key}".endswith(f".{table}.weight"):
-            return shape[0]
-        if f".{key}".endswith(f".{table}.lora_embedding_A"):
-            return shape[1]
+def _saved_vocab_size(shapes: Mapping[str, torch.Size], model: Any) -> int | None:
+    """Infer `vocab_size` from the saved embeddings, or else from the output layer. `model` has the base's sizes."""
+    name_of = {module: name for name, module in model.named_modules()}
+    table, head = model.get_input_embeddings(), model.get_output_embeddings()
+    # The last part of the embeddings' name is the same under every head.
+    layers = {name_of[table].rpartition(".")[2]: table}
+    if head is not None:
+        layers[name_of[head]] = head
+    for name, layer in layers.items():
+        # A table may have rows beyond the vocabulary: Mllama's has eight.
+        spare = len(layer.weight) - model.config.get_text_config().vocab_size
+        for key, shape in shapes.items():
+            if f".{key}".endswith(f".{name}.weight"):
+                return shape[0] - spare
+            if f".{key}".endswith(f".{name}.lora_embedding_A"):
+                return shape[1] - spare
     return None
 
 
-def _input_embeddings_name(config: Any, trust_remote_code: bool) -> str:
-    """Return the last part of the input embeddings' name, which is the same under every head."""
-    auto_class = AutoModelForCausalLM if "AutoModelForCausalLM" in getattr(config, "auto_map", {}) else AutoModel
+def _meta_model(config: Any, is_classifier: bool, trust_remote_code: bool) -> Any:
+    """Build the language model if the adapter may be for one, and otherwise the model without a head."""
+    auto_class = multimodal.published_auto_class(config)
+    has_class = auto_class is not AutoModelForCausalLM or type(config) in MODEL_FOR_CAUSAL_LM_MAPPING
+    if "AutoModelForCausalLM" not in getattr(config, "auto_map", {}) and (is_classifier or not has_class):
+        auto_class = AutoModel
     with torch.device("meta"):
-        model = auto_class.from_config(config, trust_remote_code=trust_remote_code)
-    table = model.get_input_embeddings()
-    return next(name for name, module in model.named_modules() if module is table).rpartition(".")[2]
+        return auto_class.from_config(copy.deepcopy(config), trust_remote_code=trust_remote_code)
 
 
 def _rows_needed(adapter: AdapterFolder, trust_remote_code: bool) -> list[int]:

@@ -41,7 +41,8 @@ def is_plain_lora(config: Any) -> bool:
 
 
 class SavedAdapter:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, *, is_merging: bool = False) -> None:
+        self._is_merging = is_merging
         check_weights(path)
         folder = AdapterFolder.at(path)
         files = WeightFiles.in_folder(path, *WEIGHT_FILES, bottleneck.STEM_PREFIX + WEIGHT_FILES[0])
@@ -120,8 +121,10 @@ class SavedAdapter:
             message = "Neither %s nor its base model has %s. As in peft, it is random: train on before you rely on it."
             logger.warning(message, self.path, drawn[0])
         if new_rows:
-            message = "%s has no embeddings for its added tokens, so they are the mean of the others, and frozen. %s"
-            logger.warning(message, self.path, f"To train them: {self._remedy}")
+            message = "%s has no embeddings for its added tokens, so they are the mean of the others%s"
+            logger.warning(
+                message, self.path, "." if self._is_merging else f", and frozen. To train them: {self._remedy}"
+            )
         return new_rows + drawn
 
     def warn_of_frozen_rows(self, needed: Collection[int]) -> None:
@@ -135,6 +138,11 @@ class SavedAdapter:
 
     @property
     def _remedy(self) -> str:
+        if self._is_merging:
+            return (
+                f"Set base_model_name_or_path in its {CONFIG_FILE} to the model that it was trained on. If that was "
+                "changed after loading, save the changed model and name its folder there."
+            )
         return f"Merge it first (finetune export {self.path} --merge --output_dir OUT), and name that folder."
 
     def _by_models_names(self, model: Any) -> dict[str, Tensor]:

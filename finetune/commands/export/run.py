@@ -82,7 +82,7 @@ def _write_merged(origin: Origin, folder: Path, requested: torch.dtype | None, j
     from engines.models.adapters.saved import SavedAdapter
     from engines.models.adapters.source import AdaptedHandle
 
-    saved = SavedAdapter(origin.path)
+    saved = SavedAdapter(origin.path, is_merging=True)
     adapted = AdaptedHandle.with_saved(_base_source(origin, job).handle(seed=0), saved)
     folder_format, dtype = merged_format(adapted), requested or adapted.dtype
     if saved.bits:

@@ -7,7 +7,12 @@ import pytest
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    MllamaConfig,
+    MllamaForConditionalGeneration,
+)
 
 import engines
 from engines.models.loading import load_model
@@ -80,6 +85,38 @@ def test_an_adapter_trains_on_generates_and_merges(kind, tmp_path):
     name, rows, config = KINDS[kind]
     base = tiny.save_causal_lm(tmp_path / "base", name)
     check(saved_by_peft(base_model(base, rows), config, tmp_path / "adapter"), base, tmp_path / "adapter", rows)
+
+
+def test_a_grown_model_that_saved_only_its_output_layer(tmp_path):
+    base, adapter = tiny.save_causal_lm(tmp_path / "base"), tmp_path / "adapter"
+    config = lora(modules_to_save=["lm_head"])
+    check(saved_by_peft(base_model(base, 270), config, adapter, save_embedding_layers=False), base, adapter, 270)
+
+
+def test_saved_embeddings_with_spare_rows(tmp_path):
+    base, adapter = tmp_path / "base", tmp_path / "adapter"
+    text = {"vocab_size": 64, "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "pad_token_id": 0}
+    text |= {"num_attention_heads": 2, "num_key_value_heads": 2, "cross_attention_layers": [1]}
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_global_layers": 1}
+    vision |= {"attention_heads": 2, "image_size": 14, "vision_output_dim": 16, "intermediate_layers_indices": [0]}
+    MllamaForConditionalGeneration(MllamaConfig(text_config=text, vision_config=vision)).save_pretrained(base)
+    model = MllamaForConditionalGeneration.from_pretrained(base)
+    model = saved_by_peft(model, lora(), adapter, save_embedding_layers=True)
+    merged = MllamaForConditionalGeneration.from_pretrained(export(adapter, tmp_path / "merged", "--merge"))
+    ids = IDS % 64
+    torch.testing.assert_close(plain_peft.logits(merged, ids), plain_peft.logits(model, ids), atol=1e-5, rtol=1e-4)
+    rows, settings = [{"input_ids": ids[0].tolist()}], PLAIN | {"packing": False, "fused_loss": False}
+    history = train_on("ddp", engines.Pretrained(adapter), rows, output_dir=tmp_path / "run", **settings).history
+    expected = torch.nn.functional.cross_entropy(plain_peft.logits(model, ids)[0, :-1], ids[0, 1:])
+    assert history[0]["loss"] == pytest.approx(expected.item(), rel=1e-5)
+
+
+def test_a_merge_that_fails_does_not_advise_a_merge(tmp_path):
+    base, adapter = tiny.save_causal_lm(tmp_path / "base"), tmp_path / "adapter"
+    saved_by_peft(base_model(base), lora(), adapter)
+    tiny.save_causal_lm(base, hidden_size=16)
+    with pytest.raises(engines.UsageError, match=r"is needed\. Set base_model_name_or_path"):
+        export(adapter, tmp_path / "merged", "--merge")
 
 
 def test_a_pickled_adapter_beside_the_config_of_a_quantised_base(tmp_path):
