@@ -14,7 +14,7 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCa
 from engines.distributed.world import World
 from engines.errors import UsageError
 from engines.models import bottleneck, dequantising, multimodal, vocabulary
-from engines.models.adapters.folder import AdapterFolder
+from engines.models.adapters.folder import BASE_FILE, AdapterFolder, refuse_hub_adapter
 from engines.models.empty_weights import empty_weights
 from engines.models.formats import MultimodalFormat, TransformersFormat, named_tensors
 from engines.models.heads import draw_new_tensor, may_be_new
@@ -153,8 +153,12 @@ class Pretrained(ModelSource):
                 files.raise_failure()
                 raise
             if weights is None:
+                refuse_hub_adapter(self._name, files)
                 files.raise_failure()
                 raise UsageError(f"{self._name} has no weights: it has no model.safetensors or pytorch_model.bin.")
+            if self._auto_class is not AutoModelForCausalLM:
+                # The weights beside a classifier's adapter are its base model's, and would load without it.
+                refuse_hub_adapter(self._name, files, BASE_FILE)
         if dequantising.is_quantised(weights):
             logger.info("%s is stored quantised, so its weights are dequantised as they are read.", self._name)
             return dequantising.DequantisedFiles(weights, self._stored_config())
@@ -216,7 +220,8 @@ def read_generation_config(name: str, *, revision: str | None, cache_dir: str | 
 
 def _own_config(name: str, revision: str | None, cache_dir: str | None = None, **keywords: Any) -> Any:
     with model_files(name, "config", revision=revision, cache_dir=cache_dir) as files, explain_hub_errors(name):
-        files.fetch("config.json")
+        if files.fetch("config.json") is None:
+            refuse_hub_adapter(name, files)
         files.raise_failure()
         return AutoConfig.from_pretrained(name, revision=files.revision, cache_dir=cache_dir, **keywords)
 

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from engines.errors import UsageError
+from engines.models.hub import ModelFiles
 from engines.storage.manifest import is_unlisted
 from engines.system.nesting import load_json
 
@@ -71,6 +72,15 @@ class AdapterFolder(AdapterRecords):
                 f"{CONFIG_FILE} to a full model."
             )
         return cls(records.config, records.base_record, path, base, records.config.get("revision"))
+
+
+def refuse_hub_adapter(name: str, files: ModelFiles, marker: str = CONFIG_FILE) -> None:
+    """Refuse a repository on the hub that has the file `marker`, since adapters are read only from folders."""
+    if not Path(name).is_dir() and files.fetch(marker):
+        raise UsageError(
+            f"{name} is an adapter on the hub, and adapters are read from folders. Download it with `hf download "
+            f"{name} --local-dir FOLDER`, and name that folder."
+        )
 
 
 def _read(path: Path) -> dict[str, Any]:

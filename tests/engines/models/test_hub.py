@@ -256,3 +256,19 @@ def test_model_revision_gives_that_revisions_weights_and_tokenizer(hub, tmp_path
     assert_same_weights(weights(run), weights(hub.tagged_folder), tolerance=0)
     assert transformers.AutoTokenizer.from_pretrained(run).chat_template != TEMPLATE
     assert read_json(run / "checkpoint-1/checkpoint.json")["base_model"]["revision"] == TAGGED_COMMIT
+
+
+@pytest.mark.parametrize(
+    "others", [(), ("config.json",), ("config.json", "base_model.json", "model.safetensors")], ids=len
+)
+def test_an_adapter_on_the_hub_is_refused_with_the_way_to_download_it(others, hub, tmp_path):
+    hub.folder = tmp_path / "adapter"
+    tiny.causal_lm().save_pretrained(hub.folder)
+    (hub.folder / "base_model.json").write_text("{}")
+    for path in hub.folder.iterdir():
+        if path.name not in others:
+            path.unlink()
+    (hub.folder / "adapter_config.json").write_text("{}")
+    source = Pretrained(NAME, auto_class=transformers.AutoModelForSequenceClassification, cache_dir=str(tmp_path))
+    with pytest.raises(UsageError, match=f"is an adapter on the hub.*hf download {NAME} --local-dir"):
+        source.handle(0).reference()
