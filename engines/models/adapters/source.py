@@ -105,7 +105,8 @@ class AdaptedHandle(ModelHandle):
         }
         if saved is not None:
             needed = map(id, peft_adapter.stored_tensors(model, save_embedding_layers=False).values())
-            saved.check_complete([name_of[key] for key in needed if name_of[key] not in self._supplied], supplied)
+            missing = [name_of[key] for key in needed if name_of[key] not in self._supplied]
+            saved.check_complete([name for name in missing if not peft_adapter.is_replaced(name)], supplied)
 
     @classmethod
     def with_saved(
