@@ -76,7 +76,8 @@ def test_the_language_model_trains_as_in_plain_pytorch_and_the_rest_does_not_dec
 @pytest.fixture(scope="module")
 def qwen(tmp_path_factory):
     """As Qwen3.5 is published: in bf16, with some tensors in fp32, and with layers that transformers does not load."""
-    base = save_multimodal_lm(tmp_path_factory.mktemp("qwen") / "base", "qwen3_5", torch.bfloat16)
+    # transformers reads the tokenizer as Qwen's, which adds a token of its own.
+    base = save_multimodal_lm(tmp_path_factory.mktemp("qwen") / "base", "qwen3_5", torch.bfloat16, vocab_size=258)
 
     def as_published(tensors):
         in_fp32 = [key for key in tensors if key.endswith(("A_log", "linear_attn.norm.weight", "merger.norm.weight"))]
