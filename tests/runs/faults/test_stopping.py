@@ -168,6 +168,7 @@ class HangUp(engines.Callback):
 
 
 def in_a_terminal_that_closes(folder):
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # The tests themselves may run under nohup.
     os.setsid()
     terminal, own_end = os.openpty()
     fcntl.ioctl(own_end, termios.TIOCSCTTY, 0)
