@@ -107,7 +107,7 @@ def test_checkpoints_the_final_model_and_exports_have_all_that_came_in(qwen, tmp
 
 def test_an_adapter_loads_onto_the_published_class_and_merges_into_it(qwen, tmp_path):
     run = fine_tune(qwen, tmp_path / "run", "--use_peft", "--sample_answers", 0)
-    assert all("language_model" in key or "lm_head" in key for key in load_file(run / "adapter_model.safetensors"))
+    assert all("language_model" in key for key in load_file(run / "adapter_model.safetensors"))
     merged = export(run, tmp_path / "merged", "--merge")
     assert_came_out_as_it_went_in(qwen, merged)
     assert dtypes(merged) == dtypes(qwen)
