@@ -1,1 +1,1 @@
-"""Kills runs at random moments, resumes them on other layouts, and compares them with unbroken runs."""
+"""Kills runs at random moments, resumes them on other layouts, and compares them with uninterrupted runs."""

@@ -1,8 +1,8 @@
-"""Kills runs at random moments, resumes each on another layout, and compares its end with an unbroken run's.
+"""Kills runs at random moments, resumes each on another layout, and compares it with an uninterrupted run.
 
     python -m benchmarks.soak FOLDER [--kills 1000] [--jobs clm lora classify dropout]
 
-FOLDER keeps the results, so the command can be stopped and given again. It exits with 1 if any run had a fault.
+FOLDER keeps the results, so the command can be stopped and continued. It exits with 1 if any run failed a check.
 """
 
 import argparse
@@ -17,19 +17,20 @@ from benchmarks.harness import print_table
 from benchmarks.soak.chain import Chain, killed_run
 from benchmarks.soak.jobs import JOBS, write_inputs
 
-_KILLS_A_RUN = 10
+_KILLS_PER_RUN = 10
 
 
 def summarise(chains: list[Chain]) -> None:
     kills = [(chain.job, *kill) for chain in chains for kill in chain.kills]
-    for place, title in enumerate(("Job", "Killed in", "Layout")):
-        counts = Counter(kill[place] for kill in kills).most_common()
+    for column, title in enumerate(("Job", "Killed in", "Layout")):
+        counts = Counter(kill[column] for kill in kills).most_common()
         print_table((title, "Kills"), ((name, str(count)) for name, count in counts))
         print()
+    failed = sum(bool(chain.faults) for chain in chains)
     print(
-        f"{len(kills):,} kills in {len(chains)} runs, of which {sum(bool(chain.faults) for chain in chains)} had a "
-        f"fault. The largest gap to an unbroken run is {max(chain.weight_gap for chain in chains):.1e} in a weight, "
-        f"and {max(chain.metric_gap for chain in chains):.1e} of a metric."
+        f"{len(kills):,} kills in {len(chains)} runs, of which {failed} failed a check. The largest difference from an "
+        f"uninterrupted run is {max(chain.weight_gap for chain in chains):.1e} in a weight (absolute), "
+        f"and {max(chain.metric_gap for chain in chains):.1e} in a metric (relative)."
     )
 
 
@@ -48,7 +49,8 @@ def main() -> int:
     runs = ((seed, job) for seed in itertools.count() for job in options.jobs if (seed, job) not in done)
     while sum(len(chain.kills) for chain in chains) < options.kills:
         seed, job = next(runs)
-        chains.append(chain := killed_run(folder, job, seed, _KILLS_A_RUN))
+        chain = killed_run(folder, job, seed, _KILLS_PER_RUN)
+        chains.append(chain)
         with record.open("a") as file:
             print(json.dumps(asdict(chain)), file=file)
         print(f"{job}-{seed}: {len(chain.kills)} kills. {'; '.join(chain.faults)}", file=sys.stderr)

@@ -1,4 +1,4 @@
-"""One run that is killed and resumed until it finishes, and what must hold along the way and at its end."""
+"""One run that is killed and resumed until it finishes, and the checks after each kill and at its end."""
 
 import json
 import random
@@ -12,10 +12,10 @@ from safetensors.numpy import load_file
 
 from benchmarks.soak import killing
 from benchmarks.soak.jobs import JOBS, Job, Layout
-from benchmarks.soak.killing import Ending, Kill
+from benchmarks.soak.killing import Kill, LaunchResult
 
 TOLERANCE = 1e-4
-# For each phase: how often it is aimed at, the most changes to files before the kill, and the most samples.
+# For each phase: its sampling weight, and the most file changes and the most stack samples before the kill.
 _WHILE_TRAINING = {
     "choosing a checkpoint": (1, 0, 10),
     "loading": (1, 0, 8),
@@ -27,12 +27,12 @@ _WHILE_TRAINING = {
 }
 _AT_THE_END = {"saving the final model": (3, 16, 10), "writing the report": (1, 2, 6)}
 _KILLS_AT_THE_END = 2
-_OF_A_RESUME = ("loading", "rewinding the history")
+_RESUME_PHASES = ("loading", "rewinding the history")
 
 
 @dataclass
 class Chain:
-    """`kills` has the phase and the layout of each. The gaps are those to the unbroken run."""
+    """Each kill's phase and layout, the checks that failed, and the largest differences from the uninterrupted run."""
 
     job: str
     seed: int
@@ -43,23 +43,24 @@ class Chain:
 
 
 def killed_run(folder: Path, name: str, seed: int, kills: int) -> Chain:
-    """The folder of a run with a fault is kept, and its output beside it."""
+    """Kill and resume one run. If a check fails, the run's folder is kept, with its log beside it."""
     job, generator, chain = JOBS[name], random.Random(f"{name} {seed}"), Chain(name, seed)
     output, layout = folder / f"{name}-{seed}", generator.choice(job.layouts)
     shutil.rmtree(output, ignore_errors=True)
-    reference = _unbroken(folder, name, layout if job.has_dropout else job.layouts[0])
+    reference = _reference_run(folder, name, layout if job.has_dropout else job.layouts[0])
     log, saved = [], 0
-    for aims in [*[_WHILE_TRAINING] * (kills - _KILLS_AT_THE_END), *[_AT_THE_END] * _KILLS_AT_THE_END, None]:
+    schedule = [_WHILE_TRAINING] * (kills - _KILLS_AT_THE_END) + [_AT_THE_END] * _KILLS_AT_THE_END
+    for targets in [*schedule, None]:
         if not job.has_dropout:
             layout = generator.choice(job.layouts)
-        kill = None if aims is None else _random_kill(aims, layout, generator, resumes=saved > 0)
-        ending = killing.run(job.command(folder, output, layout), layout.ranks, kill, output.with_suffix(".killed"))
-        log.append(f"=== {layout} {kill}: {ending.killed_in}, {ending.statuses}\n{ending.output}")
-        chain.faults += _faults_of(ending, saved, output)
+        kill = None if targets is None else _random_kill(targets, layout, generator, resumes=saved > 0)
+        result = killing.run(job.command(folder, output, layout), layout.ranks, kill, output.with_suffix(".killed"))
+        log.append(f"=== {layout} {kill}: {result.killed_in}, {result.statuses}\n{result.output}")
+        chain.faults += _failed_checks(result, saved, output)
         saved = _newest_step(output)
-        if ending.killed_in is None:
+        if result.killed_in is None:
             break
-        chain.kills.append((ending.killed_in, layout.name))
+        chain.kills.append((result.killed_in, layout.name))
     if not chain.faults:
         _compare(chain, job, output, reference)
     if chain.faults:
@@ -70,27 +71,27 @@ def killed_run(folder: Path, name: str, seed: int, kills: int) -> Chain:
 
 
 def _random_kill(
-    aims: dict[str, tuple[int, int, int]], layout: Layout, generator: random.Random, *, resumes: bool
+    targets: dict[str, tuple[int, int, int]], layout: Layout, generator: random.Random, *, resumes: bool
 ) -> Kill:
-    phases = [phase for phase in aims if resumes or phase not in _OF_A_RESUME]
-    (phase,) = generator.choices(phases, [aims[phase][0] for phase in phases])
-    _, writes, samples = aims[phase]
+    phases = [phase for phase in targets if resumes or phase not in _RESUME_PHASES]
+    (phase,) = generator.choices(phases, [targets[phase][0] for phase in phases])
+    _, writes, samples = targets[phase]
     at_a_write = not samples or (bool(writes) and generator.random() < 0.6)
     # Rank 0 makes most of the changes to files, and only it writes the report.
-    rank = 0 if at_a_write or aims is _AT_THE_END else generator.randrange(layout.ranks)
+    rank = 0 if at_a_write or targets is _AT_THE_END else generator.randrange(layout.ranks)
     count = generator.randint(1, writes if at_a_write else samples)
-    return Kill(phase, count, at_a_write, rank, takes_the_others=generator.random() < 0.5)
+    return Kill(phase, count, at_a_write, rank, kills_all_ranks=generator.random() < 0.5)
 
 
-def _faults_of(ending: Ending, saved: int, output: Path) -> Iterator[str]:
-    allowed = (0,) if ending.killed_in is None else (None, 0, 1)
-    if any(status not in allowed for status in ending.statuses):
-        yield f"the ranks ended with {ending.statuses}"
-    if "Traceback" in ending.output:
+def _failed_checks(result: LaunchResult, saved: int, output: Path) -> Iterator[str]:
+    allowed = (0,) if result.killed_in is None else (None, 0, 1)
+    if any(status not in allowed for status in result.statuses):
+        yield f"the ranks ended with {result.statuses}"
+    if "Traceback" in result.output:
         yield "a rank printed a traceback"
     # The report comes last, so a kill may leave a finished run without one.
-    if any("damaged" in line and "report.html" not in line for line in ending.output.splitlines()):
-        yield "a start found something damaged"
+    if any("damaged" in line and "report.html" not in line for line in result.output.splitlines()):
+        yield "a launch reported a damaged file"
     if _newest_step(output) < saved:
         yield f"the checkpoint of step {saved} was lost"
 
@@ -99,12 +100,12 @@ def _newest_step(output: Path) -> int:
     return max((int(path.name.removeprefix("checkpoint-")) for path in output.glob("checkpoint-*")), default=0)
 
 
-def _unbroken(folder: Path, name: str, layout: Layout) -> Path:
+def _reference_run(folder: Path, name: str, layout: Layout) -> Path:
     output = folder / f"unbroken-{name}-{JOBS[name].layouts.index(layout)}"
     if not (output / "report.html").exists():
-        ending = killing.run(JOBS[name].command(folder, output, layout), layout.ranks, None, folder / "unused")
-        if any(ending.statuses):
-            raise SystemExit(ending.output)
+        result = killing.run(JOBS[name].command(folder, output, layout), layout.ranks, None, folder / "unused")
+        if any(result.statuses):
+            raise SystemExit(result.output)
     return output
 
 
@@ -119,7 +120,7 @@ def _compare(chain: Chain, job: Job, output: Path, reference: Path) -> None:
     chain.weight_gap = max(float(np.abs(own_weights[name] - weights[name]).max()) for name in weights)
     chain.metric_gap = max(abs(own_metrics[key] - value) / (abs(value) or 1) for key, value in metrics.items())
     if not max(chain.weight_gap, chain.metric_gap) <= (0 if job.has_dropout else TOLERANCE):
-        chain.faults.append("it differs from the unbroken run")
+        chain.faults.append("it differs from the uninterrupted run")
 
 
 def _results(run: Path) -> tuple[dict[str, np.ndarray], dict[tuple[int, str], float]]:

@@ -1,4 +1,4 @@
-"""The jobs that are killed: tiny models, model-written rows, and the layouts that each can take."""
+"""The jobs that are killed: tiny models, model-written rows, and the layouts that each supports."""
 
 import json
 import random
@@ -45,7 +45,7 @@ _LABELLED = (
 
 @dataclass(frozen=True)
 class Job:
-    """With dropout, a run keeps the layout that it began on, and must end with the same bits."""
+    """With dropout, a run keeps the layout that it began on, and must match the reference bit for bit."""
 
     flags: str
     layouts: tuple[Layout, ...]

@@ -1,4 +1,4 @@
-"""One start of a job, in which a rank kills itself with SIGKILL at a chosen moment."""
+"""One launch of a job, in which a rank kills itself with SIGKILL at a chosen moment."""
 
 import os
 import signal
@@ -24,7 +24,7 @@ PHASES = {
     "Saver.final_model": "saving the final model",
     "leave_report": "writing the report",
 }
-"""By the function that is running."""
+"""The phase that each function stands for, by its qualified name."""
 
 _ELSEWHERE = "elsewhere"
 _FILE_CHANGES = ("os.rename", "os.remove", "os.rmdir", "os.mkdir", "os.truncate", "os.link")
@@ -34,17 +34,17 @@ _TIMEOUT_SECONDS = 600
 
 @dataclass(frozen=True)
 class Kill:
-    """`rank` dies in `phase`: just before its `count`th change to a file there, or else when sampled there so often."""
+    """`rank` dies in `phase`: just before its `count`th file change if `at_a_write`, or at its `count`th sample."""
 
     phase: str
     count: int
     at_a_write: bool
     rank: int
-    takes_the_others: bool
+    kills_all_ranks: bool
 
 
 @dataclass(frozen=True)
-class Ending:
+class LaunchResult:
     """`killed_in` is None if the moment never came. A rank that was killed has the status None."""
 
     killed_in: str | None
@@ -52,19 +52,19 @@ class Ending:
     output: str
 
 
-def run(command: list[str], size: int, kill: Kill | None, marker: Path) -> Ending:
+def run(command: list[str], size: int, kill: Kill | None, marker: Path) -> LaunchResult:
     marker.unlink(missing_ok=True)
     with Ranks(size, _rank, command, kill, marker) as ranks:
         if kill is not None:
             ranks.processes[kill.rank].join(_TIMEOUT_SECONDS)
-            if kill.takes_the_others and marker.exists():
+            if kill.kills_all_ranks and marker.exists():
                 ranks.kill()
         try:
             statuses = ranks.outcomes(_TIMEOUT_SECONDS)
         except AssertionError:
             statuses = ["hung"] * size
         output = "".join(map(ranks.output, range(size)))
-    return Ending(marker.read_text() if marker.exists() else None, statuses, output)
+    return LaunchResult(marker.read_text() if marker.exists() else None, statuses, output)
 
 
 def _rank(command: list[str], kill: Kill | None, marker: Path) -> int:
@@ -93,7 +93,7 @@ class _Countdown:
             self._tick()
 
     def _tick(self) -> None:
-        """Once the phase is reached, every tick counts, so that a short phase is followed by what comes after it."""
+        """Once the phase is reached, every tick counts, so a kill may land just after a short phase."""
         phase = _phase_of(sys._current_frames()[threading.main_thread().ident or 0])
         if phase == self._phase:
             self._phase = ""
