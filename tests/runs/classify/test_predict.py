@@ -18,8 +18,8 @@ from tests.support.ranks import run_command
 from tests.support.tickets import LEARNS, tickets, write_csv
 
 
-def run(*words):
-    command.main([*map(str, words), "--bf16", "false"])
+def run(module, *words):
+    module.main([*map(str, words), "--bf16", "false"])
 
 
 def read_csv(path):
@@ -54,7 +54,7 @@ def test_text_never_becomes_a_spreadsheet_formula(trained, tmp_path):
     data = tmp_path / "new.jsonl"
     data.write_text("".join(json.dumps({"text": text, "=name": 1}) + "\n" for text in texts))
     for name in ("out.csv", "out.jsonl"):
-        run(trained / "run", data, "--output_file", tmp_path / name)
+        run(command, trained / "run", data, "--output_file", tmp_path / name)
     header, *rows = read_csv(tmp_path / "out.csv")
     assert header[1] == "'=name"
     assert [row[0] for row in rows] == [f"'{text}" for text in texts[:6]] + texts[6:]
@@ -75,9 +75,9 @@ def test_a_row_with_no_text_keeps_its_place_when_bad_rows_are_skipped(trained, t
     )
     flags = (trained / "run", data, "--output_file", tmp_path / "out.jsonl")
     with pytest.raises(UsageError, match=r'line 3: "text" is empty'):
-        run(*flags)
+        run(command, *flags)
     assert list(tmp_path.iterdir()) == [data]
-    run(*flags, "--skip_bad_rows")
+    run(command, *flags, "--skip_bad_rows")
     rows = read_jsonl(tmp_path / "out.jsonl")
     assert [(row["predicted_label"], row["predicted_label_2"] is None) for row in rows] == [
         ("x", False),
@@ -92,7 +92,7 @@ def test_a_multi_label_adapter_gives_what_plain_peft_does(base, tmp_path):
     data.write_text("".join(json.dumps(row) + "\n" for row in rows))
     flags = ("--use_peft", "--class_weights", "balanced", "--output_dir", tmp_path / "run")
     run(classify, "--model_name_or_path", base, "--train_file", data, *flags, *LEARNS)
-    run(tmp_path / "run", data, "--output_file", tmp_path / "out.jsonl", "--all_scores", "--threshold", 0.4)
+    run(command, tmp_path / "run", data, "--output_file", tmp_path / "out.jsonl", "--all_scores", "--threshold", 0.4)
     model = AutoModelForSequenceClassification.from_pretrained(base, num_labels=2)
     inputs = AutoTokenizer.from_pretrained(base)([row["text"] for row in rows], padding=True, return_tensors="pt")
     expected = PeftModel.from_pretrained(model, tmp_path / "run")(**inputs).logits.sigmoid().tolist()
@@ -105,7 +105,7 @@ def test_a_regressor_trained_elsewhere_gives_values_for_pairs(base, tmp_path):
     classifiers.classifier("roberta", 1, max_position_embeddings=300).save_pretrained(tmp_path / "model")
     AutoTokenizer.from_pretrained(base).save_pretrained(tmp_path / "model")
     data = write_csv(tmp_path / "pairs.csv", [["premise", "hypothesis"], ["a", "bcd"], ["efg", "h i"]])
-    run(tmp_path / "model", "--input_file", data, "--output_file", tmp_path / "out.jsonl")
+    run(command, tmp_path / "model", "--input_file", data, "--output_file", tmp_path / "out.jsonl")
     expected = plain_logits(tmp_path / "model", ["a", "efg"], ["bcd", "h i"])[:, 0].tolist()
     assert [row["predicted_value"] for row in read_jsonl(tmp_path / "out.jsonl")] == pytest.approx(expected, abs=1e-5)
 
@@ -122,7 +122,7 @@ def test_images_get_the_predictions_of_plain_timm(tmp_path):
     images = [Image.new("RGB", (40, 30), colour) for colour in ("red", "green", "blue")]
     for number, image in enumerate(images):
         image.save(tmp_path / f"pictures/{number}.png")
-    run(tmp_path / "model", tmp_path / "pictures", "--output_file", tmp_path / "out.jsonl")
+    run(command, tmp_path / "model", tmp_path / "pictures", "--output_file", tmp_path / "out.jsonl")
     transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
     best = model(torch.stack([transform(image) for image in images])).softmax(dim=1).max(dim=1)
     rows = read_jsonl(tmp_path / "out.jsonl")
@@ -146,10 +146,10 @@ def test_images_get_the_predictions_of_plain_timm(tmp_path):
 def test_wrong_flags_are_refused(words, message, base, trained):
     names = {"RUN": trained / "run", "BASE": base, "DATA": trained / "test.csv"}
     with pytest.raises(UsageError, match=message):
-        run(*(names.get(word, word) for word in words.split()))
+        run(command, *(names.get(word, word) for word in words.split()))
 
 
 def test_a_table_among_plain_texts_is_not_read_as_lines(trained, tmp_path):
     (tmp_path / "lines.txt").write_text("my parcel is late\n")
     with pytest.raises(UsageError, match=r"lines\.txt has one text per line, but .*test\.csv is a table"):
-        run(trained / "run", tmp_path / "lines.txt", trained / "test.csv")
+        run(command, trained / "run", tmp_path / "lines.txt", trained / "test.csv")
