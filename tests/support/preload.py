@@ -13,10 +13,12 @@ _ROOT = Path(__file__).parents[2]
 _LIBRARIES = (
     "bitsandbytes",
     "deepspeed",
+    "deepspeed.comm.mori",
     "deepspeed.module_inject.auto_ep_layer",
     "deepspeed.module_inject.auto_ep_presets.registry",
     "deepspeed.moe.ep_experts",
     "deepspeed.ops.triton_ops.group_gemm_triton",
+    "deepspeed.runtime.quantization.quantizer",
     "deepspeed.runtime.superoffload.superoffload_stage3",
     "deepspeed.runtime.zero.muon.muon_optimizer",
     "peft",
@@ -42,7 +44,9 @@ def _own_modules():
 for name in (*_LIBRARIES, *(f"transformers.models.{each}.modeling_{each}" for each in _FAMILIES), *_own_modules()):
     importlib.import_module(name)
 
-# Otherwise each rank would spend most of its short life on these: building this table, and collecting garbage among
-# the libraries' objects, which also copies every page that it shares with this process.
+# Otherwise each rank would spend most of its short life on these: building this table, compiling the report's
+# template, and collecting garbage among the libraries' objects, which also copies every page that it shares with
+# this process.
 importlib.import_module("transformers.conversion_mapping").get_checkpoint_conversion_mapping("llama")
+importlib.import_module("engines.reporting.report.page").template()
 gc.freeze()

@@ -62,6 +62,19 @@ def test_ctrl_c_under_deepspeed_saves_and_prints_the_command_that_resumes(flags,
     assert_same_curve(history(tmp_path), expected)
 
 
+def handed_to_torchrun(words):
+    """The number of ranks and the variables with which `accelerate launch` would call torchrun."""
+    from accelerate.commands.launch import launch_command, launch_command_parser
+    from torch.distributed import run
+
+    for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"):
+        del os.environ[name]
+    before, calls = set(os.environ.items()), []
+    run.run = lambda options: calls.append((int(options.nproc_per_node), dict(set(os.environ.items()) - before)))
+    launch_command(launch_command_parser().parse_args(words))
+    return calls
+
+
 @pytest.mark.parametrize(
     ("name", "wanted"),
     [
@@ -71,9 +84,11 @@ def test_ctrl_c_under_deepspeed_saves_and_prints_the_command_that_resumes(flags,
     ],
 )
 def test_accelerate_runs_other_projects_configs_as_they_are(name, wanted, shared_data, flags, expected, tmp_path):
-    config = ["--config_file", shared_data / "launch_configs" / name, "--num_processes", 2]
-    accelerate = ["accelerate", "launch", *config, "--main_process_port", free_port(), "finetune/clm.py"]
-    assert launch(*accelerate, *flags, "--bf16", "true", "--output_dir", tmp_path)[0] == 0
+    """Forked ranks stand in for torchrun's. The next test starts all of accelerate's processes."""
+    words = ["--config_file", shared_data / "launch_configs" / name, "--num_processes", 2]
+    words += ["--main_process_port", free_port(), ROOT / "finetune/clm.py"]
+    (((ranks, variables),),) = on_ranks(1, handed_to_torchrun, list(map(str, words)))
+    assert run_command(ranks, "clm", *flags, "--bf16", "true", "--output_dir", tmp_path, env=variables)[0] == [0, 0]
     assert layout(tmp_path) == wanted
     assert_same_curve(history(tmp_path), expected, tolerance=0.02)
 

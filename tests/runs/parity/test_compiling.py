@@ -78,10 +78,16 @@ def assert_like_plain_pytorch(history, weights=None, lora=False):
     return model
 
 
+def trained_with_inductor(folder):
+    # Probing the CPU's vector instructions, and compiling for them, would take most of the time.
+    inductor_config.cpp.vec_isa_ok = False
+    return trained(folder, [{}], None)
+
+
 def test_inductor_compiles_one_graph_for_all_layers_and_packs(tmp_path):
     """The micro-batches differ in their tokens and documents, and the first is a single document."""
     env = {"TORCHINDUCTOR_COMPILE_THREADS": "1", "TORCHINDUCTOR_CACHE_DIR": tmp_path / "cache"}
-    (((history, weights, graphs, said),),) = on_ranks(1, trained, tmp_path, [{}], None, env=env, timeout=600)
+    (((history, weights, graphs, said),),) = on_ranks(1, trained_with_inductor, tmp_path, env=env, timeout=600)
     assert (graphs, OFF in said) == (1, False)
     assert_like_plain_pytorch(history, weights)
 
