@@ -68,7 +68,7 @@ def plot(results: list[tuple[Workload, Curves]], path: str) -> None:
             means = [statistics.mean(values) for values in zip(*runs, strict=True)]
             axes.plot(epochs, means, dashes.get(bits, "-"), color=colours[method], marker=".", label=mode)
         axes.set(title=workload.title, xlabel="epoch", ylabel=f"validation {workload.metric}", xticks=epochs)
-        axes.mesh(alpha=0.3)
+        axes.grid(alpha=0.3)
     figure.axes[0].legend(title="bits forward/back")
     figure.savefig(path, dpi=110)
 

@@ -17,7 +17,7 @@ ASSUMPTIONS = (
 )
 CATEGORIES = ("Matmuls", "Attention", "Layers", "Loss", "Gradients, update", "Communication")
 
-_PARAMETER_SOURCES = ("deepspeed/", "engines/backends/", "engines/optimization/", "AccumulateGrad", "EmbeddingBackward")
+_PARAMETER_SOURCES = ("deepspeed/", "engines/backends/", "engines/optim/", "AccumulateGrad", "EmbeddingBackward")
 _MOST_PADDING = 128
 
 
