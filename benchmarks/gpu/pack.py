@@ -18,7 +18,7 @@ _BERT = "google/bert_uncased_L-2_H-128_A-2"
 _DOLLY, _MRPC = "dolly/train_3.json", ("glue/MRPC/train.tsv", "glue/MRPC/dev.tsv")
 _WHEELS = (
     *("accelerate", "bitsandbytes", "liger-kernel", "peft", "timm", "trl"),
-    *("datasets", "dill", "multiprocess", "xxhash", "openpyxl", "et-xmlfile"),
+    *("datasets", "dill", "multiprocess", "xxhash", "openpyxl", "et-xmlfile", "chardet"),
     *("einops", "hjson", "msgpack", "py-cpuinfo"),
     *("pydantic", "pydantic-core", "annotated-types", "typing-extensions", "typing-inspection"),
     *("pytest", "pytest-timeout", "iniconfig", "pluggy"),
