@@ -15,20 +15,20 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 from benchmarks.harness import with_spread
-from benchmarks.throughput import contests, report
-from benchmarks.throughput.contests import Entry
+from benchmarks.throughput import report, suite
 from benchmarks.throughput.measuring import Contest, Measurement
+from benchmarks.throughput.suite import Entry
 
 
 def entries_of(name: str, options: argparse.Namespace) -> list[Entry]:
     """With `--tune`, the peers are tried on a short run, and only the best of them stays, at its best size."""
     bf16 = options.precision == "bf16"
-    entries = contests.entries(name, options.data, options.steps, bf16=bf16)
+    entries = suite.entries(name, options.data, options.steps, bf16=bf16)
     if options.peer:
         entries = [entries[0], *(entry for entry in entries[1:] if options.peer in entry.name)]
     if not options.tune or not any(entry.sizes for entry in entries):
         return entries
-    short = Contest(contests.entries(name, options.data, steps=1, bf16=bf16))
+    short = Contest(suite.entries(name, options.data, steps=1, bf16=bf16))
     runs = sorted((short.tuned(entry) for entry in short.entries if entry.sizes), key=lambda run: run.cost)
     report.table(f"{name}, the peers at their best sizes", [runs])
     return [entries[0], *(replace(entry, size=runs[0].size) for entry in entries if entry.name == runs[0].name)]
@@ -41,7 +41,7 @@ def rounds_of(name: str, options: argparse.Namespace) -> list[list[Measurement]]
     if len(rounds) >= options.rounds:
         return rounds
     if rounds:
-        entries = contests.entries(name, options.data, options.steps, bf16=options.precision == "bf16")
+        entries = suite.entries(name, options.data, options.steps, bf16=options.precision == "bf16")
         sizes = {run.name: run.size for run in rounds[0]}
         contest = Contest([replace(entry, size=sizes[entry.name]) for entry in entries if entry.name in sizes])
     else:
@@ -64,7 +64,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--data", required=True, type=Path)
     parser.add_argument("--precision", choices=("bf16", "fp32"), default="bf16")
-    parser.add_argument("--contests", nargs="+", choices=contests.NAMES, default=contests.NAMES)
+    parser.add_argument("--contests", nargs="+", choices=suite.NAMES, default=suite.NAMES)
     parser.add_argument("--steps", type=int, default=4, help="Of 16 rows of Dolly; the other contests scale with it.")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument(

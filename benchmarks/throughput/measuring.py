@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.harness import on_fresh_ranks
-from benchmarks.throughput.contests import Entry
 from benchmarks.throughput.limit import matrix_flops, product_rate
+from benchmarks.throughput.suite import Entry
 from benchmarks.throughput.work import Work, tokenised
 
 

@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from benchmarks.throughput import ours, peers
+from benchmarks.throughput import baselines, ours
 from benchmarks.throughput.work import Run, Work
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -68,12 +68,12 @@ def _with_peers(work: Work) -> Iterator[Entry]:
     yield _ours(work)
     yield _trainer(work, "padding-free", 2 if work.lora_r else 4)
     yield _trainer(work, "grouped", 4 if work.bf16 and not work.lora_r else 2)
-    yield Entry("TRL, packed", peers.packed, work, 1024, _TOKENS)
+    yield Entry("TRL, packed", baselines.packed, work, 1024, _TOKENS)
 
 
 def _ours(work: Work, name: str = "ds-finetune", **flags: Any) -> Entry:
     return Entry(name, partial(ours.job, flags=flags), work)
 
 
-def _trainer(work: Work, batching: peers.Batching, size: int) -> Entry:
-    return Entry(f"Trainer, {batching}", partial(peers.trainer, batching=batching), work, size, _EXAMPLES)
+def _trainer(work: Work, batching: baselines.Batching, size: int) -> Entry:
+    return Entry(f"Trainer, {batching}", partial(baselines.trainer, batching=batching), work, size, _EXAMPLES)
