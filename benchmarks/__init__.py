@@ -1,1 +1,1 @@
-"""Measurements of this product beside its peers."""
+"""Benchmarks of ds-finetune. docs/performance.md has their results."""

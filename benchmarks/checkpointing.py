@@ -2,8 +2,8 @@
 
     python -m benchmarks.checkpointing
 
-Llama models with random weights train under ZeRO-3 in fp32 with AdamW. Beside ours stands DeepSpeed's own
-`save_checkpoint`, which neither forces its files to the disk nor checksums them, and that followed by an fsync.
+Llama models with random weights train under ZeRO-3 in fp32 with AdamW. The baselines are DeepSpeed's own
+`save_checkpoint`, which neither syncs nor checksums its files, and the same call followed by an fsync.
 """
 
 import argparse
@@ -29,7 +29,7 @@ _ROWS = [{"input_ids": list(range(8))}] * 2
 
 
 @dataclass
-class Meter:
+class BlockMeter:
     """The duration of each measured block, and the most that resident memory grew within one."""
 
     seconds: list[float] = field(default_factory=list)
@@ -59,7 +59,7 @@ class Meter:
             self.seconds.append(time.perf_counter() - started)
             ended.set()
             watcher.join()
-        # What is still held at the end, such as moments that were read, is state and not overhead.
+        # What is still held at the end, such as optimizer state that was loaded, is state and not overhead.
         self.extra_bytes = max(self.extra_bytes, max(samples) - max(samples[0], in_use()))
 
 
@@ -74,7 +74,7 @@ def write_model(folder: Path, layers: int) -> int:
     return model.num_parameters()
 
 
-def with_engines(folder: Path, shard_megabytes: float) -> tuple[Meter, Meter]:
+def with_engines(folder: Path, shard_megabytes: float) -> tuple[BlockMeter, BlockMeter]:
     """Saving, then resuming. The engine's own classes are timed in place, in a run made by the public function."""
     from unittest.mock import patch
 
@@ -82,10 +82,10 @@ def with_engines(folder: Path, shard_megabytes: float) -> tuple[Meter, Meter]:
     from engines.checkpoint.resuming import Checkpoint
     from engines.checkpoint.saving import Saver
 
-    def metered(owner: type, name: str, meter: Meter) -> Any:
+    def metered(owner: type, name: str, meter: BlockMeter) -> Any:
         return patch.object(owner, name, meter.measuring()(getattr(owner, name)))
 
-    saving, resuming = Meter(), Meter()
+    saving, resuming = BlockMeter(), BlockMeter()
     common: dict[str, Any] = {"deepspeed": _ZERO, "bf16": False, "global_batch_size": 2, "max_steps": _SAVES}
     common |= {"save_steps": 1, "max_shard_megabytes": shard_megabytes}
     with metered(Saver, "checkpoint", saving), metered(Checkpoint, "restore", resuming):
@@ -95,8 +95,8 @@ def with_engines(folder: Path, shard_megabytes: float) -> tuple[Meter, Meter]:
     return saving, resuming
 
 
-def with_deepspeed(folder: Path) -> tuple[Meter, Meter]:
-    """Its save as it is, and with its files then forced to the disk."""
+def with_deepspeed(folder: Path) -> tuple[BlockMeter, BlockMeter]:
+    """DeepSpeed's save, without and with an fsync of its files."""
     import deepspeed
     import torch
     import transformers
@@ -106,7 +106,7 @@ def with_deepspeed(folder: Path) -> tuple[Meter, Meter]:
     config = _ZERO | {"train_micro_batch_size_per_gpu": 1}
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
     engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
-    plain, durable = Meter(), Meter()
+    plain, durable = BlockMeter(), BlockMeter()
     for step in range(_SAVES):
         ids = torch.tensor([_ROWS[0]["input_ids"]], device=engine.device)
         engine.backward(engine(input_ids=ids, labels=ids).loss)
@@ -148,7 +148,7 @@ def main() -> None:
     parser.add_argument("--folder", help="Where to write. Default: the temporary folder.")
     options = parser.parse_args()
     memory = ("Extra memory to save", "to resume", "DeepSpeed's, to save")
-    stall = ("Stall, s", "DeepSpeed's", "DeepSpeed's with fsync", "Ours over the last")
+    stall = ("Stall, s", "DeepSpeed's", "DeepSpeed's with fsync", "Ours over DeepSpeed's with fsync")
     print_table(("Parameters", "Checkpoint", *memory, *stall), (measure(count, options) for count in options.layers))
 
 

@@ -2,7 +2,7 @@
 
     python -m benchmarks.long_chats --messages 100 1000 10000
 
-The chat is an agent's: a question, a call, its result and an answer, over and over.
+The chat is an agent's: a question, a tool call, its result and a reply, over and over.
 """
 
 import argparse

@@ -1,4 +1,4 @@
-"""Peak memory and time of `finetune export --merge`, beside peft's merge: `python -m benchmarks.merging`."""
+"""Peak memory and time of `finetune export --merge`, against peft's merge: `python -m benchmarks.merging`."""
 
 import argparse
 import tempfile
@@ -16,7 +16,7 @@ from finetune.commands.export import command
 
 
 def make(folder: Path, layers: int) -> int:
-    """A Llama of TinyLlama's widths in bf16, and an adapter on all its linear layers. Gives the model's bytes."""
+    """Save a Llama of TinyLlama's sizes in bf16 and an adapter on all its linear layers. Returns the model's bytes."""
     sizes = {"hidden_size": 2048, "intermediate_size": 5632, "num_attention_heads": 32, "num_key_value_heads": 4}
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(LlamaConfig(num_hidden_layers=layers, **sizes), dtype=torch.bfloat16)
@@ -31,11 +31,11 @@ def make(folder: Path, layers: int) -> int:
     return size
 
 
-def ours(folder: Path, out: str) -> None:
+def with_export(folder: Path, out: str) -> None:
     command.main([str(folder / "adapter"), "--merge", "--output_dir", out])
 
 
-def pefts(folder: Path, out: str) -> None:
+def with_peft(folder: Path, out: str) -> None:
     base = AutoModelForCausalLM.from_pretrained(folder / "base")
     PeftModel.from_pretrained(base, folder / "adapter").merge_and_unload().save_pretrained(out)
 
@@ -54,7 +54,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         (size,) = on_fresh_ranks(1, make, Path(name), parser.parse_args().layers)
         rows = []
-        for title, merge in (("finetune export --merge", ours), ("peft's merge_and_unload", pefts)):
+        for title, merge in (("finetune export --merge", with_export), ("peft's merge_and_unload", with_peft)):
             ((before, peak, seconds),) = on_fresh_ranks(1, measure, merge, Path(name))
             rows.append([title, *(f"{n / 1e9:.2f}" for n in (size, peak, peak - before)), f"{seconds:.0f}"])
     print_table(["merge", "model, GB", "peak memory, GB", "above the imports, GB", "seconds"], rows)

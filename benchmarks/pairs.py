@@ -18,7 +18,7 @@ from tests.support.hosts import ADDRESSES, DEVICE, Hosts, free_port
 
 Flags = Mapping[str, Any]
 Side = tuple[Sequence[str], Mapping[str, Any]]
-"""The words after `finetune`, and variables for its environment."""
+"""One process: its arguments after `finetune`, and its environment variables."""
 
 _POLL_SECONDS = 0.002
 _TIMEOUT_SECONDS = 3600
@@ -26,13 +26,13 @@ _TIMEOUT_SECONDS = 3600
 
 @dataclass(frozen=True)
 class Steps:
-    """A list has a figure for each step. `wire_bytes` are the interface's own count, both ways, headers included."""
+    """A list has a value for each step. `wire_bytes` are the interface's own count, both ways, headers included."""
 
     seconds: list[float]
     wire_bytes: list[int]
     records: list[dict[str, Any]]
     peak_bytes: int
-    """Of the first side."""
+    """Of the first process."""
 
     @property
     def mean_bytes(self) -> float:
@@ -44,9 +44,9 @@ def as_words(job: str, flags: Flags) -> list[str]:
 
 
 def as_ranks(job: str, flags: Flags, hosts: Hosts | None) -> list[Side]:
-    meeting = {"MASTER_ADDR": ADDRESSES[0] if hosts else "127.0.0.1", "MASTER_PORT": free_port(), "WORLD_SIZE": 2}
-    meeting["GLOO_SOCKET_IFNAME"] = DEVICE if hosts else "lo"
-    return [(as_words(job, flags), meeting | {"RANK": rank, "LOCAL_RANK": rank}) for rank in range(2)]
+    rendezvous = {"MASTER_ADDR": ADDRESSES[0] if hosts else "127.0.0.1", "MASTER_PORT": free_port(), "WORLD_SIZE": 2}
+    rendezvous["GLOO_SOCKET_IFNAME"] = DEVICE if hosts else "lo"
+    return [(as_words(job, flags), rendezvous | {"RANK": rank, "LOCAL_RANK": rank}) for rank in range(2)]
 
 
 def as_edge_and_cloud(flags: Flags, hosts: Hosts | None) -> list[Side]:
@@ -56,15 +56,16 @@ def as_edge_and_cloud(flags: Flags, hosts: Hosts | None) -> list[Side]:
 
 
 def finished(sides: Sequence[Side], folder: Path) -> list[dict[str, Any]]:
-    """The lines of metrics.jsonl, once a run into this folder has ended. One that had is not made again."""
-    with _running(() if (folder / "all_results.json").exists() else sides, None) as processes:
-        for process in processes:
-            assert process.wait(_TIMEOUT_SECONDS) == 0, "the run failed"
+    """The lines of metrics.jsonl, once the run has ended. A run that ended earlier is not repeated."""
+    if not (folder / "all_results.json").exists():
+        with _running(sides, None) as processes:
+            for process in processes:
+                assert process.wait(_TIMEOUT_SECONDS) == 0, "the run failed"
     return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
 
 
 def watched(sides: Sequence[Side], folder: Path, hosts: Hosts, first: int, last: int) -> Steps:
-    """Steps `first` to `last` of a run across the hosts, which is ended there. A step ends when its line appears."""
+    """Measure steps `first` to `last` of a run across the hosts, then kill it. A step ends when its line appears."""
     path, give_up = folder / "metrics.jsonl", time.monotonic() + _TIMEOUT_SECONDS
     marks: list[tuple[float, int]] = []
     with _running(sides, hosts) as processes:

@@ -28,7 +28,7 @@ _QLORA = {"use_peft": True, "load_in_4bit": True}
 
 
 def cases(large: Path) -> Iterator[tuple[str, int, dict[str, Any]]]:
-    """A name, the ranks and the flags. Each rank has two passes a step."""
+    """A name, the ranks and the flags. Each rank has two micro-batches per step."""
     yield "pythia-14m", 2, {"model_name_or_path": _SMALL, "max_length": 2048}
     yield "pythia-14m", 2, {"model_name_or_path": _SMALL, "max_length": 128, "deepspeed": "zero3", "bf16": True}
     medium = {"model_name_or_path": _MEDIUM, "max_length": 384}
@@ -41,18 +41,22 @@ def cases(large: Path) -> Iterator[tuple[str, int, dict[str, Any]]]:
 
 
 def planned(ranks: int, flags: Mapping[str, Any]) -> dict[str, Any]:
-    """The plan's row for the very layout that the flags name."""
+    """The plan's row for exactly the layout that the flags name."""
     from finetune import cli
 
     with redirect_stdout(io.StringIO()) as printed:
         cli.main([*as_words("plan", {"device_type": "cpu", **flags, "devices": ranks}), "--json"])
-    method = "QLoRA" if flags.get("load_in_4bit") else "LoRA" if flags.get("use_peft") else "Full"
+    method = "Full"
+    if flags.get("load_in_4bit"):
+        method = "QLoRA"
+    elif flags.get("use_peft"):
+        method = "LoRA"
     rows = json.loads(printed.getvalue())["layouts"]
     return next(row for row in rows if row["method"].startswith(method) and row["deepspeed"] == flags.get("deepspeed"))
 
 
 def measured(flags: Mapping[str, Any]) -> dict[str, int]:
-    """On each rank. The state is all the tensors that exist between the last step's two passes."""
+    """On each rank. The state is all the tensors that exist between the last step's two micro-batches."""
     # The command sets this, but only in time if torch has not been imported.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     from engines.backends.base import Step
@@ -60,16 +64,16 @@ def measured(flags: Mapping[str, Any]) -> dict[str, int]:
 
     states, seed_dropout = [], Step.seed_dropout
 
-    def before_a_pass(step: Step, *arguments: Any) -> None:
+    def before_a_micro_batch(step: Step, *arguments: Any) -> None:
         if step.number == 1 and arguments[1] == 1:
             states.append(_tensor_bytes())
         seed_dropout(step, *arguments)
 
-    with mock.patch.object(Step, "seed_dropout", before_a_pass):
+    with mock.patch.object(Step, "seed_dropout", before_a_micro_batch):
         assert cli.main(as_words("clm", {**flags, "max_steps": 2, "sample_answers": 0})) == 0
-    figures = json.loads(Path(flags["output_dir"], "all_results.json").read_text())
+    results = json.loads(Path(flags["output_dir"], "all_results.json").read_text())
     checkpoint = sum(path.stat().st_size for path in Path(flags["output_dir"], "checkpoint-2").rglob("*.safetensors"))
-    return {"state": states[0], "peak": figures["peak_memory_bytes"], "checkpoint": checkpoint}
+    return {"state": states[0], "peak": results["peak_memory_bytes"], "checkpoint": checkpoint}
 
 
 def _tensor_bytes() -> int:
@@ -79,7 +83,7 @@ def _tensor_bytes() -> int:
     time.sleep(0.5)
     gc.collect()
     tensors = [each for each in gc.get_objects() if issubclass(type(each), torch.Tensor) and not each.is_meta]
-    # ZeRO-1 holds on to its bucket between passes, and the plan has that under "other".
+    # ZeRO-1 holds on to its bucket between micro-batches, and the plan has that under "other".
     tensors = [tensor for tensor in tensors if tensor.shape != (_BUCKET,)]
     tensors += [tensor.grad for tensor in tensors if tensor.is_leaf and tensor.grad is not None]
     return sum(
@@ -106,7 +110,8 @@ def _rows(text_file: Path, large: Path) -> Iterator[list[str]]:
         plan = planned(ranks, flags)
         shown = [own.get("deepspeed", "no ZeRO"), *(f"`--{flag}`" for flag, value in own.items() if value is True)]
         cells = (f"{plan[k] / 1e9:.3f}, {real[k] / 1e9:.3f} ({plan[k] / real[k] - 1:+.0%})" for k in ("state", "peak"))
-        yield [name, ", ".join([f"{ranks} rank{'s' * (ranks > 1)}", *shown]), str(own["max_length"]), *cells]
+        rank_count = "1 rank" if ranks == 1 else f"{ranks} ranks"
+        yield [name, ", ".join([rank_count, *shown]), str(own["max_length"]), *cells]
 
 
 def main() -> None:
@@ -115,7 +120,7 @@ def main() -> None:
     text_file = parser.parse_args().text_file
     with tempfile.TemporaryDirectory() as large:
         on_fresh_ranks(1, _save_large, Path(large))
-        columns = ("Model", "Layout", "Tokens a pass", "State in GB: plan, run", "Peak in GB: plan, run")
+        columns = ("Model", "Layout", "Tokens per micro-batch", "State in GB: plan, run", "Peak in GB: plan, run")
         print_table(columns, _rows(text_file, Path(large)))
 
 

@@ -48,18 +48,18 @@ def measure(options: argparse.Namespace, mode: Flags, hosts: Hosts) -> Steps:
 def rows(options: argparse.Namespace, hosts: Hosts) -> Iterator[list[str]]:
     for megabits in options.megabits:
         hosts.limit(megabits)
-        whole = None
+        baseline = None
         for name in options.modes:
             steps = measure(options, MODES[name], hosts)
-            whole = whole or steps
+            baseline = baseline or steps
             yield [
                 f"{megabits:g} Mbit/s",
                 name,
                 f"{statistics.mean(record['link_bytes'] for record in steps.records):,.0f}",
                 f"{steps.mean_bytes:,.0f}",
-                f"{whole.mean_bytes / steps.mean_bytes:.2f}",
+                f"{baseline.mean_bytes / steps.mean_bytes:.2f}",
                 with_spread(steps.seconds, ".3f"),
-                f"{statistics.median(whole.seconds) / statistics.median(steps.seconds):.2f}",
+                f"{statistics.median(baseline.seconds) / statistics.median(steps.seconds):.2f}",
             ]
 
 
@@ -68,10 +68,10 @@ def main() -> None:
     parser.add_argument("--data_dir", required=True)
     parser.add_argument("--task_name", default="mrpc")
     parser.add_argument("--model", default="google/bert_uncased_L-2_H-128_A-2")
-    parser.add_argument("--batch", type=int, default=128, help="Examples a step.")
-    parser.add_argument("--steps", type=int, default=6, help="Steps an epoch.")
+    parser.add_argument("--batch", type=int, default=128, help="Examples per step.")
+    parser.add_argument("--steps", type=int, default=6, help="Steps per epoch.")
     parser.add_argument("--megabits", type=float, nargs="+", default=[10, 100])
-    parser.add_argument("--modes", nargs="+", choices=MODES, default=list(MODES), help="The first is the yardstick.")
+    parser.add_argument("--modes", nargs="+", choices=MODES, default=list(MODES), help="The first is the baseline.")
     options = parser.parse_args()
     options.model = cached(options.model)
     columns = ("Link", "Compression", "`link_bytes`", "Bytes on the wire", "Times fewer", "Seconds", "Times faster")

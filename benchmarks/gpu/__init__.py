@@ -1,1 +1,1 @@
-"""A kit that tests and times this product on a GPU machine with no network. docs/gpu.md describes it."""
+"""A kit that tests and times ds-finetune on a GPU machine with no network. docs/gpu.md describes it."""

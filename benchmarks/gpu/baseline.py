@@ -21,7 +21,7 @@ _ATTENTION = "torch_varlen"
 
 
 def train(work: Workload, flags: Mapping[str, Any], rows: Rows, micro_batch_size: int, meter: Meter) -> None:
-    """The run that this product's `flags` describe, until the meter has had enough."""
+    """Train as ds-finetune's `flags` describe, until the meter ends the run."""
 
     class Listener(transformers.TrainerCallback):
         def on_log(self, *_: Any, logs: Mapping[str, Any], **__: Any) -> None:
@@ -62,7 +62,7 @@ def train(work: Workload, flags: Mapping[str, Any], rows: Rows, micro_batch_size
 
 
 def _model(work: Workload, flags: Mapping[str, Any]) -> Any:
-    """As in this product, what trains has fp32 master weights, and what is frozen is in bf16 or 4 bits."""
+    """As in ds-finetune, what trains has fp32 master weights, and what is frozen is in bf16 or 4 bits."""
     transformers.AttentionInterface.register(_ATTENTION, _attend)
     options: dict[str, Any] = {"dtype": torch.bfloat16 if flags.get("use_peft") else torch.float32}
     if flags.get("load_in_4bit"):

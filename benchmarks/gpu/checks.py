@@ -9,14 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.gpu.folder import ROOT
-from benchmarks.gpu.runner import Case, CaseFailed, CaseSkipped, Note
+from benchmarks.gpu.runner import CaseFailed, CaseSkipped, KitCase, Note
 
 _FILE = "tests/runs/gpu/test_gpu.py"
-_OF_RANKS = "test_two_ranks_on_one_gpu"
+_RANKS_TEST = "test_two_ranks_on_one_gpu"
 
 
 class _Listener:
-    """A plugin of pytest's."""
+    """A pytest plugin that records the tests, their failures and their skips."""
 
     def __init__(self) -> None:
         self.tests: list[str] = []
@@ -37,14 +37,14 @@ class _Listener:
 
 
 def collect(note: Note) -> None:
-    """A case too, since importing the tests changes the process."""
+    """List the tests. This is a case too, because importing the tests changes the process."""
     note(tests=_pytest(_FILE, "--collect-only").tests)
 
 
-def cases(tests: list[str]) -> list[Case]:
+def cases(tests: list[str]) -> list[KitCase]:
     return [
-        Case(
-            f"{'ranks' if test.startswith(_OF_RANKS) else 'check'}/{test.removeprefix('test_')}",
+        KitCase(
+            f"{'ranks' if test.startswith(_RANKS_TEST) else 'check'}/{test.removeprefix('test_')}",
             partial(_run_test, test),
             expected_seconds=30,
             shares_the_gpu=True,
@@ -71,7 +71,7 @@ def _pytest(target: str, *more: str) -> _Listener:
         words = [target, "-m", "gpu", "-q", "--tb=short", "--disable-warnings", f"--basetemp={base}", *plugins, *more]
         status = pytest.main(words, [listener])
     if status:
-        # In one piece, since other tests write to the same log.
+        # In one write, since other tests write to the same log.
         print(f"\n===== {target} failed\n{printed.getvalue()}")
         raise CaseFailed(listener.failures[0] if listener.failures else f"pytest ended with {status!r}")
     return listener

@@ -1,4 +1,4 @@
-"""The part `faults`: what goes wrong only at a real size on a real GPU. A rehearsal judges no memory and no time."""
+"""The part `faults`: bugs that show only at full size on a real GPU. A rehearsal checks neither memory nor time."""
 
 import json
 import tempfile
@@ -7,17 +7,17 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from benchmarks.gpu.runner import Case, CaseFailed, Note
+from benchmarks.gpu.runner import CaseFailed, KitCase, Note
 from benchmarks.gpu.speed import flags_for
 from benchmarks.gpu.workload import Workload
 from benchmarks.pairs import as_words
 
 
-def cases(work: Workload) -> list[Case]:
+def cases(work: Workload) -> list[KitCase]:
     return [
-        Case("faults/offload-memory", partial(_offload_stays_within_the_plan, work), 45),
-        Case("faults/adamw-8bit", partial(_8bit_adamw_trains_every_matrix, work), 30),
-        Case("faults/batch-shapes", partial(_new_batch_shapes_cost_no_time, work), 15),
+        KitCase("faults/offload-memory", partial(_offload_stays_within_the_plan, work), 45),
+        KitCase("faults/adamw-8bit", partial(_8bit_adamw_trains_every_matrix, work), 30),
+        KitCase("faults/batch-shapes", partial(_new_batch_shapes_cost_no_time, work), 15),
     ]
 
 
@@ -27,18 +27,18 @@ def _offload_stays_within_the_plan(work: Workload, note: Note) -> None:
     from benchmarks.gpu.meter import Meter
 
     flags = flags_for(work, "1.5B", 2) | {"deepspeed": "zero2_offload", "max_tokens_per_microbatch": work.max_length}
-    rows, figures = work.documents(4), dict[str, Any]()
-    meter = Meter(work.device, [rows[:2], rows[2:]], 1, figures.update, profiles=False)
+    rows, measured = work.documents(4), dict[str, Any]()
+    meter = Meter(work.device, [rows[:2], rows[2:]], 1, measured.update, profiles=False)
     ours.train(work, flags, rows, lambda record, _: meter.after_step(record["loss"]), note)
-    note(finding=f"zero2_offload on the 1.5B peaks at {figures['peak_bytes'] / 1e9:.2f} GB")
-    peak, planned = figures["peak_bytes"], ours.planned_peak(work, flags)
+    note(finding=f"zero2_offload on the 1.5B peaks at {measured['peak_bytes'] / 1e9:.2f} GB")
+    peak, planned = measured["peak_bytes"], ours.planned_peak(work, flags)
     note(finding=f"zero2_offload on the 1.5B peaks at {peak / 1e9:.2f} GB, and the plan says {planned / 1e9:.2f}")
     if peak > 1.1 * planned and not work.tiny:
         raise CaseFailed("the peak is more than 10% over the plan's")
 
 
 def _8bit_adamw_trains_every_matrix(work: Workload, note: Note) -> None:
-    """Under ZeRO the 3B's share has more values than the int32 that bitsandbytes takes as a length can count."""
+    """Under ZeRO a rank's partition of the 3B model is longer than the int32 that bitsandbytes takes as a length."""
     from benchmarks.gpu import ours
     from benchmarks.gpu.meter import Measured
 
@@ -50,10 +50,11 @@ def _8bit_adamw_trains_every_matrix(work: Workload, note: Note) -> None:
         if not before:
             before.update({name: weight[-8:].clone() for name, weight in matrices.items()})
             return
-        still = [name for name, weight in matrices.items() if weight[-8:].equal(before[name])]
-        note(finding=f"8-bit AdamW under zero2 moves {len(matrices) - len(still)} of the 3B's {len(matrices)} matrices")
-        if still:
-            raise CaseFailed(f"{still[0]} does not train")
+        unchanged = [name for name, weight in matrices.items() if weight[-8:].equal(before[name])]
+        moved = len(matrices) - len(unchanged)
+        note(finding=f"8-bit AdamW under zero2 moves {moved} of the 3B's {len(matrices)} matrices")
+        if unchanged:
+            raise CaseFailed(f"{unchanged[0]} does not train")
         raise Measured
 
     ours.train(work, flags, work.documents(4), after_step, note)

@@ -1,4 +1,4 @@
-"""Makes the GPU machine ready: installs the wheels, imports the libraries once, and says what is there."""
+"""Prepares the GPU machine: installs the wheels, imports the libraries once, and records its GPU and versions."""
 
 import gc
 import importlib
@@ -27,13 +27,13 @@ _REST = (
 PRELOADS = ((*_CORE, *_REST), _CORE, ())
 """If one of these touches CUDA, no forked process can use it, and the kit starts again with the next."""
 
-REHEARSAL_CARD = "a CPU (a rehearsal, whose figures mean nothing)"
+REHEARSAL_CARD = "a CPU (a rehearsal, whose timings mean nothing)"
 
 _SHOWN = ("torch", "triton", "transformers", "deepspeed", "liger-kernel", "trl", "bitsandbytes")
 
 
 def install(kit: KitFolder, site: Path) -> None:
-    """Into a folder that run.sh has put on the path. The machine's own packages are left as they are."""
+    """Install the wheels into a folder that run.sh has put on the path. The machine's own packages stay."""
     packed_for, here = json.loads(kit.manifest.read_text())["python"], "{}.{}".format(*sys.version_info)
     if packed_for != here:
         raise UsageError(
@@ -50,7 +50,7 @@ def install(kit: KitFolder, site: Path) -> None:
 
 
 def set_environment(scratch: Path, *, tiny: bool) -> None:
-    """Before the libraries are imported, which read these only then."""
+    """Call this before importing the libraries, which read these variables only then."""
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
     os.environ["HF_HUB_OFFLINE"] = "1"
     os.environ["HF_DATASETS_CACHE"] = str(scratch / "datasets")
@@ -66,14 +66,16 @@ def set_environment(scratch: Path, *, tiny: bool) -> None:
 
 
 def preload(level: int, *, tiny: bool) -> list[str]:
-    """Gives the imports that failed. Only the cases that need them will fail too."""
-    failures = []
-    for name in (*PRELOADS[level], *(["tests.support.preload"] if tiny else [])):
+    """Import the libraries, and return the imports that failed. Only the cases that need those will fail."""
+    names, failures = list(PRELOADS[level]), []
+    if tiny:
+        names.append("tests.support.preload")
+    for name in names:
         try:
             importlib.import_module(name)
         except Exception as error:  # noqa: BLE001 - reported above the table
             failures.append(f"{name} cannot be imported ({type(error).__name__}: {str(error).strip():.200})")
-    # A collection would copy every page that a case shares with this process.
+    # A garbage collection would copy every page that a case shares with this process.
     gc.freeze()
     return failures
 

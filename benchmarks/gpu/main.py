@@ -17,14 +17,14 @@ from pathlib import Path
 from benchmarks.gpu import checks, faults, machine, speed
 from benchmarks.gpu.folder import KitFolder
 from benchmarks.gpu.results import FILE_NAME, Record, Results
-from benchmarks.gpu.runner import DONE, Case, Runner
+from benchmarks.gpu.runner import DONE, KitCase, Runner
 from benchmarks.gpu.table import print_report
 from benchmarks.gpu.workload import Workload
 from engines.errors import UsageError
 
 PARTS = ("check", "ranks", "faults", "speed")
 
-_MOST_WORKERS = 8
+_MAX_WORKERS = 8
 _SOME_FAILED, _BAD_USAGE, _NOT_FINISHED = 1, 2, 3
 
 
@@ -39,12 +39,12 @@ def main() -> int:
     tempfile.tempdir = str(scratch)
     if not (scratch / "site").exists():
         machine.install(kit, scratch / "site")
-    workers = min(max(len(os.sched_getaffinity(0)) // 2, 1), _MOST_WORKERS)
+    workers = min(max(len(os.sched_getaffinity(0)) // 2, 1), _MAX_WORKERS)
     runner = Runner(results, out / "log.txt", options.started + options.seconds, workers)
     _warm_up(runner, options)
 
     work = Workload(kit, scratch, options.tiny)
-    collection = Case("check/collection", checks.collect, 0)
+    collection = KitCase("check/collection", checks.collect, 0)
     # The table counts the tests even in a call that runs none, if an earlier one has found them.
     if any(pattern.partition("/")[0] in ("check", "ranks") for pattern in options.parts):
         runner.run([collection])
@@ -58,7 +58,7 @@ def main() -> int:
         runner.run(_to_do([case for case in chosen if case is not collection], results.latest()))
     finally:
         with redirect_stdout(io.StringIO()) as report:
-            print_report(results.latest(), sorted((case.name for case in cases), key=_place_of_part))
+            print_report(results.latest(), sorted((case.name for case in cases), key=_index_of_part))
         (out / "table.md").write_text(report.getvalue())
         print(report.getvalue())
     return _exit_status(chosen, results)
@@ -67,7 +67,7 @@ def main() -> int:
 def _parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser("bash benchmarks/gpu/run.sh", description=__doc__)
     parser.add_argument("folder", type=Path, help="What `python -m benchmarks.gpu pack` made.")
-    parser.add_argument("out_dir", type=Path, help="For the results. A second call goes on from them.")
+    parser.add_argument("out_dir", type=Path, help="For the results. A second call continues from them.")
     parser.add_argument("parts", nargs="*", help=f"Of {', '.join(PARTS)}, or cases, such as speed/1.5B. Default: all.")
     parser.add_argument("--tiny", action="store_true", help="Rehearse on the CPU, with tiny models.")
     parser.add_argument("--seconds", type=float, default=450, help="Stop after this long. Default: %(default)s.")
@@ -83,10 +83,10 @@ def _parse() -> argparse.Namespace:
 
 
 def _results_in(out: Path, kit: KitFolder) -> Results:
-    """Where nothing outlasts a call, earlier results can travel in the kit."""
+    """On a machine that keeps nothing between calls, earlier results can be brought along in the kit."""
     out.mkdir(parents=True, exist_ok=True)
     if not (out / FILE_NAME).exists() and (kit.path / FILE_NAME).exists():
-        print(f"Going on from {kit.path / FILE_NAME}.")
+        print(f"Continuing from {kit.path / FILE_NAME}.")
         shutil.copyfile(kit.path / FILE_NAME, out / FILE_NAME)
     return Results(out / FILE_NAME)
 
@@ -99,7 +99,7 @@ def _warm_up(runner: Runner, options: argparse.Namespace) -> None:
     import_failures = machine.preload(options.preload, tiny=options.tiny)
     signal.signal(signal.SIGTERM, runner.stop)
     signal.signal(signal.SIGINT, runner.stop)
-    runner.run([Case("machine", partial(machine.describe, options.scratch / "site", tiny=options.tiny), 0, 90)])
+    runner.run([KitCase("machine", partial(machine.describe, options.scratch / "site", tiny=options.tiny), 0, 90)])
     record = runner.results.latest().get("machine", {})
     if record.get("status") == "passed":
         runner.results.append("machine", import_failures=import_failures)
@@ -116,9 +116,9 @@ def _warm_up(runner: Runner, options: argparse.Namespace) -> None:
     os.execv(sys.executable, [*sys.orig_argv, "--preload", str(options.preload + 1)])
 
 
-def _chosen(cases: Sequence[Case], patterns: Sequence[str], *, lacks_tests: bool) -> list[Case]:
+def _chosen(cases: Sequence[KitCase], patterns: Sequence[str], *, lacks_tests: bool) -> list[KitCase]:
     """In the order of the patterns. If the tests could not be collected, that failure stands for them."""
-    chosen: dict[str, Case] = {}
+    chosen: dict[str, KitCase] = {}
     for pattern in patterns:
         if lacks_tests and pattern.startswith(("check", "ranks")):
             pattern = "check"
@@ -131,26 +131,28 @@ def _chosen(cases: Sequence[Case], patterns: Sequence[str], *, lacks_tests: bool
     return list(chosen.values())
 
 
-def _to_do(cases: Sequence[Case], records: Mapping[str, Record]) -> list[Case]:
+def _to_do(cases: Sequence[KitCase], records: Mapping[str, Record]) -> list[KitCase]:
     """What has failed before comes last, so that it cannot use up every call's time."""
     statuses = {case.name: records.get(case.name, {}).get("status") for case in cases}
     waiting = [case for case in cases if statuses[case.name] not in DONE]
     return sorted(waiting, key=lambda case: statuses[case.name] in ("failed", "started"))
 
 
-def _place_of_part(name: str) -> int:
+def _index_of_part(name: str) -> int:
     return PARTS.index(name.partition("/")[0])
 
 
-def _exit_status(chosen: Sequence[Case], results: Results) -> int:
+def _exit_status(chosen: Sequence[KitCase], results: Results) -> int:
     records = results.latest()
     statuses = [records.get(case.name, {}).get("status") for case in chosen]
     failed, left = statuses.count("failed"), sum(status not in (*DONE, "failed") for status in statuses)
     if failed:
         print(f"{failed} of {len(chosen)} cases failed. {results.path.with_name('log.txt')} has their output.")
     if left:
-        print(f"{left} of {len(chosen)} cases are not done. The same command goes on from {results.path}.")
-    return _SOME_FAILED if failed else _NOT_FINISHED if left else 0
+        print(f"{left} of {len(chosen)} cases are not done. The same command continues from {results.path}.")
+    if failed:
+        return _SOME_FAILED
+    return _NOT_FINISHED if left else 0
 
 
 if __name__ == "__main__":

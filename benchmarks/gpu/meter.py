@@ -1,4 +1,4 @@
-"""Times a trainer's steps, then profiles one more. Ours and the baseline are measured by this same code."""
+"""Times a trainer's steps, then profiles one more. This code measures both ds-finetune and the baseline."""
 
 import gc
 import gzip
@@ -110,7 +110,7 @@ def summarise(events: Sequence[Mapping[str, Any]], kernel_category: str) -> dict
 
 
 def release_memory() -> None:
-    """So that the next peak is not that of an earlier model."""
+    """Free memory and reset the peak, so that the next peak is not that of an earlier model."""
     gc.collect()
     if torch.cuda.is_initialized():
         torch.cuda.empty_cache()

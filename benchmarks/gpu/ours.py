@@ -1,4 +1,4 @@
-"""This product, set up by its own flags, on rows that are tokenised already."""
+"""ds-finetune, set up by its own flags, on rows that are tokenised already."""
 
 import logging
 import sys
@@ -25,7 +25,7 @@ AfterStep = Callable[[Mapping[str, Any], Any], None]
 
 
 class _LogToRecord(logging.Handler):
-    """Which kernels are on, and every warning."""
+    """Records which kernels are in use, and every warning."""
 
     def __init__(self, note: Note) -> None:
         super().__init__()
@@ -43,7 +43,7 @@ class _LogToRecord(logging.Handler):
 
 
 def train(work: Workload, flags: Mapping[str, Any], rows: Rows, after_step: AfterStep, note: Note) -> list[str]:
-    """Until `after_step` raises `Measured`. Gives the trials' outcomes and the warnings."""
+    """Train until `after_step` raises `Measured`. Returns the log lines of the kernels' trials, and the warnings."""
 
     class Listener(engines.Callback):
         def on_step(self, record: Mapping[str, Any], model: Any) -> None:
@@ -62,6 +62,6 @@ def train(work: Workload, flags: Mapping[str, Any], rows: Rows, after_step: Afte
 
 
 def planned_peak(work: Workload, flags: Mapping[str, Any]) -> int:
-    """What `finetune plan` says of this very layout, on this machine, less what torch's allocator does not see."""
+    """The peak that `finetune plan` estimates for this layout, less the memory that torch's allocator does not see."""
     peak = planned(1, {**flags, "device_type": work.device})["peak"]
     return peak if work.tiny else round(peak - CUDA_RUNTIME)

@@ -28,7 +28,7 @@ _PLATFORMS = ("manylinux_2_28_x86_64", "manylinux_2_24_x86_64", "manylinux_2_17_
 
 
 def pack(kit: KitFolder, data: Path, python_version: str, cuda_version: str) -> int:
-    """Gives the kit's size in bytes."""
+    """Fill the kit's folder, and return its size in bytes."""
     for name in (_DOLLY, *_MRPC):
         if not (data / name).is_file():
             raise UsageError(f"{data / name} is missing. --data must name a folder with {_DOLLY} and glue/MRPC.")
@@ -89,7 +89,7 @@ def keep_one_cuda_library(wheel: Path, cuda_version: str) -> None:
 
 
 def _empty(kit: KitFolder) -> None:
-    """Two versions of one wheel would stop the install."""
+    """Remove an earlier kit's files, since two versions of one wheel would stop the install."""
     if kit.path.exists() and not kit.manifest.exists() and (kit.path.is_file() or any(kit.path.iterdir())):
         raise UsageError(f"{kit.path} is neither empty nor a kit. Name a new folder.")
     kit.path.mkdir(parents=True, exist_ok=True)

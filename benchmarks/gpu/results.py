@@ -1,4 +1,4 @@
-"""The one file of results. Each line is on disk before the work goes on, so that a crash loses none."""
+"""The one file of results. Each line is on disk before the work continues, so that a crash loses none."""
 
 import json
 import os
@@ -24,8 +24,10 @@ class Results:
 
     def latest(self) -> dict[str, Record]:
         """The lines of each case's last attempt, merged."""
+        if not self.path.exists():
+            return {}
         records: dict[str, Record] = {}
-        for line in self.path.read_text().splitlines() if self.path.exists() else ():
+        for line in self.path.read_text().splitlines():
             with suppress(json.JSONDecodeError):
                 fields = json.loads(line)
                 if fields.get("status") == "started":

@@ -25,7 +25,7 @@ _POLL_SECONDS = 0.02
 
 
 class CaseFailed(Exception):
-    """Its message says all, and needs no traceback."""
+    """A failure whose message is enough, so no traceback is printed."""
 
 
 class CaseSkipped(Exception):
@@ -33,7 +33,7 @@ class CaseSkipped(Exception):
 
 
 @dataclass(frozen=True)
-class Case:
+class KitCase:
     """A case starts only if the call has `expected_seconds` left. One that measures anything runs alone."""
 
     name: str
@@ -52,9 +52,9 @@ class Runner:
     card: str | None = None
 
     def __post_init__(self) -> None:
-        self._running: list[tuple[Case, BaseProcess, float]] = []
+        self._running: list[tuple[KitCase, BaseProcess, float]] = []
 
-    def run(self, cases: Sequence[Case]) -> None:
+    def run(self, cases: Sequence[KitCase]) -> None:
         for case in cases:
             while self._running and not self._has_room_for(case):
                 self._poll()
@@ -64,14 +64,14 @@ class Runner:
             self._poll()
 
     def stop(self, *_: object) -> None:
-        """As a signal's handler, it ends the call as the clock would."""
+        """A signal handler, which ends the call as the deadline would."""
         self.deadline = 0
 
-    def _has_room_for(self, case: Case) -> bool:
+    def _has_room_for(self, case: KitCase) -> bool:
         together = [case, *(other for other, _, _ in self._running)]
         return len(together) <= self.workers and all(each.shares_the_gpu for each in together)
 
-    def _start(self, case: Case) -> None:
+    def _start(self, case: KitCase) -> None:
         self.results.append(case.name, status="started", card=self.card)
         process = multiprocessing.get_context("fork").Process(target=self._in_child, args=(case,))
         process.start()
@@ -91,7 +91,7 @@ class Runner:
             self.results.append(case.name, **ending, seconds=seconds)
             print(f"{(record | ending)['status']:10} {seconds:6.1f} s  {case.name}", flush=True)
 
-    def _ending(self, case: Case, process: BaseProcess, started: float) -> dict[str, str] | None:
+    def _ending(self, case: KitCase, process: BaseProcess, started: float) -> dict[str, str] | None:
         code = process.exitcode
         if code is not None:
             how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
@@ -102,7 +102,7 @@ class Runner:
             return {"status": "stopped"}
         return None
 
-    def _in_child(self, case: Case) -> None:
+    def _in_child(self, case: KitCase) -> None:
         os.setsid()
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -1,4 +1,4 @@
-"""The part `speed`: this product in three set-ups beside TRL, on the same weights, documents and global batch."""
+"""The part `speed`: ds-finetune in three set-ups against TRL, on the same weights, documents and global batch."""
 
 import os
 import tempfile
@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from benchmarks.gpu.runner import Case, CaseFailed, Note
+from benchmarks.gpu.runner import CaseFailed, KitCase, Note
 from benchmarks.gpu.workload import Rows, Workload
 from benchmarks.throughput.limit import matrix_flops
 from benchmarks.throughput.work import Work
@@ -22,7 +22,7 @@ _SETUPS: dict[str, dict[str, Any]] = {"ours": {}, "zero2": {"deepspeed": "zero2"
 _WARMUP_STEPS, _TIMED_STEPS = 3, 10
 
 
-def cases(work: Workload, out: Path) -> Iterator[Case]:
+def cases(work: Workload, out: Path) -> Iterator[KitCase]:
     """What matters most comes first, in case the time runs out."""
     small = (("1.5B", "full"), ("1.5B", "lora"), ("0.5B", "full"), ("0.5B", "lora"))
     runs = [(size, method, setup) for size, method in small for setup in ("ours", BASELINE, "zero2", "compile")]
@@ -31,7 +31,7 @@ def cases(work: Workload, out: Path) -> Iterator[Case]:
     for size, method, setup in runs:
         if setup in ("ours", "zero2"):
             name = f"speed/{size}-{method}/{setup}{PLAN_SUFFIX}"
-            yield Case(name, partial(_plan, work, size, method, setup), expected_seconds=25, shares_the_gpu=True)
+            yield KitCase(name, partial(_plan, work, size, method, setup), expected_seconds=25, shares_the_gpu=True)
     for size, method, setup in runs:
         yield _case(work, out, size, method, setup)
 
@@ -64,11 +64,11 @@ def _plan(work: Workload, size: str, method: str, setup: str, note: Note) -> Non
     note(planned_bytes=ours.planned_peak(work, flags))
 
 
-def _case(work: Workload, out: Path, size: str, method: str, setup: str) -> Case:
+def _case(work: Workload, out: Path, size: str, method: str, setup: str) -> KitCase:
     name = f"speed/{size}-{method}/{setup}"
     run = partial(_measure, work, size, method, setup, out / "trace.json.gz" if name == PROFILED else None)
     is_slow = size == "8B" or setup in (BASELINE, "compile")
-    return Case(name, run, expected_seconds=50 if is_slow else 25, timeout=240 if is_slow else 120)
+    return KitCase(name, run, expected_seconds=50 if is_slow else 25, timeout=240 if is_slow else 120)
 
 
 def _measure(work: Workload, size: str, method: str, setup: str, trace: Path | None, note: Note) -> None:
@@ -90,14 +90,14 @@ def _measure(work: Workload, size: str, method: str, setup: str, trace: Path | N
     meter = Meter(work.device, steps, warmup, note, profiles=True, trace=trace)
     log = ours.train(work, flags, rows, lambda record, _: meter.after_step(record["loss"]), note)
     if setup == "compile":
-        # The product goes on uncompiled where it must, which would read here as a gain of nothing.
+        # A run continues uncompiled if compiling fails, which would look here like a gain of zero.
         reasons = [line for line in log if "--torch_compile" in line]
         if reasons or "Using torch.compile." not in log:
             raise CaseFailed(reasons[0] if reasons else "the model was not compiled")
 
 
 def _best_micro_batch_size(work: Workload, flags: Mapping[str, Any], steps: list[Rows], note: Note) -> int:
-    """Doubles it, from an eighth of the global batch, until memory runs out. Each size gets three timed steps."""
+    """Double it, from an eighth of the global batch, until memory runs out. Each size gets three timed steps."""
     import torch
 
     from benchmarks.gpu import baseline
@@ -106,15 +106,15 @@ def _best_micro_batch_size(work: Workload, flags: Mapping[str, Any], steps: list
     batch_size, rows = flags["global_batch_size"], [row for step in steps for row in step]
     speeds: dict[int, float] = {}
     for size in (batch_size // part for part in (8, 4, 2, 1) if part <= batch_size):
-        figures: dict[str, Any] = {}
+        measured: dict[str, Any] = {}
         try:
-            baseline.train(work, flags, rows, size, Meter(work.device, steps[:4], 1, figures.update, profiles=False))
+            baseline.train(work, flags, rows, size, Meter(work.device, steps[:4], 1, measured.update, profiles=False))
         except torch.OutOfMemoryError:
             break
         # A size that barely fits would fail on a later step with longer documents.
-        if speeds and not work.tiny and figures["peak_bytes"] > 0.9 * torch.cuda.mem_get_info()[1]:
+        if speeds and not work.tiny and measured["peak_bytes"] > 0.9 * torch.cuda.mem_get_info()[1]:
             break
-        speeds[size] = figures["tokens_per_second"]
+        speeds[size] = measured["tokens_per_second"]
     if not speeds:
         raise CaseFailed("TRL runs out of memory at the smallest micro-batch size")
     best = max(speeds, key=speeds.__getitem__)

@@ -11,7 +11,7 @@ from benchmarks.harness import print_table
 
 _PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312, "B200": 2250}
 """Dense bf16, by NVIDIA's data sheets. The first that is in a card's name counts."""
-_TARGET_RATIO, _TARGET_MFU, _TARGET_OF_MFU = 1.2, 0.4, "1.5B-full"
+_TARGET_RATIO, _TARGET_MFU, _MFU_BENCHMARK = 1.2, 0.4, "1.5B-full"
 _SAME_LOSS = 0.01
 _ATTENTION = re.compile(r"flash|fmha|sdpa|attention", re.IGNORECASE)
 _COLUMNS = (
@@ -30,7 +30,7 @@ _COLUMNS = (
 
 
 def print_report(records: Mapping[str, Record], names: Sequence[str]) -> None:
-    """`names` are the cases that there are. Those with no record have not run."""
+    """`names` lists all cases. Those with no record have not run."""
     machine, ran = records.get("machine", {}), {name: records[name] for name in names if name in records}
     cards = dict.fromkeys(record["card"] for record in (*ran.values(), machine) if record.get("card"))
     print(f"\n# On {' and '.join(cards)}\n")
@@ -118,7 +118,7 @@ def _verdicts(timed: Mapping[str, Record]) -> Iterator[str]:
             continue
         if (ratio := _ratio(timed, name, BASELINE)) and not benchmark.startswith("8B"):
             ratios[f"{benchmark}/{setup}"] = f"{ratio:.2f} {'met' if ratio >= _TARGET_RATIO else 'MISSED'}"
-        if (mfu := _mfu(record)) and benchmark == _TARGET_OF_MFU:
+        if (mfu := _mfu(record)) and benchmark == _MFU_BENCHMARK:
             mfus[setup] = f"{mfu:.1%} {'met' if mfu >= _TARGET_MFU else 'MISSED'}"
         if setup == "compile" and record["status"] == "passed" and (gain := _ratio(timed, name, "ours")):
             longer = record["startup_seconds"] - timed[f"speed/{benchmark}/ours"]["startup_seconds"]
@@ -128,7 +128,7 @@ def _verdicts(timed: Mapping[str, Record]) -> Iterator[str]:
             yield f"WARNING: {name} and TRL differ in their first loss, so they do not compute the same"
     titles = (
         f"Target, {_TARGET_RATIO} times TRL with Liger",
-        f"Target, {_TARGET_MFU:.0%} MFU for {_TARGET_OF_MFU} on an H100",
+        f"Target, {_TARGET_MFU:.0%} MFU for {_MFU_BENCHMARK} on an H100",
         "--torch_compile, times the speed without it",
     )
     for title, found in zip(titles, (ratios, mfus, gains), strict=True):
@@ -136,7 +136,7 @@ def _verdicts(timed: Mapping[str, Record]) -> Iterator[str]:
 
 
 def _ratio(timed: Mapping[str, Record], name: str, setup: str) -> float | None:
-    """To another set-up of the same benchmark, if that ran on the same kind of card."""
+    """The speed relative to another set-up of the same benchmark, if that ran on the same kind of card."""
     other = timed.get(f"{name.rpartition('/')[0]}/{setup}")
     if other is None or other["card"] != timed[name]["card"]:
         return None
@@ -151,7 +151,7 @@ def _mfu(record: Record) -> float | None:
 
 
 def _what_ran(record: Record) -> str:
-    """What the product logged, and the attention kernel that took the most time."""
+    """What ds-finetune logged, and the attention kernel that took the most time."""
     log = record.get("log", ())
     used = sorted(line.removeprefix("Using ").rstrip(".") for line in log if line.startswith("Using "))
     others = [_short(line) for line in log if not line.startswith("Using ")]

@@ -20,7 +20,7 @@ _SIZES = {
     "3B": (_QWEN, (2048, 11008, 36, 16, 2)),
     "8B": (_LLAMA, (4096, 14336, 32, 32, 8)),
 }
-"""Those of Qwen2.5 and of Llama 3."""
+"""The sizes of Qwen2.5 and of Llama 3."""
 _TINY = (64, 64, 2, 2, 1)
 
 
@@ -55,7 +55,7 @@ class Workload:
         return transformers.AutoConfig.for_model(**fields, max_position_embeddings=8192)
 
     def model_folder(self, size: str) -> Path:
-        """Made by the first case that needs it. Everyone loads these files, so that losses can be compared."""
+        """Made by the first case that needs it. All set-ups load these files, so that losses can be compared."""
         import torch
         import transformers
 

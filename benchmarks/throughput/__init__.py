@@ -1,1 +1,1 @@
-"""This product's speed and memory, beside its peers'."""
+"""Training speed and memory on a CPU, against transformers' Trainer and TRL."""

@@ -6,7 +6,7 @@ import time
 from pathlib import Path
 from typing import Any, Literal
 
-from benchmarks.throughput.work import RATE, Rows, Run, Work
+from benchmarks.throughput.work import LEARNING_RATE, Rows, Run, Work
 
 Batching = Literal["padded", "grouped", "padding-free"]
 
@@ -25,25 +25,25 @@ def trainer(work: Work, folder: Path, batching: Batching, size: int) -> Run:
         collator = transformers.DataCollatorWithFlattening()
     else:
         collator = transformers.DataCollatorForSeq2Seq(tokenizer)
-    # The best that the Trainer's own grouping comes to on a large set. On so few rows it would hardly sort at all.
+    # The best that the Trainer's own grouping achieves on a large set. On so few rows it would hardly sort at all.
     rows: Rows = sorted(work.rows, key=lambda row: -len(row["input_ids"])) if batching == "grouped" else work.rows
     arguments = transformers.TrainingArguments(folder, **_arguments(work, size, work.batch // size))
     return _timed(transformers.Trainer(_model(work), arguments, collator, rows), work)
 
 
 def packed(work: Work, folder: Path, size: int) -> Run:
-    """A micro-batch is one pack of `size` tokens, or of the longest example's, so that none is cut."""
+    """A micro-batch is one pack of `size` tokens, or of the longest example's, so that none is truncated."""
     import datasets
     import transformers
     import trl
 
     rows, size = datasets.Dataset.from_list(work.rows), max(size, *(len(row["input_ids"]) for row in work.rows))
-    passes = math.ceil(len(trl.pack_dataset(rows, size)) / work.steps)
-    config = trl.SFTConfig(folder, packing=True, max_length=size, **_arguments(work, 1, passes))
+    accumulation_steps = math.ceil(len(trl.pack_dataset(rows, size)) / work.steps)
+    config = trl.SFTConfig(folder, packing=True, max_length=size, **_arguments(work, 1, accumulation_steps))
     tokenizer = transformers.AutoTokenizer.from_pretrained(work.model)
-    peer = trl.SFTTrainer(_model(work), config, train_dataset=rows, processing_class=tokenizer)
-    assert work.epochs * sum(map(len, peer.train_dataset["input_ids"])) == work.tokens
-    return _timed(peer, work)
+    baseline = trl.SFTTrainer(_model(work), config, train_dataset=rows, processing_class=tokenizer)
+    assert work.epochs * sum(map(len, baseline.train_dataset["input_ids"])) == work.tokens
+    return _timed(baseline, work)
 
 
 def _model(work: Work) -> Any:
@@ -60,14 +60,14 @@ def _model(work: Work) -> Any:
     return peft.get_peft_model(model, lora)
 
 
-def _arguments(work: Work, size: int, passes: int) -> dict[str, Any]:
+def _arguments(work: Work, size: int, accumulation_steps: int) -> dict[str, Any]:
     zero2 = json.loads(_ZERO2.read_text()) | dict.fromkeys(_LEFT_TO_THE_TRAINER, "auto") | {"bf16": {"enabled": "auto"}}
     return {
         "deepspeed": zero2 if work.zero2 else None,
         "per_device_train_batch_size": size,
-        "gradient_accumulation_steps": passes,
+        "gradient_accumulation_steps": accumulation_steps,
         "num_train_epochs": work.epochs,
-        "learning_rate": RATE,
+        "learning_rate": LEARNING_RATE,
         "lr_scheduler_type": "constant",
         "optim": "adamw_torch_fused",
         "bf16": work.bf16,
@@ -80,7 +80,7 @@ def _arguments(work: Work, size: int, passes: int) -> dict[str, Any]:
     }
 
 
-def _timed(peer: Any, work: Work) -> Run:
+def _timed(baseline: Any, work: Work) -> Run:
     import transformers
 
     from engines.system.memory import peak_memory_bytes
@@ -93,8 +93,8 @@ def _timed(peer: Any, work: Work) -> Run:
 
         on_step_end = on_step_begin
 
-    peer.add_callback(Clock())
-    peer.train()
-    assert not work.zero2 or peer.deepspeed.zero_optimization_stage() == 2
-    losses = [line["loss"] for line in peer.state.log_history if "loss" in line]
-    return Run(times[-1] - times[0], times[-1], peak_memory_bytes(peer.model.device), losses)
+    baseline.add_callback(Clock())
+    baseline.train()
+    assert not work.zero2 or baseline.deepspeed.zero_optimization_stage() == 2
+    losses = [line["loss"] for line in baseline.state.log_history if "loss" in line]
+    return Run(times[-1] - times[0], times[-1], peak_memory_bytes(baseline.model.device), losses)

@@ -1,4 +1,4 @@
-"""Runs a contest's entries in turn, each in new processes."""
+"""Runs a benchmark's variants in turn, each in new processes."""
 
 import os
 import sys
@@ -10,14 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.harness import on_fresh_ranks
-from benchmarks.throughput.limit import matrix_flops, product_rate
-from benchmarks.throughput.suite import Entry
+from benchmarks.throughput.limit import matmul_rate, matrix_flops
+from benchmarks.throughput.suite import Variant
 from benchmarks.throughput.work import Work, tokenised
 
 
 @dataclass(frozen=True)
 class Measurement:
-    """`rate` is that of matrix multiplications just after the run, on all its ranks at once."""
+    """`rate` is the FLOP/s of a large matrix multiplication just after the run, summed over its ranks."""
 
     name: str
     size: int | None
@@ -39,40 +39,40 @@ class Measurement:
 
     @property
     def cost(self) -> float:
-        """What contenders are compared by, for each token."""
+        """The seconds per token by which variants are compared."""
         return (self.overhead if self.is_emulated else self.seconds) / self.tokens
 
 
-class Contest:
-    def __init__(self, entries: Sequence[Entry]) -> None:
-        works = {repr(entry.work): entry.work for entry in entries}
+class Benchmark:
+    def __init__(self, variants: Sequence[Variant]) -> None:
+        works = {repr(variant.work): variant.work for variant in variants}
         (prepared,) = on_fresh_ranks(1, _prepared, works)
         self._flops = {key: flops for key, (_, flops) in prepared.items()}
-        self.entries = [replace(entry, work=prepared[repr(entry.work)][0]) for entry in entries]
+        self.variants = [replace(variant, work=prepared[repr(variant.work)][0]) for variant in variants]
 
-    def tuned(self, entry: Entry) -> Measurement:
-        """The run at a peer's best size. The search goes from its own size to the neighbours, while they gain."""
-        assert entry.size is not None
+    def tuned(self, variant: Variant) -> Measurement:
+        """The run at a baseline's best size. The search moves to a neighbouring size as long as that is faster."""
+        assert variant.size is not None
         runs: dict[int, Measurement] = {}
-        best = entry.size
+        best = variant.size
         while True:
-            place = entry.sizes.index(best)
-            untried = [size for size in entry.sizes[max(place - 1, 0) : place + 2] if size not in runs]
+            index = variant.sizes.index(best)
+            untried = [size for size in variant.sizes[max(index - 1, 0) : index + 2] if size not in runs]
             if not untried:
                 return runs[best]
-            runs |= {size: self.measure(replace(entry, size=size)) for size in untried}
+            runs |= {size: self.measure(replace(variant, size=size)) for size in untried}
             best = min(runs, key=lambda size: runs[size].cost)
 
-    def measure(self, entry: Entry) -> Measurement:
+    def measure(self, variant: Variant) -> Measurement:
         with tempfile.TemporaryDirectory() as folder:
             launched = time.time()
-            ranks = on_fresh_ranks(entry.ranks, _run, entry, Path(folder))
+            ranks = on_fresh_ranks(variant.ranks, _run, variant, Path(folder))
         run: dict[str, Any] = ranks[0] | {
             "rate": sum(rank["rate"] for rank in ranks),
-            "flops": self._flops[repr(entry.work)],
+            "flops": self._flops[repr(variant.work)],
         }
         run["seconds_from_launch"] = run.pop("ended") - launched
-        result = Measurement(entry.name, entry.size, entry.work.tokens, **run)
+        result = Measurement(variant.name, variant.size, variant.work.tokens, **run)
         print(result, file=sys.stderr)
         return result
 
@@ -82,10 +82,10 @@ def _prepared(works: dict[str, Work]) -> dict[str, tuple[Work, float]]:
     return {key: (work, matrix_flops(work)) for key, work in with_rows.items()}
 
 
-def _run(entry: Entry, folder: Path) -> dict[str, Any]:
-    # This product turns huge pages on by itself. A peer's user could, so the peers get them too.
-    os.environ.update({"THP_MEM_ALLOC_ENABLE": "1", "CUDA_VISIBLE_DEVICES": "", **entry.variables})
-    if not entry.work.zero2:
+def _run(variant: Variant, folder: Path) -> dict[str, Any]:
+    # ds-finetune turns huge pages on by itself. A baseline's user could too, so the baselines get them.
+    os.environ.update({"THP_MEM_ALLOC_ENABLE": "1", "CUDA_VISIBLE_DEVICES": "", **variant.variables})
+    if not variant.work.zero2:
         del os.environ["WORLD_SIZE"], os.environ["RANK"], os.environ["LOCAL_RANK"]
     # torch reads those variables as it is imported.
     import torch
@@ -93,14 +93,14 @@ def _run(entry: Entry, folder: Path) -> dict[str, Any]:
     from benchmarks.throughput.stopwatch import Stopwatch
     from engines.config.precision import has_bf16
 
-    is_emulated = entry.work.bf16 and not has_bf16(torch.device("cpu"))
+    is_emulated = variant.work.bf16 and not has_bf16(torch.device("cpu"))
     stopwatch = Stopwatch(widens=is_emulated)
     with stopwatch.running():
-        run = entry.run(entry.work, folder, **({} if entry.size is None else {"size": entry.size}))
+        run = variant.run(variant.work, folder, **({} if variant.size is None else {"size": variant.size}))
     steps = run.ended - run.seconds, run.ended
     return {
         **asdict(run),
         **{f"{kind}_seconds": stopwatch.seconds(kind, *steps) for kind in ("matmul", "attention")},
         "is_emulated": is_emulated,
-        "rate": product_rate(bf16=entry.work.bf16 and not is_emulated),
+        "rate": matmul_rate(bf16=variant.work.bf16 and not is_emulated),
     }

@@ -1,7 +1,7 @@
 """Times a CPU's matrix multiplications and attention, whoever calls them. What is left of a step is its overhead.
 
 Where the processor has no bf16 instructions, torch multiplies bf16 matrices 4 to 40 times slower than fp32 ones. The
-stopwatch then has them computed in fp32 and rounded, for every contender alike, and only the overhead is compared.
+stopwatch then has them computed in fp32 and rounded, for every variant alike, and only the overhead is compared.
 """
 
 import time

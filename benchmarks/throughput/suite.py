@@ -1,4 +1,4 @@
-"""The workloads, and who runs each. The first entry of a contest is the one that the others are compared with."""
+"""The benchmarks, each a list of variants. The others are compared with the first variant."""
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -18,8 +18,11 @@ _TOKENS = (1024, 2048, 4096)
 
 
 @dataclass(frozen=True)
-class Entry:
-    """A peer's `size` is what one micro-batch holds. `--tune` looks for a better one among `sizes`."""
+class Variant:
+    """ds-finetune or a baseline, on one workload.
+
+    A baseline's `size` is the size of its micro-batches. `--tune` looks for a faster one among `sizes`.
+    """
 
     name: str
     run: Callable[..., Run]
@@ -30,13 +33,13 @@ class Entry:
     variables: Mapping[str, str] = field(default_factory=dict)
 
 
-def entries(contest: str, data: Path, steps: int, *, bf16: bool) -> list[Entry]:
+def variants(benchmark: str, data: Path, steps: int, *, bf16: bool) -> list[Variant]:
     clm = Work("clm", SMOL, {"train_file": data / "dolly/bench_64.jsonl"}, batch=16, steps=steps, bf16=bf16)
-    match contest:
+    match benchmark:
         case "clm":
-            return list(_with_peers(clm))
+            return list(_with_baselines(clm))
         case "lora":
-            return list(_with_peers(replace(clm, lora_r=16)))
+            return list(_with_baselines(replace(clm, lora_r=16)))
         case "classify":
             mrpc = {"task_name": "mrpc", "data_dir": data / "glue/MRPC", "max_length": 128, "max_eval_samples": 1}
             work = replace(clm, job="classify", model=BERT, data=mrpc, steps=2 * steps, zero2=False)
@@ -44,7 +47,7 @@ def entries(contest: str, data: Path, steps: int, *, bf16: bool) -> list[Entry]:
         case "ranks":
             work, threads = replace(clm, batch=32, steps=max(steps // 2, 1)), {"OMP_NUM_THREADS": "1"}
             named = {"Two ranks of one thread": 2, "One rank of one thread": 1}
-            return [Entry(name, ours.job, work, ranks=ranks, variables=threads) for name, ranks in named.items()]
+            return [Variant(name, ours.job, work, ranks=ranks, variables=threads) for name, ranks in named.items()]
         case "launch":
             work = replace(clm, batch=1, steps=1)
             return [_ours(work), replace(_trainer(work, "padded", 1), sizes=())]
@@ -54,7 +57,7 @@ def entries(contest: str, data: Path, steps: int, *, bf16: bool) -> list[Entry]:
                 _ours(clm, "Without packing", packing=False),
                 _ours(clm, "Without the fused loss", fused_loss=False),
                 _ours(clm, "Without fused layers", fused_layers=False),
-                Entry("Reducing on every micro-batch", partial(ours.job, reduces_once=False), clm),
+                Variant("Reducing on every micro-batch", partial(ours.job, reduces_once=False), clm),
                 replace(_ours(clm, "Without huge pages"), variables={"THP_MEM_ALLOC_ENABLE": "0"}),
             ]
     # Adapters have next to no state, so that the peak is the activations'.
@@ -63,17 +66,17 @@ def entries(contest: str, data: Path, steps: int, *, bf16: bool) -> list[Entry]:
     return [_ours(work, f"One document of {length:,} tokens") for length, work in documents.items()]
 
 
-def _with_peers(work: Work) -> Iterator[Entry]:
+def _with_baselines(work: Work) -> Iterator[Variant]:
     """Unsorted padded batches are left out: they never do less work than sorted ones."""
     yield _ours(work)
     yield _trainer(work, "padding-free", 2 if work.lora_r else 4)
     yield _trainer(work, "grouped", 4 if work.bf16 and not work.lora_r else 2)
-    yield Entry("TRL, packed", baselines.packed, work, 1024, _TOKENS)
+    yield Variant("TRL, packed", baselines.packed, work, 1024, _TOKENS)
 
 
-def _ours(work: Work, name: str = "ds-finetune", **flags: Any) -> Entry:
-    return Entry(name, partial(ours.job, flags=flags), work)
+def _ours(work: Work, name: str = "ds-finetune", **flags: Any) -> Variant:
+    return Variant(name, partial(ours.job, flags=flags), work)
 
 
-def _trainer(work: Work, batching: baselines.Batching, size: int) -> Entry:
-    return Entry(f"Trainer, {batching}", partial(baselines.trainer, batching=batching), work, size, _EXAMPLES)
+def _trainer(work: Work, batching: baselines.Batching, size: int) -> Variant:
+    return Variant(f"Trainer, {batching}", partial(baselines.trainer, batching=batching), work, size, _EXAMPLES)

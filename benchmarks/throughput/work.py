@@ -1,11 +1,11 @@
-"""What a run is given, and what it gives back."""
+"""The workload of a run, and its result."""
 
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-RATE = 2e-5
+LEARNING_RATE = 2e-5
 
 Rows = list[dict[str, Any]]
 
@@ -24,7 +24,7 @@ class Work:
     lora_r: int | None = None
     bf16: bool = False
     rows: Rows = field(default_factory=list, repr=False)
-    """The examples as this product tokenises them, which is how the peers get them."""
+    """The examples as ds-finetune tokenises them. The baselines get the same tokens."""
 
     @property
     def tokens(self) -> int:
@@ -33,14 +33,14 @@ class Work:
     def flags(self) -> dict[str, Any]:
         flags = {"model_name_or_path": self.model, **self.data, "max_train_samples": self.batch * self.steps}
         flags |= {"global_batch_size": self.batch, "num_train_epochs": self.epochs, "shuffle": False, "bf16": self.bf16}
-        flags |= {"learning_rate": RATE, "lr_scheduler_type": "constant", "save_steps": 0}
+        flags |= {"learning_rate": LEARNING_RATE, "lr_scheduler_type": "constant", "save_steps": 0}
         flags |= {"deepspeed": "zero2"} if self.zero2 else {}
         return flags | ({"use_peft": True, "lora_r": self.lora_r, "lora_alpha": self.lora_r} if self.lora_r else {})
 
 
 @dataclass(frozen=True)
 class Run:
-    """`seconds` are from the first step's start to the last one's end, which came at the time `ended`."""
+    """`seconds` are from the first step's start to the last one's end, and `ended` is the time of that end."""
 
     seconds: float
     ended: float

@@ -1,1 +1,1 @@
-"""Whole training steps, DeepSpeed included, on CUDA tensors that have shapes and no values. It needs no GPU."""
+"""Complete training steps, DeepSpeed included, on CUDA tensors that have shapes and no values. It needs no GPU."""

@@ -13,12 +13,12 @@ from collections.abc import Mapping
 
 from benchmarks.harness import print_table
 from benchmarks.trace import counts, h100
-from benchmarks.trace.cases import Case
+from benchmarks.trace.cases import TraceCase
 from benchmarks.trace.records import Site
 from benchmarks.trace.tracer import Tracer
 
 _PARTS = ("step", "parameter", "logit", "plan")
-_LEAST_SHARE = 0.003
+_MIN_FRACTION = 0.003
 
 
 def main() -> None:
@@ -28,7 +28,7 @@ def main() -> None:
     parser.add_argument("--operators", action="store_true", help="list the bytes by operator and source line")
     options = parser.parse_args()
     try:
-        cases = {text: Case.parse(text) for text in options.cases}
+        cases = {text: TraceCase.parse(text) for text in options.cases}
     except ValueError as error:
         parser.error(str(error))
     with Tracer() as tracer:
@@ -39,14 +39,14 @@ def main() -> None:
             if "plan" in options.only:
                 _print_memory(tracer, case, options.operators)
             if "parameter" in options.only:
-                _print_splits(tracer, case, options.operators)
+                _print_step_costs(tracer, case, options.operators)
             if "logit" in options.only and not case.classify:
                 _print_sum("Bytes for each logit", counts.bytes_per_logit(tracer, case), options.operators)
         if "step" in options.only:
             _print_model(tracer, cases)
 
 
-def _print_step(tracer: Tracer, case: Case, lists_operators: bool) -> None:
+def _print_step(tracer: Tracer, case: TraceCase, lists_operators: bool) -> None:
     trace = tracer.trace(case)
     print(f"  {trace.trainable:,} of {trace.parameters:,} parameters train", end="; ")
     print(f"{case.micro_batches} x {case.tokens:,} tokens on each of {case.ranks} rank{'s' if case.ranks > 1 else ''}")
@@ -58,14 +58,14 @@ def _print_step(tracer: Tracer, case: Case, lists_operators: bool) -> None:
         _print_sum("Host collectives", Counter(trace.host_collectives), lists=True)
 
 
-def _print_memory(tracer: Tracer, case: Case, lists_operators: bool) -> None:
+def _print_memory(tracer: Tracer, case: TraceCase, lists_operators: bool) -> None:
     trace, planned = tracer.trace(case), tracer.planned(case)["tensors"]
     gigabytes = {site: size / 1e9 for site, size in trace.held_at_peak.items()}
     _print_sum("GB of tensors at the peak", gigabytes, lists_operators)
     print(f"  The same in the plan: {planned / 1e9:.4g} ({planned / trace.peak - 1:+.1%})")
 
 
-def _print_splits(tracer: Tracer, case: Case, lists_operators: bool) -> None:
+def _print_step_costs(tracer: Tracer, case: TraceCase, lists_operators: bool) -> None:
     moved, waits = counts.bytes_per_parameter(tracer, case), counts.waits(tracer, case)
     _print_sum("Bytes for each parameter, in a micro-batch", moved.micro_batch, lists_operators)
     _print_sum("Bytes for each parameter, in the update", moved.step, lists_operators)
@@ -77,12 +77,12 @@ def _print_sum(title: str, sites: Mapping[Site, float], lists: bool) -> None:
     total = sum(sites.values())
     print(f"  {title}: {total:.4g}", flush=True)
     for (name, source), size in sorted(sites.items(), key=lambda item: -item[1]):
-        if lists and abs(size) >= _LEAST_SHARE * total:
+        if lists and abs(size) >= _MIN_FRACTION * total:
             print(f"  {size:10.3g}  {name}, {source}")
 
 
-def _print_model(tracer: Tracer, cases: Mapping[str, Case]) -> None:
-    print(f"\nMilliseconds a step on an H100: A MODEL, NOT A MEASUREMENT. It assumes {h100.ASSUMPTIONS}\n")
+def _print_model(tracer: Tracer, cases: Mapping[str, TraceCase]) -> None:
+    print(f"\nMilliseconds per step on an H100: A MODEL, NOT A MEASUREMENT. It assumes {h100.ASSUMPTIONS}\n")
     rows = []
     for text, case in cases.items():
         model = h100.modelled(tracer.trace(case), case)

@@ -36,7 +36,7 @@ _SWITCHES = ("lora", "gradient_checkpointing", "fp16", "classify")
 
 
 @dataclass(frozen=True)
-class Case:
+class TraceCase:
     config: Mapping[str, Any]
     deepspeed: str | None = None
     ranks: int = 1

@@ -1,6 +1,6 @@
-"""Makes torch, Triton and DeepSpeed take this process for one with H100s. There is no way back, so fork first.
+"""Makes torch, Triton and DeepSpeed see H100s in this process. It cannot be undone, so fork first.
 
-It replaces names that those libraries do not publish. tests/benchmarks fails if they change.
+It replaces private names of those libraries. tests/benchmarks fails if they change.
 """
 
 import ctypes
@@ -45,7 +45,7 @@ def install(recorder: Recorder, ranks: int) -> None:
     torch._C._set_only_lift_cpu_tensors(True)
     torch.autograd.set_multithreading_enabled(False)
     _replace(fake_tensor, init_gpu_context=_do_nothing)
-    _answer_queries(recorder)
+    _replace_queries(recorder)
     _replace_streams(recorder)
     _replace_tensor_methods(recorder)
     _record_triton(recorder)
@@ -56,8 +56,8 @@ def install(recorder: Recorder, ranks: int) -> None:
     _replace(partitioned_param_coordinator, assert_ints_same_as_other_ranks=_do_nothing)
 
 
-def _answer_queries(recorder: Recorder) -> None:
-    answers = {
+def _replace_queries(recorder: Recorder) -> None:
+    results = {
         "is_available": True,
         "is_bf16_supported": True,
         "is_current_stream_capturing": False,
@@ -73,9 +73,9 @@ def _answer_queries(recorder: Recorder) -> None:
         "get_per_process_memory_fraction": 1.0,
     }
     for name in ("_lazy_init", "set_device", "manual_seed", "set_rng_state", "empty_cache", "reset_peak_memory_stats"):
-        answers[name] = None
-    for name, answer in answers.items():
-        _replace(torch.cuda, **{name: lambda *_, answer=answer, **__: answer})
+        results[name] = None
+    for name, result in results.items():
+        _replace(torch.cuda, **{name: lambda *_, result=result, **__: result})
     for state in ("allocated", "reserved"):
         _replace(torch.cuda, **{f"memory_{state}": lambda *_: recorder.live})
         _replace(torch.cuda, **{f"max_memory_{state}": lambda *_: recorder.trace.peak})

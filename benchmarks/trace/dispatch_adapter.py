@@ -1,6 +1,6 @@
 """Runs an operator without values if it touches the GPU, and for real if not, and records what the GPU would do.
 
-It uses names that torch does not publish. tests/benchmarks fails if they change.
+It uses private names of torch. tests/benchmarks fails if they change.
 """
 
 import logging
@@ -31,7 +31,7 @@ _ALLOCATION_UNIT = 512
 _MATMULS = {"mm", "addmm", "addmm_", "bmm", "baddbmm", "baddbmm_"}
 _NO_KERNEL = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "resize_", "set_"}
 _NO_KERNEL |= {"_unsafe_view", "unsafe_split", "is_same_size", "is_pinned", "_has_compatible_shallow_copy_type"}
-# These touch only the places that their indices name, however large the tensor.
+# These touch only the elements that their indices name, however large the tensor.
 _LOOKUPS = {"embedding", "gather", "index", "index_select"}
 _SCATTERS = {"index_add_", "index_put_", "scatter_", "scatter_add_"}
 _DO_NOT_READ_THE_FIRST = {"copy_", "fill_", "zero_", "_foreach_copy_", "_foreach_zero_"}
@@ -56,7 +56,7 @@ class Recorder(TorchDispatchMode):
         self.trace = Trace()
 
     def restart(self) -> Trace:
-        """Gives the trace so far, and begins another."""
+        """Return the trace so far, and begin another."""
         trace, self.trace = self.trace, Trace(peak=self.live)
         trace.pinned = self._pinned
         return trace
@@ -193,7 +193,7 @@ def _tensors(values: Any) -> list[Tensor]:
 
 
 def _size(tensors: Sequence[Tensor]) -> int:
-    """An expanded tensor has fewer bytes than places."""
+    """An expanded tensor stores fewer values than it has elements."""
     return sum(min(tensor.numel() * tensor.itemsize, tensor.untyped_storage().nbytes()) for tensor in tensors)
 
 

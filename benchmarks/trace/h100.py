@@ -1,9 +1,9 @@
-"""A model of the time that a traced step would take on an H100 SXM. The rates are assumed, and none is measured."""
+"""A model of the time that a traced step would take on an H100 SXM. The speeds are assumed, and none is measured."""
 
 import math
 from typing import NamedTuple
 
-from benchmarks.trace.cases import Case
+from benchmarks.trace.cases import TraceCase
 from benchmarks.trace.records import Kernel, Trace
 
 _PEAK, _MATMUL, _ATTENTION = 989e12, 650e12, 280e12
@@ -18,7 +18,7 @@ ASSUMPTIONS = (
 CATEGORIES = ("Matmuls", "Attention", "Layers", "Loss", "Gradients, update", "Communication")
 
 _PARAMETER_SOURCES = ("deepspeed/", "engines/backends/", "engines/optim/", "AccumulateGrad", "EmbeddingBackward")
-_MOST_PADDING = 128
+_MAX_PADDING = 128
 
 
 class Modelled(NamedTuple):
@@ -38,7 +38,7 @@ class Modelled(NamedTuple):
         return self.flops / self.seconds / _PEAK
 
 
-def modelled(trace: Trace, case: Case) -> Modelled:
+def modelled(trace: Trace, case: TraceCase) -> Modelled:
     gpu, flops = dict.fromkeys(CATEGORIES, 0.0), 0.0
     gpu["Communication"] = trace.transferred / _PCIE
     for kernel in trace.kernels:
@@ -49,7 +49,7 @@ def modelled(trace: Trace, case: Case) -> Modelled:
             flops += work
         elif kernel.kind == "attention":
             work, is_backward = _attention_flops(kernel, case), "backward" in kernel.name
-            # The backward kernel computes the scores again, which is no work of the model's.
+            # The backward kernel computes the scores again, which does not count as the model's FLOPs.
             seconds = max(seconds, work * (2.5 if is_backward else 1) / _ATTENTION)
             flops += work * (2 if is_backward else 1)
         elif kernel.kind == "collective":
@@ -58,13 +58,13 @@ def modelled(trace: Trace, case: Case) -> Modelled:
     return Modelled(gpu, len(trace.kernels) * _LAUNCH, flops)
 
 
-def _category(kernel: Kernel, case: Case) -> str:
+def _category(kernel: Kernel, case: TraceCase) -> str:
     if kernel.kind != "other":
         return {"matmul": "Matmuls", "attention": "Attention", "collective": "Communication"}[kernel.kind]
     if kernel.source.startswith(_PARAMETER_SOURCES):
         return "Gradients, update"
     sizes = (size for shape in kernel.shapes for size in shape)
-    has_vocabulary = any(0 <= size - case.config["vocab_size"] < _MOST_PADDING for size in sizes)
+    has_vocabulary = any(0 <= size - case.config["vocab_size"] < _MAX_PADDING for size in sizes)
     return "Loss" if has_vocabulary and not kernel.name.startswith("embedding") else "Layers"
 
 
@@ -73,12 +73,12 @@ def _matmul_flops(kernel: Kernel) -> float:
     return 2 * math.prod(left) * right[-1]
 
 
-def _attention_flops(kernel: Kernel, case: Case) -> float:
-    """Of a forward pass. The first tensor has the queries' shape."""
+def _attention_flops(kernel: Kernel, case: TraceCase) -> float:
+    """The FLOPs of a forward pass. The first tensor has the queries' shape."""
     seen = case.length if case.config["model_type"] == "bert" else case.length / 2
     return 4 * math.prod(kernel.shapes[0]) * seen
 
 
 def _sent(kernel: Kernel, ranks: int) -> float:
-    """By each rank of a ring. A collective's traffic is the bytes of its unsharded tensors."""
+    """The bytes that each rank of a ring sends. A collective's traffic is the bytes of its unsharded tensors."""
     return kernel.traffic * (ranks - 1) / ranks * (2 if "allreduce" in kernel.name else 1)

@@ -1,4 +1,4 @@
-"""What `finetune plan` says of a case."""
+"""The estimate of `finetune plan` for a case."""
 
 import io
 import json
@@ -7,14 +7,14 @@ from contextlib import redirect_stdout
 from typing import Any
 
 from benchmarks.pairs import as_words
-from benchmarks.trace.cases import Case
+from benchmarks.trace.cases import TraceCase
 from benchmarks.trace.cuda_adapter import H100
 from benchmarks.trace.step import config_of
 from finetune.commands.plan import command
 from finetune.commands.plan.estimate import CUDA_RUNTIME
 
 
-def planned_layouts(case: Case) -> list[dict[str, Any]]:
+def planned_layouts(case: TraceCase) -> list[dict[str, Any]]:
     """The plan's rows. Each gains `tensors`: its peak without the CUDA runtime, which a trace cannot see."""
     flags = case.settings() | {"max_length": case.length}
     flags |= {"devices": case.ranks, "device_memory": f"{H100.total_memory / 1e9}GB"}

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 Kind = Literal["matmul", "attention", "collective", "other"]
 Site = tuple[str, str]
-"""What is done, and its source."""
+"""An operator's name, and the source line that called it."""
 
 
 class Kernel(NamedTuple):
@@ -18,12 +18,12 @@ class Kernel(NamedTuple):
     shapes: tuple[tuple[int, ...], ...]
     """Of the tensors that it takes, then of those that it returns."""
     counted: int
-    """The bytes of those tensors. So `add_` counts its own twice, and fused AdamW 16 for a parameter.
+    """The bytes of those tensors. So `add_` counts its own twice, and fused AdamW 16 per parameter.
 
     A tensor that is only overwritten, as by `copy_`, counts once. A lookup counts the values that it touches.
     """
     traffic: int
-    """The bytes that it reads and writes. For fused AdamW, 28 a parameter; for a collective, the unsharded size."""
+    """The bytes that it reads and writes. For fused AdamW, 28 per parameter; for a collective, the unsharded size."""
 
 
 @dataclass

@@ -16,7 +16,7 @@ from accelerate import init_empty_weights
 from torch import Tensor, nn
 
 from benchmarks.trace import cuda_adapter
-from benchmarks.trace.cases import Case
+from benchmarks.trace.cases import TraceCase
 from benchmarks.trace.dispatch_adapter import Recorder
 from benchmarks.trace.records import Trace
 from engines import Callback, Settings
@@ -37,14 +37,14 @@ ChangeModel = Callable[[nn.Module], object]
 _TRACED_STEP = 3
 
 
-def trace_step(case: Case, change_model: ChangeModel | None = None) -> Trace:
+def trace_step(case: TraceCase, change_model: ChangeModel | None = None) -> Trace:
     """This leaves the process with a fake GPU."""
     recorder = Recorder()
     cuda_adapter.install(recorder, case.ranks)
     # A kernel's trial needs values.
     vars(trials)["_passes"] = lambda *_: True
     os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE=str(case.ranks))
-    world = _AlikeRanks(torch.device("cuda", 0), size=case.ranks)
+    world = _IdenticalRanks(torch.device("cuda", 0), size=case.ranks)
     with tempfile.TemporaryDirectory(prefix="trace-") as folder, redirect_stdout(io.StringIO()), recorder:
         settings = Settings(output_dir=folder, deepspeed=case.deepspeed, shuffle=False, **case.settings())
         try:
@@ -54,12 +54,12 @@ def trace_step(case: Case, change_model: ChangeModel | None = None) -> Trace:
     raise RuntimeError("the run ended before the step that is traced")
 
 
-def config_of(case: Case) -> Any:
+def config_of(case: TraceCase) -> Any:
     labels = {"num_labels": 2, "pad_token_id": 0} if case.classify else {}
     return transformers.AutoConfig.for_model(**case.config, **labels)
 
 
-def _task(case: Case, recorder: Recorder, change_model: ChangeModel | None) -> Task:
+def _task(case: TraceCase, recorder: Recorder, change_model: ChangeModel | None) -> Task:
     source: ModelSource = _Weightless(case, change_model)
     if case.lora:
         source = Adapted(source, Lora(r=16, lora_alpha=16))
@@ -98,8 +98,8 @@ class _Stopper(Callback):
             raise _Traced(trace)
 
 
-class _AlikeRanks(World):
-    """Nothing comes back from the other ranks, so they are taken to say what this one says."""
+class _IdenticalRanks(World):
+    """Nothing comes back from the other ranks, so they are assumed to send the same values as this one."""
 
     def gather_vectors(self, vector: Tensor) -> list[Tensor]:
         super().gather_vectors(vector)
@@ -107,7 +107,7 @@ class _AlikeRanks(World):
 
 
 class _Weightless(ModelSource, ModelHandle):
-    def __init__(self, case: Case, change_model: ChangeModel | None) -> None:
+    def __init__(self, case: TraceCase, change_model: ChangeModel | None) -> None:
         auto = transformers.AutoModelForSequenceClassification if case.classify else transformers.AutoModelForCausalLM
         with init_empty_weights(include_buffers=False):
             model = auto.from_config(config_of(case), dtype=torch.float32)

@@ -13,7 +13,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any, Self
 
-from benchmarks.trace.cases import Case
+from benchmarks.trace.cases import TraceCase
 from benchmarks.trace.records import Trace
 from finetune.console import logs
 
@@ -55,14 +55,14 @@ class Tracer:
     def __exit__(self, *_: object) -> None:
         self._warm.shutdown(cancel_futures=True)
 
-    def trace(self, case: Case, change_model: Any = None) -> Trace:
+    def trace(self, case: TraceCase, change_model: Any = None) -> Trace:
         """`change_model(model)` is called before the run. It must stand at the top level of a module."""
         key = repr((case, change_model))
         if key not in self._traces:
             self._traces[key] = self._warm.submit(_forked, "step", "trace_step", case, change_model).result()
         return self._traces[key]
 
-    def planned(self, case: Case) -> dict[str, Any]:
+    def planned(self, case: TraceCase) -> dict[str, Any]:
         """The case's row of `finetune plan`, which runs in a process that has no GPU, real or fake."""
         key = repr((case.config, case.settings(), case.ranks, case.length, case.classify))
         if key not in self._plans:
@@ -87,7 +87,7 @@ def _warm_up(compiler: str) -> None:
         ctypes.CDLL(str(driver), ctypes.RTLD_GLOBAL)
     for name in _PRELOADED:
         importlib.import_module(name)
-    # Or each collection of garbage in a fork would walk through all the libraries' objects.
+    # Otherwise each garbage collection in a fork would walk through all the libraries' objects.
     gc.freeze()
 
 

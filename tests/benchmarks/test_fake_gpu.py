@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from benchmarks.trace import counts, h100
-from benchmarks.trace.cases import Case
+from benchmarks.trace.cases import TraceCase
 from benchmarks.trace.tracer import Tracer, c_compiler
 from tests.benchmarks import planted
 
@@ -13,7 +13,7 @@ from tests.benchmarks import planted
 SIZES = "num_hidden_layers=2,vocab_size=8192,hidden_size=768,intermediate_size=3072,num_attention_heads=12"
 MODELS = {"clm": f"135M,{SIZES},tokens=3072", "classify": f"bert,{SIZES},tokens=6144"}
 # A fifteenth of SmolLM2-135M, with as large a fraction of its parameters in the embeddings.
-SLICE_OF_SMOLLM2 = Case.parse("135M,zero2,num_hidden_layers=2,vocab_size=3280")
+SLICE_OF_SMOLLM2 = TraceCase.parse("135M,zero2,num_hidden_layers=2,vocab_size=3280")
 ADAMS_STATE = 8
 
 
@@ -39,7 +39,7 @@ def tracer():
 )
 @pytest.mark.parametrize("job", MODELS)
 def test_a_step_mixes_no_devices_and_takes_the_memory_that_the_plan_says(job, layout, tracer):
-    case = Case.parse(MODELS[job] + layout)
+    case = TraceCase.parse(MODELS[job] + layout)
     if case.classify and case.ranks > 1:
         # To save time. The other job shows what a second one adds.
         case = replace(case, micro_batches=1)
@@ -53,7 +53,7 @@ def test_a_step_mixes_no_devices_and_takes_the_memory_that_the_plan_says(job, la
 
 
 def test_a_model_too_large_for_the_flat_gradient_is_planned_with_zero2s_buckets(tracer):
-    case = Case.parse("8B,zero2,ranks=8,num_hidden_layers=2,hidden_size=8192,intermediate_size=28672,tokens=16384")
+    case = TraceCase.parse("8B,zero2,ranks=8,num_hidden_layers=2,hidden_size=8192,intermediate_size=28672,tokens=16384")
     trace, plan = tracer.trace(case), tracer.planned(case)
     assert plan["gradients"] == 4 * trace.trainable / case.ranks
     assert plan["tensors"] == pytest.approx(trace.peak, rel=0.1)
@@ -69,14 +69,14 @@ def test_a_zero2_step_moves_few_bytes_for_each_parameter_and_seldom_waits(tracer
 
 
 def test_the_loss_moves_few_bytes_for_each_logit(tracer):
-    moved = counts.bytes_per_logit(tracer, Case.parse("135M"))
+    moved = counts.bytes_per_logit(tracer, TraceCase.parse("135M"))
     assert sum(moved.values()) <= 12, moved
     # It takes the bf16 logits, and returns their gradient in their place.
     assert sum(size for (name, _), size in moved.items() if name == "liger_cross_entropy_kernel") == 4
 
 
 def test_the_modelled_work_is_six_operations_for_each_weight_and_token_and_that_of_attention(tracer):
-    case = Case.parse(MODELS["clm"])
+    case = TraceCase.parse(MODELS["clm"])
     trace, config = tracer.trace(case), case.config
     attention = 6 * config["num_hidden_layers"] * config["hidden_size"] * case.length
     expected = (6 * trace.parameters + attention) * case.micro_batches * case.tokens
@@ -85,9 +85,9 @@ def test_the_modelled_work_is_six_operations_for_each_weight_and_token_and_that_
 
 def test_a_planted_host_tensor_is_an_error(tracer):
     with pytest.raises(RuntimeError, match=r"two different devices|same device"):
-        tracer.trace(Case.parse("tiny"), planted.a_host_tensor)
+        tracer.trace(TraceCase.parse("tiny"), planted.a_host_tensor)
 
 
 def test_a_planted_read_of_a_value_is_a_wait_in_each_micro_batch(tracer):
-    trace = tracer.trace(Case.parse("tiny,num_hidden_layers=1"), planted.a_read_of_a_value)
+    trace = tracer.trace(TraceCase.parse("tiny,num_hidden_layers=1"), planted.a_read_of_a_value)
     assert sum(source.startswith("tests/benchmarks/planted.py") for _, source in trace.waits) == 2

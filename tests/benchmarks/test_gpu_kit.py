@@ -19,7 +19,7 @@ from benchmarks.gpu import pack
 from benchmarks.gpu.folder import ROOT, KitFolder
 from benchmarks.gpu.meter import summarise
 from benchmarks.gpu.results import Results
-from benchmarks.gpu.runner import Case, Runner
+from benchmarks.gpu.runner import KitCase, Runner
 from benchmarks.gpu.table import print_report
 from benchmarks.gpu.workload import Workload
 from engines import UsageError
@@ -72,7 +72,7 @@ def test_every_part_passes_its_rehearsal_and_goes_on_from_earlier_results(kit, t
     """This also runs the bodies of all the `gpu` tests, in fp16 and bf16 too."""
     earlier = Results(kit.path / "results.jsonl")
     earlier.append("speed/8B-lora/trl", status="passed", seconds=-1)
-    earlier.append("faults/batch-shapes", status="failed", reason="mended since")
+    earlier.append("faults/batch-shapes", status="failed", reason="fixed since")
     parts = ["faults", "speed/1.5B-full", "speed/8B-qlora", "speed/8B-lora/trl", "check,ranks"]
     ended = run_kit(kit, tmp_path / "out", "--tiny", "--seconds", "840", *parts)
     assert ended.returncode == 0, (tmp_path / "out/log.txt").read_text()[-20_000:]
@@ -120,9 +120,13 @@ def test_a_crash_a_hang_and_the_clock_each_cost_only_their_own_case(tmp_path):
     results.path.write_text('{"case": "torn", "sta')
     runner = Runner(results, tmp_path / "log.txt", deadline=time.time() + 300)
     before = signal.signal(signal.SIGUSR1, runner.stop)
-    cases = [Case("crashes", crashes, 0), Case("hangs", hangs, 0, timeout=4), Case("raises", lambda note: 1 / 0, 0)]
-    cases += [Case("too long", print, 400), Case("passes", print, 0), Case("outlasts", outlasts_the_call, 0)]
-    runner.run([*cases, Case("too late", print, 0)])
+    cases = [
+        KitCase("crashes", crashes, 0),
+        KitCase("hangs", hangs, 0, timeout=4),
+        KitCase("raises", lambda note: 1 / 0, 0),
+    ]
+    cases += [KitCase("too long", print, 400), KitCase("passes", print, 0), KitCase("outlasts", outlasts_the_call, 0)]
+    runner.run([*cases, KitCase("too late", print, 0)])
     signal.signal(signal.SIGUSR1, before)
 
     records = results.latest()
