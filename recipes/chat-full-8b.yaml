@@ -1,7 +1,7 @@
-# All the weights of an 8B chat model, on eight GPUs of 80 GB. A checkpoint takes about 100 GB.
+# Full fine-tuning of an 8B chat model with ZeRO-3, on eight 80 GB GPUs. A checkpoint takes about 100 GB.
 #
-# Too large for the machines that test this project: it has been run only with a tiny model in this one's place, and
-# its settings are the usual ones, not the outcome of a search. Ask first whether it fits:
+# The model is too large for the machines that test this project, so this recipe has been run only with a tiny model in
+# its place. The settings are common defaults and were not tuned. Check that the run fits in memory before you start it:
 #
 #   finetune plan --config recipes/chat-full-8b.yaml --devices 8 --device_memory 80GB
 #   deepspeed finetune/clm.py --config recipes/chat-full-8b.yaml --train_file chats.jsonl \

@@ -1,4 +1,4 @@
-# A small chat model learns your chats, with LoRA. It runs on a laptop's CPU.
+# LoRA fine-tuning of a small chat model on your own chats. It runs on a laptop's CPU.
 #
 #   finetune clm --config recipes/chat-lora-small.yaml --train_file chats.jsonl
 model_name_or_path: HuggingFaceTB/SmolLM2-135M-Instruct

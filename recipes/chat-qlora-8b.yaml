@@ -1,7 +1,7 @@
-# An 8B chat model on one GPU of 24 GB, with QLoRA.
+# QLoRA fine-tuning of an 8B chat model on one 24 GB GPU.
 #
-# Too large for the machines that test this project: it has been run only with a tiny model in this one's place, and
-# its settings are the usual ones, not the outcome of a search. Ask first whether it fits:
+# The model is too large for the machines that test this project, so this recipe has been run only with a tiny model in
+# its place. The settings are common defaults and were not tuned. Check that the run fits in memory before you start it:
 #
 #   finetune plan --config recipes/chat-qlora-8b.yaml --device_memory 24GB
 #   finetune clm --config recipes/chat-qlora-8b.yaml --train_file chats.jsonl --output_dir checkpoints/qlora

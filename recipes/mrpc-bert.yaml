@@ -1,4 +1,5 @@
-# BERT-base on GLUE's paraphrases, with the settings whose scores are in docs/classify.md. It runs on a CPU, slowly.
+# Fine-tuning of BERT-base on MRPC, GLUE's paraphrase task. It runs on a CPU, but slowly. The results of these settings
+# are in docs/performance.md, under "Accuracy".
 #
 #   finetune classify --config recipes/mrpc-bert.yaml
 model_name_or_path: google-bert/bert-base-uncased
