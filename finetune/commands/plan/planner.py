@@ -134,7 +134,7 @@ class Planner:
         unadapted = self._meta_model.with_frozen_embeddings() if settings.freeze_embeddings else self._meta_model
         full = Method("Full fine-tuning", {}, None, unadapted.counts(settings), self._activations(unadapted))
         if self._flags.get("head_only"):
-            head_only = replace(full, name="Head only")
+            head_only = replace(full, name="The head alone")
             return [head_only], head_only
         saved = AdapterFolder.at(self._options.model.model_name_or_path)
         try:
