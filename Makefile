@@ -1,13 +1,17 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test test-gpu lint install
+.PHONY: run quick test test-gpu lint install
 
 run: install
 	PATH="$(CURDIR)/$(BIN):$$PATH" deepspeed finetune/clm.py --deepspeed ds_configs/zero2.json
 
+quick: install
+	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal --ignore tests/runs --ignore tests/benchmarks
+
+# Ranks often wait for each other and for the disk, so a third worker keeps two cores busy.
 test: install
-	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal
+	$(BIN)/python -m pytest --numprocesses 3 --dist worksteal
 
 test-gpu: install
 	$(BIN)/python -m pytest -m gpu --numprocesses 4

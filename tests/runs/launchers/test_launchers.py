@@ -20,14 +20,17 @@ from tests.support.runs import history, saved_steps, status
 
 @pytest.fixture(scope="module")
 def flags(tmp_path_factory):
-    return [*flags_for(tmp_path_factory.mktemp("model")), "--max_steps", 30]
+    return [*flags_for(tmp_path_factory.mktemp("model")), "--max_steps", 4]
+
+
+def curve_on_one_rank(flags, folder):
+    assert run_command(1, "clm", *flags, "--output_dir", folder)[0] == [0]
+    return history(folder)
 
 
 @pytest.fixture(scope="module")
 def expected(flags, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("run")
-    assert run_command(1, "clm", *flags, "--output_dir", folder)[0] == [0]
-    return history(folder)
+    return curve_on_one_rank(flags, tmp_path_factory.mktemp("run"))
 
 
 def layout(folder):
@@ -43,8 +46,11 @@ def as_deepspeed_starts_it(script, *argv):
     return ending.value.code
 
 
-def test_ctrl_c_under_deepspeed_saves_and_prints_the_command_that_resumes(flags, expected, tmp_path):
+def test_ctrl_c_under_deepspeed_saves_and_prints_the_command_that_resumes(flags, tmp_path, tmp_path_factory):
     """A launch imports torch and DeepSpeed anew in four processes, so the same launcher is not started twice."""
+    # Enough steps that the signal comes before the last.
+    flags = [*flags, "--max_steps", 30]
+    expected = curve_on_one_rank(flags, tmp_path_factory.mktemp("run"))
     options = ["--num_accelerators", "2", "--master_port", str(free_port())]
     job = ["finetune/clm.py", *map(str, flags), "--deepspeed", "ds_configs/zero3.json", "--output_dir", str(tmp_path)]
     with launched("deepspeed", *options, *job) as launcher:
