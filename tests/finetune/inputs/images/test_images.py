@@ -83,13 +83,13 @@ def test_odd_images_open_in_the_colours_that_a_viewer_shows(name, image, colour,
 
 
 @pytest.mark.parametrize("mode", ["I", "F"])
-def test_a_image_with_no_known_range_is_refused(mode, tmp_path):
+def test_an_image_with_no_known_range_is_refused(mode, tmp_path):
     Image.new(mode, (8, 8), 90).save(tmp_path / "scan.tif")
     with pytest.raises(BadImage, match="Save it with 8 or 16 bits"):
         open_image(tmp_path / "scan.tif")
 
 
-def test_a_image_is_turned_as_its_exif_tag_says(tmp_path):
+def test_an_image_is_turned_as_its_exif_tag_says(tmp_path):
     upright = Image.open(save_image(tmp_path / "upright.png"))
     exif = Image.Exif()
     exif[0x0112] = 6
