@@ -21,10 +21,12 @@ UNDECODABLE = "the row has bytes that are not text in the file's encoding (--enc
 
 _CHUNK_BYTES = 1 << 20
 _SAMPLE_BYTES = 1 << 16
-# chardet's candidates. Each further code page makes it mistake more short Windows-1252 texts.
+# chardet's candidates.
 _CERTAIN = {"ascii": "utf-8", "utf-8": "utf-8", "utf-8-sig": "utf-8", "utf-16": "utf-16", "utf-32": "utf-32"}
 _GUESSED = {"cp1252": "Windows-1252", "utf-16-le": "utf-16-le", "utf-16-be": "utf-16-be"}
-_OTHER_SCRIPTS = ("gb18030", "big5hkscs", "cp932", "cp949", "cp1251")
+_OTHER_SCRIPTS = ("gb18030", "big5hkscs", "cp932", "cp949", "cp874", "cp1251", "cp1253", "cp1255", "cp1256")
+# A few accents score up to 0.02 as another script, and a few words in that script from 0.06.
+_OTHER_SCRIPT_CONFIDENCE = 0.04
 # Such runs are shortened, so that sparse accents fit in the sample; by 16 bytes at a time, so UTF-16 stays aligned.
 _LONG_ASCII_RUN = re.compile(rb"([\0-\x7f]{16})(?:[\0-\x7f]{16})+(?=[\0-\x7f]{8})")
 # Up to this fraction of Windows-1252's non-ASCII text may be valid UTF-8 by chance.
@@ -133,13 +135,16 @@ def _decoded(stream: Any, reading: Reading) -> Iterator[str]:
 def _detect_encoding(chunk: bytes, reading: Reading) -> str:
     import chardet
 
-    encoding = chardet.detect(
+    guess = chardet.detect(
         _LONG_ASCII_RUN.sub(rb"\1", chunk),
         max_bytes=_SAMPLE_BYTES,
         include_encodings=(*_CERTAIN, *_GUESSED, *_OTHER_SCRIPTS),
         no_match_encoding=None,
         compat_names=False,
-    )["encoding"]
+    )
+    encoding = guess["encoding"]
+    if encoding in _OTHER_SCRIPTS and guess["confidence"] < _OTHER_SCRIPT_CONFIDENCE:
+        encoding = "cp1252"
     if encoding in _CERTAIN:
         return _CERTAIN[encoding]
     # To chardet, one damaged byte rules out UTF-8. That byte's row is bad, and all the others are still UTF-8.

@@ -148,6 +148,17 @@ def test_every_promised_encoding_reads_back_equal(tmp_path, monkeypatch, encodin
     assert "".join(texts(write(tmp_path, "a.txt.gz", gzip.compress(text.encode(encoding), 1)))) == text
 
 
+@pytest.mark.parametrize("text", ["text\ncafé\n", "a,b\nñ,1\n", "ÉTÉ À PARIS"])
+def test_a_few_accents_are_not_taken_for_another_script(tmp_path, text):
+    assert "".join(texts(write(tmp_path, "a.txt", text.encode("cp1252")))) == text
+
+
+@pytest.mark.parametrize(("text", "encoding"), [("مرحبا بالعالم", "cp1256"), ("Καλημέρα κόσμε", "cp1253")])
+def test_a_few_words_of_another_script_are_not_taken_for_accents(tmp_path, text, encoding):
+    with pytest.raises(UsageError, match="does not look like Windows-1252"):
+        read(write(tmp_path, "a.txt", text.encode(encoding)))
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 @pytest.mark.parametrize("line", ["Zoë\n", "今天天气很好\n"])
 def test_utf8_with_a_damaged_byte_is_never_read_as_another_encoding(tmp_path, encoding, line):
