@@ -56,13 +56,6 @@ def is_text(example: Any) -> bool:
     return isinstance(example, Mapping) and "input_ids" in example and not any(map(_MEDIA_INPUT.search, example))
 
 
-def language_model(model: Any) -> Any:
-    """Return the submodel that is built from a multimodal model's `text_config`, or else the model itself."""
-    inner = transformers_adapter.inner_model(model)
-    parents = (module for module in inner.modules() if isinstance(module, PreTrainedModel))
-    return next((child for parent in parents if (child := _text_child(parent)) is not None), inner)
-
-
 def language_modules(model: nn.Module) -> dict[str, nn.Module]:
     """Return `named_modules` without the towers, which only a multimodal model has."""
     towers = tuple(f"{name}." for name in tower_names(model))

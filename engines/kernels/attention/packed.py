@@ -122,18 +122,6 @@ AttentionInterface.register(_STRICT_ATTENTION, _attend_strictly)
 _with_sinks = torch.compiler.disable(sdpa.by_document)
 
 
-def one_by_one(query: Tensor, key: Tensor, value: Tensor, lengths: Sequence[int], spec: AttentionSpec) -> Tensor:
-    """`sdpa.by_document`, with the shapes of `attend`."""
-    return sdpa.by_document(*_by_token(query, key, value), lengths, spec)[None]
-
-
-def side_by_side(
-    query: Tensor, key: Tensor, value: Tensor, offsets: Tensor, longest: int, spec: AttentionSpec
-) -> Tensor:
-    """`sdpa.padded`, with the shapes of `attend`."""
-    return sdpa.padded(*_by_token(query, key, value), offsets, longest, spec)[None]
-
-
 def _by_token(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     # The backward pass of `tensor[0]` would fill a new tensor and copy into it.
     query, key, value = (tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value))

@@ -10,7 +10,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import engines
-from engines.kernels.attention import opaque, packed, varlen
+from engines.kernels.attention import opaque, packed, sdpa, varlen
 from engines.kernels.attention.sdpa import AttentionSpec
 from engines.objectives.causal_lm.objective import CausalLM
 from tests.support import tiny
@@ -150,8 +150,9 @@ def test_both_ways_to_attend_match_one_mask_over_the_whole_row(is_causal, window
         packed.AttentionSpec(0.3, is_causal, window),
         packed.Documents.model_inputs(lengths)["cu_seq_lens_q"],
     )
-    torch.testing.assert_close(packed.one_by_one(query, key, value, lengths, rule), expected)
-    torch.testing.assert_close(packed.side_by_side(query, key, value, offsets, 600, rule), expected)
+    by_token = [tensor[0].transpose(0, 1) for tensor in (query, key, value)]
+    torch.testing.assert_close(sdpa.by_document(*by_token, lengths, rule), expected[0])
+    torch.testing.assert_close(sdpa.padded(*by_token, offsets, 600, rule), expected[0])
 
 
 def test_recomputed_attention_draws_the_same_dropout_mask_again():

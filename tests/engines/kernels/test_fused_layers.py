@@ -10,7 +10,7 @@ from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
 import engines
 from engines.kernels import ops
-from engines.kernels.attention import packed
+from engines.kernels.attention import sdpa
 from engines.kernels.fusing import FusedLayers
 from tests.support import tiny
 from tests.support.parity import PLAIN, prepared
@@ -201,8 +201,9 @@ def test_dropout_drops_its_fraction_independently_and_follows_the_seed(share):
 def test_attention_with_dropout_is_on_average_attention_without(is_causal):
     torch.manual_seed(0)
     query, key, value = torch.randn(3, 1, 1, 6, 4).expand(-1, -1, 20000, -1, -1)
-    rule = packed.AttentionSpec(0.5, is_causal, dropout=0.2)
-    heads = packed.one_by_one(query, key, value, [6], rule)[0].transpose(0, 1)
+    rule = sdpa.AttentionSpec(0.5, is_causal, dropout=0.2)
+    by_token = [tensor[0].transpose(0, 1) for tensor in (query, key, value)]
+    heads = sdpa.by_document(*by_token, [6], rule).transpose(0, 1)
     plain = torch.nn.functional.scaled_dot_product_attention(query, key, value, is_causal=is_causal, scale=0.5)
     assert not torch.equal(heads[0], heads[1])
     torch.testing.assert_close(heads.mean(dim=0), plain[0, 0], atol=0.03, rtol=0)
