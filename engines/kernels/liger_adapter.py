@@ -24,10 +24,10 @@ def rms_norm(hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
 
 def swiglu(gate: Tensor, values: Tensor) -> Tensor:
     """Compute `silu(gate) * values`. The backward pass overwrites both inputs."""
-    return _Swiglu.apply(gate.contiguous(), values.contiguous())
+    return _LigerSwiglu.apply(gate.contiguous(), values.contiguous())
 
 
-class _Swiglu(torch.autograd.Function):
+class _LigerSwiglu(torch.autograd.Function):
     """Liger's own function would give a wrong gradient, with no error, in a second backward pass."""
 
     @staticmethod

@@ -49,7 +49,7 @@ def lora(
     dtype = compute_dtype(weight)
     rows = inputs.reshape(-1, inputs.shape[-1]).to(dtype)
     copies = (None if tensor is None else working.of(tensor, dtype) for tensor in (weight, bias, down, up))
-    return _Lora.apply(rows, down, up, scale, *copies).view(*inputs.shape[:-1], len(weight))
+    return _FusedLora.apply(rows, down, up, scale, *copies).view(*inputs.shape[:-1], len(weight))
 
 
 def embedding(ids: Tensor, weight: Tensor, padding_id: int | None) -> Tensor:
@@ -76,7 +76,7 @@ class _Linear(torch.autograd.Function):
         return grad_rows, accumulation.weight_gradient(ctx.weight, gradient, rows), None, grad_bias
 
 
-class _Lora(torch.autograd.Function):
+class _FusedLora(torch.autograd.Function):
     """The adapter's matrix multiplications are scaled and added in place."""
 
     @staticmethod

@@ -38,5 +38,10 @@ def nests_too_deep(value: Any) -> bool:
         parents = {id(item): item for item in level if isinstance(item, dict | list | tuple)}.values()
         if not parents:
             return False
-        level = [child for parent in parents for child in (parent.values() if isinstance(parent, dict) else parent)]
+        level = []
+        for parent in parents:
+            if isinstance(parent, dict):
+                level.extend(parent.values())
+            else:
+                level.extend(parent)
     return True

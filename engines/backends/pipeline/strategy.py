@@ -65,7 +65,7 @@ class PipelineStrategy(StageStrategy):
             structure = checked_structure(handle.model, run_config)
             layers = layers_by_stage(structure, run_config.settings)
             buffered_lengths = buffered_lengths_of(loader) if loader else None
-        # It imports DeepSpeed, which takes seconds that other runs should not wait.
+        # It imports DeepSpeed, which takes seconds, and only its users should wait for that.
         from engines.backends.pipeline.backend import PipelineBackend
 
         def make(objective: Objective, optimizer: MakeOptimizer | None) -> Backend:

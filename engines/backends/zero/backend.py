@@ -44,7 +44,9 @@ class ZeroBackend(Backend):
         optimizer = make_optimizer(self.model) if make_optimizer else None
         # DeepSpeed puts one flat tensor in the place of each group's parameters.
         names = {parameter: name for name, parameter in self.parameters.items()}
-        groups = [{names[p]: p for p in group["params"]} for group in (optimizer.param_groups if optimizer else ())]
+        groups = []
+        if optimizer is not None:
+            groups = [{names[p]: p for p in group["params"]} for group in optimizer.param_groups]
         self._engine, self._stop = deepspeed_adapter.start(
             ModelWithLoss(self.model, objective), optimizer, config, mesh
         )

@@ -41,7 +41,9 @@ class AdapterRecords:
     def trained_token_ids(self) -> set[int]:
         """The tokens whose embedding rows are trained individually."""
         given = self.config.get("trainable_token_indices") or self.config.get("token_indices") or []
-        return {token for ids in (given.values() if isinstance(given, dict) else [given]) for token in ids}
+        if isinstance(given, dict):
+            return {token for ids in given.values() for token in ids}
+        return set(given)
 
     def skips_experts(self, bits: int | None) -> bool:
         """Whether the adapter was trained at `bits` with unquantised experts, as in the first release."""

@@ -73,8 +73,13 @@ def warn_of_frozen_experts(base: nn.Module, adapted: Collection[str], asked: Seq
     weights = {name: weight for name, weight in expert_weights(base).items() if _owner(name) in usable}
     if not weights or weights.keys() & set(adapted):
         return
-    keys = [aliases_of(name)[0].rpartition(".")[2] for name in weights]
-    usual = [part for key in keys for part in (PARTS[key][0] if key == "gate_up_proj" else [key])]
+    usual: list[str] = []
+    for name in weights:
+        key = aliases_of(name)[0].rpartition(".")[2]
+        if key == "gate_up_proj":
+            usual += PARTS[key][0]
+        else:
+            usual.append(key)
     logger.warning(
         "The experts, %.0f%% of the model's parameters, get no adapter. To adapt them too, pass %s %s.",
         100 * sum(weight.numel() for weight in weights.values()) / sum(p.numel() for p in base.parameters()),
