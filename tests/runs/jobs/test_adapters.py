@@ -148,7 +148,7 @@ def quantised_under_zero3(base, folder):
 
 
 def test_a_callers_models_that_cannot_work_are_refused(base, tmp_path):
-    with pytest.raises(engines.UsageError, match="ZeRO-3 would cut the model's quantised weights"):
+    with pytest.raises(engines.UsageError, match="ZeRO-3 would separate the model's quantised weights"):
         on_ranks(1, quantised_under_zero3, base, tmp_path)
     prompt = get_peft_model(tiny.causal_lm(), PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2))
     for model, message in ((prompt, "virtual tokens"), (plain_peft.base_model(base, 4), "is not a PeftModel")):

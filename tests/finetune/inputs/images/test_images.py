@@ -14,6 +14,7 @@ import torch
 from PIL import Image
 
 from engines.errors import UsageError
+from finetune import cli
 from finetune.inputs.images import checking
 from finetune.inputs.images.corpus import load_corpus
 from finetune.inputs.images.dataset import ImageDataset
@@ -23,7 +24,6 @@ from finetune.inputs.images.unlabelled import images_to_label
 from finetune.inputs.labels.class_names import MODEL, ClassNames
 from finetune.inputs.options import DataOptions
 from tests.support.images import PREPROCESSING, save_class_folders, save_image
-from tests.support.ranks import run_command
 
 PREPARED = {**PREPROCESSING, "input_size": (3, 16, 16)}
 
@@ -241,12 +241,13 @@ def test_images_to_label_come_from_folders_globs_and_lists_in_order(two_pictures
     assert [dataset[index][0].equal(dataset[2][0]) for index in range(4)] == [True, False, True, False]
 
 
-def test_inspect_shows_the_samples_classes_and_sizes():
-    statuses, output = run_command(1, "inspect", "vision")
-    assert statuses == [0]
-    assert "Train: 48 pictures; smallest 64x64, median 64x64, largest 64x64" in output
+def test_inspect_shows_the_samples_classes_and_sizes(capsys):
+    assert cli.main(["inspect", "vision"]) == 0
+    output = capsys.readouterr().out
+    assert "Train: 48 images; smallest 64x64, median 64x64, largest 64x64" in output
     assert re.findall(r"(\w+) +6 +#", output) == ["circle", "square", "triangle"]
-    lines = [json.loads(line) for line in run_command(1, "inspect", "vision", "--json")[1].splitlines()]
+    assert cli.main(["inspect", "vision", "--json"]) == 0
+    lines = [json.loads(line) for line in capsys.readouterr().out.splitlines()]
     assert [line["label"] for line in lines] == [Path(line["path"]).parent.name for line in lines]
     assert len(lines) == 48
 
