@@ -1,5 +1,6 @@
 """One launch of a job, in which a rank kills itself with SIGKILL at a chosen moment."""
 
+import _thread
 import os
 import signal
 import sys
@@ -75,6 +76,7 @@ def _rank(command: list[str], kill: Kill | None, marker: Path) -> int:
         if kill.at_a_write:
             sys.addaudithook(countdown.on_audit_event)
         else:
+            signal.signal(signal.SIGPROF, countdown.on_signal)
             threading.Thread(target=countdown.keep_sampling, daemon=True).start()
     return cli.main(command)
 
@@ -82,25 +84,32 @@ def _rank(command: list[str], kill: Kill | None, marker: Path) -> int:
 class _Countdown:
     def __init__(self, kill: Kill, marker: Path) -> None:
         self._phase, self._left, self._marker = kill.phase, kill.count, marker
+        self._current = _ELSEWHERE
 
     def on_audit_event(self, event: str, arguments: tuple[Any, ...]) -> None:
         if event in _FILE_CHANGES or (event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR)):
+            self._current = _phase_of(sys._getframe())
             self._tick()
+
+    def on_signal(self, _number: int, frame: FrameType | None) -> None:
+        if frame is not None:
+            self._current = _phase_of(frame)
 
     def keep_sampling(self) -> None:
         while True:
+            # The main thread reads its own stack: to walk it from here can crash Python 3.11.
+            _thread.interrupt_main(signal.SIGPROF)
             time.sleep(_SAMPLE_SECONDS)
             self._tick()
 
     def _tick(self) -> None:
         """Once the phase is reached, every tick counts, so a kill may land just after a short phase."""
-        phase = _phase_of(sys._current_frames()[threading.main_thread().ident or 0])
-        if phase == self._phase:
+        if self._current == self._phase:
             self._phase = ""
         if not self._phase:
             self._left -= 1
         if self._left == 0:
-            self._marker.write_text(phase)
+            self._marker.write_text(self._current)
             os.kill(os.getpid(), signal.SIGKILL)
 
 
