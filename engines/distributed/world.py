@@ -190,6 +190,8 @@ def sharing_cores(world: World) -> Iterator[None]:
 
 def _join_launched_ranks(info: launch.RankInfo, device: torch.device, timeout: timedelta) -> None:
     os.environ.update(launch.rendezvous_environment(info))
+    if device.type == "cuda":
+        _disable_broken_nccl_transports()
     try:
         store, _, _ = next(dist.rendezvous("env://", timeout=timeout))
     except RuntimeError as error:
@@ -205,6 +207,15 @@ def _join_launched_ranks(info: launch.RankInfo, device: torch.device, timeout: t
         if device.type == "cpu":
             network.choose_gloo_interface(store, info.rank, info.size)
         _start_process_group(device, store=store, rank=info.rank, world_size=info.size, timeout=timeout)
+
+
+def _disable_broken_nccl_transports() -> None:
+    """NCCL can hang on RTX 40 cards with a driver before 550.40.07. Of the launchers, only accelerate prevents that."""
+    from accelerate.utils import check_cuda_p2p_ib_support
+
+    if not check_cuda_p2p_ib_support():
+        for name in ("NCCL_P2P_DISABLE", "NCCL_IB_DISABLE"):
+            os.environ.setdefault(name, "1")
 
 
 @contextmanager
