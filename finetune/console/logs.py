@@ -16,8 +16,6 @@ _QUIET_LIBRARIES = {
 }
 _NOISY_LOGGERS = (
     "DeepSpeed",
-    "accelerate.accelerator",
-    "accelerate.utils.other",
     "bitsandbytes.backends.cpu.ops",
     "timm.scheduler.cosine_lr",
 )
