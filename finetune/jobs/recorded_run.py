@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from engines.errors import UsageError
-from engines.system.nesting import load_json
 from finetune.flags import parsing
 from finetune.flags.argument_parser import all_options
 from finetune.flags.command_line import as_flags, program_prefix
@@ -91,12 +90,15 @@ def _resumed_run(given: Mapping[str, Any]) -> Path | None:
 
 def _status_of(folder: Path) -> dict[str, Any] | None:
     """Return the run's record, or None if it is missing or damaged."""
-    # This imports torch, which a mistyped flag should not wait for.
-    from engines.storage.run_folder import STATUS_FILE
+    # A mistyped flag should not wait for torch.
+    import torch
+
+    from engines.distributed.world import World
+    from engines.storage.run_folder import STATUS_FILE, RunFolder
 
     try:
-        status = load_json((folder / STATUS_FILE).read_bytes())
-    except (OSError, ValueError):
+        status = RunFolder(folder, World(torch.device("cpu"))).read_json(STATUS_FILE)
+    except (OSError, UsageError):
         return None
     return status if isinstance(status, dict) and status.keys() >= {"command", "directory"} else None
 

@@ -5,6 +5,9 @@ import json
 import pytest
 
 from engines.distributed import launch
+from engines.distributed.world import one_device
+from engines.errors import UsageError
+from engines.storage.run_folder import RunFolder
 from finetune import cli
 from finetune.jobs.clm.flags import ClmJob
 from finetune.jobs.recorded_run import parsed_job
@@ -73,6 +76,18 @@ def test_a_sample_run_starts_and_resumes_with_the_two_flags(tmp_path, monkeypatc
     job = parsed(*RESUME)
     assert (job.is_sample, job.training.max_steps) == (True, 3)
     assert parsed(*RESUME, "--resume_with_changes").training.max_steps == -1
+
+
+def test_flags_that_do_not_match_the_checksum_are_not_used(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "run/checkpoint-1").mkdir(parents=True)
+    command = "finetune clm --model_name_or_path m --train_file f --save_total_limit 9"
+    RunFolder(tmp_path / "run", one_device()).set_status("stopped", command=command, directory=str(tmp_path))
+    assert parsed(*RESUME).training.save_total_limit == 9
+    status = tmp_path / "run/run.json"
+    status.write_text(status.read_text().replace("limit 9", "limit 1"))
+    with pytest.raises(UsageError, match="its flags are not known"):
+        parsed(*RESUME)
 
 
 def test_a_run_with_no_flags_for_this_job_on_record_is_refused(tmp_path, monkeypatch, capsys):
