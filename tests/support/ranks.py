@@ -157,4 +157,6 @@ def _rank(variables, folder, function, arguments):
         traceback.print_exc()
         outcome = error
     sys.stdout.flush()
-    (folder / str(rank)).write_bytes(pickle.dumps(outcome))
+    # The rank may be killed at any moment, and must not leave half a file.
+    (folder / f"{rank}.incomplete").write_bytes(pickle.dumps(outcome))
+    (folder / f"{rank}.incomplete").rename(folder / str(rank))
