@@ -73,7 +73,10 @@ def attend(
     s_aux: Tensor | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
-    """transformers' attention interface: (1, heads, tokens, head size) in, (1, tokens, heads, head size) out."""
+    """transformers' attention interface: (1, heads, tokens, head size) in, (1, tokens, heads, head size) out.
+
+    The output is contiguous, as that of transformers' own functions is, since some models call `view` on it.
+    """
     if torch.is_autocast_enabled(query.device.type):
         dtype = torch.get_autocast_dtype(query.device.type)
         query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
@@ -82,13 +85,13 @@ def attend(
     spec = AttentionSpec(scale, is_causal, sliding_window, softcap, dropout)
     query, key, value = _by_token(query, key, value)
     if s_aux is not None:
-        return _with_sinks(query, key, value, documents.lengths, spec, s_aux)[None], None
+        return _with_sinks(query, key, value, documents.lengths, spec, s_aux).contiguous()[None], None
     output = _by_flash_kernel(query, key, value, cu_seq_lens_q, max_length_q, spec)
     if output is None and torch.compiler.is_compiling():
         output = opaque.attend(query, key, value, cu_seq_lens_q, documents.offsets, spec)
     elif output is None:
         output = sdpa.attend(query, key, value, cu_seq_lens_q, documents.lengths, spec)
-    return output[None], None
+    return output.contiguous()[None], None
 
 
 def strict_attention(model: Any) -> AbstractContextManager[None]:

@@ -90,6 +90,13 @@ def test_nothing_is_copied_around_the_operator_and_the_gradients_suit_the_projec
     assert all(tensor.is_contiguous() for tensor in (output, *gradients))
 
 
+@pytest.mark.parametrize("options", [{"sliding_window": 3}, {"softcap": 5.0}, {"s_aux": torch.zeros(4)}])
+def test_the_output_of_a_single_document_is_contiguous_as_transformers_own_is(options):
+    heads = (tensor.transpose(1, 2) for tensor in projections())
+    output, _ = packed.attend(None, *heads, None, **options, **packed.Documents.model_inputs([sum(LENGTHS)]))
+    assert output.is_contiguous()
+
+
 def test_cudnn_is_left_out_of_padded_batches_and_then_restored():
     model, objective = tiny.causal_lm("llama"), CausalLM()
     objective.prepare(model, engines.Settings(packing=False), CPU, has_collator=False)
