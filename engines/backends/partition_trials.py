@@ -15,7 +15,8 @@ from torch import Tensor, nn
 from engines.kernels.probe import documents, plain_inputs, probe_model, seeded
 from engines.models.families import CannotPartition
 
-_TOKENS = 12
+# A prime, so that a model that pads its input to a multiple of some length does so in the trial too.
+TRIAL_TOKENS = 13
 # A wrong partition is off by a large part of a tensor's norm, and rounding by about 1e-6 of it.
 _TOLERANCE = 1e-3
 
@@ -59,7 +60,7 @@ def is_large(parameter: Tensor) -> bool:
 
 
 def probe_forward(probe: Any) -> Tensor:
-    (ids,) = documents(probe, (_TOKENS,))
+    (ids,) = documents(probe, (TRIAL_TOKENS,))
     return probe(**plain_inputs(probe, ids))[0]
 
 

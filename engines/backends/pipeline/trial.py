@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from engines.backends.partition_trials import (
+    TRIAL_TOKENS,
     compare,
     output_gradient,
     pass_results,
@@ -137,6 +138,10 @@ class _Trace:
             (_, hidden), *others = call.inputs
             if hidden.ndim != 3 or (len(hidden), hidden.shape[2]) != (1, hidden_size):
                 raise CannotPartition("its layers pass on more than one vector for each token")
+            if hidden.shape[1] != TRIAL_TOKENS:
+                raise CannotPartition(
+                    "it changes the length of its input, and only the tokens' states cross between stages"
+                )
             # Choices such as sparse attention's may be the same in a trial whether they are passed on or made anew.
             if passed := [name for name, tensor in others if tensor in made]:
                 raise CannotPartition(f"its layers pass `{passed[0]}` on, and only hidden states cross between stages")

@@ -6,10 +6,12 @@ import transformers
 
 import engines
 from engines.backends.pipeline.strategy import balanced, checked_structure
+from engines.backends.pipeline.trial import try_pipeline
 from engines.backends.tensor_parallel.strategy import checked_tensor_plan
 from engines.config.run_config import RunConfig
 from engines.distributed.mesh import Mesh
 from engines.distributed.world import World
+from engines.models.families import CannotPartition
 from tests.support import tiny
 from tests.support.stock_configs import DENSE, EXPERTS, PER_LAYER_INPUTS, SHARED_KEYS, WINDOW, config_of
 
@@ -36,6 +38,13 @@ def check(config, *, tp_size=1, pp_size=1):
 def test_a_pipeline_is_refused_where_more_than_hidden_states_would_have_to_cross(model_type, changes, cause):
     with pytest.raises(engines.UsageError, match=cause):
         check(config_of(model_type, **changes), pp_size=2)
+
+
+def test_a_pipeline_is_refused_for_a_model_that_pads_its_own_input():
+    with torch.device("meta"):
+        model = transformers.LongformerForSequenceClassification(transformers.LongformerConfig())
+    with pytest.raises(CannotPartition, match="changes the length of its input"):
+        try_pipeline(model)
 
 
 FULL_SIZE = {"hidden_size": 2048, "intermediate_size": 6144, "num_attention_heads": 16, "num_key_value_heads": 8}
