@@ -16,6 +16,7 @@ from engines.distributed.mesh import Mesh
 from engines.errors import UsageError
 from engines.models import quantised
 from engines.models.formats import FolderFormat, named_tensors
+from engines.models.rnn_adapter import drop_weak_references
 from engines.models.source import ModelHandle
 from engines.objectives.base import LossOutput
 from engines.system.seeds import seed_all
@@ -136,6 +137,7 @@ class Backend(ABC):
     def _allocate_model(self, dtype: torch.dtype, elsewhere: Iterable[str] = ()) -> None:
         """Allocate the parameters, except those that other ranks or the remote side hold (`elsewhere`)."""
         self._elsewhere = set(elsewhere)
+        drop_weak_references(self.model)
         for name, parameter in self.parameters.items():
             is_read_only = not parameter.requires_grad and name not in self._stored and parameter.ndim > 1
             if name not in self._elsewhere:

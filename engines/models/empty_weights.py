@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from accelerate import init_empty_weights
+from torch import nn
 from torch.overrides import TorchFunctionMode
 
 _LAZY_FROM_BYTES = 2**24
@@ -16,6 +17,14 @@ _LAZY_FROM_BYTES = 2**24
 def empty_weights() -> Iterator[None]:
     with init_empty_weights(include_buffers=False), _LazyZeros():
         yield
+
+
+def allocate_stored_buffers(model: nn.Module) -> None:
+    """Allocate the persistent buffers that were made in the likeness of a meta parameter, as I-BERT's are."""
+    empty = {name: buffer for name, buffer in model.named_buffers() if buffer.is_meta}
+    for name in empty.keys() & model.state_dict().keys():
+        owner, _, attribute = name.rpartition(".")
+        setattr(model.get_submodule(owner), attribute, torch.zeros_like(empty[name], device="cpu"))
 
 
 class _LazyZeros(TorchFunctionMode):

@@ -15,7 +15,7 @@ from engines.distributed.world import World
 from engines.errors import UsageError
 from engines.models import bottleneck, dequantising, multimodal, vocabulary
 from engines.models.adapters.folder import BASE_FILE, AdapterFolder, refuse_hub_adapter
-from engines.models.empty_weights import empty_weights
+from engines.models.empty_weights import allocate_stored_buffers, empty_weights
 from engines.models.formats import MultimodalFormat, TransformersFormat, named_tensors
 from engines.models.heads import draw_new_tensor, may_be_new
 from engines.models.hub import explain_hub_errors, model_files
@@ -134,6 +134,7 @@ class Pretrained(ModelSource):
             with empty_weights():
                 low_rank.install(model)
         model.tie_weights()
+        allocate_stored_buffers(model)
         if model.can_generate():
             model.generation_config = self._generation_config or self._own_generation_config(model)
         return model
