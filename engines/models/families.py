@@ -124,6 +124,7 @@ def listed_family(model: Any) -> Family | None:
 
 def text_backbone(model: Any) -> Any:
     """Return the innermost transformers model with the input embeddings: of a multimodal model, the language model."""
-    embeddings = model.get_input_embeddings()
+    if (embeddings := transformers_adapter.input_embeddings(model)) is None:
+        raise CannotPartition("it does not say which layer embeds its tokens")
     models = [module for module in model.modules() if isinstance(module, PreTrainedModel)]
     return next(inner for inner in reversed(models) if embeddings in inner.modules())

@@ -14,6 +14,7 @@ from engines.distributed.world import World
 from engines.errors import UsageError
 from engines.models import multimodal, quantised, transformers_adapter
 from engines.models.formats import FolderFormat, format_of, is_peft, named_tensors, unique_names
+from engines.models.rnn_adapter import drop_weak_references
 from engines.models.weight_files import WeightFiles
 
 logger = logging.getLogger(__name__)
@@ -187,6 +188,7 @@ def materialise(
     layers: dict[str, quantised.Quantised] | None = None,
 ) -> nn.Module:
     """Load the weights into a handle's model. `layers` are its quantised modules, by the names of their weights."""
+    drop_weak_references(handle.model)
     tensors = named_tensors(handle.model)
     for name, value in handle.tensors(World(device)):
         if layers and name in layers:
@@ -210,7 +212,9 @@ def freeze_towers(handle: ModelHandle) -> None:
         logger.info("The data is text, so the %s parameters outside the language model are frozen.", f"{count:,}")
     for parameter in towers.values():
         parameter.requires_grad_(False)
-    handle.format.keep_unchanged(towers)
+    prefixes = tuple(f"{name}." for name in multimodal.tower_names(handle.model))
+    buffers = [name for name, _ in handle.model.named_buffers() if name.startswith(prefixes)]
+    handle.format.keep_unchanged([*towers, *buffers])
 
 
 def freeze_embeddings(handle: ModelHandle) -> None:
@@ -218,7 +222,10 @@ def freeze_embeddings(handle: ModelHandle) -> None:
     if inner is None:
         name = type(handle.model).__name__
         raise UsageError(f"--freeze_embeddings is set, but {name} is not one of transformers' models.")
-    freeze(handle, inner.get_input_embeddings().parameters(), "--freeze_embeddings")
+    if (embeddings := transformers_adapter.input_embeddings(inner)) is None:
+        name = type(inner).__name__
+        raise UsageError(f"--freeze_embeddings is set, but {name} does not say which layer embeds its tokens.")
+    freeze(handle, embeddings.parameters(), "--freeze_embeddings")
 
 
 def freeze(handle: ModelHandle, parameters: Iterable[Tensor], flag: str) -> None:

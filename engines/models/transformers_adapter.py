@@ -29,6 +29,15 @@ def inner_model(model: Any) -> Any:
     return model if isinstance(model, PreTrainedModel) else None
 
 
+def input_embeddings(model: Any) -> nn.Module | None:
+    """Return the table of token embeddings. None if the model names none, as CANINE and Perceiver do not."""
+    try:
+        embeddings = model.get_input_embeddings()
+    except NotImplementedError:
+        return None
+    return embeddings if isinstance(embeddings, nn.Module) else None
+
+
 def attention_of(model: Any) -> str:
     return model.config.get_text_config()._attn_implementation or ""
 

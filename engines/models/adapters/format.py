@@ -2,7 +2,7 @@
 
 import copy
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -54,6 +54,8 @@ class AdapterFormat(FolderFormat):
             if (name := name_of.get(id(tensors[key]))) and name not in stored_by_peft:
                 self._keys[name].append(key)
         self.names = [name for name in self.names if name in self._keys]
+        given = stored_by_peft | {name_of.get(id(tensors[key])) for key in also}
+        self._statistics = {name for name in self.names if id(tensors[name]) in statistics} - given
 
     @classmethod
     def of_callers(cls, model: Any) -> "AdapterFormat":
@@ -87,6 +89,12 @@ class AdapterFormat(FolderFormat):
 
     def reference(self) -> dict[str, Any]:
         return dict(self._base)
+
+    def keep_unchanged(self, names: Iterable[str]) -> None:
+        """Leave out the statistics that the base model supplies, since servers refuse an adapter with unknown keys."""
+        for name in self._statistics.intersection(names):
+            self._keys.pop(name, None)
+        self.names = [name for name in self.names if name in self._keys]
 
     def to_stored(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         # PEFT reads a tied tensor under each of its names, and a file cannot hold the same memory twice.

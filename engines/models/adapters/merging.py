@@ -32,6 +32,7 @@ def merged_format(adapted: AdaptedHandle) -> FolderFormat:
 
 def merged_tensors(adapted: AdaptedHandle, dtype: torch.dtype | None) -> Iterator[tuple[str, Tensor]]:
     """Yield the merged tensors, a tied one under each of its names. Sums are computed in fp32 and rounded once."""
+    _refuse_tied_layers(adapted.model)
     try:
         peft_adapter.check_merge(adapted.model)
         yield from _layer_by_layer(adapted, dtype)
@@ -40,6 +41,19 @@ def merged_tensors(adapted: AdaptedHandle, dtype: torch.dtype | None) -> Iterato
     except (NotImplementedError, ValueError) as error:
         cause = str(error).partition("\n")[0].rstrip(".") or "its method has no way to"
         raise UsageError(f"peft cannot merge this adapter: {cause}. Export it without --merge.") from error
+
+
+def _refuse_tied_layers(model: Any) -> None:
+    """Zamba's layers share weights, and each has its own adapter. Only the embeddings can be untied."""
+    first_with: dict[int, str] = {}
+    for name, wrapper in peft_adapter.wrappers(model).items():
+        if peft_adapter.is_lora(wrapper) and isinstance(layer := wrapper.get_base_layer(), nn.Linear):
+            first = first_with.setdefault(id(layer.weight), name)
+            if first != name:
+                raise UsageError(
+                    f"{peft_adapter.base_name(first)} and {peft_adapter.base_name(name)} share one weight, and each "
+                    "has its own adapter, so they cannot be merged. Export the adapter without --merge."
+                )
 
 
 def _layer_by_layer(adapted: AdaptedHandle, dtype: torch.dtype | None) -> Iterator[tuple[str, Tensor]]:

@@ -1,14 +1,16 @@
 """All that depends on how peft nests and names its modules. The adapters' tests fail if that changes."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
+import torch
 from peft import LoraConfig, get_peft_model_state_dict, set_peft_model_state_dict
 from peft.peft_model import CLASSIFIER_MODULE_NAMES
 from peft.tuners.lora import Linear, LoraLayer, ParamWrapper
 from peft.tuners.tuners_utils import BaseTunerLayer, _check_lora_target_modules_mamba
 from peft.utils.other import AuxiliaryTrainingWrapper, ModulesToSaveWrapper
+from peft.utils.transformers_weight_conversion import convert_peft_adapter_state_dict_for_transformers
 from torch import Tensor, nn
 
 from engines.models.overriding import overriding
@@ -53,6 +55,18 @@ def refuses(model: nn.Module, name: str) -> bool:
     except ValueError:
         return True
     return False
+
+
+def lost_on_loading(model: nn.Module, names: Collection[str]) -> list[str]:
+    """Return the layers whose saved adapters peft would not load.
+
+    peft renames a file's keys by transformers' rules for older checkpoints. For a few families, such as Laguna, a rule
+    also matches the present name, and garbles it.
+    """
+    keys = {f"{_PREFIX}{name}.lora_A.weight": name for name in names}
+    stored = dict.fromkeys(keys, torch.empty(1, 1))
+    loaded = convert_peft_adapter_state_dict_for_transformers(model, LoraConfig(), stored)
+    return [name for key, name in keys.items() if key not in loaded]
 
 
 def stored_tensors(model: Any, save_embedding_layers: bool | str) -> dict[str, Tensor]:

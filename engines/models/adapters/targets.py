@@ -47,10 +47,12 @@ def choose_targets(model: Any, asked: Sequence[str], taken: list[str], rules_out
     parameters = _named_experts(weights, named, working, rules_out_experts)
     for suffix in named:
         if matching([suffix], free) and not matching([suffix], working):
-            logger.warning("%s: training on text never calls the %s layers, so they get no adapter.", FLAG, suffix)
+            logger.warning("%s: training on text does not use the %s layers, so they get no adapter.", FLAG, suffix)
     if is_text:
         working = _without_bypassed(model, working, named)
     chosen = _chosen(model, asked, working)
+    if is_text:
+        chosen = _loadable(model, chosen)
     if not chosen and not parameters:
         raise UsageError(f"{type(model).__name__} has no linear layers to adapt. Pass {FLAG}.")
 
@@ -93,7 +95,7 @@ def embedding_names(model: Any) -> list[str]:
     if transformers_adapter.inner_model(model) is None:
         return []
     name_of = {module: name for name, module in model.named_modules()}
-    layers = model.get_input_embeddings(), model.get_output_embeddings()
+    layers = transformers_adapter.input_embeddings(model), model.get_output_embeddings()
     return [name_of[layer] for layer in layers if layer is not None]
 
 
@@ -127,6 +129,20 @@ def _without_bypassed(model: nn.Module, layers: list[str], named: list[str]) -> 
             )
     left_out = set(doubtful).difference(matching(named, doubtful))
     return [name for name in layers if name not in left_out]
+
+
+def _loadable(model: nn.Module, layers: list[str]) -> list[str]:
+    """Leave out the layers whose adapters would train here, and then be missing when peft loads the folder."""
+    lost = peft_adapter.lost_on_loading(model, layers)
+    if not lost:
+        return layers
+    if len(lost) == len(layers):
+        raise UsageError(
+            f"peft cannot load an adapter for {type(model).__name__}, since it renames the saved tensors wrongly. "
+            f"That holds for every layer that would be adapted, such as {lost[0]}. Train without --use_peft."
+        )
+    logger.warning("%d layers, such as %s, get no adapter, since peft could not load it again.", len(lost), lost[0])
+    return [name for name in layers if name not in lost]
 
 
 def _chosen(model: nn.Module, asked: Sequence[str], layers: list[str]) -> list[str]:

@@ -10,9 +10,10 @@ from peft import AutoPeftModelForCausalLM
 import engines
 from engines.models.adapters.lora import Lora
 from engines.models.adapters.source import Adapted
+from engines.models.adapters.targets import embedding_names
 from engines.models.weight_readers import bypassed_children
 from tests.support import families, plain_peft, tiny
-from tests.support.adapter_jobs import NO_TRIAL, fine_tune, read_json
+from tests.support.adapter_jobs import NO_TRIAL, export, fine_tune, read_json
 from tests.support.layouts import train_on
 from tests.support.reference import token_losses
 
@@ -50,6 +51,12 @@ def loss_in_peft(folder):
         ("gemma3", ATTENTION | MLP, {"fc1", "out_proj"}),
         ("falcon", {"query_key_value", "dense", "dense_h_to_4h", "dense_4h_to_h"}, set()),
         ("qwen2_moe", ATTENTION | MLP | {"experts"}, set()),
+        # Its pooler is called, and the output is not used.
+        ("big_bird", {"query", "dense"}, {"pooler"}),
+        # Each layer has a list with a module for every depth, and calls only its own.
+        ("zamba2", ATTENTION, set()),
+        # peft would garble the names of the shared experts' adapters as it loads them.
+        ("laguna", ATTENTION | MLP, set()),
     ],
 )
 def test_every_default_adapter_learns_and_peft_reloads_it(family, wanted, unwanted, tmp_path):
@@ -77,7 +84,7 @@ def test_named_layers_are_those_of_the_language_model(tmp_path, caplog):
     trained(families.save(tmp_path / "base", "gemma3"), tmp_path / "run", target_modules=("q_proj", "fc1"))
     expected = [f"base_model.model.model.language_model.layers.{layer}.self_attn.q_proj" for layer in (0, 1)]
     assert sorted(adapted_layers(tmp_path / "run")) == expected
-    assert "never calls the fc1 layers" in caplog.text
+    assert "does not use the fc1 layers" in caplog.text
 
 
 @pytest.mark.parametrize(("family", "name"), [("mamba2", "out_proj"), ("llama4_text", "router")])
@@ -103,3 +110,26 @@ def test_an_added_token_trains_its_row_of_every_table(tmp_path):
     again = fine_tune(run, tmp_path / "again", "--use_peft", *NO_TRIAL)
     first_step = json.loads((again / "metrics.jsonl").read_text().splitlines()[0])
     assert first_step["loss"] == pytest.approx(read_json(run / "all_results.json")["eval_loss"], rel=1e-5)
+
+
+def test_separate_adapters_on_one_shared_weight_are_not_merged(tmp_path):
+    trained(families.save(tmp_path / "base", "zamba2"), tmp_path / "run")
+    with pytest.raises(engines.UsageError, match="share one weight"):
+        export(tmp_path / "run", tmp_path / "merged", "--merge")
+
+
+def test_an_adapter_leaves_out_the_batch_norm_statistics_of_a_frozen_tower(tmp_path):
+    tower = {"architecture": "test_resnet", "hidden_size": 8}
+    config = transformers.FastVlmConfig(text_config=families.CONFIGS["gemma3"]["text_config"], vision_config=tower)
+    transformers.FastVlmForConditionalGeneration(config).save_pretrained(tmp_path / "base")
+    trained(tmp_path / "base", tmp_path / "run")
+    assert all(".lora_" in key for key in plain_peft.saved_weights(tmp_path / "run"))
+
+
+@pytest.mark.parametrize("model_type", ["canine", "perceiver"])
+def test_a_model_may_name_no_embedding_layer(model_type):
+    with torch.device("meta"):
+        model = transformers.AutoModelForSequenceClassification.from_config(
+            transformers.AutoConfig.for_model(model_type)
+        )
+    assert embedding_names(model) == []
