@@ -81,7 +81,8 @@ class OwnLoss:
 
     def __init__(self, model: Any = None, *, is_replaced: bool = False) -> None:
         model = model.get_base_model() if hasattr(model, "get_base_model") else model
-        is_callers = model is not None and not type(model).forward.__module__.startswith("transformers.models.")
+        # Most decoders' classifiers inherit `forward` from transformers.modeling_layers.
+        is_callers = model is not None and not type(model).forward.__module__.startswith("transformers.")
         parameters: Mapping[str, Any] = inspect.signature(model.forward).parameters if is_callers else {}
         self._is_used = is_callers and not is_replaced
         self._may_want_labels = any(
