@@ -23,9 +23,12 @@ from engines.models.strided_weights import CheapMatmuls, random_weight
 LONGEST_DOCUMENT = 18
 
 _SHORT = 4
-_LENGTH_NAMES = re.compile(r"window|chunk|capacity|index_topk|floor_scale|original_max_position")
+_LENGTH_NAMES = re.compile(
+    r"window|chunk|capacity|index_(topk|compression)|(local|sink)_tokens|floor_scale|original_max_position"
+)
 _SHAPE_NAMES = re.compile(
-    r"hidden|intermediate|ffn|dim|width|head|layer|expert|rank|vocab|token|embe?d|channel|state|theta|_id$|^(d|n|num)_"
+    r"hidden|intermediate|ffn|dim|width|depth|head|layer|expert|rank|vocab|token|embe?d|channel|state|theta"
+    r"|_id$|^(d|n|num)_"
 )
 
 
@@ -172,13 +175,16 @@ def _kind_of(layer: nn.Module) -> tuple[Any, ...]:
 
 
 def _fill_parameters(module: nn.Module, skipped: set[nn.Module], made: dict[Tensor, nn.Parameter]) -> None:
-    """Give meta parameters random values. `made` keeps tied weights tied."""
+    """Give the parameters random values. `made` keeps tied weights tied.
+
+    Not all are on the meta device: XLNet's are made by `torch.FloatTensor`, and hold whatever was in that memory.
+    """
     for name, old in list(module.named_parameters(recurse=False)):
-        if old.is_meta:
-            if old not in made:
-                values = random_weight(old.shape) if old.is_floating_point() else torch.zeros_like(old, device="cpu")
-                made[old] = nn.Parameter(values, requires_grad=False)
-            setattr(module, name, made[old])
+        if old not in made:
+            values = random_weight(old.shape) if old.is_floating_point() else torch.zeros_like(old, device="cpu")
+            new = nn.Parameter(values, requires_grad=False)
+            made[old] = made[new] = new
+        setattr(module, name, made[old])
     for child in module.children():
         if child not in skipped:
             _fill_parameters(child, skipped, made)

@@ -16,6 +16,7 @@ from engines.errors import UsageError
 from engines.kernels.attention import packed
 from engines.kernels.fusing import FusedLayers
 from engines.kernels.probe import LONGEST_DOCUMENT, documents, plain_inputs, probe_model, seeded
+from engines.objectives.model_errors import ModelErrors
 from engines.objectives.rope import LengthDependentRope
 
 logger = logging.getLogger(__name__)
@@ -29,6 +30,7 @@ class FastPathChecker:
     def __init__(self, model: Any) -> None:
         self._model = model
         self.rope = LengthDependentRope(model)
+        self.errors = ModelErrors(model)
 
     @property
     def probe(self) -> Any:
@@ -66,6 +68,7 @@ class FastPathChecker:
         try:
             return probe_model(self._model)
         except Exception as error:  # noqa: BLE001 - each check that needs the probe model reports it
+            self.errors.probe_error = repr(error)
             return error
 
 

@@ -30,7 +30,9 @@ def load_config(options: ModelOptions) -> PreTrainedConfig:
 
 def position_limit(config: PreTrainedConfig) -> int | None:
     """The most tokens that a causal LM takes at once, if it has such a limit."""
-    return getattr(config.get_text_config(), "max_position_embeddings", None)
+    limit = getattr(config.get_text_config(), "max_position_embeddings", None)
+    # XLNet's config says -1 for no limit.
+    return None if limit == -1 else limit
 
 
 def load_generation_config(options: ModelOptions, config: PreTrainedConfig) -> GenerationConfig:

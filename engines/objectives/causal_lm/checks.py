@@ -5,6 +5,7 @@ its loss would fall, and its perplexity would mean nothing.
 """
 
 import copy
+import inspect
 import logging
 import math
 from collections.abc import Callable, Sequence
@@ -24,6 +25,8 @@ from engines.objectives.causal_lm.collator import TokenCollator
 from engines.objectives.fast_paths import FastPathChecker, agrees, check_isolation, outputs_of
 
 logger = logging.getLogger(__name__)
+
+TOKEN_TYPES = "mm_token_type_ids"
 
 _IDS = (3, 4, 5, 6)
 _LEAK = 1e-4
@@ -105,6 +108,21 @@ def needs_shifted_labels(model: nn.Module, loss_of: Callable[[nn.Module, Tensor,
     return not torch.equal(one, other)
 
 
+def needs_token_types(model: Any, checker: FastPathChecker) -> bool:
+    """Whether the model trains only with the marks by which a processor tells text from images, as Molmo 2 does."""
+
+    def run_in_training_mode(probe: Any) -> None:
+        (ids,) = documents(probe, (_LOSS_LENGTH,))
+        try:
+            with seeded():
+                probe.train()(**plain_inputs(probe, ids))
+        finally:
+            probe.eval()
+
+    takes_them = TOKEN_TYPES in inspect.signature(model.forward).parameters
+    return takes_them and TOKEN_TYPES in (checker.run(run_in_training_mode) or "")
+
+
 def check_packing(probe: Any) -> str | None:
     name, ids = type(probe).__name__, documents(probe, _LENGTHS)
     inputs = {**_collated(ids, packed=True).inputs, "use_cache": False}
@@ -122,7 +140,8 @@ def check_packing(probe: Any) -> str | None:
 
 
 def check_padding(probe: Any) -> str | None:
-    ids = documents(probe, _LENGTHS[:2])
+    # Sparse attention may mind the padding only in a document that is past its budget of keys.
+    ids = documents(probe, (5, LONGEST_DOCUMENT, LONGEST_DOCUMENT - 3))
     inputs = _collated(ids, packed=False).inputs
     padded = outputs_of(probe, {**inputs, "use_cache": False})
     if agrees(padded[inputs["attention_mask"].bool()], _alone(probe, ids)):
@@ -149,7 +168,9 @@ def check_own_loss(probe: Any) -> str | None:
 def find_logit_transform(model: Any, checker: FastPathChecker, *, uses_own_loss: bool) -> LogitTransform | str:
     """Return the transform under which the fused loss equals the probe model's loss, or the reason why none does."""
     # An adapter may have replaced the real model's output layer.
-    if type(head := model.get_output_embeddings()) is not nn.Linear:
+    if (head := model.get_output_embeddings()) is None:
+        return f"{type(model).__name__} does not say which layer is its output layer"
+    if type(head) is not nn.Linear:
         return f"the output layer is a {type(head).__name__}, not a plain Linear"
     name, probe = type(model).__name__, checker.probe
     (ids,) = documents(probe, (_LOSS_LENGTH,))

@@ -24,6 +24,7 @@ from engines.objectives.causal_lm.collator import TokenCollator, shifted
 from engines.objectives.custom_loss import CustomLoss, LossFn, OwnLoss
 from engines.objectives.custom_metrics import CustomMetrics
 from engines.objectives.fast_paths import FastPathChecker, is_allowed
+from engines.objectives.model_errors import ModelErrors
 from engines.objectives.rope import LengthDependentRope
 from engines.settings import Settings
 
@@ -39,7 +40,9 @@ class CausalLM(Objective):
         self._is_transformers = False
         self._uses_transformers_loss = False
         self._swaps_attention = False
+        self._needs_token_types = False
         self._rope = LengthDependentRope()
+        self._errors = ModelErrors()
         self._fused: LogitTransform | None = None
         self._blocks = CompiledBlocks()
 
@@ -80,7 +83,8 @@ class CausalLM(Objective):
             if self._loss_fn is None and self._own_loss.takes_labels:
                 self._align_own_loss(model)
             return TokenCollator()
-        self._is_transformers, self._rope = True, checker.rope
+        self._is_transformers, self._rope, self._errors = True, checker.rope, checker.errors
+        self._needs_token_types = checks.needs_token_types(inner, checker)
         # transformers' FlashAttention keeps documents apart by itself.
         self._swaps_attention = packed and "flash" not in transformers_adapter.attention_of(inner)
         longest_shared = checker.longest_shared(None if packed or has_collator else checks.check_padding)
@@ -97,6 +101,7 @@ class CausalLM(Objective):
             transformers_adapter.using_attention(model, PACKED_ATTENTION) if self._swaps_attention else nullcontext()
         )
         with (
+            self._errors.explained(),
             packed,
             without_cudnn(),
             self._rope.applied(),
@@ -107,6 +112,8 @@ class CausalLM(Objective):
 
     def compute_loss(self, model: nn.Module, batch: Batch) -> LossOutput:
         inputs = {**batch.inputs, "use_cache": False}
+        if self._needs_token_types and checks.TOKEN_TYPES not in inputs:
+            inputs[checks.TOKEN_TYPES] = torch.zeros_like(inputs["input_ids"])
         metrics = None if torch.is_grad_enabled() else self.custom_metrics
         if self._fused is not None and metrics is None:
             return LossOutput(fused_loss(model, inputs, batch, self._fused), batch.targets)

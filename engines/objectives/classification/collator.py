@@ -29,6 +29,7 @@ class StackingCollator(Collator):
     keywords: frozenset[str] | None = None
     problem: Problem | None = None
     has_tokens: bool = False
+    longest_shared: int | None = None
 
     def length(self, example: Any) -> int:
         return 1
@@ -77,7 +78,6 @@ class TextCollator(StackingCollator):
     vocabulary: int | None = None
     packing: Packing | None = None
     packed: bool = False
-    longest_shared: int | None = None
 
     def length(self, example: Any) -> int:
         inputs, _ = take_apart(example, "an example")

@@ -24,12 +24,14 @@ from engines.objectives.classification.problems import Problem, checked_problem,
 from engines.objectives.custom_loss import CustomLoss, LossFn, OwnLoss
 from engines.objectives.custom_metrics import CustomMetrics
 from engines.objectives.fast_paths import FastPathChecker, is_allowed
+from engines.objectives.model_errors import ModelErrors
 from engines.objectives.rope import LengthDependentRope
 from engines.settings import Settings
 
 logger = logging.getLogger(__name__)
 
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
+_EXAMPLES_COMPARED = 64
 _TOKEN_COLUMNS = {"input_ids", "attention_mask", "token_type_ids", "position_ids", "global_attention_mask"}
 
 
@@ -57,6 +59,7 @@ class Classification(Objective):
         self._problem_type, self._class_weights, self._label_smoothing = problem_type, class_weights, label_smoothing
         self._packing: Packing | None = None
         self._rope = LengthDependentRope()
+        self._errors = ModelErrors()
         self._keywords: dict[str, Any] = {}
         self._has_tokens = False
         self._blocks = CompiledBlocks()
@@ -78,11 +81,15 @@ class Classification(Objective):
         columns = [] if self._data.collate_fn else _token_columns(first.inputs, stacking.keywords)
         self._has_tokens = isinstance(first.inputs, dict) and "input_ids" in first.inputs
         checker = FastPathChecker(inner if self._has_tokens else None)
-        self._rope = checker.rope
+        self._rope, self._errors = checker.rope, checker.errors
         self._choose_packing(inner, checker, columns, settings.packing, has_collator)
         self.layers = fused_layers(model, settings, has_loss_fn=self._loss_fn is not None)
         self._blocks = CompiledBlocks.of(model, settings, device)
         if not columns:
+            if inner is not None and self._has_tokens and self._needs_padding(stacking, settings.seed):
+                message = "Each example runs in a micro-batch of its own, which is slower: %s takes no attention mask."
+                logger.warning(message, type(inner).__name__)
+                return replace(stacking, longest_shared=0)
             return stacking
         collator = self._text_collator(inner, stacking)
         # With a loss_fn the model may have any outputs, and the loss may need several examples at once.
@@ -98,6 +105,7 @@ class Classification(Objective):
         # Images all have one shape, which is where cuDNN's attention pays.
         backends = without_cudnn() if self._has_tokens else nullcontext()
         with (
+            self._errors.explained(),
             packed,
             backends,
             self._rope.applied(),
@@ -181,6 +189,14 @@ class Classification(Objective):
         if isinstance(batch.inputs, dict) and (unused := [key for key in given if key not in batch.inputs]):
             logger.info("The model does not take the examples' %s.", ", ".join(unused))
         return batch
+
+    def _needs_padding(self, stacking: StackingCollator, seed: int) -> bool:
+        """Whether the first examples differ in length, for a model that takes no attention mask, such as FNet."""
+        if self._data.collate_fn is not None or stacking.keywords is None or "attention_mask" in stacking.keywords:
+            return False
+        numbers = range(min(len(self._data), _EXAMPLES_COMPARED))
+        batches = (stacking.collate([self._data.read(number, seed, epoch=0)], [number]) for number in numbers)
+        return len({batch.inputs["input_ids"].shape for batch in batches}) > 1
 
     def _choose_problem(self, model: nn.Module, inner: Any, labels: Tensor) -> None:
         names = _class_names(model, inner, self._data.dataset)

@@ -12,6 +12,7 @@ from transformers.models.gpt_oss.modeling_gpt_oss import eager_attention_forward
 import engines
 from engines.data.microbatches import MicroBatchLimits, assign_micro_batches
 from engines.kernels.attention import packed, sdpa
+from engines.kernels.probe import probe_model
 from engines.objectives.rope import LengthDependentRope
 from tests.support import tiny
 from tests.support.parity import LR, PLAIN, prepared
@@ -213,3 +214,53 @@ def test_a_multimodal_class_is_tried_on_text():
     model = full_sized("qwen3_vl", transformers.AutoModelForImageTextToText)
     _, collator = prepared(model, packing=True, fused_loss=True, fused_layers=True)
     assert (collator.packed, collator.longest_shared) == (True, None)
+
+
+def test_sparse_attention_that_minds_right_padding_runs_one_example_at_a_time():
+    """Kolibri's indexer assumes left padding, which matters only past 2,184 tokens."""
+    _, collator = prepared(full_sized("kolibri1_1"))
+    assert (collator.packed, collator.longest_shared) == (False, 0)
+
+
+def test_weights_that_ignore_the_meta_device_are_random_in_the_probe_model():
+    config = transformers.XLNetConfig(vocab_size=32, d_model=16, d_inner=16, n_head=2, n_layer=1)
+    model = transformers.XLNetLMHeadModel(config)
+    assert 0.25 <= probe_model(model).transformer.mask_emb.min() < 1
+    with pytest.raises(engines.UsageError, match="is not causal"):
+        prepared(model)
+
+
+def test_the_probe_model_has_all_of_the_models_modules():
+    model = full_sized("markuplm", transformers.AutoModelForSequenceClassification)
+    assert dict(probe_model(model).named_modules()).keys() == dict(model.named_modules()).keys()
+
+
+class NeedsTokenTypes(transformers.LlamaForCausalLM):
+    """As Molmo 2 does."""
+
+    def forward(self, input_ids, mm_token_type_ids=None, **keywords):
+        if self.training and mm_token_type_ids is None:
+            raise ValueError("`mm_token_type_ids` is required as a model input when training")
+        assert mm_token_type_ids is None or torch.equal(mm_token_type_ids, torch.zeros_like(input_ids))
+        return super().forward(input_ids, **keywords)
+
+
+def test_a_model_that_needs_its_tokens_marked_as_text_gets_the_marks(tmp_path):
+    plain, settings = build("llama"), engines.Settings(**PLAIN, bf16=False, output_dir=tmp_path)
+    model = NeedsTokenTypes(plain.config)
+    model.load_state_dict(plain.state_dict())
+    expected = plain_training(plain, tiny.rows(5), batch_size=4, epochs=2, make_optimizer=sgd(LR))
+    assert_same_curve(engines.train_clm(model, tiny.rows(5), settings).history, expected, 1e-4)
+
+
+def test_a_model_that_needs_an_image_is_refused(tmp_path):
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    model = transformers.BlipForConditionalGeneration(transformers.BlipConfig(text_config=SIZES, vision_config=vision))
+    with pytest.raises(engines.UsageError, match=r"cannot run on text alone.*pixel_values"):
+        engines.train_clm(model, tiny.rows(5), engines.Settings(output_dir=tmp_path))
+
+
+def test_a_models_own_check_of_its_inputs_is_a_refusal(tmp_path):
+    model = build("reformer", is_decoder=True, attn_layers=["local"], axial_pos_embds_dim=[16, 16], feed_forward_size=8)
+    with pytest.raises(engines.UsageError, match="rejects its inputs: If training"):
+        engines.train_clm(model, tiny.rows(5), engines.Settings(output_dir=tmp_path))
