@@ -1,1 +1,1 @@
-"""Every text model of the installed transformers, built tiny and held against plain PyTorch."""
+"""Builds every text model of the installed transformers tiny, and compares its training with plain PyTorch."""

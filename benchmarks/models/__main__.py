@@ -1,6 +1,6 @@
-"""Hold every text model of transformers against plain PyTorch: `python -m benchmarks.models [NAME ...]`.
+"""Compare every text model of transformers with plain PyTorch: `python -m benchmarks.models [NAME ...]`.
 
-It goes on from the results in its folder, and writes docs/models.md once every class has one.
+It skips the classes that already have a result, and writes docs/models.md once every class has one.
 """
 
 import argparse
@@ -38,18 +38,18 @@ _PRELOADED = (
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.models", description=__doc__)
-    parser.add_argument("names", nargs="*", help="Do these again: classes, model types, or kinds such as causal-lm.")
-    parser.add_argument("--failed", action="store_true", help="Do again the checks that were wrong or untested.")
-    parser.add_argument("--checks", nargs="*", help="Of the named classes, do only these checks again. Default: all.")
-    parser.add_argument("--results", type=Path, default=Path("checkpoints/model-sweep"), help="The results' folder.")
+    parser.add_argument("names", nargs="*", help="Run these again: classes, model types, or kinds such as causal-lm.")
+    parser.add_argument("--failed", action="store_true", help="Repeat the checks that were wrong or untested.")
+    parser.add_argument("--checks", nargs="*", help="Repeat only these checks of the named classes. Default: all.")
+    parser.add_argument("--results", type=Path, default=Path("checkpoints/model-sweep"), help="The folder for results.")
     parser.add_argument("--seconds", type=float, default=180, help="The time limit for one class.")
     parser.add_argument("--gigabytes", type=float, default=4, help="The memory limit for one class.")
     return parser.parse_args()
 
 
 def preload(scratch: Path) -> None:
-    """Import the libraries, and have them set up what they set up on first use, once for all the forks."""
-    # The libraries read these as they are imported. Some configs would fetch a part of theirs from the hub.
+    """Import the libraries and train two tiny models, so that the forked processes need no setup of their own."""
+    # The libraries read these as they are imported. Some configs would fetch a sub-config from the hub.
     os.environ.update(HF_HUB_OFFLINE="1", HF_DATASETS_CACHE=str(scratch), CUDA_VISIBLE_DEVICES="")
     os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo", TOKENIZERS_PARALLELISM="false")
     logs.set_up(verbose=False)
@@ -77,10 +77,11 @@ def main(arguments: argparse.Namespace) -> int:
         return 2
     named = [name for word in arguments.names for name in classes.classes_named(word)]
     failed = [name for name in results if arguments.failed and has_verdict(results[name], "wrong", "untested")]
+    asked_checks = sweep.CHECKS if arguments.checks is None else arguments.checks
     limits = Limits(arguments.seconds, arguments.gigabytes * 1e9)
     for name in dict.fromkeys(named + failed or [name for name in results if not results[name]]):
         start = sum(os.times()[:4])
-        checks = () if name not in named else sweep.CHECKS if arguments.checks is None else arguments.checks
+        checks = asked_checks if name in named else ()
         results[name] = sweep.sweep_class(name, arguments.results, checks, limits)
         verdicts = ", ".join(f"{check} {finding.verdict}" for check, finding in results[name].items())
         print(f"{name} ({sum(os.times()[:4]) - start:.1f} s): {verdicts}", flush=True)

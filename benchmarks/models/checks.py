@@ -1,4 +1,4 @@
-"""The checks of one class. Each raises `WrongResult`, or the product's own refusal, or passes."""
+"""The checks of one class. A check passes, raises `WrongResult`, or lets a run's `UsageError` through."""
 
 import json
 import math
@@ -12,9 +12,9 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from benchmarks.models import classes, reference
-from benchmarks.models.case import Case, logged_warnings
+from benchmarks.models.case import Case, logged_messages
 from benchmarks.models.configs import PAD, default_config
-from benchmarks.models.findings import Finding, Findings, WrongResult
+from benchmarks.models.findings import Finding, Findings, NotComparable, WrongResult
 from benchmarks.models.tiny import LABELS, word_tokenizer
 from engines import Settings
 from engines.data.dataset import as_data
@@ -23,22 +23,23 @@ from engines.objectives.classification.objective import Classification
 
 TOLERANCE = 1e-4
 
-_FEWEST_VALUES_FOR_A_SPREAD = 32
+_MIN_VALUES_FOR_STD = 32
 
 
 def check_training(case: Case) -> Findings:
-    """Two steps with the default flags. Gives the fast paths that they took."""
-    with logged_warnings() as warnings:
+    """Train for two steps with the default flags, and return which fast paths the run took."""
+    with logged_messages() as messages:
         run = case.fine_tune("trained")
     is_causal = not classes.is_classifier(case.class_name)
     if is_causal and reference.sees_later_tokens(reference.load(case.class_name, case.base)[0]):
         raise WrongResult("it sees later tokens, and was trained as a causal model")
     compare_run(case, run)
-    return _fast_paths(case.class_name, warnings)
+    is_packed = any(message.startswith("Training on") and ", packed:" in message for message in messages)
+    return _fast_paths(case.class_name, messages, is_packed=is_packed)
 
 
 def compare_run(case: Case, run: Path) -> None:
-    """A finished run's curve and model must be plain PyTorch's, in the class, tensors and files that came in."""
+    """Check that a run's loss curve and weights are plain PyTorch's, and that it saved the base model's format."""
     expected = case.reference
     lines = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
     steps = [line for line in lines if "loss" in line]
@@ -46,17 +47,22 @@ def compare_run(case: Case, run: Path) -> None:
         for name, value in plain.items():
             _compare(f"step {step}'s {name}", ours[name], value)
     _compare_files(case.base, run)
-    weights = reference.load(case.class_name, run)[0].state_dict()
+    model, _ = reference.load(case.class_name, run)
+    weights = model.state_dict()
     errors = {name: _distance(weights[name], tensor) for name, tensor in expected.after.items()}
     update = math.hypot(*(_distance(expected.before[name], tensor) for name, tensor in expected.after.items()))
     if not (error := math.hypot(*errors.values()) / update) <= TOLERANCE:
+        buffers = (name for name, _ in model.named_buffers() if name in errors)
+        statistics = {name for name in buffers if not torch.equal(expected.before[name], expected.after[name])}
+        if math.hypot(*(errors[name] for name in errors.keys() - statistics)) / update <= TOLERANCE:
+            raise NotComparable("its parameters agree, but its running statistics depend on the micro-batches")
         raise WrongResult(
             f"the update is off by {error:.1e} of its size, most in {max(errors, key=errors.__getitem__)}"
         )
 
 
 def check_new_head(case: Case) -> None:
-    """A head that the folder lacks must be drawn as `from_pretrained` draws it."""
+    """Check that a head that the base model lacks is initialised as `from_pretrained` initialises it."""
     headless = case.folder / "headless"
     reference.load(case.class_name, case.base)[0].base_model.save_pretrained(headless)
     word_tokenizer().save_pretrained(headless)
@@ -64,18 +70,27 @@ def check_new_head(case: Case) -> None:
     plain, report = reference.load(case.class_name, headless, num_labels=LABELS)
     ours, theirs = reference.load(case.class_name, run)[0].state_dict(), plain.state_dict()
     for name in sorted(report["missing_keys"]):
-        if not _is_drawn_alike(ours[name], theirs[name]):
+        if not _is_initialised_alike(ours[name], theirs[name]):
             raise WrongResult(f"the new {name} has {_spread(ours[name])}, and in transformers {_spread(theirs[name])}")
 
 
 def check_lora(case: Case) -> None:
-    """Plain peft must load the default adapter whole, and score as the run did. No adapter may lie idle."""
+    """Check that every default adapter learns, and that plain peft loads them all and gets the run's loss."""
     run = case.fine_tune("lora", use_peft="true", max_steps=1, validation_file=case.data)
     saved = load_file(run / "adapter_model.safetensors")
     model = PeftModel.from_pretrained(reference.load(case.class_name, case.base)[0], run).eval()
-    if differing := saved.keys() ^ get_peft_model_state_dict(model, save_embedding_layers=False).keys():
+    loaded = get_peft_model_state_dict(model, save_embedding_layers=False)
+    if differing := saved.keys() ^ loaded.keys():
         raise WrongResult(f"peft and the adapter's file differ in {len(differing)} tensors, such as {min(differing)}")
-    if idle := [name for name, tensor in saved.items() if "lora_B" in name and not tensor.any()]:
+    if lost := [name for name, tensor in saved.items() if not torch.equal(tensor, loaded[name])]:
+        raise WrongResult(f"peft did not load {len(lost)} of the adapter's tensors, such as {lost[0]}")
+    # Whether some layers get a gradient depends on the inputs, as with the local attention in Longformer's last layer.
+    excused = {
+        f"base_model.model.{name.removesuffix('.weight')}.lora_B.weight" for name in case.reference.zero_gradients
+    }
+    if idle := [
+        name for name, tensor in saved.items() if "lora_B" in name and not tensor.any() and name not in excused
+    ]:
         raise WrongResult(f"{len(idle)} adapters got no gradient, such as {idle[0]}")
     with torch.no_grad():
         loss = reference.mean_loss(model, reference.examples_for(case.class_name)).item()
@@ -83,7 +98,7 @@ def check_lora(case: Case) -> None:
 
 
 def check_full_size(class_name: str, when_tiny: Findings) -> Findings | None:
-    """At the default config's size, on the meta device, the trial must allow all that it allowed the tiny model."""
+    """Check that the default config, on the meta device, is allowed the same fast paths as the tiny one."""
     model_class = getattr(transformers, class_name)
     config = default_config(model_class.config_class)
     if hasattr(config, "is_decoder") and not classes.is_classifier(class_name):
@@ -95,13 +110,13 @@ def check_full_size(class_name: str, when_tiny: Findings) -> Findings | None:
     try:
         with torch.device("meta"):
             model = model_class(config)
-    except Exception as error:  # noqa: BLE001 - not the product's doing
+    except Exception as error:  # noqa: BLE001 - a failure of transformers, not of ds-finetune
         return {"full_size": Finding("untested", f"transformers cannot build its default config: {error!r:.200}")}
     data = as_data(reference.examples_for(class_name), "examples")
     objective = Classification(data) if classes.is_classifier(class_name) else CausalLM()
-    with logged_warnings() as warnings:
-        objective.prepare(model, Settings(), torch.device("cpu"), has_collator=False)
-    for flag, finding in _fast_paths(class_name, warnings).items():
+    with logged_messages() as messages:
+        collator = objective.prepare(model, Settings(), torch.device("cpu"), has_collator=False)
+    for flag, finding in _fast_paths(class_name, messages, is_packed=collator.packed).items():
         if finding.verdict == "no" and when_tiny[flag].verdict == "yes":
             raise WrongResult(f"--{flag} is lost at full size: {finding.cause}")
         if finding.verdict == "yes" and when_tiny[flag].verdict == "no":
@@ -109,11 +124,16 @@ def check_full_size(class_name: str, when_tiny: Findings) -> Findings | None:
     return None
 
 
-def _fast_paths(class_name: str, warnings: Sequence[str]) -> Findings:
+def _fast_paths(class_name: str, messages: Sequence[str], *, is_packed: bool) -> Findings:
+    """Read from a run's log which fast paths it took. It must give a reason if it does not pack."""
     findings = {}
     for flag in ("packing",) if classes.is_classifier(class_name) else ("packing", "fused_loss"):
-        causes = [warning.partition(": ")[2] for warning in warnings if warning.startswith(f"--{flag} is off")]
+        causes = [message.partition(": ")[2] for message in messages if message.startswith(f"--{flag} is off")]
         findings[flag] = Finding("no", causes[0]) if causes else Finding("yes")
+    if findings["packing"].verdict == "yes" and not is_packed:
+        if not (alone := [message for message in messages if message.startswith("Each example runs")]):
+            raise WrongResult("the run does not pack, and does not say why")
+        findings["packing"] = Finding("no", alone[0].partition(": ")[2])
     return findings
 
 
@@ -128,7 +148,7 @@ def _compare_files(base: Path, run: Path) -> None:
     given, saved = (json.loads((folder / "config.json").read_bytes()) for folder in (base, run))
     for key in ("architectures", "model_type"):
         if saved[key] != given[key]:
-            raise WrongResult(f"it came in as {given[key]}, and is saved as {saved[key]}")
+            raise WrongResult(f"it was {given[key]}, and is saved as {saved[key]}")
     given, saved = (
         {(name, tensor.shape) for name, tensor in load_file(folder / "model.safetensors").items()}
         for folder in (base, run)
@@ -141,10 +161,10 @@ def _distance(first: Tensor, second: Tensor) -> float:
     return torch.dist(first.double(), second.double()).item() if not torch.equal(first, second) else 0.0
 
 
-def _is_drawn_alike(ours: Tensor, theirs: Tensor) -> bool:
+def _is_initialised_alike(ours: Tensor, theirs: Tensor) -> bool:
     if theirs.min() == theirs.max():
         return torch.equal(ours, theirs)
-    if theirs.numel() < _FEWEST_VALUES_FOR_A_SPREAD:
+    if theirs.numel() < _MIN_VALUES_FOR_STD:
         return bool(ours.min() != ours.max())
     return bool(1 / 1.4 < ours.std() / theirs.std() < 1.4)
 

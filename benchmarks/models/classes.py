@@ -1,4 +1,4 @@
-"""The classes that the sweep goes over, as transformers' own tables list them."""
+"""The classes that the sweep covers, from the tables of transformers' Auto classes."""
 
 from transformers.models.auto import modeling_auto
 
@@ -28,7 +28,7 @@ def is_of_kind(class_name: str, kind: str) -> bool:
 
 
 def classes_named(word: str) -> list[str]:
-    """The classes that a kind, a model type or a class's own name stands for."""
+    """Return the classes that match a kind, a model type or a class name."""
     found = [
         class_name
         for kind, names in CLASS_NAMES.items()
@@ -39,7 +39,7 @@ def classes_named(word: str) -> list[str]:
 
 
 def all_classes() -> list[str]:
-    """The most used come first."""
+    """Return every class once, the most used first."""
     return list(dict.fromkeys([*MOST_USED, *(name for names in CLASS_NAMES.values() for name in names.values())]))
 
 

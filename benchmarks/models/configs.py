@@ -1,4 +1,4 @@
-"""A tiny config for any model, made from its default config. It shares nothing with the probe model of `engines`."""
+"""A tiny config for any model, made from its default config. It shares no code with the probe model."""
 
 import copy
 import dataclasses
@@ -23,7 +23,7 @@ _RANDOMNESS = re.compile(r"dropout|pdrop|layerdrop|layer_drop|drop_path|jitter")
 
 
 def default_config(config_class: Any) -> Any:
-    """At full size."""
+    """Return the class's default config, at full size, with any fixes that it needs in order to run."""
     keywords = copy.deepcopy(FULL_SIZE.get(config_class.model_type, {}))
     for name, part in config_class.sub_configs.items():
         if name not in keywords and (own := FULL_SIZE.get(getattr(part, "model_type", ""))):
@@ -32,7 +32,7 @@ def default_config(config_class: Any) -> Any:
 
 
 def tiny_config(config_class: Any, **changes: Any) -> Any:
-    """It has a layer of each kind, no dropout, and windows that a few tokens exceed."""
+    """Return a config with a layer of each kind, no dropout, and windows that a few tokens exceed."""
     return _shrunk(default_config(config_class), itertools.count(WORDS.stop), changes)
 
 
@@ -46,7 +46,7 @@ def _shrunk(full: Any, token_ids: Iterator[int], changes: dict[str, Any]) -> Any
     per_layer = {name: value for name, value in values.items() if _has_item_for_each_layer(value, depth)}
     layers = _layers_of_each_kind(list(per_layer.values()), changes.get("num_hidden_layers", _LEAST_LAYERS))
 
-    # What a published config has beyond its class's fields.
+    # A published config may have keys that are not fields of its class.
     keywords = {name: value for name, value in published.items() if name not in values}
     for name, value in values.items():
         if isinstance(value, PreTrainedConfig):
@@ -71,7 +71,7 @@ def _has_item_for_each_layer(value: Any, depth: int | None) -> bool:
 
 
 def _layers_of_each_kind(lists: list[Any], least: int) -> list[int]:
-    """The first layer of each kind, and as many of the first layers as make up the least number."""
+    """Return the index of the first layer of each kind, filled up with the first layers to at least `least`."""
     first_of_kind: dict[str, int] = {}
     for layer, kind in enumerate(zip(*lists, strict=True)):
         first_of_kind.setdefault(repr(kind), layer)

@@ -1,4 +1,4 @@
-"""What a check finds, and the folder that keeps it."""
+"""The findings of the checks, and the JSON files that store them."""
 
 import json
 import traceback
@@ -11,12 +11,16 @@ from engines.errors import UsageError
 
 
 class WrongResult(Exception):
-    """A run ended well, and what it left is not what plain PyTorch, transformers or peft gives."""
+    """A run finished, but its result differs from that of plain PyTorch, transformers or peft."""
+
+
+class NotComparable(Exception):
+    """Plain PyTorch, on one example at a time, cannot say what the right result is."""
 
 
 @dataclass(frozen=True)
 class Finding:
-    """`no` is a refusal, or a fast path that the run said it would not take. `wrong` includes a crash."""
+    """`no` means that the run was refused, or warned that it left a fast path off. `wrong` includes a crash."""
 
     verdict: Literal["yes", "no", "wrong", "untested"]
     cause: str = ""
@@ -26,13 +30,15 @@ Findings = dict[str, Finding]
 
 
 def findings_of(name: str, check: Callable[[], Findings | None]) -> Findings:
-    """The check's own verdict under `name`, and whatever else it found."""
+    """Run a check. Return its verdict under `name`, with any other findings that it returned."""
     try:
         return {name: Finding("yes")} | (check() or {})
     except UsageError as error:
         return {name: Finding("no", str(error))}
     except WrongResult as error:
         return {name: Finding("wrong", str(error))}
+    except NotComparable as error:
+        return {name: Finding("untested", str(error))}
     except Exception as error:  # noqa: BLE001 - a crash is a finding
         traceback.print_exc()
         return {name: Finding("wrong", f"crash: {summary_of(error)}")}
@@ -52,7 +58,7 @@ def read_findings(path: Path) -> Findings:
 
 
 def write_findings(path: Path, findings: Findings) -> None:
-    """A process may be killed at any moment, so the file is replaced whole."""
+    """Replace the file atomically, since the process may be killed at any moment."""
     scratch = path.with_suffix(".incomplete")
     scratch.write_text(json.dumps({name: asdict(finding) for name, finding in findings.items()}, indent=1))
     scratch.replace(path)

@@ -1,4 +1,4 @@
-"""Forked processes: they start in a moment, since the libraries are imported already, and may fail in any way."""
+"""Runs functions in forked processes, which need not import the libraries again, and may fail in any way."""
 
 import multiprocessing
 import os
@@ -25,7 +25,7 @@ class Limits:
 
 
 def run_within(limits: Limits, function: Callable[[], None]) -> None:
-    """Past a limit, the process is killed, with any that it started."""
+    """Run `function` in a process. If it exceeds a limit, kill it and its children."""
     process = _CONTEXT.Process(target=function)
     process.start()
     watched, deadline = psutil.Process(process.pid), time.monotonic() + limits.seconds
@@ -39,7 +39,7 @@ def run_within(limits: Limits, function: Callable[[], None]) -> None:
 
 
 def on_two_ranks(function: Callable[[], T]) -> list[T]:
-    """Each rank's result. Raises EOFError if a rank died."""
+    """Return each rank's result. Raise EOFError if a rank died."""
     port, ranks = free_port(), []
     for rank in range(2):
         receiver, sender = _CONTEXT.Pipe(duplex=False)

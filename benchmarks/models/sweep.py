@@ -7,6 +7,8 @@ from collections.abc import Collection
 from functools import partial
 from pathlib import Path
 
+import torch
+
 from benchmarks.models import checks, classes
 from benchmarks.models.case import Case
 from benchmarks.models.findings import Finding, Findings, findings_of, read_findings, summary_of, write_findings
@@ -19,7 +21,7 @@ _RANK_TIMEOUT_SECONDS = 60
 
 
 def sweep_class(class_name: str, results: Path, names: Collection[str], limits: Limits) -> Findings:
-    """Adds the named checks' findings to CLASS.json, and leaves all that was printed in CLASS.log."""
+    """Run the named checks. Add their findings to CLASS.json, and write their output to CLASS.log."""
     path = results / f"{class_name}.json"
     with tempfile.TemporaryDirectory(prefix="sweep-") as folder:
         case, so_far = Case(class_name, Path(folder)), Path(folder, "findings.json")
@@ -54,17 +56,17 @@ def _run_checks(case: Case, names: Collection[str], path: Path, log: Path) -> No
 
 
 def _prepare(case: Case) -> Finding | None:
-    """The finding for a class that cannot be compared with plain PyTorch."""
+    """Write the files and train the reference. If either fails, return the class's finding."""
     try:
         case.write_files()
-    except Exception as error:  # noqa: BLE001 - not the product's doing
+    except Exception as error:  # noqa: BLE001 - a failure of transformers, not of ds-finetune
         traceback.print_exc()
         return Finding("untested", f"it could not be built tiny ({summary_of(error)})")
     try:
         _ = case.reference
-    except Exception as error:  # noqa: BLE001 - not the product's doing
+    except Exception as error:  # noqa: BLE001 - a failure of transformers, not of ds-finetune
         traceback.print_exc()
-        # It may need an image, say. Then the product must refuse it.
+        # It may need an image, for example. Then ds-finetune must refuse it.
         ours = findings_of("training", partial(_train, case))["training"]
         untested = Finding("untested", f"it trains, but plain transformers fails on it ({summary_of(error)})")
         return untested if ours.verdict == "yes" else ours
@@ -86,7 +88,11 @@ def _check(name: str, case: Case, earlier: Findings) -> Findings | None:
 
 
 def _check_on_two_ranks(layout: str, case: Case) -> Findings | None:
-    train = partial(_train, case, layout, ddp_timeout=_RANK_TIMEOUT_SECONDS, **{f"{layout}_size": 2})
+    def train() -> None:
+        # After a fork, torch rebuilds its thread pool on first use, which fails if two threads do so at once.
+        torch.set_num_threads(1)
+        case.fine_tune(layout, ddp_timeout=_RANK_TIMEOUT_SECONDS, **{f"{layout}_size": 2})
+
     found = [findings[layout] for findings in on_two_ranks(partial(findings_of, layout, train))]
     if failures := [finding for finding in found if finding.verdict != "yes"]:
         # A rank that crashes takes the other with it.
@@ -97,5 +103,5 @@ def _check_on_two_ranks(layout: str, case: Case) -> Findings | None:
     return None
 
 
-def _train(case: Case, run: str = "trained", **flags: object) -> None:
-    case.fine_tune(run, **flags)
+def _train(case: Case) -> None:
+    case.fine_tune("trained")

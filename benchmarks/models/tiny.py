@@ -10,12 +10,13 @@ from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 from benchmarks.models import classes
 from benchmarks.models.configs import BOS, EOS, PAD, WORDS, tiny_config
+from benchmarks.models.special_cases import NOISE
 
 LABELS = 4
 PROCESSOR_FILE = "preprocessor_config.json"
 
 _MOST_PARAMETERS = 20_000_000
-_NOISE = 0.12
+_USUAL_NOISE = 0.12
 
 
 def tiny_model(class_name: str, **changes: Any) -> Any:
@@ -32,15 +33,17 @@ def tiny_model(class_name: str, **changes: Any) -> Any:
         raise ValueError(f"it still has {size:,} parameters, most in {max(sizes, key=sizes.__getitem__)}")
     torch.manual_seed(0)
     model = model_class(tiny_config(model_class.config_class, **changes)).float()
-    _add_noise(model)
+    _add_noise(model, NOISE.get(class_name, _USUAL_NOISE))
     return model
 
 
 def save_tiny_model(class_name: str, folder: Path, **changes: Any) -> Path:
-    """A model's folder as a user would name it."""
-    tiny_model(class_name, **changes).save_pretrained(folder)
+    """Save a tiny model with its tokenizer, as a published model's folder."""
+    model = tiny_model(class_name, **changes)
+    model.save_pretrained(folder)
     word_tokenizer().save_pretrained(folder)
-    if classes.is_of_kind(class_name, classes.IMAGE_TEXT_TO_TEXT):
+    # transformers also lists a few text-only classes as image-text-to-text.
+    if classes.is_of_kind(class_name, classes.IMAGE_TEXT_TO_TEXT) and model.config.sub_configs:
         (folder / PROCESSOR_FILE).write_text(json.dumps({"do_resize": True}))
     return folder
 
@@ -57,12 +60,13 @@ def word_tokenizer() -> Any:
 
 
 @torch.no_grad()
-def _add_noise(model: Any) -> None:
-    """Added, so that norms and decay rates stay near values that work. A router's bias may be a buffer."""
+def _add_noise(model: Any, std: float) -> None:
+    """Add noise to the weights, which keeps norms and decay rates near valid values."""
+    # A router's bias may be a buffer.
     stored = model.state_dict()
     biases = [buffer for name, buffer in model.named_buffers() if name.endswith("_bias") and name in stored]
     for tensor in (*model.parameters(), *biases):
         if tensor.is_floating_point():
             # Some classes leave a tensor as `torch.empty` made it.
             tensor.masked_fill_(~(tensor.abs() < 1e3), 0)
-            tensor.add_(torch.randn_like(tensor), alpha=_NOISE)
+            tensor.add_(torch.randn_like(tensor), alpha=std)
