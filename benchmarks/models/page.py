@@ -35,7 +35,7 @@ _REWRITES = (
     (r"^--\w+ 2 cannot partition this the model: ", ""),
     (
         r"^\S+/base is an? \S+ model, not a causal language model$",
-        "transformers does not load it as a causal language model",
+        "it is an encoder or an encoder-decoder, or no Auto class loads it as a causal language model",
     ),
     (
         r"^a (check|trial) on a small copy of .*? failed \(.*",
