@@ -20,10 +20,12 @@ MODELS = {
 def save_model(folder, name="vit", classes=("x", "y")):
     """A folder as the hub holds one. The ViT has no BatchNorm; the ResNet has."""
     architecture, arguments, head = MODELS[name]
-    size = {"img_size": SIZE} if name == "vit" else {}
+    fixed = {"img_size": SIZE} if name == "vit" else {}
+    # At SIZE the ResNet would stride over a 1x1 map, where torch's bf16 kernel for AMX CPUs leaves garbage gradients.
+    size = SIZE if fixed else 2 * SIZE
     torch.manual_seed(0)
-    model = timm.create_model(architecture, num_classes=len(classes), **arguments, **size)
-    stored = {"input_size": [3, SIZE, SIZE], "fixed_input_size": bool(size), "classifier": head, **PREPROCESSING}
+    model = timm.create_model(architecture, num_classes=len(classes), **arguments, **fixed)
+    stored = {"input_size": [3, size, size], "fixed_input_size": bool(fixed), "classifier": head, **PREPROCESSING}
     config = {"architecture": architecture, "num_classes": len(classes), "label_names": list(classes)}
     folder.mkdir()
     (folder / "config.json").write_text(json.dumps(config | {"model_args": arguments, "pretrained_cfg": stored}))
