@@ -218,7 +218,7 @@ def test_a_multimodal_class_is_tried_on_text():
 
 def test_sparse_attention_that_minds_right_padding_runs_one_example_at_a_time():
     """Kolibri's indexer assumes left padding, which matters only past 2,184 tokens."""
-    _, collator = prepared(full_sized("kolibri1_1"))
+    _, collator = prepared(full_sized("kolibri1_1", hidden_size=64, num_experts=8, vocab_size=256))
     assert (collator.packed, collator.longest_shared) == (False, 0)
 
 
