@@ -6,23 +6,24 @@ import inspect
 import shutil
 import textwrap
 import typing
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any, Literal, NoReturn
 
 from engines.errors import UsageError
 from engines.options import kinds_of, options_of
-from finetune.flags import hf_trainer
 from finetune.flags.hf_trainer import RawValue
 
 _COMMON_GROUP = "common flags"
 _EPILOG = "Flags may be spelled with - or _. A boolean is --flag or --flag false."
 
 
-def parser_for(cls: type, prog: str, trainer_flags: Iterable[str] = ()) -> argparse.ArgumentParser:
+def parser_for(
+    cls: type, prog: str, trainer_flags: Iterable[str] = (), trainer_lists: Collection[str] = ()
+) -> argparse.ArgumentParser:
     """Return a parser that gives the raw text of each flag on the command line, and nothing for the others.
 
     The help opens with the class's docstring, then its `examples` and `common_flags` if it has them. `trainer_flags`
-    are accepted too, but left out of the help.
+    are accepted too, but left out of the help. Those in `trainer_lists` take several values.
     """
     parser = _Parser(
         prog=prog,
@@ -48,7 +49,7 @@ def parser_for(cls: type, prog: str, trainer_flags: Iterable[str] = ()) -> argpa
     general.add_argument("--local_rank", "--local-rank", help=argparse.SUPPRESS)
     for name in trainer_flags:
         keywords = {"dest": name, "action": _TrainerFlag, "help": argparse.SUPPRESS}
-        nargs = "*" if name in hf_trainer.LISTS else "?"
+        nargs = "*" if name in trainer_lists else "?"
         general.add_argument(*_spellings(name), nargs=nargs, const="true", **keywords)
         general.add_argument(*_spellings(f"no_{name}"), nargs=0, const="false", **keywords)
     return parser

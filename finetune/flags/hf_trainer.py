@@ -1,7 +1,8 @@
 """Translates a command that was written for Hugging Face's Trainer into a job's own flags."""
 
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from engines.errors import UsageError
@@ -93,8 +94,6 @@ OTHER_DEFAULTS = {
 LISTS = frozenset({"debug", "fsdp", "include_for_metrics", "label_names", "sharded_ddp"})
 """The flags that take several values."""
 
-NAMES = NOT_NEEDED | RENAMED.keys() | TRANSLATED | NO_EQUIVALENT.keys()
-
 _RUN_CLM_VALIDATION_PERCENTAGE = "5"
 _ALTERNATIVES = {
     "warmup_ratio": {"warmup_steps"},
@@ -109,20 +108,51 @@ class RawValue(NamedTuple):
     origin: str
 
 
-def translate(flags: dict[str, RawValue], own: Collection[str]) -> list[str]:
+@dataclass(frozen=True)
+class ForeignFlags:
+    """The flags of another library that a job accepts. Each table is like the constant of the same name."""
+
+    library: str
+    not_needed: frozenset[str]
+    renamed: Mapping[str, str]
+    no_equivalent: Mapping[str, tuple[str, str]]
+    other_defaults: Mapping[str, str]
+    lists: frozenset[str]
+
+    @property
+    def names(self) -> frozenset[str]:
+        return self.not_needed | self.renamed.keys() | TRANSLATED | self.no_equivalent.keys()
+
+    def differences(self, given: Mapping[str, RawValue]) -> list[str]:
+        """Return notes on what the library would do differently with the `given` flags."""
+        return self.note_on_defaults(given) if _is_on(given.get("do_train")) else []
+
+    def note_on_defaults(self, given: Collection[str]) -> list[str]:
+        unset = [
+            flag for name, flag in self.other_defaults.items() if {name, *_ALTERNATIVES.get(name, ())}.isdisjoint(given)
+        ]
+        return [f"Some defaults here are not {self.library}'s. To have those, add: {' '.join(unset)}"] if unset else []
+
+
+TRAINER = ForeignFlags("the Trainer", NOT_NEEDED, RENAMED, NO_EQUIVALENT, OTHER_DEFAULTS, LISTS)
+
+
+def translate(flags: dict[str, RawValue], own: Collection[str], accepted: ForeignFlags) -> list[str]:
     """Rewrite `flags` in place so that only the job's `own` flags remain. Return notes for the user."""
-    for old in flags.keys() & RENAMED.keys():
-        flags.setdefault(RENAMED[old], flags.pop(old))
+    renamed = {old: flags.pop(old) for old in list(flags) if old in accepted.renamed}
+    for old, value in renamed.items():
+        flags.setdefault(accepted.renamed[old], value)
+    notes = accepted.differences(flags | renamed)
     foreign = {name: flags.pop(name) for name in list(flags) if name not in own}
+    ignored = [foreign.pop(name).origin for name in list(foreign) if name in accepted.not_needed]
     if "data_seed" in foreign and foreign["data_seed"].value == flags.get("seed", RawValue("42", "")).value:
         del foreign["data_seed"]
     for switch in (foreign[name] for name in ("do_eval", "use_cpu") if name in foreign):
         if str(switch.value).lower() not in BOOLEANS:
             raise UsageError(f"{switch.origin} must be true or false, not {switch.value!r:.200}.")
-    _refuse_what_has_no_equivalent(foreign)
+    _refuse_what_has_no_equivalent(foreign, accepted)
     _translate_values(flags)
     _set_environment(foreign)
-    notes = _other_defaults(flags) if _is_on(flags.get("do_train")) else []
     if _is_on(foreign.get("do_eval")):
         notes += _translate_do_eval(flags, foreign["do_eval"].origin, like_run_clm="train_on_prompt" in own)
     elif "do_eval" in foreign:
@@ -132,16 +162,16 @@ def translate(flags: dict[str, RawValue], own: Collection[str]) -> list[str]:
             f"{foreign['use_liger_kernel'].origin} changes nothing: on a GPU, Liger's kernels are used unless "
             "--fused_layers and --fused_loss are false."
         )
-    if ignored := [origin for name, (_, origin) in foreign.items() if name in NOT_NEEDED]:
+    if ignored:
         notes.append(f"Not needed here, and without effect: {', '.join(ignored)}.")
     return notes
 
 
-def _refuse_what_has_no_equivalent(foreign: dict[str, RawValue]) -> None:
+def _refuse_what_has_no_equivalent(foreign: dict[str, RawValue], accepted: ForeignFlags) -> None:
     errors = []
     for name, (value, origin) in foreign.items():
-        if name in NO_EQUIVALENT:
-            neutral, instead = NO_EQUIVALENT[name]
+        if name in accepted.no_equivalent:
+            neutral, instead = accepted.no_equivalent[name]
             if _normalised(value) != _normalised(neutral):
                 errors.append(f"{origin} has no counterpart here: {instead}.")
     if errors:
@@ -178,11 +208,6 @@ def _translate_do_eval(flags: dict[str, RawValue], origin: str, *, like_run_clm:
     if like_run_clm and "train_file" in flags and not flags.keys() & {"validation_file", "validation_split_percentage"}:
         flags["validation_split_percentage"] = RawValue(_RUN_CLM_VALIDATION_PERCENTAGE, origin)
     return notes
-
-
-def _other_defaults(flags: dict[str, RawValue]) -> list[str]:
-    unset = [flag for name, flag in OTHER_DEFAULTS.items() if not flags.keys() & {name, *_ALTERNATIVES.get(name, ())}]
-    return [f"Some defaults here are not the Trainer's. To have those, add: {' '.join(unset)}"] if unset else []
 
 
 def _is_on(flag: RawValue | None) -> bool:

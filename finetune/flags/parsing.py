@@ -59,12 +59,13 @@ def read(cls: type, argv: Sequence[str], *, prog: str) -> ParsedFlags:
     fields = {field.name: field for field in all_options(cls)}
     trains = "learning_rate" in fields
     spellings = fields.keys() | {alias for field in fields.values() for alias in field.metadata["aliases"]}
-    foreign = hf_trainer.NAMES - spellings if trains else set()
+    accepted = getattr(cls, "foreign_flags", hf_trainer.TRAINER)
+    foreign = accepted.names - spellings if trains else set()
     words = [word for word in argv if not word.startswith("--local_rank=")]
     # Hugging Face's scripts take the config file as a bare first argument.
     if trains and words and words[0].endswith(_CONFIG_SUFFIXES) and "--config" not in words:
         words = name_positionals(words, "config")
-    namespace, unknown = parser_for(cls, prog, foreign).parse_known_args(words)
+    namespace, unknown = parser_for(cls, prog, foreign, accepted.lists).parse_known_args(words)
     if unknown:
         raise UsageError(_unknown_argument(unknown[0], fields, prog))
     flags = vars(namespace)
@@ -72,7 +73,7 @@ def read(cls: type, argv: Sequence[str], *, prog: str) -> ParsedFlags:
     config = flags.pop("config", None)
     raw_values = _read_config(Path(config), fields, foreign) if config else {}
     raw_values |= {name: raw if name in foreign else RawValue(raw, f"--{name}") for name, raw in flags.items()}
-    notes = hf_trainer.translate(raw_values, fields) if trains else []
+    notes = hf_trainer.translate(raw_values, fields, accepted) if trains else []
     values = {name: _convert(raw, fields[name], origin) for name, (raw, origin) in raw_values.items()}
     origins = {name: origin for name, (_, origin) in raw_values.items()}
     return ParsedFlags(values, origins, notes, argv, prog)

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Self
 from engines.errors import UsageError
 from engines.settings import Settings
 from finetune.flags import parsing
+from finetune.flags.hf_trainer import TRAINER, ForeignFlags
 from finetune.flags.parsing import ParsedFlags
 from finetune.modeling.options import AdapterOptions
 
@@ -37,6 +38,8 @@ class JobFlags:
     """Completes the sentence "This is the sample run: MODEL learns ..."."""
     needs_model: ClassVar[bool] = True
     """False for a command that can work on the data alone."""
+    foreign_flags: ClassVar[ForeignFlags] = TRAINER
+    """The flags of another library that the job translates, ignores or refuses by name."""
 
     model: Any
     data: Any

@@ -21,7 +21,10 @@ logger = logging.getLogger(__name__)
 JobT = TypeVar("JobT", bound=JobFlags)
 
 _RESUME_FLAGS = {"output_dir", "resume_from_checkpoint"}
-_MAYBE_PATHS = ("tokenizer_name", "dataset_name", "chat_template", "deepspeed", "resume_from_checkpoint")
+_MAYBE_PATHS = (
+    *("tokenizer_name", "ref_model_name_or_path", "dataset_name", "chat_template"),
+    *("deepspeed", "resume_from_checkpoint"),
+)
 _FROM_ACCELERATE = ("gradient_accumulation_steps", "max_grad_norm", "bf16", "fp16")
 
 

@@ -50,7 +50,9 @@ def _read_for_each(jobs: Sequence[JobSpec], argv: Sequence[str]) -> dict[JobSpec
     """Read the flags as each job would, and keep the jobs that accept them all. If none does, raise the first error."""
     accepted, errors = {}, []
     for job in jobs:
-        both = dataclasses.make_dataclass(job.name, [("job", job.flags), ("plan", PlanOptions)])
+        both = dataclasses.make_dataclass(
+            job.name, [("job", job.flags), ("plan", PlanOptions)], namespace={"foreign_flags": job.flags.foreign_flags}
+        )
         try:
             accepted[job] = parsing.read(both, argv, prog="finetune plan")
         except UsageError as error:

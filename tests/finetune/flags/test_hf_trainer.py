@@ -20,7 +20,7 @@ def parsed(words):
 def test_every_argument_of_the_installed_trainer_has_a_fate(job):
     own = {name for field in all_options(job) for name in (field.name, *field.metadata["aliases"])}
     theirs = {field.name for field in dataclasses.fields(transformers.TrainingArguments) if field.init}
-    assert theirs - own - hf_trainer.NAMES == {"local_rank"}
+    assert theirs - own - hf_trainer.TRAINER.names == {"local_rank"}
 
 
 @pytest.mark.parametrize(
