@@ -16,8 +16,8 @@ from engines.options import check_options, option
 from finetune.commands.trained_model import TrainedModelFlags
 from finetune.console.table_output import added_columns, table_writer
 from finetune.flags import parsing
+from finetune.inputs.chat.options import parse_template_kwargs
 from finetune.inputs.chat.records import BadRow, Message
-from finetune.inputs.clm.options import parse_template_kwargs
 from finetune.inputs.options import ReadingOptions
 from finetune.modeling.options import DtypeName, dtype_named, quantisation_bits
 

@@ -14,9 +14,10 @@ from engines.errors import UsageError
 from finetune.inputs.cache.keys import tokenizer_digest
 from finetune.inputs.cache.store import Cache
 from finetune.inputs.cache.table import Table, compact_dtype
+from finetune.inputs.chat.options import parse_template_kwargs
 from finetune.inputs.chat.template import TRAINED_WITH_KWARGS, TRAINED_WITHOUT_TEMPLATE, Template, choose_template
 from finetune.inputs.clm.building import ClmTableBuilder
-from finetune.inputs.clm.options import DEFAULT_MAX_LENGTH, ClmDataOptions, parse_template_kwargs
+from finetune.inputs.clm.options import DEFAULT_MAX_LENGTH, ClmDataOptions
 from finetune.inputs.options import SplitName, check_max_length
 from finetune.inputs.readers import Split, open_split
 from finetune.inputs.rows import counted

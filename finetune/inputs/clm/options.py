@@ -1,18 +1,16 @@
 """The flags that say how rows become a causal language model's examples."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from engines.errors import UsageError
 from engines.options import option
-from engines.system.nesting import load_json
+from finetune.inputs.chat.options import TEMPLATE_KWARGS_HELP, parse_template_kwargs
 from finetune.inputs.options import DataOptions
 
 DEFAULT_MAX_LENGTH = 4096
 
 _COLUMNS = "columns (recognised by their names unless given)"
 _LABELS = "chats and labels"
-_KWARGS = """'{"enable_thinking": false}'"""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,12 +34,7 @@ class ClmDataOptions(DataOptions):
         "completion. Default: the model's own, or plain if it has none.",
         group=_LABELS,
     )
-    chat_template_kwargs: str | None = option(
-        None,
-        f"Variables for the template, as JSON: {_KWARGS}. A row's own override these. Default: those that the model "
-        "was trained with, if any.",
-        group=_LABELS,
-    )
+    chat_template_kwargs: str | None = option(None, TEMPLATE_KWARGS_HELP, group=_LABELS)
     train_on_prompt: bool = option(False, "Train on every token, not only on the completions.", group=_LABELS)
 
     def __post_init__(self) -> None:
@@ -52,15 +45,3 @@ class ClmDataOptions(DataOptions):
         given = [flag for flag in ("text_column", "messages_column", "prompt_column") if getattr(self, flag)]
         if len(given) > 1:
             raise UsageError(f"--{given[0]} and --{given[1]} name different shapes of data. Pass one of them.")
-
-
-def parse_template_kwargs(text: str | None) -> dict[str, Any] | None:
-    if text is None:
-        return None
-    try:
-        kwargs = load_json(text)
-    except ValueError:
-        kwargs = None
-    if not isinstance(kwargs, dict):
-        raise UsageError(f"--chat_template_kwargs must be a JSON object, such as {_KWARGS}, not {text[:80]!r}.")
-    return kwargs
