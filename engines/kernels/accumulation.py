@@ -39,6 +39,23 @@ def weight_gradient(weight: Tensor, grad_outputs: Tensor, inputs: Tensor, scale:
     return None
 
 
+def scaled_gradient(weight: Tensor, gradient: Tensor, scale: Tensor | None) -> Tensor | None:
+    """Scale an fp32 gradient, which may be overwritten. Return None if it was added to `.grad` in place."""
+    if is_due(weight) and weight.grad is not None:
+        if scale is None:
+            weight.grad.add_(gradient)
+        else:
+            weight.grad.addcmul_(gradient, scale)
+        return None
+    if scale is not None:
+        gradient.mul_(scale)
+    if not is_due(weight):
+        return gradient
+    # Tied embeddings then add their rows to this tensor, and allocate none of their own.
+    weight.grad = gradient
+    return None
+
+
 def add_matmul(total: Tensor | None, left: Tensor, right: Tensor, scale: float = 1.0) -> Tensor:
     """Compute `total + scale * left @ right`, in fp32 and in place. With no `total`, a new one is allocated."""
     beta = 0 if total is None else 1

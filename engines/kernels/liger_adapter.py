@@ -58,8 +58,8 @@ def rope(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, 
     return query, key
 
 
-def cross_entropy(logits: Tensor, labels: Tensor, cap: float | None) -> Tensor:
-    """Return each row's loss in fp32, and overwrite `logits`, whose rows may be strided, with the gradient.
+def cross_entropy(logits: Tensor, labels: Tensor, cap: float | None, leaves_gradient: bool = True) -> Tensor:
+    """Return each row's loss in fp32. If `leaves_gradient`, it overwrites `logits`, whose rows may be strided.
 
     Liger's own wrappers read the labels on the host, which waits for the device, so its kernel is launched here.
     """
@@ -79,7 +79,7 @@ def cross_entropy(logits: Tensor, labels: Tensor, cap: float | None) -> Tensor:
         reduction="sum",
         softcap=cap,
         HAS_SOFTCAPPING=cap is not None,
-        HAS_GRADIENTS=True,
+        HAS_GRADIENTS=leaves_gradient,
         BLOCK_SIZE=min(_MAX_BLOCK_SIZE, triton.next_power_of_2(columns)),
         num_warps=16 if torch.version.hip else 32,
         **_UNUSED_BY_CROSS_ENTROPY,
