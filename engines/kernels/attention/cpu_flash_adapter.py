@@ -2,8 +2,13 @@
 
 It computes in fp32 and keeps its tensors as they came, and the output only once. That takes the kernel's forward and
 backward operators, which are private to torch. tests/engines/kernels/test_attention.py fails if they change.
+
+A second answer attends to its own past and to the shared prompt in two calls, neither of which needs a mask. Their
+outputs are merged by their log-sum-exps. Given the merged output and log-sum-exp, the backward operator computes
+exactly each call's part of the gradient.
 """
 
+from collections.abc import Iterator
 from typing import Any, TypeVar
 
 import torch
@@ -14,20 +19,27 @@ from engines.kernels.attention.sdpa import AttentionSpec, at_least_fp32, batches
 _Tensors = TypeVar("_Tensors", bound=tuple[Tensor, ...])
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor, offsets: Tensor, spec: AttentionSpec) -> Tensor:
-    """Attend within each document. `spec` must have no window, cap or dropout."""
-    return _forward(query, key, value, offsets, spec.is_causal, spec.scale)[0]
+def attend(
+    query: Tensor, key: Tensor, value: Tensor, offsets: Tensor, spec: AttentionSpec, prompts: Tensor | None = None
+) -> Tensor:
+    """Attend within each document, given the tensors of `Documents`. `spec` must have no window, cap or dropout."""
+    return _forward(query, key, value, offsets, prompts, spec.is_causal, spec.scale)[0]
 
 
 @torch.library.custom_op("engines::packed_attention", mutates_args=(), device_types="cpu")
 def _forward(
-    query: Tensor, key: Tensor, value: Tensor, offsets: Tensor, is_causal: bool, scale: float
+    query: Tensor, key: Tensor, value: Tensor, offsets: Tensor, prompts: Tensor | None, is_causal: bool, scale: float
 ) -> tuple[Tensor, Tensor]:
     kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
     results = [
         kernel(*map(at_least_fp32, views), 0.0, is_causal, scale=scale)
         for views in batches(offsets.diff().tolist(), query, key, value)
     ]
+    for answer, prompt, (output, log_sums), _ in _second_answers(offsets, prompts, results):
+        states = map(_as_batch, (query[answer], key[prompt], value[prompt]))
+        (prompt_output,), (prompt_log_sums,) = kernel(*states, 0.0, False, scale=scale)
+        output.lerp_(prompt_output, (prompt_log_sums - log_sums).sigmoid_()[..., None])
+        log_sums.copy_(torch.logaddexp(log_sums, prompt_log_sums))
     return _joined(results, _empty_outputs(query))
 
 
@@ -37,6 +49,7 @@ def _backward(
     key: Tensor,
     value: Tensor,
     offsets: Tensor,
+    prompts: Tensor | None,
     output: Tensor,
     log_sums: Tensor,
     gradient: Tensor,
@@ -48,7 +61,31 @@ def _backward(
         kernel(*map(at_least_fp32, views), 0.0, is_causal, scale=scale)
         for views in batches(offsets.diff().tolist(), gradient, query, key, value, output, log_sums)
     ]
+    for answer, prompt, (grad_query, _, _), (_, grad_key, grad_value) in _second_answers(offsets, prompts, results):
+        states = gradient[answer], query[answer], key[prompt], value[prompt], output[answer], log_sums[answer]
+        (to_query,), (to_key,), (to_value,) = kernel(*map(_as_batch, states), 0.0, False, scale=scale)
+        grad_query.add_(to_query)
+        grad_key[:, : to_key.shape[1]].add_(to_key)
+        grad_value[:, : to_value.shape[1]].add_(to_value)
     return _joined(results, _empty_gradients(query, key, value))
+
+
+def _second_answers(
+    offsets: Tensor, prompts: Tensor | None, results: list[_Tensors]
+) -> Iterator[tuple[slice, slice, tuple[Tensor, ...], tuple[Tensor, ...]]]:
+    """Yield each second answer's tokens, its prompt's, and views of the results of its segment and of the prompt's."""
+    if prompts is None:
+        return
+    starts = offsets.tolist()
+    by_segment = [views for batch in results for views in zip(*batch, strict=True)]
+    for index, length in enumerate(prompts.tolist()):
+        if length:
+            answer, prompt = slice(*starts[index : index + 2]), slice(starts[index - 1], starts[index - 1] + length)
+            yield answer, prompt, by_segment[index], by_segment[index - 1]
+
+
+def _as_batch(states: Tensor) -> Tensor:
+    return at_least_fp32(states[None].transpose(1, 2))
 
 
 def _joined(results: list[_Tensors], targets: _Tensors) -> _Tensors:
@@ -75,7 +112,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
 
 
 def _differentiate(ctx: Any, gradient: Tensor, _: None) -> tuple[Tensor | None, ...]:
-    return *_backward(*ctx.saved_tensors, gradient, ctx.is_causal, ctx.scale), None, None, None
+    return *_backward(*ctx.saved_tensors, gradient, ctx.is_causal, ctx.scale), None, None, None, None
 
 
 _forward.register_fake(_empty_outputs)

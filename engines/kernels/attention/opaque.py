@@ -12,17 +12,23 @@ import torch
 from torch import Tensor
 
 from engines.kernels.attention import sdpa
-from engines.kernels.attention.sdpa import AttentionSpec
+from engines.kernels.attention.sdpa import AttentionSpec, listed
 
-_INPUTS = "Tensor query, Tensor key, Tensor value, Tensor offsets, Tensor host_offsets"
+_INPUTS = "Tensor query, Tensor key, Tensor value, Tensor offsets, Tensor host_offsets, Tensor? prompts"
 _SPEC = "float scale, bool is_causal, int? window, float? cap, float dropout"
 
 
 def attend(
-    query: Tensor, key: Tensor, value: Tensor, offsets: Tensor, host_offsets: Tensor, spec: AttentionSpec
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    offsets: Tensor,
+    host_offsets: Tensor,
+    spec: AttentionSpec,
+    prompts: Tensor | None = None,
 ) -> Tensor:
     options = spec.scale, spec.is_causal, spec.window, spec.cap, spec.dropout
-    return _forward(query, key, value, offsets, host_offsets, *options)[0]
+    return _forward(query, key, value, offsets, host_offsets, prompts, *options)[0]
 
 
 @torch.library.custom_op(
@@ -32,11 +38,19 @@ def attend(
     tags=(torch.Tag.nondeterministic_seeded,),
 )
 def _forward(
-    query: Tensor, key: Tensor, value: Tensor, offsets: Tensor, host_offsets: Tensor, *options: Any
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    offsets: Tensor,
+    host_offsets: Tensor,
+    prompts: Tensor | None,
+    *options: Any,
 ) -> tuple[Tensor, Tensor]:
     seed = torch.randint(2**62, (1,), device="cpu")
     with _seeded(seed, query.device):
-        output = sdpa.attend(query, key, value, offsets, host_offsets.diff().tolist(), AttentionSpec(*options))
+        output = sdpa.attend(
+            query, key, value, offsets, host_offsets.diff().tolist(), AttentionSpec(*options), listed(prompts)
+        )
     return output.contiguous(), seed
 
 
@@ -53,10 +67,15 @@ def _backward(
     value: Tensor,
     offsets: Tensor,
     host_offsets: Tensor,
+    prompts: Tensor | None,
     *options: Any,
 ) -> list[Tensor]:
     attention = functools.partial(
-        sdpa.attend, offsets=offsets, lengths=host_offsets.diff().tolist(), spec=AttentionSpec(*options)
+        sdpa.attend,
+        offsets=offsets,
+        lengths=host_offsets.diff().tolist(),
+        spec=AttentionSpec(*options),
+        prompts=listed(prompts),
     )
     # Within an operator autograd is off, but torch.func works.
     with _seeded(seed, query.device):
@@ -82,12 +101,12 @@ def _empty_gradients(gradient: Tensor, seed: Tensor, *inputs: Any) -> list[Tenso
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(output[1], *inputs[:5])
-    ctx.options = inputs[5:]
+    ctx.save_for_backward(output[1], *inputs[:6])
+    ctx.options = inputs[6:]
 
 
 def _differentiate(ctx: Any, gradient: Tensor, _: Tensor | None) -> tuple[Tensor | None, ...]:
-    return *_backward(gradient, *ctx.saved_tensors, *ctx.options), None, None, *(None for _ in ctx.options)
+    return *_backward(gradient, *ctx.saved_tensors, *ctx.options), None, None, None, *(None for _ in ctx.options)
 
 
 _forward.register_fake(_empty_outputs)

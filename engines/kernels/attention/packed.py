@@ -1,4 +1,8 @@
-"""Attention over documents packed into one row. Each attends only to itself, and no quadratic mask is built."""
+"""Attention over documents packed into one row. Each attends only to itself, and no quadratic mask is built.
+
+A document may be a prompt with two answers, which share it. The kernels then see two *segments*: the prompt with the
+first answer, which is like any document, and the second answer, which also sees the start of the segment before it.
+"""
 
 import inspect
 from collections.abc import Sequence
@@ -12,21 +16,14 @@ from torch import Tensor, nn
 from transformers import AttentionInterface
 
 from engines.kernels.attention import cpu_flash_adapter, opaque, sdpa, varlen
-from engines.kernels.attention.sdpa import AttentionSpec
+from engines.kernels.attention.sdpa import AttentionSpec, listed
 from engines.models import transformers_adapter
 
 PACKED_ATTENTION = "packed_documents"
 
 _STRICT_ATTENTION = "packed_documents_strict"
 # Models forward these to their attention, like any other keyword. No kind of attention needs them.
-_UNUSED_KEYWORDS = {
-    "cu_seq_lens_k",
-    "max_length_k",
-    "position_ids",
-    "cache_position",
-    "pooled_places",
-    "logits_to_keep",
-}
+_UNUSED_KEYWORDS = {"max_length_k", "position_ids", "cache_position", "pooled_places", "logits_to_keep"}
 
 
 class UnsupportedAttentionError(Exception):
@@ -39,20 +36,52 @@ class Documents:
 
     lengths: tuple[int, ...]
     offsets: Tensor = field(compare=False)
-    """For compiled code, which would treat a tuple as a constant."""
+    """Where each segment starts, and the last ends. Compiled code would treat a tuple as a constant."""
+    prompts: Tensor | None = field(default=None, compare=False)
+    """For each segment, the length of the prompt that it shares with the one before, or 0. None if all are 0."""
+
+    @property
+    def segments(self) -> Sequence[int]:
+        return self.lengths if self.prompts is None else self.offsets.diff().tolist()
 
     @staticmethod
-    def model_inputs(lengths: Sequence[int]) -> dict[str, Any]:
-        """Return the model's inputs besides the ids, with the offsets named as transformers' FlashAttention expects."""
-        offsets = torch.tensor(list(accumulate(lengths, initial=0)), dtype=torch.int32)
-        return {
-            "position_ids": torch.cat([torch.arange(length) for length in lengths])[None],
-            "documents": Documents(tuple(lengths), offsets.clone()),
+    def model_inputs(lengths: Sequence[int], shared: Sequence[tuple[int, int] | None] | None = None) -> dict[str, Any]:
+        """Return the model's inputs besides the ids, with the offsets named as transformers' FlashAttention expects.
+
+        `shared[i]` is None, or the lengths of document i's prompt and first answer; the rest is its second answer,
+        whose positions go on from the prompt's end. Only `PACKED_ATTENTION` can attend over such a row.
+        """
+        segments, prompts = _segments(lengths, [None] * len(lengths) if shared is None else shared)
+        ends = [prompt + length for prompt, length in zip(prompts, segments, strict=True)]
+        offsets = torch.tensor(list(accumulate(segments, initial=0)), dtype=torch.int32)
+        inputs = {
+            "position_ids": torch.cat([torch.arange(*span) for span in zip(prompts, ends, strict=True)])[None],
+            "documents": Documents(tuple(lengths), offsets.clone(), torch.tensor(prompts) if any(prompts) else None),
             "cu_seq_lens_q": offsets,
             "cu_seq_lens_k": offsets,
-            "max_length_q": max(lengths),
-            "max_length_k": max(lengths),
+            "max_length_q": max(ends),
+            "max_length_k": max(ends),
         }
+        if any(prompts):
+            inputs["key_indices"], inputs["cu_seq_lens_k"] = varlen.keys_with_prompts(segments, prompts)
+        return inputs
+
+
+def _segments(lengths: Sequence[int], shared: Sequence[tuple[int, int] | None]) -> tuple[list[int], list[int]]:
+    """Return each segment's length, and that of the prompt which it shares with the segment before it."""
+    segments, prompts = [], []
+    for length, parts in zip(lengths, shared, strict=True):
+        if parts is None:
+            segments.append(length)
+            prompts.append(0)
+            continue
+        prompt, first = parts
+        second = length - prompt - first
+        if min(prompt, first, second) < 1:
+            raise ValueError(f"a shared prompt and its answers need a token each, not {prompt}, {first} and {second}.")
+        segments += [prompt + first, second]
+        prompts += [0, prompt]
+    return segments, prompts
 
 
 def attend(
@@ -65,6 +94,8 @@ def attend(
     documents: Documents,
     cu_seq_lens_q: Tensor,
     max_length_q: int,
+    cu_seq_lens_k: Tensor | None = None,
+    key_indices: Tensor | None = None,
     dropout: float = 0.0,
     scaling: float | None = None,
     is_causal: bool | None = None,
@@ -83,14 +114,26 @@ def attend(
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     is_causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
     spec = AttentionSpec(scale, is_causal, sliding_window, softcap, dropout)
+    shared_keys = None
+    if documents.prompts is not None:
+        if not is_causal:
+            raise UnsupportedAttentionError("has attention that is not causal, so two answers cannot share a prompt")
+        if key_indices is None or cu_seq_lens_k is None:
+            raise UnsupportedAttentionError("does not tell its attention which keys belong to a shared prompt")
+        shared_keys = key_indices, cu_seq_lens_k
     query, key, value = _by_token(query, key, value)
     if s_aux is not None:
-        return _with_sinks(query, key, value, documents.lengths, spec, s_aux).contiguous()[None], None
-    output = _by_flash_kernel(query, key, value, cu_seq_lens_q, max_length_q, spec)
+        return _with_sinks(query, key, value, documents, spec, s_aux).contiguous()[None], None
+    if not _suits_flash_kernels(query, key, value, spec):
+        output = None
+    elif query.is_cuda:
+        output = _by_gpu_kernel(query, key, value, cu_seq_lens_q, max_length_q, spec, shared_keys)
+    else:
+        output = _by_cpu_kernel(query, key, value, documents, max_length_q, spec)
     if output is None and torch.compiler.is_compiling():
-        output = opaque.attend(query, key, value, cu_seq_lens_q, documents.offsets, spec)
+        output = opaque.attend(query, key, value, cu_seq_lens_q, documents.offsets, spec, documents.prompts)
     elif output is None:
-        output = sdpa.attend(query, key, value, cu_seq_lens_q, documents.lengths, spec)
+        output = sdpa.attend(query, key, value, cu_seq_lens_q, documents.segments, spec, listed(documents.prompts))
     return output.contiguous()[None], None
 
 
@@ -121,8 +164,14 @@ def _attend_strictly(
 
 AttentionInterface.register(PACKED_ATTENTION, attend)
 AttentionInterface.register(_STRICT_ATTENTION, _attend_strictly)
+
+
 # Its calls depend on the lengths, so a traced graph would fit only one row.
-_with_sinks = torch.compiler.disable(sdpa.by_document)
+@torch.compiler.disable
+def _with_sinks(
+    query: Tensor, key: Tensor, value: Tensor, documents: Documents, spec: AttentionSpec, sinks: Tensor
+) -> Tensor:
+    return sdpa.by_document(query, key, value, documents.segments, spec, sinks, listed(documents.prompts))
 
 
 def _by_token(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -131,25 +180,43 @@ def _by_token(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor
     return query, key, value
 
 
-def _by_flash_kernel(
-    query: Tensor, key: Tensor, value: Tensor, offsets: Tensor, longest: int, spec: AttentionSpec
+def _suits_flash_kernels(query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> bool:
+    if spec.cap is not None or spec.dropout or value.shape[2] != query.shape[2]:
+        return False
+    return all(tensor.stride(2) == 1 for tensor in (query, key, value))
+
+
+def _by_gpu_kernel(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    offsets: Tensor,
+    longest: int,
+    spec: AttentionSpec,
+    shared_keys: tuple[Tensor, Tensor] | None,
 ) -> Tensor | None:
-    """Attend with the device's flash kernel, or return None if that does not support the inputs."""
-    head_size, is_grouped = query.shape[2], key.shape[1] != query.shape[1]
-    if spec.cap is not None or spec.dropout or value.shape[2] != head_size:
-        return None
-    if any(tensor.stride(2) != 1 for tensor in (query, key, value)):
-        return None
-    if query.is_cuda:
-        if is_grouped and varlen.works(query.device, query.dtype, head_size, True):
-            return varlen.attend(query, key, value, offsets, longest, spec)
-        if varlen.works(query.device, query.dtype, head_size, False):
-            return varlen.attend(query, sdpa.repeated(key, query), sdpa.repeated(value, query), offsets, longest, spec)
-        return None
+    """Attend with a GPU's flash kernel, or return None if that does not support the inputs."""
+    head_size, is_grouped, is_shared = query.shape[2], key.shape[1] != query.shape[1], shared_keys is not None
+    if is_grouped and varlen.works(query.device, query.dtype, head_size, True, is_shared):
+        return varlen.attend(query, key, value, offsets, longest, spec, shared_keys)
+    if varlen.works(query.device, query.dtype, head_size, False, is_shared):
+        key, value = sdpa.repeated(key, query), sdpa.repeated(value, query)
+        return varlen.attend(query, key, value, offsets, longest, spec, shared_keys)
+    return None
+
+
+def _by_cpu_kernel(
+    query: Tensor, key: Tensor, value: Tensor, documents: Documents, longest: int, spec: AttentionSpec
+) -> Tensor | None:
+    """Attend with a CPU's flash kernel, or return None if that does not support the inputs."""
     if torch.compiler.is_compiling():
         # Comparing a window with the lengths would need a second graph.
         is_supported = spec.window is None
     else:
         # A caller who needs second derivatives switches flash attention off, with `sdpa_kernel`.
         is_supported = torch.backends.cuda.flash_sdp_enabled() and (spec.window is None or spec.window >= longest)
-    return cpu_flash_adapter.attend(query, key, value, offsets, spec) if is_supported else None
+    return (
+        cpu_flash_adapter.attend(query, key, value, documents.offsets, spec, documents.prompts)
+        if is_supported
+        else None
+    )

@@ -48,8 +48,16 @@ def without_cudnn() -> Iterator[None]:
 
 
 def attend(
-    query: Tensor, key: Tensor, value: Tensor, offsets: Tensor, lengths: Sequence[int], spec: AttentionSpec
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    offsets: Tensor,
+    lengths: Sequence[int],
+    spec: AttentionSpec,
+    prompts: Sequence[int] | None = None,
 ) -> Tensor:
+    if prompts is not None:
+        return by_document(query, key, value, lengths, spec, prompts=prompts)
     longest = max(lengths)
     is_compact = longest <= _QUERY_BLOCK and len(lengths) * longest <= _MAX_PADDING_RATIO * sum(lengths)
     # Encoders get here for their dropout, and a call for each short text would leave a GPU idle.
@@ -68,11 +76,18 @@ def batches(lengths: Sequence[int], *tensors: Tensor) -> Iterator[list[Tensor]]:
 
 
 def by_document(
-    query: Tensor, key: Tensor, value: Tensor, lengths: Sequence[int], spec: AttentionSpec, sinks: Tensor | None = None
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    lengths: Sequence[int],
+    spec: AttentionSpec,
+    sinks: Tensor | None = None,
+    prompts: Sequence[int] | None = None,
 ) -> Tensor:
     """Attend with one call for each document, or for each run of equally long ones.
 
     `sinks` has a score for each head, which joins every query's softmax and has no value. It cannot be capped.
+    With `prompts`, the lengths are those of segments, and each also sees that many first tokens of the one before.
     """
     dtype = query.dtype
     if query.is_cuda:
@@ -80,10 +95,13 @@ def by_document(
         key, value = repeated(key, query), repeated(value, query)
     else:
         query, key, value = map(at_least_fp32, (query, key, value))
+    calls = batches(lengths, query, key, value) if prompts is None else _segments(lengths, prompts, query, key, value)
     outputs = []
     with torch.autocast(query.device.type, enabled=False):
-        for q, k, v in batches(lengths, query, key, value):
-            is_unmasked = spec.cap is None and (spec.window is None or spec.window >= q.shape[2])
+        for q, k, v in calls:
+            # With more keys than queries, `is_causal` would align the first of each, and not the last.
+            is_square = q.shape[2] == k.shape[2]
+            is_unmasked = is_square and spec.cap is None and (spec.window is None or spec.window >= q.shape[2])
             if sinks is not None:
                 output = _with_sinks(q, k, v, sinks, spec, is_unmasked=is_unmasked)
             elif is_unmasked:
@@ -107,6 +125,10 @@ def padded(query: Tensor, key: Tensor, value: Tensor, offsets: Tensor, longest: 
     return output[torch.nonzero_static(is_real.flatten(), size=tokens)[:, 0]]
 
 
+def listed(prompts: Tensor | None) -> list[int] | None:
+    return None if prompts is None else prompts.tolist()
+
+
 def at_least_fp32(states: Tensor) -> Tensor:
     """Upcast for a CPU, where attention's 16-bit backward pass is slower than the casts plus the work in fp32."""
     return states.to(torch.promote_types(states.dtype, torch.float32))
@@ -116,6 +138,18 @@ def repeated(states: Tensor, query: Tensor) -> Tensor:
     """Repeat the heads of keys or values to match the query's."""
     groups = query.shape[1] // states.shape[1]
     return states if groups == 1 else states.repeat_interleave(groups, dim=1)
+
+
+def _segments(
+    lengths: Sequence[int], prompts: Sequence[int], query: Tensor, key: Tensor, value: Tensor
+) -> Iterator[list[Tensor]]:
+    """Yield each segment as a batch of one, with its prompt's keys and values before its own."""
+    queries, keys, values = (tensor.split(list(lengths)) for tensor in (query, key, value))
+    for index, prompt in enumerate(prompts):
+        k, v = (
+            torch.cat([parts[index - 1][:prompt], parts[index]]) if prompt else parts[index] for parts in (keys, values)
+        )
+        yield [tensor[None].transpose(1, 2) for tensor in (queries[index], k, v)]
 
 
 def _with_sinks(
@@ -135,18 +169,21 @@ def _with_sinks(
 
 
 def _in_blocks(query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec, sink: Tensor | None = None) -> Tensor:
-    """Attend a block of queries at a time, so that a window's or cap's mask covers only the keys within reach."""
-    length = query.shape[2]
+    """Attend a block of queries at a time, so that a window's or cap's mask covers only the keys within reach.
+
+    The queries are those of the last keys.
+    """
+    length, first = key.shape[2], key.shape[2] - query.shape[2]
     behind = (spec.window or length) - 1
     ahead = 0 if spec.is_causal else behind
     positions = torch.arange(length, device=query.device)
     outputs = []
-    for start in range(0, length, _QUERY_BLOCK):
+    for start in range(first, length, _QUERY_BLOCK):
         rows, columns = slice(start, start + _QUERY_BLOCK), slice(max(0, start - behind), start + _QUERY_BLOCK + ahead)
         k, v, visible = key[:, :, columns], value[:, :, columns], spec.visible(positions[rows], positions[columns])
         if sink is not None:
             k, v, visible = torch.cat([sink, k], dim=2), pad(v, (0, 0, 1, 0)), pad(visible, (1, 0), value=True)
-        outputs.append(_sdpa(query[:, :, rows], k, v, visible, spec))
+        outputs.append(_sdpa(query[:, :, rows.start - first : rows.stop - first], k, v, visible, spec))
     return torch.cat(outputs, dim=2)
 
 
