@@ -256,8 +256,11 @@ class Prediction(Classification):
         return replace(stacking, problem=None)
 
     def compute_loss(self, model: nn.Module, batch: Batch) -> LossOutput:
-        logits = logits_of(self._forward(model, batch)).float()
+        logits = self.logits(model, batch)
         return LossOutput(logits.new_zeros(()), len(logits), logits)
+
+    def logits(self, model: nn.Module, batch: Batch) -> Tensor:
+        return logits_of(self._forward(model, batch)).float()
 
 
 @contextmanager

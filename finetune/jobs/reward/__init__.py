@@ -1,0 +1,1 @@
+"""The reward modelling job."""
