@@ -21,7 +21,9 @@ def fine_tune(job: ClmJob) -> None:
     # These take seconds to import, which `--help` and a mistyped flag should not wait for.
     from engines import train_clm_dist, train_clm_ds
     from finetune.console.summary import print_summary
-    from finetune.jobs.clm import samples, setup
+    from finetune.jobs import completions
+    from finetune.jobs.clm import setup
+    from finetune.jobs.clm.samples import prompt_and_completion
     from finetune.modeling.loading import load_config, load_tokenizer
 
     announce_if_sample(job)
@@ -32,10 +34,12 @@ def fine_tune(job: ClmJob) -> None:
     result = train(
         model, examples.train, job.training, eval_data=examples.validation, test_data=examples.test, tokenizer=tokenizer
     )
-    completions = samples.add_to_report(job, result, tokenizer, examples)
+    samples = completions.add_to_report(
+        job.model, result, tokenizer, examples, count=job.sample_answers, split=prompt_and_completion
+    )
     print_summary(result)
-    if job.is_sample and completions:
-        samples.print_before_and_after(job, completions[0], tokenizer)
+    if job.is_sample and samples:
+        completions.print_before_and_after(job.model, samples[0], tokenizer)
 
 
 def evaluate(job: ClmJob) -> None:

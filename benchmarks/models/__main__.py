@@ -26,7 +26,7 @@ _PRELOADED = (
     "finetune.jobs.classify.setup",
     "finetune.console.summary",
     "finetune.inputs.clm.examples",
-    "finetune.jobs.clm.samples",
+    "finetune.jobs.completions",
     "finetune.jobs.evaluate_only",
     "scipy.stats",
     "sklearn.metrics",

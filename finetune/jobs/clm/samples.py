@@ -1,98 +1,18 @@
-"""Sample completions by a run's final model, for its report and for the end of the sample run."""
+"""The prompts that a causal LM completes for its report."""
 
-import gc
-import logging
-import textwrap
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from typing import Any
+from collections.abc import Mapping
 
 import numpy as np
-import torch
 
-from engines import Result
 from engines.data import IGNORE_INDEX
-from engines.distributed.launch import launched_rank
-from engines.distributed.world import one_device
-from engines.reporting.report.page import leave_report
-from engines.storage.run_folder import COMPLETIONS_FILE, RunFolder
-from engines.system import atomic, memory
-from engines.system.terminal import printable
-from finetune.inputs.chat.template import choose_template
-from finetune.inputs.clm.examples import ClmExamples
-from finetune.jobs.clm.flags import ClmJob
-from finetune.modeling.generation import load_generator
-from finetune.modeling.loading import load_config
-from finetune.modeling.options import ModelOptions
 
-logger = logging.getLogger(__name__)
-
-_COMPLETION_TOKENS = 64
 _PROMPT_TOKENS_OF_PLAIN_TEXT = 32
-_CANDIDATES = 100
-_SHARE_OF_FREE_MEMORY = 0.7
 
 
-def add_to_report(job: ClmJob, result: Result, tokenizer: Any, examples: ClmExamples) -> list[dict[str, str]]:
-    """On rank 0, complete the shortest of the first prompts. The model is already saved, so a failure only warns."""
-    run = RunFolder(result.output_dir, one_device())
-    if launched_rank() != 0 or not job.sample_answers or (run.path / COMPLETIONS_FILE).exists():
-        return []
-    name, data = ("training", examples.train) if examples.validation is None else ("validation", examples.validation)
-    candidates = min(len(data), max(_CANDIDATES, job.sample_answers))
-    pairs = [_prompt_and_completion(data[index]) for index in range(candidates)]
-    prompts, expected = zip(*sorted(pairs, key=lambda pair: len(pair[0]))[: job.sample_answers], strict=True)
-    try:
-        _check_memory(result.metrics["total_parameters"], run.world.device)
-        trained = replace(job.model, model_name_or_path=str(run.path), model_revision=None)
-        texts = zip(prompts, _complete(trained, tokenizer, prompts), expected, strict=True)
-        samples = [
-            {"prompt": tokenizer.decode(prompt), "generated": completion, "expected": tokenizer.decode(ids)}
-            for prompt, completion, ids in texts
-        ]
-        atomic.write_json(run.path / COMPLETIONS_FILE, {"set": name, "samples": samples})
-    except Exception as error:  # noqa: BLE001
-        logger.warning("The report has no sample completions: %s", str(error).partition("\n")[0])
-        return []
-    leave_report(run)
-    return samples
-
-
-def print_before_and_after(job: ClmJob, sample: Mapping[str, str], tokenizer: Any) -> None:
-    """Print how the base model and the fine-tuned model complete one held-out prompt."""
-    (before,) = _complete(job.model, tokenizer, [tokenizer.encode(sample["prompt"], add_special_tokens=False)])
-    template = choose_template(None, tokenizer)
-    assert template is not None
-    chat = template.render(tokenizer, [{"role": "user", "content": "\0"}], prompt=True)
-    opening, closing = chat.split("\0")
-    print()
-    _print_field("Prompt", sample["prompt"].removeprefix(opening).removesuffix(closing))
-    _print_field("Before", before)
-    _print_field("After", sample["generated"])
-
-
-def _print_field(title: str, text: str) -> None:
-    print(textwrap.fill(printable(text), 100, initial_indent=f"{title + ':':8}", subsequent_indent=" " * 8), flush=True)
-
-
-def _complete(model: ModelOptions, tokenizer: Any, prompts: Sequence[list[int]]) -> list[str]:
-    greedy = {"max_new_tokens": _COMPLETION_TOKENS, "do_sample": False}
-    completions = load_generator(model, load_config(model), tokenizer, greedy).complete(prompts, batch_size=8)
-    return [completion.text + ("" if completion.is_finished else "…") for completion in completions]
-
-
-def _prompt_and_completion(example: Mapping[str, np.ndarray]) -> tuple[list[int], list[int]]:
+def prompt_and_completion(example: Mapping[str, np.ndarray]) -> tuple[list[int], list[int]]:
     """Split an example at its first trained token. If all tokens are trained, the start of the text is the prompt."""
     ids, is_trained = example["input_ids"].tolist(), example["labels"] != IGNORE_INDEX
     start = int(is_trained.argmax())
     start = start if start > 1 else max(min(len(ids) // 2, _PROMPT_TOKENS_OF_PLAIN_TEXT), 1)
     length = int(np.append(is_trained[start:], False).argmin())
-    return ids[:start], ids[start : start + min(length, 2 * _COMPLETION_TOKENS)]
-
-
-def _check_memory(parameters: int, device: torch.device) -> None:
-    gc.collect()
-    if device.type == "cuda":
-        torch.cuda.empty_cache()
-    if parameters * (2 if device.type == "cuda" else 4) > _SHARE_OF_FREE_MEMORY * memory.memory_info(device).free:
-        raise MemoryError("the unsharded model would not fit on one device.")
+    return ids[:start], ids[start : start + length]
