@@ -18,6 +18,11 @@ logger = logging.getLogger(__name__)
 
 _TEMPLATE = Path(__file__).with_name("page.html.jinja")
 _END = b"</html>"
+# Of the metrics that preference tuning and reward models log at each step, those that show whether a run learns.
+_STEP_METRICS = (
+    *("rewards/accuracies", "rewards/margins", "rewards/chosen", "rewards/rejected", "nll_loss", "kl"),
+    *("accuracy", "margin", "mean_reward"),
+)
 
 
 def leave_report(run: RunFolder) -> None:
@@ -70,6 +75,8 @@ def _charts(runs: Sequence[History]) -> Iterator[charts.Chart]:
         return [charts.chart(title, series, last_step, from_zero=zero)] if series else []
 
     yield from of("Training loss", "loss", steps)
+    for key in _STEP_METRICS:
+        yield from of(tables.set_title(f"training_{key}"), key, steps)
     for key in dict.fromkeys(key for lines in evaluations for line in lines for key in line):
         if key.startswith("eval_") and not key.endswith("_samples"):
             yield from of(tables.set_title(key), key, evaluations)
