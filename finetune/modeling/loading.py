@@ -24,7 +24,7 @@ _TOKENIZER_FILES = (
 
 
 def load_config(options: ModelOptions) -> PreTrainedConfig:
-    with _explain_errors("--model_name_or_path", options.model_name_or_path):
+    with _explain_errors(options.name_flag, options.model_name_or_path):
         return read_config(options.model_name_or_path or "", **_hub_arguments(options))
 
 
@@ -37,7 +37,7 @@ def position_limit(config: PreTrainedConfig) -> int | None:
 
 def load_generation_config(options: ModelOptions, config: PreTrainedConfig) -> GenerationConfig:
     name, revision = _location_of("generation_config.json", options)
-    with _explain_errors("--model_name_or_path", name):
+    with _explain_errors(options.name_flag, name):
         own = read_generation_config(name or "", revision=revision, cache_dir=options.cache_dir)
     # Without the file, transformers also falls back on the model's config.
     return own or GenerationConfig.from_model_config(config)
@@ -53,7 +53,7 @@ def load_tokenizer(options: ModelOptions) -> PreTrainedTokenizerBase:
     own = options.tokenizer_name
     name, revision = (own, None) if own else _location_of("tokenizer_config.json", options)
     with (
-        _explain_errors("--tokenizer_name" if own else "--model_name_or_path", name),
+        _explain_errors("--tokenizer_name" if own else options.name_flag, name),
         model_files(name or "", "tokenizer", revision=revision, cache_dir=options.cache_dir) as files,
         explain_hub_errors(name or ""),
     ):

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from engines.errors import UsageError
 from engines.options import check_options, option
@@ -21,6 +21,9 @@ def dtype_named(name: DtypeName) -> Any:
 
 @dataclass(frozen=True, kw_only=True)
 class ModelOptions:
+    name_flag: ClassVar[str] = "--model_name_or_path"
+    """The flag that errors blame for the model's name."""
+
     model_name_or_path: str | None = option(None, "A model on the Hugging Face hub, or a folder.", group="model")
     model_revision: str | None = option(None, "The branch, tag or commit of a hub model.", group="model")
     tokenizer_name: str | None = option(None, "The tokenizer, if it is not stored with the model.", group="model")
