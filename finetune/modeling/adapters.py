@@ -8,7 +8,7 @@ from engines.errors import UsageError
 from engines.models.adapters.folder import AdapterFolder
 from engines.models.adapters.names import aliases_of, matching
 from engines.models.source import ModelSource
-from finetune.modeling.options import AdapterOptions
+from finetune.modeling.options import AdapterOptions, ModelOptions
 
 logger = logging.getLogger(__name__)
 
@@ -50,6 +50,15 @@ def with_adapters(
         token_ids_if_blank=token_ids_if_blank,
     )
     return Adapted(source, lora, options.bits)
+
+
+def adapters_of(model: ModelOptions, options: AdapterOptions) -> AdapterOptions:
+    """Return the adapters that `model` trains with. A saved adapter continues training even without --use_peft."""
+    if (saved := AdapterFolder.at(model.model_name_or_path)) is None:
+        return options
+    bits = options.bits or saved.bits
+    rank = saved.config.get("r") or options.lora_r
+    return AdapterOptions(use_peft=True, lora_r=rank, load_in_4bit=bits == 4, load_in_8bit=bits == 8)
 
 
 def _check_same_adapter(saved: AdapterFolder, options: AdapterOptions) -> None:

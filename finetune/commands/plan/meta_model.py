@@ -121,15 +121,6 @@ def meta_model_of(job: JobSpec, flags: JobFlags) -> MetaModel:
     return MetaModel(model, workload)
 
 
-def adapters_of(job: JobFlags) -> AdapterOptions:
-    """Return the job's adapter options. A saved adapter continues training even without --use_peft."""
-    if (saved := AdapterFolder.at(job.model.model_name_or_path)) is None:
-        return job.adapters
-    bits = job.adapters.bits or saved.bits
-    rank = saved.config.get("r") or job.adapters.lora_r
-    return AdapterOptions(use_peft=True, lora_r=rank, load_in_4bit=bits == 4, load_in_8bit=bits == 8)
-
-
 class _MetaSource(ModelSource, ModelHandle):
     """A minimal source to put an adapter on. With a real source, that would download the weights."""
 

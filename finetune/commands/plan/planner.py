@@ -19,9 +19,10 @@ from engines.models.adapters.folder import AdapterFolder
 from finetune.commands.plan.activations import Activations, MicroBatchShape
 from finetune.commands.plan.estimate import Estimate, checkpoint_bytes, estimate
 from finetune.commands.plan.hardware import Hardware
-from finetune.commands.plan.meta_model import MetaModel, ParameterCounts, adapters_of, meta_model_of
+from finetune.commands.plan.meta_model import MetaModel, ParameterCounts, meta_model_of
 from finetune.jobs import JobSpec
 from finetune.jobs.flags import JobFlags
+from finetune.modeling.adapters import adapters_of
 
 logger = logging.getLogger(__name__)
 
@@ -130,7 +131,7 @@ class Planner:
 
     def _methods(self) -> tuple[list[Method], Method]:
         """Return the methods, from the most memory to the least, and the one that the flags request."""
-        settings, adapters = self._run_config.settings, adapters_of(self._options)
+        settings, adapters = self._run_config.settings, adapters_of(self._options.model, self._options.adapters)
         unadapted = self._meta_model.with_frozen_embeddings() if settings.freeze_embeddings else self._meta_model
         full = Method("Full fine-tuning", {}, None, unadapted.counts(settings), self._activations(unadapted))
         if self._flags.get("head_only"):
