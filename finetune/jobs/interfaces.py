@@ -23,7 +23,9 @@ class PlanWorkload:
     """Makes a dummy example with that many tokens."""
     objective_for: Callable[[Data], Objective]
     max_length: int | None = None
-    """The tokens in the longest example. None if the examples are images."""
+    """The tokens in the longest text. None if the examples are images."""
+    pair_length: int | None = None
+    """If an example is a pair of texts, the most tokens that it has in all."""
     image_shape: tuple[int, ...] = ()
     predicts_tokens: bool = False
     """Whether the loss takes logits over the vocabulary at each position."""

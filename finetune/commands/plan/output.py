@@ -86,10 +86,11 @@ def _heading(plan: Plan) -> Iterator[str]:
     hardware, image_shape = plan.hardware, plan.meta_model.workload.image_shape
     machines = f", in {hardware.machines} machines" if hardware.machines > 1 else ""
     size = f"up to {plan.max_length:,} tokens" if plan.max_length else " x ".join(map(str, image_shape[1:]))
+    examples = "pairs, each text" if plan.meta_model.workload.pair_length else "examples"
     yield f"Model:     {plan.flags['model_name_or_path']}, {_parameters(plan):,} parameters"
     yield f"Hardware:  {hardware.devices} x {hardware.name} with {_gigabytes(hardware.device_memory)} GB{machines}"
     yield (
-        f"Step:      {plan.run_config.global_batch_size()} examples of {size}, in {NAMES[plan.run_config.dtype]}; "
+        f"Step:      {plan.run_config.global_batch_size()} {examples} of {size}, in {NAMES[plan.run_config.dtype]}; "
         f"{_micro_batch(plan, plan.rows[0])}"
     )
 

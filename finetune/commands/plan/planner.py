@@ -175,7 +175,8 @@ class Planner:
 
     def _micro_batches(self) -> list[tuple[int, ...]]:
         """Return the largest allowed micro-batch of full-length examples, then halves of it, down to one example."""
-        length, run_config = self._meta_model.workload.max_length, self._run_config
+        workload, run_config = self._meta_model.workload, self._run_config
+        length = workload.pair_length or workload.max_length
         limits = run_config.limits(packed=True, has_tokens=length is not None)
         examples = math.ceil(run_config.global_batch_size() / self._hardware.devices)
         length = length or 1
