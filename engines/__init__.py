@@ -7,7 +7,7 @@ from engines.errors import TrainingFailed, TrainingStopped, UsageError
 from engines.settings import Settings
 
 if TYPE_CHECKING:
-    from engines.api import evaluate, train, train_clm, train_clm_dist, train_clm_ds, train_dist
+    from engines.api import evaluate, train, train_clm, train_clm_dist, train_clm_ds, train_dist, train_dpo
     from engines.callbacks import Callback
     from engines.models.pretrained import Pretrained
     from engines.trainer.result import Result
@@ -26,6 +26,7 @@ __all__ = [
     "train_clm_dist",
     "train_clm_ds",
     "train_dist",
+    "train_dpo",
 ]
 
 _MODULES = {"Callback": "callbacks", "Pretrained": "models.pretrained", "Result": "trainer.result"}

@@ -1,7 +1,7 @@
 """The training functions. docs/python.md has an example of each."""
 
-from collections.abc import Sequence
-from typing import Any, TypedDict, Unpack
+from collections.abc import Mapping, Sequence
+from typing import Any, TypedDict, Unpack, cast
 
 from torch import nn
 
@@ -9,6 +9,7 @@ from engines.callbacks import Callback
 from engines.data.dataset import CollateFn, as_data
 from engines.distributed import world
 from engines.errors import UsageError
+from engines.models.pretrained import Pretrained
 from engines.objectives.base import Objective
 from engines.objectives.causal_lm.objective import CausalLM
 from engines.objectives.classification.examples import is_language_modelling
@@ -16,18 +17,21 @@ from engines.objectives.classification.objective import Classification
 from engines.objectives.classification.problem_types import ProblemType
 from engines.objectives.custom_loss import LossFn
 from engines.objectives.custom_metrics import ComputeMetrics, CustomMetrics, PreprocessLogits
+from engines.objectives.preference.data import PreferenceData
+from engines.objectives.preference.objective import Preference
+from engines.objectives.preference.options import LossType, PreferenceOptions
 from engines.optim.optimizers import OptimizerFactory
 from engines.optim.schedules import SchedulerFactory
 from engines.settings import Settings
 from engines.trainer.fit import fit
 from engines.trainer.inference import score
 from engines.trainer.result import Result
-from engines.trainer.task import Task, evaluation_sets
+from engines.trainer.task import ReferenceModel, Task, evaluation_sets
 
 _DEFAULTS = Settings()
 
 
-class Extras(TypedDict, total=False):
+class RunExtras(TypedDict, total=False):
     """The keywords that every training function takes."""
 
     eval_data: Any
@@ -41,6 +45,11 @@ class Extras(TypedDict, total=False):
     """`scheduler(optimizer, total_steps)`, in place of the settings' schedule."""
     tokenizer: Any
     """Saved beside the model, in every checkpoint and at the end."""
+
+
+class Extras(RunExtras, total=False):
+    """The further keywords of all but `train_dpo`."""
+
     data_collator: CollateFn | None
     """Makes a batch of a list of examples, for all the datasets."""
     compute_metrics: ComputeMetrics | None
@@ -133,6 +142,44 @@ def train_clm_ds(
     return fit(task, settings, world.launched(settings.ddp_timeout), default_json=bundled)
 
 
+def train_dpo(
+    model: Any,
+    train_data: Any,
+    settings: Settings = _DEFAULTS,
+    *,
+    ref_model: Any = None,
+    loss_type: LossType | Sequence[LossType] = "sigmoid",
+    loss_weights: Sequence[float] | None = None,
+    beta: float | None = None,
+    label_smoothing: float = 0.0,
+    simpo_gamma: float | None = None,
+    desirable_weight: float = 1.0,
+    undesirable_weight: float = 1.0,
+    disable_dropout: bool = True,
+    **extras: Unpack[RunExtras],
+) -> Result:
+    """Train a causal LM on preferences, on all launched ranks: with DDP, or ZeRO if `settings.deepspeed` is set.
+
+    Examples are dicts of `prompt_ids`, `chosen_ids` and `rejected_ids`; for kto, of `prompt_ids`, `completion_ids` and
+    `label`. The reference is `ref_model`, or else the model as training finds it.
+    """
+    options = PreferenceOptions(
+        loss_type=cast(Any, loss_type),
+        loss_weights=cast(Any, loss_weights),
+        beta=beta,
+        label_smoothing=label_smoothing,
+        simpo_gamma=simpo_gamma,
+        desirable_weight=desirable_weight,
+        undesirable_weight=undesirable_weight,
+        disable_dropout=disable_dropout,
+    )
+    reference = None
+    if ref_model is not None and ref_model is not model:
+        reference = ReferenceModel(_name_of(ref_model), lambda: ref_model)
+    task = preference_task(model, train_data, options, reference, **extras)
+    return fit(task, settings, world.launched(settings.ddp_timeout))
+
+
 def evaluate(
     model: Any,
     data: Any,
@@ -185,9 +232,39 @@ def classification_task(
     return Task(model, objective, train_data, **others)
 
 
+def preference_task(
+    model: Any,
+    train_data: Any,
+    options: PreferenceOptions,
+    reference: ReferenceModel | None,
+    **extras: Unpack[RunExtras],
+) -> Task:
+    """The task that `train_dpo` gives to `fit`."""
+    if reference is not None and not options.needs_reference:
+        raise UsageError(f"a reference model is given, but {' + '.join(options.loss_type)} uses none. Leave it out.")
+
+    def wrapped(given: Any, name: str) -> PreferenceData:
+        data = as_data(given, name)
+        return PreferenceData.of(data, name, is_unpaired=options.is_unpaired, needs_reference=options.needs_reference)
+
+    others: dict[str, Any] = dict(extras)
+    for name in ("eval_data", "test_data"):
+        if isinstance(given := others.get(name), Mapping):
+            others[name] = {key: wrapped(data, f"{name}[{key!r}]") for key, data in given.items()}
+        elif given is not None:
+            others[name] = wrapped(given, name)
+    return Task(model, Preference(options), wrapped(train_data, "train_data"), reference_model=reference, **others)
+
+
 def _causal_lm_task(model: Any, train_data: Any, loss_fn: LossFn | None, extras: Extras) -> Task:
     metrics, others = _separate_metrics(extras)
     return Task(model, CausalLM(loss_fn, metrics), train_data, **others)
+
+
+def _name_of(model: Any) -> str:
+    if isinstance(model, Pretrained):
+        return repr(model)
+    return getattr(model, "name_or_path", None) or type(model).__name__
 
 
 def _separate_metrics(extras: Extras) -> tuple[CustomMetrics | None, dict[str, Any]]:

@@ -30,6 +30,8 @@ class Saver:
     description: Callable[[TrainState], dict[str, Any]]
     """The manifest's fields that describe the run."""
     remote_side: RemoteSide
+    write_reference: Callable[[Path], list[Path]] | None = None
+    """Writes a preference run's reference log-probabilities into a folder, and returns this rank's files."""
 
     @property
     def _final_writer(self) -> ModelWriter:
@@ -58,6 +60,9 @@ class Saver:
         half = self.remote_side.save(state.step, with_optimizer=with_optimizer)
         with self._staging(target.name) as scratch:
             paths = self.writer.write(scratch, is_final=False)
+            if self.write_reference is not None:
+                with world.together(), atomic.writing(str(target)):
+                    paths += self.write_reference(scratch)
             optimizer = None
             if with_optimizer:
                 optimizer, more = optimizer_state.write(self.writer.backend, scratch, self.writer.shard_bytes)

@@ -40,6 +40,14 @@ class Collator(ABC):
     longest_shared: int | None = None
     """A longer example must be alone in its micro-batch, or it would change the results for the others."""
 
+    @property
+    def uses_dataset_lengths(self) -> bool:
+        """Whether a dataset's `lengths` are what `length` would return."""
+        return True
+
+    def for_evaluation(self) -> "Collator":
+        return self
+
     @abstractmethod
     def length(self, example: Any) -> int:
         """Return an example's number of tokens, or 1 if only the caller's `collate_fn` could tell."""

@@ -57,7 +57,10 @@ class Data:
 
 def as_data(given: Any, name: str, collate_fn: CollateFn | None = None) -> Data:
     """Validate a dataset or a DataLoader. `name` names it in error messages."""
-    data = _from_loader(given, name) if isinstance(given, DataLoader) else Data(given)
+    if isinstance(given, DataLoader):
+        data = _from_loader(given, name)
+    else:
+        data = given if isinstance(given, Data) else Data(given)
     dataset = data.dataset
     is_map_style = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
     if not is_map_style or isinstance(dataset, IterableDataset | str | Mapping):

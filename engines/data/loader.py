@@ -102,7 +102,7 @@ class Loader:
     def _length(self, index: int, read: Callable[[int], Any]) -> int:
         if not self.collator.has_tokens:
             return 1
-        known = getattr(self.data.dataset, "lengths", None)
+        known = getattr(self.data.dataset, "lengths", None) if self.collator.uses_dataset_lengths else None
         return max(1, self.collator.length(read(index)) if known is None else int(known[index]))
 
 

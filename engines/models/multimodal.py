@@ -20,6 +20,7 @@ FROZEN_TOWERS = "whether the towers are frozen"
 
 _SUB_CONFIGS = {"text_config", "vision_config", "audio_config", "vq_config"}
 _MODALITY_WORDS = {"vision", "visual", "image", "video", "audio", "vqmodel"}
+_TOKEN_KEYS = "input_ids", "prompt_ids", "chosen_ids"
 _MEDIA_INPUT = re.compile(r"pixel|image|video|audio|input_features|input_values|patches")
 _ADAPTED_BACKBONE_PART = re.compile(r"base_model\.model\.(model\.\w+)\.")
 
@@ -53,7 +54,8 @@ def is_text(example: Any) -> bool:
     """Whether an example, or a collated batch, has tokens and neither images nor audio."""
     if isinstance(example, tuple | list) and example:
         example = example[0]
-    return isinstance(example, Mapping) and "input_ids" in example and not any(map(_MEDIA_INPUT.search, example))
+    has_tokens = isinstance(example, Mapping) and any(key in example for key in _TOKEN_KEYS)
+    return has_tokens and not any(map(_MEDIA_INPUT.search, example))
 
 
 def language_modules(model: nn.Module) -> dict[str, nn.Module]:

@@ -62,6 +62,9 @@ class Pretrained(ModelSource):
         if attn_implementation is not None:
             self._building["attn_implementation"] = attn_implementation
 
+    def __repr__(self) -> str:
+        return f"Pretrained({self._given!r})"
+
     def relocated(self, find: Callable[[str], Path | None]) -> "Pretrained":
         source = copy.copy(self)
         if self.adapter_folder is None and (folder := find(self._name)):

@@ -1,7 +1,7 @@
 """The interface between the training loop and its loss."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from engines.data.batch import Batch, Collator
+from engines.data.loader import MicroBatch
+from engines.distributed.mesh import Mesh
 from engines.errors import UsageError
 from engines.kernels.fusing import FusedLayers
 from engines.objectives.custom_metrics import CustomMetrics
@@ -21,15 +23,21 @@ class LossOutput(NamedTuple):
     targets: Tensor | float
     """The loss's denominator: the number of targets, unless a custom loss returns its own."""
     predictions: Tensor | None = None
-    """A row for each example, in evaluation, if the objective's metrics need them."""
+    """A row for each example, if the objective's metrics need them: in evaluation, or with `step_columns`."""
     outputs: Sequence[tuple[Tensor, Tensor]] = ()
     """Each example's logits and labels, in evaluation, if the caller has metrics."""
+
+
+Infer = Callable[[Sequence[MicroBatch]], Sequence[tuple[MicroBatch, LossOutput]]]
+"""Collective. Runs micro-batches in evaluation mode. Only one rank of each replica gets the outputs."""
 
 
 class Objective(ABC):
     layers = FusedLayers()
     """The fused layers that `active` applies. `prepare` chooses them."""
     custom_metrics: CustomMetrics | None = None
+    step_columns = 0
+    """If not 0, `compute_loss` also returns predictions of this width in training, for `step_metrics`."""
 
     @abstractmethod
     def prepare(self, model: nn.Module, settings: Settings, device: torch.device, *, has_collator: bool) -> Collator:
@@ -46,6 +54,14 @@ class Objective(ABC):
     @abstractmethod
     def metric_names(self) -> list[str]:
         """Return the keys of `metrics`, so that a wrong name is refused before training."""
+
+    def begin_step(self, micro_batches: Sequence[MicroBatch], infer: Infer, mesh: Mesh) -> Sequence[MicroBatch]:
+        """Collective. Return the micro-batches to train on, with any step-wide statistic that the loss needs."""
+        return micro_batches
+
+    def step_metrics(self, rows: Tensor) -> dict[str, Any]:
+        """Return a training step's metrics, from all ranks' predictions in the step's order, in float64."""
+        return {}
 
     def identity(self) -> dict[str, Any]:
         """Return the values that must be unchanged on resume. Call it after `prepare`. Checkpoints store the keys."""

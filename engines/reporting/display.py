@@ -12,6 +12,8 @@ from tqdm import tqdm
 from engines.callbacks import Callback
 from engines.system.terminal import say
 
+_SECONDS_BETWEEN_LINES = 30
+
 
 class Display(Callback):
     def __init__(self, first_step: int, total_steps: int, every: int) -> None:
@@ -55,6 +57,29 @@ class Display(Callback):
 
     def _say(self, line: str) -> None:
         say(line, sys.stdout)
+
+
+class PassDisplay:
+    """The progress of a pass over examples that comes before training."""
+
+    def __init__(self, name: str, total: int, *, is_shown: bool) -> None:
+        self._name, self._total, self._done = name, total, 0
+        self._writes_lines = is_shown and not sys.stderr.isatty()
+        self._started = self._last = time.monotonic()
+        has_bar = is_shown and sys.stderr.isatty()
+        self._bar = tqdm(desc=name, total=total, unit=" examples", disable=not has_bar, dynamic_ncols=True)
+
+    def advance(self, examples: int) -> None:
+        is_first, now = self._done == 0, time.monotonic()
+        self._done += examples
+        self._bar.update(examples)
+        if self._writes_lines and (is_first or self._done == self._total or now - self._last > _SECONDS_BETWEEN_LINES):
+            left = tqdm.format_interval((now - self._started) / self._done * (self._total - self._done))
+            say(f"{self._name}: {self._done:,}/{self._total:,} examples, {left} left", sys.stdout)
+            self._last = now
+
+    def close(self) -> None:
+        self._bar.close()
 
 
 def summary(metrics: Mapping[str, Any]) -> str:

@@ -1,7 +1,7 @@
 """Evaluates every example exactly once, with the same result on any number of ranks."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from engines.backends.base import Backend, Scored
-from engines.data.loader import Loader
+from engines.data.loader import Loader, MicroBatch
 from engines.data.sampler import Position
 from engines.distributed.world import World
 from engines.errors import MetricsFailed, UsageError
@@ -32,7 +32,6 @@ class Evaluator:
     def run(self, loaders: Mapping[str, Loader], between_steps: Callable[[], object] = lambda: None) -> dict[str, Any]:
         """Collective. Each loader's metrics are prefixed with its name. `between_steps` may raise to end it early."""
         self.backend.sync_buffers()
-        self.backend.model.eval()
         return {
             f"{prefix}_{name}": value
             for prefix, loader in loaders.items()
@@ -41,8 +40,13 @@ class Evaluator:
 
     def predictions(self, loader: Loader) -> Tensor | None:
         """Collective. What the objective keeps of each example, in the dataset's order."""
-        self.backend.model.eval()
         return self._infer(loader, lambda: None)[1]
+
+    def infer(self, micro_batches: Sequence[MicroBatch]) -> list[Scored]:
+        """Collective. Run these micro-batches in evaluation mode, without gradients."""
+        self.backend.model.eval()
+        with self.objective.active(self.backend.model):
+            return self.backend.infer(micro_batches)
 
     def _metrics(self, loader: Loader, between_steps: Callable[[], object]) -> dict[str, Any]:
         totals, predictions, outputs = self._infer(loader, between_steps)
@@ -64,8 +68,7 @@ class Evaluator:
                 with world.together():
                     step = next(steps)
                 seed_all(world.device, loader.sampler.seed, "evaluation", number)
-                with self.objective.active(self.backend.model):
-                    scored = self.backend.infer(step)
+                scored = self.infer(step)
                 totals.add(scored)
                 for micro, output in scored:
                     if output.predictions is not None:
@@ -114,6 +117,17 @@ class Totals:
         if isinstance(loss, Tensor) and isinstance(count, Tensor) and count.device == loss.device:
             loss, count = torch.stack([loss.reshape(()), count.reshape(())]).tolist()
         return [float(loss), float(count), self._tokens, self._examples]
+
+
+def in_step_order(scored: Iterable[Scored], examples: Sequence[int], columns: int) -> list[float]:
+    """Return a flat table with a row for each of a step's examples. Summed over the ranks, it has all predictions."""
+    slots = {example: slot for slot, example in enumerate(examples)}
+    table = torch.zeros(len(examples), columns, dtype=torch.float64)
+    own = [(micro, output.predictions) for micro, output in scored if micro.examples and output.predictions is not None]
+    if own:
+        indices = [slots[example] for micro, _ in own for example in micro.examples]
+        table[indices] = torch.cat([rows for _, rows in own]).cpu().double()
+    return table.flatten().tolist()
 
 
 def _in_order(predictions: list[Tensor], examples: list[int], world: World) -> Tensor | None:

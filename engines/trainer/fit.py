@@ -41,6 +41,7 @@ from engines.trainer import out_of_memory
 from engines.trainer.evaluator import Evaluator
 from engines.trainer.final_record import STATUS_KEY, FinalRecord
 from engines.trainer.loop import Loop
+from engines.trainer.reference import ReferencePass
 from engines.trainer.result import Result, training_metrics
 from engines.trainer.resume import ResumePoint, find_resume_point
 from engines.trainer.setup import Setup
@@ -91,10 +92,12 @@ class _Run:
         self._settings = resume_point.setup.run_config.settings
         self._final_record = resume_point.final_record
         self._trained: dict[str, Tensor] | None = None
+        self._reference = ReferencePass(resume_point, run)
 
     def complete(self) -> Result:
         setup, task = self._setup, self._setup.task
         try:
+            self._reference.run_other_model()
             backend = setup.make_backend(task.objective, self._resume_point.make_optimizer)
             with closing(backend):
                 metrics = self._train(backend)
@@ -107,10 +110,11 @@ class _Run:
         schedule = task.make_schedule(backend.optimizer, setup.run_config, self._state.total_steps)
         shard_bytes = int(settings.max_shard_megabytes * 1e6)
         writer = ModelWriter(backend, setup.handle, backend.checkpoint_format, task.tokenizer, shard_bytes)
-        saver = Saver(self._run, writer, settings, self._describe_checkpoint, setup.strategy.remote_side)
-        profiler = Profiler(settings, self._run, backend.timeline, setup.strategy.remote_side, backend.rank_name)
+        remote_side = setup.strategy.remote_side
+        saver = Saver(self._run, writer, settings, self._describe_checkpoint, remote_side, self._reference.write)
+        profiler = Profiler(settings, self._run, backend.timeline, remote_side, backend.rank_name)
         saver.check()
-        resume_point.load(backend, schedule)
+        resume_point.load(backend, schedule, has_initial_weights=self._reference.run_initial_model(backend))
         inputs = getattr(task.model, "adapter_folder", None), getattr(task.tokenizer, "name_or_path", None)
         self._run.make_room([setup.base_model.get("name_or_path"), *inputs])
         if resume_point.final_record is None:

@@ -13,7 +13,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from engines.backends.base import Backend, Step
+import torch
+
+from engines.backends.base import Backend, Scored, Step
 from engines.callbacks import Callback
 from engines.checkpoint.saving import Saver
 from engines.checkpoint.state import BestModelRule, TrainState
@@ -30,7 +32,7 @@ from engines.settings import Settings
 from engines.storage.metrics_file import finite
 from engines.storage.run_folder import RunFolder
 from engines.system.memory import peak_memory_bytes
-from engines.trainer.evaluator import Evaluator, Totals
+from engines.trainer.evaluator import Evaluator, Totals, in_step_order
 from engines.trainer.microbatch_size import MicroBatchSizer
 from engines.trainer.prefetching import Prefetcher
 
@@ -103,6 +105,7 @@ class Loop:
     def _train_step(self, steps: Prefetcher) -> tuple[dict[str, Any], StepStats]:
         """Run one optimizer step. Returns its line of metrics.jsonl, and its time and memory."""
         state, backend, world, timeline = self.state, self.backend, self.backend.world, self.backend.timeline
+        objective = self.objective
         with self.profiler.step(state.step + 1, is_last=state.step + 1 == state.total_steps):
             started = time.perf_counter()
             with timeline.span("data", "take the step"):
@@ -111,15 +114,18 @@ class Loop:
             learning_rate = float(backend.optimizer.param_groups[0]["lr"])
             scale = state.loss_scale.value
 
-            step = Step(micro_batches, scale / targets, state.step, state.position.epoch, self.settings.seed)
+            prepared = objective.begin_step(micro_batches, Evaluator(backend, objective).infer, backend.mesh)
+            step = Step(prepared, scale / targets, state.step, state.position.epoch, self.settings.seed)
             backend.model.train()
-            with self.objective.active(backend.model):
-                totals = Totals(backend.accumulate(step))
+            with objective.active(backend.model):
+                scored = backend.accumulate(step)
+                totals = Totals(scored)
             with timeline.span("data", "read and collate the next step"):
                 upcoming = steps.read_ahead()
             with timeline.span("wait", "wait for the other ranks"):
                 peaks = in_own_slot(world, peak_memory_bytes(world.device))
-                (loss_sum, count, tokens, examples), upcoming, peaks = sum_each(world, totals.read(), upcoming, peaks)
+                messages = totals.read(), upcoming, peaks, self._predictions(scored)
+                (loss_sum, count, tokens, examples), upcoming, peaks, predictions = sum_each(world, *messages)
             steps.receive(upcoming)
             with timeline.span("compute", "update"):
                 # A caller's loss may count something other than the targets, which is known only now.
@@ -135,8 +141,17 @@ class Loop:
         state.examples += int(examples)
         self.resumable = None
         record = {**self._step_and_epoch(), "loss": loss, "grad_norm": norm, "learning_rate": learning_rate}
+        if predictions:
+            rows = torch.tensor(predictions, dtype=torch.float64).view(-1, objective.step_columns)
+            record |= objective.step_metrics(rows)
         record = finite(record) | {"tokens": int(tokens), **backend.traffic()} | self._update_loss_scale(loss, norm)
         return record, StepStats(seconds, int(examples), int(max(peaks)))
+
+    def _predictions(self, scored: Sequence[Scored]) -> list[float]:
+        """This rank's part of what the objective's `step_metrics` is given."""
+        if not self.objective.step_columns:
+            return []
+        return in_step_order(scored, self._sampler.examples_at(self.state.position), self.objective.step_columns)
 
     def _step_and_epoch(self) -> dict[str, Any]:
         return {"step": self.state.step, "epoch": round(self._sampler.epochs_at(self.state.position), 6)}

@@ -52,10 +52,11 @@ class ResumePoint:
             size_limit.limit_sizes(optimizer, model, self.setup.run_config)
         return optimizer
 
-    def load(self, backend: Backend, schedule: Schedule) -> None:
+    def load(self, backend: Backend, schedule: Schedule, *, has_initial_weights: bool) -> None:
         """Collective. Load the backend's weights and its optimizer state."""
         setup, checkpoint, world, settings = self.setup, self.checkpoint, backend.world, self.setup.run_config.settings
-        if checkpoint is None or len(backend.checkpoint_format.names) < len(setup.handle.names):
+        needs_initial_weights = checkpoint is None or len(backend.checkpoint_format.names) < len(setup.handle.names)
+        if needs_initial_weights and not has_initial_weights:
             backend.load(setup.handle.tensors(world))
         if checkpoint is None:
             setup.restorer.start_from(None, backend, 0, with_optimizer=False)

@@ -22,6 +22,7 @@ from engines.errors import UsageError
 from engines.models import multimodal, transformers_adapter
 from engines.models.loading import handle_of
 from engines.models.source import EarlierRun, enable_activation_checkpointing, freeze_embeddings, freeze_towers
+from engines.objectives.preference.data import PreferenceData
 from engines.optim.optimizers import beyond_settings
 from engines.reporting import trackers
 from engines.settings import origin_of
@@ -231,6 +232,12 @@ class Setup:
                 f"{_MAX_CHECKPOINT_FILES:,}. Pass a larger size."
             )
 
+    def _reference_identity(self) -> dict[str, str | None]:
+        if not isinstance(self.train, PreferenceData):
+            return {}
+        reference = self.task.reference_model
+        return {"ref_model_name_or_path": reference.name if reference else None}
+
     def _describe(self, evals: Mapping[str, Data]) -> dict[str, Any]:
         settings, rule = self.run_config.settings, self.best_rule
         validation = [f"{len(data)} {data.fingerprint()}" for data in evals.values()]
@@ -240,6 +247,7 @@ class Setup:
             **self.handle.identity(),
             **self._towers,
             **self.task.objective.identity(),
+            **self._reference_identity(),
             **self.strategy.identity(),
             **{name: getattr(settings, name) for name in _IDENTITY_SETTINGS},
             "num_train_epochs": None if settings.max_steps > 0 else settings.num_train_epochs,

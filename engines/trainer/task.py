@@ -1,7 +1,7 @@
 """The model, data and callables that a caller passes, besides the settings."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,6 +28,15 @@ EVAL_EXAMPLES_PER_RANK = 64
 
 
 @dataclass(frozen=True)
+class ReferenceModel:
+    """The reference of a preference loss, if it is not the model that training starts from."""
+
+    name: str
+    load: Callable[[], Any]
+    """Returns a module or a model source. It is not called if a checkpoint has all the values that are needed."""
+
+
+@dataclass(frozen=True)
 class Task:
     model: Any
     objective: Objective
@@ -39,6 +48,7 @@ class Task:
     scheduler: SchedulerFactory | None = None
     tokenizer: Any = None
     data_collator: CollateFn | None = None
+    reference_model: ReferenceModel | None = None
 
     def __post_init__(self) -> None:
         for name, form in (("optimizer", optimizers.FACTORY_FORM), ("scheduler", schedules.FACTORY_FORM)):
@@ -105,7 +115,7 @@ def evaluation_loaders(
     sets: Mapping[str, Data], collator: Collator, run_config: RunConfig, strategy: Strategy
 ) -> dict[str, Loader]:
     """Every example once and in order, whatever a DataLoader says of shuffling or of its last batch."""
-    settings, mesh = run_config.settings, run_config.mesh
+    settings, mesh, collator = run_config.settings, run_config.mesh, collator.for_evaluation()
     loaders = {}
     for prefix, data in sets.items():
         examples = data.loader_settings.get("per_device_train_batch_size", settings.per_device_eval_batch_size)

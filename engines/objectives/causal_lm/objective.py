@@ -17,6 +17,7 @@ from engines.kernels.attention.packed import PACKED_ATTENTION
 from engines.kernels.attention.sdpa import without_cudnn
 from engines.kernels.compiling import CompiledBlocks
 from engines.kernels.cross_entropy import LogitTransform, fused_loss
+from engines.kernels.log_probs import token_log_probs
 from engines.models import transformers_adapter
 from engines.objectives.base import LossOutput, Objective, fused_layers, logits_of
 from engines.objectives.causal_lm import checks
@@ -82,13 +83,14 @@ class CausalLM(Objective):
             self._own_loss = OwnLoss(model, is_replaced=self._loss_fn is not None)
             if self._loss_fn is None and self._own_loss.takes_labels:
                 self._align_own_loss(model)
-            return TokenCollator()
+            return self._collator(TokenCollator(), model, checker)
         self._is_transformers, self._rope, self._errors = True, checker.rope, checker.errors
         self._needs_token_types = checks.needs_token_types(inner, checker)
         # transformers' FlashAttention keeps documents apart by itself.
         self._swaps_attention = packed and "flash" not in transformers_adapter.attention_of(inner)
         longest_shared = checker.longest_shared(None if packed or has_collator else checks.check_padding)
-        return TokenCollator(packed, getattr(inner.config.get_text_config(), "vocab_size", None), longest_shared)
+        vocab_size = getattr(inner.config.get_text_config(), "vocab_size", None)
+        return self._collator(TokenCollator(packed, vocab_size, longest_shared), model, checker)
 
     @property
     def fuses_loss(self) -> bool:
@@ -111,9 +113,7 @@ class CausalLM(Objective):
             yield
 
     def compute_loss(self, model: nn.Module, batch: Batch) -> LossOutput:
-        inputs = {**batch.inputs, "use_cache": False}
-        if self._needs_token_types and checks.TOKEN_TYPES not in inputs:
-            inputs[checks.TOKEN_TYPES] = torch.zeros_like(inputs["input_ids"])
+        inputs = self._inputs(batch)
         metrics = None if torch.is_grad_enabled() else self.custom_metrics
         if self._fused is not None and metrics is None:
             return LossOutput(fused_loss(model, inputs, batch, self._fused), batch.targets)
@@ -134,6 +134,25 @@ class CausalLM(Objective):
 
     def metric_names(self) -> list[str]:
         return list(self.metrics(0.0, None))
+
+    def _collator(self, tokens: TokenCollator, model: nn.Module, checker: FastPathChecker) -> Collator:
+        """For a subclass whose examples are not single texts. `tokens` says how texts can be batched."""
+        return tokens
+
+    def _inputs(self, batch: Batch) -> dict[str, Any]:
+        inputs = {**batch.inputs, "use_cache": False}
+        if self._needs_token_types and checks.TOKEN_TYPES not in inputs:
+            inputs[checks.TOKEN_TYPES] = torch.zeros_like(inputs["input_ids"])
+        return inputs
+
+    def _token_log_probs(self, model: nn.Module, batch: Batch) -> Tensor:
+        """Return the log-probability of each of the batch's `next_tokens`, for a subclass with another loss."""
+        inputs, positions, next_tokens = self._inputs(batch), batch.extras["positions"], batch.extras["next_tokens"]
+        if self._fused is not None:
+            return token_log_probs(model, inputs, positions, next_tokens, self._fused)
+        outputs = model(**inputs) if self._is_transformers else _call(model, batch.inputs)
+        logits = logits_of(outputs).flatten(0, -2).index_select(0, positions)
+        return -nn.functional.cross_entropy(logits.float(), next_tokens, reduction="none")
 
     def _with_outputs(self, model: nn.Module, inputs: dict[str, Any], batch: Batch) -> tuple[LossOutput, Any]:
         if self._uses_transformers_loss and batch.targets:

@@ -1,0 +1,1 @@
+"""Preference tuning: DPO and its variants, SimPO, ORPO and KTO."""
