@@ -76,6 +76,7 @@ JOBS = (
         "ClmJob",
         Head("text-generation", "CausalLM", "CAUSAL_LM", generates=True),
     ),
+    JobSpec("dpo", "Tune a causal language model on preferences: DPO, SimPO, ORPO or KTO.", "DpoJob"),
     JobSpec(
         "classify",
         "Fine-tune a text classifier or regressor.",

@@ -21,6 +21,7 @@ from engines.models.overriding import overriding
 from engines.models.source import enable_activation_checkpointing
 from engines.objectives.base import Objective, fused_layers
 from engines.objectives.causal_lm.objective import CausalLM
+from engines.objectives.preference.objective import Preference
 from engines.settings import Settings
 from finetune.commands.plan.meta_model import MetaModel
 from finetune.commands.plan.torch_adapter import MemoryMeter, fake_tensor_mode, swap_parameters
@@ -91,12 +92,11 @@ class Activations:
         try:
             with self._mode, objective.active(model), self._as_on_the_device(model, shape):
                 _allocate_parameters(model, shape)
-                if self._workload.predicts_tokens:
-                    batch = _with_one_target(batch)
-                batch = batch.map(self._mode.from_tensor)
+                tried = _with_one_target(batch) if self._workload.predicts_tokens else batch
+                tried = tried.map(self._mode.from_tensor)
                 with _skipping_middle_layers(model, meter) as skipped_bytes, meter:
                     with torch.autocast("cpu", shape.dtype, enabled=shape.is_autocast):
-                        loss = objective.compute_loss(model, batch).loss
+                        loss = objective.compute_loss(model, tried).loss
                     forward, meter.peak = meter.peak, meter.live
                     loss.backward()
         except Exception as error:  # a model that needs its values to run may fail in any way
@@ -109,16 +109,21 @@ class Activations:
         # A real run keeps autocast's weight copies for the whole step, so the plan counts them as weights.
         is_cast = shape.is_autocast and not shape.gradient_checkpointing
         copies = self._meta_model.working_copies(self._settings) * shape.dtype.itemsize if is_cast else 0
-        is_fused = isinstance(objective, CausalLM) and objective.fuses_loss
-        loss_buffers = self._loss_buffers(model, int(batch.targets), shape.dtype) if is_fused else Peaks(0, 0)
+        loss_buffers = self._loss_buffers(model, objective, batch, shape.dtype)
         correction = sum(skipped_bytes) - copies
         return Peaks(forward + correction + loss_buffers.forward, meter.peak + correction + loss_buffers.backward)
 
-    def _loss_buffers(self, model: Any, positions: int, dtype: torch.dtype) -> Peaks:
+    def _loss_buffers(self, model: Any, objective: Objective, batch: Batch, dtype: torch.dtype) -> Peaks:
         """Return what the fused loss holds: the hidden states, their gradient, and one chunk of logits."""
-        vocabulary, hidden_size = model.get_output_embeddings().weight.shape
+        if not (isinstance(objective, CausalLM) and objective.fuses_loss):
+            return Peaks(0, 0)
+        head, positions = model.get_output_embeddings().weight, len(batch.extras["positions"])
+        vocabulary, hidden_size = head.shape
         states = 2 * positions * hidden_size * dtype.itemsize
-        return Peaks(states + chunk_rows(positions, self._device) * vocabulary * dtype.itemsize, states)
+        logits = chunk_rows(positions, self._device) * vocabulary * dtype.itemsize
+        # For a preference loss, the backward pass of a trained output layer computes the logits again.
+        is_recomputed = isinstance(objective, Preference) and head.requires_grad
+        return Peaks(states + logits, states + logits if is_recomputed else states)
 
     @contextmanager
     def _as_on_the_device(self, model: nn.Module, shape: MicroBatchShape) -> Iterator[None]:
@@ -161,7 +166,8 @@ AttentionInterface.register(_WITHOUT_DROPOUT, _attend_without_dropout)
 
 def _with_one_target(batch: Batch) -> Batch:
     """On a CPU the fused loss uses small chunks, and a large model would have too many for a trial."""
-    return replace(batch, extras={name: values[:1] for name, values in batch.extras.items()})
+    first = {name: batch.extras[name][:1] for name in ("positions", "next_tokens") if name in batch.extras}
+    return replace(batch, extras={**batch.extras, **first})
 
 
 def _allocate_parameters(model: nn.Module, shape: MicroBatchShape) -> None:

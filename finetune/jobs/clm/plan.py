@@ -1,5 +1,7 @@
 """The causal-LM job's part of `finetune plan`."""
 
+from typing import Any
+
 import torch
 from torch import nn
 from transformers import GenerationConfig
@@ -11,14 +13,19 @@ from finetune.jobs.clm.flags import ClmJob
 from finetune.jobs.interfaces import PlanWorkload
 from finetune.modeling.causal_lm import check_causal_lm
 from finetune.modeling.loading import load_config, position_limit
+from finetune.modeling.options import ModelOptions
 from finetune.modeling.sources import pretrained
 
 
 def describe(job: ClmJob) -> tuple[nn.Module, PlanWorkload]:
     config = load_config(job.model)
-    check_causal_lm(job.model, config)
-    model = skeleton_of(pretrained(job.model, config=config, generation_config=GenerationConfig()))
+    model = skeleton_for(job.model, config)
     return model, clm_workload(clm_max_length(job.data.max_length, position_limit(config)))
+
+
+def skeleton_for(options: ModelOptions, config: Any) -> nn.Module:
+    check_causal_lm(options, config)
+    return skeleton_of(pretrained(options, config=config, generation_config=GenerationConfig()))
 
 
 def clm_workload(max_length: int) -> PlanWorkload:

@@ -1,0 +1,61 @@
+"""The preference tuning job's data and model, from its flags."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from engines.objectives.preference.options import PreferenceOptions
+
+from finetune.inputs.pairs.examples import PairExamples, load_pair_examples
+from finetune.jobs.clm.setup import handles as handles
+from finetune.jobs.dpo.flags import DpoJob
+from finetune.modeling.loading import position_limit
+
+logger = logging.getLogger(__name__)
+
+# KTO's authors advise that the good rows weigh from 1 to 4/3 times as much as the bad ones (Ethayarajh et al., 2024).
+_MOST_GOOD_TO_BAD = 4 / 3
+
+
+def examples_for(job: DpoJob, config: Any, tokenizer: Any) -> PairExamples:
+    examples = load_pair_examples(
+        job.data,
+        tokenizer,
+        form="unpaired" if job.preference.is_unpaired else "pairs",
+        model_limit=position_limit(config),
+        cache_dir=job.model.cache_dir,
+        seed=job.training.seed,
+    )
+    if job.preference.is_unpaired:
+        good = int(examples.train.labels.sum())
+        warn_if_unbalanced(good, len(examples.train) - good, job.preference)
+    return examples
+
+
+def warn_if_unbalanced(good: int, bad: int, options: PreferenceOptions) -> None:
+    """As in TRL, equal counts get no warning, whatever their weights."""
+    if not (good and bad):
+        kind = "good" if good else "bad"
+        logger.warning(
+            "All %s training rows are labelled %s, and KTO is meant for both kinds.", f"{good + bad:,}", kind
+        )
+        return
+    least = options.undesirable_weight * bad / good
+    most = least * _MOST_GOOD_TO_BAD
+    if good != bad and not round(least, 2) <= options.desirable_weight <= round(most, 2):
+        logger.warning(
+            "The training data has %s good and %s bad rows, and their weights do not balance them. KTO's authors "
+            "advise a --desirable_weight from %.2f to %.2f for that, and it is %g.",
+            f"{good:,}",
+            f"{bad:,}",
+            least,
+            most,
+            options.desirable_weight,
+        )
+
+
+def prompt_and_good_answer(example: Mapping[str, Any]) -> tuple[list[int], list[int]] | None:
+    if not example.get("label", True):
+        return None
+    answer = example["chosen_ids"] if "chosen_ids" in example else example["completion_ids"]
+    return example["prompt_ids"].tolist(), answer.tolist()
