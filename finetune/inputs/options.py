@@ -107,3 +107,10 @@ class DataOptions(ReadingOptions):
 def check_max_length(max_length: int, model_limit: int | None) -> None:
     if model_limit is not None and max_length > model_limit:
         raise UsageError(f"--max_length {max_length} is more than the model's {model_limit} positions. Lower it.")
+
+
+def max_length_or_default(wanted: int | None, default: int, model_limit: int | None) -> int:
+    if wanted is None:
+        return min(default, model_limit or default)
+    check_max_length(wanted, model_limit)
+    return wanted

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from finetune.inputs.cache.table import Table
-from finetune.inputs.clm.examples import ClmExamples
+from finetune.inputs.tokenising.splits import Examples, TableDataset
 from finetune.modeling.loading import eos_token_ids, load_generation_config
 from finetune.modeling.options import ModelOptions
 
@@ -13,7 +13,7 @@ _CHUNK_TOKENS = 1 << 22
 
 
 def unlearned_tokens(
-    options: ModelOptions, config: Any, tokenizer: Any, examples: ClmExamples
+    options: ModelOptions, config: Any, tokenizer: Any, examples: Examples[TableDataset]
 ) -> tuple[set[int], set[int]]:
     """Return the tokens that the model has not learned, and those for which only its weights can tell.
 

@@ -23,7 +23,8 @@ class RowNotice(Enum):
     NO_TARGET = "there is no token to train on, so the row is left out", ""
     REJECTED = (
         "the completion is labelled false, as KTO's undesirable ones are, so the row is left out",
-        'If "label" or "kto_tag" means something else here, rename that column.',
+        '`finetune dpo --loss_type kto` learns from such rows too. If "label" or "kto_tag" means something else here, '
+        "rename that column.",
     )
     MASKED = (
         "a completion, or a part of one, is masked, but --train_on_prompt trains every token",

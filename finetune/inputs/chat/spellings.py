@@ -92,6 +92,9 @@ PAIRS = (
 )
 """The columns of a prompt and of its completion."""
 
+ANSWER_PAIRS = (("chosen", "rejected"), ("chosen_response", "rejected_response"))
+"""The columns of a preferred answer and of the other one."""
+
 COLUMNS = SPELLINGS["column"]
 REASONING_KEYS = SPELLINGS["template_key"]["reasoning"]
 

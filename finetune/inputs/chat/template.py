@@ -90,6 +90,30 @@ def choose_template(choice: str | None, tokenizer: Any, kwargs: Mapping[str, Any
     return template
 
 
+def keep_template(template: Template | None, tokenizer: Any, *, is_used: bool, kwargs_flag: str | None) -> None:
+    """Leave the template that training uses in the tokenizer, with its variables, to be saved with the model."""
+    if template is None:
+        tokenizer.init_kwargs[TRAINED_WITHOUT_TEMPLATE] = True
+        return
+    if not is_used:
+        if kwargs_flag:
+            logger.warning("--chat_template_kwargs has no effect, because no row goes through the chat template.")
+        return
+    if template.is_fallback:
+        logger.info("The model has no chat template, so %s is used, and saved with it.", template.name)
+    if "strftime_now" in str(template.source):
+        logger.warning(
+            "%s can write today's date into each chat. Tokenised again on another day, the data would differ, and a "
+            "run could not resume on it. Keep the cache, or fix the date in a copy passed as --chat_template.",
+            template.name,
+        )
+    tokenizer.chat_template = template.source
+    tokenizer.init_kwargs.pop(TRAINED_WITHOUT_TEMPLATE, None)
+    tokenizer.init_kwargs.pop(TRAINED_WITH_KWARGS, None)
+    if template.kwargs:
+        tokenizer.init_kwargs[TRAINED_WITH_KWARGS] = dict(template.kwargs)
+
+
 def leading_ids(tokenizer: Any) -> list[int]:
     """What the tokenizer puts before any text: a BOS token, or nothing."""
     with_special, bare = (tokenizer("a", add_special_tokens=added)["input_ids"] for added in (True, False))

@@ -13,17 +13,15 @@ from finetune.inputs.chat.records import BadRow, Chat, Completion, Document, Pre
 from finetune.inputs.chat.report import Report, RowNotice
 from finetune.inputs.chat.template import Template
 from finetune.inputs.clm.encoding import Encoded, RecordEncoder
-from finetune.inputs.clm.entries import COLUMN_ADVICE, Entries
+from finetune.inputs.clm.entries import COLUMN_ADVICE, ClmEntries
 from finetune.inputs.clm.options import ClmDataOptions
 from finetune.inputs.clm.shapes import candidate_shapes
 from finetune.inputs.readers import Split
 from finetune.inputs.rows import Place, RowErrors
+from finetune.inputs.tokenising.texts import BATCH_CHARACTERS, BATCH_ROWS
 
 logger = logging.getLogger(__name__)
 
-# Enough rows to be worth sending to a worker, and few enough long ones that memory stays small.
-_BATCH_ROWS = 256
-_BATCH_CHARACTERS = 400_000
 _ADVICE = f"{COLUMN_ADVICE} Name another template with --chat_template, or correct what writes the file."
 
 
@@ -47,13 +45,13 @@ class ClmTableBuilder:
     def build(self, writer: TableWriter, columns: dict[str, str], limit: int | None) -> dict[str, Any]:
         """Write the first `limit` examples, and return the table's notes."""
         shapes = candidate_shapes(self._options, self._template, len(self._tokenizer))
-        entries = Entries(self._split, shapes, skip_bad_rows=self._options.skip_bad_rows)
+        entries = ClmEntries(self._split, shapes, skip_bad_rows=self._options.skip_bad_rows)
         encoder = RecordEncoder(self._tokenizer, self._template, self._max_length)
-        work = batched_by_size(entries, _BATCH_ROWS, lambda entry: size_of(entry.record), _BATCH_CHARACTERS)
+        work = batched_by_size(entries, BATCH_ROWS, lambda entry: size_of(entry.record), BATCH_CHARACTERS)
         batches = map_in_order(encoder, work, self._options.preprocessing_num_workers)
         with closing(batches), progress_bar(f"Tokenising {self._split.name}") as bar:
             examples = itertools.islice(self._examples(itertools.chain.from_iterable(batches)), limit)
-            for batch in batched(examples, _BATCH_ROWS):
+            for batch in batched(examples, BATCH_ROWS):
                 rows = [{"ids": tokens.ids, "trained": list(itertools.chain(*tokens.trained))} for tokens in batch]
                 writer.append(Chunk.of(rows, columns))
                 bar.update(len(batch))

@@ -1,35 +1,19 @@
-"""A split as a stream of records in file order, with its bad rows in their places."""
+"""A split as a stream of a causal language model's records."""
 
-import functools
-import itertools
-import logging
 import re
-from collections import Counter, deque
-from collections.abc import Collection, Iterable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator
+from typing import Any
 
-from engines.errors import UsageError
-from finetune.inputs.chat.records import BadRow, Document, Pretokenised, Record, WrongShape
-from finetune.inputs.chat.report import Findings, RowNotice, Unread, quoted, unread
-from finetune.inputs.chat.spellings import is_empty, meaning_of
-from finetune.inputs.clm.shapes import Shape, is_read, is_rejected, recognise
-from finetune.inputs.readers import Split
+from finetune.inputs.chat.records import Document, Pretokenised, Record
+from finetune.inputs.chat.report import RowNotice
+from finetune.inputs.chat.spellings import ANSWER_PAIRS
+from finetune.inputs.clm.shapes import is_read, is_rejected
 from finetune.inputs.readers.reading import MAX_TOKENISED_CHARACTERS
 from finetune.inputs.rows import (
-    Place,
     Row,
-    RowErrors,
-    fields_beside_paths,
-    last_step,
-    nested_paths,
-    role_of_column,
-    root_of,
 )
+from finetune.inputs.tokenising.entries import Entries, Entry, Shape
 
-logger = logging.getLogger(__name__)
-
-# A file's shape is that of most of its first rows, so that a bad first row is reported as bad.
-_ROWS_FOR_SHAPE = 20
 _PIECE_CHARACTERS = 100_000
 # Text further than this from a boundary between pieces has no effect on the tokens at the boundary.
 _CONTEXT_CHARACTERS = 1_000
@@ -41,130 +25,42 @@ COLUMN_ADVICE = (
 )
 
 
-class Entry(NamedTuple):
-    place: Place | str
-    record: Record | BadRow
-    findings: Collection[RowNotice | Unread] = ()
+class ClmEntries(Entries[Record]):
+    """Long documents come in pieces, and the rows that KTO's label rejects come empty."""
 
+    def _in_file(self, head: list[Row], items: Iterator[Row | Entry[Record]]) -> Iterator[Entry[Record]]:
+        if not any(row.continues for row in head):
+            return super()._in_file(head, items)
+        self._shape_of(head)
+        return _pieces(items)
 
-class _QueuedRowErrors(RowErrors):
-    """Holds the reader's errors until the stream reaches them: reading runs ahead of the rest of the work."""
+    def _entries(self, row: Row, shape: Shape[Record]) -> Iterator[Entry[Record]]:
+        if is_rejected(shape, row.fields):
+            yield Entry(row.place, Pretokenised([], []), [RowNotice.REJECTED])
+            return
+        for entry in super()._entries(row, shape):
+            if isinstance(entry.record, Document) and len(entry.record.text) > MAX_TOKENISED_CHARACTERS:
+                first, *others = _split_document(entry.record.text)
+                yield Entry(row.place, first, entry.findings)
+                yield from (Entry(row.place, piece) for piece in others)
+            else:
+                yield entry
 
-    def __init__(self, skip_bad_rows: bool) -> None:
-        super().__init__(skip_bad_rows)
-        self.queue: deque[Entry] = deque()
+    def _is_read(self, shape: Shape[Record], column: str, value: Any) -> bool:
+        return is_read(shape, column, value)
 
-    def add(self, place: Place | str, cause: str, *, field: str | None = None, is_blank: bool = False) -> None:
-        super().add(place, cause, field=field, is_blank=is_blank)
-        self.queue.append(Entry(place, BadRow(f'"{field}" {cause}' if field else cause)))
-
-
-class Entries:
-    """Iterate once. `shape_names` then lists the shapes that were met."""
-
-    def __init__(self, split: Split, shapes: list[Shape], *, skip_bad_rows: bool) -> None:
-        self.shape_names: list[str] = []
-        self._split = split
-        self._shapes = shapes
-        self._errors = _QueuedRowErrors(skip_bad_rows)
-        self._described: set[str] = set()
-
-    def __iter__(self) -> Iterator[Entry]:
-        for _, in_file in itertools.groupby(self._rows(), key=_source):
-            head = list(itertools.islice(in_file, _ROWS_FOR_SHAPE))
-            items = itertools.chain(head, in_file)  # noqa: B031 (the rest of the group, not a second pass)
-            shape = self._shape_of([item for item in head if isinstance(item, Row)])
-            if any(isinstance(item, Row) and item.continues for item in head):
-                yield from _pieces(items)
-                continue
-            for item in items:
-                if isinstance(item, Entry):
-                    yield item
-                else:
-                    shape = shape or self._shape_of([item])
-                    yield from _entries(item, shape)
-
-    def _rows(self) -> Iterator[Row | Entry]:
-        known = {column for shape in self._shapes for column in (*shape.required, *shape.optional)}
-        queue = self._errors.queue
-        for row in self._split.rows(self._errors, known_columns=known):
-            while queue:
-                yield queue.popleft()
-            self._errors.add_good(row.place)
-            yield row
-        yield from queue
-
-    def _shape_of(self, rows: list[Row]) -> Shape | None:
-        if not rows:
-            return None
-        source, columns = rows[0].place.source, list(dict.fromkeys(name for row in rows for name in row.fields))
-        filled = ([name for name, value in row.fields.items() if value is not None] for row in rows)
-        votes = Counter(shape for names in filled if (shape := recognise(self._shapes, names)))
-        shape = max(votes, key=votes.__getitem__) if votes else recognise(self._shapes, columns)
-        if shape is None:
-            raise UsageError(_unrecognised(source, columns, nested_paths(rows[0].fields), self._shapes))
-
-        used = [name for name in columns if any(is_read(shape, name, row.fields.get(name)) for row in rows)]
-        unused = [name for name in columns if name not in used and name not in map(root_of, used)]
-        beside = (field for row in rows for field in fields_beside_paths(row, used).items())
-        unused += dict.fromkeys(path for path, value in beside if not is_empty(value))
-        description = f"{shape.name}, from {quoted(used)}" + (f" (not used: {quoted(unused)})" if unused else "")
-        if description not in self._described:
-            self._described.add(description)
-            logger.info("%s: the shape is %s.", source, description)
-        if shape.name not in self.shape_names:
-            self.shape_names.append(shape.name)
-        return shape
-
-
-def _source(item: Row | Entry) -> str:
-    return item.place if isinstance(item.place, str) else item.place.source
-
-
-def _entries(row: Row, shape: Shape | None) -> Iterator[Entry]:
-    assert shape is not None
-    # Arrow gives each object in a column the keys of all the others, as nulls: one tool's arguments to another.
-    fields = _without_nulls(row.fields) if row.place.unit == "row" else row.fields
-    # pandas writes NaN for a missing value of any type.
-    fields = {name: value for name, value in fields.items() if value == value}
-    if is_rejected(shape, fields):
-        yield Entry(row.place, Pretokenised([], []), [RowNotice.REJECTED])
-        return
-    suspect = {
-        name: value for name, value in fields.items() if _may_affect_training(name) and not is_read(shape, name, value)
-    }
-    findings: Findings = set(unread(RowNotice.UNREAD_COLUMN, suspect))
-    if row.paths:
-        findings.update(unread(RowNotice.UNREAD_NESTED_FIELD, _meaningful_beside_paths(row, shape)))
-    try:
-        records = shape.read(fields, findings)
-    except WrongShape as error:
-        raise UsageError(f"{row.place}: {error}") from None
-    except BadRow as error:
-        yield Entry(row.place, error)
-        return
-    for record in records:
-        if isinstance(record, Document) and len(record.text) > MAX_TOKENISED_CHARACTERS:
-            first, *others = _split_document(record.text)
-            yield Entry(row.place, first, findings)
-            yield from (Entry(row.place, piece) for piece in others)
-        else:
-            yield Entry(row.place, record, findings)
-
-
-def _meaningful_beside_paths(row: Row, shape: Shape) -> dict[str, Any]:
-    """The nested fields that would have been read, or warned of, had they been columns."""
-    return {
-        path: value
-        for path, value in fields_beside_paths(row, shape.required).items()
-        if last_step(path) in shape.optional or _may_affect_training(last_step(path))
-    }
-
-
-@functools.lru_cache(maxsize=1024)
-def _may_affect_training(column: str) -> bool:
-    """Whether the name suggests that ignoring the column could train tokens that were meant to be masked."""
-    return meaning_of("mask", column) is not None or role_of_column(column) in ("a mask", "a weight", "a label")
+    def _unknown_shape(self, columns: list[str]) -> str:
+        for chosen, rejected in ANSWER_PAIRS:
+            if chosen in columns and rejected in columns:
+                return (
+                    "hold preference pairs, which are for `finetune dpo` and `finetune reward`. To train on the "
+                    f"preferred answers alone, pass --prompt_column with --completion_column {chosen}, or "
+                    f"--messages_column {chosen} if they are complete chats."
+                )
+        return (
+            "are not a known shape, such as text, messages, prompt/completion, question/answer or instruction/output. "
+            f"{COLUMN_ADVICE}"
+        )
 
 
 def _split_document(text: str) -> Iterator[Document]:
@@ -184,15 +80,7 @@ def _split_document(text: str) -> Iterator[Document]:
         start = end
 
 
-def _without_nulls(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    if isinstance(value, list) and value and isinstance(value[0], dict):
-        return [_without_nulls(item) for item in value]
-    return value
-
-
-def _pieces(lines: Iterable[Row | Entry]) -> Iterator[Entry]:
+def _pieces(lines: Iterable[Row | Entry[Record]]) -> Iterator[Entry[Record]]:
     """A plain-text file as one document, in pieces that can be tokenised apart and in bounded memory."""
     before, lines_held, size, boundary, place = "", list[str](), 0, 0, None
     for line in lines:
@@ -216,14 +104,3 @@ def _pieces(lines: Iterable[Row | Entry]) -> Iterator[Entry]:
                 size - boundary,
                 0,
             )
-
-
-def _unrecognised(source: str, columns: list[str], paths: list[str], shapes: list[Shape]) -> str:
-    nested = f" A flag can also name a nested field: {quoted(paths)}." if paths else ""
-    if len(shapes) == 1:
-        missing = [name for name in shapes[0].required if name not in columns]
-        return f"{source} has no column {quoted(missing)}. Its columns are {quoted(columns)}.{nested}"
-    return (
-        f"{source}: the columns {quoted(columns)} are not a known shape, such as text, messages, prompt/completion, "
-        f"question/answer or instruction/output. {COLUMN_ADVICE}{nested}"
-    )

@@ -7,12 +7,12 @@ from engines.errors import UsageError
 from finetune.inputs.chat.records import BadRow, Chat, Completion, Message, shared_length
 from finetune.inputs.chat.template import TRAINED_WITHOUT_TEMPLATE, choose_template, leading_ids
 from finetune.inputs.chat.values import read_list
-from finetune.inputs.clm.encoding import tokenised_characters
 from finetune.inputs.clm.options import ClmDataOptions
 from finetune.inputs.clm.shapes import ChatShape, PairShape, candidate_shapes
 from finetune.inputs.readers import FileSplit
 from finetune.inputs.readers.formats import format_of
 from finetune.inputs.rows import Row, RowErrors, column_key
+from finetune.inputs.tokenising.texts import tokenised_characters
 
 # The readers of training data need a completion, so this one is added and then removed.
 _EMPTY_COMPLETION: Message = {"role": "assistant", "content": ""}

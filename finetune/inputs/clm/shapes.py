@@ -1,16 +1,24 @@
 """Recognising a dataset's shape from its columns, and reading a row of that shape."""
 
 import itertools
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 from engines.data import IGNORE_INDEX
+from finetune.inputs.chat.columns import (
+    Fields,
+    check_no_context,
+    filled_column,
+    read_chat,
+    read_history,
+    read_template_kwargs,
+    with_context,
+)
 from finetune.inputs.chat.masks import as_switch
 from finetune.inputs.chat.messages import Turn, is_message, read_turns, role_meaning, spelled_messages
 from finetune.inputs.chat.records import (
     BadRow,
-    Chat,
     Completion,
     Document,
     Formatted,
@@ -22,12 +30,10 @@ from finetune.inputs.chat.records import (
 from finetune.inputs.chat.report import Findings, RowNotice, unread
 from finetune.inputs.chat.spellings import COLUMNS, PAIRS, is_empty, meaning_of, translate
 from finetune.inputs.chat.template import Template
-from finetune.inputs.chat.tools import read_tools
 from finetune.inputs.chat.values import as_boolean, parsed, read_list, read_text, shown
 from finetune.inputs.clm.options import ClmDataOptions
 from finetune.inputs.rows import column_key
-
-Fields = Mapping[str, Any]
+from finetune.inputs.tokenising.entries import Shape
 
 _CONTEXT = COLUMNS["context"]
 _BESIDE_CHATS = (*COLUMNS["system"], *COLUMNS["tools"])
@@ -35,22 +41,6 @@ _ABOUT_COMPLETIONS = (*COLUMNS["template_kwargs"], *COLUMNS["kto_label"])
 (_ANSWER_START,) = COLUMNS["answer_start"]
 (_SEQUENCE_STARTS,) = COLUMNS["sequence_starts"]
 (_SEQUENCE_LENGTHS,) = COLUMNS["sequence_lengths"]
-
-
-class Shape(Protocol):
-    @property
-    def name(self) -> str: ...
-
-    @property
-    def required(self) -> tuple[str, ...]:
-        """The columns by which the shape is recognised."""
-
-    @property
-    def optional(self) -> tuple[str, ...]:
-        """The columns that are also read, where a row has them."""
-
-    def read(self, fields: Fields, findings: Findings) -> list[Record]:
-        """A record for each example in the row, which is nearly always one. Adds to `findings`, or raises BadRow."""
 
 
 @dataclass(frozen=True)
@@ -80,16 +70,17 @@ class ChatShape:
 
     def read(self, fields: Fields, findings: Findings) -> list[Record]:
         turns = read_turns(fields.get(self.column), f'"{self.column}"', findings)
-        chosen = _filled(fields, "chosen")
+        chosen = filled_column(fields, "chosen")
         if chosen and self.is_guessed and turns and turns[-1].role != "assistant":
             raise WrongShape(
-                f'"{self.column}" ends before its completion, which is in "{chosen}". To train on the preferred '
-                f"completions, pass --prompt_column {self.column} --completion_column {chosen}."
+                f'"{self.column}" ends before its completion, which is in "{chosen}". Preference pairs are for '
+                "`finetune dpo` and `finetune reward`. To train on the preferred completions alone, pass "
+                f"--prompt_column {self.column} --completion_column {chosen}."
             )
         _check_has_assistant_turn(turns, self.column)
-        if (column := _filled(fields, "masked_roles")) and _masked_roles(fields[column]) >= {"assistant"}:
+        if (column := filled_column(fields, "masked_roles")) and _masked_roles(fields[column]) >= {"assistant"}:
             turns = [turn.as_context() for turn in turns]
-        return [_chat(fields, turns)]
+        return [read_chat(fields, turns)]
 
 
 @dataclass(frozen=True)
@@ -123,18 +114,16 @@ class PairShape:
                 completion = spelled_messages(completion) or completion
         prompt, completion = ([value] if is_message(value) else value for value in (prompt, completion))
         others = {column: fields[column] for column in self.optional if not is_empty(fields.get(column))}
-        history = _history(others, findings)
+        history = read_history(others, findings)
         if isinstance(prompt, list):
-            if column := next((column for column in _CONTEXT if column in others), None):
-                raise BadRow(f'"{column}" has no place to go, since "{self.prompt}" is a list of messages.')
+            check_no_context(others, self.prompt)
             prompt_turns = [turn.as_context() for turn in read_turns(prompt, f'"{self.prompt}"', findings)]
         else:
-            contexts = [read_text(others[column], f'"{column}"') for column in _CONTEXT if column in others]
-            question = "\n\n".join(filter(None, [read_text(prompt, f'"{self.prompt}"'), *filter(str.strip, contexts)]))
+            question = with_context(read_text(prompt, f'"{self.prompt}"'), others)
             if not (
                 self.uses_template or isinstance(completion, list) or others.keys() - {*_CONTEXT, *_ABOUT_COMPLETIONS}
             ):
-                findings.update(unread(RowNotice.UNREAD_VARIABLE, _template_kwargs(others)))
+                findings.update(unread(RowNotice.UNREAD_VARIABLE, read_template_kwargs(others)))
                 return [Completion(question, read_text(completion, f'"{self.completion}"'))]
             prompt_turns = [Turn.of("user", question)]
         if isinstance(completion, list):
@@ -147,7 +136,7 @@ class PairShape:
                 completions = completions[len(prompt_turns) :]
         else:
             completions = [Turn.of("assistant", read_text(completion, f'"{self.completion}"'))]
-        return [_chat(others, history + prompt_turns + completions)]
+        return [read_chat(others, history + prompt_turns + completions)]
 
 
 @dataclass(frozen=True)
@@ -194,7 +183,7 @@ class SegmentsShape:
         return [Formatted("".join(texts), masked)]
 
 
-def candidate_shapes(options: ClmDataOptions, template: Template | None, vocabulary_size: int) -> list[Shape]:
+def candidate_shapes(options: ClmDataOptions, template: Template | None, vocabulary_size: int) -> list[Shape[Record]]:
     """The shapes that the flags allow. Where a row fits several, the earliest is meant."""
     if options.text_column:
         return [TextShape(column_key(options.text_column))]
@@ -212,11 +201,7 @@ def candidate_shapes(options: ClmDataOptions, template: Template | None, vocabul
     ]
 
 
-def recognise(shapes: list[Shape], columns: Collection[str]) -> Shape | None:
-    return next((shape for shape in shapes if all(column in columns for column in shape.required)), None)
-
-
-def is_read(shape: Shape, column: str, value: Any) -> bool:
+def is_read(shape: Shape[Record], column: str, value: Any) -> bool:
     """Whether a cell has an effect. "label" and "mask" are common names, so there it depends on the value."""
     if column not in shape.optional:
         return column in shape.required
@@ -228,7 +213,7 @@ def is_read(shape: Shape, column: str, value: Any) -> bool:
     return True
 
 
-def is_rejected(shape: Shape, fields: Fields) -> bool:
+def is_rejected(shape: Shape[Record], fields: Fields) -> bool:
     """Whether KTO's label says that the row's completion is one to avoid."""
     return any(as_boolean(fields.get(column)) is False and column in shape.optional for column in COLUMNS["kto_label"])
 
@@ -237,11 +222,6 @@ def _pair(prompt: str, completion: str, template: Template | None) -> PairShape:
     # With no template of the model's or the user's, what is called a completion is taken to continue its prompt.
     is_joined = template is None or (template.is_fallback and completion == "completion")
     return PairShape(prompt, completion, uses_template=not is_joined)
-
-
-def _filled(fields: Fields, meaning: str) -> str | None:
-    """The first column of this meaning that holds something."""
-    return next((column for column in COLUMNS[meaning] if fields.get(column)), None)
 
 
 def _masked_roles(value: Any) -> set[str | None]:
@@ -253,50 +233,6 @@ def _masked_roles(value: Any) -> set[str | None]:
 def _check_has_assistant_turn(turns: list[Turn], column: str) -> None:
     if all(turn.role != "assistant" for turn in turns):
         raise BadRow(f'"{column}" has no assistant turn, so there is nothing to learn from.')
-
-
-def _chat(fields: Fields, turns: list[Turn]) -> Chat:
-    """Add the system prompt, the tools and the template's variables, which stand in columns of their own."""
-    if column := _filled(fields, "system"):
-        system = read_text(fields[column], f'"{column}"')
-        if turns[0].role != "system":
-            turns = [Turn.of("system", system), *turns]
-        elif turns[0].message()["content"] != system:
-            raise BadRow(f'"{column}" and the first message give different system prompts.')
-    tools = None
-    if column := _filled(fields, "tools"):
-        tools = read_tools(fields[column], f'"{column}"')
-    kwargs = _template_kwargs(fields)
-    if own_tools := kwargs.pop("tools", None):
-        tools = read_tools(own_tools, '"tools" in "chat_template_kwargs"')
-    trained = [index for index, turn in enumerate(turns) if turn.is_trained]
-    masked = {index: spans for index in trained if (spans := turns[index].masked())}
-    return Chat([turn.message() for turn in turns], trained, tools, kwargs, masked)
-
-
-def _template_kwargs(fields: Fields) -> dict[str, Any]:
-    if (column := _filled(fields, "template_kwargs")) is None:
-        return {}
-    kwargs = parsed(fields[column])
-    if not isinstance(kwargs, dict):
-        raise BadRow(f'"{column}" must be an object, not {shown(kwargs)}.')
-    return {str(name): value for name, value in kwargs.items() if value is not None}
-
-
-def _history(fields: Fields, findings: Findings) -> list[Turn]:
-    """Alpaca's earlier rounds, whose completions are trained like the last."""
-    if (column := _filled(fields, "history")) is None:
-        return []
-    rounds = read_list(fields[column], f'"{column}"')
-    if all(isinstance(item, dict) for item in rounds):
-        return read_turns(rounds, f'"{column}"', findings)
-    turns = []
-    for item in rounds:
-        if not isinstance(item, list | tuple) or len(item) != 2:
-            raise BadRow(f'"{column}" must hold [question, answer] pairs, not {shown(item)}.')
-        for role, text in zip(("user", "assistant"), item, strict=True):
-            turns.append(Turn.of(role, read_text(text, f'an item of "{column}"')))
-    return turns
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,8 @@ import random
 import pytest
 
 from engines.errors import UsageError
-from finetune.inputs.clm import encoding, entries
+from finetune.inputs.clm import entries
+from finetune.inputs.tokenising import texts
 from tests.support.chats import assistant, chat, tiny_tokenizer, trained, user
 
 CALL = {"name": "f", "arguments": {}}
@@ -14,7 +15,7 @@ CALL_TEXT = '{"name": "f", "arguments": {}}'
 
 @pytest.fixture
 def small_limit(monkeypatch):
-    for module in (encoding, entries):
+    for module in (texts, entries):
         monkeypatch.setattr(module, "MAX_TOKENISED_CHARACTERS", 8_000)
     monkeypatch.setattr(entries, "_PIECE_CHARACTERS", 2_500)
 
@@ -88,5 +89,5 @@ def test_a_chat_past_the_limit_is_refused_before_it_is_rendered(load):
     tokenizer = tiny_tokenizer("chatml")
     rendered = counting(tokenizer, "apply_chat_template", len)
     with pytest.raises(UsageError, match="line 1: a chat or a pair may have 10,000,000 characters"):
-        load([chat(user("Q"), assistant("a" * encoding.MAX_CHAT_CHARACTERS))], tokenizer)
+        load([chat(user("Q"), assistant("a" * texts.MAX_CHAT_CHARACTERS))], tokenizer)
     assert not rendered

@@ -1,0 +1,145 @@
+"""A job's training, validation and test examples, as tables in the cache."""
+
+import json
+import logging
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+import xxhash
+
+from engines.errors import UsageError
+from finetune.inputs.cache.keys import tokenizer_digest
+from finetune.inputs.cache.store import Cache
+from finetune.inputs.cache.table import Table, TableWriter
+from finetune.inputs.chat.template import Template
+from finetune.inputs.options import DataOptions, SplitName
+from finetune.inputs.readers import Split, open_split
+from finetune.inputs.rows import counted
+
+logger = logging.getLogger(__name__)
+
+
+class TableDataset(ABC):
+    """A map-style dataset on a memory-mapped table, whose column `ids` holds all of an example's tokens."""
+
+    def __init__(self, table: Table) -> None:
+        self.table = table
+
+    def __len__(self) -> int:
+        return len(self.table)
+
+    @abstractmethod
+    def __getitem__(self, index: int) -> dict[str, Any]: ...
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        return (self[index] for index in range(len(self)))
+
+    @property
+    def lengths(self) -> np.ndarray:
+        """The number of tokens in each example."""
+        return self.table.lengths("ids")
+
+    @property
+    def fingerprint(self) -> str:
+        """Equal exactly when the examples are, whatever the path or the machine."""
+        return self.table.fingerprint
+
+
+D = TypeVar("D", bound=TableDataset, covariant=True)
+
+
+@dataclass(frozen=True)
+class Examples(Generic[D]):
+    train: D
+    validation: D | None
+    test: D | None
+    stop_token_ids: tuple[int, ...]
+    """The end-of-turn or EOS tokens that training teaches, at which generation must stop."""
+    max_length: int
+
+    def by_split(self) -> dict[str, D]:
+        splits = {"train": self.train, "validation": self.validation, "test": self.test}
+        return {name: dataset for name, dataset in splits.items() if dataset is not None}
+
+
+@dataclass(frozen=True)
+class SplitTables:
+    """Finds each split's table in the cache, or builds it. Any number of ranks may do so at once."""
+
+    options: DataOptions
+    key: Mapping[str, Any]
+    """Everything that the examples depend on, apart from the data and how it is read."""
+    columns: Mapping[str, str]
+    build: Callable[[Split, TableWriter, int | None], Mapping[str, Any]]
+    """Writes at most that many of a split's examples, and returns the table's notes."""
+    cache_dir: str | None
+
+    def for_training(self, seed: int) -> tuple[Table, Table | None, Table | None]:
+        """The training, validation and test tables."""
+        options = self.options
+        splits = [self._open(name) for name in ("train", "validation", "test")]
+        if splits[0] is None:
+            raise UsageError("no training data is named. Pass --train_file or --dataset_name.")
+        if options.validation_split_percentage is None:
+            train = self._table(splits[0], options.max_train_samples)
+            validation = self._scored(splits[1])
+        else:
+            train, validation = _hold_out(self._table(splits[0], None), options, seed)
+        test = self._scored(splits[2])
+        _warn_of_overlap(train, validation, test)
+        return train, validation, test
+
+    def for_scoring(self) -> tuple[Table | None, Table | None]:
+        """The validation and test tables, where they are not held out of the training data."""
+        return self._scored(self._open("validation")), self._scored(self._open("test"))
+
+    def _open(self, name: SplitName) -> Split | None:
+        return open_split(self.options, name, cache_dir=self.cache_dir)
+
+    def _scored(self, split: Split | None) -> Table | None:
+        return None if split is None else self._table(split, self.options.max_eval_samples)
+
+    def _table(self, split: Split, limit: int | None) -> Table:
+        return Cache(self.cache_dir).table(
+            {**self.key, "reading": split.identity, "limit": limit},
+            self.columns,
+            lambda writer: self.build(split, writer, limit),
+            files=split.files,
+        )
+
+
+def tokenising_key(tokenizer: Any, template: Template | None, max_length: int) -> dict[str, Any]:
+    """The part of a table's key that does not depend on the job."""
+    return {
+        "tokenizer": tokenizer_digest(tokenizer),
+        "template": template and [template.source, template.is_fallback, json.dumps(template.kwargs)],
+        "max_length": max_length,
+    }
+
+
+def _hold_out(table: Table, options: DataOptions, seed: int) -> tuple[Table, Table]:
+    """Draw the validation examples by a hash of their tokens and the seed, which no library upgrade changes."""
+    assert options.validation_split_percentage is not None
+    if len(table) < 2:
+        raise UsageError("--validation_split_percentage needs at least two examples, and the data gives one.")
+    count = min(max(round(len(table) * options.validation_split_percentage / 100), 1), len(table) - 1)
+    # Multiplying by an odd number permutes the 64-bit integers.
+    multiplier = np.uint64(xxhash.xxh3_64_intdigest(str(seed).encode()) | 1)
+    order = np.argsort(table.digests * multiplier, kind="stable")
+    logger.info("Holding out %s of %s for validation.", f"{count:,}", counted(len(table), "example"))
+    train, validation = np.sort(order[count:]), np.sort(order[:count])
+    return table.select(train[: options.max_train_samples]), table.select(validation[: options.max_eval_samples])
+
+
+def _warn_of_overlap(train: Table, validation: Table | None, test: Table | None) -> None:
+    for name, table in (("validation", validation), ("test", test)):
+        if table is not None and (shared := int(np.isin(table.digests, train.digests).sum())):
+            logger.warning(
+                "%s of %s also in the training set, so the %s loss will look better than it is.",
+                f"{shared:,}",
+                counted(len(table), f"{name} example") + (" is" if shared == 1 else " are"),
+                name,
+            )
