@@ -29,6 +29,8 @@ class Turn:
     role: str
     parts: list[ContentPart]
     other_keys: dict[str, Any] = field(default_factory=dict)
+    is_marked_to_train: bool = False
+    """Whether the row itself says to train this assistant turn, or a part of it."""
 
     @classmethod
     def of(cls, role: str, text: str) -> "Turn":
@@ -140,7 +142,7 @@ def _add_message(raw: dict[str, Any], turns: list[Turn], findings: Findings) -> 
     if calls:
         reader.add_calls(calls)
 
-    turn = Turn(reader.role, reader.parts, rest)
+    turn = Turn(reader.role, reader.parts, rest, reader.is_marked_to_train)
     # To Axolotl, an empty list of offsets means that nothing is trained.
     if mask is False or (mask is None and [] in offsets.values() and not has_ranges):
         turn = turn.as_context()
@@ -164,6 +166,7 @@ class _MessageReader:
         self.role = role
         self.parts: list[ContentPart] = []
         self.results: list[Turn] = []
+        self.is_marked_to_train = False
         self._findings = findings
 
     def mask(self, keys: dict[str, Any]) -> bool | None:
@@ -231,6 +234,8 @@ class _MessageReader:
     def _note(self, mask: bool | None) -> None:
         if mask is True and self.role != "assistant":
             self._findings.add(RowNotice.PROMPT_MARKED_TO_TRAIN)
+        elif mask is True:
+            self.is_marked_to_train = True
         elif mask is False and self.role == "assistant":
             self._findings.add(RowNotice.MASKED)
 

@@ -1,7 +1,7 @@
 """Warnings about rows, counted over a split and logged once each."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from enum import Enum
 from typing import Any, NamedTuple
 
@@ -21,6 +21,15 @@ class RowNotice(Enum):
         "Raise --max_length to keep it.",
     )
     NO_TARGET = "there is no token to train on, so the row is left out", ""
+    EQUAL_ANSWERS = "the chosen and the rejected answer are equal, so the pair is left out", ""
+    EQUAL_WHEN_CUT = (
+        "the answers differ only after the first {max_length} tokens, so the pair is left out",
+        "Raise --max_length to keep it.",
+    )
+    TOO_LONG = (
+        "the prompt and an answer have more than {max_length} tokens, so the pair is left out",
+        "Raise --max_length to keep it.",
+    )
     REJECTED = (
         "the completion is labelled false, as KTO's undesirable ones are, so the row is left out",
         '`finetune dpo --loss_type kto` learns from such rows too. If "label" or "kto_tag" means something else here, '
@@ -49,6 +58,19 @@ class RowNotice(Enum):
     UNREAD_VARIABLE = '"chat_template_kwargs" sets a variable that the chat template does not have: {names}', ""
     EMPTY_COMPLETION = "a completion is empty, and is not trained", ""
     EMPTY_PROMPT = "a prompt is empty, and its completion is trained anyway", ""
+    EMPTY_ANSWER = "an answer is empty, and is kept", ""
+    NO_PROMPT = (
+        "the prompt is empty, or the answers share no start, and the row is kept",
+        "If the prompt is in a column that is not used, name it with --prompt_column.",
+    )
+    UNUSED_PROMPT = "the answers are complete chats that do not contain the row's prompt, which is not used", ""
+    DIFFERENT_PROMPTS = "the two chats differ in a message that is not the assistant's, and the pair is kept", ""
+    OTHER_TURNS_IN_ANSWER = (
+        "an answer holds a user's or a tool's message, whose tokens count as part of the answer, as in TRL",
+        "To train on the assistant's tokens alone, end each answer before that message.",
+    )
+    UNUSED_MARK = "a mark that says what to train has no effect, because only complete answers are compared", ""
+    NO_MARGIN = "the margin is missing, and counts as 0", ""
     SPREADSHEET_ERROR = "a text is only a spreadsheet's error, such as #NAME?, and is kept unchanged", ""
     CLOSER_IN_TEXT = (
         "a message holds the token that ends a turn, and it is read as that token",
@@ -79,10 +101,13 @@ def unread(finding: RowNotice, values: Mapping[str, Any]) -> Iterator[Unread]:
 
 
 class Report:
-    def __init__(self, max_length: int) -> None:
+    """`advice` replaces what some notices advise."""
+
+    def __init__(self, max_length: int, advice: Mapping[RowNotice, str] | None = None) -> None:
         self.rows = 0
         self.counts: Counter[RowNotice] = Counter()
         self._max_length = max_length
+        self._advice = advice or {}
         self._first: dict[RowNotice, Place | str] = {}
         self._names: defaultdict[RowNotice, set[str]] = defaultdict(set)
 
@@ -100,11 +125,12 @@ class Report:
             self.counts[kind] += 1
             self._first.setdefault(kind, place)
 
-    def lines(self) -> list[str]:
-        return [self._line(finding) for finding in RowNotice if self.counts[finding]]
+    def lines(self, ignored: Collection[RowNotice] = ()) -> list[str]:
+        return [self._line(finding) for finding in RowNotice if self.counts[finding] and finding not in ignored]
 
     def _line(self, finding: RowNotice) -> str:
         what, advice = finding.value
+        advice = self._advice.get(finding, advice)
         count = self.counts[finding]
         fraction = f"{count:,} of {counted(self.rows, 'row')} ({percentage(count, self.rows)})"
         place = f"{'It is' if count == 1 else 'The first is'} {self._first[finding]}"
