@@ -2,8 +2,6 @@
 
 import itertools
 import json
-import os
-import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -13,15 +11,13 @@ import numpy as np
 from engines.options import option
 from engines.system.terminal import printable
 from finetune.console.histogram import length_histogram
+from finetune.console.tokens import shown_tokens
 from finetune.inputs.chat.report import percentage
 from finetune.inputs.rows import counted
 from finetune.jobs.clm.flags import ClmJob
 
 if TYPE_CHECKING:
     from finetune.inputs.clm.examples import ClmDataset, ClmExamples
-
-_GREEN, _PLAIN = "\x1b[32m", "\x1b[0m"
-_TOKENS_AT_EACH_END = 150
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,20 +83,7 @@ def _size(dataset: "ClmDataset") -> str:
 
 
 def _highlighted(example: Mapping[str, np.ndarray], tokenizer: Any) -> str:
-    is_coloured = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
-    opening, closing = (f"{_GREEN}[[", f"]]{_PLAIN}") if is_coloured else ("[[", "]]")
     is_trained = example["labels"] >= 0
     edges = np.flatnonzero(np.diff(is_trained)) + 1
-    pieces = []
-    for ids, trained in zip(np.split(example["input_ids"], edges), np.split(is_trained, edges), strict=True):
-        text = printable(_abridged(ids.tolist(), tokenizer))
-        pieces.append(opening + text + closing if trained[0] else text)
-    return "".join(pieces)
-
-
-def _abridged(ids: list[int], tokenizer: Any) -> str:
-    """Decode a span of tokens. Mistakes show at the ends of a span, so the middle of a long one is left out."""
-    if len(ids) <= 3 * _TOKENS_AT_EACH_END:
-        return tokenizer.decode(ids, clean_up_tokenization_spaces=False)
-    head, tail = (_abridged(end, tokenizer) for end in (ids[:_TOKENS_AT_EACH_END], ids[-_TOKENS_AT_EACH_END:]))
-    return f"{head} ... ({len(ids) - 2 * _TOKENS_AT_EACH_END:,} more tokens) ... {tail}"
+    spans = zip(np.split(example["input_ids"], edges), np.split(is_trained, edges), strict=True)
+    return "".join(shown_tokens(ids.tolist(), tokenizer, is_trained=trained[0]) for ids, trained in spans)

@@ -4,9 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from engines.objectives.preference.options import PreferenceOptions
-
 from engines.errors import UsageError
+from engines.objectives.preference.options import PreferenceOptions
 from engines.options import check_options, option
 from finetune.flags.trl import TRL
 from finetune.inputs.pairs.options import PairDataOptions

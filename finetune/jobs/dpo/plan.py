@@ -3,9 +3,9 @@
 from typing import Any
 
 import torch
-from engines.objectives.preference.objective import Preference
 from torch import nn
 
+from engines.objectives.preference.objective import Preference
 from finetune.inputs.pairs.examples import pair_max_length
 from finetune.jobs.clm.plan import skeleton_for
 from finetune.jobs.dpo.flags import DpoJob

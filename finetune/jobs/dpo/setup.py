@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from typing import Any
 
 from engines.objectives.preference.options import PreferenceOptions
-
 from finetune.inputs.pairs.examples import PairExamples, load_pair_examples
 from finetune.jobs.clm.setup import handles as handles
 from finetune.jobs.dpo.flags import DpoJob
