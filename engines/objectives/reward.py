@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -35,9 +35,11 @@ class Reward(Objective):
         self._centering, self._disables_dropout = center_rewards_coefficient or 0.0, disable_dropout
         # As a regressor's, the saved model's scores get no sigmoid from transformers' pipeline.
         self._scorer = Prediction(as_data([_text_example([0])], "a text"), problem_type="regression")
-        self._dropout: DisabledDropout | None = None
+        self._dropout = DisabledDropout()
 
     def prepare(self, model: nn.Module, settings: Settings, device: torch.device, *, has_collator: bool) -> Collator:
+        if settings.activation_compression == "delta":
+            raise UsageError("--activation_compression delta needs one text for each example, not a pair. Use direct.")
         inner = transformers_adapter.inner_model(model)
         name = type(inner or model).__name__
         texts = self._scorer.prepare(model, settings, device, has_collator=has_collator)
@@ -51,12 +53,12 @@ class Reward(Objective):
                 "shorter one change its score. Choose another model."
             )
         self.layers = self._scorer.layers
-        self._dropout = DisabledDropout(model) if self._disables_dropout else None
+        self._dropout = DisabledDropout(model if self._disables_dropout else None)
         return PairCollator(texts, texts.packed, texts.longest_shared)
 
     @contextmanager
     def active(self, model: nn.Module) -> Iterator[None]:
-        with self._dropout.applied() if self._dropout else nullcontext(), self._scorer.active(model):
+        with self._dropout.applied(), self._scorer.active(model):
             yield
 
     def compute_loss(self, model: nn.Module, batch: Batch) -> LossOutput:
@@ -90,8 +92,13 @@ class PairCollator(Collator):
     packed: bool = False
     longest_shared: int | None = None
 
+    @property
+    def uses_dataset_lengths(self) -> bool:
+        return self.packed
+
     def length(self, example: Any) -> int:
-        return sum(map(len, _texts_of(example, "an example")))
+        lengths = [len(ids) for ids in _texts_of(example, "an example")]
+        return sum(lengths) if self.packed else 2 * max(lengths)
 
     def collate(self, examples: Sequence[Any], numbers: Sequence[int]) -> Batch:
         texts, margins = [], []
