@@ -22,7 +22,7 @@ _GROUPS = {
     "after a run": {
         "report": ("finetune.commands.report", "Write an HTML report on one or more runs."),
         "generate": ("finetune.commands.generate", "Complete prompts, or chat, with a language model."),
-        "predict": ("finetune.commands.predict.command", "Label a file's rows with a fine-tuned classifier."),
+        "predict": ("finetune.commands.predict.command", "Label or score a file's rows with a trained model."),
         "export": ("finetune.commands.export.command", "Turn a run or a checkpoint into a plain model folder."),
     },
 }

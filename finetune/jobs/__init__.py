@@ -26,7 +26,7 @@ from types import ModuleType
 from typing import Any
 
 from engines.errors import UsageError
-from finetune.modeling.options import ModelOptions
+from finetune.modeling.options import REWARD_OBJECTIVE, ModelOptions
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,10 @@ class Head:
     """The `task_type` in an adapter's config."""
     generates: bool = False
     """Whether the model generates text. Otherwise it has labels, which the card lists."""
+    objective: str | None = None
+    """The objective that its models' configs record, if only that tells them from another job's."""
+    description: str | None = None
+    """What the card says of the model's outputs, in place of its labels."""
 
 
 @dataclass(frozen=True)
@@ -77,6 +81,17 @@ JOBS = (
         Head("text-generation", "CausalLM", "CAUSAL_LM", generates=True),
     ),
     JobSpec("dpo", "Tune a causal language model on preferences: DPO, SimPO, ORPO or KTO.", "DpoJob"),
+    JobSpec(
+        "reward",
+        "Train a reward model on preference pairs.",
+        "RewardJob",
+        Head(
+            *("text-classification", "SequenceClassification", "SEQ_CLS"),
+            objective=REWARD_OBJECTIVE,
+            description="It is a reward model, trained on preference pairs. Its one output is a score for a prompt "
+            "with its answer: of two answers to the same prompt, the better one should score higher.",
+        ),
+    ),
     JobSpec(
         "classify",
         "Fine-tune a text classifier or regressor.",

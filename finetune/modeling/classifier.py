@@ -34,8 +34,8 @@ class TrainedHead:
         names = tuple(str(name) for _, name in sorted(config.id2label.items()))
         usual: ProblemType = "regression" if len(names) == 1 else "single_label_classification"
         problem_type = config.problem_type or usual
-        record = getattr(config, CONFIG_RECORD, None)
-        if record is None:
+        record = getattr(config, CONFIG_RECORD, {})
+        if "text_columns" not in record:
             return cls(problem_type, names, None, None)
         columns = Columns(tuple(map(tuple, record["text_columns"])), tuple(record["label_column"]))
         return cls(problem_type, names, DataSchema(columns, record["first_class_number"]), record["max_length"])

@@ -9,6 +9,8 @@ from engines.options import check_options, option
 
 # The entry of a classifier's config.json that says how its training data was read.
 CONFIG_RECORD = "ds_finetune"
+# That entry's "objective" in a reward model, which is otherwise like a regressor.
+REWARD_OBJECTIVE = "reward"
 
 DtypeName = Literal["float32", "bfloat16", "float16", "fp32", "bf16", "fp16"]
 

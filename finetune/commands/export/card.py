@@ -14,6 +14,9 @@ from finetune.commands.export.origin import Origin
 from finetune.jobs import Head
 
 _SETTINGS = ("global_batch_size", "learning_rate", "lr_scheduler_type", "optim", "weight_decay", "seed")
+_LOSS_SETTINGS = ("loss_type", "loss_weights", "beta", "center_rewards_coefficient")
+# The other preference losses are variants of DPO.
+_METHOD_OF_LOSS = {"ipo": "IPO", "simpo": "SimPO", "orpo": "ORPO", "kto": "KTO", "sft": "SFT"}
 _ADAPTER_SETTINGS = {"r": "lora_r", "lora_alpha": "lora_alpha", "lora_dropout": "lora_dropout"}
 _MAX_LABELS = 30
 _HUB_NAME = re.compile(r"[\w.-]+(/[\w.-]+)?", re.ASCII)
@@ -30,7 +33,7 @@ def model_card(origin: Origin, name: str, *, is_merged: bool) -> str:
         base_model=base if base and _HUB_NAME.fullmatch(base) else None,
         library_name=_library(origin, is_adapter),
         pipeline_tag=head.pipeline_tag if head else None,
-        tags=["ds-finetune"] if origin.adapter is None else ["ds-finetune", "lora"],
+        tags=_tags(origin),
     )
     shown = Path(base).name if base and Path(base).is_absolute() else base
     of_base = _code(shown) if base else "a model"
@@ -43,7 +46,11 @@ def model_card(origin: Origin, name: str, *, is_merged: bool) -> str:
     else:
         summary = f"A fine-tuning of {of_base}."
     sections = [f"---\n{header.to_yaml()}\n---", f"# {_text(name)}", f"{summary} Exported with ds-finetune."]
-    if labels := _labels(origin):
+    if methods := _preference_methods(origin):
+        sections.append(f"It was tuned on preference data with {' and '.join(methods)}.")
+    if head is not None and head.description:
+        sections.append(head.description)
+    elif labels := _labels(origin):
         more = f", and {len(labels) - _MAX_LABELS:,} more" if len(labels) > _MAX_LABELS else ""
         sections.append(f"Its outputs, in order: {', '.join(map(_code, labels[:_MAX_LABELS]))}{more}.")
     if head is not None:
@@ -59,6 +66,18 @@ def model_card(origin: Origin, name: str, *, is_merged: bool) -> str:
         caveat = f", with the base model in {_text(bits)} bits" if (bits := _bits(origin)) else ""
         sections += ["## Scores", f"As measured in training{caveat}.", _table("metric", metrics)]
     return "\n\n".join(sections) + "\n"
+
+
+def _tags(origin: Origin) -> list[str]:
+    tags = ["ds-finetune"] if origin.adapter is None else ["ds-finetune", "lora"]
+    if origin.head is not None and origin.head.objective:
+        tags.append(f"{origin.head.objective}-model")
+    return tags + [method.lower() for method in _preference_methods(origin)]
+
+
+def _preference_methods(origin: Origin) -> list[str]:
+    losses = origin.record.get("identity", {}).get("loss_type", ())
+    return list(dict.fromkeys(_METHOD_OF_LOSS.get(loss, "DPO") for loss in losses))
 
 
 def _base(origin: Origin) -> tuple[str | None, str | None]:
@@ -174,7 +193,7 @@ def _training(origin: Origin) -> dict[str, Any]:
     facts = {
         "examples": identity.get(DATA_SIZE),
         "steps": record.get("step"),
-        **{name: identity.get(name) for name in _SETTINGS},
+        **{name: identity.get(name) for name in (*_LOSS_SETTINGS, *_SETTINGS)},
         "precision": record.get("precision"),
         **{flag: adapter.get(key) for key, flag in _ADAPTER_SETTINGS.items()},
         "bits of the frozen weights": _bits(origin),
@@ -188,6 +207,8 @@ def _table(heading: str, rows: Mapping[str, Any]) -> str:
 
 
 def _cell(value: Any) -> str:
+    if isinstance(value, list):
+        return ", ".join(map(_cell, value))
     # A bar ends a cell even inside a code span, and renderers disagree on how to escape one there.
     return f"{value:.5g}" if isinstance(value, float) else _text(value).replace("|", "\\x7c")
 

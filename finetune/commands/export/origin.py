@@ -20,6 +20,7 @@ from engines.storage.run_folder import RESULTS_FILE, STATUS_FILE, RunFolder
 from engines.system.nesting import load_json
 from engines.trainer.final_record import check_final_weights
 from finetune.jobs import JOBS, Head
+from finetune.modeling.options import CONFIG_RECORD
 
 logger = logging.getLogger(__name__)
 
@@ -94,7 +95,8 @@ class Origin:
         heads = [job.head for job in JOBS if job.head is not None]
         if self.is_timm:
             return next(head for head in heads if head.class_suffix is None)
-        heads = [head for head in heads if head.class_suffix is not None]
+        objective = self.config.get(CONFIG_RECORD, {}).get("objective")
+        heads = [head for head in heads if head.class_suffix is not None and head.objective in (None, objective)]
         peft_task = self.adapter.config.get("task_type") if self.adapter else None
         classes = self.config.get("architectures") or ()
         matches = [head for head in heads if head.peft_task == peft_task]

@@ -18,9 +18,14 @@ USAGE = "finetune predict MODEL FILE..."
 
 @dataclass(frozen=True, kw_only=True)
 class PredictJob(TrainedModelFlags):
-    """Label texts or images. MODEL is a trained classifier: a model, a run, a checkpoint or an adapter."""
+    """Label texts or images with a classifier, or score answers with a reward model. MODEL is a model, a run, a
+    checkpoint or an adapter.
+    """
 
-    examples = "finetune predict runs/tickets inbox.csv --output_file labelled.csv"
+    examples = """
+        finetune predict runs/tickets inbox.csv --output_file labelled.csv
+        finetune predict runs/reward answers.jsonl --output_file scored.jsonl
+    """
 
     reading: ReadingOptions
 
