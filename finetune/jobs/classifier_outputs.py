@@ -28,21 +28,21 @@ class ClassifierOutputs:
 
     def values(self, logits: Tensor) -> Iterator[Any]:
         if self._problem_type == "regression":
-            yield from map(_rounded, logits.tolist())
+            yield from map(rounded, logits.tolist())
             return
         if self._problem_type == "multi_label_classification":
             scores = logits.sigmoid()
             chosen = (scores > self._threshold).nonzero().flatten().tolist()
             yield [self._classes[number] for number in chosen]
-            yield [_rounded(score) for score in scores[chosen].tolist()]
+            yield [rounded(score) for score in scores[chosen].tolist()]
         else:
             scores = logits.softmax(dim=0)
             yield self._classes[int(logits.argmax())]
-            yield _rounded(scores.max().item())
+            yield rounded(scores.max().item())
         if self._all_scores:
-            yield from map(_rounded, scores.tolist())
+            yield from map(rounded, scores.tolist())
 
 
-def _rounded(value: float) -> float:
+def rounded(value: float) -> float:
     """Drop the digits that float32 never held."""
     return float(f"{value:.7g}")

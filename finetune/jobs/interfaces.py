@@ -11,6 +11,7 @@ from engines.data.dataset import Data
 from engines.errors import UsageError
 from engines.objectives.base import Objective
 from finetune.inputs.labels.options import ClassifyDataOptions
+from finetune.inputs.pairs.options import PairDataOptions
 from finetune.inputs.rows import Row
 from finetune.modeling.options import ModelOptions
 
@@ -38,6 +39,8 @@ class PredictRequest:
     model: ModelOptions
     files: tuple[str, ...]
     data: ClassifyDataOptions
+    answers: PairDataOptions
+    """How a reward model reads the rows."""
     max_length: int | None
     image_column: str | None
     data_dir: str | None
@@ -53,9 +56,13 @@ class PredictRequest:
                 name = self.model.model_name_or_path
                 raise UsageError(f"--{flag} is set, but {name} is {kind_of_model}. Leave it out.")
 
+    def refuse_answer_columns(self) -> None:
+        flags = ("prompt_column", "completion_column", "chosen_column")
+        self.refuse("not a reward model", **{flag: getattr(self.answers, flag) for flag in flags})
+
 
 class RowBatch(NamedTuple):
-    """Some of the input's rows, with an example for each one that is usable."""
+    """Some of the input's rows, with equally many examples for each one that is usable: one, or a pair's two."""
 
     rows: Sequence[Row]
     is_usable: Sequence[bool]
@@ -76,7 +83,7 @@ class PredictionTask:
     chunks: Iterator[RowBatch]
     output_columns: Sequence[str]
     decode: Callable[[Tensor], Iterable[Any]]
-    """From one example's logits to the values of the output columns."""
+    """From the logits of one row's examples, concatenated, to the values of the output columns."""
 
 
 def columns_and_size(rows: Iterable[Row]) -> tuple[list[str], int]:

@@ -12,8 +12,11 @@ from finetune.console.table_output import format_for
 from finetune.flags import parsing
 from finetune.inputs.labels.options import ClassifyDataOptions
 from finetune.inputs.options import ReadingOptions
+from finetune.inputs.pairs.options import PairDataOptions
 
 USAGE = "finetune predict MODEL FILE..."
+
+_ANSWERS = "a reward model's input (recognised by the columns' names unless given)"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,13 +39,21 @@ class PredictJob(TrainedModelFlags):
         (), "The columns of text. Default: those that the model was trained on.", group="input"
     )
     max_length: int | None = option(
-        None, "Truncate texts to this many tokens. Default: as in training.", group="input", at_least=2
+        None,
+        "Truncate texts to this many tokens. For a reward model, a longer text is a bad row. Default: as in training.",
+        group="input",
+        at_least=2,
     )
     image_column: str | None = option(None, "The column of a table that holds the image paths.", group="input")
     data_dir: str | None = option(None, "The folder that the paths in a list file are relative to.", group="input")
     skip_bad_rows: bool = option(
         False, "Leave a row with no text unlabelled, and skip a row that cannot be read.", group="input"
     )
+
+    prompt_column: str | None = option(None, "The column of prompts, as texts or messages.", group=_ANSWERS)
+    completion_column: str | None = option(None, "The column of answers, or of complete texts or chats.", group=_ANSWERS)
+    chosen_column: str | None = option(None, "The column of each pair's preferred answer.", group=_ANSWERS)
+    rejected_column: str | None = option(None, "The column of each pair's other answer.", group=_ANSWERS)
 
     output_file: str | None = option(None, "A .csv, .tsv or .jsonl file. Default: standard output.", group="output")
     all_scores: bool = option(False, "Add a column for each class, with its probability.", group="output")
@@ -75,6 +86,10 @@ class PredictJob(TrainedModelFlags):
     def data(self) -> ClassifyDataOptions:
         reading = dataclasses.asdict(self.reading)
         return ClassifyDataOptions(text_columns=self.text_columns, skip_bad_rows=self.skip_bad_rows, **reading)
+
+    @property
+    def answers(self) -> PairDataOptions:
+        return PairDataOptions(**dataclasses.asdict(self.reading), **parsing.shared_with(PairDataOptions, self))
 
     @property
     def settings(self) -> Settings:

@@ -43,7 +43,8 @@ def predict(job: PredictJob) -> None:
         shows_progress = ranks.is_main and sys.stderr.isatty() and (path is not None or not sys.stdout.isatty())
         bar = stack.enter_context(tqdm(total=task.size, unit=" rows", disable=not shows_progress))
         for chunk in task.chunks:
-            logits = iter(logits_of(chunk.examples) if any(chunk.is_usable) else ())
+            usable = sum(chunk.is_usable)
+            logits = iter(logits_of(chunk.examples).view(usable, -1) if usable else ())
             with ranks.together():
                 if ranks.is_main:
                     for row in _output_rows(task, chunk, logits, added):
@@ -58,6 +59,7 @@ def _load_task(job: PredictJob, chunk_rows: int) -> PredictionTask:
         model=job.model,
         files=job.input_file,
         data=job.data,
+        answers=job.answers,
         max_length=job.max_length,
         image_column=job.image_column,
         data_dir=job.data_dir,

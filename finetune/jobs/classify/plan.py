@@ -16,6 +16,7 @@ from finetune.jobs.classify.flags import ClassifyJob
 from finetune.jobs.interfaces import PlanWorkload
 from finetune.modeling.classifier import check_architecture
 from finetune.modeling.loading import load_config, load_tokenizer
+from finetune.modeling.options import ModelOptions
 from finetune.modeling.sources import pretrained
 
 logger = logging.getLogger(__name__)
@@ -25,24 +26,31 @@ _MAX_DEFAULT_LENGTH = 8192
 
 def describe(job: ClassifyJob) -> tuple[nn.Module, PlanWorkload]:
     config = load_config(job.model)
-    check_architecture(job.model, config)
-    text_config = config.get_text_config()
-    text_config.pad_token_id = getattr(text_config, "pad_token_id", None) or 0
-    model = skeleton_of(pretrained(job.model, auto_class=AutoModelForSequenceClassification, config=config))
-    return model, PlanWorkload(
+    return skeleton_for(job.model, config), PlanWorkload(
         example=lambda length: {"input_ids": torch.full((length,), 5), "labels": 0},
         objective_for=Classification,
         max_length=_max_length(job, config),
     )
 
 
-def _max_length(job: ClassifyJob, config: Any) -> int:
+def skeleton_for(options: ModelOptions, config: Any) -> nn.Module:
+    check_architecture(options, config)
+    text_config = config.get_text_config()
+    text_config.pad_token_id = getattr(text_config, "pad_token_id", None) or 0
+    return skeleton_of(pretrained(options, auto_class=AutoModelForSequenceClassification, config=config))
+
+
+def length_limit_for(options: ModelOptions, config: Any) -> int | None:
     try:
-        tokenizer = load_tokenizer(job.model)
+        tokenizer = load_tokenizer(options)
     except UsageError:
         # A config alone is enough for a plan.
         tokenizer = None
-    limit = model_length_limit(config, tokenizer)
+    return model_length_limit(config, tokenizer)
+
+
+def _max_length(job: ClassifyJob, config: Any) -> int:
+    limit = length_limit_for(job.model, config)
     if job.data.max_length:
         check_max_length(job.data.max_length, limit)
         return job.data.max_length

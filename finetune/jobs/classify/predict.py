@@ -21,6 +21,7 @@ _CHUNK_CHARACTERS = 32_000_000
 
 def load(request: PredictRequest, config: Any) -> PredictionTask:
     request.refuse("a text model", image_column=request.image_column, data_dir=request.data_dir)
+    request.refuse_answer_columns()
     head = TrainedHead.required(config, request.model.model_name_or_path)
     tokenizer = load_tokenizer(request.model)
     texts = Texts.open(request.files, request.data, head.schema.columns if head.schema else None)

@@ -1,0 +1,50 @@
+"""The reward modelling job's data, model and objective, from its flags."""
+
+from dataclasses import replace
+from typing import Any
+
+from engines.models.source import ModelSource
+from engines.objectives.reward import Reward
+from finetune.inputs.classify.examples import model_length_limit
+from finetune.inputs.pairs.dataset import PairDataset
+from finetune.inputs.pairs.examples import PairExamples, load_pair_examples, load_scored_pairs
+from finetune.inputs.pairs.scoring import templates_texts
+from finetune.jobs.reward.flags import RewardJob
+from finetune.modeling.adapters import with_adapters
+from finetune.modeling.classifier import check_architecture
+from finetune.modeling.reward_model import check_has_one_output, reward_source, trained_max_length
+
+
+def handles(name: str, config: Any) -> bool:
+    return config is not None and trained_max_length(config) is not None
+
+
+def examples_for(job: RewardJob, config: Any, tokenizer: Any) -> PairExamples:
+    check_architecture(job.model, config)
+    limit, cache_dir = model_length_limit(config, tokenizer), job.model.cache_dir
+    return load_pair_examples(
+        job.data, tokenizer, form="texts", model_limit=limit, cache_dir=cache_dir, seed=job.training.seed
+    )
+
+
+def evaluation_sets_for(job: RewardJob, config: Any, tokenizer: Any) -> tuple[PairDataset | None, PairDataset | None]:
+    """Return the validation and test sets of a run that does not train. By default they are read as in training."""
+    check_has_one_output(job.model, config)
+    options = job.data
+    if (max_length := trained_max_length(config)) is not None:
+        template = options.chat_template or ("model" if templates_texts(tokenizer) else None)
+        options = replace(options, max_length=options.max_length or max_length, chat_template=template)
+    limit = model_length_limit(config, tokenizer)
+    return load_scored_pairs(
+        options, tokenizer, model_limit=limit, cache_dir=job.model.cache_dir, seed=job.training.seed
+    )
+
+
+def model_for(job: RewardJob, config: Any, tokenizer: Any, examples: PairExamples) -> ModelSource:
+    added = tokenizer.convert_tokens_to_ids([*job.model.added_tokens, *job.model.added_special_tokens])
+    source = reward_source(job.model, config, tokenizer, examples.max_length)
+    return with_adapters(source, job.adapters, token_ids=added)
+
+
+def objective_for(job: RewardJob) -> Reward:
+    return Reward(center_rewards_coefficient=job.center_rewards_coefficient, disable_dropout=job.disable_dropout)

@@ -1,0 +1,56 @@
+"""Train a reward model: `deepspeed finetune/reward.py --deepspeed ds_configs/zero2.json`."""
+
+import sys
+from collections.abc import Sequence
+
+from finetune.console.exits import run
+from finetune.jobs.recorded_run import parsed_job, with_base_fallback
+from finetune.jobs.reward.flags import RewardJob
+from finetune.jobs.samples import announce_if_sample
+
+
+def main(argv: Sequence[str]) -> None:
+    with parsed_job(RewardJob, argv, "finetune reward") as job:
+        if job.do_train:
+            fine_tune(with_base_fallback(job))
+        else:
+            evaluate(job)
+
+
+def fine_tune(job: RewardJob) -> None:
+    # These take seconds to import, which `--help` and a mistyped flag should not wait for.
+    from engines.distributed import world
+    from engines.trainer.fit import fit
+    from engines.trainer.task import Task
+    from finetune.console.summary import print_summary
+    from finetune.jobs.reward import setup
+    from finetune.modeling.loading import load_config, load_tokenizer
+
+    announce_if_sample(job)
+    config, tokenizer = load_config(job.model), load_tokenizer(job.model)
+    examples = setup.examples_for(job, config, tokenizer)  # Bad data fails here, before any weights load.
+    task = Task(
+        setup.model_for(job, config, tokenizer, examples),
+        setup.objective_for(job),
+        examples.train,
+        eval_data=examples.validation,
+        test_data=examples.test,
+        tokenizer=tokenizer,
+    )
+    print_summary(fit(task, job.training, world.launched(job.training.ddp_timeout)))
+
+
+def evaluate(job: RewardJob) -> None:
+    from finetune.jobs.evaluate_only import evaluate_only
+    from finetune.jobs.reward import setup
+    from finetune.modeling.classifier import trained_source
+    from finetune.modeling.loading import load_config, load_tokenizer
+
+    config, tokenizer = load_config(job.model), load_tokenizer(job.model)
+    validation, test = setup.evaluation_sets_for(job, config, tokenizer)
+    model = trained_source(job.model, config, tokenizer)
+    evaluate_only(job, model, lambda _: setup.objective_for(job), validation, test)
+
+
+if __name__ == "__main__":
+    sys.exit(run(main, sys.argv[1:]))
