@@ -15,6 +15,7 @@ from finetune.jobs.vision.setup import stored_model
 
 def load(request: PredictRequest, config: Any) -> PredictionTask:
     options = request.model
+    request.refuse_answer_columns()
     request.refuse(
         "an image model",
         text_columns=request.data.text_columns,
