@@ -51,7 +51,7 @@ class PredictJob(TrainedModelFlags):
     )
 
     prompt_column: str | None = option(None, "The column of prompts, as texts or messages.", group=_ANSWERS)
-    completion_column: str | None = option(None, "The column of answers, or of complete texts or chats.", group=_ANSWERS)
+    completion_column: str | None = option(None, "The column of answers, or of complete texts.", group=_ANSWERS)
     chosen_column: str | None = option(None, "The column of each pair's preferred answer.", group=_ANSWERS)
     rejected_column: str | None = option(None, "The column of each pair's other answer.", group=_ANSWERS)
 

@@ -115,19 +115,24 @@ def completed_columns(prompt_column: str | None, completion_column: str | None) 
     return _COMPLETED
 
 
+def pair_columns(
+    prompt_column: str | None, chosen_column: str | None, rejected_column: str | None
+) -> list[tuple[str | None, str, str]]:
+    """The columns in which a prompt and two answers may stand, given the flags that name them."""
+    prompts = [column_key(prompt_column)] if prompt_column else [*_PROMPTS, None]
+    pairs: tuple[tuple[str, str], ...] = ANSWER_PAIRS
+    if chosen_column and rejected_column:
+        pairs = ((column_key(chosen_column), column_key(rejected_column)),)
+    return [(prompt, *answers) for answers in pairs for prompt in prompts if prompt not in answers]
+
+
 def _candidate_shapes(options: PairDataOptions, form: Form, reader: SideReader) -> list[Shape[Answers]]:
     shapes: list[Shape[Answers]] = []
     if not options.completion_column and not options.label_column:
-        prompts = [column_key(options.prompt_column)] if options.prompt_column else [*_PROMPTS, None]
-        pairs: tuple[tuple[str, str], ...] = ANSWER_PAIRS
-        if options.chosen_column and options.rejected_column:
-            pairs = ((column_key(options.chosen_column), column_key(options.rejected_column)),)
         margin = column_key(options.margin_column or "margin") if form == "texts" else None
         shapes += [
-            PairShape(reader, prompt, *answers, margin, needs_margin=bool(options.margin_column))
-            for answers in pairs
-            for prompt in prompts
-            if prompt not in answers
+            PairShape(reader, *columns, margin, needs_margin=bool(options.margin_column))
+            for columns in pair_columns(options.prompt_column, options.chosen_column, options.rejected_column)
         ]
     if form == "unpaired" and not options.chosen_column:
         labels = [column_key(options.label_column)] if options.label_column else COLUMNS["kto_label"]

@@ -60,7 +60,8 @@ def results(folder):
 
 
 def job_of(folder):
-    return job_for_model(ModelOptions(model_name_or_path=str(folder)), list(jobs_supporting("predict").values()))[0].name
+    job, _ = job_for_model(ModelOptions(model_name_or_path=str(folder)), list(jobs_supporting("predict").values()))
+    return job.name
 
 
 @pytest.fixture(scope="module")
@@ -128,21 +129,23 @@ def test_an_adapter_has_a_trained_head_and_is_a_reward_model_in_every_form(decod
     assert not torch.equal(first.score.weight, last.score.weight)
     for folder in forms[2:]:
         card = (folder / "README.md").read_text()
-        assert all(words in card for words in ("It is a reward model", "- reward-model", "| `eval_accuracy` |"))
+        assert all(words in card for words in ("It is a reward model", "- reward-model", "| eval_accuracy |"))
 
 
 def test_a_regressor_is_not_a_reward_model_even_if_it_started_as_one(trained, tmp_path):
     data = write(tmp_path / "rated.jsonl", [{"text": row["chosen"], "label": n / 7} for n, row in enumerate(TEXTS)])
-    run(classify, "--model_name_or_path", trained, "--train_file", data, "--max_steps", 1, "--output_dir", tmp_path / "r")
-    assert job_of(tmp_path / "r") == "classify"
+    flags = ("--train_file", data, "--max_steps", 1, "--output_dir", tmp_path / "regressor")
+    run(classify, "--model_name_or_path", trained, *flags)
+    assert job_of(tmp_path / "regressor") == "classify"
     with pytest.raises(UsageError, match=r"--prompt_column is set, but .* is not a reward model"):
-        scored(tmp_path / "r", TEXTS, tmp_path, "--prompt_column", "prompt")
+        scored(tmp_path / "regressor", TEXTS, tmp_path, "--prompt_column", "prompt")
 
 
-def test_a_model_with_no_head_cannot_be_evaluated(decoder, trained):
+def test_a_model_with_no_head_cannot_be_evaluated(decoder, tmp_path):
+    data = write(tmp_path / "pairs.jsonl", TEXTS)
     with pytest.raises(UsageError, match="is not a reward model: it has no head"):
-        run(reward, "--model_name_or_path", decoder, "--do_train", "false", "--test_file", trained.parent / "pairs.jsonl")
+        run(reward, "--model_name_or_path", decoder, "--do_train", "false", "--test_file", data)
 
 
 def test_a_plan_finds_the_job_from_the_model(trained, capsys):
-    assert "finetune reward" in json.dumps(plan_of(capsys, trained, "--max_length 16"))
+    assert plan_of(capsys, trained, "--max_length 16")["job"] == "reward"
