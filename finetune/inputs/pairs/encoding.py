@@ -79,7 +79,10 @@ class PairEncoder:
         except BadRow as error:
             return error
         if not self._scores_texts and not all(side.prompt_length for side in sides):
-            return BadRow("there is no prompt, so an answer's first token has nothing to be predicted from.")
+            return BadRow(
+                "there is no prompt to predict an answer's first token from. If it is in a column that is not used, "
+                "name that with --prompt_column."
+            )
         return Encoded(sides, record.label, record.margin, isinstance(record.sides[0], Chat), findings)
 
     def _joined(self, side: Completion) -> EncodedSide:
