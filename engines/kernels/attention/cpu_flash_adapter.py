@@ -5,7 +5,7 @@ backward operators, which are private to torch. tests/engines/kernels/test_atten
 
 A second answer attends to its own past and to the shared prompt in two calls, neither of which needs a mask. Their
 outputs are merged by their log-sum-exps. Given the merged output and log-sum-exp, the backward operator computes
-exactly each call's part of the gradient.
+exactly each call's part of the gradient. With AMX, such a row's forward pass stays in bf16, which is twice as fast.
 """
 
 from collections.abc import Iterator
@@ -31,14 +31,17 @@ def _forward(
     query: Tensor, key: Tensor, value: Tensor, offsets: Tensor, prompts: Tensor | None, is_causal: bool, scale: float
 ) -> tuple[Tensor, Tensor]:
     kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+    keeps_bf16 = prompts is not None and query.dtype == torch.bfloat16 and torch.cpu.get_capabilities().get("amx_bf16")
+    cast = Tensor.bfloat16 if keeps_bf16 else at_least_fp32
     results = [
-        kernel(*map(at_least_fp32, views), 0.0, is_causal, scale=scale)
+        kernel(*map(cast, views), 0.0, is_causal, scale=scale)
         for views in batches(offsets.diff().tolist(), query, key, value)
     ]
     for answer, prompt, (output, log_sums), _ in _second_answers(offsets, prompts, results):
-        states = map(_as_batch, (query[answer], key[prompt], value[prompt]))
+        states = (cast(_as_batch(tensor)) for tensor in (query[answer], key[prompt], value[prompt]))
         (prompt_output,), (prompt_log_sums,) = kernel(*states, 0.0, False, scale=scale)
-        output.lerp_(prompt_output, (prompt_log_sums - log_sums).sigmoid_()[..., None])
+        prompt_share = (prompt_log_sums - log_sums).sigmoid_()[..., None]
+        output.copy_(at_least_fp32(output).lerp_(at_least_fp32(prompt_output), prompt_share))
         log_sums.copy_(torch.logaddexp(log_sums, prompt_log_sums))
     return _joined(results, _empty_outputs(query))
 
@@ -62,8 +65,9 @@ def _backward(
         for views in batches(offsets.diff().tolist(), gradient, query, key, value, output, log_sums)
     ]
     for answer, prompt, (grad_query, _, _), (_, grad_key, grad_value) in _second_answers(offsets, prompts, results):
-        states = gradient[answer], query[answer], key[prompt], value[prompt], output[answer], log_sums[answer]
-        (to_query,), (to_key,), (to_value,) = kernel(*map(_as_batch, states), 0.0, False, scale=scale)
+        parts = gradient[answer], query[answer], key[prompt], value[prompt], output[answer], log_sums[answer]
+        states = (at_least_fp32(_as_batch(tensor)) for tensor in parts)
+        (to_query,), (to_key,), (to_value,) = kernel(*states, 0.0, False, scale=scale)
         grad_query.add_(to_query)
         grad_key[:, : to_key.shape[1]].add_(to_key)
         grad_value[:, : to_value.shape[1]].add_(to_value)
@@ -85,7 +89,7 @@ def _second_answers(
 
 
 def _as_batch(states: Tensor) -> Tensor:
-    return at_least_fp32(states[None].transpose(1, 2))
+    return states[None].transpose(1, 2)
 
 
 def _joined(results: list[_Tensors], targets: _Tensors) -> _Tensors:
