@@ -13,60 +13,13 @@ from engines.kernels.attention.packed import Documents
 from engines.kernels.attention.sdpa import AttentionSpec
 from engines.models import transformers_adapter
 from tests.support import tiny
+from tests.support.shared_prompts import SCALE, attend_packed, inputs_of, masked, places, projections, with_gradients
 
-# Each is a prompt and two answers, or a plain document. Equally long segments follow each other, as a run.
+# Equally long segments follow each other, as a run.
 ROW = [(20, 7, 30), (9,), (1, 1, 1), (4, 5, 9), (8, 1, 2)]
 # Its second answer has two blocks of queries.
 LONG_ROW = [(30, 3, 520)]
-SCALE = 0.3
 SINKS = torch.tensor([-1.0, 0.0, 1.0, 2.0])
-
-
-def inputs_of(row):
-    return Documents.model_inputs([sum(parts) for parts in row], [parts[:2] if parts[1:] else None for parts in row])
-
-
-def projections(row, dtype=torch.float32):
-    generator = torch.Generator().manual_seed(0)
-    return [torch.randn(sum(map(sum, row)), heads, 8, generator=generator).to(dtype) for heads in (4, 2, 2)]
-
-
-def attend_packed(*states, row=ROW, attend=packed.attend, **options):
-    heads = (tensor[None].transpose(1, 2) for tensor in states)
-    return attend(None, *heads, None, scaling=SCALE, **options, **inputs_of(row))[0][0]
-
-
-def places(row):
-    """Each token's document, part and position."""
-    tokens = [
-        (document, part, index + (parts[0] if part else 0))
-        for document, parts in enumerate(row)
-        for part, length in enumerate(parts)
-        for index in range(length)
-    ]
-    return torch.tensor(tokens).T
-
-
-def masked(query, key, value, row=ROW, sliding_window=None, softcap=None, s_aux=None):
-    document, part, position = places(row)
-    distance = position[:, None] - position
-    visible = (document[:, None] == document) & ((part[:, None] == part) | (part == 0))
-    visible &= (distance >= 0) & (distance < (sliding_window or len(position)))
-    key, value = (tensor.double().repeat_interleave(2, dim=1) for tensor in (key, value))
-    scores = SCALE * torch.einsum("qhd,khd->hqk", query.double(), key)
-    if softcap is not None:
-        scores = softcap * torch.tanh(scores / softcap)
-    scores = scores.masked_fill(~visible, -torch.inf)
-    if s_aux is not None:
-        scores = torch.cat([scores, s_aux.double()[:, None, None].expand(-1, len(query), 1)], dim=2)
-    return torch.einsum("hqk,khd->qhd", scores.softmax(dim=2)[..., : len(key)], value)
-
-
-def with_gradients(function, states, **options):
-    states = [tensor.detach().requires_grad_() for tensor in states]
-    output = function(*states, **options)
-    gradient = torch.randn(output.shape, generator=torch.Generator().manual_seed(1)).bfloat16().to(output.dtype)
-    return [output, *torch.autograd.grad(output, states, gradient)]
 
 
 def assert_matches_the_mask(function, row=ROW, dtype=torch.float32, **options):
@@ -100,6 +53,11 @@ def test_outputs_and_gradients_match_one_mask_over_the_row(dtype, options):
     assert_matches_the_mask(attend_packed, dtype=dtype, **options)
 
 
+def test_without_amx_bf16_matches_it_too(monkeypatch):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", dict)
+    assert_matches_the_mask(attend_packed, dtype=torch.bfloat16)
+
+
 def test_a_long_second_answer_matches_it_in_blocks():
     assert_matches_the_mask(attend_packed, LONG_ROW, sliding_window=100)
 
@@ -109,7 +67,7 @@ def test_it_is_matched_with_flash_attention_switched_off():
         assert_matches_the_mask(attend_packed)
 
 
-def recomputed(*states, row=ROW, sliding_window=None, dropout=0.0):
+def recomputed(*states, row, sliding_window=None, dropout=0.0):
     documents, spec = inputs_of(row)["documents"], AttentionSpec(SCALE, window=sliding_window, dropout=dropout)
     return opaque.attend(*states, documents.offsets, documents.offsets, spec, documents.prompts)
 
@@ -121,7 +79,7 @@ def test_the_operator_for_compiled_blocks_matches_it():
 @pytest.mark.parametrize("function", [attend_packed, recomputed])
 def test_with_dropout_a_second_answer_sees_its_prompt_and_nothing_of_the_first_answer(function):
     query, key, value = projections(ROW)
-    output = function(query, key, value.requires_grad_(), dropout=0.2)
+    output = function(query, key, value.requires_grad_(), row=ROW, dropout=0.2)
     document, part, _ = places(ROW)
     (gradient,) = torch.autograd.grad(output[(document == 0) & (part == 2)].sum(), value)
     # The last keys have so few queries that all could be dropped.
@@ -157,7 +115,7 @@ def test_an_empty_prompt_or_answer_is_refused(shared):
 
 def test_attention_that_is_not_causal_is_refused():
     with pytest.raises(packed.UnsupportedAttentionError, match="not causal"):
-        attend_packed(*projections(ROW), is_causal=False)
+        attend_packed(*projections(ROW), row=ROW, is_causal=False)
 
 
 @pytest.mark.parametrize("name", ["llama", "gemma"])
