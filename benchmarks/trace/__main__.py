@@ -3,8 +3,9 @@
     python -m benchmarks.trace 135M,zero2 1.5B,lora 8B,zero3,ranks=8,micro_batches=1
 
 A case is a model (tiny, 135M, 0.5B, 1.5B, 8B or bert), then any of: zero1, zero2, zero3, zero2_offload, zero3_offload;
-lora, gradient_checkpointing, fp16, classify; ranks=1, micro_batches=2, tokens=4096 (of a micro-batch), length=1024 (of
-an example); a size of the model, such as num_hidden_layers=4. What is offloaded takes real memory and time.
+classify, dpo, reward; lora, gradient_checkpointing, fp16; ranks=1, micro_batches=2, tokens=4096 (of a micro-batch),
+length=1024 (of an example); a size of the model, such as num_hidden_layers=4. What is offloaded takes real memory and
+time.
 """
 
 import argparse
@@ -40,7 +41,7 @@ def main() -> None:
                 _print_memory(tracer, case, options.operators)
             if "parameter" in options.only:
                 _print_step_costs(tracer, case, options.operators)
-            if "logit" in options.only and not case.classify:
+            if "logit" in options.only and not case.is_classifier:
                 _print_sum("Bytes for each logit", counts.bytes_per_logit(tracer, case), options.operators)
         if "step" in options.only:
             _print_model(tracer, cases)

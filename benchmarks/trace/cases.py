@@ -32,7 +32,8 @@ MODELS = {
 """A tiny Llama; the sizes of SmolLM2-135M, Qwen2.5-0.5B and 1.5B, Llama-3-8B and BERT-base."""
 
 LAYOUTS = ("zero1", "zero2", "zero3", "zero2_offload", "zero3_offload")
-_SWITCHES = ("lora", "gradient_checkpointing", "fp16", "classify")
+_SWITCHES = ("lora", "gradient_checkpointing", "fp16")
+JOBS = ("clm", "classify", "dpo", "reward")
 
 
 @dataclass(frozen=True)
@@ -45,11 +46,11 @@ class TraceCase:
     tokens: int = 4096
     """In a micro-batch."""
     length: int = 1024
-    """The tokens of each example. All are trained on."""
+    """The tokens of each example. Half of a dpo pair's are its prompt, and a reward pair has two equally long texts."""
     lora: bool = False
     gradient_checkpointing: bool = False
     fp16: bool = False
-    classify: bool = False
+    job: str = "clm"
 
     @classmethod
     def parse(cls, text: str) -> Self:
@@ -58,12 +59,14 @@ class TraceCase:
         if name not in MODELS:
             raise ValueError(f"{text}: the model must be one of {', '.join(MODELS)}")
         config = dict(MODELS[name])
-        values: dict[str, Any] = {"classify": True, "length": 128} if name == "bert" else {}
+        values: dict[str, Any] = {"job": "classify", "length": 128} if name == "bert" else {}
         numbers = [field.name for field in fields(cls) if field.type is int]
         for word in words:
             key, _, value = word.partition("=")
             if word in LAYOUTS:
                 values["deepspeed"] = word
+            elif word in JOBS:
+                values["job"] = word
             elif word in _SWITCHES:
                 values[word] = True
             elif key in numbers and value.isdigit() and int(value) > 0:
@@ -71,15 +74,30 @@ class TraceCase:
             elif key in config and value:
                 config[key] = json.loads(value)
             else:
-                known = [*LAYOUTS, *_SWITCHES, *(f"{setting}=" for setting in (*numbers, *config))]
+                known = [*LAYOUTS, *JOBS, *_SWITCHES, *(f"{setting}=" for setting in (*numbers, *config))]
                 raise ValueError(f"{text}: {word!r} is none of {', '.join(known)}")
         return cls(config, **values)
 
     def __post_init__(self) -> None:
         if self.tokens % self.length:
             raise ValueError(f"tokens={self.tokens} must be a multiple of length={self.length}")
+        if self.length % self.shortest and self.has_pairs:
+            raise ValueError(f"length={self.length} must be a multiple of {self.shortest} for {self.job}")
         if self.ranks > 1 and self.deepspeed is None:
             raise ValueError("DDP cannot be traced, since its reducer calls CUDA itself. Name a ZeRO stage")
+
+    @property
+    def is_classifier(self) -> bool:
+        return self.job in ("classify", "reward")
+
+    @property
+    def has_pairs(self) -> bool:
+        return self.job in ("dpo", "reward")
+
+    @property
+    def shortest(self) -> int:
+        """The fewest tokens that an example can have."""
+        return 4 if self.job == "dpo" else 2
 
     def resized(self, **sizes: Any) -> Self:
         return replace(self, config={**self.config, **sizes})

@@ -8,8 +8,6 @@ from benchmarks.trace.cases import TraceCase
 from benchmarks.trace.records import Site, Trace
 from benchmarks.trace.tracer import Tracer
 
-_MIN_TOKENS = 2
-
 
 class StepCosts(NamedTuple):
     """A step of n micro-batches costs `step + n * micro_batch`."""
@@ -39,8 +37,8 @@ def bytes_per_logit(tracer: Tracer, case: TraceCase) -> dict[Site, float]:
         sized = case.resized(num_hidden_layers=1, vocab_size=vocabularies * vocabulary)
         trace = tracer.trace(replace(sized, micro_batches=1, tokens=tokens * case.tokens))
         total.update({site: sign * size for site, size in bytes_by_site(trace).items()})
-    # An example's last token has nothing to predict.
-    logits = (case.tokens - case.tokens // case.length) * vocabulary
+    # A pair's prompt is not scored, and a document's last token has nothing to predict.
+    logits = (case.tokens // 2 if case.job == "dpo" else case.tokens - case.tokens // case.length) * vocabulary
     return {site: size / logits for site, size in total.items() if size}
 
 
@@ -54,7 +52,7 @@ def bytes_by_site(trace: Trace) -> Counter[Site]:
 
 def _with_two_and_three_micro_batches(tracer: Tracer, case: TraceCase) -> list[Trace]:
     """Not one and two, since a step's only micro-batch may take a faster path."""
-    short = replace(case, tokens=_MIN_TOKENS, length=_MIN_TOKENS)
+    short = replace(case, tokens=case.shortest, length=case.shortest)
     return [tracer.trace(replace(short, micro_batches=count)) for count in (2, 3)]
 
 

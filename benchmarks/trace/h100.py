@@ -75,7 +75,11 @@ def _matmul_flops(kernel: Kernel) -> float:
 
 def _attention_flops(kernel: Kernel, case: TraceCase) -> float:
     """The FLOPs of a forward pass. The first tensor has the queries' shape."""
-    seen = case.length if case.config["model_type"] == "bert" else case.length / 2
+    length = case.length / 2 if case.job == "reward" else case.length
+    seen = length if case.config["model_type"] == "bert" else length / 2
+    if case.job == "dpo":
+        # The second answer, a quarter of the tokens, does not see the first.
+        seen -= length / 16
     return 4 * math.prod(kernel.shapes[0]) * seen
 
 

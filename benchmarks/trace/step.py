@@ -11,16 +11,16 @@ from typing import Any
 
 import numpy as np
 import torch
-import transformers
 from accelerate import init_empty_weights
 from torch import Tensor, nn
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from benchmarks.trace import cuda_adapter
 from benchmarks.trace.cases import TraceCase
 from benchmarks.trace.dispatch_adapter import Recorder
 from benchmarks.trace.records import Trace
 from engines import Callback, Settings
-from engines.api import classification_task
+from engines.api import classification_task, preference_task
 from engines.distributed.world import World
 from engines.kernels import trials
 from engines.models.adapters.lora import Lora
@@ -28,6 +28,8 @@ from engines.models.adapters.source import Adapted
 from engines.models.formats import TransformersFormat
 from engines.models.source import ModelHandle, ModelSource
 from engines.objectives.causal_lm.objective import CausalLM
+from engines.objectives.preference.options import PreferenceOptions
+from engines.objectives.reward import Reward
 from engines.trainer.fit import fit
 from engines.trainer.task import Task
 
@@ -55,8 +57,8 @@ def trace_step(case: TraceCase, change_model: ChangeModel | None = None) -> Trac
 
 
 def config_of(case: TraceCase) -> Any:
-    labels = {"num_labels": 2, "pad_token_id": 0} if case.classify else {}
-    return transformers.AutoConfig.for_model(**case.config, **labels)
+    labels = {"num_labels": 1 if case.job == "reward" else 2, "pad_token_id": 0} if case.is_classifier else {}
+    return AutoConfig.for_model(**case.config, **labels)
 
 
 def _task(case: TraceCase, recorder: Recorder, change_model: ChangeModel | None) -> Task:
@@ -65,11 +67,24 @@ def _task(case: TraceCase, recorder: Recorder, change_model: ChangeModel | None)
         source = Adapted(source, Lora(r=16, lora_alpha=16))
     # The second step's examples are so short that they fit in one micro-batch, which saves time. The traced step is
     # followed by others, as most are.
-    lengths = np.repeat([case.length, 2, *[case.length] * _TRACED_STEP], case.settings()["global_batch_size"])
-    examples = [{"input_ids": np.full(length, 5), **({"labels": 0} if case.classify else {})} for length in lengths]
-    if case.classify:
-        return classification_task(source, examples, None, callbacks=[_Stopper(recorder)])
-    return Task(source, CausalLM(), examples, callbacks=[_Stopper(recorder)])
+    lengths = np.repeat(
+        [case.length, case.shortest, *[case.length] * _TRACED_STEP], case.settings()["global_batch_size"]
+    )
+    examples, callbacks = [_example(case.job, length) for length in lengths], [_Stopper(recorder)]
+    if case.job == "classify":
+        return classification_task(source, examples, None, callbacks=callbacks)
+    if case.job == "dpo":
+        return preference_task(source, examples, PreferenceOptions(), None, callbacks=callbacks)
+    return Task(source, Reward() if case.job == "reward" else CausalLM(), examples, callbacks=callbacks)
+
+
+def _example(job: str, length: int) -> dict[str, Any]:
+    ids = np.full(length, 5)
+    if job == "dpo":
+        return {"prompt_ids": ids[::2], "chosen_ids": ids[::4], "rejected_ids": ids[::4]}
+    if job == "reward":
+        return {"chosen_ids": ids[::2], "rejected_ids": ids[::2]}
+    return {"input_ids": ids, **({"labels": 0} if job == "classify" else {})}
 
 
 class _Traced(BaseException):
@@ -108,7 +123,7 @@ class _IdenticalRanks(World):
 
 class _Weightless(ModelSource, ModelHandle):
     def __init__(self, case: TraceCase, change_model: ChangeModel | None) -> None:
-        auto = transformers.AutoModelForSequenceClassification if case.classify else transformers.AutoModelForCausalLM
+        auto = AutoModelForSequenceClassification if case.is_classifier else AutoModelForCausalLM
         with init_empty_weights(include_buffers=False):
             model = auto.from_config(config_of(case), dtype=torch.float32)
         model.tie_weights()

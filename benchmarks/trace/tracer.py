@@ -64,7 +64,7 @@ class Tracer:
 
     def planned(self, case: TraceCase) -> dict[str, Any]:
         """The case's row of `finetune plan`, which runs in a process that has no GPU, real or fake."""
-        key = repr((case.config, case.settings(), case.ranks, case.length, case.classify))
+        key = repr((case.config, case.settings(), case.ranks, case.length, case.job))
         if key not in self._plans:
             self._plans[key] = self._warm.submit(_forked, "planned", "planned_layouts", case).result()
         method = "LoRA" if case.lora else "Full"

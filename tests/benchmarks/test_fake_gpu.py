@@ -1,5 +1,6 @@
 """Whole bf16 steps on a fake GPU. One that mixes devices fails there, as it would on a real one."""
 
+from collections import Counter
 from dataclasses import replace
 
 import pytest
@@ -40,7 +41,7 @@ def tracer():
 @pytest.mark.parametrize("job", MODELS)
 def test_a_step_mixes_no_devices_and_takes_the_memory_that_the_plan_says(job, layout, tracer):
     case = TraceCase.parse(MODELS[job] + layout)
-    if case.classify and case.ranks > 1:
+    if case.is_classifier and case.ranks > 1:
         # To save time. The other job shows what a second one adds.
         case = replace(case, micro_batches=1)
     trace, plan = tracer.trace(case), tracer.planned(case)
@@ -73,6 +74,21 @@ def test_the_loss_moves_few_bytes_for_each_logit(tracer):
     assert sum(moved.values()) <= 12, moved
     # It takes the bf16 logits, and returns their gradient in their place.
     assert sum(size for (name, _), size in moved.items() if name == "liger_cross_entropy_kernel") == 4
+
+
+@pytest.mark.parametrize(
+    ("words", "passes_over_the_logits"), [("dpo", 2), ("dpo,lora", 1), ("reward", 0)], ids=["full", "lora", "reward"]
+)
+def test_a_step_on_pairs_mixes_no_devices_and_waits_only_at_its_end(words, passes_over_the_logits, tracer):
+    case = TraceCase.parse(f"tiny,num_hidden_layers=1,tokens=32,length=16,{words}")
+    trace = tracer.trace(case)
+    # For the loss, the pairs' metrics and the gradient norm. A wait in a micro-batch would occur twice.
+    assert len(trace.waits) == len(set(trace.waits)) <= 3, trace.waits
+    launches = Counter(kernel.name for kernel in trace.kernels)
+    assert launches["_varlen_attn"] == launches["_varlen_attn_backward"] == case.micro_batches
+    assert launches["liger_cross_entropy_kernel"] == passes_over_the_logits * case.micro_batches
+    # Each prompt's queries are computed once.
+    assert {kernel.shapes[0][0] for kernel in trace.kernels if kernel.kind == "attention"} == {case.tokens}
 
 
 def test_the_modelled_work_is_six_operations_for_each_weight_and_token_and_that_of_attention(tracer):
