@@ -1,4 +1,4 @@
-"""TRL's SFTTrainer at its best: padding-free, with Liger and torch's variable-length attention."""
+"""TRL's trainers at their best: with Liger, and with flash attention and no mask. Only SFTTrainer can avoid padding."""
 
 import inspect
 import tempfile
@@ -13,11 +13,14 @@ import torch
 import transformers
 import trl
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention
 
 from benchmarks.gpu.meter import Measured, Meter
-from benchmarks.gpu.workload import Rows, Workload
+from benchmarks.gpu.trl_adapter import PretokenisedDPOTrainer
+from benchmarks.gpu.workload import Rows, Workload, is_pair
 
-_ATTENTION = "torch_varlen"
+_ATTENTION, _PADDED_ATTENTION = "torch_varlen", "torch_causal"
 
 
 def train(work: Workload, flags: Mapping[str, Any], rows: Rows, micro_batch_size: int, meter: Meter) -> None:
@@ -25,45 +28,50 @@ def train(work: Workload, flags: Mapping[str, Any], rows: Rows, micro_batch_size
 
     class Listener(transformers.TrainerCallback):
         def on_log(self, *_: Any, logs: Mapping[str, Any], **__: Any) -> None:
-            meter.after_step(float(logs["loss"]))
+            meter.after_step(float(logs["loss"]), logs.get("logps/chosen"))
 
-    config = trl.SFTConfig(
-        tempfile.mkdtemp(),
-        per_device_train_batch_size=micro_batch_size,
-        gradient_accumulation_steps=flags["global_batch_size"] // micro_batch_size,
-        learning_rate=flags["learning_rate"],
-        lr_scheduler_type="constant",
-        optim="adamw_torch_fused",
-        bf16=True,
-        gradient_checkpointing=False,
-        padding_free=True,
-        max_length=None,
-        dataset_kwargs={"skip_prepare_dataset": True},
-        train_sampling_strategy="sequential",
+    arguments: dict[str, Any] = {
+        "output_dir": tempfile.mkdtemp(),
+        "per_device_train_batch_size": micro_batch_size,
+        "gradient_accumulation_steps": flags["global_batch_size"] // micro_batch_size,
+        "learning_rate": flags["learning_rate"],
+        "lr_scheduler_type": "constant",
+        "optim": "adamw_torch_fused",
+        "bf16": True,
+        "gradient_checkpointing": False,
+        "max_length": None,
+        "train_sampling_strategy": "sequential",
         # Liger has no kernels for a CPU.
-        use_liger_kernel=not work.tiny,
-        use_cpu=work.tiny,
-        logging_steps=1,
+        "use_liger_kernel": not work.tiny,
+        "use_cpu": work.tiny,
+        "logging_steps": 1,
         # It would wait for the device after each micro-batch.
-        logging_nan_inf_filter=False,
-        disable_tqdm=True,
-        save_strategy="no",
-        report_to="none",
-    )
-    trainer = trl.SFTTrainer(
-        _model(work, flags),
-        config,
-        train_dataset=datasets.Dataset.from_list(rows),
-        processing_class=work.tokenizer(),
-        callbacks=[Listener()],
-    )
+        "logging_nan_inf_filter": False,
+        "disable_tqdm": True,
+        "save_strategy": "no",
+        "report_to": "none",
+    }
+    others: dict[str, Any] = {
+        "train_dataset": datasets.Dataset.from_list(rows),
+        "processing_class": work.tokenizer(),
+        "callbacks": [Listener()],
+    }
+    trainer: Any
+    if is_pair(rows[0]):
+        # As in ds-finetune, the timed steps then run no reference model.
+        dpo = trl.DPOConfig(**arguments, precompute_ref_log_probs=True)
+        trainer = PretokenisedDPOTrainer(_model(work, flags, _PADDED_ATTENTION), args=dpo, **others)
+    else:
+        sft = trl.SFTConfig(**arguments, padding_free=True, dataset_kwargs={"skip_prepare_dataset": True})
+        trainer = trl.SFTTrainer(_model(work, flags, _ATTENTION), sft, **others)
     with suppress(Measured):
         trainer.train()
 
 
-def _model(work: Workload, flags: Mapping[str, Any]) -> Any:
+def _model(work: Workload, flags: Mapping[str, Any], attention: str) -> Any:
     """As in ds-finetune, what trains has fp32 master weights, and what is frozen is in bf16 or 4 bits."""
     transformers.AttentionInterface.register(_ATTENTION, _attend)
+    transformers.AttentionInterface.register(_PADDED_ATTENTION, _attend_padded)
     options: dict[str, Any] = {"dtype": torch.bfloat16 if flags.get("use_peft") else torch.float32}
     if flags.get("load_in_4bit"):
         options["quantization_config"] = transformers.BitsAndBytesConfig(
@@ -74,7 +82,7 @@ def _model(work: Workload, flags: Mapping[str, Any]) -> Any:
         )
     model = transformers.AutoModelForCausalLM.from_pretrained(
         flags["model_name_or_path"],
-        attn_implementation=_ATTENTION,
+        attn_implementation=attention,
         device_map={"": "cpu" if work.tiny else 0},
         **options,
     )
@@ -114,11 +122,21 @@ def _attend(
     return output[None], None
 
 
+def _attend_padded(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, *, scaling: float, **_: Any
+) -> tuple[Tensor, None]:
+    """TRL pads on the right, where no real token looks. A mask would only rule out the flash kernel."""
+    states = (tensor.bfloat16() for tensor in (query, key, value))
+    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+        output = scaled_dot_product_attention(*states, is_causal=True, scale=scaling, enable_gqa=True)
+    return output.transpose(1, 2), None
+
+
 def _by_document(query: Tensor, key: Tensor, value: Tensor, offsets: list[int], scale: float) -> Tensor:
     """For a rehearsal. TRL pads the offsets with empty documents."""
     outputs = []
     for start, end in pairwise(sorted(set(offsets))):
         q, k, v = (states[None, start:end].transpose(1, 2) for states in (query, key, value))
-        output = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale, enable_gqa=True)
+        output = scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale, enable_gqa=True)
         outputs.append(output[0].transpose(0, 1))
     return torch.cat(outputs)

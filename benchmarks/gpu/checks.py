@@ -11,7 +11,7 @@ from typing import Any
 from benchmarks.gpu.folder import ROOT
 from benchmarks.gpu.runner import CaseFailed, CaseSkipped, KitCase, Note
 
-_FILE = "tests/runs/gpu/test_gpu.py"
+_FILES = ("tests/runs/gpu/test_gpu.py", "tests/runs/gpu/test_preference.py")
 _RANKS_TEST = "test_two_ranks_on_one_gpu"
 
 
@@ -24,7 +24,7 @@ class _Listener:
         self.skips: list[str] = []
 
     def pytest_itemcollected(self, item: Any) -> None:
-        self.tests.append(item.name)
+        self.tests.append(item.nodeid)
 
     def pytest_exception_interact(self, call: Any) -> None:
         # A module that cannot be imported is reported with its whole traceback.
@@ -38,23 +38,22 @@ class _Listener:
 
 def collect(note: Note) -> None:
     """List the tests. This is a case too, because importing the tests changes the process."""
-    note(tests=_pytest(_FILE, "--collect-only").tests)
+    note(tests=_pytest(*_FILES, "--collect-only").tests)
 
 
 def cases(tests: list[str]) -> list[KitCase]:
     return [
-        KitCase(
-            f"{'ranks' if test.startswith(_RANKS_TEST) else 'check'}/{test.removeprefix('test_')}",
-            partial(_run_test, test),
-            expected_seconds=30,
-            shares_the_gpu=True,
-        )
-        for test in tests
+        KitCase(_case_name(test), partial(_run_test, test), expected_seconds=30, shares_the_gpu=True) for test in tests
     ]
 
 
+def _case_name(test: str) -> str:
+    name = test.rpartition("::")[2]
+    return f"{'ranks' if name.startswith(_RANKS_TEST) else 'check'}/{name.removeprefix('test_')}"
+
+
 def _run_test(test: str, note: Note) -> None:
-    if skips := _pytest(f"{_FILE}::{test}").skips:
+    if skips := _pytest(test).skips:
         raise CaseSkipped(skips[0])
 
 

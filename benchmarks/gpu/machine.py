@@ -21,7 +21,8 @@ _CORE = (
 )
 # bitsandbytes is not here: it asks the GPU for its compute capability as it is imported.
 _REST = (
-    *("deepspeed", "peft", "timm.data", "trl.trainer.sft_trainer", "engines.api", "engines.backends.zero.backend"),
+    *("deepspeed", "peft", "timm.data", "trl.trainer.sft_trainer", "trl.trainer.dpo_trainer"),
+    *("engines.api", "engines.backends.zero.backend"),
     *("engines.models.adapters.source", "finetune.jobs.classify.setup", "finetune.commands.plan.planner"),
 )
 PRELOADS = ((*_CORE, *_REST), _CORE, ())

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from benchmarks.gpu.runner import CaseFailed, Note
-from benchmarks.gpu.workload import Rows
+from benchmarks.gpu.workload import Rows, tokens_of
 from engines.system.memory import peak_memory_bytes
 
 _WAITS = ("cudaStreamSynchronize", "cudaEventSynchronize", "cudaDeviceSynchronize")
@@ -34,13 +34,14 @@ class Meter:
     ) -> None:
         """With `profiles`, the last of the steps is profiled and not timed. `trace` keeps that profile."""
         self._device, self._warmup, self._note, self._profiles, self._trace = device, warmup, note, profiles, trace
-        self._tokens = [sum(len(row["input_ids"]) for row in rows) for rows in steps[: -1 if profiles else None]]
+        self._tokens = [sum(map(tokens_of, rows)) for rows in steps[: -1 if profiles else None]]
         self._losses: list[float] = []
         self._profiler: Any = None
         release_memory()
         self._marks = [time.perf_counter()]
 
-    def after_step(self, loss: float | None) -> None:
+    def after_step(self, loss: float | None, chosen_logps: float | None = None) -> None:
+        """DPO's first loss is log 2 for any model, so its first `chosen_logps` is kept to compare trainers by."""
         if self._profiler is not None:
             self._note_profile()
             raise Measured
@@ -49,6 +50,8 @@ class Meter:
         self._marks.append(time.perf_counter())
         if loss is None or not math.isfinite(loss):
             raise CaseFailed(f"the loss of step {len(self._losses) + 1} is not finite")
+        if chosen_logps is not None and not self._losses:
+            self._note(first_chosen_logps=chosen_logps)
         self._losses.append(loss)
         if len(self._losses) < len(self._tokens):
             return

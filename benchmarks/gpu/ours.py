@@ -11,7 +11,7 @@ from typing import Any
 import engines
 from benchmarks.gpu.meter import Measured
 from benchmarks.gpu.runner import Note
-from benchmarks.gpu.workload import Rows, Workload
+from benchmarks.gpu.workload import Rows, Workload, is_pair
 from benchmarks.pairs import as_words
 from benchmarks.planning import planned
 from engines.kernels import trials
@@ -43,7 +43,10 @@ class _LogToRecord(logging.Handler):
 
 
 def train(work: Workload, flags: Mapping[str, Any], rows: Rows, after_step: AfterStep, note: Note) -> list[str]:
-    """Train until `after_step` raises `Measured`. Returns the log lines of the kernels' trials, and the warnings."""
+    """Train until `after_step` raises `Measured`. Returns the log lines of the kernels' trials, and the warnings.
+
+    Pairs are trained by DPO with its defaults, so clm's flags are all that it needs.
+    """
 
     class Listener(engines.Callback):
         def on_step(self, record: Mapping[str, Any], model: Any) -> None:
@@ -57,7 +60,7 @@ def train(work: Workload, flags: Mapping[str, Any], rows: Rows, after_step: Afte
     model = with_adapters(engines.Pretrained(flags["model_name_or_path"]), job.adapters)
     engine = engines.train_clm_ds if job.training.deepspeed else engines.train_clm_dist
     with suppress(Measured):
-        engine(model, rows, job.training, callbacks=[Listener()])
+        (engines.train_dpo if is_pair(rows[0]) else engine)(model, rows, job.training, callbacks=[Listener()])
     return handler.lines
 
 

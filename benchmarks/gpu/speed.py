@@ -18,6 +18,7 @@ PROFILED = "speed/1.5B-full/zero2"
 
 _LORA = {"use_peft": True, "lora_r": 16, "lora_alpha": 16, "lora_dropout": 0.0}
 _METHODS: dict[str, dict[str, Any]] = {"full": {}, "lora": _LORA, "qlora": {**_LORA, "load_in_4bit": True}}
+_DPO = "dpo-"
 _SETUPS: dict[str, dict[str, Any]] = {"ours": {}, "zero2": {"deepspeed": "zero2"}, "compile": {"torch_compile": True}}
 _WARMUP_STEPS, _TIMED_STEPS = 3, 10
 
@@ -26,10 +27,11 @@ def cases(work: Workload, out: Path) -> Iterator[KitCase]:
     """What matters most comes first, in case the time runs out."""
     small = (("1.5B", "full"), ("1.5B", "lora"), ("0.5B", "full"), ("0.5B", "lora"))
     runs = [(size, method, setup) for size, method in small for setup in ("ours", BASELINE, "zero2", "compile")]
+    runs += [("1.5B", _DPO + method, setup) for method in ("full", "lora") for setup in ("ours", BASELINE)]
     runs += [("8B", method, setup) for method in ("lora", "qlora") for setup in ("ours", BASELINE)]
     # A plan keeps one core busy for as long as a run keeps the GPU, so they are all made at once.
     for size, method, setup in runs:
-        if setup in ("ours", "zero2"):
+        if setup in ("ours", "zero2") and not method.startswith(_DPO):
             name = f"speed/{size}-{method}/{setup}{PLAN_SUFFIX}"
             yield KitCase(name, partial(_plan, work, size, method, setup), expected_seconds=25, shares_the_gpu=True)
     for size, method, setup in runs:
@@ -67,7 +69,7 @@ def _plan(work: Workload, size: str, method: str, setup: str, note: Note) -> Non
 def _case(work: Workload, out: Path, size: str, method: str, setup: str) -> KitCase:
     name = f"speed/{size}-{method}/{setup}"
     run = partial(_measure, work, size, method, setup, out / "trace.json.gz" if name == PROFILED else None)
-    is_slow = size == "8B" or setup in (BASELINE, "compile")
+    is_slow = size == "8B" or method.startswith(_DPO) or setup in (BASELINE, "compile")
     return KitCase(name, run, expected_seconds=50 if is_slow else 25, timeout=240 if is_slow else 120)
 
 
@@ -77,18 +79,22 @@ def _measure(work: Workload, size: str, method: str, setup: str, trace: Path | N
 
     batch_size = _batch_size(work, size)
     warmup, timed = (1, 2) if work.tiny else (_WARMUP_STEPS, _TIMED_STEPS)
-    flags = flags_for(work, size, batch_size) | _METHODS[method] | _SETUPS.get(setup, {})
-    rows = work.documents(batch_size * (warmup + timed + 1))
+    is_dpo = method.startswith(_DPO)
+    flags = flags_for(work, size, batch_size) | _METHODS[method.removeprefix(_DPO)] | _SETUPS.get(setup, {})
+    rows = (work.pairs if is_dpo else work.documents)(batch_size * (warmup + timed + 1))
     steps = [rows[start : start + batch_size] for start in range(0, len(rows), batch_size)]
-    model = str(flags["model_name_or_path"])
-    counted = Work("clm", model, {}, batch=batch_size, steps=len(steps), lora_r=flags.get("lora_r"), rows=rows)
-    note(flops_per_token=matrix_flops(counted) / counted.tokens)
+    if not is_dpo:
+        model = str(flags["model_name_or_path"])
+        counted = Work("clm", model, {}, batch=batch_size, steps=len(steps), lora_r=flags.get("lora_r"), rows=rows)
+        note(flops_per_token=matrix_flops(counted) / counted.tokens)
     if setup == BASELINE:
         micro_batch_size = _best_micro_batch_size(work, flags, steps, note)
         baseline.train(work, flags, rows, micro_batch_size, Meter(work.device, steps, warmup, note, profiles=True))
         return
     meter = Meter(work.device, steps, warmup, note, profiles=True, trace=trace)
-    log = ours.train(work, flags, rows, lambda record, _: meter.after_step(record["loss"]), note)
+    log = ours.train(
+        work, flags, rows, lambda record, _: meter.after_step(record["loss"], record.get("logps/chosen")), note
+    )
     if setup == "compile":
         # A run continues uncompiled if compiling fails, which would look here like a gain of zero.
         reasons = [line for line in log if "--torch_compile" in line]
@@ -103,12 +109,13 @@ def _best_micro_batch_size(work: Workload, flags: Mapping[str, Any], steps: list
     from benchmarks.gpu import baseline
     from benchmarks.gpu.meter import Meter
 
-    batch_size, rows = flags["global_batch_size"], [row for step in steps for row in step]
+    batch_size, steps = flags["global_batch_size"], steps[:4]
+    rows = [row for step in steps for row in step]
     speeds: dict[int, float] = {}
     for size in (batch_size // part for part in (8, 4, 2, 1) if part <= batch_size):
         measured: dict[str, Any] = {}
         try:
-            baseline.train(work, flags, rows, size, Meter(work.device, steps[:4], 1, measured.update, profiles=False))
+            baseline.train(work, flags, rows, size, Meter(work.device, steps, 1, measured.update, profiles=False))
         except torch.OutOfMemoryError:
             break
         # A size that barely fits would fail on a later step with longer documents.

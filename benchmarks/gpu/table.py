@@ -124,8 +124,8 @@ def _verdicts(timed: Mapping[str, Record]) -> Iterator[str]:
             longer = record["startup_seconds"] - timed[f"speed/{benchmark}/ours"]["startup_seconds"]
             gains[benchmark] = f"{gain:.2f} ({longer:+.0f} s at the start)"
         other = timed.get(f"speed/{benchmark}/{BASELINE}")
-        if other and abs(record["losses"][0] / other["losses"][0] - 1) > _SAME_LOSS:
-            yield f"WARNING: {name} and TRL differ in their first loss, so they do not compute the same"
+        if other and abs(_first_result(record) / _first_result(other) - 1) > _SAME_LOSS:
+            yield f"WARNING: {name} and TRL differ in their first step, so they do not compute the same"
     titles = (
         f"Target, {_TARGET_RATIO} times TRL with Liger",
         f"Target, {_TARGET_MFU:.0%} MFU for {_MFU_BENCHMARK} on an H100",
@@ -133,6 +133,10 @@ def _verdicts(timed: Mapping[str, Record]) -> Iterator[str]:
     )
     for title, found in zip(titles, (ratios, mfus, gains), strict=True):
         yield f"{title}: {'; '.join(f'{key} {text}' for key, text in found.items()) or 'not measured'}"
+
+
+def _first_result(record: Record) -> float:
+    return record.get("first_chosen_logps", record["losses"][0])
 
 
 def _ratio(timed: Mapping[str, Record], name: str, setup: str) -> float | None:
@@ -145,7 +149,7 @@ def _ratio(timed: Mapping[str, Record], name: str, setup: str) -> float | None:
 
 def _mfu(record: Record) -> float | None:
     for model, peak in _PEAK_TFLOPS.items():
-        if model in record["card"]:
+        if model in record["card"] and "flops_per_token" in record:
             return record["tokens_per_second"] * record["flops_per_token"] / (peak * 1e12)
     return None
 

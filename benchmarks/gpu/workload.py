@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import cycle
 from pathlib import Path
@@ -22,6 +23,15 @@ _SIZES = {
 }
 """The sizes of Qwen2.5 and of Llama 3."""
 _TINY = (64, 64, 2, 2, 1)
+
+
+def is_pair(row: Mapping[str, Any]) -> bool:
+    return "prompt_ids" in row
+
+
+def tokens_of(row: Mapping[str, Any]) -> int:
+    """A pair's prompt counts once, however often a trainer computes it."""
+    return sum(len(ids) for name, ids in row.items() if name.endswith("_ids"))
 
 
 @dataclass(frozen=True)
@@ -69,6 +79,16 @@ class Workload:
             self.tokenizer().save_pretrained(unfinished)
             unfinished.rename(folder)
         return folder
+
+    def pairs(self, count: int) -> Rows:
+        """The same documents, each as a prompt of half its tokens and two answers, of which either may be longer."""
+        pairs = []
+        for number, document in enumerate(self.documents(count)):
+            ids = document["input_ids"]
+            prompt = len(ids) // 2
+            first = prompt + (len(ids) - prompt) * (4 + number % 3) // 10
+            pairs.append({"prompt_ids": ids[:prompt], "chosen_ids": ids[prompt:first], "rejected_ids": ids[first:]})
+        return pairs
 
     def documents(self, count: int) -> Rows:
         """Dolly's text, with every token trained. Lengths vary, as they do in real data, from 3/4 of the longest."""

@@ -73,7 +73,7 @@ def test_every_part_passes_its_rehearsal_and_goes_on_from_earlier_results(kit, t
     earlier = Results(kit.path / "results.jsonl")
     earlier.append("speed/8B-lora/trl", status="passed", seconds=-1)
     earlier.append("faults/batch-shapes", status="failed", reason="fixed since")
-    parts = ["faults", "speed/1.5B-full", "speed/8B-qlora", "speed/8B-lora/trl", "check,ranks"]
+    parts = ["faults", "speed/1.5B-full", "speed/1.5B-dpo-full", "speed/8B-qlora", "speed/8B-lora/trl", "check,ranks"]
     ended = run_kit(kit, tmp_path / "out", "--tiny", "--seconds", "840", *parts)
     assert ended.returncode == 0, (tmp_path / "out/log.txt").read_text()[-20_000:]
 
@@ -83,10 +83,12 @@ def test_every_part_passes_its_rehearsal_and_goes_on_from_earlier_results(kit, t
     assert {record["reason"] for record in records.values() if record["status"] != "passed"} == {"needs two GPUs"}
     assert records["machine"]["unmet"] == ["stale asks for absent, and finds none"]
     assert records["machine"]["import_failures"] == []
-    for name in ("1.5B-full/ours", "1.5B-full/zero2", "1.5B-full/compile", "8B-qlora/ours"):
+    for name in ("1.5B-full/ours", "1.5B-full/zero2", "1.5B-full/compile", "1.5B-dpo-full/ours", "8B-qlora/ours"):
         ours, theirs = records[f"speed/{name}"], records[f"speed/{name.partition('/')[0]}/trl"]
         assert ours["losses"] == pytest.approx(theirs["losses"], rel=1e-3)
         assert min(ours["kernels"], theirs["kernels"]) > 0
+    ours, theirs = (records[f"speed/1.5B-dpo-full/{setup}"]["first_chosen_logps"] for setup in ("ours", "trl"))
+    assert ours == pytest.approx(theirs, rel=1e-3)
     assert records["speed/1.5B-full/zero2-plan"]["planned_bytes"] > 0
     table = (tmp_path / "out/table.md").read_text()
     assert ended.stdout.strip().endswith(table.strip())
@@ -168,6 +170,19 @@ def test_the_table_judges_the_targets_and_compares_only_within_one_card(capsys):
     assert "WARNING: speed/1.5B-full/zero2 and TRL differ" in table
     assert "speed: 5 passed, 1 failed, 1 not done" in table
     assert "FAILED speed/8B-lora/ours: its process was killed by SIGSEGV" in table
+
+
+def test_the_table_compares_dpo_by_its_log_probabilities_and_gives_it_no_mfu(capsys):
+    records = {
+        f"speed/1.5B-dpo-full/{setup}": timed(speed, first_chosen_logps=logps)
+        for setup, speed, logps in (("ours", 40_000, -2000), ("trl", 20_000, -2100))
+    }
+    for record in records.values():
+        del record["flops_per_token"]
+    print_report(records, list(records))
+    table = capsys.readouterr().out
+    assert "| 1.5B-dpo-full/ours | 40,000 | 2.00 | - |" in table
+    assert "WARNING: speed/1.5B-dpo-full/ours and TRL differ" in table
 
 
 def test_the_profilers_own_wait_is_not_counted():

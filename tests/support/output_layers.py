@@ -56,7 +56,7 @@ def with_gradients(function, model, hidden, *others, scale=1.0, dtype=None):
     return [result.detach(), *(leaf.grad for leaf in leaves)]
 
 
+@torch.no_grad()
 def errors(ours, theirs):
-    return [
-        float((own - right).double().norm() / right.double().norm()) for own, right in zip(ours, theirs, strict=True)
-    ]
+    pairs = zip(ours, theirs, strict=True)
+    return [float((own - right).double().norm() / right.double().norm()) for own, right in pairs]

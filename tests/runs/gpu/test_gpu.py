@@ -5,13 +5,8 @@ the same bodies run on the CPU.
 """
 
 import itertools
-import logging
 import resource
 import signal
-import sys
-import traceback
-from contextlib import contextmanager
-from logging.handlers import BufferingHandler
 
 import psutil
 import pytest
@@ -24,69 +19,33 @@ from engines.kernels.attention import packed
 from finetune import cli
 from tests.support import adapter_runs, classifier_runs, classifiers, images, plain_peft, sides, tiny
 from tests.support.clm_job import flags_for
+from tests.support.gpus import (
+    TIMEOUT,
+    allow_fp16,
+    device,
+    failed_trials,
+    in_precision,
+    job_on_a_gpu,
+    logged,
+    on_gpus,
+    wider_qwen,
+)
 from tests.support.layouts import LAYOUTS, train_on
 from tests.support.model_parallel import PIPELINE, TENSOR
 from tests.support.parity import LR, PLAIN, trained
-from tests.support.ranks import IS_REHEARSAL, Ranks, gpu_count, on_ranks, run_command
+from tests.support.ranks import IS_REHEARSAL, Ranks, gpu_count, on_ranks
 from tests.support.reference import assert_same_curve, assert_same_weights, plain_training, sgd
 from tests.support.runs import AUTO, Signal, history, status, train
 from tests.support.tickets import tickets, write_csv
 
 pytestmark = pytest.mark.gpu
 RANKS = min(max(gpu_count(), 1), 2)
-TIMEOUT = 150
 TOLERANCES = {"fp32": 1e-5, "bf16": 0.02, "fp16": 0.02}
-
-
-def on_gpus(size, function, *arguments, env=None):
-    """What rank 0 gives."""
-    return on_ranks(size, function, *arguments, gpu=True, timeout=TIMEOUT, env=env)[0]
-
-
-def job_on_a_gpu(*words):
-    statuses, output = run_command(1, *words, gpu=True, timeout=TIMEOUT)
-    assert statuses == [0], output[-500:]
-    return output
-
-
-def device():
-    return torch.device("cpu" if IS_REHEARSAL else "cuda")
-
-
-def allow_fp16():
-    """Call this on a rank. A CPU with no fp16 instructions computes the same, slowly, but two checks refuse it."""
-    if IS_REHEARSAL:
-        from deepspeed.accelerator import get_accelerator
-
-        precisions.has_fp16 = lambda device: True
-        get_accelerator().is_fp16_supported = lambda: True
-
-
-def in_precision(precision):
-    return {"bf16": precision == "bf16", "fp16": precision == "fp16"}
 
 
 def plain_llama():
     model = tiny.causal_lm("llama_tied")
     return model, plain_training(model, tiny.rows(10), batch_size=4, epochs=2, make_optimizer=sgd(LR))
-
-
-class KeptLog(BufferingHandler):
-    def emit(self, record):
-        super().emit(record)
-        # A failed trial logs only its error's first line.
-        if sys.exception() is not None:
-            traceback.print_exc()
-
-
-@contextmanager
-def logged():
-    """Gives a function that gives all that the engines have logged."""
-    logger, handler = logging.getLogger("engines"), KeptLog(10**6)
-    logger.setLevel(logging.INFO)
-    logger.addHandler(handler)
-    yield lambda: "\n".join(record.getMessage() for record in handler.buffer)
-    logger.removeHandler(handler)
 
 
 def on_every_layout(folder, settings):
@@ -175,15 +134,6 @@ def test_attention_over_a_pack_matches_fp32_forward_and_backward(head_size):
     assert {case: error for case, error in errors.items() if not error < 0.02} == {}
     assert not failed_trials(log)
     assert IS_REHEARSAL or "Using" in log
-
-
-def wider_qwen():
-    """With heads of a real model's size, so that the real kernels run."""
-    return tiny.causal_lm("qwen2", hidden_size=128, num_attention_heads=2, num_key_value_heads=1)
-
-
-def failed_trials(log):
-    return [line for line in log.splitlines() if line.startswith("Not using")]
 
 
 def with_default_precision(folder, settings):
