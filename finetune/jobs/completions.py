@@ -18,6 +18,7 @@ from engines.storage.run_folder import COMPLETIONS_FILE, RunFolder
 from engines.system import atomic, memory
 from engines.system.terminal import printable
 from finetune.inputs.chat.template import choose_template
+from finetune.inputs.tokenising.splits import Examples
 from finetune.modeling.generation import load_generator
 from finetune.modeling.loading import load_config
 from finetune.modeling.options import ModelOptions
@@ -37,7 +38,7 @@ def add_to_report(
     model: ModelOptions,
     result: Result,
     tokenizer: Any,
-    examples: Any,
+    examples: Examples[Any],
     *,
     count: int,
     split: SplitExample,

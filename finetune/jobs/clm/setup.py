@@ -4,7 +4,9 @@ from typing import Any
 
 from engines.models.source import ModelSource
 from finetune.inputs.clm.examples import ClmDataset, ClmExamples, load_clm_examples, load_scored_sets
+from finetune.inputs.tokenising.splits import Examples, TableDataset
 from finetune.jobs.clm.flags import ClmJob
+from finetune.jobs.flags import JobFlags
 from finetune.modeling.adapters import with_adapters
 from finetune.modeling.causal_lm import causal_lm_source, is_causal_lm
 from finetune.modeling.classifier import TrainedHead
@@ -29,7 +31,7 @@ def evaluation_sets_for(job: ClmJob, config: Any, tokenizer: Any) -> tuple[ClmDa
     )
 
 
-def model_for(job: ClmJob, config: Any, tokenizer: Any, examples: ClmExamples) -> ModelSource:
+def model_for(job: JobFlags, config: Any, tokenizer: Any, examples: Examples[TableDataset]) -> ModelSource:
     """Return the model to train. Adapters also train the embeddings of the special tokens that it has not learned."""
     unlearned: set[int] = set()
     maybe_unlearned: set[int] = set()

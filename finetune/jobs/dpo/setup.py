@@ -6,7 +6,7 @@ from typing import Any
 
 from engines.objectives.preference.options import PreferenceOptions
 from finetune.inputs.pairs.examples import PairExamples, load_pair_examples
-from finetune.jobs.clm.setup import handles as handles
+from finetune.jobs.clm import setup as clm
 from finetune.jobs.dpo.flags import DpoJob
 from finetune.modeling.loading import position_limit
 
@@ -14,6 +14,10 @@ logger = logging.getLogger(__name__)
 
 # KTO's authors advise that the good rows weigh from 1 to 4/3 times as much as the bad ones (Ethayarajh et al., 2024).
 _MOST_GOOD_TO_BAD = 4 / 3
+
+
+def handles(name: str, config: Any) -> bool:
+    return clm.handles(name, config)
 
 
 def examples_for(job: DpoJob, config: Any, tokenizer: Any) -> PairExamples:
@@ -54,7 +58,8 @@ def warn_if_unbalanced(good: int, bad: int, options: PreferenceOptions) -> None:
 
 
 def prompt_and_good_answer(example: Mapping[str, Any]) -> tuple[list[int], list[int]] | None:
-    if not example.get("label", True):
+    """For the report's sample completions. A bad example has no answer to show, and an empty prompt no completion."""
+    if not example.get("label", True) or not len(example["prompt_ids"]):
         return None
     answer = example["chosen_ids"] if "chosen_ids" in example else example["completion_ids"]
     return example["prompt_ids"].tolist(), answer.tolist()
