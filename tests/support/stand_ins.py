@@ -18,6 +18,7 @@ from tests.support.ranks import run_command
 
 DATA = {
     "clm": ["--train_file", "chats.jsonl"],
+    "dpo": ["--train_file", "pairs.jsonl"],
     "classify": ["--train_file", "tickets.csv"],
     "split": ["--train_file", "tickets.csv"],
     "vision": ["--data_dir", "images"],
@@ -34,6 +35,7 @@ def save_models(folder):
     tiny.save_causal_lm(folder / "tiny-clm", max_position_embeddings=4096)
     save_base(folder / "tiny-classify")
     save_model(folder / "tiny-vision", "resnet")
+    (folder / "tiny-dpo").symlink_to("tiny-clm")
     (folder / "tiny-split").symlink_to("tiny-classify")
 
 
@@ -71,6 +73,8 @@ def runnable(words):
     for run in runs:
         _train_earlier_run(Path(*Path(run).parts[:2]), job, is_glue=is_glue, has_adapter="--merge" in words)
 
+    if "--ref_model_name_or_path" in words:
+        words += ["--ref_model_name_or_path", f"tiny-{job}"]
     if command in JOBS and "cloud" not in words:
         words += _short(job)
     if command == "generate":
@@ -102,7 +106,7 @@ def _model(job):
 
 
 def _short(job):
-    return [*_SHORT, "--sample_answers", "0"] if job == "clm" else _SHORT
+    return [*_SHORT, "--sample_answers", "0"] if job in ("clm", "dpo") else _SHORT
 
 
 def _config_of(words, job):
@@ -132,7 +136,7 @@ def _write_mrpc():
 
 
 def _write_data(pattern, job):
-    """Chats, labelled texts or images, in the format that the name's suffix stands for."""
+    """Chats, pairs, labelled texts or images, in the format that the name's suffix stands for."""
     path = Path(pattern.replace("*", "1"))
     if path.exists():
         return
@@ -145,6 +149,8 @@ def _write_data(pattern, job):
         shutil.copy(ROOT / "LICENSE", path)
     elif job == "clm":
         _write_table(pandas.read_json(ROOT / "data/clm_validation.jsonl", lines=True), path)
+    elif job in ("dpo", "reward"):
+        _write_table(pandas.read_json(ROOT / "data/dpo_train.jsonl", lines=True), path)
     else:
         _write_table(pandas.read_csv(ROOT / "data/classify_validation.csv"), path)
 
