@@ -110,7 +110,12 @@ class Settings:
         group="duration and learning rate",
         at_least=-1,
     )
-    learning_rate: float = option(2e-5, "The peak learning rate.", group="duration and learning rate", at_least=0)
+    learning_rate: float = option(
+        2e-5,
+        "The peak learning rate. Unless it is given, `dpo` uses 1e-6 and `reward` 1e-4.",
+        group="duration and learning rate",
+        at_least=0,
+    )
     lr_scheduler_type: Literal["cosine", "linear", "constant", "constant_with_warmup"] = option(
         "cosine", "The learning rate schedule after the warmup.", group="duration and learning rate"
     )
