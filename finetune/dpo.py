@@ -39,12 +39,10 @@ def fine_tune(job: DpoJob) -> None:
         tokenizer=tokenizer,
     )
     result = fit(task, job.training, world.launched(job.training.ddp_timeout))
-    samples = completions.add_to_report(
+    completions.add_to_report(
         job.model, result, tokenizer, examples, count=job.sample_answers, split=setup.prompt_and_good_answer
     )
     print_summary(result)
-    if job.is_sample and samples:
-        completions.print_before_and_after(job.model, samples[0], tokenizer)
 
 
 if __name__ == "__main__":
