@@ -19,6 +19,7 @@ from tests.support.ranks import run_command
 DATA = {
     "clm": ["--train_file", "chats.jsonl"],
     "dpo": ["--train_file", "pairs.jsonl"],
+    "reward": ["--train_file", "pairs.jsonl"],
     "classify": ["--train_file", "tickets.csv"],
     "split": ["--train_file", "tickets.csv"],
     "vision": ["--data_dir", "images"],
@@ -36,6 +37,7 @@ def save_models(folder):
     save_base(folder / "tiny-classify")
     save_model(folder / "tiny-vision", "resnet")
     (folder / "tiny-dpo").symlink_to("tiny-clm")
+    (folder / "tiny-reward").symlink_to("tiny-clm")
     (folder / "tiny-split").symlink_to("tiny-classify")
 
 
@@ -95,6 +97,8 @@ def _values(words, flag):
 
 def _job_of(words):
     """The job that a command runs, or whose run it reads."""
+    if words[:2] == ["predict", "runs/reward"]:
+        return "reward"
     if words[0] == "predict":
         reads_a_folder = not all(Path(path).suffix for path in _values(words, "predict")[1:])
         return "vision" if reads_a_folder else "classify"
