@@ -165,7 +165,7 @@ def test_kto_learns_from_labelled_rows_and_says_that_they_are_unbalanced(base, t
     assert "2 good and 4 bad rows" in caplog.text
     assert "--desirable_weight from 2.00 to 2.67" in caplog.text
     results = read_json(run / "all_results.json")
-    assert results["eval_rewards/chosen"] > 0 > results["eval_rewards/rejected"]
+    assert results["eval_rewards/margins"] > 0.1
     assert read_json(run / "sample_answers.json")["samples"][0]["expected"] == " 1 2 3<|end|>"
 
 
