@@ -86,7 +86,9 @@ JOBS = (
         "Train a reward model on preference pairs.",
         "RewardJob",
         Head(
-            *("text-classification", "SequenceClassification", "SEQ_CLS"),
+            "text-classification",
+            "SequenceClassification",
+            "SEQ_CLS",
             objective=REWARD_OBJECTIVE,
             description="It is a reward model, trained on preference pairs. Its one output is a score for a prompt "
             "with its answer: of two answers to the same prompt, the better one should score higher.",

@@ -97,6 +97,7 @@ def test_a_run_is_reported_tracked_exported_and_generates(base, tmp_path, capsys
     assert not list(exported.glob("*.npz"))
     card = (exported / "README.md").read_text()
     assert all(text in card for text in ("text-generation", "| beta | 0.1 |", "eval_rewards/accuracies"))
+    assert "It was tuned on preference data with DPO." in card
     assert cli.main(["generate", str(exported), "--prompt", "Count to 2:", "--max_new_tokens", "2"]) == 0
 
 
