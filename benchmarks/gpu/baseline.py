@@ -126,9 +126,9 @@ def _attend_padded(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, *, scaling: float, **_: Any
 ) -> tuple[Tensor, None]:
     """TRL pads on the right, where no real token looks. A mask would only rule out the flash kernel."""
-    states = (tensor.bfloat16() for tensor in (query, key, value))
+    query, key, value = (states.bfloat16() for states in (query, key, value))
     with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
-        output = scaled_dot_product_attention(*states, is_causal=True, scale=scaling, enable_gqa=True)
+        output = scaled_dot_product_attention(query, key, value, is_causal=True, scale=scaling, enable_gqa=True)
     return output.transpose(1, 2), None
 
 
