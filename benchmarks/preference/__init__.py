@@ -1,0 +1,1 @@
+"""Preference tuning on a CPU, against TRL's DPOTrainer: speed, memory and held-out results."""
