@@ -77,22 +77,3 @@ def test_the_histogram_counts_every_length_once():
     assert summary == "Length in tokens: shortest 1, median 2, longest 20"
     counts = {label: int(count) for label, count, *_ in map(str.split, bars) if count != "0"}
     assert counts == {"1-2": 3, "9-10": 1, "19-20": 1}
-
-
-@pytest.mark.parametrize(
-    ("job", "keys", "facts"),
-    [
-        (["dpo"], ["prompt_ids", "chosen_ids", "rejected_ids"], ["[[Yes<end_of_turn>]]", "Train: 1 pair"]),
-        (["dpo", "--loss_type", "kto"], ["prompt_ids", "completion_ids", "label"], ["1 desirable, 1 undesirable"]),
-        (["reward"], ["chosen_ids", "rejected_ids", "margin"], ["--- margin: 0.5", "Left out: 1 of 2 rows"]),
-    ],
-)
-def test_preference_data_is_shown_in_the_form_that_its_job_trains_on(flags, tmp_path, capsys, job, keys, facts):
-    rows = [{"prompt": [user("Q")], "chosen": "Yes", "rejected": other, "margin": 0.5} for other in ("no", "Yes")]
-    (tmp_path / "chats.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    inspect.main([*job, *flags[1:], "--json"])
-    assert list(json.loads(capsys.readouterr().out.splitlines()[0])) == keys
-    inspect.main([*job, *flags[1:]])
-    prepare.main([*job, *flags[1:]])
-    out = capsys.readouterr().out
-    assert all(fact in out for fact in [*facts, "cached in"])

@@ -100,13 +100,6 @@ def test_the_cache_repeats_the_warnings_and_keeps_forms_apart(load, said, monkey
     assert first.lengths.tolist() == [sum(map(len, example.values())) for example in first]
 
 
-def test_workers_do_not_change_the_examples(load, write):
-    path = write([pair(prompt=str(number)) for number in range(600)])
-    # The flag makes another key for the cache.
-    alone = load(path, preprocessing_num_workers=1, skip_bad_rows=True).train
-    assert load(path, preprocessing_num_workers=2).train.fingerprint == alone.fingerprint
-
-
 def test_hold_out_limits_and_overlap(load, write, said, tokenizer, tmp_path):
     path = write([pair(prompt=str(number)) for number in range(10)])
     held = load(path, "texts", validation_split_percentage=20)

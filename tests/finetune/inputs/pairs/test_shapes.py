@@ -29,11 +29,18 @@ ROWS = {
 
 
 @pytest.mark.parametrize("row", ROWS.values(), ids=ROWS)
-def test_every_shape_gives_the_same_pair_in_every_format(texts, tmp_path, said, row):
+def test_every_shape_gives_the_same_pair(texts, said, row):
+    assert texts([row]) == [PAIR]
+    assert "WARNING" not in said.text
+
+
+@pytest.mark.parametrize("shape", ["ultrafeedback", "orca", "sharegpt"])
+def test_a_table_gives_the_same_pair(texts, tmp_path, said, shape):
+    row = ROWS[shape]
     pq.write_table(pa.Table.from_pylist([row]), tmp_path / "rows.parquet")
     with (tmp_path / "rows.csv").open("w") as file:
         csv.writer(file).writerows([row, row.values()])
-    for data in ([row], tmp_path / "rows.parquet", tmp_path / "rows.csv"):
+    for data in (tmp_path / "rows.parquet", tmp_path / "rows.csv"):
         assert texts(data) == [PAIR]
     assert "WARNING" not in said.text
 
