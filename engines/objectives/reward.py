@@ -101,7 +101,8 @@ class PairCollator(Collator):
         return sum(lengths) if self.packed else 2 * max(lengths)
 
     def collate(self, examples: Sequence[Any], numbers: Sequence[int]) -> Batch:
-        texts, margins = [], []
+        texts: list[dict[str, Any]] = []
+        margins = []
         for example, number in zip(examples, numbers, strict=True):
             texts += map(_text_example, _texts_of(example, f"example {number}"))
             margins.append(_margin_of(example, f"example {number}"))
