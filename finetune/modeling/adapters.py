@@ -54,7 +54,7 @@ def with_adapters(
 
 def adapters_of(model: ModelOptions, options: AdapterOptions) -> AdapterOptions:
     """Return the adapters that `model` trains with. A saved adapter continues training even without --use_peft."""
-    if (saved := AdapterFolder.at(model.model_name_or_path)) is None:
+    if (saved := AdapterFolder.at(model.model_name_or_path or "")) is None:
         return options
     bits = options.bits or saved.bits
     rank = saved.config.get("r") or options.lora_r

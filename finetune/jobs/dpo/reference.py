@@ -1,5 +1,6 @@
 """The reference model that --ref_model_name_or_path names."""
 
+import logging
 from dataclasses import asdict, dataclass, replace
 from typing import Any, ClassVar
 
@@ -11,6 +12,8 @@ from finetune.modeling.adapters import adapters_of, with_adapters
 from finetune.modeling.causal_lm import causal_lm_source
 from finetune.modeling.loading import load_config, load_tokenizer, position_limit
 from finetune.modeling.options import ModelOptions
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,8 +32,11 @@ def reference_for(job: DpoJob, config: Any, tokenizer: Any, max_length: int) -> 
 
 def _source(job: DpoJob, trained_config: Any, tokenizer: Any, max_length: int) -> ModelSource:
     """The reference is loaded like the trained model, and gets the same added tokens."""
-    own = {"model_name_or_path": job.ref_model_name_or_path, "model_revision": job.ref_model_revision}
-    options = _ReferenceOptions(**asdict(job.model) | own)
+    options = replace(
+        _ReferenceOptions(**asdict(job.model)),
+        model_name_or_path=job.ref_model_name_or_path,
+        model_revision=job.ref_model_revision,
+    )
     config = load_config(options)
     _check_vocabulary(options, tokenizer)
     if (limit := position_limit(config)) is not None and limit < max_length:
@@ -53,7 +59,10 @@ def _check_vocabulary(options: ModelOptions, tokenizer: Any) -> None:
     except UsageError:
         if options.tokenizer_name is None:
             raise
-        # Like the trained model, it is stored without the tokenizer that --tokenizer_name names.
+        logger.warning(
+            "%s has no tokenizer that can be read, so it is assumed to have the vocabulary of --tokenizer_name.",
+            options.model_name_or_path,
+        )
         return
     ours = tokenizer.get_vocab()
     if differing := ours.items() ^ theirs.items():
