@@ -1,5 +1,7 @@
 """Runs a command: sets up logging, decides which rank reports an error, and returns the exit status."""
 
+import atexit
+import gc
 import os
 import shlex
 import signal
@@ -18,6 +20,7 @@ Main = Callable[[Sequence[str]], None]
 _HUGE_PAGES = Path("/sys/kernel/mm/transparent_hugepage")
 _JOIN_SECONDS = 120
 _BARRIER_SECONDS = 20
+_COLLECTIONS_BETWEEN_FULL_ONES = 1000
 
 
 def run(main: Main, argv: Sequence[str]) -> int:
@@ -26,6 +29,7 @@ def run(main: Main, argv: Sequence[str]) -> int:
     if _HUGE_PAGES.exists():
         # torch reads this once, so it is set before the import. It spares a CPU step a million page faults.
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    _spare_full_garbage_collections()
     try:
         main(argv)
     except UsageError as error:
@@ -51,6 +55,12 @@ def run(main: Main, argv: Sequence[str]) -> int:
     finally:
         _drop_unwritable_output()
     return 0
+
+
+def _spare_full_garbage_collections() -> None:
+    """Each walks through all the libraries' objects, which would add seconds to the imports and to the exit."""
+    gc.set_threshold(*gc.get_threshold()[:2], _COLLECTIONS_BETWEEN_FULL_ONES)
+    atexit.register(gc.freeze)
 
 
 def _report_lost_rank(error: RankLost) -> int:
