@@ -10,12 +10,16 @@ import pytest
 
 from tests.support import ranks
 from tests.support.hosts import two_hosts
+from tests.support.startup import sitecustomize
 
 # Before any test imports `datasets`, and inherited by every process that a test starts.
 _CACHE = tempfile.TemporaryDirectory(prefix="finetune-test-cache-")
 os.environ["HF_DATASETS_CACHE"] = _CACHE.name
 # The tests run two at a time, and their models are too small to gain from threads.
 os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    filter(None, [str(Path(sitecustomize.__file__).parent), os.environ.get("PYTHONPATH")])
+)
 # A test gives the same result on a machine with a GPU. One that is marked `gpu` reaches it through its ranks.
 ranks.hide_gpus()
 

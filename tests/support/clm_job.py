@@ -26,15 +26,15 @@ def flags_for(folder):
 
 
 @contextmanager
-def launched(*command, env=None):
+def launched(*command, env=None, cwd=ROOT):
     """A running command, on the CPU. Whatever it started is killed on the way out."""
     variables = {name: value for name, value in os.environ.items() if name != "OMP_NUM_THREADS"}
     variables |= {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}", "CUDA_VISIBLE_DEVICES": ""}
+    # DeepSpeed and timm spend seconds importing these trackers wherever they are installed.
+    variables["FINETUNE_TEST_ABSENT"] = "mlflow wandb"
     variables |= {"DS_ACCELERATOR": "cpu", "GLOO_SOCKET_IFNAME": "lo", **(env or {})}
     output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    with subprocess.Popen(
-        list(map(str, command)), cwd=ROOT, env=variables, start_new_session=True, **output
-    ) as process:
+    with subprocess.Popen(list(map(str, command)), cwd=cwd, env=variables, start_new_session=True, **output) as process:
         try:
             yield process
         finally:
@@ -45,9 +45,9 @@ def launched(*command, env=None):
             process.kill()
 
 
-def launch(*command, env=None):
+def launch(*command, env=None, cwd=ROOT):
     """Its exit status, and all that it printed."""
-    with launched(*command, env=env) as process:
+    with launched(*command, env=env, cwd=cwd) as process:
         output = process.communicate(timeout=300)[0]
     print(output)
     return process.returncode, output

@@ -11,6 +11,8 @@ from tests.support.layouts import train_on
 LR = 0.1
 PLAIN = {"optim": "sgd", "learning_rate": LR, "lr_scheduler_type": "constant", "shuffle": False, "save_steps": 0}
 PLAIN |= {"global_batch_size": 4, "num_train_epochs": 2, "max_grad_norm": 0, "max_tokens_per_microbatch": 40}
+# Three steps, the last of them short: enough wherever the turn from one epoch to the next is not the subject.
+ONE_EPOCH = {"num_train_epochs": 1}
 PACKED = {"packing": True, "fused_loss": True}
 PADDED = {"packing": False, "fused_loss": False}
 

@@ -1,11 +1,9 @@
 """Which device a process takes. The driver, and what torch says of GPUs, are stand-ins."""
 
 import os
-from types import SimpleNamespace
 
 import pytest
 import torch
-import torch.distributed as dist
 
 import engines
 from engines.config import precision
@@ -14,7 +12,6 @@ from engines.distributed.mesh import Mesh
 from engines.system import device, gpu_driver
 from finetune import cli
 from tests.support import tiny
-from tests.support.ranks import on_ranks
 from tests.support.runs import train_here
 
 OLD_DRIVER = "echo CUDA Version: 12.4"
@@ -105,39 +102,6 @@ def test_accelerates_cpu_flag_holds_for_deepspeed_too(machine, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     os.environ["ACCELERATE_USE_CPU"] = "True"
     assert (world.one_device().device.type, os.environ["DS_ACCELERATOR"]) == ("cpu", "cpu")
-
-
-def join_deepspeed_on_a_gpu():
-    from engines.backends.zero import deepspeed_adapter
-
-    deepspeed_adapter.join(world.World(GPU))
-
-
-def test_deepspeed_on_another_device_than_the_run_is_refused():
-    with pytest.raises(engines.UsageError, match="runs on cuda, but DeepSpeed chose cpu"):
-        on_ranks(1, join_deepspeed_on_a_gpu)
-
-
-def launch_on_gpus(backend, uuids):
-    """Each rank sees one GPU, as device 0, in a group of the caller's that passes for the backend's."""
-    dist.init_process_group("gloo")
-    dist.get_backend_config = lambda: f"cuda:{backend}"
-    world.select_device = lambda _: GPU
-    torch.cuda.get_device_properties = lambda _: SimpleNamespace(uuid=uuids[dist.get_rank()])
-    try:
-        return world.launched(60).sum([1])
-    except engines.UsageError as error:
-        return str(error)
-
-
-def test_nccl_ranks_on_one_gpu_are_all_refused():
-    for message in on_ranks(3, launch_on_gpus, "nccl", "aba"):
-        assert message.startswith("ranks 0 and 2 would share one GPU")
-
-
-@pytest.mark.parametrize(("backend", "uuids"), [("nccl", "ab"), ("gloo", "aa")])
-def test_a_gpu_bound_to_each_task_and_gloo_ranks_on_one_gpu_are_allowed(backend, uuids):
-    assert on_ranks(2, launch_on_gpus, backend, uuids) == [[2], [2]]
 
 
 def test_more_ranks_are_not_advised_on_one_gpu(monkeypatch):

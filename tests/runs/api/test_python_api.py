@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, IterableDataset, WeightedRandomSampler
 import engines
 from tests.support import tiny
 from tests.support.layouts import train_on
-from tests.support.parity import LR, PLAIN
+from tests.support.parity import LR, ONE_EPOCH, PLAIN
 from tests.support.ranks import on_ranks
 from tests.support.reference import assert_same_curve, assert_same_weights, loss_of_each_example, plain_training, sgd
 
@@ -28,9 +28,9 @@ def train(folder, model=None, data=None, extras=None, **settings):
     )
 
 
-def plain(model=None, rows=None):
+def plain(model=None, rows=None, epochs=2):
     model = model or tiny.causal_lm()
-    return plain_training(model, rows or tiny.rows(10), batch_size=4, epochs=2, make_optimizer=sgd(LR))
+    return plain_training(model, rows or tiny.rows(10), batch_size=4, epochs=epochs, make_optimizer=sgd(LR))
 
 
 def padded(rows):
@@ -74,12 +74,13 @@ def mean_loss(outputs, labels, model):
 
 
 def with_a_loss(layout, folder, loss_fn):
-    return train_on(layout, "llama", tiny.rows(10), {"loss_fn": loss_fn}, output_dir=folder, **PLAIN).history
+    settings = PLAIN | ONE_EPOCH | {"output_dir": folder}
+    return train_on(layout, "llama", tiny.rows(10), {"loss_fn": loss_fn}, **settings).history
 
 
 @pytest.mark.parametrize("layout", ["ddp", "zero2", "zero3"])
 def test_a_callers_mean_is_weighted_by_its_batchs_count(layout, tmp_path):
-    assert_same_curve(on_ranks(2, with_a_loss, layout, tmp_path, mean_loss)[0], plain())
+    assert_same_curve(on_ranks(2, with_a_loss, layout, tmp_path, mean_loss)[0], plain(epochs=1))
 
 
 @pytest.mark.parametrize("layout", ["ddp", "zero1", "zero2", "zero2_offload", "zero3"])
@@ -87,7 +88,7 @@ def test_a_callers_sum_is_divided_by_the_count_of_all_ranks(layout, tmp_path):
     history, _ = on_ranks(2, with_a_loss, layout, tmp_path, loss_of_each_example)
     model, expected = tiny.causal_lm(), []
     optimizer = torch.optim.SGD(model.parameters(), lr=LR)
-    for batch in map(dict, [*DataLoader(tiny.rows(10), batch_size=4, collate_fn=padded)] * 2):
+    for batch in map(dict, DataLoader(tiny.rows(10), batch_size=4, collate_fn=padded)):
         labels = batch.pop("labels")
         total, count = loss_of_each_example(model(**batch), labels, model)
         optimizer.zero_grad()
@@ -137,7 +138,7 @@ def test_any_module_trains_from_rank_0s_weights_and_comes_back_unsharded(layout,
 def one_after_another(folder):
     model = tiny.causal_lm("llama_tied")
     for number, layout in enumerate(["zero3", "ddp", "zero2", "zero3"]):
-        model = train_on(layout, model, tiny.rows(10), output_dir=folder / str(number), **PLAIN).model
+        model = train_on(layout, model, tiny.rows(10), output_dir=folder / str(number), **PLAIN | ONE_EPOCH).model
     # It is a plain module again: it can be copied, and run with no other rank.
     return copy.deepcopy(model)(input_ids=torch.tensor([[1, 2, 3]])).logits.detach()
 
@@ -145,7 +146,7 @@ def one_after_another(folder):
 def test_one_module_can_be_trained_again_on_another_backend(tmp_path):
     model = tiny.causal_lm("llama_tied")
     for _ in range(4):
-        plain(model)
+        plain(model, epochs=1)
     expected = model(input_ids=torch.tensor([[1, 2, 3]])).logits
     torch.testing.assert_close(on_ranks(2, one_after_another, tmp_path), [expected] * 2, atol=1e-5, rtol=0)
 

@@ -1,5 +1,6 @@
 """Kills, dead ranks and full disks: nothing hangs, and nothing that was saved is lost."""
 
+import itertools
 import os
 import random
 import re
@@ -42,18 +43,18 @@ def assert_all_complete(folder):
 @pytest.mark.parametrize("layout", ["ddp", "zero3"])
 def test_a_series_of_kills_ends_with_the_weights_of_the_unbroken_run(layout, tmp_path):
     """Every other kill waits until a save is under way. The victim is one rank, or both."""
-    settings = AUTO | {"max_steps": 24, "save_steps": 1, "save_total_limit": 1, "max_shard_megabytes": 0.05}
+    settings = AUTO | {"max_steps": 14, "save_steps": 1, "save_total_limit": 1, "max_shard_megabytes": 0.05}
     on_ranks(2, train, layout, tmp_path / "unbroken", settings, None, "gpt2_dropout")
     folder, chance, inside_saves = tmp_path / "killed", random.Random(0), 0
-    for number in range(10):
+    for victims, waits_for_a_save in itertools.product([[0], [1], [0, 1]], [False, True]):
         reached = max(saved_steps(folder), default=0)
         with Ranks(2, train, layout, folder, settings, None, "gpt2_dropout") as ranks:
             wait_for(lambda: max(saved_steps(folder), default=0) > reached, ranks)  # noqa: B023 - called at once
-            if number % 2:
+            if waits_for_a_save:
                 wait_for(lambda: any(folder.glob(".incomplete-checkpoint-*/optimizer")), ranks)
             else:
                 time.sleep(chance.uniform(0, 0.1))
-            for victim in chance.choice([[0], [1], [0, 1]]):
+            for victim in victims:
                 ranks.processes[victim].kill()
             inside_saves += any(folder.glob(".incomplete-checkpoint-*"))
             ranks.outcomes(timeout=60)

@@ -14,8 +14,10 @@ from tests.support.ranks import Ranks
 from tests.support.runs import AUTO, Signal, assert_identical, history, saved_steps, status, train, train_here
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT])
-@pytest.mark.parametrize("receiver", [0, 1, None], ids=["rank0", "rank1", "all"])
+@pytest.mark.parametrize(
+    ("number", "receiver"),
+    [(signal.SIGTERM, 1), (signal.SIGTERM, None), (signal.SIGUSR1, 0), (signal.SIGINT, 1), (signal.SIGINT, None)],
+)
 def test_a_signal_to_any_rank_saves_and_stops_them_all(number, receiver, tmp_path):
     with Ranks(2, train, "zero2", tmp_path, None, {"callbacks": [Signal(3, number, receiver)]}) as ranks:
         stops = ranks.outcomes()

@@ -8,7 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from engines.config.precision import has_fp16
-from tests.support.clm_job import ROOT, flags_for
+from tests.support.clm_job import ROOT, flags_for, tool
 from tests.support.ranks import run_command
 from tests.support.reference import assert_same_curve, plain_training
 from tests.support.runs import history, saved_steps, status
@@ -49,9 +49,15 @@ def test_a_run_leaves_the_documented_files(flags, expected, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["zero1", "zero2", "zero3", "zero2_offload", "zero3_offload"])
-def test_each_bundled_config_matches_plain_pytorch(name, flags, expected, tmp_path):
-    assert run_command(2, "clm", *flags, *STEPS, "--deepspeed", name, "--output_dir", tmp_path)[0] == [0, 0]
-    assert_same_curve(history(tmp_path), expected)
+def test_each_bundled_config_matches_plain_pytorch_and_calls_no_compiler(name, flags, expected, tmp_path):
+    for program in ("c++", "g++", "gcc", "cc", "clang++", "nvcc", "ninja"):
+        tool(tmp_path / "bin", program, f"echo $0 >> {tmp_path}/called; exit 1")
+    traps = {"PATH": tmp_path / "bin", "CXX": "c++", "TORCH_EXTENSIONS_DIR": tmp_path / "built"}
+    more = ["--deepspeed", name, "--output_dir", tmp_path / "run"]
+    assert run_command(2, "clm", *flags, *STEPS, *more, env=traps)[0] == [0, 0]
+    assert_same_curve(history(tmp_path / "run"), expected)
+    assert not (tmp_path / "called").exists()
+    assert not (tmp_path / "built").exists()
 
 
 @pytest.mark.parametrize(

@@ -49,7 +49,7 @@ def as_deepspeed_starts_it(script, *argv):
 def test_ctrl_c_under_deepspeed_saves_and_prints_the_command_that_resumes(flags, tmp_path, tmp_path_factory):
     """A launch imports torch and DeepSpeed anew in four processes, so the same launcher is not started twice."""
     # Enough steps that the signal comes before the last.
-    flags = [*flags, "--max_steps", 30]
+    flags = [*flags, "--max_steps", 16]
     expected = curve_on_one_rank(flags, tmp_path_factory.mktemp("run"))
     options = ["--num_accelerators", "2", "--master_port", str(free_port())]
     job = ["finetune/clm.py", *map(str, flags), "--deepspeed", "ds_configs/zero3.json", "--output_dir", str(tmp_path)]

@@ -19,6 +19,6 @@ def test_the_wheel_holds_two_typed_packages_and_trains_away_from_the_checkout(tm
 
     script = "import sys, finetune.cli as cli; assert cli.__file__.startswith(sys.path[1]); sys.exit(cli.main())"
     flags = [*flags_for(tmp_path), "--max_steps", 1, "--deepspeed", "zero2", "--output_dir", tmp_path / "run"]
-    command = ["env", "-C", tmp_path, sys.executable, "-c", script, "clm", *flags]
-    assert launch(*command, env={"PYTHONPATH": str(tmp_path / "site")})[0] == 0
+    command = [sys.executable, "-c", script, "clm", *flags]
+    assert launch(*command, env={"PYTHONPATH": str(tmp_path / "site")}, cwd=tmp_path)[0] == 0
     assert (status(tmp_path / "run"), (tmp_path / "run/report.html").exists()) == ("finished", True)

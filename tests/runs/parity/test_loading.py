@@ -15,7 +15,7 @@ import engines
 from engines.system.memory import peak_memory_bytes
 from tests.support import tiny
 from tests.support.layouts import ZERO, train_on
-from tests.support.parity import LR, PLAIN
+from tests.support.parity import LR, ONE_EPOCH, PLAIN
 from tests.support.ranks import on_ranks
 from tests.support.reference import assert_same_curve, plain_training, sgd
 from tests.support.runs import weights
@@ -42,9 +42,9 @@ def test_a_model_from_zero3_gives_the_same_logits_in_a_new_process_with_plain_tr
     expected = []
     for name in NAMES:
         base = tiny.save_causal_lm(tmp_path / "bases" / name, name)
-        history, _ = on_ranks(2, from_folder, base, tmp_path / name)
+        history, _ = on_ranks(2, from_folder, base, tmp_path / name, ONE_EPOCH)
         model = AutoModelForCausalLM.from_pretrained(base)
-        assert_same_curve(history, plain_training(model, tiny.rows(6), batch_size=4, epochs=2, make_optimizer=sgd(LR)))
+        assert_same_curve(history, plain_training(model, tiny.rows(6), batch_size=4, epochs=1, make_optimizer=sgd(LR)))
         assert weights(tmp_path / name).keys() == weights(base).keys()
         expected.append(model(torch.tensor(IDS)).logits)
     command = [sys.executable, "-c", LOGITS_IN_PLAIN_TRANSFORMERS, *NAMES]

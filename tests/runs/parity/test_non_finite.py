@@ -31,8 +31,13 @@ def poisoned(layout, folder, kind, settings):
     return result.history, result.model.state_dict()
 
 
-@pytest.mark.parametrize(("kind", "bf16"), [("loss", False), ("gradient", False), ("gradient", True)])
-@pytest.mark.parametrize("layout", [layout for layout in LAYOUTS if layout != "zero0"])
+@pytest.mark.parametrize(
+    ("layout", "kind", "bf16"),
+    [
+        *((layout, "gradient", bf16) for layout in LAYOUTS if layout != "zero0" for bf16 in (False, True)),
+        *((layout, "loss", False) for layout in ("ddp", "zero2", "zero3")),
+    ],
+)
 def test_a_skipped_step_leaves_weights_and_optimizer_state_as_if_it_had_not_been(layout, kind, bf16, tmp_path):
     model, rows = tiny.causal_lm(), tiny.rows(12)
     adamw = torch.optim.AdamW(model.parameters(), lr=1e-3, eps=1e-4, weight_decay=0)

@@ -1,6 +1,5 @@
 """A checkpoint of any layout resumes on any other, and one of another run is refused."""
 
-import itertools
 import logging
 import shutil
 
@@ -13,6 +12,8 @@ from tests.support.reference import assert_same_curve, assert_same_weights
 from tests.support.runs import AUTO, assert_identical, contents, history, train, train_here, weights
 
 PLACES = ["ddp-1", "ddp-2", "zero1-2", "zero2-1", "zero2_offload-2", "zero3-2", "zero3_offload-3"]
+# Any two places meet once. Each saves for three others, and resumes from the other three.
+MOVES = [(place, PLACES[(number + step) % 7]) for number, place in enumerate(PLACES) for step in (1, 2, 4)]
 # Shards this small split the optimizer state of most tensors into several slices.
 SMALL_SHARDS = {"max_shard_megabytes": 0.02}
 
@@ -31,7 +32,7 @@ def unbroken(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize(("saved", "resumed"), list(itertools.permutations(PLACES, 2)))
+@pytest.mark.parametrize(("saved", "resumed"), MOVES)
 def test_a_checkpoint_follows_the_unbroken_curve_on_another_layout(saved, resumed, unbroken, tmp_path):
     train_at(resumed, tmp_path, {"resume_from_checkpoint": unbroken / saved / "checkpoint-4", "save_steps": 0})
     assert_same_curve(history(tmp_path), history(unbroken / saved))
