@@ -30,6 +30,8 @@ def run(main: Main, argv: Sequence[str]) -> int:
         # torch reads this once, so it is set before the import. It spares a CPU step a million page faults.
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     _spare_full_garbage_collections()
+    # Ctrl-C ends the deepspeed launcher before the run has saved, so its command is read while it is still there.
+    command = launch.launch_command()
     try:
         main(argv)
     except UsageError as error:
@@ -38,11 +40,11 @@ def run(main: Main, argv: Sequence[str]) -> int:
         say(f"rank {launch.launched_rank()}: error: {error}", sys.stderr)
         return 1
     except RankLost as error:
-        return _report_lost_rank(error)
+        return _report_lost_rank(error, command)
     except TrainingFailed as error:
         return _report(f"error: {error}", 1)
     except TrainingStopped as stop:
-        return _report(f"{stop} To resume:\n  {_resume_command(stop.output_dir)}", 128 + stop.signal)
+        return _report(f"{stop} To resume:\n  {_resume_command(command, stop.output_dir)}", 128 + stop.signal)
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except BrokenPipeError:
@@ -63,13 +65,13 @@ def _spare_full_garbage_collections() -> None:
     atexit.register(gc.freeze)
 
 
-def _report_lost_rank(error: RankLost) -> int:
+def _report_lost_rank(error: RankLost, command: list[str]) -> int:
     """Rank 0 may be the one that is lost, so each rank reports for itself and does not wait."""
     from engines.distributed import world
 
     rank = launch.launched_rank()
     prefix = f"rank {rank}: " if rank else ""
-    say(f"{prefix}error: {error} To resume:\n  {_resume_command(error.output_dir)}", sys.stderr)
+    say(f"{prefix}error: {error} To resume:\n  {_resume_command(command, error.output_dir)}", sys.stderr)
     world.abandon_peers()
     return 1
 
@@ -122,8 +124,7 @@ def _all_ranks_end_too() -> bool:
         return False
 
 
-def _resume_command(output_dir: Path | None) -> str:
-    words = launch.launch_command()
+def _resume_command(words: list[str], output_dir: Path | None) -> str:
     if output_dir is None:
         # Nothing was written, so the run starts again where it started this time.
         return shlex.join(words)
