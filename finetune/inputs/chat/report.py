@@ -70,6 +70,10 @@ class RowNotice(Enum):
         "To train on the assistant's tokens alone, end each answer before that message.",
     )
     UNUSED_MARK = "a mark that says what to train has no effect, because only complete answers are compared", ""
+    TEMPLATED_TEXTS = (
+        "the prompt and the answers are texts, which go through the model's chat template, as in `finetune clm`",
+        "To join them directly, as TRL does, pass --chat_template none.",
+    )
     NO_MARGIN = "the margin is missing, and counts as 0", ""
     SPREADSHEET_ERROR = "a text is only a spreadsheet's error, such as #NAME?, and is kept unchanged", ""
     CLOSER_IN_TEXT = (
@@ -126,9 +130,9 @@ class Report:
             self._first.setdefault(kind, place)
 
     def lines(self, ignored: Collection[RowNotice] = ()) -> list[str]:
-        return [self._line(finding) for finding in RowNotice if self.counts[finding] and finding not in ignored]
+        return [self.line(finding) for finding in RowNotice if self.counts[finding] and finding not in ignored]
 
-    def _line(self, finding: RowNotice) -> str:
+    def line(self, finding: RowNotice) -> str:
         what, advice = finding.value
         advice = self._advice.get(finding, advice)
         count = self.counts[finding]

@@ -12,7 +12,7 @@ from finetune.inputs.cache.table import Chunk, TableWriter
 from finetune.inputs.cache.workers import batched, batched_by_size, map_in_order, progress_bar
 from finetune.inputs.chat.records import BadRow, shared_length
 from finetune.inputs.chat.report import Findings, Report, RowNotice
-from finetune.inputs.chat.template import Template
+from finetune.inputs.chat.template import TRAINED_WITHOUT_TEMPLATE, Template
 from finetune.inputs.pairs.dataset import StoredRow, stored_row, table_columns
 from finetune.inputs.pairs.encoding import Encoded, EncodedSide, PairEncoder
 from finetune.inputs.pairs.options import Form, PairDataOptions
@@ -45,8 +45,15 @@ class Tokenising:
         return table_columns(len(self.tokenizer), self.max_length)
 
     @property
-    def templates_texts(self) -> bool:
-        return self.options.chat_template not in (None, "none")
+    def reader(self) -> SideReader:
+        """Texts are formatted as `finetune clm` formats them, or as it did if the model was trained with none."""
+        scores_texts = self.form == "texts"
+        was_joined = self.options.chat_template is None and self.tokenizer.init_kwargs.get(TRAINED_WITHOUT_TEMPLATE)
+        if self.template is None or was_joined:
+            return SideReader(templates_questions=False, templates_texts=False, scores_texts=scores_texts)
+        return SideReader(
+            templates_questions=True, templates_texts=not self.template.is_fallback, scores_texts=scores_texts
+        )
 
 
 class PairTableBuilder:
@@ -66,10 +73,9 @@ class PairTableBuilder:
 
     def build(self, writer: TableWriter, limit: int | None) -> dict[str, Any]:
         """Write the first `limit` examples, and return the table's notes."""
-        how, scores_texts = self._tokenising, self._tokenising.form == "texts"
-        reader = SideReader(how.template is not None, how.templates_texts, scores_texts)
+        how, reader = self._tokenising, self._tokenising.reader
         entries = PairEntries(self._split, how.options, how.form, reader)
-        encoder = PairEncoder(how.tokenizer, how.template, how.max_length, scores_texts=scores_texts)
+        encoder = PairEncoder(how.tokenizer, how.template, how.max_length, scores_texts=reader.scores_texts)
         work = batched_by_size(entries, BATCH_ROWS, lambda entry: characters_in(entry.record), BATCH_CHARACTERS)
         batches = map_in_order(encoder, work, how.options.preprocessing_num_workers)
         with closing(batches), progress_bar(f"Tokenising {self._split.name}") as bar:
@@ -79,11 +85,14 @@ class PairTableBuilder:
                 bar.update(len(batch))
 
         self._errors.finish()
-        lines = self._report.lines(ignored=() if self._margins else [RowNotice.NO_MARGIN])
+        ignored = [] if self._margins else [RowNotice.NO_MARGIN]
+        lines = self._report.lines(ignored=[*ignored, RowNotice.TEMPLATED_TEXTS])
         if not writer.rows:
             raise UsageError("\n  ".join([f"{self._split.name} has no usable row:", *(lines or ["Every row is bad."])]))
         for line in lines:
             logger.warning("%s", line)
+        if self._report.counts[RowNotice.TEMPLATED_TEXTS] and how.options.chat_template is None:
+            logger.info("%s", self._report.line(RowNotice.TEMPLATED_TEXTS))
         return {
             "shapes": entries.shape_names,
             "rows": self._report.rows,

@@ -1,7 +1,7 @@
 """The training, validation and test examples of a preference job, from the flags and a tokenizer."""
 
 import logging
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
 from finetune.inputs.cache.table import Table, TableWriter
@@ -39,7 +39,7 @@ def load_pair_examples(
     train, validation, test = _tables(how, cache_dir).for_training(seed)
     tables = [table for table in (train, validation, test) if table is not None]
     _report_joined_texts(how, tables)
-    is_used = how.templates_texts or any(table.notes["chats"] for table in tables)
+    is_used = bool(options.chat_template) or any(table.notes["chats"] for table in tables)
     keep_template(how.template, tokenizer, is_used=is_used, kwargs_flag=options.chat_template_kwargs)
     if train.notes["joined"] > train.notes["chats"]:
         tokenizer.init_kwargs[TRAINED_WITHOUT_TEMPLATE] = True
@@ -93,7 +93,8 @@ def _template(options: PairDataOptions, form: Form, tokenizer: Any) -> Template 
 def _tables(how: Tokenising, cache_dir: str | None) -> SplitTables:
     key = {
         "job": how.form,
-        "templates_texts": how.templates_texts,
+        "names_template": how.options.chat_template is not None,
+        **asdict(how.reader),
         **tokenising_key(how.tokenizer, how.template, how.max_length),
         **{flag: getattr(how.options, flag) for flag in _FLAGS_IN_KEY},
     }
@@ -115,14 +116,9 @@ def _report_joined_texts(how: Tokenising, tables: list[Table]) -> None:
     if not joined:
         return
     fact = f"In {counted(joined, 'row')}, the prompt is joined directly to each answer, with no chat template"
-    expects_chats = how.tokenizer.chat_template and not how.tokenizer.init_kwargs.get(TRAINED_WITHOUT_TEMPLATE)
-    if how.templates_texts:
+    if how.reader.templates_texts:
         logger.warning("%s, because the prompt has no column of its own.", fact)
-    elif expects_chats and how.options.chat_template is None:
-        logger.warning(
-            "%s, as in TRL. But the model has a template, which `finetune clm` applies to such texts. To apply it, "
-            "pass --chat_template model. If the texts are already formatted, pass --chat_template none.",
-            fact,
-        )
+    elif how.template is not None and not how.reader.templates_questions:
+        logger.info("%s, because the model was last trained that way. To apply one, pass --chat_template.", fact)
     else:
         logger.info("%s.", fact)

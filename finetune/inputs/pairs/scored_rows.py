@@ -68,7 +68,7 @@ class ScoredRows:
                 report.add(findings, row.place)
             yield row, texts
         errors.finish()
-        for line in report.lines(ignored=[RowNotice.MASKED]):
+        for line in report.lines(ignored=[RowNotice.MASKED, RowNotice.TEMPLATED_TEXTS]):
             self.notices.warning(line)
 
     def _encoded(self, row: Row, findings: Findings) -> list[list[int]]:

@@ -34,7 +34,8 @@ class ScoredTextEncoder:
     ) -> None:
         # Training saves the template that it used, so a model with none was never shown one.
         self._template = choose_template("model" if tokenizer.chat_template else "none", tokenizer)
-        self._reader = SideReader(templates_texts(tokenizer), templates_texts(tokenizer), scores_texts=True)
+        is_templated = self._template is not None and not tokenizer.init_kwargs.get(TRAINED_WITHOUT_TEMPLATE)
+        self._reader = SideReader(templates_questions=is_templated, templates_texts=is_templated, scores_texts=True)
         self._encoder = PairEncoder(tokenizer, self._template, max_length, scores_texts=True)
         self.max_length = max_length
         self._columns = completed_columns(prompt_column, completion_column)
@@ -82,11 +83,6 @@ class ScoredTextEncoder:
                 "end. Raise --max_length, or shorten it."
             )
         return texts
-
-
-def templates_texts(tokenizer: Any) -> bool:
-    """Whether a trained model's prompts that are texts go through its chat template."""
-    return bool(tokenizer.chat_template) and not tokenizer.init_kwargs.get(TRAINED_WITHOUT_TEMPLATE)
 
 
 def _first_present(candidates: Iterable[_Columns], fields: dict[str, Any]) -> _Columns | None:

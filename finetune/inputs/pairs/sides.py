@@ -32,9 +32,10 @@ _Content = str | list[Turn]
 
 @dataclass(frozen=True)
 class SideReader:
-    has_template: bool
+    templates_questions: bool
+    """Whether a prompt that is a text becomes a user's message, where its row's columns say that it is one."""
     templates_texts: bool
-    """Whether every prompt that is a text becomes a user's message."""
+    """Whether it does so in any row."""
     scores_texts: bool
     """Whether a reward model reads each side as one text, so that it does not matter where the answer starts."""
 
@@ -59,9 +60,12 @@ class SideReader:
             return self._joined(*_split_texts(texts), others, findings)
         if len(texts) == len(answers) and isinstance(prompt, str):
             # A column that only chats have decides even where it is empty, so that a table's rows are treated alike.
-            is_chat = self.templates_texts or prompt_column in _USER_MESSAGES or fields.keys() & _ONLY_IN_CHATS
-            if not (is_chat and self.has_template) and not others.keys() & _ONLY_IN_CHATS:
+            is_question = prompt_column in _USER_MESSAGES or fields.keys() & _ONLY_IN_CHATS
+            is_templated = self.templates_questions if is_question else self.templates_texts
+            if not is_templated and not others.keys() & _ONLY_IN_CHATS:
                 return self._joined(prompt, texts, others, findings)
+            if not is_question:
+                findings.add(RowNotice.TEMPLATED_TEXTS)
 
         turns = [[Turn.of("assistant", answer)] if isinstance(answer, str) else answer for answer in answers]
         chats, start = _split_chats(prompt, dict(zip(answer_columns, turns, strict=True)), findings)

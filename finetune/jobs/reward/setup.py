@@ -8,7 +8,6 @@ from engines.objectives.reward import Reward
 from finetune.inputs.classify.examples import model_length_limit
 from finetune.inputs.pairs.dataset import PairDataset
 from finetune.inputs.pairs.examples import PairExamples, load_pair_examples, load_scored_pairs
-from finetune.inputs.pairs.scoring import templates_texts
 from finetune.jobs.reward.flags import RewardJob
 from finetune.modeling.adapters import with_adapters
 from finetune.modeling.classifier import check_architecture
@@ -30,10 +29,7 @@ def examples_for(job: RewardJob, config: Any, tokenizer: Any) -> PairExamples:
 def evaluation_sets_for(job: RewardJob, config: Any, tokenizer: Any) -> tuple[PairDataset | None, PairDataset | None]:
     """Return the validation and test sets of a run that does not train. By default they are read as in training."""
     check_has_one_output(job.model, config)
-    options = job.data
-    if (max_length := trained_max_length(config)) is not None:
-        template = options.chat_template or ("model" if templates_texts(tokenizer) else None)
-        options = replace(options, max_length=options.max_length or max_length, chat_template=template)
+    options = replace(job.data, max_length=job.data.max_length or trained_max_length(config))
     limit = model_length_limit(config, tokenizer)
     return load_scored_pairs(
         options, tokenizer, model_limit=limit, cache_dir=job.model.cache_dir, seed=job.training.seed

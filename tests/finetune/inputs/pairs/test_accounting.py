@@ -6,9 +6,14 @@ from engines.errors import UsageError
 from finetune.inputs.pairs.building import PairTableBuilder
 from finetune.inputs.pairs.examples import load_scored_pairs
 from finetune.inputs.pairs.options import PairDataOptions
-from tests.support.chats import assistant, user
+from tests.support.chats import assistant, tiny_tokenizer, user
 
 Q, GOOD, BAD = user("Q"), assistant("Yes"), assistant("no")
+
+
+@pytest.fixture
+def tokenizer():
+    return tiny_tokenizer()
 
 
 def pair(prompt="Q", chosen="1", rejected="2", **columns):
@@ -91,11 +96,11 @@ def test_bad_rows_are_skipped_only_on_request(load, said):
 
 
 def test_the_cache_repeats_the_warnings_and_keeps_forms_apart(load, said, monkeypatch):
-    first = load(LENGTHS).train
-    assert load(LENGTHS, "texts").train.fingerprint != first.fingerprint
+    first = load(LENGTHS, chat_template="none").train
+    assert load(LENGTHS, "texts", chat_template="none").train.fingerprint != first.fingerprint
     said.clear()
     monkeypatch.delattr(PairTableBuilder, "build")
-    assert load(LENGTHS).train.fingerprint == first.fingerprint
+    assert load(LENGTHS, chat_template="none").train.fingerprint == first.fingerprint
     assert "are equal" in said.text
     assert first.lengths.tolist() == [sum(map(len, example.values())) for example in first]
 

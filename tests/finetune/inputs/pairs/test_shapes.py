@@ -98,11 +98,25 @@ def test_a_row_keeps_its_own_prompt_among_implicit_ones(texts):
     assert texts([ROWS["implicit"], ROWS["implicit"], ROWS["messages"]]) == [PAIR] * 3
 
 
-def test_texts_are_joined_with_a_warning_unless_a_template_is_named(texts, said):
+def test_texts_get_the_models_template_with_a_note_on_how_to_join_them(texts, said):
     rows = [{"prompt": "Q", "chosen": "Yes", "rejected": "no"}]
-    assert texts(rows) == [("<s>Q", "Yes</s>", "no</s>")]
-    assert "pass --chat_template model" in said.text
     assert texts(rows, chat_template="model") == [PAIR]
+    assert "as TRL does" not in said.text
+    assert texts(rows) == [PAIR]
+    assert "as TRL does, pass --chat_template none" in said.text
+    assert texts(rows, chat_template="none") == [("<s>Q", "Yes</s>", "no</s>")]
+
+
+@pytest.mark.parametrize("own", [None, "chatml"])
+@pytest.mark.parametrize("flag", [None, "none", "plain"])
+@pytest.mark.parametrize("columns", [("prompt", "completion"), ("instruction", "output")])
+def test_a_pair_is_formatted_as_its_prompt_was_in_supervised_training(load, write, tmp_path, own, flag, columns):
+    tokenizer, (prompt, completion) = tiny_tokenizer(own), columns
+    options = ClmDataOptions(train_file=write([{prompt: "Q", completion: "Yes"}]), chat_template=flag)
+    [tuned] = load_clm_examples(options, tokenizer, model_limit=None, cache_dir=str(tmp_path), seed=0).train
+    [pair] = load([{prompt: "Q", "chosen": "Yes", "rejected": "no"}], tokenizer=tokenizer).train
+    ids = [*pair["prompt_ids"], *pair["chosen_ids"]]
+    assert tuned["input_ids"][: len(ids)].tolist() == ids
 
 
 def test_a_missing_margin_counts_as_zero_and_is_reported(texts, said):

@@ -77,7 +77,8 @@ def test_an_encoders_tokenizer_frames_texts_and_chats(texts):
 @pytest.mark.parametrize(
     ("prompt", "flags", "complete"),
     [
-        ("q ", {}, {"text": "q yes"}),
+        ("q ", {"chat_template": "none"}, {"text": "q yes"}),
+        ("q ", {}, {"question": "q ", "answer": "yes"}),
         ("q", {"chat_template": "plain"}, {"messages": [user("q"), assistant("yes")]}),
         ([user("q")], {}, {"prompt": "q", "completion": "yes"}),
     ],
