@@ -168,6 +168,8 @@ def _split_chats(
 ) -> tuple[list[list[Turn]], int]:
     """Each complete chat, and the number of messages that are the prompt."""
     chats = list(answers.values())
+    if isinstance(prompt, list):
+        prompt = _without_answer(prompt, chats) or None
     if isinstance(prompt, str) and not all(map(_has_prompt, chats)):
         prompt = [Turn.of("user", prompt)]
     if isinstance(prompt, list):
@@ -179,6 +181,14 @@ def _split_chats(
     if isinstance(prompt, str) and not any(prompt.strip() in message["content"] for message in _messages(chats[0])):
         findings.add(RowNotice.UNUSED_PROMPT)
     return chats, start
+
+
+def _without_answer(prompt: list[Turn], answers: list[list[Turn]]) -> list[Turn]:
+    """A column such as "messages" may be there for supervised training, and so end with a copy of an answer."""
+    for answer in answers:
+        if _messages(prompt[-len(answer) :]) == _messages(answer):
+            return prompt[: -len(answer)]
+    return prompt
 
 
 def _after_prompt(prompt: list[Turn], answer: list[Turn], column: str) -> list[Turn]:

@@ -21,6 +21,8 @@ ROWS = {
     "text answers": {"prompt": [Q], "chosen": "Yes", "rejected": "no"},
     "text prompt": {"prompt": "Q", "chosen": [GOOD], "rejected": [BAD]},
     "ultrafeedback": {"prompt": "Q", "chosen": [Q, GOOD], "rejected": [Q, BAD], "messages": [Q, GOOD], "score": 8},
+    "copy of the chosen chat": {"messages": [Q, GOOD], "chosen": [Q, GOOD], "rejected": [Q, BAD]},
+    "copy of the chosen answer": {"messages": [Q, GOOD], "chosen": "Yes", "rejected": "no"},
     "argilla": {"instruction": "Q", "chosen_response": "Yes", "rejected_response": "no"},
     "orca": {"system": "", "question": "Q", "chosen": "Yes", "rejected": "no"},
     "alpaca": {"instruction": "Q", "input": "", "chosen": "Yes", "rejected": "no"},
