@@ -141,8 +141,8 @@ class PairTableBuilder:
             return []
         labels = (True, False) if row.label is None else (row.label,)
         return [
-            stored_row(ids[:start], ids[start : self._max_length], label=label)
-            for (ids, start, _), label in zip(row.sides, labels, strict=True)
+            stored_row(ids[:start], ids[start : self._max_length], label=labels[index], is_second_half=index == 1)
+            for index, (ids, start, _) in enumerate(row.sides)
         ]
 
     def _texts(self, row: Encoded, findings: Findings) -> list[StoredRow]:

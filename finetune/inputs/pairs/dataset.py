@@ -7,7 +7,7 @@ import numpy as np
 
 from finetune.inputs.cache.table import Table, compact_dtype
 from finetune.inputs.pairs.options import Form
-from finetune.inputs.tokenising.splits import TableDataset
+from finetune.inputs.tokenising.splits import SAME_ROW, TableDataset
 
 ID_KEYS: dict[Form, tuple[str, ...]] = {
     "pairs": ("prompt_ids", "chosen_ids", "rejected_ids"),
@@ -49,14 +49,17 @@ class PairDataset(TableDataset):
 
 def table_columns(vocabulary_size: int, max_length: int) -> dict[str, str]:
     sizes = compact_dtype(max_length + 1)
-    return {"ids": compact_dtype(vocabulary_size), "sizes": sizes, "label": "<u1", "margin": "<i8"}
+    return {"ids": compact_dtype(vocabulary_size), "sizes": sizes, "label": "<u1", "margin": "<i8", SAME_ROW: "<u1"}
 
 
-def stored_row(*parts: list[int], label: bool | None = None, margin: float | None = None) -> StoredRow:
+def stored_row(
+    *parts: list[int], label: bool | None = None, margin: float | None = None, is_second_half: bool = False
+) -> StoredRow:
     """`parts` are in the order of `ID_KEYS`. A table holds integers, so a margin is kept as its bits."""
     return {
         "ids": list(itertools.chain(*parts)),
         "sizes": list(map(len, parts)),
         "label": [] if label is None else [label],
         "margin": [] if margin is None else np.array([margin], "<f8").view("<i8"),
+        SAME_ROW: [True] if is_second_half else [],
     }

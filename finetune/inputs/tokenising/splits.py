@@ -21,6 +21,9 @@ from finetune.inputs.rows import counted
 
 logger = logging.getLogger(__name__)
 
+SAME_ROW = "same_row"
+"""An optional column. An example with a value in it is held out together with the example before it."""
+
 
 class TableDataset(ABC):
     """A map-style dataset on a memory-mapped table, whose column `ids` holds all of an example's tokens."""
@@ -87,7 +90,9 @@ class SplitTables:
             train = self._table(splits[0], options.max_train_samples)
             validation = self._scored(splits[1])
         else:
-            train, validation = _hold_out(self._table(splits[0], None), options, seed)
+            table = self._table(splits[0], None)
+            is_first = table.lengths(SAME_ROW) == 0 if SAME_ROW in self.columns else np.ones(len(table), bool)
+            train, validation = _hold_out(table, is_first, options, seed)
         test = self._scored(splits[2])
         _warn_of_overlap(train, validation, test)
         return train, validation, test
@@ -120,17 +125,22 @@ def tokenising_key(tokenizer: Any, template: Template | None, max_length: int) -
     }
 
 
-def _hold_out(table: Table, options: DataOptions, seed: int) -> tuple[Table, Table]:
-    """Draw the validation examples by a hash of their tokens and the seed, which no library upgrade changes."""
+def _hold_out(table: Table, is_first: np.ndarray, options: DataOptions, seed: int) -> tuple[Table, Table]:
+    """Draw the validation examples by a hash of their tokens and the seed, which no library upgrade changes.
+
+    Only the examples that `is_first` marks are drawn, and each takes the unmarked ones after it along.
+    """
     assert options.validation_split_percentage is not None
-    if len(table) < 2:
+    digests = table.digests[is_first]
+    if len(digests) < 2:
         raise UsageError("--validation_split_percentage needs at least two examples, and the data gives one.")
-    count = min(max(round(len(table) * options.validation_split_percentage / 100), 1), len(table) - 1)
+    count = min(max(round(len(digests) * options.validation_split_percentage / 100), 1), len(digests) - 1)
     # Multiplying by an odd number permutes the 64-bit integers.
     multiplier = np.uint64(xxhash.xxh3_64_intdigest(str(seed).encode()) | 1)
-    order = np.argsort(table.digests * multiplier, kind="stable")
-    logger.info("Holding out %s of %s for validation.", f"{count:,}", counted(len(table), "example"))
-    train, validation = np.sort(order[count:]), np.sort(order[:count])
+    order = np.argsort(digests * multiplier, kind="stable")
+    is_held_out = np.isin(np.cumsum(is_first) - 1, order[:count])
+    train, validation = np.flatnonzero(~is_held_out), np.flatnonzero(is_held_out)
+    logger.info("Holding out %s of %s for validation.", f"{len(validation):,}", counted(len(table), "example"))
     return table.select(train[: options.max_train_samples]), table.select(validation[: options.max_eval_samples])
 
 

@@ -118,3 +118,10 @@ def test_hold_out_limits_and_overlap(load, write, said, tokenizer, tmp_path):
     limited = load(path, validation_file=path, max_train_samples=3, max_eval_samples=4)
     assert (len(limited.train), len(limited.validation)) == (3, 4)
     assert "3 of 4 validation examples are also in the training set" in said.text
+
+
+def test_the_halves_of_a_pair_are_held_out_together(load):
+    examples = load([pair(prompt=f"{number}:") for number in range(20)], "unpaired", validation_split_percentage=25)
+    train, validation = ({tuple(example["prompt_ids"]) for example in data} for data in examples.by_split().values())
+    assert examples.validation.labels.tolist() == [True, False] * 5
+    assert (len(train), len(validation), len(train | validation)) == (15, 5, 20)
