@@ -82,3 +82,25 @@ class JobFlags:
     def sample_defaults(cls, values: Mapping[str, Any]) -> dict[str, Any]:
         """Return the model, data and hyperparameters of the sample run."""
         raise NotImplementedError
+
+
+@dataclass(frozen=True, kw_only=True)
+class TextJobFlags(JobFlags):
+    """What the jobs on prompts and answers share: how their data is named."""
+
+    data_flags = ("train_file", "dataset_name")
+
+    @classmethod
+    def names_data(cls, values: Mapping[str, Any]) -> bool:
+        """Validation or test data alone is enough only with `--do_train false`."""
+        if values.get("do_train", True):
+            return bool(values.keys() & cls.data_flags)
+        return super().names_data(values)
+
+    @classmethod
+    def from_flags(cls, flags: ParsedFlags) -> Self:
+        values = flags.values
+        is_sample = "model_name_or_path" not in values and not cls.names_data(values)
+        if is_sample and (unexpected := sorted(values.keys() & {"validation_file", "test_file"})):
+            raise UsageError(f"--{unexpected[0]} is named, but no model or training data. Pass both.")
+        return super().from_flags(flags)

@@ -4,10 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from engines.errors import UsageError
 from engines.options import check_options, option
 from finetune.inputs.clm.options import ClmDataOptions
-from finetune.jobs.flags import COMMON_TRAINING_FLAGS, JobFlags
+from finetune.jobs.flags import COMMON_TRAINING_FLAGS, TextJobFlags
 from finetune.jobs.samples import sample_path
 from finetune.modeling.options import ModelOptions
 
@@ -15,7 +14,7 @@ SAMPLE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 @dataclass(frozen=True, kw_only=True)
-class ClmJob(JobFlags):
+class ClmJob(TextJobFlags):
     """Fine-tune a causal language model. With no model and no data named, do the sample run."""
 
     examples = """
@@ -28,7 +27,6 @@ class ClmJob(JobFlags):
         *("model_name_or_path", "train_file", "validation_file", "max_length", "use_peft", "gradient_checkpointing"),
         *COMMON_TRAINING_FLAGS,
     )
-    data_flags = ("train_file", "dataset_name")
     sample_task = "a help desk's style from a small model-written data set"
 
     model: ModelOptions
@@ -44,16 +42,7 @@ class ClmJob(JobFlags):
         check_options(self)
 
     @classmethod
-    def names_data(cls, values: Mapping[str, Any]) -> bool:
-        """Validation or test data alone is enough only with `--do_train false`."""
-        if values.get("do_train", True):
-            return bool(values.keys() & cls.data_flags)
-        return super().names_data(values)
-
-    @classmethod
     def sample_defaults(cls, values: Mapping[str, Any]) -> dict[str, Any]:
-        if unexpected := sorted(values.keys() & {"validation_file", "test_file"}):
-            raise UsageError(f"--{unexpected[0]} is named, but no model or training data. Pass both.")
         return {
             "model_name_or_path": SAMPLE_MODEL,
             "train_file": (str(sample_path("clm_train.jsonl")),),

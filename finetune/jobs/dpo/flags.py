@@ -10,13 +10,13 @@ from engines.options import check_options, option
 from finetune.flags.trl import TRL
 from finetune.inputs.pairs.options import PairDataOptions
 from finetune.jobs.clm.flags import SAMPLE_MODEL
-from finetune.jobs.flags import COMMON_TRAINING_FLAGS, JobFlags
+from finetune.jobs.flags import COMMON_TRAINING_FLAGS, TextJobFlags
 from finetune.jobs.samples import sample_path
 from finetune.modeling.options import ModelOptions
 
 
 @dataclass(frozen=True, kw_only=True)
-class DpoJob(JobFlags):
+class DpoJob(TextJobFlags):
     """Tune a causal language model on preferences, with DPO, SimPO, ORPO, KTO or a related loss. With no model and no
     data named, do the sample run.
     """
@@ -31,7 +31,6 @@ class DpoJob(JobFlags):
         *("model_name_or_path", "train_file", "validation_file", "loss_type", "beta", "use_peft"),
         *COMMON_TRAINING_FLAGS,
     )
-    data_flags = ("train_file", "dataset_name")
     foreign_flags = TRL
     sample_task = "which answers are preferred from a small model-written data set"
 
@@ -60,17 +59,11 @@ class DpoJob(JobFlags):
             raise UsageError(f"--ref_model_name_or_path is set, but --loss_type {losses} uses none. Leave it out.")
 
     @classmethod
-    def names_data(cls, values: Mapping[str, Any]) -> bool:
-        return bool(values.keys() & cls.data_flags)
-
-    @classmethod
     def defaults(cls, values: Mapping[str, Any]) -> dict[str, Any]:
         return {"learning_rate": 1e-6}
 
     @classmethod
     def sample_defaults(cls, values: Mapping[str, Any]) -> dict[str, Any]:
-        if unexpected := sorted(values.keys() & {"validation_file", "test_file"}):
-            raise UsageError(f"--{unexpected[0]} is named, but no model or training data. Pass both.")
         return {
             "model_name_or_path": SAMPLE_MODEL,
             "train_file": (str(sample_path("dpo_train.jsonl")),),

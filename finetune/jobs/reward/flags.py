@@ -4,12 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from engines.errors import UsageError
 from engines.options import check_options, option
 from finetune.flags.trl import TRL
 from finetune.inputs.pairs.options import PairDataOptions
 from finetune.jobs.classifier_flags import evaluate_each_epoch
-from finetune.jobs.flags import COMMON_TRAINING_FLAGS, JobFlags
+from finetune.jobs.flags import COMMON_TRAINING_FLAGS, TextJobFlags
 from finetune.jobs.samples import sample_path
 from finetune.modeling.options import ModelOptions
 
@@ -17,7 +16,7 @@ SAMPLE_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 
 
 @dataclass(frozen=True, kw_only=True)
-class RewardJob(JobFlags):
+class RewardJob(TextJobFlags):
     """Train a reward model on preference pairs. With no model and no data named, do the sample run."""
 
     examples = """
@@ -30,7 +29,6 @@ class RewardJob(JobFlags):
         *("model_name_or_path", "train_file", "validation_file", "max_length", "use_peft"),
         *("center_rewards_coefficient", *COMMON_TRAINING_FLAGS),
     )
-    data_flags = ("train_file", "dataset_name")
     foreign_flags = TRL
     sample_task = "to score answers from a small model-written set of preference pairs"
 
@@ -51,20 +49,11 @@ class RewardJob(JobFlags):
         check_options(self)
 
     @classmethod
-    def names_data(cls, values: Mapping[str, Any]) -> bool:
-        """Validation or test data alone is enough only with `--do_train false`."""
-        if values.get("do_train", True):
-            return bool(values.keys() & cls.data_flags)
-        return super().names_data(values)
-
-    @classmethod
     def defaults(cls, values: Mapping[str, Any]) -> dict[str, Any]:
         return {"learning_rate": 1e-4} | evaluate_each_epoch(values)
 
     @classmethod
     def sample_defaults(cls, values: Mapping[str, Any]) -> dict[str, Any]:
-        if unexpected := sorted(values.keys() & {"validation_file", "test_file"}):
-            raise UsageError(f"--{unexpected[0]} is named, but no model or training data. Pass both.")
         return {
             "model_name_or_path": SAMPLE_MODEL,
             "train_file": (str(sample_path("dpo_train.jsonl")),),
