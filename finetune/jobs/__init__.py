@@ -114,8 +114,11 @@ def job_for_model(model: ModelOptions, candidates: Sequence[JobSpec]) -> tuple[J
     # Importing transformers takes seconds, which `--help` should not wait for.
     from finetune.modeling.loading import load_config
 
+    # A job with no models of its own is picked only if the flags rule out the others.
+    ranked = sorted(candidates, key=lambda job: job.head is None)
+
     def first_to_handle(config: Any) -> JobSpec | None:
-        return next((job for job in candidates if job.module("setup").handles(model.model_name_or_path, config)), None)
+        return next((job for job in ranked if job.module("setup").handles(model.model_name_or_path, config)), None)
 
     try:
         config = load_config(model)

@@ -17,6 +17,7 @@ from finetune.jobs.dpo import setup
 from finetune.jobs.dpo.flags import DpoJob
 from tests.support import plain_peft, tiny
 from tests.support.adapter_jobs import NO_TRIAL, export, read_json
+from tests.support.clm_job import plan_of
 from tests.support.report_page import Page
 from tests.support.runs import assert_identical, history
 
@@ -195,3 +196,7 @@ def test_a_plan_makes_room_for_the_longest_example(loss, tokens, base, capsys):
     assert f"{tokens} tokens per micro-batch" in output
     assert "finetune dpo --model_name_or_path" in output
     assert "rule of thumb" not in output
+
+
+def test_a_flag_that_classify_shares_with_dpo_still_plans_a_classifier(base, capsys):
+    assert plan_of(capsys, base, "--label_column topic --max_length 16")["job"] == "classify"
