@@ -141,6 +141,17 @@ def test_a_regressor_is_not_a_reward_model_even_if_it_started_as_one(trained, tm
         scored(tmp_path / "regressor", TEXTS, tmp_path, "--prompt_column", "prompt")
 
 
+def test_a_classifier_with_one_output_that_was_trained_elsewhere_is_evaluated(tmp_path):
+    model = classifiers.save_base(tmp_path / "model")
+    classifiers.classifier(num_labels=1).save_pretrained(model)
+    flags = ("--do_train", "false", "--validation_file", write(tmp_path / "pairs.jsonl", TEXTS))
+    run(reward, "--model_name_or_path", model, *flags, "--output_dir", tmp_path / "run")
+    chosen, rejected = (
+        classifiers.plain_logits(model, [f"{row['prompt']}{row[side]}<|end|>" for row in TEXTS]) for side in SIDES
+    )
+    assert results(tmp_path / "run")["eval_margin"] == pytest.approx((chosen - rejected).mean().item(), abs=1e-5)
+
+
 def test_a_model_with_no_head_cannot_be_evaluated(decoder, tmp_path):
     data = write(tmp_path / "pairs.jsonl", TEXTS)
     with pytest.raises(UsageError, match="is not a reward model: it has no head"):
