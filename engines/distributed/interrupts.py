@@ -27,6 +27,11 @@ class InterruptRequest:
     """0 if the run should continue."""
     save_is_due: bool
 
+    @property
+    def cause(self) -> str:
+        """Completes "The run was stopped by ..."."""
+        return "its time limit" if self.stop_signal == DEADLINE_SIGNAL else signal.Signals(self.stop_signal).name
+
 
 class Interrupts:
     """Watches signals, the deadline and the save timer. `remote_signal` returns a signal that another program got."""
@@ -57,11 +62,12 @@ class Interrupts:
                 signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
     def start(self, checkpoint_bytes: int) -> None:
-        """Start the timers when training begins.
+        """Start the timers when training, or a reference pass, begins.
 
         Until a save has been timed, its duration is estimated from its size.
         """
         self._last_save = self._last_poll = time.monotonic()
+        self._slowest_step = 0.0
         self._save_duration = checkpoint_bytes / _ASSUMED_SAVE_BYTES_PER_SECOND
 
     def saved(self, seconds: float, *, is_complete: bool) -> None:

@@ -92,7 +92,7 @@ class _Run:
         self._settings = resume_point.setup.run_config.settings
         self._final_record = resume_point.final_record
         self._trained: dict[str, Tensor] | None = None
-        self._reference = ReferencePass(resume_point, run)
+        self._reference = ReferencePass(resume_point, run, interrupts, self._stoppable_before_training)
 
     def complete(self) -> Result:
         setup, task = self._setup, self._setup.task
@@ -115,8 +115,7 @@ class _Run:
         profiler = Profiler(settings, self._run, backend.timeline, remote_side, backend.rank_name)
         saver.check()
         resume_point.load(backend, schedule, has_initial_weights=self._reference.run_initial_model(backend))
-        inputs = getattr(task.model, "adapter_folder", None), getattr(task.tokenizer, "name_or_path", None)
-        self._run.make_room([setup.base_model.get("name_or_path"), *inputs])
+        self._make_room()
         if resume_point.final_record is None:
             setup.announce(resume_point.sampler, self._state)
         self._sizer = resume_point.sizer(backend)
@@ -139,6 +138,23 @@ class _Run:
                 message = f"The run was stopped by {signal.Signals(number).name} just as it had finished."
                 raise TrainingStopped(message, number, self._run.path, loop.resumable)
         return metrics
+
+    def _make_room(self) -> None:
+        task = self._setup.task
+        inputs = getattr(task.model, "adapter_folder", None), getattr(task.tokenizer, "name_or_path", None)
+        self._run.make_room([self._setup.base_model.get("name_or_path"), *inputs])
+
+    @contextmanager
+    def _stoppable_before_training(self) -> Iterator[None]:
+        """Listen for signals. A run that stops in the block records where it started, so that `auto` starts there."""
+        with self._interrupts.listening():
+            try:
+                yield
+            except TrainingStopped:
+                self._make_room()
+                with self._keeping_status():
+                    self._resume_point.rewind(self._run)
+                    raise
 
     def _make_loop(
         self,

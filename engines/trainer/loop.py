@@ -21,7 +21,7 @@ from engines.checkpoint.saving import Saver
 from engines.checkpoint.state import BestModelRule, TrainState
 from engines.data.loader import Loader
 from engines.distributed.exchanges import DeferredError, in_own_slot, sum_each
-from engines.distributed.interrupts import DEADLINE_SIGNAL, Interrupts
+from engines.distributed.interrupts import Interrupts
 from engines.errors import DamagedData, MetricsFailed, TrainingFailed, TrainingStopped
 from engines.objectives.base import Objective
 from engines.optim.loss_scale import LossScaling
@@ -271,11 +271,8 @@ class Loop:
             if was_estimated and not interrupts.poll().stop_signal:
                 return False
         self.profiler.finish()
-        cause = (
-            "its time limit" if decision.stop_signal == DEADLINE_SIGNAL else signal.Signals(decision.stop_signal).name
-        )
         where = f"after step {step}, which {self.resumable} holds" if step else "before its first step"
-        message = f"The run was stopped by {cause} {where}."
+        message = f"The run was stopped by {decision.cause} {where}."
         raise TrainingStopped(message, decision.stop_signal, self.run_folder.path, self.resumable)
 
     def _make_resumable(self) -> None:

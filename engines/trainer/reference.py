@@ -8,7 +8,7 @@ import gc
 import logging
 import time
 from collections.abc import Callable, Iterator
-from contextlib import closing
+from contextlib import AbstractContextManager, closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -21,9 +21,11 @@ from engines.backends.base import Backend
 from engines.checkpoint.resuming import Checkpoint
 from engines.config import precision
 from engines.data.batch import Collator
-from engines.data.dataset import digest
+from engines.data.dataset import Data, digest
+from engines.data.loader import Loader
 from engines.data.sampler import Position, Sampler
-from engines.errors import TrainingFailed, UsageError
+from engines.distributed.interrupts import Interrupts
+from engines.errors import TrainingFailed, TrainingStopped, UsageError
 from engines.models.loading import handle_of
 from engines.models.source import ModelHandle
 from engines.objectives.preference.data import PreferenceData
@@ -54,10 +56,20 @@ class _Selection(Sampler):
 
 
 class ReferencePass:
-    """Fills in the `reference_logps` of the run's datasets. If they have none, it does nothing. All is collective."""
+    """Fills in the `reference_logps` of the run's datasets. If they have none, it does nothing. All is collective.
 
-    def __init__(self, resume_point: ResumePoint, run: RunFolder) -> None:
+    Examples are scored within `stoppable()`, which must listen for the signals that `interrupts` reports.
+    """
+
+    def __init__(
+        self,
+        resume_point: ResumePoint,
+        run: RunFolder,
+        interrupts: Interrupts,
+        stoppable: Callable[[], AbstractContextManager[None]],
+    ) -> None:
         self._resume_point, self._setup, self._run = resume_point, resume_point.setup, run
+        self._interrupts, self._stoppable = interrupts, stoppable
         setup = self._setup
         sets = [setup.train, *(loader.data for loader in (setup.eval_loaders | setup.test_loaders).values())]
         self._tables = [
@@ -109,23 +121,37 @@ class ReferencePass:
             handle.release(None, None)
 
     def _run_on(self, backend: Backend, handle: ModelHandle, objective: Preference, collator: Collator) -> None:
-        setup, world = self._setup, self._run.world
         self._check_weights(_load(backend, handle))
         self._take_up_unfinished_pass()
+        world, evaluator = self._run.world, Evaluator(backend, objective)
         missing = [self._missing(data, table) for data, table in self._tables]
-        evaluator, saved_at = Evaluator(backend, objective), time.monotonic()
-        with closing(PassDisplay("reference", sum(map(len, missing)), is_shown=world.is_main)) as display:
+        display = PassDisplay("reference", sum(map(len, missing)), is_shown=world.is_main)
+        with self._stoppable(), closing(display):
+            self._interrupts.start(sum(table.nbytes for _, table in self._tables))
+            saved_at = time.monotonic()
             for (data, table), indices in zip(self._tables, missing, strict=True):
-                (loader,) = evaluation_loaders({"": data}, collator, setup.run_config, setup.strategy).values()
-                for start in range(0, len(indices), loader.sampler.batch_size):
-                    chunk = indices[start : start + loader.sampler.batch_size].tolist()
-                    selection = _Selection(len(chunk), len(chunk), loader.sampler.seed, indices=tuple(chunk))
-                    rows = evaluator.predictions(replace(loader, sampler=selection, workers=0))
-                    table[chunk] = _checked(rows, chunk, data)
-                    display.advance(len(chunk))
+                for examples, loader in self._batches(data, indices, collator):
+                    table[examples] = _checked(evaluator.predictions(loader), examples, data)
+                    display.advance(len(examples))
+                    self._stop_if_interrupted()
                     if world.max([time.monotonic() - saved_at])[0] > _SAVE_SECONDS:
                         saved_at = self._save_in_run_folder()
-        self._save_in_run_folder()
+            self._save_in_run_folder()
+
+    def _batches(self, data: Data, indices: np.ndarray, collator: Collator) -> Iterator[tuple[list[int], Loader]]:
+        """Divide the examples into an evaluation's batches, and yield each with a loader of that batch alone."""
+        (loader,) = evaluation_loaders({"": data}, collator, self._setup.run_config, self._setup.strategy).values()
+        for start in range(0, len(indices), loader.sampler.batch_size):
+            examples = indices[start : start + loader.sampler.batch_size].tolist()
+            selection = _Selection(len(examples), len(examples), loader.sampler.seed, indices=tuple(examples))
+            yield examples, replace(loader, sampler=selection, workers=0)
+
+    def _stop_if_interrupted(self) -> None:
+        request, checkpoint = self._interrupts.poll(), self._resume_point.checkpoint
+        if request.stop_signal:
+            self._save_in_run_folder()
+            message = f"The run was stopped by {request.cause} in its reference pass, whose values so far are saved."
+            raise TrainingStopped(message, request.stop_signal, self._run.path, checkpoint.path if checkpoint else None)
 
     def _missing(self, data: PreferenceData, table: np.ndarray) -> np.ndarray:
         """Return the examples that the run will read, and that have no values yet."""

@@ -12,7 +12,7 @@ from tests.support import tiny
 from tests.support.preferences import examples_for, pairs, train_on
 from tests.support.ranks import Ranks, on_ranks
 from tests.support.reference import assert_same_curve, assert_same_weights
-from tests.support.runs import AUTO, RUN, Signal, assert_identical, flip_a_bit, history, weights
+from tests.support.runs import AUTO, RUN, Signal, assert_identical, flip_a_bit, history, saved_steps, status, weights
 
 FILE = "reference_logps.npz"
 
@@ -98,6 +98,32 @@ def test_an_unfinished_reference_pass_is_taken_up_only_if_it_is_sound(change, tm
     train("ddp", tmp_path / "run", settings | AUTO, count=70)
     assert ("reference: 9/9 examples" if change is None else "reference: 73/73 examples") in capsys.readouterr().out
     assert_identical(tmp_path / "run", tmp_path / "whole")
+
+
+def test_a_time_limit_stops_the_reference_pass_and_each_job_goes_further(tmp_path):
+    settings = {"max_steps": 2, "global_batch_size": 40, "max_tokens_per_microbatch": 4000}
+    options = {"ref_model": tiny.causal_lm(seed=1)}
+    train("ddp", tmp_path / "whole", settings, options, count=70)
+    for expected in ([0, 64], [0, 70], [3, 70]):
+        with pytest.raises(engines.TrainingStopped, match="time limit in its reference pass") as stopped:
+            train("ddp", tmp_path / "run", settings | AUTO | {"time_limit_minutes": 1e-9}, options, count=70)
+        assert (stopped.value.signal, status(tmp_path / "run")) == (signal.SIGALRM, "stopped")
+        assert computed(tmp_path / "run") == expected
+    train("ddp", tmp_path / "run", settings | AUTO, options, count=70)
+    assert_identical(tmp_path / "run", tmp_path / "whole")
+
+
+def test_a_branch_that_a_signal_stops_in_its_reference_pass_resumes_as_that_branch(tmp_path, monkeypatch):
+    settings = {"lr_scheduler_type": "constant", "warmup_steps": 0, "max_steps": 4, "resume_with_changes": True}
+    train("ddp", tmp_path / "trunk", settings | {"max_steps": 2}, count=30)
+    start = tmp_path / "trunk" / "checkpoint-2"
+    with monkeypatch.context() as patch:
+        patch.setattr(reference_pass.PassDisplay, "advance", lambda *_: signal.raise_signal(signal.SIGUSR1))
+        with pytest.raises(engines.TrainingStopped, match="SIGUSR1 in its reference pass"):
+            train("ddp", tmp_path / "run", settings | {"resume_from_checkpoint": start}, count=30)
+    train("ddp", tmp_path / "run", settings | AUTO, count=30)
+    assert saved_steps(tmp_path / "run") == [4]
+    assert [line["step"] for line in history(tmp_path / "run") if "loss" in line] == [1, 2, 3, 4]
 
 
 def test_a_checkpoint_with_damaged_values_is_not_resumed(tmp_path):
