@@ -72,7 +72,7 @@ class Backend(ABC):
         self.shapes = {name: tensors[name].shape for name in handle.names}
         self.parameters = {name: p for name in self.shapes if isinstance(p := tensors[name], nn.Parameter)}
         self.parameter_count = quantised.parameter_count(self.model)
-        self._stored = set(handle.format.names)
+        self._stored = set(handle.format.names if handle.is_saved else ())
         self._elsewhere: set[str] = set()
 
     @abstractmethod

@@ -25,6 +25,9 @@ _IGNORED_CONFIG_KEYS = ("transformers_version", "dtype", "use_cache")
 class ModelHandle(ABC):
     """A model's modules and initial weights, for the length of one run."""
 
+    is_saved = True
+    """If not, no frozen matrix needs its exact values, and a backend holds each in the run's precision."""
+
     def __init__(self, model: nn.Module, folder_format: FolderFormat, dtype: torch.dtype) -> None:
         self.model = model
         """Its parameters may be on the meta device until a backend loads them."""
@@ -203,6 +206,12 @@ def materialise(
     for buffer in handle.model.buffers():
         buffer.data = buffer.data.to(device)
     return handle.model.eval()
+
+
+def make_read_only(handle: ModelHandle) -> None:
+    """For a model that is neither trained nor saved. In bf16 it then takes 2 bytes a weight, and not 6."""
+    handle.model.requires_grad_(False)
+    handle.is_saved = False
 
 
 def freeze_towers(handle: ModelHandle) -> None:

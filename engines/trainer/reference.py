@@ -27,7 +27,7 @@ from engines.data.sampler import Position, Sampler
 from engines.distributed.interrupts import Interrupts
 from engines.errors import TrainingFailed, TrainingStopped, UsageError
 from engines.models.loading import handle_of
-from engines.models.source import ModelHandle
+from engines.models.source import ModelHandle, make_read_only
 from engines.objectives.preference.data import PreferenceData
 from engines.objectives.preference.objective import Preference
 from engines.reporting.display import PassDisplay
@@ -113,6 +113,7 @@ class ReferencePass:
         settings, objective = setup.run_config.settings, Preference(self._objective.options)
         with world.together():
             handle = handle_of(load(), settings.seed)
+            make_read_only(handle)
             collator = objective.prepare(handle.model, settings, world.device, has_collator=False)
         try:
             with closing(setup.strategy.backend_factory(handle, setup.run_config, None)(objective, None)) as backend:

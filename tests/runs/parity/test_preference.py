@@ -107,6 +107,17 @@ def test_answers_with_no_prompt_are_scored_from_their_second_token(tmp_path):
     )
 
 
+def test_another_reference_runs_in_16_bits_with_no_master_weights_and_is_given_back_as_it_was(tmp_path):
+    reference, dtypes = tiny.causal_lm(seed=1), set()
+    reference.register_forward_pre_hook(
+        lambda model, _: dtypes.update(p.dtype for p in model.parameters() if p.ndim > 1)
+    )
+    train_on("ddp", "llama", pairs(2), {"ref_model": reference}, output_dir=tmp_path, max_steps=1, bf16=True)
+    assert dtypes == {torch.bfloat16}
+    assert all(parameter.requires_grad for parameter in reference.parameters())
+    torch.testing.assert_close(reference.state_dict(), tiny.causal_lm(seed=1).state_dict(), atol=0, rtol=0)
+
+
 def test_bf16_follows_fp32(tmp_path):
     history, _ = on_ranks(2, trained, "zero2", "llama", WITH_SFT, True, tmp_path, {"bf16": True})[0]
     expected = plain_preference_training(
