@@ -28,6 +28,7 @@ from engines.distributed.interrupts import Interrupts
 from engines.errors import TrainingFailed, TrainingStopped, UsageError
 from engines.models.loading import handle_of
 from engines.models.source import ModelHandle, make_read_only
+from engines.objectives.preference.collator import PreferenceCollator
 from engines.objectives.preference.data import PreferenceData
 from engines.objectives.preference.objective import Preference
 from engines.reporting.display import PassDisplay
@@ -115,6 +116,10 @@ class ReferencePass:
             handle = handle_of(load(), settings.seed)
             make_read_only(handle)
             collator = objective.prepare(handle.model, settings, world.device, has_collator=False)
+        assert isinstance(collator, PreferenceCollator)
+        assert isinstance(setup.collator, PreferenceCollator)
+        # Both models must score the same tokens of KTO's partners.
+        collator = replace(collator, length_limits=setup.collator.length_limits)
         try:
             with closing(setup.strategy.backend_factory(handle, setup.run_config, None)(objective, None)) as backend:
                 self._run_on(backend, handle, objective, collator)

@@ -51,7 +51,8 @@ class PreferenceCollator(Collator):
     shares_prompts: bool = False
     scores_prompts: bool = False
     is_unpaired: bool = False
-    max_positions: int | None = None
+    length_limits: tuple[int, ...] = ()
+    """Lengths past which the trained model fails or changes its RoPE."""
     sides: tuple[int, ...] = (CHOSEN, REJECTED)
     """The answers that a batch holds. KTO trains on the first, and gets the second as the batch `MISMATCHED`."""
 
@@ -103,7 +104,7 @@ class PreferenceCollator(Collator):
 
     def _room_for_partner(self, prompt: int, answer: int) -> int | None:
         """Another example's answer must not carry this prompt past a limit that its own answer keeps."""
-        limits = [limit for limit in (self.max_positions, self.longest_shared) if limit and prompt + answer <= limit]
+        limits = [limit for limit in self.length_limits if prompt + answer <= limit]
         return min(limits) - prompt if limits else None
 
     def _batch(self, examples: Sequence[_Example], sides: tuple[int, ...]) -> Batch:

@@ -53,7 +53,13 @@ class PreferenceData(Data):
                     f"{self.name} gives other tokens each time example {index} is read, but its reference "
                     "log-probabilities are computed only once. Make the examples ahead of training."
                 )
-        return super().fingerprint() or digest(self._own(index, 0, 0) for index in range(len(self)))
+        examples = super().fingerprint() or digest(self._own(index, 0, 0) for index in range(len(self)))
+        # Another `max_length` may leave every example as it was, and still cut the partners elsewhere.
+        return digest([examples, str(self._max_length)]) if self.is_unpaired else examples
+
+    @property
+    def _max_length(self) -> int | None:
+        return getattr(self.dataset, "max_length", None)
 
     def _own(self, index: int, seed: int, epoch: int) -> dict[str, Any]:
         example, place = super().read(index, seed, epoch), f"{self.name}, example {index}"
@@ -69,8 +75,7 @@ class PreferenceData(Data):
         return dict(example)
 
     def _room_after(self, prompt: Any) -> int | None:
-        max_length = getattr(self.dataset, "max_length", None)
-        return None if max_length is None else max(max_length - len(prompt), 1)
+        return None if self._max_length is None else max(self._max_length - len(prompt), 1)
 
 
 def partner_of(index: int, size: int, seed: int) -> int:

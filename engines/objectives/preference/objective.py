@@ -123,6 +123,7 @@ class Preference(CausalLM):
             shares_prompts = False
         # transformers' FlashAttention can keep documents apart, but not share a prompt.
         self._swaps_attention |= shares_prompts
+        limits = getattr(config, "max_position_embeddings", None), tokens.longest_shared
         return PreferenceCollator(
             tokens.packed,
             tokens.vocabulary,
@@ -130,7 +131,7 @@ class Preference(CausalLM):
             shares_prompts=shares_prompts,
             scores_prompts="orpo" in self.options.loss_type,
             is_unpaired=self.options.is_unpaired,
-            max_positions=getattr(config, "max_position_embeddings", None),
+            length_limits=tuple(filter(None, limits)),
             sides=(CHOSEN,) if self.options.is_unpaired else (CHOSEN, REJECTED),
         )
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from engines.objectives.preference.options import PreferenceOptions
+from engines.storage.reference_file import ReferenceFile
 from tests.support import tiny
 from tests.support.parity import LR, PADDED, PLAIN
 from tests.support.preferences import examples_for, pairs, plain_loss, plain_preference_training, train_on
@@ -105,6 +106,15 @@ def test_answers_with_no_prompt_are_scored_from_their_second_token(tmp_path):
     assert_same_curve(
         result.history, plain_preference_training(model, tiny.causal_lm(seed=1), examples, batch_size=4, lr=LR)
     )
+
+
+def test_a_reference_with_more_positions_scores_the_same_tokens_of_ktos_partners(tmp_path):
+    tables = []
+    for name, reference in (("other", tiny.causal_lm()), ("own", None)):
+        model, options = tiny.causal_lm(max_position_embeddings=25), {"loss_type": "kto", "ref_model": reference}
+        train_on("ddp", model, examples_for("kto", 20), options, output_dir=tmp_path / name, max_steps=1)
+        tables.append(ReferenceFile.read(tmp_path / name).tables)
+    torch.testing.assert_close(*tables, rtol=1e-5, atol=0)
 
 
 def test_another_reference_runs_in_16_bits_with_no_master_weights_and_is_given_back_as_it_was(tmp_path):

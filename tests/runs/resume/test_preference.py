@@ -134,6 +134,19 @@ def test_a_checkpoint_with_damaged_values_is_not_resumed(tmp_path):
     assert_identical(tmp_path / "run", tmp_path / "whole")
 
 
+class Limited(list):
+    max_length = 40
+
+
+def test_kto_takes_another_max_length_for_other_data_since_it_cuts_the_partners(tmp_path, monkeypatch):
+    examples, options = Limited(examples_for("kto", 10)), {"loss_type": "kto"}
+    with pytest.raises(engines.TrainingStopped):
+        train_on("ddp", "llama", examples, options | {"callbacks": [Signal(1)]}, **RUN, output_dir=tmp_path)
+    monkeypatch.setattr(Limited, "max_length", 25)
+    with pytest.raises(engines.UsageError, match="the training data changed"):
+        train_on("ddp", "llama", examples, options, **RUN | AUTO, output_dir=tmp_path)
+
+
 class Shuffled:
     def __len__(self):
         return 4
