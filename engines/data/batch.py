@@ -62,9 +62,11 @@ class Collator(ABC):
 
 
 def map_tensors(value: Any, function: Callable[[Tensor], Tensor]) -> Any:
-    """Apply `function` to every tensor in nested mappings, lists and tuples."""
+    """Apply `function` to every tensor in nested mappings, lists, tuples and batches."""
     if isinstance(value, Tensor):
         return function(value)
+    if isinstance(value, Batch):
+        return value.map(function)
     if isinstance(value, Mapping):
         return {key: map_tensors(item, function) for key, item in value.items()}
     if type(value) in (list, tuple):

@@ -33,6 +33,7 @@ OF_THE_ENGINE = {
         "optimizer.grad_position",
         "optimizer.get_param_id",
         "optimizer.parameter_offload.partition_all_parameters",
+        "optimizer.parameter_offload.param_coordinator._invalidate_trace",
         "module.weight.ds_tensor",
         "module.weight.ds_numel",
         "module.weight.ds_id",

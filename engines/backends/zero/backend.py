@@ -34,6 +34,7 @@ class ZeroBackend(Backend):
     ) -> None:
         self._shards_parameters = config["zero_optimization"]["stage"] == 3
         self._is_fp32 = dtype == torch.float32
+        self._has_just_inferred = False
         super().__init__(handle, mesh)
         # DeepSpeed averages over the replicas, where a sum is wanted, so the loss is multiplied by their number. In
         # fp16 that would overflow sooner than on one rank, and the update makes up for the average instead.
@@ -72,6 +73,10 @@ class ZeroBackend(Backend):
         }
 
     def accumulate(self, step: Step) -> list[Scored]:
+        if self._shards_parameters and self._has_just_inferred:
+            # With a forward pass before each step, as KTO has, ZeRO-3 might never trace a backward pass.
+            deepspeed_adapter.drop_unfinished_trace(self._engine)
+        self._has_just_inferred = False
         numbers = range(len(step.micro_batches))
         if self._flat is not None:
             with self._flat.collecting(self.timeline):
@@ -94,6 +99,7 @@ class ZeroBackend(Backend):
         return deepspeed_adapter.step(self._engine, divisor)
 
     def infer(self, micro_batches: Sequence[MicroBatch]) -> list[Scored]:
+        self._has_just_inferred = True
         with torch.no_grad():
             return [Scored(m, LossOutput(*self._engine(m.batch.to(self.world.device)))) for m in micro_batches]
 

@@ -215,6 +215,13 @@ def partition(parameter: Any, rank: int) -> LocalSlice | None:
     return LocalSlice(start, share[:size]) if size > 0 else None
 
 
+def drop_unfinished_trace(engine: Any) -> None:
+    """Make ZeRO-3 record the next pass, if it has just recorded one. It prefetches in the order of that trace."""
+    coordinator = engine.optimizer.parameter_offload.get_param_coordinator()
+    if coordinator.is_record_trace():
+        coordinator._invalidate_trace()
+
+
 def forget_gathered(engine: Any) -> None:
     """Drop ZeRO-3's gathered copies of small and recently used parameters: writing the shards makes them stale."""
     getattr(engine.optimizer, "parameter_offload", engine.optimizer).partition_all_parameters()

@@ -1,5 +1,7 @@
 """Every preference loss matches a plain PyTorch loop, on every layout and however its batches are laid out."""
 
+from unittest import mock
+
 import pytest
 import torch
 
@@ -115,6 +117,24 @@ def test_a_reference_with_more_positions_scores_the_same_tokens_of_ktos_partners
         train_on("ddp", model, examples_for("kto", 20), options, output_dir=tmp_path / name, max_steps=1)
         tables.append(ReferenceFile.read(tmp_path / name).tables)
     torch.testing.assert_close(*tables, rtol=1e-5, atol=0)
+
+
+def ends_with_a_complete_trace(folder):
+    from engines.backends.zero import deepspeed_adapter
+
+    step, traces = deepspeed_adapter.step, []
+
+    def watched(engine, divisor):
+        traces.append(engine.optimizer.parameter_offload.get_param_coordinator().is_complete_trace())
+        return step(engine, divisor)
+
+    with mock.patch.object(deepspeed_adapter, "step", watched):
+        train_on("zero3", "llama", examples_for("kto", 2), {"loss_type": "kto"}, output_dir=folder, max_steps=4)
+    return traces[-1]
+
+
+def test_zero3_learns_what_to_prefetch_although_kto_runs_a_forward_pass_before_each_step(tmp_path):
+    assert all(on_ranks(1, ends_with_a_complete_trace, tmp_path))
 
 
 def test_another_reference_runs_in_16_bits_with_no_master_weights_and_is_given_back_as_it_was(tmp_path):
