@@ -97,6 +97,8 @@ class PairEntries(Entries[Answers]):
             return f"are not a known shape, such as prompt/chosen/rejected{labelled}. {advice}"
         if self._form != "unpaired" and any(column in columns for column in COLUMNS["kto_label"]):
             return f"hold labelled answers, not pairs. They are for `finetune dpo --loss_type kto`. {advice}"
+        if rejected := [column for column in columns if "rejected" in column]:
+            return f'have "{rejected[0]}", but no column with the chosen answer alone. Add one. {_PAIR_ADVICE}'
         missing = "label" if self._form == "unpaired" else "rejected answer"
         return f"hold one answer in a row, with no {missing}. Such data is for `finetune clm`. {advice}"
 

@@ -135,6 +135,7 @@ def test_a_missing_margin_counts_as_zero_and_is_reported(texts, said):
         ({"prompt": "Q", "completion": "A", "label": True}, "pairs", "`finetune dpo --loss_type kto`"),
         ({"messages": [Q, GOOD]}, "texts", "no rejected answer. Such data is for `finetune clm`"),
         ({"messages": [Q, GOOD]}, "unpaired", "no label"),
+        ({"messages": [Q, GOOD], "rejected_response": "no"}, "pairs", "no column with the chosen answer alone"),
         ({"a": "Q", "b": "A"}, "pairs", "not a known shape.*--chosen_column"),
         ({"prompt": "Q", "completion": "A", "label": 2}, "unpaired", 'line 1: "label" must be true or false'),
         (ROWS["messages"] | {"margin": "1,5"}, "texts", 'line 1: "margin" must be a number'),
