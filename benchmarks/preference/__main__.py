@@ -33,7 +33,7 @@ class Sizes(NamedTuple):
     quality: int
 
 
-# Chosen so that all three commands take about 35 minutes on two cores.
+# Chosen so that all three commands take about an hour on two cores.
 _SIZES = {"qa_feedback_pairs": Sizes(4, 16, 64), "pandalm_pairs": Sizes(8, 48, 192)}
 _QUALITY_DATA_SET = "pandalm_pairs"
 
