@@ -32,11 +32,8 @@ class TokenCollator(Collator):
         ids, labels = zip(*map(self._tokens, examples, numbers), strict=True)
         lengths = [len(row) for row in ids]
         if not self.packed:
-            mask = torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]
-            inputs = {"input_ids": pad_sequence(list(ids), batch_first=True), "attention_mask": mask.long()}
-            return _batch(
-                inputs, pad_sequence(list(labels), batch_first=True, padding_value=IGNORE_INDEX), sum(lengths)
-            )
+            padded_labels = pad_sequence(list(labels), batch_first=True, padding_value=IGNORE_INDEX)
+            return _batch(padded_inputs(ids), padded_labels, sum(lengths))
         joined = torch.cat(labels)
         # A document's first token must not be predicted from its neighbour's last.
         joined[list(accumulate(lengths[:-1], initial=0))] = IGNORE_INDEX
@@ -77,6 +74,13 @@ class TokenCollator(Collator):
         used = torch.cat([ids, labels[labels != IGNORE_INDEX]])
         refuse_unknown_tokens(used, self.vocabulary, number)
         return ids, labels
+
+
+def padded_inputs(texts: Sequence[Tensor]) -> dict[str, Any]:
+    """Return the model's inputs with a row for each text, padded on the right."""
+    lengths = [len(ids) for ids in texts]
+    mask = torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]
+    return {"input_ids": pad_sequence(list(texts), batch_first=True), "attention_mask": mask.long()}
 
 
 def shifted(labels: Tensor) -> Tensor:

@@ -7,16 +7,17 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from engines.data.batch import Batch, Collator
 from engines.errors import UsageError
 from engines.kernels.attention.packed import Documents
 from engines.objectives.base import refuse_unknown_tokens
+from engines.objectives.causal_lm.collator import padded_inputs
 from engines.objectives.preference.data import PARTNER, REFERENCE
 
 CHOSEN, REJECTED = 0, 1
 MISMATCHED = "mismatched"
+NO_CUSTOM_COLLATOR = "preference training lays out its own batches. Pass no data_collator or collate_fn."
 
 _PROMPT = 2
 _NO_TOKENS = torch.empty(0, dtype=torch.int64)
@@ -77,7 +78,7 @@ class PreferenceCollator(Collator):
         return replace(batch, extras={**batch.extras, MISMATCHED: self._batch(checked, (REJECTED,))})
 
     def from_collated(self, collated: Any, numbers: Sequence[int]) -> Batch:
-        raise UsageError("preference training lays out its own batches. Pass no data_collator or collate_fn.")
+        raise UsageError(NO_CUSTOM_COLLATOR)
 
     def _answers(self, example: Any) -> tuple[Any, Any]:
         if self.is_unpaired:
@@ -118,8 +119,7 @@ class PreferenceCollator(Collator):
             inputs = {"input_ids": torch.cat(rows)[None], **documents}
         else:
             starts = [row * max(lengths) for row in range(len(rows))]
-            mask = torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]
-            inputs = {"input_ids": pad_sequence(rows, batch_first=True), "attention_mask": mask.long()}
+            inputs = padded_inputs(rows)
         counts = torch.tensor([len(span.ids) for span in spans])
         constants = torch.tensor([example.constants for example in examples], dtype=torch.float64)
         extras = {

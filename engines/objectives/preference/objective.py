@@ -21,7 +21,7 @@ from engines.objectives.causal_lm.objective import CausalLM
 from engines.objectives.dropout import DisabledDropout
 from engines.objectives.fast_paths import FastPathChecker, agrees, check_isolation, outputs_of
 from engines.objectives.preference import losses
-from engines.objectives.preference.collator import CHOSEN, MISMATCHED, REJECTED, PreferenceCollator
+from engines.objectives.preference.collator import CHOSEN, MISMATCHED, NO_CUSTOM_COLLATOR, REJECTED, PreferenceCollator
 from engines.objectives.preference.losses import Scores, StepMeans
 from engines.objectives.preference.options import PreferenceOptions
 from engines.settings import Settings
@@ -46,7 +46,7 @@ class Preference(CausalLM):
 
     def prepare(self, model: nn.Module, settings: Settings, device: torch.device, *, has_collator: bool) -> Collator:
         if has_collator:
-            raise UsageError("preference training lays out its own batches. Pass no data_collator or collate_fn.")
+            raise UsageError(NO_CUSTOM_COLLATOR)
         if settings.activation_compression == "delta":
             raise UsageError("--activation_compression delta needs one text for each example. Use direct.")
         self._dropout = DisabledDropout(model if self.options.disable_dropout else None)
