@@ -288,6 +288,12 @@ class Settings:
         "have it.",
         group="output and checkpoints",
     )
+    save_in_background: bool = option(
+        False,
+        "Copy each checkpoint to host memory, and write it while training goes on. The hosts need room for one "
+        "checkpoint.",
+        group="output and checkpoints",
+    )
     max_shard_megabytes: float = option(
         1000.0,
         "The maximum size of a saved file (shard), in MB. It also bounds the extra memory that a rank needs to save "

@@ -2,7 +2,7 @@
 
 import logging
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -30,8 +30,8 @@ class Saver:
     description: Callable[[TrainState], dict[str, Any]]
     """The manifest's fields that describe the run."""
     remote_side: RemoteSide
-    write_reference: Callable[[Path], list[Path]] | None = None
-    """Writes a preference run's reference log-probabilities into a folder, and returns this rank's files."""
+    extra_files: Sequence[Callable[[], Mapping[str, bytes]]] = ()
+    """Each returns the contents of more files, by name. Rank 0 calls them between steps, on the loop's thread."""
 
     @property
     def _final_writer(self) -> ModelWriter:
@@ -60,9 +60,11 @@ class Saver:
         half = self.remote_side.save(state.step, with_optimizer=with_optimizer)
         with self._staging(target.name) as scratch:
             paths = self.writer.write(scratch, is_final=False)
-            if self.write_reference is not None:
-                with world.together(), atomic.writing(str(target)):
-                    paths += self.write_reference(scratch)
+            with world.together(), atomic.writing(str(target)):
+                for provider in self.extra_files if world.is_main else ():
+                    for name, content in provider().items():
+                        (scratch / name).write_bytes(content)
+                        paths.append(scratch / name)
             optimizer = None
             if with_optimizer:
                 optimizer, more = optimizer_state.write(self.writer.backend, scratch, self.writer.shard_bytes)

@@ -21,7 +21,7 @@ from engines.system.hashing import file_checksum
 logger = logging.getLogger(__name__)
 
 FILE_NAME = "checkpoint.json"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 _LIBRARIES = ("ds-finetune", "torch", "deepspeed", "transformers", "accelerate", "safetensors", "peft", "bitsandbytes")
 

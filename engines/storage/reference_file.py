@@ -9,7 +9,6 @@ from pathlib import Path
 import numpy as np
 
 from engines.errors import UsageError
-from engines.system import atomic
 
 FILE_NAME = "reference_logps.npz"
 
@@ -23,11 +22,10 @@ class ReferenceFile:
     tables: dict[str, np.ndarray] = field(default_factory=dict)
     """By a digest of the dataset: two float64 values for each example, or NaN if they were not computed."""
 
-    def write(self, folder: Path) -> Path:
+    def to_bytes(self) -> bytes:
         content = io.BytesIO()
         np.savez(content, allow_pickle=False, **{_ORIGIN: np.array(json.dumps(self.origin)), **self.tables})
-        atomic.write_bytes(folder / FILE_NAME, content.getvalue())
-        return folder / FILE_NAME
+        return content.getvalue()
 
     @classmethod
     def read(cls, folder: Path) -> "ReferenceFile":

@@ -111,7 +111,7 @@ class _Run:
         shard_bytes = int(settings.max_shard_megabytes * 1e6)
         writer = ModelWriter(backend, setup.handle, backend.checkpoint_format, task.tokenizer, shard_bytes)
         remote_side = setup.strategy.remote_side
-        saver = Saver(self._run, writer, settings, self._describe_checkpoint, remote_side, self._reference.write)
+        saver = Saver(self._run, writer, settings, self._describe_checkpoint, remote_side, [self._reference.files])
         profiler = Profiler(settings, self._run, backend.timeline, remote_side, backend.rank_name)
         saver.check()
         resume_point.load(backend, schedule, has_initial_weights=self._reference.run_initial_model(backend))

@@ -10,7 +10,6 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, closing
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -35,6 +34,7 @@ from engines.reporting.display import PassDisplay
 from engines.storage import reference_file
 from engines.storage.reference_file import ReferenceFile
 from engines.storage.run_folder import RunFolder
+from engines.system import atomic
 from engines.trainer.evaluator import Evaluator
 from engines.trainer.resume import ResumePoint
 from engines.trainer.task import evaluation_loaders
@@ -98,11 +98,12 @@ class ReferencePass:
         self._run_on(backend, self._setup.handle, self._objective, self._setup.collator)
         return True
 
-    def write(self, folder: Path) -> list[Path]:
-        """Rank 0 writes the file, and returns it. This is not collective."""
-        if not self._tables or not self._run.world.is_main:
-            return []
-        return [ReferenceFile(self._origin, {self._key(data): table for data, table in self._tables}).write(folder)]
+    def files(self) -> dict[str, bytes]:
+        """The contents of the file with the values so far, by its name. This is not collective."""
+        if not self._tables:
+            return {}
+        saved = ReferenceFile(self._origin, {self._key(data): table for data, table in self._tables})
+        return {reference_file.FILE_NAME: saved.to_bytes()}
 
     @property
     def _objective(self) -> Preference:
@@ -210,7 +211,9 @@ class ReferencePass:
 
     def _save_in_run_folder(self) -> float:
         with self._run.on_main(reference_file.FILE_NAME):
-            self.write(self._run.path)
+            if self._run.world.is_main:
+                for name, content in self.files().items():
+                    atomic.write_bytes(self._run.path / name, content)
         return time.monotonic()
 
     def _key(self, data: PreferenceData) -> str:

@@ -95,10 +95,10 @@ def test_a_flipped_bit_anywhere_in_a_manifest_is_damage(stopped):
 
 def test_a_flipped_format_version_falls_back_and_a_newer_one_asks_for_an_upgrade(stopped, runs, caplog):
     path = stopped / "checkpoint-6/checkpoint.json"
-    record = json.loads(path.read_text()) | {"format_version": 3}
+    record = json.loads(path.read_text()) | {"format_version": 4}
     checksum = record.pop("checksum")
     path.write_text(json.dumps(record | {"checksum": checksum_of(record)}))
-    with pytest.raises(engines.UsageError, match=r"format version 3.*Upgrade"):
+    with pytest.raises(engines.UsageError, match=r"format version 4.*Upgrade"):
         train_here(stopped, **AUTO)
     path.write_text(json.dumps(record | {"checksum": checksum}))
     train_here(stopped, **AUTO)

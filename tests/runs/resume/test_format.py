@@ -56,7 +56,7 @@ def test_a_checkpoint_describes_itself_and_holds_no_pickle(checkpoint):
         for name, path in files.items()
     }
     assert {path.suffix for path in files.values()} == {".json", ".safetensors"}
-    assert (record["format_version"], record["settings"]["learning_rate"]) == (2, 1e-2)
+    assert (record["format_version"], record["settings"]["learning_rate"]) == (3, 1e-2)
     assert torch.__version__.startswith(record["libraries"]["torch"])
 
 
