@@ -115,6 +115,7 @@ class Table:
         """Raises OSError or ValueError if the folder is missing or damaged."""
         description = _read_description(folder)
         self.folder = folder
+        self.columns: dict[str, str] = description["columns"]
         self._checksums: dict[str, str] = description["checksums"]
         for name, size in description["sizes"].items():
             # A job reads all the offsets and digests in any case, for the lengths and the fingerprint.

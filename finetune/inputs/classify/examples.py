@@ -23,6 +23,7 @@ from finetune.inputs.labels.options import ClassifyDataOptions
 from finetune.inputs.options import check_max_length
 from finetune.inputs.readers import Split
 from finetune.inputs.rows import counted
+from finetune.inputs.tokenising.overlap import count_overlap
 
 logger = logging.getLogger(__name__)
 
@@ -219,7 +220,7 @@ def _report(examples: ClassifyExamples) -> None:
             )
         if examples.train is None or dataset is examples.train:
             continue
-        if shared := int(np.isin(dataset.table.digests, examples.train.table.digests).sum()):
+        if shared := count_overlap(dataset.table, [examples.train.table]):
             logger.warning(
                 "%s: %s of %s also in the training set, so the scores will look better than they are.",
                 *(name, f"{shared:,}", counted(len(dataset), "example")),

@@ -7,7 +7,8 @@ import numpy as np
 
 from finetune.inputs.cache.table import Table, compact_dtype
 from finetune.inputs.pairs.options import Form
-from finetune.inputs.tokenising.splits import SAME_ROW, TableDataset
+from finetune.inputs.tokenising.hold_out import SAME_ROW
+from finetune.inputs.tokenising.splits import TableDataset
 
 ID_KEYS: dict[Form, tuple[str, ...]] = {
     "pairs": ("prompt_ids", "chosen_ids", "rejected_ids"),

@@ -1,14 +1,12 @@
 """A job's training, validation and test examples, as tables in the cache."""
 
 import json
-import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 import numpy as np
-import xxhash
 
 from engines.errors import UsageError
 from finetune.inputs.cache.keys import tokenizer_digest
@@ -17,12 +15,8 @@ from finetune.inputs.cache.table import Table, TableWriter
 from finetune.inputs.chat.template import Template
 from finetune.inputs.options import DataOptions, SplitName
 from finetune.inputs.readers import Split, open_split
-from finetune.inputs.rows import counted
-
-logger = logging.getLogger(__name__)
-
-SAME_ROW = "same_row"
-"""An optional column. An example with a value in it is held out together with the example before it."""
+from finetune.inputs.tokenising.hold_out import hold_out
+from finetune.inputs.tokenising.overlap import warn_of_overlap
 
 
 class TableDataset(ABC):
@@ -90,11 +84,10 @@ class SplitTables:
             train = self._table(splits[0], options.max_train_samples)
             validation = self._scored(splits[1])
         else:
-            table = self._table(splits[0], None)
-            is_first = table.lengths(SAME_ROW) == 0 if SAME_ROW in self.columns else np.ones(len(table), bool)
-            train, validation = _hold_out(table, is_first, options, seed)
+            train, validation = hold_out(self._table(splits[0], None), options, seed)
         test = self._scored(splits[2])
-        _warn_of_overlap(train, validation, test)
+        warn_of_overlap("validation", validation, [train])
+        warn_of_overlap("test", test, [train])
         return train, validation, test
 
     def for_scoring(self) -> tuple[Table | None, Table | None]:
@@ -123,33 +116,3 @@ def tokenising_key(tokenizer: Any, template: Template | None, max_length: int) -
         "template": template and [template.source, template.is_fallback, json.dumps(template.kwargs)],
         "max_length": max_length,
     }
-
-
-def _hold_out(table: Table, is_first: np.ndarray, options: DataOptions, seed: int) -> tuple[Table, Table]:
-    """Draw the validation examples by a hash of their tokens and the seed, which no library upgrade changes.
-
-    Only the examples that `is_first` marks are drawn, and each takes the unmarked ones after it along.
-    """
-    assert options.validation_split_percentage is not None
-    digests = table.digests[is_first]
-    if len(digests) < 2:
-        raise UsageError("--validation_split_percentage needs at least two examples, and the data gives one.")
-    count = min(max(round(len(digests) * options.validation_split_percentage / 100), 1), len(digests) - 1)
-    # Multiplying by an odd number permutes the 64-bit integers.
-    multiplier = np.uint64(xxhash.xxh3_64_intdigest(str(seed).encode()) | 1)
-    order = np.argsort(digests * multiplier, kind="stable")
-    is_held_out = np.isin(np.cumsum(is_first) - 1, order[:count])
-    train, validation = np.flatnonzero(~is_held_out), np.flatnonzero(is_held_out)
-    logger.info("Holding out %s of %s for validation.", f"{len(validation):,}", counted(len(table), "example"))
-    return table.select(train[: options.max_train_samples]), table.select(validation[: options.max_eval_samples])
-
-
-def _warn_of_overlap(train: Table, validation: Table | None, test: Table | None) -> None:
-    for name, table in (("validation", validation), ("test", test)):
-        if table is not None and (shared := int(np.isin(table.digests, train.digests).sum())):
-            logger.warning(
-                "%s of %s also in the training set, so the %s loss will look better than it is.",
-                f"{shared:,}",
-                counted(len(table), f"{name} example") + (" is" if shared == 1 else " are"),
-                name,
-            )
