@@ -195,6 +195,12 @@ class Settings:
         group="optimizer",
         aliases=("activation_checkpointing",),
     )
+    offload_activations: bool = option(
+        False,
+        "Keep each block's input in host memory until the backward pass. Turns on gradient_checkpointing.",
+        group="optimizer",
+        aliases=("activation_offloading",),
+    )
 
     eval_strategy: Literal["steps", "epoch", "no"] = option(
         "steps",
@@ -421,6 +427,13 @@ class Settings:
             raise UsageError("--max_steps must be at least 1, or -1 to use --num_train_epochs.")
         if self.bf16 and self.fp16:
             raise UsageError("--bf16 and --fp16 are both set. Choose one.")
+        if self.offload_activations and not self.gradient_checkpointing:
+            if "gradient_checkpointing" in origins:
+                raise UsageError(
+                    f"{origins['offload_activations']} offloads what gradient checkpointing keeps, and "
+                    f"{origins['gradient_checkpointing']} turns that off. Leave one of them out."
+                )
+            object.__setattr__(self, "gradient_checkpointing", True)
         if self.compression_memory_bits not in (*range(2, 9), 16):
             raise UsageError(
                 f"--compression_memory_bits must be 16 or from 2 to 8, not {self.compression_memory_bits}."

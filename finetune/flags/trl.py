@@ -41,7 +41,6 @@ NO_EQUIVALENT = {
     **dict.fromkeys(("max_prompt_length", "max_completion_length", "max_target_length"), ("", _ONE_LIMIT)),
     "generate_during_eval": ("false", "`finetune generate` runs any checkpoint"),
     "is_encoder_decoder": ("false", "encoder-decoder models are not supported"),
-    "activation_offloading": ("false", "--gradient_checkpointing and --max_tokens_per_microbatch save that memory"),
     **dict.fromkeys(("model_init_kwargs", "ref_model_init_kwargs"), ("", _LOADING)),
     "chat_template_path": ("", "--chat_template takes a Jinja file"),
     "eos_token": ("", "the end token is the tokenizer's, or the one with which the chat template ends a turn"),

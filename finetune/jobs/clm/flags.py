@@ -8,7 +8,7 @@ from engines.options import check_options, option
 from finetune.inputs.clm.options import ClmDataOptions
 from finetune.jobs.flags import COMMON_TRAINING_FLAGS, TextJobFlags
 from finetune.jobs.samples import sample_path
-from finetune.modeling.options import ModelOptions
+from finetune.modeling.options import ModelOptions, RopeOptions
 
 SAMPLE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -30,6 +30,7 @@ class ClmJob(TextJobFlags):
     sample_task = "a help desk's style from a small model-written data set"
 
     model: ModelOptions
+    rope: RopeOptions
     data: ClmDataOptions
     do_train: bool = option(
         True, "If false, only evaluate the model on the validation and test data.", group="evaluation"

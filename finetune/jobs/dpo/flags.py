@@ -12,7 +12,7 @@ from finetune.inputs.pairs.options import PairDataOptions
 from finetune.jobs.clm.flags import SAMPLE_MODEL
 from finetune.jobs.flags import COMMON_TRAINING_FLAGS, TextJobFlags
 from finetune.jobs.samples import sample_path
-from finetune.modeling.options import ModelOptions
+from finetune.modeling.options import ModelOptions, RopeOptions
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,6 +35,7 @@ class DpoJob(TextJobFlags):
     sample_task = "which answers are preferred from a small model-written data set"
 
     model: ModelOptions
+    rope: RopeOptions
     data: PairDataOptions
     preference: PreferenceOptions
     ref_model_name_or_path: str | None = option(

@@ -10,7 +10,7 @@ from finetune.inputs.pairs.options import PairDataOptions
 from finetune.jobs.classifier_flags import evaluate_each_epoch
 from finetune.jobs.flags import COMMON_TRAINING_FLAGS, TextJobFlags
 from finetune.jobs.samples import sample_path
-from finetune.modeling.options import ModelOptions
+from finetune.modeling.options import ModelOptions, RopeOptions
 
 SAMPLE_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 
@@ -33,6 +33,7 @@ class RewardJob(TextJobFlags):
     sample_task = "to score answers from a small model-written set of preference pairs"
 
     model: ModelOptions
+    rope: RopeOptions
     data: PairDataOptions
     center_rewards_coefficient: float | None = option(
         None,
