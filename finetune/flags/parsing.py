@@ -16,6 +16,7 @@ from engines.options import kinds_of, options_of
 from finetune.flags import command_line, hf_trainer
 from finetune.flags.argument_parser import all_options, parser_for
 from finetune.flags.config_file import read_config_file
+from finetune.flags.datasets import EntryOptions, respelled
 from finetune.flags.hf_trainer import BOOLEANS, RawValue
 
 logger = logging.getLogger(__name__)
@@ -23,6 +24,7 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _CONFIG_SUFFIXES = (".json", ".yaml", ".yml")
+_NULLS = ("", "null", "~")
 _JSON_SCALAR = re.compile(r"true|false|null|-?(0|[1-9][0-9]{0,17})(\.[0-9]+)?(e[-+]?[0-9]+)?", re.IGNORECASE | re.ASCII)
 
 
@@ -74,7 +76,10 @@ def read(cls: type, argv: Sequence[str], *, prog: str) -> ParsedFlags:
     raw_values = _read_config(Path(config), fields, foreign) if config else {}
     raw_values |= {name: raw if name in foreign else RawValue(raw, f"--{name}") for name, raw in flags.items()}
     notes = hf_trainer.translate(raw_values, fields, accepted) if trains else []
-    values = {name: _convert(raw, fields[name], origin) for name, (raw, origin) in raw_values.items()}
+    values = {
+        name: _dataset_entries(raw, fields, origin) if name == "datasets" else _convert(raw, fields[name], origin)
+        for name, (raw, origin) in raw_values.items()
+    }
     origins = {name: origin for name, (_, origin) in raw_values.items()}
     return ParsedFlags(values, origins, notes, argv, prog)
 
@@ -120,16 +125,34 @@ def _unknown_argument(word: str, own: Collection[str], prog: str) -> str:
 def _read_config(
     path: Path, fields: Mapping[str, dataclasses.Field[Any]], foreign: Collection[str]
 ) -> dict[str, RawValue]:
-    names = {name: name for name in foreign}
-    names |= {name: field.name for field in fields.values() for name in (field.name, *field.metadata["aliases"])}
+    names = {name: name for name in foreign} | _names_by_spelling(fields)
     raw_values = {}
     for key, raw in read_config_file(path).items():
         name = names.get(key.replace("-", "_"))
         if name is None:
             raise UsageError(f"{path}: unknown setting {key!r:.200}.{_suggestion(key, fields, '')}")
-        if raw not in ("", "null", "~"):
+        if raw not in _NULLS:
             raw_values[name] = RawValue(raw, f"{key} in {path}")
     return raw_values
+
+
+def _names_by_spelling(fields: Mapping[str, dataclasses.Field[Any]]) -> dict[str, str]:
+    return {name: field.name for field in fields.values() for name in (field.name, *field.metadata["aliases"])}
+
+
+def _dataset_entries(raw: Any, flags: Mapping[str, dataclasses.Field[Any]], origin: str) -> tuple[str, ...]:
+    """Return each entry as a JSON object, with the flags' own names and types. null stands for a flag's default."""
+    fields = {**flags, **{field.name: field for field in options_of(EntryOptions)}}
+    names, entries = _names_by_spelling(fields), []
+    for number, entry in enumerate(raw if isinstance(raw, list) else [raw], 1):
+        where, values = f"entry {number} of {origin}", {}
+        for key, value in respelled(entry, where, fields).items():
+            if (name := names.get(key)) is None:
+                advice = _suggestion(key, fields, "") or " An entry's keys are the names of flags, and weight."
+                raise UsageError(f"{where}: unknown setting {key!r:.200}.{advice}")
+            values[name] = None if value in _NULLS else _convert(value, fields[name], f"{key} in {where}")
+        entries.append(json.dumps(values, ensure_ascii=False))
+    return tuple(entries)
 
 
 def _convert(raw: Any, field: dataclasses.Field[Any], origin: str) -> Any:

@@ -47,7 +47,6 @@ NO_EQUIVALENT = {
     "tools": ("", "a row's own `tools` reach the chat template"),
     "lora_target_parameters": ("", "--lora_target_modules gate_proj up_proj down_proj also adapts the experts"),
     "bnb_4bit_quant_type": ("nf4", "--load_in_4bit always uses NF4"),
-    "datasets": ("", "--dataset_name takes one dataset, and --train_file any number of files"),
     "dataset_streaming": TRAINER.no_equivalent["streaming"],
     "test_split_size": ("", "--validation_split_percentage holds out a part of the training rows"),
     "env": ("", "set environment variables in the shell"),

@@ -1,6 +1,8 @@
 """The flags that name a job's data and say how its files are to be read."""
 
 import codecs
+import json
+import math
 from dataclasses import dataclass
 from typing import Literal
 
@@ -10,7 +12,13 @@ from engines.options import check_options, option
 SplitName = Literal["train", "validation", "test"]
 FileFormat = Literal["json", "csv", "tsv", "xlsx", "parquet", "arrow", "text"]
 
+HUB_FLAGS = (
+    *("dataset_config_name", "dataset_revision"),
+    *("dataset_train_split", "dataset_validation_split", "dataset_test_split"),
+)
+
 _DATA = "data"
+_MIXTURES = "mixtures"
 _FILES = "reading files (detected unless given)"
 _TAB_SPELLINGS = ("tab", "\\t")
 
@@ -46,12 +54,40 @@ class ReadingOptions:
 
 
 @dataclass(frozen=True, kw_only=True)
-class DataOptions(ReadingOptions):
+class MixtureOptions(ReadingOptions):
+    """`sources.training_sources` reads these, together with the flags that name the data."""
+
+    train_weights: tuple[float, ...] = option(
+        (),
+        "Each source's share of the examples: one weight for each --train_file entry, then each --dataset_name. "
+        "Default: every example once an epoch.",
+        group=_MIXTURES,
+        above=0,
+    )
+    datasets: tuple[str, ...] = option(
+        (),
+        "Sources that each have their own weight, split, columns and cap: a list in --config, or JSON objects such as "
+        """'{"train_file": "a.jsonl", "weight": 3}'.""",
+        group=_MIXTURES,
+    )
+
+    def __post_init__(self) -> None:
+        if isinstance(self.train_weights, tuple):
+            for number, weight in enumerate(self.train_weights, 1):
+                check_weight(weight, f"weight {number} of --train_weights")
+        super().__post_init__()
+        for flag in ("train_file", "dataset_name"):
+            if self.datasets and getattr(self, flag, None):
+                raise UsageError(f"--{flag} and datasets both name the training data. Make it an entry of datasets.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataOptions(MixtureOptions):
     train_file: tuple[str, ...] = option((), "The training data: files, folders or globs.", group=_DATA)
     validation_file: tuple[str, ...] = option((), "The data to evaluate on during training.", group=_DATA)
     test_file: tuple[str, ...] = option((), "The data to evaluate on once, after training.", group=_DATA)
-    dataset_name: str | None = option(
-        None, "A dataset on the Hugging Face Hub, or a local folder that holds one.", group=_DATA
+    dataset_name: tuple[str, ...] = option(
+        (), "Datasets on the Hugging Face Hub, or local folders that each hold one.", group=_DATA
     )
     dataset_config_name: str | None = option(None, "The configuration of that dataset.", group=_DATA)
     dataset_revision: str | None = option(None, "The branch, tag or commit of that dataset.", group=_DATA)
@@ -68,7 +104,9 @@ class DataOptions(ReadingOptions):
     max_length: int | None = option(
         None, "The maximum number of tokens in an example.", group=_DATA, aliases=("max_seq_length",), at_least=2
     )
-    max_train_samples: int | None = option(None, "Train on the first N examples only.", group=_DATA, at_least=1)
+    max_train_samples: int | None = option(
+        None, "Train on the first N examples only, of each source in a mixture.", group=_DATA, at_least=1
+    )
     max_eval_samples: int | None = option(None, "Evaluate on the first N examples only.", group=_DATA, at_least=1)
     skip_bad_rows: bool = option(
         False, "Skip and count the rows that cannot be used, instead of stopping.", group=_DATA
@@ -79,16 +117,16 @@ class DataOptions(ReadingOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        # Scripts pass an empty name for none.
+        object.__setattr__(self, "dataset_name", tuple(filter(None, self.dataset_name)))
         self._check_sources()
 
     @property
     def names_data(self) -> bool:
         """Whether the user named any data. If not, a job uses its bundled sample data."""
-        return bool(self.train_file or self.validation_file or self.test_file or self.dataset_name)
+        return bool(self.train_file or self.validation_file or self.test_file or self.dataset_name or self.datasets)
 
     def _check_sources(self) -> None:
-        if self.dataset_name and self.train_file:
-            raise UsageError("--dataset_name and --train_file both name the training data. Pass one of them.")
         for flag in ("dataset_config_name", "dataset_revision", "dataset_validation_split", "dataset_test_split"):
             if getattr(self, flag) and not self._reads_the_hub():
                 raise UsageError(f"--{flag} needs --dataset_name.")
@@ -101,7 +139,13 @@ class DataOptions(ReadingOptions):
                 raise UsageError(f"--{given[0]} and --{given[1]} both say what to evaluate on. Pass one of them.")
 
     def _reads_the_hub(self) -> bool:
-        return self.dataset_name is not None
+        return bool(self.dataset_name) or any("dataset_name" in json.loads(entry) for entry in self.datasets)
+
+
+def check_weight(weight: float, where: str) -> None:
+    if not 0 < weight < math.inf:
+        advice = " To train without a source, leave it out." if weight == 0 else ""
+        raise UsageError(f"{where} must be a finite number above 0, not {weight:g}.{advice}")
 
 
 def check_max_length(max_length: int, model_limit: int | None) -> None:

@@ -71,7 +71,7 @@ class JobFlags:
 
     @classmethod
     def names_data(cls, values: Mapping[str, Any]) -> bool:
-        return bool(values.keys() & {*cls.data_flags, "validation_file", "test_file"})
+        return bool(values.keys() & {*cls.data_flags, "datasets", "validation_file", "test_file"})
 
     @classmethod
     def defaults(cls, values: Mapping[str, Any]) -> dict[str, Any]:
@@ -94,7 +94,7 @@ class TextJobFlags(JobFlags):
     def names_data(cls, values: Mapping[str, Any]) -> bool:
         """Validation or test data alone is enough only with `--do_train false`."""
         if values.get("do_train", True):
-            return bool(values.keys() & cls.data_flags)
+            return bool(values.keys() & {*cls.data_flags, "datasets"})
         return super().names_data(values)
 
     @classmethod

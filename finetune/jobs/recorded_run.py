@@ -1,5 +1,6 @@
 """Resuming from what a run left behind: its recorded flags, and a checkpoint in place of a base model that is gone."""
 
+import json
 import logging
 import os
 import shlex
@@ -130,8 +131,11 @@ def _recorded_flags(cls: type, status: Mapping[str, Any], prog: str, folder: Pat
 
 
 def _with_absolute_paths(name: str, value: Any) -> Any:
-    if isinstance(value, tuple):
+    if isinstance(value, tuple | list):
         return tuple(_with_absolute_paths(name, item) for item in value)
+    if name == "datasets":
+        entry = {key: item and _with_absolute_paths(key, item) for key, item in json.loads(value).items()}
+        return json.dumps(entry, ensure_ascii=False)
     # Unlike `Path.exists`, this accepts a chat template's text, which is too long for a file name.
     is_found = name in _MAYBE_PATHS and value != "auto" and os.access(value, os.F_OK)
     return str(Path(value).expanduser().absolute()) if is_found or name.endswith(("_file", "_dir")) else value

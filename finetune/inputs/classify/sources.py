@@ -35,7 +35,7 @@ def open_sources(options: ClassifyDataOptions, cache_dir: str | None) -> Sources
     ):
         options = replace(
             options,
-            dataset_name=options.dataset_name or HUB_NAME,
+            dataset_name=options.dataset_name or (HUB_NAME,),
             dataset_config_name=options.dataset_config_name or options.task_name,
         )
     wanted = {"validation": options}

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from engines.errors import UsageError
 from engines.options import check_options, option, options_of
 from finetune.inputs.labels.options import ClassifyDataOptions
-from finetune.inputs.options import ReadingOptions
+from finetune.inputs.options import MixtureOptions
 
 _DATA = "data"
 _AUGMENTATION = "augmentation"
@@ -14,7 +14,7 @@ _TABLE_FLAGS = {field.name for field in options_of(ClassifyDataOptions)}
 
 
 @dataclass(frozen=True, kw_only=True)
-class ImageDataOptions(ReadingOptions):
+class ImageDataOptions(MixtureOptions):
     data_dir: str | None = option(
         None,
         "A folder of class folders, or one that holds train, validation and test as such folders or as list files. "
@@ -65,7 +65,7 @@ class ImageDataOptions(ReadingOptions):
     def for_tables(self) -> ClassifyDataOptions:
         """A list file is a table of labels, and is read by the rules of the text classifier's."""
         shared = {name: value for name, value in dataclasses.asdict(self).items() if name in _TABLE_FLAGS}
-        shared.update(data_dir=None, label_column=self.label_column or ())
+        shared.update(data_dir=None, datasets=(), label_column=self.label_column or ())
         return ClassifyDataOptions(**shared, problem_type="single_label_classification")
 
 

@@ -68,7 +68,7 @@ class ClassifyDataOptions(DataOptions):
 
     @property
     def names_training_data(self) -> bool:
-        return bool(self.train_file or self.data_dir) or self._reads_the_hub()
+        return bool(self.train_file or self.data_dir or self.datasets) or self._reads_the_hub()
 
     def _check_task(self) -> None:
         if self.task_name is None:
@@ -88,5 +88,5 @@ class ClassifyDataOptions(DataOptions):
                 raise UsageError(f"--task_name fixes the labels, so --{flag} cannot be used with it.")
 
     def _reads_the_hub(self) -> bool:
-        has_files = self.data_dir or self.train_file or self.validation_file or self.test_file
+        has_files = self.data_dir or self.train_file or self.validation_file or self.test_file or self.datasets
         return super()._reads_the_hub() or (self.task_name is not None and not has_files)

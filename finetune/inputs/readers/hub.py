@@ -50,7 +50,7 @@ def open_hub_split(options: DataOptions, split: SplitName, cache_dir: str | None
     wanted = getattr(options, f"dataset_{split}_split")
     if wanted is None and (split == "test" or options.validation_split_percentage):
         return None
-    name = str(options.dataset_name)
+    (name,) = options.dataset_name
     load = functools.partial(_load, name, options.dataset_config_name, options.dataset_revision, cache_dir)
     splits = load()
     wanted = wanted or next((usual for usual in _VALIDATION_NAMES if usual in splits), None)

@@ -225,7 +225,6 @@ def test_a_data_set_folder_gives_its_splits_slices_and_class_names(tmp_path):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ({"train_file": "a", "dataset_name": "b"}, "Pass one of them"),
         ({"validation_file": "a", "validation_split_percentage": 5}, "Pass one of them"),
         ({"dataset_config_name": "a"}, "needs --dataset_name"),
         ({"encoding": "klingon"}, "not a text encoding"),
