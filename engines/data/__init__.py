@@ -2,3 +2,6 @@
 
 IGNORE_INDEX = -100
 """The label of a position that is not trained on, as in PyTorch and transformers."""
+
+DOCUMENT_LENGTHS = "document_lengths"
+"""An optional key of a causal LM's example: the tokens of each of its documents, which do not attend to each other."""

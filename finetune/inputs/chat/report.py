@@ -21,6 +21,7 @@ class RowNotice(Enum):
         "Raise --max_length to keep it.",
     )
     NO_TARGET = "there is no token to train on, so the row is left out", ""
+    NOT_JOINED = "the row is not plain text, so --group_texts leaves it an example of its own", ""
     EQUAL_ANSWERS = "the chosen and the rejected answer are equal, so the pair is left out", ""
     EQUAL_WHEN_CUT = (
         "the answers differ only after the first {max_length} tokens, so the pair is left out",

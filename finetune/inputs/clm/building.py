@@ -9,11 +9,12 @@ from typing import Any
 from engines.errors import UsageError
 from finetune.inputs.cache.table import Chunk, TableWriter
 from finetune.inputs.cache.workers import batched, batched_by_size, map_in_order, progress_bar
-from finetune.inputs.chat.records import BadRow, Chat, Completion, Document, Pretokenised, size_of
+from finetune.inputs.chat.records import BadRow, Chat, Completion, Document, size_of
 from finetune.inputs.chat.report import Report, RowNotice
 from finetune.inputs.chat.template import Template
 from finetune.inputs.clm.encoding import Encoded, RecordEncoder
 from finetune.inputs.clm.entries import COLUMN_ADVICE, ClmEntries
+from finetune.inputs.clm.fitting import Fitted, Fitter
 from finetune.inputs.clm.options import ClmDataOptions
 from finetune.inputs.clm.shapes import candidate_shapes
 from finetune.inputs.readers import Split
@@ -40,7 +41,6 @@ class ClmTableBuilder:
         self._report = Report(max_length)
         self._kinds: set[type] = set()
         self._stop_ids: set[int] = set()
-        self._pending_ids: list[int] = []
 
     def build(self, writer: TableWriter, columns: dict[str, str], limit: int | None) -> dict[str, Any]:
         """Write the first `limit` examples, and return the table's notes."""
@@ -52,8 +52,7 @@ class ClmTableBuilder:
         with closing(batches), progress_bar(f"Tokenising {self._split.name}") as bar:
             examples = itertools.islice(self._examples(itertools.chain.from_iterable(batches)), limit)
             for batch in batched(examples, BATCH_ROWS):
-                rows = [{"ids": tokens.ids, "trained": list(itertools.chain(*tokens.trained))} for tokens in batch]
-                writer.append(Chunk.of(rows, columns))
+                writer.append(Chunk.of([example.cells() for example in batch], columns))
                 bar.update(len(batch))
 
         self._errors.finish()
@@ -71,10 +70,12 @@ class ClmTableBuilder:
             "rows": self._report.rows,
             "truncated": self._report.counts[RowNotice.TRUNCATED] + self._report.counts[RowNotice.COMPLETION_TRUNCATED],
             "uses_template": Chat in self._kinds,
+            "is_plain_text": self._kinds == {Document},
             "stop_ids": sorted(self._stop_ids),
         }
 
-    def _examples(self, results: Iterable[tuple[Place | str, Encoded | BadRow]]) -> Iterator[Pretokenised]:
+    def _examples(self, results: Iterable[tuple[Place | str, Encoded | BadRow]]) -> Iterator[Fitted[Place | str]]:
+        fitter = Fitter[Place | str](self._options, self._max_length)
         is_new_row = True
         for place, result in results:
             if isinstance(result, BadRow):
@@ -91,33 +92,7 @@ class ClmTableBuilder:
                 continue
             self._kinds.add(result.kind)
             self._stop_ids.update(result.stop_ids)
-            if result.kind is Document and len(self._pending_ids) + len(result.ids) > 1:
-                yield from self._blocks(result)
-            elif tokens := self._fitted(result, place):
-                yield tokens
-
-    def _fitted(self, row: Encoded, place: Place | str) -> Pretokenised | None:
-        """The row's first `max_length` tokens, or None if no target is among them."""
-        spans = [(0, len(row.ids))] if self._options.train_on_prompt and row.trained else row.trained
-        # Nothing comes before the first token to predict it from.
-        spans = [(max(start, 1), end) for start, end in spans if end > max(start, 1)]
-        kept = [(start, min(end, self._max_length)) for start, end in spans if start < self._max_length]
-        if not kept:
-            self._report.add([RowNotice.COMPLETION_TRUNCATED if spans else RowNotice.NO_TARGET], place)
-            return None
-        if len(row.ids) > self._max_length:
-            self._report.add([RowNotice.TRUNCATED], place)
-        return Pretokenised(row.ids[: self._max_length], kept)
-
-    def _blocks(self, piece: Encoded) -> Iterator[Pretokenised]:
-        """Split a document into blocks. Its end is held back until the rest has come."""
-        ids, start = self._pending_ids + piece.ids, 0
-        while (left := len(ids) - start) > (self._max_length + 1 if piece.continues else 1):
-            # A block of one token has no target, so the last block never gets the EOS alone.
-            size = max(self._max_length - 1, 2) if left == self._max_length + 1 else min(left, self._max_length)
-            yield Pretokenised(ids[start : start + size], [(1, size)])
-            start += size
-        self._pending_ids = ids[start:] if piece.continues else []
-        if not piece.continues and start < len(ids):
-            # Only blocks of two cannot spare a token, so here the last one is repeated.
-            yield Pretokenised(ids[-2:], [(1, 2)])
+            examples, notices = fitter.add(place, result)
+            self._report.add(notices, place)
+            yield from examples
+        yield from fitter.finish()

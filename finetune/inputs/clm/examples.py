@@ -4,11 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from engines.data import IGNORE_INDEX
+from engines.data import DOCUMENT_LENGTHS
 from finetune.inputs.cache.table import TableWriter, compact_dtype
 from finetune.inputs.chat.options import parse_template_kwargs
 from finetune.inputs.chat.template import Template, choose_template, keep_template
 from finetune.inputs.clm.building import ClmTableBuilder
+from finetune.inputs.clm.fitting import example_of
 from finetune.inputs.clm.options import DEFAULT_MAX_LENGTH, ClmDataOptions
 from finetune.inputs.options import max_length_or_default
 from finetune.inputs.readers import Split
@@ -20,6 +21,8 @@ _FLAGS_IN_KEY = (
     "prompt_column",
     "completion_column",
     "train_on_prompt",
+    "group_texts",
+    "attend_across_documents",
     "skip_bad_rows",
 )
 
@@ -28,12 +31,7 @@ class ClmDataset(TableDataset):
     """Labels are unshifted, and -100 where a token is not trained."""
 
     def __getitem__(self, index: int) -> dict[str, np.ndarray]:
-        row = self.table[index]
-        input_ids = row["ids"].astype(np.int64)
-        labels = np.full_like(input_ids, IGNORE_INDEX)
-        for start, end in row["trained"].reshape(-1, 2):
-            labels[start:end] = input_ids[start:end]
-        return {"input_ids": input_ids, "labels": labels}
+        return example_of(self.table[index])
 
     def count_targets(self) -> int:
         """The number of trained tokens in all the examples."""
@@ -89,6 +87,8 @@ def _tables(
     options: ClmDataOptions, tokenizer: Any, template: Template | None, max_length: int, cache_dir: str | None
 ) -> SplitTables:
     columns = {"ids": compact_dtype(len(tokenizer)), "trained": compact_dtype(max_length + 1)}
+    if options.keeps_documents_apart:
+        columns[DOCUMENT_LENGTHS] = columns["trained"]
     flags = {flag: getattr(options, flag) for flag in _FLAGS_IN_KEY}
     key = {"job": "clm", **tokenising_key(tokenizer, template, max_length), **flags}
 

@@ -22,6 +22,10 @@ class ClmDataOptions(DataOptions):
         aliases=("max_seq_length", "block_size"),
         at_least=2,
     )
+    group_texts: bool = option(False, "Join plain-text documents into blocks of --max_length tokens.", group="data")
+    attend_across_documents: bool = option(
+        False, "With --group_texts, let a document see those before it in its block, as in run_clm.py.", group="data"
+    )
 
     text_column: str | None = option(None, "The column of plain text.", group=_COLUMNS, aliases=("dataset_text_field",))
     messages_column: str | None = option(None, "The column that holds a list of messages.", group=_COLUMNS)
@@ -40,8 +44,15 @@ class ClmDataOptions(DataOptions):
     def __post_init__(self) -> None:
         super().__post_init__()
         parse_template_kwargs(self.chat_template_kwargs)
+        if self.attend_across_documents and not self.group_texts:
+            raise UsageError("--attend_across_documents needs --group_texts, which puts documents in one block.")
         if bool(self.prompt_column) != bool(self.completion_column):
             raise UsageError("--prompt_column and --completion_column go together. Pass both.")
         given = [flag for flag in ("text_column", "messages_column", "prompt_column") if getattr(self, flag)]
         if len(given) > 1:
             raise UsageError(f"--{given[0]} and --{given[1]} name different shapes of data. Pass one of them.")
+
+    @property
+    def keeps_documents_apart(self) -> bool:
+        """Whether an example may hold several documents that do not attend to each other."""
+        return self.group_texts and not self.attend_across_documents
