@@ -22,7 +22,7 @@ from engines.objectives.preference.objective import Preference
 from engines.objectives.preference.options import LossType, PreferenceOptions
 from engines.optim.optimizers import OptimizerFactory
 from engines.optim.schedules import SchedulerFactory
-from engines.settings import Settings
+from engines.settings import PARALLEL_SIZES, Settings
 from engines.trainer.fit import fit
 from engines.trainer.inference import score
 from engines.trainer.result import Result
@@ -279,6 +279,6 @@ def _refuse_deepspeed(settings: Settings, function: str, other: str) -> None:
 
 
 def _refuse_model_parallelism(settings: Settings, function: str, other: str) -> None:
-    for name in ("tensor_parallel_size", "pipeline_parallel_size"):
+    for name in PARALLEL_SIZES:
         if getattr(settings, name) > 1:
             raise UsageError(f"{function} trains on one device, but settings.{name} is set. Call {other}.")

@@ -346,6 +346,12 @@ class Settings:
         group="parallelism",
         at_least=1,
     )
+    sequence_parallel_size: int = option(
+        1,
+        "Sequence parallelism, for clm and dpo: partition each micro-batch's tokens across this many ranks.",
+        group="parallelism",
+        at_least=1,
+    )
     pipeline_parallel_size: int = option(
         1,
         "Pipeline parallelism: partition the layers into this many stages, of one rank each.",
@@ -440,6 +446,10 @@ class Settings:
             )
         if self.resume_from_checkpoint == "auto" and self.output_dir is None:
             raise UsageError("--resume_from_checkpoint auto needs --output_dir, to know where to look.")
+
+
+PARALLEL_SIZES = ("tensor_parallel_size", "pipeline_parallel_size", "sequence_parallel_size")
+"""The settings that make several ranks work on each micro-batch."""
 
 
 def origin_of(settings: Settings, name: str) -> str | None:

@@ -56,7 +56,11 @@ _OFFLOADS = ("offload_optimizer", "offload_param")
 _MUST_BE_ONE = ("gradient_predivide_factor", "sequence_parallel_size", "zero_optimization.zero_hpz_partition_size")
 _BLOCKS = ("zero_optimization", "bf16", "fp16", "optimizer", "optimizer.params", "scheduler", "scheduler.params")
 _CONTAINERS: dict[str, Any] = dict.fromkeys(_BLOCKS, Mapping) | {"optimizer.params.betas": list | tuple}
-_FLAG_INSTEAD = {"tensor_parallel": "--tensor_parallel_size", "pipeline": "--pipeline_parallel_size"}
+_FLAG_INSTEAD = {
+    "tensor_parallel": "--tensor_parallel_size",
+    "pipeline": "--pipeline_parallel_size",
+    "sequence_parallel_size": "--sequence_parallel_size",
+}
 _UNSUPPORTED = (
     "amp.enabled",
     "torch_autocast.enabled",

@@ -97,7 +97,9 @@ class RunConfig:
             examples = math.ceil(self.global_batch_size() / self.mesh.dp_size / settings.gradient_accumulation_steps)
         if not has_tokens:
             return MicroBatchLimits(examples or DEFAULT_GLOBAL_BATCH_SIZE, examples, overhead_tokens=1)
-        tokens = settings.max_tokens_per_microbatch or (2**62 if examples else _DEFAULT_MICRO_BATCH_TOKENS[device])
+        # The limit is on the complete micro-batch, of which each sequence parallel rank holds a slice.
+        default = _DEFAULT_MICRO_BATCH_TOKENS[device] * self.mesh.sp_size
+        tokens = settings.max_tokens_per_microbatch or (2**62 if examples else default)
         return MicroBatchLimits(tokens, examples, packed, _OVERHEAD_TOKENS[device])
 
 

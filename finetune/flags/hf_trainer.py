@@ -73,7 +73,7 @@ NO_EQUIVALENT = {
     "fsdp": ("", _FSDP),
     "fsdp_config": ("", _FSDP),
     "sharded_ddp": ("", _FSDP),
-    "parallelism_config": ("", "see --tensor_parallel_size and --pipeline_parallel_size"),
+    "parallelism_config": ("", "see --sequence_parallel_size, --tensor_parallel_size and --pipeline_parallel_size"),
     "push_to_hub": ("false", _UPLOAD),
     "hub_always_push": ("false", _UPLOAD),
     "hub_strategy": ("every_save", _UPLOAD),

@@ -7,7 +7,7 @@ from typing import Any, Literal, Self
 
 from engines.errors import UsageError
 from engines.options import check_options, option
-from engines.settings import MAX_TIMEOUT
+from engines.settings import MAX_TIMEOUT, PARALLEL_SIZES
 from engines.split.address import DEFAULT_PORT, Address
 from finetune.flags import command_line, parsing
 from finetune.flags.parsing import ParsedFlags
@@ -89,7 +89,7 @@ class SplitJob(ClassifyJob):
             return cls._for_cloud(flags)
         if "role" not in values and "cloud_address" in values:
             raise UsageError(f"{origins['cloud_address']} needs --role edge or --role cloud.")
-        for name in ("tensor_parallel_size", "pipeline_parallel_size"):
+        for name in PARALLEL_SIZES:
             if values.get(name, 1) != 1:
                 raise UsageError(f"{origins[name]} is set, but each side of a split run is one device. Leave it out.")
         job = super().from_flags(flags)
