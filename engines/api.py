@@ -7,6 +7,7 @@ from torch import nn
 
 from engines.callbacks import Callback
 from engines.data.dataset import CollateFn, as_data
+from engines.data.iterable_dataset import as_training_data
 from engines.distributed import world
 from engines.errors import UsageError
 from engines.models.pretrained import Pretrained
@@ -222,7 +223,7 @@ def classification_task(
     """The task that `train` and `train_dist` give to `fit`."""
     metrics, others = _separate_metrics(extras)
     objective = Classification(
-        as_data(train_data, "train_data", extras.get("data_collator")),
+        as_training_data(train_data, "train_data", extras.get("data_collator")),
         loss_fn,
         problem_type=problem_type,
         class_weights=class_weights,

@@ -29,6 +29,8 @@ class TrainState:
     loss_scale: LossScale = field(default_factory=LossScale)
     examples: int = 0
     tokens: int = 0
+    sources: list[dict[str, Any]] = field(default_factory=list)
+    """The `examples`, `tokens` and `epochs` so far of each source of a mixture, or of each stream."""
     seconds: float = 0.0
     loss_sum: float = 0.0
     skipped_steps: int = 0

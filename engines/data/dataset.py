@@ -56,20 +56,47 @@ class Data:
 
 
 def as_data(given: Any, name: str, collate_fn: CollateFn | None = None) -> Data:
-    """Validate a dataset or a DataLoader. `name` names it in error messages."""
-    if isinstance(given, DataLoader):
-        data = _from_loader(given, name)
-    else:
-        data = given if isinstance(given, Data) else Data(given)
+    """Validate a map-style dataset, or a DataLoader over one. `name` names it in error messages."""
+    data = unwrap(given, name, collate_fn)
     dataset = data.dataset
+    if has_shards(dataset):
+        raise UsageError(
+            f"{name} is a stream, but evaluation and preference tuning go over all their examples by number. Pass a "
+            "map-style dataset, such as list(dataset.take(1000))."
+        )
     is_map_style = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
     if not is_map_style or isinstance(dataset, IterableDataset | str | Mapping):
         raise UsageError(
             f"{name} is a {type(dataset).__name__}. Pass a map-style dataset (with __len__ and __getitem__ by "
-            "number), or a DataLoader over one: an exact resume has to reach any example directly."
+            "number), or a DataLoader over one: an exact resume has to reach any example directly, and an iterator "
+            "can only go on. Training data may also be a datasets.IterableDataset, whose shards can be read again."
         )
     if len(dataset) == 0:
         raise UsageError(f"{name} has no examples.")
+    return data
+
+
+def has_shards(dataset: Any) -> bool:
+    """Whether it is a `Stream`, or can be read shard by shard as a `datasets.IterableDataset` can."""
+    is_iterable_by_shard = all(hasattr(dataset, name) for name in ("num_shards", "shard", "__iter__"))
+    is_map_style = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
+    return not is_map_style and (is_iterable_by_shard or hasattr(dataset, "last_shard"))
+
+
+def total_tokens(dataset: Any) -> int | None:
+    """The tokens of all examples, if the dataset states them or its `lengths`."""
+    if (stated := getattr(dataset, "total_tokens", None)) is not None:
+        return stated
+    lengths = getattr(dataset, "lengths", None)
+    return None if lengths is None else int(np.sum(lengths))
+
+
+def unwrap(given: Any, name: str, collate_fn: CollateFn | None) -> Data:
+    """Take a DataLoader apart, and choose between its `collate_fn` and the one that is given."""
+    if isinstance(given, DataLoader):
+        data = _from_loader(given, name)
+    else:
+        data = given if isinstance(given, Data) else Data(given)
     if collate_fn is None or collate_fn is data.collate_fn:
         return data
     if not callable(collate_fn) or isinstance(collate_fn, type):

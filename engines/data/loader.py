@@ -2,8 +2,8 @@
 
 import functools
 import signal
-from collections.abc import Callable, Generator
-from dataclasses import dataclass
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, Dataset
 from engines.data.batch import Batch, Collator
 from engines.data.dataset import Data
 from engines.data.microbatches import MicroBatchLimits, assign_micro_batches
-from engines.data.sampler import Position, Sampler
+from engines.data.sampler import Draw, Position, Sampler
 from engines.distributed.interrupts import STOP_SIGNALS
 from engines.errors import DamagedData
 from engines.system.seeds import seed_host
@@ -27,10 +27,13 @@ class MicroBatch:
 
     batch: Batch
     examples: list[int]
+    draws: Sequence[Draw] = ()
+    lengths: Sequence[int] = ()
+    """The tokens of each example, or 1 where they are not known before collation."""
 
     def pin_memory(self) -> "MicroBatch":
         """Called by the DataLoader; with workers, on a thread that runs ahead of the loop."""
-        return MicroBatch(self.batch.map(lambda t: t.contiguous().pin_memory() if t.is_cpu else t), self.examples)
+        return replace(self, batch=self.batch.map(lambda t: t.contiguous().pin_memory() if t.is_cpu else t))
 
 
 @dataclass(frozen=True)
@@ -68,24 +71,29 @@ class Loader:
 
     def step_at(self, position: Position) -> list[MicroBatch]:
         """Return this rank's micro-batches for the step that starts at `position`."""
-        indices = self.sampler.examples_at(position)
-        read = functools.cache(lambda index: self.data.read(index, self.sampler.seed, position.epoch))
-        lengths = [self._length(index, read) for index in indices]
-        shortest = indices[lengths.index(min(lengths))]
-        owners = [self.owner(index) for index in indices] if self.pins_examples else None
+        draws = self.sampler.draws_at(position)
+        read = functools.cache(self._read)
+        return self.divide(draws, [self._length(draw, read) for draw in draws], read)
+
+    def divide(self, draws: Sequence[Draw], lengths: Sequence[int], read: Callable[[Draw], Any]) -> list[MicroBatch]:
+        """Divide a step among the ranks, and return this rank's micro-batches."""
+        shortest = draws[lengths.index(min(lengths))]
+        owners = [self.owner(draw.example) for draw in draws] if self.pins_examples else None
         by_rank = assign_micro_batches(lengths, self.ranks, self.limits, owners, self.collator.longest_shared)
         step = []
         for members in by_rank[self.rank]:
-            chosen = [indices[member] for member in members]
-            numbers = chosen or [shortest]
-            examples = [read(index) for index in numbers]
-            if self.data.collate_fn is None:
-                batch = self.collator.collate(examples, numbers)
-            else:
-                seed_host(self.sampler.seed, "collate", position.epoch, numbers[0])
-                batch = self.collator.from_collated(self.data.collate_fn(examples), numbers)
-            step.append(MicroBatch(batch, chosen))
+            chosen = [draws[member] for member in members]
+            batch = self.collate([read(draw) for draw in chosen or [shortest]], chosen or [shortest])
+            indices = [draw.example for draw in chosen]
+            step.append(MicroBatch(batch, indices, chosen, [lengths[member] for member in members]))
         return step
+
+    def collate(self, examples: list[Any], draws: Sequence[Draw]) -> Batch:
+        numbers = [draw.example for draw in draws]
+        if self.data.collate_fn is None:
+            return self.collator.collate(examples, numbers)
+        seed_host(self.sampler.seed, "collate", draws[0].epoch, numbers[0])
+        return self.collator.from_collated(self.data.collate_fn(examples), numbers)
 
     def owner(self, index: int) -> int:
         return index % self.ranks
@@ -95,15 +103,22 @@ class Loader:
 
         It reads them all, unless the dataset has `lengths`.
         """
-        read = functools.partial(self.data.read, seed=self.sampler.seed, epoch=0)
         own = (index for index in range(self.sampler.size) if self.owner(index) == self.rank)
-        return {index: self._length(index, read) for index in own}
+        return {index: self._length(Draw(0, index, 0), self._read) for index in own}
 
-    def _length(self, index: int, read: Callable[[int], Any]) -> int:
+    def _read(self, draw: Draw) -> Any:
+        return self.data.read(draw.example, self.sampler.seed, draw.epoch)
+
+    def _length(self, draw: Draw, read: Callable[[Draw], Any]) -> int:
         if not self.collator.has_tokens:
             return 1
-        known = getattr(self.data.dataset, "lengths", None) if self.collator.uses_dataset_lengths else None
-        return max(1, self.collator.length(read(index)) if known is None else int(known[index]))
+        known = self._known_lengths
+        return max(1, self.collator.length(read(draw)) if known is None else int(known[draw.example]))
+
+    @functools.cached_property
+    def _known_lengths(self) -> Any:
+        """Asked for once, since a caller's dataset may compute them anew each time."""
+        return getattr(self.data.dataset, "lengths", None) if self.collator.uses_dataset_lengths else None
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ Checkpoints store a position in this order, so the algorithm is part of their fo
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from engines.system.seeds import derive
 
@@ -46,6 +47,18 @@ class Position:
     offset: int = 0
 
 
+class Draw(NamedTuple):
+    """One example of a step. A small source of a mixture may give the same example twice in a step."""
+
+    slot: int
+    """Its place in the step."""
+    example: int
+    """Its index in the dataset."""
+    epoch: int
+    """The epoch of its source, which seeds its augmentation."""
+    source: int = 0
+
+
 @dataclass(frozen=True)
 class Sampler:
     """Divides each epoch of `size` examples into global batches. A batch never spans two epochs."""
@@ -67,6 +80,9 @@ class Sampler:
             return list(offsets)
         permutation = Permutation(self.size, self.seed, position.epoch)
         return [permutation[offset] for offset in offsets]
+
+    def draws_at(self, position: Position) -> list[Draw]:
+        return [Draw(slot, example, position.epoch) for slot, example in enumerate(self.examples_at(position))]
 
     def advanced(self, position: Position, steps: int) -> Position:
         """Return the position `steps` optimizer steps after `position`."""

@@ -15,11 +15,12 @@ logger = logging.getLogger(__name__)
 # Keys of a run's identity. Checkpoints store them, so they must not be reworded.
 DATA_SIZE = "the number of training examples"
 DATA = "the training data"
+WEIGHTS = "the sources' shares"
 VALIDATION_DATA = "the validation data"
 BEST_RULE = "the rule for the best model"
 
 _SOURCES = ("dataset_name", "data_dir", "max_length", "validation_split_percentage")
-_DATA = ("data", "train_file", "max_train_samples", *_SOURCES)
+_DATA = ("data", "train_file", "datasets", "max_train_samples", *_SOURCES)
 _MODEL = ("model", "model_name_or_path", "model_revision")
 _OPTIMIZER = ("optim", "optimizer")
 _SCHEDULE = ("lr_scheduler_type", "schedule")
@@ -30,6 +31,7 @@ _SCHEDULE_SETTINGS = ("learning_rate", "warmup_steps", "warmup_ratio", "warmup_l
 _ALLOWED_BY = {
     DATA: _DATA,
     DATA_SIZE: _DATA,
+    WEIGHTS: ("train_weights", *_DATA),
     "the classes": _DATA,
     VALIDATION_DATA: ("validation_data", "validation_file", "max_eval_samples", *_SOURCES),
     BEST_RULE: ("metric_for_best_model", "greater_is_better"),
@@ -90,11 +92,14 @@ def check_names(settings: Settings, identity: Iterable[str]) -> None:
             raise UsageError(f"--resume_with_changes: a resume compares nothing called {name!r}. {advice}")
 
 
+def is_allowed(settings: Settings, change: Change) -> bool:
+    allowed = settings.resume_with_changes
+    return allowed if isinstance(allowed, bool) else not set(change.names).isdisjoint(allowed)
+
+
 def refuse_unless_allowed(settings: Settings, path: Path, changes: Sequence[Change], consequence: str = "") -> None:
-    if settings.resume_with_changes is True:
-        return
-    allowed = settings.resume_with_changes or ()
-    if refused := [change for change in changes if set(change.names).isdisjoint(allowed)]:
+    if refused := [change for change in changes if not is_allowed(settings, change)]:
+        allowed = () if isinstance(settings.resume_with_changes, bool) else settings.resume_with_changes
         names = dict.fromkeys([*allowed, *(change.names[0] for change in refused)])
         raise UsageError(
             f"cannot resume {path}: {_listed(refused)}. To go on{consequence} all the same, pass "

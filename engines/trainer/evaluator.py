@@ -119,13 +119,12 @@ class Totals:
         return [float(loss), float(count), self._tokens, self._examples]
 
 
-def in_step_order(scored: Iterable[Scored], examples: Sequence[int], columns: int) -> list[float]:
+def in_step_order(scored: Iterable[Scored], examples: int, columns: int) -> list[float]:
     """Return a flat table with a row for each of a step's examples. Summed over the ranks, it has all predictions."""
-    slots = {example: slot for slot, example in enumerate(examples)}
-    table = torch.zeros(len(examples), columns, dtype=torch.float64)
+    table = torch.zeros(examples, columns, dtype=torch.float64)
     own = [(micro, output.predictions) for micro, output in scored if micro.examples and output.predictions is not None]
     if own:
-        indices = [slots[example] for micro, _ in own for example in micro.examples]
+        indices = [draw.slot for micro, _ in own for draw in micro.draws]
         table[indices] = torch.cat([rows for _, rows in own]).cpu().double()
     return table.flatten().tolist()
 

@@ -30,6 +30,7 @@ from engines.reporting.display import Display
 from engines.reporting.metrics_logger import MetricsLogger
 from engines.reporting.profile import Profiler
 from engines.reporting.report.page import leave_report
+from engines.reporting.sources import SOURCES_KEY
 from engines.reporting.trackers import Trackers
 from engines.settings import Settings, as_record
 from engines.storage import locking
@@ -97,10 +98,11 @@ class _Run:
     def complete(self) -> Result:
         setup, task = self._setup, self._setup.task
         try:
-            self._reference.run_other_model()
-            backend = setup.make_backend(task.objective, self._resume_point.make_optimizer)
-            with closing(backend):
-                metrics = self._train(backend)
+            with setup.data.reading(self._state, self._resume_point.sampler, setup.collator):
+                self._reference.run_other_model()
+                backend = setup.make_backend(task.objective, self._resume_point.make_optimizer)
+                with closing(backend):
+                    metrics = self._train(backend)
         finally:
             model: Callable[[], nn.Module] = setup.handle.release(self._trained, self._run.path)
         return Result(self._run.path, metrics, model)
@@ -111,7 +113,8 @@ class _Run:
         shard_bytes = int(settings.max_shard_megabytes * 1e6)
         writer = ModelWriter(backend, setup.handle, backend.checkpoint_format, task.tokenizer, shard_bytes)
         remote_side = setup.strategy.remote_side
-        saver = Saver(self._run, writer, settings, self._describe_checkpoint, remote_side, [self._reference.files])
+        extra_files = [self._reference.files, lambda: setup.data.files(self._state)]
+        saver = Saver(self._run, writer, settings, self._describe_checkpoint, remote_side, extra_files)
         profiler = Profiler(settings, self._run, backend.timeline, remote_side, backend.rank_name)
         saver.check()
         resume_point.load(backend, schedule, has_initial_weights=self._reference.run_initial_model(backend))
@@ -171,6 +174,7 @@ class _Run:
             state=self._state,
             objective=setup.task.objective,
             backend=backend,
+            data=setup.data,
             sizer=self._sizer,
             eval_loaders=setup.eval_loaders,
             schedule=schedule,
@@ -213,7 +217,7 @@ class _Run:
         if state.step_of_final_model(self._settings) != state.step:
             evaluation = evaluator.run(setup.eval_loaders, loop.stop_if_signalled)
         evaluation = evaluation | evaluator.run(setup.test_loaders, loop.stop_if_signalled)
-        metrics = training_metrics(state, self._resume_point.sampler, loop.backend) | evaluation
+        metrics = training_metrics(state, self._resume_point.sampler, loop.backend) | self._sources() | evaluation
         if state.best_step is not None:
             metrics |= {"best_step": state.best_step, "best_metric": state.best_metric}
         return metrics
@@ -243,8 +247,12 @@ class _Run:
 
     def _describe_checkpoint(self, state: TrainState) -> dict[str, Any]:
         setup, sampler = self._setup, self._resume_point.sampler
-        upcoming = setup.upcoming_examples(sampler, state.position)
+        upcoming = setup.data.upcoming_examples(sampler, state.position)
         return {**self._describe_run(), "upcoming_examples": upcoming, "micro_batch": self._sizer.as_record()}
+
+    def _sources(self) -> dict[str, Any]:
+        trained = self._setup.data.trained_sources(self._state)
+        return {SOURCES_KEY: trained} if trained else {}
 
     def _describe_run(self) -> dict[str, Any]:
         return {
@@ -266,7 +274,7 @@ class _Run:
 
         def details() -> dict[str, Any]:
             final_record = {STATUS_KEY: self._final_record.as_record()} if self._final_record else {}
-            return {"step": self._state.step} | fixed | self._describe_run() | final_record
+            return {"step": self._state.step} | fixed | self._describe_run() | self._sources() | final_record
 
         try:
             with self._run.keeping_status(details), lost_ranks.explained(self._where_to_resume):

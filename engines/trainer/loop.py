@@ -35,6 +35,7 @@ from engines.system.memory import peak_memory_bytes
 from engines.trainer.evaluator import Evaluator, Totals, in_step_order
 from engines.trainer.microbatch_size import MicroBatchSizer
 from engines.trainer.prefetching import Prefetcher
+from engines.trainer.training_data import TrainingData
 
 logger = logging.getLogger(__name__)
 
@@ -45,6 +46,7 @@ class Loop:
     state: TrainState
     objective: Objective
     backend: Backend
+    data: TrainingData
     sizer: MicroBatchSizer
     eval_loaders: Mapping[str, Loader]
     schedule: Schedule
@@ -124,8 +126,8 @@ class Loop:
                 upcoming = steps.read_ahead()
             with timeline.span("wait", "wait for the other ranks"):
                 peaks = in_own_slot(world, peak_memory_bytes(world.device))
-                messages = totals.read(), upcoming, peaks, self._predictions(scored)
-                (loss_sum, count, tokens, examples), upcoming, peaks, predictions = sum_each(world, *messages)
+                messages = totals.read(), upcoming, peaks, self._predictions(scored), self.data.count(micro_batches)
+                (loss_sum, count, tokens, examples), upcoming, peaks, predictions, sources = sum_each(world, *messages)
             steps.receive(upcoming)
             with timeline.span("compute", "update"):
                 # A caller's loss may count something other than the targets, which is known only now.
@@ -139,6 +141,7 @@ class Loop:
         state.learning_rate = learning_rate
         state.tokens += int(tokens)
         state.examples += int(examples)
+        self.data.add(state, sources)
         self.resumable = None
         record = {**self._step_and_epoch(), "loss": loss, "grad_norm": norm, "learning_rate": learning_rate}
         if predictions:
@@ -151,7 +154,7 @@ class Loop:
         """This rank's part of what the objective's `step_metrics` is given."""
         if not self.objective.step_columns:
             return []
-        return in_step_order(scored, self._sampler.examples_at(self.state.position), self.objective.step_columns)
+        return in_step_order(scored, len(self._sampler.examples_at(self.state.position)), self.objective.step_columns)
 
     def _step_and_epoch(self) -> dict[str, Any]:
         return {"step": self.state.step, "epoch": round(self._sampler.epochs_at(self.state.position), 6)}

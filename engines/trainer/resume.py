@@ -28,8 +28,6 @@ from engines.trainer.setup import Setup
 
 logger = logging.getLogger(__name__)
 
-_SAMPLER_SETTINGS = ("global_batch_size", "seed", "shuffle", "dataloader_drop_last")
-
 
 @dataclass(frozen=True)
 class ResumePoint:
@@ -157,7 +155,9 @@ def find_resume_point(setup: Setup, run: RunFolder) -> ResumePoint | None:
         raise UsageError(f"{run.path} has finished and kept no checkpoint. Train its model in another --output_dir.")
     sampler = setup.sampler(setup.run_config.global_batch_size())
     scale = LossScale(setup.run_config.loss_scaling.initial)
-    return ResumePoint(setup, sampler, TrainState(setup.total_steps(sampler, 0, Position()), loss_scale=scale))
+    state = TrainState(setup.total_steps(sampler, 0, Position()), loss_scale=scale)
+    setup.data.start(state)
+    return ResumePoint(setup, sampler, state)
 
 
 def _recorded_sampler(setup: Setup, run: RunFolder, status: Mapping[str, Any]) -> Sampler | None:
@@ -229,15 +229,12 @@ def _resumed(setup: Setup, checkpoint: Checkpoint) -> ResumePoint:
     sampler = _sampler_for(setup, manifest.settings, manifest.identity)
     state = TrainState.from_record(manifest.progress)
     changed = changes.between(manifest.identity, setup.identity(sampler))
-    # With another batch size or order, other examples come next, whatever the data.
-    is_comparable = not changed.keys() & {changes.DATA, changes.DATA_SIZE, *_SAMPLER_SETTINGS}
-    if is_comparable and manifest.upcoming_examples != setup.upcoming_examples(sampler, state.position):
-        changed[changes.DATA] = Change.of(changes.DATA)
+    if change := setup.data.check_resume(checkpoint, state, sampler, changed):
+        changed[changes.DATA] = change
     if changed:
         changes.accept(run_config.settings, checkpoint.path, list(changed.values()))
-        if changed.keys() & {changes.DATA, changes.DATA_SIZE, "seed", "shuffle"}:
-            logger.warning("The examples' order is no longer the checkpoint's, so the epoch starts again.")
-            state.position = Position(state.position.epoch)
+    setup.data.resume(state, changed)
+    if changed:
         if changed.keys() & {changes.VALIDATION_DATA, changes.BEST_RULE}:
             state.best_step = state.best_metric = None
         state.position = sampler.advanced(state.position, 0)

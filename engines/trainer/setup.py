@@ -5,7 +5,6 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 
@@ -25,12 +24,13 @@ from engines.models.source import EarlierRun, enable_activation_checkpointing, f
 from engines.objectives.preference.data import PreferenceData
 from engines.optim.optimizers import beyond_settings
 from engines.reporting import trackers
+from engines.reporting.sources import describe_sources
 from engines.settings import origin_of
 from engines.storage.run_folder import RunFolder
-from engines.system.seeds import keeping_generators
-from engines.trainer.changes import BEST_RULE, DATA, DATA_SIZE, VALIDATION_DATA
+from engines.trainer.changes import BEST_RULE, VALIDATION_DATA
 from engines.trainer.earlier_run import find_earlier_run
 from engines.trainer.task import Task, evaluation_loaders
+from engines.trainer.training_data import training_data
 
 logger = logging.getLogger(__name__)
 
@@ -56,7 +56,6 @@ _IDENTITY_SETTINGS = (
     "early_stopping_patience",
     "early_stopping_threshold",
 )
-_EXAMPLES_PROBED = 4
 _MAX_CHECKPOINT_FILES = 100_000
 _EXAMPLES_SEARCHED_FOR_MEDIA = 64
 
@@ -88,9 +87,9 @@ class Setup:
             self._check_shard_size()
             self.eval_loaders = evaluation_loaders(evals, self.collator, run_config, strategy)
             self.test_loaders = evaluation_loaders(tests, self.collator, run_config, strategy)
-            self._fingerprint = train.fingerprint()
+            self.data = training_data(train, run_config)
         # A checkpoint may yet change the global batch size, on which nothing that is decided here depends.
-        loader = self.loader(Sampler(len(train), run_config.global_batch_size(), settings.seed, settings.shuffle))
+        loader = self.loader(self.data.sampler(run_config.global_batch_size()))
         self.make_backend = strategy.backend_factory(self.handle, run_config, loader)
         self.layout = strategy.layout(run_config)
         with world.together():
@@ -110,8 +109,7 @@ class Setup:
                 )
 
     def sampler(self, batch_size: int) -> Sampler:
-        settings = self.run_config.settings
-        sampler = Sampler(len(self.train), batch_size, settings.seed, settings.shuffle, settings.dataloader_drop_last)
+        sampler = self.data.sampler(batch_size)
         if not sampler.steps_per_epoch:
             raise UsageError(
                 f"a step has {batch_size} examples and short steps are dropped, but there are {sampler.size}."
@@ -119,13 +117,10 @@ class Setup:
         return sampler
 
     def loader(self, sampler: Sampler) -> Loader:
-        settings, mesh, collator = self.run_config.settings, self.run_config.mesh, self.collator
+        collator = self.collator
         limits = self.run_config.limits(packed=collator.packed, has_tokens=collator.has_tokens)
         limits = self.strategy.micro_batch_limits(limits, self.run_config)
-        pins = self.strategy.pins_examples(settings)
-        return Loader(
-            self.train, sampler, collator, limits, mesh.dp_rank, mesh.dp_size, settings.dataloader_num_workers, pins
-        )
+        return self.data.loader(sampler, collator, limits, self.strategy.pins_examples(self.run_config.settings))
 
     def total_steps(self, sampler: Sampler, step: int, position: Position) -> int:
         settings = self.run_config.settings
@@ -137,32 +132,26 @@ class Setup:
         """All that decides the result. The keys are stored in checkpoints, so they must not be reworded."""
         return {"global_batch_size": sampler.batch_size, **self._identity}
 
-    def upcoming_examples(self, sampler: Sampler, position: Position) -> str | None:
-        """For a dataset with no fingerprint: a digest of the next few examples, which a resume reads in any case."""
-        if self._fingerprint is not None:
-            return None
-        with keeping_generators(self.run_config.world.device):
-            indices = sampler.examples_at(position)[:_EXAMPLES_PROBED]
-            return digest(self.train.read(index, sampler.seed, position.epoch) for index in indices)
-
     def announce(self, sampler: Sampler, state: TrainState) -> None:
         """Log what is about to be trained, and warn of settings that may be a mistake."""
         run_config, settings, device = self.run_config, self.run_config.settings, self.run_config.world.device
-        lengths = getattr(self.train.dataset, "lengths", None) if self.collator.has_tokens else None
+        mean_tokens = self.data.mean_tokens() if self.collator.has_tokens else None
         examples = min(sampler.batch_size, sampler.size)
-        tokens = "" if lengths is None else f" (about {round(float(np.mean(lengths)) * examples):,} tokens)"
+        tokens = "" if mean_tokens is None else f" (about {round(mean_tokens * examples):,} tokens)"
         logger.info(
-            "Training on %s with %s, in %s%s: %s examples, %d a step%s, %s steps.",
+            "Training on %s with %s, in %s%s: %s, %d a step%s, %s steps.",
             "the CPU" if device.type == "cpu" else torch.cuda.get_device_properties(device).name,
             self.layout,
             precision.NAMES[run_config.dtype],
             ", packed" if self.collator.packed else "",
-            f"{sampler.size:,}",
+            self.data.describe_size(),
             examples,
             tokens,
             f"{state.total_steps:,}",
         )
         end = sampler.advanced(state.position, state.total_steps - state.step)
+        for line in describe_sources(self.data.planned_sources(sampler, end), is_planned=True):
+            logger.info("  %s", line)
         epochs = sampler.epochs_at(state.position), sampler.epochs_at(end)
         self.strategy.announce(settings, *epochs, is_resumed=state.step > 0)
         per_device = settings.per_device_train_batch_size
@@ -242,8 +231,7 @@ class Setup:
         settings, rule = self.run_config.settings, self.best_rule
         validation = [f"{len(data)} {data.fingerprint()}" for data in evals.values()]
         return {
-            DATA_SIZE: len(self.train),
-            DATA: self._fingerprint,
+            **self.data.identity,
             **self.handle.identity(),
             **self._towers,
             **self.task.objective.identity(),

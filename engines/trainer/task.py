@@ -14,6 +14,7 @@ from engines.callbacks import Callback
 from engines.config.run_config import RunConfig
 from engines.data.batch import Collator
 from engines.data.dataset import CollateFn, Data, as_data
+from engines.data.iterable_dataset import as_training_data
 from engines.data.loader import Loader
 from engines.data.sampler import Sampler
 from engines.errors import UsageError
@@ -71,7 +72,7 @@ class Task:
                 )
 
     def training_set(self) -> Data:
-        return as_data(self.train_data, "train_data", self.data_collator)
+        return as_training_data(self.train_data, "train_data", self.data_collator)
 
     def evaluation_sets(self) -> tuple[dict[str, Data], dict[str, Data]]:
         """The validation sets and the test sets, by the prefixes of their metrics."""

@@ -8,6 +8,7 @@ from tqdm import tqdm
 from engines import Result
 from engines.distributed.launch import launched_rank
 from engines.reporting.display import summary
+from engines.reporting.sources import SOURCES_KEY, describe_sources
 from engines.storage.run_folder import REPORT_FILE
 from engines.system.terminal import printable
 
@@ -24,6 +25,8 @@ def print_summary(result: Result) -> None:
     print(f"\nFinished {metrics['step']:,} steps in {tqdm.format_interval(metrics['train_runtime'])}: {speed}.")
     if losses:
         print(f"Loss: {losses[0]:.4f} at the first step, {losses[-1]:.4f} at the last.")
+    for line in describe_sources(metrics.get(SOURCES_KEY, {})):
+        print(printable(line))
     print_metrics(metrics)
     print(f"Trained {metrics['trainable_parameters']:,} of {metrics['total_parameters']:,} parameters.")
     print(f"Peak memory of each rank: {memory} GB.")

@@ -60,7 +60,7 @@ class Preference(CausalLM):
     def begin_step(self, micro_batches: Sequence[MicroBatch], infer: Infer, mesh: Mesh) -> Sequence[MicroBatch]:
         """Give each micro-batch the step's means, for the losses that need them before a backward pass."""
         if self.options.is_unpaired:
-            scored = infer([MicroBatch(micro.batch.extras[MISMATCHED], micro.examples) for micro in micro_batches])
+            scored = infer([replace(micro, batch=micro.batch.extras[MISMATCHED]) for micro in micro_batches])
             tables = [output.predictions for micro, output in scored if micro.examples]
         elif {"sft", "orpo"} & set(self.options.loss_type):
             own = [micro.batch.labels for micro in micro_batches if micro.examples and mesh.reports_loss]
@@ -71,7 +71,7 @@ class Preference(CausalLM):
         examples, *sums = mesh.world.sum([len(rows), *rows.sum(dim=0).tolist()])
         means = StepMeans(*map(float, StepMeans.of(Scores.of(torch.tensor([sums], dtype=torch.float64) / examples))))
         return [
-            MicroBatch(replace(micro.batch, extras={**micro.batch.extras, _STEP_MEANS: means}), micro.examples)
+            replace(micro, batch=replace(micro.batch, extras={**micro.batch.extras, _STEP_MEANS: means}))
             for micro in micro_batches
         ]
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from tqdm import tqdm
 
 from engines.reporting.history import History, Record
+from engines.reporting.sources import SOURCES_KEY
 from engines.settings import OUTPUT_DIR_SETTINGS, Settings, as_record
 
 _MAX_CLASSES = 20
@@ -70,6 +71,10 @@ def classes(run: History) -> list[Classes]:
     return [
         Classes(set_title(s), run.results[f"{s}_per_class"], run.results.get(f"{s}_confusion_matrix", {})) for s in sets
     ]
+
+
+def sources(run: History) -> Record:
+    return run.status.get(SOURCES_KEY, {})
 
 
 def set_title(name: str) -> str:
