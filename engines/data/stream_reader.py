@@ -10,10 +10,11 @@ import json
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import Any, NamedTuple
 
 import torch
+import xxhash
 
 from engines.data.sampler import Permutation
 from engines.data.serialising import serialise
@@ -40,6 +41,14 @@ class Bookmark(NamedTuple):
     position: Any = None
 
 
+class Part(NamedTuple):
+    """What one worker gave to a window."""
+
+    size: int
+    end: Bookmark
+    checksum: str = ""
+
+
 @dataclass(frozen=True)
 class Cursor:
     """How far a stream has been read. The names of the fields are keys in stream.json."""
@@ -50,9 +59,9 @@ class Cursor:
     starts: list[Bookmark]
     """Where each worker's part of the current window starts."""
     taken: int = 0
-    """The number of places of the window that are done. If there are any, `sizes` and `ends` describe its parts."""
-    sizes: list[int] | None = None
-    ends: list[Bookmark] | None = None
+    """The number of places of the window that are done."""
+    parts: list[Part] | None = None
+    """None until the window has been read."""
 
     @classmethod
     def first(cls, stream: Stream, shuffle: bool) -> "Cursor":
@@ -61,8 +70,9 @@ class Cursor:
 
     @classmethod
     def from_record(cls, record: dict[str, Any]) -> "Cursor":
-        marks = {key: [Bookmark(*mark) for mark in record[key]] for key in ("starts", "ends") if record[key]}
-        return cls(**(record | marks))
+        starts = [Bookmark(*start) for start in record["starts"]]
+        parts = [Part(size, Bookmark(*end), checksum) for size, end, checksum in record["parts"] or ()]
+        return cls(record["epoch"], record["window"], starts, record["taken"], parts or None)
 
     def epochs(self, stream: Stream) -> float:
         """The passes over the stream so far. Only finished shards count, since the size of no other is known."""
@@ -123,38 +133,37 @@ class StreamReader:
 
     def _is_needed(self, worker: int, cursor: Cursor) -> bool:
         """A resume does not read a part of its window that is all done, which may be the end of a shard."""
-        if cursor.sizes is None or not self._verify:
+        if cursor.parts is None or not self._verify:
             return True
-        starts = list(accumulate(cursor.sizes, initial=0))
+        starts = list(accumulate((part.size for part in cursor.parts), initial=0))
         order = self._order_of(cursor, starts[-1])
         return any(starts[worker] <= order[place] < starts[worker + 1] for place in range(cursor.taken, starts[-1]))
 
     def _receive(self) -> None:
         """Take the cursor's window from the workers, and have them read the next."""
         cursor = self.cursor
-        sizes, ends = list(cursor.sizes or [0] * len(cursor.starts)), list(cursor.ends or cursor.starts)
-        parts: list[list[Example | None]] = [[None] * size for size in sizes]
+        parts = list(cursor.parts or [Part(0, start) for start in cursor.starts])
+        examples: list[list[Example | None]] = [[None] * part.size for part in parts]
         for number in self._busy:
             try:
-                part, end = self._workers[number].receive()
+                examples[number], part = self._workers[number].receive()
             except TrainingFailed as error:
                 raise DamagedData(f"{self._name} cannot be read: {error}") from error
-            if self._verify and cursor.sizes is not None and (len(part), end) != (sizes[number], ends[number]):
+            if self._verify and cursor.parts is not None and part != parts[number]:
                 raise shard_changed(self._shards.at(cursor.epoch, cursor.starts[number].turn))
-            parts[number], ends[number] = part, end
-        self._window = [example for part in parts for example in part]
+            parts[number] = part
+        self._window = list(chain.from_iterable(examples))
         self._order = self._order_of(cursor, len(self._window))
         self._epoch_has_examples |= any(self._window)
-        self.cursor = replace(cursor, sizes=list(map(len, parts)), ends=ends)
-        self._following = self._after(self.cursor)
+        self.cursor = replace(cursor, parts=parts)
+        self._following = self._after(cursor, [part.end for part in parts])
         self._request(self._following)
         if cursor.taken >= len(self._window):
             self._end_window()
 
-    def _after(self, cursor: Cursor) -> Cursor:
-        assert cursor.ends is not None
-        if any(end.turn < len(self._stream.shards) for end in cursor.ends):
-            return Cursor(cursor.epoch, cursor.window + 1, cursor.ends)
+    def _after(self, cursor: Cursor, ends: list[Bookmark]) -> Cursor:
+        if any(end.turn < len(self._stream.shards) for end in ends):
+            return Cursor(cursor.epoch, cursor.window + 1, ends)
         if not self._epoch_has_examples:
             raise DamagedData(f"{self._name} has no example to train on.")
         self._epoch_has_examples = False
@@ -200,8 +209,8 @@ class _ShardReader:
             return shards[turn]
         return shards[Permutation(last, derive(self.seed, "shards"), epoch)[turn]]
 
-    def __call__(self, request: tuple[int, Bookmark, int]) -> tuple[list[Example | None], Bookmark]:
-        """Return at most so many examples of one shard, and where to read on."""
+    def __call__(self, request: tuple[int, Bookmark, int]) -> tuple[list[Example | None], Part]:
+        """Read at most so many examples of one shard."""
         epoch, start, count = request
         shard = self.at(epoch, start.turn)
         try:
@@ -214,10 +223,11 @@ class _ShardReader:
             # Whatever the cause, the steps so far are valid, and this error has them saved.
             cause = str(error) if isinstance(error, UsageError) else f"{type(error).__name__}: {error}"
             raise DamagedData(f"{shard.name} cannot be read: {cause}") from error
-        if self._upcoming is None:
-            return examples, Bookmark(start.turn + self.workers)
-        # As a checkpoint would give it back, so that the two compare equal.
-        return examples, Bookmark(start.turn, json.loads(json.dumps(self._upcoming[1])))
+        end = Bookmark(start.turn + self.workers)
+        if self._upcoming is not None:
+            # As a checkpoint would give it back, so that the two compare equal.
+            end = Bookmark(start.turn, json.loads(json.dumps(self._upcoming[1])))
+        return examples, Part(len(examples), end, xxhash.xxh3_64_hexdigest(serialise(examples)))
 
     def _open(self, shard: Shard, epoch: int, start: Bookmark) -> None:
         # OpenMP's threads do not survive a fork.

@@ -55,7 +55,7 @@ def test_a_mixture_resumes_on_other_ranks(tmp_path):
 
 def test_an_iterable_dataset_trains_as_plain_pytorch_does(tmp_path):
     model = tiny.causal_lm("llama_tied")
-    expected = reference.plain_training(model, ROWS[:12], batch_size=4, epochs=2, make_optimizer=reference.sgd(0.1))
+    expected = reference.plain_training(model, ROWS[:12], batch_size=4, epochs=2, make_optimizer=reference.sgd(1e-2))
     settings = {
         "shuffle": False,
         "max_steps": 6,
@@ -63,7 +63,7 @@ def test_an_iterable_dataset_trains_as_plain_pytorch_does(tmp_path):
         "lr_scheduler_type": "constant",
         "max_grad_norm": 0,
     }
-    extras = {"optimizer": lambda parameters: torch.optim.SGD(parameters, lr=0.1)}
+    extras = {"optimizer": lambda parameters: torch.optim.SGD(parameters, lr=1e-2)}
     metrics = train_here(tmp_path, rows=iterable(ROWS[:12], 3), extras=extras, **settings)
     reference.assert_same_curve(history(tmp_path), expected)
     assert metrics["train_sources"]["train_data"]["epochs"] == 2
