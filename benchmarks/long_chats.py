@@ -47,7 +47,7 @@ def main() -> None:
             start = time.process_time()
             train = load_clm_examples(options, tokenizer, model_limit=None, cache_dir=folder, seed=0).train
             seconds = time.process_time() - start
-            print(f"| {count:,} | {train.lengths.sum():,} | {seconds:.2f} s |", flush=True)
+            print(f"| {count:,} | {train.total_tokens:,} | {seconds:.2f} s |", flush=True)
 
 
 if __name__ == "__main__":

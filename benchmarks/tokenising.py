@@ -46,7 +46,7 @@ def measure(data: Path, cache: Path, model: str, workers: int | None) -> list[st
     peak = _peak_megabytes(resource.RUSAGE_SELF)
     return [
         f"{len(train):,}",
-        f"{train.lengths.sum():,}",
+        f"{train.total_tokens:,}",
         f"{seconds[0]:.1f} s",
         f"{len(train) / seconds[0]:,.0f}",
         f"{seconds[1]:.2f} s",

@@ -70,8 +70,8 @@ def _description(examples: "PairExamples", tokenizer: Any) -> Iterator[str]:
 
 
 def _size(dataset: "PairDataset") -> str:
-    tokens = counted(int(dataset.lengths.sum()), "token")
+    tokens = counted(dataset.total_tokens, "token")
     if dataset.form != "unpaired":
         return f"{counted(len(dataset), 'pair')}, {tokens}"
-    good = int(dataset.labels.sum())
+    good = dataset.count_desirable()
     return f"{counted(len(dataset), 'example')} ({good:,} desirable, {len(dataset) - good:,} undesirable), {tokens}"

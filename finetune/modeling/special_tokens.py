@@ -9,8 +9,6 @@ from finetune.inputs.tokenising.splits import Examples, TableDataset
 from finetune.modeling.loading import eos_token_ids, load_generation_config
 from finetune.modeling.options import ModelOptions
 
-_CHUNK_TOKENS = 1 << 22
-
 
 def unlearned_tokens(
     options: ModelOptions, config: Any, tokenizer: Any, examples: Examples[TableDataset]
@@ -31,7 +29,12 @@ def unlearned_tokens(
 
 
 def _used(tokens: set[int], table: Table) -> set[int]:
-    # The full table is memory-mapped, whereas a selection of its rows would be copied.
-    ids, wanted = Table(table.folder).values("ids"), sorted(tokens)
-    chunks = (ids[start : start + _CHUNK_TOKENS] for start in range(0, len(ids), _CHUNK_TOKENS))
-    return {int(token) for chunk in chunks for token in np.unique(chunk[np.isin(chunk, wanted)])}
+    """Those of `tokens` that are in the table, or in the rows that were held out of it."""
+    whole, wanted = table.unselected(), sorted(tokens)
+
+    def find() -> list[int]:
+        return sorted(
+            {int(token) for ids in whole.value_chunks("ids") for token in np.unique(ids[np.isin(ids, wanted)])}
+        )
+
+    return set(whole.remembered(["used", wanted], find))

@@ -1,1 +1,1 @@
-"""Tokenised examples on disk: built once, in parallel, and memory-mapped by every rank."""
+"""Tokenised examples on disk: built once, in parallel, and read a row at a time by every rank."""

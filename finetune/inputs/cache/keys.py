@@ -1,4 +1,4 @@
-"""Hashes of the tokenizer and the code, for the keys of cached tables."""
+"""The keys of cached tables, and the hashes of the tokenizer and the code that go into them."""
 
 import functools
 import json
@@ -6,6 +6,11 @@ from pathlib import Path
 from typing import Any
 
 import xxhash
+
+
+def key_digest(key: Any) -> str:
+    """The name under which something is cached. `key` is JSON."""
+    return xxhash.xxh3_128_hexdigest(json.dumps(key, sort_keys=True).encode())
 
 
 def tokenizer_digest(tokenizer: Any) -> str:

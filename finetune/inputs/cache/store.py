@@ -1,26 +1,20 @@
 """Finding a table by its key, and building it exactly once when it is not there."""
 
-import json
 import logging
 import os
 import re
-import shutil
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import xxhash
-from filelock import FileLock, Timeout
 from huggingface_hub.constants import HF_HOME
 
-from engines.errors import UsageError
 from engines.system.hashing import file_checksum
-from finetune.inputs.cache.keys import code_digest
+from finetune.inputs.cache.folder import FolderWriter, locked, open_or_build
+from finetune.inputs.cache.keys import code_digest, key_digest
 from finetune.inputs.cache.table import Table, TableWriter
-
-logger = logging.getLogger(__name__)
 
 # On the coarsest file systems, a file this new could change again and keep the same times.
 _CLOCK_TICK_SECONDS = 2
@@ -45,94 +39,70 @@ class Cache:
         build: Callable[[TableWriter], Mapping[str, Any]],
         *,
         files: Sequence[Path] = (),
+        source: str | None = None,
     ) -> Table:
         """The table for the content of `files` and for `key`, which is JSON and holds its other inputs.
 
         If the table is missing, `build` appends its rows and returns notes (JSON), which come back as `Table.notes`.
         One process builds; the others wait, for however long it takes. What `build` logs is logged by all of them,
-        and again whenever the table is reused.
+        and again whenever the table is reused. If there are no `files`, `finetune cache` lists it under `source`.
         """
-        name = _digest([code_digest(), key, columns, [self.content_digest(path) for path in files]])
-        folder, paths = self.folder / name, [str(path) for path in files]
-        if (table := _open_if_valid(folder)) is None:
-            with self._locked(name, "tokenise the data"):
-                if (table := _open_if_valid(folder)) is None:
-                    return _build_table(folder, columns, build, paths)
-        _replay_log(table.notes["messages"], table.notes["paths"], paths)
+        name = key_digest([code_digest(), key, columns, [self.content_digest(path) for path in files]])
+        paths, is_built_here = [str(path) for path in files], False
+
+        def write(folder: FolderWriter) -> dict[str, Any]:
+            nonlocal is_built_here
+            writer, is_built_here = TableWriter(folder, columns), True
+            with _recorded_log() as messages:
+                notes = {**build(writer), "messages": messages, "paths": paths}
+            sources = [str(path.absolute()) for path in files] or ([source] if source else [])
+            return {**writer.description(), "notes": notes, "sources": sources, "code": code_digest()}
+
+        table = Table(open_or_build(self.folder / name, write, "tokenise the data"))
+        if not is_built_here:
+            _replay_log(table.notes["messages"], table.notes["paths"], paths)
         return table
 
     def content_digest(self, path: Path) -> str:
         """A hash of a file's bytes. It is remembered until the file is touched, so a restart reads nothing."""
-        status = path.stat()
-        if time.time() - status.st_ctime < _CLOCK_TICK_SECONDS:
+        if time.time() - path.stat().st_ctime < _CLOCK_TICK_SECONDS:
             return file_checksum(path)
-        # Unlike the modification time, the change time cannot be put back by `cp -p` or `rsync -t`.
-        name = _digest([str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns]) + ".digest"
-        record = self.folder / name
-        if not record.exists():
-            with self._locked(name, f"read {path}"):
-                if not record.exists():
-                    partial = record.with_suffix(".partial")
-                    with partial.open("w") as file:
-                        file.write(file_checksum(path))
-                        file.flush()
-                        os.fsync(file.fileno())
-                    partial.rename(record)
-        # A damaged record gives another key, and so costs a rebuild and nothing else.
-        return record.read_text(errors="replace")
-
-    @contextmanager
-    def _locked(self, name: str, purpose: str) -> Iterator[None]:
-        """The system releases the lock when its holder dies, so a killed run blocks no other."""
-        lock = FileLock(self.folder / f"{name}.lock")
-        try:
-            self.folder.mkdir(parents=True, exist_ok=True)
-            try:
-                lock.acquire(timeout=2)
-            except Timeout:
-                logger.info("Waiting for another process to %s.", purpose)
-                lock.acquire(poll_interval=0.25)
-            try:
-                yield
-            finally:
-                lock.release()
-        except OSError as error:
-            # A failed write names no file. An error that names one elsewhere is not about the cache.
-            if error.filename and not Path(error.filename).is_relative_to(self.folder.parent):
-                raise
-            raise UsageError(
-                f"cannot write the data cache in {self.folder}: {error.strerror}. Name another folder with --cache_dir."
-            ) from error
+        record = self.folder / _record_name(path)
+        if digest := _recorded_digest(record):
+            return digest
+        with locked(record, f"read {path}"):
+            if digest := _recorded_digest(record):
+                return digest
+            digest, partial = file_checksum(path), record.with_suffix(".partial")
+            with partial.open("wb") as file:
+                file.write(b"%s\n%s" % (digest.encode(), bytes(path.resolve())))
+                file.flush()
+                os.fsync(file.fileno())
+            partial.rename(record)
+        return digest
 
 
-def _build_table(
-    folder: Path, columns: Mapping[str, str], build: Callable[[TableWriter], Mapping[str, Any]], paths: list[str]
-) -> Table:
-    """Build beside `folder` and rename, so that a table is either complete or absent."""
-    if folder.exists():
-        logger.warning("%s is damaged, so it is being built again.", folder)
-        shutil.rmtree(folder)
-    partial = folder.with_suffix(".partial")
-    shutil.rmtree(partial, ignore_errors=True)
-    partial.mkdir()
+def is_current(record: Path) -> bool:
+    """Whether the file whose hash a record holds is still there, and untouched."""
     try:
-        with TableWriter(partial, columns) as writer, _recorded_log() as messages:
-            writer.finish({**build(writer), "messages": messages, "paths": paths})
-        partial.rename(folder)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
-    return Table(folder)
-
-
-def _open_if_valid(folder: Path) -> Table | None:
-    try:
-        return Table(folder)
+        path = record.read_bytes().partition(b"\n")[2]
+        return bool(path) and _record_name(Path(os.fsdecode(path))) == record.name
     except (OSError, ValueError):
+        return False
+
+
+def _record_name(path: Path) -> str:
+    status = path.stat()
+    # Unlike the modification time, the change time cannot be put back by `cp -p` or `rsync -t`.
+    return key_digest([str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns]) + ".digest"
+
+
+def _recorded_digest(record: Path) -> str | None:
+    """A damaged record gives another key, and so costs a rebuild and nothing else."""
+    try:
+        return record.read_text(errors="replace").partition("\n")[0]
+    except (FileNotFoundError, NotADirectoryError):
         return None
-
-
-def _digest(value: Any) -> str:
-    return xxhash.xxh3_128_hexdigest(json.dumps(value, sort_keys=True).encode())
 
 
 class _LogRecorder(logging.Handler):

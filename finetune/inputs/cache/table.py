@@ -1,32 +1,29 @@
-"""The format: rows of integer arrays of any length, in flat files that are memory-mapped.
+"""The format: rows of integer arrays of any length, in flat files that are read a row at a time.
 
 A table is a folder. For each column, `NAME.values` holds all rows' numbers end to end and `NAME.offsets` says where
-each row starts. `digests` holds a hash of each row, and `table.json` the columns' types, the files' checksums and the
-builder's notes.
+each row starts. `digests` holds a hash of each row, and `table.json` the columns' types and the builder's notes.
 
-Everything that is read is verified: all files but large `values` files on opening, and each row by its hash.
+Opening a table and reading a row take constant time and memory. Whatever needs all the rows is computed once, a
+chunk at a time, and stored within the table's folder.
 """
 
-import json
-import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, suppress
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, NoReturn, Self
+from typing import Any, Self, TypeVar
 
 import numpy as np
 import numpy.typing as npt
 import xxhash
 
-from engines.errors import DamagedData
+from finetune.inputs.cache.folder import CachedFolder, FolderWriter
+
+T = TypeVar("T")
 
 _OFFSET = "<i8"
 _DIGEST = "<u8"
-_DESCRIPTION_FILE = "table.json"
-_DAMAGE_MARKER = "damaged"
-# Damage that is found on opening costs only a rebuild, and not a restart. Larger files would slow every start.
-_MAX_BYTES_CHECKED_ON_OPENING = 64 << 20
+_CHUNK_ROWS = 1 << 18
+_CHUNK_VALUES = 1 << 21
 
 
 def compact_dtype(bound: int) -> str:
@@ -58,142 +55,186 @@ class Chunk:
 
 
 class TableWriter:
-    """Appends chunks to a new table. Use it in a `with` block, and end with `finish`."""
+    """Appends chunks to a new table."""
 
-    def __init__(self, folder: Path, columns: Mapping[str, str]) -> None:
-        self.rows = 0
-        self._folder = folder
-        self._columns = dict(columns)
-        self._ends = dict.fromkeys(columns, 0)
-        names = ["digests", *(f"{name}.{part}" for name in columns for part in ("values", "offsets"))]
-        with ExitStack() as stack:
-            self._files = {name: stack.enter_context((folder / name).open("wb")) for name in names}
-            self._open_files = stack.pop_all()
-        self._checksums = {name: xxhash.xxh3_64() for name in names}
-        for name in columns:
-            self._write(f"{name}.offsets", np.zeros(1, _OFFSET))
+    def __init__(self, folder: FolderWriter, columns: Mapping[str, str]) -> None:
+        self._values = {name: folder.array(f"{name}.values", dtype) for name, dtype in columns.items()}
+        self._offsets = {name: folder.array(f"{name}.offsets", _OFFSET) for name in columns}
+        self._digests = folder.array("digests", _DIGEST)
+        self._longest = dict.fromkeys(columns, 0)
+        self._fingerprint = xxhash.xxh3_128()
+        for offsets in self._offsets.values():
+            offsets.append([0])
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self._open_files.close()
+    @property
+    def rows(self) -> int:
+        return self._digests.length
 
     def append(self, chunk: Chunk) -> None:
-        for name in self._columns:
-            ends = self._ends[name] + np.cumsum(chunk.lengths[name])
-            self._write(f"{name}.values", chunk.values[name])
-            self._write(f"{name}.offsets", ends.astype(_OFFSET))
-            self._ends[name] += len(chunk.values[name])
-        self._write("digests", chunk.digests)
-        self.rows += len(chunk)
+        for name, values in self._values.items():
+            self._offsets[name].append(values.length + np.cumsum(chunk.lengths[name]))
+            values.append(chunk.values[name])
+            self._longest[name] = max(self._longest[name], int(chunk.lengths[name].max(initial=0)))
+        self._digests.append(chunk.digests)
+        self._fingerprint.update(chunk.digests.tobytes())
 
-    def finish(self, notes: Mapping[str, Any]) -> None:
-        """Write the description, and flush every file to disk."""
-        content = {
-            "columns": self._columns,
-            "sizes": {name: file.tell() for name, file in self._files.items()},
-            "checksums": {name: checksum.hexdigest() for name, checksum in self._checksums.items()},
-            "notes": notes,
+    def description(self) -> dict[str, Any]:
+        return {
+            "columns": {name: values.dtype for name, values in self._values.items()},
+            "longest": self._longest,
+            "rows": self.rows,
+            "fingerprint": self._fingerprint.hexdigest(),
         }
-        description = self._open_files.enter_context((self._folder / _DESCRIPTION_FILE).open("wb"))
-        description.write(_with_checksum(json.dumps(content).encode()))
-        for file in (*self._files.values(), description):
-            file.flush()
-            os.fsync(file.fileno())
-
-    def _write(self, name: str, numbers: np.ndarray) -> None:
-        content = numbers.tobytes()
-        self._files[name].write(content)
-        self._checksums[name].update(content)
 
 
 class Table:
-    """A finished table, or some of its rows. It pickles as its path, so a loader's workers share its pages."""
+    """A finished table, or some of its rows. It pickles as its path. Reading damage raises DamagedData."""
 
-    def __init__(self, folder: Path, selection: np.ndarray | None = None) -> None:
-        """Raises OSError or ValueError if the folder is missing or damaged."""
-        description = _read_description(folder)
-        self.folder = folder
-        self.columns: dict[str, str] = description["columns"]
-        self._checksums: dict[str, str] = description["checksums"]
-        for name, size in description["sizes"].items():
-            # A job reads all the offsets and digests in any case, for the lengths and the fingerprint.
-            is_checked = size <= _MAX_BYTES_CHECKED_ON_OPENING or not name.endswith(".values")
-            if (folder / name).stat().st_size != size or (is_checked and not self._matches_checksum(name)):
-                raise ValueError(f"{folder / name} is damaged")
-        self.notes: dict[str, Any] = description["notes"]
-        self._selection = selection
-        self._lengths: dict[str, np.ndarray] = {}
-        self._values = {name: _map(folder / f"{name}.values", dtype) for name, dtype in description["columns"].items()}
-        self._offsets = {name: _map(folder / f"{name}.offsets", _OFFSET) for name in self._values}
-        self._digests = _map(folder / "digests", _DIGEST)
+    def __init__(self, stored: CachedFolder, selection: CachedFolder | None = None, limit: int | None = None) -> None:
+        self.folder = stored.path
+        self.columns: dict[str, str] = stored.description["columns"]
+        self.notes: dict[str, Any] = stored.description["notes"]
+        self._stored, self._selection = stored, selection
+        self._values = {name: stored.arrays[f"{name}.values"] for name in self.columns}
+        self._offsets = {name: stored.arrays[f"{name}.offsets"] for name in self.columns}
+        self._digests = stored.arrays["digests"]
+        self._rows = None if selection is None else selection.arrays["rows"]
+        size = len(self._digests if self._rows is None else self._rows)
+        self._length = size if limit is None else min(size, limit)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.folder, self._selection)
+        return type(self), (self._stored, self._selection, self._length)
 
     def __len__(self) -> int:
-        return len(self._digests if self._selection is None else self._selection)
+        return self._length
 
     def __getitem__(self, index: int) -> dict[str, np.ndarray]:
-        """One row's cells. Raises DamagedData if they are damaged."""
-        row = range(len(self))[index]
-        if self._selection is not None:
-            row = self._selection[row]
-        # Copies, so that what is used is what was checked.
-        cells = {name: self._values[name][ends[row] : ends[row + 1]].copy() for name, ends in self._offsets.items()}
-        if _row_digest(cells.values()) != int(self._digests[row]):
-            self._raise_damaged(f"example {row + 1:,}")
-        return cells
+        """One row's cells."""
+        row = self._stored_row(index)
+        return {name: self._values[name].read(*self._span(name, row)) for name in self.columns}
 
     def __iter__(self) -> Iterator[dict[str, np.ndarray]]:
         return (self[index] for index in range(len(self)))
 
-    def select(self, indices: npt.ArrayLike) -> Self:
-        """A view of the given rows."""
-        return type(self)(self.folder, self._selected(np.arange(len(self._digests)))[np.asarray(indices, np.int64)])
+    def length(self, column: str, index: int) -> int:
+        """The length of one cell."""
+        start, stop = self._span(column, self._stored_row(index))
+        return stop - start
 
-    def values(self, column: str) -> np.ndarray:
-        """One column's cells, end to end. Raises DamagedData if they are damaged."""
-        if not self._matches_checksum(f"{column}.values"):
-            self._raise_damaged(f"{column}.values")
-        if self._selection is None:
-            return self._values[column]
-        lengths = self.lengths(column)
-        shifts = self._offsets[column][self._selection] - (np.cumsum(lengths) - lengths)
-        return self._values[column][np.repeat(shifts, lengths) + np.arange(lengths.sum())]
+    def lengths(self, column: str) -> "Lengths":
+        return Lengths(self, column)
 
-    def lengths(self, column: str) -> np.ndarray:
-        """The length of each row's cell. Cached, since a loader asks once for each example."""
-        if column not in self._lengths:
-            self._lengths[column] = self._selected(np.diff(self._offsets[column]))
-        return self._lengths[column]
+    def total_length(self, column: str) -> int:
+        """The sum of `lengths`."""
+        if self._has_all_rows:
+            return len(self._values[column])
+        return self.remembered(["total", column], lambda: sum(int(part.sum()) for part in self.length_chunks(column)))
 
-    @property
-    def digests(self) -> np.ndarray:
-        """A 64-bit hash of each row."""
-        return self._selected(self._digests)
-
-    @property
+    @functools.cached_property
     def fingerprint(self) -> str:
         """Equal for two tables exactly when they hold the same rows in the same order, wherever they were built."""
-        return xxhash.xxh3_128_hexdigest(self.digests.tobytes())
+        if self._has_all_rows:
+            return self._stored.description["fingerprint"]
+        return self.remembered("fingerprint", lambda: _fingerprint(self.digest_chunks()))
 
-    def _selected(self, per_row: np.ndarray) -> np.ndarray:
-        return per_row if self._selection is None else per_row[self._selection]
+    def first(self, count: int | None) -> Self:
+        """A view of the first `count` rows, or of all."""
+        return type(self)(self._stored, self._selection, len(self) if count is None else min(count, len(self)))
 
-    def _matches_checksum(self, name: str) -> bool:
-        return xxhash.xxh3_64_hexdigest(_map(self.folder / name, "u1").data) == self._checksums[name]
+    def unselected(self) -> Self:
+        """The table that this is a view of."""
+        return type(self)(self._stored)
 
-    def _raise_damaged(self, part: str) -> NoReturn:
-        # Where the cache cannot be written, the next run finds and reports the same damage.
-        with suppress(OSError):
-            (self.folder / _DAMAGE_MARKER).touch()
-        raise DamagedData(
-            f"the data cache in {self.folder} is damaged: {part} does not match its checksum. Nothing was trained on "
-            "it. Run the command again, with --resume_from_checkpoint auto if it saved a checkpoint, and the cache "
-            "is rebuilt. If this recurs, name another disk with --cache_dir."
-        )
+    def select(self, key: Any, masks: Callable[[], Iterable[np.ndarray]]) -> Self:
+        """A view of the rows for which `masks()`, end to end, are true. It is stored under `key`, which is JSON."""
+        assert self._selection is None
+
+        def build(folder: FolderWriter) -> dict[str, Any]:
+            rows, start = folder.array("rows", compact_dtype(len(self) + 1)), 0
+            for mask in masks():
+                rows.append(start + np.flatnonzero(mask))
+                start += len(mask)
+            return {}
+
+        return type(self)(self._stored, self._stored.derived(self._key(key), build, "select examples"))
+
+    def remembered(self, key: Any, compute: Callable[[], T]) -> T:
+        """`compute()`, which one process runs once for these rows and this `key`. The key and the result are JSON."""
+        stored = self._stored.derived(self._key(key), lambda _: {"result": compute()}, "go through the examples")
+        return stored.description["result"]
+
+    def digest_chunks(self) -> Iterator[np.ndarray]:
+        """A 64-bit hash of each row, in chunks of bounded size."""
+        for start, stop, chosen in self._windows(_CHUNK_ROWS):
+            yield self._digests.read(start, stop)[chosen]
+
+    def length_chunks(self, column: str) -> Iterator[np.ndarray]:
+        """The length of each row's cell, in the same chunks as the digests."""
+        for start, stop, chosen in self._windows(_CHUNK_ROWS):
+            yield np.diff(self._offsets[column].read(start, stop + 1))[chosen]
+
+    def value_chunks(self, column: str) -> Iterator[np.ndarray]:
+        """One column's cells, end to end, in chunks of bounded size. No cell spans two chunks."""
+        longest = max(self._stored.description["longest"][column], 1)
+        for start, stop, chosen in self._windows(min(max(_CHUNK_VALUES // longest, 1), _CHUNK_ROWS)):
+            offsets = self._offsets[column].read(start, stop + 1)
+            is_chosen = np.zeros(stop - start, bool)
+            is_chosen[chosen] = True
+            yield self._values[column].read(int(offsets[0]), int(offsets[-1]))[is_chosen.repeat(np.diff(offsets))]
+
+    def values(self, column: str) -> np.ndarray:
+        """One column's cells, end to end, in memory."""
+        return np.concatenate([np.empty(0, self.columns[column]), *self.value_chunks(column)])
+
+    @property
+    def _has_all_rows(self) -> bool:
+        return len(self) == len(self._digests)
+
+    def _key(self, key: Any) -> list[Any]:
+        selection = None if self._selection is None else self._selection.path.name
+        return [self._stored.description["fingerprint"], selection, len(self), key]
+
+    def _stored_row(self, index: int) -> int:
+        position = range(len(self))[index]
+        return position if self._rows is None else self._rows.read(position, position + 1).item()
+
+    def _span(self, column: str, row: int) -> list[int]:
+        return self._offsets[column].read(row, row + 2).tolist()
+
+    def _windows(self, size: int) -> Iterator[tuple[int, int, np.ndarray | slice]]:
+        """Ranges of at most `size` stored rows, each with the positions in it of the rows that this view has."""
+        if self._rows is None:
+            for start in range(0, len(self), size):
+                yield start, min(start + size, len(self)), slice(None)
+            return
+        for chunk in self._rows.chunks(len(self)):
+            rows = chunk.astype(np.int64)
+            for window in np.split(rows, np.flatnonzero(np.diff(rows // size)) + 1):
+                yield int(window[0]), int(window[-1]) + 1, window - window[0]
+
+
+@dataclass(frozen=True)
+class Lengths:
+    """The length of each row's cell in one column, read on demand. `np.asarray` reads them all."""
+
+    table: Table
+    column: str
+
+    def __len__(self) -> int:
+        return len(self.table)
+
+    def __getitem__(self, index: int) -> int:
+        return self.table.length(self.column, index)
+
+    def __array__(self, dtype: npt.DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
+        return np.concatenate([np.empty(0, np.int64), *self.table.length_chunks(self.column)], dtype=dtype)
+
+
+def _fingerprint(digests: Iterable[np.ndarray]) -> str:
+    fingerprint = xxhash.xxh3_128()
+    for chunk in digests:
+        fingerprint.update(chunk.tobytes())
+    return fingerprint.hexdigest()
 
 
 def _row_digest(cells: Iterable[np.ndarray]) -> int:
@@ -203,20 +244,3 @@ def _row_digest(cells: Iterable[np.ndarray]) -> int:
         # Widened, so that a row's digest does not depend on how compactly it is stored.
         digest.update(len(cell).to_bytes(8, "little") + cell.astype("<i8").tobytes())
     return digest.intdigest()
-
-
-def _with_checksum(content: bytes) -> bytes:
-    return b'{"checksum": "%s", "table": %s}' % (xxhash.xxh3_64_hexdigest(content).encode(), content)
-
-
-def _read_description(folder: Path) -> dict[str, Any]:
-    stored = (folder / _DESCRIPTION_FILE).read_bytes()
-    content = stored.partition(b'"table": ')[2][:-1]
-    if stored != _with_checksum(content) or (folder / _DAMAGE_MARKER).exists():
-        raise ValueError(f"{folder} is damaged")
-    return json.loads(content)
-
-
-def _map(path: Path, dtype: str) -> np.ndarray:
-    # An empty file cannot be mapped, and a plain array is several times quicker to slice than numpy's subclass.
-    return np.asarray(np.memmap(path, dtype, mode="r")) if path.stat().st_size else np.empty(0, dtype)

@@ -1,7 +1,7 @@
 """A classifier's data as texts and labels, with no tokenizer."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any, NamedTuple, Self
@@ -44,16 +44,18 @@ class RowScan:
 
     columns: Columns
     labels: LabelSpace
-    held_out: tuple[int, ...] = ()
+    held_out: Iterable[int] = ()
+    held_out_digest: str = ""
+    """Stands for `held_out` in the JSON form, whose size must not depend on the number of rows."""
 
     def to_json(self) -> dict[str, Any]:
-        return dataclasses.asdict(self)
+        return dataclasses.asdict(dataclasses.replace(self, held_out=()))
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> Self:
         texts, labels = saved["columns"]
         space = saved["labels"] | {name: tuple(saved["labels"][name]) for name in ("names", "numbers")}
-        return cls(Columns(tuple(map(tuple, texts)), tuple(labels)), LabelSpace(**space), tuple(saved["held_out"]))
+        return cls(Columns(tuple(map(tuple, texts)), tuple(labels)), LabelSpace(**space))
 
 
 class DataSchema(NamedTuple):

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from finetune.inputs.cache.table import Chunk, Table, compact_dtype
+from finetune.inputs.cache.table import Chunk, Lengths, Table, compact_dtype
 from finetune.inputs.cache.workers import batched_by_size
 from finetune.inputs.labels.label_space import LabelSpace, Target
 from finetune.inputs.readers.reading import MAX_TOKENISED_CHARACTERS
@@ -82,7 +82,7 @@ def _stored(target: Target) -> Any:
 
 @dataclass(frozen=True)
 class ClassifyDataset:
-    """A memory-mapped, map-style dataset.
+    """A map-style dataset on a cached table.
 
     An example has `input_ids`, `token_type_ids` if the tokenizer makes them, and `labels`: a class's number, a value,
     or a 0.0 or 1.0 for each class.
@@ -100,8 +100,12 @@ class ClassifyDataset:
         return {**{name: cell.tolist() for name, cell in cells.items()}, "labels": self._labels(stored)}
 
     @property
-    def lengths(self) -> np.ndarray:
+    def lengths(self) -> Lengths:
         return self.table.lengths("input_ids")
+
+    @property
+    def total_tokens(self) -> int:
+        return self.table.total_length("input_ids")
 
     @property
     def fingerprint(self) -> str:

@@ -1,8 +1,8 @@
-"""A classifier's training, validation and test sets: checked, tokenised once, and memory-mapped."""
+"""A classifier's training, validation and test sets: checked, tokenised once, and cached."""
 
 import functools
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,8 +13,8 @@ from engines.errors import UsageError
 from engines.objectives.classification.problem_types import ProblemType
 from finetune.inputs.cache.keys import tokenizer_digest
 from finetune.inputs.cache.store import Cache
-from finetune.inputs.cache.table import TableWriter
-from finetune.inputs.cache.workers import batched_by_size, map_in_order, progress_bar
+from finetune.inputs.cache.table import Chunk, Table, TableWriter
+from finetune.inputs.cache.workers import batched, batched_by_size, map_in_order, progress_bar
 from finetune.inputs.classify.corpus import Corpus, CorpusSplit, DataSchema, RowScan
 from finetune.inputs.classify.dataset import ClassifyDataset, TextEncoder, characters_in
 from finetune.inputs.classify.sources import open_sources
@@ -29,6 +29,7 @@ logger = logging.getLogger(__name__)
 
 _BATCH_ROWS = 1000
 _BATCH_CHARACTERS = 1_000_000
+_SCAN_COLUMNS = {"held_out": "<i8"}
 # These number their positions from one past the padding token's id, which uses up the first rows of the table.
 _POSITIONS_AFTER_PADDING = ("roberta", "xlm-roberta", "xlm-roberta-xl", "camembert", "mpnet", "longformer", "xmod")
 # The flags, other than a split's own, that decide which texts and labels its rows give.
@@ -149,6 +150,16 @@ def classify_max_length(wanted: int | None, tokenizer: Any, model_limit: int | N
 
 
 @dataclass(frozen=True)
+class _HeldOut:
+    """The positions in a scan's table. They are read only if examples have to be tokenised."""
+
+    table: Table
+
+    def __iter__(self) -> Iterator[int]:
+        return (position for chunk in self.table.value_chunks("held_out") for position in chunk.tolist())
+
+
+@dataclass(frozen=True)
 class _CachedCorpus:
     corpus: Corpus
     cache: Cache
@@ -165,8 +176,15 @@ class _CachedCorpus:
             "trained": self.corpus.trained,
         }
         files = split.files if class_file is None else (*split.files, class_file)
-        table = self.cache.table(key, {}, lambda _: self.corpus.scan(seed, model_labels).to_json(), files=files)
-        return RowScan.from_json(table.notes)
+
+        def build(writer: TableWriter) -> dict[str, Any]:
+            scan = self.corpus.scan(seed, model_labels)
+            for positions in batched(scan.held_out, _BATCH_ROWS):
+                writer.append(Chunk.of([{"held_out": positions}], _SCAN_COLUMNS))
+            return scan.to_json()
+
+        table = self.cache.table(key, _SCAN_COLUMNS, build, files=files, source=split.name)
+        return replace(RowScan.from_json(table.notes), held_out=_HeldOut(table), held_out_digest=table.fingerprint)
 
     def labelled_test(self, scan: RowScan) -> CorpusSplit | None:
         split = self.corpus.sources.test
@@ -186,7 +204,8 @@ class _CachedCorpus:
             "tokenizer": [tokenizer_digest(encoder.tokenizer), encoder.tokenizer.truncation_side, encoder.max_length],
         }
         build = functools.partial(self._build, part, scan, encoder)
-        return ClassifyDataset(self.cache.table(key, encoder.columns, build, files=part.split.files), scan.labels)
+        table = self.cache.table(key, encoder.columns, build, files=part.split.files, source=part.split.name)
+        return ClassifyDataset(table, scan.labels)
 
     def _key(self, split: Split) -> dict[str, Any]:
         return {"split": split.identity, **{flag: getattr(self.corpus.options, flag) for flag in _MEANING_FLAGS}}

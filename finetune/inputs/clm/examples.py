@@ -35,8 +35,8 @@ class ClmDataset(TableDataset):
 
     def count_targets(self) -> int:
         """The number of trained tokens in all the examples."""
-        bounds = self.table.values("trained")
-        return int(bounds[1::2].sum() - bounds[::2].sum())
+        targets = (int(bounds[1::2].sum() - bounds[::2].sum()) for bounds in self.table.value_chunks("trained"))
+        return self.table.remembered("targets", lambda: sum(targets))
 
 
 ClmExamples = Examples[ClmDataset]

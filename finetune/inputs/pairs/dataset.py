@@ -42,10 +42,10 @@ class PairDataset(TableDataset):
         sizes = self.table.values("sizes").astype(np.int64).reshape(len(self), -1)
         return dict(zip(ID_KEYS[self.form], sizes.T, strict=True))
 
-    @property
-    def labels(self) -> np.ndarray:
-        """Whether each example of an unpaired dataset is desirable."""
-        return self.table.values("label").astype(bool)
+    def count_desirable(self) -> int:
+        """The number of desirable examples in an unpaired dataset."""
+        labels = self.table.value_chunks("label")
+        return self.table.remembered("desirable", lambda: sum(int(chunk.sum()) for chunk in labels))
 
 
 def table_columns(vocabulary_size: int, max_length: int) -> dict[str, str]:

@@ -6,12 +6,10 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
-import numpy as np
-
 from engines.errors import UsageError
 from finetune.inputs.cache.keys import tokenizer_digest
 from finetune.inputs.cache.store import Cache
-from finetune.inputs.cache.table import Table, TableWriter
+from finetune.inputs.cache.table import Lengths, Table, TableWriter
 from finetune.inputs.chat.template import Template
 from finetune.inputs.options import DataOptions, SplitName
 from finetune.inputs.readers import Split, open_split
@@ -20,7 +18,7 @@ from finetune.inputs.tokenising.overlap import warn_of_overlap
 
 
 class TableDataset(ABC):
-    """A map-style dataset on a memory-mapped table, whose column `ids` holds all of an example's tokens."""
+    """A map-style dataset on a cached table, whose column `ids` holds all of an example's tokens."""
 
     def __init__(self, table: Table) -> None:
         self.table = table
@@ -35,9 +33,13 @@ class TableDataset(ABC):
         return (self[index] for index in range(len(self)))
 
     @property
-    def lengths(self) -> np.ndarray:
+    def lengths(self) -> Lengths:
         """The number of tokens in each example."""
         return self.table.lengths("ids")
+
+    @property
+    def total_tokens(self) -> int:
+        return self.table.total_length("ids")
 
     @property
     def fingerprint(self) -> str:
@@ -106,6 +108,7 @@ class SplitTables:
             self.columns,
             lambda writer: self.build(split, writer, limit),
             files=split.files,
+            source=split.name,
         )
 
 

@@ -57,7 +57,7 @@ def main(argv: Sequence[str]) -> None:
 def prepare(argv: Sequence[str]) -> None:
     job = ClassifyJob.parse(argv, "finetune prepare classify")
     for name, dataset in _tokenised(job).sets.items():
-        size = f"{counted(len(dataset), 'example')}, {counted(int(dataset.lengths.sum()), 'token')}"
+        size = f"{counted(len(dataset), 'example')}, {counted(dataset.total_tokens, 'token')}"
         print(f"{name}: {size}, cached in {dataset.table.folder}")
 
 

@@ -77,7 +77,7 @@ def _description(examples: "ClmExamples", tokenizer: Any) -> Iterator[str]:
 
 
 def _size(dataset: "ClmDataset") -> str:
-    tokens, targets = int(dataset.lengths.sum()), dataset.count_targets()
+    tokens, targets = dataset.total_tokens, dataset.count_targets()
     trained = f"{targets:,} trained ({percentage(targets, tokens)})"
     return f"{counted(len(dataset), 'example')}, {counted(tokens, 'token')}, {trained}"
 

@@ -30,7 +30,7 @@ def examples_for(job: DpoJob, config: Any, tokenizer: Any) -> PairExamples:
         seed=job.training.seed,
     )
     if job.preference.is_unpaired:
-        good = int(examples.train.labels.sum())
+        good = examples.train.count_desirable()
         warn_if_unbalanced(good, len(examples.train) - good, job.preference)
     return examples
 

@@ -2,7 +2,6 @@
 
 import os
 
-import numpy as np
 import pytest
 import torch
 
@@ -15,13 +14,14 @@ from tests.support.ranks import on_ranks
 
 def train_through_damage(folder, workers):
     """The sixth example, which one rank reads for the second step, goes bad after the table was opened."""
-    rows = [{"ids": np.asarray(row["input_ids"]), "trained": [1, len(row["input_ids"])]} for row in tiny.rows(10)]
+    # Each example's spans fill one page of 4,096 bytes with its checksum.
+    rows = [{"ids": row["input_ids"], "trained": [1, len(row["input_ids"])] * 2044} for row in tiny.rows(10)]
     settings = {"shuffle": False, "max_steps": 3, "save_steps": 0, "dataloader_num_workers": workers} | runs.AUTO
     table = table_of(folder / "cache", rows)
     runs.train("ddp", folder / "whole", settings, rows=ClmDataset(table))
     if os.environ.get("RANK", "0") == "0":
-        flip(table.folder / "ids.values", 2 * int(table.lengths("ids")[:5].sum()))
-    with pytest.raises(DamagedData, match="example 6") as raised:
+        flip(table.folder / "trained.values", 5 * 4096)
+    with pytest.raises(DamagedData, match="does not match its checksum") as raised:
         runs.train("ddp", folder / "run", settings, rows=ClmDataset(table))
     assert "Traceback" not in str(raised.value)
     assert runs.saved_steps(folder / "run") == [1]

@@ -48,15 +48,17 @@ def test_rows_and_notes_read_back_without_a_second_build(cache):
     cache.table({}, COLUMNS, writing(ROWS))
     table = cache.table({}, COLUMNS, never)
     assert cells(table) == ROWS
-    assert table.lengths("ids").tolist() == [3, 0, 1, 2]
+    assert list(table.lengths("ids")) == np.asarray(table.lengths("ids")).tolist() == [3, 0, 1, 2]
     assert table.notes["answer"] == 42
 
 
 def test_a_selection_is_like_a_table_of_those_rows_however_they_are_stored(cache):
-    selection = pickle.loads(pickle.dumps(cache.table({}, COLUMNS, writing(ROWS)).select([3, 1, 0]).select([0, 2])))
+    table = cache.table({}, COLUMNS, writing([[9], [4, 5], [], [1, 2, 3], [8]]))
+    selection = pickle.loads(pickle.dumps(table.select("some", lambda: [[0, 1], [0, 1, 1]]).first(2)))
     wide = {"ids": "<u4"}
     assert cells(selection) == [[4, 5], [1, 2, 3]]
     assert selection.values("ids").tolist() == [4, 5, 1, 2, 3]
+    assert (list(selection.lengths("ids")), selection.total_length("ids")) == ([2, 3], 5)
     assert selection.fingerprint == cache.table({"a": 1}, wide, writing([[4, 5], [1, 2, 3]], wide)).fingerprint
     assert selection.fingerprint != cache.table({"a": 2}, COLUMNS, writing([[4], [5, 1, 2, 3]])).fingerprint
 

@@ -4,10 +4,11 @@ import os
 import signal
 import threading
 
+import numpy as np
 import pytest
 
 from engines.errors import DamagedData, TrainingFailed
-from finetune.inputs.cache import table as table_module
+from finetune.inputs.cache import folder
 from finetune.inputs.cache.workers import map_in_order
 from tests.support.cached_tables import ROWS, flip, table_of
 
@@ -28,15 +29,33 @@ def test_a_flipped_bit_in_any_file_has_the_table_built_again(tmp_path):
             assert contents(table_of(tmp_path)) == (ROWS, 42)
 
 
-def test_a_large_table_is_checked_as_it_is_read_and_built_again_by_the_next_run(tmp_path, monkeypatch):
-    monkeypatch.setattr(table_module, "_MAX_BYTES_CHECKED_ON_OPENING", 0)
-    flip(table_of(tmp_path).folder / "ids.values", 6)
-    table = table_of(tmp_path)
-    assert table[0]["ids"].tolist() == [1, 2, 3]
-    for read in (lambda: table[1], lambda: table.values("ids")):
+@pytest.mark.parametrize("name", ["ids.values", "ids.offsets", "digests", "*/rows"])
+def test_a_large_table_is_checked_as_it_is_read_and_built_again_by_the_next_run(tmp_path, monkeypatch, name):
+    monkeypatch.setattr(folder, "_MAX_BYTES_CHECKED_ON_OPENING", 0)
+    rows = ROWS * 1100
+
+    def selection():
+        return table_of(tmp_path, rows).select("all but the first", lambda: [np.arange(len(rows)) > 0])
+
+    (path,) = selection().folder.glob(name)
+    flip(path, path.stat().st_size - 9)
+    table = selection()
+    assert table[0]["ids"].tolist() == [65535, 4]
+    reads = [lambda: table[-1], lambda: table.values("ids"), lambda: table.lengths("ids")[-1]]
+    for read in {"ids.values": reads[:2], "digests": [lambda: table.fingerprint]}.get(name, reads):
         with pytest.raises(DamagedData, match="does not match its checksum"):
             read()
-    assert contents(table_of(tmp_path)) == (ROWS, 42)
+    assert contents(selection()) == (rows[1:], 42)
+
+
+def test_pages_that_swapped_places_or_were_cut_off_under_a_run_are_noticed(tmp_path):
+    table = table_of(tmp_path, ROWS * 1100)
+    path = table.folder / "ids.values"
+    content = path.read_bytes()
+    for damaged in (content[4096:8192] + content[:4096] + content[8192:], b""):
+        path.write_bytes(damaged)
+        with pytest.raises(DamagedData):
+            table[0]
 
 
 @pytest.mark.timeout(30)

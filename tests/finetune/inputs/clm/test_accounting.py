@@ -143,7 +143,7 @@ def test_a_data_set_pickles_small_and_comes_back_the_same(load):
     copy = pickle.loads(pickled := pickle.dumps(train))
     assert len(pickled) < 1000
     assert copy[299]["input_ids"].dtype == copy[299]["labels"].dtype == np.int64
-    assert copy.lengths.tolist() == [len(example["input_ids"]) for example in train]
+    assert list(copy.lengths) == [len(example["input_ids"]) for example in train]
 
 
 def test_workers_change_nothing(load, write, said):

@@ -248,7 +248,7 @@ def test_a_text_file_read_in_pieces_has_the_tokens_of_the_whole(load, write, kin
     text = "".join(random.Random(0).choices(["the cat", " sat", "\n", "\n\n", "mat\n", " "], k=110_000))
     train = load(write(text, "book.txt"), tokenizer, max_length=1000).train
     assert [token for block in train for token in block["input_ids"].tolist()] == tokenizer(text + "</s>")["input_ids"]
-    assert set(train.lengths[:-2]) == {1000}
+    assert set(list(train.lengths)[:-2]) == {1000}
 
 
 @pytest.mark.parametrize(

@@ -102,7 +102,7 @@ def test_the_cache_repeats_the_warnings_and_keeps_forms_apart(load, said, monkey
     monkeypatch.delattr(PairTableBuilder, "build")
     assert load(LENGTHS, chat_template="none").train.fingerprint == first.fingerprint
     assert "are equal" in said.text
-    assert first.lengths.tolist() == [sum(map(len, example.values())) for example in first]
+    assert list(first.lengths) == [sum(map(len, example.values())) for example in first]
 
 
 def test_hold_out_limits_and_overlap(load, write, said, tokenizer, tmp_path):
@@ -123,5 +123,6 @@ def test_hold_out_limits_and_overlap(load, write, said, tokenizer, tmp_path):
 def test_the_halves_of_a_pair_are_held_out_together(load):
     examples = load([pair(prompt=f"{number}:") for number in range(20)], "unpaired", validation_split_percentage=25)
     train, validation = ({tuple(example["prompt_ids"]) for example in data} for data in examples.by_split().values())
-    assert examples.validation.labels.tolist() == [True, False] * 5
+    assert [example["label"] for example in examples.validation] == [True, False] * 5
+    assert examples.validation.count_desirable() == 5
     assert (len(train), len(validation), len(train | validation)) == (15, 5, 20)

@@ -62,7 +62,7 @@ def test_every_labelled_shape_gives_the_same_example(texts, row):
 
 def test_kto_takes_a_pair_apart(texts, load):
     assert texts([ROWS["implicit"]], "unpaired") == [(PROMPT, PAIR[1], True), (PROMPT, PAIR[2], False)]
-    assert load([ROWS["implicit"]], "unpaired").train.labels.tolist() == [True, False]
+    assert [example["label"] for example in load([ROWS["implicit"]], "unpaired").train] == [True, False]
 
 
 def test_flags_name_other_columns(texts):
