@@ -24,6 +24,7 @@ _GROUPS = {
         "generate": ("finetune.commands.generate", "Complete prompts, or chat, with a language model."),
         "predict": ("finetune.commands.predict.command", "Label or score a file's rows with a trained model."),
         "export": ("finetune.commands.export.command", "Turn a run or a checkpoint into a plain model folder."),
+        "cache": ("finetune.commands.cache", "List or clean the cache of tokenised data."),
     },
 }
 COMMANDS = {name: command for group in _GROUPS.values() for name, command in group.items()}
