@@ -20,6 +20,9 @@ logger = logging.getLogger(__name__)
 # Whether to fuse such reductions depends on the number of tokens, so each side of a threshold would be compiled.
 _INDUCTOR_OPTIONS: dict[str, Any] = {"triton.mix_order_reduction": False}
 
+Substitute = Callable[[Any], Callable[..., Any] | None]
+"""Given a block's hidden states: a function of the block and its arguments to run uncompiled instead, or None."""
+
 
 class CompiledBlocks:
     """Compiles blocks without replacing any module, so names, hooks and checkpoints stay the same.
@@ -51,7 +54,7 @@ class CompiledBlocks:
         return cls()
 
     @contextmanager
-    def applied(self) -> Iterator[set[nn.Module]]:
+    def applied(self, substitute: Substitute = lambda *_: None) -> Iterator[set[nn.Module]]:
         """Compile the blocks, and yield the compiled modules, whose `forward` nothing else may override."""
         blocks = [block for block in self._blocks if _is_plain(block)]
         if self._blocks and not self._is_announced:
@@ -64,10 +67,19 @@ class CompiledBlocks:
                 if checkpoint is not None:
                     # `_run` checkpoints around the compiled code. Within it, a graph break would end all compiling.
                     stack.enter_context(overriding(block, gradient_checkpointing=False))
-                stack.enter_context(overriding(block, forward=functools.partial(self._run, block, checkpoint)))
+                run = functools.partial(self._run, block, checkpoint, substitute)
+                stack.enter_context(overriding(block, forward=run))
             yield {module for block in blocks for module in block.modules()}
 
-    def _run(self, block: nn.Module, checkpoint: Callable[..., Any] | None, /, *args: Any, **kwargs: Any) -> Any:
+    def _run(
+        self,
+        block: nn.Module,
+        checkpoint: Callable[..., Any] | None,
+        substitute: Substitute,
+        /,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
         # The hidden states come first.
         args = (*map(dynamo_adapter.without_base, args[:1]), *args[1:])
 
@@ -76,6 +88,8 @@ class CompiledBlocks:
                 return checkpoint(functools.partial(forward, block, **kwargs), *args)
             return forward(block, *args, **kwargs)
 
+        if args and (uncompiled := substitute(args[0])):
+            return call(uncompiled)
         if self._blocks:
             try:
                 with dynamo_adapter.hiding_fp32_gradients(block.parameters()):

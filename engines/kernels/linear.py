@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 from torch.nn import functional
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from engines.kernels import accumulation
 
@@ -14,7 +15,8 @@ class WorkingWeights:
     """16-bit copies of the fp32 master weights, kept for a step. Autocast would make them for each micro-batch."""
 
     def __init__(self) -> None:
-        self._copies: dict[Tensor, Tensor] = {}
+        # A tiled MLP's backward pass has short-lived parameters of its own.
+        self._copies = WeakTensorKeyDictionary()
 
     def of(self, weight: Tensor, dtype: torch.dtype) -> Tensor:
         if weight.dtype == dtype:

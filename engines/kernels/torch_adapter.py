@@ -1,10 +1,13 @@
 """The private parts of torch's hooks and autograd. The tests of fused layers fail if they change."""
 
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import Optimizer, _global_optimizer_pre_hooks
+
+from engines.models.overriding import overriding
 
 
 def has_hooks(module: nn.Module) -> bool:
@@ -13,7 +16,22 @@ def has_hooks(module: nn.Module) -> bool:
 
 def has_callers_hooks(module: nn.Module) -> bool:
     """Whether the module has hooks other than those that ZeRO-3 puts on every module."""
-    return any(not (getattr(hook, "__module__", None) or "").startswith("deepspeed.") for hook in _hooks(module))
+    return any(_package_of(hook) != "deepspeed" for hook in _hooks(module))
+
+
+def needs_whole_calls(module: nn.Module) -> bool:
+    """Whether the module has a hook that may count on one call, and one backward pass, for each micro-batch."""
+    is_foreign = any(_package_of(hook) not in ("deepspeed", "engines") for hook in _hooks(module))
+    return is_foreign or bool(module._backward_hooks or module._backward_pre_hooks)
+
+
+def without_zero3_hooks(module: nn.Module) -> AbstractContextManager[None]:
+    tables = {name: getattr(module, name) for name in ("_forward_pre_hooks", "_forward_hooks")}
+    others = {
+        name: type(table)((key, hook) for key, hook in table.items() if _package_of(hook) != "deepspeed")
+        for name, table in tables.items()
+    }
+    return overriding(module, **others)
 
 
 def is_watched(module: nn.Module) -> bool:
@@ -41,3 +59,7 @@ def has_step_pre_hooks(optimizer: Optimizer) -> bool:
 def _hooks(module: nn.Module) -> list[Any]:
     tables = module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks
     return [hook for table in tables for hook in table.values()]
+
+
+def _package_of(hook: Any) -> str:
+    return (getattr(hook, "__module__", None) or "").partition(".")[0]

@@ -3,7 +3,8 @@
 import copy
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,8 @@ from transformers.core_model_loading import (
 )
 from transformers.dynamic_module_utils import custom_object_save
 from transformers.modeling_layers import GradientCheckpointingLayer
+
+from engines.models.overriding import overriding
 
 
 def inner_model(model: Any) -> Any:
@@ -74,6 +77,16 @@ def checkpoint_function(layer: Any) -> Callable[..., Any] | None:
     if isinstance(layer, GradientCheckpointingLayer) and layer.gradient_checkpointing:
         return layer._gradient_checkpointing_func
     return None
+
+
+def checkpointing_modules(model: nn.Module) -> list[nn.Module]:
+    """Return the modules that have a checkpointing function: the layers, or in older code the model that calls them."""
+    return [module for module in model.modules() if "_gradient_checkpointing_func" in vars(module)]
+
+
+def wrapping_checkpoints(module: Any, wrapper: Callable[..., Any]) -> AbstractContextManager[None]:
+    """Within the block, `wrapper` is called in place of the module's checkpointing function, and is given it first."""
+    return overriding(module, _gradient_checkpointing_func=partial(wrapper, module._gradient_checkpointing_func))
 
 
 def initialise(model: Any, module: nn.Module) -> None:

@@ -1,8 +1,8 @@
 """The interface between the training loop and its loss."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +12,10 @@ from engines.data.batch import Batch, Collator
 from engines.data.loader import MicroBatch
 from engines.distributed.mesh import Mesh
 from engines.errors import UsageError
+from engines.kernels.compiling import CompiledBlocks
 from engines.kernels.fusing import FusedLayers
+from engines.kernels.offloading import ActivationOffload
+from engines.kernels.tiling.mlps import TiledMlps
 from engines.objectives.custom_metrics import CustomMetrics
 from engines.settings import Settings
 
@@ -35,6 +38,9 @@ Infer = Callable[[Sequence[MicroBatch]], Sequence[tuple[MicroBatch, LossOutput]]
 class Objective(ABC):
     layers = FusedLayers()
     """The fused layers that `active` applies. `prepare` chooses them."""
+    tiles = TiledMlps()
+    """The MLPs that `active` tiles for long micro-batches. `prepare` chooses them."""
+    offload = ActivationOffload()
     custom_metrics: CustomMetrics | None = None
     step_columns = 0
     """If not 0, `compute_loss` also returns predictions of this width in training, for `step_metrics`."""
@@ -70,6 +76,23 @@ class Objective(ABC):
     def active(self, model: nn.Module) -> AbstractContextManager[None]:
         """Apply the fast paths around forward and backward passes. Outside the block the model is unmodified."""
         return nullcontext()
+
+    @contextmanager
+    def _layers_applied(self, blocks: CompiledBlocks) -> Iterator[None]:
+        """For `active`. Tiles cannot be compiled, so a long micro-batch runs compiled blocks as it would any others."""
+
+        def uncompiled(block: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            others = compiled - set(block.modules())
+            with self.layers.applied(except_for=others), self.tiles.applied(except_for=others):
+                return type(block).forward(block, *args, **kwargs)
+
+        with (
+            self.offload.applied(),
+            blocks.applied(lambda hidden: uncompiled if self.tiles.is_long(hidden) else None) as compiled,
+            self.layers.applied(except_for=compiled),
+            self.tiles.applied(except_for=compiled),
+        ):
+            yield
 
 
 class ModelWithLoss(nn.Module):

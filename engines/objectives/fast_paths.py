@@ -16,8 +16,11 @@ from engines.errors import UsageError
 from engines.kernels.attention import packed
 from engines.kernels.fusing import FusedLayers
 from engines.kernels.probe import LONGEST_DOCUMENT, documents, plain_inputs, probe_model, seeded
+from engines.kernels.tiling.finding import tokenwise_mlps
+from engines.kernels.tiling.mlps import TILE_TOKENS, TiledMlps
 from engines.objectives.model_errors import ModelErrors
 from engines.objectives.rope import LengthDependentRope
+from engines.settings import Settings
 
 logger = logging.getLogger(__name__)
 
@@ -50,6 +53,22 @@ class FastPathChecker:
         if not layers.fusions or is_allowed("fused_layers", asked, "the model's own layers run", check):
             return layers
         return FusedLayers()
+
+    def tiled_mlps(
+        self, model: nn.Module, settings: Settings, device: torch.device, *, has_loss_fn: bool
+    ) -> TiledMlps:
+        """Return the MLPs to tile with gradient checkpointing. As with fused layers, a `loss_fn` has to ask."""
+        if self._model is None or not settings.gradient_checkpointing or (has_loss_fn and not settings.fused_layers):
+            return TiledMlps()
+        mlps: list[nn.Module] = []
+
+        def find() -> str | None:
+            mlps.extend(tokenwise_mlps(model, self.probe))
+            return None if mlps else f"{type(self._model).__name__} has no MLP module that treats each token alone"
+
+        if reason := _run_check(find):
+            logger.info("The MLPs of long micro-batches are not tiled: %s.", reason)
+        return TiledMlps(mlps, TILE_TOKENS[device.type])
 
     def longest_shared(self, check_padding: Callable[[Any], str | None] | None) -> int | None:
         """Return the length above which an example needs its own micro-batch. Pass the check if examples are padded."""

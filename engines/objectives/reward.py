@@ -52,7 +52,7 @@ class Reward(Objective):
                 f"{name} cannot be a reward model: a pair's texts run together, and it would let the padding of the "
                 "shorter one change its score. Choose another model."
             )
-        self.layers = self._scorer.layers
+        self.layers, self.tiles, self.offload = self._scorer.layers, self._scorer.tiles, self._scorer.offload
         self._dropout = DisabledDropout(model if self._disables_dropout else None)
         return PairCollator(texts, texts.packed, texts.longest_shared)
 

@@ -1,6 +1,7 @@
 """DeepSpeed's ZeRO stages 1 to 3, with or without offload."""
 
 from collections.abc import Collection, Iterable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from engines.backends.base import Backend, MakeOptimizer, Scored, Step, weighted
 from engines.backends.slices import FlatParam, LocalSlice
 from engines.backends.zero import deepspeed_adapter
 from engines.backends.zero.flat_gradient import FlatGradient
+from engines.backends.zero.tiling import AgreedTiling
 from engines.backends.zero.update import Zero2Update
 from engines.config.deepspeed_json import flat_gradient_fits
 from engines.data.loader import MicroBatch
@@ -52,6 +54,9 @@ class ZeroBackend(Backend):
             ModelWithLoss(self.model, objective), optimizer, config, mesh
         )
         self._hooks = [] if self._is_fp32 else _fp32_batch_norm_hooks(self.model)
+        self._tiling = AgreedTiling(
+            objective.tiles, self._engine, self.world, shards_parameters=self._shards_parameters
+        )
         self._flat: FlatGradient | None = None
         # In 16 bits the master weights have more precision than the working copies, so they cannot be shared.
         if self._is_fp32 and optimizer is not None and not self._shards_parameters:
@@ -82,12 +87,13 @@ class ZeroBackend(Backend):
             with self._flat.collecting(self.timeline):
                 return [self._run_micro_batch(step, number, step.weight) for number in numbers]
         scored = []
-        for number in numbers:
-            self._engine.set_gradient_accumulation_boundary(number == numbers[-1])
-            scored.append(self._run_micro_batch(step, number, step.weight * self._loss_factor))
-            if number != numbers[-1]:
-                # It changes no weight here, but DeepSpeed counts its micro-batches by these calls.
-                self._engine.step()
+        with self._tiling.applied(step.micro_batches):
+            for number in numbers:
+                self._engine.set_gradient_accumulation_boundary(number == numbers[-1])
+                scored.append(self._run_micro_batch(step, number, step.weight * self._loss_factor))
+                if number != numbers[-1]:
+                    # It changes no weight here, but DeepSpeed counts its micro-batches by these calls.
+                    self._engine.step()
         return scored
 
     def update(self, divisor: float) -> float:
@@ -100,7 +106,7 @@ class ZeroBackend(Backend):
 
     def infer(self, micro_batches: Sequence[MicroBatch]) -> list[Scored]:
         self._has_just_inferred = True
-        with torch.no_grad():
+        with torch.no_grad(), self._tiling.applied(micro_batches) if self._shards_parameters else nullcontext():
             return [Scored(m, LossOutput(*self._engine(m.batch.to(self.world.device)))) for m in micro_batches]
 
     def flat_params(self) -> list[FlatParam]:

@@ -21,6 +21,7 @@ from engines.backends.slices import FlatParam, LocalSlice, ParamRange
 from engines.distributed.mesh import Mesh
 from engines.distributed.world import World, device_group, ensure_process_group
 from engines.errors import UsageError
+from engines.kernels import torch_adapter
 from engines.models.overriding import overriding
 
 
@@ -220,6 +221,25 @@ def drop_unfinished_trace(engine: Any) -> None:
     coordinator = engine.optimizer.parameter_offload.get_param_coordinator()
     if coordinator.is_record_trace():
         coordinator._invalidate_trace()
+
+
+def drop_trace(engine: Any) -> None:
+    """Make ZeRO-3 forget the order of its gathers, which is about to change."""
+    coordinator = engine.optimizer.parameter_offload.get_param_coordinator()
+    if not coordinator.is_invalid_trace():
+        coordinator._invalidate_trace()
+
+
+@contextmanager
+def gathering_at_once(module: Any) -> Iterator[None]:
+    """Make ZeRO-3 gather all of a module's weights around its call, and none around those of its submodules."""
+    with ExitStack() as stack:
+        # A module inside one of DeepSpeed's leaf modules has no hooks, and is gathered with that one.
+        external = getattr(module, "_external_params", {}) | {id(p): p for p in module.parameters()}
+        stack.enter_context(overriding(module, _external_params=external))
+        for part in list(module.modules())[1:]:
+            stack.enter_context(torch_adapter.without_zero3_hooks(part))
+        yield
 
 
 def forget_gathered(engine: Any) -> None:

@@ -18,6 +18,7 @@ from engines.kernels.attention.sdpa import without_cudnn
 from engines.kernels.compiling import CompiledBlocks
 from engines.kernels.cross_entropy import LogitTransform, fused_loss
 from engines.kernels.log_probs import token_log_probs
+from engines.kernels.offloading import ActivationOffload
 from engines.models import transformers_adapter
 from engines.objectives.base import LossOutput, Objective, fused_layers, logits_of
 from engines.objectives.causal_lm import checks
@@ -79,6 +80,8 @@ class CausalLM(Objective):
         layers = fused_layers(model, settings, has_loss_fn=self._loss_fn is not None)
         self.layers = checker.checked_layers(layers, settings.fused_layers)
         self._blocks = CompiledBlocks.of(model, settings, device)
+        self.tiles = checker.tiled_mlps(model, settings, device, has_loss_fn=self._loss_fn is not None)
+        self.offload = ActivationOffload.of(model, settings, device)
         if inner is None:
             self._own_loss = OwnLoss(model, is_replaced=self._loss_fn is not None)
             if self._loss_fn is None and self._own_loss.takes_labels:
@@ -107,8 +110,7 @@ class CausalLM(Objective):
             packed,
             without_cudnn(),
             self._rope.applied(),
-            self._blocks.applied() as compiled,
-            self.layers.applied(except_for=compiled),
+            self._layers_applied(self._blocks),
         ):
             yield
 

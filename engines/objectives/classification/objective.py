@@ -14,6 +14,7 @@ from engines.data.dataset import Data
 from engines.errors import UsageError
 from engines.kernels.attention.sdpa import without_cudnn
 from engines.kernels.compiling import CompiledBlocks
+from engines.kernels.offloading import ActivationOffload
 from engines.models import transformers_adapter
 from engines.objectives.base import LossOutput, Objective, fused_layers, logits_of
 from engines.objectives.classification.collator import HostLabels, StackingCollator, TextCollator
@@ -85,6 +86,8 @@ class Classification(Objective):
         self._choose_packing(inner, checker, columns, settings.packing, has_collator)
         self.layers = fused_layers(model, settings, has_loss_fn=self._loss_fn is not None)
         self._blocks = CompiledBlocks.of(model, settings, device)
+        self.tiles = checker.tiled_mlps(model, settings, device, has_loss_fn=self._loss_fn is not None)
+        self.offload = ActivationOffload.of(model, settings, device)
         if not columns:
             if inner is not None and self._has_tokens and self._needs_padding(stacking, settings.seed):
                 message = "Each example runs in a micro-batch of its own, which is slower: %s takes no attention mask."
@@ -109,8 +112,7 @@ class Classification(Objective):
             packed,
             backends,
             self._rope.applied(),
-            self._blocks.applied() as compiled,
-            self.layers.applied(except_for=compiled),
+            self._layers_applied(self._blocks),
             _single_example_batch_norm(model),
         ):
             yield

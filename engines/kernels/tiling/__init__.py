@@ -1,0 +1,1 @@
+"""Runs the MLPs of a long micro-batch on a tile of tokens at a time."""
