@@ -54,9 +54,7 @@ class FastPathChecker:
             return layers
         return FusedLayers()
 
-    def tiled_mlps(
-        self, model: nn.Module, settings: Settings, device: torch.device, *, has_loss_fn: bool
-    ) -> TiledMlps:
+    def tiled_mlps(self, model: nn.Module, settings: Settings, device: torch.device, *, has_loss_fn: bool) -> TiledMlps:
         """Return the MLPs to tile with gradient checkpointing. As with fused layers, a `loss_fn` has to ask."""
         if self._model is None or not settings.gradient_checkpointing or (has_loss_fn and not settings.fused_layers):
             return TiledMlps()

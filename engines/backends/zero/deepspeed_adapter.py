@@ -234,8 +234,7 @@ def drop_trace(engine: Any) -> None:
 def gathering_at_once(module: Any) -> Iterator[None]:
     """Make ZeRO-3 gather all of a module's weights around its call, and none around those of its submodules."""
     with ExitStack() as stack:
-        # A module inside one of DeepSpeed's leaf modules has no hooks, and is gathered with that one.
-        external = getattr(module, "_external_params", {}) | {id(p): p for p in module.parameters()}
+        external = module._external_params | {id(parameter): parameter for parameter in module.parameters()}
         stack.enter_context(overriding(module, _external_params=external))
         for part in list(module.modules())[1:]:
             stack.enter_context(torch_adapter.without_zero3_hooks(part))

@@ -3,10 +3,10 @@
 import pytest
 import torch
 import transformers
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import engines
 from tests.support import tiny
+from tests.support.largest_tensor import LargestTensor
 from tests.support.parity import LR, PLAIN, prepared
 from tests.support.reference import assert_same_curve, plain_training, sgd, token_losses
 
@@ -26,16 +26,6 @@ def test_changing_one_document_in_a_pack_changes_nothing_in_its_neighbours(name)
     rounding = 1e-7 if name == "mixtral" else 0
     torch.testing.assert_close((one[0], one[2]), (other[0], other[2]), atol=rounding, rtol=0)
     assert not torch.allclose(one[1], other[1])
-
-
-class LargestTensor(TorchDispatchMode):
-    size = 0
-
-    def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
-        result = function(*arguments, **(keywords or {}))
-        for tensor in result if isinstance(result, tuple | list) else [result]:
-            self.size = max(self.size, tensor.numel() if isinstance(tensor, torch.Tensor) else 0)
-        return result
 
 
 def test_a_long_pack_makes_neither_the_full_logits_nor_a_quadratic_mask():
