@@ -139,7 +139,7 @@ class _Tiled(torch.autograd.Function):
     def forward(ctx: Any, call: _Call, replay: _Replay, saved: Tensor, *tensors: Tensor) -> Tensor:
         """`tensors` are the inputs, and then the weights."""
         ctx.call, ctx.replay, ctx.saver = call, replay, saved.grad_fn
-        return call.outputs(tensors[: len(tensors) - len(replay.weights)])
+        return call.outputs([tensor.detach() for tensor in tensors[: len(tensors) - len(replay.weights)]])
 
     @staticmethod
     @once_differentiable
