@@ -139,7 +139,9 @@ class Settings:
         0.0, "The minimum learning rate, which the schedule decays to.", group="duration and learning rate", at_least=0
     )
 
-    optim: Literal["adamw", "adamw_8bit", "sgd"] = option("adamw", "The optimizer.", group="optimizer")
+    optim: Literal["adamw", "adamw_8bit", "paged_adamw_8bit", "paged_adamw_32bit", "adafactor", "sgd"] = option(
+        "adamw", "The optimizer. Only with the 8-bit ones does the result depend on the layout.", group="optimizer"
+    )
     weight_decay: float = option(
         0.0, "Weight decay. It is never applied to biases or normalization layers.", group="optimizer", at_least=0
     )

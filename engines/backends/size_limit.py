@@ -28,8 +28,7 @@ def limit_sizes(optimizer: Optimizer, model: nn.Module, run_config: RunConfig) -
     """Call this before ZeRO takes the optimizer. The groups that it had keep their indices."""
     if not _is_bitsandbytes(optimizer):
         return
-    # A pipeline's ZeRO-1 assigns each parameter to one rank, unflattened.
-    is_flattened = run_config.zero_stage > 0 and run_config.mesh.pp_size == 1
+    is_flattened = run_config.flattens_parameters
     ranks = run_config.mesh.dp_size if is_flattened else 1
     for name, parameter in model.named_parameters():
         if parameter.requires_grad and _overflows(share := _share(parameter, ranks), run_config):

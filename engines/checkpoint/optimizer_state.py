@@ -14,11 +14,13 @@ import torch
 from torch import Tensor
 
 from engines.backends.base import Backend
+from engines.backends.optimizer_layout import stateful_params
 from engines.backends.size_limit import has_split_groups
 from engines.backends.slices import Columns, FlatParam, ParamRange, read_slice, write_slice
 from engines.distributed.world import World
 from engines.errors import UsageError
 from engines.models.weight_files import read_tensor
+from engines.optim import paging
 from engines.storage import shards
 from engines.system import atomic
 
@@ -37,7 +39,7 @@ def write(backend: Backend, folder: Path, shard_bytes: int) -> tuple[dict[str, A
     """Collective. Returns the manifest's record, and the files that this rank wrote. No tensor is sent."""
     world = backend.world
     states = [
-        (flat_param, backend.optimizer.state.get(flat_param.parameter, {})) for flat_param in backend.flat_params()
+        (flat_param, backend.optimizer.state.get(flat_param.parameter, {})) for flat_param in stateful_params(backend)
     ]
     is_portable = not world.sum([not all(_is_portable(flat_param, state) for flat_param, state in states)])[0]
     held = dict(_portable_tensors(states, shard_bytes) if is_portable else _per_rank_tensors(states, world.rank))
@@ -114,7 +116,7 @@ def _read_portable(backend: Backend, located: list[tuple[str, Path]], record: di
         stored[name][state_key].append(
             _StoredSlice(start, end, (columns[0], columns[1]) if columns else None, key, path)
         )
-    for flat_param in backend.flat_params():
+    for flat_param in stateful_params(backend):
         state = backend.optimizer.state[flat_param.parameter]
         for param_range in flat_param.ranges:
             if param_range.name not in record["scalars"]:
@@ -122,7 +124,7 @@ def _read_portable(backend: Backend, located: list[tuple[str, Path]], record: di
             state.update(_from_json(record["scalars"][param_range.name], flat_param, backend))
             for state_key, slices in stored[param_range.name].items():
                 if state_key not in state:
-                    state[state_key] = torch.zeros_like(flat_param.parameter)
+                    state[state_key] = paging.new_state(backend.optimizer, flat_param.parameter, state_key)
                 values = state[state_key].view(-1)[param_range.offset : param_range.offset + param_range.size]
                 if not _fill(values, param_range, slices, backend.shapes[param_range.name]):
                     raise UsageError(
@@ -159,7 +161,7 @@ def _per_rank_tensors(states: list[tuple[FlatParam, dict[str, Any]]], rank: int)
 
 
 def _read_per_rank(backend: Backend, located: list[tuple[str, Path]], record: dict[str, Any]) -> None:
-    rank, flat_params = backend.world.rank, backend.flat_params()
+    rank, flat_params = backend.world.rank, stateful_params(backend)
     if record["units"][rank] != _flat_param_sizes(backend):
         raise UsageError(
             f"the state of {record['class']} cannot be resharded, and this run groups the parameters differently "
@@ -173,13 +175,15 @@ def _read_per_rank(backend: Backend, located: list[tuple[str, Path]], record: di
         owner, place, name = key.split("/", 2)
         if int(owner) == rank:
             parameter = flat_params[int(place)].parameter
-            backend.optimizer.state[parameter][name] = read_tensor(path, key).to(parameter.device, copy=True)
+            stored = read_tensor(path, key)
+            state = paging.new_state(backend.optimizer, parameter, name, like=stored)
+            backend.optimizer.state[parameter][name] = state.copy_(stored)
 
 
 def _flat_param_sizes(backend: Backend) -> list[list[int]]:
     return [
         [flat_param.parameter.numel(), *(param_range.offset for param_range in flat_param.ranges)]
-        for flat_param in backend.flat_params()
+        for flat_param in stateful_params(backend)
     ]
 
 

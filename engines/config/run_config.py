@@ -48,6 +48,11 @@ class RunConfig:
         return self.deepspeed.stage if self.deepspeed else 0
 
     @property
+    def flattens_parameters(self) -> bool:
+        """Whether the optimizer gets ZeRO's flat partitions. A pipeline's ZeRO-1 assigns whole parameters to ranks."""
+        return self.zero_stage > 0 and self.mesh.pp_size == 1
+
+    @property
     def loss_scaling(self) -> LossScaling:
         if self.dtype != torch.float16:
             return NO_SCALING

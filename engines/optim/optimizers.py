@@ -10,6 +10,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from engines.errors import UsageError
+from engines.optim.adafactor import ShardedAdafactor
 from engines.settings import Settings, origin_of
 
 OptimizerFactory = Callable[[list[nn.Parameter]], Optimizer]
@@ -19,6 +20,11 @@ FACTORY_FORM = "optimizer=lambda parameters: torch.optim.AdamW(parameters, lr=1e
 _ONLY_FOR_DEEPSPEED = ("torch_adam", "adam_w_mode", "fp32_optimizer_states", "bias_correction")
 _IN_SETTINGS = ("lr", "betas", "eps", "weight_decay")
 _ELEMENTWISE = ("adadelta", "adamax", "nadam", "radam", "rmsprop", "sgd")
+_BITSANDBYTES = {
+    "adamw_8bit": "AdamW8bit",
+    "paged_adamw_8bit": "PagedAdamW8bit",
+    "paged_adamw_32bit": "PagedAdamW32bit",
+}
 _NORM = re.compile(r"Norm(\dd|Act\dd|Gated)?$")
 
 
@@ -62,10 +68,9 @@ def from_settings(model: nn.Module, settings: Settings, block: Mapping[str, Any]
         "betas": (settings.adam_beta1, settings.adam_beta2),
         "eps": settings.adam_epsilon,
     }
+    is_adam = name.startswith("adam") or name in _BITSANDBYTES
     # An optimizer outside Adam's family keeps its own defaults, unless the JSON mentions the key.
-    keywords = {
-        key: value for key, value in from_flags.items() if key == "lr" or key in extras or name.startswith("adam")
-    }
+    keywords = {key: value for key, value in from_flags.items() if key == "lr" or key in extras or is_adam}
     keywords |= _other_params(extras)
     if unknown := sorted(keywords.keys() - accepted.keys()):
         raise UsageError(
@@ -97,12 +102,14 @@ def _name_in(block: Mapping[str, Any]) -> str:
 
 
 def _optimizer_class(name: str) -> Any:
-    if name == "adamw_8bit":
+    if name in _BITSANDBYTES:
         try:
-            from bitsandbytes.optim import AdamW8bit
+            import bitsandbytes
         except ImportError as error:
-            raise UsageError("--optim adamw_8bit needs bitsandbytes: pip install bitsandbytes.") from error
-        return AdamW8bit
+            raise UsageError(f"--optim {name} needs bitsandbytes: pip install bitsandbytes.") from error
+        return getattr(bitsandbytes.optim, _BITSANDBYTES[name])
+    if name == "adafactor":
+        return ShardedAdafactor
     if name == "lion":
         from timm.optim import Lion
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from engines.backends.base import Scored, Step
+from engines.backends.optimizer_layout import bind_optimizer
 from engines.backends.pipeline.parts import ModelPart
 from engines.backends.pipeline.stage_backend import StageBackend
 from engines.backends.pipeline.stages import Boundary, Stage, run_schedule
@@ -35,6 +36,7 @@ class CloudBackend(StageBackend):
         super().__init__(handle, part, objective, run_config)
         self.checkpoint_format = HalfFormat(handle, part)
         self._start_optimizer(lambda model: optimizers.from_settings(model, settings, None), self._trainable)
+        bind_optimizer(self)
         self._hidden_link, self._logits = edge.links(handshake, run_config, buffered_lengths, self.timeline)
         self.squared_norm = 0.0
         """Of this side's gradient after `accumulate`. Set it to the complete model's before `update`."""

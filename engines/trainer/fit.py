@@ -11,6 +11,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from engines.backends.base import Backend
+from engines.backends.optimizer_layout import bind_optimizer
 from engines.backends.selection import strategy_for
 from engines.backends.strategy import Strategy
 from engines.callbacks import Callback
@@ -109,6 +110,7 @@ class _Run:
 
     def _train(self, backend: Backend) -> dict[str, Any]:
         setup, task, resume_point, settings = self._setup, self._setup.task, self._resume_point, self._settings
+        bind_optimizer(backend)
         schedule = task.make_schedule(backend.optimizer, setup.run_config, self._state.total_steps)
         shard_bytes = int(settings.max_shard_megabytes * 1e6)
         writer = ModelWriter(backend, setup.handle, backend.checkpoint_format, task.tokenizer, shard_bytes)

@@ -22,6 +22,7 @@ from engines.models import multimodal, transformers_adapter
 from engines.models.loading import handle_of
 from engines.models.source import EarlierRun, enable_activation_checkpointing, freeze_embeddings, freeze_towers
 from engines.objectives.preference.data import PreferenceData
+from engines.optim import kinds
 from engines.optim.optimizers import beyond_settings
 from engines.reporting import trackers
 from engines.reporting.sources import describe_sources
@@ -154,6 +155,9 @@ class Setup:
             logger.info("  %s", line)
         epochs = sampler.epochs_at(state.position), sampler.epochs_at(end)
         self.strategy.announce(settings, *epochs, is_resumed=state.step > 0)
+        if self.task.optimizer is None:
+            offloads = run_config.deepspeed.offloads if run_config.deepspeed else []
+            kinds.announce(settings.optim, is_on_host=device.type == "cpu" or "offload_optimizer" in offloads)
         per_device = settings.per_device_train_batch_size
         is_like_a_packed_recipe = per_device is not None and (settings.packing or per_device == 1)
         if self.collator.packed and settings.global_batch_size is None and is_like_a_packed_recipe:

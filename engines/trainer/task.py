@@ -82,7 +82,14 @@ class Task:
     def make_optimizer(self, model: nn.Module, run_config: RunConfig) -> Optimizer:
         block = self._json_block("optimizer", run_config)
         if self.optimizer is not None:
-            return optimizers.from_factory(self.optimizer, model, run_config.settings)
+            optimizer = optimizers.from_factory(self.optimizer, model, run_config.settings)
+            sees_shards = run_config.flattens_parameters or run_config.mesh.tp_size > 1
+            if sees_shards and type(optimizer).__name__ == "Adafactor":
+                logger.warning(
+                    "The factory's Adafactor sees only this rank's shards, so its result depends on the layout, and "
+                    'under ZeRO it factors nothing. Use Settings(optim="adafactor") in its place.'
+                )
+            return optimizer
         return optimizers.from_settings(model, run_config.settings, block)
 
     def make_schedule(self, optimizer: Optimizer, run_config: RunConfig, total_steps: int) -> Schedule:

@@ -39,7 +39,7 @@ RENAMED = {
     "no_cuda": "use_cpu",
 }
 
-TRANSLATED = frozenset({"do_eval", "token", "use_cpu", "use_liger_kernel"})
+TRANSLATED = frozenset({"adafactor", "do_eval", "token", "use_cpu", "use_liger_kernel"})
 
 _UPLOAD = "nothing is uploaded; `finetune export` makes a folder that `hf upload` takes"
 _OTHER_TRACKER = "the trackers are those of --report_to, and their own variables, such as WANDB_PROJECT, set them up"
@@ -59,7 +59,6 @@ NO_EQUIVALENT = {
     "lr_scheduler_kwargs": ("", "--min_lr and --warmup_lr_init shape the schedule"),
     "optim_args": ("", _OPTIMIZER),
     "optim_target_modules": ("", _OPTIMIZER),
-    "adafactor": ("false", "--optim adamw_8bit also needs little memory"),
     "data_seed": ("the same as seed", "--seed decides the order of the examples"),
     "train_sampling_strategy": ("random", "--shuffle false keeps the files' order, and no grouping is needed"),
     "ignore_data_skip": ("false", "a resume goes straight to its position in the data"),
@@ -147,10 +146,13 @@ def translate(flags: dict[str, RawValue], own: Collection[str], accepted: Foreig
     ignored = [foreign.pop(name).origin for name in list(foreign) if name in accepted.not_needed]
     if "data_seed" in foreign and foreign["data_seed"].value == flags.get("seed", RawValue("42", "")).value:
         del foreign["data_seed"]
-    for switch in (foreign[name] for name in ("do_eval", "use_cpu") if name in foreign):
+    for switch in (foreign[name] for name in ("adafactor", "do_eval", "use_cpu") if name in foreign):
         if str(switch.value).lower() not in BOOLEANS:
             raise UsageError(f"{switch.origin} must be true or false, not {switch.value!r:.200}.")
     _refuse_what_has_no_equivalent(foreign, accepted)
+    if _is_on(foreign.get("adafactor")):
+        # As in the Trainer, it takes precedence over --optim.
+        flags["optim"] = foreign["adafactor"]._replace(value="adafactor")
     _translate_values(flags)
     _set_environment(foreign)
     if _is_on(foreign.get("do_eval")):

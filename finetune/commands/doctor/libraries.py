@@ -17,7 +17,7 @@ from finetune.commands.doctor.result import CheckResult
 from finetune.flags.command_line import module_command
 
 _SHOWN = ("torch", "deepspeed", "transformers", "accelerate", "peft")
-_ONLY_FOR = {"bitsandbytes": "--load_in_4bit, --load_in_8bit and --optim adamw_8bit"}
+_ONLY_FOR = {"bitsandbytes": "--load_in_4bit, --load_in_8bit and the 8-bit and paged optimizers"}
 _FIXES = {
     "torchvision": "Install the build of torchvision that matches this torch: pip install --force-reinstall torch "
     "torchvision",

@@ -28,6 +28,7 @@ def test_every_argument_of_the_installed_trainer_has_a_fate(job):
     [
         ("--evaluation_strategy no --activation_checkpointing True", "--eval_strategy no --gradient_checkpointing"),
         ("--block_size=64 --per_gpu_train_batch_size 2", "--max_length 64 --per_device_train_batch_size 2"),
+        ("--adafactor --optim adamw_torch", "--optim adafactor"),
         ("--optim adamw_bnb_8bit --warmup_steps 0.1", "--optim adamw_8bit --warmup_ratio 0.1"),
         ("--save_strategy best", "--save_strategy no --metric_for_best_model loss"),
         ("--do_train --do_eval", "--validation_split_percentage 5"),
