@@ -37,7 +37,7 @@ class Step:
 
     def seed_dropout(self, mesh: Mesh, micro_batch: int, stage: int = 0) -> None:
         """A replica's tensor-parallel ranks draw the same masks, which keeps their unsharded weights equal."""
-        seed_all(mesh.world.device, self.seed, "dropout", self.number, mesh.dp_rank, stage, micro_batch)
+        seed_all(mesh.world.device, self.seed, "dropout", self.number, mesh.dp_sp_rank, stage, micro_batch)
 
 
 class Scored(NamedTuple):

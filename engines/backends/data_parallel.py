@@ -38,7 +38,7 @@ def nested_layout(partition: str, run_config: RunConfig) -> str:
 
 
 def _data_parallel_layout(run_config: RunConfig) -> str:
-    size = run_config.mesh.dp_size
+    size = run_config.mesh.dp_sp_size
     if run_config.deepspeed is None or not run_config.zero_stage:
         return "one device" if size == 1 else f"DDP on {size} ranks"
     offload = " with offload" if run_config.deepspeed.offloads else ""

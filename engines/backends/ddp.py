@@ -33,14 +33,14 @@ class DdpBackend(AutocastBackend):
         self._wrapped: Any = self._model_with_loss
         if make_optimizer is not None:
             self.optimizer = make_optimizer(self.model)
-            if mesh.dp_size > 1:
+            if mesh.dp_sp_size > 1:
                 self._wrapped = _wrap_in_ddp(self._model_with_loss, mesh)
 
     def accumulate(self, step: Step) -> list[Scored]:
         scored = []
         for number, micro in enumerate(step.micro_batches):
             step.seed_dropout(self.mesh, number)
-            defers_all_reduce = self.mesh.dp_size > 1 and micro is not step.micro_batches[-1]
+            defers_all_reduce = self.mesh.dp_sp_size > 1 and micro is not step.micro_batches[-1]
             with self._wrapped.no_sync() if defers_all_reduce else nullcontext():
                 with self.timeline.span("compute", "forward", number), self._autocast():
                     output = LossOutput(*self._wrapped(micro.batch.to(self.world.device)))
@@ -68,7 +68,7 @@ class DdpBackend(AutocastBackend):
     def _clear_gradients(self) -> None:
         """DDP's gradients are views of its buckets. Set to None, they would be allocated again beside the buckets."""
         is_sparse = any(getattr(module, "sparse", None) is True for module in self.model.modules())
-        self.model.zero_grad(set_to_none=self.mesh.dp_size == 1 or is_sparse)
+        self.model.zero_grad(set_to_none=self.mesh.dp_sp_size == 1 or is_sparse)
 
 
 def _sum_hook(group: dist.ProcessGroup, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:

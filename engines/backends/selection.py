@@ -2,6 +2,7 @@
 
 from engines.backends.data_parallel import DataParallelStrategy
 from engines.backends.pipeline.strategy import PipelineStrategy
+from engines.backends.sequence_parallel import SequenceParallelStrategy
 from engines.backends.strategy import Strategy
 from engines.backends.tensor_parallel.strategy import TensorParallelStrategy
 from engines.settings import Settings
@@ -12,4 +13,6 @@ def strategy_for(settings: Settings) -> Strategy:
         return PipelineStrategy()
     if settings.tensor_parallel_size > 1:
         return TensorParallelStrategy()
+    if settings.sequence_parallel_size > 1:
+        return SequenceParallelStrategy()
     return DataParallelStrategy()

@@ -29,7 +29,7 @@ def limit_sizes(optimizer: Optimizer, model: nn.Module, run_config: RunConfig) -
     if not _is_bitsandbytes(optimizer):
         return
     is_flattened = run_config.flattens_parameters
-    ranks = run_config.mesh.dp_size if is_flattened else 1
+    ranks = run_config.mesh.dp_sp_size if is_flattened else 1
     for name, parameter in model.named_parameters():
         if parameter.requires_grad and _overflows(share := _share(parameter, ranks), run_config):
             raise UsageError(

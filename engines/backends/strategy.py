@@ -55,6 +55,7 @@ class Strategy(ABC):
         """The layout's name, such as "DDP on 4 ranks".
 
         Runs with the same name hold the same tensors on the same ranks. Checkpoints store it, so never reword one.
+        A remark in parentheses at its end is for what moves no tensor.
         """
 
     def identity(self) -> dict[str, Any]:

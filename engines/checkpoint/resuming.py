@@ -35,7 +35,8 @@ class Checkpoint:
             return "it holds weights only (--save_only_model)"
         if saved["class"] != optimizer_class:
             return f"its optimizer was {saved['class']} and is now {optimizer_class}"
-        if not saved["portable"] and self.manifest.layout != layout:
+        # A remark in parentheses, such as the number of sequence slices, moves no tensor.
+        if not saved["portable"] and self.manifest.layout.partition(" (")[0] != layout.partition(" (")[0]:
             return (
                 f"the state of {saved['class']} cannot be resharded, so it resumes only on the layout that saved "
                 f"it, {self.manifest.layout}, and not on {layout}"

@@ -208,6 +208,9 @@ class DeepSpeedJson:
             # DeepSpeed would accumulate and reduce gradients in bf16, and the result would depend on the layout.
             config.setdefault("data_types", {}).setdefault("grad_accum_dtype", "fp32")
             config.setdefault("communication_data_type", "fp32")
+        if settings.sequence_parallel_size > 1 and config.get("communication_data_type"):
+            # With sequence groups, DeepSpeed reads only this key.
+            config.setdefault("seq_parallel_communication_data_type", config["communication_data_type"])
         # This timer synchronizes the device before and after each micro-batch.
         config.setdefault("timers", {}).setdefault("throughput", {"enabled": False})
         return config | {

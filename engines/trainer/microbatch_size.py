@@ -92,6 +92,7 @@ class MicroBatchSizer:
         self.loader = loader
         self._world, self._gpu = run_config.world, Gpu.of(run_config.world.device)
         self._forgotten_updates, self._has_stepped = forgotten_updates, False
+        self._slices = run_config.mesh.sp_size
         self._record: dict[str, Any] | None = None
         devices = self._world.gather(
             self._gpu.describe() if self._gpu and _may_grow(loader, run_config, model) else None
@@ -121,13 +122,14 @@ class MicroBatchSizer:
         assert self._gpu is not None
         before = self.loader.limits.tokens
         with self._world.together():
-            own = affordable_tokens(self._gpu.read_memory(peak_bytes), largest, before)
-        self._set_limit(min(self._world.gather(own)), "by the GPU's memory")
+            # A sequence parallel rank holds only its slice of a micro-batch.
+            own = affordable_tokens(self._gpu.read_memory(peak_bytes), largest // self._slices, before // self._slices)
+        self._set_limit(min(self._world.gather(own)) * self._slices, "by the GPU's memory")
         return self.loader.limits.tokens != before
 
     def _warn_of_small_steps(self, state: TrainState) -> None:
         sampler = self.loader.sampler
-        tokens = state.tokens / state.examples * sampler.batch_size / self.loader.ranks
+        tokens = state.tokens / state.examples * sampler.batch_size / (self.loader.ranks * self._slices)
         if 0 < tokens < _FEW_TOKENS_PER_STEP and sampler.batch_size < sampler.size:
             logger.warning(
                 "Each GPU gets only about %s tokens a step, so it mostly waits. A --global_batch_size of %d or more, "

@@ -48,11 +48,11 @@ def advice(run_config: RunConfig, *, trains: bool) -> str:
     )
     if not trains:
         return f"To need less memory, pass {smaller}."
-    is_data_parallel = run_config.mesh.dp_size == run_config.world.size
+    is_data_parallel = run_config.mesh.dp_sp_size == run_config.world.size
     offloads = run_config.deepspeed.offloads if run_config.deepspeed else []
     configs = {
-        "zero2": stage < 2 and run_config.mesh.dp_size > 1 and run_config.mesh.pp_size == 1,
-        "zero3": stage < 3 and run_config.mesh.dp_size > 1 and is_data_parallel,
+        "zero2": stage < 2 and run_config.mesh.dp_sp_size > 1 and run_config.mesh.pp_size == 1,
+        "zero3": stage < 3 and run_config.mesh.dp_sp_size > 1 and is_data_parallel,
         # In bf16 it would keep the rank's share of the gradient on the GPU, in fp32, beside all the weights.
         "zero2_offload": has_gpu
         and stage < 3
@@ -65,6 +65,8 @@ def advice(run_config: RunConfig, *, trains: bool) -> str:
     if not settings.gradient_checkpointing:
         changes.append("--gradient_checkpointing")
     changes += [f"--deepspeed {name}" for name, helps in configs.items() if helps]
+    if is_data_parallel and run_config.mesh.dp_size > 1:
+        changes.append(f"--sequence_parallel_size {run_config.world.size}, for long examples in clm and dpo")
     if has_gpu:
         changes.append("more devices, with ZeRO")
     return "\n".join(

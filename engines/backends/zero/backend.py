@@ -60,7 +60,7 @@ class ZeroBackend(Backend):
         self._flat: FlatGradient | None = None
         # In 16 bits the master weights have more precision than the working copies, so they cannot be shared.
         if self._is_fp32 and optimizer is not None and not self._shards_parameters:
-            deepspeed_adapter.share_master_weights(self._engine, mesh.dp_rank)
+            deepspeed_adapter.share_master_weights(self._engine, mesh.dp_sp_rank)
         self._flat_params = []
         if optimizer is not None:
             self.optimizer = optimizer
@@ -149,14 +149,14 @@ class ZeroBackend(Backend):
         gpu_bytes = memory.memory_info(device).total if device.type == "cuda" else 0
         trainable = sum(p.numel() for p in self.parameters.values() if p.requires_grad)
         frozen = sum(p.numel() for p in self.parameters.values()) - trainable
-        fits = flat_gradient_fits(config, dtype, trainable, frozen, self.mesh.dp_size, gpu_bytes)
+        fits = flat_gradient_fits(config, dtype, trainable, frozen, self.mesh.dp_sp_size, gpu_bytes)
         return not self.world.max([not fits])[0]
 
     def _find_flat_params(self, groups: list[dict[str, Tensor]]) -> list[FlatParam]:
         if self._shards_parameters:
             return deepspeed_adapter.stage_3_flat_params(self._engine, self.parameters, self.world.rank)
-        pairs, replica = zip(self.optimizer.param_groups, groups, strict=True), self.mesh.dp_rank
-        return [deepspeed_adapter.stage_2_flat_param(group["params"][0], members, replica) for group, members in pairs]
+        pairs, rank = zip(self.optimizer.param_groups, groups, strict=True), self.mesh.dp_sp_rank
+        return [deepspeed_adapter.stage_2_flat_param(group["params"][0], members, rank) for group, members in pairs]
 
     def _parameter_dtype(self, dtype: torch.dtype) -> torch.dtype:
         return dtype

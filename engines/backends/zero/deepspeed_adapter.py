@@ -93,10 +93,14 @@ def start(
 
 
 def _groups(mesh: Mesh) -> Any:
-    """The mesh, as the "model parallelism unit" that DeepSpeed asks for its process groups."""
-    if mesh.tp_size == 1:
+    """The mesh, as the "model parallelism unit" that DeepSpeed asks for its process groups.
+
+    ZeRO shards over the "sequence data parallel" group. It sums the gradient within a sequence parallel group, and
+    averages it between the replicas.
+    """
+    if mesh.tp_size == 1 and mesh.sp_size == 1:
         return None
-    replicas, shards = mesh.dp_group(), mesh.tp_group()
+    replicas, shards, slices, holders = mesh.dp_group(), mesh.tp_group(), mesh.sp_group(), mesh.dp_sp_group()
     return SimpleNamespace(
         get_data_parallel_group=lambda: replicas,
         get_data_parallel_rank=lambda: mesh.dp_rank,
@@ -104,6 +108,12 @@ def _groups(mesh: Mesh) -> Any:
         get_model_parallel_group=lambda: shards,
         get_model_parallel_rank=lambda: mesh.tp_rank,
         get_model_parallel_world_size=lambda: mesh.tp_size,
+        get_sequence_parallel_group=lambda: slices,
+        get_sequence_parallel_rank=lambda: mesh.sp_rank,
+        get_sequence_parallel_world_size=lambda: mesh.sp_size,
+        get_sequence_data_parallel_group=lambda: holders,
+        get_sequence_data_parallel_rank=lambda: mesh.dp_sp_rank,
+        get_sequence_data_parallel_world_size=lambda: mesh.dp_sp_size,
     )
 
 

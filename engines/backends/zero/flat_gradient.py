@@ -32,9 +32,9 @@ class FlatGradient:
     ) -> None:
         self._engine, self._mesh = engine, mesh
         self._flats = [
-            flat_param.parameter.new_empty(len(flat_param.parameter) * mesh.dp_size) for flat_param in flat_params
+            flat_param.parameter.new_empty(len(flat_param.parameter) * mesh.dp_sp_size) for flat_param in flat_params
         ]
-        self.shares = [flat.view(mesh.dp_size, -1)[mesh.dp_rank] for flat in self._flats]
+        self.shares = [flat.view(mesh.dp_sp_size, -1)[mesh.dp_sp_rank] for flat in self._flats]
         self._views = [
             (parameter, flat.as_strided(parameter.shape, parameter.stride(), parameter.storage_offset()))
             for group, flat in zip(groups, self._flats, strict=True)
@@ -56,12 +56,12 @@ class FlatGradient:
                 view.zero_()
             elif parameter.grad is not gradient:
                 view.copy_(parameter.grad.detach())
-        if self._mesh.dp_size > 1:
+        if self._mesh.dp_sp_size > 1:
             with timeline.span("send", "add up the replicas' gradients"), peers_alive():
                 self._reduce()
 
     def _reduce(self) -> None:
-        group = self._mesh.dp_group()
+        group = self._mesh.dp_sp_group()
         for flat, share in zip(self._flats, self.shares, strict=True):
             if dist.get_backend(group) == "gloo":
                 # Its reduce-scatter is an all-reduce of a copy.

@@ -4,8 +4,9 @@ A document may be a prompt with two answers, which share it. The kernels then se
 first answer, which is like any document, and the second answer, which also sees the start of the segment before it.
 """
 
+import functools
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from itertools import accumulate
@@ -25,6 +26,11 @@ _STRICT_ATTENTION = "packed_documents_strict"
 # Models forward these to their attention, like any other keyword. No kind of attention needs them.
 _UNUSED_KEYWORDS = {"max_length_k", "position_ids", "cache_position", "pooled_places", "logits_to_keep"}
 
+Kernel = Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]
+"""Attends over a complete row. It takes queries, keys and values as (tokens, heads, head size), and any sinks."""
+Exchange = Callable[[Kernel, Tensor, Tensor, Tensor, Tensor | None], Tensor]
+"""Applies a kernel to a row of which it is given only one rank's slice, and returns that slice of the output."""
+
 
 class UnsupportedAttentionError(Exception):
     """A model calls its attention in a way that `attend` does not support. The message follows the model's name."""
@@ -39,6 +45,8 @@ class Documents:
     """Where each segment starts, and the last ends. Compiled code would treat a tuple as a constant."""
     prompts: Tensor | None = field(default=None, compare=False)
     """For each segment, the length of the prompt that it shares with the one before, or 0. None if all are 0."""
+    exchange: Exchange | None = field(default=None, compare=False)
+    """Set if the model is given only a slice of the row. All else here describes the complete row."""
 
     @property
     def segments(self) -> Sequence[int]:
@@ -121,19 +129,12 @@ def attend(
         if key_indices is None or cu_seq_lens_k is None:
             raise UnsupportedAttentionError("does not tell its attention which keys belong to a shared prompt")
         shared_keys = key_indices, cu_seq_lens_k
+    kernel = functools.partial(_by_best_kernel, documents, cu_seq_lens_q, max_length_q, spec, shared_keys)
     query, key, value = _by_token(query, key, value)
-    if s_aux is not None:
-        return _with_sinks(query, key, value, documents, spec, s_aux).contiguous()[None], None
-    if not _suits_flash_kernels(query, key, value, spec):
-        output = None
-    elif query.is_cuda:
-        output = _by_gpu_kernel(query, key, value, cu_seq_lens_q, max_length_q, spec, shared_keys)
+    if documents.exchange is None:
+        output = kernel(query, key, value, s_aux)
     else:
-        output = _by_cpu_kernel(query, key, value, documents, max_length_q, spec)
-    if output is None and torch.compiler.is_compiling():
-        output = opaque.attend(query, key, value, cu_seq_lens_q, documents.offsets, spec, documents.prompts)
-    elif output is None:
-        output = sdpa.attend(query, key, value, cu_seq_lens_q, documents.segments, spec, listed(documents.prompts))
+        output = documents.exchange(kernel, query, key, value, s_aux)
     return output.contiguous()[None], None
 
 
@@ -164,6 +165,32 @@ def _attend_strictly(
 
 AttentionInterface.register(PACKED_ATTENTION, attend)
 AttentionInterface.register(_STRICT_ATTENTION, _attend_strictly)
+
+
+def _by_best_kernel(
+    documents: Documents,
+    offsets: Tensor,
+    longest: int,
+    spec: AttentionSpec,
+    shared_keys: tuple[Tensor, Tensor] | None,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    sinks: Tensor | None,
+) -> Tensor:
+    if sinks is not None:
+        return _with_sinks(query, key, value, documents, spec, sinks)
+    if not _suits_flash_kernels(query, key, value, spec):
+        output = None
+    elif query.is_cuda:
+        output = _by_gpu_kernel(query, key, value, offsets, longest, spec, shared_keys)
+    else:
+        output = _by_cpu_kernel(query, key, value, documents, longest, spec)
+    if output is not None:
+        return output
+    if torch.compiler.is_compiling():
+        return opaque.attend(query, key, value, offsets, documents.offsets, spec, documents.prompts)
+    return sdpa.attend(query, key, value, offsets, documents.segments, spec, listed(documents.prompts))
 
 
 # Its calls depend on the lengths, so a traced graph would fit only one row.

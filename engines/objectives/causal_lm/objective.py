@@ -15,13 +15,14 @@ from engines.data.batch import Batch, Collator
 from engines.errors import UsageError
 from engines.kernels.attention.packed import PACKED_ATTENTION
 from engines.kernels.attention.sdpa import without_cudnn
+from engines.kernels.attention.ulysses import SequenceGroup
 from engines.kernels.compiling import CompiledBlocks
 from engines.kernels.cross_entropy import LogitTransform, fused_loss
 from engines.kernels.log_probs import token_log_probs
 from engines.kernels.offloading import ActivationOffload
 from engines.models import transformers_adapter
 from engines.objectives.base import LossOutput, Objective, fused_layers, logits_of
-from engines.objectives.causal_lm import checks
+from engines.objectives.causal_lm import checks, slicing
 from engines.objectives.causal_lm.collator import TokenCollator, shifted
 from engines.objectives.custom_loss import CustomLoss, LossFn, OwnLoss
 from engines.objectives.custom_metrics import CustomMetrics
@@ -55,6 +56,9 @@ class CausalLM(Objective):
         not_transformers = "the model is not one of transformers'" if inner is None else None
         custom_collator = "the caller's collator makes the batches" if has_collator else None
         loss_fn = "loss_fn needs the logits" if self._loss_fn else None
+        is_sliced = settings.sequence_parallel_size > 1
+        if is_sliced:
+            self._check_slicing(settings, checker, not_transformers or custom_collator)
         # No warning for what the caller's own choices rule out. A loss_fn gets packed rows only with --packing.
         packing, fusing = settings.packing, settings.fused_loss
         if packing is None and (not_transformers or custom_collator or loss_fn):
@@ -89,8 +93,8 @@ class CausalLM(Objective):
             return self._collator(TokenCollator(), model, checker)
         self._is_transformers, self._rope, self._errors = True, checker.rope, checker.errors
         self._needs_token_types = checks.needs_token_types(inner, checker)
-        # transformers' FlashAttention keeps documents apart by itself.
-        self._swaps_attention = packed and "flash" not in transformers_adapter.attention_of(inner)
+        # transformers' FlashAttention keeps documents apart by itself, but knows nothing of other ranks' slices.
+        self._swaps_attention = is_sliced or (packed and "flash" not in transformers_adapter.attention_of(inner))
         longest_shared = checker.longest_shared(None if packed or has_collator else checks.check_padding)
         vocab_size = getattr(inner.config.get_text_config(), "vocab_size", None)
         return self._collator(TokenCollator(packed, vocab_size, longest_shared), model, checker)
@@ -114,14 +118,18 @@ class CausalLM(Objective):
         ):
             yield
 
+    def slice_of(self, batch: Batch, group: SequenceGroup) -> Batch:
+        """Return this rank's slice of a batch on the host. `compute_loss` on it is collective, and gives the row's."""
+        return slicing.with_own_labels(self._slice_of_tokens(batch, group))
+
     def compute_loss(self, model: nn.Module, batch: Batch) -> LossOutput:
         inputs = self._inputs(batch)
         metrics = None if torch.is_grad_enabled() else self.custom_metrics
         if self._fused is not None and metrics is None:
-            return LossOutput(fused_loss(model, inputs, batch, self._fused), batch.targets)
+            return slicing.row_loss(LossOutput(fused_loss(model, inputs, batch, self._fused), batch.targets), batch)
         output, outputs = self._with_outputs(model, inputs, batch)
         if metrics is None:
-            return output
+            return slicing.row_loss(output, batch)
         if isinstance(outputs, Mapping) and "logits" not in outputs:
             raise UsageError("compute_metrics needs the model's logits, but it returns only a loss.")
         return output._replace(outputs=_by_example(metrics.kept(logits_of(outputs), batch.labels), batch))
@@ -147,14 +155,19 @@ class CausalLM(Objective):
             inputs[checks.TOKEN_TYPES] = torch.zeros_like(inputs["input_ids"])
         return inputs
 
+    def _slice_of_tokens(self, batch: Batch, group: SequenceGroup) -> Batch:
+        # The fused loss reads no labels, and a spare token costs each layer a few copies.
+        has_spare_token = self._fused is None or self._rope.limit is not None
+        return slicing.slice_batch(batch, group, has_spare_token=has_spare_token)
+
     def _token_log_probs(self, model: nn.Module, batch: Batch) -> Tensor:
-        """Return the log-probability of each of the batch's `next_tokens`, for a subclass with another loss."""
+        """Return the log-probability of each of the complete batch's `next_tokens`, for a subclass's loss."""
         inputs, positions, next_tokens = self._inputs(batch), batch.extras["positions"], batch.extras["next_tokens"]
         if self._fused is not None:
-            return token_log_probs(model, inputs, positions, next_tokens, self._fused)
+            return slicing.row_values(token_log_probs(model, inputs, positions, next_tokens, self._fused), batch)
         outputs = model(**inputs) if self._is_transformers else _call(model, batch.inputs)
         logits = logits_of(outputs).flatten(0, -2).index_select(0, positions)
-        return -nn.functional.cross_entropy(logits.float(), next_tokens, reduction="none")
+        return slicing.row_values(-nn.functional.cross_entropy(logits.float(), next_tokens, reduction="none"), batch)
 
     def _with_outputs(self, model: nn.Module, inputs: dict[str, Any], batch: Batch) -> tuple[LossOutput, Any]:
         if self._uses_transformers_loss and batch.targets:
@@ -202,6 +215,20 @@ class CausalLM(Objective):
         elif found:
             logger.info("%s's loss does not shift its labels, so it is given each position's next token.", name)
             self._shifts_labels = True
+
+    def _check_slicing(self, settings: Settings, checker: FastPathChecker, not_packed: str | None) -> None:
+        """Refuse sequence parallelism, unless rows are packed and nothing but attention needs a complete one."""
+
+        def check() -> str | None:
+            if self._loss_fn is not None:
+                return "loss_fn would get the logits of only a slice of the tokens"
+            if self.custom_metrics is not None:
+                return "compute_metrics would get the logits of only a slice of the tokens"
+            if settings.packing is False:
+                return "it slices packed rows, and --packing is false"
+            return not_packed or checks.check_packing(checker.probe) or slicing.check_slicing(checker.probe)
+
+        is_allowed("sequence_parallel_size", True, "for long examples try --gradient_checkpointing", check)
 
     def _check_is_causal(self, model: nn.Module, inner: Any, probe: Callable[[], nn.Module]) -> None:
         """Refuse a model that is not causal, unless a `loss_fn` sees all its outputs.

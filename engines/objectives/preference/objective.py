@@ -13,6 +13,7 @@ from engines.data.batch import Batch, Collator
 from engines.data.loader import MicroBatch
 from engines.distributed.mesh import Mesh
 from engines.errors import UsageError
+from engines.kernels.attention.ulysses import SequenceGroup
 from engines.kernels.probe import LONGEST_DOCUMENT, documents, plain_inputs
 from engines.models import transformers_adapter
 from engines.objectives.base import Infer, LossOutput
@@ -74,6 +75,10 @@ class Preference(CausalLM):
             replace(micro, batch=replace(micro.batch, extras={**micro.batch.extras, _STEP_MEANS: means}))
             for micro in micro_batches
         ]
+
+    def slice_of(self, batch: Batch, group: SequenceGroup) -> Batch:
+        """The labels and the count belong to whole examples, and every rank needs them all."""
+        return self._slice_of_tokens(batch, group)
 
     def compute_loss(self, model: nn.Module, batch: Batch) -> LossOutput:
         token_logps = self._token_log_probs(model, batch).double()
