@@ -122,11 +122,14 @@ class Backend(ABC):
 
     def sync_buffers(self) -> None:
         """Broadcast rank 0's buffers, to be evaluated and saved: BatchNorm's statistics differ from rank to rank."""
-        for name in self.shapes:
-            if self.world.size > 1 and name not in self.parameters:
-                on_host = self._tensor(name).cpu().contiguous()
-                self.world.broadcast(on_host)
-                self._tensor(name).copy_(on_host)
+        buffers = [self._tensor(name) for name in self.shapes if name not in self.parameters]
+        if self.world.size == 1 or not buffers:
+            return
+        joined = torch.cat([buffer.cpu().contiguous().view(-1).view(torch.uint8) for buffer in buffers])
+        self.world.broadcast(joined)
+        for buffer, part in zip(buffers, joined.split([buffer.nbytes for buffer in buffers]), strict=True):
+            # The clone is aligned for the buffer's dtype.
+            buffer.copy_(part.clone().view(buffer.dtype).view(buffer.shape))
 
     def close(self) -> None:  # noqa: B027 - most backends leave nothing behind
         """Remove this backend's hooks from the model."""

@@ -1,90 +1,95 @@
 """Gathers unsharded tensors from the slices that the ranks hold."""
 
+import copy
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from dataclasses import replace
+from typing import Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from engines.backends.slices import Columns, LocalSlice, read_slice, write_slice
+from engines.backends.slice_table import HeldSlice, SliceTable
+from engines.backends.slices import LocalSlice, read_slice, write_slice
 from engines.distributed.world import World
 
 
-class _Source(NamedTuple):
-    rank: int
-    start: int
-    size: int
-    columns: Columns
-    dtype: torch.dtype
-
-
 class Gatherer:
-    """Collective: construct it, and call its methods, on all ranks alike. `slices` are this rank's."""
+    """Collective: construct it, and call `to_each` and `to_all`, on all ranks alike. `slices` are this rank's."""
 
     def __init__(self, world: World, shapes: Mapping[str, torch.Size], slices: Mapping[str, LocalSlice]) -> None:
-        self._world, self._shapes, self._mine = world, shapes, slices
-        self._held = world.gather(
-            {
-                name: [local.start, len(local.values), local.columns, str(local.values.dtype).removeprefix("torch.")]
-                for name, local in slices.items()
-            }
-        )
+        self.world, self._shapes, self._mine = world, shapes, slices
+        held = {name: HeldSlice(s.start, len(s.values), s.columns, s.values.dtype) for name, s in slices.items()}
+        self._table = SliceTable(world, shapes, held)
 
     def to_each(self, wanted: Sequence[Sequence[str]]) -> dict[str, Tensor]:
         """Rank r gets the tensors named in `wanted[r]`, on the host. Do not write to them: they may be the model's."""
-        rank, mine, sends, arriving = self._world.rank, {}, [], []
-        for receiver, names in enumerate(wanted):
-            for name in names:
-                sources = self._sources(name, receiver)
+        rank, mine, sends, arriving = self.world.rank, {}, [], []
+        # Each rank starts with another receiver, or all would queue for the first while the others had nothing to do.
+        for receiver in sorted(range(len(wanted)), key=lambda receiver: (receiver - rank) % self.world.size):
+            for name in wanted[receiver]:
                 if receiver != rank:
-                    sends += [(receiver, self._mine[name].values) for source in sources if source.rank == rank]
-                elif self._holds_all(rank, name):
+                    if rank in self._senders(name, receiver):
+                        sends.append((receiver, self._mine[name].values))
+                elif self._holds_all(name)[rank]:
                     mine[name] = self._mine[name].values.cpu().view(self._shapes[name])
                 else:
-                    mine[name] = torch.empty(self._shapes[name], dtype=sources[0].dtype)
+                    sources = self._sources(name, receiver)
+                    mine[name] = torch.empty(self._shapes[name], dtype=sources[0][1].dtype)
                     arriving += [
-                        (mine[name], source, self._receive_buffer(name, mine[name], source)) for source in sources
+                        (sender, held, mine[name], self._receive_buffer(name, mine[name], sender, held))
+                        for sender, held in sources
                     ]
-        self._world.exchange(sends, [(source.rank, buffer) for _, source, buffer in arriving if source.rank != rank])
-        for unsharded, source, buffer in arriving:
-            _copy_into_place(unsharded, source, buffer)
+        self.world.exchange(sends, [(sender, buffer) for sender, _, _, buffer in arriving if sender != rank])
+        for _, held, unsharded, buffer in arriving:
+            _copy_into_place(unsharded, held, buffer)
         return mine
 
     def to_all(self, name: str) -> Tensor:
         """Every rank gets this tensor, on the host."""
-        if all(self._holds_all(rank, name) for rank in range(self._world.size)):
+        if self._holds_all(name).all():
             return self._mine[name].values.cpu().view(self._shapes[name])
         sources = self._sources(name, 0)
-        unsharded = torch.empty(self._shapes[name], dtype=sources[0].dtype)
-        for source in sources:
-            buffer = self._receive_buffer(name, unsharded, source)
-            self._world.broadcast(buffer, source=source.rank)
-            _copy_into_place(unsharded, source, buffer)
+        unsharded = torch.empty(self._shapes[name], dtype=sources[0][1].dtype)
+        for sender, held in sources:
+            buffer = self._receive_buffer(name, unsharded, sender, held)
+            self.world.broadcast(buffer, source=sender)
+            _copy_into_place(unsharded, held, buffer)
         return unsharded
 
-    def _holds_all(self, rank: int, name: str) -> bool:
-        return name in self._held[rank] and self._held[rank][name][1] == self._shapes[name].numel()
+    def values_for(self, wanted: Sequence[Sequence[str]]) -> dict[str, Tensor]:
+        """The values of this rank that `to_each(wanted)` reads, by name."""
+        return {
+            name: self._mine[name].values
+            for receiver, names in enumerate(wanted)
+            for name in names
+            if self.world.rank in self._senders(name, receiver)
+        }
 
-    def _sources(self, name: str, receiver: int) -> list[_Source]:
+    def reading(self, copies: Mapping[str, Tensor], world: World) -> Self:
+        """A gatherer that reads copies of `values_for`, and sends them over another group of the same ranks."""
+        other = copy.copy(self)
+        other.world, other._mine = world, {name: replace(self._mine[name], values=copies[name]) for name in copies}
+        return other
+
+    def _holds_all(self, name: str) -> np.ndarray:
+        """For each rank, whether it does."""
+        return self._table.sizes(name) == self._shapes[name].numel()
+
+    def _senders(self, name: str, receiver: int) -> np.ndarray:
         """One holder for each distinct slice: the receiver itself, or else the rank that is nearest to it."""
-        sources: dict[tuple[int, Columns], _Source] = {}
-        for rank in sorted(range(self._world.size), key=lambda rank: abs(rank - receiver)):
-            if name in self._held[rank]:
-                start, size, columns, dtype = self._held[rank][name]
-                source = _Source(rank, start, size, columns and tuple(columns), getattr(torch, dtype))
-                sources.setdefault((start, source.columns), source)
-        return list(sources.values())
+        return self._table.holders(name, np.abs(np.arange(self.world.size) - receiver))
 
-    def _receive_buffer(self, name: str, unsharded: Tensor, source: _Source) -> Tensor:
+    def _sources(self, name: str, receiver: int) -> list[tuple[int, HeldSlice]]:
+        senders = self._senders(name, receiver)
+        return list(zip(senders.tolist(), self._table.slices(name, senders), strict=True))
+
+    def _receive_buffer(self, name: str, unsharded: Tensor, sender: int, held: HeldSlice) -> Tensor:
         """Where a slice is received: in place, unless it has columns. This rank's own slice is copied in at once."""
-        buffer = (
-            unsharded.new_empty(source.size)
-            if source.columns
-            else read_slice(unsharded, source.start, source.size, None)
-        )
-        return buffer.copy_(self._mine[name].values) if source.rank == self._world.rank else buffer
+        buffer = unsharded.new_empty(held.size) if held.columns else read_slice(unsharded, held.start, held.size, None)
+        return buffer.copy_(self._mine[name].values) if sender == self.world.rank else buffer
 
 
-def _copy_into_place(unsharded: Tensor, source: _Source, buffer: Tensor) -> None:
-    if source.columns:
-        write_slice(unsharded, source.start, buffer, source.columns)
+def _copy_into_place(unsharded: Tensor, held: HeldSlice, buffer: Tensor) -> None:
+    if held.columns:
+        write_slice(unsharded, held.start, buffer, held.columns)

@@ -7,7 +7,7 @@ import socket
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any
 
@@ -66,10 +66,23 @@ class World:
     def gather_vectors(self, vector: torch.Tensor) -> list[torch.Tensor]:
         """All-gather one-dimensional host tensors, whose lengths may differ."""
         sizes = self.sum([len(vector) if rank == self.rank else 0 for rank in range(self.size)])
-        parts = [vector if rank == self.rank else vector.new_empty(int(size)) for rank, size in enumerate(sizes)]
-        for rank, part in enumerate(parts):
-            self.broadcast(part, source=rank)
+        # gloo gathers only equal lengths, and padding would multiply one rank's long vector by the number of ranks.
+        # So each rank fills its own place among zeros, and the bytes are summed.
+        joined = vector.new_zeros(int(sum(sizes)))
+        parts = list(joined.split([int(size) for size in sizes]))
+        parts[self.rank].copy_(vector)
+        if self.size > 1 and len(joined):
+            with peers_alive():
+                dist.all_reduce(_as_bytes(joined), group=self.group)
         return parts
+
+    def stack(self, tensor: torch.Tensor) -> torch.Tensor:
+        """All-gather host tensors of one shape, along a new first dimension."""
+        stacked = tensor.expand(self.size, *tensor.shape).clone(memory_format=torch.contiguous_format)
+        if self.size > 1 and tensor.numel():
+            with peers_alive():
+                dist.all_gather(list(stacked), tensor, group=self.group)
+        return stacked
 
     def broadcast(self, tensor: torch.Tensor, source: int = 0) -> None:
         """Overwrite a contiguous host tensor with the source rank's."""
@@ -157,6 +170,17 @@ def launched(timeout_seconds: int) -> World:
     if uses_nccl:
         _refuse_shared_gpu(world)
     return world
+
+
+def second_group(world: World, timeout_seconds: int) -> World:
+    """Collective. Return the same ranks on another gloo group, whose collectives a second thread can call."""
+    if world.size == 1:
+        return world
+    key = world.group, "second", timeout_seconds
+    if key not in _groups:
+        with _connecting_gloo():
+            _groups[key] = dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout_seconds))
+    return replace(world, group=_groups[key])
 
 
 def ensure_process_group(world: World) -> None:
