@@ -23,4 +23,4 @@ class Callback:
         return None
 
     def on_save(self, checkpoint: Path) -> None:
-        """Called after a checkpoint has been completely written."""
+        """Called after a checkpoint has been completely written. With `save_in_background`, steps may have passed."""

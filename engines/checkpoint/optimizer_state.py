@@ -6,25 +6,29 @@ blocks, is stored as each rank holds it, and only the same layout can load it.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from safetensors import safe_open
 from torch import Tensor
 
 from engines.backends.base import Backend
 from engines.backends.optimizer_layout import stateful_params
 from engines.backends.size_limit import has_split_groups
 from engines.backends.slices import Columns, FlatParam, ParamRange, read_slice, write_slice
-from engines.distributed.world import World
+from engines.checkpoint.slice_writers import SliceWriters, writers_of
 from engines.errors import UsageError
-from engines.models.weight_files import read_tensor
+from engines.models.weight_files import WeightFiles, read_tensor
 from engines.optim import paging
 from engines.storage import shards
-from engines.system import atomic
 
 FOLDER = "optimizer"
+
+# Opening a file parses a header with a key for each parameter, but all that is read stays in memory while it is open.
+_BYTES_PER_OPENING = 8 * 2**20
 
 
 class _StoredSlice(NamedTuple):
@@ -35,47 +39,101 @@ class _StoredSlice(NamedTuple):
     path: Path
 
 
-def write(backend: Backend, folder: Path, shard_bytes: int) -> tuple[dict[str, Any], list[Path]]:
-    """Collective. Returns the manifest's record, and the files that this rank wrote. No tensor is sent."""
+class _Read(NamedTuple):
+    """`destination` takes the values of the stored tensor `key`, from `offset`."""
+
+    key: str
+    offset: int
+    destination: Tensor
+
+
+@dataclass(frozen=True)
+class OptimizerShards:
+    """This rank's files of optimizer state, before they are written. No tensor is sent to another rank."""
+
+    rank: int
+    shard_bytes: int
+    tensors: dict[str, Tensor]
+    notes: dict[str, Any]
+    """What the manifest needs from this rank."""
+    description: dict[str, Any]
+    writers: SliceWriters | None
+    """None if the state is not portable."""
+
+    def write(self, folder: Path) -> list[Path]:
+        sizes = ((key, tensor.nbytes) for key, tensor in self.tensors.items())
+        paths = []
+        for number, keys in enumerate(shards.group_by_size(sizes, self.shard_bytes)):
+            paths.append(folder / f"{_prefix_of(self.rank)}-{number:05d}.safetensors")
+            shards.write(paths[-1], {key: self.tensors[key] for key in keys})
+        return paths
+
+    def record(self, notes_of_ranks: Sequence[dict[str, Any]]) -> dict[str, Any]:
+        """The manifest's `optimizer`."""
+        return self.description | {
+            "portable": self.writers is not None,
+            "writers": self.writers.as_record() if self.writers else None,
+            "units": None if self.writers else [notes["units"] for notes in notes_of_ranks],
+            "scalars": {name: values for notes in notes_of_ranks for name, values in notes["scalars"].items()},
+        }
+
+
+def plan(backend: Backend, shard_bytes: int) -> OptimizerShards:
+    """Collective. The tensors are views of the optimizer's own."""
     world = backend.world
     states = [
         (flat_param, backend.optimizer.state.get(flat_param.parameter, {})) for flat_param in stateful_params(backend)
     ]
-    is_portable = not world.sum([not all(_is_portable(flat_param, state) for flat_param, state in states)])[0]
-    held = dict(_portable_tensors(states, shard_bytes) if is_portable else _per_rank_tensors(states, world.rank))
-    files_of_rank = shards.group_by_size(
-        (((key, held[key]), held[key].nbytes) for key in _own_keys(held, world)), shard_bytes
-    )
-    files, paths = {}, []
-    with world.together(), atomic.writing(str(folder)):
-        for number, shard in enumerate(files_of_rank):
-            name = f"{FOLDER}/rank{world.rank:05d}-{number:05d}.safetensors"
-            shards.write(folder / name, dict(shard))
-            files[name] = [key for key, _ in shard]
-            paths.append(folder / name)
-    scalars: dict[str, dict[str, Any]] = {}
-    for number, (flat_param, state) in enumerate(states):
-        values = {key: _as_json(value) for key, value in state.items() if _is_scalar(key, value, flat_param)}
-        owners = [each.name for each in flat_param.ranges] if is_portable else [f"{world.rank}/{number}"]
-        scalars |= dict.fromkeys(owners, values)
-    parts = world.gather({"files": files, "scalars": scalars})
-    record = {
-        "class": type(backend.optimizer).__name__,
-        "portable": is_portable,
-        "units": None if is_portable else world.gather(_flat_param_sizes(backend)),
-        "split_groups": has_split_groups(backend.optimizer),
-        **{key: {name: value for part in parts for name, value in part[key].items()} for key in ("files", "scalars")},
-    }
-    return record, paths
+    description = {"class": type(backend.optimizer).__name__, "split_groups": has_split_groups(backend.optimizer)}
+    if world.sum([not all(_is_portable(flat_param, state) for flat_param, state in states)])[0]:
+        scalars = {f"{world.rank}/{number}": _scalars(*pair) for number, pair in enumerate(states)}
+        tensors = dict(_per_rank_tensors(states, world.rank))
+        notes = {"scalars": scalars, "units": _flat_param_sizes(backend)}
+        return OptimizerShards(world.rank, shard_bytes, tensors, notes, description, None)
+
+    writers = SliceWriters(backend)
+    states = [(replace(flat_param, ranges=writers.own(flat_param.ranges)), state) for flat_param, state in states]
+    scalars = {}
+    for flat_param, state in states:
+        # A parameter's scalars are the same on every rank, so only the writer of its first slice reports them.
+        if names := [each.name for each in flat_param.ranges if writers.writes_first_slice(each.name)]:
+            scalars |= dict.fromkeys(names, _scalars(flat_param, state))
+    tensors = dict(_portable_tensors(states, shard_bytes))
+    return OptimizerShards(world.rank, shard_bytes, tensors, {"scalars": scalars}, description, writers)
 
 
-def read(backend: Backend, folder: Path, record: dict[str, Any]) -> None:
+def values_to_write(backend: Backend) -> int:
+    """Collective. For how many of the parameters' values this rank writes the state, if that is portable."""
+    writers = SliceWriters(backend)
+    return sum(each.size for flat_param in stateful_params(backend) for each in writers.own(flat_param.ranges))
+
+
+def read(backend: Backend, folder: Path, record: dict[str, Any], listed_files: Collection[str]) -> None:
     """Load this rank's part of the state. It calls no collective."""
-    located = [(key, folder / file) for file, keys in record["files"].items() for key in keys]
+    if "files" in record:
+        # Before version 3, the manifest had every key of every file.
+        keys_by_path = {folder / file: keys for file, keys in record["files"].items()}
+    else:
+        prefixes = set(map(_prefix_of, _ranks_to_read(backend, record)))
+        paths = [folder / file for file in listed_files if file.rpartition("-")[0] in prefixes]
+        keys_by_path = {path: WeightFiles([path]).keys() for path in paths}
+    located = [(key, path) for path, keys in keys_by_path.items() for key in keys]
     if record["portable"]:
         _read_portable(backend, located, record)
     else:
         _read_per_rank(backend, located, record)
+
+
+def _prefix_of(rank: int) -> str:
+    return f"{FOLDER}/rank{rank:05d}"
+
+
+def _ranks_to_read(backend: Backend, record: dict[str, Any]) -> set[int]:
+    """The ranks whose files hold state that this rank needs."""
+    if not record["portable"]:
+        return {backend.world.rank}
+    ranges = (param_range for flat_param in stateful_params(backend) for param_range in flat_param.ranges)
+    return {rank for param_range in ranges for rank in writers_of(param_range, record["writers"])}
 
 
 def _portable_tensors(states: list[tuple[FlatParam, dict[str, Any]]], shard_bytes: int) -> Iterator[tuple[str, Tensor]]:
@@ -92,22 +150,6 @@ def _portable_tensors(states: list[tuple[FlatParam, dict[str, Any]]], shard_byte
                     yield f"{param_range.name}/{key}/{start}:{start + len(part)}{columns}", part
 
 
-def _own_keys(held: dict[str, Tensor], world: World) -> list[str]:
-    """Collective. What several ranks hold is written once, by whichever of them has the least to write so far."""
-    holders, sizes = defaultdict(list), dict[str, int]()
-    for rank, theirs in enumerate(world.gather({key: tensor.nbytes for key, tensor in held.items()})):
-        sizes |= theirs
-        for key in theirs:
-            holders[key].append(rank)
-    bytes_of_rank, own = [0] * world.size, []
-    for key, ranks in holders.items():
-        writer = min(ranks, key=bytes_of_rank.__getitem__)
-        bytes_of_rank[writer] += sizes[key]
-        if writer == world.rank:
-            own.append(key)
-    return own
-
-
 def _read_portable(backend: Backend, located: list[tuple[str, Path]], record: dict[str, Any]) -> None:
     stored: dict[str, dict[str, list[_StoredSlice]]] = defaultdict(lambda: defaultdict(list))
     for key, path in located:
@@ -116,6 +158,7 @@ def _read_portable(backend: Backend, located: list[tuple[str, Path]], record: di
         stored[name][state_key].append(
             _StoredSlice(start, end, (columns[0], columns[1]) if columns else None, key, path)
         )
+    reads: dict[Path, list[_Read]] = defaultdict(list)
     for flat_param in stateful_params(backend):
         state = backend.optimizer.state[flat_param.parameter]
         for param_range in flat_param.ranges:
@@ -126,30 +169,41 @@ def _read_portable(backend: Backend, located: list[tuple[str, Path]], record: di
                 if state_key not in state:
                     state[state_key] = paging.new_state(backend.optimizer, flat_param.parameter, state_key)
                 values = state[state_key].view(-1)[param_range.offset : param_range.offset + param_range.size]
-                if not _fill(values, param_range, slices, backend.shapes[param_range.name]):
+                if alike := [each for each in slices if each.columns == param_range.columns]:
+                    is_covered = _plan_reads(values, param_range, alike, reads)
+                else:
+                    is_covered = _assemble(values, param_range, slices, backend.shapes[param_range.name])
+                if not is_covered:
                     raise UsageError(
                         f"the checkpoint's optimizer state for {param_range.name} does not cover the parameter."
                     )
+    for path, reads_of_file in reads.items():
+        for batch in shards.group_by_size(((r, r.destination.nbytes) for r in reads_of_file), _BYTES_PER_OPENING):
+            with safe_open(path, framework="pt") as file:
+                for key, offset, destination in batch:
+                    destination.copy_(file.get_tensor(key)[offset : offset + len(destination)])
 
 
-def _fill(values: Tensor, param_range: ParamRange, slices: list[_StoredSlice], shape: torch.Size) -> bool:
-    """Copy the stored slices into `values`. Returns whether they covered all of it."""
-    if not (alike := [each for each in slices if each.columns == param_range.columns]):
-        # The matrix was sharded along another dimension or over other ranks, so it is assembled first.
-        unsharded = torch.empty(shape)
-        for each in slices:
-            write_slice(unsharded, each.start, read_tensor(each.path, each.key), each.columns)
-        values.copy_(read_slice(unsharded, param_range.start, param_range.size, param_range.columns))
-        return sum(each.end - each.start for each in slices) == unsharded.numel()
+def _plan_reads(
+    values: Tensor, param_range: ParamRange, slices: list[_StoredSlice], reads: dict[Path, list[_Read]]
+) -> bool:
+    """Add to `reads` what copies the stored slices into `values`. Returns whether they cover all of it."""
     filled = 0
-    for start, end, _, key, path in alike:
+    for start, end, _, key, path in slices:
         first, last = max(start, param_range.start), min(end, param_range.start + param_range.size)
         if first < last:
-            values[first - param_range.start : last - param_range.start] = read_tensor(path, key)[
-                first - start : last - start
-            ]
+            reads[path].append(_Read(key, first - start, values[first - param_range.start : last - param_range.start]))
             filled += last - first
     return filled == param_range.size
+
+
+def _assemble(values: Tensor, param_range: ParamRange, slices: list[_StoredSlice], shape: torch.Size) -> bool:
+    """Fill `values` from a matrix that was sharded along another dimension, or over other ranks."""
+    unsharded = torch.empty(shape)
+    for each in slices:
+        write_slice(unsharded, each.start, read_tensor(each.path, each.key), each.columns)
+    values.copy_(read_slice(unsharded, param_range.start, param_range.size, param_range.columns))
+    return sum(each.end - each.start for each in slices) == unsharded.numel()
 
 
 def _per_rank_tensors(states: list[tuple[FlatParam, dict[str, Any]]], rank: int) -> Iterator[tuple[str, Tensor]]:
@@ -197,6 +251,10 @@ def _is_portable(flat_param: FlatParam, state: dict[str, Any]) -> bool:
 def _is_scalar(key: str, value: Any, flat_param: FlatParam) -> bool:
     """Whether it is a count or the like, not elementwise state. A scalar parameter's state has no dimensions either."""
     return not isinstance(value, Tensor) or (value.ndim == 0 and (flat_param.parameter.ndim > 0 or key == "step"))
+
+
+def _scalars(flat_param: FlatParam, state: dict[str, Any]) -> dict[str, Any]:
+    return {key: _as_json(value) for key, value in state.items() if _is_scalar(key, value, flat_param)}
 
 
 def _as_json(value: Any) -> Any:

@@ -26,7 +26,7 @@ class Checkpoint:
         backend.load(backend.checkpoint_format.read(self.path))
         if with_optimizer:
             assert self.manifest.optimizer is not None
-            optimizer_state.read(backend, self.path, self.manifest.optimizer)
+            optimizer_state.read(backend, self.path, self.manifest.optimizer, self.manifest.files)
 
     def optimizer_mismatch(self, optimizer_class: str, layout: str) -> str | None:
         """Why this run cannot load the checkpoint's optimizer state; None if it can."""

@@ -1,24 +1,66 @@
 """Saves checkpoints and the final model atomically, and removes the checkpoints that are superseded."""
 
+import copy
 import logging
 import shutil
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+import torch
 
 from engines.backends.remote import RemoteSide
 from engines.checkpoint import optimizer_state
+from engines.checkpoint.optimizer_state import OptimizerShards
+from engines.checkpoint.pruning import Pruner
 from engines.checkpoint.state import TrainState
-from engines.checkpoint.weights import ModelWriter
+from engines.checkpoint.weights import ModelWriter, WeightShards
+from engines.distributed.world import World
 from engines.settings import Settings
 from engines.storage import manifest
-from engines.storage.manifest import DamagedCheckpoint, FileRecords, Manifest
+from engines.storage.manifest import FileRecords, Manifest
 from engines.storage.run_folder import RunFolder
 from engines.system import atomic
+from engines.system.host_buffer import HostBuffer
 
 logger = logging.getLogger(__name__)
+
+
+class SavedCheckpoint(NamedTuple):
+    path: Path
+    step: int
+    has_optimizer: bool
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """All that this rank has left to write of a checkpoint. Until it is `copied`, its tensors are the model's own."""
+
+    world: World
+    step: int
+    scratch: Path
+    started: float
+    weights: WeightShards
+    optimizer: OptimizerShards | None
+    written: Sequence[Path] = ()
+    """The config and the tokenizer's files. They are written at once, since training uses both objects."""
+    extra_files: Mapping[str, bytes] = field(default_factory=dict)
+    manifest: Manifest | None = None
+    """On rank 0. It lacks `files` and `optimizer`."""
+
+    def copied(self, buffer: HostBuffer, world: World) -> "Snapshot":
+        """A snapshot that training cannot change, and that is written with the collectives of `world`."""
+        weights, state = self.weights.tensors(), self.optimizer.tensors if self.optimizer else {}
+        copies = buffer.copy([*weights.values(), *state.values()])
+        weights = dict(zip(weights, copies[: len(weights)], strict=True))
+        state = dict(zip(state, copies[len(weights) :], strict=True))
+        optimizer = replace(self.optimizer, tensors=state) if self.optimizer else None
+        return replace(self, world=world, weights=self.weights.reading(weights, world), optimizer=optimizer)
 
 
 @dataclass(frozen=True)
@@ -37,6 +79,10 @@ class Saver:
     def _final_writer(self) -> ModelWriter:
         return replace(self.writer, format=self.writer.handle.format)
 
+    @cached_property
+    def _pruner(self) -> Pruner:
+        return Pruner(self.run, self.settings.save_total_limit)
+
     def checkpoint_bytes(self) -> int:
         """An estimate, for Adam: an fp32 master weight and two fp32 values of state for each value that trains."""
         backend = self.writer.backend
@@ -54,48 +100,72 @@ class Saver:
                     message = "%s has %.1f GB free; a checkpoint and its successor need %.1f GB."
                     logger.warning(message, self.run.path, free / 1e9, needed / 1e9)
 
-    def checkpoint(self, state: TrainState, *, is_temporary: bool, with_optimizer: bool) -> Path:
-        """Collective. Write to a scratch folder, sync it, and rename it; only then remove older checkpoints."""
-        world, target = self.run.world, self.run.checkpoint(state.step)
+    def checkpoint(self, state: TrainState, *, is_temporary: bool, with_optimizer: bool) -> SavedCheckpoint:
+        """Collective. Save while training waits."""
+        try:
+            return self.write(self.snapshot(state, is_temporary=is_temporary, with_optimizer=with_optimizer))
+        finally:
+            self.sweep()
+
+    def snapshot(self, state: TrainState, *, is_temporary: bool, with_optimizer: bool) -> Snapshot:
+        """Collective. The first half of a save: all that reads the run's objects. It moves no weights or state."""
+        started, world, backend = time.perf_counter(), self.run.world, self.writer.backend
         half = self.remote_side.save(state.step, with_optimizer=with_optimizer)
-        with self._staging(target.name) as scratch:
-            paths = self.writer.write(scratch, is_final=False)
-            with world.together(), atomic.writing(str(target)):
-                for provider in self.extra_files if world.is_main else ():
-                    for name, content in provider().items():
-                        (scratch / name).write_bytes(content)
-                        paths.append(scratch / name)
-            optimizer = None
-            if with_optimizer:
-                optimizer, more = optimizer_state.write(self.writer.backend, scratch, self.writer.shard_bytes)
-                paths += more
-            files = self._sync_and_describe(scratch, paths, target)
-            with self.run.on_main(target.name):
-                if world.is_main:
-                    self.run.metrics.sync()
-                    self.run.events.sync()
-                    Manifest(
-                        progress=state.as_record(),
-                        is_temporary=is_temporary,
-                        optimizer=optimizer,
-                        files=files,
-                        libraries=manifest.library_versions(),
-                        half=half,
-                        **self.description(state),
-                    ).write(scratch)
-                    if target.exists():
-                        # Only a weights-only checkpoint of this step is ever saved again, now with the optimizer.
-                        target.rename(target.with_name(atomic.scratch_name(target.name)))
-                    atomic.publish(scratch, target)
-                    self._prune(state)
-        return target
+        backend.sync_buffers()
+        weights = self.writer.plan(is_final=False)
+        optimizer = optimizer_state.plan(backend, self.writer.shard_bytes) if with_optimizer else None
+        target = self.run.checkpoint(state.step)
+        snapshot = Snapshot(world, state.step, self._new_scratch(target.name), started, weights, optimizer)
+        with world.together(), atomic.writing(str(target)):
+            if world.is_main:
+                unfinished = Manifest(
+                    progress=state.as_record(),
+                    is_temporary=is_temporary,
+                    optimizer=None,
+                    files={},
+                    libraries=manifest.library_versions(),
+                    half=half,
+                    **copy.deepcopy(self.description(state)),
+                )
+                extra_files = {name: content for provider in self.extra_files for name, content in provider().items()}
+                written = self.writer.write_other_files(snapshot.scratch, torch.float32)
+                snapshot = replace(snapshot, written=written, extra_files=extra_files, manifest=unfinished)
+        return snapshot
+
+    def write(self, snapshot: Snapshot) -> SavedCheckpoint:
+        """Collective, in the snapshot's world. The second half of a save, which another thread may run.
+
+        Write to a scratch folder, sync it, and rename it; only then remove older checkpoints.
+        """
+        world, scratch, optimizer = snapshot.world, snapshot.scratch, snapshot.optimizer
+        target = self.run.checkpoint(snapshot.step)
+        paths = [*snapshot.written, *snapshot.weights.write(scratch)]
+        with world.together(), atomic.writing(str(target)):
+            for name, content in snapshot.extra_files.items():
+                (scratch / name).write_bytes(content)
+                paths.append(scratch / name)
+            if optimizer is not None:
+                paths += optimizer.write(scratch)
+            own_files = _sync_and_describe(scratch, paths)
+        files, notes = zip(*world.gather([own_files, optimizer.notes if optimizer else None]), strict=True)
+        with world.together(), atomic.writing(f"{target.name} in {self.run.path}"):
+            if snapshot.manifest is not None:
+                record = optimizer.record(notes) if optimizer else None
+                self._publish(replace(snapshot.manifest, files=_merged(files), optimizer=record), scratch)
+                self._prune(snapshot.manifest)
+        return SavedCheckpoint(target, snapshot.step, optimizer is not None, time.perf_counter() - snapshot.started)
+
+    def sweep(self) -> None:
+        """Remove what saves have left behind. Call it only from the loop's thread, whose files it would also remove."""
+        if self.run.world.is_main:
+            atomic.sweep(self.run.path)
 
     def final_model(self) -> FileRecords:
         """Collective. The file that a loader opens first is moved in last, so no loader sees a partial model."""
         stem = self.writer.handle.format.stem
         entries = (f"{stem}.safetensors", f"{stem}.safetensors.index.json")
         with self._staging("model") as scratch:
-            files = self._sync_and_describe(scratch, self._final_writer.write(scratch, is_final=True), self.run.path)
+            files = self._write_final_model(scratch)
             with self.run.on_main("the final model"):
                 if self.run.world.is_main:
                     for path in sorted(scratch.iterdir(), key=lambda path: path.name in entries):
@@ -109,46 +179,53 @@ class Saver:
                         atomic.publish(path, self.run.path / path.name)
         return files
 
-    def _sync_and_describe(self, scratch: Path, paths: list[Path], target: Path) -> FileRecords:
-        """Collective. Each rank syncs the files that it wrote. Returns the sizes and checksums of all ranks' files."""
-        world = self.run.world
-        with world.together(), atomic.writing(str(target)):
-            for path in [*paths, *{path.parent for path in paths}]:
-                atomic.sync(path)
-            mine = {path.relative_to(scratch).as_posix(): manifest.describe(path) for path in paths}
-        files = {name: record for part in world.gather(mine) for name, record in part.items()}
-        return dict(sorted(files.items()))
+    def _write_final_model(self, scratch: Path) -> FileRecords:
+        world, writer, paths = self.run.world, self._final_writer, []
+        with world.together(), atomic.writing(str(scratch)):
+            if world.is_main:
+                paths = writer.write_other_files(scratch, writer.handle.dtype)
+        writer.backend.sync_buffers()
+        paths += writer.plan(is_final=True).write(scratch)
+        with world.together(), atomic.writing(str(self.run.path)):
+            own_files = _sync_and_describe(scratch, paths)
+        return _merged(world.gather(own_files))
 
     @contextmanager
     def _staging(self, purpose: str) -> Iterator[Path]:
-        scratch = self.run.path / self.run.world.gather(atomic.scratch_name(purpose))[0]
         try:
-            with self.run.world.together(), atomic.writing(str(scratch)):
-                scratch.mkdir(exist_ok=True)
-            yield scratch
+            yield self._new_scratch(purpose)
         finally:
-            if self.run.world.is_main:
-                atomic.sweep(self.run.path)
+            self.sweep()
 
-    def _prune(self, state: TrainState) -> None:
-        steps = self.run.checkpoint_steps()
-        records = {step: record for step in steps if (record := _manifest_of(self.run.checkpoint(step)))}
-        resumable = {step for step, record in records.items() if record.optimizer}
-        # A stop, or the end of the run, saves a skipped step too, whose weights may have diverged.
-        good = {step for step, record in records.items() if not record.progress["skipped_in_a_row"]}
-        newest = [max(kind, default=None) for kind in (resumable, good, resumable & good)]
-        others = [step for step in steps if step not in (state.step, state.best_step, *newest)]
-        removed = [step for step in others if step in records and records[step].is_temporary]
-        permanent = [step for step in others if step not in removed]
-        if self.settings.save_total_limit is not None:
-            removed += permanent[: max(len(steps) - len(removed) - self.settings.save_total_limit, 0)]
+    def _new_scratch(self, purpose: str) -> Path:
+        """Collective."""
+        scratch = self.run.path / self.run.world.gather(atomic.scratch_name(purpose))[0]
+        with self.run.world.together(), atomic.writing(str(scratch)):
+            scratch.mkdir(exist_ok=True)
+        return scratch
+
+    def _publish(self, finished: Manifest, scratch: Path) -> None:
+        target = self.run.checkpoint(finished.step)
+        self.run.metrics.sync()
+        self.run.events.sync()
+        finished.write(scratch)
+        if target.exists():
+            # Only a weights-only checkpoint of this step is ever saved again, now with the optimizer.
+            target.rename(target.with_name(atomic.scratch_name(target.name)))
+        atomic.publish(scratch, target)
+
+    def _prune(self, newest: Manifest) -> None:
+        removed = self._pruner.superseded(newest.step, newest.progress["best_step"])
         for step in removed:
             atomic.remove_folder(self.run.checkpoint(step))
         self.remote_side.forget(removed)
 
 
-def _manifest_of(folder: Path) -> Manifest | None:
-    try:
-        return Manifest.read(folder)
-    except DamagedCheckpoint:
-        return None
+def _sync_and_describe(scratch: Path, paths: Sequence[Path]) -> FileRecords:
+    for path in [*paths, *{path.parent for path in paths}]:
+        atomic.sync(path)
+    return {path.relative_to(scratch).as_posix(): manifest.describe(path) for path in paths}
+
+
+def _merged(files_of_ranks: Iterable[FileRecords]) -> FileRecords:
+    return dict(sorted((name, record) for files in files_of_ranks for name, record in files.items()))

@@ -1,14 +1,15 @@
 """Writes a model folder that the model's own library loads. The ranks write its shards in parallel."""
 
-import math
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from engines.backends.base import Backend
+from engines.backends.gathering import Gatherer
+from engines.distributed.world import World
 from engines.models.formats import FolderFormat
 from engines.models.source import ModelHandle
 from engines.storage import shards
@@ -24,46 +25,20 @@ class ModelWriter:
     tokenizer: Any
     shard_bytes: int
 
-    def write(self, folder: Path, *, is_final: bool) -> list[Path]:
-        """Collective. Returns the files that this rank wrote.
-
-        A checkpoint holds the fp32 master weights; the final model has the dtype that the model came in.
-        """
-        world, folder_format = self.backend.world, self.format
-
-        def dtype_of(name: str) -> torch.dtype:
-            return self.handle.dtype_of(name) if is_final else torch.float32
-
-        sizes = (
-            (group, sum(4 * self.backend.shapes[name].numel() for name in group)) for group in folder_format.groups()
-        )
+    def plan(self, *, is_final: bool) -> "WeightShards":
+        """Collective. A checkpoint holds the fp32 master weights; the final model has the dtype that it came in."""
+        shapes = self.backend.shapes
+        sizes = ((group, sum(4 * shapes[name].numel() for name in group)) for group in self.format.groups())
         names_by_file = [
             [name for group in groups for name in group]
-            for groups in shards.group_by_size(sizes, self.shard_bytes if folder_format.may_shard else 2**62)
+            for groups in shards.group_by_size(sizes, self.shard_bytes if self.format.may_shard else 2**62)
         ]
-        files = _file_names(folder_format.stem, len(names_by_file))
+        parameters = [name for name in self.format.names if name in self.backend.parameters]
+        dtypes = {name: self.handle.dtype_of(name) if is_final else torch.float32 for name in parameters}
+        return WeightShards(self.format, names_by_file, dtypes, self.backend.gatherer(self.format.names))
 
-        self.backend.sync_buffers()
-        gatherer = self.backend.gatherer(folder_format.names)
-        written: dict[str, tuple[str, int]] = {}
-        for round_number in range(math.ceil(len(names_by_file) / world.size)):
-            first = round_number * world.size
-            tensors = gatherer.to_each(names_by_file[first : first + world.size])
-            with world.together(), atomic.writing(str(folder)):
-                if tensors:
-                    written |= self._write_shard(folder / files[first + world.rank], tensors, dtype_of)
-            trim_heap()
-        entries_by_key = {key: entry for entries in world.gather(written) for key, entry in entries.items()}
-        mine = sorted({folder / file for file, _ in written.values()})
-        with world.together(), atomic.writing(str(folder)):
-            if world.is_main:
-                if len(files) > 1:
-                    _write_index(folder / f"{folder_format.stem}.safetensors.index.json", entries_by_key)
-                self.write_other_files(folder, self.handle.dtype if is_final else torch.float32)
-                mine += [path for path in folder.rglob("*") if path.is_file() and path.name not in files]
-        return mine
-
-    def write_other_files(self, folder: Path, dtype: torch.dtype) -> None:
+    def write_other_files(self, folder: Path, dtype: torch.dtype) -> list[Path]:
+        """Write all but the weights into an empty folder, and return the files."""
         self.format.write_files(folder, dtype)
         if self.tokenizer is not None:
             try:
@@ -73,13 +48,55 @@ class ModelWriter:
                 if "os error" in str(error):
                     raise OSError(str(error)) from error
                 raise
+        return [path for path in folder.rglob("*") if path.is_file()]
 
-    def _write_shard(
-        self, path: Path, tensors: dict[str, torch.Tensor], dtype_of: Callable[[str], torch.dtype]
-    ) -> dict[str, tuple[str, int]]:
+
+@dataclass(frozen=True)
+class WeightShards:
+    """A model's weight files, before they are written. The ranks take them in turns, and gather one file at a time."""
+
+    format: FolderFormat
+    names_by_file: list[list[str]]
+    dtypes: Mapping[str, torch.dtype]
+    """The parameters' dtypes in the files. A buffer keeps its own."""
+    gatherer: Gatherer
+
+    def tensors(self) -> dict[str, torch.Tensor]:
+        """The values of this rank that `write` reads, by name."""
+        return {name: values for turn in self._turns() for name, values in self.gatherer.values_for(turn).items()}
+
+    def reading(self, copies: Mapping[str, torch.Tensor], world: World) -> "WeightShards":
+        """The same files, to be written from copies of `tensors`, with the collectives of `world`."""
+        return replace(self, gatherer=self.gatherer.reading(copies, world))
+
+    def write(self, folder: Path) -> list[Path]:
+        """Collective. Returns the files that this rank wrote."""
+        world, files = self.gatherer.world, _file_names(self.format.stem, len(self.names_by_file))
+        written: dict[str, tuple[str, int]] = {}
+        for number, turn in enumerate(self._turns()):
+            tensors = self.gatherer.to_each(turn)
+            with world.together(), atomic.writing(str(folder)):
+                if tensors:
+                    written |= self._write_shard(folder / files[number * world.size + world.rank], tensors)
+            trim_heap()
+        paths = sorted({folder / file for file, _ in written.values()})
+        if len(files) > 1:
+            entries_of_ranks = world.gather(written)
+            with world.together(), atomic.writing(str(folder)):
+                if world.is_main:
+                    paths.append(folder / f"{self.format.stem}.safetensors.index.json")
+                    _write_index(paths[-1], {key: entry for part in entries_of_ranks for key, entry in part.items()})
+        return paths
+
+    def _turns(self) -> list[list[list[str]]]:
+        """For each turn, the names in each rank's file."""
+        size = self.gatherer.world.size
+        return [self.names_by_file[first : first + size] for first in range(0, len(self.names_by_file), size)]
+
+    def _write_shard(self, path: Path, tensors: dict[str, torch.Tensor]) -> dict[str, tuple[str, int]]:
         """Empties `tensors`, so that one shard is gone before the next is gathered."""
-        for name in tensors.keys() & self.backend.parameters.keys():
-            tensors[name] = tensors[name].to(dtype_of(name))
+        for name in tensors.keys() & self.dtypes.keys():
+            tensors[name] = tensors[name].to(self.dtypes[name])
         stored = self.format.to_stored(tensors)
         tensors.clear()
         shards.write(path, stored)

@@ -45,6 +45,7 @@ class Interrupts:
         self._last_save = self._last_poll = time.monotonic()
         self._slowest_step = 0.0
         self._save_duration = 0.0
+        self._is_saving = False
         self.has_timed_a_save = False
 
     @contextmanager
@@ -70,12 +71,18 @@ class Interrupts:
         self._slowest_step = 0.0
         self._save_duration = checkpoint_bytes / _ASSUMED_SAVE_BYTES_PER_SECOND
 
+    def began_saving(self, *, is_complete: bool) -> None:
+        """Record that a save has begun, and goes on in the background until `saved` is called."""
+        self._last_poll, self._is_saving = time.monotonic(), True
+        if is_complete:
+            self._last_save = self._last_poll
+
     def saved(self, seconds: float, *, is_complete: bool) -> None:
         """Record a save.
 
         One of the weights alone cannot be resumed, so it resets neither the timer nor the estimate.
         """
-        self._last_poll = time.monotonic()
+        self._last_poll, self._is_saving = time.monotonic(), False
         if is_complete:
             self._last_save, self._save_duration, self.has_timed_a_save = self._last_poll, seconds, True
 
@@ -95,7 +102,9 @@ class Interrupts:
         now = time.monotonic()
         self._slowest_step = max(self._slowest_step, now - self._last_poll)
         self._last_poll = now
-        is_late = check_deadline and now + 2 * (self._slowest_step + self._save_duration) >= self._deadline
+        # A stop waits for the save in flight before it makes its own.
+        saves = 2 if self._is_saving else 1
+        is_late = check_deadline and now + 2 * (self._slowest_step + saves * self._save_duration) >= self._deadline
         is_due = 0 < self._save_seconds <= now - self._last_save
         return self._received or self._remote_signal(), is_late, is_due
 

@@ -200,7 +200,7 @@ class _CloudServer(RemoteSide):
     def _save(self, step: int, pair: str, with_optimizer: bool) -> dict[str, Any]:
         self._pair, state = pair, TrainState(total_steps=int(step), step=int(step))
         # It stays until the edge, which saves next, asks for it to be removed.
-        self._saved = self._saver.checkpoint(state, is_temporary=False, with_optimizer=with_optimizer)
+        self._saved = self._saver.checkpoint(state, is_temporary=False, with_optimizer=with_optimizer).path
         logger.info("Saved %s", self._saved)
         return {}
 

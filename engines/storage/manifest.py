@@ -95,7 +95,8 @@ def read_verified(folder: Path, world: World) -> Manifest:
         errors = list(verify(folder, manifest.files, world).values())
     if errors:
         raise DamagedCheckpoint(errors[0])
-    _warn_of_unlisted_files(folder, manifest)
+    if world.is_main:
+        _warn_of_unlisted_files(folder, manifest)
     return manifest
 
 

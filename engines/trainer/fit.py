@@ -16,6 +16,7 @@ from engines.backends.selection import strategy_for
 from engines.backends.strategy import Strategy
 from engines.callbacks import Callback
 from engines.checkpoint import resuming, stand_in
+from engines.checkpoint.background import BackgroundSaver
 from engines.checkpoint.saving import Saver
 from engines.checkpoint.state import TrainState
 from engines.checkpoint.weights import ModelWriter
@@ -119,6 +120,9 @@ class _Run:
         saver = Saver(self._run, writer, settings, self._describe_checkpoint, remote_side, extra_files)
         profiler = Profiler(settings, self._run, backend.timeline, remote_side, backend.rank_name)
         saver.check()
+        self._background_saver = BackgroundSaver(saver)
+        if settings.save_in_background and not self._state.is_done:
+            self._background_saver.enable()
         resume_point.load(backend, schedule, has_initial_weights=self._reference.run_initial_model(backend))
         self._make_room()
         if resume_point.final_record is None:
@@ -186,6 +190,7 @@ class _Run:
             run_folder=self._run,
             metrics_logger=metrics_logger,
             saver=saver,
+            background_saver=self._background_saver,
             interrupts=self._interrupts,
             profiler=profiler,
             resumable=checkpoint.path if checkpoint else None,

@@ -17,7 +17,8 @@ import torch
 
 from engines.backends.base import Backend, Scored, Step
 from engines.callbacks import Callback
-from engines.checkpoint.saving import Saver
+from engines.checkpoint.background import BackgroundSaver
+from engines.checkpoint.saving import SavedCheckpoint, Saver
 from engines.checkpoint.state import BestModelRule, TrainState
 from engines.data.loader import Loader
 from engines.distributed.exchanges import DeferredError, in_own_slot, sum_each
@@ -56,6 +57,7 @@ class Loop:
     run_folder: RunFolder
     metrics_logger: MetricsLogger
     saver: Saver
+    background_saver: BackgroundSaver
     interrupts: Interrupts
     profiler: Profiler
     resumable: Path | None = None
@@ -69,6 +71,7 @@ class Loop:
         """Collective. Train to the end, or raise `TrainingStopped` after saving."""
         self.interrupts.start(self.saver.checkpoint_bytes())
         with (
+            closing(self.background_saver),
             closing(Prefetcher(self.sizer.loader, self.state, self.backend.mesh)) as steps,
             self._saving_on_data_error(),
         ):
@@ -82,6 +85,7 @@ class Loop:
                     steps.restart(self.sizer.loader, self.state)
                 if may_be_due:
                     self._evaluate_and_save()
+            self._finish_background_save()
         self.profiler.finish()
 
     @contextmanager
@@ -170,9 +174,12 @@ class Loop:
             asks_to_finish = self._call_callbacks(lambda callback: callback.on_step(dict(record), self.backend.model))
         is_interrupted = self.interrupts.is_pending()
         is_due = is_interrupted or self._evaluation_is_due() or self._regular_save_is_due()
-        has_failed, asks_to_finish, is_due = map(bool, world.sum([error.has_occurred, asks_to_finish, is_due]))
+        news = [error.has_occurred, asks_to_finish, is_due, self.background_saver.has_ended]
+        has_failed, asks_to_finish, is_due, save_has_ended = map(bool, world.sum(news))
         if has_failed:
             error.raise_on_all(world)
+        if save_has_ended:
+            self._finish_background_save()
         if asks_to_finish:
             state.ended_early = True
         if state.skipped_in_a_row >= self.settings.max_skipped_steps:
@@ -225,7 +232,8 @@ class Loop:
         is_best = state.best_step == state.step and not self.run_folder.checkpoint(state.step).exists()
         # The ranks may not yet see the same folders, so rank 0 decides.
         if self.backend.world.sum([(is_due or is_best) and self.backend.world.is_main])[0]:
-            self._save(is_temporary=not is_regular, with_optimizer=timed_save_is_due or not settings.save_only_model)
+            save = self._start_background_save if self.background_saver.is_enabled and not state.is_done else self._save
+            save(is_temporary=not is_regular, with_optimizer=timed_save_is_due or not settings.save_only_model)
             self._handle_interrupts()
 
     def _evaluate(self) -> dict[str, Any]:
@@ -280,16 +288,32 @@ class Loop:
 
     def _make_resumable(self) -> None:
         """Save this step with its optimizer state, unless a checkpoint has it already."""
+        self._finish_background_save()
         if self.resumable is None:
             self._save(is_temporary=False, with_optimizer=True)
 
     def _save(self, *, is_temporary: bool, with_optimizer: bool) -> None:
-        started = time.perf_counter()
-        path = self.saver.checkpoint(self.state, is_temporary=is_temporary, with_optimizer=with_optimizer)
-        self.interrupts.saved(time.perf_counter() - started, is_complete=with_optimizer)
-        self.resumable = path if with_optimizer else None
+        self._finish_background_save()
+        saved = self.saver.checkpoint(self.state, is_temporary=is_temporary, with_optimizer=with_optimizer)
         self.metrics_logger.event("checkpoint", self.state.step)
-        self._call_on_all_ranks(lambda callback: callback.on_save(path))
+        self._after_save(saved)
+
+    def _start_background_save(self, *, is_temporary: bool, with_optimizer: bool) -> None:
+        self._finish_background_save()
+        self.background_saver.start(self.state, is_temporary=is_temporary, with_optimizer=with_optimizer)
+        self.interrupts.began_saving(is_complete=with_optimizer)
+        # Now, since a resume rewinds the events from the end and needs them in the order of their steps.
+        self.metrics_logger.event("checkpoint", self.state.step)
+
+    def _finish_background_save(self) -> None:
+        if saved := self.background_saver.finish():
+            self._after_save(saved)
+
+    def _after_save(self, saved: SavedCheckpoint) -> None:
+        self.interrupts.saved(saved.seconds, is_complete=saved.has_optimizer)
+        if saved.step == self.state.step:
+            self.resumable = saved.path if saved.has_optimizer else None
+        self._call_on_all_ranks(lambda callback: callback.on_save(saved.path))
 
     def _call_on_all_ranks(self, call: Callable[[Callback], object]) -> bool:
         """Collective. Call every rank's callbacks. Returns whether any of them asks to finish."""

@@ -92,6 +92,11 @@ class SplitJob(ClassifyJob):
         for name in PARALLEL_SIZES:
             if values.get(name, 1) != 1:
                 raise UsageError(f"{origins[name]} is set, but each side of a split run is one device. Leave it out.")
+        if values.get("save_in_background"):
+            raise UsageError(
+                f"{origins['save_in_background']} is set, but the sides of a split run save their halves one after "
+                "the other, and the edge must know that the cloud's is on the disk. Leave it out."
+            )
         job = super().from_flags(flags)
         if not job.classifier.do_train or not job.data.names_training_data:
             raise UsageError("a split run needs data to train on. To only evaluate a model, use `finetune classify`.")

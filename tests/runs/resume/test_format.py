@@ -71,5 +71,5 @@ def test_a_newer_format_is_refused_by_name(wanted, tmp_path):
     train_here(tmp_path)
     (tmp_path / "run.json").unlink()
     (tmp_path / "checkpoint-8/checkpoint.json").write_text('{"format_version": 99}')
-    with pytest.raises(engines.UsageError, match="format version 99, and this release reads up to version 2"):
+    with pytest.raises(engines.UsageError, match="format version 99, and this release reads up to version 3"):
         train_here(tmp_path, resume_from_checkpoint=wanted if wanted == "auto" else tmp_path / wanted)
