@@ -24,8 +24,8 @@ from benchmarks.harness import on_fresh_ranks, print_table, with_spread
 from engines.system.memory import trim_heap
 
 _SAVES = 3
-_ZERO = {"zero_optimization": {"stage": 3, "sub_group_size": 10_000_000, "reduce_bucket_size": 10_000_000}}
-_ROWS = [{"input_ids": list(range(8))}] * 2
+ZERO = {"zero_optimization": {"stage": 3, "sub_group_size": 10_000_000, "reduce_bucket_size": 10_000_000}}
+ROWS = [{"input_ids": list(range(8))}] * 2
 
 
 @dataclass
@@ -86,12 +86,12 @@ def with_engines(folder: Path, shard_megabytes: float) -> tuple[BlockMeter, Bloc
         return patch.object(owner, name, meter.measuring()(getattr(owner, name)))
 
     saving, resuming = BlockMeter(), BlockMeter()
-    common: dict[str, Any] = {"deepspeed": _ZERO, "bf16": False, "global_batch_size": 2, "max_steps": _SAVES}
+    common: dict[str, Any] = {"deepspeed": ZERO, "bf16": False, "global_batch_size": 2, "max_steps": _SAVES}
     common |= {"save_steps": 1, "max_shard_megabytes": shard_megabytes}
     with metered(Saver, "checkpoint", saving), metered(Checkpoint, "restore", resuming):
         for start in (None, str(folder / "ours" / f"checkpoint-{_SAVES}")):
             settings = Settings(**common, output_dir=str(folder / "ours"), resume_from_checkpoint=start)
-            train_clm_ds(Pretrained(folder / "base"), _ROWS, settings)
+            train_clm_ds(Pretrained(folder / "base"), ROWS, settings)
     return saving, resuming
 
 
@@ -103,12 +103,12 @@ def with_deepspeed(folder: Path) -> tuple[BlockMeter, BlockMeter]:
 
     torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // int(os.environ["WORLD_SIZE"])))
     model = transformers.LlamaForCausalLM.from_pretrained(folder / "base")
-    config = _ZERO | {"train_micro_batch_size_per_gpu": 1}
+    config = ZERO | {"train_micro_batch_size_per_gpu": 1}
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
     engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
     plain, durable = BlockMeter(), BlockMeter()
     for step in range(_SAVES):
-        ids = torch.tensor([_ROWS[0]["input_ids"]], device=engine.device)
+        ids = torch.tensor([ROWS[0]["input_ids"]], device=engine.device)
         engine.backward(engine(input_ids=ids, labels=ids).loss)
         engine.step()
         with durable.measuring():

@@ -11,7 +11,7 @@ import numpy as np
 from safetensors.numpy import load_file
 
 from benchmarks.soak import killing
-from benchmarks.soak.jobs import JOBS, Job, Layout
+from benchmarks.soak.jobs import JOBS, STEPS, Job, Layout
 from benchmarks.soak.killing import Kill, LaunchResult
 
 TOLERANCE = 1e-4
@@ -113,6 +113,9 @@ def _compare(chain: Chain, job: Job, output: Path, reference: Path) -> None:
     own_files, files = ({path.name for path in run.iterdir()} - {"set-aside"} for run in (output, reference))
     if own_files != files:
         chain.faults.append(f"it has {sorted(own_files - files)} and lacks {sorted(files - own_files)}")
+    events = [json.loads(line) for line in (output / "events.jsonl").read_text().splitlines()]
+    if [event["step"] for event in events if event["event"] == "step"] != list(range(1, STEPS + 1)):
+        chain.faults.append("events.jsonl does not have each step once")
     (own_weights, own_metrics), (weights, metrics) = _results(output), _results(reference)
     if own_weights.keys() != weights.keys() or own_metrics.keys() != metrics.keys():
         chain.faults.append("it has other tensors, or other lines in metrics.jsonl")

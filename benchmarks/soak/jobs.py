@@ -64,6 +64,10 @@ JOBS = {
     ),
     "classify": Job(f"classify --model_name_or_path {{folder}}/bert {_LABELLED} --load_best_model_at_end", _ALL),
     "dropout": Job(f"clm --model_name_or_path {{folder}}/dropout {_PAIRS}", _ALL, has_dropout=True),
+    "background": Job(f"clm --model_name_or_path {{folder}}/llama {_PAIRS} --save_in_background", _ALL),
+    "background-best": Job(
+        f"classify --model_name_or_path {{folder}}/bert {_LABELLED} --load_best_model_at_end --save_in_background", _ALL
+    ),
 }
 
 

@@ -21,6 +21,8 @@ PHASES = {
     "Loop._train_step": "a step",
     "Evaluator.run": "an evaluation",
     "Saver.checkpoint": "saving a checkpoint",
+    "BackgroundSaver.start": "saving a checkpoint",
+    "Saver.write": "saving a checkpoint",
     "Saver._prune": "removing old checkpoints",
     "Saver.final_model": "saving the final model",
     "leave_report": "writing the report",
@@ -28,6 +30,7 @@ PHASES = {
 """The phase that each function stands for, by its qualified name."""
 
 _ELSEWHERE = "elsewhere"
+_BESIDE_A_SAVE = ("a step", "an evaluation")
 _FILE_CHANGES = ("os.rename", "os.remove", "os.rmdir", "os.mkdir", "os.truncate", "os.link")
 _SAMPLE_SECONDS = 0.002
 _TIMEOUT_SECONDS = 600
@@ -54,6 +57,7 @@ class LaunchResult:
 
 
 def run(command: list[str], size: int, kill: Kill | None, marker: Path) -> LaunchResult:
+    """`marker` is a file that is named like the run's folder, with a suffix."""
     marker.unlink(missing_ok=True)
     with Ranks(size, _rank, command, kill, marker) as ranks:
         if kill is not None:
@@ -109,7 +113,9 @@ class _Countdown:
         if not self._phase:
             self._left -= 1
         if self._left == 0:
-            self._marker.write_text(self._current)
+            is_in_flight = any(self._marker.with_suffix("").glob(".incomplete-checkpoint-*"))
+            note = ", during a background save" if is_in_flight and self._current in _BESIDE_A_SAVE else ""
+            self._marker.write_text(self._current + note)
             os.kill(os.getpid(), signal.SIGKILL)
 
 
