@@ -24,10 +24,10 @@ def fine_tune(job: ClmJob) -> None:
     from finetune.jobs import completions
     from finetune.jobs.clm import setup
     from finetune.jobs.clm.samples import prompt_and_completion
-    from finetune.modeling.loading import load_config, load_tokenizer
+    from finetune.modeling.rope import load_extended
 
     announce_if_sample(job)
-    config, tokenizer = load_config(job.model), load_tokenizer(job.model)
+    config, tokenizer = load_extended(job.model, job.rope, job.data.max_length)
     examples = setup.examples_for(job, config, tokenizer)  # Bad data fails here, before any weights load.
     model = setup.model_for(job, config, tokenizer, examples)
     train = train_clm_ds if job.training.deepspeed else train_clm_dist
@@ -47,9 +47,9 @@ def evaluate(job: ClmJob) -> None:
     from finetune.jobs.clm import setup
     from finetune.jobs.evaluate_only import evaluate_only
     from finetune.modeling.causal_lm import causal_lm_source
-    from finetune.modeling.loading import load_config, load_tokenizer
+    from finetune.modeling.rope import load_extended
 
-    config, tokenizer = load_config(job.model), load_tokenizer(job.model)
+    config, tokenizer = load_extended(job.model, job.rope, job.data.max_length)
     validation, test = setup.evaluation_sets_for(job, config, tokenizer)
     model = causal_lm_source(job.model, config, tokenizer, stop_token_ids=())
     evaluate_only(job, model, lambda _: CausalLM(), validation, test)

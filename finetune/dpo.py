@@ -24,10 +24,10 @@ def fine_tune(job: DpoJob) -> None:
     from finetune.jobs.clm.setup import model_for
     from finetune.jobs.dpo import setup
     from finetune.jobs.dpo.reference import reference_for
-    from finetune.modeling.loading import load_config, load_tokenizer
+    from finetune.modeling.rope import load_extended
 
     announce_if_sample(job)
-    config, tokenizer = load_config(job.model), load_tokenizer(job.model)
+    config, tokenizer = load_extended(job.model, job.rope, job.data.max_length)
     examples = setup.examples_for(job, config, tokenizer)  # Bad data fails here, before any weights load.
     task = preference_task(
         model_for(job, config, tokenizer, examples),

@@ -24,10 +24,10 @@ def fine_tune(job: RewardJob) -> None:
     from engines.trainer.task import Task
     from finetune.console.summary import print_summary
     from finetune.jobs.reward import setup
-    from finetune.modeling.loading import load_config, load_tokenizer
+    from finetune.modeling.rope import load_extended
 
     announce_if_sample(job)
-    config, tokenizer = load_config(job.model), load_tokenizer(job.model)
+    config, tokenizer = load_extended(job.model, job.rope, job.data.max_length)
     examples = setup.examples_for(job, config, tokenizer)  # Bad data fails here, before any weights load.
     task = Task(
         setup.model_for(job, config, tokenizer, examples),
@@ -44,9 +44,9 @@ def evaluate(job: RewardJob) -> None:
     from finetune.jobs.evaluate_only import evaluate_only
     from finetune.jobs.reward import setup
     from finetune.modeling.classifier import trained_source
-    from finetune.modeling.loading import load_config, load_tokenizer
+    from finetune.modeling.rope import load_extended
 
-    config, tokenizer = load_config(job.model), load_tokenizer(job.model)
+    config, tokenizer = load_extended(job.model, job.rope, job.data.max_length)
     validation, test = setup.evaluation_sets_for(job, config, tokenizer)
     model = trained_source(job.model, config, tokenizer)
     evaluate_only(job, model, lambda _: setup.objective_for(job), validation, test)

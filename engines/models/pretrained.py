@@ -13,8 +13,8 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCa
 
 from engines.distributed.world import World
 from engines.errors import UsageError
-from engines.models import bottleneck, dequantising, multimodal, vocabulary
-from engines.models.adapters.folder import BASE_FILE, AdapterFolder, refuse_hub_adapter
+from engines.models import bottleneck, dequantising, multimodal, rope_config, vocabulary
+from engines.models.adapters.folder import BASE_FILE, CONTEXT_EXTENSION, AdapterFolder, refuse_hub_adapter
 from engines.models.empty_weights import allocate_stored_buffers, empty_weights
 from engines.models.formats import MultimodalFormat, TransformersFormat, named_tensors
 from engines.models.heads import draw_new_tensor, may_be_new
@@ -195,7 +195,7 @@ def with_new_bottleneck(source: Pretrained, low_rank: bottleneck.Bottleneck) -> 
 
 
 def read_config(name: str, *, revision: str | None = None, **keywords: Any) -> Any:
-    """Read a model's config. An adapter without one gets its base model's, with the sizes that it was trained with."""
+    """Read a model's config. An adapter without one gets its base model's, with the sizes and RoPE of its training."""
     if (adapter := AdapterFolder.at(name)) is None:
         if Path(name).is_dir() and not Path(name, "config.json").exists():
             refuse_half(Path(name))
@@ -206,6 +206,7 @@ def read_config(name: str, *, revision: str | None = None, **keywords: Any) -> A
         config = _own_config(adapter.base_name, adapter.base_revision, **keywords)
     if size := adapter.base_record.get("vocab_size"):
         config.get_text_config().vocab_size = size
+    rope_config.restore_extension(config, adapter.base_record.get(CONTEXT_EXTENSION, {}))
     if not adapter.base_record:
         # peft takes seconds to import, and only its users should wait for that.
         from engines.models.adapters.resizing import fit_config
@@ -272,6 +273,12 @@ class PretrainedHandle(ModelHandle):
 
     def weight_files(self) -> WeightFiles:
         return self._files
+
+    def context_extension(self) -> dict[str, Any] | None:
+        if rope_config.global_rope(self._config) is None:
+            return None
+        extension = rope_config.extension_of(self._config)
+        return None if extension == rope_config.extension_of(self._source._stored_config()) else extension
 
     def dtype_of(self, name: str) -> torch.dtype:
         return self.format.own_dtypes.get(name, self.dtype)

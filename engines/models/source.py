@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from engines.distributed.world import World
 from engines.errors import UsageError
-from engines.models import multimodal, quantised, transformers_adapter
+from engines.models import multimodal, quantised, rope_config, transformers_adapter
 from engines.models.formats import FolderFormat, format_of, is_peft, named_tensors, unique_names
 from engines.models.rnn_adapter import drop_weak_references
 from engines.models.weight_files import WeightFiles
@@ -69,6 +69,10 @@ class ModelHandle(ABC):
         """Return the files that the initial weights are read from, if there are any."""
         return None
 
+    def context_extension(self) -> dict[str, Any] | None:
+        """Return the config's RoPE and positions, if they are not those that are stored beside the weights."""
+        return None
+
     def add_base_weights(self, folder: Path) -> None:  # noqa: B027 - most final models are complete
         """Add the unchanged weights that the final model's library needs in order to load the folder."""
 
@@ -82,6 +86,7 @@ class ModelHandle(ABC):
             "the model's parameter count": quantised.parameter_count(self.model),
             "the model's trainable parameter count": sum(p.numel() for p in trainable),
             **self.format.identity(),
+            **(rope_config.identity(inner.config) if inner else {}),
             **{
                 f"the model's {key}": value
                 for key, value in config.items()

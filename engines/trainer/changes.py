@@ -45,6 +45,8 @@ _ALLOWED_BY = {
     "the adapter's lora_alpha": ("lora_alpha", *_MODEL),
     "the adapter's lora_dropout": ("lora_dropout", *_MODEL),
     "the adapter's use_rslora": ("use_rslora", *_MODEL),
+    "the model's RoPE": ("rope_scaling", "rope_theta", "max_length", *_MODEL),
+    "the model's max_position_embeddings": (*_MODEL, "rope_scaling", "rope_theta", "max_length"),
     "the frozen weights' bits": ("load_in_4bit", "load_in_8bit", *_MODEL),
 }
 """The names that allow a change in each key of an identity. Any other key is a flag's name, or describes the model."""

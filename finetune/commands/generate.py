@@ -20,6 +20,7 @@ from finetune.inputs.chat.options import parse_template_kwargs
 from finetune.inputs.chat.records import BadRow, Message
 from finetune.inputs.options import ReadingOptions
 from finetune.modeling.options import DtypeName, dtype_named, quantisation_bits
+from finetune.modeling.rope_options import RopeOptions
 
 # torch and transformers are imported inside functions, so that `--help` stays fast.
 if TYPE_CHECKING:
@@ -71,6 +72,7 @@ class GenerateJob(TrainedModelFlags):
 
     decoding: DecodingOptions
     reading: ReadingOptions
+    rope: RopeOptions
 
     dtype: DtypeName | None = option(
         None,
@@ -116,12 +118,13 @@ def main(argv: Sequence[str]) -> None:
     if rank_info().size > 1:
         raise UsageError("finetune generate runs in one process. Start it without a launcher.")
     template_kwargs = parse_template_kwargs(job.chat_template_kwargs)
+    from engines.models.rope_config import position_limit
     from finetune.inputs.clm.prompts import Prompter, read_prompts
     from finetune.inputs.readers import FileSplit
     from finetune.inputs.readers.paths import resolve
-    from finetune.modeling.loading import load_config, load_tokenizer, position_limit
+    from finetune.modeling.rope import load_extended
 
-    config, tokenizer = load_config(job.model), load_tokenizer(job.model)
+    config, tokenizer = load_extended(job.model, job.rope, max_length=None)
     prompter = Prompter(tokenizer, job.chat_template, job.system_prompt, position_limit(config), template_kwargs)
     if job.prompt_file:
         files = resolve(job.prompt_file, flag="--prompt_file", any_suffix=bool(job.reading.file_format))

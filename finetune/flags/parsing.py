@@ -162,7 +162,7 @@ def _convert(raw: Any, field: dataclasses.Field[Any], origin: str) -> Any:
         if bool in other_kinds and len(items) == 1 and isinstance(items[0], str) and items[0].lower() in BOOLEANS:
             return _scalar(items[0], bool, origin)
         return tuple(_scalar(item, typing.get_args(kind)[0], origin) for item in items)
-    if field.name.endswith("_kwargs") and isinstance(raw, dict):
+    if field.name.endswith(("_kwargs", "rope_scaling")) and isinstance(raw, dict):
         return json.dumps(_as_json(raw), ensure_ascii=False)
     return _scalar(raw, kind, origin)
 

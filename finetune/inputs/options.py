@@ -148,13 +148,13 @@ def check_weight(weight: float, where: str) -> None:
         raise UsageError(f"{where} must be a finite number above 0, not {weight:g}.{advice}")
 
 
-def check_max_length(max_length: int, model_limit: int | None) -> None:
+def check_max_length(max_length: int, model_limit: int | None, advice: str = "Lower it.") -> None:
     if model_limit is not None and max_length > model_limit:
-        raise UsageError(f"--max_length {max_length} is more than the model's {model_limit} positions. Lower it.")
+        raise UsageError(f"--max_length {max_length} is more than the model's {model_limit} positions. {advice}")
 
 
 def max_length_or_default(wanted: int | None, default: int, model_limit: int | None) -> int:
     if wanted is None:
         return min(default, model_limit or default)
-    check_max_length(wanted, model_limit)
+    check_max_length(wanted, model_limit, "Lower it, or extend a model that has RoPE: --rope_scaling, --rope_theta.")
     return wanted

@@ -12,10 +12,13 @@ from transformers import TextStreamer
 from engines.config.precision import has_bf16, has_fp16
 from engines.distributed.world import one_device
 from engines.models.loading import load_model
+from engines.models.rope_config import is_dynamic, position_limit
+from engines.models.transformers_adapter import inner_model
+from engines.objectives.rope import LengthDependentRope
 from engines.system.terminal import printable
 from finetune.inputs.cache.workers import batched
 from finetune.modeling.causal_lm import causal_lm_source
-from finetune.modeling.loading import eos_token_ids, position_limit
+from finetune.modeling.loading import eos_token_ids
 from finetune.modeling.options import ModelOptions
 
 
@@ -30,6 +33,7 @@ class TextGenerator:
 
     def __init__(self, model: Any, tokenizer: Any, generate_kwargs: Mapping[str, Any], limit: int | None) -> None:
         self._model, self._tokenizer, self._limit = model, tokenizer, limit
+        self._rope = LengthDependentRope(inner_model(model) if is_dynamic(model.config) else None)
         stops = [*eos_token_ids(model.generation_config), tokenizer.eos_token_id]
         self._stops = list(dict.fromkeys(stop for stop in stops if stop is not None))
         # Padding is masked before the prompt and dropped after the completion, so any token will do.
@@ -44,8 +48,9 @@ class TextGenerator:
     def complete(self, prompts: Iterable[list[int]], batch_size: int) -> Iterator[GeneratedText]:
         """Yield completions in order. A prompt near the length limit gets its own batch, so it shortens no others."""
         for _, alike in itertools.groupby(prompts, key=self._max_new_tokens):
-            for batch in batched(alike, batch_size):
-                yield from self._generate(batch)
+            for changes_rope, group in itertools.groupby(alike, key=self._may_change_rope):
+                for batch in batched(group, 1 if changes_rope else batch_size):
+                    yield from self._generate(batch)
 
     def stream(self, prompt: list[int]) -> GeneratedText:
         """Print the completion as it is generated."""
@@ -56,12 +61,17 @@ class TextGenerator:
         wanted = self._kwargs["max_new_tokens"]
         return wanted if self._limit is None else min(wanted, self._limit - len(prompt))
 
+    def _may_change_rope(self, prompt: list[int]) -> bool:
+        """Dynamic scaling follows a batch's longest row, which would change the completions of the others."""
+        return self._rope.limit is not None and len(prompt) + self._max_new_tokens(prompt) > self._rope.limit
+
     def _generate(self, prompts: list[list[int]], streamer: TextStreamer | None = None) -> Iterator[GeneratedText]:
         longest, device = max(map(len, prompts)), self._model.device
         ids = torch.tensor([[self._pad] * (longest - len(prompt)) + prompt for prompt in prompts], device=device)
         mask = torch.tensor([[0] * (longest - len(prompt)) + [1] * len(prompt) for prompt in prompts], device=device)
         generate_kwargs = self._kwargs | {"max_new_tokens": self._max_new_tokens(prompts[0])}
-        output = self._model.generate(input_ids=ids, attention_mask=mask, streamer=streamer, **generate_kwargs)
+        with self._rope.applied():
+            output = self._model.generate(input_ids=ids, attention_mask=mask, streamer=streamer, **generate_kwargs)
         for row in output[:, longest:].tolist():
             before_stop = list(itertools.takewhile(lambda token: token not in self._stops, row))
             text = self._tokenizer.decode(before_stop, clean_up_tokenization_spaces=False)

@@ -28,13 +28,6 @@ def load_config(options: ModelOptions) -> PreTrainedConfig:
         return read_config(options.model_name_or_path or "", **_hub_arguments(options))
 
 
-def position_limit(config: PreTrainedConfig) -> int | None:
-    """The most tokens that a causal LM takes at once, if it has such a limit."""
-    limit = getattr(config.get_text_config(), "max_position_embeddings", None)
-    # XLNet's config says -1 for no limit.
-    return None if limit == -1 else limit
-
-
 def load_generation_config(options: ModelOptions, config: PreTrainedConfig) -> GenerationConfig:
     name, revision = _location_of("generation_config.json", options)
     with _explain_errors(options.name_flag, name):

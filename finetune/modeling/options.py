@@ -44,22 +44,6 @@ class ModelOptions:
 
 
 @dataclass(frozen=True, kw_only=True)
-class RopeOptions:
-    rope_scaling: str | None = option(
-        None,
-        "Scale RoPE, to allow a max_length past the model's positions: linear, dynamic, yarn or llama3, with the "
-        'factor that max_length needs. Or JSON, as in config.json: {"rope_type": "yarn", "factor": 4}.',
-        group="model",
-    )
-    rope_theta: float | None = option(
-        None, "RoPE's base. A higher one also allows a max_length past the model's positions.", group="model", above=1
-    )
-
-    def __post_init__(self) -> None:
-        check_options(self)
-
-
-@dataclass(frozen=True, kw_only=True)
 class AdapterOptions:
     use_peft: bool = option(False, "Freeze the model and train LoRA adapters, and any new head.", group="adapters")
     lora_r: int = option(16, "The LoRA rank.", group="adapters", at_least=1, at_most=65_536)

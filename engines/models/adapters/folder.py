@@ -14,6 +14,7 @@ BASE_FILE = "base_model.json"
 WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 # Keys of the base model's file.
 ASKED_TARGETS, QUANTISED_EXPERTS = "asked_targets", "quantised_experts"
+CONTEXT_EXTENSION = "context_extension"
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from engines.distributed.world import World
 from engines.errors import UsageError
 from engines.models import quantised
 from engines.models.adapters import base_weights, injection, peft_adapter, targets
-from engines.models.adapters.folder import ASKED_TARGETS, QUANTISED_EXPERTS, AdapterRecords
+from engines.models.adapters.folder import ASKED_TARGETS, CONTEXT_EXTENSION, QUANTISED_EXPERTS, AdapterRecords
 from engines.models.adapters.format import AdapterFormat
 from engines.models.adapters.lora import Lora
 from engines.models.adapters.saved import SavedAdapter, is_plain_lora
@@ -66,7 +66,12 @@ class Adapted(ModelSource):
             targets.warn_of_frozen_experts(base.model, injection.adapted_base_parameters(model), asked)
         skips_experts = self.resumed is not None and self.resumed.skips_experts(self.bits)
         record = {ASKED_TARGETS: sorted(asked)}
-        return AdaptedHandle(base, model, seed, self.bits, record=record, skips_experts=skips_experts)
+        handle = AdaptedHandle(base, model, seed, self.bits, record=record, skips_experts=skips_experts)
+        if CONTEXT_EXTENSION in handle.format.reference():
+            logger.info(
+                "peft does not read an adapter's RoPE, so other tools need it merged: finetune export RUN --merge."
+            )
+        return handle
 
 
 class AdaptedHandle(ModelHandle):
@@ -96,6 +101,8 @@ class AdaptedHandle(ModelHandle):
         record = base.reference() | {"bits": bits, **(record or {})}
         if any(isinstance(layer, quantised.QuantisedStack) for layer in self._quantised.values()):
             record[QUANTISED_EXPERTS] = True
+        if extension := base.context_extension():
+            record[CONTEXT_EXTENSION] = extension
         made = [name for name in tensors if _origin(name) in unsaved and not peft_adapter.is_replaced(name)]
         super().__init__(model, AdapterFormat(model, base.format, record, [*supplied, *made]), base.dtype)
         name_of = {id(tensors[name]): name for name in self.names}

@@ -9,6 +9,7 @@ from typing import Any
 from huggingface_hub import ModelCardData
 
 from engines.models import bottleneck
+from engines.models.adapters.folder import CONTEXT_EXTENSION
 from engines.trainer.changes import DATA_SIZE
 from finetune.commands.export.origin import Origin
 from finetune.jobs import Head
@@ -138,7 +139,7 @@ def _usage(origin: Origin, head: Head, name: str, base: str | None, is_adapter: 
     else:
         auto_class = f"AutoModelFor{suffix}"
         imports = f"from transformers import {auto_class}, AutoTokenizer"
-    arguments = [folder]
+    arguments = [folder, *(_context_arguments(origin) if is_adapter else ())]
     if is_adapter and not head.generates:
         # PEFT builds the base model from the base's own config, which knows nothing of this head.
         if labels := _labels(origin):
@@ -150,6 +151,14 @@ def _usage(origin: Origin, head: Head, name: str, base: str | None, is_adapter: 
         f"{imports}\n\nmodel = {auto_class}.from_pretrained({', '.join(arguments)})\n"
         f"tokenizer = AutoTokenizer.from_pretrained({folder})"
     )
+
+
+def _context_arguments(origin: Origin) -> list[str]:
+    """PEFT builds the base model from the base's own config, which does not have an adapter's extended context."""
+    extension = origin.adapter.base_record.get(CONTEXT_EXTENSION, {}) if origin.adapter else {}
+    if extension and origin.is_multimodal:
+        return [f"text_config={extension!r}"]
+    return [f"{key}={extension[key]!r}" for key in ("rope_parameters", "max_position_embeddings") if key in extension]
 
 
 def _usage_of_timm_adapter(origin: Origin, folder: str, base: str | None) -> str:
@@ -171,6 +180,7 @@ def _usage_of_multimodal_adapter(origin: Origin, folder: str, base: str | None) 
     """`AutoPeftModelForCausalLM` may build a text-only class, whose modules match none of the adapter's tensors."""
     revision = _base(origin)[1]
     arguments = _literal(str(base)) + (f", revision={_literal(revision)}" if revision else "")
+    arguments = ", ".join([arguments, *_context_arguments(origin)])
     lines = [
         "from peft import PeftModel",
         "from transformers import AutoModelForMultimodalLM, AutoTokenizer",

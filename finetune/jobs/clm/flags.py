@@ -8,7 +8,8 @@ from engines.options import check_options, option
 from finetune.inputs.clm.options import ClmDataOptions
 from finetune.jobs.flags import COMMON_TRAINING_FLAGS, TextJobFlags
 from finetune.jobs.samples import sample_path
-from finetune.modeling.options import ModelOptions, RopeOptions
+from finetune.modeling.options import ModelOptions
+from finetune.modeling.rope_options import RopeOptions
 
 SAMPLE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

@@ -7,18 +7,19 @@ from torch import nn
 from transformers import GenerationConfig
 
 from engines.models.pretrained import skeleton_of
+from engines.models.rope_config import position_limit
 from engines.objectives.causal_lm.objective import CausalLM
 from finetune.inputs.clm.examples import clm_max_length
 from finetune.jobs.clm.flags import ClmJob
 from finetune.jobs.interfaces import PlanWorkload
 from finetune.modeling.causal_lm import check_causal_lm
-from finetune.modeling.loading import load_config, position_limit
 from finetune.modeling.options import ModelOptions
+from finetune.modeling.rope import load_extended_config
 from finetune.modeling.sources import pretrained
 
 
 def describe(job: ClmJob) -> tuple[nn.Module, PlanWorkload]:
-    config = load_config(job.model)
+    config = load_extended_config(job.model, job.rope, job.data.max_length)
     model = skeleton_for(job.model, config)
     return model, clm_workload(clm_max_length(job.data.max_length, position_limit(config)))
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from engines.models.rope_config import position_limit
 from engines.models.source import ModelSource
 from finetune.inputs.clm.examples import ClmDataset, ClmExamples, load_clm_examples, load_scored_sets
 from finetune.inputs.tokenising.splits import Examples, TableDataset
@@ -10,7 +11,6 @@ from finetune.jobs.flags import JobFlags
 from finetune.modeling.adapters import with_adapters
 from finetune.modeling.causal_lm import causal_lm_source, is_causal_lm
 from finetune.modeling.classifier import TrainedHead
-from finetune.modeling.loading import position_limit
 from finetune.modeling.special_tokens import unlearned_tokens
 
 

@@ -12,7 +12,8 @@ from finetune.inputs.pairs.options import PairDataOptions
 from finetune.jobs.clm.flags import SAMPLE_MODEL
 from finetune.jobs.flags import COMMON_TRAINING_FLAGS, TextJobFlags
 from finetune.jobs.samples import sample_path
-from finetune.modeling.options import ModelOptions, RopeOptions
+from finetune.modeling.options import ModelOptions
+from finetune.modeling.rope_options import RopeOptions
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -37,7 +37,7 @@ def prepare(argv: Sequence[str]) -> None:
 def _load(job: DpoJob) -> tuple[Any, "PairExamples"]:
     # These take seconds to import, which `--help` and a mistyped flag should not wait for.
     from finetune.jobs.dpo.setup import examples_for
-    from finetune.modeling.loading import load_config, load_tokenizer
+    from finetune.modeling.rope import load_extended
 
-    config, tokenizer = load_config(job.model), load_tokenizer(job.model)
+    config, tokenizer = load_extended(job.model, job.rope, job.data.max_length)
     return tokenizer, examples_for(job, config, tokenizer)

@@ -5,17 +5,19 @@ from typing import Any
 import torch
 from torch import nn
 
+from engines.models.rope_config import position_limit
 from engines.objectives.preference.objective import Preference
 from finetune.inputs.pairs.examples import pair_max_length
 from finetune.jobs.clm.plan import skeleton_for
 from finetune.jobs.dpo.flags import DpoJob
 from finetune.jobs.interfaces import PlanWorkload
-from finetune.modeling.loading import load_config, position_limit
+from finetune.modeling.rope import load_extended_config
 
 
 def describe(job: DpoJob) -> tuple[nn.Module, PlanWorkload]:
     """A reference model is left out, since it is released before the trained model is allocated."""
-    config, is_unpaired = load_config(job.model), job.preference.is_unpaired
+    config = load_extended_config(job.model, job.rope, job.data.max_length)
+    is_unpaired = job.preference.is_unpaired
     model = skeleton_for(job.model, config)
     max_length = pair_max_length(job.data.max_length, position_limit(config))
     return model, PlanWorkload(

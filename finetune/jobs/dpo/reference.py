@@ -5,13 +5,15 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any, ClassVar
 
 from engines.errors import UsageError
+from engines.models.rope_config import position_limit
 from engines.models.source import ModelSource
 from engines.trainer.task import ReferenceModel
 from finetune.jobs.dpo.flags import DpoJob
 from finetune.modeling.adapters import adapters_of, with_adapters
 from finetune.modeling.causal_lm import causal_lm_source
-from finetune.modeling.loading import load_config, load_tokenizer, position_limit
+from finetune.modeling.loading import load_tokenizer
 from finetune.modeling.options import ModelOptions
+from finetune.modeling.rope import load_extended_config
 
 logger = logging.getLogger(__name__)
 
@@ -31,18 +33,18 @@ def reference_for(job: DpoJob, config: Any, tokenizer: Any, max_length: int) -> 
 
 
 def _source(job: DpoJob, trained_config: Any, tokenizer: Any, max_length: int) -> ModelSource:
-    """The reference is loaded like the trained model, and gets the same added tokens."""
+    """The reference is loaded like the trained model, and gets the same added tokens and RoPE flags."""
     options = replace(
         _ReferenceOptions(**asdict(job.model)),
         model_name_or_path=job.ref_model_name_or_path,
         model_revision=job.ref_model_revision,
     )
-    config = load_config(options)
+    config = load_extended_config(options, job.rope, job.data.max_length)
     _check_vocabulary(options, tokenizer)
     if (limit := position_limit(config)) is not None and limit < max_length:
         raise UsageError(
             f"{options.name_flag} {options.model_name_or_path} has {limit:,} positions, and an example may have "
-            f"{max_length:,} tokens. Pass --max_length {limit}."
+            f"{max_length:,} tokens. Pass --max_length {limit}, or extend both models with --rope_scaling."
         )
     source = causal_lm_source(options, config, tokenizer, stop_token_ids=())
     # New adapters change no output. They make the weights frozen, and so as small as the trained model's frozen ones.

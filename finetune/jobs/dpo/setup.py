@@ -4,11 +4,11 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
+from engines.models.rope_config import position_limit
 from engines.objectives.preference.options import PreferenceOptions
 from finetune.inputs.pairs.examples import PairExamples, load_pair_examples
 from finetune.jobs.clm import setup as clm
 from finetune.jobs.dpo.flags import DpoJob
-from finetune.modeling.loading import position_limit
 
 logger = logging.getLogger(__name__)
 

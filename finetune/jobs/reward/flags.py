@@ -10,7 +10,8 @@ from finetune.inputs.pairs.options import PairDataOptions
 from finetune.jobs.classifier_flags import evaluate_each_epoch
 from finetune.jobs.flags import COMMON_TRAINING_FLAGS, TextJobFlags
 from finetune.jobs.samples import sample_path
-from finetune.modeling.options import ModelOptions, RopeOptions
+from finetune.modeling.options import ModelOptions
+from finetune.modeling.rope_options import RopeOptions
 
 SAMPLE_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 

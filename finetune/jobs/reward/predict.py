@@ -6,11 +6,11 @@ from typing import Any
 from torch import Tensor
 
 from finetune.inputs.cache.workers import batched
-from finetune.inputs.classify.examples import model_length_limit
 from finetune.inputs.pairs.examples import pair_max_length
 from finetune.inputs.pairs.scored_rows import ScoredRows
 from finetune.jobs.classifier_outputs import rounded
 from finetune.jobs.interfaces import PredictionTask, PredictRequest, RowBatch, columns_and_size
+from finetune.jobs.reward.setup import length_limit
 from finetune.modeling.classifier import trained_source
 from finetune.modeling.loading import load_tokenizer
 from finetune.modeling.reward_model import trained_max_length
@@ -27,7 +27,7 @@ def load(request: PredictRequest, config: Any) -> PredictionTask:
     )
     tokenizer = load_tokenizer(request.model)
     wanted = request.max_length or trained_max_length(config)
-    max_length = pair_max_length(wanted, model_length_limit(config, tokenizer))
+    max_length = pair_max_length(wanted, length_limit(config, tokenizer))
     rows = ScoredRows.open(request.files, request.answers, tokenizer, max_length)
     columns, size = columns_and_size(row for row, _ in rows)
     return PredictionTask(
