@@ -7,6 +7,7 @@ A two-layer Llama with a hidden size of 128 and an MLP of 2,048 trains for one s
 
 import argparse
 import json
+import os
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -33,9 +34,10 @@ def _row(variant: str, tokens: Sequence[int]) -> list[str]:
 
 def _peak_bytes(tokens: int, variant: str) -> int:
     """The resident memory of a process that runs the job."""
-    # The job sets up its environment as it is imported, which must come before torch.
-    from finetune import cli  # isort: skip
+    # The job sets this too, but here torch, which reads it, is imported first.
+    os.environ.update(THP_MEM_ALLOC_ENABLE="1", CUDA_VISIBLE_DEVICES="")
     from engines.kernels.tiling.mlps import TILE_TOKENS
+    from finetune import cli
     from tests.support import tiny
 
     if variant == "untiled":

@@ -14,6 +14,7 @@ import time
 from dataclasses import asdict, replace
 from pathlib import Path
 
+from benchmarks import long_documents
 from benchmarks.harness import with_spread
 from benchmarks.throughput import report, suite
 from benchmarks.throughput.measuring import Benchmark, Measurement
@@ -88,6 +89,9 @@ def main() -> None:
             print(f"\n`finetune clm --help`: {with_spread([seconds_for_help() for _ in range(5)], '.2f')} s.")
         else:
             report.table(name, rounds)
+        if name == "long":
+            print()
+            long_documents.table()
 
 
 if __name__ == "__main__":

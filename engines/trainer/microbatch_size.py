@@ -167,4 +167,6 @@ def _conditions(run_config: RunConfig, layout: str, devices: Sequence[str], opti
         "optimizer": optimizer,
         "zero_optimization": run_config.json_block("zero_optimization"),
         **{name: getattr(run_config.settings, name) for name in _SETTINGS_THAT_CHANGE_MEMORY},
+        # Only where it is on, so that the conditions in older checkpoints still match.
+        **({"offload_activations": True} if run_config.settings.offload_activations else {}),
     }
