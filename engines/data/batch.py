@@ -8,6 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+EXAMPLE_LENGTHS = "example_lengths"
+"""In a batch's `extras`, if an example has several documents: the tokens of each example."""
+
 
 @dataclass(frozen=True)
 class Batch:
@@ -44,6 +47,15 @@ class Collator(ABC):
     def uses_dataset_lengths(self) -> bool:
         """Whether a dataset's `lengths` are what `length` would return."""
         return True
+
+    @property
+    def separates_documents(self) -> bool:
+        """Whether the documents of an example should go to micro-batches one by one, and not together."""
+        return False
+
+    def documents(self, example: Any, number: int) -> list[Any]:
+        """Return each of an example's documents as an example."""
+        return [example]
 
     def for_evaluation(self) -> "Collator":
         return self

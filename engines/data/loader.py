@@ -2,13 +2,14 @@
 
 import functools
 import signal
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, Dataset
 
+from engines.data import DOCUMENT_LENGTHS
 from engines.data.batch import Batch, Collator
 from engines.data.dataset import Data
 from engines.data.microbatches import MicroBatchLimits, assign_micro_batches
@@ -23,6 +24,7 @@ class MicroBatch:
     """The input of one forward pass, with the dataset indices of its examples.
 
     If `examples` is empty, it is a dummy batch with zero weight, which runs only to match the other ranks' collectives.
+    If examples were separated into their documents, each entry stands for one of those.
     """
 
     batch: Batch
@@ -30,6 +32,11 @@ class MicroBatch:
     draws: Sequence[Draw] = ()
     lengths: Sequence[int] = ()
     """The tokens of each example, or 1 where they are not known before collation."""
+
+    @property
+    def example_count(self) -> int:
+        """An example counts where its first document is."""
+        return len(self.examples) - sum(draw.document > 0 for draw in self.draws)
 
     def pin_memory(self) -> "MicroBatch":
         """Called by the DataLoader; with workers, on a thread that runs ahead of the loop."""
@@ -77,11 +84,42 @@ class Loader:
 
     def divide(self, draws: Sequence[Draw], lengths: Sequence[int], read: Callable[[Draw], Any]) -> list[MicroBatch]:
         """Divide a step among the ranks, and return this rank's micro-batches."""
-        shortest = draws[lengths.index(min(lengths))]
         owners = [self.owner(draw.example) for draw in draws] if self.pins_examples else None
         by_rank = assign_micro_batches(lengths, self.ranks, self.limits, owners, self.collator.longest_shared)
+        if self._separates_documents(draws, read):
+            return self._divide_documents(draws, by_rank, max(lengths), read)
+        return self._micro_batches(by_rank[self.rank], draws, lengths, read)
+
+    def _separates_documents(self, draws: Sequence[Draw], read: Callable[[Draw], Any]) -> bool:
+        """Judged by one example of each source, so that a rank need not read the whole step of other data."""
+        if not self.collator.separates_documents or self.data.collate_fn is not None or self.pins_examples:
+            return False
+        examples = map(read, {draw.source: draw for draw in draws}.values())
+        return any(isinstance(example, Mapping) and example.get(DOCUMENT_LENGTHS) is not None for example in examples)
+
+    def _divide_documents(
+        self, draws: Sequence[Draw], by_rank: list[list[list[int]]], longest: int, read: Callable[[Draw], Any]
+    ) -> list[MicroBatch]:
+        """Keep each example on its rank, but group that rank's documents as if they were examples."""
+        ranks = {member: rank for rank, groups in enumerate(by_rank) for group in groups for member in group}
+        documents, owners = {}, []
+        for member, draw in enumerate(draws):
+            for number, document in enumerate(self.collator.documents(read(draw), draw.example)):
+                documents[draw._replace(document=number)] = document
+                owners.append(ranks[member])
+        limits = self.limits
+        if limits.examples is not None:
+            limits = replace(limits, tokens=min(limits.tokens, limits.examples * longest), examples=None)
+        lengths = list(map(self.collator.length, documents.values()))
+        groups = assign_micro_batches(lengths, self.ranks, limits, owners, self.collator.longest_shared)[self.rank]
+        return self._micro_batches(groups, list(documents), lengths, documents.__getitem__)
+
+    def _micro_batches(
+        self, groups: list[list[int]], draws: Sequence[Draw], lengths: Sequence[int], read: Callable[[Draw], Any]
+    ) -> list[MicroBatch]:
+        shortest = draws[lengths.index(min(lengths))]
         step = []
-        for members in by_rank[self.rank]:
+        for members in groups:
             chosen = [draws[member] for member in members]
             batch = self.collate([read(draw) for draw in chosen or [shortest]], chosen or [shortest])
             indices = [draw.example for draw in chosen]

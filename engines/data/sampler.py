@@ -57,6 +57,8 @@ class Draw(NamedTuple):
     epoch: int
     """The epoch of its source, which seeds its augmentation."""
     source: int = 0
+    document: int = 0
+    """Which of the example's documents is meant, where they go to micro-batches one by one."""
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from engines.data.batch import Batch
+from engines.data.batch import EXAMPLE_LENGTHS, Batch
 from engines.errors import UsageError
 
 
@@ -25,11 +25,12 @@ class TokenPositions:
         ids, mask = inputs.get("input_ids"), inputs.get("attention_mask")
         if not isinstance(ids, Tensor) or ids.ndim != 2:
             raise UsageError("a model that is partitioned into stages needs examples that are dicts with `input_ids`.")
+        lengths = batch.extras.get(EXAMPLE_LENGTHS)
         if "documents" in inputs:
-            return cls(ids.shape, list(inputs["documents"].lengths))
+            return cls(ids.shape, lengths or list(inputs["documents"].lengths))
         if mask is None or mask.shape != ids.shape:
             return cls(ids.shape, [ids.shape[1]] * len(ids))
-        return cls(ids.shape, mask.count_nonzero(dim=1).tolist(), mask.flatten().nonzero()[:, 0])
+        return cls(ids.shape, lengths or mask.count_nonzero(dim=1).tolist(), mask.flatten().nonzero()[:, 0])
 
     def rows_of(self, hidden: Tensor) -> Tensor:
         """Return the hidden states with one row for each non-padding token."""

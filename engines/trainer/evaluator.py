@@ -74,7 +74,7 @@ class Evaluator:
                     if output.predictions is not None:
                         examples += micro.examples
                         predictions.append(output.predictions[: len(micro.examples)])
-                    outputs.update(zip(micro.examples, output.outputs, strict=False))
+                outputs |= _outputs_by_example(scored)
                 if number == 0 and self.objective.custom_metrics is not None:
                     _check_host_memory(outputs, loader.sampler.size, world)
                 between_steps()
@@ -109,7 +109,7 @@ class Totals:
                 self._loss = self._loss + loss.double()
                 self._count = self._count + (count.double() if isinstance(count, Tensor) else count)
                 self._tokens += micro.batch.tokens
-                self._examples += len(micro.examples)
+                self._examples += micro.example_count
 
     def read(self) -> list[float]:
         """This rank's loss, its count, the tokens and the examples. It waits for the device once."""
@@ -127,6 +127,19 @@ def in_step_order(scored: Iterable[Scored], examples: int, columns: int) -> list
         indices = [draw.slot for micro, _ in own for draw in micro.draws]
         table[indices] = torch.cat([rows for _, rows in own]).cpu().double()
     return table.flatten().tolist()
+
+
+def _outputs_by_example(scored: Iterable[Scored]) -> dict[int, tuple[Tensor, Tensor]]:
+    """Each example's logits and labels. Its documents may have run in different micro-batches of the step."""
+    drawn = [pair for micro, output in scored for pair in zip(micro.draws, output.outputs, strict=False)]
+    outputs: dict[int, tuple[Tensor, Tensor]] = {}
+    for draw, (logits, labels) in sorted(drawn, key=lambda pair: pair[0]):
+        if draw.document:
+            earlier_logits, earlier_labels = outputs[draw.example]
+            outputs[draw.example] = torch.cat([earlier_logits, logits]), torch.cat([earlier_labels, labels])
+        else:
+            outputs[draw.example] = logits, labels
+    return outputs
 
 
 def _in_order(predictions: list[Tensor], examples: list[int], world: World) -> Tensor | None:

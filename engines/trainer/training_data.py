@@ -64,7 +64,7 @@ class TrainingData:
         if counts and self._run_config.mesh.reports_loss:
             for micro in micro_batches:
                 for draw, length in zip(micro.draws, micro.lengths, strict=True):
-                    counts[2 * draw.source] += 1
+                    counts[2 * draw.source] += draw.document == 0
                     counts[2 * draw.source + 1] += length if micro.batch.tokens else 0
         return counts
 

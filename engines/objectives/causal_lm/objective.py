@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from engines.data import IGNORE_INDEX
-from engines.data.batch import Batch, Collator
+from engines.data.batch import EXAMPLE_LENGTHS, Batch, Collator
 from engines.errors import UsageError
 from engines.kernels.attention.packed import PACKED_ATTENTION
 from engines.kernels.attention.sdpa import without_cudnn
@@ -258,7 +258,7 @@ def _cross_entropy(outputs: Any, batch: Batch) -> Tensor:
 
 
 def _by_example(logits: Tensor, batch: Batch) -> list[tuple[Tensor, Tensor]]:
-    """Return each example's logits and labels, unpacked and unpadded. Nothing predicts its first token's label."""
+    """Return each example's logits and labels, unpacked and unpadded. No document's first label is predicted."""
     labels, mask, positions = batch.labels.cpu(), batch.inputs.get("attention_mask"), batch.inputs.get("position_ids")
     if mask is not None and mask.shape == labels.shape:
         is_real = mask.bool().cpu()
@@ -268,7 +268,11 @@ def _by_example(logits: Tensor, batch: Batch) -> list[tuple[Tensor, Tensor]]:
         examples = list(zip(logits[0].tensor_split(starts), labels[0].tensor_split(starts), strict=True))
     else:
         examples = list(zip(logits, labels, strict=True))
-    return [(own, nn.functional.pad(own_labels[1:], (1, 0), value=IGNORE_INDEX)) for own, own_labels in examples]
+    examples = [(own, nn.functional.pad(own_labels[1:], (1, 0), value=IGNORE_INDEX)) for own, own_labels in examples]
+    if (lengths := batch.extras.get(EXAMPLE_LENGTHS)) is None:
+        return examples
+    all_logits, all_labels = (torch.cat(documents).split(lengths) for documents in zip(*examples, strict=True))
+    return list(zip(all_logits, all_labels, strict=True))
 
 
 def _call(model: nn.Module, inputs: dict[str, Any]) -> Any:
