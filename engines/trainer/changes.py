@@ -19,8 +19,8 @@ WEIGHTS = "the sources' shares"
 VALIDATION_DATA = "the validation data"
 BEST_RULE = "the rule for the best model"
 
-_SOURCES = ("dataset_name", "data_dir", "max_length", "validation_split_percentage")
-_DATA = ("data", "train_file", "datasets", "max_train_samples", *_SOURCES)
+_SOURCES = ("dataset_name", "datasets", "data_dir", "max_length", "validation_split_percentage")
+_DATA = ("data", "train_file", "max_train_samples", *_SOURCES)
 _MODEL = ("model", "model_name_or_path", "model_revision")
 _OPTIMIZER = ("optim", "optimizer")
 _SCHEDULE = ("lr_scheduler_type", "schedule")

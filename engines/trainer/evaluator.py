@@ -1,5 +1,6 @@
 """Evaluates every example exactly once, with the same result on any number of ranks."""
 
+import bisect
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import closing
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from engines.backends.base import Backend, Scored
 from engines.data.loader import Loader, MicroBatch
+from engines.data.parts import parts_of
 from engines.data.sampler import Position
 from engines.distributed.world import World
 from engines.errors import MetricsFailed, UsageError
@@ -50,16 +52,26 @@ class Evaluator:
 
     def _metrics(self, loader: Loader, between_steps: Callable[[], object]) -> dict[str, Any]:
         totals, predictions, outputs = self._infer(loader, between_steps)
-        loss_sum, count, _, samples = self.backend.world.sum(totals.read())
+        sums = self.backend.world.sum([value for part in totals for value in part.read()])
+        losses, counts, _, samples = (sums[column::4] for column in range(4))
+        metrics = self._loss_and_metrics(sum(losses), sum(counts), predictions) | self._custom_metrics(outputs)
+        for number, (name, examples) in enumerate(parts_of(loader.data.dataset).items()):
+            own = None if predictions is None else predictions[examples.start : examples.stop]
+            metrics[f"{name}_loss"] = self._loss_and_metrics(losses[number], counts[number], own)["loss"]
+        return metrics | {"samples": int(sum(samples))}
+
+    def _loss_and_metrics(self, loss_sum: float, count: float, predictions: Tensor | None) -> dict[str, Any]:
+        """An objective whose loss needs means over the whole set gives that loss among its metrics."""
         loss = loss_sum / count if count else math.nan
-        metrics = self.objective.metrics(loss, predictions) | self._custom_metrics(outputs)
-        return {"loss": loss, **metrics, "samples": int(samples)}
+        return {"loss": loss, **self.objective.metrics(loss, predictions)}
 
     def _infer(
         self, loader: Loader, between_steps: Callable[[], object]
-    ) -> tuple["Totals", Tensor | None, dict[int, tuple[Tensor, Tensor]]]:
+    ) -> tuple[list["Totals"], Tensor | None, dict[int, tuple[Tensor, Tensor]]]:
+        """There are totals for each of the dataset's parts. A dataset with no named parts is one."""
         world = self.backend.world
-        totals = Totals()
+        starts = [part.start for part in parts_of(loader.data.dataset).values()] or [0]
+        totals = [Totals() for _ in starts]
         examples: list[int] = []
         predictions: list[Tensor] = []
         outputs: dict[int, tuple[Tensor, Tensor]] = {}
@@ -69,7 +81,8 @@ class Evaluator:
                     step = next(steps)
                 seed_all(world.device, loader.sampler.seed, "evaluation", number)
                 scored = self.infer(step)
-                totals.add(scored)
+                first = loader.sampler.advanced(Position(), number).offset
+                totals[bisect.bisect_right(starts, first) - 1].add(scored)
                 for micro, output in scored:
                     if output.predictions is not None:
                         examples += micro.examples

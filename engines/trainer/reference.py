@@ -4,6 +4,7 @@ The pass runs on the run's own layout, before the first step, and only for the e
 second model is held during training, and a resume takes the values from its checkpoint.
 """
 
+import bisect
 import gc
 import logging
 import time
@@ -22,6 +23,7 @@ from engines.config import precision
 from engines.data.batch import Collator
 from engines.data.dataset import Data, digest
 from engines.data.loader import Loader
+from engines.data.parts import parts_of
 from engines.data.sampler import Position, Sampler
 from engines.distributed.interrupts import Interrupts
 from engines.errors import TrainingFailed, TrainingStopped, UsageError
@@ -148,10 +150,12 @@ class ReferencePass:
     def _batches(self, data: Data, indices: np.ndarray, collator: Collator) -> Iterator[tuple[list[int], Loader]]:
         """Divide the examples into an evaluation's batches, and yield each with a loader of that batch alone."""
         (loader,) = evaluation_loaders({"": data}, collator, self._setup.run_config, self._setup.strategy).values()
-        for start in range(0, len(indices), loader.sampler.batch_size):
-            examples = indices[start : start + loader.sampler.batch_size].tolist()
-            selection = _Selection(len(examples), len(examples), loader.sampler.seed, indices=tuple(examples))
-            yield examples, replace(loader, sampler=selection, workers=0)
+        ends = [part.stop for part in parts_of(data.dataset).values()]
+        for part in np.split(indices, [bisect.bisect_left(indices, end) for end in ends]):
+            for start in range(0, len(part), loader.sampler.batch_size):
+                examples = part[start : start + loader.sampler.batch_size].tolist()
+                selection = _Selection(len(examples), len(examples), loader.sampler.seed, indices=tuple(examples))
+                yield examples, replace(loader, sampler=selection, workers=0)
 
     def _stop_if_interrupted(self) -> None:
         request, checkpoint = self._interrupts.poll(), self._resume_point.checkpoint

@@ -30,7 +30,7 @@ from engines.settings import origin_of
 from engines.storage.run_folder import RunFolder
 from engines.trainer.changes import BEST_RULE, VALIDATION_DATA
 from engines.trainer.earlier_run import find_earlier_run
-from engines.trainer.task import Task, evaluation_loaders
+from engines.trainer.task import Task, evaluation_loaders, part_losses
 from engines.trainer.training_data import training_data
 
 logger = logging.getLogger(__name__)
@@ -203,6 +203,7 @@ class Setup:
         if not evals:
             raise UsageError("keeping the best model and stopping early need validation data, and there is none.")
         known = [f"{prefix}_{name}" for prefix in evals for name in ("loss", *task.objective.metric_names())]
+        known += part_losses(evals)
         if self.best_rule.metric in known:
             return
         # The names of a caller's metrics are known only after an evaluation.

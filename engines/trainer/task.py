@@ -16,6 +16,7 @@ from engines.data.batch import Collator
 from engines.data.dataset import CollateFn, Data, as_data
 from engines.data.iterable_dataset import as_training_data
 from engines.data.loader import Loader
+from engines.data.parts import PartsSampler, parts_of
 from engines.data.sampler import Sampler
 from engines.errors import UsageError
 from engines.objectives.base import Objective
@@ -119,6 +120,11 @@ def evaluation_sets(given: Any, prefix: str, collator: CollateFn | None = None) 
     return {prefix: as_data(given, f"{prefix}_data", collator)}
 
 
+def part_losses(sets: Mapping[str, Data]) -> list[str]:
+    """The names of the metrics that the sets' parts get."""
+    return [f"{prefix}_{name}_loss" for prefix, data in sets.items() for name in parts_of(data.dataset)]
+
+
 def evaluation_loaders(
     sets: Mapping[str, Data], collator: Collator, run_config: RunConfig, strategy: Strategy
 ) -> dict[str, Loader]:
@@ -130,6 +136,8 @@ def evaluation_loaders(
         limits = run_config.limits(packed=collator.packed, has_tokens=collator.has_tokens, examples=examples)
         limits = strategy.micro_batch_limits(limits, run_config)
         sampler = Sampler(len(data), max(EVAL_EXAMPLES_PER_RANK, examples or 0) * mesh.dp_size, settings.seed)
+        if parts := parts_of(data.dataset):
+            sampler = PartsSampler(sampler.size, sampler.batch_size, sampler.seed, parts=list(parts.values()))
         workers = data.loader_settings.get("dataloader_num_workers", settings.dataloader_num_workers)
         loaders[prefix] = Loader(data, sampler, collator, limits, mesh.dp_rank, mesh.dp_size, workers)
     return loaders
