@@ -19,6 +19,7 @@ def fine_tune(job: VisionJob) -> None:
     from engines import train_dist
     from engines.objectives.classification.objective import Classification
     from finetune.console.summary import print_summary
+    from finetune.inputs.mixing import class_counts_per_epoch
     from finetune.jobs.evaluate_only import evaluate_only
     from finetune.jobs.target_metric import MetricTargets
     from finetune.jobs.vision import setup
@@ -41,7 +42,7 @@ def fine_tune(job: VisionJob) -> None:
         setup.settings_for(job, corpus),
         eval_data=validation,
         test_data=test,
-        class_weights=options.weights(corpus.counts("train")),
+        class_weights=options.weights(class_counts_per_epoch(train)),
         label_smoothing=options.label_smoothing_factor,
     )
     print_summary(result)

@@ -16,6 +16,8 @@ HUB_FLAGS = (
     *("dataset_config_name", "dataset_revision"),
     *("dataset_train_split", "dataset_validation_split", "dataset_test_split"),
 )
+VALIDATION_SPLITS = ("validation", "valid", "val", "dev")
+"""What a hub dataset's validation split is usually called."""
 
 _DATA = "data"
 _MIXTURES = "mixtures"

@@ -1,29 +1,44 @@
 """From the flags that name training data to its sources: each with a name, a weight and options of its own."""
 
-import dataclasses
 import json
 import os
 import re
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from engines.errors import UsageError
 from engines.options import options_of
-from finetune.inputs.options import HUB_FLAGS, MixtureOptions, ReadingOptions, check_weight
+from finetune.inputs.options import (
+    HUB_FLAGS,
+    VALIDATION_SPLITS,
+    MixtureOptions,
+    ReadingOptions,
+    SplitName,
+    check_weight,
+)
+from finetune.inputs.rows import counted
+from finetune.inputs.source_names import as_name, distinct_names, names_for_dataset, names_for_path
 
 OptionsT = TypeVar("OptionsT", bound=MixtureOptions)
 
 _LOCATIONS = ("train_file", "dataset_name")
+_EVALUATED: tuple[SplitName, ...] = ("validation", "test")
+_ROW_FLAGS = frozenset(
+    {
+        *(*_LOCATIONS, "dataset_train_split", "max_train_samples", "skip_bad_rows"),
+        *("validation_file", "dataset_validation_split", "validation_split_percentage", "max_eval_samples"),
+        *("test_file", "dataset_test_split"),
+    }
+)
 # With the column flags, these are all that a source may set. The others describe the model or the whole run.
 _SOURCE_FLAGS = frozenset(
     {
+        *_ROW_FLAGS,
+        *HUB_FLAGS,
         *(field.name for field in options_of(ReadingOptions)),
-        *(*_LOCATIONS, *HUB_FLAGS, "max_train_samples", "skip_bad_rows"),
-        *("validation_file", "validation_split_percentage", "max_eval_samples", "test_file"),
-        *("train_on_prompt", "text_columns", "label_delimiter", "decimal_comma"),
+        *("train_on_prompt", "group_texts", "text_columns", "label_delimiter", "decimal_comma", "data_dir"),
     }
 )
 # Ways of saying one thing. A source that chooses one does not inherit the others from the top-level flags.
@@ -33,7 +48,6 @@ _ALTERNATIVES = (
     ({"text_column"}, {"messages_column"}, {"prompt_column", "completion_column"}),
     ({"chosen_column", "rejected_column"}, {"completion_column", "label_column"}),
 )
-_SUFFIXES = re.compile(r"(\.[a-z]\w{0,6})?\.(gz|bz2|xz|zst|zip)$|\.[a-z]\w{0,6}$", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -43,6 +57,7 @@ class Source(Generic[OptionsT]):
     name: str
     weight: float | None
     options: OptionsT
+    splits: tuple[SplitName, ...] = ("train", *_EVALUATED)
 
 
 def training_sources(options: OptionsT) -> list[Source[OptionsT]]:
@@ -62,21 +77,39 @@ def training_sources(options: OptionsT) -> list[Source[OptionsT]]:
     return [Source(*fields) for fields in zip(names, weights, own, strict=True)]
 
 
-def path_name_choices(path: str) -> list[str]:
-    """Names for a file, folder or glob, shortest first: `train`, `math_train`, `data_math_train`."""
-    parts = [part for part in re.split(r"[/\\]", _SUFFIXES.sub("", path)) if _word(part)]
-    return [_word("_".join(parts[start:])) for start in reversed(range(len(parts)))] or ["data"]
+def all_sources(options: OptionsT) -> list[Source[OptionsT]]:
+    """All that a run reads, with the `splits` to read of each: its training sources, after any files of its own.
+
+    Those are the top-level `--validation_file` and `--test_file` of a mixture. They make a source with no name, as does
+    all the data of a run that mixes nothing.
+    """
+    sources = training_sources(options)
+    if sources[0].options is options:
+        return [replace(sources[0], name="")]
+    own_splits: tuple[SplitName, ...] = ("test",) if vars(options)["validation_split_percentage"] else _EVALUATED
+    result = [Source("", None, _own_files(options), own_splits)] if _has_own_files(options) else []
+    seen = []
+    for source in sources:
+        splits: list[SplitName] = ["train"]
+        for split in _EVALUATED:
+            # Two slices of one dataset's training split have the same validation split.
+            if (origin := _evaluated_on(source, split, options, sources)) and origin not in seen:
+                seen.append(origin)
+                splits.append(split)
+        result.append(replace(source, splits=tuple(splits)))
+    return result
 
 
-def distinct_names(choices: Sequence[Sequence[str]]) -> list[str]:
-    """For each list of names, the first that no other list has in the same place. Failing that, names get numbers."""
-    names = [each[0] for each in choices]
-    for level in range(1, max(map(len, choices))):
-        counts = Counter(names)
-        longer = [each[min(level, len(each) - 1)] for each in choices]
-        names = [name if counts[name] == 1 else other for name, other in zip(names, longer, strict=True)]
-    counts = Counter(names)
-    return [name if counts[name] == 1 else f"{choices[index][0]}_{index + 1}" for index, name in enumerate(names)]
+def refuse_shared_files(sources: Iterable[tuple[Source[Any], Iterable[Path]]]) -> None:
+    """A file that two sources read alike would count twice, and one of them could train on what the other holds out."""
+    readers: dict[Path, list[Source[Any]]] = {}
+    for source, files in sources:
+        for path in files:
+            earlier = readers.setdefault(path.resolve(), [])
+            for other in earlier:
+                if other is not source and _way_of_reading(other.options) == _way_of_reading(source.options):
+                    raise UsageError(f"{path} is in the two sources {other.name} and {source.name}. Keep it in one.")
+            earlier.append(source)
 
 
 def _entries(options: MixtureOptions) -> list[dict[str, Any]]:
@@ -106,9 +139,9 @@ def _weights(options: MixtureOptions, own: list[float | None]) -> Sequence[float
 def _check_count(weights: Sequence[float], sources: int) -> None:
     if len(weights) != sources:
         raise UsageError(
-            f"--train_weights has {len(weights)} for {sources} source{'s' * (sources > 1)}. Give one weight for each "
-            "--train_file entry and then each --dataset_name, or for each entry of datasets. A glob in quotes is one "
-            "entry; without them, the shell makes an entry of each file."
+            f"--train_weights has {counted(len(weights), 'weight')} for {counted(sources, 'source')}. Give one for "
+            "each --train_file entry and then each --dataset_name, or for each entry of datasets. A glob in quotes is "
+            "one entry; without them, the shell makes an entry of each file."
         )
 
 
@@ -119,6 +152,8 @@ def _options_of(entry: Mapping[str, Any], number: int, options: OptionsT) -> Opt
     dropped = {*_LOCATIONS, "train_weights", "datasets", "validation_file", "test_file"}
     if entry.get("train_file"):
         dropped.update(HUB_FLAGS)
+    if entry.get("group_texts") is False:
+        dropped.add("attend_across_documents")
     for ways in _ALTERNATIVES:
         if any(entry.get(flag) for way in ways for flag in way):
             dropped.update(flag for way in ways if way.isdisjoint(entry) for flag in way)
@@ -142,24 +177,63 @@ def _check_keys(entry: Mapping[str, Any], where: str, flags: Mapping[str, Any]) 
     if len(given) != 1 or (given == ["dataset_name"] and len(entry["dataset_name"]) > 1):
         choices = " or one ".join(flag for flag in _LOCATIONS if flag in flags)
         raise UsageError(f"{where} must name its data, with {choices}.")
+    if given == ["train_file"] and (unused := [flag for flag in HUB_FLAGS if entry.get(flag)]):
+        advice = " To name the source, set source_name." if unused[0] == "dataset_config_name" else ""
+        raise UsageError(f"{where}: {unused[0]} needs dataset_name, and this source is files.{advice}")
 
 
 def _refuse_repeats(sources: Sequence[MixtureOptions], labels: Sequence[str | None]) -> None:
     seen = []
     for source in sources:
-        flags = dataclasses.asdict(source)
-        for flag in flags.keys() & _LOCATIONS:
-            flags[flag] = [os.path.realpath(Path(place).expanduser()) for place in flags[flag]]
-        if flags in seen:
-            raise UsageError(
-                f"{_location(vars(source))} is named twice as a source. Name it once, with a larger weight."
-            )
-        seen.append(flags)
+        flags = vars(source)
+        rows = [_places(source, *_LOCATIONS), flags.get("dataset_train_split"), _way_of_reading(source)]
+        if rows in seen:
+            raise UsageError(f"{_location(flags)} is named twice as a source. Name it once, with a larger weight.")
+        seen.append(rows)
     for label in filter(None, labels):
         if labels.count(label) > 1:
             raise UsageError(f"two entries of datasets have the source_name {label}. Rename one.")
-        if _word(label) != label:
+        if as_name(label) != label:
             raise UsageError(f"source_name {label!r} is part of a metric's name. Use letters, digits, - and _ only.")
+
+
+def _has_own_files(options: MixtureOptions) -> bool:
+    """A GLUE task's folder has validation files too."""
+    return any(getattr(options, flag, None) for flag in ("validation_file", "test_file", "data_dir"))
+
+
+def _own_files(options: OptionsT) -> OptionsT:
+    dropped = {*_LOCATIONS, *HUB_FLAGS, "train_weights", "datasets", "validation_split_percentage"}
+    return replace(options, **{field.name: field.default for field in options_of(options) if field.name in dropped})
+
+
+def _evaluated_on(source: Source[Any], split: SplitName, run: MixtureOptions, sources: Sequence[Source[Any]]) -> Any:
+    """What tells a source's validation or test examples from another's, or None if it brings none."""
+    options, flags = source.options, vars(source.options)
+    if split == "validation" and options.validation_split_percentage:
+        return source.name
+    if files := _places(options, f"{split}_file"):
+        return [split, files, _way_of_reading(options)]
+    dataset, named = _places(options, "dataset_name"), flags.get(f"dataset_{split}_split")
+    if not dataset:
+        return None
+    is_trained_on = any(
+        _places(other.options, "dataset_name") == dataset
+        and other.options.dataset_config_name == options.dataset_config_name
+        and not set(VALIDATION_SPLITS).isdisjoint(re.findall(r"\w+", other.options.dataset_train_split))
+        for other in sources
+    )
+    is_usual = split == "validation" and not vars(run)["validation_file"] and not is_trained_on
+    return [split, dataset, named, _way_of_reading(options)] if named or is_usual else None
+
+
+def _way_of_reading(options: MixtureOptions) -> dict[str, Any]:
+    """The flags that make an example of a row, without those that choose the rows."""
+    return {flag: value for flag, value in vars(options).items() if flag not in _ROW_FLAGS}
+
+
+def _places(options: MixtureOptions, *flags: str) -> list[str]:
+    return [os.path.realpath(Path(place).expanduser()) for flag in flags for place in getattr(options, flag, ())]
 
 
 def _location(flags: Mapping[str, Any]) -> str:
@@ -169,13 +243,5 @@ def _location(flags: Mapping[str, Any]) -> str:
 def _name_choices(options: MixtureOptions) -> list[str]:
     flags = vars(options)
     if flags.get("train_file") or not flags.get("dataset_name"):
-        return path_name_choices(next(iter(flags.get("train_file", ())), ""))
-    *owner, name = Path(flags["dataset_name"][0]).parts or ["data"]
-    words = [name, flags["dataset_config_name"], flags["dataset_train_split"]]
-    choices = [words[:1], words[:2], words, [*owner[-1:], *words]]
-    return [_word("_".join(filter(None, choice))) or "data" for choice in choices]
-
-
-def _word(text: str) -> str:
-    """What is safe in the name of a metric."""
-    return re.sub(r"[^\w-]+", "_", text).strip("_-")
+        return names_for_path(next(iter(flags.get("train_file", ())), ""))
+    return names_for_dataset(flags["dataset_name"][0], flags["dataset_config_name"], flags["dataset_train_split"])

@@ -39,8 +39,8 @@ class ClassifierOptions:
     def targets(self) -> dict[str, float]:
         return dict(_named_number(each, "--target_metric", "f1=0.86") for each in self.target_metric)
 
-    def weights(self, class_counts: Mapping[str, int], *, multi_label_rows: int | None = None) -> list[float] | None:
-        """Return the class weights. `class_counts` has each class's number of training examples, in class order."""
+    def weights(self, class_counts: Mapping[str, float], *, multi_label_rows: int | None = None) -> list[float] | None:
+        """Return the class weights. `class_counts` has each class's number of examples in an epoch, in class order."""
         given, counts = self.class_weights, class_counts.values()
         if not given:
             return None

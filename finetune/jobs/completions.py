@@ -18,6 +18,7 @@ from engines.storage.run_folder import COMPLETIONS_FILE, RunFolder
 from engines.system import atomic, memory
 from engines.system.terminal import printable
 from finetune.inputs.chat.template import choose_template
+from finetune.inputs.mixing import ranges_of
 from finetune.inputs.tokenising.splits import Examples
 from finetune.modeling.generation import load_generator
 from finetune.modeling.loading import load_config
@@ -48,10 +49,9 @@ def add_to_report(
     if launched_rank() != 0 or not count or (run.path / COMPLETIONS_FILE).exists():
         return []
     name, data = ("training", examples.train) if examples.validation is None else ("validation", examples.validation)
-    usable = filter(None, (split(data[index]) for index in range(len(data))))
-    if not (pairs := list(itertools.islice(usable, max(_CANDIDATES, count)))):
+    if not (pairs := _chosen(data, count, split)):
         return []
-    prompts, expected = zip(*sorted(pairs, key=lambda pair: len(pair[0]))[:count], strict=True)
+    prompts, expected = zip(*pairs, strict=True)
     try:
         _check_memory(result.metrics["total_parameters"], run.world.device)
         trained = replace(model, model_name_or_path=str(run.path), model_revision=None)
@@ -83,6 +83,15 @@ def print_before_and_after(base: ModelOptions, sample: Mapping[str, str], tokeni
     _print_field("Prompt", sample["prompt"].removeprefix(opening).removesuffix(closing))
     _print_field("Before", before)
     _print_field("After", sample["generated"])
+
+
+def _chosen(data: Any, count: int, split: SplitExample) -> list[tuple[list[int], list[int]]]:
+    """The shortest of the first prompts, from each source or validation file in turn."""
+    by_part = []
+    for part in ranges_of(data):
+        usable = filter(None, (split(data[index]) for index in part))
+        by_part.append(sorted(itertools.islice(usable, max(_CANDIDATES, count)), key=lambda pair: len(pair[0])))
+    return [pair for turn in itertools.zip_longest(*by_part) for pair in turn if pair is not None][:count]
 
 
 def _print_field(title: str, text: str) -> None:

@@ -9,6 +9,7 @@ from engines.settings import Settings
 from finetune.flags import parsing
 from finetune.flags.hf_trainer import TRAINER, ForeignFlags
 from finetune.flags.parsing import ParsedFlags
+from finetune.inputs.sources import training_sources
 from finetune.modeling.options import AdapterOptions
 
 COMMON_TRAINING_FLAGS = (
@@ -60,6 +61,8 @@ class JobFlags:
             job = flags.into(cls, cls.defaults(values))
             if cls.needs_model and not has_model:
                 raise UsageError("data is named, but no model. Pass --model_name_or_path.")
+            # A mistake in a mixture should not wait for the libraries and the tokenizer.
+            training_sources(job.data)
             return job
         if has_model:
             choices = " or ".join(f"--{name}" for name in cls.data_flags)

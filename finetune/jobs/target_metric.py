@@ -13,7 +13,7 @@ from engines.objectives.classification.problem_types import ProblemType
 from engines.objectives.classification.problems import PROBLEMS
 from engines.reporting.report.page import leave_report
 from engines.storage.run_folder import STATUS_FILE, RunFolder
-from engines.trainer.task import evaluation_sets
+from engines.trainer.task import evaluation_sets, part_losses
 
 logger = logging.getLogger(__name__)
 
@@ -39,6 +39,7 @@ class MetricTargets:
             raise UsageError("--target_metric needs data to evaluate on. Pass --validation_file or --test_file.")
         metrics = [*PROBLEMS[problem_type](tuple(classes)).metric_names(), "loss"]
         known = [f"{prefix}_{metric}" for prefix in (*evals, *tests) for metric in metrics]
+        known += part_losses(evals | tests)
         bounds: dict[str, float] = {}
         for name, bound in asked.items():
             keys = [key for key in known if key in (name, f"eval_{name}")]

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from finetune.inputs.cache.table import Table
+from finetune.inputs.mixing import members
 from finetune.inputs.tokenising.splits import Examples, TableDataset
 from finetune.modeling.loading import eos_token_ids, load_generation_config
 from finetune.modeling.options import ModelOptions
@@ -22,7 +23,8 @@ def unlearned_tokens(
     own_stops = set(eos_token_ids(load_generation_config(options, config)))
     if options.tokenizer_name is None:
         own_stops.add(tokenizer.eos_token_id)
-    used = _used(set(tokenizer.get_added_vocab().values()), examples.train.table)
+    added = set(tokenizer.get_added_vocab().values())
+    used = {token for source in members(examples.train) for token in _used(added, source.table)}
     if own_stops.issuperset(examples.stop_token_ids):
         return named, used
     return named | (used - own_stops - {getattr(config.get_text_config(), "bos_token_id", None)}), used

@@ -26,7 +26,7 @@ _PLAIN_WORDS = re.compile(r"(?!.*www\.)[^\W_]+([ ._-][^\W_]+)*", re.I)
 
 
 def model_card(origin: Origin, name: str, *, is_merged: bool) -> str:
-    """The card has no path of the training machine, and nothing of the data but its size and a classifier's labels."""
+    """The card has no path of the training machine, and of the data only its size, labels and metrics' names."""
     is_adapter = origin.adapter is not None and not is_merged
     base, revision = _base(origin)
     head = origin.head

@@ -10,6 +10,7 @@ from finetune.commands.plan.flags import PlanOptions
 from finetune.flags import parsing
 from finetune.flags.argument_parser import parser_for
 from finetune.flags.parsing import ParsedFlags
+from finetune.inputs.sources import training_sources
 from finetune.jobs import JobSpec, job_for_model, jobs_supporting
 from finetune.modeling.options import ModelOptions
 
@@ -40,7 +41,10 @@ def main(argv: Sequence[str]) -> None:
     flags.log_notes()
     own = {field.name for field in options_of(PlanOptions)}
     passed_on = {name: value for name, value in flags.values.items() if name not in own}
-    plan = Planner(job, parsing.build(job.flags, passed_on, flags.origins), passed_on, hardware).plan()
+    built = parsing.build(job.flags, passed_on, flags.origins)
+    # The printed command must not have a mixture that the job would refuse.
+    training_sources(built.data)
+    plan = Planner(job, built, passed_on, hardware).plan()
     print(json.dumps(output.as_record(plan), indent=2) if options.json else output.as_text(plan), flush=True)
     if plan.choice is None:
         raise TrainingFailed(output.nothing_fits(plan))

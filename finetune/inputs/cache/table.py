@@ -147,13 +147,14 @@ class Table:
 
     def select(self, key: Any, masks: Callable[[], Iterable[np.ndarray]]) -> Self:
         """A view of the rows for which `masks()`, end to end, are true. It is stored under `key`, which is JSON."""
-        assert self._selection is None
 
         def build(folder: FolderWriter) -> dict[str, Any]:
-            rows, start = folder.array("rows", compact_dtype(len(self) + 1)), 0
+            rows, start = folder.array("rows", compact_dtype(len(self._digests) + 1)), 0
             for mask in masks():
-                rows.append(start + np.flatnonzero(mask))
-                start += len(mask)
+                stop = start + len(mask)
+                stored = np.arange(start, stop) if self._rows is None else self._rows.read(start, stop)
+                rows.append(stored[np.flatnonzero(mask)])
+                start = stop
             return {}
 
         return type(self)(self._stored, self._stored.derived(self._key(key), build, "select examples"))

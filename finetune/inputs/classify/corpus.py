@@ -22,7 +22,7 @@ from finetune.inputs.labels.label_scan import LabelScan, LabelTally
 from finetune.inputs.labels.label_space import LabelSpace, Target
 from finetune.inputs.labels.options import ClassifyDataOptions
 from finetune.inputs.readers import Split
-from finetune.inputs.rows import Notices, Place, Row, RowErrors
+from finetune.inputs.rows import Notices, Place, Row, RowErrors, column_key
 
 _ADVICE = (
     "Check the guesses above, and set what is wrong with --text_columns, --label_column, --problem_type, "
@@ -81,6 +81,8 @@ class Corpus:
     sources: Sources
     notices: Notices = dataclasses.field(default_factory=Notices)
     trained: DataSchema | None = None
+    shared: RowScan | None = None
+    """The columns and classes, where they were decided together with those of a mixture's other sources."""
 
     @property
     def train(self) -> CorpusSplit | None:
@@ -102,10 +104,25 @@ class Corpus:
         return None if self.trained is None else self.trained.columns
 
     def scan(self, seed: int, model_labels: Sequence[str] = ()) -> RowScan:
-        """Read all the labels, whatever `max_train_samples`: a file sorted by class has few in its first rows."""
         split, options = self.sources.defining, self.options
         if options.validation_split_percentage and self.sources.train is None:
             raise UsageError("--validation_split_percentage needs training data to hold rows out of.")
+        if (scan := self.shared) is None:
+            columns, labels = self.label_scan(model_labels)
+            scan = RowScan(columns, labels.label_space())
+        if not options.validation_split_percentage:
+            return scan
+        # It imports numpy, which `finetune inspect` otherwise starts without.
+        from finetune.inputs.labels.holdout import held_out_rows
+
+        targets = (example.target for example in self.examples(CorpusSplit(split, None), scan))
+        return dataclasses.replace(
+            scan, held_out=tuple(held_out_rows(targets, options.validation_split_percentage, seed))
+        )
+
+    def label_scan(self, model_labels: Sequence[str]) -> tuple[Columns, LabelScan]:
+        """Read all the labels, whatever `max_train_samples`: a file sorted by class has few in its first rows."""
+        split, options = self.sources.defining, self.options
         sample = self._sample(split)
         columns = choose_columns(sample, with_trained_columns(self._trained_columns, sample, options), split.name)
         if not (options.task or (options.text_columns and options.label_column)):
@@ -122,16 +139,16 @@ class Corpus:
             check_same_numbering(split, options, tally.values, given.names, self.notices)
             given = given._replace(first_number=self.trained.first_number if self.trained else 0)
         where = f'"{columns.labels[0]}" in {split.name}'
-        scan = RowScan(columns, LabelScan(tally, options, given, where, self.notices).label_space())
-        if not options.validation_split_percentage:
-            return scan
-        # It imports numpy, which `finetune inspect` otherwise starts without.
-        from finetune.inputs.labels.holdout import held_out_rows
+        return columns, LabelScan(tally, options, given, where, self.notices)
 
-        targets = (example.target for example in self.examples(CorpusSplit(split, None), scan))
-        return dataclasses.replace(
-            scan, held_out=tuple(held_out_rows(targets, options.validation_split_percentage, seed))
-        )
+    def columns_like(self, theirs: Columns) -> Columns:
+        """The columns of a mixture's own validation and test files: those that the flags name, or else a source's."""
+        split = self.sources.defining
+        if self.sources.validation and (self.options.text_columns or self.options.label_column):
+            sample = self._sample(split)
+            return choose_columns(sample, with_trained_columns(theirs, sample, self.options), split.name)
+        # A test set need not have labels.
+        return theirs._replace(labels=tuple(map(column_key, self.options.label_column)) or theirs.labels)
 
     def examples(self, part: CorpusSplit, scan: RowScan) -> Iterator[Example]:
         """The part's examples in file order. Bad rows are raised, or reported, when the last has been given."""
@@ -176,10 +193,11 @@ class Corpus:
 
     def _check_numbering(self, split: Split, columns: Columns, labels: LabelSpace) -> None:
         recorded = tuple(split.class_names().get(columns.labels[0], ()))
-        if recorded != labels.names and sorted(recorded) == sorted(labels.names):
+        numbered = labels.names_by_number
+        if recorded != numbered and sorted(recorded) == sorted(numbered):
             raise UsageError(
                 f"{split.name} numbers its classes as {', '.join(recorded)}, but {labels.origin} as "
-                f"{', '.join(labels.names)}. Write the labels as names, or number them the same way."
+                f"{', '.join(numbered)}. Write the labels as names, or number them the same way."
             )
 
     def _labelled(

@@ -114,7 +114,11 @@ class ClassifyDataset:
     @property
     def class_counts(self) -> dict[str, int]:
         """The examples of each class, in the model's order; empty for regression."""
-        return dict(zip(self.label_space.names, self.table.notes["class_counts"], strict=True))
+        counts = self.table.notes["class_counts"]
+        if counts and len(self.table) < len(self.table.unselected()):
+            chunks = (np.bincount(labels, minlength=len(counts)) for labels in self.table.value_chunks("labels"))
+            counts = self.table.remembered("class_counts", lambda: sum(chunks, np.zeros(len(counts), int)).tolist())
+        return dict(zip(self.label_space.names, counts, strict=True))
 
     @property
     def truncated(self) -> int:

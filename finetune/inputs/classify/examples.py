@@ -1,42 +1,37 @@
 """A classifier's training, validation and test sets: checked, tokenised once, and cached."""
 
-import functools
 import logging
-from collections.abc import Iterator, Sequence
-from contextlib import closing
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
-
+from engines.data.mixture import Mixture
+from engines.data.parts import Parts
 from engines.errors import UsageError
 from engines.objectives.classification.problem_types import ProblemType
-from finetune.inputs.cache.keys import tokenizer_digest
 from finetune.inputs.cache.store import Cache
-from finetune.inputs.cache.table import Chunk, Table, TableWriter
-from finetune.inputs.cache.workers import batched, batched_by_size, map_in_order, progress_bar
-from finetune.inputs.classify.corpus import Corpus, CorpusSplit, DataSchema, RowScan
-from finetune.inputs.classify.dataset import ClassifyDataset, TextEncoder, characters_in
-from finetune.inputs.classify.sources import open_sources
-from finetune.inputs.labels.class_names import class_file_of
+from finetune.inputs.classify.caching import CachedCorpus, cached_shared_scans
+from finetune.inputs.classify.corpus import DataSchema
+from finetune.inputs.classify.dataset import ClassifyDataset, TextEncoder
+from finetune.inputs.classify.mixture import is_mixture, open_corpora, with_scans
 from finetune.inputs.labels.options import ClassifyDataOptions
+from finetune.inputs.mixing import (
+    Evaluated,
+    class_counts_per_epoch,
+    joined,
+    joined_by_source,
+    labelled_members,
+    members,
+    mixed,
+)
 from finetune.inputs.options import check_max_length
-from finetune.inputs.readers import Split
-from finetune.inputs.rows import counted
-from finetune.inputs.tokenising.overlap import count_overlap
+from finetune.inputs.rows import Notices, counted
+from finetune.inputs.tokenising.overlap import count_overlap, without_held_out
 
 logger = logging.getLogger(__name__)
 
-_BATCH_ROWS = 1000
-_BATCH_CHARACTERS = 1_000_000
-_SCAN_COLUMNS = {"held_out": "<i8"}
 # These number their positions from one past the padding token's id, which uses up the first rows of the table.
 _POSITIONS_AFTER_PADDING = ("roberta", "xlm-roberta", "xlm-roberta-xl", "camembert", "mpnet", "longformer", "xmod")
-# The flags, other than a split's own, that decide which texts and labels its rows give.
-_MEANING_FLAGS = (
-    *("task_name", "text_columns", "label_column", "problem_type", "label_delimiter", "decimal_comma"),
-    *("skip_bad_rows", "validation_split_percentage"),
-)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,9 +42,9 @@ class ClassifyExamples:
     regression, and `metric_names`, the official ones of a GLUE task, for other data.
     """
 
-    train: ClassifyDataset | None
-    validation: dict[str, ClassifyDataset]
-    test: ClassifyDataset | None
+    train: ClassifyDataset | Mixture | None
+    validation: dict[str, ClassifyDataset | Parts]
+    test: ClassifyDataset | Parts | None
     problem_type: ProblemType
     label_names: tuple[str, ...]
     metric_names: tuple[str, ...]
@@ -62,9 +57,9 @@ class ClassifyExamples:
         return len(self.label_names) or 1
 
     @property
-    def class_counts(self) -> dict[str, int]:
-        """The training examples of each class."""
-        return {} if self.train is None else self.train.class_counts
+    def class_counts(self) -> dict[str, float]:
+        """The examples of each class in an epoch, which in a mixture depend on the shares."""
+        return {} if self.train is None else class_counts_per_epoch(self.train)
 
     @property
     def multi_label_rows(self) -> int | None:
@@ -72,15 +67,19 @@ class ClassifyExamples:
         return len(self.train) if self.train and self.problem_type == "multi_label_classification" else None
 
     @property
-    def eval_data(self) -> ClassifyDataset | dict[str, ClassifyDataset] | None:
+    def eval_data(self) -> ClassifyDataset | Parts | dict[str, ClassifyDataset | Parts] | None:
         """The validation sets as an engine takes them: a lone one's metrics need no name."""
         return self.validation.get("validation", self.validation or None)
 
     @property
-    def sets(self) -> dict[str, ClassifyDataset]:
+    def sets(self) -> dict[str, ClassifyDataset | Mixture]:
         """All the sets, by name."""
         named = {"train": self.train, **self.validation, "test": self.test}
         return {name: dataset for name, dataset in named.items() if dataset is not None}
+
+    @property
+    def by_source(self) -> dict[str, ClassifyDataset]:
+        return labelled_members(self.sets)
 
 
 def load_classify_examples(
@@ -100,30 +99,46 @@ def load_classify_examples(
     and `trained` says how that model's own data was read.
     Unless the run `trains`, training data is read only if the validation rows are held out of it.
     """
-    sources = open_sources(options, cache_dir)
-    if not trains and not options.validation_split_percentage and (sources.validation or sources.test):
-        sources = replace(sources, train=None)
-    cached = _CachedCorpus(Corpus(options, sources, trained=trained), Cache(cache_dir))
-    corpus = cached.corpus
-    scan = cached.scan(seed, model_labels if corpus.train is None or not trains else ())
+    cache, corpora = Cache(cache_dir), open_corpora(options, cache_dir, Notices(), trained=trained, trains=trains)
+    training = [source for source, corpus in corpora if trains and corpus.train is not None]
+    model_labels = () if training else model_labels
+    if is_mixture(corpora):
+        corpora = with_scans(corpora, cached_shared_scans(corpora, cache, model_labels))
+    cached = {source.name: CachedCorpus(corpus, cache) for source, corpus in corpora}
+    scans = {name: each.scan(seed, model_labels) for name, each in cached.items()}
+    scan = scans[(training[0] if training else corpora[0].source).name]
     encoder = TextEncoder(
         tokenizer,
         classify_max_length(options.max_length, tokenizer, model_limit, is_pair=len(scan.columns.texts) == 2),
     )
 
     # The small sets go first, so that a mistake in one does not wait for the training data to be tokenised.
-    validation = {name: cached.dataset(part, scan, encoder) for name, part in corpus.validation.items()}
-    test_part = cached.labelled_test(scan)
-    test = None if test_part is None else cached.dataset(test_part, scan, encoder)
+    validation = {
+        (source, name): each.evaluated(source, part, scans[source], encoder)
+        for source, each in cached.items()
+        for name, part in each.corpus.validation.items()
+    }
+    test = [
+        each.evaluated(source, part, scans[source], encoder)
+        for source, each in cached.items()
+        if (part := each.labelled_test(scans[source])) is not None
+    ]
+    datasets = {source.name: cached[source.name].training(scans[source.name], encoder) for source in training}
+    held_out = {
+        source.name: validation[source.name, "validation"].dataset.table
+        for source in training
+        if source.options.validation_split_percentage
+    }
+    datasets = {name: replace(own, table=without_held_out(name, own.table, held_out)) for name, own in datasets.items()}
     examples = ClassifyExamples(
-        train=None if corpus.train is None or not trains else cached.dataset(corpus.train, scan, encoder),
-        validation=validation,
-        test=test,
+        train=mixed(training, list(datasets.values())) if training else None,
+        validation=_validation_sets(validation),
+        test=joined_by_source(test),
         problem_type=scan.labels.problem_type,
         label_names=scan.labels.names,
         metric_names=options.task.metrics if options.task else (),
         max_length=encoder.max_length,
-        schema=DataSchema(scan.columns, *scan.labels.numbers[:1]),
+        schema=DataSchema(scan.columns, scan.labels.first_number or 0),
     )
     _report(examples)
     return examples
@@ -149,97 +164,30 @@ def classify_max_length(wanted: int | None, tokenizer: Any, model_limit: int | N
     return wanted
 
 
-@dataclass(frozen=True)
-class _HeldOut:
-    """The positions in a scan's table. They are read only if examples have to be tokenised."""
-
-    table: Table
-
-    def __iter__(self) -> Iterator[int]:
-        return (position for chunk in self.table.value_chunks("held_out") for position in chunk.tolist())
-
-
-@dataclass(frozen=True)
-class _CachedCorpus:
-    corpus: Corpus
-    cache: Cache
-
-    def scan(self, seed: int, model_labels: Sequence[str]) -> RowScan:
-        """Cached like the examples, so that a restart reads no row."""
-        split, options = self.corpus.sources.defining, self.corpus.options
-        class_file = class_file_of(split, options)
-        key = {
-            **self._key(split),
-            "class_file": [class_file is not None, options.class_file is not None],
-            "seed": seed if options.validation_split_percentage else None,
-            "model_labels": list(model_labels),
-            "trained": self.corpus.trained,
-        }
-        files = split.files if class_file is None else (*split.files, class_file)
-
-        def build(writer: TableWriter) -> dict[str, Any]:
-            scan = self.corpus.scan(seed, model_labels)
-            for positions in batched(scan.held_out, _BATCH_ROWS):
-                writer.append(Chunk.of([{"held_out": positions}], _SCAN_COLUMNS))
-            return scan.to_json()
-
-        table = self.cache.table(key, _SCAN_COLUMNS, build, files=files, source=split.name)
-        return replace(RowScan.from_json(table.notes), held_out=_HeldOut(table), held_out_digest=table.fingerprint)
-
-    def labelled_test(self, scan: RowScan) -> CorpusSplit | None:
-        split = self.corpus.sources.test
-        if split is None:
-            return None
-        key = {**self._key(split), "is_labelled": [scan.columns, scan.labels.names]}
-        table = self.cache.table(
-            key, {}, lambda _: {"is_labelled": self.corpus.labelled_test(scan) is not None}, files=split.files
-        )
-        return CorpusSplit(split, self.corpus.options.max_eval_samples) if table.notes["is_labelled"] else None
-
-    def dataset(self, part: CorpusSplit, scan: RowScan, encoder: TextEncoder) -> ClassifyDataset:
-        key = {
-            **self._key(part.split),
-            "scan": replace(scan, labels=replace(scan.labels, origin="")).to_json(),
-            "part": [part.limit, part.is_held_out],
-            "tokenizer": [tokenizer_digest(encoder.tokenizer), encoder.tokenizer.truncation_side, encoder.max_length],
-        }
-        build = functools.partial(self._build, part, scan, encoder)
-        table = self.cache.table(key, encoder.columns, build, files=part.split.files, source=part.split.name)
-        return ClassifyDataset(table, scan.labels)
-
-    def _key(self, split: Split) -> dict[str, Any]:
-        return {"split": split.identity, **{flag: getattr(self.corpus.options, flag) for flag in _MEANING_FLAGS}}
-
-    def _build(self, part: CorpusSplit, scan: RowScan, encoder: TextEncoder, writer: TableWriter) -> dict[str, Any]:
-        rows = ((example.text, example.target) for example in self.corpus.examples(part, scan))
-        batches = batched_by_size(rows, _BATCH_ROWS, lambda row: characters_in(row[0]), _BATCH_CHARACTERS)
-        workers = self.corpus.options.preprocessing_num_workers
-        class_counts, truncated, longest = np.zeros(len(scan.labels.names), np.int64), 0, 0
-        with (
-            closing(map_in_order(encoder.encode, batches, workers)) as chunks,
-            progress_bar(f"Tokenising {part.split.name}") as bar,
-        ):
-            for chunk, full_lengths in chunks:
-                writer.append(chunk)
-                if scan.labels.names:
-                    class_counts += np.bincount(chunk.values["labels"], minlength=len(class_counts))
-                truncated += int(np.count_nonzero(chunk.lengths["input_ids"] < full_lengths))
-                longest = max(longest, *full_lengths)
-                bar.update(len(chunk))
-        return {"class_counts": class_counts.tolist(), "truncated": truncated, "longest": longest}
+def _validation_sets(sets: Mapping[tuple[str, str], Evaluated[ClassifyDataset]]) -> dict[str, ClassifyDataset | Parts]:
+    """`sets` are by source and name. One source's sets keep their names, and those of several become parts of one."""
+    groups = {name: [each] for (_, name), each in sets.items()}
+    if len({source for source, _ in sets}) > 1:
+        named = [
+            each if name == "validation" else each._replace(source=f"{source}_{name}".lstrip("_"))
+            for (source, name), each in sets.items()
+        ]
+        groups = {"validation": named}
+    return {name: dataset for name, group in groups.items() if (dataset := joined(group)) is not None}
 
 
 def _report(examples: ClassifyExamples) -> None:
-    for name, dataset in examples.sets.items():
+    training = [source.table for source in members(examples.train)]
+    for name, dataset in examples.by_source.items():
         if dataset.truncated:
             logger.warning(
                 "%s: %s of %s (%.1f%%) truncated to %d tokens; the longest has %s.",
                 *(name, f"{dataset.truncated:,}", counted(len(dataset), "example")),
                 *(100 * dataset.truncated / len(dataset), examples.max_length, f"{dataset.longest:,}"),
             )
-        if examples.train is None or dataset is examples.train:
+        if not training or any(dataset.table is table for table in training):
             continue
-        if shared := count_overlap(dataset.table, [examples.train.table]):
+        if shared := count_overlap(dataset.table, training):
             logger.warning(
                 "%s: %s of %s also in the training set, so the scores will look better than they are.",
                 *(name, f"{shared:,}", counted(len(dataset), "example")),

@@ -1,11 +1,14 @@
 """The splits that the classify flags name: the user's own, or a GLUE task's."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import get_args
 
 from engines.errors import UsageError
 from finetune.inputs.labels.glue import HUB_NAME, GlueTask
 from finetune.inputs.labels.options import ClassifyDataOptions
+from finetune.inputs.options import SplitName
 from finetune.inputs.readers import FileSplit, Split, open_split
 
 
@@ -26,10 +29,12 @@ class Sources:
         raise UsageError("no data is named. Pass --train_file, --dataset_name or --task_name.")
 
 
-def open_sources(options: ClassifyDataOptions, cache_dir: str | None) -> Sources:
+def open_sources(
+    options: ClassifyDataOptions, cache_dir: str | None, splits: Collection[SplitName] = get_args(SplitName)
+) -> Sources:
     task = options.task
     if task is not None and options.data_dir:
-        return _glue_folder(task, options, Path(options.data_dir).expanduser())
+        return _glue_folder(task, options, Path(options.data_dir).expanduser(), splits)
     if task is not None and (
         options.dataset_name or not (options.train_file or options.validation_file or options.test_file)
     ):
@@ -43,15 +48,19 @@ def open_sources(options: ClassifyDataOptions, cache_dir: str | None) -> Sources
         wanted = {
             name: replace(options, dataset_validation_split=f"validation_{name}") for name in task.validation_sets
         }
-    validation = {name: open_split(each, "validation", cache_dir=cache_dir) for name, each in wanted.items()}
+
+    def opened(flags: ClassifyDataOptions, name: SplitName) -> Split | None:
+        return open_split(flags, name, cache_dir=cache_dir) if name in splits else None
+
+    validation = {name: opened(each, "validation") for name, each in wanted.items()}
     return Sources(
-        open_split(options, "train", cache_dir=cache_dir),
+        opened(options, "train"),
         {name: split for name, split in validation.items() if split is not None},
-        open_split(options, "test", cache_dir=cache_dir),
+        opened(options, "test"),
     )
 
 
-def _glue_folder(task: GlueTask, options: ClassifyDataOptions, folder: Path) -> Sources:
+def _glue_folder(task: GlueTask, options: ClassifyDataOptions, folder: Path, splits: Collection[SplitName]) -> Sources:
     """test.tsv is left alone: its labels are not public."""
     if (folder / task.folder).is_dir():
         folder /= task.folder
@@ -62,14 +71,17 @@ def _glue_folder(task: GlueTask, options: ClassifyDataOptions, folder: Path) -> 
             raise UsageError(f"--data_dir {options.data_dir}: there is no {folder / name}, which {task.folder} needs.")
         return FileSplit((folder / name,), as_published)
 
-    if own := open_split(options, "validation"):
+    if "validation" not in splits:
+        validation = {}
+    elif own := open_split(options, "validation"):
         validation = {"validation": own}
     elif _chooses_validation(options):
         validation = {}
     else:
         files = {name: f"dev_{name}.tsv" for name in task.validation_sets} or {"validation": "dev.tsv"}
         validation = {name: published(file) for name, file in files.items()}
-    return Sources(open_split(options, "train") or published("train.tsv"), validation, open_split(options, "test"))
+    train = (open_split(options, "train") or published("train.tsv")) if "train" in splits else None
+    return Sources(train, validation, open_split(options, "test") if "test" in splits else None)
 
 
 def _chooses_validation(options: ClassifyDataOptions) -> bool:

@@ -17,6 +17,7 @@ from finetune.inputs.clm.entries import COLUMN_ADVICE, ClmEntries
 from finetune.inputs.clm.fitting import Fitted, Fitter
 from finetune.inputs.clm.options import ClmDataOptions
 from finetune.inputs.clm.shapes import candidate_shapes
+from finetune.inputs.mixing import FileTally
 from finetune.inputs.readers import Split
 from finetune.inputs.rows import Place, RowErrors
 from finetune.inputs.tokenising.texts import BATCH_CHARACTERS, BATCH_ROWS
@@ -41,6 +42,7 @@ class ClmTableBuilder:
         self._report = Report(max_length)
         self._kinds: set[type] = set()
         self._stop_ids: set[int] = set()
+        self._tally = FileTally(split)
 
     def build(self, writer: TableWriter, columns: dict[str, str], limit: int | None) -> dict[str, Any]:
         """Write the first `limit` examples, and return the table's notes."""
@@ -54,6 +56,8 @@ class ClmTableBuilder:
             for batch in batched(examples, BATCH_ROWS):
                 writer.append(Chunk.of([example.cells() for example in batch], columns))
                 bar.update(len(batch))
+                for example in batch:
+                    self._tally.add(example.entry)
 
         self._errors.finish()
         if not writer.rows:
@@ -72,6 +76,7 @@ class ClmTableBuilder:
             "uses_template": Chat in self._kinds,
             "is_plain_text": self._kinds == {Document},
             "stop_ids": sorted(self._stop_ids),
+            "examples_by_file": self._tally.counts(),
         }
 
     def _examples(self, results: Iterable[tuple[Place | str, Encoded | BadRow]]) -> Iterator[Fitted[Place | str]]:

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from engines.data import DOCUMENT_LENGTHS
+from engines.data.parts import Parts
 from finetune.inputs.cache.table import TableWriter, compact_dtype
 from finetune.inputs.chat.options import parse_template_kwargs
 from finetune.inputs.chat.template import Template, choose_template, keep_template
@@ -13,7 +14,15 @@ from finetune.inputs.clm.fitting import example_of
 from finetune.inputs.clm.options import DEFAULT_MAX_LENGTH, ClmDataOptions
 from finetune.inputs.options import max_length_or_default
 from finetune.inputs.readers import Split
-from finetune.inputs.tokenising.splits import Examples, SplitTables, TableDataset, tokenising_key
+from finetune.inputs.tokenising.splits import (
+    Examples,
+    SourceTables,
+    SplitLoader,
+    TableDataset,
+    notes_of,
+    stop_token_ids,
+    tokenising_key,
+)
 
 _FLAGS_IN_KEY = (
     "text_column",
@@ -52,50 +61,48 @@ def load_clm_examples(
     """
     max_length = clm_max_length(options.max_length, model_limit)
     template = _template(options, tokenizer)
-    tables = _tables(options, tokenizer, template, max_length, cache_dir)
-    train, validation, test = tables.for_training(seed)
-    is_used = any(table is not None and table.notes["uses_template"] for table in (train, validation, test))
+    train, validation, test = _loader(options, tokenizer, template, max_length, cache_dir).for_training(seed)
+    is_used = any(notes["uses_template"] for notes in notes_of(train, validation, test))
     keep_template(
         template, tokenizer, is_used=is_used or bool(options.chat_template), kwargs_flag=options.chat_template_kwargs
     )
-    return Examples(
-        train=ClmDataset(train),
-        validation=None if validation is None else ClmDataset(validation),
-        test=None if test is None else ClmDataset(test),
-        stop_token_ids=tuple(train.notes["stop_ids"]),
-        max_length=max_length,
-    )
+    return Examples(train, validation, test, stop_token_ids(train), max_length)
 
 
 def load_scored_sets(
     options: ClmDataOptions, tokenizer: Any, *, model_limit: int | None, cache_dir: str | None, seed: int
-) -> tuple[ClmDataset | None, ClmDataset | None]:
+) -> tuple[ClmDataset | Parts | None, ClmDataset | Parts | None]:
     """Only the validation and test examples. The training data is read only if they are held out of it."""
-    if options.validation_split_percentage is not None:
-        examples = load_clm_examples(options, tokenizer, model_limit=model_limit, cache_dir=cache_dir, seed=seed)
-        return examples.validation, examples.test
     max_length = clm_max_length(options.max_length, model_limit)
-    validation, test = _tables(options, tokenizer, _template(options, tokenizer), max_length, cache_dir).for_scoring()
-    return None if validation is None else ClmDataset(validation), None if test is None else ClmDataset(test)
+    return _loader(options, tokenizer, _template(options, tokenizer), max_length, cache_dir).for_scoring(seed)
 
 
 def clm_max_length(wanted: int | None, model_limit: int | None) -> int:
     return max_length_or_default(wanted, DEFAULT_MAX_LENGTH, model_limit)
 
 
-def _tables(
+def _loader(
     options: ClmDataOptions, tokenizer: Any, template: Template | None, max_length: int, cache_dir: str | None
-) -> SplitTables:
+) -> SplitLoader[ClmDataOptions, ClmDataset]:
+    shared = tokenising_key(tokenizer, template, max_length)
+    return SplitLoader(
+        options, lambda own: _tables(own, tokenizer, template, max_length, shared), ClmDataset, cache_dir
+    )
+
+
+def _tables(
+    options: ClmDataOptions, tokenizer: Any, template: Template | None, max_length: int, shared_key: dict[str, Any]
+) -> SourceTables:
     columns = {"ids": compact_dtype(len(tokenizer)), "trained": compact_dtype(max_length + 1)}
     if options.keeps_documents_apart:
         columns[DOCUMENT_LENGTHS] = columns["trained"]
     flags = {flag: getattr(options, flag) for flag in _FLAGS_IN_KEY}
-    key = {"job": "clm", **tokenising_key(tokenizer, template, max_length), **flags}
+    key = {"job": "clm", **shared_key, **flags}
 
     def build(split: Split, writer: TableWriter, limit: int | None) -> dict[str, Any]:
         return ClmTableBuilder(split, options, tokenizer, template, max_length).build(writer, columns, limit)
 
-    return SplitTables(options, key, columns, build, cache_dir)
+    return SourceTables(key, columns, build)
 
 
 def _template(options: ClmDataOptions, tokenizer: Any) -> Template | None:

@@ -47,6 +47,10 @@ class ImageDataset:
     def __len__(self) -> int:
         return len(self._images.paths)
 
+    @property
+    def class_counts(self) -> dict[str, int]:
+        return self._images.class_counts(self.classes)
+
     def __getitem__(self, index: int) -> tuple[Tensor, int]:
         path = self._images.paths[index]
         try:

@@ -45,6 +45,12 @@ class LabelTally:
             else:
                 self.has_too_many = True
 
+    def update(self, other: "LabelTally") -> None:
+        self.rows += other.rows
+        self.values.update(other.values)
+        self.list_lengths |= other.list_lengths
+        self.has_too_many |= other.has_too_many or len(self.values) > MAX_CLASSES
+
 
 @dataclass(frozen=True)
 class LabelScan:

@@ -20,13 +20,14 @@ _BOOLEANS = {"1": True, "true": True, "yes": True, "0": False, "false": False, "
 class LabelSpace:
     """The classes' `names`, in the model's order, and how the files spell them. Regression has no names.
 
-    Where the files number the classes, `numbers` has each class's number. With `is_multi_hot`, a label is a 0 or a 1
-    for each class. `origin` says where the names came from, for a message about a label that is not among them.
+    Where the files number the classes, `numbers` has each class's number, or None for a class that only another source
+    has. With `is_multi_hot`, a label is a 0 or a 1 for each class. `origin` says where the names came from, for a
+    message about a label that is not among them.
     """
 
     problem_type: ProblemType
     names: tuple[str, ...] = ()
-    numbers: tuple[int, ...] = ()
+    numbers: tuple[int | None, ...] = ()
     is_multi_hot: bool = False
     decimal_comma: bool = False
     origin: str = "the training data"
@@ -51,9 +52,20 @@ class LabelSpace:
             return [self.names[index] for index in target]
         return target if isinstance(target, float) else self.names[target]
 
+    @property
+    def first_number(self) -> int | None:
+        return next(iter(self.numbers), None)
+
+    @property
+    def names_by_number(self) -> tuple[str, ...]:
+        """The classes in the order in which the files number them."""
+        numbered = sorted(pair for pair in zip(self.numbers, self.names, strict=False) if pair[0] is not None)
+        return tuple(name for _, name in numbered) or self.names
+
     @functools.cached_property
     def _by_spelling(self) -> dict[str, int]:
-        return {str(spelling): index for each in (self.names, self.numbers) for index, spelling in enumerate(each)}
+        spellings = (pair for each in (self.names, self.numbers) for pair in enumerate(each))
+        return {str(spelling): index for index, spelling in spellings if spelling is not None}
 
     def _class(self, label: str, column: str) -> int:
         label = normalise_label(label)

@@ -13,6 +13,7 @@ from finetune.inputs.cache.workers import batched, batched_by_size, map_in_order
 from finetune.inputs.chat.records import BadRow, shared_length
 from finetune.inputs.chat.report import Findings, Report, RowNotice
 from finetune.inputs.chat.template import TRAINED_WITHOUT_TEMPLATE, Template
+from finetune.inputs.mixing import FileTally
 from finetune.inputs.pairs.dataset import StoredRow, stored_row, table_columns
 from finetune.inputs.pairs.encoding import Encoded, EncodedSide, PairEncoder
 from finetune.inputs.pairs.options import Form, PairDataOptions
@@ -70,6 +71,7 @@ class PairTableBuilder:
         self._chats = 0
         self._joined = 0
         self._margins = 0
+        self._tally = FileTally(split)
 
     def build(self, writer: TableWriter, limit: int | None) -> dict[str, Any]:
         """Write the first `limit` examples, and return the table's notes."""
@@ -102,6 +104,7 @@ class PairTableBuilder:
             "joined": self._joined,
             "has_margins": self._margins > 0,
             "stop_ids": sorted(self._stop_ids),
+            "examples_by_file": self._tally.counts(),
         }
 
     def _examples(self, results: Iterable[tuple[Place | str, Encoded | BadRow]]) -> Iterator[StoredRow]:
@@ -121,6 +124,7 @@ class PairTableBuilder:
             self._report.rows += 1
             self._report.add(findings, place)
             if examples:
+                self._tally.add(place, len(examples))
                 self._chats += row.is_chat
                 self._joined += not row.is_chat
                 self._margins += row.margin is not None

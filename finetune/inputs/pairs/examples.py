@@ -4,16 +4,26 @@ import logging
 from dataclasses import asdict, replace
 from typing import Any
 
-from finetune.inputs.cache.table import Table, TableWriter
+from engines.data.parts import Parts
+from finetune.inputs.cache.table import TableWriter
 from finetune.inputs.chat.options import parse_template_kwargs
 from finetune.inputs.chat.template import TRAINED_WITHOUT_TEMPLATE, Template, choose_template, keep_template
+from finetune.inputs.mixing import count_per_epoch
 from finetune.inputs.options import max_length_or_default
 from finetune.inputs.pairs.building import PairTableBuilder, Tokenising
 from finetune.inputs.pairs.dataset import PairDataset
 from finetune.inputs.pairs.options import DEFAULT_MAX_LENGTH, Form, PairDataOptions
 from finetune.inputs.readers import Split
 from finetune.inputs.rows import counted
-from finetune.inputs.tokenising.splits import Examples, SplitTables, tokenising_key
+from finetune.inputs.sources import all_sources
+from finetune.inputs.tokenising.splits import (
+    Examples,
+    SourceTables,
+    SplitLoader,
+    notes_of,
+    stop_token_ids,
+    tokenising_key,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -36,20 +46,14 @@ def load_pair_examples(
     used, or with a note that none was, so that the saved model is later given its inputs in the same way.
     """
     how = _tokenising(options, form, tokenizer, model_limit)
-    train, validation, test = _tables(how, cache_dir).for_training(seed)
-    tables = [table for table in (train, validation, test) if table is not None]
-    _report_joined_texts(how, tables)
-    is_used = bool(options.chat_template) or any(table.notes["chats"] for table in tables)
+    train, validation, test = _loader(how, cache_dir).for_training(seed)
+    all_notes = notes_of(train, validation, test)
+    _report_joined_texts(how, all_notes)
+    is_used = bool(options.chat_template) or any(notes["chats"] for notes in all_notes)
     keep_template(how.template, tokenizer, is_used=is_used, kwargs_flag=options.chat_template_kwargs)
-    if train.notes["joined"] > train.notes["chats"]:
+    if count_per_epoch(train, _joined_beyond_chats) > 0:
         tokenizer.init_kwargs[TRAINED_WITHOUT_TEMPLATE] = True
-    return Examples(
-        train=PairDataset(train, form, how.max_length),
-        validation=_dataset(validation, how),
-        test=_dataset(test, how),
-        stop_token_ids=tuple(train.notes["stop_ids"]),
-        max_length=how.max_length,
-    )
+    return Examples(train, validation, test, stop_token_ids(train), how.max_length)
 
 
 def load_scored_pairs(
@@ -60,16 +64,12 @@ def load_scored_pairs(
     model_limit: int | None,
     cache_dir: str | None,
     seed: int,
-) -> tuple[PairDataset | None, PairDataset | None]:
+) -> tuple[PairDataset | Parts | None, PairDataset | Parts | None]:
     """Only the validation and test examples. The training data is read only if they are held out of it."""
     how = _tokenising(options, form, tokenizer, model_limit)
-    tables = _tables(how, cache_dir)
-    if options.validation_split_percentage is None:
-        validation, test = tables.for_scoring()
-    else:
-        _, validation, test = tables.for_training(seed)
-    _report_joined_texts(how, [table for table in (validation, test) if table is not None])
-    return _dataset(validation, how), _dataset(test, how)
+    validation, test = _loader(how, cache_dir).for_scoring(seed)
+    _report_joined_texts(how, notes_of(validation, test))
+    return validation, test
 
 
 def pair_max_length(wanted: int | None, model_limit: int | None) -> int:
@@ -77,7 +77,8 @@ def pair_max_length(wanted: int | None, model_limit: int | None) -> int:
 
 
 def _tokenising(options: PairDataOptions, form: Form, tokenizer: Any, model_limit: int | None) -> Tokenising:
-    options.check_form(form)
+    for source in all_sources(options):
+        source.options.check_form(form)
     max_length = pair_max_length(options.max_length, model_limit)
     return Tokenising(options, form, tokenizer, _template(options, form, tokenizer), max_length)
 
@@ -90,29 +91,40 @@ def _template(options: PairDataOptions, form: Form, tokenizer: Any) -> Template 
     return template
 
 
-def _tables(how: Tokenising, cache_dir: str | None) -> SplitTables:
+def _loader(how: Tokenising, cache_dir: str | None) -> SplitLoader[PairDataOptions, PairDataset]:
+    shared = tokenising_key(how.tokenizer, how.template, how.max_length)
+    return SplitLoader(
+        how.options,
+        lambda own: _tables(replace(how, options=own), shared),
+        lambda table: PairDataset(table, how.form, how.max_length),
+        cache_dir,
+    )
+
+
+def _tables(how: Tokenising, shared_key: dict[str, Any]) -> SourceTables:
     key = {
         "job": how.form,
         "names_template": how.options.chat_template is not None,
         **asdict(how.reader),
-        **tokenising_key(how.tokenizer, how.template, how.max_length),
+        **shared_key,
         **{flag: getattr(how.options, flag) for flag in _FLAGS_IN_KEY},
     }
 
     def build(split: Split, writer: TableWriter, limit: int | None) -> dict[str, Any]:
         return PairTableBuilder(split, how).build(writer, limit)
 
-    return SplitTables(how.options, key, how.columns, build, cache_dir)
+    return SourceTables(key, how.columns, build)
 
 
-def _dataset(table: Table | None, how: Tokenising) -> PairDataset | None:
-    return None if table is None else PairDataset(table, how.form, how.max_length)
+def _joined_beyond_chats(dataset: PairDataset) -> float:
+    """How many more of the examples are joined texts than chats. The notes count rows, held out or not."""
+    joined, chats = dataset.table.notes["joined"], dataset.table.notes["chats"]
+    return len(dataset) * (joined - chats) / (joined + chats)
 
 
-def _report_joined_texts(how: Tokenising, tables: list[Table]) -> None:
+def _report_joined_texts(how: Tokenising, all_notes: list[dict[str, Any]]) -> None:
     """A model that was tuned on chats is rarely meant to be tuned further without its template."""
-    # A table that is held out has the notes of the one that it was drawn from.
-    joined = sum({table.folder: table.notes["joined"] for table in tables}.values())
+    joined = sum(notes["joined"] for notes in all_notes)
     if not joined:
         return
     fact = f"In {counted(joined, 'row')}, the prompt is joined directly to each answer, with no chat template"

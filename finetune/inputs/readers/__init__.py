@@ -2,7 +2,7 @@
 
 from finetune.inputs.options import DataOptions, SplitName
 from finetune.inputs.readers.hub import open_hub_split
-from finetune.inputs.readers.paths import resolve
+from finetune.inputs.readers.paths import resolve_entries
 from finetune.inputs.readers.split import FileSplit, Split
 
 __all__ = ["FileSplit", "Split", "open_split"]
@@ -14,7 +14,8 @@ def open_split(options: DataOptions, split: SplitName, *, cache_dir: str | None 
     Sample limits and `validation_split_percentage` count examples, not rows, so they are left to the caller.
     """
     if patterns := getattr(options, f"{split}_file"):
-        return FileSplit(resolve(patterns, flag=f"--{split}_file", any_suffix=bool(options.file_format)), options)
+        files = resolve_entries(patterns, flag=f"--{split}_file", any_suffix=bool(options.file_format))
+        return FileSplit(tuple(files), options, entries=tuple(files.values()))
     if options.dataset_name:
         return open_hub_split(options, split, cache_dir)
     return None

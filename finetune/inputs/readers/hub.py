@@ -9,14 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from engines.errors import UsageError
-from finetune.inputs.options import DataOptions, SplitName
+from finetune.inputs.options import VALIDATION_SPLITS, DataOptions, SplitName
 from finetune.inputs.readers.columnar import BATCH_ROWS, class_names_in
 from finetune.inputs.readers.reading import column_keys, known_keys
 from finetune.inputs.rows import Place, Row, RowErrors, with_nested_fields
 
 logger = logging.getLogger(__name__)
-
-_VALIDATION_NAMES = ("validation", "valid", "val", "dev")
 
 
 @dataclass(frozen=True)
@@ -53,10 +51,10 @@ def open_hub_split(options: DataOptions, split: SplitName, cache_dir: str | None
     (name,) = options.dataset_name
     load = functools.partial(_load, name, options.dataset_config_name, options.dataset_revision, cache_dir)
     splits = load()
-    wanted = wanted or next((usual for usual in _VALIDATION_NAMES if usual in splits), None)
+    wanted = wanted or next((usual for usual in VALIDATION_SPLITS if usual in splits), None)
     if wanted is None:
         logger.info(
-            "%s has no validation split, so nothing is evaluated. --validation_split_percentage 5 holds some rows "
+            "%s has no validation split, so it is not evaluated. --validation_split_percentage 5 holds some rows "
             "out, or --dataset_validation_split names one of: %s.",
             *(name, ", ".join(splits)),
         )

@@ -29,13 +29,19 @@ _SPLIT_WORDS = {
 
 def resolve(patterns: Sequence[str], *, flag: str, any_suffix: bool = False) -> tuple[Path, ...]:
     """The files in the order given; within a folder or a glob, by name, with `part-2` before `part-10`."""
-    files: dict[Path, Path] = {}
+    return tuple(resolve_entries(patterns, flag=flag, any_suffix=any_suffix))
+
+
+def resolve_entries(patterns: Sequence[str], *, flag: str, any_suffix: bool = False) -> dict[Path, str]:
+    """The same files, each with the first of the patterns that names it."""
+    files: dict[Path, tuple[Path, str]] = {}
     for pattern in patterns:
         for path in _expand(pattern, flag, any_suffix):
             if path.resolve() in files:
                 logger.warning("%s names %s twice; it is read once.", flag, path)
-            files.setdefault(path.resolve(), path)
-    return tuple(without_auxiliary_files(list(files.values())))
+            files.setdefault(path.resolve(), (path, pattern))
+    entries = dict(files.values())
+    return {path: entries[path] for path in without_auxiliary_files(list(entries))}
 
 
 def _expand(pattern: str, flag: str, any_suffix: bool) -> list[Path]:

@@ -51,6 +51,8 @@ class Split(Protocol):
 class FileSplit:
     files: tuple[Path, ...]
     options: ReadingOptions
+    entries: tuple[str, ...] = ()
+    """For each file, the file, folder or glob by which the user named it."""
 
     @property
     def name(self) -> str:

@@ -1,7 +1,7 @@
 """Finding validation and test examples that are also trained on."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -30,6 +30,23 @@ def warn_of_overlap(name: str, table: Table | None, training: Sequence[Table]) -
             counted(len(table), f"{name} example") + (" is" if shared == 1 else " are"),
             name,
         )
+
+
+def without_held_out(source: str, table: Table, held_out: Mapping[str, Table]) -> Table:
+    """A source's training examples, without those that another source of the mixture also has and holds out."""
+    others = [theirs for name, theirs in held_out.items() if name != source and count_overlap(theirs, [table])]
+    if not others:
+        return table
+
+    def is_kept() -> Iterator[np.ndarray]:
+        digests = np.concatenate([chunk for theirs in others for chunk in theirs.digest_chunks()])
+        return (~np.isin(chunk, digests) for chunk in table.digest_chunks())
+
+    kept = table.select(["without", [theirs.fingerprint for theirs in others]], is_kept)
+    logger.info(
+        "%s: not training on %s that another source holds out.", source, counted(len(table) - len(kept), "example")
+    )
+    return kept
 
 
 def _sorted_batches(table: Table) -> Iterator[np.ndarray]:

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import TYPE_CHECKING
@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 from engines.errors import UsageError
 from engines.options import check_options, option
 from engines.system.terminal import printable
-from finetune.inputs.classify.corpus import Corpus, RowScan
-from finetune.inputs.classify.sources import open_sources
+from finetune.inputs.classify.corpus import RowScan
+from finetune.inputs.classify.mixture import SourceCorpus, is_mixture, open_corpora, shared_scans, with_scans
 from finetune.inputs.rows import Notices, counted
 from finetune.jobs.classify.flags import ClassifyJob
 
@@ -41,24 +41,34 @@ def main(argv: Sequence[str]) -> None:
     job = ClassifyInspection.parse(argv, "finetune inspect classify")
     # Tokenising makes the same guesses and gives the same warnings, and they should be shown once.
     tokenised = _tokenised(job) if job.model.model_name_or_path and not job.json else None
-    corpus = Corpus(job.data, open_sources(job.data, job.model.cache_dir), Notices(silent=tokenised is not None))
-    scan = corpus.scan(job.training.seed)
+    corpora = open_corpora(job.data, job.model.cache_dir, Notices(silent=tokenised is not None))
+    if is_mixture(corpora):
+        corpora = with_scans(corpora, shared_scans(corpora))
+    scans = {source.name: corpus.scan(job.training.seed) for source, corpus in corpora}
     if job.json:
-        if corpus.train is None:
-            raise UsageError("--json prints the training examples, and none are named. Pass --train_file.")
-        for text, target, _ in corpus.examples(corpus.train, scan):
-            print(json.dumps({"text": text, "label": scan.labels.shown(target)}))
+        _print_json(corpora, scans)
         return
-    lines = list(_description(corpus, scan, job.show))
-    lines += _lengths(tokenised) if tokenised else ["Pass --model_name_or_path to see the lengths in tokens."]
+    sizes: dict[str, int] = {}
+    lines = [line for each in corpora for line in _description(each, scans[each.source.name], job.show, sizes)]
+    lines += _lengths(tokenised, job) if tokenised else _without_lengths(corpora, sizes, job)
     print(printable("\n".join(lines)))
 
 
 def prepare(argv: Sequence[str]) -> None:
-    job = ClassifyJob.parse(argv, "finetune prepare classify")
-    for name, dataset in _tokenised(job).sets.items():
+    examples = _tokenised(ClassifyJob.parse(argv, "finetune prepare classify"))
+    for name, dataset in examples.by_source.items():
         size = f"{counted(len(dataset), 'example')}, {counted(dataset.total_tokens, 'token')}"
         print(f"{name}: {size}, cached in {dataset.table.folder}")
+
+
+def _print_json(corpora: Sequence[SourceCorpus], scans: Mapping[str, RowScan]) -> None:
+    training = [(source.name, corpus, corpus.train) for source, corpus in corpora if corpus.train is not None]
+    if not training:
+        raise UsageError("--json prints the training examples, and none are named. Pass --train_file.")
+    for name, corpus, train in training:
+        origin = {"source": name} if len(training) > 1 else {}
+        for text, target, _ in corpus.examples(train, scans[name]):
+            print(json.dumps({"text": text, "label": scans[name].labels.shown(target), **origin}))
 
 
 def _tokenised(job: ClassifyJob) -> "ClassifyExamples":
@@ -68,10 +78,12 @@ def _tokenised(job: ClassifyJob) -> "ClassifyExamples":
     return examples_for(job, load_config(job.model), load_tokenizer(job.model))
 
 
-def _description(corpus: Corpus, scan: RowScan, count: int) -> Iterator[str]:
+def _description(own: SourceCorpus, scan: RowScan, count: int, train_sizes: dict[str, int]) -> Iterator[str]:
+    """Describe one source, and add the number of its training examples to `train_sizes`."""
     from finetune.console.histogram import bar_chart
 
-    labels = scan.labels
+    (source, corpus), labels = own, scan.labels
+    of_source = f" ({source.name})" if source.name else ""
     parts = {"train": corpus.train, **corpus.validation, "test": corpus.labelled_test(scan)}
     shown = next((part for part in parts.values() if part is not None), None)
     examples = corpus.examples(shown, scan) if shown else ()
@@ -82,7 +94,7 @@ def _description(corpus: Corpus, scan: RowScan, count: int) -> Iterator[str]:
             ellipsis = "..." if len(side) > _CHARACTERS_SHOWN else ""
             yield f"  {side[:_CHARACTERS_SHOWN]!r}{ellipsis}"
         yield ""
-    yield f"Shape: {labels.problem_type}, {scan.columns}"
+    yield f"Shape{of_source}: {labels.problem_type}, {scan.columns}"
     for name, part in parts.items():
         if part is None:
             continue
@@ -98,15 +110,31 @@ def _description(corpus: Corpus, scan: RowScan, count: int) -> Iterator[str]:
                 for each in label:
                     classes[each] += 1
         values = "" if classes else f", with values from {low:g} to {high:g}"
-        yield f"{name.capitalize()}: {counted(size, 'example')}{values}"
+        yield f"{name.capitalize()}{of_source}: {counted(size, 'example')}{values}"
         yield from bar_chart(classes)
+        if name == "train":
+            train_sizes[source.name] = size
 
 
-def _lengths(examples: "ClassifyExamples") -> Iterator[str]:
+def _lengths(examples: "ClassifyExamples", job: ClassifyJob) -> Iterator[str]:
+    import numpy as np
+
     from finetune.console.histogram import length_histogram
+    from finetune.inputs.mixing import members
+    from finetune.jobs.source_inspection import source_table
 
-    dataset = next(iter(examples.sets.values()))
+    datasets = members(next(iter(examples.sets.values())))
     if examples.max_length is not None:
-        share = f"{dataset.truncated:,} of {counted(len(dataset), 'example')} ({dataset.truncated / len(dataset):.1%})"
+        truncated, size = sum(each.truncated for each in datasets), sum(map(len, datasets))
+        share = f"{truncated:,} of {counted(size, 'example')} ({truncated / size:.1%})"
         yield f"Truncated at {examples.max_length:,} tokens: {share}"
-    yield from length_histogram(dataset.lengths)
+    yield from length_histogram(np.concatenate([each.lengths for each in datasets]))
+    yield from source_table(examples.train, job.training)
+
+
+def _without_lengths(corpora: Sequence[SourceCorpus], sizes: Mapping[str, int], job: ClassifyJob) -> Iterator[str]:
+    if len(sizes) > 1:
+        from finetune.jobs.source_inspection import size_table
+
+        yield from size_table([(source, sizes[source.name]) for source, _ in corpora if source.name], job.training)
+    yield "Pass --model_name_or_path to see the lengths in tokens."

@@ -1,7 +1,5 @@
 """`finetune inspect clm` and `finetune prepare clm`: the job's examples, without training."""
 
-import itertools
-import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -33,20 +31,25 @@ class ClmInspection(ClmJob):
 
 def main(argv: Sequence[str]) -> None:
     job = ClmInspection.parse(argv, "finetune inspect clm")
+    # This imports torch, which `--help` and a mistyped flag should not wait for.
+    from finetune.jobs.source_inspection import first_examples, json_lines, source_table
+
     tokenizer, examples = _load(job)
     if job.json:
-        for example in examples.train:
-            print(json.dumps({name: values.tolist() for name, values in example.items()}))
+        for line in json_lines(examples.train):
+            print(line)
         return
-    for line in _shown_examples(examples.train, tokenizer, job.show):
-        print(line)
-    print(printable("\n".join(_description(examples, tokenizer))))
+    for title, example in first_examples(examples.train, job.show):
+        print(
+            f"{title}, with the trained tokens in [[double brackets]]:", _highlighted(example, tokenizer), "", sep="\n"
+        )
+    print(printable("\n".join([*_description(examples, tokenizer), *source_table(examples.train, job.training)])))
 
 
 def prepare(argv: Sequence[str]) -> None:
     _, examples = _load(ClmJob.parse(argv, "finetune prepare clm"))
-    for name, dataset in examples.by_split().items():
-        print(f"{name}: {_size(dataset)}, cached in {dataset.table.folder}")
+    for name, dataset in examples.by_source().items():
+        print(f"{name}: {_size([dataset])}, cached in {dataset.table.folder}")
 
 
 def _load(job: ClmJob) -> tuple[Any, "ClmExamples"]:
@@ -58,28 +61,26 @@ def _load(job: ClmJob) -> tuple[Any, "ClmExamples"]:
     return tokenizer, examples_for(job, config, tokenizer)
 
 
-def _shown_examples(train: "ClmDataset", tokenizer: Any, count: int) -> Iterator[str]:
-    for number, example in enumerate(itertools.islice(train, min(count, len(train))), start=1):
-        yield f"Example {number} of {len(train):,}, with the trained tokens in [[double brackets]]:"
-        yield _highlighted(example, tokenizer)
-        yield ""
-
-
 def _description(examples: "ClmExamples", tokenizer: Any) -> Iterator[str]:
-    train, notes = examples.train, examples.train.table.notes
+    from finetune.inputs.mixing import members
+    from finetune.inputs.tokenising.splits import summed_notes
+    from finetune.jobs.source_inspection import part_lines
+
+    notes = summed_notes(examples.train)
     yield f"Shape: {', '.join(notes['shapes'])}"
     for name, dataset in examples.by_split().items():
-        yield f"{name.capitalize()}: {_size(dataset)}"
+        yield f"{name.capitalize()}: {_size(members(dataset))}"
+        yield from part_lines(name, dataset)
     share = f"{notes['truncated']:,} of {counted(notes['rows'], 'row')}"
     yield f"Truncated at {examples.max_length:,} tokens: {share} ({percentage(notes['truncated'], notes['rows'])})"
     yield f"Stops on: {' '.join(tokenizer.convert_ids_to_tokens(list(examples.stop_token_ids))) or 'no token'}"
-    yield from length_histogram(train.lengths)
+    yield from length_histogram(np.concatenate([source.lengths for source in members(examples.train)]))
 
 
-def _size(dataset: "ClmDataset") -> str:
-    tokens, targets = dataset.total_tokens, dataset.count_targets()
+def _size(datasets: Sequence["ClmDataset"]) -> str:
+    tokens, targets = sum(each.total_tokens for each in datasets), sum(each.count_targets() for each in datasets)
     trained = f"{targets:,} trained ({percentage(targets, tokens)})"
-    return f"{counted(len(dataset), 'example')}, {counted(tokens, 'token')}, {trained}"
+    return f"{counted(sum(map(len, datasets)), 'example')}, {counted(tokens, 'token')}, {trained}"
 
 
 def _highlighted(example: Mapping[str, np.ndarray], tokenizer: Any) -> str:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from engines.data.parts import Parts
 from engines.models.rope_config import position_limit
 from engines.models.source import ModelSource
 from finetune.inputs.clm.examples import ClmDataset, ClmExamples, load_clm_examples, load_scored_sets
@@ -24,7 +25,7 @@ def examples_for(job: ClmJob, config: Any, tokenizer: Any) -> ClmExamples:
     )
 
 
-def evaluation_sets_for(job: ClmJob, config: Any, tokenizer: Any) -> tuple[ClmDataset | None, ClmDataset | None]:
+def evaluation_sets_for(job: ClmJob, config: Any, tokenizer: Any) -> tuple[ClmDataset | Parts | None, ...]:
     """Return the validation and test sets of a run that does not train."""
     return load_scored_sets(
         job.data, tokenizer, model_limit=position_limit(config), cache_dir=job.model.cache_dir, seed=job.training.seed

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any
 
 from engines.options import option
 from finetune.jobs.dpo.flags import DpoJob
-from finetune.jobs.pair_inspection import print_inspection, print_prepared
 
 if TYPE_CHECKING:
     from finetune.inputs.pairs.examples import PairExamples
@@ -26,11 +25,15 @@ class DpoInspection(DpoJob):
 def main(argv: Sequence[str]) -> None:
     job = DpoInspection.parse(argv, "finetune inspect dpo")
     tokenizer, examples = _load(job)
-    print_inspection(examples, tokenizer, show=job.show, as_json=job.json)
+    from finetune.jobs.pair_inspection import print_inspection
+
+    print_inspection(examples, tokenizer, job.training, show=job.show, as_json=job.json)
 
 
 def prepare(argv: Sequence[str]) -> None:
     _, examples = _load(DpoJob.parse(argv, "finetune prepare dpo"))
+    from finetune.jobs.pair_inspection import print_prepared
+
     print_prepared(examples)
 
 

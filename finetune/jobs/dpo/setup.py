@@ -6,6 +6,8 @@ from typing import Any
 
 from engines.models.rope_config import position_limit
 from engines.objectives.preference.options import PreferenceOptions
+from finetune.inputs.mixing import count_per_epoch
+from finetune.inputs.pairs.dataset import PairDataset
 from finetune.inputs.pairs.examples import PairExamples, load_pair_examples
 from finetune.jobs.clm import setup as clm
 from finetune.jobs.dpo.flags import DpoJob
@@ -30,7 +32,7 @@ def examples_for(job: DpoJob, config: Any, tokenizer: Any) -> PairExamples:
         seed=job.training.seed,
     )
     if job.preference.is_unpaired:
-        good = examples.train.count_desirable()
+        good = round(count_per_epoch(examples.train, PairDataset.count_desirable))
         warn_if_unbalanced(good, len(examples.train) - good, job.preference)
     return examples
 

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from engines.options import option
-from finetune.jobs.pair_inspection import print_inspection, print_prepared
 from finetune.jobs.reward.flags import RewardJob
 
 if TYPE_CHECKING:
@@ -26,11 +25,15 @@ class RewardInspection(RewardJob):
 def main(argv: Sequence[str]) -> None:
     job = RewardInspection.parse(argv, "finetune inspect reward")
     tokenizer, examples = _load(job)
-    print_inspection(examples, tokenizer, show=job.show, as_json=job.json)
+    from finetune.jobs.pair_inspection import print_inspection
+
+    print_inspection(examples, tokenizer, job.training, show=job.show, as_json=job.json)
 
 
 def prepare(argv: Sequence[str]) -> None:
     _, examples = _load(RewardJob.parse(argv, "finetune prepare reward"))
+    from finetune.jobs.pair_inspection import print_prepared
+
     print_prepared(examples)
 
 

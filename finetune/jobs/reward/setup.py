@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
+from engines.data.parts import Parts
 from engines.models.rope_config import is_dynamic, position_limit
 from engines.models.source import ModelSource
 from engines.objectives.reward import Reward
@@ -32,7 +33,7 @@ def examples_for(job: RewardJob, config: Any, tokenizer: Any) -> PairExamples:
     )
 
 
-def evaluation_sets_for(job: RewardJob, config: Any, tokenizer: Any) -> tuple[PairDataset | None, PairDataset | None]:
+def evaluation_sets_for(job: RewardJob, config: Any, tokenizer: Any) -> tuple[PairDataset | Parts | None, ...]:
     """Return the validation and test sets of a run that does not train. By default they are read as in training."""
     check_has_one_output(job.model, config)
     options = replace(job.data, max_length=job.data.max_length or trained_max_length(config))

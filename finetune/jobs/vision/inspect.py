@@ -43,12 +43,14 @@ def main(argv: Sequence[str]) -> None:
     job = VisionInspection.parse(argv, "finetune inspect vision")
     corpus = _load(job)
     if not job.json:
-        print(printable("\n".join(_description(corpus))))
+        print(printable("\n".join([*_description(corpus), *_source_table(corpus, job)])))
         return
-    if (train := corpus.sets.get("train")) is None:
+    if (training := corpus.by_source.get("train")) is None:
         raise UsageError("--json prints the training images, and none are named. Pass --train_file.")
-    for path, target in zip(train.paths, train.targets, strict=True):
-        print(json.dumps({"path": path, "label": corpus.class_names[target]}))
+    for source, images, _ in training:
+        origin = {"source": source.name} if len(training) > 1 else {}
+        for path, target in zip(images.paths, images.targets, strict=True):
+            print(json.dumps({"path": path, "label": corpus.class_names[target], **origin}))
 
 
 def prepare(argv: Sequence[str]) -> None:
@@ -60,6 +62,14 @@ def _load(job: VisionJob) -> "ImageCorpus":
     from finetune.inputs.images.corpus import load_corpus
 
     return load_corpus(job.data, trains=job.classifier.do_train, cache_dir=job.model.cache_dir, seed=job.training.seed)
+
+
+def _source_table(corpus: "ImageCorpus", job: VisionJob) -> Iterator[str]:
+    if len(training := corpus.by_source.get("train", [])) > 1:
+        # It imports torch, which one source is inspected without.
+        from finetune.jobs.source_inspection import size_table
+
+        yield from size_table([(source, len(images.paths)) for source, images, _ in training], job.training)
 
 
 def _description(corpus: "ImageCorpus") -> Iterator[str]:

@@ -3,18 +3,20 @@
 import logging
 import math
 from dataclasses import replace
-from typing import Any, get_args
+from typing import Any
 
 import torch
 
 from engines import Settings, UsageError
+from engines.data.mixture import Mixture
 from engines.distributed import world
 from engines.settings import origin_of
-from finetune.inputs.images.corpus import ImageCorpus, load_corpus
+from finetune.inputs.images.corpus import ImageCorpus, ImageSet, load_corpus
 from finetune.inputs.images.dataset import ImageDataset
 from finetune.inputs.images.options import Augmentation
 from finetune.inputs.images.workers import default_workers
 from finetune.inputs.labels.class_names import MODEL, ClassNames
+from finetune.inputs.mixing import Evaluated, joined, joined_by_source, mixed
 from finetune.inputs.options import SplitName
 from finetune.jobs.vision.flags import ImageModelOptions, VisionJob
 from finetune.modeling import channels_last
@@ -94,14 +96,22 @@ def _has_gpu(ranks: world.World) -> bool:
     return ranks.device.type == "cuda"
 
 
-def datasets_for(corpus: ImageCorpus, model: ImageModel, augmentation: Augmentation) -> list[ImageDataset | None]:
+def datasets_for(
+    corpus: ImageCorpus, model: ImageModel, augmentation: Augmentation
+) -> list[ImageDataset | Mixture | None]:
     """Return the training, validation and test sets. Only the first is augmented."""
 
-    def dataset(split: SplitName) -> ImageDataset:
-        applied = augmentation if split == "train" else None
-        return ImageDataset(corpus.sets[split], corpus.class_names, model.preprocessing, applied)
+    def dataset(images: ImageSet, applied: Augmentation | None = None) -> ImageDataset:
+        return ImageDataset(images, corpus.class_names, model.preprocessing, applied)
 
-    return [dataset(split) if split in corpus.sets else None for split in get_args(SplitName)]
+    def evaluated(split: SplitName) -> list[Evaluated[ImageDataset]]:
+        own = corpus.by_source.get(split, [])
+        return [Evaluated(source.name, dataset(images), sizes) for source, images, sizes in own]
+
+    training = corpus.by_source.get("train", [])
+    datasets = [dataset(each.images, augmentation) for each in training]
+    train = mixed([each.source for each in training], datasets) if training else None
+    return [train, joined(evaluated("validation")), joined_by_source(evaluated("test"))]
 
 
 def settings_for(job: VisionJob, corpus: ImageCorpus) -> Settings:

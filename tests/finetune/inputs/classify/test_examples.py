@@ -8,7 +8,7 @@ import pytest
 from transformers import BertConfig, BertTokenizer, RobertaConfig
 
 from engines.errors import UsageError
-from finetune.inputs.classify import examples as examples_module
+from finetune.inputs.classify import caching
 from finetune.inputs.classify.examples import load_classify_examples, model_length_limit
 from finetune.inputs.labels.options import ClassifyDataOptions
 from finetune.inputs.readers import FileSplit
@@ -68,7 +68,7 @@ def test_labels_come_in_the_form_that_the_models_loss_takes(load, labels, expect
 def test_workers_keep_the_order_and_the_result(load, monkeypatch, tmp_path):
     data = rows(*"xyz" * 20)
     alone = load(train_file=data, preprocessing_num_workers=1).train
-    monkeypatch.setattr(examples_module, "_BATCH_ROWS", 7)
+    monkeypatch.setattr(caching, "_BATCH_ROWS", 7)
     shared = load(train_file=data, preprocessing_num_workers=2, skip_bad_rows=True).train
     assert shared.table.folder != alone.table.folder
     assert (list(shared), shared.fingerprint) == (list(alone), alone.fingerprint)
