@@ -59,6 +59,7 @@ def runnable(words):
         words += _GLUE
         _write_mrpc()
     inputs = [path for flag in _DATA_FLAGS for path in (*_values(words, flag), config.get(flag[2:])) if path]
+    inputs += [entry["train_file"] for entry in config.get("datasets", ())]
     if command == "predict":
         inputs += _values(words, command)[1:]
     for path in inputs:
