@@ -104,7 +104,8 @@ def _slice_inputs(inputs: dict[str, Any], start: int, length: int, width: int, e
     padding = 0, width - ids.shape[1]
     return {
         **inputs,
-        "input_ids": pad(ids, padding),
+        # A token of the row: the padding token's embedding may be zero, where Gemma 3n's gradient is NaN.
+        "input_ids": pad(ids, padding, value=int(inputs["input_ids"][0, -1])),
         "position_ids": pad(positions, padding, value=int(inputs["position_ids"].max())),
         "documents": replace(inputs["documents"], exchange=exchange),
     }

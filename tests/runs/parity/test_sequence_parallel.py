@@ -10,6 +10,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from engines.kernels.tiling.mlps import TILE_TOKENS
 from tests.support import preferences, tiny
 from tests.support.layouts import train_on
 from tests.support.ranks import on_ranks
@@ -64,6 +65,8 @@ class Case:
 
 
 def step_each(cases, size, folder):
+    # With gradient checkpointing, the longer slices then go through the MLPs in tiles.
+    TILE_TOKENS["cpu"] = 6
     results = (case.train(sequence_parallel_size=size, output_dir=folder / str(n)) for n, case in enumerate(cases))
     return [(result.history[0], result.model.state_dict()) for result in results]
 
@@ -98,7 +101,13 @@ def test_two_slices_give_plain_pytorchs_gradient(tmp_path):
 
 def test_four_ranks_give_it_as_four_slices_and_as_two_replicas_of_two(tmp_path):
     cases = [
-        Case("zero3", "mistral", SMOLLM2_HEADS | {"sliding_window": 6}, RECOMPUTED | ALONE),
+        Case(
+            "zero3",
+            "mistral",
+            SMOLLM2_HEADS | {"sliding_window": 6},
+            RECOMPUTED | ALONE | {"offload_activations": True},
+        ),
+        Case("zero3", "llama", settings={"sequence_parallel_size": 2, "offload_activations": True} | RECOMPUTED),
         # Seven examples that run alone leave one replica with a dummy micro-batch.
         Case("zero2", "llama", settings={"sequence_parallel_size": 2} | ALONE, loss_type=("kto",)),
     ]
