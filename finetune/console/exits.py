@@ -3,7 +3,6 @@
 import atexit
 import gc
 import os
-import shlex
 import signal
 import sys
 from collections.abc import Callable, Sequence
@@ -13,6 +12,7 @@ from pathlib import Path
 from engines.distributed import launch
 from engines.errors import RankLost, RanksNotConnected, TrainingFailed, TrainingStopped, UsageError
 from engines.system.terminal import say
+from engines.system.urls import shown_command
 from finetune.console import logs
 
 Main = Callable[[Sequence[str]], None]
@@ -127,11 +127,11 @@ def _all_ranks_end_too() -> bool:
 def _resume_command(words: list[str], output_dir: Path | None) -> str:
     if output_dir is None:
         # Nothing was written, so the run starts again where it started this time.
-        return shlex.join(words)
+        return shown_command(words)
     # The last of a repeated flag wins, so one that is there with another value need not be found and removed.
     given = dict(pairwise(words))
     if "--output_dir" not in given or Path(given["--output_dir"]).resolve() != output_dir.resolve():
         words = [*words, "--output_dir", str(output_dir)]
     if given.get("--resume_from_checkpoint") != "auto":
         words = [*words, "--resume_from_checkpoint", "auto"]
-    return shlex.join(words)
+    return shown_command(words)

@@ -1,7 +1,6 @@
 """From a job's values back to a command, for a user to type or for a child process."""
 
 import re
-import shlex
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import Any
 
 from engines.distributed import launch
 from engines.settings import OUTPUT_DIR_SETTINGS
+from engines.system.urls import shown_command
 
 
 def as_flags(values: Mapping[str, Any]) -> list[str]:
@@ -44,7 +44,7 @@ def repeat_command(values: Mapping[str, Any], argv: Sequence[str], prog: str) ->
     if start[1:] and Path(start[1]).name == "finetune" and Path(start[0]).name.startswith("python"):
         del start[0]
     flags = as_flags({name: value for name, value in values.items() if name not in OUTPUT_DIR_SETTINGS})
-    return shlex.join([Path(start[0]).name, *start[1:], *flags])
+    return shown_command([Path(start[0]).name, *start[1:], *flags])
 
 
 def module_command(module: str) -> list[str]:

@@ -6,9 +6,12 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from engines.system.urls import HIDDEN, without_credentials
+
 logger = logging.getLogger(__name__)
 
 _SUFFIXES = re.compile(r"(\.[a-z]\w{0,6})?\.(gz|bz2|xz|zst|zip)$|\.[a-z]\w{0,6}$", re.IGNORECASE)
+_NUMBER_RANGE = re.compile(r"\{\d+\.\.\d+\}")
 
 
 def as_name(text: str) -> str:
@@ -18,6 +21,7 @@ def as_name(text: str) -> str:
 
 def names_for_path(path: str) -> list[str]:
     """Names for a file, folder or glob, shortest first: `train`, `math_train`, `data_math_train`."""
+    path = _NUMBER_RANGE.sub("", without_credentials(path).removesuffix(f"?{HIDDEN}"))
     parts = [part for part in _SUFFIXES.sub("", path).split("/") if as_name(part)]
     return [as_name("_".join(parts[start:])) for start in reversed(range(len(parts)))] or ["data"]
 

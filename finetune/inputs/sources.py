@@ -10,6 +10,7 @@ from typing import Any, Generic, TypeVar
 
 from engines.errors import UsageError
 from engines.options import options_of
+from engines.system.urls import without_credentials
 from finetune.inputs.options import (
     HUB_FLAGS,
     VALIDATION_SPLITS,
@@ -237,7 +238,7 @@ def _places(options: MixtureOptions, *flags: str) -> list[str]:
 
 
 def _location(flags: Mapping[str, Any]) -> str:
-    return " ".join(place for flag in _LOCATIONS for place in flags.get(flag, ()))
+    return " ".join(without_credentials(place) for flag in _LOCATIONS for place in flags.get(flag, ()))
 
 
 def _name_choices(options: MixtureOptions) -> list[str]:

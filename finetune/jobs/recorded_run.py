@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from engines.errors import UsageError
+from engines.system.urls import is_url
 from finetune.flags import parsing
 from finetune.flags.argument_parser import all_options
 from finetune.flags.command_line import as_flags, program_prefix
@@ -136,6 +137,8 @@ def _with_absolute_paths(name: str, value: Any) -> Any:
     if name == "datasets":
         entry = {key: item and _with_absolute_paths(key, item) for key, item in json.loads(value).items()}
         return json.dumps(entry, ensure_ascii=False)
+    if isinstance(value, str) and is_url(value):
+        return value
     # Unlike `Path.exists`, this accepts a chat template's text, which is too long for a file name.
     is_found = name in _MAYBE_PATHS and value != "auto" and os.access(value, os.F_OK)
     return str(Path(value).expanduser().absolute()) if is_found or name.endswith(("_file", "_dir")) else value
