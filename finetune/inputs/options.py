@@ -128,6 +128,10 @@ class DataOptions(MixtureOptions):
         """Whether the user named any data. If not, a job uses its bundled sample data."""
         return bool(self.train_file or self.validation_file or self.test_file or self.dataset_name or self.datasets)
 
+    @property
+    def streams_training_data(self) -> bool:
+        return False
+
     def _check_sources(self) -> None:
         for flag in ("dataset_config_name", "dataset_revision", "dataset_validation_split", "dataset_test_split"):
             if getattr(self, flag) and not self._reads_the_hub():

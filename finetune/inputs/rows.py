@@ -4,7 +4,7 @@ import logging
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -157,10 +157,14 @@ def _leaf_paths(value: Any, path: str) -> Iterator[str]:
 
 
 class Notices:
-    """Logs what was guessed or left out while reading, once each, however many passes are made over a file."""
+    """Logs what was guessed or left out while reading, once each, however many passes are made over a file.
 
-    def __init__(self, *, silent: bool = False) -> None:
+    A message is also left out if `is_new` says that another reader has logged it.
+    """
+
+    def __init__(self, *, silent: bool = False, is_new: Callable[[str], bool] = lambda message: True) -> None:
         self._silent = silent
+        self._is_new = is_new
         self._logged: set[str] = set()
 
     def info(self, message: str) -> None:
@@ -170,7 +174,7 @@ class Notices:
         self._log(logging.WARNING, message)
 
     def _log(self, level: int, message: str) -> None:
-        if not self._silent and message not in self._logged:
+        if not self._silent and message not in self._logged and self._is_new(message):
             self._logged.add(message)
             logger.log(level, "%s", message)
 

@@ -4,7 +4,7 @@ import itertools
 import logging
 from collections.abc import Iterable, Iterator
 from contextlib import closing
-from typing import Any
+from typing import Any, Generic
 
 from engines.errors import UsageError
 from finetune.inputs.cache.table import Chunk, TableWriter
@@ -14,7 +14,7 @@ from finetune.inputs.chat.report import Report, RowNotice
 from finetune.inputs.chat.template import Template
 from finetune.inputs.clm.encoding import Encoded, RecordEncoder
 from finetune.inputs.clm.entries import COLUMN_ADVICE, ClmEntries
-from finetune.inputs.clm.fitting import Fitted, Fitter
+from finetune.inputs.clm.fitting import Fitted, Fitter, Key
 from finetune.inputs.clm.options import ClmDataOptions
 from finetune.inputs.clm.shapes import candidate_shapes
 from finetune.inputs.mixing import FileTally
@@ -25,6 +25,36 @@ from finetune.inputs.tokenising.texts import BATCH_CHARACTERS, BATCH_ROWS
 logger = logging.getLogger(__name__)
 
 _ADVICE = f"{COLUMN_ADVICE} Name another template with --chat_template, or correct what writes the file."
+
+
+class ReportingFitter(Generic[Key]):
+    """A `Fitter` that accounts for every row. `offset` is the fitter's."""
+
+    def __init__(self, options: ClmDataOptions, max_length: int, offset: int | None = None) -> None:
+        self.report = Report(max_length)
+        self.kinds: set[type] = set()
+        self.stop_ids: set[int] = set()
+        self.is_in_row = False
+        """Whether more of the latest row is to come."""
+        self._fitter = Fitter[Key](options, max_length, offset)
+        # Masks are reported only where they are overridden.
+        self._unreported = set() if options.train_on_prompt else {RowNotice.MASKED}
+
+    def add(self, entry: Key, place: Place | str, row: Encoded) -> list[Fitted[Key]]:
+        if not self.is_in_row:
+            self.report.rows += 1
+        self.is_in_row = row.continues
+        self.report.add(set(row.findings) - self._unreported, place)
+        if RowNotice.REJECTED in row.findings:
+            return []
+        self.kinds.add(row.kind)
+        self.stop_ids.update(row.stop_ids)
+        examples, notices = self._fitter.add(entry, row)
+        self.report.add(notices, place)
+        return examples
+
+    def finish(self) -> list[Fitted[Key]]:
+        return self._fitter.finish()
 
 
 class ClmTableBuilder:
@@ -39,9 +69,8 @@ class ClmTableBuilder:
         self._template = template
         self._max_length = max_length
         self._errors = RowErrors(options.skip_bad_rows, advice=_ADVICE)
-        self._report = Report(max_length)
-        self._kinds: set[type] = set()
-        self._stop_ids: set[int] = set()
+        self._fitter = ReportingFitter[Place | str](options, max_length)
+        self._report = self._fitter.report
         self._tally = FileTally(split)
 
     def build(self, writer: TableWriter, columns: dict[str, str], limit: int | None) -> dict[str, Any]:
@@ -65,7 +94,7 @@ class ClmTableBuilder:
             raise UsageError("\n  ".join([f"{self._split.name} has no row with a token to train on:", *causes]))
         for line in self._report.lines():
             logger.warning("%s", line)
-        if Completion in self._kinds:
+        if Completion in self._fitter.kinds:
             logger.info(
                 "%s: each prompt is joined directly to its completion, with no chat template.", self._split.name
             )
@@ -73,31 +102,18 @@ class ClmTableBuilder:
             "shapes": entries.shape_names,
             "rows": self._report.rows,
             "truncated": self._report.counts[RowNotice.TRUNCATED] + self._report.counts[RowNotice.COMPLETION_TRUNCATED],
-            "uses_template": Chat in self._kinds,
-            "is_plain_text": self._kinds == {Document},
-            "stop_ids": sorted(self._stop_ids),
+            "uses_template": Chat in self._fitter.kinds,
+            "is_plain_text": self._fitter.kinds == {Document},
+            "stop_ids": sorted(self._fitter.stop_ids),
             "examples_by_file": self._tally.counts(),
+            "notices": [notice.name for notice, count in self._report.counts.items() if count],
         }
 
     def _examples(self, results: Iterable[tuple[Place | str, Encoded | BadRow]]) -> Iterator[Fitted[Place | str]]:
-        fitter = Fitter[Place | str](self._options, self._max_length)
-        is_new_row = True
         for place, result in results:
             if isinstance(result, BadRow):
                 self._errors.add(place, str(result))
                 continue
             self._errors.add_good(place)
-            if is_new_row:
-                self._report.rows += 1
-            is_new_row = not result.continues
-            # Masks are reported only where they are overridden.
-            unreported = set() if self._options.train_on_prompt else {RowNotice.MASKED}
-            self._report.add(set(result.findings) - unreported, place)
-            if RowNotice.REJECTED in result.findings:
-                continue
-            self._kinds.add(result.kind)
-            self._stop_ids.update(result.stop_ids)
-            examples, notices = fitter.add(place, result)
-            self._report.add(notices, place)
-            yield from examples
-        yield from fitter.finish()
+            yield from self._fitter.add(place, place, result)
+        yield from self._fitter.finish()

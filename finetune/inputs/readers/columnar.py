@@ -9,7 +9,7 @@ from typing import Any
 from engines.errors import UsageError
 from engines.system.nesting import load_json
 from finetune.inputs.readers.decoding import is_undecodable, seekable
-from finetune.inputs.readers.reading import MAX_ROW_CHARACTERS, TOO_LONG, Reading, column_keys
+from finetune.inputs.readers.reading import MAX_ROW_CHARACTERS, TOO_LONG, DataFile, Reading, column_keys
 from finetune.inputs.rows import Place, Row, column_key
 
 BATCH_ROWS = 1024
@@ -18,21 +18,43 @@ _Decoder = Callable[[Any], Any]
 
 
 def read_columnar(reading: Reading, kind: str) -> Iterator[Row]:
-    source, number = str(reading.path), 0
     with _opened(reading.path, kind) as (schema, batches):
-        keys = column_keys(schema.names, reading.known, source)
-        decode = _struct_decoder(zip(keys, schema.types, strict=True))
-        for batch in batches:
-            for start in range(0, batch.num_rows, BATCH_ROWS):
-                part = batch.slice(start, BATCH_ROWS).rename_columns(list(keys))
-                may_be_too_long = part.nbytes > MAX_ROW_CHARACTERS
-                for fields in _as_python(part):
-                    number += 1
-                    place = Place(source, number, "row")
-                    if may_be_too_long and _characters(fields) > MAX_ROW_CHARACTERS:
-                        reading.errors.add(place, TOO_LONG)
-                    else:
-                        yield Row(decode(fields) if decode else fields, place, spellings=keys)
+        yield from rows_of_batches(reading, schema, batches)
+
+
+def rows_of_batches(reading: Reading, schema: Any, batches: Iterable[Any], first: int = 1) -> Iterator[Row]:
+    """`first` is the number of the first row."""
+    source, number = str(reading.path), first - 1
+    keys = column_keys(schema.names, reading.known, source)
+    decode = _struct_decoder(zip(keys, schema.types, strict=True))
+    for batch in batches:
+        for start in range(0, batch.num_rows, BATCH_ROWS):
+            part = batch.slice(start, BATCH_ROWS).rename_columns(list(keys))
+            may_be_too_long = part.nbytes > MAX_ROW_CHARACTERS
+            for fields in _as_python(part):
+                number += 1
+                place = Place(source, number, "row")
+                if may_be_too_long and _characters(fields) > MAX_ROW_CHARACTERS:
+                    reading.errors.add(place, TOO_LONG)
+                else:
+                    yield Row(decode(fields) if decode else fields, place, spellings=keys)
+
+
+def open_parquet(file: Any, buffer_bytes: int = 1 << 20) -> Any:
+    import pyarrow.parquet
+
+    # Without a buffer size, a whole row group is read at once, and a file may be one row group.
+    return pyarrow.parquet.ParquetFile(file, buffer_size=buffer_bytes, pre_buffer=False)
+
+
+@contextmanager
+def as_damaged_file(path: DataFile, kind: str) -> Iterator[None]:
+    import pyarrow
+
+    try:
+        yield
+    except (pyarrow.ArrowException, OSError, UnicodeError, OverflowError) as error:
+        raise UsageError(f"{path} is damaged, truncated, or not {kind.title()}: {error}") from error
 
 
 def columnar_class_names(path: Path, kind: str) -> dict[str, list[str]]:
@@ -61,17 +83,15 @@ def class_names_in(features: dict[str, Any]) -> dict[str, list[str]]:
 
 
 @contextmanager
-def _opened(path: Path, kind: str) -> Iterator[tuple[Any, Iterable[Any]]]:
+def _opened(path: DataFile, kind: str) -> Iterator[tuple[Any, Iterable[Any]]]:
     import pyarrow
-    import pyarrow.parquet
 
     with seekable(path) as file:
         is_random_access = file.read(6) == b"ARROW1"
         file.seek(0)
-        try:
+        with as_damaged_file(path, kind):
             if kind == "parquet":
-                # Without a buffer size, a whole row group is read at once, and a file may be one row group.
-                reader = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
+                reader = open_parquet(file)
                 yield reader.schema_arrow, reader.iter_batches(BATCH_ROWS, use_threads=False)
             elif is_random_access:
                 reader = pyarrow.ipc.open_file(file)
@@ -79,8 +99,6 @@ def _opened(path: Path, kind: str) -> Iterator[tuple[Any, Iterable[Any]]]:
             else:
                 reader = pyarrow.ipc.open_stream(file)
                 yield reader.schema, reader
-        except (pyarrow.ArrowException, OSError, UnicodeError, OverflowError) as error:
-            raise UsageError(f"{path} is damaged, truncated, or not {kind.title()}: {error}") from error
 
 
 def _as_python(batch: Any) -> list[dict[str, Any]]:

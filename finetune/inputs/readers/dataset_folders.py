@@ -5,7 +5,7 @@ import logging
 import os
 import re
 from collections.abc import Sequence
-from pathlib import Path
+from pathlib import Path, PurePath
 from urllib.parse import unquote
 
 from engines.errors import UsageError
@@ -54,11 +54,12 @@ def partition_values(files: Sequence[Path]) -> list[dict[str, str | None]]:
     """For each file, the columns that `partitionBy` moved into the names of its folders, as in label=spam/."""
     folders = [path.absolute().parent for path in files]
     common = os.path.commonpath(folders)
-    values = []
-    for folder in folders:
-        pairs = (part.split("=", 1) for part in folder.relative_to(common).parts if "=" in part)
-        values.append({column_key(unquote(key)): _partition_value(text) for key, text in pairs})
-    return values
+    return [partition_of(folder.relative_to(common)) for folder in folders]
+
+
+def partition_of(folder: PurePath) -> dict[str, str | None]:
+    pairs = (part.split("=", 1) for part in folder.parts if "=" in part)
+    return {column_key(unquote(key)): _partition_value(text) for key, text in pairs}
 
 
 def _partition_value(text: str) -> str | None:

@@ -11,11 +11,10 @@ import tempfile
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 from engines.errors import UsageError
-from finetune.inputs.readers.reading import MAX_ROW_CHARACTERS, TOO_LONG, Reading
+from finetune.inputs.readers.reading import MAX_ROW_CHARACTERS, TOO_LONG, DataFile, Reading
 
 UNDECODABLE = "the row has bytes that are not text in the file's encoding (--encoding names another)"
 
@@ -35,7 +34,7 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 @contextmanager
-def open_bytes(path: Path) -> Iterator[Any]:
+def open_bytes(path: DataFile) -> Iterator[Any]:
     """The file's bytes, decompressed if its first bytes say so."""
     try:
         with path.open("rb") as file, _decompressed(file) as stream:
@@ -46,7 +45,7 @@ def open_bytes(path: Path) -> Iterator[Any]:
 
 
 @contextmanager
-def seekable(path: Path) -> Iterator[Any]:
+def seekable(path: DataFile) -> Iterator[Any]:
     """As `open_bytes`, for the formats that keep their index at the end."""
     with open_bytes(path) as stream:
         if isinstance(stream, io.BufferedReader):
@@ -91,7 +90,7 @@ def text_chunks(reading: Reading) -> Iterator[str]:
         yield text
 
 
-def lines_of(chunks: Iterable[str], path: Path) -> Iterator[str]:
+def lines_of(chunks: Iterable[str], path: DataFile) -> Iterator[str]:
     """Split at "\\n" only, and keep it. `str.splitlines` would also split at characters that are text."""
     rest, count = "", 0
     for chunk in chunks:

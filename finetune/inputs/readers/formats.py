@@ -2,11 +2,12 @@
 
 import json
 import re
-from pathlib import Path
+from pathlib import PurePath
 
 from engines.errors import UsageError
 from finetune.inputs.options import FileFormat
 from finetune.inputs.readers.decoding import open_bytes
+from finetune.inputs.readers.reading import DataFile
 from finetune.inputs.rows import column_key
 
 _SUFFIXES: dict[str, FileFormat] = {
@@ -34,13 +35,14 @@ _USUAL_NAMES = frozenset(
 _MAX_WORDS_IN_A_NAME = 3
 
 
-def format_by_name(path: Path) -> FileFormat | None:
-    if path.suffix.lower() in _COMPRESSION_SUFFIXES:
-        path = path.with_suffix("")
-    return _SUFFIXES.get(path.suffix.lower())
+def format_by_name(path: PurePath | DataFile) -> FileFormat | None:
+    name = path if isinstance(path, PurePath) else PurePath(path.name)
+    if name.suffix.lower() in _COMPRESSION_SUFFIXES:
+        name = name.with_suffix("")
+    return _SUFFIXES.get(name.suffix.lower())
 
 
-def format_of(path: Path, encoding: str | None) -> FileFormat:
+def format_of(path: DataFile, encoding: str | None) -> FileFormat:
     with open_bytes(path) as stream:
         head = stream.read(_HEAD_BYTES)
     named = format_by_name(path)

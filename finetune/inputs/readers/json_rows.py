@@ -5,13 +5,12 @@ import json
 import re
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice
-from pathlib import Path
 from typing import Any
 
 from engines.errors import UsageError
 from engines.system.nesting import MAX_NESTING, nests_too_deep
 from finetune.inputs.readers.decoding import UNDECODABLE, is_undecodable, lines_of, text_chunks
-from finetune.inputs.readers.reading import MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LONG, Reading, column_keys
+from finetune.inputs.readers.reading import MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LONG, DataFile, Reading, column_keys
 from finetune.inputs.rows import Place, Row, column_key
 
 # Not strict: a raw tab inside a string can only mean a tab.
@@ -76,7 +75,7 @@ def _lines(chunks: Iterable[str], reading: Reading) -> Iterator[_Value]:
 class _Scanner:
     """Reads one value at a time from a document that may be far larger than memory."""
 
-    def __init__(self, chunks: Iterator[str], path: Path) -> None:
+    def __init__(self, chunks: Iterator[str], path: DataFile) -> None:
         self._chunks = chunks
         self._source = str(path)
         self._text = ""

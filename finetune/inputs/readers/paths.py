@@ -1,18 +1,24 @@
 """From the files, folders and globs on a command line to a list of files."""
 
 import difflib
+import functools
 import glob
 import logging
+import os
 import re
 from collections.abc import Iterable, Sequence
-from pathlib import Path
+from pathlib import Path, PurePath
+from typing import TypeVar
 
 from engines.errors import UsageError
+from engines.system.urls import is_url, without_credentials
 from finetune.inputs.readers.dataset_folders import MARKER, refuse_delta_table, without_auxiliary_files
 from finetune.inputs.readers.formats import format_by_name
 from finetune.inputs.rows import counted
 
 logger = logging.getLogger(__name__)
+
+PathT = TypeVar("PathT", bound=PurePath)
 
 # Files that describe the data beside them.
 _NOT_DATA = re.compile(
@@ -34,12 +40,16 @@ def resolve(patterns: Sequence[str], *, flag: str, any_suffix: bool = False) -> 
 
 def resolve_entries(patterns: Sequence[str], *, flag: str, any_suffix: bool = False) -> dict[Path, str]:
     """The same files, each with the first of the patterns that names it."""
-    files: dict[Path, tuple[Path, str]] = {}
+    files: dict[str, tuple[Path, str]] = {}
+    # A corpus may have 100,000 files in a few folders.
+    real_folder = functools.cache(os.path.realpath)
     for pattern in patterns:
         for path in _expand(pattern, flag, any_suffix):
-            if path.resolve() in files:
+            folder, name = os.path.split(path)
+            real = os.path.realpath(path) if path.is_symlink() else f"{real_folder(folder).rstrip('/')}/{name}"
+            if real in files:
                 logger.warning("%s names %s twice; it is read once.", flag, path)
-            files.setdefault(path.resolve(), (path, pattern))
+            files.setdefault(real, (path, pattern))
     entries = dict(files.values())
     return {path: entries[path] for path in without_auxiliary_files(list(entries))}
 
@@ -53,21 +63,32 @@ def _expand(pattern: str, flag: str, any_suffix: bool) -> list[Path]:
     if pattern and path.exists():
         raise UsageError(f"{flag} {pattern} is a pipe or a device, which cannot be read twice. Save it to a file.")
     # Path.glob takes no absolute pattern.
-    matches = _in_natural_order(map(Path, glob.glob(str(path), recursive=True))) if pattern else []  # noqa: PTH207
+    matches = in_natural_order(map(Path, glob.glob(str(path), recursive=True))) if pattern else []  # noqa: PTH207
     if files := [match for match in matches if match.is_file()]:
         return files
     if matches:
         return [file for folder in matches for file in _data_files(folder, flag, any_suffix)]
+    if is_url(pattern):
+        streaming = " `finetune clm --streaming` trains on URLs." if flag == "--train_file" else ""
+        raise UsageError(
+            f"{flag} {without_credentials(pattern)}: no such file. Download it first, or name a Hub dataset with "
+            f"--dataset_name.{streaming}"
+        )
     raise UsageError(f"{flag} {pattern}: no such file.{_suggestion(path)}")
 
 
 def _data_files(folder: Path, flag: str, any_suffix: bool) -> list[Path]:
     refuse_delta_table(folder, flag)
-    files: list[Path] = []
-    ignored: list[Path] = []
-    for path in _in_natural_order(folder.rglob("*")):
-        parts = path.relative_to(folder).parts
-        if path.is_dir() or any(part.startswith(_HIDDEN_PREFIXES) or MARKER.fullmatch(part) for part in parts):
+    return data_files_among((path for path in folder.rglob("*") if not path.is_dir()), folder, flag, any_suffix)
+
+
+def data_files_among(paths: Iterable[PathT], folder: PurePath, flag: str, any_suffix: bool) -> list[PathT]:
+    """Those of all the files in a folder that hold data."""
+    files: list[PathT] = []
+    ignored: list[PathT] = []
+    for path in in_natural_order(paths):
+        parts = path.parts[len(folder.parts) :]
+        if any(part.startswith(_HIDDEN_PREFIXES) or MARKER.fullmatch(part) for part in parts):
             continue
         is_data = (any_suffix or format_by_name(path)) and not _NOT_DATA.fullmatch(path.name)
         if is_data:
@@ -83,14 +104,14 @@ def _data_files(folder: Path, flag: str, any_suffix: bool) -> list[Path]:
     return files
 
 
-def _refuse_mixed_splits(files: list[Path], folder: Path, flag: str) -> None:
+def _refuse_mixed_splits(files: Sequence[PurePath], folder: PurePath, flag: str) -> None:
     """A folder with train.csv and test.csv in it would train on the test set.
 
     So would data/train-0.parquet with data/test-0.parquet: the paths are the same up to the word for the split.
     """
-    by_start: dict[str, dict[str, Path]] = {}
+    by_start: dict[str, dict[str, PurePath]] = {}
     for path in files:
-        name = path.relative_to(folder).as_posix().lower()
+        name = "/".join(path.parts[len(folder.parts) :]).lower()
         for word in re.finditer("[a-z]+", name):
             if word[0] in _SPLIT_WORDS:
                 by_start.setdefault(name[: word.start()], {}).setdefault(_SPLIT_WORDS[word[0]], path)
@@ -103,8 +124,8 @@ def _refuse_mixed_splits(files: list[Path], folder: Path, flag: str) -> None:
             )
 
 
-def _in_natural_order(paths: Iterable[Path]) -> list[Path]:
-    def key(path: Path) -> tuple[list[str | int], str]:
+def in_natural_order(paths: Iterable[PathT]) -> list[PathT]:
+    def key(path: PurePath) -> tuple[list[str | int], str]:
         pieces = re.split(r"([0-9]+)", path.as_posix())
         return [int(piece) if index % 2 else piece for index, piece in enumerate(pieces)], path.as_posix()
 
@@ -112,8 +133,6 @@ def _in_natural_order(paths: Iterable[Path]) -> list[Path]:
 
 
 def _suggestion(path: Path) -> str:
-    if ":/" in str(path):
-        return " Download it first, or name a Hub dataset with --dataset_name."
     neighbours = [neighbour.name for neighbour in path.parent.glob("*")]
     close = difflib.get_close_matches(path.name, neighbours, n=1, cutoff=0.75)
     return f" Did you mean {path.parent / close[0]}?" if close else ""

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from pathlib import Path
+from typing import Any, Literal, Protocol
 
 from engines.errors import UsageError
 from engines.system.nesting import MAX_NESTING
@@ -18,11 +18,21 @@ TOO_LONG = f"the row is longer than the limit of {MAX_ROW_CHARACTERS:,} characte
 TOO_DEEP = f"the row nests deeper than the limit of {MAX_NESTING} levels"
 
 
+class DataFile(Protocol):
+    """A `Path`, or a file elsewhere that opens like one. Messages call it by its `str`."""
+
+    @property
+    def name(self) -> str: ...
+
+    def open(self, mode: Literal["rb"]) -> Any:
+        """An `io.BufferedReader`."""
+
+
 @dataclass(frozen=True)
 class Reading:
     """One pass over one file. `known` holds the keys of the columns that the job can use."""
 
-    path: Path
+    path: DataFile
     options: ReadingOptions
     errors: RowErrors
     known: frozenset[str] = frozenset()

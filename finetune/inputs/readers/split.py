@@ -61,22 +61,18 @@ class FileSplit:
 
     @property
     def identity(self) -> Mapping[str, Any]:
-        flags = {flag: getattr(self.options, flag) for flag in _READING_FLAGS}
         formats = [self._format(path) for path in self.files]
-        return {**flags, "formats": formats, "partitions": partition_values(self.files)}
+        return {**reading_identity(self.options), "formats": formats, "partitions": partition_values(self.files)}
 
     def rows(self, errors: RowErrors, *, known_columns: Iterable[str] = (), plain_text: bool = True) -> Iterator[Row]:
         known, empty = known_keys(known_columns), []
         for path, partition in zip(self.files, partition_values(self.files), strict=True):
             errors_before, is_empty = errors.count, True
-            # A job warns of an unused column with a role, such as the weight of weight=0/.
-            from_folders = {key: value for key, value in partition.items() if key in known or role_of_column(key)}
-            reading, kind = Reading(path, self.options, errors, known), self._format(path)
-            if self.options.file_format is None and kind != format_by_name(path):
-                reading.log_guess(f"reading it as {kind}, based on its content (--file_format)")
-            for row in with_nested_fields(_read(reading, kind, plain_text), known):
+            reading = Reading(path, self.options, errors, known)
+            rows = read_rows(reading, chosen_format(reading), plain_text)
+            for row in with_partition(with_nested_fields(rows, known), partition, known):
                 is_empty = False
-                yield row._replace(fields={**from_folders, **row.fields}) if from_folders else row
+                yield row
             if is_empty and errors.count == errors_before:
                 empty.append(path)
         if len(empty) == len(self.files):
@@ -94,7 +90,28 @@ class FileSplit:
         return self.options.file_format or format_of(path, self.options.encoding)
 
 
-def _read(reading: Reading, kind: FileFormat, plain_text: bool) -> Iterator[Row]:
+def reading_identity(options: ReadingOptions) -> dict[str, Any]:
+    return {flag: getattr(options, flag) for flag in _READING_FLAGS}
+
+
+def chosen_format(reading: Reading) -> FileFormat:
+    if reading.options.file_format is not None:
+        return reading.options.file_format
+    kind = format_of(reading.path, reading.options.encoding)
+    if kind != format_by_name(reading.path):
+        reading.log_guess(f"reading it as {kind}, based on its content (--file_format)")
+    return kind
+
+
+def with_partition(rows: Iterable[Row], partition: Mapping[str, str | None], known: frozenset[str]) -> Iterator[Row]:
+    """The rows, with the columns that the names of their file's folders give."""
+    # A job warns of an unused column with a role, such as the weight of weight=0/.
+    from_folders = {key: value for key, value in partition.items() if key in known or role_of_column(key)}
+    for row in rows:
+        yield row._replace(fields={**from_folders, **row.fields}) if from_folders else row
+
+
+def read_rows(reading: Reading, kind: FileFormat, plain_text: bool) -> Iterator[Row]:
     match kind:
         case "json":
             return read_json(reading)

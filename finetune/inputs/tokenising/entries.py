@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import logging
 from abc import ABC, abstractmethod
 from collections import Counter, deque
 from collections.abc import Collection, Iterator, Sequence
@@ -15,6 +14,7 @@ from finetune.inputs.chat.report import Findings, RowNotice, Unread, quoted, unr
 from finetune.inputs.chat.spellings import is_empty, meaning_of
 from finetune.inputs.readers import Split
 from finetune.inputs.rows import (
+    Notices,
     Place,
     Row,
     RowErrors,
@@ -25,13 +25,11 @@ from finetune.inputs.rows import (
     root_of,
 )
 
-logger = logging.getLogger(__name__)
-
 R = TypeVar("R", covariant=True)
 """A job's type of record."""
 
 # A file's shape is that of most of its first rows, so that a bad first row is reported as bad.
-_ROWS_FOR_SHAPE = 20
+ROWS_FOR_SHAPE = 20
 
 
 class Shape(Protocol[R]):
@@ -59,8 +57,8 @@ class Entry(NamedTuple, Generic[R]):
 class _QueuedRowErrors(RowErrors):
     """Holds the reader's errors until the stream reaches them: reading runs ahead of the rest of the work."""
 
-    def __init__(self, skip_bad_rows: bool) -> None:
-        super().__init__(skip_bad_rows)
+    def __init__(self, skip_bad_rows: bool, notices: Notices | None) -> None:
+        super().__init__(skip_bad_rows, notices)
         self.queue: deque[Entry[Any]] = deque()
 
     def add(self, place: Place | str, cause: str, *, field: str | None = None, is_blank: bool = False) -> None:
@@ -71,16 +69,18 @@ class _QueuedRowErrors(RowErrors):
 class Entries(ABC, Generic[R]):
     """Iterate once. `shape_names` then lists the shapes that were met. Of several that fit, the earliest is meant."""
 
-    def __init__(self, split: Split, shapes: Sequence[Shape[R]], *, skip_bad_rows: bool) -> None:
+    def __init__(
+        self, split: Split, shapes: Sequence[Shape[R]], *, skip_bad_rows: bool, notices: Notices | None = None
+    ) -> None:
         self.shape_names: list[str] = []
         self._split = split
         self._shapes = shapes
-        self._errors = _QueuedRowErrors(skip_bad_rows)
+        self._errors = _QueuedRowErrors(skip_bad_rows, notices)
         self._described: set[str] = set()
 
     def __iter__(self) -> Iterator[Entry[R]]:
         for _, in_file in itertools.groupby(self._rows(), key=_source):
-            head = list(itertools.islice(in_file, _ROWS_FOR_SHAPE))
+            head = list(itertools.islice(in_file, ROWS_FOR_SHAPE))
             items = itertools.chain(head, in_file)  # noqa: B031 (the rest of the group, not a second pass)
             yield from self._in_file([item for item in head if isinstance(item, Row)], items)
 
@@ -107,7 +107,7 @@ class Entries(ABC, Generic[R]):
         suspect = {
             name: value
             for name, value in fields.items()
-            if _may_affect_training(name) and not self._is_read(shape, name, value)
+            if may_affect_training(name) and not self._is_read(shape, name, value)
         }
         findings: Findings = set(unread(RowNotice.UNREAD_COLUMN, suspect))
         if row.paths:
@@ -147,7 +147,7 @@ class Entries(ABC, Generic[R]):
         description = f"{shape.name}, from {quoted(used)}" + (f" (not used: {quoted(unused)})" if unused else "")
         if description not in self._described:
             self._described.add(description)
-            logger.info("%s: the shape is %s.", source, description)
+            self._errors.notices.info(f"{source}: the shape is {description}.")
         if shape.name not in self.shape_names:
             self.shape_names.append(shape.name)
         return shape
@@ -182,12 +182,12 @@ def _meaningful_beside_paths(row: Row, shape: Shape[Any]) -> dict[str, Any]:
     return {
         path: value
         for path, value in fields_beside_paths(row, shape.required).items()
-        if last_step(path) in shape.optional or _may_affect_training(last_step(path))
+        if last_step(path) in shape.optional or may_affect_training(last_step(path))
     }
 
 
 @functools.lru_cache(maxsize=1024)
-def _may_affect_training(column: str) -> bool:
+def may_affect_training(column: str) -> bool:
     """Whether the name suggests that ignoring the column could train tokens that were meant to be masked."""
     return meaning_of("mask", column) is not None or role_of_column(column) in ("a mask", "a weight", "a label")
 
