@@ -31,9 +31,10 @@ def fine_tune(job: ClmJob) -> None:
     examples = setup.examples_for(job, config, tokenizer)  # Bad data fails here, before any weights load.
     model = setup.model_for(job, config, tokenizer, examples)
     train = train_clm_ds if job.training.deepspeed else train_clm_dist
-    result = train(
-        model, examples.train, job.training, eval_data=examples.validation, test_data=examples.test, tokenizer=tokenizer
-    )
+    with setup.training_data(examples) as data:
+        result = train(
+            model, data, job.training, eval_data=examples.validation, test_data=examples.test, tokenizer=tokenizer
+        )
     samples = completions.add_to_report(
         job.model, result, tokenizer, examples, count=job.sample_answers, split=prompt_and_completion
     )

@@ -52,7 +52,10 @@ NO_EQUIVALENT = {
     "max_predict_samples": ("", "--max_eval_samples also limits the test set"),
     "config_name": ("", _OWN_CONFIG),
     "config_overrides": ("", _OWN_CONFIG),
-    "streaming": ("false", "data is tokenised once, into a cache on disk, and need not fit in memory"),
+    "streaming": (
+        "false",
+        "only `finetune clm` streams; this job needs to go through all of its data first",
+    ),
     "keep_linebreaks": ("true", "text is trained as it is written"),
     "label_smoothing_factor": ("0", "only classifiers smooth their labels"),
     "neftune_noise_alpha": ("", "no noise is added to the embeddings"),
@@ -208,6 +211,8 @@ def _translate_do_eval(flags: dict[str, RawValue], origin: str, *, like_run_clm:
         flags["do_train"] = RawValue("false", origin)
         notes.append(f"{origin} without --do_train only evaluates the model, as in Hugging Face's scripts.")
     if like_run_clm and "train_file" in flags and not flags.keys() & {"validation_file", "validation_split_percentage"}:
+        if _is_on(flags.get("streaming")):
+            raise UsageError(f"{origin} needs --validation_file here: no rows can be held out of a stream.")
         flags["validation_split_percentage"] = RawValue(_RUN_CLM_VALIDATION_PERCENTAGE, origin)
     return notes
 

@@ -24,7 +24,7 @@ from finetune.inputs.tokenising.splits import (
     tokenising_key,
 )
 
-_FLAGS_IN_KEY = (
+TOKENISING_FLAGS = (
     "text_column",
     "messages_column",
     "prompt_column",
@@ -32,7 +32,6 @@ _FLAGS_IN_KEY = (
     "train_on_prompt",
     "group_texts",
     "attend_across_documents",
-    "skip_bad_rows",
 )
 
 
@@ -60,12 +59,9 @@ def load_clm_examples(
     the tokenizer, with its `--chat_template_kwargs`, so that it is saved with the model.
     """
     max_length = clm_max_length(options.max_length, model_limit)
-    template = _template(options, tokenizer)
-    train, validation, test = _loader(options, tokenizer, template, max_length, cache_dir).for_training(seed)
-    is_used = any(notes["uses_template"] for notes in notes_of(train, validation, test))
-    keep_template(
-        template, tokenizer, is_used=is_used or bool(options.chat_template), kwargs_flag=options.chat_template_kwargs
-    )
+    template = template_for(options, tokenizer)
+    train, validation, test = split_loader(options, tokenizer, template, max_length, cache_dir).for_training(seed)
+    keep_template_if_used(template, tokenizer, options, train, validation, test)
     return Examples(train, validation, test, stop_token_ids(train), max_length)
 
 
@@ -74,14 +70,19 @@ def load_scored_sets(
 ) -> tuple[ClmDataset | Parts | None, ClmDataset | Parts | None]:
     """Only the validation and test examples. The training data is read only if they are held out of it."""
     max_length = clm_max_length(options.max_length, model_limit)
-    return _loader(options, tokenizer, _template(options, tokenizer), max_length, cache_dir).for_scoring(seed)
+    return split_loader(options, tokenizer, template_for(options, tokenizer), max_length, cache_dir).for_scoring(seed)
 
 
 def clm_max_length(wanted: int | None, model_limit: int | None) -> int:
     return max_length_or_default(wanted, DEFAULT_MAX_LENGTH, model_limit)
 
 
-def _loader(
+def keep_template_if_used(template: Template | None, tokenizer: Any, options: ClmDataOptions, *datasets: Any) -> None:
+    is_used = bool(options.chat_template) or any(notes["uses_template"] for notes in notes_of(*datasets))
+    keep_template(template, tokenizer, is_used=is_used, kwargs_flag=options.chat_template_kwargs)
+
+
+def split_loader(
     options: ClmDataOptions, tokenizer: Any, template: Template | None, max_length: int, cache_dir: str | None
 ) -> SplitLoader[ClmDataOptions, ClmDataset]:
     shared = tokenising_key(tokenizer, template, max_length)
@@ -96,7 +97,7 @@ def _tables(
     columns = {"ids": compact_dtype(len(tokenizer)), "trained": compact_dtype(max_length + 1)}
     if options.keeps_documents_apart:
         columns[DOCUMENT_LENGTHS] = columns["trained"]
-    flags = {flag: getattr(options, flag) for flag in _FLAGS_IN_KEY}
+    flags = {flag: getattr(options, flag) for flag in (*TOKENISING_FLAGS, "skip_bad_rows")}
     key = {"job": "clm", **shared_key, **flags}
 
     def build(split: Split, writer: TableWriter, limit: int | None) -> dict[str, Any]:
@@ -105,5 +106,5 @@ def _tables(
     return SourceTables(key, columns, build)
 
 
-def _template(options: ClmDataOptions, tokenizer: Any) -> Template | None:
+def template_for(options: ClmDataOptions, tokenizer: Any) -> Template | None:
     return choose_template(options.chat_template, tokenizer, parse_template_kwargs(options.chat_template_kwargs))

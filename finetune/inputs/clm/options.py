@@ -27,6 +27,13 @@ class ClmDataOptions(DataOptions):
         False, "With --group_texts, let a document see those before it in its block, as in run_clm.py.", group="data"
     )
 
+    streaming: bool = option(
+        False,
+        "Read and tokenise the training data while training, from files, URLs or the Hub. It needs --max_steps.",
+        group="data",
+        aliases=("dataset_streaming",),
+    )
+
     text_column: str | None = option(None, "The column of plain text.", group=_COLUMNS, aliases=("dataset_text_field",))
     messages_column: str | None = option(None, "The column that holds a list of messages.", group=_COLUMNS)
     prompt_column: str | None = option(None, "The column of prompts.", group=_COLUMNS)
@@ -46,11 +53,29 @@ class ClmDataOptions(DataOptions):
         parse_template_kwargs(self.chat_template_kwargs)
         if self.attend_across_documents and not self.group_texts:
             raise UsageError("--attend_across_documents needs --group_texts, which puts documents in one block.")
+        if self.streaming:
+            self._check_streaming()
         if bool(self.prompt_column) != bool(self.completion_column):
             raise UsageError("--prompt_column and --completion_column go together. Pass both.")
         given = [flag for flag in ("text_column", "messages_column", "prompt_column") if getattr(self, flag)]
         if len(given) > 1:
             raise UsageError(f"--{given[0]} and --{given[1]} name different shapes of data. Pass one of them.")
+
+    def _check_streaming(self) -> None:
+        if self.validation_split_percentage is not None:
+            raise UsageError(
+                "--streaming cannot hold out a percentage of rows that it has not read. Set a shard aside as "
+                "--validation_file, or pass --dataset_validation_split."
+            )
+        if self.max_train_samples is not None:
+            raise UsageError(
+                "--streaming reads several shards at once, so there are no first examples for --max_train_samples to "
+                "keep. Limit the run with --max_steps, or name fewer files."
+            )
+
+    @property
+    def streams_training_data(self) -> bool:
+        return self.streaming
 
     @property
     def keeps_documents_apart(self) -> bool:

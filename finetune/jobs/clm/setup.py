@@ -1,11 +1,15 @@
 """The causal-LM job's data and model, from its flags."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
+from engines.data.mixture import Mixture
 from engines.data.parts import Parts
 from engines.models.rope_config import position_limit
 from engines.models.source import ModelSource
 from finetune.inputs.clm.examples import ClmDataset, ClmExamples, load_clm_examples, load_scored_sets
+from finetune.inputs.clm.streams import StreamedExamples, load_clm_streams
 from finetune.inputs.tokenising.splits import Examples, TableDataset
 from finetune.jobs.clm.flags import ClmJob
 from finetune.jobs.flags import JobFlags
@@ -20,9 +24,23 @@ def handles(name: str, config: Any) -> bool:
 
 
 def examples_for(job: ClmJob, config: Any, tokenizer: Any) -> ClmExamples:
-    return load_clm_examples(
+    load = load_clm_streams if job.data.streaming else load_clm_examples
+    return load(
         job.data, tokenizer, model_limit=position_limit(config), cache_dir=job.model.cache_dir, seed=job.training.seed
     )
+
+
+@contextmanager
+def training_data(examples: ClmExamples) -> Iterator[ClmDataset | Mixture]:
+    """Give the data to train on. What became of a stream's rows is known, and logged, only when the block ends."""
+    if not isinstance(examples, StreamedExamples):
+        yield examples.train
+        return
+    try:
+        yield examples.streams
+    finally:
+        for log in examples.logs:
+            log.log_summary()
 
 
 def evaluation_sets_for(job: ClmJob, config: Any, tokenizer: Any) -> tuple[ClmDataset | Parts | None, ...]:
