@@ -1,6 +1,5 @@
 """The data-parallel strategy: one device, DDP or ZeRO."""
 
-import logging
 from typing import Any
 
 from engines.backends import checks
@@ -11,11 +10,8 @@ from engines.config.run_config import RunConfig
 from engines.data.loader import Loader
 from engines.errors import UsageError
 from engines.models.formats import is_peft
-from engines.models.quantised import QuantisedLinear
 from engines.models.source import ModelHandle
 from engines.objectives.base import Objective
-
-logger = logging.getLogger(__name__)
 
 
 class DataParallelStrategy(Strategy):
@@ -55,8 +51,6 @@ def data_parallel_factory(handle: ModelHandle, run_config: RunConfig, *, trains:
             handle, objective, mesh, dtype, optimizer, settings.max_grad_norm
         )
 
-    if run_config.zero_stage == 3 and any(isinstance(module, QuantisedLinear) for module in handle.model.modules()):
-        logger.warning("Each rank holds all the quantised weights. ZeRO-3 shards only the rest of the model.")
     # DeepSpeed takes seconds to import, and only its users should wait for that.
     from engines.backends.zero import deepspeed_adapter
     from engines.backends.zero.backend import ZeroBackend

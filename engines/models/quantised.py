@@ -1,11 +1,7 @@
-"""Frozen linear layers and experts in 4 or 8 bits, by bitsandbytes.
-
-Their weights are not parameters, so no backend casts, broadcasts or shards them: each rank holds all of them.
-"""
+"""Replaces a model's frozen linear layers and experts with ones in 4 or 8 bits."""
 
 import functools
 import logging
-from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from typing import Any
 
@@ -15,120 +11,14 @@ from transformers.pytorch_utils import Conv1D
 
 from engines.errors import UsageError
 from engines.models.experts import expert_weights, make_weights_on_use
+from engines.models.quantised_linear import Int8Linear, Nf4Linear, QuantisedLinear
 from engines.models.weight_readers import bypassed_children
-from engines.system.memory import trim_heap
 
 logger = logging.getLogger(__name__)
 
 _VALUES_BETWEEN_TRIMS = 2**24
 # bitsandbytes' kernels count values in 32 bits, and quantising takes an fp32 copy.
 _MAX_VALUES_PER_MATRIX = 2**29
-
-
-class QuantisedLinear(nn.Module, ABC):
-    """Replaces a Linear, or transformers' Conv1D, whose weight is transposed."""
-
-    bias: Tensor | None
-    is_on_other_stage = False
-    """Whether another pipeline stage runs this layer, so that this rank need not load it."""
-    parents_dtype: torch.dtype | None = None
-    """The dtype of the parent's activations, if the parent computes with `weight` itself, as Mamba's mixer does."""
-    trims_the_heap = False
-    """Whether to return free memory to the OS after each forward pass.
-
-    On a CPU, activations fragment the heap around the freed dequantised weights, until 4 bits save no memory.
-    """
-
-    def __init__(self, layer: Any) -> None:
-        super().__init__()
-        self._is_transposed = isinstance(layer, Conv1D)
-        self.out_features, self.in_features = (layer.weight.T if self._is_transposed else layer.weight).shape
-        self.register_parameter("bias", layer.bias)
-
-    def take(self, weight: Tensor, device: torch.device) -> None:
-        if not self.is_on_other_stage:
-            self._quantise((weight.T if self._is_transposed else weight).to(device, torch.float32).contiguous())
-            trim_heap()
-
-    @property
-    def weight(self) -> Tensor:
-        """The dequantised weight, recomputed on each access. DoRA reads it."""
-        weight = self._dequantised()
-        if self.parents_dtype is not None:
-            weight = weight.to(self.parents_dtype)
-        return weight.T if self._is_transposed else weight
-
-    def weight_in(self, dtype: torch.dtype) -> Tensor:
-        """Return the dequantised weight, of shape (out_features, in_features)."""
-        return self._dequantised().to(dtype)
-
-    def forward(self, inputs: Tensor) -> Tensor:
-        if torch.is_autocast_enabled(inputs.device.type):
-            inputs = inputs.to(torch.get_autocast_dtype(inputs.device.type))
-        outputs = self._matmul(inputs)
-        if self.trims_the_heap and inputs.is_cpu and torch.is_grad_enabled():
-            trim_heap()
-        return outputs if self.bias is None else outputs + self.bias.to(outputs.dtype)
-
-    @abstractmethod
-    def _quantise(self, weight: Tensor) -> None: ...
-
-    @abstractmethod
-    def _dequantised(self) -> Tensor: ...
-
-    @abstractmethod
-    def _matmul(self, inputs: Tensor) -> Tensor: ...
-
-
-class _Nf4Linear(QuantisedLinear):
-    """QLoRA's format: NF4 in blocks of 64, whose scales are quantised too."""
-
-    def _quantise(self, weight: Tensor) -> None:
-        self._codes, self._state = _bnb().functional.quantize_4bit(
-            weight, blocksize=64, compress_statistics=True, quant_type="nf4"
-        )
-
-    def _dequantised(self) -> Tensor:
-        return _bnb().functional.dequantize_4bit(self._codes, self._state)
-
-    def weight_in(self, dtype: torch.dtype) -> Tensor:
-        self._state.dtype = dtype
-        return self._dequantised()
-
-    def _matmul(self, inputs: Tensor) -> Tensor:
-        # The backward pass dequantises the weight into this dtype.
-        self._state.dtype = inputs.dtype
-        return _bnb().matmul_4bit(inputs, self._codes, self._state)
-
-
-class _Int8Linear(QuantisedLinear):
-    """LLM.int8()'s weights, with a scale for each row.
-
-    Its matrix multiplication is not used. That quantises the inputs too, except for outliers that it finds across the
-    batch, so an example's result would depend on the other examples in its micro-batch.
-    """
-
-    def _quantise(self, weight: Tensor) -> None:
-        self._codes, self._scales, _ = _bnb().functional.int8_vectorwise_quant(weight.half())
-
-    def _dequantised(self) -> Tensor:
-        return _bnb().functional.int8_vectorwise_dequant(self._codes, self._scales)
-
-    def _matmul(self, inputs: Tensor) -> Tensor:
-        return _DequantisingMatmul.apply(inputs, self._dequantised)
-
-
-class _DequantisingMatmul(torch.autograd.Function):
-    """Dequantises the weight again in the backward pass. Autograd would keep every layer's dequantised weight."""
-
-    @staticmethod
-    def forward(ctx: Any, inputs: Tensor, unpacked: Any) -> Tensor:
-        ctx.unpacked = unpacked
-        return inputs @ unpacked().to(inputs.dtype).T
-
-    @staticmethod
-    def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor, None]:
-        return grad_outputs[0] @ ctx.unpacked().to(grad_outputs[0].dtype), None
 
 
 class QuantisedStack(nn.Module):
@@ -207,7 +97,7 @@ def unpacked_experts(experts: nn.Module, dtype: torch.dtype) -> dict[str, Tensor
 
 
 def _quantised(layer: nn.Module, bits: int) -> QuantisedLinear:
-    return _Nf4Linear(layer) if bits == 4 else _Int8Linear(layer)
+    return Nf4Linear(layer) if bits == 4 else Int8Linear(layer)
 
 
 def _read_by(parent: nn.Module) -> list[QuantisedLinear]:
@@ -251,10 +141,3 @@ def parameter_count(model: nn.Module) -> int:
     shapes = [getattr(getattr(p, "quant_state", None), "shape", p.shape) for p in model.parameters()]
     layers = [module for module in model.modules() if isinstance(module, QuantisedLinear)]
     return sum(torch.Size(shape).numel() for shape in shapes) + sum(m.in_features * m.out_features for m in layers)
-
-
-def _bnb() -> Any:
-    """Import bitsandbytes on first use: it takes a second, and most runs never need it."""
-    import bitsandbytes
-
-    return bitsandbytes

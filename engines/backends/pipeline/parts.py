@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from engines.models.families import ModelStructure
 from engines.models.formats import named_tensors
 from engines.models.overriding import overriding
-from engines.models.quantised import QuantisedLinear
+from engines.models.quantised_linear import QuantisedLinear
 from engines.models.source import ModelHandle
 
 

@@ -1,7 +1,7 @@
 """DeepSpeed's ZeRO stages 1 to 3, with or without offload."""
 
 from collections.abc import Collection, Iterable, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from engines.backends.base import Backend, MakeOptimizer, Scored, Step, weighted
 from engines.backends.slices import FlatParam, LocalSlice
 from engines.backends.zero import deepspeed_adapter
 from engines.backends.zero.flat_gradient import FlatGradient
+from engines.backends.zero.quantised_shards import QuantisedShards
 from engines.backends.zero.tiling import AgreedTiling
 from engines.backends.zero.update import Zero2Update
 from engines.config.deepspeed_json import flat_gradient_fits
@@ -57,6 +58,7 @@ class ZeroBackend(Backend):
         self._tiling = AgreedTiling(
             objective.tiles, self._engine, self.world, shards_parameters=self._shards_parameters
         )
+        self._quantised = QuantisedShards.of(self.model, mesh) if self._shards_parameters else None
         self._flat: FlatGradient | None = None
         # In 16 bits the master weights have more precision than the working copies, so they cannot be shared.
         if self._is_fp32 and optimizer is not None and not self._shards_parameters:
@@ -107,7 +109,7 @@ class ZeroBackend(Backend):
     def infer(self, micro_batches: Sequence[MicroBatch]) -> list[Scored]:
         self._has_just_inferred = True
         with torch.no_grad(), self._tiling.applied(micro_batches) if self._shards_parameters else nullcontext():
-            return [Scored(m, LossOutput(*self._engine(m.batch.to(self.world.device)))) for m in micro_batches]
+            return [self._infer_micro_batch(micro) for micro in micro_batches]
 
     def flat_params(self) -> list[FlatParam]:
         return self._flat_params
@@ -130,6 +132,8 @@ class ZeroBackend(Backend):
     def close(self) -> None:
         for hook in self._hooks:
             hook.remove()
+        if self._quantised is not None:
+            self._quantised.close()
         self._stop()
         self._flat = None
         self.model.zero_grad()
@@ -137,11 +141,19 @@ class ZeroBackend(Backend):
     def _run_micro_batch(self, step: Step, number: int, weight: float) -> Scored:
         micro = step.micro_batches[number]
         step.seed_dropout(self.mesh, number)
-        with self.timeline.span("compute", "forward", number):
-            output = LossOutput(*self._engine(micro.batch.to(self.world.device)))
-        with self.timeline.span("compute", "backward", number):
-            self._engine.backward(weighted(output.loss, weight if micro.examples else 0.0), scale_wrt_gas=False)
+        with self._gathering_quantised():
+            with self.timeline.span("compute", "forward", number):
+                output = LossOutput(*self._engine(micro.batch.to(self.world.device)))
+            with self.timeline.span("compute", "backward", number):
+                self._engine.backward(weighted(output.loss, weight if micro.examples else 0.0), scale_wrt_gas=False)
         return Scored.of(micro, output)
+
+    def _infer_micro_batch(self, micro: MicroBatch) -> Scored:
+        with self._gathering_quantised():
+            return Scored(micro, LossOutput(*self._engine(micro.batch.to(self.world.device))))
+
+    def _gathering_quantised(self) -> AbstractContextManager[None]:
+        return nullcontext() if self._quantised is None else self._quantised.gathering()
 
     def _flat_gradient_fits(self, config: dict[str, Any], dtype: torch.dtype) -> bool:
         """Collective, since the ranks' GPUs may differ."""

@@ -170,7 +170,7 @@ class AdaptedHandle(ModelHandle):
             else:
                 made_from[stored_as[id(originals[origin])]].append(name)
         for origin, tensor in self.base.tensors(world):
-            yield from ((name, self._derived(name, tensor)) for name in made_from[origin])
+            yield from ((name, self._derived(name, tensor, world.device)) for name in made_from[origin])
 
     def _drawn(self, name: str) -> Tensor:
         """Initialise a tensor from peft's distributions, but from only the seed and the tensor's name."""
@@ -182,7 +182,7 @@ class AdaptedHandle(ModelHandle):
             return values.uniform_(-bound, bound, generator=generator)
         return values.normal_(generator=generator) if role == "lora_embedding_B" else values
 
-    def _derived(self, name: str, original: Tensor) -> Tensor:
+    def _derived(self, name: str, original: Tensor, device: torch.device) -> Tensor:
         """Return the initial value with which the adapted model computes the same as the base model."""
         if (added := peft_adapter.added_tensor(name)) is None:
             return original
@@ -191,7 +191,7 @@ class AdaptedHandle(ModelHandle):
             return original[peft_adapter.token_ids(layer)]
         frozen = layer.get_base_layer()
         is_quantised_here = isinstance(frozen, quantised.QuantisedLinear) and not frozen.is_on_other_stage
-        weight = (frozen.weight if is_quantised_here else original).float()
+        weight = (frozen.rounded(original, device) if is_quantised_here else original).float()
         rows = weight.T if peft_adapter.has_outputs_in_columns(layer) else weight
         return rows.flatten(1).norm(dim=1).view(self._shapes[name])
 

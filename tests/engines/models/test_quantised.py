@@ -6,7 +6,7 @@ from transformers import AutoModelForCausalLM
 
 import engines
 from engines.models.loading import load_model
-from engines.models.quantised import QuantisedLinear
+from engines.models.quantised_linear import QuantisedLinear
 from tests.support import families, plain_peft
 
 

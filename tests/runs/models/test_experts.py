@@ -152,6 +152,6 @@ def test_experts_in_4_bits_hold_little_more_than_half_a_byte_a_value(tmp_path):
     base = families.save(tmp_path, "qwen3_moe", num_hidden_layers=1, num_experts=16, moe_intermediate_size=256)
     experts = load_model(engines.Pretrained(base), CPU, bits=4).model.layers[0].mlp.experts
     parts = [module for module in experts.modules() if isinstance(module, quantised.QuantisedLinear)]
-    held = [tensor for part in parts for tensor in (part._codes, *part._state.as_dict(packed=True).values())]
+    held = [tensor for part in parts for tensor in part.store.get()]
     assert not list(experts.parameters())
     assert 0.5 < sum(tensor.nbytes for tensor in held) / (16 * 3 * 256 * 32) < 0.53
