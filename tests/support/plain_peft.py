@@ -1,5 +1,6 @@
 """The independent side of the adapter tests: plain peft and transformers, with nothing from `engines`."""
 
+import bitsandbytes.functional as bnb
 import torch
 from peft import PeftModel, get_peft_model_state_dict
 from safetensors.torch import load_file
@@ -17,6 +18,21 @@ def base_model(folder, bits=None, **keywords):
     for module in model.modules():
         # On a CPU with bf16, bitsandbytes would compute in bf16 in evaluation.
         vars(module)["support_avx512bf16_for_cpu"] = False
+    return model
+
+
+def rounded_base(base, bits):
+    """In fp32, with the values that bitsandbytes' formats give back."""
+    model = base_model(base)
+    for name, parameter in model.named_parameters() if bits else ():
+        is_layer = type(model.get_submodule(name.rpartition(".")[0])) is torch.nn.Linear and "lm_head" not in name
+        if parameter.ndim == 3 or (is_layer and parameter.ndim == 2):
+            rows = parameter.data.flatten(0, -2)
+            if bits == 4:
+                rows = bnb.dequantize_4bit(*bnb.quantize_4bit(rows, compress_statistics=True, quant_type="nf4"))
+            else:
+                rows = bnb.int8_vectorwise_dequant(*bnb.int8_vectorwise_quant(rows.half())[:2])
+            parameter.data = rows.view(parameter.shape)
     return model
 
 

@@ -8,7 +8,9 @@ from typing import Any
 
 from torch import nn
 
+from engines.backends.tensor_parallel.members import Member, Projection, members_of
 from engines.models.families import CannotPartition, listed_family, text_backbone
+from engines.models.quantised_linear import QuantisedLinear
 
 
 class Style(enum.Enum):
@@ -24,8 +26,6 @@ class Style(enum.Enum):
     """An unsharded module, such as a norm, that each rank applies to its own heads."""
     SINGLE_HEAD = enum.auto()
     """The unsharded projection of multi-query attention's one key or value head, which all ranks read."""
-    PER_HEAD = enum.auto()
-    """A parameter with a value for each head, such as attention sinks."""
 
 
 _STYLES = {
@@ -45,44 +45,39 @@ _KEYS_AND_VALUES = ("k_proj", "v_proj")
 
 
 class TensorPlan:
-    """`styles` has a style for each name within `root` that needs one."""
+    """`styles` has a style for each member that needs one, and `per_head` the parameters with a value for each head."""
 
     def __init__(self, model: Any) -> None:
         family = listed_family(model)
-        self.root = model.base_model if family else text_backbone(model)
-        self._patterns = (family.tp_plan if family else self.root.config.base_model_tp_plan) or {}
+        root = model.base_model if family else text_backbone(model)
+        self._patterns = (family.tp_plan if family else root.config.base_model_tp_plan) or {}
         # The trial would pass, but each rank would hold nearly all of the model, and repeat most of its work.
-        if any(name.endswith(".experts") for name, _ in self.root.named_modules()):
+        if any(name.endswith(".experts") for name, _ in root.named_modules()):
             raise CannotPartition("it is a mixture of experts, and experts are not sharded")
-        self.styles = dict(self._read())
-        if not any(style in SHARDED_DIMENSION for style in self.styles.values()):
+        self.members = members_of(root)
+        self.styles = dict(self._read_styles())
+        self.per_head = list(self._read_parameters())
+        self.projections = {
+            member: Projection.of(member) for member, style in self.styles.items() if style in SHARDED_DIMENSION
+        }
+        if not self.projections:
             raise CannotPartition("its config has no base_model_tp_plan for its layers")
 
-    def parent_of(self, name: str) -> Any:
-        return self.root.get_submodule(name.rpartition(".")[0])
+    def dimension_of(self, member: Member) -> int | None:
+        """The dimension along which a member's weight is sharded, if it is."""
+        return SHARDED_DIMENSION[self.styles[member]] if member in self.projections else None
 
     def blocks_with(self, *styles: Style) -> set[Any]:
         """The attention and feed-forward modules that have a Linear of one of these styles."""
-        return {self.parent_of(name) for name, style in self.styles.items() if style in styles}
+        return {member.parent for member, style in self.styles.items() if style in styles}
 
     def unplanned_modules(self, block: nn.Module) -> list[nn.Module]:
         """Those within the block that have weights, and no style."""
-        planned = {module for name, module in self.root.named_modules() if name in self.styles}
+        planned = {part for member in self.styles for part in member.module.modules()}
         return [each for each in block.modules() if each not in planned and list(each.parameters(recurse=False))]
 
-    def sharded_parameters(self) -> Iterator[tuple[nn.Parameter, int]]:
-        """Each sharded parameter, with the dimension along which it is sharded."""
-        for name, style in self.styles.items():
-            if style is Style.PER_HEAD:
-                yield self.root.get_parameter(name), 0
-            elif style in SHARDED_DIMENSION:
-                layer = self.root.get_submodule(name)
-                yield layer.weight, SHARDED_DIMENSION[style]
-                if SHARDED_DIMENSION[style] == 0 and layer.bias is not None:
-                    yield layer.bias, 0
-
     def check_size(self, shards: int) -> None:
-        """Every rank must get equally many whole heads, and equally many columns."""
+        """Every rank must get equally many whole heads, equally many columns, and whole blocks of quantised values."""
         counts = sorted(set(self._counts()))
         common = math.gcd(*(count for count, _ in counts))
         for count, what in counts:
@@ -90,25 +85,33 @@ class TensorPlan:
                 sizes = [str(size) for size in range(2, common + 1) if common % size == 0]
                 advice = f". Use a size of {' or '.join(sizes)}" if sizes else ""
                 raise CannotPartition(f"{shards} does not divide the model's {count} {what}{advice}")
+        for member, projection in self.projections.items():
+            consecutive = projection.size(1) * (1 if self.dimension_of(member) else projection.size(0)) // shards
+            if isinstance(projection.base, QuantisedLinear) and consecutive % projection.base.block_size:
+                raise CannotPartition(
+                    f"a shard of {member.name} would end inside a block of {projection.base.block_size} 4-bit values, "
+                    "which share a scale. --load_in_8bit has no such blocks"
+                )
 
-    def _read(self) -> Iterator[tuple[str, Style]]:
-        for name, module in self.root.named_modules():
-            if (planned := self._planned(name)) is None:
+    def _read_styles(self) -> Iterator[tuple[Member, Style]]:
+        for member in self.members:
+            if (planned := self._planned(member.name)) is None:
                 continue
             if planned not in _STYLES:
-                raise CannotPartition(f"its plan has the style {planned!r} for {name}, which is not supported")
+                raise CannotPartition(f"its plan has the style {planned!r} for {member.name}, which is not supported")
             style = _STYLES[planned]
-            if style in SHARDED_DIMENSION and type(module) is not nn.Linear:
-                raise CannotPartition(f"its plan shards {name}, which is a {type(module).__name__} and not a Linear")
-            if style is Style.COLWISE and name.endswith(_KEYS_AND_VALUES) and is_multi_query(self.parent_of(name)):
+            if style is Style.COLWISE and member.name.endswith(_KEYS_AND_VALUES) and is_multi_query(member.parent):
                 style = Style.SINGLE_HEAD
-            yield name, style
-        for name, parameter in self.root.named_parameters():
-            if (planned := self._planned(name)) is None:
-                continue
-            if planned != "colwise" or parameter.ndim != 1:
-                raise CannotPartition(f"its plan has the style {planned!r} for {name}, which is not supported")
-            yield name, Style.PER_HEAD
+            yield member, style
+
+    def _read_parameters(self) -> Iterator[nn.Parameter]:
+        for member in self.members:
+            for key, parameter in member.module.named_parameters(recurse=False):
+                if (planned := self._planned(name := f"{member.name}.{key}")) is None:
+                    continue
+                if planned != "colwise" or parameter.ndim != 1:
+                    raise CannotPartition(f"its plan has the style {planned!r} for {name}, which is not supported")
+                yield parameter
 
     def _planned(self, name: str) -> str | None:
         planned = self._patterns.get(re.sub(r"\b\d+\b", "*", name))
@@ -116,11 +119,9 @@ class TensorPlan:
 
     def _counts(self) -> Iterator[tuple[int, str]]:
         """What the number of shards must divide. Read from the modules, since it may differ from layer to layer."""
-        for name, style in self.styles.items():
-            if style not in SHARDED_DIMENSION:
-                continue
-            size = self.root.get_submodule(name).weight.shape[SHARDED_DIMENSION[style]]
-            head_size = head_size_of(self.parent_of(name))
+        for member, projection in self.projections.items():
+            name, style = member.name, self.styles[member]
+            size, head_size = projection.size(SHARDED_DIMENSION[style]), head_size_of(member.parent)
             if style not in (Style.COLWISE, Style.ROWWISE) or size % (head_size or 1):
                 yield size, f"columns of {name.rpartition('.')[2]}"
             elif head_size is None:

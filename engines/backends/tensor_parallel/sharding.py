@@ -1,4 +1,8 @@
-"""Shards a stock model by its plan. A Llama layer gets two all-reduces each way, as in Megatron-LM."""
+"""Shards a stock model by its plan. A Llama layer gets two all-reduces each way, as in Megatron-LM.
+
+LoRA follows its layer. Where that is sharded by its outputs, so are B and DoRA's magnitudes, and where by its inputs,
+so is A. The adapter's other weights are replicated, and their gradients are all-reduced.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -10,10 +14,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from engines.backends.tensor_parallel.plan import Style, TensorPlan, head_size_of, is_multi_query
+from engines.backends.tensor_parallel.members import Projection, adapter_dropouts, passing_norms
+from engines.backends.tensor_parallel.plan import SHARDED_DIMENSION, Style, TensorPlan, head_size_of, is_multi_query
 from engines.distributed.mesh import Mesh
 from engines.distributed.world import peers_alive
 from engines.models.overriding import overriding
+from engines.models.quantised_linear import Partition, QuantisedLinear
 from engines.system.seeds import seed_all
 from engines.system.timeline import Timeline
 
@@ -66,15 +72,19 @@ class Sharder:
         self._own_generator: ExitStack | None = None
 
     def shard(self, plan: TensorPlan) -> None:
-        for parameter, dimension in plan.sharded_parameters():
-            parameter.data = self._group.own_part(parameter.data, dimension)
-        for name, style in plan.styles.items():
+        for parameter in plan.per_head:
+            parameter.data = self._group.own_part(parameter.data, 0)
+        for member, style in plan.styles.items():
             if style is Style.SHARED_BY_HEADS:
                 # Each rank sees only its own heads' part of the gradient.
-                norm = plan.root.get_submodule(name)
-                self._exchange_gradients(norm, list(norm.modules()), self._summing_gradient)
-            elif style is not Style.PER_HEAD:
-                self._override_linear(plan.root.get_submodule(name), style)
+                self._exchange_gradients(member.module, list(member.module.modules()), self._summing_gradient)
+            elif style is Style.SINGLE_HEAD:
+                self._override(member.module, partial(self._single_head, member.module))
+            else:
+                self._shard_projection(plan.projections[member], style)
+        for member in plan.members:
+            for dropout in adapter_dropouts(member.module):
+                self._override(dropout, partial(self._adapter_dropout, dropout, plan.dimension_of(member) == 1))
         for block in plan.blocks_with(Style.COLWISE_GATHER_OUTPUT):
             # Every rank computes these in full, but a GPU's attention rounds its gradient differently each time.
             self._exchange_gradients(block, plan.unplanned_modules(block), self._averaging_gradient)
@@ -84,16 +94,26 @@ class Sharder:
             if head_size_of(block) is not None:
                 self._count_own_heads(block)
 
-    def _override_linear(self, layer: Any, style: Style) -> None:
+    def _shard_projection(self, projection: Projection, style: Style) -> None:
+        group, dimension = self._group, SHARDED_DIMENSION[style]
+        for parameter in projection.sharded_parameters(dimension):
+            parameter.data = group.own_part(parameter.data, dimension)
+        if isinstance(projection.base, QuantisedLinear):
+            projection.base.partition = Partition(dimension, group.rank, group.size)
+        if dimension == 1:
+            for magnitude in projection.magnitudes:
+                self._undo.enter_context(passing_norms(magnitude, self._complete_norms))
         forwards = {
             Style.COLWISE: self._colwise,
             Style.ROWWISE: self._rowwise,
             Style.COLWISE_GATHER_OUTPUT: self._colwise_gathering_output,
             Style.ROWWISE_SPLIT_INPUT: self._rowwise_splitting_input,
-            Style.SINGLE_HEAD: self._single_head,
         }
+        self._override(projection.layer, partial(forwards[style], projection))
+
+    def _override(self, module: nn.Module, forward: Callable[[Tensor], Tensor]) -> None:
         # Hooks on these layers would stop the feed-forward block from being fused.
-        self._undo.enter_context(overriding(layer, forward=partial(forwards[style], layer)))
+        self._undo.enter_context(overriding(module, forward=forward))
 
     def _count_own_heads(self, attention: Any) -> None:
         counts = {name: vars(attention)[name] for name in _HEAD_COUNTS if name in vars(attention)}
@@ -117,28 +137,57 @@ class Sharder:
         self._undo.enter_context(block.register_forward_pre_hook(before))
         self._undo.enter_context(block.register_forward_hook(lambda *_: call.close(), always_call=True))
 
-    def _colwise(self, layer: Any, inputs: Tensor) -> Tensor:
-        if layer.training and self._own_generator is None:
-            self._own_generator = self._fork_generator(inputs.device)
-        return nn.functional.linear(self._shared_input(inputs), layer.weight, layer.bias)
+    def _colwise(self, projection: Projection, inputs: Tensor) -> Tensor:
+        if projection.layer.training:
+            self._choose_generator(inputs.device, is_own=True)
+        return self._own_outputs(projection, self._shared_input(inputs), dimension=0)
 
-    def _colwise_gathering_output(self, layer: Any, inputs: Tensor) -> Tensor:
-        own = nn.functional.linear(self._shared_input(inputs), layer.weight, layer.bias)
+    def _colwise_gathering_output(self, projection: Projection, inputs: Tensor) -> Tensor:
+        own = self._own_outputs(projection, self._shared_input(inputs), dimension=0)
         return _Exchange.apply(own, partial(self._group.all_gather, what="outputs"), self._group.own_part)
 
     def _single_head(self, layer: Any, inputs: Tensor) -> Tensor:
-        return self._summing_gradient(nn.functional.linear(inputs, layer.weight, layer.bias))
+        return self._summing_gradient(type(layer).forward(layer, inputs))
 
-    def _rowwise(self, layer: Any, inputs: Tensor) -> Tensor:
+    def _rowwise(self, projection: Projection, inputs: Tensor) -> Tensor:
         self._leave_block()
-        total = nn.functional.linear(inputs, layer.weight)
+        bias = projection.base.bias
+        with overriding(projection.base, bias=None):
+            total = self._own_outputs(projection, inputs, dimension=1)
         # Unseen by autograd, since the sum's gradient is each term's.
-        self._group.all_reduce(total.detach(), "outputs")
-        return total if layer.bias is None else total + layer.bias.to(total.dtype)
+        self._group.all_reduce(total.data, "outputs")
+        return total if bias is None else total + bias.to(total.dtype)
 
-    def _rowwise_splitting_input(self, layer: Any, inputs: Tensor) -> Tensor:
+    def _rowwise_splitting_input(self, projection: Projection, inputs: Tensor) -> Tensor:
         own = _Exchange.apply(inputs, self._group.own_part, partial(self._group.all_gather, what="gradients"))
-        return self._rowwise(layer, own)
+        return self._rowwise(projection, own)
+
+    def _own_outputs(self, projection: Projection, inputs: Tensor, dimension: int) -> Tensor:
+        """The layer's own forward pass on this rank's shards. An adapter's, too, is a sum over the input's columns."""
+        with ExitStack() as call:
+            for module in projection.replicated_modules(dimension):
+                # By attribute, since a tiled MLP puts stand-ins in the parameters' places.
+                names = [name for name, _ in module.named_parameters(recurse=False)]
+                weights = {name: self._summing_gradient(getattr(module, name)) for name in names}
+                if "bias" in weights:
+                    # Every rank adds it to its term of the sum.
+                    weights["bias"] = weights["bias"] / self._group.size
+                call.enter_context(overriding(module, **weights))
+            return type(projection.layer).forward(projection.layer, inputs)
+
+    def _complete_norms(self, norms: Tensor) -> Tensor:
+        """From the norms of this rank's part of each row."""
+        return self._group.all_reduce(norms.detach().float().square(), "norms").sqrt().to(norms.dtype)
+
+    def _adapter_dropout(self, dropout: nn.Module, has_own_input: bool, inputs: Tensor) -> Tensor:
+        """The ranks' masks must make up one mask: equal for an input that all have, and unrelated for their own."""
+        if not dropout.training:
+            return inputs
+        was_own = self._own_generator is not None
+        self._choose_generator(inputs.device, is_own=has_own_input)
+        outputs = type(dropout).forward(dropout, inputs)
+        self._choose_generator(inputs.device, is_own=was_own)
+        return outputs
 
     def _shared_input(self, inputs: Tensor) -> Tensor:
         """Projections of the same input, such as q, k and v, share one all-reduce of its gradient."""
@@ -156,18 +205,24 @@ class Sharder:
             tensor, Tensor.detach, lambda own: group.all_reduce(_copy(own), "gradients") / group.size
         )
 
-    def _fork_generator(self, device: torch.device) -> ExitStack:
+    def _choose_generator(self, device: torch.device, *, is_own: bool) -> None:
         """A replica's ranks draw the same random numbers, but their heads must not all get the same dropout mask."""
-        seed, stack = int(torch.randint(2**62, (), device="cpu")), ExitStack()
-        stack.enter_context(torch.random.fork_rng(devices=[device] if device.type == "cuda" else []))
-        seed_all(device, seed, self._group.rank)
-        return stack
+        if not is_own:
+            self._share_generator()
+        elif self._own_generator is None:
+            seed, self._own_generator = int(torch.randint(2**62, (), device="cpu")), ExitStack()
+            self._own_generator.enter_context(torch.random.fork_rng(devices=[device] if device.type == "cuda" else []))
+            seed_all(device, seed, self._group.rank)
+
+    def _share_generator(self) -> None:
+        if self._own_generator is not None:
+            self._own_generator.close()
+        self._own_generator = None
 
     def _leave_block(self) -> None:
         """From here on the ranks have the same values again, and must draw the same dropout masks."""
-        if self._own_generator is not None:
-            self._own_generator.close()
-        self._last_input = self._own_generator = None
+        self._share_generator()
+        self._last_input = None
 
 
 class _Exchange(torch.autograd.Function):

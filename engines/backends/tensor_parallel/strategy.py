@@ -13,7 +13,7 @@ from engines.config.run_config import RunConfig
 from engines.data.loader import Loader
 from engines.errors import UsageError
 from engines.models.families import listed_family
-from engines.models.formats import is_peft
+from engines.models.quantised import is_packed
 from engines.models.source import ModelHandle
 from engines.objectives.base import Objective
 
@@ -40,8 +40,11 @@ class TensorParallelStrategy(Strategy):
 def checked_tensor_plan(model: nn.Module, run_config: RunConfig) -> TensorPlan:
     """How to shard the model. Raises `UsageError` if it cannot be sharded over this many ranks."""
     flag = f"--tensor_parallel_size {run_config.mesh.tp_size}"
-    if is_peft(model):
-        raise UsageError(f"{flag} cannot shard a model with adapters. Use --pipeline_parallel_size, or ZeRO-3.")
+    if any(map(is_packed, model.parameters())):
+        raise UsageError(
+            f"{flag} cannot shard weights that transformers has quantised. Use --pipeline_parallel_size; or train the "
+            "unquantised model's folder with a job and --load_in_4bit."
+        )
     if run_config.zero_stage == 3:
         raise UsageError(f"{flag} does not combine with ZeRO-3. Use --deepspeed zero2 or zero1, or ZeRO-3 alone.")
     advice = "Try --pipeline_parallel_size; or --deepspeed zero3, which shards any model."

@@ -48,10 +48,10 @@ def _shardable_probe(model: Any) -> Any:
     probe = trainable_probe(model)
     plan = TensorPlan(probe)
     with seeded():
-        for name, style in plan.styles.items():
+        for member, style in plan.styles.items():
             is_linear = style in SHARDED_DIMENSION or style is Style.SINGLE_HEAD
-            if is_linear and is_large((layer := plan.root.get_submodule(name)).weight):
-                _factorise(layer, SHARDED_DIMENSION.get(style, 0))
+            if is_linear and is_large(member.module.weight):
+                _factorise(member.module, SHARDED_DIMENSION.get(style, 0))
     return probe
 
 

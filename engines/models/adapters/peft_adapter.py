@@ -1,7 +1,8 @@
 """All that depends on how peft nests and names its modules. The adapters' tests fail if that changes."""
 
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import torch
@@ -25,6 +26,15 @@ class PlainLora(NamedTuple):
     down: nn.Linear
     up: nn.Linear
     scale: float
+
+
+class LoraParts(NamedTuple):
+    """The modules of a LoRA layer, with one entry for each of its adapters."""
+
+    base: nn.Module
+    downs: list[nn.Module]
+    ups: list[nn.Module]
+    magnitudes: list[nn.Module]
 
 
 def base_name(name: str) -> str:
@@ -131,6 +141,42 @@ def plain_lora(wrapper: Any) -> PlainLora | None:
     if any(type(part) is not nn.Linear for part in parts[:3]) or parts.up.bias is not None:
         return None
     return None if any(parameter.requires_grad for parameter in parts.base.parameters()) else parts
+
+
+def lora_parts(wrapper: Any) -> LoraParts | None:
+    """Return the parts of peft's LoRA layer for a Linear. None for any other module."""
+    if type(wrapper) is not Linear:
+        return None
+    tables = wrapper.lora_A, wrapper.lora_B, wrapper.lora_magnitude_vector
+    return LoraParts(wrapper.base_layer, *(list(table.values()) for table in tables))
+
+
+def lora_dropouts(wrapper: Any) -> list[nn.Module]:
+    """Return the modules that drop values from the input of a layer's adapters."""
+    return [each for each in wrapper.lora_dropout.values() if type(each) is nn.Dropout] if is_lora(wrapper) else []
+
+
+def other_method(wrapper: Any) -> str | None:
+    """Name what a wrapper computes, unless that is LoRA or DoRA on a layer, or it trains a module or some rows."""
+    if isinstance(wrapper, AuxiliaryTrainingWrapper):
+        return None
+    if isinstance(wrapper, ParamWrapper):
+        return "LoRA on target_parameters"
+    if not is_lora(wrapper):
+        return type(wrapper).__module__.split(".")[-2]
+    variants = (type(variant).__name__ for variant in wrapper.lora_variant.values())
+    return next((name for name in variants if not name.startswith("Dora")), None)
+
+
+def passing_norms(magnitude: Any, through: Callable[[Tensor], Tensor]) -> AbstractContextManager[None]:
+    """Within the block, the norms of the rows of a DoRA layer's weight pass `through` a function."""
+    norms_of = magnitude.get_weight_norm
+    return overriding(magnitude, get_weight_norm=lambda *args, **kwargs: through(norms_of(*args, **kwargs)))
+
+
+def copies_in(wrapper: Any) -> list[nn.Module]:
+    """Return the frozen original and the trained copies of a module that trains in full."""
+    return [wrapper.original_module, *wrapper.modules_to_save.values()]
 
 
 def is_summed(wrapper: nn.Module) -> bool:

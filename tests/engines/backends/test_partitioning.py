@@ -70,9 +70,9 @@ def test_a_wrong_plan_is_refused(changes, cause):
 def test_a_dense_model_of_real_size_needs_no_entry_of_ours(model_type):
     config = config_of(model_type, **FULL_SIZE | {"vocab_size": 1000} | DENSE[model_type])
     plan = check(config, tp_size=4)
-    sharded = {id(parameter) for parameter, _ in plan.sharded_parameters()}
-    unsharded = {name for name, p in plan.root.layers.named_parameters() if p.ndim == 2 and id(p) not in sharded}
-    single_head = {f"{layer}.self_attn.{name}_proj.weight" for layer in (0, 1) for name in "kv"}
+    linear = {member for member in plan.members if isinstance(member.module, torch.nn.Linear)}
+    unsharded = {member.name for member in linear - plan.projections.keys() if member.name.startswith("layers.")}
+    single_head = {f"layers.{layer}.self_attn.{name}_proj" for layer in (0, 1) for name in "kv"}
     assert unsharded == (single_head if config.model_type == "gemma" else set())
     structure = check(config, pp_size=2)
     assert structure.layers == list(structure.model.model.layers)

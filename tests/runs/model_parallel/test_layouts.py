@@ -145,7 +145,7 @@ REFUSED = {
     "--tensor_parallel_size 3": "needs 3 ranks",
     "--tensor_parallel_size 2 --model_name_or_path {}/odd": "the model's 3 key/value heads. Use a size of 3",
     "--tensor_parallel_size 2 --model_name_or_path {}/gpt2": "has no base_model_tp_plan",
-    "--tensor_parallel_size 2 --use_peft --model_name_or_path {}/whole": "a model with adapters. Use --pipeline",
+    "--tensor_parallel_size 2 --use_peft --load_in_4bit --model_name_or_path {}/whole": "inside a block of 64 4-bit",
     "--freeze_embeddings --added_tokens a1 a2 a3 a4 a5 a6 a7 a8 --model_name_or_path {}/whole": "tokens unlearned",
     "--tensor_parallel_size 2 --deepspeed zero3": "Use --deepspeed zero2 or zero1",
     "--tensor_parallel_size 2 --pipeline_parallel_size 2": "do not combine",

@@ -3,7 +3,6 @@
 import json
 import re
 
-import bitsandbytes.functional as bnb
 import pytest
 import torch
 import transformers
@@ -38,21 +37,6 @@ def trained(layout, base, folder, targets, bits, settings):
     ).history
 
 
-def rounded_base(base, bits):
-    """In fp32, with the values that bitsandbytes' formats give back."""
-    model = plain_peft.base_model(base)
-    for name, parameter in model.named_parameters() if bits else ():
-        is_layer = type(model.get_submodule(name.rpartition(".")[0])) is torch.nn.Linear and "lm_head" not in name
-        if parameter.ndim == 3 or (is_layer and parameter.ndim == 2):
-            rows = parameter.data.flatten(0, -2)
-            if bits == 4:
-                rows = bnb.dequantize_4bit(*bnb.quantize_4bit(rows, compress_statistics=True, quant_type="nf4"))
-            else:
-                rows = bnb.int8_vectorwise_dequant(*bnb.int8_vectorwise_quant(rows.half())[:2])
-            parameter.data = rows.view(parameter.shape)
-    return model
-
-
 @pytest.mark.parametrize(
     ("family", "layout", "targets", "bits", "settings"),
     [
@@ -65,7 +49,7 @@ def rounded_base(base, bits):
 def test_experts_train_as_in_plain_peft(family, layout, targets, bits, settings, tmp_path):
     base = families.save(tmp_path / "base", family)
     trained("ddp", base, tmp_path / "start", targets, bits, {"learning_rate": 0, "max_steps": 1})
-    model = PeftModel.from_pretrained(rounded_base(base, bits), tmp_path / "start", is_trainable=True)
+    model = PeftModel.from_pretrained(plain_peft.rounded_base(base, bits), tmp_path / "start", is_trainable=True)
     assert any("experts.base_layer.lora_A" in name for name, _ in model.named_parameters()) == bool(targets)
     expected = plain_training(model, ROWS, batch_size=4, epochs=1, make_optimizer=sgd(LR))
     arguments = layout, base, tmp_path / "run", targets, bits, settings
@@ -112,7 +96,10 @@ def test_the_flag_that_the_run_names_adapts_the_experts_which_then_resume_and_me
 
     merged = transformers.AutoModelForCausalLM.from_pretrained(export(run, tmp_path / "merged", "--merge"))
     assert_same_weights(merged.state_dict(), plain_peft.adapted(base, run).merge_and_unload().state_dict(), 1e-7)
-    ours, theirs = load_model(engines.Pretrained(run), CPU), PeftModel.from_pretrained(rounded_base(base, 4), run)
+    ours, theirs = (
+        load_model(engines.Pretrained(run), CPU),
+        PeftModel.from_pretrained(plain_peft.rounded_base(base, 4), run),
+    )
     greedy = {"input_ids": plain_peft.IDS, "max_new_tokens": 4, "do_sample": False}
     assert ours.generate(**greedy).tolist() == theirs.generate(**greedy).tolist()
 
@@ -145,7 +132,7 @@ def test_a_stack_too_large_for_one_call_is_quantised_in_parts(tmp_path, monkeypa
     base = families.save(tmp_path, "qwen3_moe")
     monkeypatch.setattr(quantised, "_MAX_VALUES_PER_MATRIX", 3000)
     ours = load_model(engines.Pretrained(base), CPU, bits=8)
-    torch.testing.assert_close(plain_peft.logits(ours), plain_peft.logits(rounded_base(base, 8)))
+    torch.testing.assert_close(plain_peft.logits(ours), plain_peft.logits(plain_peft.rounded_base(base, 8)))
 
 
 def test_experts_in_4_bits_hold_little_more_than_half_a_byte_a_value(tmp_path):
