@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from engines.kernels import dynamo_adapter, torch_adapter, trials
 from engines.models import quantised, transformers_adapter
 from engines.models.overriding import overriding
+from engines.models.quantised_linear import QuantisedLinear
 from engines.settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -147,7 +148,7 @@ def _signature(module: nn.Module) -> tuple[Any, ...] | None:
 
 
 def _is_quantised(model: nn.Module) -> bool:
-    has_own_layers = any(isinstance(module, quantised.QuantisedLinear) for module in model.modules())
+    has_own_layers = any(isinstance(module, QuantisedLinear) for module in model.modules())
     return has_own_layers or any(map(quantised.is_packed, model.parameters()))
 
 

@@ -15,6 +15,7 @@ from engines.models.adapters import peft_adapter
 from engines.models.experts import expert_weights, is_experts, make_weights_on_use
 from engines.models.heads import head_modules
 from engines.models.overriding import overriding
+from engines.models.quantised_linear import QuantisedLinear
 
 
 def with_adapter(model: nn.Module, config: Any) -> Any:
@@ -60,7 +61,12 @@ def unquantised_modules(model: Any) -> list[nn.Module]:
 def quantise(model: Any, bits: int, stored: Iterable[str], *, skips_experts: bool) -> dict[str, quantised.Quantised]:
     """Quantise the frozen layers, except for those with a tensor in `stored`, which the adapter's folder holds."""
     owners = [model.get_submodule(name.rpartition(".")[0]) for name in stored if name.endswith(".weight")]
-    return quantised.replace_layers(model, bits, [*unquantised_modules(model), *owners], skips_experts=skips_experts)
+    layers = quantised.replace_layers(model, bits, [*unquantised_modules(model), *owners], skips_experts=skips_experts)
+    for parts in filter(None, map(peft_adapter.lora_parts, peft_adapter.wrappers(model).values())):
+        if isinstance(parts.base, QuantisedLinear):
+            for magnitude in parts.magnitudes:
+                peft_adapter.multiply_through_base(magnitude)
+    return layers
 
 
 def adapted_base_parameters(model: nn.Module) -> set[str]:

@@ -1,5 +1,6 @@
 """All that depends on how peft nests and names its modules. The adapters' tests fail if that changes."""
 
+import functools
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager
@@ -172,6 +173,22 @@ def passing_norms(magnitude: Any, through: Callable[[Tensor], Tensor]) -> Abstra
     """Within the block, the norms of the rows of a DoRA layer's weight pass `through` a function."""
     norms_of = magnitude.get_weight_norm
     return overriding(magnitude, get_weight_norm=lambda *args, **kwargs: through(norms_of(*args, **kwargs)))
+
+
+def multiply_through_base(magnitude: Any) -> None:
+    """Make a DoRA layer with dropout call its base layer, where it would multiply by that layer's weight itself.
+
+    Autograd would keep that weight until the backward pass, dequantised.
+    """
+    vars(magnitude)["forward"] = functools.partial(_dora_through_base, magnitude)
+
+
+def _dora_through_base(magnitude: Any, x: Tensor, *, base_layer: Any, base_result: Any = None, **kwargs: Any) -> Tensor:
+    forward = functools.partial(type(magnitude).forward, magnitude, x, base_layer=base_layer, **kwargs)
+    if base_result is not None:
+        return forward(base_result=base_result)
+    with overriding(base_layer, bias=None):
+        return forward(base_result=type(base_layer).forward(base_layer, x))
 
 
 def copies_in(wrapper: Any) -> list[nn.Module]:

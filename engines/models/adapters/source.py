@@ -22,6 +22,7 @@ from engines.models.adapters.format import AdapterFormat
 from engines.models.adapters.lora import Lora
 from engines.models.adapters.saved import SavedAdapter, is_plain_lora
 from engines.models.formats import named_tensors
+from engines.models.quantised_linear import QuantisedLinear
 from engines.models.source import EarlierRun, ModelHandle, ModelSource, materialise
 from engines.system.seeds import derive
 
@@ -190,7 +191,7 @@ class AdaptedHandle(ModelHandle):
         if added[1] == "trainable_tokens_delta":
             return original[peft_adapter.token_ids(layer)]
         frozen = layer.get_base_layer()
-        is_quantised_here = isinstance(frozen, quantised.QuantisedLinear) and not frozen.is_on_other_stage
+        is_quantised_here = isinstance(frozen, QuantisedLinear) and not frozen.is_on_other_stage
         weight = (frozen.rounded(original, device) if is_quantised_here else original).float()
         rows = weight.T if peft_adapter.has_outputs_in_columns(layer) else weight
         return rows.flatten(1).norm(dim=1).view(self._shapes[name])

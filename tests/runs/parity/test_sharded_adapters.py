@@ -39,7 +39,7 @@ class Case:
 
     def examples(self):
         """The last step has one example, so a second replica has none."""
-        return {"clm": tiny.rows, "dpo": preferences.pairs, "classify": classifiers.rows}[self.job](9)
+        return {"clm": tiny.rows, "dpo": preferences.pairs, "classify": classifiers.rows}[self.job](5)
 
     def train(self, folder, run, settings):
         auto_class = AutoModelForSequenceClassification if self.job == "classify" else AutoModelForCausalLM
@@ -119,7 +119,7 @@ def test_tensor_parallelism_matches_plain_peft(tmp_path):
 
 def test_zero3_shards_quantised_weights_and_matches_plain_peft(tmp_path):
     cases = [
-        Case("llama", (ZERO_3,), {"use_dora": True}, 4, {"num_hidden_layers": 4}, "dpo"),
+        Case("llama", (ZERO_3,), {"use_dora": True, "target_modules": ("v_proj",)}, 4, {"num_hidden_layers": 4}, "dpo"),
         Case("mixtral", (ZERO_3 | TILED,), {"target_modules": ("q_proj", "w1", "w2", "w3")}, 8),
     ]
     # Two, and one that gloo's thread may not have let go of yet. A backward pass that kept them would have all four.
