@@ -16,6 +16,8 @@ from tests.support.clm_job import ROOT
 from tests.support.images import save_class_folders
 from tests.support.ranks import on_ranks
 
+# The split job loads its data as the classify job does.
+JOBS = ("clm", "dpo", "reward", "classify", "vision")
 SHORT = "--max_steps 2 --global_batch_size 4 --bf16 false --learning_rate 1e-3"
 BEST = "--metric_for_best_model eval_second_loss --load_best_model_at_end false"
 SIZES = {"big": 5, "small": 2, "first": 3, "second": 2}
@@ -32,7 +34,7 @@ datasets:
 def flags_of(job):
     if job == "clm":
         return ["--config", "clm.yaml"]
-    folder = {"reward": "dpo", "split": "classify"}.get(job, job)
+    folder = "dpo" if job == "reward" else job
     big, small, first, second = (f"{folder}/{name}{'' if job == 'vision' else '.jsonl'}" for name in SIZES)
     data = f"--train_file {big} {small} --train_weights 1 3 --validation_file {first} {second}"
     return f"--model_name_or_path tiny-{job} {data}".split()
@@ -62,8 +64,8 @@ def trained(tmp_path_factory):
             table[5 * number :][:size].to_json(folder / job / f"{name}.jsonl", orient="records", lines=True)
     datasets.DatasetDict(extra=datasets.Dataset.from_dict({"body": ["one", "two"]})).save_to_disk(folder / "small")
     (folder / "clm.yaml").write_text(CONFIG)
-    on_ranks(2, train, folder, ("clm",))
-    on_ranks(1, train, folder, ("dpo", "reward", "classify", "vision", "split"))
+    on_ranks(2, train, folder, JOBS[:1])
+    on_ranks(1, train, folder, JOBS[1:])
     return folder
 
 
@@ -82,14 +84,14 @@ def printed(capsys, *words):
     return capsys.readouterr().out
 
 
-@pytest.mark.parametrize("job", stand_ins.JOBS)
+@pytest.mark.parametrize("job", JOBS)
 def test_a_job_takes_its_shares_and_evaluates_each_example_once(job):
     results, per_row = results_of(job), 2 if job in ("dpo", "vision") else 1
     assert list(results["train_sources"]) == ["big", "small"]
     assert [source["share"] for source in results["train_sources"].values()] == [0.25, 0.75]
     assert results["eval_samples"] == 5 * per_row
     assert results["best_metric"] == results["eval_second_loss"]
-    if job in ("reward", "classify", "split"):
+    if job in ("reward", "classify"):
         assert results["eval_loss"] == pytest.approx(
             (3 * results["eval_first_loss"] + 2 * results["eval_second_loss"]) / 5
         )
@@ -108,7 +110,7 @@ def test_each_files_loss_is_plain_pytorchs(capsys):
     assert results["eval_loss"] == pytest.approx(torch.cat(list(losses.values())).mean().item(), rel=1e-5)
 
 
-@pytest.mark.parametrize("job", ["clm", "dpo", "reward", "classify", "vision"])
+@pytest.mark.parametrize("job", JOBS)
 def test_inspect_foresees_what_the_run_took_from_each_source(job, capsys):
     flags = [*flags_of(job), *SHORT.split(), *(["--loss_type", "kto"] if job == "dpo" else [])]
     rows = [line.split() for line in printed(capsys, "inspect", job, *flags).splitlines()]
