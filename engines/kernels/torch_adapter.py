@@ -1,6 +1,7 @@
 """The private parts of torch's hooks and autograd. The tests of fused layers fail if they change."""
 
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -32,6 +33,16 @@ def without_zero3_hooks(module: nn.Module) -> AbstractContextManager[None]:
         for name, table in tables.items()
     }
     return overriding(module, **others)
+
+
+@contextmanager
+def replacing_parameter(module: nn.Module, name: str, parameter: nn.Parameter) -> Iterator[None]:
+    """Unlike `setattr`, this runs no registration hooks."""
+    own, module._parameters[name] = module._parameters[name], parameter
+    try:
+        yield
+    finally:
+        module._parameters[name] = own
 
 
 def is_watched(module: nn.Module) -> bool:

@@ -63,7 +63,9 @@ def advice(run_config: RunConfig, *, trains: bool) -> str:
     }
     changes = [smaller]
     if not settings.gradient_checkpointing:
-        changes.append("--gradient_checkpointing")
+        changes.append("--gradient_checkpointing, which also tiles the MLPs of long examples")
+    if has_gpu and not settings.offload_activations:
+        changes.append("--offload_activations, for long examples, if the host has the memory")
     changes += [f"--deepspeed {name}" for name, helps in configs.items() if helps]
     if is_data_parallel and run_config.mesh.dp_size > 1:
         changes.append(f"--sequence_parallel_size {run_config.world.size}, for long examples in clm and dpo")
@@ -73,10 +75,17 @@ def advice(run_config: RunConfig, *, trains: bool) -> str:
         [
             "These need less memory and keep the result, so a checkpoint resumes with them:",
             *(f"  {change}" for change in changes),
+            *(_for_the_host(run_config) if has_gpu else ()),
             "These need less and change it: a lower --max_length; --use_peft, and with that --load_in_4bit.",
             "`finetune plan`, given this run's flags, shows what fits.",
         ]
     )
+
+
+def _for_the_host(run_config: RunConfig) -> Iterator[str]:
+    """CUDA reports a failure to pin host memory as it does a full GPU."""
+    if run_config.settings.offload_activations:
+        yield "If it is the host's memory that is full, leave out --offload_activations, or use fewer ranks a machine."
 
 
 def _smaller_micro_batches(run_config: RunConfig, examples_flag: str) -> str:

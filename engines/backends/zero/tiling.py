@@ -15,22 +15,26 @@ class AgreedTiling:
     """ZeRO reduces gradients in the order in which they arrive, and a tiled MLP's arrive in another order.
 
     So if any rank has a long micro-batch, all ranks tile all of theirs. Stage 3 then also gathers an MLP's weights
-    once for all its tiles.
+    once for all its tiles. The constructor is collective.
     """
 
     def __init__(self, tiles: TiledMlps, engine: Any, world: World, *, shards_parameters: bool) -> None:
         self._tiles, self._engine, self._world = tiles, engine, world
         self._shards_parameters = shards_parameters
+        self._is_possible = bool(world.max([len(tiles.found)])[0])
         self._was_long = False
 
     @contextmanager
     def applied(self, micro_batches: Sequence[MicroBatch]) -> Iterator[None]:
-        """Collective, if the model has MLPs to tile."""
-        if not (mlps := self._tiles.mlps):
+        """Collective, if any rank has MLPs to tile."""
+        if not self._is_possible:
             yield
             return
-        (longest,) = self._world.max([max((_padded_tokens(micro.batch) for micro in micro_batches), default=0)])
-        is_long = longest > self._tiles.max_tokens
+        mlps = self._tiles.mlps
+        has_long = any(_padded_tokens(micro.batch) > self._tiles.max_tokens for micro in micro_batches)
+        # A caller may have hooked the MLPs of one rank alone, which then cannot tile them.
+        any_has_long, most, negated_least = self._world.max([has_long, len(mlps), -len(mlps)])
+        is_long = bool(any_has_long) and most == -negated_least
         if self._shards_parameters and is_long != self._was_long:
             deepspeed_adapter.drop_trace(self._engine)
         self._was_long = is_long

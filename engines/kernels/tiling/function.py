@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 from torch.utils.checkpoint import get_device_states, set_device_states
 
-from engines.kernels import accumulation
+from engines.kernels import accumulation, torch_adapter
 from engines.models.overriding import overriding
 
 
@@ -100,13 +100,13 @@ class _Replay:
         self._gpus, self._gpu_generators = get_device_states(torch.empty(0, device=device))
 
     @contextmanager
-    def restored(self, stand_ins: Mapping[Tensor, Tensor]) -> Iterator[None]:
+    def restored(self, stand_ins: Mapping[Tensor, nn.Parameter]) -> Iterator[None]:
         """Within the block, the tiles draw the same random numbers again, and read `stand_ins` for the weights."""
         with ExitStack() as stack:
             for part, forward in self._forwards.items():
                 stack.enter_context(overriding(part, forward=forward))
             for (part, name), weight in self._places.items():
-                stack.enter_context(overriding(part, **{name: stand_ins[weight]}))
+                stack.enter_context(torch_adapter.replacing_parameter(part, name, stand_ins[weight]))
             stack.enter_context(torch.random.fork_rng(devices=self._gpus))
             torch.set_rng_state(self._host_generator)
             if self._gpus:
@@ -172,7 +172,7 @@ def _sum_for(weight: Tensor) -> Tensor:
     return torch.zeros_like(weight, dtype=torch.promote_types(weight.dtype, torch.float32))
 
 
-def _stand_in(weight: Tensor, total: Tensor) -> Tensor:
+def _stand_in(weight: Tensor, total: Tensor) -> nn.Parameter:
     """Return a parameter with the weight's values and none of its hooks, whose gradient is added to `total`."""
     stand_in = nn.Parameter(weight.detach())
     stand_in.grad_dtype = total.dtype

@@ -25,18 +25,18 @@ class TiledMlps:
     """
 
     def __init__(self, mlps: Sequence[nn.Module] = (), max_tokens: int = 0) -> None:
-        self._mlps, self.max_tokens = mlps, max_tokens
+        self.found, self.max_tokens = mlps, max_tokens
         self._decision: bool | None = None
         self._is_announced = False
 
     @property
     def mlps(self) -> list[nn.Module]:
         """The MLPs that can be tiled now. A caller's hook inside one would see tiles, and no gradients."""
-        return [mlp for mlp in self._mlps if not any(map(torch_adapter.needs_whole_calls, list(mlp.modules())[1:]))]
+        return [mlp for mlp in self.found if not any(map(torch_adapter.needs_whole_calls, list(mlp.modules())[1:]))]
 
     def is_long(self, hidden: Any) -> bool:
         """Whether the micro-batch that has these hidden states is tiled."""
-        if not (self._mlps and isinstance(hidden, Tensor)):
+        if not (self.found and isinstance(hidden, Tensor)):
             return False
         return token_count(hidden) > self.max_tokens if self._decision is None else self._decision
 
@@ -51,7 +51,7 @@ class TiledMlps:
         """Apply it after the fused layers, since a tile is computed by whichever `forward` the MLP has by then."""
         with ExitStack() as stack:
             tileable = set(self.mlps)
-            for mlp in self._mlps:
+            for mlp in self.found:
                 if mlp not in except_for:
                     forward = functools.partial(self._forward, mlp, mlp.forward, mlp in tileable)
                     stack.enter_context(overriding(mlp, forward=forward))
@@ -68,10 +68,10 @@ class TiledMlps:
 
     def _announce(self) -> None:
         self._is_announced = True
-        if hooked := len(self._mlps) - len(self.mlps):
+        if hooked := len(self.found) - len(self.mlps):
             logger.warning(
                 "%d of %d MLPs are not tiled, and need more memory, since there are hooks inside them.",
-                *(hooked, len(self._mlps)),
+                *(hooked, len(self.found)),
             )
-        if hooked < len(self._mlps):
+        if hooked < len(self.found):
             logger.info("Long micro-batches go through the MLPs in tiles of up to %s tokens.", f"{self.max_tokens:,}")

@@ -25,3 +25,13 @@ def test_on_a_gpu_the_advice_names_the_starting_size_unless_a_size_was_given(giv
         RunConfig(settings, None, torch.bfloat16, Mesh(World(torch.device("cuda")))), trains=True
     )
     assert ("4096 goes back to the size that it started with" in advice) == (given is None)
+
+
+@pytest.mark.parametrize(("device", "offloads"), [("cuda", False), ("cuda", True), ("cpu", False)])
+def test_offloading_activations_is_advised_on_a_gpu_and_blamed_where_it_is_on(device, offloads):
+    settings = engines.Settings(offload_activations=offloads)
+    advice = out_of_memory.advice(
+        RunConfig(settings, None, torch.bfloat16, Mesh(World(torch.device(device)))), trains=True
+    )
+    assert ("  --offload_activations" in advice) == (device == "cuda" and not offloads)
+    assert ("leave out --offload_activations" in advice) == offloads

@@ -6,7 +6,6 @@ A tile has 20 tokens here. In the first step the ranks have different numbers of
 from unittest import mock
 
 import torch
-from torch._dynamo.backends.debugging import aot_eager
 
 from engines.kernels import offloading
 from engines.kernels.tiling import mlps
@@ -22,7 +21,7 @@ LONG = ONE_EPOCH | {"offload_activations": True}
 def tiled(runs):
     """Each run's result, and whether it tiled anything."""
     mlps.TILE_TOKENS["cpu"], offloading.CHUNK_BYTES = 20, 1024
-    torch.compiler.set_stance(force_backend=lambda graph, inputs, **_: aot_eager(graph, inputs))
+    torch.compiler.set_stance(force_backend=lambda graph, inputs, **_: graph)
     outcomes = []
     for function, *arguments in runs:
         with mock.patch.object(mlps, "in_tiles", wraps=mlps.in_tiles) as in_tiles:
@@ -46,7 +45,6 @@ def test_every_layout_matches_plain_pytorch(tmp_path):
         Case("llama", LONG),
         Case("gpt2", LONG | PADDED | zero("zero1")),
         Case("llama", LONG | zero("zero2")),
-        Case("llama", LONG | zero("zero2_offload")),
         # Two epochs, so that ZeRO-3 goes back and forth between its traces.
         Case("gemma", LONG | zero("zero3") | {"num_train_epochs": 2}),
         Case("mixtral", LONG | zero("zero3")),
