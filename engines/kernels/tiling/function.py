@@ -16,6 +16,7 @@ from torch.utils.checkpoint import get_device_states, set_device_states
 
 from engines.kernels import accumulation, torch_adapter
 from engines.models.overriding import overriding
+from engines.system.memory import trim_heap
 
 
 def token_count(hidden: Tensor) -> int:
@@ -76,7 +77,13 @@ class _Call:
         del first
         for tile in other_tiles:
             tile.copy_(next(results))
+        self.release_memory(outputs)
         return outputs
+
+    def release_memory(self, tensor: Tensor) -> None:
+        """On a CPU, the tiles leave holes in the heap that no tensor of all tokens can use."""
+        if tensor.is_cpu and self._count > 1:
+            trim_heap()
 
 
 class _Replay:
@@ -161,6 +168,7 @@ class _Tiled(torch.autograd.Function):
                     output = call(leaves)
                 if output.requires_grad:
                     output.backward(grad_output)
+        call.release_memory(gradient)
         grad_weights = (None if weight.is_leaf and total is weight.grad else total for weight, total in sums.items())
         return None, None, None, *map(grad_inputs.get, range(len(inputs))), *grad_weights
 
