@@ -8,6 +8,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 from transformers.models.llama.modeling_llama import LlamaMLP
 
+from engines.kernels import compiling
 from engines.kernels.tiling.function import in_tiles
 from engines.kernels.tiling.mlps import TILE_TOKENS
 from engines.models.source import enable_activation_checkpointing
@@ -52,6 +53,21 @@ def test_tiles_bound_the_widest_tensor_add_no_pass_and_leave_short_micro_batches
     assert tiled_flops == whole_flops
     torch.testing.assert_close(tiled, whole, atol=1e-4, rtol=1e-5)
     torch.testing.assert_close(short, gradients(TILE), atol=0, rtol=0)
+
+
+def test_compiled_blocks_leave_a_long_micro_batch_to_the_tiles(monkeypatch):
+    compiled = []
+
+    def compile_blocks(function):
+        return lambda block, *args, **kwargs: compiled.append(args[0].shape[1]) or function(block, *args, **kwargs)
+
+    monkeypatch.setattr(compiling, "_compile", compile_blocks)
+    monkeypatch.setattr(compiling.trials, "passes", lambda *_: True)
+    _, gradients = checkpointed(tiny.causal_lm(), torch_compile=True)
+    _, expected = checkpointed(tiny.causal_lm())
+    torch.testing.assert_close(gradients(50), expected(50), atol=0, rtol=0)
+    gradients(TILE)
+    assert set(compiled) == {TILE}
 
 
 def test_the_experts_are_tiled_and_the_router_loss_sees_every_token():

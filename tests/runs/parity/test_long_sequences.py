@@ -5,8 +5,6 @@ A tile has 20 tokens here. In the first step the ranks have different numbers of
 
 from unittest import mock
 
-import torch
-
 from engines.kernels import offloading
 from engines.kernels.tiling import mlps
 from tests.support import adapter_runs, plain_peft, preferences, tiny
@@ -21,7 +19,6 @@ LONG = ONE_EPOCH | {"offload_activations": True}
 def tiled(runs):
     """Each run's result, and whether it tiled anything."""
     mlps.TILE_TOKENS["cpu"], offloading.CHUNK_BYTES = 20, 1024
-    torch.compiler.set_stance(force_backend=lambda graph, inputs, **_: graph)
     outcomes = []
     for function, *arguments in runs:
         with mock.patch.object(mlps, "in_tiles", wraps=mlps.in_tiles) as in_tiles:
@@ -50,7 +47,6 @@ def test_every_layout_matches_plain_pytorch(tmp_path):
         Case("mixtral", LONG | zero("zero3")),
         Case("llama", LONG | TENSOR),
         Case("llama", LONG | PIPELINE, {"num_hidden_layers": 4}),
-        Case("llama", LONG | {"torch_compile": True}),
         Case("llama", LONG | zero("zero2") | {"bf16": True}),
         Case("llama", LONG | {"bf16": True}),
     ]
@@ -63,27 +59,19 @@ def test_every_layout_matches_plain_pytorch(tmp_path):
         assert is_bf16 or abs(eval_loss / case.loss(model.eval(), case.rows(7, seed=1)).item() - 1) < 1e-5
 
 
-def test_adapters_match_plain_peft(tmp_path):
-    experts = {"target_modules": ("all-linear", "w1", "w2", "w3")}
-    cases = [("zero3", "llama", {}, None), ("zero3", "llama", {}, 4), ("ddp", "mixtral", experts, None)]
-    runs, expected = [], []
-    for number, (layout, name, lora, bits) in enumerate(cases):
-        base, start = tiny.save_causal_lm(tmp_path / f"base{number}", name), tmp_path / f"start{number}"
-        adapter_runs.trained("ddp", base, start, lora, bits, {"learning_rate": 0, "max_steps": 1})
-        model = plain_peft.adapted(base, start, bits)
-        expected.append(plain_training(model, adapter_runs.ROWS, batch_size=4, epochs=1, make_optimizer=sgd(LR)))
-        runs.append((adapter_runs.trained, layout, base, tmp_path / str(number), lora, bits, LONG))
-    for (history, _), curve in zip(on_two_ranks(runs), expected, strict=True):
-        assert_same_curve(history, curve)
-
-
 def trained_on_pairs(folder):
     return preferences.train_on("zero3", "llama", preferences.pairs(9), output_dir=folder, **PLAIN | LONG).history
 
 
-def test_dpo_matches_plain_pytorch(tmp_path):
-    (history,) = on_two_ranks([(trained_on_pairs, tmp_path)])
+def test_lora_and_dpo_match_plain_pytorch_under_zero3(tmp_path):
+    """test_sharded_adapters.py has tiles on quantised weights and adapted experts."""
+    base = tiny.save_causal_lm(tmp_path / "base")
+    adapter_runs.trained("ddp", base, tmp_path / "start", {}, None, {"learning_rate": 0, "max_steps": 1})
+    lora = adapter_runs.trained, "zero3", base, tmp_path / "lora", {}, None, LONG
+    (lora_history, _), dpo_history = on_two_ranks([lora, (trained_on_pairs, tmp_path / "dpo")])
+    adapted = plain_peft.adapted(base, tmp_path / "start")
+    expected = plain_training(adapted, adapter_runs.ROWS, batch_size=4, epochs=1, make_optimizer=sgd(LR))
+    assert_same_curve(lora_history, expected)
     models = tiny.causal_lm().eval(), tiny.causal_lm().eval()
-    assert_same_curve(
-        history, preferences.plain_preference_training(*models, preferences.pairs(9), batch_size=4, lr=LR)
-    )
+    expected = preferences.plain_preference_training(*models, preferences.pairs(9), batch_size=4, lr=LR)
+    assert_same_curve(dpo_history, expected)
