@@ -6,9 +6,11 @@ A second table is computed on the meta device, for a model of Llama 3 70B's size
 import argparse
 import logging
 import os
+import sys
 import tempfile
 import threading
 from collections.abc import Iterator, Mapping
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
@@ -51,7 +53,7 @@ class Meter(engines.Callback, logging.Handler):
             self.bytes |= {"peak while loading": self._peak, "after loading": _anonymous_bytes() - self._before}
 
     def on_step(self, record: Mapping[str, Any], model: nn.Module) -> None:
-        self.bytes["peak of a step"] = self._peak
+        self.bytes["peak of the run"] = self._peak
 
     def stop(self) -> None:
         self._done.set()
@@ -125,7 +127,9 @@ def main() -> None:
         _save_llama(Path(name, "tiny"), **_TINY, num_hidden_layers=1)
         _save_llama(Path(name, "base"), **sizes)
         for ranks in _RANKS:
-            results = on_ranks(ranks, measure, Path(name), ranks, options.bits, timeout=600)
+            # Standard output is for the table.
+            with redirect_stdout(sys.stderr):
+                results = on_ranks(ranks, measure, Path(name), ranks, options.bits, timeout=600)
             most = {"share": sum(shares(options.bits, ranks, **sizes))}
             most |= {key: max(result[key] for result in results) for key in results[0]}
             rows.append([str(ranks), *(f"{count / 1e6:.0f}" for count in most.values())])
