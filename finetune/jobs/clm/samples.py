@@ -4,15 +4,23 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from engines.data import IGNORE_INDEX
+from engines.data import DOCUMENT_LENGTHS, IGNORE_INDEX
 
 _PROMPT_TOKENS_OF_PLAIN_TEXT = 32
 
 
 def prompt_and_completion(example: Mapping[str, np.ndarray]) -> tuple[list[int], list[int]]:
     """Split an example at its first trained token. If all tokens are trained, the start of the text is the prompt."""
-    ids, is_trained = example["input_ids"].tolist(), example["labels"] != IGNORE_INDEX
+    document = _longest_document(example)
+    ids, is_trained = example["input_ids"][document].tolist(), example["labels"][document] != IGNORE_INDEX
     start = int(is_trained.argmax())
     start = start if start > 1 else max(min(len(ids) // 2, _PROMPT_TOKENS_OF_PLAIN_TEXT), 1)
     length = int(np.append(is_trained[start:], False).argmin())
     return ids[:start], ids[start : start + length]
+
+
+def _longest_document(example: Mapping[str, np.ndarray]) -> slice:
+    if (lengths := example.get(DOCUMENT_LENGTHS)) is None:
+        return slice(None)
+    start = lengths[: lengths.argmax()].sum()
+    return slice(start, start + lengths.max())
