@@ -97,14 +97,20 @@ class FileTally:
         self._counts: Counter[str] = Counter()
 
     def add(self, place: Place | str, examples: int = 1) -> None:
-        self._counts[place if isinstance(place, str) else place.source] += examples
+        self._counts[file_of(place)] += examples
 
     def counts(self) -> list[int]:
         """In the order of the files, since a cached table outlives their paths."""
-        by_file: Counter[str] = Counter()
-        for source, count in self._counts.items():
-            by_file[source.partition(', sheet "')[0]] += count
-        return [by_file[str(path)] for path in self._files]
+        return [self._counts[str(path)] for path in self._files]
+
+
+def file_of(place: Place | str) -> str:
+    return (place if isinstance(place, str) else place.source).partition(', sheet "')[0]
+
+
+def parts_by_file(split: Split) -> dict[str, int]:
+    """The number of the part that each file is scored in, if the split has several."""
+    return dict(zip(map(str, split.files), split.parts, strict=False)) if isinstance(split, FileSplit) else {}
 
 
 def sizes_by_entry(split: Split, by_file: Sequence[int], examples: int) -> dict[str, int]:

@@ -17,7 +17,7 @@ from finetune.inputs.clm.entries import COLUMN_ADVICE, ClmEntries
 from finetune.inputs.clm.fitting import Fitted, Fitter, Key
 from finetune.inputs.clm.options import ClmDataOptions
 from finetune.inputs.clm.shapes import candidate_shapes
-from finetune.inputs.mixing import FileTally
+from finetune.inputs.mixing import FileTally, file_of, parts_by_file
 from finetune.inputs.readers import Split
 from finetune.inputs.rows import Place, RowErrors
 from finetune.inputs.tokenising.texts import BATCH_CHARACTERS, BATCH_ROWS
@@ -110,10 +110,15 @@ class ClmTableBuilder:
         }
 
     def _examples(self, results: Iterable[tuple[Place | str, Encoded | BadRow]]) -> Iterator[Fitted[Place | str]]:
+        parts, part = parts_by_file(self._split), 0
         for place, result in results:
             if isinstance(result, BadRow):
                 self._errors.add(place, str(result))
                 continue
             self._errors.add_good(place)
+            # No block spans two validation files that each get a loss.
+            if parts and parts[file_of(place)] != part:
+                part = parts[file_of(place)]
+                yield from self._fitter.finish()
             yield from self._fitter.add(place, place, result)
         yield from self._fitter.finish()

@@ -15,7 +15,7 @@ def open_split(options: DataOptions, split: SplitName, *, cache_dir: str | None 
     """
     if patterns := getattr(options, f"{split}_file"):
         files = resolve_entries(patterns, flag=f"--{split}_file", any_suffix=bool(options.file_format))
-        return FileSplit(tuple(files), options, entries=tuple(files.values()))
+        return FileSplit(tuple(files), options, entries=tuple(files.values()), has_parts=split == "validation")
     if options.dataset_name:
         return open_hub_split(options, split, cache_dir)
     return None

@@ -53,6 +53,14 @@ class FileSplit:
     options: ReadingOptions
     entries: tuple[str, ...] = ()
     """For each file, the file, folder or glob by which the user named it."""
+    has_parts: bool = False
+    """Whether each entry gets a loss of its own."""
+
+    @property
+    def parts(self) -> list[int]:
+        """For each file, the number of its part. Empty if the split is all one."""
+        numbers = {entry: number for number, entry in enumerate(dict.fromkeys(self.entries))}
+        return [numbers[entry] for entry in self.entries] if self.has_parts and len(numbers) > 1 else []
 
     @property
     def name(self) -> str:
@@ -62,7 +70,8 @@ class FileSplit:
     @property
     def identity(self) -> Mapping[str, Any]:
         formats = [self._format(path) for path in self.files]
-        return {**reading_identity(self.options), "formats": formats, "partitions": partition_values(self.files)}
+        files = {"formats": formats, "partitions": partition_values(self.files), "parts": self.parts}
+        return {**reading_identity(self.options), **files}
 
     def rows(self, errors: RowErrors, *, known_columns: Iterable[str] = (), plain_text: bool = True) -> Iterator[Row]:
         known, empty = known_keys(known_columns), []

@@ -42,6 +42,14 @@ def test_a_completion_is_neither_joined_nor_split_and_the_user_is_told(load, wri
     assert "In 2 of 4 rows (50%), the row is not plain text, so --group_texts leaves it" in said.text
 
 
+def test_training_files_share_blocks_and_validation_files_with_a_loss_each_do_not(load, write):
+    tokenizer = byte_tokenizer()
+    files = tuple(str(write([{"text": text}], f"{text}.jsonl")) for text in ("abc", "xy"))
+    examples = load(files, tokenizer, validation_file=files, max_length=8, group_texts=True)
+    assert shown(examples.train, tokenizer) == ["abc$xy$"]
+    assert shown(examples.validation, tokenizer) == ["abc$", "xy$"]
+
+
 def test_attention_across_documents_needs_them_joined():
     with pytest.raises(UsageError, match="--attend_across_documents needs --group_texts"):
         ClmDataOptions(attend_across_documents=True)
