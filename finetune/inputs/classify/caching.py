@@ -82,9 +82,11 @@ class CachedCorpus:
         if split is None:
             return None
         key = {**self._key(split), "is_labelled": [scan.columns, scan.labels.names]}
-        table = self.cache.table(
-            key, {}, lambda _: {"is_labelled": self.corpus.labelled_test(scan) is not None}, files=split.files
-        )
+
+        def build(_: TableWriter) -> dict[str, Any]:
+            return {"is_labelled": self.corpus.labelled_test(scan) is not None}
+
+        table = self.cache.table(key, {}, build, files=split.files, source=split.name)
         return CorpusSplit(split, self.corpus.options.max_eval_samples) if table.notes["is_labelled"] else None
 
     def training(self, scan: RowScan, encoder: TextEncoder) -> ClassifyDataset:

@@ -11,9 +11,17 @@ from finetune.inputs.cache import arrays, folder
 from finetune.inputs.cache import table as table_module
 from finetune.inputs.cache.store import Cache
 from finetune.inputs.cache.table import Chunk
+from finetune.inputs.classify.examples import load_classify_examples
+from finetune.inputs.clm.examples import load_clm_examples
+from finetune.inputs.clm.options import ClmDataOptions
+from finetune.inputs.labels.options import ClassifyDataOptions
 from finetune.inputs.options import DataOptions
+from finetune.inputs.pairs.examples import load_pair_examples
+from finetune.inputs.pairs.options import PairDataOptions
 from finetune.inputs.tokenising import overlap
 from finetune.inputs.tokenising.hold_out import SAME_ROW, hold_out
+from finetune.modeling.special_tokens import _used
+from tests.support.tiny import byte_tokenizer
 
 
 @pytest.fixture(autouse=True)
@@ -69,6 +77,26 @@ def test_a_warm_start_reads_no_array_and_a_worker_is_sent_only_paths(tmp_path, m
     first = start()
     monkeypatch.delattr(arrays.ArrayFile, "read")
     assert start() == first
+
+
+def test_no_job_reads_an_array_or_keeps_a_list_of_rows_on_a_warm_start(tmp_path, monkeypatch, write):
+    monkeypatch.setattr(folder, "_MAX_BYTES_CHECKED_ON_OPENING", -1)
+    tokenizer, numbers = byte_tokenizer(), range(600)
+    texts = write([{"text": f"row {number}", "label": "xy"[number % 2]} for number in numbers], "texts.jsonl")
+    pairs = write([{"prompt": f"{number}?", "chosen": "a", "rejected": "b"} for number in numbers], "pairs.jsonl")
+    half, common = {"validation_split_percentage": 50}, {"model_limit": 64, "cache_dir": str(tmp_path), "seed": 0}
+
+    def start():
+        clm = load_clm_examples(ClmDataOptions(train_file=texts, **half), tokenizer, **common)
+        kto = load_pair_examples(PairDataOptions(train_file=pairs, **half), tokenizer, form="unpaired", **common)
+        classify = load_classify_examples(ClassifyDataOptions(train_file=texts, **half), tokenizer, **common)
+        sizes = [(each.train.fingerprint, each.train.total_tokens) for each in (clm, kto, classify)]
+        return sizes, clm.train.count_targets(), kto.train.count_desirable(), _used({3, 256}, clm.train.table)
+
+    first = start()
+    monkeypatch.delattr(arrays.ArrayFile, "read")
+    assert start() == first
+    assert max(path.read_text().count(",") for path in tmp_path.rglob("table.json")) < 100
 
 
 def test_a_read_only_table_still_gives_a_hold_out_and_says_what_that_costs(tmp_path, monkeypatch, said):
