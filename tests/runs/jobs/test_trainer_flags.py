@@ -38,6 +38,18 @@ def test_a_run_clm_command_trains_and_overwrites_without_losing_anything(tmp_pat
     assert (saved_steps(run), history(run)[-1]["step"], (run / "vocab_notes.txt").read_text()) == ([], 1, "mine")
 
 
+def test_short_documents_are_compared_with_run_clms_blocks_until_they_are_joined(tmp_path):
+    (tmp_path / "short.jsonl").write_text("".join(f'{{"text": "{number:04}"}}\n' for number in range(100)))
+    words = [*flags_for(tmp_path)[:2], "--train_file", tmp_path / "short.jsonl", "--block_size", 32, "--max_steps", 1]
+    words += ["--per_device_train_batch_size", 1, "--gradient_accumulation_steps", 4, "--sample_answers", 1]
+    _, output = run_command(1, "clm", *words, "--output_dir", tmp_path / "documents")
+    assert "A step has about 20 tokens, where run_clm.py would have 128" in output
+    statuses, output = run_command(1, "clm", *words, "--group_texts", "--output_dir", tmp_path / "blocks")
+    assert statuses == [0]
+    assert "A step has" not in output
+    assert json.loads((tmp_path / "blocks/sample_answers.json").read_text())["samples"]
+
+
 def test_do_eval_alone_gives_the_loss_of_plain_pytorch_and_trains_nothing(tmp_path):
     model, data = flags_for(tmp_path)[1], ROOT / "data/clm_validation.jsonl"
     _, output = run_command(1, "inspect", "clm", "--model_name_or_path", model, "--train_file", data, "--json")
