@@ -43,7 +43,7 @@ def save_models(folder):
 
 def runnable(words):
     """`words` are those after `finetune`."""
-    if "--help" in words:
+    if "--help" in words or words[0] == "cache":
         return words
     words = [word.removeprefix("/shared/").replace("checkpoint-500", "checkpoint-2") for word in words]
     command, job = words[0], _job_of(words)

@@ -81,12 +81,13 @@ def test_a_warm_start_reads_no_array_and_a_worker_is_sent_only_paths(tmp_path, m
 
 def test_no_job_reads_an_array_or_keeps_a_list_of_rows_on_a_warm_start(tmp_path, monkeypatch, write):
     monkeypatch.setattr(folder, "_MAX_BYTES_CHECKED_ON_OPENING", -1)
-    tokenizer, numbers = byte_tokenizer(), range(600)
+    numbers = range(600)
     texts = write([{"text": f"row {number}", "label": "xy"[number % 2]} for number in numbers], "texts.jsonl")
     pairs = write([{"prompt": f"{number}?", "chosen": "a", "rejected": "b"} for number in numbers], "pairs.jsonl")
     half, common = {"validation_split_percentage": 50}, {"model_limit": 64, "cache_dir": str(tmp_path), "seed": 0}
 
     def start():
+        tokenizer = byte_tokenizer()
         clm = load_clm_examples(ClmDataOptions(train_file=texts, **half), tokenizer, **common)
         kto = load_pair_examples(PairDataOptions(train_file=pairs, **half), tokenizer, form="unpaired", **common)
         classify = load_classify_examples(ClassifyDataOptions(train_file=texts, **half), tokenizer, **common)
