@@ -1,5 +1,6 @@
 """A folder of arrays and their description: built once under a lock, complete or absent, and locked while in use."""
 
+import errno
 import fcntl
 import functools
 import json
@@ -152,11 +153,13 @@ def _with_checksum(content: bytes) -> bytes:
 def _open_if_valid(path: Path) -> CachedFolder | None:
     try:
         return CachedFolder(path)
-    except (FileNotFoundError, NotADirectoryError, PermissionError, ValueError, DamagedData):
+    except (ValueError, DamagedData):
         return None
     except OSError as error:
-        # Too many open files, for example, are no reason to delete a folder that took hours to build.
-        raise UsageError(f"cannot read the data cache in {path}: {error.strerror}.") from error
+        # This is no reason to delete a folder that took hours to build.
+        if error.errno in (errno.EMFILE, errno.ENFILE):
+            raise UsageError(f"cannot open {path}: {error.strerror}. Raise the limit with `ulimit -n`.") from error
+        return None
 
 
 def _built(path: Path, build: Build) -> CachedFolder:
