@@ -56,8 +56,9 @@ class Across(Apart):
         return [row["input_ids"]]
 
 
-def test_full_blocks_match_plain_pytorch_packed_padded_sharded_and_in_a_pipeline(tmp_path):
-    layouts = [{}, PADDED | zero("zero3") | {"per_device_train_batch_size": 1}, PIPELINE, PIPELINE | PADDED]
+def test_full_blocks_match_plain_pytorch_packed_or_padded_on_every_kind_of_layout(tmp_path):
+    layouts = [{}, PADDED | zero("zero3") | {"per_device_train_batch_size": 1}, PIPELINE | PADDED]
+    layouts.append({"sequence_parallel_size": 2})
     cases = [Apart("llama", layout | ONE_EPOCH) for layout in layouts]
     cases += [Apart("gpt2", ONE_EPOCH | {"max_tokens_per_microbatch": 1, "packing": False}), Across("llama", ONE_EPOCH)]
     assert_match_plain_pytorch(2, cases, tmp_path)
