@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import inspect
+import logging
 import shutil
 import textwrap
 import typing
@@ -12,6 +13,8 @@ from typing import Any, Literal, NoReturn
 from engines.errors import UsageError
 from engines.options import kinds_of, options_of
 from finetune.flags.hf_trainer import RawValue
+
+logger = logging.getLogger(__name__)
 
 _COMMON_GROUP = "common flags"
 _EPILOG = "Flags may be spelled with - or _. A boolean is --flag or --flag false."
@@ -40,6 +43,8 @@ def parser_for(
         for field in fields:
             shown, *hidden = _spellings(field.name, *field.metadata["aliases"])
             keywords = {"dest": field.name, **_argparse_keywords(*kinds_of(field.type))}
+            if field.name == "dataset_name":
+                keywords["action"] = _LastList
             group.add_argument(shown, help=_help(field), **keywords)
             if hidden:
                 group.add_argument(*hidden, help=argparse.SUPPRESS, **keywords)
@@ -89,6 +94,18 @@ class _TrainerFlag(argparse.Action):
 class _SwitchOrList(argparse.Action):
     def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> None:
         setattr(namespace, self.dest, values or "true")
+
+
+class _LastList(argparse.Action):
+    """For a list whose flag, when it is repeated, overrides: scripts rely on that to replace a default of their own."""
+
+    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> None:
+        if getattr(namespace, self.dest, values) != values:
+            logger.warning(
+                "--%s is given more than once, and only the last counts. To mix several, list them after one flag.",
+                self.dest,
+            )
+        setattr(namespace, self.dest, values)
 
 
 def _description(cls: type) -> str:

@@ -50,3 +50,11 @@ def test_a_config_file_may_be_the_first_argument(tmp_path):
     (tmp_path / "run.yaml").write_text("seed: 1\nmax_steps: 2")
     flags = parsing.read(ClmJob, [str(tmp_path / "run.yaml"), "--seed", "3"], prog="finetune clm")
     assert flags.values == {"seed": 3, "max_steps": 2}
+
+
+def test_a_repeated_dataset_name_overrides_and_says_so(caplog):
+    from finetune.inputs.options import DataOptions
+
+    options = parsing.parse(DataOptions, ["--dataset_name", "a", "--dataset_name", "b", "c"], prog="finetune clm")
+    assert options.dataset_name == ("b", "c")
+    assert "only the last counts" in caplog.text
