@@ -118,9 +118,10 @@ def test_tensor_parallelism_matches_plain_peft(tmp_path):
 
 
 def test_zero3_shards_quantised_weights_and_matches_plain_peft(tmp_path):
+    experts = {"target_modules": ("q_proj", "w1", "w2", "w3")}
     cases = [
         Case("llama", (ZERO_3,), {"use_dora": True, "target_modules": ("v_proj",)}, 4, {"num_hidden_layers": 4}, "dpo"),
-        Case("mixtral", (ZERO_3 | TILED,), {"target_modules": ("q_proj", "w1", "w2", "w3")}, 8),
+        Case("mixtral", (ZERO_3 | TILED, ZERO_3 | {"sequence_parallel_size": 2}), experts, 8),
     ]
     # Two, and one that gloo's thread may not have let go of yet. A backward pass that kept them would have all four.
     assert check(2, cases, tmp_path) in (2, 3)
