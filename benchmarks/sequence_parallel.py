@@ -89,7 +89,7 @@ def _measure(sizes: Mapping[str, int], tokens: int, slices: int, tile: int | Non
             save_steps=0,
             bf16=False,
         )
-        # The ranks' output would come between the table's rows.
+        # Standard output is for the table.
         with redirect_stdout(sys.stderr):
             return max(on_ranks(ranks, bytes_per_token, sizes, tokens, tile, settings, timeout=3600))
 
@@ -102,7 +102,8 @@ def main() -> None:
     # The ranks' glibc then gives a freed tensor back to the system at once.
     os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"
     columns = ["Model", "Gradient checkpointing", "N = 1", *(f"N = {size}" for size in flags.slices)]
-    print_table(columns, _rows(flags.tokens, flags.slices))
+    # The ranks' server prints as it starts, which must not happen within the table.
+    print_table(columns, list(_rows(flags.tokens, flags.slices)))
 
 
 if __name__ == "__main__":

@@ -21,6 +21,7 @@ PLAIN |= {"bf16": False}
 CLIPPED = {"max_grad_norm": 0.3}
 PADDED = {"packing": False, "fused_loss": False}
 TENSOR, PIPELINE = {"tensor_parallel_size": 2}, {"pipeline_parallel_size": 2}
+SEQUENCE = {"sequence_parallel_size": 2}
 
 
 def zero(layout):

@@ -94,7 +94,10 @@ class CausalLM(Objective):
         self._is_transformers, self._rope, self._errors = True, checker.rope, checker.errors
         self._needs_token_types = checks.needs_token_types(inner, checker)
         # transformers' FlashAttention keeps documents apart by itself, but knows nothing of other ranks' slices.
-        self._swaps_attention = is_sliced or (packed and "flash" not in transformers_adapter.attention_of(inner))
+        attention = transformers_adapter.attention_of(inner)
+        if is_sliced and "flash" in attention:
+            logger.info("Sequence parallelism uses torch's variable-length attention kernel in place of %s.", attention)
+        self._swaps_attention = is_sliced or (packed and "flash" not in attention)
         longest_shared = checker.longest_shared(None if packed or has_collator else checks.check_padding)
         vocab_size = getattr(inner.config.get_text_config(), "vocab_size", None)
         return self._collator(TokenCollator(packed, vocab_size, longest_shared), model, checker)

@@ -31,7 +31,7 @@ from tests.support.gpus import (
     wider_qwen,
 )
 from tests.support.layouts import LAYOUTS, train_on
-from tests.support.model_parallel import PIPELINE, TENSOR
+from tests.support.model_parallel import PIPELINE, SEQUENCE, TENSOR
 from tests.support.parity import LR, PLAIN, trained
 from tests.support.ranks import IS_REHEARSAL, Ranks, gpu_count, on_ranks
 from tests.support.reference import assert_same_curve, assert_same_weights, plain_training, sgd
@@ -65,6 +65,7 @@ def test_every_layout_on_a_gpu_matches_plain_pytorch_on_the_cpu(precision, tmp_p
 
 def model_parallel(folder, settings):
     layouts = [("ddp", TENSOR), ("zero2", TENSOR), ("ddp", PIPELINE), ("zero1", PIPELINE)]
+    layouts += [("ddp", SEQUENCE), ("zero3", SEQUENCE)]
     return [
         trained(layout, "llama_tied", 10, folder / str(n), settings | parallelism)[0]
         for n, (layout, parallelism) in enumerate(layouts)
@@ -73,7 +74,7 @@ def model_parallel(folder, settings):
 
 @pytest.mark.skipif(RANKS < 2, reason="needs two GPUs")
 @pytest.mark.parametrize("precision", TOLERANCES)
-def test_shards_and_stages_on_gpus_match_plain_pytorch_on_the_cpu(precision, tmp_path):
+def test_shards_stages_and_slices_on_gpus_match_plain_pytorch_on_the_cpu(precision, tmp_path):
     for lines in on_gpus(2, model_parallel, tmp_path, in_precision(precision)):
         assert_same_curve(lines, plain_llama()[1], TOLERANCES[precision])
 

@@ -13,6 +13,7 @@ from transformers import AutoModelForCausalLM
 from engines.kernels.tiling.mlps import TILE_TOKENS
 from tests.support import preferences, tiny
 from tests.support.layouts import train_on
+from tests.support.model_parallel import SEQUENCE
 from tests.support.ranks import on_ranks
 from tests.support.reference import token_losses
 from tests.support.stock_configs import EXPERTS, WINDOW, config_of
@@ -26,6 +27,7 @@ RECOMPUTED, FULL_LOGITS, ALONE = (
     {"fused_loss": False},
     {"max_tokens_per_microbatch": 1},
 )
+OFFLOADED = RECOMPUTED | {"offload_activations": True}
 SMOLLM2_HEADS = {"hidden_size": 72, "num_attention_heads": 9, "num_key_value_heads": 3}
 # Only the longest example is past the limit, and none of its slices is.
 DYNAMIC_ROPE = {"max_position_embeddings": 40, "rope_parameters": {"rope_type": "dynamic", "factor": 4.0}}
@@ -105,11 +107,11 @@ def test_four_ranks_give_it_as_four_slices_and_as_two_replicas_of_two(tmp_path):
             "zero3",
             "mistral",
             SMOLLM2_HEADS | {"sliding_window": 6},
-            RECOMPUTED | ALONE | {"offload_activations": True},
+            OFFLOADED | ALONE,
         ),
-        Case("zero3", "llama", settings={"sequence_parallel_size": 2, "offload_activations": True} | RECOMPUTED),
+        Case("zero3", "llama", settings=SEQUENCE | OFFLOADED),
         # Seven examples that run alone leave one replica with a dummy micro-batch.
-        Case("zero2", "llama", settings={"sequence_parallel_size": 2} | ALONE, loss_type=("kto",)),
+        Case("zero2", "llama", settings=SEQUENCE | ALONE, loss_type=("kto",)),
     ]
     assert_plain_gradients(4, cases, tmp_path)
 

@@ -3,11 +3,11 @@
 import pytest
 
 from tests.support import tiny
+from tests.support.model_parallel import SEQUENCE
 from tests.support.ranks import on_ranks
 from tests.support.reference import assert_same_curve, assert_same_weights
 from tests.support.runs import assert_identical, history, train, weights
 
-SLICED = {"sequence_parallel_size": 2}
 SHORT = {"max_steps": 3, "save_steps": 2}
 
 
@@ -16,7 +16,7 @@ def resume_with_other_slices(folder):
     settings = SHORT | {"global_batch_size": None, "per_device_train_batch_size": 4}
     validation = {"eval_data": tiny.rows(5, seed=1)}
     return [
-        train("zero2", folder / "sliced", settings | SLICED, validation),
+        train("zero2", folder / "sliced", settings | SEQUENCE, validation),
         train(
             "ddp", folder / "whole", settings | {"resume_from_checkpoint": folder / "sliced/checkpoint-2"}, validation
         ),
@@ -35,9 +35,9 @@ def test_other_slices_keep_the_global_batch_the_curve_and_the_evaluation(tmp_pat
 
 def resume_with_dropout_in_8_bits(folder):
     settings = SHORT | {"optim": "adamw_8bit"}
-    train("ddp", folder / "unbroken", settings | SLICED, model="gpt2_dropout")
+    train("ddp", folder / "unbroken", settings | SEQUENCE, model="gpt2_dropout")
     settings["resume_from_checkpoint"] = folder / "unbroken/checkpoint-2"
-    train("ddp", folder / "resumed", settings | SLICED, model="gpt2_dropout")
+    train("ddp", folder / "resumed", settings | SEQUENCE, model="gpt2_dropout")
     # Slices move no tensor, so even a state that cannot be resharded resumes without them.
     train("ddp", folder / "whole", settings, model="gpt2_dropout")
 
