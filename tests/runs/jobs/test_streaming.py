@@ -1,11 +1,13 @@
 """`finetune clm --streaming`, against a loopback server that stands in for a web server, S3 and the Hub."""
 
+import functools
 import json
 import shutil
 import sys
 
 import pytest
 
+from engines.errors import DamagedData, UsageError
 from finetune import cli
 from finetune.inputs.clm import streams
 from finetune.inputs.clm.examples import load_clm_examples
@@ -19,6 +21,13 @@ from tests.support.runs import assert_identical, contents, history, saved_steps
 from tests.support.streams import as_lists, documents, examples_of, shards_of, write_shard
 
 SHARDS, WINDOW = 13, 16
+CARD = """---
+configs:
+- {config_name: default, data_files: [{split: train, path: data/train-*}, {split: validation, path: data/valid*}]}
+- {config_name: small, data_files: [{split: train, path: data/train-0*}, {split: test, path: data/train-1*}]}
+- {config_name: filtered, data_files: data/train-*, columns: [id]}
+---
+"""
 RUN = ["--streaming", "--global_batch_size", 8, "--max_steps", 8, "--save_steps", 6, "--max_length", 128]
 RUN += ["--learning_rate", 1e-3, "--adam_epsilon", 1e-4, "--bf16", "false", "--sample_answers", 0]
 
@@ -133,21 +142,27 @@ def use_only(server_url, home, patch):
 def read_from_s3_and_the_hub(folder):
     import datasets
 
-    from engines.errors import DamagedData, UsageError
-
     tokenizer, cache, repo = tiny.byte_tokenizer(), folder / "cache", folder / "someone/corpus"
     paths = [write_shard(repo / f"data/train-{number}.parquet", documents(9, number)) for number in range(3)]
     write_shard(repo / "data/validation-0.parquet", documents(4, "validation"))
+    (repo / "README.md").write_text(CARD)
     expected = examples_of(*shards_of(tokenizer, cache, *paths))
     with serving(folder) as server, pytest.MonkeyPatch.context() as patch:
         use_only(server.url, cache, patch)
         options = ClmDataOptions(streaming=True, dataset_name=("someone/corpus",), max_length=24)
         examples = streams.load_clm_streams(options, tokenizer, model_limit=None, cache_dir=str(cache), seed=0)
-        assert {name.rpartition("/")[2] for name in server.requested()} == {"train-2.parquet", "validation-0.parquet"}
+        requested = {name.rpartition("/")[2] for name in server.requested()}
+        assert requested == {"README.md", "train-2.parquet", "validation-0.parquet"}
         assert len(examples.validation) >= 4
         assert examples_of(*examples.streams.sources["corpus"].shards) == expected
+        on_hub = functools.partial(shards_of, tokenizer, cache, dataset_name=("someone/corpus",))
+        server.requests.clear()
+        (shard,) = on_hub(dataset_config_name="small", dataset_revision="v1", dataset_validation_split="test[:2]")
+        assert (shard.name, len(server.requested())) == ("train-0.parquet", 2)
         with pytest.raises(UsageError, match="takes a slice"):
-            shards_of(tokenizer, cache, dataset_name=("someone/corpus",), dataset_train_split="train[:10%]")
+            on_hub(dataset_train_split="train[:10%]")
+        with pytest.raises(UsageError, match="sets `columns`, which --streaming does not apply"):
+            on_hub(dataset_config_name="filtered")
 
         for url in ("hf://datasets/someone/corpus/data/train-*", "s3://someone/corpus/data/train-*"):
             shards = shards_of(tokenizer, cache, url)
@@ -160,7 +175,9 @@ def read_from_s3_and_the_hub(folder):
         # `datasets` makes a row of each line of a text file.
         write_shard(folder / "lines/train.txt", ["One line.", "", "Another."])
         datasets.DatasetDict(train=datasets.Dataset.from_list(documents(5))).save_to_disk(folder / "saved")
-        for name in (str(folder / "lines"), str(folder / "saved")):
+        write_shard(folder / "json/train.jsonl.gz", documents(3))
+        write_shard(folder / "csv/train.csv", ["text,id", "One row.,1"])
+        for name in (str(folder / kind) for kind in ("lines", "saved", "json", "csv")):
             options = ClmDataOptions(dataset_name=(name,), max_length=24)
             cached = load_clm_examples(options, tokenizer, model_limit=None, cache_dir=str(cache), seed=0).train
             assert examples_of(*shards_of(tokenizer, cache, dataset_name=(name,))) == list(map(as_lists, cached))
