@@ -112,7 +112,7 @@ def main() -> None:
     parser.add_argument("--layers", type=int, default=22, help="Each has 12.8M parameters.")
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--saves", type=int, default=3)
-    parser.add_argument("--save_steps", type=int, default=7, help="In the background run.")
+    parser.add_argument("--save_steps", type=int, default=5, help="In the background run.")
     parser.add_argument("--shard", type=float, default=50, help="--max_shard_megabytes")
     parser.add_argument("--folder", help="Where to write. Default: the temporary folder.")
     stalls = ("Stall, s", "in the background", "Ratio", "Until it is written")

@@ -28,31 +28,34 @@ class SliceTable:
     """Collective to construct. `own` has this rank's slices. Two ranks' slices of a tensor are equal or disjoint."""
 
     def __init__(self, world: World, names: Iterable[str], own: Mapping[str, HeldSlice]) -> None:
-        self._index = {name: number for number, name in enumerate(names)}
-        rows = [_as_row(own[name]) if name in own else _ABSENT for name in self._index]
-        self._rows = world.stack(torch.tensor(rows, dtype=torch.int64).view(-1, len(_FIELDS))).numpy()
+        rows = {name: _as_row(own[name]) if name in own else _ABSENT for name in names}
+        by_rank = world.stack(torch.tensor(list(rows.values()), dtype=torch.int64).view(-1, len(_FIELDS))).numpy()
+        self._fields = dict(zip(rows, np.ascontiguousarray(by_rank.transpose(1, 2, 0)), strict=True))
+        """For each tensor, an array that is indexed by field and then by rank."""
 
     def sizes(self, name: str) -> np.ndarray:
         """The size of each rank's slice of a tensor, or -1 for a rank that has none."""
-        return self._rows[:, self._index[name], _SIZE]
+        return self._fields[name][_SIZE]
 
     def holders(self, name: str, costs: np.ndarray) -> np.ndarray:
         """For each distinct slice of a tensor, by columns and then by start, its holder that has the least cost."""
-        ranks = np.flatnonzero(self.sizes(name) >= 0)
-        places = self._rows[ranks, self._index[name]][:, [_START, _FIRST_COLUMN]]
-        order = np.lexsort((costs[ranks], *places.T))
+        starts, sizes, first_columns = self._fields[name][: _FIRST_COLUMN + 1]
+        ranks = np.lexsort((costs, starts, first_columns))
+        ranks = ranks[sizes[ranks] >= 0]
+        starts, first_columns = starts[ranks], first_columns[ranks]
         is_first = np.ones(len(ranks), dtype=bool)
-        is_first[1:] = np.diff(places[order], axis=0).any(axis=1)
-        return ranks[order[is_first]]
+        is_first[1:] = (starts[1:] != starts[:-1]) | (first_columns[1:] != first_columns[:-1])
+        return ranks[is_first]
 
     def slices(self, name: str, ranks: np.ndarray) -> list[HeldSlice]:
-        return [_from_row(*row) for row in self._rows[ranks, self._index[name]].tolist()]
+        return [_from_row(*row) for row in self._fields[name][:, ranks].T.tolist()]
 
     def series(self, name: str, ranks: np.ndarray) -> list[np.ndarray]:
         """Split `holders` into evenly spaced ranks whose slices have the same size, and follow one another."""
-        rows = self._rows[ranks, self._index[name]]
-        steps, rank_steps = np.diff(rows, axis=0), np.diff(ranks)
-        follows = (steps[:, _START] == rows[1:, _SIZE]) & ~steps[:, _SIZE:].any(axis=1) & (rank_steps == rank_steps[:1])
+        starts, sizes, first_columns = (field[ranks] for field in self._fields[name][: _FIRST_COLUMN + 1])
+        rank_steps = ranks[1:] - ranks[:-1]
+        follows = (starts[1:] == starts[:-1] + sizes[:-1]) & (sizes[1:] == sizes[:-1])
+        follows &= (first_columns[1:] == first_columns[:-1]) & (rank_steps == rank_steps[:1])
         return np.split(ranks, np.flatnonzero(~follows) + 1)
 
 

@@ -58,7 +58,7 @@ class Manifest:
         return self.progress["step"]
 
     def write(self, folder: Path) -> None:
-        record = {"format_version": FORMAT_VERSION, **dataclasses.asdict(self)}
+        record = {"format_version": FORMAT_VERSION, **vars(self)}
         atomic.write_json(folder / FILE_NAME, record | {"checksum": checksum_of(record)})
 
     @classmethod
