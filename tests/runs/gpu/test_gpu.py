@@ -16,6 +16,7 @@ from torch.nn.functional import cross_entropy, scaled_dot_product_attention
 import engines
 from engines.config import precision as precisions
 from engines.kernels.attention import packed
+from engines.system.host_buffer import HostBuffer
 from finetune import cli
 from tests.support import adapter_runs, classifier_runs, classifiers, images, plain_peft, sides, tiny
 from tests.support.clm_job import flags_for
@@ -184,6 +185,21 @@ def test_fp16_finds_its_loss_scale_and_carries_it_over_a_resume(tmp_path):
 def test_a_checkpoint_from_a_gpu_resumes_on_the_cpu(tmp_path):
     on_gpus(RANKS, train, "zero3_offload", tmp_path / "gpu")
     on_ranks(1, train, "ddp", tmp_path / "cpu", {"resume_from_checkpoint": tmp_path / "gpu/checkpoint-4"})
+    assert_same_curve(history(tmp_path / "cpu"), history(tmp_path / "gpu"))
+
+
+def saved_in_the_background(folder):
+    train("zero2", folder, {"max_steps": 3, "save_in_background": True})
+    buffer, values = HostBuffer(device()), torch.arange(10**6, device=device())
+    (copy,) = buffer.copy([values])
+    assert torch.equal(copy, torch.arange(10**6))
+    assert IS_REHEARSAL or copy.is_pinned()
+
+
+def test_a_background_save_goes_through_pinned_memory_and_resumes_on_the_cpu(tmp_path):
+    on_gpus(1, saved_in_the_background, tmp_path / "gpu")
+    settings = {"max_steps": 3, "resume_from_checkpoint": tmp_path / "gpu/checkpoint-2"}
+    on_ranks(1, train, "ddp", tmp_path / "cpu", settings)
     assert_same_curve(history(tmp_path / "cpu"), history(tmp_path / "gpu"))
 
 
