@@ -9,6 +9,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForSequenceClassification
 
 import engines
+from tests.support import frozen_runs
 from tests.support.layouts import train_on
 from tests.support.ranks import on_ranks
 from tests.support.reference import assert_same_curve, assert_same_weights
@@ -41,6 +42,24 @@ def test_a_checkpoint_resumes_to_the_result_that_its_release_reached(version, ra
     assert not (folder / "set-aside").exists()
     assert_same_curve(history(folder), history(FROZEN / version / "finished"))
     assert_same_weights(weights(folder), weights(FROZEN / version / "finished"))
+
+
+def resume_each(runs, layout, folder):
+    for version, name in runs:
+        frozen_runs.train(name, layout, folder / version / name, AUTO)
+
+
+def test_mixtures_streams_and_preference_runs_resume_to_the_results_that_their_releases_reached(tmp_path):
+    """The plain run was saved under ZeRO-3 on three ranks, and the preference runs under ZeRO-2 on two."""
+    runs = [("version-2", "dpo"), *(("version-3", name) for name in ("plain", "mixture", "stream", "dpo"))]
+    for version, name in runs:
+        shutil.copytree(FROZEN / version / name / "stopped", tmp_path / version / name)
+    on_ranks(2, resume_each, runs, "ddp", tmp_path)
+    for version, name in runs:
+        folder, finished = tmp_path / version / name, FROZEN / version / name / "finished"
+        assert '"event": "resume"' in (folder / "events.jsonl").read_text()
+        assert_same_curve(history(folder), history(finished))
+        assert_same_weights(weights(folder), weights(finished))
 
 
 @pytest.fixture
