@@ -25,6 +25,15 @@ _SPARE_BYTES = 2**20
 """For the padding between tensors of optimizer state that do not exist yet."""
 
 
+def estimated_bytes(checkpoint_bytes: float, ranks: int, ranks_on_host: int, largest_file_bytes: float) -> float:
+    """The memory that one host's ranks keep for their copies of a checkpoint.
+
+    Between them, the ranks copy each value once. Files and tensors are not divided further, so the host that writes
+    the first file may have one more than its share.
+    """
+    return min(checkpoint_bytes, checkpoint_bytes * ranks_on_host / ranks + largest_file_bytes)
+
+
 class BackgroundSaver:
     """Keeps at most one save in flight: `start` it, and `finish` it before the next. All ranks call each method."""
 
