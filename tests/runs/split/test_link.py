@@ -172,6 +172,7 @@ def test_what_cannot_be_split_is_refused_before_the_cloud_is_waited_for(tmp_path
         "Use 32 at most": ["--split_rank", 33],
         "of the types bert, roberta": ["--model_name_or_path", tiny.save_causal_lm(tmp_path / "llama")],
         "nothing for ZeRO": ["--deepspeed", "zero2"],
+        "--save_in_background is set": ["--save_in_background"],
         "HOST or HOST:PORT": ["--cloud_address", "127.0.0.1:port"],
     }
     for message, flags in refused.items():
