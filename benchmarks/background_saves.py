@@ -11,11 +11,12 @@ import os
 import statistics
 import tempfile
 import time
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 from benchmarks.checkpointing import ROWS, ZERO, write_model
 from benchmarks.harness import on_fresh_ranks, print_table, with_spread
@@ -28,41 +29,34 @@ class _Measured(Exception):
 
 @dataclass
 class Timings(Callback):
-    """A stall lasts from the end of a step that is saved to the start of the next one's forward pass."""
-
-    save_steps: int
     saves: int
     stalls: list[float] = field(default_factory=list)
     writes: list[float] = field(default_factory=list)
-    """From the end of the step to `on_save`."""
+    """From the start of a stall to the end of the step in which the checkpoint was complete."""
     idle_steps: list[float] = field(default_factory=list)
     steps_while_writing: list[float] = field(default_factory=list)
-    _is_writing: bool = False
     _step_began: float | None = None
-    _save_began: float = 0.0
+    _saves_began: list[float] = field(default_factory=list)
+
+    @contextmanager
+    def stalling(self) -> Iterator[None]:
+        self._saves_began.append(time.perf_counter())
+        yield
+        self._step_began = time.perf_counter()
+        self.stalls.append(self._step_began - self._saves_began[-1])
+        if len(self.writes) == self.saves:
+            raise _Measured
 
     def on_step(self, record: Mapping[str, Any], model: Any) -> None:
         if self._step_began is not None:
-            steps = self.steps_while_writing if self._is_writing else self.idle_steps
+            steps = self.steps_while_writing if len(self.writes) < len(self.stalls) else self.idle_steps
             steps.append(time.perf_counter() - self._step_began)
         if len(self.writes) == self.saves:
             raise _Measured
-        is_saved = record["step"] % self.save_steps == 0
-        if is_saved:
-            assert not self._is_writing, "the last save is still being written; raise --save_steps"
-            self._is_writing, self._save_began = True, time.perf_counter()
-
-        def on_forward(*_: Any) -> None:
-            hook.remove()
-            self._step_began = time.perf_counter()
-            if is_saved:
-                self.stalls.append(self._step_began - self._save_began)
-
-        hook = model.get_input_embeddings().register_forward_pre_hook(on_forward)
+        self._step_began = time.perf_counter()
 
     def on_save(self, checkpoint: Path) -> None:
-        self._is_writing = False
-        self.writes.append(time.perf_counter() - self._save_began)
+        self.writes.append(time.perf_counter() - self._saves_began[len(self.writes)])
 
 
 def _train(folder: Path, options: argparse.Namespace, in_background: bool) -> Timings:
@@ -70,20 +64,23 @@ def _train(folder: Path, options: argparse.Namespace, in_background: bool) -> Ti
     import torch
 
     from engines import Pretrained, Settings, train_clm_ds
+    from engines.trainer.loop import Loop
 
     torch.set_num_threads(1)
-    timings = Timings(options.save_steps if in_background else 1, options.saves)
+    timings = Timings(options.saves)
     settings = Settings(
         output_dir=str(folder / ("background" if in_background else "foreground")),
         deepspeed=ZERO,
         bf16=False,
         global_batch_size=2,
         max_steps=1000,
-        save_steps=timings.save_steps,
+        save_steps=options.save_steps if in_background else 1,
         save_in_background=in_background,
         max_shard_megabytes=options.shard,
     )
-    with suppress(_Measured):
+    # Each of these is all that the loop does for a save, and includes the wait for an earlier one.
+    name = "_start_background_save" if in_background else "_save"
+    with patch.object(Loop, name, timings.stalling()(getattr(Loop, name))), suppress(_Measured):
         train_clm_ds(Pretrained(folder / "base"), ROWS, settings, callbacks=[timings])
     return timings
 
@@ -112,7 +109,7 @@ def main() -> None:
     parser.add_argument("--layers", type=int, default=22, help="Each has 12.8M parameters.")
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--saves", type=int, default=3)
-    parser.add_argument("--save_steps", type=int, default=5, help="In the background run.")
+    parser.add_argument("--save_steps", type=int, default=4, help="In the background run.")
     parser.add_argument("--shard", type=float, default=50, help="--max_shard_megabytes")
     parser.add_argument("--folder", help="Where to write. Default: the temporary folder.")
     stalls = ("Stall, s", "in the background", "Ratio", "Until it is written")
