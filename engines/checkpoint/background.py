@@ -25,13 +25,13 @@ _SPARE_BYTES = 2**20
 """For the padding between tensors of optimizer state that do not exist yet."""
 
 
-def estimated_bytes(checkpoint_bytes: float, ranks: int, ranks_on_host: int, largest_file_bytes: float) -> float:
-    """The memory that one host's ranks keep for their copies of a checkpoint.
+def copy_bytes(checkpoint_bytes: float, ranks: int) -> float:
+    """The host memory that a rank keeps for background saves, besides the one file that any save holds at a time.
 
-    Between them, the ranks copy each value once. Files and tensors are not divided further, so the host that writes
-    the first file may have one more than its share.
+    Between them, the ranks copy each value once. Where they all hold the same weights, a rank copies whole files, so
+    it may have up to one more than its share, but it then has no file to gather.
     """
-    return min(checkpoint_bytes, checkpoint_bytes * ranks_on_host / ranks + largest_file_bytes)
+    return checkpoint_bytes / ranks
 
 
 class BackgroundSaver:
