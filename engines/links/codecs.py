@@ -1,6 +1,6 @@
 """Codecs, which turn a micro-batch's activations or gradients into bytes and back."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -19,6 +19,8 @@ class MicroBatchInfo:
     examples: Sequence[int] = ()
     epoch: int | None = None
     """None in evaluation."""
+    repeated: Collection[int] = ()
+    """Its examples that an earlier micro-batch of the step has too, as a small source of a mixture may cause."""
 
     @property
     def rows(self) -> int:
@@ -102,7 +104,9 @@ class Delta:
             return [False] * len(info.lengths)
         for example, length in zip(info.examples, info.lengths, strict=True):
             self.buffer.check(example, length)
-        return [info.epoch >= self.warmup_epochs and example in self.buffer for example in info.examples]
+        is_warm = info.epoch >= self.warmup_epochs
+        # The receiver needs this payload's size before it has decoded, and so buffered, the earlier micro-batches.
+        return [is_warm and example in self.buffer and example not in info.repeated for example in info.examples]
 
     def _known_rows(self, info: MicroBatchInfo) -> Tensor:
         return torch.tensor(self._known(info)).repeat_interleave(torch.tensor(info.lengths))

@@ -27,10 +27,13 @@ class StageBackend(AutocastBackend):
         super().__init__(handle, run_config.mesh, run_config.dtype, run_config.settings.max_grad_norm, elsewhere)
 
     def _micro_batch_infos(self, micro_batches: Sequence[MicroBatch], step: Step | None) -> list[MicroBatchInfo]:
-        epoch = step.epoch if step else None
-        return [
-            MicroBatchInfo(TokenPositions.of(micro.batch).lengths, micro.examples, epoch) for micro in micro_batches
-        ]
+        epoch, infos = step.epoch if step else None, []
+        earlier: set[int] = set()
+        for micro in micro_batches:
+            lengths = TokenPositions.of(micro.batch).lengths
+            infos.append(MicroBatchInfo(lengths, micro.examples, epoch, earlier.intersection(micro.examples)))
+            earlier.update(micro.examples)
+        return infos
 
     def _forward(self, micro: MicroBatch, received: Tensor | None, part: ModelPart | None = None) -> Any:
         """Run the part on `received`, the hidden states with a row for each real token.

@@ -132,3 +132,16 @@ def test_what_cannot_be_streamed_is_refused_with_the_reason(tmp_path):
     ):
         with pytest.raises(engines.UsageError, match=reason):
             train_here(tmp_path, **arguments)
+
+
+def with_compression(folder):
+    mixture = Mixture({"large": ROWS[1:9], "small": ROWS[:1]}, [1, 3])
+    for kind in ("none", "delta"):
+        flags = {"activation_compression": kind, "forward_bits": 8, "compression_warmup_epochs": 0}
+        train("ddp", folder / kind, {"pipeline_parallel_size": 2, "max_steps": 2, **flags}, None, "llama", mixture)
+
+
+def test_delta_compression_takes_an_example_several_times_in_a_step(tmp_path):
+    on_ranks(2, with_compression, tmp_path)
+    compressed, exact = ([line["loss"] for line in history(tmp_path / kind)] for kind in ("delta", "none"))
+    assert compressed == pytest.approx(exact, rel=1e-3)
