@@ -11,7 +11,7 @@ import torch
 from engines.data.serialising import deserialise, serialise
 from engines.data.stream_reader import Cursor, StreamReader
 from engines.errors import DamagedData, UsageError
-from tests.support.streams import stream_of, take_opened, write_shards
+from tests.support.list_shards import stream_of, take_opened, write_shards
 
 SIZES = (9, 1, 0, 14, 5, 8, 3)
 SHARDS = [[100 * shard + row for row in range(size)] for shard, size in enumerate(SIZES)]

@@ -9,9 +9,9 @@ import torch
 import engines
 from engines.data.mixture import Mixture
 from tests.support import reference, tiny
+from tests.support.list_shards import stream_of, write_shards
 from tests.support.ranks import on_ranks
 from tests.support.runs import AUTO, Signal, assert_identical, history, saved_steps, train, train_here, weights
-from tests.support.streams import stream_of, write_shards
 
 ROWS = tiny.rows(40)
 
