@@ -129,7 +129,7 @@ class MicroBatchSizer:
 
     def _warn_of_small_steps(self, state: TrainState) -> None:
         sampler = self.loader.sampler
-        tokens = state.tokens / state.examples * sampler.batch_size / (self.loader.ranks * self._slices)
+        tokens = state.tokens / max(state.examples, 1) * sampler.batch_size / (self.loader.ranks * self._slices)
         if 0 < tokens < _FEW_TOKENS_PER_STEP and sampler.batch_size < sampler.size:
             logger.warning(
                 "Each GPU gets only about %s tokens a step, so it mostly waits. A --global_batch_size of %d or more, "

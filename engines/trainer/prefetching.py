@@ -47,9 +47,12 @@ class Prefetcher:
         self._sums = sums
 
     def restart(self, loader: Loader, state: TrainState) -> None:
-        """Drop what was read ahead, and continue with another loader."""
+        """Drop what was read ahead, and continue with another loader. An error stays: a stream cannot read past it."""
+        _, failed_ranks = self._sums or (0, 0)
+        if failed_ranks:
+            return
         self.close()
-        self._steps, self._sums, self._error = _remaining_steps(loader, state), None, DeferredError()
+        self._steps, self._sums = _remaining_steps(loader, state), None
 
     def close(self) -> None:
         """End the data workers."""

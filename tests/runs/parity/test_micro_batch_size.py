@@ -13,6 +13,7 @@ import engines
 from engines.trainer import microbatch_size
 from engines.trainer.microbatch_size import MemoryReading
 from tests.support import tiny
+from tests.support.list_shards import stream_of, write_shards
 from tests.support.model_parallel import PIPELINE
 from tests.support.ranks import on_ranks
 from tests.support.reference import assert_same_curve
@@ -169,3 +170,12 @@ def test_a_gpu_with_few_tokens_a_step_is_warned_of_once_and_a_cpu_is_named(tmp_p
     run(tmp_path / "gpu", StandIn(80), {"global_batch_size": 8})
     assert caplog.text.count("Each GPU gets only about 512 tokens a step") == 1
     assert "--global_batch_size of 32 or more" in caplog.text
+
+
+def test_a_streams_error_in_the_step_that_is_read_anew_still_saves_the_run(tmp_path):
+    """The first two windows make two steps, of which the first has only skipped rows. The third has the error."""
+    rows = [None] * 3 + [{"input_ids": [1] * 200}] * 5 + ["bad"]
+    stream = stream_of(write_shards(tmp_path / "shards", [rows, rows[3:4]]), window=32)
+    with pytest.raises(engines.UsageError, match="row 8: bad"):
+        run(tmp_path / "run", StandIn(80), {"global_batch_size": 3, "shuffle": False}, rows=stream)
+    assert stored_size(tmp_path / "run/checkpoint-2") == 2048
