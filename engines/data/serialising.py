@@ -1,6 +1,7 @@
 """Examples as bytes, for the way from a stream's reader to the ranks. Nothing that a rank receives is unpickled."""
 
 from collections.abc import Mapping
+from datetime import date, datetime
 from typing import Any
 
 import msgpack
@@ -9,7 +10,7 @@ import torch
 
 from engines.errors import UsageError
 
-_ARRAY, _TENSOR = 0, 1
+_ARRAY, _TENSOR, _DATETIME, _DATE = range(4)
 
 
 def serialise(example: Any) -> bytes:
@@ -24,6 +25,9 @@ def deserialise(content: bytes) -> Any:
 def _encode(value: Any) -> Any:
     if isinstance(value, Mapping):
         return dict(value)
+    # Arrow makes these of a JSON corpus's timestamps.
+    if isinstance(value, date):
+        return msgpack.ExtType(_DATETIME if isinstance(value, datetime) else _DATE, value.isoformat().encode())
     if isinstance(value, np.generic):
         return value.item()
     if isinstance(value, np.ndarray) and not value.dtype.hasobject:
@@ -32,12 +36,14 @@ def _encode(value: Any) -> Any:
         content = value.detach().contiguous().view(-1).view(torch.uint8).numpy().tobytes()
         return msgpack.ExtType(_TENSOR, serialise([str(value.dtype).removeprefix("torch."), [*value.shape], content]))
     raise UsageError(
-        f"an example holds a {type(value).__name__}, and a stream sends only numbers, texts, arrays, tensors, lists "
-        "and dicts to the ranks. Convert that column with map, or drop it with remove_columns."
+        f"an example holds a {type(value).__name__}, and a stream sends only numbers, texts, dates, arrays, tensors, "
+        "lists and dicts to the ranks. Convert that column with map, or drop it with remove_columns."
     )
 
 
 def _decode(kind: int, payload: bytes) -> Any:
+    if kind in (_DATETIME, _DATE):
+        return (datetime if kind == _DATETIME else date).fromisoformat(payload.decode())
     dtype, shape, content = deserialise(payload)
     if kind == _ARRAY:
         return np.frombuffer(bytearray(content), dtype).reshape(shape)

@@ -3,6 +3,7 @@
 import json
 from contextlib import closing
 from dataclasses import asdict
+from datetime import date, datetime
 
 import numpy as np
 import pytest
@@ -69,5 +70,7 @@ def test_an_example_keeps_its_values_and_types_on_the_way_to_the_ranks():
     example |= {"none": torch.empty(0, 2), "label": np.float32(0.5), "list": [1, 2]}
     torch.testing.assert_close(deserialise(serialise(example)), example, check_dtype=False, rtol=0, atol=0)
     assert [deserialise(serialise(example[key])).dtype for key in ("ids", "x")] == [np.uint16, torch.bfloat16]
+    dates = [datetime(2019, 4, 25, 12, 57, 54), date(2019, 4, 25)]
+    assert deserialise(serialise(dates)) == dates
     with pytest.raises(UsageError, match="holds a set"):
         serialise({"tags": {1}})
