@@ -35,7 +35,7 @@ def describe_sources(sources: Mapping[str, Mapping[str, Any]], *, is_planned: bo
         if source.get("tokens"):
             line += f", with {'about ' if is_planned else ''}{source['tokens']:,} tokens"
         if "size" in source:
-            line += f"; {source['epochs']:,.2f} epochs of its {source['size']:,} examples"
+            line += f"; {source['epochs']:,.2f} epochs of its {source['size']:,} example{'s' * (source['size'] != 1)}"
         elif "epochs" in source:
             line += f"; {source['epochs']:,.2f} epochs, counting finished shards"
         yield f"{line}."

@@ -63,16 +63,18 @@ class TrainingData:
         counts = [0.0] * (2 * len(self._shares()))
         if counts and self._run_config.mesh.reports_loss:
             for micro in micro_batches:
+                # A caller's collator may tokenise, so only its batch's tokens are known.
+                scale = micro.batch.tokens / max(sum(micro.lengths), 1) if self._data.collate_fn else 1
                 for draw, length in zip(micro.draws, micro.lengths, strict=True):
                     counts[2 * draw.source] += draw.document == 0
-                    counts[2 * draw.source + 1] += length if micro.batch.tokens else 0
+                    counts[2 * draw.source + 1] += scale * length if micro.batch.tokens else 0
         return counts
 
     def add(self, state: TrainState, counts: Sequence[float]) -> None:
         """Add a step's counts to the state, whose position is already the next step's."""
         for number, source in enumerate(state.sources):
             source["examples"] += int(counts[2 * number])
-            source["tokens"] += int(counts[2 * number + 1])
+            source["tokens"] += round(counts[2 * number + 1])
             source["epochs"] = self._epochs(state, number)
 
     @contextmanager

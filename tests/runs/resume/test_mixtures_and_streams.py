@@ -145,3 +145,13 @@ def test_delta_compression_takes_an_example_several_times_in_a_step(tmp_path):
     on_ranks(2, with_compression, tmp_path)
     compressed, exact = ([line["loss"] for line in history(tmp_path / kind)] for kind in ("delta", "none"))
     assert compressed == pytest.approx(exact, rel=1e-3)
+
+
+def test_a_stream_counts_the_tokens_that_a_collator_makes(tmp_path):
+    def tokenise(rows):
+        ids = torch.tensor([list(row["text"].encode()) for row in rows])
+        return {"input_ids": ids, "labels": ids}
+
+    texts = iterable([{"text": "seven b"}] * 4, 1)
+    metrics = train_here(tmp_path, rows=texts, extras={"data_collator": tokenise}, max_steps=1)
+    assert metrics["train_sources"]["train_data"]["tokens"] == 4 * 7
