@@ -48,6 +48,11 @@ def respelled(entry: Any, where: str, flags: Collection[str]) -> dict[str, Any]:
     for key, value in entry.items():
         if key == "path" and value in _LOADERS and "data_files" in entry:
             continue
+        if key == "type":
+            raise UsageError(
+                f"{where}: leave out type. The shape of the data is detected from its columns, or set by keys such as "
+                "messages_column, and the top-level chat_template formats the chats of all sources."
+            )
         name = key.replace("-", "_")
         name = _flag_for_path(str(value), flags) if name == "path" else _SPELLINGS.get(name, name)
         if name in result:

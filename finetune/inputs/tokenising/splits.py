@@ -116,8 +116,7 @@ class SplitLoader(Generic[OptionsT, D]):
             if source.options.validation_split_percentage is None:
                 own[source.name] = self._table(source, split, source.options.max_train_samples)
             else:
-                whole = self._table(source, split, None)
-                own[source.name], held_out[source.name] = hold_out(whole, source.options, seed)
+                own[source.name], held_out[source.name] = _held_out(source, self._table(source, split, None), seed)
         tables = [without_held_out(name, table, held_out) for name, table in own.items()]
         validation, test = self._evaluated(opened, "validation", held_out), self._evaluated(opened, "test", {})
         for name, sets in (("validation", validation), ("test", test)):
@@ -157,6 +156,16 @@ class SplitLoader(Generic[OptionsT, D]):
 
     def _table(self, source: Source[OptionsT], split: Split, limit: int | None) -> Table:
         return self.tables_for(source.options).table(split, limit, self.cache_dir)
+
+
+def _held_out(source: Source[Any], whole: Table, seed: int) -> tuple[Table, Table]:
+    try:
+        return hold_out(whole, source.options, seed)
+    except UsageError as error:
+        if not source.name:
+            raise
+        advice = "Set validation_split_percentage to null in its entry of datasets."
+        raise UsageError(f"the source {source.name}: {error} {advice}") from error
 
 
 def notes_of(*datasets: TableDataset | Mixture | None) -> list[dict[str, Any]]:

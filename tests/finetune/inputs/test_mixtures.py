@@ -143,3 +143,9 @@ def test_image_sources_share_their_classes_and_train_on_no_held_out_image(tmp_pa
     corpus = load_corpus(options, trains=True, cache_dir=str(tmp_path), seed=0)
     assert (corpus.counts("train"), corpus.counts("validation")) == ({"a": 6, "b": 6, "c": 4}, {"a": 1, "b": 1, "c": 0})
     assert set(corpus.sets["train"].contents).isdisjoint(corpus.sets["validation"].contents)
+
+
+def test_a_source_that_is_too_small_to_hold_out_of_is_named(load, write, tokenizer):
+    files = write(texts(range(5)), "large.jsonl"), write(texts([9]), "small.jsonl")
+    with pytest.raises(UsageError, match="the source small: --validation_split_percentage needs at least two"):
+        load(files, tokenizer, train_weights=(1, 1), validation_split_percentage=20)
