@@ -82,7 +82,7 @@ def _save_llama(folder: Path, **sizes: Any) -> None:
 
 def _train(base: Path, output: Path, bits: int, *callbacks: engines.Callback) -> None:
     settings = engines.Settings(
-        output_dir=output, deepspeed="zero3", max_steps=1, save_steps=0, bf16=False, gradient_checkpointing=True
+        output_dir=str(output), deepspeed="zero3", max_steps=1, save_steps=0, bf16=False, gradient_checkpointing=True
     )
     source = Adapted(engines.Pretrained(base), Lora(r=4, lora_alpha=8, target_modules=("q_proj", "v_proj")), bits)
     engines.train_clm_ds(source, [{"input_ids": list(range(8))}] * 4, settings, callbacks=callbacks)

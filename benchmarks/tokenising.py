@@ -30,7 +30,7 @@ def write_rows(path: Path, count: int) -> None:
 
 
 def measure(data: Path, cache: Path, model: str, workers: int | None) -> list[str]:
-    from finetune.inputs.clm.examples import load_clm_examples
+    from finetune.inputs.clm.examples import ClmDataset, load_clm_examples
     from finetune.inputs.clm.options import ClmDataOptions
     from finetune.modeling.loading import load_tokenizer
     from finetune.modeling.options import ModelOptions
@@ -44,6 +44,7 @@ def measure(data: Path, cache: Path, model: str, workers: int | None) -> list[st
         train = load_clm_examples(options, tokenizer, model_limit=None, cache_dir=str(cache), seed=0).train
         seconds.append(time.perf_counter() - start)
     peak = _peak_megabytes(resource.RUSAGE_SELF)
+    assert isinstance(train, ClmDataset)
     return [
         f"{len(train):,}",
         f"{train.total_tokens:,}",

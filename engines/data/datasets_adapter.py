@@ -11,7 +11,7 @@ def is_split_by_node(dataset: Any) -> bool:
 
 def counts_across_shards(dataset: Any) -> bool:
     """Whether `skip`, `take` or `repeat` was applied. Its shards would then hold other examples than the whole does."""
-    pending = [getattr(dataset, "_ex_iterable", None)]
+    pending: list[Any] = [getattr(dataset, "_ex_iterable", None)]
     while pending:
         step = pending.pop()
         if type(step).__name__ in _COUNTING_STEPS:

@@ -29,6 +29,7 @@ def names_for_path(path: str) -> list[str]:
 def names_for_dataset(dataset: str, config: str | None, split: str) -> list[str]:
     """Names for a hub dataset, shortest first: `glue`, `glue_mrpc`, `glue_mrpc_train`, `nyu-mll_glue_mrpc_train`."""
     *folders, name = Path(dataset).parts or ["data"]
+    config = config or ""
     choices = [[name], [name, config], [name, config, split], [*folders[-1:], name, config, split]]
     return [as_name("_".join(filter(None, words))) or "data" for words in choices]
 

@@ -147,7 +147,7 @@ def _check_count(weights: Sequence[float], sources: int) -> None:
 
 
 def _options_of(entry: Mapping[str, Any], number: int, options: OptionsT) -> OptionsT:
-    defaults = {field.name: field.default for field in options_of(options)}
+    defaults = _defaults(options)
     where = f"entry {number} of datasets" if options.datasets else _location(entry)
     _check_keys(entry, where, defaults)
     dropped = {*_LOCATIONS, "train_weights", "datasets", "validation_file", "test_file"}
@@ -205,7 +205,11 @@ def _has_own_files(options: MixtureOptions) -> bool:
 
 def _own_files(options: OptionsT) -> OptionsT:
     dropped = {*_LOCATIONS, *HUB_FLAGS, "train_weights", "datasets", "validation_split_percentage"}
-    return replace(options, **{field.name: field.default for field in options_of(options) if field.name in dropped})
+    return replace(options, **{flag: default for flag, default in _defaults(options).items() if flag in dropped})
+
+
+def _defaults(options: MixtureOptions) -> dict[str, Any]:
+    return {field.name: field.default for field in options_of(options)}
 
 
 def _evaluated_on(source: Source[Any], split: SplitName, run: MixtureOptions, sources: Sequence[Source[Any]]) -> Any:

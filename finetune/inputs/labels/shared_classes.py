@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from engines.errors import UsageError
 from finetune.inputs.labels.cells import normalise_label
@@ -52,7 +53,7 @@ def _pooled(scans: Sequence[LabelScan]) -> LabelScan:
     tally = LabelTally()
     for scan in scans:
         tally.update(scan.tally)
-    stated = {
+    stated: dict[str, Any] = {
         flag: next((value for scan in scans if (value := getattr(scan.options, flag)) is not None), None)
         for flag in ("problem_type", "decimal_comma")
     }

@@ -201,7 +201,9 @@ def _commit(repo_type: str, repo_id: str, revision: str) -> str:
 
     if re.fullmatch("[0-9a-f]{40}", revision):
         return revision
-    return str(HfApi().repo_info(repo_id, repo_type=repo_type, revision=revision, expand=["sha"]).sha)
+    # Without it the answer lists every file. The method's annotation omits the list that its documentation asks for.
+    only_the_commit: Any = ["sha"]
+    return str(HfApi().repo_info(repo_id, repo_type=repo_type, revision=revision, expand=only_the_commit).sha)
 
 
 @contextmanager
