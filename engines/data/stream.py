@@ -42,6 +42,8 @@ class Stream:
     """A digest of all that the examples depend on, apart from the shards."""
     window: int = DEFAULT_WINDOW
     """The number of examples that are shuffled together."""
+    holds_blocks: bool = False
+    """Whether its examples are full blocks of joined documents."""
 
     @property
     def last_shard(self) -> Shard:

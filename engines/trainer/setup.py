@@ -160,10 +160,8 @@ class Setup:
             kinds.announce(settings.optim, is_on_host=device.type == "cpu" or "offload_optimizer" in offloads)
         per_device = settings.per_device_train_batch_size
         is_like_a_packed_recipe = per_device is not None and (settings.packing or per_device == 1)
-        block_size = getattr(self.train.dataset, "text_block_size", None)
-        if block_size and mean_tokens:
-            _warn_of_short_documents(examples, mean_tokens, block_size, sampler.size)
-        elif self.collator.packed and settings.global_batch_size is None and is_like_a_packed_recipe:
+        packs_examples = self.collator.packed and not self.data.holds_blocks()
+        if packs_examples and settings.global_batch_size is None and is_like_a_packed_recipe:
             logger.warning(
                 "A step has %d examples%s. Batch sizes here count examples, where TRL and Axolotl count packed rows: "
                 "if these flags come from such a recipe, set a larger --global_batch_size in their place.",
@@ -252,15 +250,3 @@ class Setup:
             # Only a best model depends on the validation data.
             **({VALIDATION_DATA: digest(validation), BEST_RULE: [rule.metric, rule.sign]} if rule else {}),
         }
-
-
-def _warn_of_short_documents(examples: int, mean_tokens: float, block_size: int, size: int) -> None:
-    """Warn if a step of `examples` documents, out of `size`, has under half the tokens of as many full blocks."""
-    tokens, in_blocks = round(examples * mean_tokens), min(examples * block_size, round(size * mean_tokens))
-    if 2 * tokens < in_blocks:
-        logger.warning(
-            "A step has about %s tokens, where run_clm.py would have %s: each document is an example here, and that "
-            "script joins them into blocks of %s. To do so, pass --group_texts; with --attend_across_documents too, "
-            "they see each other as they do there.",
-            *(f"{count:,}" for count in (tokens, in_blocks, block_size)),
-        )

@@ -87,13 +87,16 @@ class TrainingData:
 
     def mean_tokens(self) -> float | None:
         """The tokens of an average training example, if they are known without reading the examples."""
-        datasets = self._mixture.sources.values() if self._mixture else [self._data.dataset]
         mean = 0.0
-        for dataset, share in zip(datasets, self._shares() or [1.0], strict=True):
+        for dataset, share in zip(self._sources(), self._shares() or [1.0], strict=True):
             if (tokens := total_tokens(dataset)) is None:
                 return None
             mean += share * tokens / len(dataset)
         return mean
+
+    def holds_blocks(self) -> bool:
+        """Whether any source says that its examples are full blocks of joined documents."""
+        return any(getattr(source, "holds_blocks", False) for source in self._sources())
 
     def planned_sources(self, sampler: Sampler, end: Position) -> Sources:
         return planned_sources(self._mixture, end.epoch * sampler.size + end.offset) if self._mixture else {}
@@ -137,6 +140,9 @@ class TrainingData:
     def _identity(self) -> dict[str, Any]:
         weights = {WEIGHTS: list(self._mixture.shares)} if self._mixture else {}
         return {DATA_SIZE: len(self._data), DATA: self._data.fingerprint(), **weights}
+
+    def _sources(self) -> Iterable[Any]:
+        return self._mixture.sources.values() if self._mixture else [self._data.dataset]
 
     def _shares(self) -> Sequence[float]:
         return self._mixture.shares if self._mixture else ()
@@ -245,6 +251,9 @@ class Streams(TrainingData):
     def _identity(self) -> dict[str, Any]:
         streams = [stream.identity for stream in self._data.streams.values()]
         return {DATA_SIZE: None, DATA: digest(streams), WEIGHTS: list(self._shares())}
+
+    def _sources(self) -> Iterable[Any]:
+        return self._data.streams.values()
 
     def _shares(self) -> Sequence[float]:
         return self._data.interleaving.shares

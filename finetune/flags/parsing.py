@@ -46,6 +46,12 @@ class ParsedFlags:
         command = command_line.repeat_command(self.values, self.argv, self.prog)
         return build(cls, {**(defaults or {}), **self.values}, self.origins, command)
 
+    def has_alias(self, name: str, alias: str) -> bool:
+        """Whether the user gave the flag `name` by that other name."""
+        typed = [word.partition("=")[0].removeprefix("--") for word in self.argv if word.startswith("--")]
+        key_in_config = self.origins.get(name, "").partition(" in ")[0]
+        return alias in (spelling.replace("-", "_") for spelling in (*typed, key_in_config))
+
     def log_notes(self) -> None:
         for note in self.notes:
             logger.info("%s", note)

@@ -104,6 +104,7 @@ class ClmTableBuilder:
             "truncated": self._report.counts[RowNotice.TRUNCATED] + self._report.counts[RowNotice.COMPLETION_TRUNCATED],
             "uses_template": Chat in self._fitter.kinds,
             "is_plain_text": self._fitter.kinds == {Document},
+            "holds_blocks": self._options.group_texts and Document in self._fitter.kinds,
             "stop_ids": sorted(self._fitter.stop_ids),
             "examples_by_file": self._tally.counts(),
             "notices": [notice.name for notice, count in self._report.counts.items() if count],

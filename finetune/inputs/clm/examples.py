@@ -1,13 +1,12 @@
 """A causal language model's training, validation and test examples, from the flags and a tokenizer."""
 
-import functools
 from typing import Any
 
 import numpy as np
 
 from engines.data import DOCUMENT_LENGTHS
 from engines.data.parts import Parts
-from finetune.inputs.cache.table import Table, TableWriter, compact_dtype
+from finetune.inputs.cache.table import TableWriter, compact_dtype
 from finetune.inputs.chat.options import parse_template_kwargs
 from finetune.inputs.chat.template import Template, choose_template, keep_template
 from finetune.inputs.clm.building import ClmTableBuilder
@@ -39,13 +38,13 @@ TOKENISING_FLAGS = (
 class ClmDataset(TableDataset):
     """Labels are unshifted, and -100 where a token is not trained."""
 
-    def __init__(self, table: Table, block_size: int | None = None) -> None:
-        super().__init__(table)
-        self.text_block_size = block_size if table.notes.get("is_plain_text") else None
-        """For plain text, the tokens that the user may expect of an example. The run warns if they are far fewer."""
-
     def __getitem__(self, index: int) -> dict[str, np.ndarray]:
         return example_of(self.table[index])
+
+    @property
+    def holds_blocks(self) -> bool:
+        """Whether `--group_texts` joined documents in it."""
+        return self.table.notes.get("holds_blocks", False)
 
     def count_targets(self) -> int:
         """The number of trained tokens in all the examples."""
@@ -92,8 +91,9 @@ def split_loader(
     options: ClmDataOptions, tokenizer: Any, template: Template | None, max_length: int, cache_dir: str | None
 ) -> SplitLoader[ClmDataOptions, ClmDataset]:
     shared = tokenising_key(tokenizer, template, max_length)
-    dataset = functools.partial(ClmDataset, block_size=max_length if options.group_texts else options.max_length)
-    return SplitLoader(options, lambda own: _tables(own, tokenizer, template, max_length, shared), dataset, cache_dir)
+    return SplitLoader(
+        options, lambda own: _tables(own, tokenizer, template, max_length, shared), ClmDataset, cache_dir
+    )
 
 
 def _tables(

@@ -81,7 +81,8 @@ def load_clm_streams(
         )
         identity = _identity(shared, tokenizer, template if sample.notes["uses_template"] else None)
         window = min(max(_WINDOW_TOKENS // max_length, _MIN_WINDOW), _MAX_WINDOW)
-        streams[source.name] = Stream([ClmShard(file, shared) for file in listing.files], identity, window)
+        shards = [ClmShard(file, shared) for file in listing.files]
+        streams[source.name] = Stream(shards, identity, window, sample.notes["holds_blocks"])
         samples.append(ClmDataset(sample))
         logs.append(log)
 

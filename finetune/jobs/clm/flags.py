@@ -1,10 +1,11 @@
 """The flags of the causal-LM job."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any, ClassVar
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Self
 
 from engines.options import check_options, option
+from finetune.flags.parsing import ParsedFlags
 from finetune.inputs.clm.options import ClmDataOptions
 from finetune.jobs.flags import COMMON_TRAINING_FLAGS, TextJobFlags
 from finetune.jobs.samples import sample_path
@@ -39,9 +40,17 @@ class ClmJob(TextJobFlags):
     sample_answers: int = option(
         3, "How many prompts the final model completes for the report.", group="evaluation", at_least=0
     )
+    expects_blocks: bool = False
+    """Whether the command seems to be written for run_clm.py, which joins documents, and has no `--group_texts`."""
 
     def __post_init__(self) -> None:
         check_options(self)
+
+    @classmethod
+    def from_flags(cls, flags: ParsedFlags) -> Self:
+        given = flags.values
+        is_for_run_clm = flags.has_alias("max_length", "block_size") if "max_length" in given else "do_train" in given
+        return replace(super().from_flags(flags), expects_blocks=is_for_run_clm and "group_texts" not in given)
 
     @classmethod
     def sample_defaults(cls, values: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """The causal-LM job's data and model, from its flags."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -10,6 +11,7 @@ from engines.models.rope_config import position_limit
 from engines.models.source import ModelSource
 from finetune.inputs.clm.examples import ClmDataset, ClmExamples, load_clm_examples, load_scored_sets
 from finetune.inputs.clm.streams import StreamedExamples, load_clm_streams
+from finetune.inputs.mixing import by_source
 from finetune.inputs.tokenising.splits import Examples, TableDataset
 from finetune.jobs.clm.flags import ClmJob
 from finetune.jobs.flags import JobFlags
@@ -18,6 +20,8 @@ from finetune.modeling.causal_lm import causal_lm_source, is_causal_lm
 from finetune.modeling.classifier import TrainedHead
 from finetune.modeling.special_tokens import unlearned_tokens
 
+logger = logging.getLogger(__name__)
+
 
 def handles(name: str, config: Any) -> bool:
     return config is not None and is_causal_lm(config) and TrainedHead.of(config) is None
@@ -25,9 +29,13 @@ def handles(name: str, config: Any) -> bool:
 
 def examples_for(job: ClmJob, config: Any, tokenizer: Any) -> ClmExamples:
     load = load_clm_streams if job.data.streaming else load_clm_examples
-    return load(
+    examples = load(
         job.data, tokenizer, model_limit=position_limit(config), cache_dir=job.model.cache_dir, seed=job.training.seed
     )
+    if job.expects_blocks:
+        for name, dataset in by_source(examples.train).items():
+            _warn_of_short_documents(name, dataset, examples.max_length)
+    return examples
 
 
 @contextmanager
@@ -58,3 +66,15 @@ def model_for(job: JobFlags, config: Any, tokenizer: Any, examples: Examples[Tab
         unlearned, maybe_unlearned = unlearned_tokens(job.model, config, tokenizer, examples)
     source = causal_lm_source(job.model, config, tokenizer, examples.stop_token_ids)
     return with_adapters(source, job.adapters, token_ids=unlearned, token_ids_if_blank=maybe_unlearned)
+
+
+def _warn_of_short_documents(source: str, dataset: ClmDataset, max_length: int) -> None:
+    """Warn if plain text has under half the tokens in an example that `--group_texts` would give it."""
+    mean, block = dataset.total_tokens / len(dataset), min(max_length, dataset.total_tokens)
+    if dataset.table.notes["is_plain_text"] and 2 * mean < block:
+        logger.warning(
+            "%sEach document is an example here, with %s tokens on average, but run_clm.py joins them. A step has only "
+            "%s of the tokens that blocks of %s would give it. To join them, pass --group_texts; with "
+            "--attend_across_documents too, they see each other as they do in that script.",
+            *(source and f"{source}: ", f"{mean:,.0f}", f"{100 * mean / block:.2g}%", f"{block:,}"),
+        )

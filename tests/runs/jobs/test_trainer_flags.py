@@ -6,6 +6,7 @@ import pytest
 import torch
 import transformers
 
+from finetune.jobs.clm.flags import ClmJob
 from tests.support.clm_job import ROOT, flags_for
 from tests.support.ranks import run_command
 from tests.support.reference import token_losses
@@ -39,15 +40,33 @@ def test_a_run_clm_command_trains_and_overwrites_without_losing_anything(tmp_pat
 
 
 def test_short_documents_are_compared_with_run_clms_blocks_until_they_are_joined(tmp_path):
-    (tmp_path / "short.jsonl").write_text("".join(f'{{"text": "{number:04}"}}\n' for number in range(100)))
-    words = [*flags_for(tmp_path)[:2], "--train_file", tmp_path / "short.jsonl", "--block_size", 32, "--max_steps", 1]
+    for name in ("one", "two"):
+        (tmp_path / f"{name}.jsonl").write_text("".join(f'{{"text": "{number:04}"}}\n' for number in range(100)))
+    words = [*flags_for(tmp_path)[:2], "--train_file", tmp_path / "one.jsonl", "--block_size", 50, "--max_steps", 1]
     words += ["--per_device_train_batch_size", 1, "--gradient_accumulation_steps", 4, "--sample_answers", 1]
-    _, output = run_command(1, "clm", *words, "--output_dir", tmp_path / "documents")
-    assert "A step has about 20 tokens, where run_clm.py would have 128" in output
-    statuses, output = run_command(1, "clm", *words, "--group_texts", "--output_dir", tmp_path / "blocks")
-    assert statuses == [0]
-    assert "A step has" not in output
-    assert json.loads((tmp_path / "blocks/sample_answers.json").read_text())["samples"]
+    streams = ["--train_file", tmp_path / "two.jsonl", "--train_weights", 1, 1, "--streaming"]
+    _, output = run_command(1, "inspect", "clm", *words, *streams)
+    assert "two: Each document is an example here, with 5 tokens on average" in output
+    assert output.count("A step has only 10% of the tokens that blocks of 50 would") == 2
+    for name, more in (("cached", []), ("streamed", streams)):
+        statuses, output = run_command(1, "clm", *words, *more, "--group_texts", "--output_dir", tmp_path / name)
+        assert statuses == [0]
+        assert "A step has" not in output
+        assert json.loads((tmp_path / name / "sample_answers.json").read_text())["samples"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        *((flags, True) for flags in ("--block_size 8", "--block-size=8", "--config run.yaml", "--do_train")),
+        *((flags, False) for flags in ("", "--do_train --max_length 8", "--block_size 8 --group_texts false")),
+    ],
+)
+def test_only_a_command_for_run_clm_expects_blocks(tmp_path, monkeypatch, flags, expected):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "run.yaml").write_text("block_size: 8")
+    job = ClmJob.parse(f"--model_name_or_path base --train_file a.txt {flags}".split(), "finetune clm")
+    assert job.expects_blocks is expected
 
 
 def test_do_eval_alone_gives_the_loss_of_plain_pytorch_and_trains_nothing(tmp_path):
