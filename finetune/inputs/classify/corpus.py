@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import compress, islice, repeat
 from typing import Any, NamedTuple, Self
 
 from engines.errors import UsageError
@@ -40,7 +40,7 @@ class Example(NamedTuple):
 
 @dataclass(frozen=True)
 class RowScan:
-    """What a full pass over the training data finds. `held_out` holds positions among its usable rows."""
+    """What a full pass over the training data finds. `held_out` holds positions among its usable rows, in order."""
 
     columns: Columns
     labels: LabelSpace
@@ -116,9 +116,7 @@ class Corpus:
         from finetune.inputs.labels.holdout import held_out_rows
 
         targets = (example.target for example in self.examples(CorpusSplit(split, None), scan))
-        return dataclasses.replace(
-            scan, held_out=tuple(held_out_rows(targets, options.validation_split_percentage, seed))
-        )
+        return dataclasses.replace(scan, held_out=held_out_rows(targets, options.validation_split_percentage, seed))
 
     def label_scan(self, model_labels: Sequence[str]) -> tuple[Columns, LabelScan]:
         """Read all the labels, whatever `max_train_samples`: a file sorted by class has few in its first rows."""
@@ -155,8 +153,7 @@ class Corpus:
         errors, count = self._errors(), 0
         examples = self._interpreted(part.split, scan, errors)
         if part.is_held_out is not None:
-            held_out = set(scan.held_out)
-            examples = (each for position, each in enumerate(examples) if (position in held_out) == part.is_held_out)
+            examples = compress(examples, (is_held == part.is_held_out for is_held in _marks_at(scan.held_out)))
         for example in islice(examples, part.limit):
             count += 1
             yield example
@@ -229,6 +226,16 @@ class Corpus:
 
     def _rows(self, split: Split, errors: RowErrors) -> Iterator[Row]:
         return split.rows(errors, known_columns=known_columns(self.options, self._trained_columns), plain_text=False)
+
+
+def _marks_at(positions: Iterable[int]) -> Iterator[bool]:
+    """An endless sequence that is true at these positions, which are in order."""
+    start = 0
+    for position in positions:
+        yield from repeat(False, position - start)
+        yield True
+        start = position + 1
+    yield from repeat(False)
 
 
 def _finish(errors: RowErrors, split: Split, usable_rows: int) -> None:

@@ -197,13 +197,21 @@ def test_a_hold_out_is_stratified_disjoint_and_taken_before_the_sample_limit(tmp
 
 
 def test_the_rows_that_a_seed_holds_out_never_change():
-    assert held_out_rows([0, 1] * 10, 20, seed=42) == [2, 3, 11, 14]
-    assert held_out_rows([0, 1] * 10, 20, seed=43) != [2, 3, 11, 14]
+    assert held_out_rows([0, 1] * 10, 20, seed=42).tolist() == [2, 3, 11, 14]
+    assert held_out_rows([0, 1] * 10, 20, seed=43).tolist() != [2, 3, 11, 14]
+
+
+def test_a_hold_out_that_is_sorted_on_disk_is_the_same(monkeypatch):
+    targets = [number * number % 11 for number in range(2000)]
+    in_memory = held_out_rows(targets, 10, seed=0).tolist()
+    monkeypatch.setattr("finetune.inputs.labels.holdout._RUN_ROWS", 600)
+    monkeypatch.setattr("finetune.inputs.labels.holdout._MAX_BYTES_IN_MEMORY", 1)
+    assert held_out_rows(targets, 10, seed=0).tolist() == in_memory
 
 
 def test_a_hold_out_leaves_every_class_a_training_row_and_spans_a_range_of_values():
     assert set(held_out_rows([0] * 4 + [1, 2, 3, 4], 50, seed=0)) < {0, 1, 2, 3}
-    assert held_out_rows([float(value) for value in range(100)], 4, seed=0) == [12, 37, 62, 87]
+    assert held_out_rows([float(value) for value in range(100)], 4, seed=0).tolist() == [12, 37, 62, 87]
 
 
 # The header and a row of each task's train.tsv, as GLUE's download script leaves them, and the example they give.
