@@ -7,7 +7,10 @@ equal size, so both are padded for it here.
 
 import functools
 import math
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 
 import torch
 import torch.distributed as dist
@@ -15,6 +18,7 @@ from torch import Tensor
 
 from engines.distributed.mesh import Mesh
 from engines.distributed.world import peers_alive
+from engines.kernels.attention.deepspeed_adapter import all_to_all
 from engines.kernels.attention.packed import Kernel
 
 _TOKENS, _HEADS = 0, 1
@@ -40,22 +44,17 @@ class SequenceGroup:
         self, kernel: Kernel, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, *, tokens: int
     ) -> Tensor:
         """Return this rank's slice of what `kernel` gives for the row, which has `tokens` without its padding."""
-        # DeepSpeed takes seconds to import, and only its users should wait for that.
-        from deepspeed.sequence.layer import DistributedAttention
-
         shares = share_heads(query.shape[_HEADS], key.shape[_HEADS], self.size)
         length = slice_length(tokens, self.size)
-        if sinks is not None:
-            sinks = shares.pad_queries(sinks[None]).view(self.size, -1)[self.rank]
 
-        def attend_with_own_heads(*batches: Tensor) -> Tensor:
-            q, k, v = (_resized(batch.squeeze(0), _TOKENS, tokens) for batch in batches)
-            return _resized(kernel(q, k, v, sinks), _TOKENS, length * self.size)[None]
+        def own_heads(states: Tensor, heads: tuple[int, ...]) -> Tensor:
+            states = _resized(_heads(states, heads), length)
+            return _resized(all_to_all(states, self._group, scatter=_HEADS, gather=_TOKENS), tokens)
 
-        states = shares.pad_queries(query), shares.pad_keys(key), shares.pad_keys(value)
-        ulysses = DistributedAttention(attend_with_own_heads, self._group, scatter_idx=2, gather_idx=1)
-        output = ulysses(*(_resized(each, _TOKENS, length)[None] for each in states), batch_dim_idx=0)
-        return _resized(shares.unpad_queries(output.squeeze(0)), _TOKENS, len(query))
+        own = own_heads(query, shares.queries), own_heads(key, shares.keys), own_heads(value, shares.keys)
+        output = _resized(shares.attend(self.rank, kernel, *own, sinks), length * self.size)
+        output = all_to_all(output, self._group, scatter=_TOKENS, gather=_HEADS)
+        return _resized(_heads(output, shares.outputs), len(query))
 
 
 def slice_length(tokens: int, ranks: int) -> int:
@@ -65,62 +64,75 @@ def slice_length(tokens: int, ranks: int) -> int:
 
 @dataclass(frozen=True)
 class HeadShares:
-    """Equal shares of the heads, in which each query head is on the same rank as its key head.
+    """The ranks' equal shares of the heads, end to end. A key head is in each share that has a query head of it."""
 
-    Each key head is repeated `copies` times, and its query heads are dealt out to the copies. Heads of zeros fill the
-    gaps. They attend like any other, and their output is dropped.
-    """
-
-    query_heads: int
-    key_heads: int
-    ranks: int
-    copies: int
-
-    @property
-    def keys_per_rank(self) -> int:
-        return math.ceil(self.key_heads * self.copies / self.ranks)
+    queries: tuple[int, ...]
+    keys: tuple[int, ...]
+    outputs: tuple[int, ...]
+    """Where each query head is in `queries`. The other places are padding, whose output is dropped."""
+    calls: tuple[tuple[tuple[int, int], ...], ...]
+    """For each rank, the numbers of query heads and of key heads in each of its calls of the kernel."""
 
     @property
     def queries_per_rank(self) -> int:
-        return self.keys_per_rank * self._queries_per_copy
-
-    def pad_keys(self, states: Tensor) -> Tensor:
-        if self.copies > 1:
-            states = states.repeat_interleave(self.copies, dim=_HEADS)
-        return _resized(states, _HEADS, self.keys_per_rank * self.ranks)
-
-    def pad_queries(self, states: Tensor) -> Tensor:
-        states = self._with_queries_per_key(states, self.copies * self._queries_per_copy)
-        return _resized(states, _HEADS, self.queries_per_rank * self.ranks)
-
-    def unpad_queries(self, states: Tensor) -> Tensor:
-        states = _resized(states, _HEADS, self.key_heads * self.copies * self._queries_per_copy)
-        return self._with_queries_per_key(states, self.query_heads // self.key_heads)
+        return len(self.queries) // len(self.calls)
 
     @property
-    def _queries_per_copy(self) -> int:
-        return math.ceil(self.query_heads / (self.key_heads * self.copies))
+    def keys_per_rank(self) -> int:
+        return len(self.keys) // len(self.calls)
 
-    def _with_queries_per_key(self, states: Tensor, count: int) -> Tensor:
-        by_key = states.unflatten(_HEADS, (self.key_heads, -1))
-        return _resized(by_key, _HEADS + 1, count).flatten(_HEADS, _HEADS + 1)
+    def attend(
+        self, rank: int, kernel: Kernel, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None
+    ) -> Tensor:
+        """Apply `kernel` to a rank's share. `sinks` are those of all heads."""
+        if sinks is not None:
+            sinks = _heads(sinks[None], self.queries).view(-1, self.queries_per_rank)[rank]
+        query_counts, key_counts = zip(*self.calls[rank], strict=True)
+        own_sinks = [None] * len(query_counts) if sinks is None else sinks.split(query_counts)
+        parts = _split(query, query_counts), _split(key, key_counts), _split(value, key_counts), own_sinks
+        outputs = [kernel(*arguments) for arguments in zip(*parts, strict=True)]
+        return outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=_HEADS)
 
 
 @functools.cache
 def share_heads(query_heads: int, key_heads: int, ranks: int) -> HeadShares:
-    """Return the shares that take the least memory and traffic; and among those, the least computation."""
-    candidates = (
-        HeadShares(query_heads, key_heads, ranks, copies) for copies in range(1, query_heads // key_heads + 1)
-    )
-    return min(candidates, key=lambda each: (each.queries_per_rank + each.keys_per_rank, each.queries_per_rank))
+    """Deal out the query heads in order. A share that falls short is padded with repeats of the last head."""
+    # Dealing within blocks of whole key heads keeps a share from spanning two key heads where one will do.
+    blocks, size, group = math.gcd(key_heads, ranks), math.ceil(query_heads / ranks), query_heads // key_heads
+    block, places = query_heads // blocks, size * ranks // blocks
+    queries = [first + min(place, block - 1) for first in range(0, query_heads, block) for place in range(places)]
+    groups = [Counter(head // group for head in queries[rank * size : (rank + 1) * size]) for rank in range(ranks)]
+    keys_per_rank = max(map(len, groups))
+    keys = [min(min(own) + place, max(own)) for own in groups for place in range(keys_per_rank)]
+    outputs = map(queries.index, range(query_heads))
+    return HeadShares(tuple(queries), tuple(keys), tuple(outputs), tuple(_calls(own.values()) for own in groups))
 
 
-def _resized(states: Tensor, dimension: int, size: int) -> Tensor:
-    """Truncate a dimension to `size`, or pad it with zeros."""
-    missing = size - states.shape[dimension]
-    if missing == 0:
+def _calls(groups: Iterable[int]) -> tuple[tuple[int, int], ...]:
+    """A kernel needs the same number of query heads for each key head, so each run of such groups is a call."""
+    runs = [list(run) for _, run in groupby(groups)]
+    return tuple((sum(run), len(run)) for run in runs)
+
+
+def _heads(states: Tensor, indices: tuple[int, ...]) -> Tensor:
+    """On a GPU, `index_select` would add up a repeated head's gradients in no fixed order."""
+    if indices == tuple(range(states.shape[_HEADS])):
         return states
-    if missing < 0:
-        return states.narrow(dimension, 0, size)
-    shape = [*states.shape[:dimension], missing, *states.shape[dimension + 1 :]]
-    return torch.cat([states, states.new_zeros(shape)], dim=dimension)
+    heads = states.unbind(_HEADS)
+    return torch.stack([heads[index] for index in indices], dim=_HEADS)
+
+
+def _split(states: Tensor, counts: Sequence[int]) -> Sequence[Tensor]:
+    """Split off the first heads. Any others are padding."""
+    if counts[0] == states.shape[_HEADS]:
+        return [states]
+    return states.split([*counts, states.shape[_HEADS] - sum(counts)], dim=_HEADS)[:-1]
+
+
+def _resized(states: Tensor, tokens: int) -> Tensor:
+    """Truncate to that many tokens, or pad with zeros."""
+    if len(states) == tokens:
+        return states
+    if len(states) > tokens:
+        return states[:tokens]
+    return torch.cat([states, states.new_zeros(tokens - len(states), *states.shape[1:])])

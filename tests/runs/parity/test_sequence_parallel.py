@@ -93,7 +93,7 @@ def test_two_slices_give_plain_pytorchs_gradient(tmp_path):
     cases = [
         Case("ddp", "llama", SMOLLM2_HEADS | DYNAMIC_ROPE),
         Case("zero1", "gemma2", {"attn_logit_softcapping": 2.0}, FULL_LOGITS),
-        Case("zero2_offload", "gpt_oss", WINDOW | EXPERTS),
+        Case("zero2_offload", "gpt_oss", WINDOW | EXPERTS | SMOLLM2_HEADS),
         Case("zero3_offload", "llama", {"tie_word_embeddings": True}, RECOMPUTED, lora=True),
         Case("ddp", "mistral", {"sliding_window": 6}, loss_type=("sigmoid", "sft")),
         Case("zero2", "llama", SMOLLM2_HEADS, FULL_LOGITS, loss_type=("orpo",)),
