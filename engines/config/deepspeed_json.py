@@ -51,7 +51,9 @@ _SAME_SCHEDULES = {
     "WarmupDecayLR": ("linear",),
     "WarmupCosineLR": ("cosine",),
 }
-_SAME_OPTIMIZERS = {"adam": ("adamw",), "adamw": ("adamw",), "sgd": ("sgd",)}
+_SAME_OPTIMIZERS = {"adam": ("adamw",), "adamw": ("adamw",), "sgd": ("sgd",), "adamw_8bit": ("adamw_8bit",)}
+# The others leave --optim as it is, since checkpoints record it that way.
+_OPTIMIZERS_THAT_SET_THE_FLAG = ("adafactor", "paged_adamw_8bit", "paged_adamw_32bit")
 _OFFLOADS = ("offload_optimizer", "offload_param")
 _MUST_BE_ONE = ("gradient_predivide_factor", "sequence_parallel_size", "zero_optimization.zero_hpz_partition_size")
 _BLOCKS = ("zero_optimization", "bf16", "fp16", "optimizer", "optimizer.params", "scheduler", "scheduler.params")
@@ -154,7 +156,9 @@ class DeepSpeedJson:
         for name, beta in zip(("adam_beta1", "adam_beta2"), self.get("optimizer.params.betas") or (), strict=False):
             if beta != "auto":
                 yield self._override(name, beta, "optimizer.params.betas")
-        if kind := self.get("optimizer.type"):
+        if (kind := self.get("optimizer.type") or "").lower() in _OPTIMIZERS_THAT_SET_THE_FLAG:
+            yield self._override("optim", kind.lower(), "optimizer.type")
+        elif kind:
             yield self._override("optim", kind, "optimizer.type", _SAME_OPTIMIZERS.get(kind.lower(), ()))
         if kind := self.get("scheduler.type"):
             yield self._override("lr_scheduler_type", kind, "scheduler.type", _SAME_SCHEDULES.get(kind, ()))

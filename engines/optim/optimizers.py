@@ -116,9 +116,9 @@ def _optimizer_class(name: str) -> Any:
         return Lion
     if name not in ("adam", "adamw", *_ELEMENTWISE):
         raise UsageError(
-            f"the DeepSpeed config's optimizer {name!r} is not supported. ZeRO partitions tensors, so only an "
-            "element-wise optimizer gives the same result on every layout: "
-            f"adam, adamw, lion, {', '.join(_ELEMENTWISE)}."
+            f"the DeepSpeed config's optimizer {name!r} is not supported. ZeRO partitions tensors, so an optimizer "
+            "that is not element-wise would give another result on each layout. Use one of: "
+            f"adam, adamw, lion, {', '.join([*_ELEMENTWISE, 'adafactor', *_BITSANDBYTES])}."
         )
     return next(getattr(torch.optim, known) for known in dir(torch.optim) if known.lower() == name and known != name)
 

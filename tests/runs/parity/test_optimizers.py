@@ -7,6 +7,7 @@ import pytest
 import torch
 from transformers.optimization import Adafactor
 
+import engines
 from tests.support import tiny
 from tests.support.layouts import train_on
 from tests.support.model_parallel import PIPELINE, PLAIN, TENSOR
@@ -73,3 +74,17 @@ def test_paged_8_bit_adamw_matches_bitsandbytes_and_says_what_depends_on_the_lay
     assert difference.abs().quantile(0.999) == pytest.approx(0, abs=1e-5)
     assert "the result depends slightly on the layout" in caplog.text
     assert "is not paged" in caplog.text
+
+
+def test_a_deepspeed_config_may_name_adafactor_as_the_flag_does(tmp_path, caplog):
+    def train(name, kind, **flags):
+        settings = {key: value for key, value in SETTINGS.items() if key != "optim"} | {"save_steps": 0, **flags}
+        config = {"optimizer": {"type": kind, "params": {"lr": "auto"}}}
+        return train_on("zero0", "llama", ROWS, deepspeed=config, output_dir=tmp_path / name, **settings).history
+
+    with caplog.at_level(logging.INFO):
+        assert_same_curve(history := train("alone", "Adafactor"), plain("adafactor", "llama")[0])
+    assert "With --optim adafactor the result does not depend on the layout" in caplog.text
+    assert_same_curve(train("both", "Adafactor", optim="adafactor"), history)
+    with pytest.raises(engines.UsageError, match=r'is AdamW, but \S+ is adafactor\. Remove the "optimizer" block'):
+        train("conflict", "AdamW", optim="adafactor")
