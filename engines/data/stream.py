@@ -24,7 +24,15 @@ class Shard(ABC):
     version: str | None = None
     """What a listing says of the content, such as the size and an ETag. A resume refuses another."""
     modified: str | None = None
-    """A local file's time. Copying changes it, so a resume only warns of another."""
+    """A local file's time. A resume refuses another, unless every shard has another, as after a copy."""
+
+    def known_version(self) -> str | None:
+        """The version that a checkpoint records. Where the listing gave none, opening the shard may have."""
+        return self.version
+
+    def has_version(self, version: str) -> bool:
+        """False if it is known to have another. Without a `version`, it may ask a server, and raise `DamagedData`."""
+        return self.version in (None, version)
 
     @abstractmethod
     def read(self, start: Any, verify: bool) -> Iterator[tuple[Any, Any]]:

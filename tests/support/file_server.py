@@ -36,6 +36,7 @@ class FileServer(ThreadingHTTPServer):
         self.drops_after = None
         """The most bytes that any response gets."""
         self.takes_ranges = self.sends_length = True
+        self.refuses_head_with = None
 
     def handle_error(self, request, client_address):
         """Clients hang up on a response that they no longer need."""
@@ -102,7 +103,7 @@ class _Handler(BaseHTTPRequestHandler):
         server, content = self.server, path.read_bytes()
         headers = {"ETag": f'"{_hash(path)}"', "X-Repo-Commit": COMMIT}
         if self.command == "HEAD":
-            self._send(200, content, headers)
+            self._send(server.refuses_head_with or 200, content, headers)
             return
         status, start, end = 200, 0, len(content)
         if server.takes_ranges and (wanted := re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))):

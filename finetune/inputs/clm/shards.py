@@ -64,6 +64,12 @@ class ClmShard(Shard):
         self.name, self.version, self.modified = file.relative, file.listed.version, file.listed.modified
         self._file, self._tokenising = file, tokenising
 
+    def known_version(self) -> str | None:
+        return self._file.version
+
+    def has_version(self, version: str) -> bool:
+        return self._file.has_version(version)
+
     def read(self, start: Any, verify: bool) -> Iterator[tuple[Any, Any]]:
         mark, offset = (None, None) if start is None else (_Mark(*start[:3]), start[3])
         try:
@@ -129,8 +135,7 @@ class ClmShard(Shard):
             number = entry.place.number if isinstance(entry.place, Place) else row
             row, part = (number, 0) if number > row else (row, part + 1)
             if digest is None or (not part and row in split.row_group_starts):
-                # A checkpoint has no other record of a version that was learnt only on opening the file.
-                digest = xxhash.xxh3_64(seed=int(self._file.stamp[0]) if self.version is None else 0)
+                digest = xxhash.xxh3_64()
             digest.update(_content(entry.record))
             yield _Mark(row, part, digest.hexdigest()), entry
 

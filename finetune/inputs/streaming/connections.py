@@ -14,6 +14,7 @@ STALL_SECONDS = 60.0
 
 _TRANSIENT_STATUSES = (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS)
 _CONTENT_RANGE = re.compile(r"bytes (\d+)-(\d+)/(\d+|\*)")
+_UNENCODED = {"Accept-Encoding": "identity"}
 _DISCARDED_BYTES = 1 << 20
 _BLOCK_BYTES = 8 << 20
 # What s3fs, gcsfs, adlfs and the Hub call the hash of a file's content.
@@ -79,7 +80,7 @@ class HttpConnection:
 
         self._url, self._is_immutable = url, is_immutable
         self._session = requests.Session()
-        self._session.headers.update({**(headers or {}), "Accept-Encoding": "identity"})
+        self._session.headers.update({**(headers or {}), **_UNENCODED})
         self._response: Any = None
         self._at = 0
         self._range_end: int | None = None
@@ -125,7 +126,7 @@ class HttpConnection:
             self._at, self._range_end, length = int(sent[1]), int(sent[2]) + 1, sent[3]
         self.size = int(length) if length.isdecimal() else None
         if not self._is_immutable:
-            self.stamp = headers.get("ETag", "").removeprefix("W/") or f"{self.size}, {headers.get('Last-Modified')}"
+            self.stamp = _http_stamp(headers, self.size)
 
     def _receive(self, count: int) -> bytes:
         if self._at == self.size:
@@ -190,6 +191,17 @@ class FsspecConnection:
         self._file = self._open_files.enter_context(file_system.open(self._path, "rb", cache_type="none"))
 
 
+def stamp_from_head(url: str) -> str | None:
+    """None if the server does not answer a HEAD request, as it does not for a URL that is signed for GET."""
+    import requests
+
+    try:
+        response = requests.head(url, headers=_UNENCODED, allow_redirects=True, timeout=STALL_SECONDS)
+    except requests.RequestException:
+        return None
+    return _http_stamp(response.headers, response.headers.get("Content-Length")) if response.ok else None
+
+
 def hub_connection(repo_type: str, repo_id: str, commit: str, path: str) -> HttpConnection:
     from huggingface_hub import hf_hub_url
     from huggingface_hub.utils import build_hf_headers
@@ -222,6 +234,10 @@ def remote_stamp(details: Mapping[str, Any]) -> str:
     """From a file's entry in a listing of fsspec."""
     hashes = [str(details[key]).strip('"') for key in _HASH_KEYS if details.get(key)]
     return ", ".join([f"{details['size']} bytes", *hashes[:1]])
+
+
+def _http_stamp(headers: Mapping[str, str], size: int | str | None) -> str:
+    return headers.get("ETag", "").removeprefix("W/") or f"{size}, {headers.get('Last-Modified')}"
 
 
 def _check_status(response: Any) -> None:

@@ -41,6 +41,8 @@ class ListedFile(NamedTuple):
     modified: str | None = None
     stamp: str | None = None
     """What a connection to it must report."""
+    ask_stamp: Callable[[], str | None] = lambda: None
+    """Asks for a stamp that the listing did not give, and for no content."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,11 +65,21 @@ class ShardFile:
     def open(self, mode: str = "rb") -> io.BufferedReader:
         return io.BufferedReader(_RetryingReader(self, PATIENCE_SECONDS, is_sequential=True), _BUFFER_BYTES)
 
+    @property
+    def version(self) -> str | None:
+        """The listing's, or else the stamp's hash once any process has opened the file."""
+        return self.listed.version or (str(self.stamp[0]) if self.stamp[0] else None)
+
+    def has_version(self, version: str) -> bool:
+        # Some servers refuse HEAD or answer it with other headers, so it can only confirm a version.
+        if self.version is None and (stamp := self.listed.ask_stamp()) and str(nonzero_hash(stamp)) == version:
+            self.check_stamp(stamp)
+        self._learn_version()
+        return self.version == version
+
     def identity(self) -> list[Any]:
-        """What tells this version of the file from others, as JSON. If the listing did not, one byte is read."""
-        if self.listed.version is None and not self.stamp[0]:
-            with _RetryingReader(self, _PATIENCE_AT_START_SECONDS, is_sequential=False) as reader:
-                reader.read(1)
+        """What tells this version of the file from others, as JSON."""
+        self._learn_version()
         return [self.listed.location, self.listed.version, int(self.stamp[0])]
 
     def check_stamp(self, stamp: str | None) -> None:
@@ -83,6 +95,11 @@ class ShardFile:
             f"{self} has changed since the run listed or read it, so its examples are no longer the same. Restore it, "
             "or resume with --resume_with_changes data to go on from the same place in it."
         )
+
+    def _learn_version(self) -> None:
+        if self.version is None:
+            with _RetryingReader(self, _PATIENCE_AT_START_SECONDS, is_sequential=False) as reader:
+                reader.read(1)
 
 
 class _RetryingReader(io.RawIOBase):

@@ -130,7 +130,8 @@ def _http_urls(pattern: str, any_suffix: bool) -> list[str]:
 
 
 def _http_file(url: str) -> ListedFile:
-    return ListedFile(without_credentials(url), functools.partial(connections.HttpConnection, url))
+    connect = functools.partial(connections.HttpConnection, url)
+    return ListedFile(without_credentials(url), connect, ask_stamp=functools.partial(connections.stamp_from_head, url))
 
 
 def _matches(url: str, any_suffix: bool) -> list[Mapping[str, Any]]:

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import os
 import shutil
 import sys
 
@@ -63,12 +64,23 @@ def test_a_run_on_a_failing_server_is_the_same_on_any_ranks_and_resumes_on_other
         assert finetune("clm", *resume) == 2
         server.requests.clear()
         assert finetune("clm", *resume, "--train_file", url) == 0
+        (record,) = json.loads((tmp_path / "remote/checkpoint-6/stream.json").read_text())
+        finished = sum(turn // 4 for turn, _ in record["cursor"]["starts"])
+        assert finished >= 4
+        assert len(server.requested()) <= SHARDS - finished
+
+        # The resumed run never opened this shard, and its checkpoint still knows the version.
+        name = min({name for name, version, _ in record["shards"] if version} - server.requested())
+        again = ["clm", "--resume_from_checkpoint", tmp_path / "resumed/checkpoint-8", "--train_file", url]
+        write_shard(tmp_path / "corpus" / name, documents(6, "other"))
+        assert finetune(*again, "--output_dir", tmp_path / "changed") == 2
+        (tmp_path / "corpus" / name).unlink()
+        assert finetune(*again, "--output_dir", tmp_path / "missing") == 2
+        assert finetune(*again, "--output_dir", tmp_path / "missing", "--resume_with_changes", "data") == 0
     assert_same_curve(history(tmp_path / "resumed"), history(tmp_path / "local"))
-    (record,) = json.loads((tmp_path / "remote/checkpoint-6/stream.json").read_text())
-    finished = sum(turn // 4 for turn, _ in record["cursor"]["starts"])
-    assert finished >= 4
-    assert len(server.requested()) <= SHARDS - finished
     output = "".join(capfd.readouterr())
+    assert f"the shard {name} changed" in output
+    assert "To resume without comparing it" in output
     assert "credentials are never recorded" in output
     assert "secret" not in output
     assert not any(b"secret" in content for content in contents(tmp_path / "remote").values())
@@ -85,7 +97,11 @@ def test_a_bad_row_stops_the_run_with_a_checkpoint_and_there_are_two_ways_on(mod
 
     shutil.copytree(tmp_path / "repaired", tmp_path / "skipped")
     resume = ["clm", "--resume_from_checkpoint", "auto", "--output_dir"]
-    assert finetune(*resume, tmp_path / "skipped", "--skip_bad_rows") == 0
+    os.utime(paths[0], (0, 0))
+    assert finetune(*resume, tmp_path / "skipped", "--skip_bad_rows") == 2
+    assert "the shard s-00.jsonl.gz changed in modification time" in capfd.readouterr().err
+    copy = shutil.copytree(tmp_path / "corpus", tmp_path / "copy", copy_function=shutil.copy)
+    assert finetune(*resume, tmp_path / "skipped", "--skip_bad_rows", "--train_file", copy) == 0
     assert "%) skipped as bad." in capfd.readouterr().err
     steps = zip(history(tmp_path / "skipped"), history(tmp_path / "whole"), strict=True)
     assert [ours["step"] for ours, whole in steps if ours["tokens"] != whole["tokens"]] == [6]

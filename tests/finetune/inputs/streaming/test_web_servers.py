@@ -41,13 +41,20 @@ def test_a_stall_is_retried_and_a_lasting_failure_names_the_shard(server, shards
 def test_a_shard_that_changes_on_the_server_is_named(server, shards, tmp_path):
     path = write_shard(tmp_path / "a.jsonl", documents(20))
     (shard,) = shards(f"{server.url}/a.jsonl")
-    position = read(shard)[3][1]
+    position, version = read(shard)[3][1], shard.known_version()
+    write_shard(tmp_path / "last.jsonl", documents(2))
+    for status, requests in ((None, []), (403, [("a.jsonl", 0, 1)])):
+        same, _ = shards(f"{server.url}/a.jsonl", f"{server.url}/last.jsonl")
+        server.requests.clear()
+        server.refuses_head_with = status
+        assert same.has_version(version)
+        assert (same.known_version(), server.requests) == (version, requests)
+
     write_shard(path, [*documents(19), {"text": "After the position."}])
     with pytest.raises(DamagedData, match=r"a\.jsonl has changed"):
         read(shard)
     (resumed,) = shards(f"{server.url}/a.jsonl")
-    with pytest.raises(DamagedData, match=r"a\.jsonl has changed"):
-        read(resumed, position)
+    assert not resumed.has_version(version)
     assert read(resumed, position, verify=False) == read(resumed)[3:]
 
 
