@@ -4,12 +4,12 @@ import io
 import logging
 import random
 import ssl
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+import tenacity
 
 from engines.errors import DamagedData
 from engines.system.urls import without_credentials
@@ -145,33 +145,54 @@ class _RetryingReader(io.RawIOBase):
         super().close()
 
     def _read(self, count: int) -> bytes:
-        started, delay = time.monotonic(), 0.0
-        while True:
-            try:
-                data = self._connection.read(self._at, count, is_sequential=self._is_sequential)
-            except Exception as error:  # noqa: BLE001 - each file system has errors of its own, with no common base
-                self._connection.close()
-                if isinstance(error, _LASTING_ERRORS) or isinstance(_innermost(error), _LASTING_ERRORS):
-                    raise self._error(f"cannot be read: {cause_of(error)}. Check its name and your access") from None
-                self._wait(error, delay, time.monotonic() - started)
-                delay = min(max(2 * delay, FIRST_DELAY_SECONDS), _MAX_DELAY_SECONDS)
-            else:
-                self._file.check_stamp(self._connection.stamp)
-                return data
+        retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_exception(_is_transient),
+            stop=tenacity.stop_after_attempt(2) & tenacity.stop_after_delay(self._patience),
+            wait=self._delay,
+            before_sleep=self._warn,
+            reraise=True,
+        )
+        try:
+            return retrying(self._attempt, count)
+        except DamagedData:
+            raise
+        except Exception as error:  # noqa: BLE001 - each file system has errors of its own, with no common base
+            message = f"{self._file} cannot be read: {cause_of(error)}. Check its name and your access."
+            if _is_transient(error):
+                message = (
+                    f"{self._failure(error)} It was tried for {self._patience:.0f} s. Go on once it can be reached."
+                )
+            raise DamagedData(message) from None
 
-    def _wait(self, error: Exception, delay: float, elapsed: float) -> None:
+    def _attempt(self, count: int) -> bytes:
+        try:
+            return self._connection.read(self._at, count, is_sequential=self._is_sequential)
+        except Exception:
+            self._connection.close()
+            raise
+        finally:
+            self._file.check_stamp(self._connection.stamp)
+
+    def _delay(self, state: Any) -> float:
         """The first retry is immediate and silent: servers close connections that idle while the loop catches up."""
-        self._file.check_stamp(self._connection.stamp)
-        failure = f"cannot be read at byte {self._at:,}: {cause_of(error)}"
-        if delay and elapsed >= self._patience:
-            raise self._error(f"{failure}. It was tried for {elapsed:.0f} s. Go on once it can be reached") from None
-        if delay == FIRST_DELAY_SECONDS:
-            logger.warning("%s %s. Trying again for up to %.0f s.", self._file, failure, self._patience)
-        asked = min(error.seconds, self._patience) if isinstance(error, Busy) else 0
-        time.sleep(max(delay * _JITTER.uniform(0.5, 1), asked))
+        backoff = tenacity.wait_exponential(FIRST_DELAY_SECONDS / 2, _MAX_DELAY_SECONDS)
+        delay = backoff(state) * _JITTER.uniform(0.5, 1) if state.attempt_number > 1 else 0
+        error = state.outcome.exception()
+        return max(delay, min(error.seconds, self._patience)) if isinstance(error, Busy) else delay
 
-    def _error(self, message: str) -> DamagedData:
-        return DamagedData(f"{self._file} {message}.")
+    def _warn(self, state: Any) -> None:
+        if state.attempt_number == 2:
+            logger.warning(
+                "%s Trying again for up to %.0f s.", self._failure(state.outcome.exception()), self._patience
+            )
+
+    def _failure(self, error: BaseException) -> str:
+        return f"{self._file} cannot be read at byte {self._at:,}: {cause_of(error)}."
+
+
+def _is_transient(error: BaseException) -> bool:
+    is_lasting = isinstance(error, _LASTING_ERRORS) or isinstance(_innermost(error), _LASTING_ERRORS)
+    return isinstance(error, Exception) and not isinstance(error, DamagedData) and not is_lasting
 
 
 def cause_of(error: BaseException) -> str:
