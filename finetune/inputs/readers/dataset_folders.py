@@ -16,6 +16,7 @@ logger = logging.getLogger(__name__)
 
 # Spark's, Databricks' and Dask's records of a write, and the folders of unfinished or streamed ones.
 MARKER = re.compile(r"_SUCCESS|_(common_|spark_)?metadata|_(committed|started)_\w+|_temporary|.*_\$folder\$")
+DELTA_LOG = "_delta_log"
 _STATE_FILE = "state.json"
 _INFO_FILE = "dataset_info.json"
 # What `map`, `filter` and `shuffle` write beside the dataset that they were called on.
@@ -43,11 +44,15 @@ def without_auxiliary_files(files: Sequence[Path]) -> list[Path]:
 
 
 def refuse_delta_table(folder: Path, flag: str) -> None:
-    if (folder / "_delta_log").is_dir():
-        raise UsageError(
-            f"{flag} {folder} is a Delta table, whose files may still hold deleted rows and old versions of others. "
-            "Write it out as plain Parquet."
-        )
+    if (folder / DELTA_LOG).is_dir():
+        raise delta_table_error(str(folder), flag)
+
+
+def delta_table_error(folder: str, flag: str) -> UsageError:
+    return UsageError(
+        f"{flag} {folder} is a Delta table, whose files may still hold deleted rows and old versions of others. "
+        "Write it out as plain Parquet."
+    )
 
 
 def partition_values(files: Sequence[Path]) -> list[dict[str, str | None]]:

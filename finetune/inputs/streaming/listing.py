@@ -17,7 +17,7 @@ from engines.errors import UsageError
 from engines.system.urls import HIDDEN, has_hidden_credentials, is_url, without_credentials
 from finetune.inputs.options import DataOptions
 from finetune.inputs.readers import paths
-from finetune.inputs.readers.dataset_folders import MARKER
+from finetune.inputs.readers.dataset_folders import DELTA_LOG, MARKER, delta_table_error
 from finetune.inputs.readers.hub import training_files
 from finetune.inputs.streaming import connections
 from finetune.inputs.streaming.files import ListedFile, ShardFile, cause_of
@@ -147,6 +147,8 @@ def _matches(url: str, any_suffix: bool) -> list[Mapping[str, Any]]:
     files = {_plain_path(name): each for name, each in found.items() if each["type"] == "file" and "?" not in name}
     if glob.has_magic(path):
         kept = [name for name in files if not name.name.startswith(".") and not MARKER.fullmatch(name.name)]
+    elif any(name.parent.name == DELTA_LOG for name in files):
+        raise delta_table_error(without_credentials(url), _FLAG)
     else:
         kept = paths.data_files_among(files, _plain_path(path), _FLAG, any_suffix)
     if not kept:

@@ -84,6 +84,13 @@ def test_ranges_ask_for_nothing_and_globs_read_the_index_page(server, shards, tm
     assert server.requested() == {"corpus/s-10.jsonl"}
 
 
+def test_a_delta_table_is_refused_as_it_is_on_a_disk(server, shards, tmp_path):
+    write_shard(tmp_path / "table/part-0.parquet", documents(2))
+    write_shard(tmp_path / "table/_delta_log/0.json", [{"remove": {"path": "part-0.parquet"}}])
+    with pytest.raises(UsageError, match="table/ is a Delta table"):
+        shards(f"{server.url}/table/")
+
+
 def test_a_missing_backend_gives_the_command_that_installs_it(shards, monkeypatch):
     def missing(protocol):
         raise ImportError(protocol)
