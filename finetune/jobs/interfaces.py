@@ -1,7 +1,7 @@
 """What a job exchanges with `finetune plan` and `finetune predict`."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,6 +14,13 @@ from finetune.inputs.labels.options import ClassifyDataOptions
 from finetune.inputs.pairs.options import PairDataOptions
 from finetune.inputs.rows import Row
 from finetune.modeling.options import ModelOptions
+
+
+class LearningRates(NamedTuple):
+    """Usual peak learning rates for AdamW and a small model."""
+
+    full: float = 2e-5
+    adapters: float = 2e-4
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,6 +37,20 @@ class PlanWorkload:
     image_shape: tuple[int, ...] = ()
     predicts_tokens: bool = False
     """Whether the loss takes logits over the vocabulary at each position."""
+    positions: int | None = None
+    """The longest text that the model takes as it is, if it has a limit."""
+    is_extensible: bool = False
+    """Whether the job can scale the model's RoPE to more positions."""
+    learning_rates: LearningRates = field(default_factory=LearningRates)
+
+    @property
+    def length_limit(self) -> int | None:
+        """The most that `max_length` can be."""
+        return None if self.is_extensible else self.positions
+
+    @property
+    def texts_per_example(self) -> int:
+        return 2 if self.pair_length else 1
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -38,6 +38,14 @@ def load_extended_config(model: ModelOptions, rope: RopeOptions, max_length: int
     return config
 
 
+def is_extensible(config: Any) -> bool:
+    try:
+        _changeable_rope(config)
+    except UsageError:
+        return False
+    return True
+
+
 def _extend(config: Any, asked: dict[str, Any], max_length: int | None, name: str) -> None:
     text_config, own, limit = config.get_text_config(), _changeable_rope(config), position_limit(config)
     assert limit is not None

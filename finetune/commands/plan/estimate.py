@@ -9,13 +9,17 @@ import torch
 
 from engines.config.deepspeed_json import DeepSpeedJson, flat_gradient_fits
 from engines.config.run_config import RunConfig
+from engines.optim.kinds import KINDS
 from finetune.commands.plan.activations import Peaks
+from finetune.commands.plan.hardware import Hardware
 from finetune.commands.plan.meta_model import ParameterCounts
+from finetune.commands.plan.methods import Method
 
 _FP32 = 4
-_OPTIMIZER_STATE_BYTES = {"adamw": 8.0, "adamw_8bit": 2 + 8 / 256, "sgd": 0.0}
 # NF4 has an 8-bit scale for every 64 values, and an fp32 scale for every 256 of those.
 _QUANTISED_BYTES = {4: 1 / 2 + 1 / 64 + 4 / (64 * 256), 8: 1.0}
+# A tensor parallel shard keeps the first of those in fp32.
+_SHARDED_NF4_BYTES = 1 / 2 + 4 / 64
 # Fitted to runs on a CPU: a process with the libraries loaded, and heap fragmentation by short-lived tensors.
 _LIBRARIES, _FRAGMENTATION = 1.1e9, 1.25
 # Assumed, not measured: the CUDA context, and NCCL's and cuBLAS's buffers.
@@ -39,51 +43,55 @@ class Estimate:
     other: float
     """Buckets, gathered weights, the libraries, and what the optimizer step or a save needs beyond a micro-batch."""
     host: float
-    """The rank's share of its machine's memory."""
+    """The host memory of all the ranks of one machine."""
 
     @property
     def peak(self) -> float:
         return sum(self.state) + self.activations + self.other
 
 
-def checkpoint_bytes(counts: ParameterCounts, run_config: RunConfig, *, is_adapter: bool) -> float:
-    state_bytes = (
-        0
-        if run_config.settings.save_only_model
-        else _OPTIMIZER_STATE_BYTES.get(run_config.settings.optim, _OPTIMIZER_STATE_BYTES["adamw"])
-    )
+def checkpoint_bytes(method: Method, run_config: RunConfig, *, with_optimizer: bool) -> float:
+    counts, kind = method.counts, KINDS[run_config.settings.optim]
+    weights = _saved_values(method) * _FP32
+    if not with_optimizer:
+        return weights
     # Each rank saves the 8-bit state that it holds, which without ZeRO is all of it.
-    copies = run_config.world.size if run_config.settings.optim == "adamw_8bit" and not run_config.zero_stage else 1
-    return counts.trainable * (_FP32 + state_bytes * copies) + (0 if is_adapter else counts.frozen * _FP32)
+    copies = 1 if kind.is_portable or run_config.zero_stage else run_config.mesh.dp_sp_size
+    return weights + counts.trainable * kind.bytes_per_value * copies + counts.factor_bytes
 
 
-def estimate(
-    counts: ParameterCounts, run_config: RunConfig, bits: int | None, peaks: Peaks, gpu_bytes: int, *, is_adapter: bool
-) -> Estimate:
-    """`gpu_bytes` is a GPU's memory, which decides how gradients are accumulated; 0 on a CPU."""
-    rank = _Rank(counts, run_config, bits, is_adapter, gpu_bytes)
-    (on_device, on_host), activations = rank.state(), max(peaks)
-    saved = counts.trainable + (0 if is_adapter else counts.frozen)
+def estimate(method: Method, run_config: RunConfig, peaks: Peaks, hardware: Hardware) -> Estimate:
+    settings, counts, ranks = run_config.settings, method.shard_counts, hardware.devices_per_machine
+    # A GPU's memory decides how gradients are accumulated.
+    gpu_bytes = hardware.device_memory if hardware.is_gpu else 0
+    rank = _Rank(counts, run_config, method.bits, method.is_adapter, gpu_bytes)
+    (on_device, on_host), activations = rank.state(), peaks.on_device
     for_saving = max(
-        min(saved * _FP32, run_config.settings.max_shard_megabytes * 1e6), counts.largest_trainable * _FP32
+        min(_saved_values(method) * _FP32, settings.max_shard_megabytes * 1e6), method.counts.largest_trainable * _FP32
     )
+    background_copy = 0.0
+    if settings.save_in_background:
+        with_optimizer = bool(settings.save_minutes) or not settings.save_only_model
+        background_copy = checkpoint_bytes(method, run_config, with_optimizer=with_optimizer) / hardware.devices
     if gpu_bytes:
         # By the time that a bucket is full, the backward pass has freed the activations of the layers in it.
         for_micro_batch = rank.weights_in_use() + max(
             peaks.forward, rank.buckets() + max(peaks.backward, rank.reduction())
         )
         other = rank.persistent_buffer() + max(for_micro_batch, rank.update()) - activations + CUDA_RUNTIME
-        host = sum(on_host) + rank.pinned_overhead() + for_saving + _LIBRARIES + CUDA_RUNTIME
-        return Estimate(on_device, activations, other, host)
+        offloaded = sum(on_host) + rank.pinned_overhead() + peaks.on_host
+        host = offloaded + for_saving + background_copy + _LIBRARIES + CUDA_RUNTIME
+        return Estimate(on_device, activations, other, host * ranks)
     total = ModelState(*map(sum, zip(on_device, on_host, strict=True)))
     # A process keeps what its activations took, and a bucket takes only as much as is written to it.
     for_micro_batch = rank.weights_in_use() + activations + rank.reduction()
     gathered = 0
-    if run_config.zero_stage in (1, 2) and run_config.world.size > 1:
+    if run_config.zero_stage in (1, 2) and run_config.mesh.dp_sp_size > 1:
         # gloo gathers the updated weights into a buffer of its own.
         gathered = counts.trainable * run_config.dtype.itemsize
     other = _FRAGMENTATION * max(for_micro_batch, rank.update(), gathered, for_saving) - activations + _LIBRARIES
-    return Estimate(total, activations, other, sum(total) + activations + other)
+    other += background_copy
+    return Estimate(total, activations, other, (sum(total) + activations + other) * ranks)
 
 
 class _Rank:
@@ -92,8 +100,8 @@ class _Rank:
     ) -> None:
         self._counts, self._bits, self._is_adapter = counts, bits, is_adapter
         self._json = run_config.deepspeed or DeepSpeedJson({}, "")
-        self._stage, self._ranks, self._dtype = run_config.zero_stage, run_config.world.size, run_config.dtype
-        self._state_bytes = _OPTIMIZER_STATE_BYTES.get(run_config.settings.optim, _OPTIMIZER_STATE_BYTES["adamw"])
+        self._stage, self._ranks, self._dtype = run_config.zero_stage, run_config.mesh.dp_sp_size, run_config.dtype
+        self._state_bytes = KINDS[run_config.settings.optim].bytes_per_value
         self._working = run_config.dtype.itemsize
         # In bf16, gradients are summed in fp32, so that the sum does not depend on the layout.
         is_summed_in_16_bits = (
@@ -102,6 +110,8 @@ class _Rank:
         self._gradient = self._working if is_summed_in_16_bits else _FP32
         self._share = counts.trainable / self._ranks
         self._quantised = counts.quantisable if bits else 0
+        is_sharded_nf4 = bits == 4 and run_config.mesh.tp_size > 1
+        self._packed_bytes = _SHARDED_NF4_BYTES if is_sharded_nf4 else _QUANTISED_BYTES.get(bits or 0, 0)
         self._offloads_optimizer = "offload_optimizer" in self._json.offloads and self._stage > 0
         self._offloads_weights = "offload_param" in self._json.offloads and self._stage == 3
         self._is_flat = False
@@ -115,26 +125,29 @@ class _Rank:
     def state(self) -> tuple[ModelState, ModelState]:
         """Return the state on the device, and the state offloaded to the host."""
         counts, stage, share, none = self._counts, self._stage, self._share, ModelState(0, 0, 0)
-        packed, frozen = self._quantised * _QUANTISED_BYTES.get(self._bits or 0, 0), counts.frozen - self._quantised
+        packed, frozen = self._quantised * self._packed_bytes, counts.frozen - self._quantised
         if stage == 0:
             weights = counts.trainable * _FP32 + frozen * (self._working if self._is_adapter else _FP32) + packed
             copies = 0 if self._dtype == torch.float32 else counts.working_copies * self._working
-            return ModelState(weights + copies, counts.trainable * _FP32, counts.trainable * self._state_bytes), none
+            optimizer = counts.trainable * self._state_bytes + counts.factor_bytes
+            return ModelState(weights + copies, counts.trainable * _FP32, optimizer), none
         working = (counts.trainable + frozen) * self._working / (self._ranks if stage == 3 else 1)
+        if stage == 3:
+            packed /= self._ranks
         if self._offloads_optimizer:
             staging = self._working if stage < 3 else 0
             offloaded_weights = working if self._offloads_weights else 0
             # The host has an fp32 gradient for the update, beside the sum so far.
             summed_on_host = 0 if self._sums_offloaded_share_on_device() else self._gradient
-            host = ModelState(
-                offloaded_weights, share * (_FP32 + summed_on_host), share * (_FP32 + self._state_bytes + staging)
-            )
+            optimizer = share * (_FP32 + self._state_bytes + staging) + counts.factor_bytes
+            host = ModelState(offloaded_weights, share * (_FP32 + summed_on_host), optimizer)
             summed_here = share if self._sums_offloaded_share_on_device() else 0
             if stage == 1:
                 summed_here = counts.trainable
             return ModelState(working - offloaded_weights + packed, summed_here * self._gradient, 0), host
         masters = 0 if self._dtype == torch.float32 else _FP32
-        return ModelState(working + packed, self._gradients(), share * (masters + self._state_bytes)), none
+        optimizer = share * (masters + self._state_bytes) + counts.factor_bytes
+        return ModelState(working + packed, self._gradients(), optimizer), none
 
     def weights_in_use(self) -> float:
         """One dequantised layer, and the weights that ZeRO-3 has gathered and keeps for reuse."""
@@ -142,8 +155,14 @@ class _Rank:
         dequantised = counts.largest_quantisable if self._bits else 0
         if self._stage < 3 or (self._ranks == 1 and not self._offloads_weights):
             return dequantised * self._working
-        live = min(counts.trainable + counts.frozen, self._zero("stage3_max_live_parameters", _LIVE_PARAMETERS))
-        return (dequantised + live) * self._working
+        unquantised = counts.trainable + counts.frozen - self._quantised
+        live = min(unquantised, self._zero("stage3_max_live_parameters", _LIVE_PARAMETERS))
+        if self._is_adapter:
+            # A weight that is gathered together with an adapter's small ones is copied out of their common buffer.
+            live = max(live, 2 * counts.largest_frozen)
+        # The quantised weights of the block that runs, and of the next.
+        blocks = 2 * counts.quantisable_per_block * self._packed_bytes if self._ranks > 1 else 0
+        return (dequantised + live) * self._working + blocks
 
     def buckets(self) -> float:
         """Stages 1 and 2 allocate full-size buckets for each backward pass, however small the model."""
@@ -168,12 +187,9 @@ class _Rank:
         return self._counts.largest_trainable * self._working if self._offloads_optimizer else 0
 
     def update(self) -> float:
-        """The optimizer step's temporary memory: a flat fp32 copy of the rank's partition of the gradient."""
-        if self._stage == 0 or self._offloads_optimizer or self._is_flat or self._has_fp32_gradient_buffer():
-            return 0
-        if self._stage == 3:
-            return min(self._share, self._zero("sub_group_size", _SUB_GROUP)) * _FP32
-        return 0 if self._dtype == torch.bfloat16 and self._gradient == _FP32 else self._share * _FP32
+        """The optimizer step's temporary memory. Adafactor holds the update of one weight at a time."""
+        is_factored_here = self._counts.factor_bytes and not self._offloads_optimizer
+        return self._flat_gradient_copy() + (self._counts.largest_trainable * _FP32 if is_factored_here else 0)
 
     def pinned_overhead(self) -> float:
         """The bytes that rounding adds to offload's pinned buffers."""
@@ -195,6 +211,14 @@ class _Rank:
             overhead += sum(_pinned_size(size / ranks * self._working) for size in sizes)
             overhead -= (counts.trainable + counts.frozen) / ranks * self._working
         return overhead
+
+    def _flat_gradient_copy(self) -> float:
+        """An fp32 copy of the rank's partition of the gradient."""
+        if self._stage == 0 or self._offloads_optimizer or self._is_flat or self._has_fp32_gradient_buffer():
+            return 0
+        if self._stage == 3:
+            return min(self._share, self._zero("sub_group_size", _SUB_GROUP)) * _FP32
+        return 0 if self._dtype == torch.bfloat16 and self._gradient == _FP32 else self._share * _FP32
 
     def _gradients(self) -> float:
         if self._has_fp32_gradient_buffer():
@@ -240,3 +264,7 @@ def _sub_groups(sizes: Iterable[int], ranks: int, min_size: float) -> Iterator[i
             group = 0
     if group:
         yield group
+
+
+def _saved_values(method: Method) -> int:
+    return method.counts.trainable + (0 if method.is_adapter else method.counts.frozen)

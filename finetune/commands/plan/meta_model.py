@@ -1,6 +1,7 @@
 """A job's model on the meta device: built from its config, with every parameter's shape and no values."""
 
 import copy
+import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -12,12 +13,15 @@ import torch
 from torch import Tensor, nn
 
 from engines.backends.data_parallel import hidden_size_of
+from engines.config.run_config import RunConfig
 from engines.distributed.world import World
 from engines.models import quantised, transformers_adapter
 from engines.models.adapters.folder import AdapterFolder
 from engines.models.formats import FolderFormat, is_peft
 from engines.models.source import ModelHandle, ModelSource, freeze_embeddings, freeze_towers
+from engines.optim.kinds import KINDS
 from engines.settings import Settings
+from finetune.commands.plan.tensor_shards import shard
 from finetune.jobs import JobSpec
 from finetune.jobs.flags import JobFlags
 from finetune.jobs.interfaces import PlanWorkload
@@ -34,6 +38,10 @@ class ParameterCounts:
     quantisable: int
     """The frozen elements that QLoRA quantises."""
     largest_quantisable: int
+    quantisable_per_block: int
+    """The most of them in one of the model's repeated layers."""
+    factor_bytes: int
+    """The optimizer's state that does not grow with the elements: Adafactor's factors."""
     working_copies: int
     """The trainable elements of which the fused layers keep a 16-bit copy, where the weights are in fp32."""
     hidden_size: int
@@ -49,6 +57,10 @@ class ParameterCounts:
     @cached_property
     def largest_trainable(self) -> int:
         return max(self.trainable_sizes)
+
+    @cached_property
+    def largest_frozen(self) -> int:
+        return max(self.frozen_sizes, default=0)
 
 
 @dataclass(frozen=True)
@@ -77,31 +89,33 @@ class MetaModel:
         freeze_embeddings(handle)
         return replace(self, model=handle.model)
 
+    def sharded(self, run_config: RunConfig) -> "MetaModel":
+        """Return the model as one tensor parallel rank holds it."""
+        model = copy.deepcopy(self.model)
+        shard(model, run_config)
+        return replace(self, model=model)
+
     def counts(self, settings: Settings) -> ParameterCounts:
-        sizes = [(parameter.numel(), parameter.requires_grad) for parameter in self.model.parameters()]
-        quantisable = self._quantisable_sizes()
+        parameters = list(self.model.parameters())
+        sizes = [(parameter.numel(), parameter.requires_grad) for parameter in parameters]
+        quantisable, by_block = self._quantisable_sizes(), Counter[str]()
+        for name, size in quantisable.items():
+            by_block[re.sub(r"(\.\d+)\..*", r"\1", name)] += size
         return ParameterCounts(
             trainable_sizes=tuple(size for size, trains in sizes if trains),
             frozen_sizes=tuple(size for size, trains in sizes if not trains),
-            quantisable=sum(quantisable),
-            largest_quantisable=max(quantisable, default=0),
-            working_copies=self.working_copies(settings),
+            quantisable=quantisable.total(),
+            largest_quantisable=max(quantisable.values(), default=0),
+            quantisable_per_block=max(by_block.values(), default=0),
+            factor_bytes=KINDS[settings.optim].factor_bytes(p.shape for p in parameters if p.requires_grad),
+            working_copies=sum(weight.numel() for weight in weights_with_working_copies(self.model, settings)),
             hidden_size=hidden_size_of(self.model),
         )
 
-    def working_copies(self, settings: Settings) -> int:
-        inner = transformers_adapter.inner_model(self.model)
-        if inner is None or settings.fused_layers is False:
-            return 0
-        # The fused loss casts the output layer anew for each micro-batch.
-        head = inner.get_output_embeddings()
-        linears = (layer for layer in self.model.modules() if type(layer) is nn.Linear and layer is not head)
-        return sum(layer.weight.numel() for layer in linears if layer.weight.requires_grad)
-
-    def _quantisable_sizes(self) -> list[int]:
+    def _quantisable_sizes(self) -> Counter[str]:
         """Return the size of each unit that is dequantised at once: a linear layer, or all of a layer's experts."""
         if not is_peft(self.model):
-            return []
+            return Counter()
         from engines.models.adapters.injection import unquantised_modules
 
         excluded = unquantised_modules(self.model)
@@ -111,7 +125,17 @@ class MetaModel:
         if not self.skips_experts:
             for name, weight in quantised.frozen_expert_weights(self.model, excluded).items():
                 sizes[name.rpartition(".")[0]] += weight.numel()
-        return list(sizes.values())
+        return sizes
+
+
+def weights_with_working_copies(model: nn.Module, settings: Settings) -> list[Tensor]:
+    inner = transformers_adapter.inner_model(model)
+    if inner is None or settings.fused_layers is False or settings.tensor_parallel_size > 1:
+        return []
+    # The fused loss casts the output layer anew for each micro-batch.
+    head = inner.get_output_embeddings()
+    linears = (layer for layer in model.modules() if type(layer) is nn.Linear and layer is not head)
+    return [layer.weight for layer in linears if layer.weight.requires_grad]
 
 
 def meta_model_of(job: JobSpec, flags: JobFlags) -> MetaModel:

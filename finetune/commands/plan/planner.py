@@ -1,9 +1,9 @@
 """Estimates every layout for a job, and picks the cheapest that fits."""
 
-import logging
-import math
-from collections.abc import Iterator, Mapping
+import bisect
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -15,51 +15,60 @@ from engines.config.run_config import RunConfig
 from engines.distributed.mesh import Mesh
 from engines.distributed.world import World
 from engines.errors import UsageError
-from engines.models.adapters.folder import AdapterFolder
-from finetune.commands.plan.activations import Activations, MicroBatchShape
-from finetune.commands.plan.estimate import Estimate, checkpoint_bytes, estimate
+from engines.settings import Settings
+from finetune.commands.plan.activations import Peaks
+from finetune.commands.plan.disk import DiskUse, disk_use
+from finetune.commands.plan.estimate import Estimate, estimate
 from finetune.commands.plan.hardware import Hardware
-from finetune.commands.plan.meta_model import MetaModel, ParameterCounts, meta_model_of
+from finetune.commands.plan.layouts import (
+    OFFLOADING,
+    ON_DEVICE,
+    CandidateLayout,
+    Savings,
+    micro_batches,
+    savings_by_cost,
+)
+from finetune.commands.plan.meta_model import MetaModel, meta_model_of
+from finetune.commands.plan.methods import Method, Methods
+from finetune.commands.plan.trial import MicroBatchShape
 from finetune.jobs import JobSpec
 from finetune.jobs.flags import JobFlags
-from finetune.modeling.adapters import adapters_of
-
-logger = logging.getLogger(__name__)
 
 USABLE_SHARE = 0.9
-"""The share of a device's memory that a layout may use. The rest is left for fragmentation."""
+"""The share of a device's or a host's memory that a layout may use. The rest is left for fragmentation."""
 
-_ON_DEVICE = (None, "zero1", "zero2", "zero3")
-_OFFLOADING = ("zero2_offload", "zero3_offload")
-
-
-@dataclass(frozen=True)
-class Method:
-    """Full fine-tuning, LoRA or QLoRA. Unlike the layout, the method changes the result."""
-
-    name: str
-    flags: Mapping[str, Any]
-    bits: int | None
-    counts: ParameterCounts
-    activations: Activations
-
-    @property
-    def is_adapter(self) -> bool:
-        return bool(self.flags)
-
-
-class CandidateLayout(NamedTuple):
-    deepspeed: str | None
-    gradient_checkpointing: bool
-    lengths: tuple[int, ...]
-    """The lengths of the examples in its largest micro-batch."""
+LONGEST_TRIED = 10_000_000
+# An estimate is good to two digits.
+_ROUND_LENGTHS = [digits * 10**power for power in range(6) for digits in range(10, 100)] + [LONGEST_TRIED]
 
 
 class Candidate(NamedTuple):
     method: Method
     layout: CandidateLayout
     memory: Estimate
-    fits: bool
+    disk: DiskUse
+    fits_on_device: bool
+    fits_on_host: bool
+
+    @property
+    def fits_in_memory(self) -> bool:
+        return self.fits_on_device and self.fits_on_host
+
+
+class Longest(NamedTuple):
+    max_length: int
+    savings: Savings
+
+
+class TableRow(NamedTuple):
+    """A method with a DeepSpeed config."""
+
+    as_given: Candidate
+    """With the micro-batch and the savings that the user's flags ask for."""
+    adjusted: Candidate
+    """With the cheapest savings that make it fit; if none do, with those that come closest."""
+    longest: Longest | None
+    """None for images, and if no length fits."""
 
 
 @dataclass(frozen=True)
@@ -71,117 +80,179 @@ class Plan:
     run_config: RunConfig
     meta_model: MetaModel
     requested: Method
-    rows: list[Candidate]
-    checkpoints: dict[str, float]
-    """A checkpoint's bytes, by the method's name."""
+    rows: list[TableRow]
     choice: Candidate | None
+    """The `adjusted` candidate of one of the rows."""
 
     @property
     def max_length(self) -> int | None:
         return self.meta_model.workload.max_length
 
+    @property
+    def parameters(self) -> int:
+        return sum(parameter.numel() for parameter in self.meta_model.model.parameters())
+
+    def eligible(self, method: Method) -> list[TableRow]:
+        """Return the method's rows, or only that of the DeepSpeed config if the user named one."""
+        given = self.flags.get("deepspeed")
+        rows = [row for row in self.rows if row.adjusted.method is method]
+        return [row for row in rows if given is None or row.adjusted.layout.deepspeed == given]
+
 
 class Planner:
     def __init__(self, job: JobSpec, options: JobFlags, flags: Mapping[str, Any], hardware: Hardware) -> None:
         """`flags` are the values that the user gave, and `options` is the job as built from them."""
-        self._job, self._options, self._flags, self._hardware = job, options, flags, hardware
-        settings = options.training
-        if settings.tensor_parallel_size * settings.pipeline_parallel_size > 1 or settings.pipeline_layers:
-            raise UsageError("finetune plan covers DDP and ZeRO, and not tensor or pipeline parallelism.")
-        given = None if settings.deepspeed is None else DeepSpeedJson.load(settings.deepspeed)
-        settings = merge(settings, given.overrides() if given else ())
-        if settings.fp16 and not has_fp16(hardware.device):
-            raise UsageError("this CPU lacks fp16. To plan for a GPU, describe it with --device_memory.")
-        in_bf16 = hardware.has_bf16 if settings.bf16 is None else settings.bf16
-        dtype = torch.bfloat16 if in_bf16 else torch.float32
-        if settings.fp16:
-            dtype = torch.float16
-        self._run_config = RunConfig(settings, given, dtype, Mesh(World(hardware.device, size=hardware.devices)))
+        self._job, self._flags, self.hardware = job, flags, hardware
+        self._run_config = _run_config(options.training, hardware)
         self._meta_model = meta_model_of(job, options)
+        if self._run_config.mesh.sp_size > 1 and not self._meta_model.workload.predicts_tokens:
+            raise UsageError("--sequence_parallel_size is only for the clm and dpo jobs. Leave it out.")
+        if self._run_config.settings.offload_activations and self._meta_model.workload.max_length is None:
+            raise UsageError("--offload_activations is only for texts. Pass --gradient_checkpointing in its place.")
+        self._methods = Methods(self._meta_model, options, self._run_config)
+        self._micro_batches = micro_batches(self._meta_model.workload, self._run_config)
+        self._given = Savings(*(getattr(self._run_config.settings, name) for name in Savings._fields))
+        self._load_config, self._savings = cache(DeepSpeedJson.load), cache(self._savings_for)
+
+    def as_given(self) -> Candidate:
+        """Estimate only the method and the layout that the flags name, which takes one trial."""
+        layout = CandidateLayout(self._flags.get("deepspeed"), self._given, self._micro_batches[0])
+        return self._tried(self._methods.requested, layout)
 
     def plan(self) -> Plan:
-        settings, (methods, requested) = self._run_config.settings, self._methods()
-        configs = dict.fromkeys([*_ON_DEVICE, *_OFFLOADING, self._given_config])
-        layouts = [
-            CandidateLayout(config, settings.gradient_checkpointing, self._micro_batches()[0]) for config in configs
-        ]
-        rows = [self.row(method, layout) for method in methods for layout in layouts]
-        smaller = (row for method in methods[methods.index(requested) :] for row in self._cheapest_first(method))
-        sizes = {m.name: checkpoint_bytes(m.counts, self._run_config, is_adapter=m.is_adapter) for m in methods}
-        choice = next((row for row in smaller if row.fits), None)
-        return Plan(
-            self._job, self._flags, self._hardware, self._run_config, self._meta_model, requested, rows, sizes, choice
+        methods, requested = self._methods.all(), self._methods.requested
+        # Tensor parallelism does not combine with ZeRO-3.
+        stages = 2 if self._run_config.mesh.tp_size > 1 else 3
+        usual = [name for name in (*ON_DEVICE, *OFFLOADING) if name is None or self._load_config(name).stage <= stages]
+        configs = dict.fromkeys([*usual, self._flags.get("deepspeed")])
+        rows = [self._row(method, config) for method in methods for config in configs]
+        plan = Plan(self._job, self._flags, self.hardware, self._run_config, self._meta_model, requested, rows, None)
+        for method in methods[methods.index(requested) :]:
+            fitting = [row.adjusted for row in plan.eligible(method) if row.adjusted.fits_in_memory]
+            if runnable := [candidate for candidate in fitting if candidate.disk.fits]:
+                return replace(plan, choice=min(runnable, key=self._cost))
+        return plan
+
+    def _cost(self, candidate: Candidate) -> tuple[bool, int]:
+        """Offloading the model's state costs more time than any savings, and those more than a higher ZeRO stage."""
+        layout = candidate.layout
+        return layout.deepspeed in OFFLOADING, self._savings(candidate.method).index(layout.savings)
+
+    def _row(self, method: Method, config: str | None) -> TableRow:
+        as_given = self._tried(method, CandidateLayout(config, self._given, self._micro_batches[0]))
+        if not self._candidate(method, as_given.layout, Peaks(0, 0)).fits_on_device:
+            return TableRow(as_given, as_given, None)
+        adjusted = as_given if as_given.fits_in_memory else self._adjusted(method, config)
+        return TableRow(as_given, adjusted, self._longest(adjusted))
+
+    def _adjusted(self, method: Method, config: str | None) -> Candidate:
+        smallest = []
+        for savings in self._savings(method):
+            smallest.append(self._tried(method, CandidateLayout(config, savings, self._micro_batches[-1])))
+            # If the smallest micro-batch does not fit, the others need no trial.
+            if smallest[-1].fits_in_memory:
+                return self._enlarged(smallest[-1])
+        on_device = next((candidate for candidate in smallest if candidate.fits_on_device), None)
+        return smallest[-1] if on_device is None else self._enlarged(on_device)
+
+    def _enlarged(self, smallest: Candidate) -> Candidate:
+        """Return the same layout with the largest micro-batch that fits as well as the smallest does."""
+        larger = (self._tried(smallest.method, smallest.layout._replace(lengths=each)) for each in self._micro_batches)
+        return next(each for each in larger if each.fits_on_device and each.fits_on_host == smallest.fits_on_host)
+
+    def _longest(self, adjusted: Candidate) -> Longest | None:
+        """Find the greatest `max_length` that fits with any savings, and the cheapest savings for it."""
+        workload, method = self._meta_model.workload, adjusted.method
+        if workload.max_length is None:
+            return None
+        limit = workload.length_limit or LONGEST_TRIED
+        lengths = [*(length for length in _ROUND_LENGTHS if length < limit), limit]
+        found = []
+        if adjusted.fits_in_memory:
+            found.append(Longest(workload.max_length, adjusted.layout.savings))
+            lengths = [length for length in lengths if length > workload.max_length]
+        else:
+            lengths = [length for length in lengths if length < workload.max_length]
+        ladder = self._savings(method)
+        for savings in (each for each in ladder if each.gradient_checkpointing == ladder[-1].gradient_checkpointing):
+            if length := self._longest_of(lengths, method, adjusted.layout._replace(savings=savings)):
+                found.append(Longest(length, savings))
+        return max(found, key=lambda longest: longest.max_length, default=None)
+
+    def _longest_of(self, lengths: list[int], method: Method, layout: CandidateLayout) -> int | None:
+        def is_too_long(max_length: int) -> bool:
+            alone = layout._replace(lengths=(self._meta_model.workload.texts_per_example * max_length,))
+            peaks = method.activations.interpolated(self._shape(method, alone), layout.savings)
+            return not self._candidate(method, alone, peaks).fits_in_memory
+
+        fitting = bisect.bisect_left(lengths, True, key=is_too_long)
+        return lengths[fitting - 1] if fitting else None
+
+    def _savings_for(self, method: Method) -> list[Savings]:
+        activations, devices, sizes = method.activations, self.hardware.devices, []
+        if self._run_config.mesh.dp_size == devices > 1 and activations.trials.supports_sequence_parallelism():
+            sizes = [size for size in range(2, activations.attention_heads + 1) if devices % size == 0]
+        can_checkpoint = activations.trials.supports_gradient_checkpointing()
+        # Offload saves nothing on a CPU, and it does not know the blocks of an image model.
+        can_offload = can_checkpoint and self.hardware.is_gpu and self._meta_model.workload.max_length is not None
+        return list(
+            savings_by_cost(
+                self._given,
+                sizes,
+                self.hardware.devices_per_machine,
+                can_checkpoint=can_checkpoint,
+                can_offload=can_offload,
+            )
         )
 
-    def row(self, method: Method, layout: CandidateLayout) -> Candidate:
-        hardware, config = self._hardware, DeepSpeedJson.load(layout.deepspeed) if layout.deepspeed else None
-        run_config = replace(self._run_config, deepspeed=config)
+    def _tried(self, method: Method, layout: CandidateLayout) -> Candidate:
+        return self._candidate(method, layout, method.activations.peaks(self._shape(method, layout), layout.savings))
+
+    def _shape(self, method: Method, layout: CandidateLayout) -> MicroBatchShape:
+        run_config = self._run_config_of(layout)
         is_autocast = run_config.dtype != torch.float32 and not run_config.zero_stage
-        activations = method.activations.peaks(
-            MicroBatchShape(layout.lengths, run_config.dtype, is_autocast, layout.gradient_checkpointing)
+        # QLoRA keeps more than LoRA only where its inputs are cast, so otherwise the two share their trials.
+        is_quantised, checkpoints = is_autocast and method.bits is not None, layout.savings.gradient_checkpointing
+        return MicroBatchShape(layout.lengths, run_config.dtype, is_autocast, checkpoints, is_quantised)
+
+    def _run_config_of(self, layout: CandidateLayout) -> RunConfig:
+        return replace(self._run_config, deepspeed=self._load_config(layout.deepspeed) if layout.deepspeed else None)
+
+    def _candidate(self, method: Method, layout: CandidateLayout, peaks: Peaks) -> Candidate:
+        hardware, run_config = self.hardware, self._run_config_of(layout)
+        memory = estimate(method, run_config, peaks, hardware)
+        return Candidate(
+            method,
+            layout,
+            memory,
+            disk_use(method, run_config, hardware.disk_space),
+            fits_on_device=memory.peak <= USABLE_SHARE * hardware.device_memory,
+            fits_on_host=memory.host <= USABLE_SHARE * hardware.host_memory,
         )
-        gpu_bytes = hardware.device_memory if hardware.is_gpu else 0
-        memory = estimate(method.counts, run_config, method.bits, activations, gpu_bytes, is_adapter=method.is_adapter)
-        fits_on_host = memory.host * hardware.devices_per_machine <= USABLE_SHARE * (hardware.host_memory or math.inf)
-        return Candidate(method, layout, memory, fits_on_host and memory.peak <= USABLE_SHARE * hardware.device_memory)
 
-    @property
-    def _given_config(self) -> str | None:
-        return self._flags.get("deepspeed")
 
-    def _methods(self) -> tuple[list[Method], Method]:
-        """Return the methods, from the most memory to the least, and the one that the flags request."""
-        settings, adapters = self._run_config.settings, adapters_of(self._options.model, self._options.adapters)
-        unadapted = self._meta_model.with_frozen_embeddings() if settings.freeze_embeddings else self._meta_model
-        full = Method("Full fine-tuning", {}, None, unadapted.counts(settings), self._activations(unadapted))
-        if self._flags.get("head_only"):
-            head_only = replace(full, name="The head alone")
-            return [head_only], head_only
-        saved = AdapterFolder.at(self._options.model.model_name_or_path)
-        try:
-            adapted, bits = self._meta_model.adapted(adapters, saved), adapters.bits or 4
-        except UsageError as error:
-            if adapters.use_peft:
-                raise
-            logger.info("Adapters are left out of the plan, since %s", error)
-            return [full], full
-        counts, trial = adapted.counts(settings), self._activations(adapted)
-        lora = Method(f"LoRA, rank {adapters.lora_r}", {"use_peft": True}, None, counts, trial)
-        flags = {"use_peft": True, f"load_in_{bits}bit": True}
-        qlora = replace(lora, name=f"QLoRA, rank {adapters.lora_r} on {bits} bits", flags=flags, bits=bits)
-        methods = [full, lora]
-        if lora.counts.quantisable or adapters.bits:
-            methods.append(qlora)
-        if adapters.bits:
-            return methods, qlora
-        return methods, lora if adapters.use_peft else full
+def _run_config(settings: Settings, hardware: Hardware) -> RunConfig:
+    if settings.pipeline_parallel_size > 1 or settings.pipeline_layers:
+        raise UsageError("finetune plan does not cover pipeline parallelism. Leave its flags out.")
+    given = None if settings.deepspeed is None else DeepSpeedJson.load(settings.deepspeed)
+    settings = merge(settings, given.overrides() if given else ())
+    if settings.fp16 and not has_fp16(hardware.device):
+        raise UsageError("this CPU lacks fp16. To plan for a GPU, describe it with --device_memory.")
+    in_bf16 = hardware.has_bf16 if settings.bf16 is None else settings.bf16
+    dtype = torch.bfloat16 if in_bf16 else torch.float32
+    if settings.fp16:
+        dtype = torch.float16
+    return RunConfig(settings, given, dtype, _mesh(settings, hardware))
 
-    def _activations(self, meta_model: MetaModel) -> Activations:
-        return Activations(meta_model, self._run_config.settings, device=self._hardware.device)
 
-    def _cheapest_first(self, method: Method) -> Iterator[Candidate]:
-        """Smaller micro-batches cost the least time, then a higher stage, gradient checkpointing, and offload."""
-        groups = [(self._given_config,)] if self._given_config else [_ON_DEVICE, _OFFLOADING]
-        can_checkpoint = method.activations.supports_gradient_checkpointing()
-        for configs in groups:
-            for checkpointing in dict.fromkeys([self._run_config.settings.gradient_checkpointing, can_checkpoint]):
-                for config in configs:
-                    # If the smallest micro-batch does not fit, the others need no trial.
-                    if self.row(method, CandidateLayout(config, checkpointing, self._micro_batches()[-1])).fits:
-                        yield from (
-                            self.row(method, CandidateLayout(config, checkpointing, each))
-                            for each in self._micro_batches()
-                        )
-
-    def _micro_batches(self) -> list[tuple[int, ...]]:
-        """Return the largest allowed micro-batch of full-length examples, then halves of it, down to one example."""
-        workload, run_config = self._meta_model.workload, self._run_config
-        length = workload.pair_length or workload.max_length
-        limits = run_config.limits(packed=True, has_tokens=length is not None)
-        examples = math.ceil(run_config.global_batch_size() / self._hardware.devices)
-        length = length or 1
-        tokens = max(min(limits.tokens, length * min(examples, limits.examples or examples)), length)
-        counts = [tokens // length >> shift for shift in range((tokens // length).bit_length())]
-        # Shorter examples can fill the space that full-length ones leave.
-        fullest = [(*[length] * counts[0], tokens % length)] if tokens % length > 1 else []
-        return [*fullest, *((length,) * count for count in counts)]
+def _mesh(settings: Settings, hardware: Hardware) -> Mesh:
+    tp_size, sp_size = settings.tensor_parallel_size, settings.sequence_parallel_size
+    if tp_size > 1 and sp_size > 1:
+        raise UsageError("--sequence_parallel_size and --tensor_parallel_size do not combine. Leave one out.")
+    if hardware.devices % (size := tp_size * sp_size):
+        flag = "--tensor_parallel_size" if tp_size > 1 else "--sequence_parallel_size"
+        raise UsageError(
+            f"{flag} {size} needs {size} devices, or a multiple of that, but the plan is for {hardware.devices}. "
+            "Set --devices."
+        )
+    return Mesh(World(hardware.device, size=hardware.devices), tp_size=tp_size, sp_size=sp_size)

@@ -8,6 +8,7 @@ import math
 import weakref
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -25,7 +26,7 @@ def swap_parameters(model: nn.Module, replacements: dict[int, nn.Parameter]) -> 
     """`replacements` is keyed by the old parameters' ids, so that tied weights stay tied."""
     for module in model.modules():
         module._parameters.update(
-            {name: replacements[id(p)] for name, p in module._parameters.items() if p is not None}
+            {name: replacements.get(id(p), p) for name, p in module._parameters.items() if p is not None}
         )
 
 
@@ -42,6 +43,9 @@ class MemoryMeter(TorchDispatchMode):
         return self._calls > self._max_operations
 
     def __torch_dispatch__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
+        # A fake tensor is asked for its device all the time.
+        if function is torch.ops.prim.device.default:
+            return function(*arguments)
         self._calls += 1
         if self.is_over_limit:
             raise RuntimeError(f"it has over {self._max_operations:,} operations")

@@ -26,10 +26,12 @@ _MAX_DEFAULT_LENGTH = 8192
 
 def describe(job: ClassifyJob) -> tuple[nn.Module, PlanWorkload]:
     config = load_config(job.model)
+    limit = length_limit_for(job.model, config)
     return skeleton_for(job.model, config), PlanWorkload(
         example=lambda length: {"input_ids": torch.full((length,), 5), "labels": 0},
         objective_for=Classification,
-        max_length=_max_length(job, config),
+        max_length=_max_length(job, limit),
+        positions=limit,
     )
 
 
@@ -49,8 +51,7 @@ def length_limit_for(options: ModelOptions, config: Any) -> int | None:
     return model_length_limit(config, tokenizer)
 
 
-def _max_length(job: ClassifyJob, config: Any) -> int:
-    limit = length_limit_for(job.model, config)
+def _max_length(job: ClassifyJob, limit: int | None) -> int:
     if job.data.max_length:
         check_max_length(job.data.max_length, limit)
         return job.data.max_length

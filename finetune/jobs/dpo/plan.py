@@ -10,8 +10,8 @@ from engines.objectives.preference.objective import Preference
 from finetune.inputs.pairs.examples import pair_max_length
 from finetune.jobs.clm.plan import skeleton_for
 from finetune.jobs.dpo.flags import DpoJob
-from finetune.jobs.interfaces import PlanWorkload
-from finetune.modeling.rope import load_extended_config
+from finetune.jobs.interfaces import LearningRates, PlanWorkload
+from finetune.modeling.rope import is_extensible, load_extended_config
 
 
 def describe(job: DpoJob) -> tuple[nn.Module, PlanWorkload]:
@@ -26,6 +26,9 @@ def describe(job: DpoJob) -> tuple[nn.Module, PlanWorkload]:
         max_length=max_length,
         pair_length=None if is_unpaired else 2 * max_length - 1,
         predicts_tokens=True,
+        positions=position_limit(config),
+        is_extensible=is_extensible(config),
+        learning_rates=LearningRates(full=1e-6, adapters=1e-5),
     )
 
 

@@ -6,11 +6,11 @@ from torch import Tensor, nn
 from engines.models.rope_config import position_limit
 from finetune.inputs.pairs.examples import pair_max_length
 from finetune.jobs.classify.plan import length_limit_for, skeleton_for
-from finetune.jobs.interfaces import PlanWorkload
+from finetune.jobs.interfaces import LearningRates, PlanWorkload
 from finetune.jobs.reward.flags import RewardJob
 from finetune.jobs.reward.setup import objective_for
 from finetune.modeling.reward_model import with_reward_head
-from finetune.modeling.rope import load_extended_config
+from finetune.modeling.rope import is_extensible, load_extended_config
 
 
 def describe(job: RewardJob) -> tuple[nn.Module, PlanWorkload]:
@@ -19,7 +19,13 @@ def describe(job: RewardJob) -> tuple[nn.Module, PlanWorkload]:
     limit = position_limit(config) if job.rope.parameters() else length_limit_for(job.model, config)
     max_length = pair_max_length(job.data.max_length, limit)
     return model, PlanWorkload(
-        example=_pair, objective_for=lambda _: objective_for(job), max_length=max_length, pair_length=2 * max_length
+        example=_pair,
+        objective_for=lambda _: objective_for(job),
+        max_length=max_length,
+        pair_length=2 * max_length,
+        positions=limit,
+        is_extensible=is_extensible(config),
+        learning_rates=LearningRates(full=1e-4, adapters=3e-4),
     )
 
 

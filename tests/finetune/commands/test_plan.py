@@ -32,7 +32,9 @@ def test_adapters_that_fit_no_layer_are_left_out_of_the_plan(tmp_path, capsys):
         ("--devices 9 --device_memory 80GB", "do not divide evenly among 2 machines"),
         ("--device_memroy 80GB", "Did you mean --device_memory?"),
         ("--max_length 5000", "more than the model's 4096 positions"),
-        ("--tensor_parallel_size 2", "not tensor or pipeline parallelism"),
+        ("--pipeline_parallel_size 2", "does not cover pipeline parallelism"),
+        ("--sequence_parallel_size 2", "needs 2 devices, or a multiple of that"),
+        ("--disk_space 0", "--disk_space must be a size"),
     ],
 )
 def test_a_mistake_exits_2(flags, message, tmp_path, capsys):

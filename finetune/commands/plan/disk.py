@@ -1,0 +1,36 @@
+"""How many checkpoints a run should keep, and the disk space that they take."""
+
+from typing import NamedTuple
+
+from engines.checkpoint.state import BestModelRule
+from engines.config.run_config import RunConfig
+from finetune.commands.plan.estimate import checkpoint_bytes
+from finetune.commands.plan.methods import Method
+
+# A second checkpoint is something to resume from if the newest one is damaged.
+_LIMITS = (2, 1)
+
+
+class DiskUse(NamedTuple):
+    checkpoint: float
+    save_total_limit: int
+    total: float
+    """The checkpoints that are kept, and the next one, which is complete before an old one is removed."""
+    fits: bool
+
+
+def disk_use(method: Method, run_config: RunConfig, free: int | None) -> DiskUse:
+    """Keep as many checkpoints as the user asked for, or else two if they fit in `free` bytes, or else one."""
+    settings = run_config.settings
+    checkpoint = checkpoint_bytes(method, run_config, with_optimizer=not settings.save_only_model)
+    beside_those_kept = checkpoint
+    if settings.save_only_model and settings.save_minutes:
+        # Timed checkpoints have the optimizer state in any case, and the newest is kept until the next is complete.
+        beside_those_kept = 2 * checkpoint_bytes(method, run_config, with_optimizer=True)
+    # The best checkpoint is kept beside the newest, whatever the limit.
+    fewest = 1 if BestModelRule.of(settings) is None else 2
+    for limit in [settings.save_total_limit] if settings.save_total_limit else _LIMITS:
+        total = max(limit, fewest) * checkpoint + beside_those_kept
+        if free is None or total <= free:
+            return DiskUse(checkpoint, limit, total, fits=True)
+    return DiskUse(checkpoint, limit, total, fits=False)
