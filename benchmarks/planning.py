@@ -7,13 +7,11 @@ FILE is plain text, such as WikiText-2's, which gives examples of full length.
 
 import argparse
 import gc
-import io
 import json
 import os
 import tempfile
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -40,19 +38,13 @@ def cases(large: Path) -> Iterator[tuple[str, int, dict[str, Any]]]:
     yield "Llama, 509M", 1, {"model_name_or_path": large, "max_length": 192, "use_peft": True}
 
 
-def planned(ranks: int, flags: Mapping[str, Any]) -> dict[str, Any]:
+def planned(ranks: int, flags: Mapping[str, Any], job: str = "clm") -> dict[str, Any]:
     """The plan's row for exactly the layout that the flags name."""
-    from finetune import cli
+    from finetune.commands.plan import command, output
 
-    with redirect_stdout(io.StringIO()) as printed:
-        cli.main([*as_words("plan", {"device_type": "cpu", **flags, "devices": ranks}), "--json"])
-    method = "Full"
-    if flags.get("load_in_4bit"):
-        method = "QLoRA"
-    elif flags.get("use_peft"):
-        method = "LoRA"
-    rows = json.loads(printed.getvalue())["layouts"]
-    return next(row for row in rows if row["method"].startswith(method) and row["deepspeed"] == flags.get("deepspeed"))
+    hardware = {"devices": ranks} if "device_memory" in flags else {"devices": ranks, "device_type": "cpu"}
+    planner, _ = command.planner_for(as_words(job, {**hardware, **flags}))
+    return output.candidate_record(planner.as_given(), planner.hardware)
 
 
 def measured(flags: Mapping[str, Any]) -> dict[str, int]:

@@ -2,10 +2,10 @@
 
     python -m benchmarks.trace 135M,zero2 1.5B,lora 8B,zero3,ranks=8,micro_batches=1
 
-A case is a model (tiny, 135M, 0.5B, 1.5B, 8B or bert), then any of: zero1, zero2, zero3, zero2_offload, zero3_offload;
-classify, dpo, reward; lora, gradient_checkpointing, fp16; ranks=1, micro_batches=2, tokens=4096 (of a micro-batch),
-length=1024 (of an example); a size of the model, such as num_hidden_layers=4. What is offloaded takes real memory and
-time.
+A case is a model (tiny, 135M, 0.5B, 1.5B, 8B, 70B or bert), then any of: zero1, zero2, zero3, zero2_offload,
+zero3_offload; classify, dpo, reward; lora, qlora, gradient_checkpointing, offload_activations, fp16; ranks=1,
+sequence_parallel_size=1, micro_batches=2, tokens=4096 (of a micro-batch), length=1024 (of an example); a size of the
+model, such as num_hidden_layers=4. An offloaded optimizer takes real memory and time.
 """
 
 import argparse
@@ -60,10 +60,12 @@ def _print_step(tracer: Tracer, case: TraceCase, lists_operators: bool) -> None:
 
 
 def _print_memory(tracer: Tracer, case: TraceCase, lists_operators: bool) -> None:
-    trace, planned = tracer.trace(case), tracer.planned(case)["tensors"]
+    trace, plan = tracer.trace(case), tracer.planned(case)
     gigabytes = {site: size / 1e9 for site, size in trace.held_at_peak.items()}
     _print_sum("GB of tensors at the peak", gigabytes, lists_operators)
-    print(f"  The same in the plan: {planned / 1e9:.4g} ({planned / trace.peak - 1:+.1%})")
+    print(f"  The same in the plan: {plan['tensors'] / 1e9:.4g} ({plan['tensors'] / trace.peak - 1:+.1%})")
+    print(f"  GB pinned on the host, by this rank: {trace.pinned / 1e9:.4g}")
+    print(f"  GB on the host in the plan, for all of a machine's ranks and their libraries: {plan['host'] / 1e9:.4g}")
 
 
 def _print_step_costs(tracer: Tracer, case: TraceCase, lists_operators: bool) -> None:

@@ -18,7 +18,7 @@ def _sizes(model_type: str, vocabulary: int, hidden: int, intermediate: int, lay
 
 
 def _decoder(key_value_heads: int, *, is_tied: bool = True) -> dict[str, Any]:
-    return {"num_key_value_heads": key_value_heads, "tie_word_embeddings": is_tied, "max_position_embeddings": 8192}
+    return {"num_key_value_heads": key_value_heads, "tie_word_embeddings": is_tied, "max_position_embeddings": 2**20}
 
 
 MODELS = {
@@ -27,12 +27,13 @@ MODELS = {
     "0.5B": _sizes("qwen2", 151936, 896, 4864, 24, 14) | _decoder(2),
     "1.5B": _sizes("qwen2", 151936, 1536, 8960, 28, 12) | _decoder(2),
     "8B": _sizes("llama", 128256, 4096, 14336, 32, 32) | _decoder(8, is_tied=False),
+    "70B": _sizes("llama", 128256, 8192, 28672, 80, 64) | _decoder(8, is_tied=False),
     "bert": _sizes("bert", 30522, 768, 3072, 12, 12),
 }
-"""A tiny Llama; the sizes of SmolLM2-135M, Qwen2.5-0.5B and 1.5B, Llama-3-8B and BERT-base."""
+"""A tiny Llama; the sizes of SmolLM2-135M, Qwen2.5-0.5B and 1.5B, Llama-3-8B and 70B, and BERT-base."""
 
 LAYOUTS = ("zero1", "zero2", "zero3", "zero2_offload", "zero3_offload")
-_SWITCHES = ("lora", "gradient_checkpointing", "fp16")
+_SWITCHES = ("lora", "qlora", "gradient_checkpointing", "offload_activations", "fp16")
 JOBS = ("clm", "classify", "dpo", "reward")
 
 
@@ -41,14 +42,17 @@ class TraceCase:
     config: Mapping[str, Any]
     deepspeed: str | None = None
     ranks: int = 1
+    sequence_parallel_size: int = 1
     micro_batches: int = 2
     """On each rank, in a step."""
     tokens: int = 4096
-    """In a micro-batch."""
+    """In a micro-batch, of which a sequence parallel rank has a slice."""
     length: int = 1024
     """The tokens of each example. Half of a dpo pair's are its prompt, and a reward pair has two equally long texts."""
     lora: bool = False
+    qlora: bool = False
     gradient_checkpointing: bool = False
+    offload_activations: bool = False
     fp16: bool = False
     job: str = "clm"
 
@@ -83,12 +87,18 @@ class TraceCase:
             raise ValueError(f"tokens={self.tokens} must be a multiple of length={self.length}")
         if self.length % self.shortest and self.has_pairs:
             raise ValueError(f"length={self.length} must be a multiple of {self.shortest} for {self.job}")
+        if self.ranks % self.sequence_parallel_size:
+            raise ValueError(f"ranks={self.ranks} must be a multiple of {self.sequence_parallel_size}")
         if self.ranks > 1 and self.deepspeed is None:
             raise ValueError("DDP cannot be traced, since its reducer calls CUDA itself. Name a ZeRO stage")
 
     @property
     def is_classifier(self) -> bool:
         return self.job in ("classify", "reward")
+
+    @property
+    def has_adapters(self) -> bool:
+        return self.lora or self.qlora
 
     @property
     def has_pairs(self) -> bool:
@@ -103,10 +113,14 @@ class TraceCase:
         return replace(self, config={**self.config, **sizes})
 
     def settings(self) -> dict[str, Any]:
-        """All but the layout, by their names both in `Settings` and as flags."""
+        """By their names both in `Settings` and as flags."""
+        replicas = self.ranks // self.sequence_parallel_size
         return {
-            "global_batch_size": self.ranks * self.micro_batches * self.tokens // self.length,
+            **({"deepspeed": self.deepspeed} if self.deepspeed else {}),
+            "sequence_parallel_size": self.sequence_parallel_size,
+            "global_batch_size": replicas * self.micro_batches * self.tokens // self.length,
             "max_tokens_per_microbatch": self.tokens,
-            "gradient_checkpointing": self.gradient_checkpointing,
+            "gradient_checkpointing": self.gradient_checkpointing or self.offload_activations,
+            "offload_activations": self.offload_activations,
             "fp16" if self.fp16 else "bf16": True,
         }

@@ -25,7 +25,7 @@ aten = torch.ops.aten
 
 _ROOT = f"{Path(__file__).parents[2]}/"
 _NOT_SOURCES = {"/torch/", "/triton/", "/contextlib.py", "/deepspeed/comm/", "/deepspeed/accelerator/"}
-_NOT_SOURCES |= {"/engines/distributed/world.py", f"{Path(__file__).parent}/"}
+_NOT_SOURCES |= {"/engines/distributed/world.py", "/engines/distributed/exchanges.py", f"{Path(__file__).parent}/"}
 _ALLOCATION_UNIT = 512
 
 _MATMULS = {"mm", "addmm", "addmm_", "bmm", "baddbmm", "baddbmm_"}
@@ -96,7 +96,8 @@ class Recorder(TorchDispatchMode):
             return _made_up(given[0].shape, keywords.get("dtype") or given[0].dtype)
         if operator is aten.copy_.default and not isinstance(given[0], FakeTensor):
             self._transfer("to", given[1], arguments[2:] == (True,))
-            return given[0].copy_(_made_up((), given[0].dtype))
+            # Nothing reads offloaded bytes on the host, and unwritten they take no real memory.
+            return given[0] if given[0].dtype == torch.uint8 else given[0].copy_(_made_up((), given[0].dtype))
         if target == "meta":
             return torch.empty(given[0].shape, dtype=keywords.get("dtype") or given[0].dtype, device="meta")
         return self._on_device(operator, arguments, keywords, given)

@@ -48,7 +48,7 @@ def trace_step(case: TraceCase, change_model: ChangeModel | None = None) -> Trac
     os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE=str(case.ranks))
     world = _IdenticalRanks(torch.device("cuda", 0), size=case.ranks)
     with tempfile.TemporaryDirectory(prefix="trace-") as folder, redirect_stdout(io.StringIO()), recorder:
-        settings = Settings(output_dir=folder, deepspeed=case.deepspeed, shuffle=False, **case.settings())
+        settings = Settings(output_dir=folder, shuffle=False, **case.settings())
         try:
             fit(_task(case, recorder, change_model), settings, world)
         except _Traced as done:
@@ -63,13 +63,13 @@ def config_of(case: TraceCase) -> Any:
 
 def _task(case: TraceCase, recorder: Recorder, change_model: ChangeModel | None) -> Task:
     source: ModelSource = _Weightless(case, change_model)
-    if case.lora:
-        source = Adapted(source, Lora(r=16, lora_alpha=16))
-    # The second step's examples are so short that they fit in one micro-batch, which saves time. The traced step is
-    # followed by others, as most are.
-    lengths = np.repeat(
-        [case.length, case.shortest, *[case.length] * _TRACED_STEP], case.settings()["global_batch_size"]
-    )
+    if case.has_adapters:
+        source = Adapted(source, Lora(r=16, lora_alpha=16), 4 if case.qlora else None)
+    # Before the traced step, the examples are so short that they fit in one micro-batch, which saves time. But ZeRO-3
+    # prefetches for a tiled step only after another. The traced step is followed by others, as most are.
+    may_tile = case.settings()["gradient_checkpointing"] and (case.deepspeed or "").startswith("zero3")
+    by_step = [case.shortest, case.length if may_tile else case.shortest, *[case.length] * _TRACED_STEP]
+    lengths = np.repeat(by_step, case.settings()["global_batch_size"])
     examples, callbacks = [_example(case.job, length) for length in lengths], [_Stopper(recorder)]
     if case.job == "classify":
         return classification_task(source, examples, None, callbacks=callbacks)
@@ -130,12 +130,14 @@ class _Weightless(ModelSource, ModelHandle):
         if change_model is not None:
             change_model(model)
         ModelHandle.__init__(self, model, TransformersFormat(model), torch.bfloat16)
+        # A quantised layer allocates nothing until it is given its weight.
+        self._shapes = {name: parameter.shape for name, parameter in model.named_parameters() if case.qlora}
 
     def handle(self, seed: int) -> ModelHandle:
         return self
 
     def tensors(self, world: World) -> Iterator[tuple[str, Tensor]]:
-        return iter(())
+        return ((name, torch.zeros((), dtype=self.dtype).expand(shape)) for name, shape in self._shapes.items())
 
     def release(self, trained: Mapping[str, Tensor] | None, folder: Path | None) -> Callable[[], nn.Module]:
         return lambda: self.model

@@ -25,7 +25,9 @@ _PRELOADED = (
     "deepspeed.module_inject.auto_ep_layer",
     "deepspeed.runtime.zero.muon.muon_optimizer",
     "engines.backends.zero.backend",
-    "finetune.commands.plan.planner",
+    "finetune.commands.plan.output",
+    "finetune.jobs.classify.plan",
+    "finetune.jobs.clm.plan",
     "liger_kernel.ops",
     "timm.scheduler",
     "transformers.models.bert.modeling_bert",
@@ -47,7 +49,6 @@ class Tracer:
         spawn = multiprocessing.get_context("spawn")
         self._warm = ProcessPoolExecutor(1, spawn, initializer=_warm_up, initargs=(compiler,))
         self._traces: dict[str, Trace] = {}
-        self._plans: dict[str, list[dict[str, Any]]] = {}
 
     def __enter__(self) -> Self:
         return self
@@ -64,11 +65,7 @@ class Tracer:
 
     def planned(self, case: TraceCase) -> dict[str, Any]:
         """The case's row of `finetune plan`, which runs in a process that has no GPU, real or fake."""
-        key = repr((case.config, case.settings(), case.ranks, case.length, case.job))
-        if key not in self._plans:
-            self._plans[key] = self._warm.submit(_forked, "planned", "planned_layouts", case).result()
-        method = "LoRA" if case.lora else "Full"
-        return next(r for r in self._plans[key] if r["method"].startswith(method) and r["deepspeed"] == case.deepspeed)
+        return self._warm.submit(_forked, "planned", "planned_layout", case).result()
 
 
 def _warm_up(compiler: str) -> None:

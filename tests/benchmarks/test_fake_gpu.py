@@ -1,5 +1,6 @@
 """Whole bf16 steps on a fake GPU. One that mixes devices fails there, as it would on a real one."""
 
+import math
 from collections import Counter
 from dataclasses import replace
 
@@ -26,24 +27,21 @@ def tracer():
         yield tracer
 
 
+# `python -m benchmarks.trace` takes any other combination.
 @pytest.mark.parametrize(
-    "layout",
+    ("job", "layout"),
     [
-        "",
-        ",lora",
-        ",zero1,ranks=8",
-        ",zero2,ranks=8",
-        ",zero3,ranks=8",
-        ",zero2_offload",
-        ",zero3_offload,ranks=8",
+        ("clm", ""),
+        ("clm", ",zero1,ranks=8"),
+        ("clm", ",zero2,ranks=8,micro_batches=1"),
+        ("clm", ",zero2_offload"),
+        ("clm", ",zero3_offload,ranks=8"),
+        ("classify", ",lora,micro_batches=1"),
+        ("classify", ",zero3,ranks=8,micro_batches=1"),
     ],
 )
-@pytest.mark.parametrize("job", MODELS)
 def test_a_step_mixes_no_devices_and_takes_the_memory_that_the_plan_says(job, layout, tracer):
     case = TraceCase.parse(MODELS[job] + layout)
-    if case.is_classifier and case.ranks > 1:
-        # To save time. The other job shows what a second one adds.
-        case = replace(case, micro_batches=1)
     trace, plan = tracer.trace(case), tracer.planned(case)
     assert plan["tensors"] == pytest.approx(trace.peak, rel=0.1)
     if case.ranks > 1:
@@ -53,8 +51,27 @@ def test_a_step_mixes_no_devices_and_takes_the_memory_that_the_plan_says(job, la
         assert offloaded == pytest.approx(trace.pinned + ADAMS_STATE * trace.trainable / case.ranks, rel=0.1)
 
 
+@pytest.mark.parametrize(
+    "layout",
+    [
+        "qlora,num_hidden_layers=3,vocab_size=8192,tokens=32768,length=32768",
+        "zero3,ranks=8,sequence_parallel_size=8,num_hidden_layers=4,tokens=500000,length=500000",
+    ],
+    ids=["one", "eight"],
+)
+def test_a_long_step_is_tiled_and_offloaded_without_waits_in_the_memory_that_the_plan_says(layout, tracer):
+    case = TraceCase.parse(f"8B,micro_batches=1,offload_activations,{layout}")
+    trace, plan = tracer.trace(case), tracer.planned(case)
+    assert plan["tensors"] == pytest.approx(trace.peak, rel=0.1)
+    own_tokens, config = case.tokens // case.sequence_parallel_size, case.config
+    assert trace.pinned == pytest.approx(config["num_hidden_layers"] * own_tokens * config["hidden_size"] * 2, rel=0.03)
+    largest = max(math.prod(shape) for kernel in trace.kernels for shape in kernel.shapes)
+    assert largest < own_tokens * config["intermediate_size"]
+    assert not [source for _, source in trace.waits if source.startswith("engines/kernels")]
+
+
 def test_a_model_too_large_for_the_flat_gradient_is_planned_with_zero2s_buckets(tracer):
-    case = TraceCase.parse("8B,zero2,ranks=8,num_hidden_layers=2,hidden_size=8192,intermediate_size=28672,tokens=16384")
+    case = TraceCase.parse("70B,zero2,ranks=8,num_hidden_layers=2,tokens=16384")
     trace, plan = tracer.trace(case), tracer.planned(case)
     assert plan["gradients"] == 4 * trace.trainable / case.ranks
     assert plan["tensors"] == pytest.approx(trace.peak, rel=0.1)

@@ -15,7 +15,7 @@ LORA = {"use_peft": True}
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     return tiny.save_causal_lm(
-        tmp_path_factory.mktemp("model"), hidden_size=128, intermediate_size=512, num_hidden_layers=4
+        tmp_path_factory.mktemp("model"), hidden_size=128, intermediate_size=4096, num_hidden_layers=2
     )
 
 
@@ -23,14 +23,16 @@ def model(tmp_path_factory):
     "more",
     [
         {},
-        *({"deepspeed": config, "bf16": bf16} for config in ("zero1", "zero2", "zero3") for bf16 in (False, True)),
-        *({"deepspeed": "zero2_offload", "bf16": bf16} for bf16 in (False, True)),
+        {"deepspeed": "zero1"},
+        {"deepspeed": "zero1", "bf16": True},
+        {"deepspeed": "zero2", "optim": "adafactor"},
+        {"deepspeed": "zero3", "bf16": True, "sequence_parallel_size": 2},
+        {"deepspeed": "zero2_offload", "bf16": True},
         {"deepspeed": "zero3_offload"},
         {"optim": "sgd", "bf16": True},
-        {"optim": "adamw_8bit"},
-        LORA | {"bf16": True},
-        LORA | {"deepspeed": "zero3"},
-        LORA | {"load_in_4bit": True, "deepspeed": "zero2"},
+        {"optim": "paged_adamw_8bit"},
+        LORA | {"bf16": True, "tensor_parallel_size": 2},
+        LORA | {"load_in_4bit": True, "deepspeed": "zero3"},
     ],
     ids=lambda more: "-".join(f"{name}={value}" for name, value in more.items()),
 )
