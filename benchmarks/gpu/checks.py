@@ -11,7 +11,7 @@ from typing import Any
 from benchmarks.gpu.folder import ROOT
 from benchmarks.gpu.runner import CaseFailed, CaseSkipped, KitCase, Note
 
-_FILES = ("tests/runs/gpu/test_gpu.py", "tests/runs/gpu/test_preference.py", "tests/runs/gpu/test_large_models.py")
+_FILES = [f"tests/runs/gpu/test_{name}.py" for name in ("gpu", "preference", "large_models", "long_sequences")]
 _RANKS_TEST = "test_two_ranks_on_one_gpu"
 
 

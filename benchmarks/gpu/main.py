@@ -14,7 +14,7 @@ from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
 
-from benchmarks.gpu import checks, faults, machine, speed
+from benchmarks.gpu import checks, faults, long_context, machine, speed
 from benchmarks.gpu.folder import KitFolder
 from benchmarks.gpu.results import FILE_NAME, Record, Results
 from benchmarks.gpu.runner import DONE, KitCase, Runner
@@ -22,7 +22,7 @@ from benchmarks.gpu.table import print_report
 from benchmarks.gpu.workload import Workload
 from engines.errors import UsageError
 
-PARTS = ("check", "ranks", "faults", "speed")
+PARTS = ("check", "ranks", "faults", "speed", "long")
 
 _MAX_WORKERS = 8
 _SOME_FAILED, _BAD_USAGE, _NOT_FINISHED = 1, 2, 3
@@ -50,7 +50,7 @@ def main() -> int:
         runner.run([collection])
     found = results.latest().get(collection.name, {})
     tests = checks.cases(found["tests"]) if found.get("status") == "passed" else [collection]
-    cases = [*tests, *faults.cases(work), *speed.cases(work, out)]
+    cases = [*tests, *faults.cases(work), *speed.cases(work, out), *long_context.cases(work)]
     if options.tiny:
         cases = [replace(case, expected_seconds=0) for case in cases]
     chosen = _chosen(cases, options.parts, lacks_tests=tests == [collection])

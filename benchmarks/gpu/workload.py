@@ -62,7 +62,7 @@ class Workload:
         if self.tiny:
             family, sizes = family | {"vocab_size": len(self.tokenizer())}, _TINY
         fields: dict[str, Any] = family | dict(zip(_FIELDS, sizes, strict=True))
-        return transformers.AutoConfig.for_model(**fields, max_position_embeddings=8192)
+        return transformers.AutoConfig.for_model(**fields, max_position_embeddings=2**20)
 
     def model_folder(self, size: str) -> Path:
         """Made by the first case that needs it. All set-ups load these files, so that losses can be compared."""
@@ -90,11 +90,12 @@ class Workload:
             pairs.append({"prompt_ids": ids[:prompt], "chosen_ids": ids[prompt:first], "rejected_ids": ids[first:]})
         return pairs
 
-    def documents(self, count: int) -> Rows:
+    def documents(self, count: int, max_length: int | None = None) -> Rows:
         """Dolly's text, with every token trained. Lengths vary, as they do in real data, from 3/4 of the longest."""
         rows = json.loads(self.kit.dolly.read_bytes())[: count if self.tiny else None]
         texts = ["\n".join(row[key] for key in ("instruction", "context", "response")) for row in rows]
         stream = cycle([token for ids in self.tokenizer()(texts)["input_ids"] for token in ids])
-        lengths = [self.max_length - number * 37 % (self.max_length // 4 + 1) for number in range(count)]
+        longest = max_length or self.max_length
+        lengths = [longest - number * 37 % (longest // 4 + 1) for number in range(count)]
         documents = [[next(stream) for _ in range(length)] for length in lengths]
         return [{"input_ids": ids, "labels": ids} for ids in documents]

@@ -28,6 +28,17 @@ from tests.support.classifiers import save_base
 from tests.support.ranks import on_ranks
 
 H100 = "NVIDIA H100 80GB HBM3"
+# On a CPU these run the same code as another case of their test.
+REPEATS = (
+    "check/every_layout_on_a_gpu_matches_plain_pytorch_on_the_cpu[fp32]",
+    *(f"check/attention_over_a_pack_matches_fp32_forward_and_backward[{size}]" for size in (96, 128, 256)),
+    "check/a_run_that_a_signal_stops_resumes_on_the_same_curve[ddp]",
+    "check/qlora_follows_plain_peft_on_the_cpu[8]",
+    *(f"check/the_vision_job_follows_plain_pytorch[{case}]" for case in ("resnet-fp32", "vit-bf16")),
+    *(f"ranks/two_ranks_on_one_gpu_match_plain_pytorch[{layout}]" for layout in ("ddp", "zero3", "shards", "stages")),
+    "speed/1.5B-full/ours-plan",
+    "speed/8B-qlora/ours-plan",
+)
 
 
 def write_wheel(folder, name, files):
@@ -72,8 +83,11 @@ def test_every_part_passes_its_rehearsal_and_goes_on_from_earlier_results(kit, t
     """This also runs the bodies of all the `gpu` tests, in fp16 and bf16 too."""
     earlier = Results(kit.path / "results.jsonl")
     earlier.append("speed/8B-lora/trl", status="passed", seconds=-1)
+    for name in REPEATS:
+        earlier.append(name, status="passed")
     earlier.append("faults/batch-shapes", status="failed", reason="fixed since")
-    parts = ["faults", "speed/1.5B-full", "speed/1.5B-dpo-full", "speed/8B-qlora", "speed/8B-lora/trl", "check,ranks"]
+    parts = ["faults", "speed/1.5B-full", "speed/1.5B-dpo-full", "speed/8B-qlora", "speed/8B-lora/trl", "long"]
+    parts.append("check,ranks")
     ended = run_kit(kit, tmp_path / "out", "--tiny", "--seconds", "840", *parts)
     assert ended.returncode == 0, (tmp_path / "out/log.txt").read_text()[-20_000:]
 
@@ -93,6 +107,7 @@ def test_every_part_passes_its_rehearsal_and_goes_on_from_earlier_results(kit, t
     table = (tmp_path / "out/table.md").read_text()
     assert ended.stdout.strip().endswith(table.strip())
     assert all(words in table for words in ("- ranks: 5 passed", "- faults: 3 passed", "| 8B-qlora/trl, micro-batch"))
+    assert "- long/full: the 8B at 64 tokens, in full on two ranks of one card, takes" in table
     assert b"traceEvents" in gzip.decompress((tmp_path / "out/trace.json.gz").read_bytes())
 
 
