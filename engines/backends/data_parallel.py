@@ -54,6 +54,7 @@ def data_parallel_factory(handle: ModelHandle, run_config: RunConfig, *, trains:
     # DeepSpeed takes seconds to import, and only its users should wait for that.
     from engines.backends.zero import deepspeed_adapter
     from engines.backends.zero.backend import ZeroBackend
+    from engines.backends.zero.quantised_shards import scale_reuse_distance
 
     config = run_config.deepspeed.for_engine(settings, dtype, world.device, hidden_size_of(handle.model))
     deepspeed_adapter.join(world)
@@ -62,6 +63,8 @@ def data_parallel_factory(handle: ModelHandle, run_config: RunConfig, *, trains:
     except (AssertionError, TypeError, ValueError) as error:
         cause = " ".join(line.strip() for line in str(error).splitlines() if "further information" not in line)
         raise UsageError(f"DeepSpeed refuses {run_config.deepspeed.origin}: {cause}") from error
+    if run_config.zero_stage == 3:
+        scale_reuse_distance(config["zero_optimization"], handle.model)
 
     def make(objective: Objective, optimizer: MakeOptimizer | None) -> Backend:
         backend = ZeroBackend(handle, objective, mesh, dtype, optimizer, config)

@@ -26,6 +26,8 @@ logger = logging.getLogger(__name__)
 _ALIGNMENT = 64
 # torch 2.14 has a new name for it.
 _all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+# DeepSpeed takes this setting by either name.
+_REUSE_KEYS, _DEFAULT_REUSE_DISTANCE = ("stage3_max_reuse_distance", "max_reuse_distance"), 1e9
 
 
 class _Place(NamedTuple):
@@ -175,6 +177,19 @@ class _ShardedStore(WeightStore):
 
     def get(self) -> Sequence[Tensor]:
         return [self._shards.read(self._block, place) for place in self._places]
+
+
+def scale_reuse_distance(zero_config: dict[str, Any], model: nn.Module) -> None:
+    """Make ZeRO-3's reuse distance span as many layers as it would if DeepSpeed could count the quantised weights.
+
+    Whenever it has traced a pass, DeepSpeed walks that far ahead from every module. Counting only the adapters, it
+    would walk to the end of the pass each time, which takes time quadratic in the model's depth.
+    """
+    if quantised := sum(layer.in_features * layer.out_features for layer in _layers_of(model)):
+        trainable = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
+        key = next((key for key in _REUSE_KEYS if key in zero_config), _REUSE_KEYS[0])
+        distance = float(zero_config.get(key, _DEFAULT_REUSE_DISTANCE))
+        zero_config[key] = round(distance * trainable / (trainable + quantised))
 
 
 def _blocks(module: nn.Module) -> Iterator[nn.Module]:
