@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 
+from engines.checkpoint.background import copy_bytes
 from engines.config.deepspeed_json import DeepSpeedJson, flat_gradient_fits
 from engines.config.run_config import RunConfig
 from engines.optim.kinds import KINDS
@@ -72,7 +73,9 @@ def estimate(method: Method, run_config: RunConfig, peaks: Peaks, hardware: Hard
     background_copy = 0.0
     if settings.save_in_background:
         with_optimizer = bool(settings.save_minutes) or not settings.save_only_model
-        background_copy = checkpoint_bytes(method, run_config, with_optimizer=with_optimizer) / hardware.devices
+        background_copy = copy_bytes(
+            checkpoint_bytes(method, run_config, with_optimizer=with_optimizer), hardware.devices
+        )
     if gpu_bytes:
         # By the time that a bucket is full, the backward pass has freed the activations of the layers in it.
         for_micro_batch = rank.weights_in_use() + max(
