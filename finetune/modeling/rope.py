@@ -46,6 +46,13 @@ def is_extensible(config: Any) -> bool:
     return True
 
 
+def length_limit(config: Any, max_length: int | None) -> int | None:
+    """The limit for a job's examples. The default length stays within the positions where dynamic scaling starts."""
+    if max_length is None and is_dynamic(config):
+        return config.get_text_config().max_position_embeddings
+    return position_limit(config)
+
+
 def _extend(config: Any, asked: dict[str, Any], max_length: int | None, name: str) -> None:
     text_config, own, limit = config.get_text_config(), _changeable_rope(config), position_limit(config)
     assert limit is not None

@@ -15,14 +15,14 @@ from finetune.jobs.clm.flags import ClmJob
 from finetune.jobs.interfaces import PlanWorkload
 from finetune.modeling.causal_lm import check_causal_lm
 from finetune.modeling.options import ModelOptions
-from finetune.modeling.rope import is_extensible, load_extended_config
+from finetune.modeling.rope import is_extensible, length_limit, load_extended_config
 from finetune.modeling.sources import pretrained
 
 
 def describe(job: ClmJob) -> tuple[nn.Module, PlanWorkload]:
     config = load_extended_config(job.model, job.rope, job.data.max_length)
     model = skeleton_for(job.model, config)
-    workload = clm_workload(clm_max_length(job.data.max_length, position_limit(config)))
+    workload = clm_workload(clm_max_length(job.data.max_length, length_limit(config, job.data.max_length)))
     return model, replace(workload, positions=position_limit(config), is_extensible=is_extensible(config))
 
 

@@ -7,7 +7,6 @@ from typing import Any
 
 from engines.data.mixture import Mixture
 from engines.data.parts import Parts
-from engines.models.rope_config import position_limit
 from engines.models.source import ModelSource
 from finetune.inputs.clm.examples import ClmDataset, ClmExamples, load_clm_examples, load_scored_sets
 from finetune.inputs.clm.streams import StreamedExamples, load_clm_streams
@@ -18,6 +17,7 @@ from finetune.jobs.flags import JobFlags
 from finetune.modeling.adapters import with_adapters
 from finetune.modeling.causal_lm import causal_lm_source, is_causal_lm
 from finetune.modeling.classifier import TrainedHead
+from finetune.modeling.rope import length_limit
 from finetune.modeling.special_tokens import unlearned_tokens
 
 logger = logging.getLogger(__name__)
@@ -29,9 +29,8 @@ def handles(name: str, config: Any) -> bool:
 
 def examples_for(job: ClmJob, config: Any, tokenizer: Any) -> ClmExamples:
     load = load_clm_streams if job.data.streaming else load_clm_examples
-    examples = load(
-        job.data, tokenizer, model_limit=position_limit(config), cache_dir=job.model.cache_dir, seed=job.training.seed
-    )
+    limit = length_limit(config, job.data.max_length)
+    examples = load(job.data, tokenizer, model_limit=limit, cache_dir=job.model.cache_dir, seed=job.training.seed)
     if job.expects_blocks:
         for name, dataset in by_source(examples.train).items():
             _warn_of_short_documents(name, dataset, examples.max_length)
@@ -53,8 +52,9 @@ def training_data(examples: ClmExamples) -> Iterator[ClmDataset | Mixture]:
 
 def evaluation_sets_for(job: ClmJob, config: Any, tokenizer: Any) -> tuple[ClmDataset | Parts | None, ...]:
     """Return the validation and test sets of a run that does not train."""
+    limit = length_limit(config, job.data.max_length)
     return load_scored_sets(
-        job.data, tokenizer, model_limit=position_limit(config), cache_dir=job.model.cache_dir, seed=job.training.seed
+        job.data, tokenizer, model_limit=limit, cache_dir=job.model.cache_dir, seed=job.training.seed
     )
 
 

@@ -11,7 +11,7 @@ from finetune.inputs.pairs.examples import pair_max_length
 from finetune.jobs.clm.plan import skeleton_for
 from finetune.jobs.dpo.flags import DpoJob
 from finetune.jobs.interfaces import LearningRates, PlanWorkload
-from finetune.modeling.rope import is_extensible, load_extended_config
+from finetune.modeling.rope import is_extensible, length_limit, load_extended_config
 
 
 def describe(job: DpoJob) -> tuple[nn.Module, PlanWorkload]:
@@ -19,7 +19,7 @@ def describe(job: DpoJob) -> tuple[nn.Module, PlanWorkload]:
     config = load_extended_config(job.model, job.rope, job.data.max_length)
     is_unpaired = job.preference.is_unpaired
     model = skeleton_for(job.model, config)
-    max_length = pair_max_length(job.data.max_length, position_limit(config))
+    max_length = pair_max_length(job.data.max_length, length_limit(config, job.data.max_length))
     return model, PlanWorkload(
         example=_labelled_answer if is_unpaired else _pair,
         objective_for=lambda _: Preference(job.preference),

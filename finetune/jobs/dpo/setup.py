@@ -4,13 +4,13 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
-from engines.models.rope_config import position_limit
 from engines.objectives.preference.options import PreferenceOptions
 from finetune.inputs.mixing import count_per_epoch
 from finetune.inputs.pairs.dataset import PairDataset
 from finetune.inputs.pairs.examples import PairExamples, load_pair_examples
 from finetune.jobs.clm import setup as clm
 from finetune.jobs.dpo.flags import DpoJob
+from finetune.modeling.rope import length_limit
 
 logger = logging.getLogger(__name__)
 
@@ -27,7 +27,7 @@ def examples_for(job: DpoJob, config: Any, tokenizer: Any) -> PairExamples:
         job.data,
         tokenizer,
         form="unpaired" if job.preference.is_unpaired else "pairs",
-        model_limit=position_limit(config),
+        model_limit=length_limit(config, job.data.max_length),
         cache_dir=job.model.cache_dir,
         seed=job.training.seed,
     )

@@ -27,7 +27,7 @@ def load(request: PredictRequest, config: Any) -> PredictionTask:
     )
     tokenizer = load_tokenizer(request.model)
     wanted = request.max_length or trained_max_length(config)
-    max_length = pair_max_length(wanted, length_limit(config, tokenizer))
+    max_length = pair_max_length(wanted, length_limit(config, tokenizer, wanted))
     rows = ScoredRows.open(request.files, request.answers, tokenizer, max_length)
     columns, size = columns_and_size(row for row, _ in rows)
     return PredictionTask(

@@ -20,14 +20,14 @@ def handles(name: str, config: Any) -> bool:
     return config is not None and trained_max_length(config) is not None
 
 
-def length_limit(config: Any, tokenizer: Any) -> int | None:
-    """With dynamic RoPE scaling, a model takes more tokens than its config has positions."""
-    return position_limit(config) if is_dynamic(config) else model_length_limit(config, tokenizer)
+def length_limit(config: Any, tokenizer: Any, max_length: int | None) -> int | None:
+    """With dynamic RoPE scaling, a `max_length` that is given may exceed the config's positions."""
+    return position_limit(config) if max_length and is_dynamic(config) else model_length_limit(config, tokenizer)
 
 
 def examples_for(job: RewardJob, config: Any, tokenizer: Any) -> PairExamples:
     check_architecture(job.model, config)
-    limit, cache_dir = length_limit(config, tokenizer), job.model.cache_dir
+    limit, cache_dir = length_limit(config, tokenizer, job.data.max_length), job.model.cache_dir
     return load_pair_examples(
         job.data, tokenizer, form="texts", model_limit=limit, cache_dir=cache_dir, seed=job.training.seed
     )
@@ -37,7 +37,7 @@ def evaluation_sets_for(job: RewardJob, config: Any, tokenizer: Any) -> tuple[Pa
     """Return the validation and test sets of a run that does not train. By default they are read as in training."""
     check_has_one_output(job.model, config)
     options = replace(job.data, max_length=job.data.max_length or trained_max_length(config))
-    limit = length_limit(config, tokenizer)
+    limit = length_limit(config, tokenizer, options.max_length)
     return load_scored_pairs(
         options, tokenizer, model_limit=limit, cache_dir=job.model.cache_dir, seed=job.training.seed
     )

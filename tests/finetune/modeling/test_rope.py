@@ -6,8 +6,9 @@ import transformers
 from engines import UsageError
 from engines.models.rope_config import global_rope, position_limit
 from finetune.jobs.clm.flags import ClmJob
+from finetune.jobs.reward import setup as reward
 from finetune.modeling.options import ModelOptions
-from finetune.modeling.rope import load_extended_config
+from finetune.modeling.rope import length_limit, load_extended_config
 from finetune.modeling.rope_options import RopeOptions
 
 ORIGINAL = "original_max_position_embeddings"
@@ -81,3 +82,9 @@ def test_what_cannot_work_is_refused(config, scaling, message, tmp_path):
 def test_a_recipe_may_give_a_mapping(tmp_path):
     (tmp_path / "run.yaml").write_text(f"rope_scaling:\n  type: yarn\n  factor: 4.0\n  {ORIGINAL}: 1000\n")
     assert ClmJob.parse(["--config", str(tmp_path / "run.yaml")], "finetune clm").rope.parameters() == YARN
+
+
+@pytest.mark.parametrize(("max_length", "limit"), [(None, 1000), (2000, 4000)])
+def test_only_a_given_length_goes_past_where_dynamic_scaling_starts(max_length, limit):
+    config = config_of("llama", {"rope_type": "dynamic", "factor": 4.0})
+    assert length_limit(config, max_length) == reward.length_limit(config, None, max_length) == limit
