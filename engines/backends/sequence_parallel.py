@@ -81,9 +81,13 @@ class SequenceParallelBackend(Backend):
         self._inner.close()
 
     def _slices(self, micro_batches: Sequence[MicroBatch]) -> list[MicroBatch]:
-        slices = [replace(micro, batch=self._objective.slice_of(micro.batch, self._group)) for micro in micro_batches]
+        slices = list(map(self._slice, micro_batches))
         # A copy to the GPU is asynchronous only from pinned memory.
         return [micro.pin_memory() for micro in slices] if self.world.device.type == "cuda" else slices
+
+    def _slice(self, micro: MicroBatch) -> MicroBatch:
+        largest = micro.largest_in_step and micro.largest_in_step // self.mesh.sp_size
+        return replace(micro, batch=self._objective.slice_of(micro.batch, self._group), largest_in_step=largest)
 
     def _reported(self, micro_batches: Sequence[MicroBatch], scored: Sequence[Scored]) -> list[Scored]:
         """Every rank of the replica has the complete micro-batches' outputs, and one reports them."""

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, Dataset
 from engines.data import DOCUMENT_LENGTHS
 from engines.data.batch import Batch, Collator
 from engines.data.dataset import Data
-from engines.data.microbatches import MicroBatchLimits, assign_micro_batches
+from engines.data.microbatches import MicroBatchLimits, assign_micro_batches, largest_micro_batch
 from engines.data.sampler import Draw, Position, Sampler
 from engines.distributed.interrupts import STOP_SIGNALS
 from engines.errors import DamagedData
@@ -32,6 +32,8 @@ class MicroBatch:
     draws: Sequence[Draw] = ()
     lengths: Sequence[int] = ()
     """The tokens of each example, or 1 where they are not known before collation."""
+    largest_in_step: int | None = None
+    """The tokens, with padding, of the step's largest micro-batch on any rank. None if the lengths do not tell."""
 
     @property
     def example_count(self) -> int:
@@ -88,7 +90,7 @@ class Loader:
         by_rank = assign_micro_batches(lengths, self.ranks, self.limits, owners, self.collator.longest_shared)
         if self._separates_documents(draws, read):
             return self._divide_documents(draws, by_rank, max(lengths), read)
-        return self._micro_batches(by_rank[self.rank], draws, lengths, read)
+        return self._micro_batches(by_rank, draws, lengths, read)
 
     def _separates_documents(self, draws: Sequence[Draw], read: Callable[[Draw], Any]) -> bool:
         """Judged by one example of each source, so that a rank need not read the whole step of other data."""
@@ -111,19 +113,21 @@ class Loader:
         if limits.examples is not None:
             limits = replace(limits, tokens=min(limits.tokens, limits.examples * longest), examples=None)
         lengths = list(map(self.collator.length, documents.values()))
-        groups = assign_micro_batches(lengths, self.ranks, limits, owners, self.collator.longest_shared)[self.rank]
-        return self._micro_batches(groups, list(documents), lengths, documents.__getitem__)
+        by_rank = assign_micro_batches(lengths, self.ranks, limits, owners, self.collator.longest_shared)
+        return self._micro_batches(by_rank, list(documents), lengths, documents.__getitem__)
 
     def _micro_batches(
-        self, groups: list[list[int]], draws: Sequence[Draw], lengths: Sequence[int], read: Callable[[Draw], Any]
+        self, by_rank: list[list[list[int]]], draws: Sequence[Draw], lengths: Sequence[int], read: Callable[[Draw], Any]
     ) -> list[MicroBatch]:
         shortest = draws[lengths.index(min(lengths))]
+        # A caller's `collate_fn` may tokenise the examples, or pad them further.
+        largest = None if self.data.collate_fn else largest_micro_batch(by_rank, lengths, self.limits)
         step = []
-        for members in groups:
+        for members in by_rank[self.rank]:
             chosen = [draws[member] for member in members]
             batch = self.collate([read(draw) for draw in chosen or [shortest]], chosen or [shortest])
             indices = [draw.example for draw in chosen]
-            step.append(MicroBatch(batch, indices, chosen, [lengths[member] for member in members]))
+            step.append(MicroBatch(batch, indices, chosen, [lengths[member] for member in members], largest))
         return step
 
     def collate(self, examples: list[Any], draws: Sequence[Draw]) -> Batch:

@@ -48,6 +48,12 @@ def assign_micro_batches(
     return [_split_to(micro_batches, count) for micro_batches in by_rank]
 
 
+def largest_micro_batch(by_rank: list[list[list[int]]], lengths: Sequence[int], limits: MicroBatchLimits) -> int:
+    """Return the most tokens, padding included, in any micro-batch of this assignment."""
+    groups = ([lengths[index] for index in members] for own in by_rank for members in own if members)
+    return max(sum(group) if limits.packed else len(group) * max(group) for group in groups)
+
+
 def _balance(longest_first: Sequence[int], lengths: Sequence[int], count: int) -> list[list[int]]:
     """Give each example to whichever of `count` groups has the fewest tokens so far."""
     groups: list[list[int]] = [[] for _ in range(count)]

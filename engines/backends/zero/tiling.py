@@ -26,23 +26,29 @@ class AgreedTiling:
 
     @contextmanager
     def applied(self, micro_batches: Sequence[MicroBatch]) -> Iterator[None]:
-        """Collective, if any rank has MLPs to tile."""
+        """Collective, unless no rank has MLPs to tile or the step is known to be short."""
         if not self._is_possible:
             yield
             return
-        mlps = self._tiles.mlps
-        has_long = any(_padded_tokens(micro.batch) > self._tiles.max_tokens for micro in micro_batches)
-        # A caller may have hooked the MLPs of one rank alone, which then cannot tile them.
-        any_has_long, most, negated_least = self._world.max([has_long, len(mlps), -len(mlps)])
-        is_long = bool(any_has_long) and most == -negated_least
+        is_long = self._is_long(micro_batches)
         if self._shards_parameters and is_long != self._was_long:
             deepspeed_adapter.drop_trace(self._engine)
         self._was_long = is_long
         with ExitStack() as stack:
             stack.enter_context(self._tiles.decided(is_long=is_long))
-            for mlp in mlps if self._shards_parameters and is_long else ():
+            for mlp in self._tiles.mlps if self._shards_parameters and is_long else ():
                 stack.enter_context(deepspeed_adapter.gathering_at_once(mlp))
             yield
+
+    def _is_long(self, micro_batches: Sequence[MicroBatch]) -> bool:
+        limit = self._tiles.max_tokens
+        if all(micro.largest_in_step is not None and micro.largest_in_step <= limit for micro in micro_batches):
+            return False
+        has_long = any(_padded_tokens(micro.batch) > limit for micro in micro_batches)
+        # A caller may have hooked the MLPs of one rank alone, which then cannot tile them.
+        count = len(self._tiles.mlps)
+        any_has_long, most, negated_least = self._world.max([has_long, count, -count])
+        return bool(any_has_long) and most == -negated_least
 
 
 def _padded_tokens(batch: Batch) -> int:

@@ -61,7 +61,9 @@ class Preference(CausalLM):
     def begin_step(self, micro_batches: Sequence[MicroBatch], infer: Infer, mesh: Mesh) -> Sequence[MicroBatch]:
         """Give each micro-batch the step's means, for the losses that need them before a backward pass."""
         if self.options.is_unpaired:
-            scored = infer([replace(micro, batch=micro.batch.extras[MISMATCHED]) for micro in micro_batches])
+            scored = infer(
+                [replace(micro, batch=micro.batch.extras[MISMATCHED], largest_in_step=None) for micro in micro_batches]
+            )
             tables = [output.predictions for micro, output in scored if micro.examples]
         elif {"sft", "orpo"} & set(self.options.loss_type):
             own = [micro.batch.labels for micro in micro_batches if micro.examples and mesh.reports_loss]
