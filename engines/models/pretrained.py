@@ -4,6 +4,7 @@ import copy
 import functools
 import logging
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -290,6 +291,14 @@ class PretrainedHandle(ModelHandle):
 
     def identity(self) -> dict[str, Any]:
         return super().identity() | {"the base model's weights": self._files.fingerprint()}
+
+    def unrecorded_identity(self, earlier: EarlierRun) -> dict[str, Any]:
+        if rope_config.IDENTITY_KEY in earlier.identity or self.context_extension() is None:
+            return {}
+        # An adapter has no config of its own, and damage to one is left for the resume itself to report.
+        with suppress(Exception):
+            return rope_config.identity(_own_config(str(earlier.folder), **self._source._config_keywords))
+        return rope_config.identity(self._source._stored_config())
 
     def reference(self) -> dict[str, Any]:
         name, files = self._source._name, self._files

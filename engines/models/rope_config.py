@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+IDENTITY_KEY = "the model's RoPE"
+
 _EXTENDED = ("rope_parameters", "max_position_embeddings")
 _GLOBAL_LAYERS = "full_attention"
 # transformers fills these in by itself, and its versions differ in that.
@@ -46,4 +48,4 @@ def restore_extension(config: Any, extension: Mapping[str, Any]) -> None:
 def identity(config: Any) -> dict[str, Any]:
     if (rope := global_rope(config)) is None:
         return {}
-    return {"the model's RoPE": {key: value for key, value in sorted(rope.items()) if key not in _DERIVED_KEYS}}
+    return {IDENTITY_KEY: {key: value for key, value in sorted(rope.items()) if key not in _DERIVED_KEYS}}

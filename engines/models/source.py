@@ -94,6 +94,10 @@ class ModelHandle(ABC):
             },
         }
 
+    def unrecorded_identity(self, earlier: "EarlierRun") -> dict[str, Any]:
+        """Return values of an earlier run's identity that its release did not record, and that may have changed."""
+        return {}
+
     def reference(self) -> dict[str, Any]:
         """Describe where the initial weights came from, for a checkpoint's record."""
         return {"dtype": str(self.dtype).removeprefix("torch."), **self.format.reference()}

@@ -140,7 +140,7 @@ def find_resume_point(setup: Setup, run: RunFolder) -> ResumePoint | None:
     final_record = FinalRecord.in_status(status) if is_auto else None
     sampler = _recorded_sampler(setup, run, status) if has_finished or final_record else None
     if sampler is not None:
-        if changed := changes.between(status["identity"], setup.identity(sampler)):
+        if changed := setup.changes_since(status["identity"], sampler):
             changes.refuse_unless_allowed(settings, run.path, list(changed.values()))
         elif has_finished:
             return _repair(setup, run, sampler, final_record)
@@ -173,9 +173,7 @@ def _find(setup: Setup, wanted: str | None) -> Checkpoint | None:
     def is_last(manifest: Manifest) -> bool:
         if not TrainState.from_record(manifest.progress).is_done:
             return False
-        return not changes.between(
-            manifest.identity, setup.identity(_sampler_for(setup, manifest.settings, manifest.identity))
-        )
+        return not setup.changes_since(manifest.identity, _sampler_for(setup, manifest.settings, manifest.identity))
 
     return setup.restorer.find(wanted, is_last)
 
@@ -228,7 +226,7 @@ def _resumed(setup: Setup, checkpoint: Checkpoint) -> ResumePoint:
     manifest, run_config = checkpoint.manifest, setup.run_config
     sampler = _sampler_for(setup, manifest.settings, manifest.identity)
     state = TrainState.from_record(manifest.progress)
-    changed = changes.between(manifest.identity, setup.identity(sampler))
+    changed = setup.changes_since(manifest.identity, sampler)
     if change := setup.data.check_resume(checkpoint, state, sampler, changed):
         changed[changes.DATA] = change
     if changed:

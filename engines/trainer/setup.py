@@ -28,7 +28,7 @@ from engines.reporting import trackers
 from engines.reporting.sources import describe_sources
 from engines.settings import origin_of
 from engines.storage.run_folder import RunFolder
-from engines.trainer.changes import BEST_RULE, VALIDATION_DATA
+from engines.trainer.changes import BEST_RULE, VALIDATION_DATA, Change, between
 from engines.trainer.earlier_run import find_earlier_run
 from engines.trainer.task import Task, evaluation_loaders, part_losses
 from engines.trainer.training_data import training_data
@@ -95,6 +95,7 @@ class Setup:
         self.layout = strategy.layout(run_config)
         with world.together():
             self._identity = self._describe(evals)
+            self._unrecorded = self.handle.unrecorded_identity(earlier) if earlier else {}
             # Read now: the base model's files may be gone by the time of a save.
             self.base_model = self.handle.reference()
             if saved := stand_in.manifest_of(self.base_model.get("name_or_path"), settings):
@@ -132,6 +133,10 @@ class Setup:
     def identity(self, sampler: Sampler) -> dict[str, Any]:
         """All that decides the result. The keys are stored in checkpoints, so they must not be reworded."""
         return {"global_batch_size": sampler.batch_size, **self._identity}
+
+    def changes_since(self, recorded: Mapping[str, Any], sampler: Sampler) -> dict[str, Change]:
+        """How this run differs from the one that it resumes, whose identity is `recorded`."""
+        return between({**self._unrecorded, **recorded}, self.identity(sampler))
 
     def announce(self, sampler: Sampler, state: TrainState) -> None:
         """Log what is about to be trained, and warn of settings that may be a mistake."""

@@ -140,6 +140,9 @@ class AdaptedHandle(ModelHandle):
     def identity(self) -> dict[str, Any]:
         return self.base.identity() | super().identity() | {"the frozen weights' bits": self._bits}
 
+    def unrecorded_identity(self, earlier: EarlierRun) -> dict[str, Any]:
+        return self.base.unrecorded_identity(earlier)
+
     def tensors(self, world: World) -> Iterator[tuple[str, Tensor]]:
         yield from self._supplied.items()
         wanted = [name for name in (*self._quantised, *self.names) if name not in self._supplied]

@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+from transformers import AutoConfig
 
 import engines
 from engines.models.adapters.lora import Lora
@@ -19,10 +20,10 @@ RECIPE = read_json(FROZEN / "recipe.json")
 IDS = {"gemma3n": "an idle adapter", "gemma3": "adapters in a tower", "qwen3_moe": "QLoRA with unquantised experts"}
 
 
-def resumed(name, checkpoint, folder, targets=()):
+def resumed(name, checkpoint, folder, targets=(), config=None):
     run = RECIPE["runs"][name]
     lora = Lora(r=2, lora_alpha=4, target_modules=targets)
-    source = Adapted(engines.Pretrained(FROZEN / name / "base"), lora, run["bits"])
+    source = Adapted(engines.Pretrained(FROZEN / name / "base", config=config), lora, run["bits"])
     settings = RECIPE["settings"] | {"output_dir": folder, "resume_from_checkpoint": checkpoint}
     return train_on("ddp", source, RECIPE["rows"], **settings).history
 
@@ -47,6 +48,13 @@ def test_damaged_records_of_the_targets_are_passed_over_for_an_older_checkpoint(
 def test_other_targets_are_still_refused(tmp_path):
     with pytest.raises(engines.UsageError, match="trainable parameter count was"):
         resumed("gemma3", FROZEN / "gemma3/checkpoint-1", tmp_path, targets=("q_proj", "v_proj"))
+
+
+def test_another_rope_than_the_base_models_is_refused(tmp_path):
+    config = AutoConfig.from_pretrained(FROZEN / "gemma3/base")
+    config.text_config.rope_parameters["full_attention"]["rope_theta"] = 2e6
+    with pytest.raises(engines.UsageError, match="RoPE was"):
+        resumed("gemma3", FROZEN / "gemma3/checkpoint-1", tmp_path, config=config)
 
 
 @pytest.mark.parametrize("name", IDS, ids=IDS.values())

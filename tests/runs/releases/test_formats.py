@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 from safetensors.torch import load_file
-from transformers import AutoModelForSequenceClassification
+from transformers import AutoConfig, AutoModelForSequenceClassification
 
 import engines
 from tests.support import frozen_runs
@@ -19,10 +19,10 @@ from tests.support.sides import Setup
 FROZEN = Path(__file__).parent
 
 
-def resume(version, layout, changes, folder):
+def resume(version, layout, changes, folder, config=None):
     run_config = json.loads((FROZEN / "version-1/recipe.json").read_text())
     settings = run_config["settings"] | changes | AUTO | {"output_dir": folder}
-    model = engines.Pretrained(FROZEN / version / "base")
+    model = engines.Pretrained(FROZEN / version / "base", config=config)
     train_on(layout, model, run_config["rows"], {"eval_data": run_config["eval_rows"]}, **settings)
 
 
@@ -60,6 +60,14 @@ def test_mixtures_streams_and_preference_runs_resume_to_the_results_that_their_r
         assert '"event": "resume"' in (folder / "events.jsonl").read_text()
         assert_same_curve(history(folder), history(finished))
         assert_same_weights(weights(folder), weights(finished))
+
+
+def test_another_rope_is_refused_although_the_release_recorded_none(tmp_path):
+    folder = shutil.copytree(FROZEN / "version-2/stopped", tmp_path / "run")
+    config = AutoConfig.from_pretrained(FROZEN / "version-2/base")
+    config.rope_parameters["rope_theta"] = 2e4
+    with pytest.raises(engines.UsageError, match=r"RoPE was .*10000\.0.* and is now .*20000\.0"):
+        resume("version-2", "ddp", {}, folder, config)
 
 
 @pytest.fixture
