@@ -18,7 +18,7 @@ _ORIGIN = "origin"
 @dataclass(frozen=True)
 class ReferenceFile:
     origin: dict[str, str | None] = field(default_factory=dict)
-    """The reference's `name`, a digest of its `weights`, and the `precision` that it ran in."""
+    """The reference's `name`, a digest of its `weights`, and the `precision` and `rope` that it ran with."""
     tables: dict[str, np.ndarray] = field(default_factory=dict)
     """By a digest of the dataset: two float64 values for each example, or NaN if they were not computed."""
 

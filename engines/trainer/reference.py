@@ -27,6 +27,7 @@ from engines.data.parts import parts_of
 from engines.data.sampler import Position, Sampler
 from engines.distributed.interrupts import Interrupts
 from engines.errors import TrainingFailed, TrainingStopped, UsageError
+from engines.models import rope_config
 from engines.models.loading import handle_of
 from engines.models.source import ModelHandle, make_read_only
 from engines.objectives.preference.collator import PreferenceCollator
@@ -131,6 +132,7 @@ class ReferencePass:
 
     def _run_on(self, backend: Backend, handle: ModelHandle, objective: Preference, collator: Collator) -> None:
         self._check_weights(_load(backend, handle))
+        self._origin["rope"] = str(handle.identity().get(rope_config.IDENTITY_KEY))
         self._take_up_unfinished_pass()
         world, evaluator = self._run.world, Evaluator(backend, objective)
         missing = [self._missing(data, table) for data, table in self._tables]

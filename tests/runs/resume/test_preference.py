@@ -75,7 +75,7 @@ def test_only_the_examples_that_a_run_reads_are_scored_and_a_longer_run_adds_to_
     assert_same_curve(history(tmp_path / "run"), history(tmp_path / "whole"))
 
 
-@pytest.mark.parametrize("change", [None, "damage", "another model"])
+@pytest.mark.parametrize("change", [None, "damage", "another model", "another RoPE"])
 def test_an_unfinished_reference_pass_is_taken_up_only_if_it_is_sound(change, tmp_path, monkeypatch, capsys):
     settings = {"max_steps": 2, "global_batch_size": 40, "max_tokens_per_microbatch": 4000}
     checked, calls = reference_pass._checked, []
@@ -89,8 +89,9 @@ def test_an_unfinished_reference_pass_is_taken_up_only_if_it_is_sound(change, tm
     train("ddp", tmp_path / "whole", settings, count=70)
     monkeypatch.setattr(reference_pass, "_SAVE_SECONDS", 0)
     monkeypatch.setattr(reference_pass, "_checked", fail_in_the_second_batch)
+    others = {"another model": {"seed": 1}, "another RoPE": {"rope_parameters": {"rope_theta": 50.0}}}
     with pytest.raises(KeyboardInterrupt):
-        train("ddp", tmp_path / "run", settings, model=tiny.causal_lm(seed=int(change == "another model")), count=70)
+        train("ddp", tmp_path / "run", settings, model=tiny.causal_lm(**others.get(change, {})), count=70)
     assert computed(tmp_path / "run") == [0, 64]
     if change == "damage":
         flip_a_bit(tmp_path / "run" / FILE)
