@@ -278,8 +278,7 @@ class PretrainedHandle(ModelHandle):
     def context_extension(self) -> dict[str, Any] | None:
         if rope_config.global_rope(self._config) is None:
             return None
-        extension = rope_config.extension_of(self._config)
-        return None if extension == rope_config.extension_of(self._source._stored_config()) else extension
+        return rope_config.extension_of(self._config, self._source._stored_config()) or None
 
     def dtype_of(self, name: str) -> torch.dtype:
         return self.format.own_dtypes.get(name, self.dtype)

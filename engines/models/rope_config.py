@@ -4,8 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 IDENTITY_KEY = "the model's RoPE"
+EXTENDED = ("rope_parameters", "max_position_embeddings", "head_dim")
+"""The attributes of a text config that extending the context may change."""
 
-_EXTENDED = ("rope_parameters", "max_position_embeddings")
 _GLOBAL_LAYERS = "full_attention"
 # transformers fills these in by itself, and its versions differ in that.
 _DERIVED_KEYS = ("type", "partial_rotary_factor")
@@ -36,13 +37,15 @@ def position_limit(config: Any) -> int | None:
     return round(limit * (global_rope(config) or {}).get("factor", 1)) if is_dynamic(config) else limit
 
 
-def extension_of(config: Any) -> dict[str, Any]:
-    """Return the attributes of the text config that extending the context changes."""
-    return {name: getattr(config.get_text_config(), name, None) for name in _EXTENDED}
+def extension_of(config: Any, stored: Any) -> dict[str, Any]:
+    """Return the attributes in which `config` is extended, from the one that is `stored` beside the weights."""
+    ours, theirs = (each.get_text_config().to_dict() for each in (config, stored))
+    keys = {name: config.get_text_config().attribute_map.get(name, name) for name in EXTENDED}
+    return {name: ours.get(key) for name, key in keys.items() if ours.get(key) != theirs.get(key)}
 
 
 def restore_extension(config: Any, extension: Mapping[str, Any]) -> None:
-    config.get_text_config().update({name: extension[name] for name in _EXTENDED if name in extension})
+    config.get_text_config().update({name: extension[name] for name in EXTENDED if name in extension})
 
 
 def identity(config: Any) -> dict[str, Any]:

@@ -84,7 +84,10 @@ def _extend(config: Any, asked: dict[str, Any], max_length: int | None, name: st
     own.update(new)
     if not is_dynamic(config):
         text_config.max_position_embeddings = positions
-    _check_loads(text_config)
+    # transformers' yarn and dynamic scaling fail on a head_dim of None, which Mixtral's config has.
+    if new["rope_type"] in ("yarn", "dynamic") and vars(text_config).get("head_dim", 0) is None:
+        text_config.head_dim = text_config.hidden_size // text_config.num_attention_heads
+    _check_loads(text_config, new["rope_type"])
     described = ", ".join(f"{key} {value}" for key, value in new.items() if not isinstance(value, list))
     logger.info("%s takes %s tokens, with RoPE's %s.", name, f"{position_limit(config):,}", described)
 
@@ -141,7 +144,8 @@ def _merged(own: dict[str, Any], scaling: dict[str, Any], limit: int) -> dict[st
     if _is_same_type(own, scaling):
         return own | scaling | {"rope_type": own["rope_type"]}
     new = {key: value for key, value in own.items() if key not in (*_ALL_SCALING_KEYS, "type")}
-    if ORIGINAL_POSITIONS in SCALING_KEYS[scaling["rope_type"]]:
+    # Ministral 3's attention scales its queries by the original positions, whatever the type.
+    if ORIGINAL_POSITIONS in SCALING_KEYS[scaling["rope_type"]] or "llama_4_scaling_beta" in own:
         new[ORIGINAL_POSITIONS] = own.get(ORIGINAL_POSITIONS) or round(limit / (own.get("factor") or 1))
     return new | (_LLAMA3_DEFAULTS if scaling["rope_type"] == "llama3" else {}) | scaling
 
@@ -155,10 +159,13 @@ def _unscaled_positions(own: dict[str, Any], new: dict[str, Any], limit: int) ->
     return limit / (own.get("factor") or 1)
 
 
-def _check_loads(text_config: Any) -> None:
+def _check_loads(text_config: Any, rope_type: str) -> None:
     """Some config classes take only certain types of RoPE, and say so only when a saved model is loaded."""
     try:
-        type(text_config).from_dict(copy.deepcopy(text_config.to_dict()))
+        loaded = type(text_config).from_dict(copy.deepcopy(text_config.to_dict()))
     except Exception as error:  # huggingface_hub wraps a validator's error in a class of its own
         cause = " ".join(str(error.__cause__ or error).split())
         raise UsageError(f"transformers would not load it with that RoPE ({cause}). Try --rope_theta.") from error
+    # Phi-3's takes "yarn" for an old name of longrope.
+    if (read_as := (global_rope(loaded) or {}).get("rope_type")) != rope_type:
+        raise UsageError(f"transformers would load its {rope_type} RoPE as {read_as}. Try --rope_theta.")

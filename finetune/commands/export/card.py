@@ -8,7 +8,7 @@ from typing import Any
 
 from huggingface_hub import ModelCardData
 
-from engines.models import bottleneck
+from engines.models import bottleneck, rope_config
 from engines.models.adapters.folder import CONTEXT_EXTENSION
 from engines.trainer.changes import DATA_SIZE
 from finetune.commands.export.origin import Origin
@@ -158,7 +158,7 @@ def _context_arguments(origin: Origin) -> list[str]:
     extension = origin.adapter.base_record.get(CONTEXT_EXTENSION, {}) if origin.adapter else {}
     if extension and origin.is_multimodal:
         return [f"text_config={extension!r}"]
-    return [f"{key}={extension[key]!r}" for key in ("rope_parameters", "max_position_embeddings") if key in extension]
+    return [f"{key}={extension[key]!r}" for key in rope_config.EXTENDED if key in extension]
 
 
 def _usage_of_timm_adapter(origin: Origin, folder: str, base: str | None) -> str:

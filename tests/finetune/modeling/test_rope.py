@@ -1,19 +1,22 @@
 """What the RoPE flags make of a model's config."""
 
 import pytest
+import torch
 import transformers
 
 from engines import UsageError
-from engines.models.rope_config import global_rope, position_limit
+from engines.models.rope_config import extension_of, global_rope, position_limit, restore_extension
 from finetune.jobs.clm.flags import ClmJob
 from finetune.jobs.reward import setup as reward
 from finetune.modeling.options import ModelOptions
 from finetune.modeling.rope import length_limit, load_extended_config
 from finetune.modeling.rope_options import RopeOptions
+from tests.support import stock_configs
 
 ORIGINAL = "original_max_position_embeddings"
 LLAMA_3_1 = {"rope_type": "llama3", "factor": 8.0, ORIGINAL: 64, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 YARN = {"rope_type": "yarn", "factor": 4.0, ORIGINAL: 1000}
+LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 48, "long_factor": [4.0] * 48}
 
 
 def extended(folder, config, max_length=4000, **flags):
@@ -66,6 +69,7 @@ def test_only_the_global_layers_of_a_multimodal_models_text_config_are_scaled(tm
         ({"model_type": "gpt2"}, "linear", "a gpt2 model has no RoPE"),
         ({"model_type": "falcon", "alibi": True}, "linear", "a falcon model has no RoPE"),
         ({"model_type": "phi3"}, "yarn", "transformers would not load it"),
+        ({"model_type": "phi3", "rope": LONGROPE}, '{"type": "yarn", "factor": 4}', "its yarn RoPE as longrope"),
         ({"rope": LLAMA_3_1}, "yarn", "Pass --rope_scaling llama3"),
         ({}, '{"type": "linear", "factor": 2}', "gives it 2,000 positions"),
         ({}, "ntk", "must be one of linear, dynamic, yarn, llama3"),
@@ -88,3 +92,13 @@ def test_a_recipe_may_give_a_mapping(tmp_path):
 def test_only_a_given_length_goes_past_where_dynamic_scaling_starts(max_length, limit):
     config = config_of("llama", {"rope_type": "dynamic", "factor": 4.0})
     assert length_limit(config, max_length) == reward.length_limit(config, None, max_length) == limit
+
+
+@pytest.mark.parametrize(("model_type", "rope_type"), [("mixtral", "yarn"), ("ministral3", "linear")])
+def test_a_model_that_needs_more_of_its_config_runs_as_an_adapter_restores_it(model_type, rope_type, tmp_path):
+    stored = stock_configs.config_of(model_type, **{"head_dim": None} if model_type == "mixtral" else {})
+    config = extended(tmp_path, stored, rope_scaling=f'{{"type": "{rope_type}", "factor": 32}}')
+    restore_extension(stored, extension_of(config, stored))
+    model = transformers.AutoModelForCausalLM.from_config(stored)
+    assert model.model.rotary_emb.rope_type == rope_type
+    assert model(torch.arange(9)[None]).logits.isfinite().all()
