@@ -152,6 +152,8 @@ def _matches(url: str, any_suffix: bool) -> list[Mapping[str, Any]]:
     else:
         kept = paths.data_files_among(files, _plain_path(path), _FLAG, any_suffix)
     if not kept:
+        if any(each["type"] == "directory" for each in found.values()) and glob.has_magic(path):
+            raise UsageError(f"{_FLAG} {without_credentials(url)} matches only folders. Add /* for the files in them.")
         raise FileNotFoundError(url)
     return [files[name] for name in paths.in_natural_order(kept)]
 
