@@ -1,7 +1,7 @@
 """The steps of a streamed run. Rank 0 reads each step and broadcasts it, so the order cannot depend on the layout."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 
 import torch
@@ -40,7 +40,9 @@ class StreamFeed:
         """`position` is that of the last step that was read, or of the one after it."""
         return self._cursors[position]
 
-    def open(self, position: Position, sampler: Sampler, collator: Collator, *, verify: bool) -> None:
+    def open(
+        self, position: Position, sampler: Sampler, collator: Collator, *, verify: bool, is_stopping: Callable[[], bool]
+    ) -> None:
         """Start the workers, on rank 0."""
         if not self._world.is_main:
             return
@@ -50,7 +52,16 @@ class StreamFeed:
             # Not by the source's number, so that a resume may add or remove other sources.
             seed = derive(sampler.seed, "stream", len(stream.shards), stream.last_shard.name)
             self._readers.append(
-                StreamReader(name, stream, cursor, seed=seed, shuffle=sampler.shuffle, length=length, verify=verify)
+                StreamReader(
+                    name,
+                    stream,
+                    cursor,
+                    seed=seed,
+                    shuffle=sampler.shuffle,
+                    length=length,
+                    verify=verify,
+                    is_stopping=is_stopping,
+                )
             )
 
     def close(self) -> None:

@@ -29,6 +29,7 @@ logger = logging.getLogger(__name__)
 _WORKERS = 4
 # The first window is a sixteenth of the full size, so that training starts soon, and each next one is twice as large.
 _DOUBLINGS = 4
+_STOP_POLL_SECONDS = 1.0
 
 Example = tuple[int, bytes]
 """An example's number of tokens, and its serialised form."""
@@ -84,6 +85,7 @@ class StreamReader:
     """Gives a stream's examples from a cursor on. Close it to end its workers.
 
     `length` counts an example's tokens. Without `verify`, a shard may have changed since the cursor was saved.
+    Once `is_stopping`, it gives up on a worker that is slow: a server's outage may outlast the time left for a save.
     """
 
     def __init__(
@@ -96,8 +98,9 @@ class StreamReader:
         shuffle: bool,
         length: Callable[[Any], int],
         verify: bool,
+        is_stopping: Callable[[], bool] = lambda: False,
     ) -> None:
-        self.cursor = cursor
+        self.cursor, self._is_stopping = cursor, is_stopping
         self._name, self._stream, self._seed, self._shuffle, self._verify = name, stream, seed, shuffle, verify
         self._shards = _ShardReader(stream, seed, shuffle, len(cursor.starts), length, verify)
         self._workers = [Worker(self._shards, ignored_signals=STOP_SIGNALS) for _ in cursor.starts]
@@ -145,6 +148,9 @@ class StreamReader:
         parts = list(cursor.parts or [Part(0, start) for start in cursor.starts])
         examples: list[list[Example | None]] = [[None] * part.size for part in parts]
         for number in self._busy:
+            while not self._workers[number].answers_within(_STOP_POLL_SECONDS):
+                if self._is_stopping():
+                    raise DamagedData(f"{self._name} was still being read when the run was told to stop.")
             try:
                 examples[number], part = self._workers[number].receive()
             except TrainingFailed as error:

@@ -86,6 +86,10 @@ class Interrupts:
         if is_complete:
             self._last_save, self._save_duration, self.has_timed_a_save = self._last_poll, seconds, True
 
+    def has_signal(self) -> bool:
+        """Return whether this rank has received a stop signal."""
+        return bool(self._received)
+
     def is_pending(self) -> bool:
         """Return whether this rank has anything to report to `poll`. Call one of the two after each step."""
         return any(self._local_state(check_deadline=True))

@@ -35,6 +35,10 @@ class Worker:
         with self._reporting_exit():
             self._pipe.send(request)
 
+    def answers_within(self, seconds: float) -> bool:
+        """Whether `receive` has an answer, or the worker's death, to report."""
+        return self._pipe.poll(seconds)
+
     def receive(self) -> Any:
         with self._reporting_exit():
             result, error = self._pipe.recv()

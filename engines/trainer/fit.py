@@ -100,7 +100,9 @@ class _Run:
     def complete(self) -> Result:
         setup, task = self._setup, self._setup.task
         try:
-            with setup.data.reading(self._state, self._resume_point.sampler, setup.collator):
+            with setup.data.reading(
+                self._state, self._resume_point.sampler, setup.collator, self._interrupts.has_signal
+            ):
                 self._reference.run_other_model()
                 backend = setup.make_backend(task.objective, self._resume_point.make_optimizer)
                 with closing(backend):

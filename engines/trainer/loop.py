@@ -94,6 +94,8 @@ class Loop:
         try:
             yield
         except DamagedData:
+            # A stream that is waiting for its first step gives up on a signal, and that is a stop like any other.
+            self._handle_interrupts()
             if self.state.step > self._first_step:
                 self._make_resumable()
             raise

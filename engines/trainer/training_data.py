@@ -1,7 +1,7 @@
 """What a run does differently for a map-style dataset, which may be a mixture, and for streams."""
 
 import logging
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from typing import Any
 
@@ -78,8 +78,10 @@ class TrainingData:
             source["epochs"] = self._epochs(state, number)
 
     @contextmanager
-    def reading(self, state: TrainState, sampler: Sampler, collator: Collator) -> Iterator[None]:
-        """The loaders work within this block."""
+    def reading(
+        self, state: TrainState, sampler: Sampler, collator: Collator, is_stopping: Callable[[], bool]
+    ) -> Iterator[None]:
+        """The loaders work within this block. They wait for no server once `is_stopping`."""
         yield
 
     def describe_size(self) -> str:
@@ -191,13 +193,15 @@ class Streams(TrainingData):
         super().start(state)
 
     @contextmanager
-    def reading(self, state: TrainState, sampler: Sampler, collator: Collator) -> Iterator[None]:
+    def reading(
+        self, state: TrainState, sampler: Sampler, collator: Collator, is_stopping: Callable[[], bool]
+    ) -> Iterator[None]:
         """Enter it before the model loads: the workers then read meanwhile, and their forks hold no copy of it."""
         with closing(self._feed):
             if not state.is_done:
                 verify = not changes.is_allowed(self._settings, Change.of(DATA))
                 with self._run_config.world.together():
-                    self._feed.open(state.position, sampler, collator, verify=verify)
+                    self._feed.open(state.position, sampler, collator, verify=verify, is_stopping=is_stopping)
             yield
 
     def describe_size(self) -> str:

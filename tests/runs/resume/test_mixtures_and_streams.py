@@ -1,6 +1,9 @@
 """Mixtures and streams give the same run on any ranks, and across a resume."""
 
 import json
+import os
+import signal
+import time
 
 import datasets
 import pytest
@@ -8,6 +11,7 @@ import torch
 
 import engines
 from engines.data.mixture import Mixture
+from engines.system.workers import Worker
 from tests.support import reference, tiny
 from tests.support.list_shards import stream_of, write_shards
 from tests.support.ranks import on_ranks
@@ -81,6 +85,31 @@ def test_a_bad_row_saves_the_run_which_goes_on_as_if_it_had_been_skipped(tmp_pat
     assert saved_steps(tmp_path / "stopped") == [3]
     run("stopped", None, **AUTO)
     assert_identical(tmp_path / "stopped", tmp_path / "skipped")
+
+
+@pytest.mark.parametrize(("rows", "saved"), [(0, []), (7, [1])])
+def test_a_signal_stops_a_run_whose_stream_is_stalled(rows, saved, tmp_path, monkeypatch):
+    stream, waits = stream_of(write_shards(tmp_path / "shards", [ROWS]), window=16), Worker.answers_within
+    trainer = os.getpid()
+
+    def stalling(start, verify):
+        # Windows of one, two and four examples, and the one that a reader looks ahead.
+        yield from ((row, number) for number, row in enumerate(ROWS[: rows + 1]))
+        if os.getpid() != trainer:
+            (tmp_path / "stalled").touch()
+            time.sleep(600)
+
+    def signalling(worker, seconds):
+        has_answered = waits(worker, 0.05)
+        if not has_answered and (tmp_path / "stalled").exists():
+            os.kill(trainer, signal.SIGTERM)
+        return has_answered
+
+    stream.shards[0].read = stalling
+    monkeypatch.setattr(Worker, "answers_within", signalling)
+    with pytest.raises(engines.TrainingStopped):
+        train_here(tmp_path / "run", rows=stream, shuffle=False, save_steps=0)
+    assert saved_steps(tmp_path / "run") == saved
 
 
 def test_a_shard_that_changed_is_named(tmp_path):
