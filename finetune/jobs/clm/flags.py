@@ -1,7 +1,7 @@
 """The flags of the causal-LM job."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Self
 
 from engines.options import check_options, option
@@ -40,7 +40,7 @@ class ClmJob(TextJobFlags):
     sample_answers: int = option(
         3, "How many prompts the final model completes for the report.", group="evaluation", at_least=0
     )
-    expects_blocks: bool = False
+    expects_blocks: bool = field(default=False, compare=False)
     """Whether the command seems to be written for run_clm.py, which joins documents, and has no `--group_texts`."""
 
     def __post_init__(self) -> None:
