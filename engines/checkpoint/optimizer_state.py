@@ -95,9 +95,10 @@ def plan(backend: Backend, shard_bytes: int) -> OptimizerShards:
     states = [(replace(flat_param, ranges=writers.own(flat_param.ranges)), state) for flat_param, state in states]
     scalars = {}
     for flat_param, state in states:
-        # A parameter's scalars are the same on every rank, so only the writer of its first slice reports them.
-        if names := [each.name for each in flat_param.ranges if writers.writes_first_slice(each.name)]:
-            scalars |= dict.fromkeys(names, _scalars(flat_param, state))
+        # Every rank reads the scalars, so that all refuse one that cannot be saved. They are the same on every rank, so
+        # only the writer of a parameter's first slice reports them.
+        names = [each.name for each in flat_param.ranges if writers.writes_first_slice(each.name)]
+        scalars |= dict.fromkeys(names, _scalars(flat_param, state))
     tensors = dict(_portable_tensors(states, shard_bytes))
     return OptimizerShards(world.rank, shard_bytes, tensors, {"scalars": scalars}, description, writers)
 
