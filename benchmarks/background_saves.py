@@ -2,8 +2,9 @@
 
     python -m benchmarks.background_saves [--ranks 2]
 
-The model and the layout are those of benchmarks.checkpointing. Each rank computes on one thread. So with fewer ranks
-than cores the writer has a core of its own, as it has beside a GPU, and otherwise it takes its time from the steps.
+The model and the layout are those of benchmarks.checkpointing, and both runs use this checkout's code. Each rank
+computes on one thread. So with fewer ranks than cores the writer has a core of its own, as it has beside a GPU, and
+otherwise it takes its time from the steps. As in a real run, a save begins only after the one before it is written.
 """
 
 import argparse
@@ -11,8 +12,8 @@ import os
 import statistics
 import tempfile
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -38,14 +39,20 @@ class Timings(Callback):
     _step_began: float | None = None
     _saves_began: list[float] = field(default_factory=list)
 
-    @contextmanager
-    def stalling(self) -> Iterator[None]:
-        self._saves_began.append(time.perf_counter())
-        yield
-        self._step_began = time.perf_counter()
-        self.stalls.append(self._step_began - self._saves_began[-1])
-        if len(self.writes) == self.saves:
-            raise _Measured
+    def timed(self, save: Callable[..., None]) -> Callable[..., None]:
+        """`save` is due after every step. It is skipped until a step has run with no save in flight."""
+
+        def save_if_idle(*arguments: Any, **options: Any) -> None:
+            if len(self.idle_steps) < len(self.stalls):
+                return
+            self._saves_began.append(time.perf_counter())
+            save(*arguments, **options)
+            self._step_began = time.perf_counter()
+            self.stalls.append(self._step_began - self._saves_began[-1])
+            if len(self.writes) == self.saves:
+                raise _Measured
+
+        return save_if_idle
 
     def on_step(self, record: Mapping[str, Any], model: Any) -> None:
         if self._step_began is not None:
@@ -74,13 +81,13 @@ def _train(folder: Path, options: argparse.Namespace, in_background: bool) -> Ti
         bf16=False,
         global_batch_size=2,
         max_steps=1000,
-        save_steps=options.save_steps if in_background else 1,
+        save_steps=1,
         save_in_background=in_background,
         max_shard_megabytes=options.shard,
     )
-    # Each of these is all that the loop does for a save, and includes the wait for an earlier one.
+    # Each of these is all that the loop does for a save.
     name = "_start_background_save" if in_background else "_save"
-    with patch.object(Loop, name, timings.stalling()(getattr(Loop, name))), suppress(_Measured):
+    with patch.object(Loop, name, timings.timed(getattr(Loop, name))), suppress(_Measured):
         train_clm_ds(Pretrained(folder / "base"), ROWS, settings, callbacks=[timings])
     return timings
 
@@ -109,7 +116,6 @@ def main() -> None:
     parser.add_argument("--layers", type=int, default=22, help="Each has 12.8M parameters.")
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--saves", type=int, default=3)
-    parser.add_argument("--save_steps", type=int, default=4, help="In the background run.")
     parser.add_argument("--shard", type=float, default=50, help="--max_shard_megabytes")
     parser.add_argument("--folder", help="Where to write. Default: the temporary folder.")
     stalls = ("Stall, s", "in the background", "Ratio", "Until it is written")
