@@ -11,7 +11,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import torch
 
 from engines.checkpoint import optimizer_state
-from engines.checkpoint.saving import SavedCheckpoint, Saver
+from engines.checkpoint.saving import SavedCheckpoint, Saver, Snapshot
 from engines.checkpoint.state import TrainState
 from engines.distributed.world import World, second_group
 from engines.errors import RankLost, UsageError
@@ -66,6 +66,7 @@ class BackgroundSaver:
                     f"checkpoint, and {free / 1e9:.1f} GB is free. Give the job more memory, or leave the flag out."
                 )
             self._buffer.reserve(size)
+            self._saver = self._saver.with_tokenizer_files_kept()
 
     def start(self, state: TrainState, *, is_temporary: bool, with_optimizer: bool) -> None:
         """Collective. Returns once the state is copied."""
@@ -78,7 +79,7 @@ class BackgroundSaver:
         except BaseException:
             self._saver.sweep()
             raise
-        self._in_flight = self._thread.submit(self._saver.write, snapshot)
+        self._in_flight = self._thread.submit(self._write, snapshot)
 
     def finish(self) -> SavedCheckpoint | None:
         """Wait for the save in flight, if there is one. If it failed on any rank, this raises on all."""
@@ -101,11 +102,19 @@ class BackgroundSaver:
         self._thread.shutdown()
         self._buffer.release()
 
+    def _write(self, snapshot: Snapshot) -> SavedCheckpoint:
+        try:
+            return self._saver.write(snapshot)
+        except RankLost:
+            # Another rank's thread may be waiting for this one, while this rank's loop waits for that rank.
+            snapshot.world.disconnect()
+            raise
+
     def _expected_bytes(self) -> int:
         """Collective. Another optimizer's state is not known before its first step, so the buffer grows for it."""
-        backend = self._saver.writer.backend
+        backend, settings = self._saver.writer.backend, self._saver.settings
         size = size_for(self._saver.writer.plan(is_final=False).tensors().values()) + _SPARE_BYTES
         is_adam = isinstance(backend.optimizer, torch.optim.Adam | torch.optim.AdamW)
-        if is_adam and not self._saver.settings.save_only_model:
+        if is_adam and (settings.save_minutes or not settings.save_only_model):
             size += _ADAM_BYTES_PER_VALUE * optimizer_state.values_to_write(backend)
         return size

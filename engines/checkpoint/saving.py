@@ -48,7 +48,7 @@ class Snapshot:
     weights: WeightShards
     optimizer: OptimizerShards | None
     written: Sequence[Path] = ()
-    """The config and the tokenizer's files. They are written at once, since training uses both objects."""
+    """The files that were written at once, such as the config, since they come from objects that training uses."""
     extra_files: Mapping[str, bytes] = field(default_factory=dict)
     manifest: Manifest | None = None
     """On rank 0. It lacks `files` and `optimizer`."""
@@ -82,6 +82,20 @@ class Saver:
     @cached_property
     def _pruner(self) -> Pruner:
         return Pruner(self.run, self.settings.save_total_limit)
+
+    def with_tokenizer_files_kept(self) -> "Saver":
+        """A saver that serialises the tokenizer now, and not in each snapshot, where it would hold up training."""
+        files: dict[str, bytes] = {}
+        if self.run.world.is_main:
+            scratch = self.run.path / atomic.scratch_name("tokenizer")
+            with atomic.writing(str(scratch)):
+                scratch.mkdir()
+                self.writer.write_tokenizer(scratch)
+            paths = [path for path in scratch.rglob("*") if path.is_file()]
+            files = {path.relative_to(scratch).as_posix(): path.read_bytes() for path in paths}
+            self.sweep()
+        writer = replace(self.writer, tokenizer=None)
+        return replace(self, writer=writer, extra_files=[*self.extra_files, lambda: files])
 
     def checkpoint_bytes(self) -> int:
         """An estimate, for Adam: an fp32 master weight and two fp32 values of state for each value that trains."""
@@ -142,6 +156,7 @@ class Saver:
         paths = [*snapshot.written, *snapshot.weights.write(scratch)]
         with world.together(), atomic.writing(str(target)):
             for name, content in snapshot.extra_files.items():
+                (scratch / name).parent.mkdir(parents=True, exist_ok=True)
                 (scratch / name).write_bytes(content)
                 paths.append(scratch / name)
             if optimizer is not None:

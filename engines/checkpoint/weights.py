@@ -40,6 +40,10 @@ class ModelWriter:
     def write_other_files(self, folder: Path, dtype: torch.dtype) -> list[Path]:
         """Write all but the weights into an empty folder, and return the files."""
         self.format.write_files(folder, dtype)
+        self.write_tokenizer(folder)
+        return [path for path in folder.rglob("*") if path.is_file()]
+
+    def write_tokenizer(self, folder: Path) -> None:
         if self.tokenizer is not None:
             try:
                 self.tokenizer.save_pretrained(folder)
@@ -48,7 +52,6 @@ class ModelWriter:
                 if "os error" in str(error):
                     raise OSError(str(error)) from error
                 raise
-        return [path for path in folder.rglob("*") if path.is_file()]
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import os
 import socket
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any
@@ -130,6 +130,15 @@ class World:
         except RuntimeError:
             return False
         return True
+
+    def disconnect(self) -> None:
+        """Close this rank's connections for good, so that the ranks that wait for it fail at once."""
+        # gloo ignores `abort`, but closes them all when a receive times out. No send has the tag 0.
+        for peer in set(range(self.size)) - {self.rank}:
+            with suppress(RuntimeError):
+                request = dist.irecv(torch.empty(1), peer, self.group, tag=0)
+                assert request is not None
+                request.wait(timedelta(milliseconds=1))
 
     def _reduce(self, values: Sequence[float], operation: Any) -> list[float]:
         totals = torch.tensor(values, dtype=torch.float64)

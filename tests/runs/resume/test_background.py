@@ -12,10 +12,14 @@ from unittest import mock
 import pytest
 
 import engines
+from engines.checkpoint import background
+from engines.checkpoint.background import BackgroundSaver
 from engines.checkpoint.saving import Saver
 from engines.distributed import interrupts, world
+from engines.errors import RankLost
 from engines.models.adapters.lora import Lora
 from engines.models.adapters.source import Adapted
+from engines.storage.manifest import read_verified
 from engines.system.memory import MemoryInfo
 from tests.support import preferences, tiny
 from tests.support.model_parallel import PIPELINE, TENSOR
@@ -141,6 +145,19 @@ def test_the_writers_publish_without_the_loop_and_an_error_of_one_ends_all_ranks
     assert not any(tmp_path.rglob(".incomplete-*"))
 
 
+def lose_a_rank_in_one_writer(folder):
+    ranks = world.launched(60)
+    write = mock.Mock(side_effect=RankLost("lost a third rank.")) if ranks.rank else Saver.write
+    with mock.patch.object(Saver, "write", write), pytest.raises(RankLost):
+        train("ddp", folder, BACKGROUND | {"max_steps": 3})
+    # An exit would close the connections too.
+    return ranks.all_arrive(20)
+
+
+def test_a_writer_that_loses_a_rank_releases_the_writers_that_wait_for_it(tmp_path):
+    assert on_ranks(2, lose_a_rank_in_one_writer, tmp_path) == [True, True]
+
+
 class Crash(engines.Callback):
     def on_step(self, record, model):
         if record["step"] == 3:
@@ -181,6 +198,34 @@ def test_the_best_model_is_loaded_from_a_save_that_was_still_in_flight_at_the_la
     train_here(tmp_path / "foreground", extras=extras, **settings)
     assert metrics["best_step"] == 2
     assert_identical(tmp_path / "background", tmp_path / "foreground")
+
+
+class Tokenizer:
+    saves = 0
+
+    def save_pretrained(self, folder):
+        self.saves += 1
+        (folder / "additional_chat_templates").mkdir()
+        (folder / "additional_chat_templates/tools.jinja").write_text("{{ tools }}")
+
+
+def test_a_stall_neither_serialises_the_tokenizer_nor_allocates_for_a_timed_save(tmp_path):
+    tokenizer, saves = Tokenizer(), []
+    settings = BACKGROUND | {"max_steps": 3, "save_steps": 1, "save_only_model": True, "save_minutes": 1e-9}
+    start = BackgroundSaver.start
+
+    def watched(saver, state, **options):
+        before = tokenizer.saves
+        with mock.patch("mmap.mmap", side_effect=AssertionError):
+            start(saver, state, **options)
+        saves.append(tokenizer.saves - before)
+
+    with mock.patch.object(BackgroundSaver, "start", watched), mock.patch.object(background, "_SPARE_BYTES", 4096):
+        train_here(tmp_path, extras={"tokenizer": tokenizer}, **settings)
+    assert saves == [0, 0]
+    saved = read_verified(tmp_path / "checkpoint-1", world.one_device())
+    assert saved.optimizer
+    assert "additional_chat_templates/tools.jinja" in saved.files
 
 
 def test_the_deadline_leaves_time_for_the_save_in_flight():
