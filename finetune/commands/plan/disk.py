@@ -22,13 +22,18 @@ class DiskUse(NamedTuple):
 def disk_use(method: Method, run_config: RunConfig, free: int | None) -> DiskUse:
     """Keep as many checkpoints as the user asked for, or else two if they fit in `free` bytes, or else one."""
     settings = run_config.settings
+    resumable = checkpoint_bytes(method, run_config, with_optimizer=True)
     checkpoint = checkpoint_bytes(method, run_config, with_optimizer=not settings.save_only_model)
+    keeps_best = BestModelRule.of(settings) is not None
+    if settings.save_strategy == "no" and not keeps_best:
+        # Such a run saves a checkpoint only if it is stopped.
+        return DiskUse(checkpoint, settings.save_total_limit or 1, resumable, fits=free is None or resumable <= free)
     beside_those_kept = checkpoint
     if settings.save_only_model and settings.save_minutes:
         # Timed checkpoints have the optimizer state in any case, and the newest is kept until the next is complete.
-        beside_those_kept = 2 * checkpoint_bytes(method, run_config, with_optimizer=True)
+        beside_those_kept = 2 * resumable
     # The best checkpoint is kept beside the newest, whatever the limit.
-    fewest = 1 if BestModelRule.of(settings) is None else 2
+    fewest = 2 if keeps_best else 1
     for limit in [settings.save_total_limit] if settings.save_total_limit else _LIMITS:
         total = max(limit, fewest) * checkpoint + beside_those_kept
         if free is None or total <= free:

@@ -54,11 +54,15 @@ def _flags(plan: Plan, row: Candidate) -> dict[str, Any]:
         flags.pop("gradient_accumulation_steps", None)
     if (rate := learning_rate(plan, row)) is not None:
         flags["learning_rate"] = rate
-    return flags | {"save_total_limit": row.disk.save_total_limit}
+    if not _continues_a_run(plan.run_config.settings):
+        flags["save_total_limit"] = row.disk.save_total_limit
+    return flags
 
 
 def _continues_a_run(settings: Settings) -> bool:
-    """A checkpoint would refuse another learning rate than its own."""
-    if settings.resume_from_checkpoint == "auto":
-        return any(Path(settings.output_dir or "").glob("checkpoint-*"))
-    return settings.resume_from_checkpoint is not None
+    """Its checkpoints would refuse another learning rate, and a new limit would delete those that it has kept."""
+    if settings.resume_from_checkpoint not in (None, "auto"):
+        return True
+    if settings.output_dir is None or settings.overwrite_output_dir:
+        return False
+    return any(Path(settings.output_dir).glob("checkpoint-*"))

@@ -1,5 +1,6 @@
 """A plan as a table with a command, or as JSON."""
 
+import math
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import Any
@@ -82,9 +83,9 @@ def candidate_record(candidate: Candidate, hardware: Hardware) -> dict[str, Any]
 
 def nothing_fits(plan: Plan) -> str:
     rows = [row.adjusted for row in plan.eligible(plan.rows[-1].adjusted.method)]
-    if fitting := [row.disk.total for row in rows if row.fits_in_memory]:
+    if disk := [row.disk.total for row in rows if row.fits_on_device and not row.disk.fits]:
         return (
-            f"no layout fits on the disk: the checkpoints need {_gigabytes(min(fitting))} GB. Try: another "
+            f"no layout fits on the disk: the checkpoints need {_gigabytes(min(disk))} GB. Try: another "
             "--output_dir; --disk_space, if the plan is for another machine; a lower --save_total_limit."
         )
     remedies = ["leave out --deepspeed"] if "deepspeed" in plan.flags else []
@@ -184,7 +185,7 @@ def _recommendation(plan: Plan) -> Iterator[str]:
     if (row := plan.choice) is None:
         return
     if row.method is not plan.requested:
-        yield f"\n{_why_not_as_requested(plan)} The method below fits, but its result differs."
+        yield f"\n{_why_not_as_requested(plan)}\nThe method below fits, but its result differs."
         if launch.learning_rate(plan, row) is None and not plan.requested.is_adapter:
             yield "Adapters usually need ten times the learning rate of full fine-tuning."
     parts = [row.method.name, _title(plan, row), _micro_batch(plan, row)]
@@ -194,15 +195,22 @@ def _recommendation(plan: Plan) -> Iterator[str]:
         f"It needs {_gigabytes(row.memory.peak)} GB on each device{host} and {_gigabytes(row.disk.total)} GB of disk "
         "for its checkpoints."
     )
+    if not row.fits_on_host:
+        assumed = _gigabytes(plan.hardware.host_memory)
+        yield f"That is over {USABLE_SHARE:.0%} of the {assumed} GB that the host is assumed to have, so check yours."
     yield f"\n  {launch.command(plan, row)}"
 
 
 def _why_not_as_requested(plan: Plan) -> str:
-    name, rows = plan.requested.name, [row.adjusted for row in plan.eligible(plan.requested)]
-    if disk := [row.disk.total for row in rows if row.fits_in_memory]:
-        return f"{name} fits in memory, but its checkpoints need {_gigabytes(min(disk))} GB of disk."
-    if host := [row.memory.host / USABLE_SHARE for row in rows if row.fits_on_device]:
-        return f"{name} would fit only on a host with {_gigabytes(min(host))} GB of memory."
+    name, hardware = plan.requested.name, plan.hardware
+    rows = [row.adjusted for row in plan.eligible(plan.requested) if row.adjusted.fits_on_device]
+    if host := [row.memory.host / USABLE_SHARE for row in rows if row.disk.fits]:
+        # Rounded up, so that the figure is enough as --host_memory.
+        enough = math.ceil(min(host) / 1e9)
+        advice = f" If yours has that much, add --host_memory {enough}GB." if hardware.is_host_assumed else ""
+        return f"{name} would fit only on a host with {enough:,} GB of memory.{advice}"
+    if rows:
+        return f"{name} needs {_gigabytes(min(row.disk.total for row in rows))} GB of disk for its checkpoints."
     return f"{name} does not fit in any layout."
 
 
@@ -224,6 +232,9 @@ def _longest_line(plan: Plan) -> Iterator[str]:
     flags = " ".join(as_flags(_beyond(longest.savings, Savings())))
     parts = [row.method.name, _title(plan, row), *([flags] if flags else [])]
     yield f"\nLongest: {_tokens(longest)} tokens ({'; '.join(parts)})."
+    if longest.is_host_bound:
+        assumed = ", which is only assumed (set --host_memory)" if plan.hardware.is_host_assumed else ""
+        yield f"The limit is the host's memory{assumed}."
     is_extended = plan.flags.keys() & {"rope_scaling", "rope_theta"}
     if workload.positions and longest.max_length > workload.positions and not is_extended:
         yield f"More than the model's {workload.positions:,} positions also need --rope_scaling or --rope_theta."

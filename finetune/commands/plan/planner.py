@@ -58,6 +58,8 @@ class Candidate(NamedTuple):
 class Longest(NamedTuple):
     max_length: int
     savings: Savings
+    is_host_bound: bool
+    """Whether the devices have room for a longer example, and only the host does not."""
 
 
 class TableRow(NamedTuple):
@@ -127,11 +129,14 @@ class Planner:
         configs = dict.fromkeys([*usual, self._flags.get("deepspeed")])
         rows = [self._row(method, config) for method in methods for config in configs]
         plan = Plan(self._job, self._flags, self.hardware, self._run_config, self._meta_model, requested, rows, None)
-        for method in methods[methods.index(requested) :]:
-            fitting = [row.adjusted for row in plan.eligible(method) if row.adjusted.fits_in_memory]
-            if runnable := [candidate for candidate in fitting if candidate.disk.fits]:
-                return replace(plan, choice=min(runnable, key=self._cost))
-        return plan
+        eligible = [row.adjusted for method in methods[methods.index(requested) :] for row in plan.eligible(method)]
+        runnable = [candidate for candidate in eligible if candidate.fits_on_device and candidate.disk.fits]
+        fitting = [candidate for candidate in runnable if candidate.fits_on_host]
+        # A guess at the host's size neither overrules the user's config nor leaves them without a command.
+        if self.hardware.is_host_assumed and ("deepspeed" in self._flags or not fitting):
+            fitting = runnable
+        choice = min(fitting, key=lambda each: (methods.index(each.method), self._cost(each)), default=None)
+        return replace(plan, choice=choice)
 
     def _cost(self, candidate: Candidate) -> tuple[bool, int]:
         """Offloading the model's state costs more time than any savings, and those more than a higher ZeRO stage."""
@@ -166,27 +171,34 @@ class Planner:
         if workload.max_length is None:
             return None
         limit = workload.length_limit or LONGEST_TRIED
-        lengths = [*(length for length in _ROUND_LENGTHS if length < limit), limit]
+        lengths = all_lengths = [*(length for length in _ROUND_LENGTHS if length < limit), limit]
         found = []
         if adjusted.fits_in_memory:
-            found.append(Longest(workload.max_length, adjusted.layout.savings))
+            found.append((workload.max_length, adjusted.layout.savings))
             lengths = [length for length in lengths if length > workload.max_length]
         else:
             lengths = [length for length in lengths if length < workload.max_length]
         ladder = self._savings(method)
         for savings in (each for each in ladder if each.gradient_checkpointing == ladder[-1].gradient_checkpointing):
             if length := self._longest_of(lengths, method, adjusted.layout._replace(savings=savings)):
-                found.append(Longest(length, savings))
-        return max(found, key=lambda longest: longest.max_length, default=None)
+                found.append((length, savings))
+        if not found:
+            return None
+        length, savings = max(found, key=lambda pair: pair[0])
+        if length >= limit:
+            return Longest(length, savings, is_host_bound=False)
+        longer = all_lengths[bisect.bisect(all_lengths, length)]
+        with_all_savings = self._at_length(longer, method, adjusted.layout._replace(savings=ladder[-1]))
+        return Longest(length, savings, with_all_savings.fits_on_device and not with_all_savings.fits_on_host)
 
     def _longest_of(self, lengths: list[int], method: Method, layout: CandidateLayout) -> int | None:
-        def is_too_long(max_length: int) -> bool:
-            alone = layout._replace(lengths=(self._meta_model.workload.texts_per_example * max_length,))
-            peaks = method.activations.interpolated(self._shape(method, alone), layout.savings)
-            return not self._candidate(method, alone, peaks).fits_in_memory
+        fits = bisect.bisect_left(lengths, True, key=lambda n: not self._at_length(n, method, layout).fits_in_memory)
+        return lengths[fits - 1] if fits else None
 
-        fitting = bisect.bisect_left(lengths, True, key=is_too_long)
-        return lengths[fitting - 1] if fitting else None
+    def _at_length(self, max_length: int, method: Method, layout: CandidateLayout) -> Candidate:
+        alone = layout._replace(lengths=(self._meta_model.workload.texts_per_example * max_length,))
+        peaks = method.activations.interpolated(self._shape(method, alone), layout.savings)
+        return self._candidate(method, alone, peaks)
 
     def _savings_for(self, method: Method) -> list[Savings]:
         activations, devices, sizes = method.activations, self.hardware.devices, []

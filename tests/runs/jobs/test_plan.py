@@ -72,13 +72,15 @@ def test_500k_tokens_get_the_savings_that_they_need_and_the_table_says_so(tmp_pa
     assert (marked[1], marked[-1]) == ("ZeRO-3", "yes with GC, SP 4")
     assert {len(cells) for cells in table_of(text)} == {11}
     assert marked[-2] == f"{recommended['longest']['max_length']:,}"
+    # With the state offloaded too, the host fills up before the GPUs do.
+    assert [plan.rows[index].longest.is_host_bound for index in (3, 5)] == [False, True]
 
 
 def test_a_small_host_rules_out_offload_and_the_longest_example_is_the_last_that_fits(tmp_path):
     model = llama(tmp_path, hidden_size=2048, intermediate_size=16384, num_hidden_layers=12, vocab_size=1000)
     plan = planner_for(model, "--device_memory 8GB --max_length 512 --global_batch_size 1").plan()
     text, record = output.as_text(plan), output.as_record(plan)
-    assert re.search(r"Full fine-tuning would fit only on a host with \d\d\.\d GB", text), text
+    assert re.search(r"Full fine-tuning would fit only on a host with (\d\d) GB.* --host_memory \1GB", text), text
     # The host's size is only assumed, so the row may yet fit.
     assert table_of(text)[5][-1] == "host?"
     assert (record["layouts"][5]["fits"], record["layouts"][5]["fits_on_host"]) == (True, False)
@@ -93,6 +95,15 @@ def test_a_small_host_rules_out_offload_and_the_longest_example_is_the_last_that
         assert estimate_of(model, f"--device_memory 8GB --use_peft {shlex.join(flags)}").fits_in_memory == fits
 
 
+def test_an_assumed_host_does_not_overrule_a_config_and_a_resumed_run_keeps_its_checkpoints(tmp_path):
+    model = llama(tmp_path, hidden_size=2048, intermediate_size=65536, num_hidden_layers=4, vocab_size=1000)
+    (tmp_path / "run" / "checkpoint-5").mkdir(parents=True)
+    flags = "--device_memory 16GB --max_length 64 --global_batch_size 1 --use_peft false --lora_target_modules absent"
+    plan = planner_for(model, f"{flags} --deepspeed zero3_offload --output_dir {tmp_path / 'run'}").plan()
+    assert output.as_record(plan)["recommended"]["command"].endswith("--train_file YOUR_DATA")
+    assert "over 90% of the 32.0 GB that the host is assumed to have" in output.as_text(plan)
+
+
 def test_the_disk_decides_how_many_checkpoints_are_kept_and_a_background_save_copies_one(tmp_path):
     model, gpus = tiny.save_causal_lm(tmp_path), "--devices 16 --device_memory 80GB --deepspeed zero3"
     plain = estimate_of(model, gpus)
@@ -100,6 +111,7 @@ def test_the_disk_decides_how_many_checkpoints_are_kept_and_a_background_save_co
     assert plain.disk == (checkpoint, 2, 3 * checkpoint, True)
     tight = estimate_of(model, f"{gpus} --disk_space {2.5 * checkpoint / 1e6}MB --save_in_background")
     assert tight.disk == (checkpoint, 1, 2 * checkpoint, True)
+    assert estimate_of(model, f"{gpus} --save_strategy no").disk.total == checkpoint
     assert tight.memory.host - plain.memory.host == pytest.approx(checkpoint / 2)
 
 
