@@ -1,6 +1,6 @@
 """Kills runs at random moments, resumes each on another layout, and compares it with an uninterrupted run.
 
-    python -m benchmarks.soak FOLDER [--kills 1000] [--jobs clm lora classify dropout background background-best]
+    python -m benchmarks.soak FOLDER [--kills 1000] [--jobs clm lora ...]
 
 FOLDER keeps the results, so the command can be stopped and continued. It exits with 1 if any run failed a check.
 """

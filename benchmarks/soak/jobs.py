@@ -29,6 +29,8 @@ _DATA_PARALLEL = (
 _TENSOR = Layout("tensor parallel", 2, "--tensor_parallel_size 2")
 _PIPELINE = Layout("pipeline", 2, "--pipeline_parallel_size 2")
 _ALL = (*_DATA_PARALLEL, _TENSOR, _TENSOR, _PIPELINE, _PIPELINE)
+_SEQUENCE = Layout("sequence parallel", 2, "--sequence_parallel_size 2")
+_FOR_CLM = (*_ALL, _SEQUENCE)
 
 # With Adam's usual epsilon, the rounding of a gradient that should be zero would move its weight by a whole step.
 _COMMON = (
@@ -37,6 +39,10 @@ _COMMON = (
     "--ddp_timeout 120 --resume_from_checkpoint auto --cache_dir {folder}/cache"
 )
 _PAIRS = "--train_file {folder}/pairs.jsonl --validation_file {folder}/pairs-held-out.jsonl --sample_answers 0"
+_STREAMS = (
+    "--streaming --train_file {folder}/shards {folder}/pairs.jsonl --train_weights 3 1 "
+    "--validation_file {folder}/pairs-held-out.jsonl --sample_answers 0"
+)
 _LABELLED = (
     "--train_file {folder}/labelled.jsonl --validation_file {folder}/labelled-held-out.jsonl "
     "--test_file {folder}/labelled-held-out.jsonl"
@@ -57,13 +63,11 @@ class Job:
 
 
 JOBS = {
-    "clm": Job(f"clm --model_name_or_path {{folder}}/llama {_PAIRS}", _ALL),
-    "lora": Job(
-        f"clm --model_name_or_path {{folder}}/llama {_PAIRS} --use_peft --lora_dropout 0",
-        (*_DATA_PARALLEL, _PIPELINE, _PIPELINE),
-    ),
+    "clm": Job(f"clm --model_name_or_path {{folder}}/llama {_PAIRS}", _FOR_CLM),
+    "lora": Job(f"clm --model_name_or_path {{folder}}/llama {_PAIRS} --use_peft --lora_dropout 0", _FOR_CLM),
     "classify": Job(f"classify --model_name_or_path {{folder}}/bert {_LABELLED} --load_best_model_at_end", _ALL),
     "dropout": Job(f"clm --model_name_or_path {{folder}}/dropout {_PAIRS}", _ALL, has_dropout=True),
+    "streams": Job(f"clm --model_name_or_path {{folder}}/llama {_STREAMS} --save_in_background", _FOR_CLM),
     "background": Job(f"clm --model_name_or_path {{folder}}/llama {_PAIRS} --save_in_background", _ALL),
     "background-best": Job(
         f"classify --model_name_or_path {{folder}}/bert {_LABELLED} --load_best_model_at_end --save_in_background", _ALL
@@ -90,3 +94,7 @@ def write_inputs(folder: Path) -> None:
         }
         for name, rows in tables.items():
             (folder / f"{name}{suffix}.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in rows))
+    (folder / "shards").mkdir(exist_ok=True)
+    for number in range(7):
+        lines = [json.dumps({"text": text()}) for _ in range(5 + 2 * number)]
+        (folder / f"shards/{number}.jsonl").write_text("\n".join(lines))
