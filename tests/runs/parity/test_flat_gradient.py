@@ -62,7 +62,8 @@ class Reduced(TorchDispatchMode):
 
     def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
         if "allreduce" in str(function):
-            self.values += sum(tensor.numel() for tensor in arguments[0])
+            # The ranks' messages are all-reduced too, as integers or in float64.
+            self.values += sum(tensor.numel() for tensor in arguments[0] if tensor.dtype == torch.float32)
         return function(*arguments, **(keywords or {}))
 
 

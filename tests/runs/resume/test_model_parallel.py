@@ -29,8 +29,8 @@ def unbroken(tmp_path_factory):
     return folder
 
 
-def resume_each(layout, parallelism, unbroken, folder):
-    for name in SAVED:
+def resume_each(layout, parallelism, names, unbroken, folder):
+    for name in names:
         train(
             layout,
             folder / name,
@@ -42,8 +42,10 @@ def resume_each(layout, parallelism, unbroken, folder):
     ("ranks", "place"), [(2, "zero3"), (2, "tensor"), (2, "pipeline"), *((4, name) for name in SAVED[4:])]
 )
 def test_every_checkpoint_follows_its_unbroken_curve(ranks, place, unbroken, tmp_path):
-    on_ranks(ranks, resume_each, *PLACES[ranks][place], unbroken, tmp_path)
-    for name in SAVED:
+    # Four ranks are slow, so they leave out the sources that differ from another only in the number of replicas.
+    names = SAVED if ranks == 2 else [place, "zero3", "pipeline" if "tensor" in place else "tensor"]
+    on_ranks(ranks, resume_each, *PLACES[ranks][place], names, unbroken, tmp_path)
+    for name in names:
         assert_same_curve(history(tmp_path / name), history(unbroken / "zero3"))
         assert_same_weights(weights(tmp_path / name), weights(unbroken / "zero3"))
     assert_identical(tmp_path / place, unbroken / place)
