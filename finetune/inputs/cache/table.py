@@ -31,6 +31,15 @@ def compact_dtype(bound: int) -> str:
     return np.min_scalar_type(bound - 1).newbyteorder("<").str
 
 
+def text_cell(text: str) -> np.ndarray:
+    """A text as it is stored in a column of type `<u1`."""
+    return np.frombuffer(text.encode(), np.uint8)
+
+
+def cell_text(cell: np.ndarray) -> str:
+    return cell.tobytes().decode()
+
+
 @dataclass(frozen=True)
 class Chunk:
     """Consecutive rows in their stored form, so that workers do the packing and the writer only appends."""
@@ -115,6 +124,9 @@ class Table:
 
     def __iter__(self) -> Iterator[dict[str, np.ndarray]]:
         return (self[index] for index in range(len(self)))
+
+    def cell(self, column: str, index: int) -> np.ndarray:
+        return self._values[column].read(*self._span(column, self._stored_row(index)))
 
     def length(self, column: str, index: int) -> int:
         """The length of one cell."""

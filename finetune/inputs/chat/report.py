@@ -12,9 +12,11 @@ _OTHER_TEMPLATE = "--chat_template can name one that keeps them."
 _MAX_NAMES_KEPT = 1_000
 
 
-class RowNotice(Enum):
-    """Each value completes "In 3 of 80 rows, ...", and then gives advice."""
+class Notice(Enum):
+    """Each value completes "In 3 of 80 rows, ...", and then gives advice. A job may have a subclass of its own."""
 
+
+class RowNotice(Notice):
     TRUNCATED = "the end is truncated at {max_length} tokens", "Raise --max_length to keep it."
     COMPLETION_TRUNCATED = (
         "the prompt alone fills the {max_length} tokens, so no target is left and the row is left out",
@@ -97,7 +99,7 @@ class Unread(NamedTuple):
     name: str
 
 
-Findings = set[RowNotice | Unread]
+Findings = set[Notice | Unread]
 
 
 def unread(finding: RowNotice, values: Mapping[str, Any]) -> Iterator[Unread]:
@@ -108,19 +110,19 @@ def unread(finding: RowNotice, values: Mapping[str, Any]) -> Iterator[Unread]:
 class Report:
     """`advice` replaces what some notices advise."""
 
-    def __init__(self, max_length: int, advice: Mapping[RowNotice, str] | None = None) -> None:
+    def __init__(self, max_length: int, advice: Mapping[Notice, str] | None = None) -> None:
         self.rows = 0
-        self.counts: Counter[RowNotice] = Counter()
+        self.counts: Counter[Notice] = Counter()
         self._max_length = max_length
         self._advice = advice or {}
-        self._first: dict[RowNotice, Place | str] = {}
-        self._names: defaultdict[RowNotice, set[str]] = defaultdict(set)
+        self._first: dict[Notice, Place | str] = {}
+        self._names: defaultdict[Notice, set[str]] = defaultdict(set)
 
-    def add(self, findings: Iterable[RowNotice | Unread], place: Place | str) -> None:
+    def add(self, findings: Iterable[Notice | Unread], place: Place | str) -> None:
         """Count the findings of one row."""
         kinds = set()
         for finding in findings:
-            if isinstance(finding, RowNotice):
+            if isinstance(finding, Notice):
                 kinds.add(finding)
                 continue
             kinds.add(finding.finding)
@@ -130,10 +132,11 @@ class Report:
             self.counts[kind] += 1
             self._first.setdefault(kind, place)
 
-    def lines(self, ignored: Collection[RowNotice] = ()) -> list[str]:
-        return [self.line(finding) for finding in RowNotice if self.counts[finding] and finding not in ignored]
+    def lines(self, ignored: Collection[Notice] = ()) -> list[str]:
+        known = (finding for kind in Notice.__subclasses__() for finding in kind)
+        return [self.line(finding) for finding in known if self.counts[finding] and finding not in ignored]
 
-    def line(self, finding: RowNotice) -> str:
+    def line(self, finding: Notice) -> str:
         what, advice = finding.value
         advice = self._advice.get(finding, advice)
         count = self.counts[finding]

@@ -28,6 +28,8 @@ COLUMN_ADVICE = (
 class ClmEntries(Entries[Record]):
     """Long documents come in pieces, and the rows that KTO's label rejects come empty."""
 
+    jobs = ("clm", "mlm", "dpo")
+
     def _in_file(self, head: list[Row], items: Iterator[Row | Entry[Record]]) -> Iterator[Entry[Record]]:
         if not any(row.continues for row in head):
             return super()._in_file(head, items)

@@ -15,6 +15,7 @@ from finetune.inputs.options import ReadingOptions
 from finetune.inputs.readers import FileSplit
 from finetune.inputs.readers.formats import format_of
 from finetune.inputs.rows import Row, RowErrors, column_key
+from finetune.inputs.which_job import other_job_advice
 
 _PATH_COLUMNS = (
     "path",
@@ -125,7 +126,8 @@ class ListFile:
             raise UsageError(f'--{flag}: {self._path} has no column "{named}". Its columns are {listed}.')
         fitting = [name for name in possible if name in usual] or possible
         if len(fitting) != 1:
-            raise UsageError(f"{self._path} has the columns {listed}. Pass --{flag} to say which is meant.")
+            other_job = other_job_advice(self._sample, ["vision"])
+            raise UsageError(f"{self._path} has the columns {listed}. Pass --{flag} to say which is meant.{other_job}")
         return fitting[0]
 
     def _find_root(self, roots: list[str]) -> str:

@@ -20,6 +20,7 @@ from finetune.inputs.rows import (
     role_of_column,
     root_of,
 )
+from finetune.inputs.which_job import other_job_advice
 
 SAMPLE_ROWS = 200
 
@@ -126,6 +127,7 @@ def choose_columns(
         raise UsageError(f'"{both[0]}" is named by both --text_columns and --label_column.')
     if like is not None and len(texts) != len(like.texts):
         raise UsageError(f"{source} gives {Columns(texts, labels)}, but the training data gives {like}.")
+    table.refuse_other_job(Columns(texts, labels))
     return Columns(texts, labels)
 
 
@@ -134,6 +136,7 @@ class _Sample:
 
     def __init__(self, rows: Sequence[Row], source: str) -> None:
         self.source = source
+        self.other_job = other_job_advice(rows, ["classify"])
         self.columns: dict[str, list[Any]] = {}
         self.paths = [path for row in rows[:1] for path in nested_paths(row.as_written)]
         for row in rows:
@@ -175,7 +178,20 @@ class _Sample:
 
     def refuse(self, what: str, flag: str, candidates: Sequence[str] = ()) -> NoReturn:
         among = f"it could be {_quoted(candidates, ' or ')}" if candidates else f"its columns are {self._contents()}"
-        raise UsageError(f"cannot tell which column of {self.source} holds the {what}: {among}. Pass {flag}.")
+        raise UsageError(
+            f"cannot tell which column of {self.source} holds the {what}: {among}. Pass {flag}.{self.other_job}"
+        )
+
+    def refuse_other_job(self, columns: Columns) -> None:
+        """Another job's rows may have columns that pass for a text and a label, though no row can be read so."""
+        for name in columns.names if self.other_job else ():
+            values = self.columns[name]
+            if name in columns.labels:
+                what, is_unfit = "labels", all(map(_is_nested, values))
+            else:
+                what, is_unfit = "texts", all(isinstance(value, list | dict) for value in values)
+            if any(values) and is_unfit:
+                raise UsageError(f'{self.source}: "{name}" does not hold a classifier\'s {what}.{self.other_job}')
 
     def _contents(self) -> str:
         nested = f", with the nested fields {_quoted(self.paths[:_PATHS_SHOWN])}" if self.paths else ""
@@ -189,6 +205,11 @@ class _Sample:
         are_alike = len(set(map(len, values))) == 1 or all(re.search("[0-9]", value) for value in values)
         has_prose = any(not _CODE.fullmatch(str(other[0])) for other in self.columns.values() if other)
         return are_alike and has_prose and all(map(_CODE.fullmatch, values))
+
+
+def _is_nested(value: Any) -> bool:
+    """Whether it is neither a label nor a list of them, or is an empty list."""
+    return isinstance(value, dict) or (isinstance(value, list) and all(isinstance(v, list | dict) for v in value))
 
 
 def _task_columns(table: _Sample, options: ClassifyDataOptions, needs_label: bool) -> Columns:

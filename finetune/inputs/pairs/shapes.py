@@ -86,6 +86,8 @@ class LabelledShape:
 
 
 class PairEntries(Entries[Answers]):
+    jobs = ("dpo", "reward", "clm")
+
     def __init__(self, split: Split, options: PairDataOptions, form: Form, reader: SideReader) -> None:
         super().__init__(split, _candidate_shapes(options, form, reader), skip_bad_rows=options.skip_bad_rows)
         self._form = form

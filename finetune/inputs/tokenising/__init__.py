@@ -1,1 +1,1 @@
-"""What the data of the clm, dpo and reward jobs has in common, from a stream of rows to cached splits."""
+"""What the data of the jobs on tokens has in common, from a stream of rows to cached splits."""

@@ -10,7 +10,7 @@ from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 from engines.errors import UsageError
 from finetune.inputs.chat.columns import Fields
 from finetune.inputs.chat.records import BadRow, WrongShape
-from finetune.inputs.chat.report import Findings, RowNotice, Unread, quoted, unread
+from finetune.inputs.chat.report import Findings, Notice, RowNotice, Unread, quoted, unread
 from finetune.inputs.chat.spellings import is_empty, meaning_of
 from finetune.inputs.readers import Split
 from finetune.inputs.rows import (
@@ -24,6 +24,7 @@ from finetune.inputs.rows import (
     role_of_column,
     root_of,
 )
+from finetune.inputs.which_job import other_job_advice
 
 R = TypeVar("R", covariant=True)
 """A job's type of record."""
@@ -51,7 +52,7 @@ class Shape(Protocol[R]):
 class Entry(NamedTuple, Generic[R]):
     place: Place | str
     record: R | BadRow
-    findings: Collection[RowNotice | Unread] = ()
+    findings: Collection[Notice | Unread] = ()
 
 
 class _QueuedRowErrors(RowErrors):
@@ -68,6 +69,9 @@ class _QueuedRowErrors(RowErrors):
 
 class Entries(ABC, Generic[R]):
     """Iterate once. `shape_names` then lists the shapes that were met. Of several that fit, the earliest is meant."""
+
+    jobs: tuple[str, ...] = ()
+    """The jobs whose data this reads, or `_unknown_shape` explains. An error names the job of any other data."""
 
     def __init__(
         self, split: Split, shapes: Sequence[Shape[R]], *, skip_bad_rows: bool, notices: Notices | None = None
@@ -138,7 +142,8 @@ class Entries(ABC, Generic[R]):
         votes = Counter(shape for names in filled if (shape := recognise(self._shapes, names)))
         shape = max(votes, key=votes.__getitem__) if votes else recognise(self._shapes, columns)
         if shape is None:
-            raise UsageError(self._unrecognised(source, columns, nested_paths(rows[0].fields)))
+            message = self._unrecognised(source, columns, nested_paths(rows[0].fields))
+            raise UsageError(message + other_job_advice(rows, self.jobs))
 
         used = [name for name in columns if any(self._is_read(shape, name, row.fields.get(name)) for row in rows)]
         unused = [name for name in columns if name not in used and name not in map(root_of, used)]

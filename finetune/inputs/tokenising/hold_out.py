@@ -22,8 +22,8 @@ _DIGIT_BITS = 16
 _DIGITS = 1 << _DIGIT_BITS
 
 
-def hold_out(table: Table, options: DataOptions, seed: int) -> tuple[Table, Table]:
-    """The training and the validation examples, each within its `max_*_samples`.
+def hold_out(table: Table, options: DataOptions, seed: int, *, limits_rows: bool = False) -> tuple[Table, Table]:
+    """The training and the validation examples, each within its `max_*_samples` of examples, or else of rows.
 
     They are drawn by a hash of their tokens and the seed, which no library upgrade changes. One process draws them
     once, in constant memory.
@@ -34,7 +34,17 @@ def hold_out(table: Table, options: DataOptions, seed: int) -> tuple[Table, Tabl
     validation = table.select(["validation", key], draw.is_held_out)
     train = table.select(["train", key], lambda: (~mask for mask in draw.is_held_out()))
     logger.info("Holding out %s of %s for validation.", f"{len(validation):,}", counted(len(table), "example"))
-    return train.first(options.max_train_samples), validation.first(options.max_eval_samples)
+    first = _first_rows if limits_rows else Table.first
+    return first(train, options.max_train_samples), first(validation, options.max_eval_samples)
+
+
+def row_bounds(table: Table) -> np.ndarray:
+    """The index of each row's first example, and then the number of examples."""
+    return np.append(np.flatnonzero(np.asarray(table.lengths(SAME_ROW)) == 0), len(table))
+
+
+def _first_rows(table: Table, count: int | None) -> Table:
+    return table if count is None else table.first(int(row_bounds(table)[: count + 1][-1]))
 
 
 @dataclass(frozen=True)

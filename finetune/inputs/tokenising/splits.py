@@ -2,6 +2,7 @@
 
 import json
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
@@ -84,6 +85,8 @@ class SourceTables:
     columns: Mapping[str, str]
     build: Callable[[Split, TableWriter, int | None], Mapping[str, Any]]
     """Writes at most that many of a split's examples, and returns the table's notes."""
+    limits_rows: bool = False
+    """Whether a limit counts the data's rows, each with all its examples."""
 
     def table(self, split: Split, limit: int | None, cache_dir: str | None) -> Table:
         return Cache(cache_dir).table(
@@ -116,7 +119,7 @@ class SplitLoader(Generic[OptionsT, D]):
             if source.options.validation_split_percentage is None:
                 own[source.name] = self._table(source, split, source.options.max_train_samples)
             else:
-                own[source.name], held_out[source.name] = _held_out(source, self._table(source, split, None), seed)
+                own[source.name], held_out[source.name] = self._held_out(source, split, seed)
         tables = [without_held_out(name, table, held_out) for name, table in own.items()]
         validation, test = self._evaluated(opened, "validation", held_out), self._evaluated(opened, "test", {})
         for name, sets in (("validation", validation), ("test", test)):
@@ -157,15 +160,16 @@ class SplitLoader(Generic[OptionsT, D]):
     def _table(self, source: Source[OptionsT], split: Split, limit: int | None) -> Table:
         return self.tables_for(source.options).table(split, limit, self.cache_dir)
 
-
-def _held_out(source: Source[Any], whole: Table, seed: int) -> tuple[Table, Table]:
-    try:
-        return hold_out(whole, source.options, seed)
-    except UsageError as error:
-        if not source.name:
-            raise
-        advice = "Set validation_split_percentage to null in its entry of datasets."
-        raise UsageError(f"the source {source.name}: {error} {advice}") from error
+    def _held_out(self, source: Source[OptionsT], split: Split, seed: int) -> tuple[Table, Table]:
+        tables = self.tables_for(source.options)
+        whole = tables.table(split, None, self.cache_dir)
+        try:
+            return hold_out(whole, source.options, seed, limits_rows=tables.limits_rows)
+        except UsageError as error:
+            if not source.name:
+                raise
+            advice = "Set validation_split_percentage to null in its entry of datasets."
+            raise UsageError(f"the source {source.name}: {error} {advice}") from error
 
 
 def notes_of(*datasets: TableDataset | Mixture | None) -> list[dict[str, Any]]:
@@ -179,6 +183,11 @@ def summed_notes(train: TableDataset | Mixture) -> dict[str, Any]:
     first, *_ = all_notes = notes_of(train)
     counts = {key: sum(notes[key] for notes in all_notes) for key, value in first.items() if type(value) is int}
     return counts | {"shapes": list(dict.fromkeys(shape for notes in all_notes for shape in notes["shapes"]))}
+
+
+def summed_counts(*datasets: TableDataset | Mixture | None) -> Counter[str]:
+    """What a `TableBuilder` counted in the datasets' files, held-out rows included."""
+    return sum((Counter(notes["counts"]) for notes in notes_of(*datasets)), Counter())
 
 
 def stop_token_ids(train: TableDataset | Mixture) -> tuple[int, ...]:
