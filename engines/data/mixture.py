@@ -141,6 +141,13 @@ class Mixture:
         return None if any(value is None for value in values) else values
 
 
+def sources_of(dataset: Any) -> list[Any]:
+    """Return the datasets whose examples, end to end, are this one's. Unless it is a mixture, that is itself."""
+    if not isinstance(dataset, Mixture):
+        return [dataset]
+    return [source for part in dataset.sources.values() for source in sources_of(part)]
+
+
 @dataclass(frozen=True)
 class _EndToEnd:
     parts: Sequence[Any]

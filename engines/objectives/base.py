@@ -29,6 +29,8 @@ class LossOutput(NamedTuple):
     """A row for each example, if the objective's metrics need them: in evaluation, or with `step_columns`."""
     outputs: Sequence[tuple[Tensor, Tensor]] = ()
     """Each example's logits and labels, in evaluation, if the caller has metrics."""
+    prediction_counts: Sequence[int] | None = None
+    """If examples have unequally many rows of `predictions`: how many each has. They are for `dataset_metrics`."""
 
 
 Infer = Callable[[Sequence[MicroBatch]], Sequence[tuple[MicroBatch, LossOutput]]]
@@ -59,7 +61,14 @@ class Objective(ABC):
 
     @abstractmethod
     def metric_names(self) -> list[str]:
-        """Return the keys of `metrics`, so that a wrong name is refused before training."""
+        """Return the keys of all its metrics, so that a wrong name is refused before training."""
+
+    def dataset_metrics(self, predictions: Sequence[Tensor], dataset: Any) -> dict[str, Any]:
+        """Return further metrics, from predictions with `prediction_counts`: a host tensor for each of the examples.
+
+        The dataset may hold references that the model is not given. `mixture.sources_of` takes a mixed one apart.
+        """
+        return {}
 
     def begin_step(self, micro_batches: Sequence[MicroBatch], infer: Infer, mesh: Mesh) -> Sequence[MicroBatch]:
         """Collective. Return the micro-batches to train on, with any step-wide statistic that the loss needs."""
@@ -126,7 +135,12 @@ def refuse_unknown_tokens(ids: Tensor, vocab_size: int | None, example: int) -> 
 
 
 def logits_of(outputs: Any) -> Tensor:
-    """Return the logits, whether the model gives them alone, first in a tuple, or by name."""
+    """Return the logits, whether the model gives them alone, first in a tuple, or by name.
+
+    A question answering model's start and end logits are stacked in the last dimension.
+    """
+    if isinstance(outputs, Mapping) and "start_logits" in outputs and "logits" not in outputs:
+        return torch.stack([outputs["start_logits"], outputs["end_logits"]], dim=-1)
     if isinstance(outputs, Mapping):
         return outputs["logits"]
     return outputs[0] if isinstance(outputs, tuple | list) else getattr(outputs, "logits", outputs)

@@ -18,6 +18,7 @@ from engines.kernels.fusing import FusedLayers
 from engines.kernels.probe import LONGEST_DOCUMENT, documents, plain_inputs, probe_model, seeded
 from engines.kernels.tiling.finding import tokenwise_mlps
 from engines.kernels.tiling.mlps import TILE_TOKENS, TiledMlps
+from engines.objectives.base import logits_of
 from engines.objectives.model_errors import ModelErrors
 from engines.objectives.rope import LengthDependentRope
 from engines.settings import Settings
@@ -112,7 +113,7 @@ def outputs_of(probe: Any, inputs: dict[str, Any]) -> Tensor:
 
     with seeded():
         if not isinstance(head, nn.Linear):
-            return probe(**inputs).logits
+            return logits_of(probe(**inputs))
         with head.register_forward_pre_hook(keep):
             logits = probe(**inputs).logits
     return given[0] if given else logits

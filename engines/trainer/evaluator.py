@@ -25,6 +25,9 @@ from engines.system.seeds import seed_all
 # The rows, their padded table, the gathered parts, and those joined and put in order.
 _COPIES_OF_OUTPUTS = 5
 
+Predictions = Tensor | list[Tensor]
+"""A row for each example; or, if the objective gives `prediction_counts`, a tensor of rows for each."""
+
 
 @dataclass(frozen=True)
 class Evaluator:
@@ -40,7 +43,7 @@ class Evaluator:
             for name, value in finite(self._metrics(loader, between_steps)).items()
         }
 
-    def predictions(self, loader: Loader) -> Tensor | None:
+    def predictions(self, loader: Loader) -> Predictions | None:
         """Collective. What the objective keeps of each example, in the dataset's order."""
         return self._infer(loader, lambda: None)[1]
 
@@ -54,9 +57,12 @@ class Evaluator:
         totals, predictions, outputs = self._infer(loader, between_steps)
         sums = self.backend.world.sum([value for part in totals for value in part.read()])
         losses, counts, _, samples = (sums[column::4] for column in range(4))
-        metrics = self._loss_and_metrics(sum(losses), sum(counts), predictions) | self._custom_metrics(outputs)
+        rows = predictions if isinstance(predictions, Tensor) else None
+        metrics = self._loss_and_metrics(sum(losses), sum(counts), rows) | self._custom_metrics(outputs)
+        if isinstance(predictions, list):
+            metrics |= self.objective.dataset_metrics(predictions, loader.data.dataset)
         for number, (name, examples) in enumerate(parts_of(loader.data.dataset).items()):
-            own = None if predictions is None else predictions[examples.start : examples.stop]
+            own = None if rows is None else rows[examples.start : examples.stop]
             metrics[f"{name}_loss"] = self._loss_and_metrics(losses[number], counts[number], own)["loss"]
         return metrics | {"samples": int(sum(samples))}
 
@@ -67,13 +73,12 @@ class Evaluator:
 
     def _infer(
         self, loader: Loader, between_steps: Callable[[], object]
-    ) -> tuple[list["Totals"], Tensor | None, dict[int, tuple[Tensor, Tensor]]]:
+    ) -> tuple[list["Totals"], Predictions | None, dict[int, tuple[Tensor, Tensor]]]:
         """There are totals for each of the dataset's parts. A dataset with no named parts is one."""
         world = self.backend.world
         starts = [part.start for part in parts_of(loader.data.dataset).values()] or [0]
         totals = [Totals() for _ in starts]
-        examples: list[int] = []
-        predictions: list[Tensor] = []
+        predictions = _LocalPredictions()
         outputs: dict[int, tuple[Tensor, Tensor]] = {}
         with closing(loader.steps(Position(), loader.sampler.steps_per_epoch)) as steps:
             for number in range(loader.sampler.steps_per_epoch):
@@ -83,15 +88,12 @@ class Evaluator:
                 scored = self.infer(step)
                 first = loader.sampler.advanced(Position(), number).offset
                 totals[bisect.bisect_right(starts, first) - 1].add(scored)
-                for micro, output in scored:
-                    if output.predictions is not None:
-                        examples += micro.examples
-                        predictions.append(output.predictions[: len(micro.examples)])
+                predictions.add(scored)
                 outputs |= _outputs_by_example(scored)
                 if number == 0 and self.objective.custom_metrics is not None:
                     _check_host_memory(outputs, loader.sampler.size, world)
                 between_steps()
-        return totals, _in_order(predictions, examples, world), outputs
+        return totals, predictions.gathered(world), outputs
 
     def _custom_metrics(self, outputs: Mapping[int, tuple[Tensor, Tensor]]) -> dict[str, Any]:
         """Collective. Every rank calls `compute_metrics`, which may call a collective, and all take rank 0's values."""
@@ -132,6 +134,37 @@ class Totals:
         return [float(loss), float(count), self._tokens, self._examples]
 
 
+class _LocalPredictions:
+    """This rank's predictions. They stay on the device until they are gathered."""
+
+    def __init__(self) -> None:
+        self._examples: list[int] = []
+        self._rows: list[Tensor] = []
+        self._counts: list[int] = []
+
+    def add(self, scored: Iterable[Scored]) -> None:
+        for micro, output in scored:
+            if output.predictions is None:
+                continue
+            # A dummy batch has no examples, and keeps no rows.
+            rows = len(micro.examples)
+            if output.prediction_counts is not None:
+                self._counts += output.prediction_counts[:rows]
+                rows = sum(output.prediction_counts[:rows])
+            self._examples += micro.examples
+            self._rows.append(output.predictions[:rows])
+
+    def gathered(self, world: World) -> Predictions | None:
+        """Collective. All ranks' predictions, in the dataset's order."""
+        counts = _joined_integers(self._counts, world)
+        if not len(counts):
+            return _in_order(self._rows, self._examples, world)
+        rows = _joined(self._rows, world)
+        assert rows is not None
+        by_example = rows.split(counts.tolist())
+        return [by_example[index] for index in _joined_integers(self._examples, world).argsort().tolist()]
+
+
 def in_step_order(scored: Iterable[Scored], examples: int, columns: int) -> list[float]:
     """Return a flat table with a row for each of a step's examples. Summed over the ranks, it has all predictions."""
     table = torch.zeros(examples, columns, dtype=torch.float64)
@@ -156,7 +189,17 @@ def _outputs_by_example(scored: Iterable[Scored]) -> dict[int, tuple[Tensor, Ten
 
 
 def _in_order(predictions: list[Tensor], examples: list[int], world: World) -> Tensor | None:
-    """Collective. All ranks' predictions, in the dataset's order.
+    """Collective. All ranks' predictions, a row for each example, in the dataset's order."""
+    rows = _joined(predictions, world)
+    return None if rows is None else rows[_joined_integers(examples, world).argsort()]
+
+
+def _joined_integers(values: list[int], world: World) -> Tensor:
+    return torch.cat(world.gather_vectors(torch.tensor(values, dtype=torch.int64)))
+
+
+def _joined(predictions: list[Tensor], world: World) -> Tensor | None:
+    """Collective. All ranks' rows, rank after rank.
 
     Only one rank of a replica has predictions; the others learn their shape and dtype from it.
     """
@@ -165,9 +208,7 @@ def _in_order(predictions: list[Tensor], examples: list[int], world: World) -> T
         return None
     shape, dtype = next(filter(None, formats))
     rows = torch.cat(predictions) if predictions else torch.empty(0, dtype=getattr(torch, dtype.removeprefix("torch.")))
-    indices = torch.cat(world.gather_vectors(torch.tensor(examples, dtype=torch.int64)))
-    gathered = torch.cat(world.gather_vectors(rows.cpu().flatten())).view(-1, *shape)
-    return gathered[indices.argsort()]
+    return torch.cat(world.gather_vectors(rows.cpu().flatten())).view(-1, *shape)
 
 
 def _gathered(rows: Mapping[int, Tensor], world: World) -> Tensor:

@@ -5,7 +5,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from engines.backends.selection import strategy_for
 from engines.config import precision
@@ -24,7 +24,7 @@ from engines.storage.run_folder import RESULTS_FILE
 from engines.system import atomic
 from engines.system.seeds import keeping_generators
 from engines.trainer import out_of_memory
-from engines.trainer.evaluator import Evaluator
+from engines.trainer.evaluator import Evaluator, Predictions
 from engines.trainer.task import evaluation_loaders
 
 ObjectiveFactory = Callable[[nn.Module], Objective]
@@ -66,22 +66,24 @@ def score_and_save(
 
 
 @contextmanager
-def predictor(model: Any, example: Any, settings: Settings, world: World) -> Iterator[Callable[[Any], Tensor]]:
-    """Collective. Load the model once, and yield a function from a dataset to its logits.
+def predictor(
+    model: Any, example: Any, settings: Settings, world: World, objective: Objective | None = None
+) -> Iterator[Callable[[Any], Predictions]]:
+    """Collective. Load the model once, and yield a function from a dataset to the objective's predictions.
 
-    The datasets' examples must be like `example`; their labels are ignored. Every rank gets a row of logits for each
-    example, in the dataset's order.
+    Every rank gets those of each example, in the dataset's order. By default they are a classifier's logits, for
+    examples like `example`, whose labels are ignored.
     """
-    objective = Prediction(as_data([example], "the data"))
+    objective = objective or Prediction(as_data([example], "the data"))
     with _loaded(model, settings, world, lambda _: objective) as (evaluator, make_loaders):
 
-        def logits(dataset: Any) -> Tensor:
+        def predict(dataset: Any) -> Predictions:
             (loader,) = make_loaders({"": as_data(dataset, "the data")}).values()
             rows = evaluator.predictions(loader)
             assert rows is not None
             return rows
 
-        yield logits
+        yield predict
 
 
 @contextmanager

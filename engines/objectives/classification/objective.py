@@ -19,13 +19,14 @@ from engines.models import transformers_adapter
 from engines.objectives.base import LossOutput, Objective, fused_layers, logits_of
 from engines.objectives.classification.collator import HostLabels, StackingCollator, TextCollator
 from engines.objectives.classification.examples import keywords_of, take_apart
-from engines.objectives.classification.packing import Packing, find_packing, pad_id_of
+from engines.objectives.classification.packing import Packing, find_packing
 from engines.objectives.classification.problem_types import ProblemType
 from engines.objectives.classification.problems import Problem, checked_problem, problem_type_of
 from engines.objectives.custom_loss import CustomLoss, LossFn, OwnLoss
 from engines.objectives.custom_metrics import CustomMetrics
 from engines.objectives.fast_paths import FastPathChecker, is_allowed
 from engines.objectives.model_errors import ModelErrors
+from engines.objectives.packed_rows import pad_id_of
 from engines.objectives.rope import LengthDependentRope
 from engines.settings import Settings
 

@@ -12,13 +12,9 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from engines.kernels.attention.packed import PACKED_ATTENTION, Documents
-from engines.kernels.probe import documents
-from engines.models import transformers_adapter
+from engines.objectives import packed_rows
 from engines.objectives.fast_paths import FastPathChecker, agrees, check_isolation
-
-_LENGTHS = (21, 7, 7, 2)
-_KNOWN_PACKAGES = ("torch.", "transformers.", "peft.", "bitsandbytes.", "engines.")
+from engines.objectives.packed_rows import PROBE_LENGTHS, pad_id_of
 
 
 @dataclass(frozen=True)
@@ -36,11 +32,7 @@ class Packing:
     def model_inputs(self, columns: Mapping[str, Sequence[Tensor]]) -> dict[str, Any]:
         """Build the packed inputs. `columns` holds each document's `input_ids` and other per-token values."""
         documents = columns["input_ids"]
-        row = Documents.model_inputs([len(ids) for ids in documents])
-        row |= {key: torch.cat(list(column))[None] for key, column in columns.items() if key != "attention_mask"}
-        if self.positions_follow_pad and "position_ids" not in columns:
-            counts = [(ids != self.pad_id).cumsum(0) * (ids != self.pad_id) for ids in documents]
-            row["position_ids"] = torch.cat(counts)[None] + self.pad_id
+        row = packed_rows.packed_inputs(columns, self.pad_id, positions_follow_pad=self.positions_follow_pad)
         positions = row["cu_seq_lens_q"][:-1].long()
         if self.pooling == "last":
             # A decoder's head skips padding tokens, even those that are part of the text.
@@ -52,9 +44,7 @@ class Packing:
         """Install the hooks. All that they need comes with each call, so a recomputed layer gives the same result."""
         base = model.base_model
         with ExitStack() as stack:
-            # transformers' FlashAttention keeps documents apart by itself.
-            if "flash" not in transformers_adapter.attention_of(model):
-                stack.enter_context(transformers_adapter.using_attention(model, PACKED_ATTENTION))
+            stack.enter_context(packed_rows.attention_by_document(model))
             stack.enter_context(base.register_forward_pre_hook(_take_packed_row, with_kwargs=True))
             pooled = base.get_submodule(self.pooled_after)
             stack.enter_context(pooled.register_forward_hook(self._pool, with_kwargs=True))
@@ -79,18 +69,13 @@ def _take_packed_row(module: nn.Module, arguments: Any, keywords: dict[str, Any]
 def find_packing(model: Any, checker: FastPathChecker, columns: Sequence[str]) -> Packing | str:
     """Return the packing that leaves each document's logits unchanged on the probe model, or why there is none."""
     name = type(model).__name__
-    if not model.is_backend_compatible():
-        return f"{name} has attention of its own, which cannot keep documents apart"
-    if model.config.is_encoder_decoder:
-        return f"{name} has a decoder that attends to the whole row"
+    if reason := packed_rows.why_unpackable(model) or packed_rows.why_unlike(model, checker.probe):
+        return reason
     probe = checker.probe
-    for kind in {type(module) for module in model.modules()} - {type(module) for module in probe.modules()}:
-        if not kind.__module__.startswith(_KNOWN_PACKAGES):
-            return f"the model holds a {kind.__name__}, which its config does not describe"
-    texts = _texts(probe, columns)
-    rows = [{key: column[number][None] for key, column in texts.items()} for number in range(len(_LENGTHS))]
+    texts = packed_rows.probe_texts(probe, columns)
+    rows = [{key: column[number][None] for key, column in texts.items()} for number in range(len(PROBE_LENGTHS))]
     alone = torch.cat([probe(**row).logits for row in rows])
-    for packing in _candidates(probe.base_model, pad_id_of(probe)):
+    for packing in _candidates(probe):
         try:
             with packing.applied(probe):
                 packed = probe(**packing.model_inputs(texts)).logits
@@ -107,9 +92,9 @@ def _check_isolation(probe: Any, packing: Packing, texts: Mapping[str, Sequence[
         return check_isolation(probe, ids[1], [ids[0], *ids[2:]], lambda: probe(**inputs).logits[1])
 
 
-def _candidates(base: Any, pad_id: int) -> Iterator[Packing]:
-    follow_pad = hasattr(getattr(base, "embeddings", None), "padding_idx")
-    modules = [name for name, _ in base.named_modules()]
+def _candidates(probe: Any) -> Iterator[Packing]:
+    pad_id, follow_pad = pad_id_of(probe), packed_rows.positions_follow_pad(probe)
+    modules = [name for name, _ in probe.base_model.named_modules()]
     # Where only the first token is read, the last layer's feed-forward part need run on no other.
     last_attention = [name for name in modules if name.endswith(".attention")][-1:]
     # BERT's pooler lies inside the base model, after its encoder.
@@ -117,15 +102,3 @@ def _candidates(base: Any, pad_id: int) -> Iterator[Packing]:
         yield Packing(name, "first", pad_id, follow_pad)
     yield Packing("", "last", pad_id, follow_pad)
     yield Packing("", "mean", pad_id, follow_pad)
-
-
-def _texts(probe: Any, columns: Sequence[str]) -> dict[str, Sequence[Tensor]]:
-    ids = torch.cat(documents(probe, _LENGTHS))
-    # A text may hold the padding token itself: often it is the one that ends a text.
-    ids[[3, _LENGTHS[0] - 1]] = pad_id_of(probe)
-    known = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
-    return {key: known.get(key, torch.zeros_like(ids)).split(_LENGTHS) for key in {*known, *columns}}
-
-
-def pad_id_of(model: Any) -> int:
-    return getattr(model.config.get_text_config(), "pad_token_id", None) or 0
