@@ -21,15 +21,16 @@ def fine_tune(job: ClassifyJob) -> None:
     from finetune.console.summary import print_summary
     from finetune.jobs.classify import setup
     from finetune.jobs.evaluate_only import evaluate_only
-    from finetune.modeling.classifier import classifier_source, trained_source
+    from finetune.modeling.classifier import classifier_source
     from finetune.modeling.loading import load_config, load_tokenizer
+    from finetune.modeling.task_heads import SEQUENCE_CLASSIFICATION
 
     announce_if_sample(job)
     config, tokenizer = load_config(job.model), load_tokenizer(job.model)
     examples = setup.examples_for(job, config, tokenizer)  # Bad data fails here, before any weights load.
     targets = setup.targets_for(job, examples)
     if examples.train is None:
-        trained = trained_source(job.model, config, tokenizer)
+        trained = SEQUENCE_CLASSIFICATION.source(job.model, config, tokenizer)
         metrics, folder = evaluate_only(job, trained, Classification, examples.eval_data, examples.test)
         targets.enforce(metrics, folder, job.training)
         return

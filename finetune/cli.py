@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from engines.errors import UsageError
 from finetune.console.exits import run
-from finetune.jobs import JOBS
+from finetune.jobs import JOBS, naming_the_right_job
 
 # For each command: the module that has its `main`, and its line in the help.
 _GROUPS = {
@@ -50,7 +50,8 @@ def _dispatch(argv: Sequence[str]) -> None:
         close = difflib.get_close_matches(argv[0], COMMANDS, n=1)
         advice = f"Did you mean {close[0]}?" if close else f"The commands are {', '.join(COMMANDS)}."
         raise UsageError(f"unknown command {argv[0]!r}. {advice}")
-    importlib.import_module(COMMANDS[argv[0]][0]).main(argv[1:])
+    with naming_the_right_job():
+        importlib.import_module(COMMANDS[argv[0]][0]).main(argv[1:])
 
 
 if __name__ == "__main__":

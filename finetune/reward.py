@@ -43,12 +43,12 @@ def fine_tune(job: RewardJob) -> None:
 def evaluate(job: RewardJob) -> None:
     from finetune.jobs.evaluate_only import evaluate_only
     from finetune.jobs.reward import setup
-    from finetune.modeling.classifier import trained_source
     from finetune.modeling.rope import load_extended
+    from finetune.modeling.task_heads import SEQUENCE_CLASSIFICATION
 
     config, tokenizer = load_extended(job.model, job.rope, job.data.max_length)
     validation, test = setup.evaluation_sets_for(job, config, tokenizer)
-    model = trained_source(job.model, config, tokenizer)
+    model = SEQUENCE_CLASSIFICATION.source(job.model, config, tokenizer)
     evaluate_only(job, model, lambda _: setup.objective_for(job), validation, test)
 
 

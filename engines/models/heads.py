@@ -10,6 +10,13 @@ from transformers import PreTrainedModel
 from engines.models import transformers_adapter
 from engines.system.seeds import derive
 
+CLASS_SUFFIXES = {
+    "SEQ_CLS": "SequenceClassification",
+    "TOKEN_CLS": "TokenClassification",
+    "QUESTION_ANS": "QuestionAnswering",
+}
+"""For each of peft's task types whose adapters hold a head: what follows "For" in the name of the model's class."""
+
 
 def may_be_new(model: Any, name: str) -> bool:
     """Whether a transformers model's tensor belongs to a head or a pooler, which pretraining may not have used."""
@@ -19,10 +26,25 @@ def may_be_new(model: Any, name: str) -> bool:
     return not name.startswith(f"{model.base_model_prefix}.") or ".pooler." in name
 
 
+def peft_task(model: Any) -> str | None:
+    """Return peft's `task_type` for a model. It has none for a masked language model, or for another library's."""
+    if transformers_adapter.inner_model(model) is None or is_masked_lm(model):
+        return None
+    if model.can_generate():
+        return "SEQ_2_SEQ_LM" if model.config.is_encoder_decoder else "CAUSAL_LM"
+    return next((task for task, suffix in CLASS_SUFFIXES.items() if f"For{suffix}" in type(model).__name__), "SEQ_CLS")
+
+
+def is_masked_lm(model: Any) -> bool:
+    inner = transformers_adapter.inner_model(model)
+    return inner is not None and type(inner).__name__.endswith("ForMaskedLM")
+
+
 def head_modules(model: Any) -> list[str]:
     """Return the names of a transformers or timm classifier's head modules. A language model has none."""
     if transformers_adapter.inner_model(model) is not None:
-        heads = [] if model.can_generate() else [child for child in model.children() if child is not model.base_model]
+        is_language_model = model.can_generate() or is_masked_lm(model)
+        heads = [] if is_language_model else [child for child in model.children() if child is not model.base_model]
     else:
         found = model.get_classifier() if hasattr(model, "get_classifier") else ()
         heads = list(found) if isinstance(found, tuple) else [found]

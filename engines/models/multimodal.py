@@ -14,6 +14,7 @@ from transformers import (
 )
 
 from engines.models import transformers_adapter
+from engines.models.heads import CLASS_SUFFIXES
 
 FROZEN_TOWERS = "whether the towers are frozen"
 """A key of a run's identity. Runs of the first release lack it: they trained whatever `AutoModelForCausalLM` built."""
@@ -78,7 +79,8 @@ def tower_names(model: nn.Module) -> list[str]:
     # Remote code may use any of its modules on text, and so may a class for another task.
     if inner is None or not type(inner).__module__.startswith("transformers.models."):
         return []
-    if not inner.can_generate() and not type(inner).__name__.endswith("ForSequenceClassification"):
+    text_heads = tuple(f"For{suffix}" for suffix in CLASS_SUFFIXES.values())
+    if not inner.can_generate() and not type(inner).__name__.endswith(text_heads):
         return []
     names = []
     for name, module in model.named_modules():

@@ -20,31 +20,44 @@ It supports a further command by having a module of that name. The types are in 
 
 import importlib
 import importlib.util
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
 from engines.errors import UsageError
-from finetune.modeling.options import REWARD_OBJECTIVE, ModelOptions
+from finetune.modeling.architectures import WrongModel, names_head
+from finetune.modeling.options import CONFIG_RECORD, REWARD_OBJECTIVE, ModelOptions
 
 
 @dataclass(frozen=True)
 class Head:
-    """How `finetune export` recognises a job's models, loads them, and describes them in the model card."""
+    """How a job's models are recognised, and how `finetune export` loads them and describes them in the model card."""
 
     pipeline_tag: str
     """The task's name on the Hugging Face hub."""
     class_suffix: str | None = None
     """transformers loads the model with `AutoModelFor<class_suffix>`. None for a timm model."""
     peft_task: str | None = None
-    """The `task_type` in an adapter's config."""
+    """The `task_type` in an adapter's config. None if peft has none for this head."""
     generates: bool = False
     """Whether the model generates text. Otherwise it has labels, which the card lists."""
     objective: str | None = None
     """The objective that its models' configs record, if only that tells them from another job's."""
     description: str | None = None
     """What the card says of the model's outputs, in place of its labels."""
+    is_encoder_decoder: bool = False
+    """Tells the two kinds of model that generate apart."""
+    is_pretrained: bool = False
+    """Whether base models come with this head, so that having it does not say what a model is to be trained for."""
+
+    def is_in(self, config: Mapping[str, Any]) -> bool:
+        """Whether a config, as JSON, names this head. The class names of models that generate follow no rule."""
+        if self.class_suffix is None or self.generates:
+            return False
+        objective = config.get(CONFIG_RECORD, {}).get("objective")
+        return self.objective in (None, objective) and names_head(config.get("architectures"), self.class_suffix)
 
 
 @dataclass(frozen=True)
@@ -72,7 +85,7 @@ class JobSpec:
         return importlib.util.find_spec(f"{__name__}.{self.name}.{command}") is not None
 
 
-# Where several jobs can handle a model, the first one is picked.
+# Where several jobs can handle a model, and it has none of their heads, the first one is picked.
 JOBS = (
     JobSpec(
         "clm",
@@ -109,8 +122,8 @@ def jobs_supporting(command: str) -> dict[str, JobSpec]:
     return {job.name: job for job in JOBS if job.supports(command)}
 
 
-def job_for_model(model: ModelOptions, candidates: Sequence[JobSpec]) -> tuple[JobSpec, Any]:
-    """Return the first candidate that handles the model, and the model's config, or None if it has another format."""
+def job_for_model(model: ModelOptions, candidates: Sequence[JobSpec], *, trains: bool = True) -> tuple[JobSpec, Any]:
+    """Return the candidate that the model is for, and the model's config, or None if it has another format."""
     # Importing transformers takes seconds, which `--help` should not wait for.
     from finetune.modeling.loading import load_config
 
@@ -126,5 +139,29 @@ def job_for_model(model: ModelOptions, candidates: Sequence[JobSpec]) -> tuple[J
         if (job := first_to_handle(None)) is None:
             raise
         return job, None
+    own = _job_of_head(config, candidates)
+    if own is not None and not (trains and own.head and own.head.is_pretrained):
+        return own, config
     # If none handles the model, the job's own checks will say what is wrong with it.
     return first_to_handle(config) or candidates[-1], config
+
+
+@contextmanager
+def naming_the_right_job() -> Iterator[None]:
+    """Add to the error for an unsuitable model which job that model is for."""
+    try:
+        yield
+    except WrongModel as error:
+        if error.config is None or (job := _job_of_head(error.config, JOBS) or _job_of_kind(error.config)) is None:
+            raise
+        raise UsageError(f"{error} As it is, it is a model for `finetune {job.name}`.") from error
+
+
+def _job_of_head(config: Any, jobs: Sequence[JobSpec]) -> JobSpec | None:
+    return next((job for job in jobs if job.head is not None and job.head.is_in(vars(config))), None)
+
+
+def _job_of_kind(config: Any) -> JobSpec | None:
+    """Return the job of a model that generates, or of an image model, whose class names say nothing."""
+    unnamed = (job for job in JOBS if job.head is not None and (job.head.generates or job.head.class_suffix is None))
+    return next((job for job in unnamed if job.module("setup").handles(config.name_or_path, config)), None)

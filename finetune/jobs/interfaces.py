@@ -1,6 +1,6 @@
 """What a job exchanges with `finetune plan` and `finetune predict`."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -69,11 +69,17 @@ class PredictRequest:
     all_scores: bool
     chunk_rows: int
     """The most rows to hold in memory at once."""
+    flags: Mapping[str, Any]
+    """The flags that apply only to some kinds of model, by name. One that is not given is None, False or empty."""
+
+    def accept_only(self, kind_of_model: str, *names: str) -> None:
+        """Raise an error if one of `flags` is set that is not among `names`."""
+        self.refuse(kind_of_model, **{name: value for name, value in self.flags.items() if name not in names})
 
     def refuse(self, kind_of_model: str, **flags: Any) -> None:
         """Raise an error if any of `flags`, which do not apply to this kind of model, is set."""
         for flag, value in flags.items():
-            if value:
+            if value not in (None, ()) and value is not False:
                 name = self.model.model_name_or_path
                 raise UsageError(f"--{flag} is set, but {name} is {kind_of_model}. Leave it out.")
 
@@ -83,16 +89,25 @@ class PredictRequest:
 
 
 class RowBatch(NamedTuple):
-    """Some of the input's rows, with equally many examples for each one that is usable: one, or a pair's two."""
+    """Some of the input's rows, and the examples of those that are usable."""
 
     rows: Sequence[Row]
     is_usable: Sequence[bool]
     examples: Any
+    decode: Callable[[Any], Iterable[Iterable[Any]]]
+    """From the predictions for all of `examples` to each usable row's values of the output columns."""
+
+    @classmethod
+    def of_logits(
+        cls, rows: Sequence[Row], is_usable: Sequence[bool], examples: Any, values: Callable[[Tensor], Iterable[Any]]
+    ) -> "RowBatch":
+        """Each usable row has equally many examples, and `values` takes their logits, concatenated."""
+        return cls(rows, is_usable, examples, lambda logits: map(values, logits.view(sum(is_usable), -1)))
 
 
 @dataclass(frozen=True, kw_only=True)
 class PredictionTask:
-    """A model, its fully validated input, and the mapping from logits to output columns."""
+    """A model, its fully validated input, and the columns that it adds."""
 
     model: Any
     example: Any
@@ -103,8 +118,6 @@ class PredictionTask:
     size: int
     chunks: Iterator[RowBatch]
     output_columns: Sequence[str]
-    decode: Callable[[Tensor], Iterable[Any]]
-    """From the logits of one row's examples, concatenated, to the values of the output columns."""
 
 
 def columns_and_size(rows: Iterable[Row]) -> tuple[list[str], int]:

@@ -5,7 +5,7 @@ import logging
 import os
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import chdir, contextmanager
+from contextlib import chdir, contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -16,6 +16,7 @@ from finetune.flags import parsing
 from finetune.flags.argument_parser import all_options
 from finetune.flags.command_line import as_flags, program_prefix
 from finetune.flags.parsing import ParsedFlags
+from finetune.jobs import naming_the_right_job
 from finetune.jobs.flags import JobFlags
 
 logger = logging.getLogger(__name__)
@@ -38,11 +39,8 @@ def parsed_job(cls: type[JobT], argv: Sequence[str], prog: str) -> Iterator[JobT
     the directory where the run was started, so that the recorded relative paths hold.
     """
     flags = parsing.read(cls, argv, prog=prog)
-    if (resumed := _completed_from_record(cls, flags)) is None:
-        yield cls.from_flags(flags)
-        return
-    flags, directory = resumed
-    with chdir(directory):
+    flags, directory = _completed_from_record(cls, flags) or (flags, None)
+    with chdir(directory) if directory else nullcontext(), naming_the_right_job():
         yield cls.from_flags(flags)
 
 

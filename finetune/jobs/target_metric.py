@@ -33,11 +33,15 @@ class MetricTargets:
         eval_data: Any,
         test_data: Any,
     ) -> Self:
+        return cls.among(asked, PROBLEMS[problem_type](tuple(classes)).metric_names(), eval_data, test_data)
+
+    @classmethod
+    def among(cls, asked: Mapping[str, float], metric_names: Sequence[str], eval_data: Any, test_data: Any) -> Self:
         """A plain name such as `f1` stands for every validation set, or for the test set if there is none."""
         evals, tests = evaluation_sets(eval_data, "eval"), evaluation_sets(test_data, "test")
         if asked and not (evals or tests):
             raise UsageError("--target_metric needs data to evaluate on. Pass --validation_file or --test_file.")
-        metrics = [*PROBLEMS[problem_type](tuple(classes)).metric_names(), "loss"]
+        metrics = [*metric_names, "loss"]
         known = [f"{prefix}_{metric}" for prefix in (*evals, *tests) for metric in metrics]
         known += part_losses(evals | tests)
         bounds: dict[str, float] = {}

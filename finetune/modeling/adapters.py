@@ -52,6 +52,10 @@ def with_adapters(
     return Adapted(source, lora, options.bits)
 
 
+def added_token_ids(options: ModelOptions, tokenizer: Any) -> list[int]:
+    return tokenizer.convert_tokens_to_ids([*options.added_tokens, *options.added_special_tokens])
+
+
 def adapters_of(model: ModelOptions, options: AdapterOptions) -> AdapterOptions:
     """Return the adapters that `model` trains with. A saved adapter continues training even without --use_peft."""
     if (saved := AdapterFolder.at(model.model_name_or_path or "")) is None:

@@ -10,9 +10,10 @@ from transformers import (
     GenerationConfig,
 )
 
-from engines import Pretrained, UsageError
+from engines import Pretrained
 from engines.models.multimodal import is_multimodal
 from engines.models.pretrained import skeleton_of
+from finetune.modeling.architectures import WrongModel
 from finetune.modeling.loading import eos_token_ids, load_generation_config
 from finetune.modeling.options import ModelOptions
 from finetune.modeling.sources import grow_vocabulary, pretrained
@@ -40,7 +41,9 @@ def is_causal_lm(config: Any) -> bool:
 
 def check_causal_lm(options: ModelOptions, config: Any) -> None:
     if not is_causal_lm(config):
-        raise UsageError(f"{options.model_name_or_path} is a {config.model_type} model, not a causal language model.")
+        raise WrongModel(
+            f"{options.model_name_or_path} is a {config.model_type} model, not a causal language model.", config
+        )
 
 
 def _predict_all_tokens(text_config: Any, size: int) -> None:

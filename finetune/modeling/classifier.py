@@ -5,15 +5,14 @@ import logging
 from dataclasses import dataclass
 from typing import Any, Self
 
-from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING, AutoModelForSequenceClassification
-
 from engines import Pretrained, UsageError
 from engines.objectives.classification.problem_types import ProblemType
 from finetune.inputs.classify.corpus import DataSchema
 from finetune.inputs.classify.examples import ClassifyExamples
 from finetune.inputs.labels.columns import Columns
+from finetune.modeling.architectures import WrongModel
 from finetune.modeling.options import CONFIG_RECORD, ModelOptions
-from finetune.modeling.sources import grow_vocabulary, pretrained
+from finetune.modeling.task_heads import SEQUENCE_CLASSIFICATION
 
 logger = logging.getLogger(__name__)
 
@@ -29,7 +28,7 @@ class TrainedHead:
 
     @classmethod
     def of(cls, config: Any) -> Self | None:
-        if not any(name.endswith("ForSequenceClassification") for name in config.architectures or ()):
+        if not SEQUENCE_CLASSIFICATION.is_in(config):
             return None
         names = tuple(str(name) for _, name in sorted(config.id2label.items()))
         usual: ProblemType = "regression" if len(names) == 1 else "single_label_classification"
@@ -43,19 +42,10 @@ class TrainedHead:
     @classmethod
     def required(cls, config: Any, name: str | None) -> Self:
         if (head := cls.of(config)) is None:
-            raise UsageError(
-                f"{name} is not a trained classifier: it has no head. Fine-tune it first, on --train_file."
+            raise WrongModel(
+                f"{name} is not a trained classifier: it has no head. Fine-tune it first, on --train_file.", config
             )
         return head
-
-
-def check_architecture(options: ModelOptions, config: Any) -> None:
-    is_custom = "AutoModelForSequenceClassification" in getattr(config, "auto_map", {})
-    if not is_custom and type(config) not in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
-        raise UsageError(
-            f"{options.model_name_or_path} is a {config.model_type} model, for which transformers has no sequence "
-            "classifier. Name a text model such as google-bert/bert-base-uncased."
-        )
 
 
 def classifier_source(options: ModelOptions, config: Any, tokenizer: Any, examples: ClassifyExamples) -> Pretrained:
@@ -67,25 +57,11 @@ def classifier_source(options: ModelOptions, config: Any, tokenizer: Any, exampl
             "The head of %s was trained for %.100s, and is the starting point for %.100s, in that order.",
             *(options.model_name_or_path, ", ".join(earlier.names), ", ".join(names)),
         )
-    config.id2label, config.label2id = dict(enumerate(names)), {name: number for number, name in enumerate(names)}
     config.problem_type = examples.problem_type
     (texts, labels), first = examples.schema
-    record = {"text_columns": texts, "label_column": labels, "first_class_number": first}
-    setattr(config, CONFIG_RECORD, record | {"max_length": examples.max_length})
-    grow_vocabulary(config, tokenizer)
-    return trained_source(options, config, tokenizer)
-
-
-def trained_source(options: ModelOptions, config: Any, tokenizer: Any) -> Pretrained:
-    """Return the model with a padding token. A decoder needs one to find a text's end, and many ship without."""
-    text_config = config.get_text_config()
-    if getattr(text_config, "pad_token_id", None) is None:
-        if tokenizer.pad_token_id is None and tokenizer.eos_token_id is None:
-            raise UsageError(f"the tokenizer of {options.model_name_or_path} has no padding token and no end token.")
-        text_config.pad_token_id = tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
-    if tokenizer.pad_token_id is None:
-        tokenizer.pad_token_id = text_config.pad_token_id
-    return pretrained(options, auto_class=AutoModelForSequenceClassification, config=config)
+    record: dict[str, Any] = {"text_columns": texts, "label_column": labels, "first_class_number": first}
+    record["max_length"] = examples.max_length
+    return SEQUENCE_CLASSIFICATION.for_training(options, config, tokenizer, record=record, labels=names)
 
 
 def check_head_fits(head: TrainedHead, examples: ClassifyExamples, name: str | None) -> None:

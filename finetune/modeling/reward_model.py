@@ -3,10 +3,12 @@
 import copy
 from typing import Any
 
-from engines import Pretrained, UsageError
-from finetune.modeling.classifier import TrainedHead, trained_source
+from engines import Pretrained
+from finetune.modeling.architectures import WrongModel
+from finetune.modeling.classifier import TrainedHead
 from finetune.modeling.options import CONFIG_RECORD, REWARD_OBJECTIVE, ModelOptions
 from finetune.modeling.sources import grow_vocabulary
+from finetune.modeling.task_heads import SEQUENCE_CLASSIFICATION
 
 _LABEL = "reward"
 
@@ -19,7 +21,7 @@ def reward_source(options: ModelOptions, config: Any, tokenizer: Any, max_length
     if TrainedHead.of(config) is None and tokenizer.pad_token_id is not None:
         config.get_text_config().pad_token_id = tokenizer.pad_token_id
     grow_vocabulary(config, tokenizer)
-    return trained_source(options, config, tokenizer)
+    return SEQUENCE_CLASSIFICATION.source(options, config, tokenizer)
 
 
 def with_reward_head(config: Any) -> Any:
@@ -40,6 +42,7 @@ def check_has_one_output(options: ModelOptions, config: Any) -> None:
     head = TrainedHead.of(config)
     if head is None or len(head.names) != 1:
         has = "no head" if head is None else f"{len(head.names)} outputs, not one"
-        raise UsageError(
-            f"{options.model_name_or_path} is not a reward model: it has {has}. Train it first, on --train_file."
+        raise WrongModel(
+            f"{options.model_name_or_path} is not a reward model: it has {has}. Train it first, on --train_file.",
+            config,
         )

@@ -12,12 +12,11 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from engines.distributed.world import World
-from engines.models import transformers_adapter
 from engines.models.adapters import targets
 from engines.models.adapters.folder import AdapterRecords
 from engines.models.adapters.names import check_names, is_inside, matching
 from engines.models.adapters.targets import embedding_names
-from engines.models.heads import head_modules
+from engines.models.heads import head_modules, peft_task
 from engines.models.source import ModelHandle
 
 logger = logging.getLogger(__name__)
@@ -68,7 +67,7 @@ class Lora:
             # peft gives a tied output layer the input layer's rows by itself.
             rows.pop(embeddings[1], None)
         return LoraConfig(
-            task_type=_task_type(model),
+            task_type=peft_task(model),
             r=self.r,
             lora_alpha=self.lora_alpha,
             lora_dropout=self.lora_dropout,
@@ -142,12 +141,6 @@ def _blank_rows(base: ModelHandle, embeddings: list[str], tokens: set[int]) -> s
             token for token in tokens - {padding} if table[token].float().norm() < _BLANK_NORM_RATIO * median_norm
         }
     return blank
-
-
-def _task_type(model: Any) -> str | None:
-    if transformers_adapter.inner_model(model) is None:
-        return None
-    return "CAUSAL_LM" if model.can_generate() else "SEQ_CLS"
 
 
 def _with_parameters(modules: dict[str, nn.Module]) -> list[str]:

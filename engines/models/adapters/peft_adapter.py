@@ -101,8 +101,8 @@ def is_replaced(name: str) -> bool:
 
 
 def is_in_classifier(name: str) -> bool:
-    """Whether a tensor of the base model's is in a head that peft saves with any adapter for classification."""
-    return name.partition(".")[0] in CLASSIFIER_MODULE_NAMES and ".lora_" not in name
+    """Whether a tensor of the base model's is in a head that peft saves with any adapter for its task."""
+    return name.partition(".")[0] in (*CLASSIFIER_MODULE_NAMES, "qa_outputs") and ".lora_" not in name
 
 
 def adapted_parameters(wrapper: nn.Module) -> list[str]:

@@ -7,7 +7,9 @@ from typing import Any
 import torch
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_QUESTION_ANSWERING_MAPPING,
     MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
+    MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING,
     AutoModel,
     AutoModelForCausalLM,
     AutoTokenizer,
@@ -17,6 +19,12 @@ from engines.models import multimodal
 from engines.models.adapters import peft_adapter
 from engines.models.adapters.folder import WEIGHT_FILES, AdapterFolder
 from engines.models.weight_files import WeightFiles
+
+_CLASSES_OF_TASK = {
+    "SEQ_CLS": MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
+    "TOKEN_CLS": MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING,
+    "QUESTION_ANS": MODEL_FOR_QUESTION_ANSWERING_MAPPING,
+}
 
 
 def fit_config(config: Any, adapter: AdapterFolder, trust_remote_code: bool) -> None:
@@ -28,14 +36,14 @@ def fit_config(config: Any, adapter: AdapterFolder, trust_remote_code: bool) -> 
         vars(config).pop("quantization_config", None)
     shapes = {peft_adapter.base_name(key): tensor.shape for key, tensor in files.read_all().items()}
     text_config = config.get_text_config()
-    is_classifier = adapter.config.get("task_type") == "SEQ_CLS"
+    classes = _CLASSES_OF_TASK.get(adapter.config.get("task_type") or "")
     if hasattr(text_config, "vocab_size"):
         saved = None
         if not all(".lora_A." in key or ".lora_B." in key for key in shapes):
-            saved = _saved_vocab_size(shapes, _meta_model(config, is_classifier, trust_remote_code))
+            saved = _saved_vocab_size(shapes, _meta_model(config, classes is not None, trust_remote_code))
         text_config.vocab_size = saved or max(text_config.vocab_size, *_rows_needed(adapter, trust_remote_code))
-    if is_classifier and type(config) in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
-        config.architectures = [MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING[type(config)].__name__]
+    if classes is not None and type(config) in classes:
+        config.architectures = [classes[type(config)].__name__]
         if (labels := _labels(shapes)) and labels != config.num_labels:
             config.num_labels, config.problem_type = labels, None
 

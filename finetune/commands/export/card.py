@@ -112,7 +112,7 @@ def _method(origin: Origin) -> str:
 def _labels(origin: Origin) -> list[str]:
     if origin.is_timm:
         return list(origin.config.get("label_names", ()))
-    if origin.head is None or origin.head.generates:
+    if origin.head is None or origin.head.generates or origin.head.is_pretrained:
         return []
     by_number = origin.config.get("id2label", {})
     return [by_number[number] for number in sorted(by_number, key=int)]
@@ -129,12 +129,12 @@ def _usage(origin: Origin, head: Head, name: str, base: str | None, is_adapter: 
         return _usage_of_timm_adapter(origin, folder, base)
     if origin.is_timm:
         return f"import timm\n\nmodel = timm.create_model({_literal(f'local-dir:{name}')}, pretrained=True).eval()"
-    is_multimodal = head.generates and origin.is_multimodal
+    is_multimodal = head.generates and not head.is_encoder_decoder and origin.is_multimodal
     if is_adapter and is_multimodal:
         return _usage_of_multimodal_adapter(origin, folder, base)
     suffix = "MultimodalLM" if is_multimodal else head.class_suffix
     if is_adapter:
-        auto_class = f"AutoPeftModelFor{suffix}"
+        auto_class = f"AutoPeftModelFor{suffix}" if head.peft_task else "AutoPeftModel"
         imports = f"from peft import {auto_class}\nfrom transformers import AutoTokenizer"
     else:
         auto_class = f"AutoModelFor{suffix}"

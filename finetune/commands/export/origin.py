@@ -20,7 +20,6 @@ from engines.storage.run_folder import RESULTS_FILE, STATUS_FILE, RunFolder
 from engines.system.nesting import load_json
 from engines.trainer.final_record import check_final_weights
 from finetune.jobs import JOBS, Head
-from finetune.modeling.options import CONFIG_RECORD
 
 logger = logging.getLogger(__name__)
 
@@ -95,18 +94,18 @@ class Origin:
         heads = [job.head for job in JOBS if job.head is not None]
         if self.is_timm:
             return next(head for head in heads if head.class_suffix is None)
-        objective = self.config.get(CONFIG_RECORD, {}).get("objective")
-        heads = [head for head in heads if head.class_suffix is not None and head.objective in (None, objective)]
         peft_task = self.adapter.config.get("task_type") if self.adapter else None
-        classes = self.config.get("architectures") or ()
-        matches = [head for head in heads if head.peft_task == peft_task]
-        for head in heads:
-            if not head.generates and any(name.endswith(f"For{head.class_suffix}") for name in classes):
-                matches.append(head)
+        of_adapter = [head for head in heads if peft_task and head.peft_task == peft_task]
+        # Another tool may have saved the base model's config beside its adapter.
+        if named := [head for head in of_adapter or heads if head.is_in(self.config)]:
+            return named[0]
+        if of_adapter:
+            return next(head for head in of_adapter if head.objective is None)
         # The class names of language models follow no rule, as GPT2LMHeadModel shows.
-        if (self.path / "generation_config.json").exists():
-            matches += [head for head in heads if head.generates]
-        return matches[0] if matches else None
+        if not (self.path / "generation_config.json").exists():
+            return None
+        is_encoder_decoder = bool(self.config.get("is_encoder_decoder"))
+        return next((head for head in heads if head.generates and head.is_encoder_decoder == is_encoder_decoder), None)
 
 
 def _weights_in(folder: Path) -> WeightFiles | None:

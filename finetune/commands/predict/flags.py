@@ -3,9 +3,10 @@
 import dataclasses
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from engines.errors import UsageError
-from engines.options import check_options, option
+from engines.options import check_options, option, options_of
 from engines.settings import MAX_DATALOADER_WORKERS, Settings
 from finetune.commands.trained_model import TrainedModelFlags
 from finetune.console.table_output import format_for
@@ -16,6 +17,7 @@ from finetune.inputs.pairs.options import PairDataOptions
 
 USAGE = "finetune predict MODEL FILE..."
 
+_FOR_ANY_MODEL = {"input_file", "output_file", "skip_bad_rows"}
 _ANSWERS = "a reward model's input (recognised by the columns' names unless given)"
 
 
@@ -81,6 +83,12 @@ class PredictJob(TrainedModelFlags):
             raise UsageError(f"name the model and then what to label: {USAGE} [flags].")
         if self.output_file is not None:
             format_for(Path(self.output_file).expanduser())
+
+    @property
+    def model_specific(self) -> dict[str, Any]:
+        """The flags that apply only to some kinds of model. Each job names those that it takes."""
+        general = {field.name for cls in (TrainedModelFlags, Settings) for field in options_of(cls)} | _FOR_ANY_MODEL
+        return {field.name: getattr(self, field.name) for field in options_of(self) if field.name not in general}
 
     @property
     def data(self) -> ClassifyDataOptions:

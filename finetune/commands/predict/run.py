@@ -7,7 +7,6 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
 from tqdm import tqdm
 
 from engines import UsageError
@@ -39,15 +38,14 @@ def predict(job: PredictJob) -> None:
             if ranks.is_main:
                 columns = [*task.input_columns, *added]
                 write = stack.enter_context(table_writer(path, _format(path, task.files), columns))
-        logits_of = stack.enter_context(predictor(task.model, task.example, job.settings, ranks))
+        predictions_for = stack.enter_context(predictor(task.model, task.example, job.settings, ranks))
         shows_progress = ranks.is_main and sys.stderr.isatty() and (path is not None or not sys.stdout.isatty())
         bar = stack.enter_context(tqdm(total=task.size, unit=" rows", disable=not shows_progress))
         for chunk in task.chunks:
-            usable = sum(chunk.is_usable)
-            logits = iter(logits_of(chunk.examples).view(usable, -1) if usable else ())
+            predictions = predictions_for(chunk.examples) if any(chunk.is_usable) else None
             with ranks.together():
                 if ranks.is_main:
-                    for row in _output_rows(task, chunk, logits, added):
+                    for row in _output_rows(chunk, predictions, added):
                         write(row)
             bar.update(len(chunk.rows))
     if path is not None:
@@ -66,17 +64,17 @@ def _load_task(job: PredictJob, chunk_rows: int) -> PredictionTask:
         threshold=job.threshold,
         all_scores=job.all_scores,
         chunk_rows=chunk_rows,
+        flags=job.model_specific,
     )
-    trained_by, config = job_for_model(job.model, list(jobs_supporting("predict").values()))
+    trained_by, config = job_for_model(job.model, list(jobs_supporting("predict").values()), trains=False)
     return trained_by.module("predict").load(request, config)
 
 
-def _output_rows(
-    task: PredictionTask, chunk: RowBatch, logits: Iterator[Tensor], columns: Sequence[str]
-) -> Iterator[dict[str, Any]]:
+def _output_rows(chunk: RowBatch, predictions: Any, columns: Sequence[str]) -> Iterator[dict[str, Any]]:
+    values = iter(() if predictions is None else chunk.decode(predictions))
     for row, is_usable in zip(chunk.rows, chunk.is_usable, strict=True):
         if is_usable:
-            yield row.as_written | dict(zip(columns, task.decode(next(logits)), strict=False))
+            yield row.as_written | dict(zip(columns, next(values), strict=False))
         else:
             yield row.as_written | dict.fromkeys(columns)
 

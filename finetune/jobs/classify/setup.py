@@ -12,8 +12,9 @@ from finetune.inputs.classify.examples import ClassifyExamples, load_classify_ex
 from finetune.inputs.labels.options import ClassifyDataOptions
 from finetune.jobs.classify.flags import ClassifyJob
 from finetune.jobs.target_metric import MetricTargets
-from finetune.modeling.adapters import with_adapters
-from finetune.modeling.classifier import TrainedHead, check_architecture, check_head_fits
+from finetune.modeling.adapters import added_token_ids, with_adapters
+from finetune.modeling.classifier import TrainedHead, check_head_fits
+from finetune.modeling.task_heads import SEQUENCE_CLASSIFICATION
 
 logger = logging.getLogger(__name__)
 
@@ -26,7 +27,7 @@ def handles(name: str, config: Any) -> bool:
 
 def examples_for(job: ClassifyJob, config: Any, tokenizer: Any) -> ClassifyExamples:
     """Load the data. A run that only evaluates reads it as training did, unless the flags say otherwise."""
-    check_architecture(job.model, config)
+    SEQUENCE_CLASSIFICATION.check_architecture(job.model, config)
     name, options = job.model.model_name_or_path, job.data
     head = None if job.classifier.do_train and options.names_training_data else TrainedHead.required(config, name)
     examples = load_classify_examples(
@@ -51,8 +52,7 @@ def targets_for(job: ClassifyJob, examples: ClassifyExamples) -> MetricTargets:
 
 
 def with_job_adapters(source: ModelSource, job: ClassifyJob, tokenizer: Any) -> ModelSource:
-    added = tokenizer.convert_tokens_to_ids([*job.model.added_tokens, *job.model.added_special_tokens])
-    return with_adapters(source, job.adapters, token_ids=added)
+    return with_adapters(source, job.adapters, token_ids=added_token_ids(job.model, tokenizer))
 
 
 def trainer_arguments(job: ClassifyJob, examples: ClassifyExamples, tokenizer: Any) -> ClassifierExtras:

@@ -11,9 +11,9 @@ from finetune.inputs.classify.examples import model_length_limit
 from finetune.inputs.pairs.dataset import PairDataset
 from finetune.inputs.pairs.examples import PairExamples, load_pair_examples, load_scored_pairs
 from finetune.jobs.reward.flags import RewardJob
-from finetune.modeling.adapters import with_adapters
-from finetune.modeling.classifier import check_architecture
+from finetune.modeling.adapters import added_token_ids, with_adapters
 from finetune.modeling.reward_model import check_has_one_output, reward_source, trained_max_length
+from finetune.modeling.task_heads import SEQUENCE_CLASSIFICATION
 
 
 def handles(name: str, config: Any) -> bool:
@@ -26,7 +26,7 @@ def length_limit(config: Any, tokenizer: Any, max_length: int | None) -> int | N
 
 
 def examples_for(job: RewardJob, config: Any, tokenizer: Any) -> PairExamples:
-    check_architecture(job.model, config)
+    SEQUENCE_CLASSIFICATION.check_architecture(job.model, config)
     limit, cache_dir = length_limit(config, tokenizer, job.data.max_length), job.model.cache_dir
     return load_pair_examples(
         job.data, tokenizer, form="texts", model_limit=limit, cache_dir=cache_dir, seed=job.training.seed
@@ -44,9 +44,8 @@ def evaluation_sets_for(job: RewardJob, config: Any, tokenizer: Any) -> tuple[Pa
 
 
 def model_for(job: RewardJob, config: Any, tokenizer: Any, examples: PairExamples) -> ModelSource:
-    added = tokenizer.convert_tokens_to_ids([*job.model.added_tokens, *job.model.added_special_tokens])
     source = reward_source(job.model, config, tokenizer, examples.max_length)
-    return with_adapters(source, job.adapters, token_ids=added)
+    return with_adapters(source, job.adapters, token_ids=added_token_ids(job.model, tokenizer))
 
 
 def objective_for(job: RewardJob) -> Reward:

@@ -26,8 +26,8 @@ from engines.split.halves import SplitPoint
 from engines.split.remote import Connector
 from finetune.flags.command_line import module_command
 from finetune.jobs.split.flags import SplitJob
-from finetune.modeling.classifier import check_architecture
 from finetune.modeling.sources import pretrained
+from finetune.modeling.task_heads import SEQUENCE_CLASSIFICATION
 
 logger = logging.getLogger(__name__)
 
@@ -138,7 +138,7 @@ def _checked_handle(job: SplitJob, config: Any) -> Any:
             f"{name} is an adapter, and a split run starts from a full model. Merge it first: "
             f"finetune export {name} --merge --output_dir OUT."
         )
-    check_architecture(job.model, config)
+    SEQUENCE_CLASSIFICATION.check_architecture(job.model, config)
     handle = _source(job, config).handle(seed=0)
     bottleneck.encoder_structure(handle.model)
     return handle

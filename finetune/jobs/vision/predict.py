@@ -16,12 +16,8 @@ from finetune.jobs.vision.setup import stored_model
 def load(request: PredictRequest, config: Any) -> PredictionTask:
     options = request.model
     request.refuse_answer_columns()
-    request.refuse(
-        "an image model",
-        text_columns=request.data.text_columns,
-        max_length=request.max_length,
-        tokenizer_name=options.tokenizer_name,
-    )
+    request.refuse("an image model", tokenizer_name=options.tokenizer_name)
+    request.accept_only("an image model", "image_column", "data_dir", "threshold", "all_scores")
     model = stored_model(options)
     if not model.class_names:
         name = options.model_name_or_path
@@ -34,12 +30,17 @@ def load(request: PredictRequest, config: Any) -> PredictionTask:
         data_dir=request.data_dir,
         image_column=request.image_column,
     )
+    outputs = ClassifierOutputs(request, "single_label_classification", model.class_names)
     chunks = (
-        RowBatch([rows[number] for number in numbers], [True] * len(numbers), Subset(cast(Any, dataset), numbers))
+        RowBatch.of_logits(
+            [rows[number] for number in numbers],
+            [True] * len(numbers),
+            Subset(cast(Any, dataset), numbers),
+            outputs.values,
+        )
         for numbers in batched(range(len(rows)), request.chunk_rows)
     )
     columns, size = columns_and_size(rows)
-    outputs = ClassifierOutputs(request, "single_label_classification", model.class_names)
     return PredictionTask(
         model=model,
         example=dataset[0],
@@ -48,5 +49,4 @@ def load(request: PredictRequest, config: Any) -> PredictionTask:
         size=size,
         chunks=chunks,
         output_columns=outputs.columns(),
-        decode=outputs.values,
     )

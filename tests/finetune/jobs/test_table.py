@@ -36,12 +36,10 @@ def test_a_job_has_a_script_and_the_functions_of_each_command_that_it_supports(j
 
 
 def test_the_commands_find_their_jobs():
-    assert (
-        list(jobs_supporting("inspect"))
-        == list(jobs_supporting("plan"))
-        == ["clm", "dpo", "reward", "classify", "vision"]
-    )
-    assert list(jobs_supporting("predict")) == ["reward", "classify", "vision"]
+    names = {job.name for job in JOBS}
+    assert set(jobs_supporting("inspect")) == set(jobs_supporting("plan")) == names - {"split"}
+    # `finetune generate` runs the models of the other jobs.
+    assert set(jobs_supporting("predict")) == names - {"split", "clm", "dpo", "seq2seq"}
 
 
 def test_no_command_names_a_job_or_imports_from_one():
