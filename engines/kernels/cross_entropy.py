@@ -48,10 +48,16 @@ def fused_loss(model: Any, inputs: dict[str, Any], batch: Batch, transform: Logi
     """Run the model's own forward pass, with the summed loss computed in place of its output layer."""
 
     def loss_of(rows: Tensor, head: nn.Linear) -> Tensor:
-        labels = batch.extras["next_tokens"]
-        return _ChunkedLoss.apply(rows, head.weight, head.bias, labels, transform, torch.is_grad_enabled())
+        return linear_cross_entropy(rows, head.weight, head.bias, batch.extras["next_tokens"], transform)
 
     return in_place_of_head(model, inputs, batch.extras["positions"], loss_of)
+
+
+def linear_cross_entropy(
+    rows: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, transform: LogitTransform, smoothing: float = 0.0
+) -> Tensor:
+    """Return the summed cross-entropy of a linear layer's outputs, with label smoothing as torch defines it."""
+    return _ChunkedLoss.apply(rows, weight, bias, labels, transform, smoothing, torch.is_grad_enabled())
 
 
 def in_place_of_head(
@@ -110,6 +116,7 @@ class _ChunkedLoss(torch.autograd.Function):
         bias: Tensor | None,
         labels: Tensor,
         transform: LogitTransform,
+        smoothing: float,
         is_training: bool,
     ) -> Tensor:
         dtype, vocab_size = linear.compute_dtype(weight), len(weight)
@@ -121,7 +128,7 @@ class _ChunkedLoss(torch.autograd.Function):
         with torch.autocast(hidden.device.type, enabled=False):
             hidden, compute_weight = hidden.to(dtype), aligned(weight.to(dtype))
             for rows, padded, logits in logit_chunks(hidden, compute_weight, bias, vocab_size):
-                loss += token_losses(logits, labels[rows], transform, leaves_gradient=True).sum()
+                loss += token_losses(logits, labels[rows], transform, leaves_gradient=True, smoothing=smoothing).sum()
                 if grad_hidden is not None:
                     torch.mm(padded, compute_weight, out=grad_hidden[rows])
                 if needs_weight:
@@ -145,7 +152,7 @@ class _ChunkedLoss(torch.autograd.Function):
         )
         if grad_weight is not None:
             grad_weight = accumulation.scaled_gradient(ctx.weight, grad_weight, scale)
-        return grad_hidden, grad_weight, grad_bias, None, None, None
+        return grad_hidden, grad_weight, grad_bias, None, None, None, None
 
 
 def aligned(weight: Tensor) -> Tensor:
@@ -155,27 +162,33 @@ def aligned(weight: Tensor) -> Tensor:
     return weight
 
 
-def token_losses(logits: Tensor, labels: Tensor, transform: LogitTransform, *, leaves_gradient: bool) -> Tensor:
+def token_losses(
+    logits: Tensor, labels: Tensor, transform: LogitTransform, *, leaves_gradient: bool, smoothing: float = 0.0
+) -> Tensor:
     """Return each row's cross-entropy in fp32. `logits` is overwritten: with the gradient, if `leaves_gradient`."""
     name = "Liger's cross-entropy" if leaves_gradient else "Liger's cross-entropy with no gradient"
-    trial_arguments = logits.dtype, logits.shape[1], logits.stride(0), transform, leaves_gradient
+    trial_arguments = logits.dtype, logits.shape[1], logits.stride(0), transform, leaves_gradient, smoothing
     if logits.is_cuda and trials.passes(name, _try_liger, logits.device, *trial_arguments):
-        return _by_liger(logits, labels, transform, leaves_gradient)
+        return _by_liger(logits, labels, transform, leaves_gradient, smoothing)
     rows = SOFTMAX_ROWS[logits.device.type]
     blocks = zip(logits.split(rows), labels.split(rows), strict=True)
-    return torch.cat([_by_torch(*block, transform, leaves_gradient) for block in blocks])
+    return torch.cat([_by_torch(*block, transform, leaves_gradient, smoothing) for block in blocks])
 
 
-def _by_liger(logits: Tensor, labels: Tensor, transform: LogitTransform, leaves_gradient: bool) -> Tensor:
+def _by_liger(
+    logits: Tensor, labels: Tensor, transform: LogitTransform, leaves_gradient: bool, smoothing: float
+) -> Tensor:
     if transform.scale != 1:
         logits.mul_(transform.scale)
-    losses = liger_adapter.cross_entropy(logits, labels, transform.cap, leaves_gradient)
+    losses = liger_adapter.cross_entropy(logits, labels, transform.cap, leaves_gradient, smoothing)
     if transform.scale != 1 and leaves_gradient:
         logits.mul_(transform.scale)
     return losses
 
 
-def _by_torch(logits: Tensor, labels: Tensor, transform: LogitTransform, leaves_gradient: bool) -> Tensor:
+def _by_torch(
+    logits: Tensor, labels: Tensor, transform: LogitTransform, leaves_gradient: bool, smoothing: float
+) -> Tensor:
     values = logits.float()
     slope: Tensor | float = transform.scale
     if transform.cap is not None:
@@ -187,9 +200,13 @@ def _by_torch(logits: Tensor, labels: Tensor, transform: LogitTransform, leaves_
         values.mul_(transform.scale)
     values.sub_(values.amax(dim=1, keepdim=True))
     label_logits = values.gather(1, labels[:, None])
+    if smoothing:
+        label_logits.lerp_(values.mean(dim=1, keepdim=True), smoothing)
     total = values.exp_().sum(dim=1, keepdim=True)
     if leaves_gradient:
-        values.div_(total).scatter_add_(1, labels[:, None], torch.full_like(label_logits, -1))
+        values.div_(total).scatter_add_(1, labels[:, None], torch.full_like(label_logits, smoothing - 1))
+        if smoothing:
+            values.sub_(smoothing / values.shape[1])
         if isinstance(slope, Tensor) or slope != 1:
             values.mul_(slope)
         if values is not logits:
@@ -204,10 +221,11 @@ def _try_liger(
     stride: int,
     transform: LogitTransform,
     leaves_gradient: bool,
+    smoothing: float,
 ) -> None:
     def by(method: Callable[..., Tensor], padded: Tensor, labels: Tensor) -> Tensor | tuple[Tensor, Tensor]:
         logits = padded[:, :vocab_size]
-        losses = method(logits, labels, transform, leaves_gradient)
+        losses = method(logits, labels, transform, leaves_gradient, smoothing)
         return (losses, logits) if leaves_gradient else losses
 
     padded = 3 * torch.randn(_ALIGNED + 1, stride, device=device, dtype=dtype)

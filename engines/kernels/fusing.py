@@ -71,12 +71,18 @@ class FusedLayers:
                     yield child, _Fusion(torch_layers[type(child)])
             cls: Any = type(module)
             activation: Any = getattr(module, "act_fn", None)
-            if cls.__name__.endswith("RMSNorm"):
+            # T5's LayerNorm is an RMSNorm.
+            if cls.__name__.endswith(("RMSNorm", "T5LayerNorm")):
                 for norm in (_norm, _centred_norm):
                     if _is_equivalent(cls, norm):
                         yield module, _Fusion(norm)
             elif type(activation) in silus and _is_equivalent(cls, _gated):
                 yield module, _Fusion(_gated, (activation,), (module.gate_proj, module.up_proj))
+            elif cls.__name__.endswith("DenseActDense") and _is_equivalent(cls, _t5_mlp):
+                yield module, _Fusion(_t5_mlp)
+            elif cls.__name__.endswith("DenseGatedActDense") and _is_equivalent(cls, _gated_t5_mlp):
+                if type(module.act) is type(ACT2FN["gelu_new"]):
+                    yield module, _Fusion(_gated_t5_mlp, (module.act,))
             elif forward := with_rope[cls]:
                 yield module, _Fusion(forward)
         if is_peft(model):
@@ -145,6 +151,17 @@ def _gated(block: Any, hidden_states: Tensor) -> Tensor:
     return block.down_proj(ops.swiglu(block.gate_proj(hidden_states), block.up_proj(hidden_states)))
 
 
+def _t5_mlp(block: Any, hidden_states: Tensor) -> Tensor:
+    """T5's own casts its widest states to the fp32 of the next weight, from which autocast casts them back."""
+    return block.wo(block.dropout(block.act(block.wi(hidden_states))))
+
+
+def _gated_t5_mlp(block: Any, hidden_states: Tensor) -> Tensor:
+    """The MLP of T5 1.1, Flan-T5 and mT5, whose own GELU is eight operators."""
+    gate = functional.gelu(block.wi_0(hidden_states), approximate="tanh")
+    return block.wo(block.dropout(gate * block.wi_1(hidden_states)))
+
+
 @functools.cache
 def _is_equivalent(cls: Any, forward: Forward) -> bool:
     """Whether the class's own `forward` gives the same result as ours.
@@ -158,10 +175,15 @@ def _is_equivalent(cls: Any, forward: Forward) -> bool:
         4, _HIDDEN_SIZE, _HIDDEN_SIZE, generator=torch.Generator().manual_seed(0), device="cpu"
     )
     layers = {name: matrix.matmul for name, matrix in zip(("gate_proj", "up_proj", "down_proj"), matrices, strict=True)}
+    first, second, last = (functools.partial(torch.matmul, matrix) for matrix in matrices)
+    vars(last).update(weight=hidden)
+    t5_layers = {"wo": last, "dropout": torch.neg}
     attributes: dict[Forward, dict[str, Any]] = {
         _norm: {"weight": hidden[0], "variance_epsilon": 9.0},
         _centred_norm: {"weight": hidden[0], "eps": 9.0},
         _gated: {**layers, "act_fn": nn.SiLU()},
+        _t5_mlp: {**t5_layers, "wi": first, "act": nn.ReLU()},
+        _gated_t5_mlp: {**t5_layers, "wi_0": first, "wi_1": second, "act": ACT2FN["gelu_new"]},
     }
     stub = SimpleNamespace(**attributes[forward])
     vars(stub).update({name: MethodType(f, stub) for name, f in vars(cls).items() if type(f) is FunctionType})

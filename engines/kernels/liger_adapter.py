@@ -58,7 +58,9 @@ def rope(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, 
     return query, key
 
 
-def cross_entropy(logits: Tensor, labels: Tensor, cap: float | None, leaves_gradient: bool = True) -> Tensor:
+def cross_entropy(
+    logits: Tensor, labels: Tensor, cap: float | None, leaves_gradient: bool = True, smoothing: float = 0.0
+) -> Tensor:
     """Return each row's loss in fp32. If `leaves_gradient`, it overwrites `logits`, whose rows may be strided.
 
     Liger's own wrappers read the labels on the host, which waits for the device, so its kernel is launched here.
@@ -77,6 +79,7 @@ def cross_entropy(logits: Tensor, labels: Tensor, cap: float | None, leaves_grad
         loss_stride=1,
         n_cols=columns,
         reduction="sum",
+        label_smoothing=smoothing,
         softcap=cap,
         HAS_SOFTCAPPING=cap is not None,
         HAS_GRADIENTS=leaves_gradient,
@@ -90,7 +93,7 @@ def cross_entropy(logits: Tensor, labels: Tensor, cap: float | None, leaves_grad
 _UNUSED_BY_CROSS_ENTROPY = {
     **dict.fromkeys(("weight_ptr", "z_loss_ptr", "token_accuracy_ptr", "predicted_tokens_ptr")),
     **dict.fromkeys(("token_accuracy_stride", "predicted_tokens_stride", "n_non_ignore"), 0),
-    **dict.fromkeys(("sum_non_ignore_weight", "weight_sum", "lse_square_scale", "label_smoothing"), 0.0),
+    **dict.fromkeys(("sum_non_ignore_weight", "weight_sum", "lse_square_scale"), 0.0),
     **dict.fromkeys(("RETURN_Z_LOSS", "RETURN_TOKEN_ACCURACY", "RETURN_PREDICTED_TOKENS", "HAS_WEIGHT"), False),
     "ignore_index": IGNORE_INDEX,
 }

@@ -108,7 +108,10 @@ def _working_probe(model: Any, is_length: Callable[[str, int], bool], *, skips_l
 
 def plain_inputs(probe: Any, ids: Tensor) -> dict[str, Any]:
     """Return the model's inputs for a single document, neither packed nor padded."""
-    return {"input_ids": ids[None], "use_cache": False} if probe.can_generate() else {"input_ids": ids[None]}
+    if not probe.can_generate():
+        return {"input_ids": ids[None]}
+    target = {"decoder_input_ids": ids[None]} if probe.config.is_encoder_decoder else {}
+    return {"input_ids": ids[None], **target, "use_cache": False}
 
 
 def _is_length(name: str, value: int) -> bool:

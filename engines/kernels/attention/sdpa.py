@@ -105,7 +105,7 @@ def by_document(
             if sinks is not None:
                 output = _with_sinks(q, k, v, sinks, spec, is_unmasked=is_unmasked)
             elif is_unmasked:
-                output = _sdpa(q, k, v, None, spec)
+                output = dense(q, k, v, None, spec)
             else:
                 output = _in_blocks(q, k, v, spec)
             outputs.append(output.transpose(1, 2).flatten(0, 1))
@@ -121,7 +121,7 @@ def padded(query: Tensor, key: Tensor, value: Tensor, offsets: Tensor, longest: 
     q, k, v = (repeated(tensor, query)[sources].transpose(1, 2) for tensor in (query, key, value))
     # Padding may look at padding, since a query that sees nothing gives NaN in some kernels.
     visible = spec.visible(positions, positions) & (is_real[:, None, None, :] | ~is_real[:, None, :, None])
-    output = _sdpa(q, k, v, visible, spec).transpose(1, 2).flatten(0, 1)
+    output = dense(q, k, v, visible, spec).transpose(1, 2).flatten(0, 1)
     return output[torch.nonzero_static(is_real.flatten(), size=tokens)[:, 0]]
 
 
@@ -165,7 +165,7 @@ def _with_sinks(
         return _in_blocks(query, key, value, spec, sink)[..., :value_size]
     # As a token before the document, it needs no mask.
     query, value = pad(query, (0, 0, 1, 0)), pad(value, (0, 0, 1, 0))
-    return _sdpa(query, torch.cat([sink, key], dim=2), value, None, spec)[:, :, 1:, :value_size]
+    return dense(query, torch.cat([sink, key], dim=2), value, None, spec)[:, :, 1:, :value_size]
 
 
 def _in_blocks(query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec, sink: Tensor | None = None) -> Tensor:
@@ -183,11 +183,15 @@ def _in_blocks(query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec, s
         k, v, visible = key[:, :, columns], value[:, :, columns], spec.visible(positions[rows], positions[columns])
         if sink is not None:
             k, v, visible = torch.cat([sink, k], dim=2), pad(v, (0, 0, 1, 0)), pad(visible, (1, 0), value=True)
-        outputs.append(_sdpa(query[:, :, rows.start - first : rows.stop - first], k, v, visible, spec))
+        outputs.append(dense(query[:, :, rows.start - first : rows.stop - first], k, v, visible, spec))
     return torch.cat(outputs, dim=2)
 
 
-def _sdpa(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, spec: AttentionSpec) -> Tensor:
+def dense(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, spec: AttentionSpec) -> Tensor:
+    """Attend over (documents, heads, length, head size).
+
+    A mask is boolean, or is added to the scores. It replaces the spec's causality and window.
+    """
     is_causal, is_grouped = spec.is_causal and mask is None, key.shape[1] != query.shape[1]
     # No kernel of torch's has a cap, and its kernel for a CPU has no dropout.
     if spec.cap is not None or (spec.dropout and query.is_cpu):
@@ -200,10 +204,13 @@ def _sdpa(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, spec: 
     )
 
 
-def _eager_attention(query: Tensor, key: Tensor, value: Tensor, visible: Tensor | None, spec: AttentionSpec) -> Tensor:
+def _eager_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, spec: AttentionSpec) -> Tensor:
     scores = query @ repeated(key, query).mT
-    scores = scores * spec.scale if spec.cap is None else torch.tanh(scores * (spec.scale / spec.cap)) * spec.cap
-    if visible is not None:
-        scores = scores.masked_fill(~visible, -torch.inf)
+    if spec.cap is not None:
+        scores = torch.tanh(scores * (spec.scale / spec.cap)) * spec.cap
+    elif spec.scale != 1:
+        scores = scores * spec.scale
+    if mask is not None:
+        scores = scores + mask if mask.is_floating_point() else scores.masked_fill(~mask, -torch.inf)
     weights = scores.softmax(dim=-1, dtype=torch.float32).to(query.dtype)
     return ops.dropout(weights, spec.dropout) @ repeated(value, query)
