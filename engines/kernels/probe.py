@@ -83,7 +83,7 @@ def rotary_embeddings(model: Any) -> dict[str, nn.Module]:
 
 def _working_probe(model: Any, is_length: Callable[[str, int], bool], *, skips_layers: bool) -> Any:
     config = copy.deepcopy(model.config)
-    _shorten(config.get_text_config(), is_length)
+    _shorten(config if config.is_encoder_decoder else config.get_text_config(), is_length)
     transformers_adapter.use_portable_kernels(config)
     with torch.device("meta"):
         probe = type(model)(config).eval()

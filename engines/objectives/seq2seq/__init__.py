@@ -1,0 +1,1 @@
+"""The objective of encoder-decoder models."""
