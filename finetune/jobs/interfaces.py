@@ -110,8 +110,10 @@ class PredictionTask:
     """A model, its fully validated input, and the columns that it adds."""
 
     model: Any
-    example: Any
-    """Any valid example, for the engine's start-up checks."""
+    objective: Objective | None = None
+    """It gives the predictions. By default they are a classifier's logits."""
+    example: Any = None
+    """For a classifier: any valid example, for the engine's start-up checks."""
     files: Sequence[Path]
     input_columns: Sequence[str]
     """Every column that any row has, spelled as in the files."""

@@ -38,7 +38,7 @@ def predict(job: PredictJob) -> None:
             if ranks.is_main:
                 columns = [*task.input_columns, *added]
                 write = stack.enter_context(table_writer(path, _format(path, task.files), columns))
-        predictions_for = stack.enter_context(predictor(task.model, task.example, job.settings, ranks))
+        predictions_for = stack.enter_context(predictor(task.model, task.example, job.settings, ranks, task.objective))
         shows_progress = ranks.is_main and sys.stderr.isatty() and (path is not None or not sys.stdout.isatty())
         bar = stack.enter_context(tqdm(total=task.size, unit=" rows", disable=not shows_progress))
         for chunk in task.chunks:
