@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# The tests read saved models with this version too, which llama.cpp's converter and many servers use.
+TRANSFORMERS_4 := "transformers==4.57.*" "huggingface-hub==0.36.*" "tokenizers==0.22.*"
 
 .PHONY: run quick test test-gpu lint install
 
@@ -27,4 +29,5 @@ install: .venv/installed
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --editable ".[dev]"
+	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target .venv/transformers-4 $(TRANSFORMERS_4)
 	touch $@

@@ -12,6 +12,7 @@ from engines.backends.gathering import Gatherer
 from engines.distributed.world import World
 from engines.models.formats import FolderFormat
 from engines.models.source import ModelHandle
+from engines.models.tokenizer_files import TokenizerFiles
 from engines.storage import shards
 from engines.system import atomic
 from engines.system.memory import trim_heap
@@ -22,7 +23,7 @@ class ModelWriter:
     backend: Backend
     handle: ModelHandle
     format: FolderFormat
-    tokenizer: Any
+    tokenizer: TokenizerFiles | None
     shard_bytes: int
 
     def plan(self, *, is_final: bool) -> "WeightShards":
@@ -45,13 +46,7 @@ class ModelWriter:
 
     def write_tokenizer(self, folder: Path) -> None:
         if self.tokenizer is not None:
-            try:
-                self.tokenizer.save_pretrained(folder)
-            except Exception as error:
-                # The tokenizers library reports a failed write as a bare Exception.
-                if "os error" in str(error):
-                    raise OSError(str(error)) from error
-                raise
+            self.tokenizer.write(folder)
 
 
 @dataclass(frozen=True)

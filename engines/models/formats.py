@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from engines.errors import UsageError
-from engines.models import bottleneck, transformers_adapter
+from engines.models import bottleneck, config_file, transformers_adapter
 from engines.models.quantised import is_packed
 from engines.models.weight_files import WeightFiles
 
@@ -77,14 +77,18 @@ class FolderFormat:
 
 
 class TransformersFormat(FolderFormat):
-    """The format that `save_pretrained` writes."""
+    """The format that `save_pretrained` writes. `base_config` is the content of the base model's config.json."""
 
     model: Any
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, base_config: Mapping[str, Any] | None = None) -> None:
         super().__init__(model)
+        self._base_config = base_config
         self.stem = bottleneck.stem_for(self.model.config, self.stem)
         self._translator = transformers_adapter.StoredNames(model)
+
+    def for_model(self, model: nn.Module) -> "TransformersFormat":
+        return TransformersFormat(model, self._base_config)
 
     def groups(self) -> list[list[str]]:
         return self._translator.groups(self.names)
@@ -111,7 +115,7 @@ class TransformersFormat(FolderFormat):
             if part is not None:
                 part.dtype = dtype
         transformers_adapter.save_custom_code(self.model, config, folder)
-        config.save_pretrained(folder)
+        config_file.write(config, self._base_config, folder)
         if self.model.can_generate():
             # `save_pretrained` refuses settings that many published models have, and that load without complaint.
             self.model.generation_config.to_json_file(folder / "generation_config.json")
@@ -124,15 +128,19 @@ class MultimodalFormat(TransformersFormat):
     """
 
     def __init__(
-        self, model: nn.Module, weights: Callable[[], WeightFiles], processor_files: Callable[[], dict[str, bytes]]
+        self,
+        model: nn.Module,
+        base_config: Mapping[str, Any] | None,
+        weights: Callable[[], WeightFiles],
+        processor_files: Callable[[], dict[str, bytes]],
     ) -> None:
-        super().__init__(model)
+        super().__init__(model, base_config)
         self._weights, self._processor_files = weights, functools.cache(processor_files)
         self._unchanged: set[str] = set()
         self._buffers = {name for name, _ in model.named_buffers()}
 
     def for_model(self, model: nn.Module) -> "MultimodalFormat":
-        return MultimodalFormat(model, self._weights, self._processor_files)
+        return MultimodalFormat(model, self._base_config, self._weights, self._processor_files)
 
     def keep_unchanged(self, names: Iterable[str]) -> None:
         self._unchanged = set(names)

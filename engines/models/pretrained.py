@@ -14,7 +14,7 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCa
 
 from engines.distributed.world import World
 from engines.errors import UsageError
-from engines.models import bottleneck, dequantising, multimodal, rope_config, vocabulary
+from engines.models import bottleneck, config_file, dequantising, multimodal, rope_config, vocabulary
 from engines.models.adapters.folder import BASE_FILE, CONTEXT_EXTENSION, AdapterFolder, refuse_hub_adapter
 from engines.models.empty_weights import allocate_stored_buffers, empty_weights
 from engines.models.formats import MultimodalFormat, TransformersFormat, named_tensors
@@ -25,6 +25,7 @@ from engines.models.source import EarlierRun, ModelHandle, ModelSource
 from engines.models.weight_files import WeightFiles
 from engines.storage.manifest import check_weights, refuse_half
 from engines.storage.run_folder import PROCESSOR_FILES
+from engines.system.nesting import load_json
 
 logger = logging.getLogger(__name__)
 
@@ -100,6 +101,12 @@ class Pretrained(ModelSource):
     def _stored_config(self) -> Any:
         """Return the config beside the weights, which a caller's or an adapter's may differ from."""
         return _own_config(self._name, **self._config_keywords)
+
+    def _config_content(self) -> dict[str, Any] | None:
+        """A caller who gives a config may name a folder that has none."""
+        with model_files(self._name, "config", **self._location) as files:
+            path = files.fetch(config_file.FILE_NAME)
+        return None if path is None else load_json(path.read_bytes())
 
     def _skeleton(self, config: Any) -> tuple[Any, Any]:
         """Return the auto class that builds the model, and the model on the meta device."""
@@ -241,10 +248,11 @@ class PretrainedHandle(ModelHandle):
     ) -> None:
         self._auto_class, self._config, self._source, self._seed = auto_class, config, source, seed
         self._find_files = files
+        base_config = source._config_content()
         if multimodal.is_multimodal(model.config):
-            folder_format: TransformersFormat = MultimodalFormat(model, files, source._processor_files)
+            folder_format: TransformersFormat = MultimodalFormat(model, base_config, files, source._processor_files)
         else:
-            folder_format = TransformersFormat(model)
+            folder_format = TransformersFormat(model, base_config)
         super().__init__(model, folder_format, config.dtype or self._stored_dtype())
         tensors = named_tensors(model)
         self._shapes = {name: tensors[name].shape for name in self.format.names}

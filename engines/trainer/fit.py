@@ -28,6 +28,7 @@ from engines.distributed.world import World, sharing_cores
 from engines.errors import TrainingStopped
 from engines.models.source import ModelSource
 from engines.optim.schedules import Schedule
+from engines.models.tokenizer_files import TokenizerFiles
 from engines.reporting.display import Display
 from engines.reporting.metrics_logger import MetricsLogger
 from engines.reporting.profile import Profiler
@@ -116,7 +117,8 @@ class _Run:
         bind_optimizer(backend)
         schedule = task.make_schedule(backend.optimizer, setup.run_config, self._state.total_steps)
         shard_bytes = int(settings.max_shard_megabytes * 1e6)
-        writer = ModelWriter(backend, setup.handle, backend.checkpoint_format, task.tokenizer, shard_bytes)
+        tokenizer = None if task.tokenizer is None else TokenizerFiles(task.tokenizer)
+        writer = ModelWriter(backend, setup.handle, backend.checkpoint_format, tokenizer, shard_bytes)
         remote_side = setup.strategy.remote_side
         extra_files = [self._reference.files, lambda: setup.data.files(self._state)]
         saver = Saver(self._run, writer, settings, self._describe_checkpoint, remote_side, extra_files)

@@ -12,6 +12,7 @@ from engines.errors import UsageError
 from engines.models.adapters.folder import AdapterFolder
 from engines.models.hub import ModelFiles, explain_hub_errors, model_files
 from engines.models.pretrained import read_config, read_generation_config
+from engines.models.tokenizer_files import note_folder
 from finetune.modeling.options import ModelOptions
 
 _TOKENIZER_FILES = (
@@ -61,8 +62,7 @@ def load_tokenizer(options: ModelOptions) -> PreTrainedTokenizerBase:
 
 def _read_tokenizer(name: str, files: ModelFiles, options: ModelOptions) -> PreTrainedTokenizerBase:
     # transformers would treat a file that failed to download, such as the chat template, as absent.
-    for file in _TOKENIZER_FILES:
-        files.fetch(file)
+    paths = [path for file in _TOKENIZER_FILES if (path := files.fetch(file))]
     arguments = _hub_arguments(options) | {"revision": files.revision, "local_files_only": bool(files.failure)}
     try:
         tokenizer = AutoTokenizer.from_pretrained(name, **arguments)
@@ -79,6 +79,8 @@ def _read_tokenizer(name: str, files: ModelFiles, options: ModelOptions) -> PreT
     if tokenizer.chat_template is None and (path := files.fetch("chat_template.json")):
         tokenizer.chat_template = _template_in(path)
     files.check_optional("tokenizer")
+    if paths:
+        note_folder(tokenizer, paths[0].parent)
     return tokenizer
 
 
