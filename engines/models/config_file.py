@@ -93,7 +93,9 @@ def _without_aliases(values: Mapping[str, Any]) -> dict[str, Any]:
     """A class keeps an older key that it has no use for as an attribute."""
     aliases = _older_rope_keys(values.get(_ROPE), values.get("model_type")).keys() | {"_name_or_path"}
     kept = {key: value for key, value in values.items() if key not in aliases}
-    return kept | {key: _without_aliases(part) for key, part in kept.items() if key.endswith("_config") and _is_dict(part)}
+    return kept | {
+        key: _without_aliases(part) for key, part in kept.items() if key.endswith("_config") and _is_dict(part)
+    }
 
 
 def _is_dict(value: Any) -> bool:

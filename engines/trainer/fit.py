@@ -27,8 +27,8 @@ from engines.distributed.interrupts import Interrupts
 from engines.distributed.world import World, sharing_cores
 from engines.errors import TrainingStopped
 from engines.models.source import ModelSource
-from engines.optim.schedules import Schedule
 from engines.models.tokenizer_files import TokenizerFiles
+from engines.optim.schedules import Schedule
 from engines.reporting.display import Display
 from engines.reporting.metrics_logger import MetricsLogger
 from engines.reporting.profile import Profiler

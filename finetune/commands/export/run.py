@@ -3,22 +3,22 @@
 import logging
 import shutil
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from engines.checkpoint.weights import write_in_turn
 from engines.errors import UsageError
-from engines.models import bottleneck
+from engines.models import bottleneck, config_file, tokenizer_files
 from engines.models.formats import FolderFormat
 from engines.models.source import ModelSource
 from engines.storage.manifest import is_unlisted
 from engines.storage.run_folder import MODEL_FILES, PROCESSOR_FILES, TOKENIZER_FILES
 from engines.system import atomic
+from engines.system.nesting import load_json
 from finetune.commands.export.card import model_card
 from finetune.commands.export.flags import ExportJob
 from finetune.commands.export.origin import Origin
@@ -45,6 +45,7 @@ def export(job: ExportJob) -> None:
             _write_merged(origin, folder, dtype, job)
         else:
             _write_converted(origin, folder, dtype, job)
+        _respell(folder)
         (folder / "README.md").write_text(model_card(origin, target.name, is_merged=is_merged), "utf-8")
 
 
@@ -68,7 +69,7 @@ def _write_converted(origin: Origin, folder: Path, requested: torch.dtype | None
     _copy(origin.path, folder, [*MODEL_FILES, *TOKENIZER_FILES, *_CODE_FILES])
     is_transformers = "model_type" in config and origin.adapter is None
     if is_transformers and dtype:
-        atomic.write_json(folder / "config.json", _with_dtype(config, str(dtype).removeprefix("torch.")))
+        atomic.write_json(folder / "config.json", config_file.with_dtype(config, str(dtype).removeprefix("torch.")))
     keys = files.keys()
     size = sum(tensor.numel() * (dtype or tensor.dtype).itemsize for tensor in map(files.read, keys))
     groups = ({key: converted(key)} for key in keys)
@@ -117,7 +118,7 @@ def _write_tokenizer_of_base(origin: Origin, folder: Path, job: ExportJob) -> No
     from finetune.modeling.loading import load_tokenizer
 
     try:
-        load_tokenizer(job.model(origin.path)).save_pretrained(folder)
+        tokenizer_files.TokenizerFiles(load_tokenizer(job.model(origin.path))).write(folder)
     except UsageError:
         logger.warning("Neither %s nor its base model has a tokenizer, so the export has none.", origin.path)
 
@@ -149,10 +150,16 @@ def _shard_bytes(job: ExportJob, model_bytes: int) -> int:
     return int(usual if job.max_shard_megabytes is None else job.max_shard_megabytes * 1e6)
 
 
-def _with_dtype(config: Mapping[str, Any], name: str) -> dict[str, Any]:
-    """A model of several parts has a config for each."""
-    parts = {key: _with_dtype(part, name) for key, part in config.items() if isinstance(part, dict) and "dtype" in part}
-    return {key: value for key, value in config.items() if key != "torch_dtype"} | parts | {"dtype": name}
+def _respell(folder: Path) -> None:
+    """The files may be as transformers 5 writes them, which version 4 misreads."""
+    for name, respelled in (
+        (config_file.FILE_NAME, config_file.with_older_keys),
+        (tokenizer_files.CONFIG_FILE, tokenizer_files.with_older_keys),
+    ):
+        if (path := folder / name).exists():
+            content = load_json(path.read_bytes())
+            if (new := respelled(content)) != content:
+                atomic.write_json(path, new)
 
 
 def _copy(source: Path, folder: Path, patterns: Iterable[str]) -> None:
