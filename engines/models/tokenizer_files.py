@@ -13,6 +13,8 @@ from typing import Any
 
 import xxhash
 from huggingface_hub import try_to_load_from_cache
+from transformers import AutoTokenizer
+from transformers.tokenization_utils_base import VERY_LARGE_INTEGER
 
 from engines.storage.manifest import is_unlisted
 from engines.storage.run_folder import TOKENIZER_FILES
@@ -24,8 +26,7 @@ CONFIG_FILE = "tokenizer_config.json"
 _BACKEND_FILE, _SPECIAL_FILE, _ADDED_FILE = "tokenizer.json", "special_tokens_map.json", "added_tokens.json"
 _FOLDER_ATTRIBUTE = "ds_finetune_folder"
 _EXTRA, _ADDITIONAL = "extra_special_tokens", "additional_special_tokens"
-_SETTINGS = {"padding_side": "right", "truncation_side": "right", "model_max_length": None}
-"""With the value that a file need not state."""
+_SETTINGS = ("padding_side", "truncation_side", "model_max_length")
 
 Files = dict[str, bytes]
 
@@ -98,8 +99,8 @@ def _with_changes(base: Files, saved: Files, tokenizer: Any, *, with_class: bool
     for name, token in special.items():
         if _texts(stated.get(name)) != _texts(token):
             config[name] = after.get(_SPECIAL_FILE, {})[name] = token
-    for name, usual in _SETTINGS.items():
-        if config.get(name, usual) != (value := getattr(tokenizer, name)) and (name in config or name in own or usual):
+    for name in _SETTINGS:
+        if (value := getattr(tokenizer, name)) != config.get(name, getattr(type(tokenizer), name, VERY_LARGE_INTEGER)):
             config[name] = value
     if with_class:
         config["tokenizer_class"] = own["tokenizer_class"]
@@ -131,8 +132,6 @@ def _texts(tokens: Any) -> list[str]:
 
 
 def _reads_as(files: Files, tokenizer: Any, folder: Path) -> bool:
-    from transformers import AutoTokenizer
-
     _replace(folder, files)
     return _meaning(AutoTokenizer.from_pretrained(folder, trust_remote_code=False)) == _meaning(tokenizer)
 
