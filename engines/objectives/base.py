@@ -17,6 +17,7 @@ from engines.kernels.fusing import FusedLayers
 from engines.kernels.offloading import ActivationOffload
 from engines.kernels.tiling.mlps import TiledMlps
 from engines.objectives.custom_metrics import CustomMetrics
+from engines.objectives.embedding_noise import EmbeddingNoise
 from engines.settings import Settings
 
 
@@ -44,6 +45,8 @@ class Objective(ABC):
     """The MLPs that `active` tiles for long micro-batches. `prepare` chooses them."""
     offload = ActivationOffload()
     custom_metrics: CustomMetrics | None = None
+    noise: EmbeddingNoise | None = None
+    """NEFTune's noise. `prepare` sets it, if it is asked for and the objective supports it."""
     step_columns = 0
     """If not 0, `compute_loss` also returns predictions of this width in training, for `step_metrics`."""
 

@@ -26,6 +26,7 @@ FACTORY_FORM = (
 )
 
 _DEFAULT_WARMUP_RATIO = 0.03
+_OWN_SCHEDULES = ("cosine", "linear", "constant", "constant_with_warmup")
 _NEEDS_A_METRIC = "{} is not supported: a schedule must depend on the step alone."
 
 
@@ -38,6 +39,14 @@ def warmup_steps(settings: Settings, total_steps: int) -> int:
     return math.ceil(total_steps * (default if settings.warmup_ratio is None else settings.warmup_ratio))
 
 
+def warn_of_cut_decay(settings: Settings, total_steps: int) -> None:
+    """The phases of warmup_stable_decay are given in steps, and may not add up to the run's."""
+    kwargs: Any = settings.lr_scheduler_kwargs or {}
+    phases = warmup_steps(settings, total_steps) + kwargs.get("num_stable_steps", 0) + kwargs.get("num_decay_steps", 0)
+    if settings.lr_scheduler_type == "warmup_stable_decay" and phases > total_steps:
+        logger.warning("The schedule's phases take %d steps, but the run has only %d.", phases, total_steps)
+
+
 def from_settings(optimizer: Optimizer, settings: Settings, total_steps: int) -> Schedule:
     """Build the schedule of --lr_scheduler_type. Each parameter group's initial learning rate is its peak."""
     peaks = [group["lr"] for group in optimizer.param_groups]
@@ -45,6 +54,8 @@ def from_settings(optimizer: Optimizer, settings: Settings, total_steps: int) ->
         if getattr(settings, name) > max(peaks):
             raise UsageError(f"--{name} {getattr(settings, name)} is above the peak, --learning_rate {max(peaks)}.")
     warmup = warmup_steps(settings, total_steps)
+    if settings.lr_scheduler_kwargs or settings.lr_scheduler_type not in _OWN_SCHEDULES:
+        return _from_transformers(optimizer, settings, warmup, total_steps)
     decay_steps = max(total_steps - warmup, 1)
     if settings.lr_scheduler_type == "cosine":
         from timm.scheduler import CosineLRScheduler
@@ -71,6 +82,34 @@ def from_settings(optimizer: Optimizer, settings: Settings, total_steps: int) ->
                 group["lr"] = peak
 
     return piecewise_linear
+
+
+def _from_transformers(optimizer: Optimizer, settings: Settings, warmup: int, total_steps: int) -> Schedule:
+    """Take only the scheduler's function of the step, which gives the learning rate as a fraction of the peak."""
+    from transformers import get_scheduler
+
+    name, peaks = settings.lr_scheduler_type, [group["lr"] for group in optimizer.param_groups]
+    kwargs: Any = settings.lr_scheduler_kwargs or {}
+    if (floor := kwargs.get("min_lr", kwargs.get("lr_end", 0))) > max(peaks):
+        raise UsageError(f"--lr_scheduler_kwargs has a minimum of {floor}, above --learning_rate {max(peaks)}.")
+    if name == "cosine_with_min_lr" and settings.min_lr:
+        name = "cosine"
+    elif name == "polynomial" and settings.min_lr:
+        kwargs = {**kwargs, "lr_end": 0.0}
+    # With num_stable_steps, transformers warns if it is told the run's length too.
+    length = None if "num_stable_steps" in kwargs else max(total_steps, warmup + 1)
+    try:
+        scheduler = get_scheduler(name, torch.optim.SGD([torch.empty(0)], lr=max(peaks)), warmup, length, kwargs)
+    except (ValueError, ZeroDivisionError) as error:
+        raise UsageError(f"--lr_scheduler_type {name} with --learning_rate {max(peaks)}: {error}.") from error
+    (fraction,) = scheduler.lr_lambdas
+
+    def scaled(step: int) -> None:
+        lowest = settings.warmup_lr_init if step < warmup else settings.min_lr
+        for group, peak in zip(optimizer.param_groups, peaks, strict=True):
+            group["lr"] = lowest + (peak - lowest) * fraction(step)
+
+    return scaled
 
 
 def from_json(optimizer: Optimizer, block: Mapping[str, Any], settings: Settings, total_steps: int) -> Schedule:

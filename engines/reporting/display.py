@@ -16,7 +16,7 @@ _SECONDS_BETWEEN_LINES = 30
 
 
 class Display(Callback):
-    def __init__(self, first_step: int, total_steps: int, every: int) -> None:
+    def __init__(self, first_step: int, total_steps: int, every: float) -> None:
         self._first_step, self._total_steps, self._every = first_step, total_steps, every
         self._started = self._last = time.monotonic()
         self._tokens, self._seconds = 0, 0.0

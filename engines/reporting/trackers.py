@@ -31,6 +31,14 @@ def check_installed(settings: Settings) -> None:
             raise UsageError(f"--report_to {name} needs its package: pip install {name}.")
 
 
+def _chosen(settings: Settings) -> list[str]:
+    if "all" not in settings.report_to:
+        return [name for name in SERVICES if name in settings.report_to]
+    installed = [name for name in SERVICES if importlib.util.find_spec(name)]
+    logger.info("--report_to all means the installed trackers: %s.", ", ".join(installed) or "there are none")
+    return installed
+
+
 class Trackers:
     """A context manager, whose entry is collective. Only rank 0 sends.
 
@@ -48,7 +56,7 @@ class Trackers:
         self._states_lock = threading.Lock()
 
     def __enter__(self) -> Self:
-        names: list[str] = [name for name in SERVICES if name in self._settings.report_to]
+        names = _chosen(self._settings)
         with self._run.world.together():
             if names and self._run.world.is_main:
                 self._start(names)

@@ -27,6 +27,7 @@ from engines.models.pretrained import Pretrained
 from engines.models.source import ModelHandle, ModelSource, enable_activation_checkpointing
 from engines.reporting.recording import Recording
 from engines.settings import Settings, as_record, origin_of
+from engines.settings.outputs import DEFAULT_LOGGING_STEPS
 from engines.split.cloud_backend import CloudBackend
 from engines.split.connection import Connection, PeerClosed
 from engines.split.halves import SplitPoint, model_identity
@@ -191,7 +192,9 @@ class _CloudServer(RemoteSide):
         timeline = self._backend.timeline
         with timeline.span("step", f"end of step {self._step}"), timeline.span("compute", "update"):
             self._backend.update(divisor)
-        if self._step % self._run_config.settings.logging_steps == 0:
+        every = self._run_config.settings.logging_steps
+        # The cloud does not know the run's length, and so not what a fraction of it is.
+        if self._step % (every if every >= 1 else DEFAULT_LOGGING_STEPS) == 0:
             logger.info("step %d", self._step)
 
     def _infer(self, lengths: list[list[int]]) -> None:

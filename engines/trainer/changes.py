@@ -28,6 +28,9 @@ _BATCH = ("global_batch_size", "per_device_train_batch_size", "gradient_accumula
 _LENGTH = ("max_steps", "num_train_epochs")
 _SCHEDULE_SETTINGS = ("learning_rate", "warmup_steps", "warmup_ratio", "warmup_lr_init", "min_lr", *_SCHEDULE)
 
+OPTIONAL_SETTINGS = ("lr_scheduler_kwargs", "neftune_noise_alpha")
+"""An identity has these only if they are on, so it is the same as in the releases that lacked them."""
+
 _ALLOWED_BY = {
     DATA: _DATA,
     DATA_SIZE: _DATA,
@@ -39,6 +42,8 @@ _ALLOWED_BY = {
     "optim": _OPTIMIZER,
     "the DeepSpeed config's optimizer": _OPTIMIZER,
     "lr_scheduler_type": _SCHEDULE,
+    "lr_scheduler_kwargs": ("lr_scheduler_kwargs", *_SCHEDULE),
+    "neftune_noise_alpha": ("neftune_noise_alpha",),
     "the DeepSpeed config's scheduler": _SCHEDULE,
     "label_smoothing": ("label_smoothing_factor", "label_smoothing"),
     "the pictures' size": ("image_size",),
@@ -64,9 +69,11 @@ class Change(NamedTuple):
 
 def between(recorded: Mapping[str, Any], current: Mapping[str, Any]) -> dict[str, Change]:
     """What differs between two runs' identities. A key that only one release or library version knows is no change."""
+    off = dict.fromkeys(OPTIONAL_SETTINGS, "off")
+    recorded = {**off, **recorded}
     changes = {
         key: Change.of(key, None if _is_digest(value) else f"{key} was {recorded[key]} and is now {value}")
-        for key, value in json.loads(json.dumps(current)).items()
+        for key, value in json.loads(json.dumps({**off, **current})).items()
         if key in recorded and recorded[key] != value
     }
     if all(key in changes for key in _LENGTH):
@@ -77,7 +84,7 @@ def between(recorded: Mapping[str, Any], current: Mapping[str, Any]) -> dict[str
 
 def of_learning_rate(was: float, now: float) -> Change:
     """The schedule gives another learning rate for the checkpoint's step, as a new length or batch size may cause."""
-    names = ("schedule", *_SCHEDULE_SETTINGS, *_LENGTH, *_BATCH, *_DATA, "dataloader_drop_last")
+    names = ("schedule", "lr_scheduler_kwargs", *_SCHEDULE_SETTINGS, *_LENGTH, *_BATCH, *_DATA, "dataloader_drop_last")
     return Change(f"the learning rate of that step was {was} and is now {now}", names)
 
 

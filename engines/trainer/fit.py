@@ -35,7 +35,7 @@ from engines.reporting.profile import Profiler
 from engines.reporting.report.page import leave_report
 from engines.reporting.sources import SOURCES_KEY
 from engines.reporting.trackers import Trackers
-from engines.settings import Settings, as_record
+from engines.settings import Settings, as_record, in_steps
 from engines.storage import locking
 from engines.storage.manifest import DamagedCheckpoint
 from engines.storage.run_folder import RESULTS_FILE, RunFolder
@@ -93,7 +93,7 @@ class _Run:
     def __init__(self, resume_point: ResumePoint, run: RunFolder, interrupts: Interrupts) -> None:
         self._resume_point, self._run, self._interrupts = resume_point, run, interrupts
         self._setup, self._state, self._world = resume_point.setup, resume_point.state, run.world
-        self._settings = resume_point.setup.run_config.settings
+        self._settings = in_steps(resume_point.setup.run_config.settings, self._state.total_steps)
         self._final_record = resume_point.final_record
         self._trained: dict[str, Tensor] | None = None
         self._reference = ReferencePass(resume_point, run, interrupts, self._stoppable_before_training)
@@ -270,7 +270,7 @@ class _Run:
             "layout": self._setup.layout,
             "precision": precision.NAMES[self._setup.run_config.dtype],
             "base_model": self._setup.base_model,
-            "settings": as_record(self._settings),
+            "settings": as_record(self._setup.run_config.settings),
             "identity": self._setup.identity(self._resume_point.sampler),
         }
 

@@ -122,6 +122,8 @@ class Loop:
             learning_rate = float(backend.optimizer.param_groups[0]["lr"])
             scale = state.loss_scale.value
 
+            if objective.noise is not None:
+                micro_batches = objective.noise.drawn(micro_batches, state.step)
             prepared = objective.begin_step(micro_batches, Evaluator(backend, objective).infer, backend.mesh)
             step = Step(prepared, scale / targets, state.step, state.position.epoch, self.settings.seed)
             backend.model.train()
@@ -216,14 +218,15 @@ class Loop:
         if self._evaluation_is_due():
             metrics = self._evaluate()
             state.evaluation, state.evaluated_step = metrics, state.step
-            if self.best_rule is not None:
+            # The initial model has no checkpoint, so it cannot be the best one, and cannot end the run.
+            if self.best_rule is not None and state.step:
                 self.best_rule.update(state)
             # Tables, such as a confusion matrix, are kept for all_results.json.
             numbers = {name: value for name, value in metrics.items() if not isinstance(value, dict | list | str)}
             record = self._step_and_epoch() | numbers
             self.metrics_logger.evaluation(record)
             if self._call_on_all_ranks(lambda callback: callback.on_evaluate(dict(record), self.backend.model)):
-                state.ended_early = True
+                state.ended_early = state.step > 0
         is_regular = self._regular_save_is_due()
         # The weights of a skipped step may have diverged, and `auto` would resume them. The next good step is saved.
         may_have_diverged = state.skipped_in_a_row > 0 and not state.is_done
@@ -245,15 +248,18 @@ class Loop:
             if self.best_rule is not None:
                 self.best_rule.check(metrics)
         except MetricsFailed as error:
-            self._make_resumable()
-            error.add_note(f"Step {self.state.step} is saved in {self.resumable}.")
+            if self.state.step:
+                self._make_resumable()
+                error.add_note(f"Step {self.state.step} is saved in {self.resumable}.")
             raise
         return metrics
 
     def _evaluation_is_due(self) -> bool:
         state, settings = self.state, self.settings
-        if not self.eval_loaders or not state.step or state.evaluated_step == state.step:
+        if not self.eval_loaders or state.evaluated_step == state.step:
             return False
+        if not state.step:
+            return settings.eval_on_start
         if state.is_done or (settings.eval_strategy == "epoch" and state.position.offset == 0):
             return True
         if settings.eval_strategy == "no" or settings.eval_steps is None:

@@ -22,13 +22,13 @@ from engines.models import multimodal, transformers_adapter
 from engines.models.loading import handle_of
 from engines.models.source import EarlierRun, enable_activation_checkpointing, freeze_embeddings, freeze_towers
 from engines.objectives.preference.data import PreferenceData
-from engines.optim import kinds
+from engines.optim import kinds, schedules
 from engines.optim.optimizers import beyond_settings
 from engines.reporting import trackers
 from engines.reporting.sources import describe_sources
 from engines.settings import origin_of
 from engines.storage.run_folder import RunFolder
-from engines.trainer.changes import BEST_RULE, VALIDATION_DATA, Change, between
+from engines.trainer.changes import BEST_RULE, OPTIONAL_SETTINGS, VALIDATION_DATA, Change, between
 from engines.trainer.earlier_run import find_earlier_run
 from engines.trainer.task import Task, evaluation_loaders, part_losses
 from engines.trainer.training_data import training_data
@@ -163,6 +163,7 @@ class Setup:
         if self.task.optimizer is None:
             offloads = run_config.deepspeed.offloads if run_config.deepspeed else []
             kinds.announce(settings.optim, is_on_host=device.type == "cpu" or "offload_optimizer" in offloads)
+        schedules.warn_of_cut_decay(settings, state.total_steps)
         per_device = settings.per_device_train_batch_size
         is_like_a_packed_recipe = per_device is not None and (settings.packing or per_device == 1)
         packs_examples = self.collator.packed and not self.data.holds_blocks()
@@ -202,8 +203,14 @@ class Setup:
         if task.optimizer is None and task.scheduler is None:
             task.make_schedule(task.make_optimizer(nn.Linear(1, 1), self.run_config), self.run_config, total_steps=1)
         trackers.check_installed(settings)
-        if not evals and settings.eval_steps is not None:
-            logger.warning("%s is set, but there is no validation data.", origin_of(settings, "eval_steps"))
+        for name in ("eval_steps", "eval_on_start"):
+            if not evals and getattr(settings, name):
+                logger.warning("%s is set, but there is no validation data.", origin_of(settings, name))
+        if settings.neftune_noise_alpha and task.objective.noise is None:
+            raise UsageError(
+                "--neftune_noise_alpha is only for `finetune clm` and the train_clm functions, with a model that has "
+                "get_input_embeddings. Leave it out."
+            )
         if self.best_rule is None:
             return
         if not evals:
@@ -249,6 +256,7 @@ class Setup:
             **self._reference_identity(),
             **self.strategy.identity(),
             **{name: getattr(settings, name) for name in _IDENTITY_SETTINGS},
+            **{name: getattr(settings, name) for name in OPTIONAL_SETTINGS if getattr(settings, name)},
             "num_train_epochs": None if settings.max_steps > 0 else settings.num_train_epochs,
             "the DeepSpeed config's optimizer": beyond_settings(self.run_config.json_block("optimizer"), settings),
             "the DeepSpeed config's scheduler": self.run_config.json_block("scheduler"),

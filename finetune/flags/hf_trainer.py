@@ -58,8 +58,6 @@ NO_EQUIVALENT = {
     ),
     "keep_linebreaks": ("true", "text is trained as it is written"),
     "label_smoothing_factor": ("0", "only classifiers smooth their labels"),
-    "neftune_noise_alpha": ("", "no noise is added to the embeddings"),
-    "lr_scheduler_kwargs": ("", "--min_lr and --warmup_lr_init shape the schedule"),
     "optim_args": ("", _OPTIMIZER),
     "optim_target_modules": ("", _OPTIMIZER),
     "data_seed": ("the same as seed", "--seed decides the order of the examples"),
@@ -67,7 +65,6 @@ NO_EQUIVALENT = {
     "ignore_data_skip": ("false", "a resume goes straight to its position in the data"),
     "full_determinism": ("false", "no library is told to use only its deterministic kernels"),
     "eval_delay": ("0", "--eval_steps and --eval_strategy say when to evaluate"),
-    "eval_on_start": ("false", "--do_train false evaluates a model as it is"),
     "save_on_each_node": ("false", "--output_dir must be on a file system that the machines share"),
     "split_batches": ("false", "--global_batch_size is the batch of all the devices together"),
     "past_index": ("-1", "no state is carried from one batch to the next"),
@@ -186,6 +183,10 @@ def _refuse_what_has_no_equivalent(foreign: dict[str, RawValue], accepted: Forei
 def _translate_values(flags: dict[str, RawValue]) -> None:
     if "optim" in flags and (name := TRAINER_OPTIMIZERS.get(str(flags["optim"].value))):
         flags["optim"] = flags["optim"]._replace(value=name)
+    # A dump of the Trainer's arguments turns these off with None or {}.
+    for name, off in (("neftune_noise_alpha", "0"), ("lr_scheduler_kwargs", "{}")):
+        if name in flags and _normalised(flags[name].value) is False:
+            flags[name] = flags[name]._replace(value=off)
     # Since transformers 5, a fraction there is a share of the steps.
     steps = _normalised(flags["warmup_steps"].value) if "warmup_steps" in flags else None
     if isinstance(steps, float) and 0 < steps < 1:

@@ -170,6 +170,8 @@ def _convert(raw: Any, field: dataclasses.Field[Any], origin: str) -> Any:
         return tuple(_scalar(item, typing.get_args(kind)[0], origin) for item in items)
     if field.name.endswith(("_kwargs", "rope_scaling")) and isinstance(raw, dict):
         return json.dumps(_as_json(raw), ensure_ascii=False)
+    if kind is int and float in other_kinds and not str(raw).strip().lstrip("+-").isdecimal():
+        kind = float
     return _scalar(raw, kind, origin)
 
 

@@ -26,7 +26,6 @@ _LAUNCHER = "start the job with `deepspeed`, `torchrun` or `accelerate launch`"
 
 NO_EQUIVALENT = {
     "do_train": ("true", "this job always trains"),
-    "eval_on_start": ("false", "--eval_steps and --eval_strategy say when to evaluate"),
     "sync_ref_model": ("false", "the reference is scored once, before the first step, and never changes"),
     "reference_free": ("false", "--loss_type simpo and orpo use no reference"),
     **dict.fromkeys(("model_adapter_name", "ref_adapter_name"), ("", _NAME_THE_REFERENCE)),

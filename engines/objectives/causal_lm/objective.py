@@ -26,6 +26,7 @@ from engines.objectives.causal_lm import checks, slicing
 from engines.objectives.causal_lm.collator import TokenCollator, shifted
 from engines.objectives.custom_loss import CustomLoss, LossFn, OwnLoss
 from engines.objectives.custom_metrics import CustomMetrics
+from engines.objectives.embedding_noise import EmbeddingNoise
 from engines.objectives.fast_paths import FastPathChecker, is_allowed
 from engines.objectives.model_errors import ModelErrors
 from engines.objectives.rope import LengthDependentRope
@@ -86,6 +87,8 @@ class CausalLM(Objective):
         self._blocks = CompiledBlocks.of(model, settings, device)
         self.tiles = checker.tiled_mlps(model, settings, device, has_loss_fn=self._loss_fn is not None)
         self.offload = ActivationOffload.of(model, settings, device)
+        # A subclass's examples are not single texts, and its loss is its own.
+        self.noise = EmbeddingNoise.of(model, settings) if type(self) is CausalLM else None
         if inner is None:
             self._own_loss = OwnLoss(model, is_replaced=self._loss_fn is not None)
             if self._loss_fn is None and self._own_loss.takes_labels:
@@ -126,6 +129,10 @@ class CausalLM(Objective):
         return slicing.with_own_labels(self._slice_of_tokens(batch, group))
 
     def compute_loss(self, model: nn.Module, batch: Batch) -> LossOutput:
+        with self.noise.applied(batch) if self.noise else nullcontext():
+            return self._next_token_loss(model, batch)
+
+    def _next_token_loss(self, model: nn.Module, batch: Batch) -> LossOutput:
         inputs = self._inputs(batch)
         metrics = None if torch.is_grad_enabled() else self.custom_metrics
         if self._fused is not None and metrics is None:

@@ -20,6 +20,7 @@ from engines.kernels.attention.packed import Documents, Exchange, Kernel, strict
 from engines.kernels.attention.ulysses import SequenceGroup, slice_length
 from engines.kernels.probe import LONGEST_DOCUMENT, documents
 from engines.objectives.base import LossOutput
+from engines.objectives.embedding_noise import sliced_noise
 from engines.objectives.fast_paths import agrees, check_isolation, outputs_of
 
 _SLICE, _OWN_TARGETS = "slice", "own_targets"
@@ -45,6 +46,7 @@ def slice_batch(batch: Batch, group: SequenceGroup, *, has_spare_token: bool) ->
     own = ((positions >= start) & (positions < start + length)).nonzero().squeeze(1)
     extras = {
         **batch.extras,
+        **sliced_noise(batch, start, length, length + has_spare_token),
         "positions": positions[own] - start,
         "next_tokens": batch.extras["next_tokens"][own],
         _OWN_TARGETS: own,

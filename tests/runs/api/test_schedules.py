@@ -7,6 +7,7 @@ import torch
 import transformers
 
 import engines
+from engines.optim import schedules
 from tests.support import tiny
 from tests.support.ranks import on_ranks
 
@@ -32,14 +33,53 @@ def learning_rates(folder, **settings):
     ],
 )
 def test_the_learning_rate_follows_hugging_faces_curve(settings, name, warmup, tmp_path):
+    assert learning_rates(tmp_path, **settings) == pytest.approx(trainers_curve(name, {}, warmup), rel=1e-9)
+
+
+@pytest.mark.parametrize(
+    ("name", "kwargs"),
+    [
+        ("cosine", {"num_cycles": 1.5}),
+        ("cosine_with_min_lr", {"min_lr_rate": 0.1}),
+        ("cosine_with_restarts", {"num_cycles": 2}),
+        ("warmup_stable_decay", {"num_decay_steps": 5, "min_lr_ratio": 0.1, "decay_type": "1-sqrt"}),
+        ("warmup_stable_decay", {"num_decay_steps": 3, "num_stable_steps": 4}),
+        ("polynomial", {"power": 2}),
+        ("inverse_sqrt", {}),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:Both num_training_steps")
+def test_a_schedule_with_arguments_follows_hugging_faces_curve(name, kwargs):
+    assert curve(name, kwargs) == pytest.approx(trainers_curve(name, kwargs), rel=1e-9)
+
+
+@pytest.mark.parametrize(
+    ("name", "kwargs", "floor"),
+    [
+        ("cosine_with_min_lr", {}, {"min_lr": 1e-4}),
+        ("polynomial", {"power": 2}, {"lr_end": 1e-4}),
+    ],
+)
+def test_min_lr_is_the_floor_of_any_schedule(name, kwargs, floor):
+    assert curve(name, kwargs, min_lr=1e-4) == pytest.approx(trainers_curve(name, kwargs | floor), rel=1e-9)
+
+
+def curve(name, kwargs, **others):
+    settings = engines.Settings(lr_scheduler_type=name, lr_scheduler_kwargs=kwargs, warmup_steps=2, **others)
     optimizer = torch.optim.SGD([torch.zeros(1)], lr=PEAK)
-    scheduler = transformers.get_scheduler(name, optimizer, warmup, STEPS)
-    expected = []
+    schedule = schedules.from_settings(optimizer, settings, STEPS)
+    return [schedule(step) or optimizer.param_groups[0]["lr"] for step in range(STEPS)]
+
+
+def trainers_curve(name, kwargs, warmup=2):
+    optimizer = torch.optim.SGD([torch.zeros(1)], lr=PEAK)
+    scheduler = transformers.get_scheduler(name, optimizer, warmup, STEPS, kwargs)
+    rates = []
     for _ in range(STEPS):
-        expected += scheduler.get_last_lr()
+        rates += scheduler.get_last_lr()
         optimizer.step()
         scheduler.step()
-    assert learning_rates(tmp_path, **settings) == pytest.approx(expected, rel=1e-9)
+    return rates
 
 
 def test_the_flags_set_both_ends_of_the_cosine(tmp_path):

@@ -1,0 +1,108 @@
+"""Fractional intervals, the first evaluation, a schedule's arguments and NEFTune: as in the Trainer, and resumed."""
+
+import math
+
+import pytest
+import torch
+import transformers
+
+import engines
+from engines.data.loader import MicroBatch
+from engines.objectives.embedding_noise import noise_of
+from tests.support import runs, tiny
+from tests.support.model_parallel import PADDED, PIPELINE, SEQUENCE, TENSOR, Case, zero
+from tests.support.parity import prepared
+from tests.support.ranks import on_ranks
+from tests.support.reference import assert_same_curve, token_losses
+
+SHARED = {"max_steps": 8, "learning_rate": 1e-2, "warmup_steps": 2, "eval_steps": 0.3, "save_steps": 0.45}
+SHARED |= {"eval_on_start": True, "lr_scheduler_type": "warmup_stable_decay"}
+SHARED |= {"lr_scheduler_kwargs": {"num_decay_steps": 4, "min_lr_ratio": 0.1}, "neftune_noise_alpha": 5}
+VALIDATION = tiny.rows(3, seed=1)
+
+
+def train(folder, *callbacks, **changes):
+    return runs.train_here(folder, extras={"eval_data": VALIDATION, "callbacks": callbacks}, **SHARED | changes)
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    train(folder := tmp_path_factory.mktemp("finished"))
+    return folder
+
+
+def values_by_step(history, key):
+    return {line["step"]: line[key] for line in history if key in line}
+
+
+def test_the_trainer_evaluates_saves_and_sets_the_learning_rate_at_the_same_steps(finished, tmp_path):
+    arguments = transformers.TrainingArguments(
+        tmp_path, eval_strategy="steps", logging_steps=1, use_cpu=True, disable_tqdm=True, **SHARED
+    )
+    rows = [tiny.rows(1)[0]] * 2
+    trainer = transformers.Trainer(tiny.causal_lm(), arguments, train_dataset=rows, eval_dataset=rows)
+    trainer.train()
+    theirs, ours = trainer.state.log_history, runs.history(finished)
+    assert {*values_by_step(theirs, "eval_loss"), 8} == {*values_by_step(ours, "eval_loss")} == {0, 3, 6, 8}
+    assert runs.saved_steps(finished) == runs.saved_steps(tmp_path) == [4, 8]
+    assert values_by_step(ours, "learning_rate") == pytest.approx(values_by_step(theirs, "learning_rate"))
+
+
+def test_the_first_evaluation_is_of_the_initial_model_without_noise(finished):
+    model = tiny.causal_lm("llama_tied")
+    expected = torch.cat([token_losses(model, row) for row in VALIDATION]).mean().item()
+    assert runs.history(finished)[0]["eval_loss"] == pytest.approx(expected, rel=1e-6)
+
+
+def test_the_initial_model_is_never_the_best(tmp_path):
+    metrics = train(tmp_path, max_steps=1, metric_for_best_model="loss", greater_is_better=True, learning_rate=0)
+    assert metrics["best_step"] == 1
+
+
+def test_a_resumed_run_is_identical_and_notices_a_change(finished, tmp_path):
+    with pytest.raises(engines.TrainingStopped):
+        train(tmp_path, runs.Signal(2))
+    with pytest.raises(engines.UsageError, match="neftune_noise_alpha was 5 and is now off"):
+        train(tmp_path, **runs.AUTO, neftune_noise_alpha=0)
+    with pytest.raises(engines.UsageError, match="--resume_with_changes lr_scheduler_kwargs"):
+        train(tmp_path, **runs.AUTO, lr_scheduler_kwargs={"num_decay_steps": 2})
+    train(tmp_path, **runs.AUTO)
+    runs.assert_identical(tmp_path, finished)
+
+
+def noise_in_step(step, seed=0):
+    objective, collator = prepared(tiny.causal_lm(), neftune_noise_alpha=5, seed=seed, packing=False, fused_loss=False)
+    batch = collator.collate(tiny.rows(1), [0])
+    return noise_of(objective.noise.drawn([MicroBatch(batch, [0])], step)[0].batch, 512)[0]
+
+
+def test_the_noise_has_the_trainers_distribution_and_is_independent():
+    embeddings = torch.nn.Embedding(1, 512)
+    embeddings.neftune_noise_alpha = 5
+    torch.manual_seed(0)
+    theirs = transformers.integrations.neftune_post_forward_hook(embeddings, None, torch.zeros(1, 60, 512))
+    ours, bound = noise_in_step(0), 5 / math.sqrt(60 * 512)
+    levels = torch.linspace(0, 1, 21)
+    torch.testing.assert_close(ours.quantile(levels), theirs.quantile(levels), atol=0.03 * bound, rtol=0)
+    others = [ours.roll(1, 0), ours.roll(1, 1), noise_in_step(1), noise_in_step(0, seed=1)]
+    assert torch.corrcoef(torch.stack([ours, *others]).flatten(1))[0, 1:].abs().max() < 0.02
+
+
+def _histories(cases, folder):
+    return [case.train(folder / str(n), eval_data=VALIDATION).history for n, case in enumerate(cases)]
+
+
+def test_the_noise_is_the_same_on_every_layout(tmp_path):
+    noisy = {"neftune_noise_alpha": 5, "eval_on_start": True, "num_train_epochs": 1}
+    expected = Case("llama_tied", noisy | PADDED).train(tmp_path / "alone").history
+    plain = Case("llama_tied", noisy | {"neftune_noise_alpha": 0}).train(tmp_path / "plain").history
+    assert abs(expected[0]["grad_norm"] / plain[0]["grad_norm"] - 1) > 0.01
+    layouts = [{"gradient_checkpointing": True}, zero("zero3"), TENSOR, PIPELINE, SEQUENCE]
+    for history in on_ranks(2, _histories, [Case("llama_tied", noisy | each) for each in layouts], tmp_path)[0]:
+        assert history[0]["step"] == 0
+        assert_same_curve(history, expected)
+
+
+def test_a_classifier_refuses_the_noise(tmp_path):
+    with pytest.raises(engines.UsageError, match="only for `finetune clm`"):
+        Case("classify bert", {"neftune_noise_alpha": 5}).train(tmp_path)
