@@ -11,6 +11,7 @@ from huggingface_hub import ModelCardData
 from engines.models import bottleneck, rope_config
 from engines.models.adapters.folder import CONTEXT_EXTENSION
 from engines.trainer.changes import DATA_SIZE
+from finetune.commands.export.flags import GGUF_FILE
 from finetune.commands.export.origin import Origin
 from finetune.jobs import Head
 
@@ -20,19 +21,20 @@ _LOSS_SETTINGS = ("loss_type", "loss_weights", "beta", "center_rewards_coefficie
 _METHOD_OF_LOSS = {"ipo": "IPO", "simpo": "SimPO", "orpo": "ORPO", "kto": "KTO", "sft": "SFT"}
 _ADAPTER_SETTINGS = {"r": "lora_r", "lora_alpha": "lora_alpha", "lora_dropout": "lora_dropout"}
 _MAX_LABELS = 30
+_GGUF_USAGE = f"llama-server --model {GGUF_FILE}\n# or\nollama create my-model && ollama run my-model"
 _HUB_NAME = re.compile(r"[\w.-]+(/[\w.-]+)?", re.ASCII)
 # Words that Markdown leaves alone: no emphasis, no tag and no link.
 _PLAIN_WORDS = re.compile(r"(?!.*www\.)[^\W_]+([ ._-][^\W_]+)*", re.I)
 
 
-def model_card(origin: Origin, name: str, *, is_merged: bool) -> str:
+def model_card(origin: Origin, name: str, *, is_merged: bool, is_gguf: bool = False) -> str:
     """The card has no path of the training machine, and of the data only its size, labels and metrics' names."""
     is_adapter = origin.adapter is not None and not is_merged
     base, revision = _base(origin)
     head = origin.head
     header = ModelCardData(
         base_model=base if base and _HUB_NAME.fullmatch(base) else None,
-        library_name=_library(origin, is_adapter),
+        library_name="gguf" if is_gguf else _library(origin, is_adapter),
         pipeline_tag=head.pipeline_tag if head else None,
         tags=_tags(origin),
     )
@@ -54,7 +56,9 @@ def model_card(origin: Origin, name: str, *, is_merged: bool) -> str:
     elif labels := _labels(origin):
         more = f", and {len(labels) - _MAX_LABELS:,} more" if len(labels) > _MAX_LABELS else ""
         sections.append(f"Its outputs, in order: {', '.join(map(_code, labels[:_MAX_LABELS]))}{more}.")
-    if head is not None:
+    if is_gguf:
+        sections += ["## Use", f"```sh\n{_GGUF_USAGE}\n```"]
+    elif head is not None:
         sections += ["## Use", f"```python\n{_usage(origin, head, name, shown, is_adapter)}\n```"]
     if training := _training(origin):
         sections += ["## Training", _table("setting", training)]

@@ -1,7 +1,9 @@
 """The flags of `finetune export`."""
 
+import importlib.util
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from engines.errors import UsageError
 from engines.options import check_options, option
@@ -9,11 +11,16 @@ from engines.settings import MIN_SHARD_MEGABYTES
 from finetune.modeling.options import DtypeName, ModelOptions
 
 USAGE = "finetune export FOLDER"
+GGUF_FILE = "model.gguf"
+
+Quantization = Literal[
+    "bf16", "f16", "f32", "q8_0", "q6_k", "q5_k_m", "q5_k_s", "q4_k_m", "q4_k_s", "q3_k_l", "q3_k_m", "q3_k_s", "q2_k"
+]
 
 
 @dataclass(frozen=True, kw_only=True)
 class ExportJob:
-    """Turn a run or a checkpoint into a plain model folder with a model card."""
+    """Turn a run or a checkpoint into a plain model folder or a GGUF file, with a model card."""
 
     examples = "finetune export runs/chat --merge --output_dir my-model"
 
@@ -30,13 +37,42 @@ class ExportJob:
         group="export",
         at_least=MIN_SHARD_MEGABYTES,
     )
+    format: Literal["safetensors", "gguf"] = option(
+        "safetensors", "gguf writes one merged file for llama.cpp, and a Modelfile for Ollama.", group="export"
+    )
+    quantization: Quantization | None = option(
+        None, "The type of a GGUF file's weights. Those with a k need llama-quantize. Default: bf16.", group="export"
+    )
+    llama_cpp_dir: str | None = option(
+        None,
+        "llama.cpp's folder: for llama-quantize if that is not on the PATH, and for its converter if the model's "
+        "architecture or tokenizer needs it.",
+        group="export",
+    )
     cache_dir: str | None = option(None, "Where downloads are cached. Default: Hugging Face's cache.", group="export")
     trust_remote_code: bool = option(False, "Run the Python code that comes with a base model.", group="export")
 
     def __post_init__(self) -> None:
+        if isinstance(self.quantization, str):
+            # llama.cpp writes these names in capitals.
+            object.__setattr__(self, "quantization", self.quantization.lower())
         check_options(self)
         if not self.model_name_or_path or not self.output_dir:
             raise UsageError(f"name what to export, and where to: {USAGE} --output_dir OUT.")
+        if self.format == "gguf":
+            self._check_gguf()
+        elif self.quantization or self.llama_cpp_dir:
+            raise UsageError(f"--{'quantization' if self.quantization else 'llama_cpp_dir'} needs --format gguf.")
+
+    def _check_gguf(self) -> None:
+        if self.dtype:
+            raise UsageError("--dtype has no effect on a GGUF file. Choose its type with --quantization.")
+        if self.max_shard_megabytes:
+            raise UsageError("--max_shard_megabytes has no effect on a GGUF file, which is one file. Leave it out.")
+        if self.llama_cpp_dir and not Path(self.llama_cpp_dir).is_dir():
+            raise UsageError(f"--llama_cpp_dir {self.llama_cpp_dir}: no such folder.")
+        if importlib.util.find_spec("gguf") is None:
+            raise UsageError("--format gguf needs the gguf package. Run: pip install 'ds-finetune[gguf]'")
 
     def model(self, folder: Path) -> ModelOptions:
         return ModelOptions(

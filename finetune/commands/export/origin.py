@@ -4,7 +4,7 @@ import logging
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -14,12 +14,16 @@ from engines.distributed.world import World
 from engines.errors import UsageError
 from engines.models import bottleneck
 from engines.models.adapters.folder import WEIGHT_FILES, AdapterFolder, AdapterRecords
+from engines.models.source import ModelSource
 from engines.models.weight_files import WeightFiles
 from engines.storage import manifest
 from engines.storage.run_folder import RESULTS_FILE, STATUS_FILE, RunFolder
 from engines.system.nesting import load_json
 from engines.trainer.final_record import check_final_weights
 from finetune.jobs import JOBS, Head
+
+if TYPE_CHECKING:
+    from engines.models.adapters.source import AdaptedHandle
 
 logger = logging.getLogger(__name__)
 
@@ -66,6 +70,18 @@ class Origin:
         assert weights is not None
         metrics = saved.progress["evaluation"] if saved.progress["evaluated_step"] == saved.step else {}
         return cls(path, weights, AdapterFolder.at(path), vars(saved) | {"step": saved.step}, metrics, True)
+
+    def adapted(self, base: ModelSource) -> "AdaptedHandle":
+        """Return the base model with this folder's adapter on it, ready to be merged."""
+        # peft takes seconds to import, and only a merge needs it.
+        from engines.models.adapters.saved import SavedAdapter
+        from engines.models.adapters.source import AdaptedHandle
+
+        saved = SavedAdapter(self.path, is_merging=True)
+        adapted = AdaptedHandle.with_saved(base.handle(seed=0), saved)
+        if bits := saved.bits:
+            logger.info("The adapter was trained on %d-bit weights, and is merged into the unquantised ones.", bits)
+        return adapted
 
     @property
     def config(self) -> dict[str, Any]:

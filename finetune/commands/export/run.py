@@ -36,17 +36,26 @@ def export(job: ExportJob) -> None:
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise UsageError(f"--output_dir {job.output_dir} is in use. Name a new or empty folder.")
     origin = Origin.find(Path(job.model_name_or_path))
-    dtype = dtype_named(job.dtype) if job.dtype else None
-    is_merged = job.merge and origin.adapter is not None
+    is_gguf = job.format == "gguf"
+    is_merged = (job.merge or is_gguf) and origin.adapter is not None
     if job.merge and not is_merged:
         logger.info("%s holds a full model, so there is nothing to merge.", origin.path)
     with _staging(target) as folder:
-        if is_merged:
-            _write_merged(origin, folder, dtype, job)
+        if is_gguf:
+            # The gguf package is an extra.
+            from finetune.commands.export.gguf.run import write_gguf
+
+            write_gguf(origin, folder, job, lambda merged: _write_safetensors(origin, merged, job, is_merged))
         else:
-            _write_converted(origin, folder, dtype, job)
-        _respell(folder)
-        (folder / "README.md").write_text(model_card(origin, target.name, is_merged=is_merged), "utf-8")
+            _write_safetensors(origin, folder, job, is_merged)
+        card = model_card(origin, target.name, is_merged=is_merged, is_gguf=is_gguf)
+        (folder / "README.md").write_text(card, "utf-8")
+
+
+def _write_safetensors(origin: Origin, folder: Path, job: ExportJob, is_merged: bool) -> None:
+    write = _write_merged if is_merged else _write_converted
+    write(origin, folder, dtype_named(job.dtype) if job.dtype else None, job)
+    _respell(folder)
 
 
 def _write_converted(origin: Origin, folder: Path, requested: torch.dtype | None, job: ExportJob) -> None:
@@ -80,14 +89,9 @@ def _write_converted(origin: Origin, folder: Path, requested: torch.dtype | None
 def _write_merged(origin: Origin, folder: Path, requested: torch.dtype | None, job: ExportJob) -> None:
     # peft takes seconds to import, and only a merge needs it.
     from engines.models.adapters.merging import merged_format, merged_tensors
-    from engines.models.adapters.saved import SavedAdapter
-    from engines.models.adapters.source import AdaptedHandle
 
-    saved = SavedAdapter(origin.path, is_merging=True)
-    adapted = AdaptedHandle.with_saved(_base_source(origin, job).handle(seed=0), saved)
+    adapted = origin.adapted(_base_source(origin, job))
     folder_format, dtype = merged_format(adapted), requested or adapted.dtype
-    if saved.bits:
-        logger.info("The adapter was trained on %d-bit weights, and is merged into the unquantised ones.", saved.bits)
     folder_format.write_files(folder, dtype)
     _copy(origin.path, folder, [*TOKENIZER_FILES, *PROCESSOR_FILES, *_CODE_FILES])
     if not origin.is_timm and not (folder / "tokenizer_config.json").exists():

@@ -1,0 +1,1 @@
+"""`finetune export --format gguf`: one file for llama.cpp, and a Modelfile for Ollama."""
