@@ -11,7 +11,7 @@ from transformers.pytorch_utils import Conv1D
 
 from engines.errors import UsageError
 from engines.models.experts import expert_weights, make_weights_on_use
-from engines.models.quantised_linear import Int8Linear, Nf4Linear, QuantisedLinear
+from engines.models.quantised_linear import FourBitFormat, FourBitLinear, Int8Linear, QuantisedLinear
 from engines.models.weight_readers import bypassed_children
 
 logger = logging.getLogger(__name__)
@@ -91,13 +91,20 @@ def replace_layers(
     return layers
 
 
+def set_format(model: nn.Module, four_bit: FourBitFormat) -> None:
+    """Call it before the layers take their weights."""
+    for layer in model.modules():
+        if isinstance(layer, FourBitLinear):
+            layer.format = four_bit
+
+
 def unpacked_experts(experts: nn.Module, dtype: torch.dtype) -> dict[str, Tensor]:
     """Return the experts' dequantised weights, by the attribute names that their own code reads."""
     return {name: stack.weight_in(dtype) for name, stack in getattr(experts, "quantised_weights", {}).items()}
 
 
 def _quantised(layer: nn.Module, bits: int) -> QuantisedLinear:
-    return Nf4Linear(layer) if bits == 4 else Int8Linear(layer)
+    return FourBitLinear(layer) if bits == 4 else Int8Linear(layer)
 
 
 def _read_by(parent: nn.Module) -> list[QuantisedLinear]:

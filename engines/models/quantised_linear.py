@@ -37,6 +37,12 @@ class Partition(NamedTuple):
     parts: int
 
 
+class FourBitFormat(NamedTuple):
+    quant_type: str = "nf4"
+    double_quant: bool = True
+    """Whether the blocks' scales are quantised too."""
+
+
 class QuantisedLinear(nn.Module, ABC):
     """Replaces a Linear, or transformers' Conv1D, whose weight is transposed."""
 
@@ -123,19 +129,19 @@ class QuantisedLinear(nn.Module, ABC):
         return rows.tensor_split(parts, dim=1)[number].clone(memory_format=torch.contiguous_format).view(-1)
 
 
-class Nf4Linear(QuantisedLinear):
-    """QLoRA's format: NF4 in blocks of 64, whose scales are quantised too."""
+class FourBitLinear(QuantisedLinear):
+    """Four bits in blocks of 64. By default it has QLoRA's format: NF4, with the blocks' scales quantised too."""
 
     block_size = _VALUES_PER_SCALE
+    format = FourBitFormat()
 
     def empty_tensors(self) -> Sequence[Tensor]:
         values = self.out_features * self.in_features
         scales = math.ceil(values / _VALUES_PER_SCALE)
-        return (
-            _empty(math.ceil(values / 2), torch.uint8),
-            _empty(scales, torch.uint8),
-            _empty(math.ceil(scales / _SCALES_PER_OUTER_SCALE), torch.float32),
-        )
+        codes = _empty(math.ceil(values / 2), torch.uint8)
+        if not self.format.double_quant:
+            return codes, _empty(scales, torch.float32)
+        return codes, _empty(scales, torch.uint8), _empty(math.ceil(scales / _SCALES_PER_OUTER_SCALE), torch.float32)
 
     def weight_in(self, dtype: torch.dtype) -> Tensor:
         self._dtype = dtype
@@ -146,11 +152,13 @@ class Nf4Linear(QuantisedLinear):
         return _bnb().matmul_4bit(inputs, *self._codes_and_state())
 
     def _quantise(self, weight: Tensor) -> Sequence[Tensor]:
-        functional = _bnb().functional
+        functional, (quant_type, double_quant) = _bnb().functional, self.format
         codes, state = functional.quantize_4bit(
-            weight, blocksize=_VALUES_PER_SCALE, compress_statistics=True, quant_type="nf4"
+            weight, blocksize=_VALUES_PER_SCALE, compress_statistics=double_quant, quant_type=quant_type
         )
         self._dtype, self._levels = state.dtype, state.code
+        if not double_quant:
+            return self._own_part(codes), self._own_part(state.absmax)
         self._scale_offset, self._scale_levels = state.offset, state.state2.code
         if self.partition is None:
             return codes.view(-1), state.absmax, state.state2.absmax
@@ -170,7 +178,8 @@ class Nf4Linear(QuantisedLinear):
                 *outer_scales, code=self._scale_levels, blocksize=_SCALES_PER_OUTER_SCALE, dtype=torch.float32
             )
             nested = {"offset": self._scale_offset, "state2": outer}
-        state = state_of(scales, self._own_shape(), self._levels, _VALUES_PER_SCALE, "nf4", self._dtype, **nested)
+        quant_type = self.format.quant_type
+        state = state_of(scales, self._own_shape(), self._levels, _VALUES_PER_SCALE, quant_type, self._dtype, **nested)
         return codes.view(-1, 1), state
 
 

@@ -22,6 +22,7 @@ BEST_RULE = "the rule for the best model"
 _SOURCES = ("dataset_name", "datasets", "data_dir", "max_length", "validation_split_percentage")
 _DATA = ("data", "train_file", "max_train_samples", *_SOURCES)
 _MODEL = ("model", "model_name_or_path", "model_revision")
+_FOUR_BIT = ("bnb_4bit_quant_type", "bnb_4bit_use_double_quant")
 _OPTIMIZER = ("optim", "optimizer")
 _SCHEDULE = ("lr_scheduler_type", "schedule")
 _BATCH = ("global_batch_size", "per_device_train_batch_size", "gradient_accumulation_steps")
@@ -52,7 +53,7 @@ _ALLOWED_BY = {
     "the adapter's use_rslora": ("use_rslora", *_MODEL),
     "the model's RoPE": ("rope_scaling", "rope_theta", "max_length", *_MODEL),
     "the model's max_position_embeddings": (*_MODEL, "rope_scaling", "rope_theta", "max_length"),
-    "the frozen weights' bits": ("load_in_4bit", "load_in_8bit", *_MODEL),
+    "the frozen weights' bits": ("load_in_4bit", "load_in_8bit", *_FOUR_BIT, *_MODEL),
 }
 """The names that allow a change in each key of an identity. Any other key is a flag's name, or describes the model."""
 

@@ -28,6 +28,8 @@ NOT_NEEDED = frozenset(
         *("overwrite_cache", "low_cpu_mem_usage", "use_fast_tokenizer", "ignore_mismatched_sizes", "model_type"),
         *("dtype", "torch_dtype", "jit_mode_eval", "use_ipex", "torchdynamo", "dispatch_batches", "ray_scope"),
         *("tpu_metrics_debug", "use_legacy_prediction_loop"),
+        # 4-bit layers compute in the run's precision, and their storage type matters only to FSDP.
+        *("bnb_4bit_compute_dtype", "bnb_4bit_quant_storage"),
     }
 )
 """These tune the Trainer's internals, which work differently here. They are accepted, and listed in a note."""
@@ -183,10 +185,13 @@ def _refuse_what_has_no_equivalent(foreign: dict[str, RawValue], accepted: Forei
 def _translate_values(flags: dict[str, RawValue]) -> None:
     if "optim" in flags and (name := TRAINER_OPTIMIZERS.get(str(flags["optim"].value))):
         flags["optim"] = flags["optim"]._replace(value=name)
-    # A dump of the Trainer's arguments turns these off with None or {}.
+    # A dump of the Trainer's arguments turns these off with None or {}, and hides tokens behind placeholders.
     for name, off in (("neftune_noise_alpha", "0"), ("lr_scheduler_kwargs", "{}")):
         if name in flags and _normalised(flags[name].value) is False:
             flags[name] = flags[name]._replace(value=off)
+    for name in ("eos_token", "pad_token"):
+        if name in flags and flags[name].value in ("", "None", f"<{name.upper()}>"):
+            del flags[name]
     # Since transformers 5, a fraction there is a share of the steps.
     steps = _normalised(flags["warmup_steps"].value) if "warmup_steps" in flags else None
     if isinstance(steps, float) and 0 < steps < 1:

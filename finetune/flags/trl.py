@@ -7,9 +7,9 @@ from finetune.flags.hf_trainer import TRAINER, ForeignFlags, RawValue
 NOT_NEEDED = frozenset(
     {
         *("precompute_ref_log_probs", "precompute_ref_batch_size", "force_use_ref_model", "ignore_bias_buffers"),
-        *("padding_free", "pad_to_multiple_of", "pad_token", "padding_value", "label_pad_token_id"),
+        *("padding_free", "pad_to_multiple_of", "padding_value", "label_pad_token_id"),
         *("use_logits_to_keep", "use_num_logits_to_keep", "use_liger_loss", "base_model_attribute_name"),
-        *("lora_task_type", "use_bnb_nested_quant", "bnb_4bit_quant_storage"),
+        "lora_task_type",
         # These act only together with a flag that is refused.
         *("f_alpha_divergence_coef", "discopop_tau", "ref_model_mixup_alpha", "ref_model_sync_steps"),
         # Unlike the Trainer's example scripts, TRL's train whatever this says.
@@ -42,10 +42,8 @@ NO_EQUIVALENT = {
     "is_encoder_decoder": ("false", "encoder-decoder models are not supported"),
     **dict.fromkeys(("model_init_kwargs", "ref_model_init_kwargs"), ("", _LOADING)),
     "chat_template_path": ("", "--chat_template takes a Jinja file"),
-    "eos_token": ("", "the end token is the tokenizer's, or the one with which the chat template ends a turn"),
     "tools": ("", "a row's own `tools` reach the chat template"),
     "lora_target_parameters": ("", "--lora_target_modules gate_proj up_proj down_proj also adapts the experts"),
-    "bnb_4bit_quant_type": ("nf4", "--load_in_4bit always uses NF4"),
     "dataset_streaming": TRAINER.no_equivalent["streaming"],
     "test_split_size": ("", "--validation_split_percentage holds out a part of the training rows"),
     "env": ("", "set environment variables in the shell"),

@@ -36,6 +36,8 @@ def with_adapters(
     if source.adapter_folder is not None and (saved := AdapterFolder.at(source.adapter_folder)):
         _check_same_adapter(saved, options)
         logger.info("%s is an adapter on %s, which stays frozen.", saved.path, saved.base_name)
+    if options.four_bit and not options.load_in_4bit:
+        logger.info("The --bnb_4bit flags have no effect without --load_in_4bit.")
     if not options.use_peft:
         return source
     # peft takes seconds to import, and only its users should wait for that.
@@ -49,7 +51,7 @@ def with_adapters(
         token_ids=token_ids,
         token_ids_if_blank=token_ids_if_blank,
     )
-    return Adapted(source, lora, options.bits)
+    return Adapted(source, lora, options.bits, four_bit=options.four_bit if options.load_in_4bit else {})
 
 
 def added_token_ids(options: ModelOptions, tokenizer: Any) -> list[int]:
@@ -62,7 +64,14 @@ def adapters_of(model: ModelOptions, options: AdapterOptions) -> AdapterOptions:
         return options
     bits = options.bits or saved.bits
     rank = saved.config.get("r") or options.lora_r
-    return AdapterOptions(use_peft=True, lora_r=rank, load_in_4bit=bits == 4, load_in_8bit=bits == 8)
+    double_quant = {**saved.four_bit, **options.four_bit}.get("double_quant")
+    return AdapterOptions(
+        use_peft=True,
+        lora_r=rank,
+        load_in_4bit=bits == 4,
+        load_in_8bit=bits == 8,
+        bnb_4bit_use_double_quant=double_quant,
+    )
 
 
 def _check_same_adapter(saved: AdapterFolder, options: AdapterOptions) -> None:

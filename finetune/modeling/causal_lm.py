@@ -27,7 +27,13 @@ def causal_lm_source(options: ModelOptions, config: Any, tokenizer: Any, stop_to
     if options.added_tokens or options.added_special_tokens:
         _predict_all_tokens(config.get_text_config(), len(tokenizer))
     generation = load_generation_config(options, config)
-    stops = list(dict.fromkeys([*eos_token_ids(generation), *stop_token_ids]))
+    named = [tokenizer.eos_token_id] if options.eos_token else []
+    if named:
+        config.get_text_config().eos_token_id = tokenizer.eos_token_id
+    # Not in the model's config: there it would freeze that token's embedding, which may be the end token's.
+    if options.pad_token:
+        generation.pad_token_id = tokenizer.pad_token_id
+    stops = list(dict.fromkeys([*named, *eos_token_ids(generation), *stop_token_ids]))
     generation.eos_token_id = stops[0] if len(stops) == 1 else (stops or None)
     return pretrained(options, config=config, generation_config=generation)
 

@@ -43,7 +43,7 @@ def eos_token_ids(generation: GenerationConfig) -> list[int]:
 
 
 def load_tokenizer(options: ModelOptions) -> PreTrainedTokenizerBase:
-    """The model's tokenizer, with the user's added tokens."""
+    """The model's tokenizer, with the user's added tokens, end token and padding token."""
     own = options.tokenizer_name
     name, revision = (own, None) if own else _location_of("tokenizer_config.json", options)
     with (
@@ -57,6 +57,15 @@ def load_tokenizer(options: ModelOptions) -> PreTrainedTokenizerBase:
         raise UsageError(f"{name} has no tokenizer files. Name a tokenizer with --tokenizer_name.")
     tokenizer.add_tokens(list(options.added_tokens))
     tokenizer.add_tokens(list(options.added_special_tokens), special_tokens=True)
+    for role in ("eos_token", "pad_token"):
+        if (token := getattr(options, role)) is None:
+            continue
+        if token not in tokenizer.get_vocab():
+            raise UsageError(
+                f"--{role} {token!r:.200} is not a token of {name}. Name one of its tokens, or add this one with "
+                "--added_special_tokens too."
+            )
+        setattr(tokenizer, role, token)
     return tokenizer
 
 

@@ -31,6 +31,12 @@ class ModelOptions:
     tokenizer_name: str | None = option(None, "The tokenizer, if it is not stored with the model.", group="model")
     added_tokens: tuple[str, ...] = option((), "Ordinary tokens to add to the vocabulary.", group="model")
     added_special_tokens: tuple[str, ...] = option((), "Special tokens to add to the vocabulary.", group="model")
+    eos_token: str | None = option(
+        None,
+        "The token that ends a text and stops generation, such as <|im_end|>. Default: the tokenizer's.",
+        group="model",
+    )
+    pad_token: str | None = option(None, "The padding token. Default: the tokenizer's.", group="model")
     attn_implementation: str | None = option(
         None, "The attention implementation, as in transformers: sdpa, eager, flash_attention_2.", group="model"
     )
@@ -61,8 +67,18 @@ class AdapterOptions:
     )
     use_dora: bool = option(False, "DoRA: also train a magnitude for each of a layer's outputs.", group="adapters")
     use_rslora: bool = option(False, "rsLoRA: scale by lora_alpha / sqrt(lora_r).", group="adapters")
-    load_in_4bit: bool = option(False, "QLoRA: quantise the frozen layers and experts to 4-bit NF4.", group="adapters")
+    load_in_4bit: bool = option(False, "QLoRA: quantise the frozen layers and experts to 4 bits.", group="adapters")
     load_in_8bit: bool = option(False, "Quantise the frozen layers and experts to 8 bits.", group="adapters")
+    bnb_4bit_quant_type: Literal["nf4", "fp4"] | None = option(
+        None, "With --load_in_4bit: the data type. Default: nf4, or a saved adapter's own.", group="adapters"
+    )
+    bnb_4bit_use_double_quant: bool | None = option(
+        None,
+        "With --load_in_4bit: quantise the blocks' scales too, which saves 0.37 bits a weight. Default: true, or a "
+        "saved adapter's own.",
+        group="adapters",
+        aliases=("use_bnb_nested_quant",),
+    )
 
     origins: Mapping[str, str] = field(default_factory=dict, repr=False, compare=False)
     """Where each flag that was given came from."""
@@ -75,13 +91,21 @@ class AdapterOptions:
             return
         if self.bits:
             raise UsageError(f"--load_in_{self.bits}bit is set, but quantised weights cannot train. Add --use_peft.")
+        # TRL's configs list the 4-bit format whether or not they use it.
+        unused = [name for name in self.origins if getattr(self, name) and not name.startswith("bnb_4bit_")]
         # `--use_peft false` may switch off the adapters of a YAML file.
-        if "use_peft" not in self.origins and (unused := [name for name in self.origins if getattr(self, name)]):
+        if unused and "use_peft" not in self.origins:
             raise UsageError(f"{self.origins[unused[0]]} is set, but adapters are off. Add --use_peft.")
 
     @property
     def bits(self) -> int | None:
         return quantisation_bits(self.load_in_4bit, self.load_in_8bit)
+
+    @property
+    def four_bit(self) -> dict[str, Any]:
+        """The fields of the engine's `FourBitFormat` that were given."""
+        given = {"quant_type": self.bnb_4bit_quant_type, "double_quant": self.bnb_4bit_use_double_quant}
+        return {name: value for name, value in given.items() if value is not None}
 
 
 def quantisation_bits(load_in_4bit: bool, load_in_8bit: bool) -> int | None:

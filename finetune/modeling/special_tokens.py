@@ -21,7 +21,7 @@ def unlearned_tokens(
     """
     named = set(tokenizer.convert_tokens_to_ids([*options.added_tokens, *options.added_special_tokens]))
     own_stops = set(eos_token_ids(load_generation_config(options, config)))
-    if options.tokenizer_name is None:
+    if options.tokenizer_name is None and options.eos_token is None:
         own_stops.add(tokenizer.eos_token_id)
     added = set(tokenizer.get_added_vocab().values())
     used = {token for source in members(examples.train) for token in _used(added, source.table)}

@@ -72,7 +72,9 @@ class TaskHead:
     def source(self, options: ModelOptions, config: Any, tokenizer: Any) -> Pretrained:
         """Return the model with a padding token. A decoder needs one to find a text's end, and many ship without."""
         text_config = config.get_text_config()
-        if getattr(text_config, "pad_token_id", None) is None:
+        if options.eos_token:
+            text_config.eos_token_id = tokenizer.eos_token_id
+        if options.pad_token or getattr(text_config, "pad_token_id", None) is None:
             padding = tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
             if padding is None:
                 name = options.model_name_or_path

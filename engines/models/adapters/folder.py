@@ -14,7 +14,7 @@ BASE_FILE = "base_model.json"
 WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 # Keys of the base model's file.
 ASKED_TARGETS, QUANTISED_EXPERTS = "asked_targets", "quantised_experts"
-CONTEXT_EXTENSION = "context_extension"
+CONTEXT_EXTENSION, FOUR_BIT_FORMAT = "context_extension", "four_bit_format"
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,11 @@ class AdapterRecords:
     @property
     def bits(self) -> int | None:
         return self.base_record.get("bits")
+
+    @property
+    def four_bit(self) -> dict[str, Any]:
+        """The fields of its `FourBitFormat`. Empty if it has other bits, or is from a release with only one format."""
+        return self.base_record.get(FOUR_BIT_FORMAT, {})
 
     @property
     def asked_targets(self) -> list[str] | None:

@@ -5,7 +5,7 @@ import logging
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,18 +17,25 @@ from engines.distributed.world import World
 from engines.errors import UsageError
 from engines.models import quantised
 from engines.models.adapters import base_weights, injection, peft_adapter, targets
-from engines.models.adapters.folder import ASKED_TARGETS, CONTEXT_EXTENSION, QUANTISED_EXPERTS, AdapterRecords
+from engines.models.adapters.folder import (
+    ASKED_TARGETS,
+    CONTEXT_EXTENSION,
+    FOUR_BIT_FORMAT,
+    QUANTISED_EXPERTS,
+    AdapterRecords,
+)
 from engines.models.adapters.format import AdapterFormat
 from engines.models.adapters.lora import Lora
 from engines.models.adapters.saved import SavedAdapter, is_plain_lora
 from engines.models.formats import named_tensors
-from engines.models.quantised_linear import QuantisedLinear
+from engines.models.quantised_linear import FourBitFormat, QuantisedLinear
 from engines.models.source import EarlierRun, ModelHandle, ModelSource, materialise
 from engines.system.seeds import derive
 
 logger = logging.getLogger(__name__)
 
 _CPU = torch.device("cpu")
+_QLORA = FourBitFormat()
 
 
 @dataclass(frozen=True)
@@ -39,6 +46,8 @@ class Adapted(ModelSource):
     lora: Lora | None = None
     bits: int | None = None
     resumed: AdapterRecords | None = None
+    four_bit: Mapping[str, Any] = field(default_factory=dict)
+    """The fields of `FourBitFormat` that are asked for."""
 
     def continuing(self, earlier: EarlierRun) -> "Adapted":
         return replace(self, source=self.source.continuing(earlier), resumed=AdapterRecords.read(earlier.folder))
@@ -57,7 +66,17 @@ class Adapted(ModelSource):
             saved.warn_of_frozen_rows(self.lora.rows_for(base))
         bits = self.bits or saved.bits
         skips_experts = (self.resumed or saved.folder).skips_experts(bits)
-        return AdaptedHandle.with_saved(base, saved, bits, skips_experts=skips_experts)
+        four_bit = self._format(saved.folder.four_bit)
+        return AdaptedHandle.with_saved(base, saved, bits, skips_experts=skips_experts, four_bit=four_bit)
+
+    def _format(self, saved: Mapping[str, Any]) -> FourBitFormat | None:
+        """None for a run that began on a release with only QLoRA's format, which its later checkpoints keep too."""
+        asked = FourBitFormat(**{**saved, **self.four_bit})
+        if self.resumed is None or self.resumed.bits != 4 or self.resumed.four_bit:
+            return asked
+        if asked != _QLORA:
+            logger.warning("The run began in NF4 with double quantisation, and goes on in that format.")
+        return None
 
     def _with_new_adapter(self, base: ModelHandle, seed: int) -> "AdaptedHandle":
         assert self.lora is not None
@@ -67,7 +86,9 @@ class Adapted(ModelSource):
             targets.warn_of_frozen_experts(base.model, injection.adapted_base_parameters(model), asked)
         skips_experts = self.resumed is not None and self.resumed.skips_experts(self.bits)
         record = {ASKED_TARGETS: sorted(asked)}
-        handle = AdaptedHandle(base, model, seed, self.bits, record=record, skips_experts=skips_experts)
+        handle = AdaptedHandle(
+            base, model, seed, self.bits, record=record, skips_experts=skips_experts, four_bit=self._format({})
+        )
         if CONTEXT_EXTENSION in handle.format.reference():
             logger.info(
                 "peft does not read an adapter's RoPE, so other tools need it merged: finetune export RUN --merge."
@@ -87,12 +108,13 @@ class AdaptedHandle(ModelHandle):
         bits: int | None,
         *,
         skips_experts: bool,
+        four_bit: FourBitFormat | None = None,
         record: Mapping[str, Any] | None = None,
         saved: SavedAdapter | None = None,
     ) -> None:
         """`model` is a copy of the base model with an adapter. If it has weights already, they are not read again."""
         self.base = base
-        self._seed, self._bits = seed, bits
+        self._seed, self._bits, self._four_bit = seed, bits, four_bit or _QLORA
         supplied = saved.tensors_for(model) if saved else {}
         unsaved = saved.unsaved_tensors(base, supplied) if saved else []
         tensors = named_tensors(model)
@@ -100,6 +122,9 @@ class AdaptedHandle(ModelHandle):
         self._own = {name: tensor.detach() for name, tensor in tensors.items()} if has_weights else None
         self._quantised = injection.quantise(model, bits, supplied, skips_experts=skips_experts) if bits else {}
         record = base.reference() | {"bits": bits, **(record or {})}
+        if bits == 4 and four_bit is not None:
+            quantised.set_format(model, four_bit)
+            record[FOUR_BIT_FORMAT] = four_bit._asdict()
         if any(isinstance(layer, quantised.QuantisedStack) for layer in self._quantised.values()):
             record[QUANTISED_EXPERTS] = True
         if extension := base.context_extension():
@@ -118,7 +143,13 @@ class AdaptedHandle(ModelHandle):
 
     @classmethod
     def with_saved(
-        cls, base: ModelHandle, saved: SavedAdapter, bits: int | None = None, *, skips_experts: bool = False
+        cls,
+        base: ModelHandle,
+        saved: SavedAdapter,
+        bits: int | None = None,
+        *,
+        skips_experts: bool = False,
+        four_bit: FourBitFormat | None = None,
     ) -> "AdaptedHandle":
         saved.check_base(base)
         if saved.config.is_prompt_learning:
@@ -131,14 +162,17 @@ class AdaptedHandle(ModelHandle):
             logger.info("%s is not plain LoRA, so each rank loads its full base model for peft to set up.", saved.path)
             model = _loaded_copy(base, _CPU)
         adapted = injection.with_adapter(model.train(), saved.config)
-        return cls(base, adapted, 0, bits, skips_experts=skips_experts, saved=saved)
+        return cls(base, adapted, 0, bits, skips_experts=skips_experts, four_bit=four_bit, saved=saved)
 
     def dtype_of(self, name: str) -> torch.dtype:
         """PEFT keeps an adapter in fp32, whatever the base model is in."""
         return torch.float32
 
     def identity(self) -> dict[str, Any]:
-        return self.base.identity() | super().identity() | {"the frozen weights' bits": self._bits}
+        bits: int | str | None = self._bits
+        if bits == 4 and self._four_bit != _QLORA:
+            bits = f"4 ({self._four_bit.quant_type}, {'double' if self._four_bit.double_quant else 'single'})"
+        return self.base.identity() | super().identity() | {"the frozen weights' bits": bits}
 
     def unrecorded_identity(self, earlier: EarlierRun) -> dict[str, Any]:
         return self.base.unrecorded_identity(earlier)

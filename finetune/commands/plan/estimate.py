@@ -19,8 +19,8 @@ from finetune.commands.plan.methods import Method
 _FP32 = 4
 # NF4 has an 8-bit scale for every 64 values, and an fp32 scale for every 256 of those.
 _QUANTISED_BYTES = {4: 1 / 2 + 1 / 64 + 4 / (64 * 256), 8: 1.0}
-# A tensor parallel shard keeps the first of those in fp32.
-_SHARDED_NF4_BYTES = 1 / 2 + 4 / 64
+# Without double quantisation, and in a tensor parallel shard, the first of those are in fp32.
+_SINGLE_QUANT_BYTES = 1 / 2 + 4 / 64
 # Fitted to runs on a CPU: a process with the libraries loaded, and heap fragmentation by short-lived tensors.
 _LIBRARIES, _FRAGMENTATION = 1.1e9, 1.25
 # Assumed, not measured: the CUDA context, and NCCL's and cuBLAS's buffers.
@@ -65,7 +65,7 @@ def estimate(method: Method, run_config: RunConfig, peaks: Peaks, hardware: Hard
     settings, counts, ranks = run_config.settings, method.shard_counts, hardware.devices_per_machine
     # A GPU's memory decides how gradients are accumulated.
     gpu_bytes = hardware.device_memory if hardware.is_gpu else 0
-    rank = _Rank(counts, run_config, method.bits, method.is_adapter, gpu_bytes)
+    rank = _Rank(counts, run_config, method, gpu_bytes)
     (on_device, on_host), activations = rank.state(), peaks.on_device
     for_saving = max(
         min(_saved_values(method) * _FP32, settings.max_shard_megabytes * 1e6), method.counts.largest_trainable * _FP32
@@ -98,10 +98,8 @@ def estimate(method: Method, run_config: RunConfig, peaks: Peaks, hardware: Hard
 
 
 class _Rank:
-    def __init__(
-        self, counts: ParameterCounts, run_config: RunConfig, bits: int | None, is_adapter: bool, gpu_bytes: int
-    ) -> None:
-        self._counts, self._bits, self._is_adapter = counts, bits, is_adapter
+    def __init__(self, counts: ParameterCounts, run_config: RunConfig, method: Method, gpu_bytes: int) -> None:
+        self._counts, self._bits, self._is_adapter = counts, method.bits, method.is_adapter
         self._json = run_config.deepspeed or DeepSpeedJson({}, "")
         self._stage, self._ranks, self._dtype = run_config.zero_stage, run_config.mesh.dp_sp_size, run_config.dtype
         self._state_bytes = KINDS[run_config.settings.optim].bytes_per_value
@@ -112,9 +110,9 @@ class _Rank:
         )
         self._gradient = self._working if is_summed_in_16_bits else _FP32
         self._share = counts.trainable / self._ranks
-        self._quantised = counts.quantisable if bits else 0
-        is_sharded_nf4 = bits == 4 and run_config.mesh.tp_size > 1
-        self._packed_bytes = _SHARDED_NF4_BYTES if is_sharded_nf4 else _QUANTISED_BYTES.get(bits or 0, 0)
+        self._quantised = counts.quantisable if method.bits else 0
+        has_fp32_scales = method.bits == 4 and (run_config.mesh.tp_size > 1 or not method.double_quant)
+        self._packed_bytes = _SINGLE_QUANT_BYTES if has_fp32_scales else _QUANTISED_BYTES.get(method.bits or 0, 0)
         self._offloads_optimizer = "offload_optimizer" in self._json.offloads and self._stage > 0
         self._offloads_weights = "offload_param" in self._json.offloads and self._stage == 3
         self._is_flat = False

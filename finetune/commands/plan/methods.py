@@ -29,6 +29,7 @@ class Method:
     shard_counts: ParameterCounts
     """Of a tensor parallel rank's shards, which ZeRO treats as a complete model."""
     activations: Activations
+    double_quant: bool = True
 
     @property
     def is_adapter(self) -> bool:
@@ -78,7 +79,8 @@ class Methods:
     def _qlora(self) -> Method:
         bits = self._adapters.bits or 4
         name, flags = f"QLoRA, rank {self._adapters.lora_r} on {bits} bits", {f"load_in_{bits}bit": True}
-        return replace(self._lora, name=name, flags={**self._lora.flags, **flags}, bits=bits)
+        double_quant = self._adapters.bnb_4bit_use_double_quant is not False
+        return replace(self._lora, name=name, flags={**self._lora.flags, **flags}, bits=bits, double_quant=double_quant)
 
     def _method(self, name: str, flags: Mapping[str, Any], meta_model: MetaModel) -> Method:
         run_config, settings = self._run_config, self._run_config.settings

@@ -3,7 +3,7 @@
 from torch import nn
 
 from engines.backends.zero.quantised_shards import scale_reuse_distance
-from engines.models.quantised_linear import Nf4Linear
+from engines.models.quantised_linear import FourBitLinear
 
 
 def test_the_reuse_distance_counts_quantised_weights():
@@ -12,7 +12,7 @@ def test_the_reuse_distance_counts_quantised_weights():
         return config
 
     adapter = nn.Linear(10, 1, bias=False)
-    model = nn.Sequential(Nf4Linear(nn.Linear(99, 10, bias=False)), adapter)
+    model = nn.Sequential(FourBitLinear(nn.Linear(99, 10, bias=False)), adapter)
     assert scaled(model) == {"stage3_max_reuse_distance": 10**7}
     assert scaled(model, max_reuse_distance=1e3) == {"max_reuse_distance": 10}
     assert scaled(adapter) == {}

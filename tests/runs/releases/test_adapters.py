@@ -20,10 +20,10 @@ RECIPE = read_json(FROZEN / "recipe.json")
 IDS = {"gemma3n": "an idle adapter", "gemma3": "adapters in a tower", "qwen3_moe": "QLoRA with unquantised experts"}
 
 
-def resumed(name, checkpoint, folder, targets=(), config=None):
+def resumed(name, checkpoint, folder, targets=(), config=None, **options):
     run = RECIPE["runs"][name]
     lora = Lora(r=2, lora_alpha=4, target_modules=targets)
-    source = Adapted(engines.Pretrained(FROZEN / name / "base", config=config), lora, run["bits"])
+    source = Adapted(engines.Pretrained(FROZEN / name / "base", config=config), lora, run["bits"], **options)
     settings = RECIPE["settings"] | {"output_dir": folder, "resume_from_checkpoint": checkpoint}
     return train_on("ddp", source, RECIPE["rows"], **settings).history
 
@@ -34,6 +34,13 @@ def test_a_checkpoint_resumes_to_the_curve_of_its_release_and_so_do_those_after_
     assert_same_curve(resumed(name, checkpoint, tmp_path / "run"), expected[1:])
     assert_same_curve(resumed(name, tmp_path / "run/checkpoint-2", tmp_path / "again"), expected[1:])
     assert plain_peft.saved_weights(tmp_path / "again").keys() == plain_peft.saved_weights(checkpoint).keys()
+
+
+def test_a_4_bit_format_that_its_release_ignored_changes_nothing(tmp_path):
+    checkpoint, expected = FROZEN / "qwen3_moe/checkpoint-1", RECIPE["runs"]["qwen3_moe"]["history"]
+    for folder in (tmp_path / "run", tmp_path / "again"):
+        assert_same_curve(resumed("qwen3_moe", checkpoint, folder, four_bit={"double_quant": False}), expected[1:])
+        checkpoint = folder / "checkpoint-2"
 
 
 def test_damaged_records_of_the_targets_are_passed_over_for_an_older_checkpoint(tmp_path):
