@@ -19,7 +19,9 @@ def main(argv: Sequence[str]) -> None:
 
 def fine_tune(job: ClmJob) -> None:
     # These take seconds to import, which `--help` and a mistyped flag should not wait for.
-    from engines import train_clm_dist, train_clm_ds
+    from engines.distributed import world
+    from engines.trainer.fit import fit
+    from engines.trainer.task import Task
     from finetune.console.summary import print_summary
     from finetune.jobs import completions
     from finetune.jobs.clm import setup
@@ -28,13 +30,12 @@ def fine_tune(job: ClmJob) -> None:
 
     announce_if_sample(job)
     config, tokenizer = load_extended(job.model, job.rope, job.data.max_length)
+    objective = setup.objective_for(job, tokenizer)
     examples = setup.examples_for(job, config, tokenizer)  # Bad data fails here, before any weights load.
     model = setup.model_for(job, config, tokenizer, examples)
-    train = train_clm_ds if job.training.deepspeed else train_clm_dist
     with setup.training_data(examples) as data:
-        result = train(
-            model, data, job.training, eval_data=examples.validation, test_data=examples.test, tokenizer=tokenizer
-        )
+        task = Task(model, objective, data, examples.validation, examples.test, tokenizer=tokenizer)
+        result = fit(task, job.training, world.launched(job.training.ddp_timeout))
     samples = completions.add_to_report(
         job.model, result, tokenizer, examples, count=job.sample_answers, split=prompt_and_completion
     )
@@ -44,16 +45,17 @@ def fine_tune(job: ClmJob) -> None:
 
 
 def evaluate(job: ClmJob) -> None:
-    from engines.objectives.causal_lm.objective import CausalLM
+    from finetune.inputs.tokenising.splits import stop_token_ids
     from finetune.jobs.clm import setup
     from finetune.jobs.evaluate_only import evaluate_only
     from finetune.modeling.causal_lm import causal_lm_source
     from finetune.modeling.rope import load_extended
 
     config, tokenizer = load_extended(job.model, job.rope, job.data.max_length)
+    objective = setup.objective_for(job, tokenizer)
     validation, test = setup.evaluation_sets_for(job, config, tokenizer)
-    model = causal_lm_source(job.model, config, tokenizer, stop_token_ids=())
-    evaluate_only(job, model, lambda _: CausalLM(), validation, test)
+    model = causal_lm_source(job.model, config, tokenizer, stop_token_ids(validation or test))
+    evaluate_only(job, model, lambda _: objective, validation, test)
 
 
 if __name__ == "__main__":

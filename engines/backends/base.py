@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -93,6 +94,13 @@ class Backend(ABC):
     @abstractmethod
     def flat_params(self) -> list[FlatParam]:
         """The tensors that this rank's optimizer updates. Each one's state is `optimizer.state[each.parameter]`."""
+
+    def generating(self) -> AbstractContextManager[bool]:
+        """Collective. In the block, each rank can call `model.generate` on prompts of its own.
+
+        Yields whether the ranks must do so in lockstep, because a forward pass calls collectives.
+        """
+        raise NotImplementedError(f"{type(self).__name__} cannot generate.")
 
     @property
     def rank_name(self) -> str:

@@ -1,7 +1,7 @@
 """One device, or DistributedDataParallel: every replica holds its complete model and optimizer state (ZeRO stage 0)."""
 
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -60,6 +60,11 @@ class DdpBackend(AutocastBackend):
     def infer(self, micro_batches: Sequence[MicroBatch]) -> list[Scored]:
         with torch.no_grad(), self._autocast():
             return [Scored(m, LossOutput(*self._model_with_loss(m.batch.to(self.world.device)))) for m in micro_batches]
+
+    @contextmanager
+    def generating(self) -> Iterator[bool]:
+        with torch.no_grad(), self._autocast():
+            yield False
 
     def close(self) -> None:
         self._wrapped = None

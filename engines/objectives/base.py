@@ -18,6 +18,7 @@ from engines.kernels.offloading import ActivationOffload
 from engines.kernels.tiling.mlps import TiledMlps
 from engines.objectives.custom_metrics import CustomMetrics
 from engines.objectives.embedding_noise import EmbeddingNoise
+from engines.objectives.generation.evaluation import Generation
 from engines.settings import Settings
 
 
@@ -47,6 +48,8 @@ class Objective(ABC):
     custom_metrics: CustomMetrics | None = None
     noise: EmbeddingNoise | None = None
     """NEFTune's noise. `prepare` sets it, if it is asked for and the objective supports it."""
+    generation: Generation | None = None
+    """If set, an evaluation also generates an answer to each example, and scores it."""
     step_columns = 0
     """If not 0, `compute_loss` also returns predictions of this width in training, for `step_metrics`."""
 

@@ -21,6 +21,7 @@ from engines.objectives.custom_metrics import padded
 from engines.storage.metrics_file import finite
 from engines.system.memory import memory_info
 from engines.system.seeds import seed_all
+from engines.trainer.generating import generation_metrics
 
 # The rows, their padded table, the gathered parts, and those joined and put in order.
 _COPIES_OF_OUTPUTS = 5
@@ -64,6 +65,7 @@ class Evaluator:
         for number, (name, examples) in enumerate(parts_of(loader.data.dataset).items()):
             own = None if rows is None else rows[examples.start : examples.stop]
             metrics[f"{name}_loss"] = self._loss_and_metrics(losses[number], counts[number], own)["loss"]
+        metrics |= generation_metrics(self.objective.generation, self.backend, loader.data, between_steps)
         return metrics | {"samples": int(sum(samples))}
 
     def _loss_and_metrics(self, loss_sum: float, count: float, predictions: Tensor | None) -> dict[str, Any]:

@@ -36,7 +36,14 @@ def score(
 ) -> dict[str, Any]:
     """Collective. Evaluate the model on each set. A set's metrics are prefixed with its name."""
     has_collator = any(data.collate_fn for data in sets.values())
-    with _loaded(model, settings, world, objective_for, has_collator=has_collator) as (evaluator, make_loaders):
+
+    def checked_objective(module: nn.Module) -> Objective:
+        objective = objective_for(module)
+        if objective.generation is not None:
+            objective.generation.check(module, sets)
+        return objective
+
+    with _loaded(model, settings, world, checked_objective, has_collator=has_collator) as (evaluator, make_loaders):
         return evaluator.run(make_loaders(sets))
 
 

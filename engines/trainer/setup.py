@@ -21,6 +21,7 @@ from engines.errors import UsageError
 from engines.models import multimodal, transformers_adapter
 from engines.models.loading import handle_of
 from engines.models.source import EarlierRun, enable_activation_checkpointing, freeze_embeddings, freeze_towers
+from engines.objectives.generation.metrics import GENERATED_METRICS
 from engines.objectives.preference.data import PreferenceData
 from engines.optim import kinds, schedules
 from engines.optim.optimizers import beyond_settings
@@ -84,6 +85,8 @@ class Setup:
                 raise UsageError("no parameter of the model has requires_grad set, so there is nothing to train.")
             has_collator = any(data.collate_fn for data in (train, *evals.values(), *tests.values()))
             self.collator = task.objective.prepare(model, settings, world.device, has_collator=has_collator)
+            if task.objective.generation is not None:
+                task.objective.generation.check(model, evals | tests)
             self._check_settings(evals)
             self._check_shard_size()
             self.eval_loaders = evaluation_loaders(evals, self.collator, run_config, strategy)
@@ -215,13 +218,20 @@ class Setup:
             return
         if not evals:
             raise UsageError("keeping the best model and stopping early need validation data, and there is none.")
-        known = [f"{prefix}_{name}" for prefix in evals for name in ("loss", *task.objective.metric_names())]
+        generated = [] if task.objective.generation is None else task.objective.generation.metric_names()
+        known = [
+            f"{prefix}_{name}" for prefix in evals for name in ("loss", *task.objective.metric_names(), *generated)
+        ]
         known += part_losses(evals)
         if self.best_rule.metric in known:
             return
         # The names of a caller's metrics are known only after an evaluation.
         if task.objective.custom_metrics is None:
-            raise UsageError(f"--metric_for_best_model: there is no {self.best_rule.metric}, only {', '.join(known)}.")
+            needs_generation = not generated and self.best_rule.metric.endswith(GENERATED_METRICS)
+            raise UsageError(
+                f"--metric_for_best_model: there is no {self.best_rule.metric}, only {', '.join(known)}."
+                + (" The metrics of generated text need --predict_with_generate." if needs_generation else "")
+            )
         if settings.greater_is_better is None:
             logger.info(
                 "Going by its name, the best model has the %s %s. Set greater_is_better if that is wrong.",

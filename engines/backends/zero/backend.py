@@ -1,7 +1,7 @@
 """DeepSpeed's ZeRO stages 1 to 3, with or without offload."""
 
-from collections.abc import Collection, Iterable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -21,6 +21,9 @@ from engines.distributed.mesh import Mesh
 from engines.models.source import ModelHandle
 from engines.objectives.base import LossOutput, ModelWithLoss, Objective
 from engines.system import memory
+
+# The rest is for the key-value cache.
+_SHARE_OF_FREE_MEMORY_FOR_WEIGHTS = 0.5
 
 
 class ZeroBackend(Backend):
@@ -111,6 +114,21 @@ class ZeroBackend(Backend):
         with torch.no_grad(), self._tiling.applied(micro_batches) if self._shards_parameters else nullcontext():
             return [self._infer_micro_batch(micro) for micro in micro_batches]
 
+    @contextmanager
+    def generating(self) -> Iterator[bool]:
+        """Stage 3 gathers all weights once if they fit. Otherwise it gathers each layer's again for every token."""
+        with torch.no_grad(), ExitStack() as stack:
+            in_lockstep = self._shards_parameters and not self._unsharded_model_fits()
+            if self._shards_parameters:
+                # Its trace is of one pass of the engine, which `generate` does not call.
+                deepspeed_adapter.drop_trace(self._engine)
+                stack.enter_context(self._gathering_quantised())
+            if self._shards_parameters and not in_lockstep:
+                stack.enter_context(deepspeed_adapter.unsharded(self._engine, self.model))
+                if self._quantised is not None:
+                    stack.enter_context(self._quantised.unsharded())
+            yield in_lockstep
+
     def flat_params(self) -> list[FlatParam]:
         return self._flat_params
 
@@ -163,6 +181,19 @@ class ZeroBackend(Backend):
         frozen = sum(p.numel() for p in self.parameters.values()) - trainable
         fits = flat_gradient_fits(config, dtype, trainable, frozen, self.mesh.dp_sp_size, gpu_bytes)
         return not self.world.max([not fits])[0]
+
+    def _unsharded_model_fits(self) -> bool:
+        """Collective, since the ranks' free memory may differ."""
+        device = self.world.device
+        needed = sum(self.shapes[name].numel() * p.element_size() for name, p in self.parameters.items())
+        if self._quantised is not None:
+            needed += sum(share.nbytes for share in self._quantised.shares) * self.world.size
+        if device.type == "cuda":
+            torch.cuda.empty_cache()
+        else:
+            # The ranks may share one host.
+            needed *= self.world.size
+        return not self.world.max([needed > _SHARE_OF_FREE_MEMORY_FOR_WEIGHTS * memory.memory_info(device).free])[0]
 
     def _find_flat_params(self, groups: list[dict[str, Tensor]]) -> list[FlatParam]:
         if self._shards_parameters:

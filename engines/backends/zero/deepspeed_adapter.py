@@ -251,6 +251,19 @@ def gathering_at_once(module: Any) -> Iterator[None]:
         yield
 
 
+@contextmanager
+def unsharded(engine: Any, model: nn.Module) -> Iterator[None]:
+    """Collective. Gather all of a ZeRO-3 model's weights, so that a forward pass in the block calls no collective."""
+    forget_gathered(engine)
+    with ExitStack() as stack:
+        # One at a time: gathered together, they would be held twice for a moment.
+        for parameter in model.parameters():
+            stack.enter_context(deepspeed.zero.GatheredParameters([parameter]))
+        for module in model.modules():
+            stack.enter_context(torch_adapter.without_zero3_hooks(module))
+        yield
+
+
 def forget_gathered(engine: Any) -> None:
     """Drop ZeRO-3's gathered copies of small and recently used parameters: writing the shards makes them stale."""
     getattr(engine.optimizer, "parameter_offload", engine.optimizer).partition_all_parameters()

@@ -53,7 +53,7 @@ class QuantisedShards:
         self._world, self._group = world, group
         self._gathered: dict[int, _Gather] = {}
         self._in_use: int | None = None
-        self._is_backward = False
+        self._is_backward = self._keeps_all = False
         self._layers: set[QuantisedLinear] = set()
         self._hooks: list[Any] = []
         self.shares: list[Tensor] = []
@@ -76,6 +76,17 @@ class QuantisedShards:
         """Around a forward pass and its backward pass, if it has one. Afterwards nothing is gathered."""
         yield
         self._release_all()
+
+    @contextmanager
+    def unsharded(self) -> Iterator[None]:
+        """Collective. Keep every block gathered, so that a forward pass calls no collective. Use it in `gathering`."""
+        self._keeps_all = True
+        try:
+            for block in range(len(self.shares)):
+                self._use(block)
+            yield
+        finally:
+            self._keeps_all = False
 
     def close(self) -> None:
         for hook in self._hooks:
@@ -156,7 +167,7 @@ class QuantisedShards:
     def _release(self, block: int) -> None:
         if block == self._in_use:
             self._in_use = None
-        if block in self._gathered:
+        if block in self._gathered and not self._keeps_all:
             # A block that was fetched ahead in vain may still be arriving.
             with peers_alive():
                 self._gathered.pop(block).work.wait()

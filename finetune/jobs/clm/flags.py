@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Self
 
+from engines.objectives.generation.options import GenerationOptions
 from engines.options import check_options, option
 from finetune.flags.parsing import ParsedFlags
 from finetune.inputs.clm.options import ClmDataOptions
@@ -34,6 +35,7 @@ class ClmJob(TextJobFlags):
     model: ModelOptions
     rope: RopeOptions
     data: ClmDataOptions
+    generation: GenerationOptions
     do_train: bool = option(
         True, "If false, only evaluate the model on the validation and test data.", group="evaluation"
     )

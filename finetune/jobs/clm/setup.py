@@ -8,11 +8,14 @@ from typing import Any
 from engines.data.mixture import Mixture
 from engines.data.parts import Parts
 from engines.models.source import ModelSource
+from engines.objectives.causal_lm.objective import CausalLM
+from engines.objectives.generation.evaluation import Generation
 from finetune.inputs.clm.examples import ClmDataset, ClmExamples, load_clm_examples, load_scored_sets
 from finetune.inputs.clm.streams import StreamedExamples, load_clm_streams
 from finetune.inputs.mixing import by_source
 from finetune.inputs.tokenising.splits import Examples, TableDataset
 from finetune.jobs.clm.flags import ClmJob
+from finetune.jobs.clm.samples import prompt_and_last_answer
 from finetune.jobs.flags import JobFlags
 from finetune.modeling.adapters import with_adapters
 from finetune.modeling.causal_lm import causal_lm_source, is_causal_lm
@@ -25,6 +28,14 @@ logger = logging.getLogger(__name__)
 
 def handles(name: str, config: Any) -> bool:
     return config is not None and is_causal_lm(config) and TrainedHead.of(config) is None
+
+
+def objective_for(job: ClmJob, tokenizer: Any) -> CausalLM:
+    objective = CausalLM()
+    objective.generation = Generation.of(
+        job.generation, job.training, tokenizer, split=prompt_and_last_answer, metrics=("exact_match", "rouge")
+    )
+    return objective
 
 
 def examples_for(job: ClmJob, config: Any, tokenizer: Any) -> ClmExamples:

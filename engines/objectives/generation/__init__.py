@@ -1,0 +1,1 @@
+"""Text generation, and the metrics that evaluate a model by what it generates."""
