@@ -8,8 +8,11 @@ from typing import Any
 from engines.system.nesting import load_json
 from finetune.inputs.chat.records import BadRow
 
+_STRING = r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")"""
 # A string, which must stay as it is, or the space with which numpy separates the items of an array.
-_STRING_OR_GAP = re.compile(r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")|(?<=[\d}\]])\s++(?=[-\d{\[])""")
+_STRING_OR_GAP = re.compile(rf"{_STRING}|(?<=[\d}}\]])\s++(?=[-\d{{\[])")
+# Within an object, numpy writes an array as array([1, 2], dtype=int32).
+_STRING_OR_CALL = re.compile(rf"{_STRING}|\barray(?=\(\[)|(?<=\]),\s*+dtype=\w++(?=\))")
 # Python's parser takes hundreds of bytes for each item of a list.
 _MAX_PYTHON_CHARACTERS = 4_000_000
 
@@ -61,4 +64,5 @@ def shown(value: Any) -> str:
 
 
 def _numpy_list(text: str) -> Any:
+    text = _STRING_OR_CALL.sub(lambda found: found[1] or "", text)
     return ast.literal_eval(_STRING_OR_GAP.sub(lambda found: found[1] or ",", text))

@@ -17,6 +17,8 @@ from finetune.inputs.rows import Place, Row, column_key
 _DECODER = json.JSONDecoder(strict=False)
 _NOT_SPACE = re.compile(r"[^\s\ufeff]")
 _ESCAPED_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
+# How SQuAD's files open, and those that Hugging Face's scripts read with field="data".
+_DATA_LIST = re.compile(r'\s*\{\s*(?:"version"\s*:\s*(?:"[^"]*"|[\d.]+)\s*,\s*)?"data"\s*:\s*(?=\[\s*\{)')
 _KINDS = {list: "a list", str: "a string", bool: "true or false", type(None): "null"}
 
 # A parsed value, its source text, and where it starts.
@@ -29,6 +31,9 @@ def read_json(reading: Reading) -> Iterator[Row]:
     chunks = chain([head], chunks)
     if head.lstrip().startswith("["):
         values = _Scanner(chunks, reading.path).array()
+    elif "data" not in reading.known and (opening := _DATA_LIST.match(head)) and _runs_past(head):
+        reading.log_guess('reading the rows under "data"')
+        values = _Scanner(chunks, reading.path).array_in_object(opening.end())
     elif _is_indented(head):
         values = _Scanner(chunks, reading.path).sequence()
     else:
@@ -52,6 +57,19 @@ def _is_indented(head: str) -> bool:
     first = first.rstrip()
     is_open = first.startswith("{") and first.endswith(("{", "[", ",")) and not first.endswith("},")
     return is_open and (first.endswith("[") or not rest.startswith("{"))
+
+
+def _runs_past(head: str) -> bool:
+    """Whether the first value goes on after a file's first chunk, and so may be too large to hold as one row."""
+    try:
+        _DECODER.raw_decode(head.lstrip())
+    except (RecursionError, ValueError) as error:
+        return isinstance(error, json.JSONDecodeError) and _is_incomplete(error)
+    return False
+
+
+def _is_incomplete(error: json.JSONDecodeError) -> bool:
+    return error.msg.startswith("Unterminated") or error.pos > len(error.doc) - len("-Infinity")
 
 
 def _lines(chunks: Iterable[str], reading: Reading) -> Iterator[_Value]:
@@ -88,6 +106,26 @@ class _Scanner:
             self._take(",")
 
     def array(self) -> Iterator[_Value]:
+        yield from self._items()
+        if self._peek():
+            raise self._error('more follows the end of the array. A row must be an object, as in {"messages": [...]}')
+
+    def array_in_object(self, start: int) -> Iterator[_Value]:
+        """The items of the array at `start`, which must be the last list of rows in the file's one object."""
+        self._peek()
+        self._move_to(start)
+        yield from self._items()
+        while self._take(",") and self._peek():
+            key, _ = self._value()
+            if not (self._take(":") and self._peek()):
+                raise self._error(f"{key!r:.40} has no value")
+            value, _ = self._value()
+            if isinstance(value, list) and any(isinstance(item, dict) for item in value):
+                raise self._error(f'there are rows under {key!r:.40} as well as under "data"')
+        if not self._take("}") or self._peek():
+            raise self._error("the file must end with the brace that closes its first object")
+
+    def _items(self) -> Iterator[_Value]:
         self._take("[")
         item = 0
         while not self._take("]"):
@@ -98,8 +136,6 @@ class _Scanner:
             yield *self._value(), Place(self._source, item, f"line {self._start_line}, item")
             if not self._take(",") and self._peek() not in ("]", ""):
                 raise self._error(f"a comma is missing after item {item}")
-        if self._peek():
-            raise self._error('more follows the end of the array. A row must be an object, as in {"messages": [...]}')
 
     def _value(self) -> tuple[Any, str]:
         self._start_line = self._line
@@ -109,8 +145,7 @@ class _Scanner:
             except RecursionError:
                 raise self._error(TOO_DEEP) from None
             except json.JSONDecodeError as error:
-                is_incomplete = error.msg.startswith("Unterminated") or error.pos > len(self._text) - len("-Infinity")
-                if is_incomplete and self._read_more():
+                if _is_incomplete(error) and self._read_more():
                     continue
                 self._move_to(error.pos)
                 raise self._error(_syntax_error(error)) from None
