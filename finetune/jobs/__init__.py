@@ -113,6 +113,18 @@ JOBS = (
         "ClassifyJob",
         Head("text-classification", "SequenceClassification", "SEQ_CLS"),
     ),
+    JobSpec(
+        "qa",
+        "Fine-tune a model that finds a question's answer in a text.",
+        "QaJob",
+        Head(
+            "question-answering",
+            "QuestionAnswering",
+            "QUESTION_ANS",
+            description="It answers a question with a span of a text. Given the two as a pair, it scores each token "
+            "as the answer's start and as its end.",
+        ),
+    ),
     JobSpec("vision", "Fine-tune a timm image model.", "VisionJob", Head("image-classification")),
     JobSpec("split", "Fine-tune a text classifier that is split between an edge and a cloud.", "SplitJob"),
 )

@@ -19,6 +19,7 @@ USAGE = "finetune predict MODEL FILE..."
 
 _FOR_ANY_MODEL = {"input_file", "output_file", "skip_bad_rows"}
 _ANSWERS = "a reward model's input (recognised by the columns' names unless given)"
+_QUESTIONS = "question answering"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,6 +57,24 @@ class PredictJob(TrainedModelFlags):
     completion_column: str | None = option(None, "The column of answers, or of complete texts.", group=_ANSWERS)
     chosen_column: str | None = option(None, "The column of each pair's preferred answer.", group=_ANSWERS)
     rejected_column: str | None = option(None, "The column of each pair's other answer.", group=_ANSWERS)
+
+    question_column: str | None = option(None, "The column of questions.", group=_QUESTIONS)
+    context_column: str | None = option(None, "The column of the texts that hold the answers.", group=_QUESTIONS)
+    doc_stride: int | None = option(
+        None,
+        "How many tokens a window of --max_length shares with the next. Default: as in training.",
+        group=_QUESTIONS,
+        at_least=0,
+    )
+    max_answer_length: int | None = option(
+        None, "The most tokens in an answer. Default: as in training, or 30.", group=_QUESTIONS, at_least=1
+    )
+    null_score_diff_threshold: float | None = option(
+        None,
+        "Give no answer if that outscores the best answer by more than this. Default: as in training. A model from "
+        "elsewhere always answers.",
+        group=_QUESTIONS,
+    )
 
     output_file: str | None = option(None, "A .csv, .tsv or .jsonl file. Default: standard output.", group="output")
     all_scores: bool = option(False, "Add a column for each class, with its probability.", group="output")

@@ -1,0 +1,1 @@
+"""The examples of the question answering job."""
