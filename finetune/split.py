@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Sequence
 
+from finetune.commands.export.uploading import pushed_to_hub
 from finetune.console.exits import run
 from finetune.jobs.recorded_run import parsed_job
 from finetune.jobs.samples import announce_if_sample
@@ -14,7 +15,8 @@ def main(argv: Sequence[str]) -> None:
         if job.split.role == "cloud":
             run_cloud(job)
         else:
-            run_edge(job)
+            with pushed_to_hub(job):
+                run_edge(job)
 
 
 def run_edge(job: SplitJob) -> None:

@@ -39,7 +39,7 @@ TOKENIZER_FILES = (
     *("chat_template.*", "additional_chat_templates"),
     *("vocab.json", "vocab.txt", "merges.txt", "dict.txt", "*.model", "*.spm", "*.codes", "*.tiktoken"),
 )
-_WEIGHTS = ("*model.safetensors.index.json", "*model*.safetensors", "pytorch_model*.bin")
+WEIGHT_PATTERNS = ("*model.safetensors.index.json", "*model*.safetensors", "pytorch_model*.bin")
 _RECORDS = (STATUS_FILE, RESULTS_FILE, EVENTS_FILE, REPORT_FILE, COMPLETIONS_FILE, TRACKERS_FILE, "trace.json")
 
 
@@ -61,7 +61,7 @@ class RunFolder:
         return sorted(int(name[1]) for name in names if name)
 
     def weights(self) -> list[Path]:
-        return self._matching(_WEIGHTS)
+        return self._matching(WEIGHT_PATTERNS)
 
     def read_json(self, name: str) -> dict[str, Any] | None:
         try:

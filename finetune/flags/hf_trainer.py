@@ -41,9 +41,9 @@ RENAMED = {
     "no_cuda": "use_cpu",
 }
 
-TRANSLATED = frozenset({"adafactor", "do_eval", "token", "use_cpu", "use_liger_kernel"})
+TRANSLATED = frozenset({"adafactor", "do_eval", "hub_strategy", "hub_token", "token", "use_cpu", "use_liger_kernel"})
 
-_UPLOAD = "nothing is uploaded; `finetune export` makes a folder that `hf upload` takes"
+_UPLOAD = "--push_to_hub uploads the final model, and `finetune export --hub_model_id` a checkpoint's"
 _OTHER_TRACKER = "the trackers are those of --report_to, and their own variables, such as WANDB_PROJECT, set them up"
 _FSDP = "shard the model with --deepspeed zero3"
 _OWN_CONFIG = "a model is trained with its own config; change it in a copy of the model's folder"
@@ -75,10 +75,7 @@ NO_EQUIVALENT = {
     "fsdp_config": ("", _FSDP),
     "sharded_ddp": ("", _FSDP),
     "parallelism_config": ("", "see --sequence_parallel_size, --tensor_parallel_size and --pipeline_parallel_size"),
-    "push_to_hub": ("false", _UPLOAD),
     "hub_always_push": ("false", _UPLOAD),
-    "hub_strategy": ("every_save", _UPLOAD),
-    **dict.fromkeys(("hub_model_id", "hub_private_repo", "hub_revision", "hub_token"), ("", _UPLOAD)),
     "project": ("huggingface", _OTHER_TRACKER),
     **dict.fromkeys(("trackio_space_id", "trackio_bucket_id", "trackio_static_space_id"), ("", _OTHER_TRACKER)),
 }
@@ -161,6 +158,8 @@ def translate(flags: dict[str, RawValue], own: Collection[str], accepted: Foreig
         notes += _translate_do_eval(flags, foreign["do_eval"].origin, like_run_clm="train_on_prompt" in own)
     elif "do_eval" in foreign:
         notes.append(f"{foreign['do_eval'].origin} is false, but any validation data is always evaluated at the end.")
+    if "hub_strategy" in foreign and foreign["hub_strategy"].value != "end" and _is_on(flags.get("push_to_hub")):
+        notes.append(f"{foreign['hub_strategy'].origin} changes nothing: {_UPLOAD}.")
     if "use_liger_kernel" in foreign:
         notes.append(
             f"{foreign['use_liger_kernel'].origin} changes nothing: on a GPU, Liger's kernels are used unless "
@@ -189,7 +188,7 @@ def _translate_values(flags: dict[str, RawValue]) -> None:
     for name, off in (("neftune_noise_alpha", "0"), ("lr_scheduler_kwargs", "{}")):
         if name in flags and _normalised(flags[name].value) is False:
             flags[name] = flags[name]._replace(value=off)
-    for name in ("eos_token", "pad_token"):
+    for name in ("eos_token", "pad_token", "hub_model_id", "hub_private_repo", "hub_revision"):
         if name in flags and flags[name].value in ("", "None", f"<{name.upper()}>"):
             del flags[name]
     # Since transformers 5, a fraction there is a share of the steps.
@@ -205,8 +204,9 @@ def _translate_values(flags: dict[str, RawValue]) -> None:
 
 def _set_environment(foreign: dict[str, RawValue]) -> None:
     """The libraries read these variables later. A token is kept out of the flags, so it is never written to disk."""
-    if "token" in foreign and not isinstance(_normalised(foreign["token"].value), bool):
-        os.environ["HF_TOKEN"] = str(foreign["token"].value)
+    for token in (str(foreign[name].value) for name in ("token", "hub_token") if name in foreign):
+        if not isinstance(_normalised(token), bool) and token != "<HUB_TOKEN>":
+            os.environ["HF_TOKEN"] = token
     if _is_on(foreign.get("use_cpu")):
         os.environ.update(CUDA_VISIBLE_DEVICES="", DS_ACCELERATOR="cpu")
 

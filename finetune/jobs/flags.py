@@ -1,7 +1,7 @@
 """What the flags of every job have in common, and the choice between a user's run and the sample run."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Self
 
 from engines.errors import UsageError
@@ -10,6 +10,7 @@ from finetune.flags import parsing
 from finetune.flags.hf_trainer import TRAINER, ForeignFlags
 from finetune.flags.parsing import ParsedFlags
 from finetune.inputs.sources import training_sources
+from finetune.jobs.hub_options import UploadOptions
 from finetune.modeling.options import AdapterOptions
 
 COMMON_TRAINING_FLAGS = (
@@ -45,6 +46,7 @@ class JobFlags:
     model: Any
     data: Any
     adapters: AdapterOptions
+    hub: UploadOptions = field(default_factory=UploadOptions)
     training: Settings
     is_sample: bool = False
 

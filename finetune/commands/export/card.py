@@ -132,7 +132,8 @@ def _usage(origin: Origin, head: Head, name: str, base: str | None, is_adapter: 
     if origin.is_timm and is_adapter:
         return _usage_of_timm_adapter(origin, folder, base)
     if origin.is_timm:
-        return f"import timm\n\nmodel = timm.create_model({_literal(f'local-dir:{name}')}, pretrained=True).eval()"
+        location = f"hf-hub:{name}" if "/" in name else f"local-dir:{name}"
+        return f"import timm\n\nmodel = timm.create_model({_literal(location)}, pretrained=True).eval()"
     is_multimodal = head.generates and not head.is_encoder_decoder and origin.is_multimodal
     if is_adapter and is_multimodal:
         return _usage_of_multimodal_adapter(origin, folder, base)

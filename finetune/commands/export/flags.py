@@ -1,13 +1,14 @@
 """The flags of `finetune export`."""
 
 import importlib.util
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
 from engines.errors import UsageError
 from engines.options import check_options, option
 from engines.settings import MIN_SHARD_MEGABYTES
+from finetune.jobs.hub_options import RepositoryOptions
 from finetune.modeling.options import DtypeName, ModelOptions
 
 USAGE = "finetune export FOLDER"
@@ -25,7 +26,9 @@ class ExportJob:
     examples = "finetune export runs/chat --merge --output_dir my-model"
 
     model_name_or_path: str = option("", "FOLDER: a run's folder, or one of its checkpoints.", group="export")
-    output_dir: str = option("", "The folder to write. It must be new or empty.", group="export")
+    output_dir: str = option(
+        "", "The folder to write, which must be new or empty. An upload needs none.", group="export"
+    )
     merge: bool = option(False, "Merge an adapter into its base model, and write the full model.", group="export")
     dtype: DtypeName | None = option(
         None, "The dtype of the weights. Default: the base model's, and float32 for an adapter.", group="export"
@@ -51,14 +54,17 @@ class ExportJob:
     )
     cache_dir: str | None = option(None, "Where downloads are cached. Default: Hugging Face's cache.", group="export")
     trust_remote_code: bool = option(False, "Run the Python code that comes with a base model.", group="export")
+    hub: RepositoryOptions = field(default_factory=RepositoryOptions)
 
     def __post_init__(self) -> None:
         if isinstance(self.quantization, str):
             # llama.cpp writes these names in capitals.
             object.__setattr__(self, "quantization", self.quantization.lower())
         check_options(self)
-        if not self.model_name_or_path or not self.output_dir:
+        if not self.model_name_or_path or not (self.output_dir or self.hub.hub_model_id):
             raise UsageError(f"name what to export, and where to: {USAGE} --output_dir OUT.")
+        if self.hub != RepositoryOptions() and not self.hub.hub_model_id:
+            raise UsageError("--hub_private_repo and --hub_revision need --hub_model_id.")
         if self.format == "gguf":
             self._check_gguf()
         elif self.quantization or self.llama_cpp_dir:

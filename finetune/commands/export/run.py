@@ -48,7 +48,7 @@ def export(job: ExportJob) -> None:
             write_gguf(origin, folder, job, lambda merged: _write_safetensors(origin, merged, job, is_merged))
         else:
             _write_safetensors(origin, folder, job, is_merged)
-        card = model_card(origin, target.name, is_merged=is_merged, is_gguf=is_gguf)
+        card = model_card(origin, job.hub.hub_model_id or target.name, is_merged=is_merged, is_gguf=is_gguf)
         (folder / "README.md").write_text(card, "utf-8")
 
 
