@@ -39,7 +39,8 @@ _SOURCE_FLAGS = frozenset(
         *_ROW_FLAGS,
         *HUB_FLAGS,
         *(field.name for field in options_of(ReadingOptions)),
-        *("train_on_prompt", "group_texts", "text_columns", "label_delimiter", "decimal_comma", "data_dir"),
+        *("train_on_prompt", "group_texts", "line_by_line"),
+        *("text_columns", "label_delimiter", "decimal_comma", "data_dir"),
     }
 )
 # Ways of saying one thing. A source that chooses one does not inherit the others from the top-level flags.

@@ -4,19 +4,16 @@ import itertools
 import logging
 from collections.abc import Iterable, Iterator
 from contextlib import closing
-from typing import Any, Generic
+from typing import Any
 
 from engines.errors import UsageError
 from finetune.inputs.cache.table import Chunk, TableWriter
 from finetune.inputs.cache.workers import batched, batched_by_size, map_in_order, progress_bar
 from finetune.inputs.chat.records import BadRow, Chat, Completion, Document, size_of
-from finetune.inputs.chat.report import Report, RowNotice
-from finetune.inputs.chat.template import Template
-from finetune.inputs.clm.encoding import Encoded, RecordEncoder
-from finetune.inputs.clm.entries import COLUMN_ADVICE, ClmEntries
-from finetune.inputs.clm.fitting import Fitted, Fitter, Key
-from finetune.inputs.clm.options import ClmDataOptions
-from finetune.inputs.clm.shapes import candidate_shapes
+from finetune.inputs.chat.report import RowNotice
+from finetune.inputs.clm.encoding import Encoded
+from finetune.inputs.clm.fitting import Fitted
+from finetune.inputs.clm.preprocessing import Preprocessor
 from finetune.inputs.mixing import FileTally, file_of, parts_by_file
 from finetune.inputs.readers import Split
 from finetune.inputs.rows import Place, RowErrors
@@ -24,62 +21,23 @@ from finetune.inputs.tokenising.texts import BATCH_CHARACTERS, BATCH_ROWS
 
 logger = logging.getLogger(__name__)
 
-_ADVICE = f"{COLUMN_ADVICE} Name another template with --chat_template, or correct what writes the file."
-
-
-class ReportingFitter(Generic[Key]):
-    """A `Fitter` that accounts for every row. `offset` is the fitter's."""
-
-    def __init__(self, options: ClmDataOptions, max_length: int, offset: int | None = None) -> None:
-        self.report = Report(max_length)
-        self.kinds: set[type] = set()
-        self.stop_ids: set[int] = set()
-        self.is_in_row = False
-        """Whether more of the latest row is to come."""
-        self._fitter = Fitter[Key](options, max_length, offset)
-        # Masks are reported only where they are overridden.
-        self._unreported = set() if options.train_on_prompt else {RowNotice.MASKED}
-
-    def add(self, entry: Key, place: Place | str, row: Encoded) -> list[Fitted[Key]]:
-        if not self.is_in_row:
-            self.report.rows += 1
-        self.is_in_row = row.continues
-        self.report.add(set(row.findings) - self._unreported, place)
-        if RowNotice.REJECTED in row.findings:
-            return []
-        self.kinds.add(row.kind)
-        self.stop_ids.update(row.stop_ids)
-        examples, notices = self._fitter.add(entry, row)
-        self.report.add(notices, place)
-        return examples
-
-    def finish(self) -> list[Fitted[Key]]:
-        return self._fitter.finish()
-
 
 class ClmTableBuilder:
     """Tokenises one split into one table."""
 
-    def __init__(
-        self, split: Split, options: ClmDataOptions, tokenizer: Any, template: Template | None, max_length: int
-    ) -> None:
+    def __init__(self, split: Split, preprocessor: Preprocessor[Any]) -> None:
         self._split = split
-        self._options = options
-        self._tokenizer = tokenizer
-        self._template = template
-        self._max_length = max_length
-        self._errors = RowErrors(options.skip_bad_rows, advice=_ADVICE)
-        self._fitter = ReportingFitter[Place | str](options, max_length)
+        self._preprocessor = preprocessor
+        self._errors = RowErrors(preprocessor.options.skip_bad_rows, advice=preprocessor.advice)
+        self._fitter = preprocessor.fitter()
         self._report = self._fitter.report
         self._tally = FileTally(split)
 
     def build(self, writer: TableWriter, columns: dict[str, str], limit: int | None) -> dict[str, Any]:
         """Write the first `limit` examples, and return the table's notes."""
-        shapes = candidate_shapes(self._options, self._template, len(self._tokenizer))
-        entries = ClmEntries(self._split, shapes, skip_bad_rows=self._options.skip_bad_rows)
-        encoder = RecordEncoder(self._tokenizer, self._template, self._max_length)
+        entries, encoder = self._preprocessor.entries(self._split), self._preprocessor.encoder
         work = batched_by_size(entries, BATCH_ROWS, lambda entry: size_of(entry.record), BATCH_CHARACTERS)
-        batches = map_in_order(encoder, work, self._options.preprocessing_num_workers)
+        batches = map_in_order(encoder, work, self._preprocessor.options.preprocessing_num_workers)
         with closing(batches), progress_bar(f"Tokenising {self._split.name}") as bar:
             examples = itertools.islice(self._examples(itertools.chain.from_iterable(batches)), limit)
             for batch in batched(examples, BATCH_ROWS):
@@ -104,7 +62,7 @@ class ClmTableBuilder:
             "truncated": self._report.counts[RowNotice.TRUNCATED] + self._report.counts[RowNotice.COMPLETION_TRUNCATED],
             "uses_template": Chat in self._fitter.kinds,
             "is_plain_text": self._fitter.kinds == {Document},
-            "holds_blocks": self._options.group_texts and Document in self._fitter.kinds,
+            "holds_blocks": self._preprocessor.joins_documents and Document in self._fitter.kinds,
             "stop_ids": sorted(self._fitter.stop_ids),
             "examples_by_file": self._tally.counts(),
             "notices": [notice.name for notice, count in self._report.counts.items() if count],

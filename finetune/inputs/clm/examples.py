@@ -4,14 +4,14 @@ from typing import Any
 
 import numpy as np
 
-from engines.data import DOCUMENT_LENGTHS
 from engines.data.parts import Parts
-from finetune.inputs.cache.table import TableWriter, compact_dtype
+from finetune.inputs.cache.table import TableWriter
 from finetune.inputs.chat.options import parse_template_kwargs
 from finetune.inputs.chat.template import Template, choose_template, keep_template
 from finetune.inputs.clm.building import ClmTableBuilder
 from finetune.inputs.clm.fitting import example_of
 from finetune.inputs.clm.options import DEFAULT_MAX_LENGTH, ClmDataOptions
+from finetune.inputs.clm.preprocessing import ClmPreprocessor, Preprocessor
 from finetune.inputs.options import max_length_or_default
 from finetune.inputs.readers import Split
 from finetune.inputs.tokenising.splits import (
@@ -22,16 +22,6 @@ from finetune.inputs.tokenising.splits import (
     notes_of,
     stop_token_ids,
     tokenising_key,
-)
-
-TOKENISING_FLAGS = (
-    "text_column",
-    "messages_column",
-    "prompt_column",
-    "completion_column",
-    "train_on_prompt",
-    "group_texts",
-    "attend_across_documents",
 )
 
 
@@ -90,23 +80,18 @@ def keep_template_if_used(template: Template | None, tokenizer: Any, options: Cl
 def split_loader(
     options: ClmDataOptions, tokenizer: Any, template: Template | None, max_length: int, cache_dir: str | None
 ) -> SplitLoader[ClmDataOptions, ClmDataset]:
-    shared = tokenising_key(tokenizer, template, max_length)
     return SplitLoader(
-        options, lambda own: _tables(own, tokenizer, template, max_length, shared), ClmDataset, cache_dir
+        options, lambda own: source_tables(ClmPreprocessor(own, tokenizer, max_length, template)), ClmDataset, cache_dir
     )
 
 
-def _tables(
-    options: ClmDataOptions, tokenizer: Any, template: Template | None, max_length: int, shared_key: dict[str, Any]
-) -> SourceTables:
-    columns = {"ids": compact_dtype(len(tokenizer)), "trained": compact_dtype(max_length + 1)}
-    if options.keeps_documents_apart:
-        columns[DOCUMENT_LENGTHS] = columns["trained"]
-    flags = {flag: getattr(options, flag) for flag in (*TOKENISING_FLAGS, "skip_bad_rows")}
-    key = {"job": "clm", **shared_key, **flags}
+def source_tables(preprocessor: Preprocessor[Any]) -> SourceTables:
+    shared = tokenising_key(preprocessor.tokenizer, preprocessor.template, preprocessor.max_length)
+    key = {"job": preprocessor.job, **shared, **preprocessor.flags, "skip_bad_rows": preprocessor.options.skip_bad_rows}
+    columns = preprocessor.columns
 
     def build(split: Split, writer: TableWriter, limit: int | None) -> dict[str, Any]:
-        return ClmTableBuilder(split, options, tokenizer, template, max_length).build(writer, columns, limit)
+        return ClmTableBuilder(split, preprocessor).build(writer, columns, limit)
 
     return SourceTables(key, columns, build)
 

@@ -2,18 +2,19 @@
 
 import itertools
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from dataclasses import dataclass
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 import numpy.typing as npt
 
 from engines.data import DOCUMENT_LENGTHS, IGNORE_INDEX
 from finetune.inputs.chat.records import Document, Span
-from finetune.inputs.chat.report import RowNotice
+from finetune.inputs.chat.report import Report, RowNotice
 from finetune.inputs.clm.encoding import Encoded
 from finetune.inputs.clm.options import ClmDataOptions
+from finetune.inputs.rows import Place
 
 Key = TypeVar("Key")
 
@@ -135,3 +136,40 @@ class Fitter(Generic[Key]):
         if tokens:
             first = self._pieces[0]
             self._pieces[0] = first._replace(offset=first.offset + tokens, length=first.length - tokens)
+
+
+class Fits(Protocol[Key]):
+    """What a `Fitter` does. A masked language model has another."""
+
+    def add(self, entry: Key, row: Encoded) -> tuple[list[Fitted[Key]], list[RowNotice]]: ...
+
+    def finish(self) -> list[Fitted[Key]]: ...
+
+
+class ReportingFitter(Generic[Key]):
+    """A fitter that accounts for every row."""
+
+    def __init__(self, fitter: Fits[Key], max_length: int, unreported: Set[RowNotice]) -> None:
+        self.report = Report(max_length)
+        self.kinds: set[type] = set()
+        self.stop_ids: set[int] = set()
+        self.is_in_row = False
+        """Whether more of the latest row is to come."""
+        self._fitter = fitter
+        self._unreported = unreported
+
+    def add(self, entry: Key, place: Place | str, row: Encoded) -> list[Fitted[Key]]:
+        if not self.is_in_row:
+            self.report.rows += 1
+        self.is_in_row = row.continues
+        self.report.add(set(row.findings) - self._unreported, place)
+        if RowNotice.REJECTED in row.findings:
+            return []
+        self.kinds.add(row.kind)
+        self.stop_ids.update(row.stop_ids)
+        examples, notices = self._fitter.add(entry, row)
+        self.report.add(notices, place)
+        return examples
+
+    def finish(self) -> list[Fitted[Key]]:
+        return self._fitter.finish()

@@ -14,18 +14,8 @@ _LABELS = "chats and labels"
 
 
 @dataclass(frozen=True, kw_only=True)
-class ClmDataOptions(DataOptions):
-    max_length: int | None = option(
-        None,
-        f"The maximum number of tokens in an example. Default: {DEFAULT_MAX_LENGTH}, or the model's limit if lower.",
-        group="data",
-        aliases=("max_seq_length", "block_size"),
-        at_least=2,
-    )
-    group_texts: bool = option(False, "Join plain-text documents into blocks of --max_length tokens.", group="data")
-    attend_across_documents: bool = option(
-        False, "With --group_texts, let a document see those before it in its block, as in run_clm.py.", group="data"
-    )
+class TextDataOptions(DataOptions):
+    """Where a language model's text is, whether it is causal or masked."""
 
     streaming: bool = option(
         False,
@@ -39,20 +29,8 @@ class ClmDataOptions(DataOptions):
     prompt_column: str | None = option(None, "The column of prompts.", group=_COLUMNS)
     completion_column: str | None = option(None, "The column of completions of those prompts.", group=_COLUMNS)
 
-    chat_template: str | None = option(
-        None,
-        "A Jinja file, Jinja text, or a name: model, plain, chatml, or none to join each prompt directly to its "
-        "completion. Default: the model's own, or plain if it has none.",
-        group=_LABELS,
-    )
-    chat_template_kwargs: str | None = option(None, TEMPLATE_KWARGS_HELP, group=_LABELS)
-    train_on_prompt: bool = option(False, "Train on every token, not only on the completions.", group=_LABELS)
-
     def __post_init__(self) -> None:
         super().__post_init__()
-        parse_template_kwargs(self.chat_template_kwargs)
-        if self.attend_across_documents and not self.group_texts:
-            raise UsageError("--attend_across_documents needs --group_texts, which puts documents in one block.")
         if self.streaming:
             self._check_streaming()
         if bool(self.prompt_column) != bool(self.completion_column):
@@ -76,6 +54,36 @@ class ClmDataOptions(DataOptions):
     @property
     def streams_training_data(self) -> bool:
         return self.streaming
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClmDataOptions(TextDataOptions):
+    max_length: int | None = option(
+        None,
+        f"The maximum number of tokens in an example. Default: {DEFAULT_MAX_LENGTH}, or the model's limit if lower.",
+        group="data",
+        aliases=("max_seq_length", "block_size"),
+        at_least=2,
+    )
+    group_texts: bool = option(False, "Join plain-text documents into blocks of --max_length tokens.", group="data")
+    attend_across_documents: bool = option(
+        False, "With --group_texts, let a document see those before it in its block, as in run_clm.py.", group="data"
+    )
+
+    chat_template: str | None = option(
+        None,
+        "A Jinja file, Jinja text, or a name: model, plain, chatml, or none to join each prompt directly to its "
+        "completion. Default: the model's own, or plain if it has none.",
+        group=_LABELS,
+    )
+    chat_template_kwargs: str | None = option(None, TEMPLATE_KWARGS_HELP, group=_LABELS)
+    train_on_prompt: bool = option(False, "Train on every token, not only on the completions.", group=_LABELS)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        parse_template_kwargs(self.chat_template_kwargs)
+        if self.attend_across_documents and not self.group_texts:
+            raise UsageError("--attend_across_documents needs --group_texts, which puts documents in one block.")
 
     @property
     def keeps_documents_apart(self) -> bool:

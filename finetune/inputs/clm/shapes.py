@@ -31,7 +31,7 @@ from finetune.inputs.chat.report import Findings, RowNotice, unread
 from finetune.inputs.chat.spellings import COLUMNS, PAIRS, is_empty, meaning_of, translate
 from finetune.inputs.chat.template import Template
 from finetune.inputs.chat.values import as_boolean, parsed, read_list, read_text, shown
-from finetune.inputs.clm.options import ClmDataOptions
+from finetune.inputs.clm.options import TextDataOptions
 from finetune.inputs.rows import column_key
 from finetune.inputs.tokenising.entries import Shape
 
@@ -183,7 +183,7 @@ class SegmentsShape:
         return [Formatted("".join(texts), masked)]
 
 
-def candidate_shapes(options: ClmDataOptions, template: Template | None, vocabulary_size: int) -> list[Shape[Record]]:
+def candidate_shapes(options: TextDataOptions, template: Template | None, vocabulary_size: int) -> list[Shape[Record]]:
     """The shapes that the flags allow. Where a row fits several, the earliest is meant."""
     if options.text_column:
         return [TextShape(column_key(options.text_column))]

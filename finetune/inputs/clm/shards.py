@@ -15,16 +15,15 @@ from finetune.inputs.cache.workers import batched_by_size
 from finetune.inputs.chat.records import BadRow, Record, size_of
 from finetune.inputs.chat.report import Report
 from finetune.inputs.chat.spellings import meaning_of
-from finetune.inputs.clm.building import ReportingFitter
-from finetune.inputs.clm.encoding import Encoded, RecordEncoder
-from finetune.inputs.clm.entries import ClmEntries
-from finetune.inputs.clm.fitting import Fitted, example_of
-from finetune.inputs.clm.options import ClmDataOptions
+from finetune.inputs.clm.encoding import Encoded
+from finetune.inputs.clm.fitting import Fitted, ReportingFitter
+from finetune.inputs.clm.options import TextDataOptions
+from finetune.inputs.clm.preprocessing import Preprocessor
 from finetune.inputs.rows import Place
 from finetune.inputs.streaming.files import ShardFile
 from finetune.inputs.streaming.log import StreamLog
 from finetune.inputs.streaming.rows import EmptyShard, ShardSplit
-from finetune.inputs.tokenising.entries import ROWS_FOR_SHAPE, Entry, Shape, may_affect_training
+from finetune.inputs.tokenising.entries import ROWS_FOR_SHAPE, Entry, may_affect_training
 from finetune.inputs.tokenising.texts import BATCH_CHARACTERS, BATCH_ROWS
 
 logger = logging.getLogger(__name__)
@@ -45,24 +44,21 @@ class _Mark(NamedTuple):
 class Tokenising:
     """What the shards of one source share."""
 
-    options: ClmDataOptions
+    preprocessor: Preprocessor[Any]
     lines_are_rows: bool
-    shapes: list[Shape[Record]]
-    encoder: RecordEncoder
-    max_length: int
     stop_ids: frozenset[int]
     """Those that the sample ends its examples with."""
     log: StreamLog
 
 
-def shard_split(file: ShardFile, options: ClmDataOptions, lines_are_rows: bool, start: int = 1) -> ShardSplit:
+def shard_split(file: ShardFile, options: TextDataOptions, lines_are_rows: bool, start: int = 1) -> ShardSplit:
     return ShardSplit(file, options, lines_are_rows, _is_needed, ROWS_FOR_SHAPE, start)
 
 
 class ClmShard(Shard):
     def __init__(self, file: ShardFile, tokenising: Tokenising) -> None:
         self.name, self.version, self.modified = file.relative, file.listed.version, file.listed.modified
-        self._file, self._tokenising = file, tokenising
+        self._file, self._tokenising, self._preprocessor = file, tokenising, tokenising.preprocessor
 
     def known_version(self) -> str | None:
         return self._file.version
@@ -87,32 +83,31 @@ class ClmShard(Shard):
         self, entries: Iterator[tuple[_Mark, Entry[Record]]], offset: int | None
     ) -> Iterator[tuple[Any, Any]]:
         shared = self._tokenising
-        fitter = ReportingFitter[_Mark](shared.options, shared.max_length, offset)
+        fitter = self._preprocessor.fitter(offset)
         for batch in batched_by_size(entries, BATCH_ROWS, lambda item: size_of(item[1].record), BATCH_CHARACTERS):
             marks, records = zip(*batch, strict=True)
-            fitter.report = Report(shared.max_length)
-            results = zip(marks, shared.encoder(list(records)), strict=True)
+            fitter.report = Report(self._preprocessor.max_length)
+            results = zip(marks, self._preprocessor.encoder(list(records)), strict=True)
             examples = [example for mark, result in results for example in self._examples_of(fitter, mark, *result)]
             shared.log.add_report(fitter.report)
             self._warn_of_new_stop_token(fitter.stop_ids)
             yield from examples
-        yield from map(_with_position, fitter.finish())
+        yield from map(self._with_position, fitter.finish())
 
     def _examples_of(
         self, fitter: ReportingFitter[_Mark], mark: _Mark, place: Place | str, result: Encoded | BadRow
     ) -> Iterator[tuple[Any, Any]]:
-        options = self._tokenising.options
         if not isinstance(result, BadRow):
-            yield from map(_with_position, fitter.add(mark, place, result))
+            yield from map(self._with_position, fitter.add(mark, place, result))
             return
-        if not options.skip_bad_rows:
+        if not self._preprocessor.options.skip_bad_rows:
             raise DamagedData(
                 f"{place}: {str(result).removesuffix('.')}.\nResume with --skip_bad_rows, or correct the row and "
                 "resume with --resume_with_changes data."
             )
         self._tokenising.log.add_skipped(place, str(result))
         # A row that would have been a part of a block has no place of its own to leave empty.
-        if not options.group_texts and not fitter.is_in_row:
+        if not self._preprocessor.joins_documents and not fitter.is_in_row:
             yield None, [*mark, None]
 
     def _entries_from(self, start: _Mark | None, verify: bool) -> Iterator[tuple[_Mark, Entry[Record]]]:
@@ -127,10 +122,10 @@ class ClmShard(Shard):
 
     def _marked_entries(self, first_row: int) -> Iterator[tuple[_Mark, Entry[Record]]]:
         shared = self._tokenising
-        split = shard_split(self._file, shared.options, shared.lines_are_rows, first_row)
+        split = shard_split(self._file, self._preprocessor.options, shared.lines_are_rows, first_row)
         notices = shared.log.notices_for(split.name)
         digest, row, part = None, 0, 0
-        for entry in ClmEntries(split, shared.shapes, skip_bad_rows=shared.options.skip_bad_rows, notices=notices):
+        for entry in self._preprocessor.entries(split, notices):
             # A bad line of a text file comes before the piece of text that surrounds it, so numbers may fall.
             number = entry.place.number if isinstance(entry.place, Place) else row
             row, part = (number, 0) if number > row else (row, part + 1)
@@ -147,10 +142,9 @@ class ClmShard(Shard):
                 self._file,
             )
 
-
-def _with_position(fitted: Fitted[_Mark]) -> tuple[dict[str, np.ndarray], list[Any]]:
-    example = {name: values.astype(np.int32) for name, values in example_of(fitted.cells()).items()}
-    return example, [*fitted.entry, fitted.offset]
+    def _with_position(self, fitted: Fitted[_Mark]) -> tuple[dict[str, np.ndarray], list[Any]]:
+        example = self._preprocessor.example(fitted.cells())
+        return {name: values.astype(np.int32) for name, values in example.items()}, [*fitted.entry, fitted.offset]
 
 
 def _content(record: Record | BadRow) -> bytes:
