@@ -78,6 +78,8 @@ class Pretrained(ModelSource):
         auto_class, model = self._skeleton(config)
         if self._has_text_only_class(config) and _lacks_towers(model, files()):
             auto_class, model = AutoModelForCausalLM, self._build(AutoModelForCausalLM, config)
+        if config.is_encoder_decoder and model.can_generate():
+            _untie_stored_output_layer(model, files())
         return PretrainedHandle(model, auto_class, config, self, files, seed)
 
     def continuing(self, earlier: EarlierRun) -> "Pretrained":
@@ -183,10 +185,25 @@ class Pretrained(ModelSource):
         return {name: path.read_bytes() for name, path in paths.items() if path is not None}
 
 
+def _owner_class(model: nn.Module, name: str) -> str:
+    return type(model.get_submodule(name.rpartition(".")[0])).__name__
+
+
 def _lacks_towers(model: Any, files: WeightFiles) -> bool:
     """Some multimodal models are published with their towers' tensors removed and their config unchanged."""
     towers = multimodal.tower_parameters(model)
     return bool(towers) and towers.keys().isdisjoint(TransformersFormat(model).names_in(files))
+
+
+def _untie_stored_output_layer(model: Any, files: WeightFiles) -> None:
+    """T5's configs always claim a tied output layer, but Flan-T5 and mT5 have their own, as only their files show."""
+    head, keys = model.get_output_embeddings(), set(files.keys())
+    tied = [name for name, weight in model.named_parameters(remove_duplicate=False) if weight is head.weight]
+    stored = [name for name in tied if name in keys]
+    own = [name for name in stored if model.get_submodule(name.rpartition(".")[0]) is head]
+    if own and any(not torch.equal(files.read(name)[0], files.read(own[0])[0]) for name in stored):
+        head.weight = nn.Parameter(torch.empty_like(head.weight))
+        model.all_tied_weights_keys.pop(own[0], None)
 
 
 def skeleton_of(source: Pretrained) -> Any:
@@ -258,6 +275,8 @@ class PretrainedHandle(ModelHandle):
         self._shapes = {name: tensors[name].shape for name in self.format.names}
         self._parameters = [name for name in self.format.names if isinstance(tensors[name], nn.Parameter)]
         self._may_be_new = {name for name in self.format.names if may_be_new(model, name)}
+        # Marian's and Pegasus' sinusoidal positions are frozen parameters, which their files may leave out.
+        self._computed = {name for name in self._parameters if "Sinusoidal" in _owner_class(model, name)}
         by_tensor = {id(tensors[name]): name for name in self.format.names}
         self._stored_as = {name: by_tensor.get(id(tensor)) for name, tensor in tensors.items()}
 
@@ -350,12 +369,12 @@ class PretrainedHandle(ModelHandle):
         # A buffer that the files lack keeps the value that its module gave it.
         new = [name for name in missing if name in self._parameters]
         factors = [name for name in new if bottleneck.factor_name(name)]
-        lost = [name for name in new if name not in self._may_be_new]
+        lost = [name for name in new if name not in self._may_be_new | self._computed]
         if not self._source._has_new_bottleneck and self._source.adapter_folder is None:
             lost += factors
         if lost:
             raise UsageError(f"{self._source._name} lacks {len(lost)} of the model's tensors, such as {lost[0]}.")
-        drawn = [name for name in new if name not in factors]
+        drawn = [name for name in new if name not in factors and name not in self._computed]
         if drawn and self._source.adapter_folder is None:
             logger.warning("%s has no %s: starting from random values.", self._source._name, ", ".join(drawn))
         yield from ((name, draw_new_tensor(self._skeleton, name, self._seed)) for name in new)
@@ -383,6 +402,9 @@ class PretrainedHandle(ModelHandle):
             return tensor
         if self._has_shrunk(name):
             return tensor[: shape[0]]
+        if name.endswith("final_logits_bias") and tensor.shape[1] < shape[1]:
+            # BART and its kin hold this with a column, and not a row, for each token.
+            return nn.functional.pad(tensor, (0, shape[1] - tensor.shape[1]))
         if self._growth.has_grown(name):
             return self._growth.extended(name, tensor)
         if name in self._may_be_new:

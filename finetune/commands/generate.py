@@ -1,11 +1,12 @@
 """`finetune generate MODEL`."""
 
 import dataclasses
+import functools
 import importlib
 import logging
 import math
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -24,13 +25,16 @@ from finetune.modeling.rope_options import RopeOptions
 
 # torch and transformers are imported inside functions, so that `--help` stays fast.
 if TYPE_CHECKING:
-    from finetune.inputs.clm.prompts import Prompt, Prompter
+    from finetune.inputs.seq2seq.prompts import SourcePrompter
+    from finetune.inputs.tokenising.prompt_files import Prompt
     from finetune.modeling.generation import GeneratedText, TextGenerator
 
 logger = logging.getLogger(__name__)
 
 _PROMPTS = "prompts"
+_SOURCES = "encoder-decoders (by default, as the model was fine-tuned)"
 _DECODING = "decoding (where no default is stated, the model's own setting applies)"
+_CHAT_FLAGS = ("system_prompt", "chat_template", "chat_template_kwargs")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,6 +48,9 @@ class DecodingOptions:
     )
     top_k: int | None = option(None, "Sample from this many of the most likely tokens.", group=_DECODING, at_least=1)
     repetition_penalty: float | None = option(None, "Above 1, discourage repeated tokens.", group=_DECODING, above=0)
+    num_beams: int | None = option(
+        None, "Above 1, search with this many beams.", group=_DECODING, at_least=1, at_most=1024
+    )
 
     def __post_init__(self) -> None:
         check_options(self)
@@ -65,6 +72,19 @@ class DecodingOptions:
 
 
 @dataclass(frozen=True, kw_only=True)
+class SourceOptions:
+    source_prefix: str | None = option(None, "Text to put before every prompt.", group=_SOURCES)
+    source_lang: str | None = option(None, "The prompts' language.", group=_SOURCES)
+    target_lang: str | None = option(None, "The language that a multilingual model writes in.", group=_SOURCES)
+    max_source_length: int | None = option(
+        None, "The most tokens in a prompt. A longer one is truncated, with a warning.", group=_SOURCES, at_least=2
+    )
+
+    def __post_init__(self) -> None:
+        check_options(self)
+
+
+@dataclass(frozen=True, kw_only=True)
 class GenerateJob(TrainedModelFlags):
     """Complete a prompt or a file of prompts, or else chat. MODEL is a model, a run, a checkpoint or an adapter."""
 
@@ -73,6 +93,7 @@ class GenerateJob(TrainedModelFlags):
     decoding: DecodingOptions
     reading: ReadingOptions
     rope: RopeOptions
+    sources: SourceOptions
 
     dtype: DtypeName | None = option(
         None,
@@ -125,30 +146,73 @@ def main(argv: Sequence[str]) -> None:
     from finetune.modeling.rope import load_extended
 
     config, tokenizer = load_extended(job.model, job.rope, max_length=None)
-    prompter = Prompter(tokenizer, job.chat_template, job.system_prompt, position_limit(config), template_kwargs)
+    prompter: Prompter | SourcePrompter
+    read: Callable[..., list[Prompt]]
+    if config.is_encoder_decoder:
+        _refuse(job, "an encoder-decoder", {name: getattr(job, name) for name in _CHAT_FLAGS})
+        prompter, settings = _source_prompter(job, config, tokenizer)
+        read = prompter.read
+    else:
+        _refuse(job, "not an encoder-decoder", dataclasses.asdict(job.sources))
+        prompter = Prompter(tokenizer, job.chat_template, job.system_prompt, position_limit(config), template_kwargs)
+        read, settings = functools.partial(read_prompts, prompter=prompter), {}
+    load = functools.partial(_load_generator, job, config, tokenizer, settings)
     if job.prompt_file:
         files = resolve(job.prompt_file, flag="--prompt_file", any_suffix=bool(job.reading.file_format))
-        split = FileSplit(files, job.reading)
-        prompts = read_prompts(split, prompter, column=job.prompt_column, skip_bad_rows=job.skip_bad_rows)
-        _complete_all(prompts, _load_generator(job, config, tokenizer), job.batch_size)
+        prompts = read(FileSplit(files, job.reading), column=job.prompt_column, skip_bad_rows=job.skip_bad_rows)
+        _complete_all(prompts, load(), job.batch_size)
     elif job.prompt is not None:
         try:
             ids = prompter.of_text(job.prompt)
         except BadRow as error:
             raise UsageError(f"--prompt: {error}") from None
-        _stream(ids, _load_generator(job, config, tokenizer))
+        _stream(ids, load())
     else:
-        _chat(prompter, _load_generator(job, config, tokenizer))
+        _chat(
+            prompter.of_text, prompter.of_chat if isinstance(prompter, Prompter) and prompter.template else None, load()
+        )
 
 
-def _load_generator(job: GenerateJob, config: Any, tokenizer: Any) -> "TextGenerator":
+def _refuse(job: GenerateJob, kind_of_model: str, flags: Mapping[str, Any]) -> None:
+    if given := [name for name, value in flags.items() if value is not None]:
+        raise UsageError(f"--{given[0]} is set, but {job.model_name_or_path} is {kind_of_model}. Leave it out.")
+
+
+def _source_prompter(job: GenerateJob, config: Any, tokenizer: Any) -> tuple["SourcePrompter", dict[str, int]]:
+    """Also return the settings of `generate` for a target language other than the one that the model was saved with."""
+    from finetune.inputs.seq2seq.encoding import Side, is_multilingual, set_languages
+    from finetune.inputs.seq2seq.examples import MaxLengths
+    from finetune.inputs.seq2seq.prompts import SourcePrompter
+    from finetune.modeling.seq2seq import SourceFormat, check_seq2seq, first_token_settings
+
+    check_seq2seq(job.model, config)
+    flags = dataclasses.asdict(job.sources)
+    flags["max_length"] = flags.pop("max_source_length")
+    if not is_multilingual(tokenizer):
+        _refuse(
+            job,
+            "not a model with language tokens; T5 is told by --source_prefix",
+            {"target_lang": flags["target_lang"]},
+        )
+    trained = SourceFormat.recorded_in(config)
+    wanted = trained.overridden_by(flags)
+    set_languages(tokenizer, wanted.source_lang, wanted.target_lang)
+    max_length = MaxLengths.of(wanted.max_length, None, config).source
+    side = Side(tokenizer, max_length, is_target=False, prefix=wanted.source_prefix or "")
+    settings = {} if wanted.target_lang == trained.target_lang else first_token_settings(tokenizer)
+    return SourcePrompter(side, wanted.source_lang, wanted.source_column), settings
+
+
+def _load_generator(job: GenerateJob, config: Any, tokenizer: Any, settings: Mapping[str, Any]) -> "TextGenerator":
     from engines.distributed.world import one_device
     from engines.system.seeds import seed_all
     from finetune.modeling.generation import load_generator
 
     dtype = dtype_named(job.dtype) if job.dtype else None
     bits = quantisation_bits(job.load_in_4bit, job.load_in_8bit)
-    generator = load_generator(job.model, config, tokenizer, job.decoding.generate_kwargs(), dtype, bits)
+    generator = load_generator(
+        job.model, config, tokenizer, {**job.decoding.generate_kwargs(), **settings}, dtype, bits
+    )
     seed_all(one_device().device, job.seed, "generation")
     return generator
 
@@ -179,8 +243,12 @@ def _stream(prompt: list[int], generator: "TextGenerator") -> "GeneratedText":
     return completion
 
 
-def _chat(prompter: "Prompter", generator: "TextGenerator") -> None:
-    if prompter.template is None:
+def _chat(
+    of_text: Callable[[str], list[int]],
+    of_chat: Callable[[list[Message]], list[int]] | None,
+    generator: "TextGenerator",
+) -> None:
+    if of_chat is None:
         logger.info("No chat template is in use, so each line is a prompt by itself.")
     history: list[Message] = []
     for line in _input_lines():
@@ -189,7 +257,7 @@ def _chat(prompter: "Prompter", generator: "TextGenerator") -> None:
             continue
         chat = [*history, {"role": "user", "content": line}]
         try:
-            ids = prompter.of_text(line) if prompter.template is None else prompter.of_chat(chat)
+            ids = of_text(line) if of_chat is None else of_chat(chat)
         except BadRow as error:
             if not sys.stdin.isatty():
                 raise UsageError(str(error)) from None

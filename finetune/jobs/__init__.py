@@ -108,6 +108,12 @@ JOBS = (
         ),
     ),
     JobSpec(
+        "seq2seq",
+        "Fine-tune an encoder-decoder, such as T5 or BART, to summarise or translate.",
+        "Seq2SeqJob",
+        Head("text-generation", "Seq2SeqLM", "SEQ_2_SEQ_LM", generates=True, is_encoder_decoder=True),
+    ),
+    JobSpec(
         "classify",
         "Fine-tune a text classifier or regressor.",
         "ClassifyJob",

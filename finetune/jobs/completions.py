@@ -75,12 +75,8 @@ def add_to_report(
 def print_before_and_after(base: ModelOptions, sample: Mapping[str, str], tokenizer: Any) -> None:
     """Print how the base model and the fine-tuned model complete one held-out prompt."""
     (before,) = _complete(base, tokenizer, [tokenizer.encode(sample["prompt"], add_special_tokens=False)])
-    template = choose_template(None, tokenizer)
-    assert template is not None
-    chat = template.render(tokenizer, [{"role": "user", "content": "\0"}], prompt=True)
-    opening, closing = chat.split("\0")
     print()
-    _print_field("Prompt", sample["prompt"].removeprefix(opening).removesuffix(closing))
+    _print_field("Prompt", _as_typed(sample["prompt"], tokenizer))
     _print_field("Before", before)
     _print_field("After", sample["generated"])
 
@@ -92,6 +88,14 @@ def _chosen(data: Any, count: int, split: SplitExample) -> list[tuple[list[int],
         usable = filter(None, (split(data[index]) for index in part))
         by_part.append(sorted(itertools.islice(usable, max(_CANDIDATES, count)), key=lambda pair: len(pair[0])))
     return [pair for turn in itertools.zip_longest(*by_part) for pair in turn if pair is not None][:count]
+
+
+def _as_typed(prompt: str, tokenizer: Any) -> str:
+    """Remove what the chat template put around a user's message, or else the token that ends a source."""
+    template = choose_template(None, tokenizer)
+    assert template is not None
+    opening, closing = template.render(tokenizer, [{"role": "user", "content": "\0"}], prompt=True).split("\0")
+    return prompt.removeprefix(opening).removesuffix(closing).removesuffix(tokenizer.eos_token)
 
 
 def _print_field(title: str, text: str) -> None:

@@ -17,6 +17,7 @@ from engines.system.terminal import printable
 from finetune.inputs.cache.workers import batched
 from finetune.modeling.causal_lm import causal_lm_source
 from finetune.modeling.options import ModelOptions
+from finetune.modeling.seq2seq import seq2seq_source
 
 
 class GeneratedText(NamedTuple):
@@ -31,6 +32,7 @@ class TextGenerator:
     def __init__(self, model: Any, tokenizer: Any, generate_kwargs: Mapping[str, Any]) -> None:
         self._tokenizer, self._device = tokenizer, model.device
         self._decoder = Decoder(model, tokenizer, generate_kwargs)
+        self._beams = generate_kwargs.get("num_beams") or model.generation_config.num_beams or 1
 
     def complete(self, prompts: Iterable[list[int]], batch_size: int) -> Iterator[GeneratedText]:
         """Yield completions in order. A prompt near the length limit gets its own batch, so it shortens no others."""
@@ -39,8 +41,11 @@ class TextGenerator:
                 yield from self._generate(batch)
 
     def stream(self, prompt: list[int]) -> GeneratedText:
-        """Print the completion as it is generated."""
-        (completion,) = self._generate([prompt], _Streamer(self._tokenizer, self._decoder))
+        """Print the completion as it is generated, or at the end of a beam search, which alone decides it."""
+        streamer = _Streamer(self._tokenizer, self._decoder)
+        (completion,) = self._generate([prompt], streamer if self._beams == 1 else None)
+        if self._beams > 1:
+            streamer.on_finalized_text(completion.text, stream_end=True)
         return completion
 
     def _generate(self, prompts: list[list[int]], streamer: TextStreamer | None = None) -> Iterator[GeneratedText]:
@@ -59,7 +64,10 @@ def load_generator(
     """Load the model, by default in its stored dtype, or in fp32 if the device does not support that dtype."""
     device = one_device().device
     is_supported = {torch.bfloat16: has_bf16(device), torch.float16: has_fp16(device)}.get(config.dtype, True)
-    source = causal_lm_source(options, config, tokenizer, ())
+    if config.is_encoder_decoder:
+        source = seq2seq_source(options, config, tokenizer)
+    else:
+        source = causal_lm_source(options, config, tokenizer, ())
     model = load_model(source, device, dtype or (None if is_supported else torch.float32), bits)
     return TextGenerator(model, tokenizer, generate_kwargs)
 

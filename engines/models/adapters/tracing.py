@@ -87,10 +87,12 @@ def _with_random_weights(model: Any) -> Any:
 
 def _inputs(model: Any) -> dict[str, Any]:
     config, ids = model.config.get_text_config(), list(_TOKENS)
-    if model.config.is_encoder_decoder:
+    if model.config.is_encoder_decoder and not model.can_generate():
         # BART's and T5's heads read the state of this token.
         ids.append(config.eos_token_id)
     inputs = {"input_ids": torch.tensor([ids]) % getattr(config, "vocab_size", max(ids) + 1)}
+    if model.config.is_encoder_decoder and model.can_generate():
+        inputs["decoder_input_ids"] = inputs["input_ids"]
     return inputs | {"use_cache": False} if model.can_generate() else inputs
 
 

@@ -1,4 +1,4 @@
-"""The sequence-to-sequence objective: the cross-entropy of each target token, given the source and the target so far."""
+"""The sequence-to-sequence objective: each target token's cross-entropy, given the source and the target so far."""
 
 import functools
 import logging

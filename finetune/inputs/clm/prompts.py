@@ -1,7 +1,7 @@
 """Prompts for a language model, tokenised as they were in training."""
 
-from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any
 
 from engines.errors import UsageError
 from finetune.inputs.chat.records import BadRow, Chat, Completion, Message, shared_length
@@ -10,18 +10,12 @@ from finetune.inputs.chat.values import read_list
 from finetune.inputs.clm.options import ClmDataOptions
 from finetune.inputs.clm.shapes import ChatShape, PairShape, candidate_shapes
 from finetune.inputs.readers import FileSplit
-from finetune.inputs.readers.formats import format_of
-from finetune.inputs.rows import Row, RowErrors, column_key
+from finetune.inputs.rows import column_key
+from finetune.inputs.tokenising.prompt_files import Prompt, prompts_in
 from finetune.inputs.tokenising.texts import tokenised_characters
 
 # The readers of training data need a completion, so this one is added and then removed.
 _EMPTY_COMPLETION: Message = {"role": "assistant", "content": ""}
-
-
-class Prompt(NamedTuple):
-    ids: list[int]
-    fields: Mapping[str, Any]
-    """The row that it came from."""
 
 
 class Prompter:
@@ -85,19 +79,8 @@ class Prompter:
 def read_prompts(split: FileSplit, prompter: Prompter, *, column: str | None, skip_bad_rows: bool) -> list[Prompt]:
     """From a text file's lines, or from rows in any of the shapes that training takes, without their completions."""
     shapes = _shapes(prompter, column)
-    errors, prompts = RowErrors(skip_bad_rows), []
     known = {name for shape in shapes for name in (*shape.required, *shape.optional)}
-    for row in _rows(split, errors, known):
-        try:
-            prompts.append(Prompt(_ids_of(row.fields, shapes, prompter), row.as_written))
-        except BadRow as error:
-            errors.add(row.place, str(error))
-        else:
-            errors.add_good(row.place)
-    errors.finish()
-    if not prompts:
-        raise UsageError(f"{split.name} has no prompts.")
-    return prompts
+    return prompts_in(split, known, lambda fields: _ids_of(fields, shapes, prompter), skip_bad_rows=skip_bad_rows)
 
 
 def _shapes(prompter: Prompter, column: str | None) -> list[ChatShape | PairShape]:
@@ -108,17 +91,6 @@ def _shapes(prompter: Prompter, column: str | None) -> list[ChatShape | PairShap
     return [shape for shape in shapes if isinstance(shape, ChatShape | PairShape)] + [
         PairShape("text", "", uses_template)
     ]
-
-
-def _rows(split: FileSplit, errors: RowErrors, known: set[str]) -> Iterator[Row]:
-    """A text file's lines come with their line ends, and blank lines are ignored."""
-    for path in split.files:
-        is_text = (split.options.file_format or format_of(path, split.options.encoding)) == "text"
-        for row in FileSplit((path,), split.options).rows(errors, known_columns=known):
-            if not is_text:
-                yield row
-            elif row.fields["text"].strip():
-                yield Row({"prompt": row.fields["text"].removesuffix("\n")}, row.place)
 
 
 def _ids_of(fields: Mapping[str, Any], shapes: list[ChatShape | PairShape], prompter: Prompter) -> list[int]:

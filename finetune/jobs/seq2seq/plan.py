@@ -1,0 +1,34 @@
+"""The sequence-to-sequence job's part of `finetune plan`."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from engines.objectives.seq2seq.objective import Seq2Seq
+from finetune.inputs.seq2seq.examples import stack_positions
+from finetune.jobs.interfaces import LearningRates, PlanWorkload
+from finetune.jobs.seq2seq.flags import Seq2SeqJob
+from finetune.jobs.seq2seq.setup import max_lengths
+from finetune.modeling.loading import load_config
+from finetune.modeling.seq2seq import check_seq2seq
+from finetune.modeling.task_heads import SEQ2SEQ_LM
+
+
+def describe(job: Seq2SeqJob) -> tuple[nn.Module, PlanWorkload]:
+    """The plan's lengths are those of sources. Each comes with a target as long, up to --max_target_length."""
+    config = load_config(job.model)
+    check_seq2seq(job.model, config)
+    longest = max_lengths(job, config)
+
+    def example(length: int) -> dict[str, Any]:
+        return {"input_ids": torch.full((length,), 5), "labels": torch.full((min(length, longest.target),), 5)}
+
+    return SEQ2SEQ_LM.skeleton(job.model, config), PlanWorkload(
+        example=example,
+        objective_for=lambda _: Seq2Seq(job.label_smoothing_factor),
+        max_length=longest.source,
+        predicts_tokens=True,
+        positions=stack_positions(config, "encoder"),
+        learning_rates=LearningRates(full=5e-5, adapters=5e-4),
+    )
