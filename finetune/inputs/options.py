@@ -10,7 +10,7 @@ from engines.errors import UsageError
 from engines.options import check_options, option
 
 SplitName = Literal["train", "validation", "test"]
-FileFormat = Literal["json", "csv", "tsv", "xlsx", "parquet", "arrow", "text"]
+FileFormat = Literal["json", "csv", "tsv", "xlsx", "parquet", "arrow", "conll", "text"]
 
 HUB_FLAGS = (
     *("dataset_config_name", "dataset_revision"),
@@ -131,6 +131,9 @@ class DataOptions(MixtureOptions):
     @property
     def streams_training_data(self) -> bool:
         return False
+
+    def max_samples(self, split: SplitName) -> int | None:
+        return self.max_train_samples if split == "train" else self.max_eval_samples
 
     def _check_sources(self) -> None:
         for flag in ("dataset_config_name", "dataset_revision", "dataset_validation_split", "dataset_test_split"):

@@ -13,6 +13,8 @@ _STRING = r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")"""
 _STRING_OR_GAP = re.compile(rf"{_STRING}|(?<=[\d}}\]])\s++(?=[-\d{{\[])")
 # Within an object, numpy writes an array as array([1, 2], dtype=int32).
 _STRING_OR_CALL = re.compile(rf"{_STRING}|\barray(?=\(\[)|(?<=\]),\s*+dtype=\w++(?=\))")
+# Python would join the strings of such an array into one.
+_SPACED_STRINGS = re.compile(rf"\s*\[\s*{_STRING}(?:\s++{_STRING})++\s*\]\s*")
 # Python's parser takes hundreds of bytes for each item of a list.
 _MAX_PYTHON_CHARACTERS = 4_000_000
 
@@ -49,6 +51,8 @@ def parsed(value: Any) -> Any:
     if not isinstance(value, str) or not value.lstrip().startswith(("[", "{")):
         return value
     parsers = [load_json, ast.literal_eval, _numpy_list] if len(value) <= _MAX_PYTHON_CHARACTERS else [load_json]
+    if len(parsers) > 1 and _SPACED_STRINGS.fullmatch(value):
+        value = f"[{','.join(re.findall(_STRING, value))}]"
     for parse in parsers:
         try:
             return parse(value.strip())

@@ -6,6 +6,7 @@ from pathlib import PurePath
 
 from engines.errors import UsageError
 from finetune.inputs.options import FileFormat
+from finetune.inputs.readers.conll import looks_like_conll
 from finetune.inputs.readers.decoding import open_bytes
 from finetune.inputs.readers.reading import DataFile
 from finetune.inputs.rows import column_key
@@ -17,6 +18,7 @@ _SUFFIXES: dict[str, FileFormat] = {
     **dict.fromkeys((".parquet", ".pq"), "parquet"),
     **dict.fromkeys((".arrow", ".feather"), "arrow"),
     **dict.fromkeys((".txt", ".text", ".raw", ".md"), "text"),
+    **dict.fromkeys((".conll", ".conllu", ".conll03", ".conllx", ".iob", ".iob2", ".bio", ".bmes"), "conll"),
     ".csv": "csv",
 }
 _COMPRESSION_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
@@ -43,9 +45,7 @@ def format_by_name(path: PurePath | DataFile) -> FileFormat | None:
 
 
 def format_of(path: DataFile, encoding: str | None) -> FileFormat:
-    with open_bytes(path) as stream:
-        head = stream.read(_HEAD_BYTES)
-    named = format_by_name(path)
+    head, named = _head_of(path), format_by_name(path)
     if named == "xlsx" and head.startswith(_ZIP):
         return named
     for signature, kind in _SIGNATURES.items():
@@ -57,14 +57,29 @@ def format_of(path: DataFile, encoding: str | None) -> FileFormat:
     # Training on the keys and delimiters of rows that were saved as .txt, as Excel saves them, would go unnoticed.
     if named in (None, "text") and (kind_of_rows := _rows_in(head, encoding)):
         return kind_of_rows
+    if named is None and is_conll(path, encoding):
+        return "conll"
     if named is None:
         raise UsageError(f"{path}: its format cannot be told from its name. Pass --file_format, such as text or csv.")
     return named
 
 
+def is_conll(path: DataFile, encoding: str | None) -> bool:
+    return looks_like_conll(_decoded(_head_of(path), encoding))
+
+
+def _head_of(path: DataFile) -> bytes:
+    with open_bytes(path) as stream:
+        return stream.read(_HEAD_BYTES)
+
+
+def _decoded(head: bytes, encoding: str | None) -> str:
+    return head.decode(encoding or json.detect_encoding(head), "replace").lstrip("\ufeff")
+
+
 def _rows_in(head: bytes, encoding: str | None) -> FileFormat | None:
     """The format of a text that starts with a JSON object or with a table's header."""
-    text = head.decode(encoding or json.detect_encoding(head), "replace").lstrip("\ufeff")
+    text = _decoded(head, encoding)
     if "".join(text[:200].split()).startswith(('{"', '[{"')):
         return "json"
     first_line = re.split("[\r\n]", text.lstrip("\r\n"), maxsplit=1)[0]

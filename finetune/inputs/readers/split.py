@@ -8,9 +8,10 @@ from typing import Any, Protocol
 from engines.errors import UsageError
 from finetune.inputs.options import FileFormat, ReadingOptions
 from finetune.inputs.readers.columnar import columnar_class_names, read_columnar
+from finetune.inputs.readers.conll import WORDS, read_conll
 from finetune.inputs.readers.dataset_folders import partition_values
 from finetune.inputs.readers.delimited import read_delimited
-from finetune.inputs.readers.formats import format_by_name, format_of
+from finetune.inputs.readers.formats import format_by_name, format_of, is_conll
 from finetune.inputs.readers.json_rows import read_json
 from finetune.inputs.readers.plain_text import read_plain_text
 from finetune.inputs.readers.reading import Reading, known_keys
@@ -107,6 +108,8 @@ def chosen_format(reading: Reading) -> FileFormat:
     if reading.options.file_format is not None:
         return reading.options.file_format
     kind = format_of(reading.path, reading.options.encoding)
+    if kind in ("text", "tsv") and WORDS in reading.known and is_conll(reading.path, reading.options.encoding):
+        kind = "conll"
     if kind != format_by_name(reading.path):
         reading.log_guess(f"reading it as {kind}, based on its content (--file_format)")
     return kind
@@ -124,6 +127,8 @@ def read_rows(reading: Reading, kind: FileFormat, plain_text: bool) -> Iterator[
     match kind:
         case "json":
             return read_json(reading)
+        case "conll":
+            return read_conll(reading)
         case "xlsx":
             return read_workbook(reading)
         case "parquet" | "arrow":
