@@ -25,6 +25,7 @@ RESULTS_FILE = "all_results.json"
 EVENTS_FILE = "events.jsonl"
 REPORT_FILE = "report.html"
 COMPLETIONS_FILE = "sample_answers.json"
+PREDICTIONS_FILE = "predictions.txt"
 TRACKERS_FILE = "trackers.json"
 TENSORBOARD_FOLDER = "runs"
 SET_ASIDE = "set-aside"
@@ -40,7 +41,10 @@ TOKENIZER_FILES = (
     *("vocab.json", "vocab.txt", "merges.txt", "dict.txt", "*.model", "*.spm", "*.codes", "*.tiktoken"),
 )
 WEIGHT_PATTERNS = ("*model.safetensors.index.json", "*model*.safetensors", "pytorch_model*.bin")
-_RECORDS = (STATUS_FILE, RESULTS_FILE, EVENTS_FILE, REPORT_FILE, COMPLETIONS_FILE, TRACKERS_FILE, "trace.json")
+_RECORDS = (
+    *(STATUS_FILE, RESULTS_FILE, EVENTS_FILE, REPORT_FILE, COMPLETIONS_FILE, PREDICTIONS_FILE, TRACKERS_FILE),
+    "trace.json",
+)
 
 
 class RunFolder:

@@ -158,6 +158,8 @@ def translate(flags: dict[str, RawValue], own: Collection[str], accepted: Foreig
         notes += _translate_do_eval(flags, foreign["do_eval"].origin, like_run_clm="train_on_prompt" in own)
     elif "do_eval" in foreign:
         notes.append(f"{foreign['do_eval'].origin} is false, but any validation data is always evaluated at the end.")
+    if _is_on(flags.get("do_predict")):
+        notes += _translate_do_eval(flags, flags["do_predict"].origin, like_run_clm=False)
     if "hub_strategy" in foreign and foreign["hub_strategy"].value != "end" and _is_on(flags.get("push_to_hub")):
         notes.append(f"{foreign['hub_strategy'].origin} changes nothing: {_UPLOAD}.")
     if "use_liger_kernel" in foreign:

@@ -42,7 +42,7 @@ def predict(job: PredictJob) -> None:
         shows_progress = ranks.is_main and sys.stderr.isatty() and (path is not None or not sys.stdout.isatty())
         bar = stack.enter_context(tqdm(total=task.size, unit=" rows", disable=not shows_progress))
         for chunk in task.chunks:
-            predictions = predictions_for(chunk.examples) if any(chunk.is_usable) else None
+            predictions = predictions_for(chunk.examples) if len(chunk.examples) else []
             with ranks.together():
                 if ranks.is_main:
                     for row in _output_rows(chunk, predictions, added):
@@ -71,7 +71,7 @@ def _load_task(job: PredictJob, chunk_rows: int) -> PredictionTask:
 
 
 def _output_rows(chunk: RowBatch, predictions: Any, columns: Sequence[str]) -> Iterator[dict[str, Any]]:
-    values = iter(() if predictions is None else chunk.decode(predictions))
+    values = iter(chunk.decode(predictions) if any(chunk.is_usable) else ())
     for row, is_usable in zip(chunk.rows, chunk.is_usable, strict=True):
         if is_usable:
             yield row.as_written | dict(zip(columns, next(values), strict=False))
@@ -84,6 +84,6 @@ def _format(path: Path | None, inputs: Sequence[Path]) -> str:
     if path is not None:
         return format_for(path)
     kind = format_by_name(inputs[0]) if inputs else None
-    if kind in ("json", "parquet", "arrow"):
+    if kind in ("json", "parquet", "arrow", "conll"):
         return "json"
     return "tsv" if kind == "tsv" else "csv"

@@ -48,7 +48,7 @@ def given_class_names(
         return ClassNames(tuple(model_labels), MODEL)
     if path is None:
         return None
-    return ClassNames(_read(path, notices), str(path), first_number=None, is_binding=bool(options.class_file))
+    return ClassNames(read_class_file(path, notices), str(path), first_number=None, is_binding=bool(options.class_file))
 
 
 def check_same_numbering(
@@ -58,7 +58,7 @@ def check_same_numbering(
     path = class_file_of(split, options)
     if path is None or set(labels) <= set(model_labels):
         return
-    names = _read(path, notices)
+    names = read_class_file(path, notices)
     if names != tuple(model_labels[: len(names)]) and not set(names).isdisjoint(model_labels):
         raise UsageError(
             f"{path} numbers the classes as {', '.join(names):.200}, but {MODEL} as {', '.join(model_labels):.200}. "
@@ -66,7 +66,7 @@ def check_same_numbering(
         )
 
 
-def _read(path: Path, notices: Notices) -> tuple[str, ...]:
+def read_class_file(path: Path, notices: Notices) -> tuple[str, ...]:
     errors = RowErrors(notices=notices)
     text = "".join(row.fields["text"] for row in FileSplit((path,), DataOptions(file_format="text")).rows(errors))
     errors.finish()

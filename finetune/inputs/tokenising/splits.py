@@ -152,7 +152,7 @@ class SplitLoader(Generic[OptionsT, D]):
                 table = held_out[source.name]
                 sets.append(Evaluated(source.name, self.dataset(table), {name: len(table)}))
             elif name in splits:
-                table = self._table(source, splits[name], source.options.max_eval_samples)
+                table = self._table(source, splits[name], source.options.max_samples(name))
                 sizes = sizes_by_entry(splits[name], table.notes["examples_by_file"], len(table))
                 sets.append(Evaluated(source.name, self.dataset(table), sizes))
         return sets

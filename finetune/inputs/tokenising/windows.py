@@ -11,6 +11,10 @@ from finetune.inputs.readers.reading import MAX_TOKENISED_CHARACTERS
 from finetune.inputs.tokenising.texts import check_characters
 
 
+class NoTokens(BadRow):
+    """The text is empty, or the tokenizer drops all of it."""
+
+
 class Window(NamedTuple):
     """The tokens from `start` up to `stop`. Each token of a text is in the `own` part of exactly one window."""
 
@@ -74,7 +78,7 @@ def framed(tokenizer: Any, *texts: str | Sequence[str], windowed: int = 0) -> Fr
     (encoding,) = batch.encodings
     sequences = encoding.sequence_ids
     if windowed not in sequences:
-        raise BadRow("the text gives no token.")
+        raise NoTokens("the text gives no token.")
     start = sequences.index(windowed)
     stop = start + sequences.count(windowed)
     ids, types = np.array(encoding.ids, np.int64), np.array(encoding.type_ids, np.int64)
