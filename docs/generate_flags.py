@@ -10,6 +10,7 @@ from typing import Any, Literal
 from engines import Settings
 from engines.options import kinds_of
 from finetune.commands.cache import CacheJob
+from finetune.commands.convert.flags import ConvertOptions
 from finetune.commands.doctor.command import DoctorJob
 from finetune.commands.export.flags import ExportJob
 from finetune.commands.generate import GenerateJob
@@ -43,6 +44,7 @@ _SECTIONS = {
     "finetune generate": GenerateJob,
     "finetune export": ExportJob,
     "finetune plan": PlanOptions,
+    "finetune convert": ConvertOptions,
     "finetune report": ReportJob,
     "finetune cache": CacheJob,
     "finetune doctor": DoctorJob,

@@ -14,6 +14,7 @@ from finetune.jobs import JOBS, naming_the_right_job
 _GROUPS = {
     "before a run": {
         "doctor": ("finetune.commands.doctor.command", "Check that this machine can train, and say what to fix."),
+        "convert": ("finetune.commands.convert.command", "Translate a config of Axolotl, LLaMA-Factory or TRL."),
         "plan": ("finetune.commands.plan.command", "Estimate whether a model fits in memory, and how to launch it."),
         "inspect": ("finetune.commands.inspect", "Show the examples that a job would train on."),
         "prepare": ("finetune.commands.prepare", "Tokenise a job's data into the cache, ahead of time."),

@@ -13,21 +13,26 @@ MAX_CHARACTERS = 10_000_000
 _TOO_LARGE = f"it is larger than the limit of {MAX_CHARACTERS:,} characters"
 
 
-def read_config_file(path: Path) -> dict[str, Any]:
+def read_config_file(path: Path, flag: str = "--config") -> dict[str, Any]:
+    """`flag` is what errors say before the path."""
     try:
         with path.open("rb") as file:
             text = file.read(MAX_CHARACTERS + 1)
     except OSError as error:
-        raise UsageError(f"--config {path}: {error.strerror}.") from error
+        raise UsageError(f"{flag} {path}: {error.strerror}.") from error
     if path.suffix == ".json":
         # JSON is YAML too, but for tabs between its tokens.
         text = text.replace(b"\t", b" ")
     try:
         content = _load(text) or {}
     except yaml.YAMLError as error:
+        for mark in (getattr(error, "context_mark", None), getattr(error, "problem_mark", None)):
+            if mark is not None:
+                # With its buffer, a mark quotes the line, which may hold a token.
+                mark.buffer = None
         raise UsageError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from error
     except ValueError as error:
-        raise UsageError(f"--config {path}: {error}. It should hold plain `flag_name: value` lines.") from error
+        raise UsageError(f"{flag} {path}: {error}. It should hold plain `flag_name: value` lines.") from error
     if not isinstance(content, dict):
         raise UsageError(f"{path} must hold `flag_name: value` lines.")
     return content

@@ -26,7 +26,7 @@ _SPELLINGS = {
     "field_messages": "messages_column",
     "train_weight": "weight",
 }
-_LOADERS = ("json", "csv", "parquet", "arrow", "text")
+LOADERS = ("json", "csv", "parquet", "arrow", "text")
 _LIKE_FILES = re.compile(r"[*?\[]|://|\.(jsonl?|[ct]sv|txt|parquet|arrow|xlsx|gz|bz2|xz|zst)$", re.IGNORECASE)
 
 
@@ -46,7 +46,7 @@ def respelled(entry: Any, where: str, flags: Collection[str]) -> dict[str, Any]:
         raise UsageError(f"{where} must be a mapping, such as {_EXAMPLE}, not {entry!r:.200}.")
     result: dict[str, Any] = {}
     for key, value in entry.items():
-        if key == "path" and value in _LOADERS and "data_files" in entry:
+        if key == "path" and value in LOADERS and "data_files" in entry:
             continue
         if key == "type":
             raise UsageError(
@@ -54,14 +54,14 @@ def respelled(entry: Any, where: str, flags: Collection[str]) -> dict[str, Any]:
                 "messages_column, and the top-level chat_template formats the chats of all sources."
             )
         name = key.replace("-", "_")
-        name = _flag_for_path(str(value), flags) if name == "path" else _SPELLINGS.get(name, name)
+        name = flag_for_path(str(value), flags) if name == "path" else _SPELLINGS.get(name, name)
         if name in result:
             raise UsageError(f"{where} gives {name} twice, the second time as {key}. Leave one out.")
         result[name] = value
     return result
 
 
-def _flag_for_path(path: str, flags: Collection[str]) -> str:
+def flag_for_path(path: str, flags: Collection[str]) -> str:
     """As in `datasets.load_dataset`, a path is a dataset unless it is plainly files."""
     is_files = "dataset_name" not in flags or _LIKE_FILES.search(path) or Path(path).expanduser().is_file()
     return "train_file" if is_files else "dataset_name"
