@@ -30,15 +30,12 @@ def fine_tune(job: QaJob) -> None:
     config, tokenizer = load_config(job.model), load_tokenizer(job.model)
     examples = setup.examples_for(job, config, tokenizer)  # Bad data fails here, before any weights load.
     rule = setup.answer_rule(job.answers, config, *examples.by_split().values())
-    task = Task(
-        setup.model_for(job, config, tokenizer, rule),
-        rule.objective(),
-        examples.train,
-        eval_data=examples.validation,
-        test_data=examples.test,
-        tokenizer=tokenizer,
-    )
-    print_summary(fit(task, job.training, world.launched(job.training.ddp_timeout)))
+    model, objective = setup.model_for(job, config, tokenizer, rule), rule.objective()
+    task = Task(model, objective, examples.train, examples.validation, examples.test, tokenizer=tokenizer)
+    result = fit(task, job.training, world.launched(job.training.ddp_timeout))
+    print_summary(result)
+    if job.do_predict:
+        setup.save_test_answers(job, objective, examples.test, result.output_dir)
 
 
 def evaluate(job: QaJob) -> None:
@@ -49,9 +46,11 @@ def evaluate(job: QaJob) -> None:
 
     config, tokenizer = load_config(job.model), load_tokenizer(job.model)
     validation, test = setup.evaluation_sets_for(job, config, tokenizer)
-    rule = setup.answer_rule(job.answers, config, validation, test)
+    objective = setup.answer_rule(job.answers, config, validation, test).objective()
     model = QUESTION_ANSWERING.source(job.model, config, tokenizer)
-    evaluate_only(job, model, lambda _: rule.objective(), validation, test)
+    _, folder = evaluate_only(job, model, lambda _: objective, validation, test)
+    if job.do_predict:
+        setup.save_test_answers(job, objective, test, folder)
 
 
 if __name__ == "__main__":

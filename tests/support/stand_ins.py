@@ -10,7 +10,7 @@ from pathlib import Path
 import pandas
 import yaml
 
-from tests.support import tiny
+from tests.support import questions, tiny
 from tests.support.classifiers import save_base
 from tests.support.clm_job import ROOT
 from tests.support.images import save_class_folders, save_model
@@ -21,6 +21,7 @@ DATA = {
     "dpo": ["--train_file", "pairs.jsonl"],
     "reward": ["--train_file", "pairs.jsonl"],
     "classify": ["--train_file", "tickets.csv"],
+    "qa": ["--train_file", "questions.json"],
     "split": ["--train_file", "tickets.csv"],
     "vision": ["--data_dir", "images"],
 }
@@ -38,6 +39,7 @@ def save_models(folder):
     save_model(folder / "tiny-vision", "resnet")
     (folder / "tiny-dpo").symlink_to("tiny-clm")
     (folder / "tiny-reward").symlink_to("tiny-clm")
+    save_base(folder / "tiny-qa", "modernbert")
     (folder / "tiny-split").symlink_to("tiny-classify")
 
 
@@ -98,8 +100,8 @@ def _values(words, flag):
 
 def _job_of(words):
     """The job that a command runs, or whose run it reads."""
-    if words[:2] == ["predict", "runs/reward"]:
-        return "reward"
+    if words[0] == "predict" and (named := words[1].removeprefix("runs/")) in JOBS:
+        return named
     if words[0] == "predict":
         reads_a_folder = not all(Path(path).suffix for path in _values(words, "predict")[1:])
         return "vision" if reads_a_folder else "classify"
@@ -154,6 +156,8 @@ def _write_data(pattern, job):
         shutil.copy(ROOT / "LICENSE", path)
     elif job == "clm":
         _write_table(pandas.read_json(ROOT / "data/clm_validation.jsonl", lines=True), path)
+    elif job == "qa":
+        _write_table(pandas.DataFrame(questions.ROWS), path)
     elif job in ("dpo", "reward"):
         _write_table(pandas.read_json(ROOT / "data/dpo_train.jsonl", lines=True), path)
     else:

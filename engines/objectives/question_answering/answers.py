@@ -18,6 +18,7 @@ class Question(NamedTuple):
     """For each window, the first and the past-the-end character of each of the context's tokens in it."""
     references: Sequence[str] = ()
     """The correct answers. An unanswerable question has none."""
+    id: str = ""
 
 
 class WindowSpan(NamedTuple):
@@ -39,6 +40,10 @@ class Answer(NamedTuple):
     """Of this start and this end, within their window."""
     null_score_diff: float
     """By how much no answer outscores this one."""
+
+    def is_withheld(self, null_threshold: float | None) -> bool:
+        """With no threshold, every question is answered."""
+        return null_threshold is not None and self.null_score_diff > null_threshold
 
 
 def best_spans(logits: Tensor, contexts: Tensor, nulls: Tensor, max_answer_length: int) -> Tensor:

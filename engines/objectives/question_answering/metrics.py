@@ -34,13 +34,12 @@ def answer_scores(answer: str, references: Sequence[str]) -> tuple[float, float]
 def squad_metrics(
     answers: Sequence[Answer], references: Sequence[Sequence[str]], null_threshold: float | None
 ) -> dict[str, Any]:
-    """An answer whose `null_score_diff` is above `null_threshold` is withheld. With None, none is."""
     answered = 100 * np.array([answer_scores(each.text, own) for each, own in zip(answers, references, strict=True)])
     if null_threshold is None:
         return dict(zip(NAMES, _summary(answered), strict=True))
     withheld = 100 * np.array([answer_scores("", own) for own in references])
     diffs = np.array([answer.null_score_diff for answer in answers])
-    scores = np.where(diffs[:, None] > null_threshold, withheld, answered)
+    scores = np.where([[answer.is_withheld(null_threshold)] for answer in answers], withheld, answered)
     has_answer = np.array(list(map(bool, references)))
     overall = _summary(scores)
     values = (

@@ -52,6 +52,7 @@ class QuestionAnswering(TokenObjective):
         super().__init__()
         self._max_answer_length = max_answer_length
         self._null_threshold = null_threshold
+        self._latest: tuple[Any, list[tuple[str, str]]] | None = None
 
     def collator(self, model: Any) -> WindowCollator:
         return WindowCollator()
@@ -69,8 +70,14 @@ class QuestionAnswering(TokenObjective):
 
     def dataset_metrics(self, predictions: Sequence[Tensor], dataset: Any) -> dict[str, Any]:
         questions = [question for source in sources_of(dataset) for question in source.questions()]
-        references = [question.references for question in questions]
-        return metrics.squad_metrics(best_answers(questions, predictions), references, self._null_threshold)
+        answers = best_answers(questions, predictions)
+        texts = ("" if answer.is_withheld(self._null_threshold) else answer.text for answer in answers)
+        self._latest = dataset, [(question.id, text) for question, text in zip(questions, texts, strict=True)]
+        return metrics.squad_metrics(answers, [question.references for question in questions], self._null_threshold)
+
+    def predicted_answers(self, dataset: Any) -> list[tuple[str, str]] | None:
+        """Return each question's id and answer, if the latest evaluation was of this dataset."""
+        return self._latest[1] if self._latest is not None and self._latest[0] is dataset else None
 
     def _logits_by_window(self, model: nn.Module, batch: Batch) -> Tensor:
         """Return the shape (windows, 2, tokens), with -inf past each window's end.

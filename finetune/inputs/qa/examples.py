@@ -38,7 +38,7 @@ class QaDataset(TableDataset):
             Question(
                 cell_text(cell("context", first)),
                 [cell("offsets", index).reshape(-1, 2) for index in range(first, stop)],
-                json.loads(cell_text(cell("references", first))),
+                *json.loads(cell_text(cell("references_and_id", first))),
             )
             for first, stop in itertools.pairwise(self.question_bounds.tolist())
         ]
@@ -75,7 +75,7 @@ class QaTableBuilder(TableBuilder[QuestionRecord]):
             "ids": compact_dtype(len(self._encoder.tokenizer)),
             "positions": compact_dtype(self.max_length + 1),
             "offsets": "<u4",
-            **dict.fromkeys(("token_types", "context", "references"), "<u1"),
+            **dict.fromkeys(("token_types", "context", "references_and_id"), "<u1"),
         }
 
     def entries(self, split: Split) -> QuestionEntries:
@@ -88,10 +88,11 @@ class QaTableBuilder(TableBuilder[QuestionRecord]):
         findings: Findings = set()
         windows = self._encoder.encode(record, findings)
         rows = [
-            {**window._asdict(), "offsets": window.offsets.ravel(), "context": [], "references": []}
+            {**window._asdict(), "offsets": window.offsets.ravel(), "context": [], "references_and_id": []}
             for window in windows
         ]
-        rows[0] |= {"context": text_cell(record.context), "references": text_cell(json.dumps(record.references))}
+        references_and_id = json.dumps([record.references, record.id])
+        rows[0] |= {"context": text_cell(record.context), "references_and_id": text_cell(references_and_id)}
         return EncodedRecord(rows, findings, {"unanswerable": int(not record.references)})
 
 

@@ -41,6 +41,7 @@ class QuestionRecord(NamedTuple):
     """All the correct answers."""
     span: Span | None = None
     """The characters of the first, which is the one that is trained."""
+    id: str = ""
 
 
 @dataclass(frozen=True)
@@ -61,13 +62,14 @@ class QuestionShape:
 
     @property
     def optional(self) -> tuple[str, ...]:
-        return (_START, _IS_IMPOSSIBLE) if self.answers else ()
+        return (_START, _IS_IMPOSSIBLE, "id") if self.answers else ()
 
     def read(self, fields: Fields, findings: Findings) -> list[QuestionRecord]:
         question, context = (_filled_text(fields, column) for column in (self.question, self.context))
         answers = _read_answers(fields, self.answers, context) if self.answers else []
         span = _locate(*answers[0], context, findings) if answers else None
-        return [QuestionRecord(question.lstrip(), context, tuple(text for text, _ in answers), span)]
+        references, name = tuple(text for text, _ in answers), fields.get("id")
+        return [QuestionRecord(question.lstrip(), context, references, span, "" if name is None else str(name))]
 
 
 class QuestionEntries(Entries[QuestionRecord]):

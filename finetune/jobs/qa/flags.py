@@ -11,6 +11,7 @@ from finetune.inputs.qa.options import QaDataOptions
 from finetune.jobs.classifier_flags import evaluate_each_epoch
 from finetune.jobs.flags import COMMON_TRAINING_FLAGS, TextJobFlags
 from finetune.jobs.samples import sample_path
+from finetune.jobs.saved_predictions import split_to_predict
 from finetune.modeling.options import ModelOptions
 
 SAMPLE_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
@@ -74,13 +75,18 @@ class QaJob(TextJobFlags):
     do_train: bool = option(
         True, "If false, only evaluate the model on the validation and test data.", group="evaluation"
     )
+    do_predict: bool = option(
+        False,
+        "Write the test set's answers to predict_predictions.json. With --dataset_name, that is its `test` split.",
+        group="evaluation",
+    )
 
     def __post_init__(self) -> None:
         check_options(self)
 
     @classmethod
     def defaults(cls, values: Mapping[str, Any]) -> dict[str, Any]:
-        return {"learning_rate": 3e-5} | evaluate_each_epoch(values)
+        return {"learning_rate": 3e-5} | evaluate_each_epoch(values) | split_to_predict(values)
 
     @classmethod
     def sample_defaults(cls, values: Mapping[str, Any]) -> dict[str, Any]:

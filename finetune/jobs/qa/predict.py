@@ -61,7 +61,7 @@ def _chunks(questions: OpenQuestions, threshold: float | None, chunk_rows: int) 
 
 
 def _values(questions: Sequence[Question], threshold: float | None, spans: Sequence[Tensor]) -> Iterator[list[Any]]:
-    for text, start, probability, diff in best_answers(questions, spans):
-        is_withheld = threshold is not None and diff > threshold
-        answer = ["", None, None] if is_withheld else [text, start, rounded(probability)]
-        yield answer if threshold is None else [*answer, rounded(diff)]
+    for answer in best_answers(questions, spans):
+        given = [answer.text, answer.start, rounded(answer.probability)]
+        values = ["", None, None] if answer.is_withheld(threshold) else given
+        yield values if threshold is None else [*values, rounded(answer.null_score_diff)]

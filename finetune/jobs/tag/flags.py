@@ -9,6 +9,7 @@ from finetune.inputs.tag.options import TagDataOptions
 from finetune.jobs.classifier_flags import ClassifierOptions, evaluate_each_epoch
 from finetune.jobs.flags import COMMON_TRAINING_FLAGS, TextJobFlags
 from finetune.jobs.samples import sample_path
+from finetune.jobs.saved_predictions import split_to_predict
 from finetune.modeling.options import ModelOptions
 
 SAMPLE_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
@@ -49,8 +50,7 @@ class TagJob(TextJobFlags):
 
     @classmethod
     def defaults(cls, values: Mapping[str, Any]) -> dict[str, Any]:
-        has_test_split = values.get("do_predict") and values.get("dataset_name") and "test_file" not in values
-        return evaluate_each_epoch(values) | ({"dataset_test_split": "test"} if has_test_split else {})
+        return evaluate_each_epoch(values) | split_to_predict(values)
 
     @classmethod
     def sample_defaults(cls, values: Mapping[str, Any]) -> dict[str, Any]:

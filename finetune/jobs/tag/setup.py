@@ -4,15 +4,13 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from engines.distributed import world
-from engines.errors import UsageError
 from engines.models.source import ModelSource
 from engines.objectives.tagging.objective import Tagging
-from engines.storage.run_folder import PREDICTIONS_FILE, RunFolder
-from engines.system import atomic
+from engines.storage.run_folder import PREDICTIONS_FILE
 from finetune.inputs.classify.examples import model_length_limit
 from finetune.inputs.tag.examples import TagExamples, load_tag_examples
 from finetune.inputs.tag.words import WordEncoder
+from finetune.jobs.saved_predictions import check_can_predict, save_predictions
 from finetune.jobs.tag.flags import TagJob
 from finetune.modeling.adapters import added_token_ids, with_adapters
 from finetune.modeling.task_heads import TOKEN_CLASSIFICATION
@@ -55,10 +53,7 @@ def examples_for(job: TagJob, config: Any, tokenizer: Any) -> TagExamples:
         cache_dir=job.model.cache_dir,
         seed=job.training.seed,
     )
-    if job.do_predict and examples.test is None:
-        raise UsageError(
-            "--do_predict needs a test set. Pass --test_file; or for text with no tags, `finetune predict`."
-        )
+    check_can_predict(job.do_predict, examples.test)
     return examples
 
 
@@ -89,13 +84,7 @@ def objective_for(job: TagJob, examples: TagExamples) -> Tagging:
 
 
 def save_test_predictions(job: TagJob, objective: Tagging, examples: TagExamples, folder: Path) -> None:
-    """Collective. Write a line of tags for each text. A run that had finished before does not evaluate again."""
-    run = RunFolder(folder, world.launched(job.training.ddp_timeout))
+    """Collective. Write a line of tags for each text."""
     texts = objective.predicted_tags(examples.test)
-    with run.on_main(PREDICTIONS_FILE):
-        if run.world.is_main and texts is not None:
-            atomic.write_bytes(folder / PREDICTIONS_FILE, "".join(f"{' '.join(tags)}\n" for tags in texts).encode())
-    if texts is not None or (folder / PREDICTIONS_FILE).exists():
-        logger.info("The test set's predicted tags are in %s", folder / PREDICTIONS_FILE)
-    else:
-        logger.warning("The run had finished, so nothing was predicted. Evaluate its model with --do_train false.")
+    lines = None if texts is None else "".join(f"{' '.join(tags)}\n" for tags in texts)
+    save_predictions(folder / PREDICTIONS_FILE, lines, job.training)

@@ -34,7 +34,9 @@ def test_the_best_span_is_the_best_of_all_within_the_context_and_the_limit(limit
         spans = [(starts[i] + ends[j], i, j) for i in range(first, stop) for j in range(i, min(i + limit, stop))]
         score, start, end = max(spans)
         assert row[:4] == [start - first, end - first, score, starts[null] + ends[null]]
-        assert math.exp(row[2] - row[4]) == pytest.approx(float(starts.softmax(0)[start] * ends.softmax(0)[end]), rel=1e-5)
+        assert math.exp(row[2] - row[4]) == pytest.approx(
+            float(starts.softmax(0)[start] * ends.softmax(0)[end]), rel=1e-5
+        )
 
 
 def test_scores_match_torchmetrics_at_any_threshold_and_the_best_threshold_is_the_best():

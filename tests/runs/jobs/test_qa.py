@@ -160,20 +160,14 @@ def test_answers_and_scores_are_those_of_plain_transformers(trained, plain, tmp_
     assert all(row["context"].startswith(row["predicted_answer"], row["predicted_start"]) for row in rows)
     texts = [[*row["answers"]["text"], f"{answer} x"][:2] for row, answer in zip(ROWS, answers, strict=True)]
     texts = [own if len(own) == 2 else [] for own in texts]
-    data = write_rows(tmp_path / "rows.jsonl", [row | {"answers": own} for row, own in zip(ROWS, texts, strict=True)])
-    flags = ["--do_eval", "--version_2_with_negative", "--n_best_size", 20, f"--null_score_diff_threshold={threshold}"]
-    run(
-        "qa",
-        "--model_name_or_path",
-        trained,
-        "--validation_file",
-        data,
-        "--output_dir",
-        tmp_path / "e",
-        *flags,
-        "--bf16",
-        "false",
+    data = write_rows(
+        tmp_path / "rows.jsonl", [ROWS[n] | {"answers": own, "id": f"q{n}"} for n, own in enumerate(texts)]
     )
+    flags = ["--do_eval", "--version_2_with_negative", "--n_best_size", 20, f"--null_score_diff_threshold={threshold}"]
+    flags += ["--do_predict", "--test_file", data, "--bf16", "false", "--output_dir", tmp_path / "e"]
+    run("qa", "--model_name_or_path", trained, "--validation_file", data, *flags)
+    written = json.loads((tmp_path / "e/predict_predictions.json").read_text())
+    assert written == {f"q{n}": answer for n, answer in enumerate(answers)}
     expected = squad(
         [{"prediction_text": answer, "id": str(n)} for n, answer in enumerate(answers)],
         [{"answers": {"text": own or [""]}, "id": str(n)} for n, own in enumerate(texts)],
