@@ -39,6 +39,7 @@ def fine_tune(job: Seq2SeqJob) -> None:
         tokenizer=tokenizer,
     )
     result = fit(task, job.training, world.launched(job.training.ddp_timeout))
+    setup.save_generated(job, objective, examples.test, result.output_dir)
     samples = completions.add_to_report(
         job.model, result, tokenizer, examples, count=job.sample_answers, split=setup.source_and_target
     )
@@ -54,7 +55,8 @@ def evaluate(job: Seq2SeqJob) -> None:
     config, tokenizer = setup.load(job)
     objective = setup.objective_for(job, config, tokenizer)
     validation, test = setup.evaluation_sets_for(job, config, tokenizer)
-    evaluate_only(job, setup.source_for(job, config, tokenizer), lambda _: objective, validation, test)
+    _, folder = evaluate_only(job, setup.source_for(job, config, tokenizer), lambda _: objective, validation, test)
+    setup.save_generated(job, objective, test, folder)
 
 
 if __name__ == "__main__":

@@ -27,6 +27,7 @@ REPORT_FILE = "report.html"
 COMPLETIONS_FILE = "sample_answers.json"
 PREDICTIONS_FILE = "predictions.txt"
 ANSWERS_FILE = "predict_predictions.json"
+GENERATED_FILE = "generated_predictions.txt"
 TRACKERS_FILE = "trackers.json"
 TENSORBOARD_FOLDER = "runs"
 SET_ASIDE = "set-aside"
@@ -44,7 +45,7 @@ TOKENIZER_FILES = (
 WEIGHT_PATTERNS = ("*model.safetensors.index.json", "*model*.safetensors", "pytorch_model*.bin")
 _RECORDS = (
     *(STATUS_FILE, RESULTS_FILE, EVENTS_FILE, REPORT_FILE, COMPLETIONS_FILE, TRACKERS_FILE),
-    *(PREDICTIONS_FILE, ANSWERS_FILE),
+    *(PREDICTIONS_FILE, ANSWERS_FILE, GENERATED_FILE),
     "trace.json",
 )
 
@@ -149,7 +150,7 @@ class RunFolder:
         weights = [] if keeps_model else self.weights()
         self.set_aside([*later, *weights, *others])
         # These describe a model that is no longer the final one, and will be written again.
-        for path in self._matching((REPORT_FILE, COMPLETIONS_FILE, PREDICTIONS_FILE, ANSWERS_FILE)):
+        for path in self._matching((REPORT_FILE, COMPLETIONS_FILE, PREDICTIONS_FILE, ANSWERS_FILE, GENERATED_FILE)):
             path.unlink()
         if source is not None and not source.parent.samefile(self.path):
             origin = RunFolder(source.parent, self.world)

@@ -27,6 +27,9 @@ def generation_metrics(
                 # The other ranks need this one's shards for each of their forward passes.
                 batches.answer(by_rank[-1][-1:], world.device, in_lockstep=True)
             between_steps()
-    texts, lengths = zip(*(answer for own in world.gather(answers) for answer in own), strict=True)
-    metrics = generation.metrics.of_corpus([ScoredText(*text) for text in texts])
+    in_order = sorted((answer for own in world.gather(answers) for answer in own), key=lambda answer: answer[0])
+    _, texts, lengths = zip(*in_order, strict=True)
+    scored = [ScoredText(*text) for text in texts]
+    generation.latest_answers[:] = [text.prediction for text in scored]
+    metrics = generation.metrics.of_corpus(scored)
     return metrics | {"gen_len": sum(lengths) / len(lengths), "gen_samples": len(lengths)}

@@ -41,6 +41,7 @@ _SOURCE_FLAGS = frozenset(
         *(field.name for field in options_of(ReadingOptions)),
         *("train_on_prompt", "group_texts", "line_by_line"),
         *("text_columns", "label_delimiter", "decimal_comma", "data_dir"),
+        *("source_prefix", "source_lang", "target_lang", "lang"),
     }
 )
 # Ways of saying one thing. A source that chooses one does not inherit the others from the top-level flags.

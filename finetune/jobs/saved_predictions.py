@@ -17,9 +17,11 @@ def split_to_predict(values: Mapping[str, Any]) -> dict[str, Any]:
     return {"dataset_test_split": "test"} if has_test_split else {}
 
 
-def check_can_predict(do_predict: bool, test: Any) -> None:
+def check_can_predict(do_predict: bool, test: Any, command: str = "predict") -> None:
     if do_predict and test is None:
-        raise UsageError("--do_predict needs a test set. Pass --test_file; or for unlabelled data, `finetune predict`.")
+        raise UsageError(
+            f"--do_predict needs a test set. Pass --test_file; or for unlabelled data, `finetune {command}`."
+        )
 
 
 def save_predictions(path: Path, text: str | None, settings: Settings) -> None:

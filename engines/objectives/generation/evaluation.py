@@ -3,7 +3,7 @@
 import itertools
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -31,6 +31,7 @@ SplitExample = Callable[[Any], tuple[Sequence[int], Sequence[int] | str] | None]
 class Prompt(NamedTuple):
     ids: list[int]
     reference: Sequence[int] | str
+    example: int
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,8 @@ class Generation:
     tokenizer: Any
     split: SplitExample
     metrics: TextMetrics
+    latest_answers: list[str] = field(default_factory=list, compare=False)
+    """Those of the set that was evaluated last, in its order. A run ends with its test set."""
 
     @classmethod
     def of(
@@ -108,7 +111,7 @@ class Generation:
     def _prompts(self, data: Data) -> Iterator[Prompt]:
         for index in range(len(data)):
             if (parts := self.split(data.read(index, self.settings.seed, epoch=0))) is not None:
-                yield Prompt(list(map(int, parts[0])), parts[1])
+                yield Prompt(list(map(int, parts[0])), parts[1], index)
 
     def _length(self, reference: Sequence[int] | str) -> int:
         ids = self.tokenizer.encode(reference, verbose=False) if isinstance(reference, str) else reference
@@ -116,6 +119,7 @@ class Generation:
 
 
 class Answer(NamedTuple):
+    example: int
     text: ScoredText
     tokens: int
 
@@ -152,7 +156,7 @@ class Batches:
         completions = self._decoder.generate([prompt.ids for prompt in batch], device, synced_gpus=in_lockstep)
         score = self._generation.metrics.of_example
         return [
-            Answer(score(self._text(ids), self._text(prompt.reference)), len(ids) + is_finished)
+            Answer(prompt.example, score(self._text(ids), self._text(prompt.reference)), len(ids) + is_finished)
             for prompt, (ids, is_finished) in zip(batch, completions, strict=True)
         ]
 

@@ -10,6 +10,7 @@ from finetune.flags.hf_trainer import TRAINER
 from finetune.inputs.seq2seq.options import Seq2SeqDataOptions
 from finetune.jobs.flags import COMMON_TRAINING_FLAGS, TextJobFlags
 from finetune.jobs.samples import sample_path
+from finetune.jobs.saved_predictions import split_to_predict
 from finetune.modeling.options import ModelOptions
 
 SAMPLE_MODEL = "google/flan-t5-small"
@@ -64,6 +65,9 @@ class Seq2SeqJob(TextJobFlags):
     do_train: bool = option(
         True, "If false, only evaluate the model on the validation and test data.", group="evaluation"
     )
+    do_predict: bool = option(
+        False, "Require a test set. With --dataset_name, that is its `test` split.", group="evaluation"
+    )
     sample_answers: int = option(
         3, "For how many sources the final model writes a target in the report.", group="evaluation", at_least=0
     )
@@ -73,15 +77,17 @@ class Seq2SeqJob(TextJobFlags):
 
     @classmethod
     def defaults(cls, values: Mapping[str, Any]) -> dict[str, Any]:
-        return {"learning_rate": 5e-5}
+        return {"learning_rate": 5e-5} | split_to_predict(values)
 
     @classmethod
     def sample_defaults(cls, values: Mapping[str, Any]) -> dict[str, Any]:
-        return {
+        defaults = {
             "model_name_or_path": SAMPLE_MODEL,
             "train_file": (str(sample_path("seq2seq_train.jsonl")),),
-            "validation_file": (str(sample_path("seq2seq_validation.jsonl")),),
             "source_prefix": "summarize: ",
             "learning_rate": 1e-3,
             "global_batch_size": 8,
         }
+        if "validation_split_percentage" not in values:
+            defaults["validation_file"] = (str(sample_path("seq2seq_validation.jsonl")),)
+        return defaults

@@ -4,6 +4,7 @@ import copy
 import logging
 from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from engines.data.parts import Parts
@@ -11,11 +12,13 @@ from engines.errors import UsageError
 from engines.models.source import ModelSource
 from engines.objectives.generation.evaluation import Generation
 from engines.objectives.seq2seq.objective import Seq2Seq
+from engines.storage.run_folder import GENERATED_FILE
 from finetune.inputs.seq2seq.encoding import is_multilingual, set_languages
 from finetune.inputs.seq2seq.examples import MaxLengths, Seq2SeqDataset, split_loader
 from finetune.inputs.seq2seq.options import Seq2SeqDataOptions
 from finetune.inputs.sources import all_sources
 from finetune.inputs.tokenising.splits import Examples, SplitLoader
+from finetune.jobs.saved_predictions import check_can_predict, save_predictions
 from finetune.jobs.seq2seq.flags import Seq2SeqJob
 from finetune.modeling.adapters import added_token_ids, with_adapters
 from finetune.modeling.loading import load_config, load_tokenizer
@@ -55,15 +58,18 @@ def objective_for(job: Seq2SeqJob, config: Any, tokenizer: Any) -> Seq2Seq:
 
 
 def examples_for(job: Seq2SeqJob, config: Any, tokenizer: Any) -> Examples[Seq2SeqDataset]:
-    splits = _loader(job, config, tokenizer).for_training(job.training.seed)
+    train, validation, test = _loader(job, config, tokenizer).for_training(job.training.seed)
+    check_can_predict(job.do_predict, test, command="generate")
     _announce_prefix(job, config)
-    return Examples(*splits, stop_token_ids=(), max_length=max_lengths(job, config).source)
+    return Examples(train, validation, test, stop_token_ids=(), max_length=max_lengths(job, config).source)
 
 
 def evaluation_sets_for(job: Seq2SeqJob, config: Any, tokenizer: Any) -> tuple[Seq2SeqDataset | Parts | None, ...]:
     """Return the validation and test sets of a run that does not train."""
+    validation, test = _loader(job, config, tokenizer).for_scoring(job.training.seed)
+    check_can_predict(job.do_predict, test, command="generate")
     _announce_prefix(job, config)
-    return _loader(job, config, tokenizer).for_scoring(job.training.seed)
+    return validation, test
 
 
 def max_lengths(job: Seq2SeqJob, config: Any) -> MaxLengths:
@@ -88,6 +94,13 @@ def source_for(job: Seq2SeqJob, config: Any, tokenizer: Any) -> ModelSource:
 def model_for(job: Seq2SeqJob, config: Any, tokenizer: Any) -> ModelSource:
     source = source_for(job, config, tokenizer)
     return with_adapters(source, job.adapters, token_ids=added_token_ids(job.model, tokenizer))
+
+
+def save_generated(job: Seq2SeqJob, objective: Seq2Seq, test: Any, folder: Path) -> None:
+    """Collective. Write what was generated for the test set, if anything: a line for each example."""
+    if objective.generation is not None and test is not None:
+        lines = "".join(f"{' '.join(answer.splitlines())}\n" for answer in objective.generation.latest_answers)
+        save_predictions(folder / GENERATED_FILE, lines or None, job.training)
 
 
 def source_and_target(example: Mapping[str, Any]) -> tuple[list[int], list[int]]:
