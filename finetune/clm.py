@@ -24,6 +24,7 @@ def fine_tune(job: ClmJob) -> None:
     from engines.trainer.fit import fit
     from engines.trainer.task import Task
     from finetune.console.summary import print_summary
+    from finetune.inputs.clm.streams import training_data
     from finetune.jobs import completions
     from finetune.jobs.clm import setup
     from finetune.jobs.clm.samples import prompt_and_completion
@@ -34,7 +35,7 @@ def fine_tune(job: ClmJob) -> None:
     objective = setup.objective_for(job, tokenizer)
     examples = setup.examples_for(job, config, tokenizer)  # Bad data fails here, before any weights load.
     model = setup.model_for(job, config, tokenizer, examples)
-    with setup.training_data(examples) as data:
+    with training_data(examples) as data:
         task = Task(model, objective, data, examples.validation, examples.test, tokenizer=tokenizer)
         result = fit(task, job.training, world.launched(job.training.ddp_timeout))
     samples = completions.add_to_report(

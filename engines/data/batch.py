@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from engines.data.sampler import Draw
+
 EXAMPLE_LENGTHS = "example_lengths"
 """In a batch's `extras`, if an example has several documents: the tokens of each example."""
 
@@ -67,6 +69,10 @@ class Collator(ABC):
     @abstractmethod
     def collate(self, examples: Sequence[Any], numbers: Sequence[int]) -> Batch:
         """Build a batch from examples. `numbers` are their indices in the dataset, for error messages."""
+
+    def collate_draws(self, examples: Sequence[Any], draws: Sequence[Draw]) -> Batch:
+        """What the loader calls. A collator overrides it if its batches depend on the examples' epochs."""
+        return self.collate(examples, [draw.example for draw in draws])
 
     @abstractmethod
     def from_collated(self, collated: Any, numbers: Sequence[int]) -> Batch:

@@ -131,9 +131,9 @@ class Loader:
         return step
 
     def collate(self, examples: list[Any], draws: Sequence[Draw]) -> Batch:
-        numbers = [draw.example for draw in draws]
         if self.data.collate_fn is None:
-            return self.collator.collate(examples, numbers)
+            return self.collator.collate_draws(examples, draws)
+        numbers = [draw.example for draw in draws]
         seed_host(self.sampler.seed, "collate", draws[0].epoch, numbers[0])
         return self.collator.from_collated(self.data.collate_fn(examples), numbers)
 

@@ -10,6 +10,7 @@ from transformers import PreTrainedModel
 from engines.models import transformers_adapter
 from engines.system.seeds import derive
 
+MASKED_LM_SUFFIX = "ForMaskedLM"
 CLASS_SUFFIXES = {
     "SEQ_CLS": "SequenceClassification",
     "TOKEN_CLS": "TokenClassification",
@@ -37,7 +38,7 @@ def peft_task(model: Any) -> str | None:
 
 def is_masked_lm(model: Any) -> bool:
     inner = transformers_adapter.inner_model(model)
-    return inner is not None and type(inner).__name__.endswith("ForMaskedLM")
+    return inner is not None and type(inner).__name__.endswith(MASKED_LM_SUFFIX)
 
 
 def head_modules(model: Any) -> list[str]:

@@ -12,9 +12,12 @@ _TOKENS_AT_EACH_END = 150
 
 def shown_tokens(ids: list[int], tokenizer: Any, *, is_trained: bool) -> str:
     """A span of tokens. A trained one is in double brackets, and green on a terminal."""
-    text = printable(_abridged(ids, tokenizer))
-    if not is_trained:
-        return text
+    text = _abridged(ids, tokenizer)
+    return highlighted(text) if is_trained else printable(text)
+
+
+def highlighted(text: str) -> str:
+    text = printable(text)
     is_coloured = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
     return f"{_GREEN}[[{text}]]{_PLAIN}" if is_coloured else f"[[{text}]]"
 

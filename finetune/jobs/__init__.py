@@ -131,6 +131,17 @@ JOBS = (
             "as the answer's start and as its end.",
         ),
     ),
+    JobSpec(
+        "mlm",
+        "Train an encoder further as a masked language model.",
+        "MlmJob",
+        Head(
+            "fill-mask",
+            "MaskedLM",
+            is_pretrained=True,
+            description="It is a masked language model: it fills in masks, and is a base for other tasks.",
+        ),
+    ),
     JobSpec("vision", "Fine-tune a timm image model.", "VisionJob", Head("image-classification")),
     JobSpec("split", "Fine-tune a text classifier that is split between an edge and a cloud.", "SplitJob"),
 )

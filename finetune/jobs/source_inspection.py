@@ -12,7 +12,7 @@ from engines.data.parts import parts_of
 from engines.reporting.sources import planned_sources
 from engines.settings import DEFAULT_GLOBAL_BATCH_SIZE, Settings
 from finetune.inputs.mixing import by_source, mixed
-from finetune.inputs.rows import counted
+from finetune.inputs.rows import counted, listed
 from finetune.inputs.sources import Source
 
 _COLUMNS = {
@@ -57,6 +57,15 @@ def source_table(train: Any, settings: Settings) -> Iterator[str]:
 def size_table(sizes: Sequence[tuple[Source[Any], int]], settings: Settings) -> Iterator[str]:
     """The same for sources of which only the number of examples is known."""
     return source_table(mixed([source for source, _ in sizes], [range(size) for _, size in sizes]), settings)
+
+
+def stream_lines(examples: Any) -> Iterator[str]:
+    """Yield a description of the streams of a run with --streaming."""
+    streams = examples.streams
+    yield "The training examples above are only a sample: the first of each stream's last shard. The streams are:"
+    for (name, stream), share in zip(streams.sources.items(), streams.shares, strict=True):
+        shards = listed([shard.name for shard in stream.shards], 3)
+        yield f"  {name}: {counted(len(stream.shards), 'shard')} ({shards}), {share:.1%} of the examples"
 
 
 def part_lines(split: str, dataset: Any) -> Iterator[str]:

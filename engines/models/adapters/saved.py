@@ -109,7 +109,7 @@ class SavedAdapter:
             has_its_rows = stored_rows and self.folder.trained_token_ids.issuperset(
                 range(stored_rows, len(originals[name]))
             )
-            if id(originals[name]) in held or has_its_rows:
+            if id(originals[name]) in held or has_its_rows or self._is_new(name):
                 continue
             if self.folder.base_record or not (stored_rows or has_its_head):
                 raise UsageError(f"neither {self.path} nor its base model has all of {name}. {self._remedy}")
@@ -145,8 +145,15 @@ class SavedAdapter:
             )
         return f"Merge it first (finetune export {self.path} --merge --output_dir OUT), and name that folder."
 
+    def _is_new(self, name: str) -> bool:
+        """Whether a tensor is meant to start from random values."""
+        return False
+
+    def _stored(self) -> dict[str, Tensor]:
+        return self._files.read_all()
+
     def _by_models_names(self, model: Any) -> dict[str, Tensor]:
-        stored = self._files.read_all()
+        stored = self._stored()
         if is_plain_lora(self.config):
             tensors = named_tensors(model)
             name_of = {id(tensor): name for name, tensor in tensors.items()}

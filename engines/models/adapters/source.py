@@ -26,6 +26,7 @@ from engines.models.adapters.folder import (
 )
 from engines.models.adapters.format import AdapterFormat
 from engines.models.adapters.lora import Lora
+from engines.models.adapters.new_head import adapter_for
 from engines.models.adapters.saved import SavedAdapter, is_plain_lora
 from engines.models.formats import named_tensors
 from engines.models.quantised_linear import FourBitFormat, QuantisedLinear
@@ -56,7 +57,7 @@ class Adapted(ModelSource):
         base = self.source.handle(seed)
         if self.source.adapter_folder is None:
             return self._with_new_adapter(base, seed)
-        saved = SavedAdapter(self.source.adapter_folder)
+        saved = adapter_for(self.source.adapter_folder, base)
         if saved.depends_on_position:
             raise UsageError(
                 f"{saved.path} adds virtual tokens, or waits for certain ones, and that would not line up with the "

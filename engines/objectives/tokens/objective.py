@@ -55,6 +55,7 @@ class TokenObjective(Objective):
         self.rows = RowFormat(packed_rows.pad_id_of(inner), has_mask="attention_mask" in keywords)
         takes_token_types = "token_type_ids" in keywords
         longest_shared = self._choose_rows(inner, checker, ["token_type_ids"] if takes_token_types else [], settings)
+        self._choose_loss(inner, checker, settings)
         self.layers = checker.checked_layers(fused_layers(model, settings, has_loss_fn=False), settings.fused_layers)
         self._blocks = CompiledBlocks.of(model, settings, device)
         self.tiles = checker.tiled_mlps(model, settings, device, has_loss_fn=False)
@@ -89,6 +90,9 @@ class TokenObjective(Objective):
 
     def metrics(self, loss: float, predictions: Tensor | None) -> dict[str, Any]:
         return {}
+
+    def _choose_loss(self, inner: Any, checker: FastPathChecker, settings: Settings) -> None:
+        """For a subclass whose loss has a fast path to check. `rows` is set by now."""
 
     def _choose_rows(self, inner: Any, checker: FastPathChecker, columns: list[str], settings: Settings) -> int | None:
         """Set `rows`, and return the length above which an example needs a micro-batch of its own."""

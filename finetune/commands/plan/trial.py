@@ -24,6 +24,7 @@ from engines.models.overriding import overriding
 from engines.models.source import enable_activation_checkpointing
 from engines.objectives.base import Objective, fused_layers
 from engines.objectives.causal_lm.objective import CausalLM
+from engines.objectives.masked_lm.objective import MaskedLM
 from engines.objectives.preference.objective import Preference
 from finetune.commands.plan.meta_model import MetaModel, weights_with_working_copies
 from finetune.commands.plan.tensor_shards import shard
@@ -140,6 +141,10 @@ class Trials:
 
     def _loss_buffers(self, model: Any, objective: Objective, batch: Batch, dtype: torch.dtype) -> tuple[int, int]:
         """Return what the fused loss holds in each pass: the hidden states, their gradient, and one chunk of logits."""
+        if isinstance(objective, MaskedLM) and objective.fuses_loss:
+            # The trial has run this loss on all its targets, but in a CPU's smaller chunks.
+            rows = chunk_rows(len(batch.labels), self._device) - chunk_rows(len(batch.labels), _CPU)
+            return rows * len(model.get_output_embeddings().weight) * dtype.itemsize, 0
         if not (isinstance(objective, CausalLM) and objective.fuses_loss):
             return 0, 0
         head, positions = model.get_output_embeddings().weight, len(batch.extras["positions"])

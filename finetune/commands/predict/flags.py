@@ -78,6 +78,13 @@ class PredictJob(TrainedModelFlags):
 
     output_file: str | None = option(None, "A .csv, .tsv or .jsonl file. Default: standard output.", group="output")
     all_scores: bool = option(False, "Add a column for each class, with its probability.", group="output")
+    top_k: int | None = option(
+        None,
+        "For a masked language model, add a column with this many candidates for each mask.",
+        group="output",
+        at_least=1,
+        at_most=1000,
+    )
     threshold: float | None = option(
         None,
         "For multi-label models, the probability above which a label applies. Default: 0.5.",

@@ -11,7 +11,7 @@ from engines.system.terminal import printable
 from finetune.console.histogram import length_histogram
 from finetune.console.tokens import shown_tokens
 from finetune.inputs.chat.report import percentage
-from finetune.inputs.rows import counted, listed
+from finetune.inputs.rows import counted
 from finetune.jobs.clm.flags import ClmJob
 
 if TYPE_CHECKING:
@@ -32,7 +32,7 @@ class ClmInspection(ClmJob):
 def main(argv: Sequence[str]) -> None:
     job = ClmInspection.parse(argv, "finetune inspect clm")
     # This imports torch, which `--help` and a mistyped flag should not wait for.
-    from finetune.jobs.source_inspection import first_examples, json_lines, source_table
+    from finetune.jobs.source_inspection import first_examples, json_lines, source_table, stream_lines
 
     tokenizer, examples = _load(job)
     if job.json:
@@ -43,17 +43,19 @@ def main(argv: Sequence[str]) -> None:
         print(
             f"{title}, with the trained tokens in [[double brackets]]:", _highlighted(example, tokenizer), "", sep="\n"
         )
-    sources = _stream_lines(examples) if job.data.streaming else source_table(examples.train, job.training)
+    sources = stream_lines(examples) if job.data.streaming else source_table(examples.train, job.training)
     print(printable("\n".join([*_description(examples, tokenizer), *sources])))
 
 
 def prepare(argv: Sequence[str]) -> None:
     job = ClmJob.parse(argv, "finetune prepare clm")
+    from finetune.jobs.source_inspection import stream_lines
+
     _, examples = _load(job)
     for name, dataset in examples.by_source().items():
         print(f"{name}: {_size([dataset])}, cached in {dataset.table.folder}")
     if job.data.streaming:
-        print(printable("\n".join(_stream_lines(examples))))
+        print(printable("\n".join(stream_lines(examples))))
 
 
 def _load(job: ClmJob) -> tuple[Any, "ClmExamples"]:
@@ -79,14 +81,6 @@ def _description(examples: "ClmExamples", tokenizer: Any) -> Iterator[str]:
     yield f"Truncated at {examples.max_length:,} tokens: {share} ({percentage(notes['truncated'], notes['rows'])})"
     yield f"Stops on: {' '.join(tokenizer.convert_ids_to_tokens(list(examples.stop_token_ids))) or 'no token'}"
     yield from length_histogram(np.concatenate([source.lengths for source in members(examples.train)]))
-
-
-def _stream_lines(examples: Any) -> Iterator[str]:
-    streams = examples.streams
-    yield "The training examples above are only a sample: the first of each stream's last shard. The streams are:"
-    for (name, stream), share in zip(streams.sources.items(), streams.shares, strict=True):
-        shards = listed([shard.name for shard in stream.shards], 3)
-        yield f"  {name}: {counted(len(stream.shards), 'shard')} ({shards}), {share:.1%} of the examples"
 
 
 def _size(datasets: Sequence["ClmDataset"]) -> str:

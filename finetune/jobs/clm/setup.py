@@ -1,17 +1,14 @@
 """The causal-LM job's data and model, from its flags."""
 
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
-from engines.data.mixture import Mixture
 from engines.data.parts import Parts
 from engines.models.source import ModelSource
 from engines.objectives.causal_lm.objective import CausalLM
 from engines.objectives.generation.evaluation import Generation
 from finetune.inputs.clm.examples import ClmDataset, ClmExamples, load_clm_examples, load_scored_sets
-from finetune.inputs.clm.streams import StreamedExamples, load_clm_streams
+from finetune.inputs.clm.streams import load_clm_streams
 from finetune.inputs.mixing import by_source
 from finetune.inputs.tokenising.splits import Examples, TableDataset
 from finetune.jobs.clm.flags import ClmJob
@@ -46,19 +43,6 @@ def examples_for(job: ClmJob, config: Any, tokenizer: Any) -> ClmExamples:
         for name, dataset in by_source(examples.train).items():
             _warn_of_short_documents(name, dataset, examples.max_length)
     return examples
-
-
-@contextmanager
-def training_data(examples: ClmExamples) -> Iterator[ClmDataset | Mixture]:
-    """Give the data to train on. What became of a stream's rows is known, and logged, only when the block ends."""
-    if not isinstance(examples, StreamedExamples):
-        yield examples.train
-        return
-    try:
-        yield examples.streams
-    finally:
-        for log in examples.logs:
-            log.log_summary()
 
 
 def evaluation_sets_for(job: ClmJob, config: Any, tokenizer: Any) -> tuple[ClmDataset | Parts | None, ...]:

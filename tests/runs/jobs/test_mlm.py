@@ -1,0 +1,162 @@
+"""`finetune mlm` and its commands, from a command line to a folder that plain transformers loads."""
+
+import json
+import math
+import re
+
+import pytest
+import torch
+import transformers
+from peft import AutoPeftModel
+from safetensors.torch import load_file
+
+from finetune import cli
+from finetune.jobs import JOBS, job_for_model
+from finetune.modeling.options import ModelOptions
+from tests.support import runs, tiny
+from tests.support.clm_job import ROOT
+from tests.support.masked_lms import save_masked_lm
+
+TRAIN, VALIDATION = ROOT / "data/mlm_train.txt", ROOT / "data/mlm_validation.txt"
+SHORT = ["--max_steps", 3, "--global_batch_size", 4, "--bf16", "false"]
+DATA = ["--train_file", TRAIN, "--validation_file", VALIDATION, "--max_seq_length", 48]
+
+
+def finetune(*words, status=0):
+    assert cli.main([str(word) for word in words]) == status
+
+
+def results(folder):
+    return json.loads((folder / "all_results.json").read_text())
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """Holds a base model, a full run and a LoRA run."""
+    folder = tmp_path_factory.mktemp("mlm")
+    common = ["mlm", "--model_name_or_path", save_masked_lm(folder / "base"), *DATA, *SHORT, "--learning_rate", 0.01]
+    finetune(*common, "--whole_word_mask", "--output_dir", folder / "full")
+    finetune(*common, "--use_peft", "--added_tokens", "sprocket", "--output_dir", folder / "lora")
+    finetune("export", folder / "lora", "--merge", "--output_dir", folder / "merged")
+    return folder
+
+
+def test_evaluation_has_the_same_masks_with_any_seed_and_training_lowers_its_loss(folder, tmp_path):
+    for name in ("base", "full"):
+        flags = ["--validation_file", VALIDATION, "--max_seq_length", 48, "--whole_word_mask", "--bf16", "false"]
+        finetune(
+            "mlm",
+            "--model_name_or_path",
+            folder / name,
+            *flags,
+            "--do_eval",
+            "--seed",
+            1,
+            "--output_dir",
+            tmp_path / name,
+        )
+    trained = results(folder / "full")
+    assert results(tmp_path / "full")["eval_loss"] == pytest.approx(trained["eval_loss"], rel=1e-5)
+    assert results(tmp_path / "base")["eval_loss"] > trained["eval_loss"]
+    assert trained["eval_perplexity"] == pytest.approx(math.exp(trained["eval_loss"]))
+
+
+def test_inspect_shows_the_masks_that_the_first_step_trains_on(folder, tmp_path, capsys):
+    flags = ["--model_name_or_path", folder / "base", "--train_file", TRAIN, "--line_by_line", "--mlm_probability", 0.3]
+    finetune("inspect", "mlm", *flags)
+    assert re.search(r"\[CLS\] .*\[\[\[MASK\] -> \S+\]\]", capsys.readouterr().out)
+    finetune("inspect", "mlm", *flags, "--json")
+    rows = [json.loads(line) for line in capsys.readouterr().out.splitlines()]
+    finetune("mlm", *flags, *SHORT, "--max_steps", 1, "--shuffle", "false", "--output_dir", tmp_path)
+    model = transformers.AutoModelForMaskedLM.from_pretrained(folder / "base")
+    counts = [sum(label >= 0 for label in row["labels"]) for row in rows[:4]]
+    losses = [model(**{key: torch.tensor([ids]) for key, ids in row.items()}).loss.item() for row in rows[:4]]
+    expected = sum(loss * count for loss, count in zip(losses, counts, strict=True)) / sum(counts)
+    assert len(rows) == 48
+    assert runs.history(tmp_path)[0]["loss"] == pytest.approx(expected, rel=1e-5)
+
+
+def predicted(model, texts, path, *flags):
+    path.write_text("".join(f"{json.dumps({'text': text})}\n" for text in texts))
+    finetune("predict", model, path, "--output_file", path.with_name("out.jsonl"), "--bf16", "false", *flags)
+    return [json.loads(line) for line in path.with_name("out.jsonl").read_text().splitlines()]
+
+
+def test_predict_on_an_adapter_equals_the_pipeline_on_its_merged_export(folder, tmp_path):
+    texts = ["the [MASK] sprocket is worn", "<mask> brake and [MASK] wheel"]
+    one, two = predicted(folder / "lora", texts, tmp_path / "in.jsonl", "--top_k", 3)
+    pipeline = transformers.pipeline("fill-mask", folder / "merged", top_k=3)
+    expected = [pipeline(texts[0]), *pipeline(texts[1].replace("<mask>", "[MASK]"))]
+    for found, own in zip([*one["candidates"], *two["candidates"]], expected, strict=True):
+        assert [each["token"] for each in found] == [each["token_str"].removeprefix("##") for each in own]
+        assert [each["score"] for each in found] == pytest.approx([each["score"] for each in own], rel=1e-4)
+    assert two["predicted_text"] == "{} brake and {} wheel".format(*two["predicted_tokens"])
+    assert "pipeline_tag: fill-mask" in (folder / "merged/README.md").read_text()
+
+
+def test_an_exported_adapter_loads_as_its_card_says(folder, tmp_path):
+    finetune("export", folder / "lora", "--output_dir", tmp_path / "adapter")
+    assert 'AutoPeftModel.from_pretrained("adapter")' in (tmp_path / "adapter/README.md").read_text()
+    ids = torch.tensor([[2, 9, 4, 30, 3]])
+    merged = transformers.AutoModelForMaskedLM.from_pretrained(folder / "merged")(ids).logits
+    # peft draws the added token's bias anew.
+    torch.testing.assert_close(
+        AutoPeftModel.from_pretrained(tmp_path / "adapter")(ids).logits[..., :-1], merged[..., :-1]
+    )
+
+
+def test_each_mask_of_a_long_text_is_filled_once_and_a_text_without_one_is_a_bad_row(folder, tmp_path, capsys):
+    texts = ["the chain [MASK] " * 30, "no mask"]
+    long, none = predicted(folder / "full", texts, tmp_path / "in.jsonl", "--max_length", 16, "--skip_bad_rows")
+    assert (len(long["predicted_tokens"]), none["predicted_text"]) == (30, None)
+    finetune("predict", folder / "full", tmp_path / "in.jsonl", status=2)
+    assert "in.jsonl, line 2: the text has no [MASK] to fill" in capsys.readouterr().err
+
+
+TASKS = {
+    "classify": ["--train_file", ROOT / "data/classify_validation.csv"],
+    "tag": ["--train_file", next(ROOT.glob("data/tag_validation.*"), None)],
+    "qa": ["--train_file", ROOT / "data/qa_validation.json"],
+}
+
+
+@pytest.mark.parametrize("job", TASKS)
+def test_a_run_is_the_base_of_another_job_and_an_adapter_starts_it_as_its_merged_model_does(folder, job, tmp_path):
+    first_losses = {}
+    for base in ("merged", "lora"):
+        flags = [*TASKS[job], *SHORT, "--max_steps", 1, "--max_train_samples", 4, "--output_dir", tmp_path / base]
+        finetune(job, "--model_name_or_path", folder / base, *flags)
+        first_losses[base] = runs.history(tmp_path / base)[0]["loss"]
+    assert first_losses["lora"] == pytest.approx(first_losses["merged"], rel=1e-5)
+    finetune("export", tmp_path / "lora", "--merge", "--output_dir", tmp_path / "export")
+    # Adam's first step moves each weight of a new head by the learning rate, whichever way the encoder is held.
+    exported, full = load_file(tmp_path / "export/model.safetensors"), runs.weights(tmp_path / "merged")
+    torch.testing.assert_close(exported, full, atol=1e-3, rtol=0)
+
+
+def test_a_full_run_gives_its_encoder_to_a_classifier(folder, tmp_path):
+    flags = [*TASKS["classify"], *SHORT, "--max_steps", 1, "--learning_rate", 1e-9, "--output_dir", tmp_path]
+    finetune("classify", "--model_name_or_path", folder / "full", *flags)
+    encoder = {key: tensor for key, tensor in runs.weights(folder / "full").items() if key.startswith("bert.")}
+    torch.testing.assert_close({key: runs.weights(tmp_path)[key] for key in encoder}, encoder)
+
+
+def test_a_model_for_another_job_is_refused_with_that_jobs_name(folder, tmp_path, capsys):
+    tiny.save_causal_lm(tmp_path / "llama")
+    finetune("mlm", "--model_name_or_path", tmp_path / "llama", *DATA, status=2)
+    assert "it is a model for `finetune clm`" in capsys.readouterr().err
+    finetune("clm", "--model_name_or_path", folder / "full", "--train_file", TRAIN, status=2)
+    assert "it is a model for `finetune mlm`" in capsys.readouterr().err
+
+
+def test_a_command_for_run_mlm_holds_out_validation_data_as_that_script_does(folder, tmp_path):
+    flags = "--do_train --do_eval --line_by_line --pad_to_max_length --overwrite_cache --per_device_train_batch_size 4"
+    own = ["--model_name_or_path", folder / "base", "--train_file", TRAIN, "--output_dir", tmp_path]
+    finetune("mlm", *own, *flags.split(), "--max_steps", 1)
+    assert results(tmp_path)["eval_samples"] == 2
+
+
+def test_plan_takes_a_base_model_for_a_classifier_unless_told_otherwise(folder, capsys):
+    finetune("plan", folder / "base", "--mlm_probability", 0.3, "--max_length", 64, "--json")
+    assert re.search(r"finetune[ .]mlm ", json.loads(capsys.readouterr().out)["command"])
+    assert job_for_model(ModelOptions(model_name_or_path=str(folder / "base")), JOBS)[0].name == "classify"
