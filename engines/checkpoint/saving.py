@@ -1,8 +1,6 @@
 """Saves checkpoints and the final model atomically, and removes the checkpoints that are superseded."""
 
 import copy
-import logging
-import shutil
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -14,20 +12,19 @@ from typing import Any, NamedTuple
 import torch
 
 from engines.backends.remote import RemoteSide
-from engines.checkpoint import optimizer_state
+from engines.checkpoint import disk_space, optimizer_state
 from engines.checkpoint.optimizer_state import OptimizerShards
 from engines.checkpoint.pruning import Pruner
 from engines.checkpoint.state import TrainState
 from engines.checkpoint.weights import ModelWriter, WeightShards
 from engines.distributed.world import World
+from engines.optim.kinds import KINDS
 from engines.settings import Settings
 from engines.storage import manifest
 from engines.storage.manifest import FileRecords, Manifest
 from engines.storage.run_folder import RunFolder
 from engines.system import atomic
 from engines.system.host_buffer import HostBuffer
-
-logger = logging.getLogger(__name__)
 
 
 class SavedCheckpoint(NamedTuple):
@@ -97,22 +94,21 @@ class Saver:
         writer = replace(self.writer, tokenizer=None)
         return replace(self, writer=writer, extra_files=[*self.extra_files, lambda: files])
 
-    def checkpoint_bytes(self) -> int:
-        """An estimate, for Adam: an fp32 master weight and two fp32 values of state for each value that trains."""
+    def checkpoint_bytes(self, *, with_optimizer: bool = True) -> int:
+        """An estimate: an fp32 weight for each value, and the optimizer's state for each one that trains."""
         backend = self.writer.backend
+        state = KINDS[self.settings.optim].bytes_per_value if with_optimizer else 0
         trains = {name for name, parameter in backend.parameters.items() if parameter.requires_grad}
         names = self.writer.format.names
-        return sum(backend.shapes[name].numel() * (12 if name in trains else 4) for name in names)
+        return round(sum(backend.shapes[name].numel() * (4 + state if name in trains else 4) for name in names))
 
-    def check(self) -> None:
-        """Collective. Find out now, not at the first save, whether the model's other files can be written."""
+    def check(self, saves_to_come: int = 1) -> None:
+        """Collective. Find out now, not at a save, whether the model's files can be written and its checkpoints fit."""
         with self._staging("trial") as scratch, self.run.on_main():
             if self.run.world.is_main:
                 self._final_writer.write_other_files(scratch, self.writer.handle.dtype)
-                free, needed = shutil.disk_usage(scratch).free, 2 * self.checkpoint_bytes()
-                if free < needed:
-                    message = "%s has %.1f GB free; a checkpoint and its successor need %.1f GB."
-                    logger.warning(message, self.run.path, free / 1e9, needed / 1e9)
+                size = disk_space.CheckpointBytes(self.checkpoint_bytes(with_optimizer=False), self.checkpoint_bytes())
+                disk_space.warn_if_too_small(self.run, self.settings, size, saves_to_come)
 
     def checkpoint(self, state: TrainState, *, is_temporary: bool, with_optimizer: bool) -> SavedCheckpoint:
         """Collective. Save while training waits."""

@@ -19,6 +19,7 @@ from engines.kernels.tiling.mlps import TiledMlps
 from engines.objectives.custom_metrics import CustomMetrics
 from engines.objectives.embedding_noise import EmbeddingNoise
 from engines.objectives.generation.evaluation import Generation
+from engines.optim.learning_rates import LearningRates
 from engines.settings import Settings
 
 
@@ -50,6 +51,8 @@ class Objective(ABC):
     """NEFTune's noise. `prepare` sets it, if it is asked for and the objective supports it."""
     generation: Generation | None = None
     """If set, an evaluation also generates an answer to each example, and scores it."""
+    learning_rates = LearningRates()
+    """What `finetune plan` suggests, and what a job's default is compared with."""
     step_columns = 0
     """If not 0, `compute_loss` also returns predictions of this width in training, for `step_metrics`."""
 

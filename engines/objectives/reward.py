@@ -18,6 +18,7 @@ from engines.objectives.base import LossOutput, Objective
 from engines.objectives.classification.collator import TextCollator
 from engines.objectives.classification.objective import Prediction
 from engines.objectives.dropout import DisabledDropout
+from engines.optim.learning_rates import LearningRates
 from engines.settings import Settings
 
 _TEXTS = ("chosen_ids", "rejected_ids")
@@ -29,6 +30,7 @@ class Reward(Objective):
     A classifier's objective computes the scores, so its fast paths and their checks apply unchanged.
     """
 
+    learning_rates = LearningRates(full=1e-4, adapters=3e-4, narrow=None)
     step_columns = 2
 
     def __init__(self, *, center_rewards_coefficient: float | None = None, disable_dropout: bool = True) -> None:

@@ -57,6 +57,11 @@ class History:
     def settings(self) -> Record:
         return self.status.get("settings", {})
 
+    @property
+    def flags(self) -> Record:
+        """A job's flags that are not settings. Runs from Python, and those of earlier releases, have none."""
+        return self.status.get("flags", {})
+
 
 def _read_object(run: RunFolder, name: str) -> Record:
     record = run.read_json(name) or {}

@@ -1,6 +1,8 @@
 """TensorBoard, Weights & Biases and MLflow, behind one small interface."""
 
+import json
 import os
+import textwrap
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -20,6 +22,7 @@ class TrackedRun:
     folder: Path
     name: str
     settings: Mapping[str, Any]
+    """With all other flags of the job."""
     id: str | None
     """The service's id of the run to resume, or None for a new run."""
     step: int
@@ -59,6 +62,9 @@ class TensorBoard(Service):
         from torch.utils.tensorboard import SummaryWriter
 
         self._writer = SummaryWriter(str(run.folder / self.id), purge_step=run.step + 1 if run.id else 0)
+        # TensorBoard renders Markdown, in which an indented block stays as it is.
+        flags = textwrap.indent(json.dumps(dict(run.settings), indent=2, ensure_ascii=False), "    ")
+        self._writer.add_text("flags", flags, run.step + 1)
 
     def send(self, points: Sequence[MetricPoint]) -> None:
         for point in points:

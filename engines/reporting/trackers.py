@@ -102,7 +102,8 @@ class Trackers:
             state = new
         folder, settings = self._run.path, self._settings
         title = settings.run_name or folder.resolve().name
-        tracked_run = TrackedRun(folder, title, as_record(settings), state["id"], state["sent"][0])
+        flags = (settings.job.flags if settings.job else {}) | as_record(settings)
+        tracked_run = TrackedRun(folder, title, flags, state["id"], state["sent"][0])
         # Imported here, so that a slow import does not count as a slow server.
         importlib.import_module(name)
         sender_class = BackgroundSender if kind.waits_for_server else InlineSender

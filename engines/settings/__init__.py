@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, Self
+from typing import Any, Literal, NamedTuple, Self
 
 from engines.errors import UsageError
 from engines.options import check_options, option, options_of
@@ -29,6 +29,17 @@ TRAINER_OPTIMIZERS = {
 _INTERVALS = ("logging_steps", "eval_steps", "save_steps")
 
 
+class JobRecord(NamedTuple):
+    """The flags of a job that are not settings: those of its model, its data and its adapters."""
+
+    flags: dict[str, Any]
+    """As JSON values, with no credentials."""
+    changed: list[str]
+    """The names of those that are not at their defaults."""
+    given: frozenset[str]
+    """The names of all flags that the user gave, settings too."""
+
+
 # A dataclass lists the fields of its last base first.
 @dataclass(frozen=True, kw_only=True)
 class Settings(ParallelismSettings, OutputSettings, OptimizationSettings, BatchSettings):
@@ -50,6 +61,8 @@ class Settings(ParallelismSettings, OutputSettings, OptimizationSettings, BatchS
     """Internal: where each explicitly given setting came from, so that an error about a conflict names both sources."""
     command: str | None = field(default=None, repr=False, compare=False)
     """Internal: the command line that repeats the job's run in another folder."""
+    job: JobRecord | None = field(default=None, repr=False, compare=False)
+    """Internal: the job's other flags, for the run's record. None if a Python caller starts the run."""
 
     def __new__(cls, **keywords: Any) -> Self:
         # Only here can a keyword that is given its default value be told apart from one that was omitted.
@@ -108,6 +121,11 @@ def in_steps(settings: Settings, total_steps: int) -> Settings:
 def as_record(settings: Settings) -> dict[str, Any]:
     """Return the settings as JSON values."""
     return {f.name: getattr(settings, f.name) for f in options_of(settings)}
+
+
+def job_flags(settings: Settings) -> dict[str, Any]:
+    """Return what run.json records of a job's flags that are not settings."""
+    return {} if settings.job is None else {"flags": settings.job.flags, "changed_flags": settings.job.changed}
 
 
 def _checked_interval(name: str, value: float | None) -> float | None:

@@ -32,6 +32,10 @@ def shown_command(words: Iterable[str]) -> str:
     shown, flag = [], ""
     for word in words:
         flag = word.partition("=")[0] if word.startswith("--") else flag
-        has_urls = _WORD_WITH_URLS.match(word) and not flag.endswith("kwargs")
-        shown.append(without_credentials(word) if has_urls else word)
+        shown.append(shown_word(word, flag))
     return shlex.join(shown)
+
+
+def shown_word(word: str, flag: str) -> str:
+    """A value of this flag, without the credentials in its URLs."""
+    return without_credentials(word) if _WORD_WITH_URLS.match(word) and not flag.endswith("kwargs") else word

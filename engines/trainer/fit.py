@@ -15,7 +15,7 @@ from engines.backends.optimizer_layout import bind_optimizer
 from engines.backends.selection import strategy_for
 from engines.backends.strategy import Strategy
 from engines.callbacks import Callback
-from engines.checkpoint import resuming, stand_in
+from engines.checkpoint import disk_space, resuming, stand_in
 from engines.checkpoint.background import BackgroundSaver
 from engines.checkpoint.saving import Saver
 from engines.checkpoint.state import TrainState
@@ -35,7 +35,7 @@ from engines.reporting.profile import Profiler
 from engines.reporting.report.page import leave_report
 from engines.reporting.sources import SOURCES_KEY
 from engines.reporting.trackers import Trackers
-from engines.settings import Settings, as_record, in_steps
+from engines.settings import Settings, as_record, in_steps, job_flags
 from engines.storage import locking
 from engines.storage.manifest import DamagedCheckpoint
 from engines.storage.run_folder import RESULTS_FILE, RunFolder
@@ -50,6 +50,7 @@ from engines.trainer.result import Result, training_metrics
 from engines.trainer.resume import ResumePoint, find_resume_point
 from engines.trainer.setup import Setup
 from engines.trainer.task import Task
+from engines.trainer.unset_flags import warn_of_unset_flags
 
 logger = logging.getLogger(__name__)
 
@@ -123,7 +124,7 @@ class _Run:
         extra_files = [self._reference.files, lambda: setup.data.files(self._state)]
         saver = Saver(self._run, writer, settings, self._describe_checkpoint, remote_side, extra_files)
         profiler = Profiler(settings, self._run, backend.timeline, remote_side, backend.rank_name)
-        saver.check()
+        saver.check(disk_space.saves_to_come(settings, self._state, resume_point.sampler.steps_per_epoch))
         self._background_saver = BackgroundSaver(saver)
         if settings.save_in_background and not self._state.is_done:
             self._background_saver.enable()
@@ -131,6 +132,8 @@ class _Run:
         self._make_room()
         if resume_point.final_record is None:
             setup.announce(resume_point.sampler, self._state)
+        if not self._state.step:
+            warn_of_unset_flags(setup, resume_point.sampler, self._state.total_steps)
         self._sizer = resume_point.sizer(backend)
         # Until now there was nothing to save, and a signal could end a long download at once.
         with self._interrupts.listening():
@@ -281,7 +284,7 @@ class _Run:
             "branched_from": self._resume_point.branch_point(self._run),
             **self._setup.strategy.remote_side.status(),
         }
-        fixed |= {"command": self._settings.command, "directory": str(Path.cwd())}
+        fixed |= {"command": self._settings.command, "directory": str(Path.cwd())} | job_flags(self._settings)
 
         def details() -> dict[str, Any]:
             final_record = {STATUS_KEY: self._final_record.as_record()} if self._final_record else {}

@@ -18,7 +18,7 @@ from engines.models.loading import handle_of
 from engines.objectives.base import Objective
 from engines.objectives.classification.objective import Prediction
 from engines.reporting.report.page import leave_report
-from engines.settings import Settings
+from engines.settings import Settings, as_record, job_flags
 from engines.storage import locking
 from engines.storage.run_folder import RESULTS_FILE
 from engines.system import atomic
@@ -66,7 +66,8 @@ def score_and_save(
         with run.on_main(RESULTS_FILE):
             if world.is_main:
                 atomic.write_json(run.path / RESULTS_FILE, metrics)
-            origin = {"command": settings.command, "directory": str(Path.cwd())}
+            origin: dict[str, Any] = {"command": settings.command, "directory": str(Path.cwd())}
+            origin |= {"settings": as_record(settings), **job_flags(settings)}
             run.set_status("finished", base_model={"name_or_path": model_name}, **origin)
         leave_report(run)
     return metrics, run.path

@@ -8,6 +8,7 @@ from tqdm import tqdm
 from engines import Result
 from engines.distributed.launch import launched_rank
 from engines.reporting.display import summary
+from engines.reporting.learning_curve import learning_note
 from engines.reporting.sources import SOURCES_KEY, describe_sources
 from engines.storage.run_folder import REPORT_FILE
 from engines.system.terminal import printable
@@ -28,6 +29,8 @@ def print_summary(result: Result) -> None:
     for line in describe_sources(metrics.get(SOURCES_KEY, {})):
         print(printable(line))
     print_metrics(metrics)
+    if note := learning_note(result.history):
+        print(note)
     print(f"Trained {metrics['trainable_parameters']:,} of {metrics['total_parameters']:,} parameters.")
     print(f"Peak memory of each rank: {memory} GB.")
     if (report := result.output_dir / REPORT_FILE).exists():

@@ -10,17 +10,11 @@ from torch import Tensor
 from engines.data.dataset import Data
 from engines.errors import UsageError
 from engines.objectives.base import Objective
+from engines.optim.learning_rates import LearningRates
 from finetune.inputs.labels.options import ClassifyDataOptions
 from finetune.inputs.pairs.options import PairDataOptions
 from finetune.inputs.rows import Row
 from finetune.modeling.options import ModelOptions
-
-
-class LearningRates(NamedTuple):
-    """Usual peak learning rates for AdamW and a small model."""
-
-    full: float = 2e-5
-    adapters: float = 2e-4
 
 
 @dataclass(frozen=True, kw_only=True)

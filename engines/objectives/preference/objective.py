@@ -25,6 +25,7 @@ from engines.objectives.preference import losses
 from engines.objectives.preference.collator import CHOSEN, MISMATCHED, NO_CUSTOM_COLLATOR, REJECTED, PreferenceCollator
 from engines.objectives.preference.losses import Scores, StepMeans
 from engines.objectives.preference.options import PreferenceOptions
+from engines.optim.learning_rates import LearningRates
 from engines.settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -38,6 +39,7 @@ _PROBE_LENGTHS = (3, 2, 1, _PROMPT_LENGTH, 5, LONGEST_DOCUMENT - _PROMPT_LENGTH)
 class Preference(CausalLM):
     """It takes the fast paths of a causal LM, and also computes each prompt once for both of its answers."""
 
+    learning_rates = LearningRates(full=1e-6, adapters=1e-5, narrow=None)
     step_columns = len(Scores._fields)
 
     def __init__(self, options: PreferenceOptions) -> None:

@@ -30,6 +30,8 @@ class Line(NamedTuple):
     band: str
     """If a point averages many steps: the outline of their minimum and maximum, so that no spike is hidden."""
     dots: list[Dot]
+    is_second: bool
+    """Whether it is the run's second line on this chart, which is drawn in another style."""
 
 
 @dataclass(frozen=True)
@@ -41,9 +43,18 @@ class Chart:
     y_ticks: list[tuple[float, str]]
 
 
-def chart(title: str, series: Mapping[int, Points], last_step: int, *, from_zero: bool = False) -> Chart:
-    """Lay out a chart. `series` has the points of each run, by the run's index."""
-    values = [value for points in series.values() for _, value in points]
+def chart(
+    title: str,
+    series: Mapping[int, Points],
+    last_step: int,
+    *,
+    second: Mapping[int, Points] | None = None,
+    from_zero: bool = False,
+) -> Chart:
+    """Lay out a chart. `series` has the points of each run, by its index, and `second` those of another metric."""
+    lines = [(run, points, False) for run, points in series.items()]
+    lines += [(run, points, True) for run, points in (second or {}).items()]
+    values = [value for _, points, _ in lines for _, value in points]
     low, high = min(values), max(values)
     is_logarithmic = not from_zero and low > 0 and high / low >= _LOGARITHMIC_FROM
     ticks = _powers_of_ten(low, high) if is_logarithmic else _round_numbers(min(low, 0) if from_zero else low, high)
@@ -59,14 +70,14 @@ def chart(title: str, series: Mapping[int, Points], last_step: int, *, from_zero
     steps = [step for step in _round_numbers(0, last_step) if step <= last_step and step.is_integer()]
     return Chart(
         f"{title} (logarithmic)" if is_logarithmic else title,
-        [_line(run, points, x, y) for run, points in series.items()],
+        [_line(*line, x, y) for line in lines],
         x,
         [(x(step), f"{step:,.0f}") for step in steps],
         [(y(tick), f"{tick:,.6g}") for tick in ticks],
     )
 
 
-def _line(run: int, points: Points, x: Callable[[float], float], y: Callable[[float], float]) -> Line:
+def _line(run: int, points: Points, is_second: bool, x: Callable[[float], float], y: Callable[[float], float]) -> Line:
     groups = np.array_split(np.array(points, dtype=float), min(len(points), _MAX_POINTS))
 
     def outline(of: Callable[[np.ndarray], float]) -> list[str]:
@@ -74,7 +85,7 @@ def _line(run: int, points: Points, x: Callable[[float], float], y: Callable[[fl
 
     band = [*outline(np.max), *reversed(outline(np.min))] if len(points) > _MAX_POINTS else []
     dots = [Dot(x(step), y(value), step, value) for step, value in points] if len(points) <= _MAX_DOTS else []
-    return Line(run, " ".join(outline(np.mean)), " ".join(band), dots)
+    return Line(run, " ".join(outline(np.mean)), " ".join(band), dots, is_second)
 
 
 def _round_numbers(low: float, high: float) -> list[float]:

@@ -71,14 +71,17 @@ def _charts(runs: Sequence[History]) -> Iterator[charts.Chart]:
     last_step = max([1, *(lines[-1]["step"] for lines in (*steps, *evaluations) if lines)])
 
     def of(title: str, key: str, lines: list[list[Record]], unit: float = 1, zero: bool = False) -> list[charts.Chart]:
-        series = {number: points for number, own in enumerate(lines) if (points := _points(own, key, unit))}
+        series = _series(lines, key, unit)
         return [charts.chart(title, series, last_step, from_zero=zero)] if series else []
 
-    yield from of("Training loss", "loss", steps)
+    if validation := _series(evaluations, "eval_loss"):
+        yield charts.chart("Training and validation loss", _series(steps, "loss"), last_step, second=validation)
+    else:
+        yield from of("Training loss", "loss", steps)
     for key in _STEP_METRICS:
         yield from of(tables.set_title(f"training_{key}"), key, steps)
     for key in dict.fromkeys(key for lines in evaluations for line in lines for key in line):
-        if key.startswith("eval_") and not key.endswith("_samples"):
+        if key.startswith("eval_") and not key.endswith("_samples") and key != "eval_loss":
             yield from of(tables.set_title(key), key, evaluations)
     yield from of("Learning rate", "learning_rate", steps, zero=True)
     yield from of("Gradient norm, before clipping", "grad_norm", steps)
@@ -86,6 +89,10 @@ def _charts(runs: Sequence[History]) -> Iterator[charts.Chart]:
     yield from tokens or of("Examples per second", "samples_per_second", steps, zero=True)
     yield from of("Peak memory of the largest rank, GB", "peak_memory_bytes", steps, 1e9, zero=True)
     yield from of("Sent over links in a step, MB", "link_bytes", steps, 1e6, zero=True)
+
+
+def _series(lines: list[list[Record]], key: str, unit: float = 1) -> dict[int, charts.Points]:
+    return {number: points for number, own in enumerate(lines) if (points := _points(own, key, unit))}
 
 
 def _points(lines: list[Record], key: str, unit: float) -> charts.Points:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from tqdm import tqdm
 
 from engines.reporting.history import History, Record
+from engines.reporting.learning_curve import learning_note
 from engines.reporting.sources import SOURCES_KEY
 from engines.settings import OUTPUT_DIR_SETTINGS, Settings, as_record
 
@@ -52,9 +53,9 @@ def summary(runs: Sequence[History]) -> Rows:
 
 
 def settings(runs: Sequence[History]) -> tuple[Rows, Rows]:
-    """Return the rows of the settings that any run changed from their defaults, and the rows of the others."""
-    rows = _side_by_side([{name: _plain(value) for name, value in run.settings.items()} for run in runs])
-    changed = {name for run in runs for name in _changed(run)}
+    """Return the rows of the flags that any run changed from their defaults, and the rows of the others."""
+    rows = _side_by_side([{name: _plain(value) for name, value in (run.flags | run.settings).items()} for run in runs])
+    changed = {name for run in runs for name in (*run.status.get("changed_flags", ()), *_changed(run))}
     return [row for row in rows if row[0] in changed], [row for row in rows if row[0] not in changed]
 
 
@@ -105,6 +106,7 @@ def _facts(run: History) -> dict[str, str]:
         "Peak memory": f"{results['peak_memory_bytes'] / 1e9:.2f} GB" if "peak_memory_bytes" in results else None,
         "Mean training loss": results.get("train_loss"),
         "Best step": results.get("best_step"),
+        "Note": learning_note([*run.steps, *run.evaluations]) if results else None,
     }
     scores = results or (run.evaluations[-1] if run.evaluations else {})
     numbers = {name: value for name, value in scores.items() if not isinstance(value, dict)}

@@ -4,13 +4,11 @@ import shlex
 from pathlib import Path
 from typing import Any
 
+from engines.data.dataset import Data
+from engines.optim.learning_rates import usual_learning_rate
 from engines.settings import Settings, origin_of
 from finetune.commands.plan.planner import Candidate, Plan
 from finetune.flags.command_line import as_flags
-
-# Parameters from which a model needs a lower learning rate, and the most that it should be. The one for adapters is
-# that of the QLoRA paper's 33B and 65B models (Dettmers et al., 2023).
-_LARGE_IN_FULL, _LARGE_WITH_ADAPTERS = (3e9, 1e-5), (30e9, 1e-4)
 
 
 def command(plan: Plan, row: Candidate) -> str:
@@ -25,14 +23,14 @@ def command(plan: Plan, row: Candidate) -> str:
 
 def learning_rate(plan: Plan, row: Candidate) -> float | None:
     """Return a usual rate for the job, the method and the model's size, or None if the plan should set none."""
-    settings, rates = plan.run_config.settings, plan.meta_model.workload.learning_rates
+    settings, workload = plan.run_config.settings, plan.meta_model.workload
     # SGD's rates are nothing like Adam's, and a DeepSpeed config's optimizer may be any.
     is_like_adam = settings.optim != "sgd" and plan.run_config.json_block("optimizer") is None
     if origin_of(settings, "learning_rate") or not is_like_adam or _continues_a_run(settings):
         return None
-    rate = rates.adapters if row.method.is_adapter else rates.full
-    parameters, most = _LARGE_WITH_ADAPTERS if row.method.is_adapter else _LARGE_IN_FULL
-    return min(rate, most) if plan.parameters >= parameters else rate
+    objective = workload.objective_for(Data([workload.example(2)]))
+    rates, model = objective.learning_rates, plan.meta_model.model
+    return usual_learning_rate(rates, model, has_adapters=row.method.is_adapter).value
 
 
 def _flags(plan: Plan, row: Candidate) -> dict[str, Any]:

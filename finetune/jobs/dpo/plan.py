@@ -10,7 +10,7 @@ from engines.objectives.preference.objective import Preference
 from finetune.inputs.pairs.examples import pair_max_length
 from finetune.jobs.clm.plan import skeleton_for
 from finetune.jobs.dpo.flags import DpoJob
-from finetune.jobs.interfaces import LearningRates, PlanWorkload
+from finetune.jobs.interfaces import PlanWorkload
 from finetune.modeling.rope import is_extensible, length_limit, load_extended_config
 
 
@@ -28,7 +28,6 @@ def describe(job: DpoJob) -> tuple[nn.Module, PlanWorkload]:
         predicts_tokens=True,
         positions=position_limit(config),
         is_extensible=is_extensible(config),
-        learning_rates=LearningRates(full=1e-6, adapters=1e-5),
     )
 
 

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from engines.models.rope_config import is_dynamic
 from finetune.inputs.pairs.examples import pair_max_length
-from finetune.jobs.interfaces import LearningRates, PlanWorkload
+from finetune.jobs.interfaces import PlanWorkload
 from finetune.jobs.plan_lengths import length_limit_for
 from finetune.jobs.reward.flags import RewardJob
 from finetune.jobs.reward.setup import objective_for
@@ -27,7 +27,6 @@ def describe(job: RewardJob) -> tuple[nn.Module, PlanWorkload]:
         pair_length=2 * max_length,
         positions=limit,
         is_extensible=is_extensible(config),
-        learning_rates=LearningRates(full=1e-4, adapters=3e-4),
     )
 
 

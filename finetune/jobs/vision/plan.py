@@ -7,7 +7,7 @@ from torch import nn
 
 from engines.errors import UsageError
 from engines.objectives.classification.objective import Classification
-from finetune.jobs.interfaces import LearningRates, PlanWorkload
+from finetune.jobs.interfaces import PlanWorkload
 from finetune.jobs.vision.flags import VisionJob
 from finetune.jobs.vision.setup import stored_model
 
@@ -19,10 +19,8 @@ def describe(job: VisionJob) -> tuple[nn.Module, PlanWorkload]:
         raise UsageError(f"--image_size {options.image_size} does not suit this model: {error}.")
     shape = tuple(model.preprocessing["input_size"])
     module = model.handle(seed=0).model
-    has_batch_norm = any(isinstance(layer, nn.BatchNorm2d) for layer in module.modules())
     return module, PlanWorkload(
         example=lambda _: (torch.zeros(shape), 0),
         objective_for=Classification,
         image_shape=shape,
-        learning_rates=LearningRates(1e-3, 1e-3) if has_batch_norm or options.head_only else LearningRates(),
     )

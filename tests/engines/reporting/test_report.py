@@ -20,7 +20,7 @@ def test_a_resumed_run_has_each_step_once_with_its_checkpoints_and_its_resume(tm
     train_here(tmp_path, **settings)
     page, name = Page(tmp_path / "report.html"), tmp_path.name
     assert page.texts("figcaption") == [
-        *("Training loss", "Validation loss", "Validation perplexity", "Learning rate"),
+        *("Training and validation loss", "Validation perplexity", "Learning rate"),
         *("Gradient norm, before clipping", "Tokens per second", "Peak memory of the largest rank, GB"),
     ]
     marks = [f"{name}: checkpoint-{step}" for step in (2, 3, 4, 6, 8)] + [
@@ -28,6 +28,7 @@ def test_a_resumed_run_has_each_step_once_with_its_checkpoints_and_its_resume(tm
     ]
     losses = [f"{name}, step {line['step']}: {line['loss']:.4g}" for line in history(tmp_path) if "loss" in line]
     assert page.texts("title")[1:15] == marks + losses
+    assert page.texts("title")[15] == f"{name}, validation at step 8: {history(tmp_path)[-1]['eval_loss']:.4g}"
     assert any(text.startswith("Settings(global_batch_size=4, ") for text in page.texts("pre"))
 
 
