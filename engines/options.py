@@ -55,8 +55,14 @@ def check_options(instance: Any) -> None:
     for field in options_of(instance):
         value = _normalised(getattr(instance, field.name), kinds_of(field.type))
         object.__setattr__(instance, field.name, value)
-        if expected := _expected_type(value, field.type) or _expected_range(value, field):
-            raise UsageError(f"--{field.name} must be {expected}, not {value!r:.200}.")
+        if error := error_in(value, field):
+            raise UsageError(error)
+
+
+def error_in(value: Any, field: dataclasses.Field[Any]) -> str | None:
+    """Return the message for a value of the wrong type or outside the option's limits."""
+    expected = _expected_type(value, field.type) or _expected_range(value, field)
+    return expected and f"--{field.name} must be {expected}, not {value!r:.200}."
 
 
 def _normalised(value: Any, kinds: tuple[Any, ...]) -> Any:

@@ -145,14 +145,14 @@ def translate(flags: dict[str, RawValue], own: Collection[str], accepted: Foreig
     ignored = [foreign.pop(name).origin for name in list(foreign) if name in accepted.not_needed]
     if "data_seed" in foreign and foreign["data_seed"].value == flags.get("seed", RawValue("42", "")).value:
         del foreign["data_seed"]
+    _translate_values(flags)
+    _refuse_what_has_no_equivalent(foreign, accepted)
     for switch in (foreign[name] for name in ("adafactor", "do_eval", "use_cpu") if name in foreign):
         if str(switch.value).lower() not in BOOLEANS:
             raise UsageError(f"{switch.origin} must be true or false, not {switch.value!r:.200}.")
-    _refuse_what_has_no_equivalent(foreign, accepted)
     if _is_on(foreign.get("adafactor")):
         # As in the Trainer, it takes precedence over --optim.
         flags["optim"] = foreign["adafactor"]._replace(value="adafactor")
-    _translate_values(flags)
     _set_environment(foreign)
     if _is_on(foreign.get("do_eval")):
         notes += _translate_do_eval(flags, foreign["do_eval"].origin, like_run_clm="train_on_prompt" in own)
@@ -178,9 +178,9 @@ def _refuse_what_has_no_equivalent(foreign: dict[str, RawValue], accepted: Forei
         if name in accepted.no_equivalent:
             neutral, instead = accepted.no_equivalent[name]
             if _normalised(value) != _normalised(neutral):
-                errors.append(f"{origin} has no counterpart here: {instead}.")
+                errors.append(f"{origin} has no counterpart here: {instead}. Leave it out.")
     if errors:
-        raise UsageError("\n".join([*errors, f"Leave {'them' if len(errors) > 1 else 'it'} out."]))
+        raise UsageError("\n".join(errors))
 
 
 def _translate_values(flags: dict[str, RawValue]) -> None:

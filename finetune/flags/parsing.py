@@ -1,7 +1,6 @@
 """From a command line and a YAML file to a job's dataclasses."""
 
 import dataclasses
-import difflib
 import json
 import logging
 import re
@@ -12,12 +11,13 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from engines.errors import UsageError
-from engines.options import kinds_of, options_of
+from engines.options import error_in, kinds_of, options_of
 from finetune.flags import command_line, hf_trainer
 from finetune.flags.argument_parser import all_options, parser_for
 from finetune.flags.config_file import read_config_file
 from finetune.flags.datasets import EntryOptions, respelled
 from finetune.flags.hf_trainer import BOOLEANS, RawValue
+from finetune.flags.mistakes import Mistakes
 
 logger = logging.getLogger(__name__)
 
@@ -63,7 +63,10 @@ def parse(cls: type[T], argv: Sequence[str], *, prog: str) -> T:
 
 
 def read(cls: type, argv: Sequence[str], *, prog: str) -> ParsedFlags:
-    """Read the flags that `cls` declares. A flag on the command line overrides `--config`."""
+    """Read the flags that `cls` declares. A flag on the command line overrides `--config`.
+
+    One error lists every flag and key that is unknown, unsupported or has a wrong value.
+    """
     fields = {field.name: field for field in all_options(cls)}
     trains = "learning_rate" in fields
     spellings = fields.keys() | {alias for field in fields.values() for alias in field.metadata["aliases"]}
@@ -74,18 +77,24 @@ def read(cls: type, argv: Sequence[str], *, prog: str) -> ParsedFlags:
     if trains and words and words[0].endswith(_CONFIG_SUFFIXES) and "--config" not in words:
         words = name_positionals(words, "config")
     namespace, unknown = parser_for(cls, prog, foreign, accepted.lists).parse_known_args(words)
-    if unknown:
-        raise UsageError(_unknown_argument(unknown[0], fields, prog))
+    mistakes = Mistakes(fields, prog, getattr(cls, "jobs_with", None))
+    mistakes.unknown_words(unknown, words)
     flags = vars(namespace)
     flags.pop("local_rank", None)
     config = flags.pop("config", None)
-    raw_values = _read_config(Path(config), fields, foreign) if config else {}
+    raw_values = _read_config(Path(config), fields, foreign, mistakes) if config else {}
     raw_values |= {name: raw if name in foreign else RawValue(raw, f"--{name}") for name, raw in flags.items()}
-    notes = hf_trainer.translate(raw_values, fields, accepted) if trains else []
-    values = {
-        name: _dataset_entries(raw, fields, origin) if name == "datasets" else _convert(raw, fields[name], origin)
-        for name, (raw, origin) in raw_values.items()
-    }
+    notes: list[str] = []
+    with mistakes.collecting():
+        notes = hf_trainer.translate(raw_values, fields, accepted) if trains else []
+    values = {}
+    for name, (raw, origin) in raw_values.items():
+        with mistakes.collecting():
+            if name == "datasets":
+                values[name] = _dataset_entries(raw, fields, origin, mistakes)
+            else:
+                values[name] = _checked(_convert(raw, fields[name], origin), fields[name])
+    mistakes.raise_any()
     origins = {name: origin for name, (_, origin) in raw_values.items()}
     return ParsedFlags(values, origins, notes, argv, prog)
 
@@ -120,24 +129,16 @@ def shared_with(cls: type, job: Any) -> dict[str, Any]:
     return {name: getattr(job, name) for name, default in defaults.items() if getattr(job, name) != default}
 
 
-def _unknown_argument(word: str, own: Collection[str], prog: str) -> str:
-    if not word.startswith("-"):
-        return f"{word!r} belongs to no flag. See `{prog} --help`."
-    flag = word.partition("=")[0]
-    advice = _suggestion(flag, own, "--") or f" See `{prog} --help`."
-    return f"unknown flag {flag}.{advice}"
-
-
 def _read_config(
-    path: Path, fields: Mapping[str, dataclasses.Field[Any]], foreign: Collection[str]
+    path: Path, fields: Mapping[str, dataclasses.Field[Any]], foreign: Collection[str], mistakes: Mistakes
 ) -> dict[str, RawValue]:
     names = {name: name for name in foreign} | _names_by_spelling(fields)
     raw_values = {}
     for key, raw in read_config_file(path).items():
         name = names.get(key.replace("-", "_"))
         if name is None:
-            raise UsageError(f"{path}: unknown setting {key!r:.200}.{_suggestion(key, fields, '')}")
-        if raw not in _NULLS:
+            mistakes.unknown_key(key, path)
+        elif raw not in _NULLS:
             raw_values[name] = RawValue(raw, f"{key} in {path}")
     return raw_values
 
@@ -146,17 +147,20 @@ def _names_by_spelling(fields: Mapping[str, dataclasses.Field[Any]]) -> dict[str
     return {name: field.name for field in fields.values() for name in (field.name, *field.metadata["aliases"])}
 
 
-def _dataset_entries(raw: Any, flags: Mapping[str, dataclasses.Field[Any]], origin: str) -> tuple[str, ...]:
+def _dataset_entries(
+    raw: Any, flags: Mapping[str, dataclasses.Field[Any]], origin: str, mistakes: Mistakes
+) -> tuple[str, ...]:
     """Return each entry as a JSON object, with the flags' own names and types. null stands for a flag's default."""
     fields = {**flags, **{field.name: field for field in options_of(EntryOptions)}}
     names, entries = _names_by_spelling(fields), []
     for number, entry in enumerate(raw if isinstance(raw, list) else [raw], 1):
         where, values = f"entry {number} of {origin}", {}
-        for key, value in respelled(entry, where, fields).items():
-            if (name := names.get(key)) is None:
-                advice = _suggestion(key, fields, "") or " An entry's keys are the names of flags, and weight."
-                raise UsageError(f"{where}: unknown setting {key!r:.200}.{advice}")
-            values[name] = None if value in _NULLS else _convert(value, fields[name], f"{key} in {where}")
+        with mistakes.collecting():
+            for key, value in respelled(entry, where, fields).items():
+                if (name := names.get(key)) is None:
+                    mistakes.unknown_key(key, where, fields)
+                else:
+                    values[name] = None if value in _NULLS else _convert(value, fields[name], f"{key} in {where}")
         entries.append(json.dumps(values, ensure_ascii=False))
     return tuple(entries)
 
@@ -173,6 +177,13 @@ def _convert(raw: Any, field: dataclasses.Field[Any], origin: str) -> Any:
     if kind is int and float in other_kinds and not str(raw).strip().lstrip("+-").isdecimal():
         kind = float
     return _scalar(raw, kind, origin)
+
+
+def _checked(value: Any, field: dataclasses.Field[Any]) -> Any:
+    """Refuse an unsupported choice. The dataclass would too, but one at a time; it decides if letter case matters."""
+    if isinstance(value, str) and error_in(value.lower(), field) and (error := error_in(value, field)):
+        raise UsageError(error)
+    return value
 
 
 def _as_json(raw: Any) -> Any:
@@ -194,8 +205,3 @@ def _scalar(raw: Any, kind: Any, origin: str) -> Any:
     except (KeyError, ValueError):
         wanted = {bool: "true or false", int: "a whole number", float: "a number"}[kind]
         raise UsageError(f"{origin} must be {wanted}, not {raw!r:.200}.") from None
-
-
-def _suggestion(name: str, known: Collection[str], prefix: str) -> str:
-    close = difflib.get_close_matches(name.lstrip("-").replace("-", "_"), known, n=1)
-    return f" Did you mean {prefix}{close[0]}?" if close else ""

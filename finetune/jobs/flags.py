@@ -7,9 +7,11 @@ from typing import Any, ClassVar, Self
 from engines.errors import UsageError
 from engines.settings import Settings
 from finetune.flags import parsing
+from finetune.flags.argument_parser import all_options
 from finetune.flags.hf_trainer import TRAINER, ForeignFlags
 from finetune.flags.parsing import ParsedFlags
 from finetune.inputs.sources import training_sources
+from finetune.jobs import JOBS
 from finetune.jobs.hub_options import UploadOptions
 from finetune.modeling.options import AdapterOptions
 
@@ -49,6 +51,11 @@ class JobFlags:
     hub: UploadOptions = field(default_factory=UploadOptions)
     training: Settings
     is_sample: bool = False
+
+    @staticmethod
+    def jobs_with(flag: str) -> list[str]:
+        """Return the names of the jobs that have the flag, for the error of a job that lacks it."""
+        return [job.name for job in JOBS if any(each.name == flag for each in all_options(job.flags))]
 
     @classmethod
     def parse(cls, argv: Sequence[str], prog: str) -> Self:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -10,6 +11,7 @@ from engines.options import options_of
 from finetune.commands.plan.flags import PlanOptions
 from finetune.flags import parsing
 from finetune.flags.argument_parser import parser_for
+from finetune.flags.mistakes import WrongFlags
 from finetune.flags.parsing import ParsedFlags
 from finetune.inputs.sources import training_sources
 from finetune.jobs import JobSpec, job_for_model, jobs_supporting
@@ -64,16 +66,18 @@ def _usage() -> str:
 
 
 def _read_for_each(jobs: Sequence[JobSpec], argv: Sequence[str]) -> dict[JobSpec, ParsedFlags]:
-    """Read the flags as each job would, and keep the jobs that accept them all. If none does, raise the first error."""
+    """Read the flags as each job would, and keep the jobs that accept them all.
+
+    If none does, raise the error of the job that they suit best.
+    """
     accepted, errors = {}, []
     for job in jobs:
-        both = dataclasses.make_dataclass(
-            job.name, [("job", job.flags), ("plan", PlanOptions)], namespace={"foreign_flags": job.flags.foreign_flags}
-        )
+        namespace = {"foreign_flags": job.flags.foreign_flags, "jobs_with": job.flags.jobs_with}
+        both = dataclasses.make_dataclass(job.name, [("job", job.flags), ("plan", PlanOptions)], namespace=namespace)
         try:
             accepted[job] = parsing.read(both, argv, prog="finetune plan")
         except UsageError as error:
             errors.append(error)
     if not accepted:
-        raise errors[0]
+        raise min(errors, key=lambda error: error.count if isinstance(error, WrongFlags) else math.inf)
     return accepted

@@ -57,6 +57,6 @@ def test_a_trainers_flag_does_not_swallow_a_mistake(words, message):
 
 def test_one_error_names_every_flag_that_has_no_counterpart():
     with pytest.raises(engines.UsageError) as raised:
-        parsed("--push_to_hub --fsdp full_shard auto_wrap --group_by_length --data_seed 0 --no_keep_linebreaks")
+        parsed("--hub_always_push --fsdp full_shard auto_wrap --group_by_length --data_seed 0 --no_keep_linebreaks")
     named = [line.split()[0] for line in str(raised.value).splitlines() if "has no counterpart here: " in line]
-    assert named == ["--push_to_hub", "--fsdp", "--data_seed", "--no_keep_linebreaks"]
+    assert named == ["--hub_always_push", "--fsdp", "--data_seed", "--no_keep_linebreaks"]

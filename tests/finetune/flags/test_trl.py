@@ -49,7 +49,7 @@ def test_trls_spellings_mean_the_same(theirs, ours):
 
 def test_one_error_names_every_flag_that_has_no_counterpart():
     flags = ["--sync_ref_model", "--truncation_mode keep_end", "--max_prompt_length 512", "--cpo_alpha 1"]
-    flags += ["--lora_target_parameters a b", "--push_to_hub", "--do_train false"]
+    flags += ["--lora_target_parameters a b", "--hub_always_push", "--do_train false"]
     with pytest.raises(engines.UsageError) as raised:
         parsed(" ".join(flags))
     named = [line.split()[0] for line in str(raised.value).splitlines() if "has no counterpart here: " in line]
