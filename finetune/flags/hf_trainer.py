@@ -56,7 +56,7 @@ NO_EQUIVALENT = {
     "config_overrides": ("", _OWN_CONFIG),
     "streaming": (
         "false",
-        "only `finetune clm` streams; this job needs to go through all of its data first",
+        "only `finetune clm` and `finetune mlm` stream; this job needs to go through all of its data first",
     ),
     "keep_linebreaks": ("true", "text is trained as it is written"),
     "label_smoothing_factor": ("0", "only classifiers smooth their labels"),
@@ -155,7 +155,9 @@ def translate(flags: dict[str, RawValue], own: Collection[str], accepted: Foreig
         flags["optim"] = foreign["adafactor"]._replace(value="adafactor")
     _set_environment(foreign)
     if _is_on(foreign.get("do_eval")):
-        notes += _translate_do_eval(flags, foreign["do_eval"].origin, like_run_clm="train_on_prompt" in own)
+        # run_mlm.py holds out validation data as run_clm.py does.
+        like_run_clm = "train_on_prompt" in own or "line_by_line" in own
+        notes += _translate_do_eval(flags, foreign["do_eval"].origin, like_run_clm=like_run_clm)
     elif "do_eval" in foreign:
         notes.append(f"{foreign['do_eval'].origin} is false, but any validation data is always evaluated at the end.")
     if _is_on(flags.get("do_predict")):

@@ -86,7 +86,8 @@ class TokenObjective(Objective):
         A question answering model's row has its start logit and its end logit.
         """
         inner = transformers_adapter.inner_model(model)
-        return self.rows.logits(model, inner, self._keywords | batch.inputs, batch.extras[POSITIONS])
+        # The adapters are inside `inner`. peft's wrapper for question answering would drop token types and positions.
+        return self.rows.logits(inner, inner, self._keywords | batch.inputs, batch.extras[POSITIONS])
 
     def metrics(self, loss: float, predictions: Tensor | None) -> dict[str, Any]:
         return {}

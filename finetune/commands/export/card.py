@@ -145,7 +145,7 @@ def _usage(origin: Origin, head: Head, name: str, base: str | None, is_adapter: 
         auto_class = f"AutoModelFor{suffix}"
         imports = f"from transformers import {auto_class}, AutoTokenizer"
     arguments = [folder, *(_context_arguments(origin) if is_adapter else ())]
-    if is_adapter and not head.generates:
+    if is_adapter and not head.generates and not head.is_pretrained:
         # PEFT builds the base model from the base's own config, which knows nothing of this head.
         if labels := _labels(origin):
             arguments.append(f"id2label=dict(enumerate({labels!r}))")

@@ -15,7 +15,7 @@ from finetune.jobs.clm.flags import ClmJob
 from finetune.jobs.clm.samples import prompt_and_last_answer
 from finetune.jobs.flags import JobFlags
 from finetune.modeling.adapters import with_adapters
-from finetune.modeling.causal_lm import causal_lm_source, is_causal_lm
+from finetune.modeling.causal_lm import causal_lm_source, check_causal_lm, is_causal_lm
 from finetune.modeling.classifier import TrainedHead
 from finetune.modeling.rope import length_limit
 from finetune.modeling.special_tokens import unlearned_tokens
@@ -36,6 +36,7 @@ def objective_for(job: ClmJob, tokenizer: Any) -> CausalLM:
 
 
 def examples_for(job: ClmJob, config: Any, tokenizer: Any) -> ClmExamples:
+    check_causal_lm(job.model, config)
     load = load_clm_streams if job.data.streaming else load_clm_examples
     limit = length_limit(config, job.data.max_length)
     examples = load(job.data, tokenizer, model_limit=limit, cache_dir=job.model.cache_dir, seed=job.training.seed)
@@ -47,6 +48,7 @@ def examples_for(job: ClmJob, config: Any, tokenizer: Any) -> ClmExamples:
 
 def evaluation_sets_for(job: ClmJob, config: Any, tokenizer: Any) -> tuple[ClmDataset | Parts | None, ...]:
     """Return the validation and test sets of a run that does not train."""
+    check_causal_lm(job.model, config)
     limit = length_limit(config, job.data.max_length)
     return load_scored_sets(
         job.data, tokenizer, model_limit=limit, cache_dir=job.model.cache_dir, seed=job.training.seed

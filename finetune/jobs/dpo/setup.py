@@ -10,6 +10,7 @@ from finetune.inputs.pairs.dataset import PairDataset
 from finetune.inputs.pairs.examples import PairExamples, load_pair_examples
 from finetune.jobs.clm import setup as clm
 from finetune.jobs.dpo.flags import DpoJob
+from finetune.modeling.causal_lm import check_causal_lm
 from finetune.modeling.rope import length_limit
 
 logger = logging.getLogger(__name__)
@@ -23,6 +24,7 @@ def handles(name: str, config: Any) -> bool:
 
 
 def examples_for(job: DpoJob, config: Any, tokenizer: Any) -> PairExamples:
+    check_causal_lm(job.model, config)
     examples = load_pair_examples(
         job.data,
         tokenizer,

@@ -115,7 +115,7 @@ def test_each_mask_of_a_long_text_is_filled_once_and_a_text_without_one_is_a_bad
 
 TASKS = {
     "classify": ["--train_file", ROOT / "data/classify_validation.csv"],
-    "tag": ["--train_file", next(ROOT.glob("data/tag_validation.*"), None)],
+    "tag": ["--train_file", ROOT / "data/tag_validation.jsonl"],
     "qa": ["--train_file", ROOT / "data/qa_validation.json"],
 }
 
@@ -158,5 +158,5 @@ def test_a_command_for_run_mlm_holds_out_validation_data_as_that_script_does(fol
 
 def test_plan_takes_a_base_model_for_a_classifier_unless_told_otherwise(folder, capsys):
     finetune("plan", folder / "base", "--mlm_probability", 0.3, "--max_length", 64, "--json")
-    assert re.search(r"finetune[ .]mlm ", json.loads(capsys.readouterr().out)["command"])
+    assert re.search(r"finetune[ .]mlm ", json.loads(capsys.readouterr().out)["recommended"]["command"])
     assert job_for_model(ModelOptions(model_name_or_path=str(folder / "base")), JOBS)[0].name == "classify"
