@@ -37,7 +37,7 @@ class JobRecord(NamedTuple):
     changed: list[str]
     """The names of those that are not at their defaults."""
     given: frozenset[str]
-    """The names of all flags that the user gave, settings too."""
+    """The names of all flags that the user gave or a sample run chose, settings too."""
 
 
 # A dataclass lists the fields of its last base first.

@@ -10,7 +10,7 @@ from finetune.flags.argument_parser import all_options
 
 
 def job_record(cls: type, values: Mapping[str, Any], given: Collection[str]) -> JobRecord:
-    """`values` override the defaults of `cls`. The user gave those that are named in `given`.
+    """`values` override the defaults of `cls`. `given` names those that were chosen for this run.
 
     A Hub token is not among them: it goes from the command line straight into the environment.
     """

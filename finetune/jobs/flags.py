@@ -1,6 +1,6 @@
 """What the flags of every job have in common, and the choice between a user's run and the sample run."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Self
 
@@ -10,6 +10,7 @@ from finetune.flags import parsing
 from finetune.flags.argument_parser import all_options
 from finetune.flags.hf_trainer import TRAINER, ForeignFlags
 from finetune.flags.parsing import ParsedFlags
+from finetune.flags.record import job_record
 from finetune.inputs.sources import training_sources
 from finetune.jobs import JOBS
 from finetune.jobs.hub_options import UploadOptions
@@ -67,7 +68,7 @@ class JobFlags:
         values = flags.values
         has_model = "model_name_or_path" in values
         if cls.names_data(values):
-            job = flags.into(cls, cls.defaults(values))
+            job = cls._built(flags, cls.defaults(values), chosen=values)
             if cls.needs_model and not has_model:
                 raise UsageError("data is named, but no model. Pass --model_name_or_path.")
             # A mistake in a mixture should not wait for the libraries and the tokenizer.
@@ -79,7 +80,13 @@ class JobFlags:
         defaults = cls.defaults(values) | cls.sample_defaults(values)
         if values.keys() & {"per_device_train_batch_size", "gradient_accumulation_steps"}:
             defaults.pop("global_batch_size", None)
-        return replace(flags.into(cls, defaults), is_sample=True)
+        return replace(cls._built(flags, defaults, chosen={*defaults, *values}), is_sample=True)
+
+    @classmethod
+    def _built(cls, flags: ParsedFlags, defaults: Mapping[str, Any], *, chosen: Collection[str]) -> Self:
+        """The engine is given only the settings, so they carry the record of all other flags."""
+        job, record = flags.into(cls, defaults), job_record(cls, {**defaults, **flags.values}, chosen)
+        return replace(job, training=replace(job.training, job=record))
 
     @classmethod
     def names_data(cls, values: Mapping[str, Any]) -> bool:

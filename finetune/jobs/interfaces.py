@@ -1,7 +1,7 @@
 """What a job exchanges with `finetune plan` and `finetune predict`."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,7 +10,6 @@ from torch import Tensor
 from engines.data.dataset import Data
 from engines.errors import UsageError
 from engines.objectives.base import Objective
-from engines.optim.learning_rates import LearningRates
 from finetune.inputs.labels.options import ClassifyDataOptions
 from finetune.inputs.pairs.options import PairDataOptions
 from finetune.inputs.rows import Row
@@ -35,7 +34,6 @@ class PlanWorkload:
     """The longest text that the model takes as it is, if it has a limit."""
     is_extensible: bool = False
     """Whether the job can scale the model's RoPE to more positions."""
-    learning_rates: LearningRates = field(default_factory=LearningRates)
 
     @property
     def length_limit(self) -> int | None:

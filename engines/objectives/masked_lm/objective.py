@@ -22,6 +22,7 @@ from engines.objectives.fast_paths import FastPathChecker, is_allowed
 from engines.objectives.masked_lm.masking import Masked, Masking
 from engines.objectives.tokens.collator import COUNTS, TokenCollator, integers
 from engines.objectives.tokens.objective import TokenObjective
+from engines.optim.learning_rates import LearningRates
 from engines.settings import Settings
 
 
@@ -59,6 +60,7 @@ class MaskingCollator(TokenCollator):
 
 
 class MaskedLM(TokenObjective):
+    learning_rates = LearningRates(full=5e-5)
     chooses_tokens = True
 
     def __init__(self, masking: Masking) -> None:

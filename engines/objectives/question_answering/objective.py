@@ -16,6 +16,7 @@ from engines.objectives.question_answering import metrics
 from engines.objectives.question_answering.answers import best_answers, best_spans
 from engines.objectives.tokens.collator import COUNTS, TokenCollator
 from engines.objectives.tokens.objective import TokenObjective
+from engines.optim.learning_rates import LearningRates
 
 _SLOTS, _CONTEXTS, _NULLS = "slots", "contexts", "nulls"
 
@@ -47,6 +48,8 @@ class QuestionAnswering(TokenObjective):
 
     With a `null_threshold`, a question may be left unanswered.
     """
+
+    learning_rates = LearningRates(full=3e-5, adapters=3e-4)
 
     def __init__(self, *, max_answer_length: int, null_threshold: float | None = None) -> None:
         super().__init__()

@@ -26,6 +26,7 @@ from engines.objectives.model_errors import ModelErrors
 from engines.objectives.seq2seq import checks, packing
 from engines.objectives.seq2seq.collator import Seq2SeqCollator
 from engines.objectives.seq2seq.loss import fused_loss, plain_loss
+from engines.optim.learning_rates import LearningRates
 from engines.settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -33,6 +34,8 @@ logger = logging.getLogger(__name__)
 
 class Seq2Seq(Objective):
     """Labels are smoothed only in training, so that an evaluation's loss can be compared with any other run's."""
+
+    learning_rates = LearningRates(full=5e-5, adapters=5e-4)
 
     def __init__(self, label_smoothing: float = 0.0) -> None:
         self._label_smoothing = label_smoothing

@@ -7,7 +7,7 @@ from torch import nn
 from engines.objectives.masked_lm.masking import Masking
 from engines.objectives.masked_lm.objective import MaskedLM
 from finetune.inputs.mlm.examples import mlm_max_length
-from finetune.jobs.interfaces import LearningRates, PlanWorkload
+from finetune.jobs.interfaces import PlanWorkload
 from finetune.jobs.mlm.flags import MlmJob
 from finetune.jobs.mlm.setup import check_model
 from finetune.jobs.plan_lengths import length_limit_for
@@ -27,5 +27,4 @@ def describe(job: MlmJob) -> tuple[nn.Module, PlanWorkload]:
         objective_for=lambda _: MaskedLM(masking),
         max_length=mlm_max_length(job.data.max_length, limit),
         positions=limit,
-        learning_rates=LearningRates(full=5e-5),
     )

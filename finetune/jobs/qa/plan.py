@@ -6,7 +6,7 @@ import numpy as np
 from torch import nn
 
 from finetune.inputs.qa.encoding import Positions, as_example
-from finetune.jobs.interfaces import LearningRates, PlanWorkload
+from finetune.jobs.interfaces import PlanWorkload
 from finetune.jobs.plan_lengths import length_limit_for
 from finetune.jobs.qa import setup
 from finetune.jobs.qa.flags import QaJob
@@ -23,7 +23,6 @@ def describe(job: QaJob) -> tuple[nn.Module, PlanWorkload]:
         objective_for=lambda _: setup.answer_rule(job.answers, config).objective(),
         max_length=setup.window_sizes(job.data, config, limit).max_length,
         positions=limit,
-        learning_rates=LearningRates(full=3e-5, adapters=3e-4),
     )
 
 

@@ -7,7 +7,7 @@ from torch import nn
 
 from engines.objectives.seq2seq.objective import Seq2Seq
 from finetune.inputs.seq2seq.examples import stack_positions
-from finetune.jobs.interfaces import LearningRates, PlanWorkload
+from finetune.jobs.interfaces import PlanWorkload
 from finetune.jobs.seq2seq.flags import Seq2SeqJob
 from finetune.jobs.seq2seq.setup import max_lengths
 from finetune.modeling.loading import load_config
@@ -30,5 +30,4 @@ def describe(job: Seq2SeqJob) -> tuple[nn.Module, PlanWorkload]:
         max_length=longest.source,
         predicts_tokens=True,
         positions=stack_positions(config, "encoder"),
-        learning_rates=LearningRates(full=5e-5, adapters=5e-4),
     )
