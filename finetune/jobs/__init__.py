@@ -120,6 +120,12 @@ JOBS = (
         Head("text-classification", "SequenceClassification", "SEQ_CLS"),
     ),
     JobSpec(
+        "tag",
+        "Fine-tune a model that tags words, as for named entities.",
+        "TagJob",
+        Head("token-classification", "TokenClassification", "TOKEN_CLS"),
+    ),
+    JobSpec(
         "qa",
         "Fine-tune a model that finds a question's answer in a text.",
         "QaJob",
