@@ -12,6 +12,14 @@ _SAMPLE: list[Message] = [
     {"role": "assistant", "content": "Hello"},
     {"role": "user", "content": "Hello"},
 ]
+# The bundled templates list tools in a way that llama.cpp's Jinja lacks. They must keep their text, which is part of a
+# streamed run's identity.
+_TOOL_LINES = r'tools | map("tojson") | join("\n")'
+_SET_TOOL_LINES = (
+    "{% set tool_lines %}{% for tool in tools or [] %}"
+    r'{{ tool | tojson }}{{ "" if loop.last else "\n" }}'
+    "{% endfor %}{% endset %}\n"
+)
 
 
 @dataclass(frozen=True)
@@ -76,4 +84,8 @@ class ChatFormat:
             f"{{% set {name} = {value!r} %}}\n" for name, value in variables.items() if name.isidentifier()
         )
         sources = self.template.source if isinstance(self.template.source, dict) else {"default": self.template.source}
-        return {name: opening + source for name, source in sources.items()}
+        return {name: opening + _with_plain_tool_list(source) for name, source in sources.items()}
+
+
+def _with_plain_tool_list(source: str) -> str:
+    return _SET_TOOL_LINES + source.replace(_TOOL_LINES, "tool_lines") if _TOOL_LINES in source else source
