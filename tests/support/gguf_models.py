@@ -33,6 +33,7 @@ def _bpe(is_bytes):
         first, alphabet = [], pre_tokenizers.ByteLevel.alphabet()
     else:
         core.normalizer = normalizers.Replace(" ", "▁")
+        core.pre_tokenizer = pre_tokenizers.Split("\n", "contiguous")
         first, alphabet = ["<unk>", *(f"<0x{byte:02X}>" for byte in range(256))], list(map(chr, range(33, 127)))
     text = TEXT.partition("日")[0]
     corpus = [text[start : start + size] for size in (2, 3, 5) for start in range(len(text))]

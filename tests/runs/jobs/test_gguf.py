@@ -182,7 +182,8 @@ def test_llama_cpp_runs_the_bundled_templates(name, tmp_path):
 def test_the_template_keeps_the_variables_that_it_was_trained_with(tmp_path):
     program("llama-server")
     template = (
-        "{{ bos_token }}{{ persona }}{{ messages[-1].content }}{{ '<think>' if enable_thinking else '</think>' }}"
+        "{{ bos_token }}{{ date_string if date_string is defined else 'No date.' }}{{ persona }}"
+        "{{ messages[-1].content }}{{ '<think>' if enable_thinking else '</think>' }}"
     )
     tokenizer, variables = tokenizer_like("qwen", template), {"enable_thinking": False, "persona": 'It\'s "me".\n'}
     tokenizer.init_kwargs[TRAINED_WITH_KWARGS] = variables

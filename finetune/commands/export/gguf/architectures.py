@@ -123,6 +123,8 @@ def _add_rope(writer: GGUFWriter, text: Any) -> None:
     writer.add_rope_freq_base(rope["rope_theta"])
     if local := text.rope_parameters.get(_SLIDING):
         writer.add_rope_freq_base_swa(local["rope_theta"])
+        # Ollama's name for it.
+        writer.add_float32(f"{writer.arch}.rope.local.freq_base", local["rope_theta"])
     if rope["rope_type"] == "linear":
         writer.add_rope_scaling_type(RopeScalingType.LINEAR)
         writer.add_rope_scaling_factor(rope["factor"])

@@ -12,6 +12,7 @@ _SAMPLE: list[Message] = [
     {"role": "assistant", "content": "Hello"},
     {"role": "user", "content": "Hello"},
 ]
+_SERVER_VARIABLES = ("date_string", "datetime")
 # The bundled templates list tools in a way that llama.cpp's Jinja lacks. They must keep their text, which is part of a
 # streamed run's identity.
 _TOOL_LINES = r'tools | map("tojson") | join("\n")'
@@ -76,13 +77,12 @@ class ChatFormat:
         """Return the templates by name. GGUF has no place for their variables, so each sets its own."""
         if self.template is None:
             return {}
-        # llama.cpp gives a model with no BOS an arbitrary one.
-        lacks_bos = self.tokenizer.bos_token is None and self.template.reads("bos_token")
-        variables = {**({"bos_token": ""} if lacks_bos else {}), **self.template.kwargs}
-        # Not as defaults, because llama.cpp's server defines `enable_thinking` in every request.
-        opening = "".join(
-            f"{{% set {name} = {value!r} %}}\n" for name, value in variables.items() if name.isidentifier()
-        )
+        # llama.cpp defines these itself, so Llama 3.1 would see today's date and not the one that it was trained with.
+        unset = [*_SERVER_VARIABLES, *(["bos_token"] if self.tokenizer.bos_token is None else [])]
+        values = {name: "undefined" for name in unset if self.template.reads(name)}
+        # These are not mere defaults, because llama.cpp also defines `enable_thinking` in every request.
+        values |= {name: repr(value) for name, value in self.template.kwargs.items() if name.isidentifier()}
+        opening = "".join(f"{{% set {name} = {value} %}}\n" for name, value in values.items())
         sources = self.template.source if isinstance(self.template.source, dict) else {"default": self.template.source}
         return {name: opening + _with_plain_tool_list(source) for name, source in sources.items()}
 

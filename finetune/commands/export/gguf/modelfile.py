@@ -58,9 +58,9 @@ class _Markup:
             system = f"{_go_text(with_system)}{{{{ $.System }}}}{_go_text(self.after_system)}"
             return f"{{{{- if {condition} }}}}{system}{{{{ else }}}}{_go_text(plain)}{{{{ end }}}}"
 
-        is_here = "and $.System (le (len (slice $.Messages $i)) 2)" if self.is_system_last else None
-        first = before(self.opening.removeprefix(bos), self.before_system.removeprefix(bos), is_here or "$.System")
-        is_last = "and $.System (eq (len (slice $.Messages $i)) 1)" if self.is_system_last else None
+        # The last question may be followed by the start of an answer, for the model to continue.
+        is_last = "and $.System (le (len (slice $.Messages $i)) 2)" if self.is_system_last else None
+        first = before(self.opening.removeprefix(bos), self.before_system.removeprefix(bos), is_last or "$.System")
         later = before(self.before_question, self.before_late_system, is_last)
         lines = [
             '{{- $previous := "" }}',

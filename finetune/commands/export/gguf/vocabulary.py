@@ -114,11 +114,11 @@ class Vocabulary:
         known = {number: (piece, TokenType.NORMAL) for piece, number in self.pieces.items()}
         if self.pre_tokenizer is None:
             known |= {self.pieces[piece]: (piece, TokenType.BYTE) for piece in _BYTE_TOKENS & self.pieces.keys()}
+        merged_blanks = self._merged_blanks()
         for number, token in tokenizer.added_tokens_decoder.items():
             if token.special or number in stops:
                 known[number] = token.content, TokenType.CONTROL
-            # Gemma lists its runs of spaces as added tokens, but in text they come from merges.
-            elif not (_SPACE in token.content and token.content in self.pieces):
+            elif token.content not in merged_blanks:
                 known[number] = token.content, TokenType.USER_DEFINED
         if beyond := [text for number, (text, _) in sorted(known.items()) if number >= size]:
             logger.warning("%d tokens have no embedding, such as %r, and are left out.", len(beyond), beyond[0])
@@ -127,6 +127,17 @@ class Vocabulary:
         # Many models have more embeddings than tokens.
         entries = [known.get(number, (f"[PAD{number}]", TokenType.UNUSED)) for number in range(size)]
         return [text for text, _ in entries], [kind for _, kind in entries]
+
+    def _merged_blanks(self) -> set[str]:
+        """Return the runs of blanks that are best left to the merges, although Gemma lists them as added tokens.
+
+        Text has plain spaces, so it never matches a run of marked ones. And Ollama takes the first added token that
+        matches, not the longest, so it would split every run of line breaks. Merges give the same runs, unless they also
+        join that blank to something else.
+        """
+        joined = {letter for piece in self.pieces if len(set(piece)) > 1 for letter in piece}
+        runs = (piece for piece in self.pieces if len(set(piece)) == 1)
+        return {run for run in runs if run[0] == _SPACE or (run.isspace() and run[0] not in joined)}
 
     def _scores(self, tokens: list[str]) -> list[float]:
         """SentencePiece joins the pair whose result scores highest, so the order of the merges gives the scores."""
