@@ -88,6 +88,8 @@ def convert(keys: Keys) -> Conversion:
         keys.refuse("base_model", "given")
     if keys.peek("base_model_config") == keys.peek("base_model"):
         conversion.ignore(keys, "base_model_config")
+    if conversion.job != "clm":
+        conversion.ignore(keys, "train_on_inputs", "sample_packing")
     conversion.copy(keys, _RENAMED)
     convert_data(conversion, keys)
     _convert_tokens(conversion, keys)
@@ -125,7 +127,7 @@ def _job(keys: Keys, method: str | None) -> JobName:
 
 
 def _convert_tokens(conversion: Conversion, keys: Keys) -> None:
-    if keys.switch("train_on_inputs") and conversion.job == "clm":
+    if keys.switch("train_on_inputs"):
         conversion.set("train_on_prompt", True, key="train_on_inputs")
     special = keys.mapping("special_tokens")
     added = special.texts("additional_special_tokens")
@@ -151,7 +153,9 @@ def _convert_precision_and_memory(conversion: Conversion, keys: Keys) -> None:
         conversion.set("fp16", True)
     elif is_off(bf16) and is_off(keys.peek("bfloat16")):
         conversion.set("bf16", False)
-    conversion.set("tf32", not is_off(keys.text("tf32", "auto")) or None)
+    if keys.peek("tf32") in (None, "auto"):
+        keys.take("tf32")
+        conversion.imply(tf32=True)
     checkpointing, offloading = keys.text("gradient_checkpointing", None), keys.text("activation_offloading", None)
     if not is_off(offloading) or str(checkpointing).startswith("offload"):
         conversion.set("offload_activations", True, "with gradient checkpointing")

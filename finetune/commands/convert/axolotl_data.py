@@ -48,7 +48,7 @@ def convert_data(conversion: Conversion, keys: Keys) -> None:
         if not packs or (is_pretraining and not isolates):
             conversion.set("attend_across_documents", True)
     else:
-        conversion.packs = packs and conversion.job == "clm"
+        conversion.packs = packs
     if keys.text("excess_length_strategy", "drop") != "truncate" and not is_text and conversion.job != "reward":
         conversion.differences["sequence_len"] = "Axolotl leaves out a longer example. Here it is truncated."
 
@@ -105,7 +105,9 @@ class _EntryReader:
         columns = {
             **dict.fromkeys(("field_instruction", "field_prompt"), "prompt_column"),
             **dict.fromkeys(("field_output", "field_completion"), "completion_column"),
-            "field_chosen": "chosen_column", "field_rejected": "rejected_column", "field_label": "label_column",
+            "field_chosen": "chosen_column",
+            "field_rejected": "rejected_column",
+            "field_label": "label_column",
         }
         source = {flag: fields.text(key, None) for key, flag in columns.items() if key in fields}
         formats = [key for key in fields if key.endswith("format") or key == "system_prompt"]

@@ -44,6 +44,7 @@ def convert(options: ConvertOptions) -> Conversion:
         conversion = (axolotl if tool == "axolotl" else llama_factory).convert(keys)
     conversion.num_gpus = options.num_gpus or conversion.num_gpus
     trainer.settle(conversion)
+    layout.settle_parallelism(conversion)
     layout.set_batch(conversion, options.example_length)
     data.set_sources(conversion)
     _check(conversion, file)

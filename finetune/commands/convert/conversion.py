@@ -45,6 +45,7 @@ class Conversion:
         self.has_refused_value = False
         """Whether a flag was left with a value that stops the job, and that `todo` already names."""
         self.guess = ""
+        """What was guessed about the kind of run."""
         self.packs = False
         """Whether the other tool's batch sizes count packed rows."""
         self.num_gpus: int | None = None
@@ -80,7 +81,7 @@ class Conversion:
         for key, flag in flags.items():
             if key in keys:
                 is_switch = flag in self.fields and self.kind(flag) is bool
-                self.set(flag, keys.switch(key) if is_switch else keys.take(key), key=keys.name(key))
+                self.set(flag, keys.boolean(key) if is_switch else keys.take(key), key=keys.name(key))
 
     def imply(self, **defaults: Any) -> None:
         """Write out the other tool's defaults, for the flags that are not set."""

@@ -30,7 +30,8 @@ def convert(keys: Keys, named: TrlTrainer | None) -> Conversion:
         trl.imply_defaults(conversion)
     trainer.resume_by_default(conversion)
     if "chat_template" not in conversion.flags and not conversion.flags.get("group_texts"):
-        conversion.set("chat_template", "model", "if it has none, name the one that the recipe's script fell back on")
+        fallback = "Zephyr's" if is_old else "chatml"
+        conversion.set("chat_template", "model", f"for a model that has none, the handbook uses {fallback}")
     return conversion
 
 

@@ -20,7 +20,8 @@ class Keys:
         self.file, self.path = file, path
         content = self._with_merges(content)
         self._values = {key: value for key, value in content.items() if value not in _NULLS}
-        self.empty = [key for key in content if key not in self._values]
+        self.idle = [key for key in content if key not in self._values]
+        """The keys that ask for nothing: they are empty, or a switch at its default."""
 
     def __contains__(self, key: object) -> bool:
         return key in self._values
@@ -45,9 +46,17 @@ class Keys:
             return default
         return value if isinstance(value, str) else self.refuse(key, "a single value")
 
-    def switch(self, key: str, default: bool = False) -> bool:
-        value = _SWITCHES.get(self.text(key, str(default)).lower())
+    def boolean(self, key: str) -> bool:
+        value = _SWITCHES.get(self.required(key).lower())
         return self.refuse(key, "true or false") if value is None else value
+
+    def switch(self, key: str, default: bool = False) -> bool:
+        """A boolean that needs converting only if it is not the default."""
+        if key not in self:
+            return default
+        if (value := self.boolean(key)) == default:
+            self.idle.append(key)
+        return value
 
     def number(self, key: str, default: T) -> float | T:
         if key not in self:

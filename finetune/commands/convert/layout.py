@@ -46,6 +46,17 @@ def set_sharding(conversion: Conversion, keys: Keys) -> None:
         conversion.set("gradient_checkpointing", True, "from fsdp_config")
 
 
+def settle_parallelism(conversion: Conversion) -> None:
+    """Tensor parallelism combines with neither ZeRO-3 nor sequence parallelism."""
+    if _count(conversion, "tensor_parallel_size") == 1:
+        return
+    if _count(conversion, "sequence_parallel_size") > 1:
+        conversion.todo["tensor_parallel_size"] = "It does not combine with sequence_parallel_size. Keep one of them."
+    if (stage := conversion.flags.get("deepspeed")) in ("zero3", "zero3_offload"):
+        conversion.set("deepspeed", stage.replace("3", "2"))
+        conversion.differences["tensor_parallel_size"] = "Its replicas use ZeRO-2, so they do not shard the weights."
+
+
 def set_batch(conversion: Conversion, example_length: int) -> None:
     """Keep the size of a step, on the given number of GPUs or else on any number."""
     per_device, accumulation = (_count(conversion, flag) for flag in _BATCH_FLAGS)
@@ -68,9 +79,7 @@ def set_batch(conversion: Conversion, example_length: int) -> None:
     replica = sequence_ranks * _count(conversion, "tensor_parallel_size")
     if conversion.num_gpus % replica:
         raise UsageError(f"--num_gpus must be a multiple of {replica}, the GPUs that share a batch in this config.")
-    factors = (
-        f"{per_device} per device x {accumulation} accumulation steps x {conversion.num_gpus // replica} replicas."
-    )
+    factors = f"Per device {per_device} x accumulation {accumulation} x replicas {conversion.num_gpus // replica}."
     for flag in _BATCH_FLAGS:
         conversion.flags.pop(flag, None)
     size = per_device * accumulation * conversion.num_gpus // replica

@@ -32,9 +32,7 @@ _NO_EFFECT = (
     *("freeze_trainable_*", "freeze_extra_modules", "loraplus_lr_embedding", "lora_*", "additional_target"),
     *("pref_beta", "pref_loss", "pref_ftx", "simpo_gamma", "kto_*", "ppo_*", "infer_*", "vllm_*", "export_*"),
 )
-_NEUTRAL = dict.fromkeys(
-    ("freeze_vision_tower", "freeze_multi_modal_projector", "ignore_pad_token_for_loss", "enable_thinking"), "true"
-)
+_NEUTRAL = dict.fromkeys(("freeze_vision_tower", "freeze_multi_modal_projector", "ignore_pad_token_for_loss"), "true")
 
 
 def convert(keys: Keys) -> Conversion:
@@ -73,15 +71,17 @@ def convert(keys: Keys) -> Conversion:
 
 
 def _convert_text(conversion: Conversion, keys: Keys, stage: str) -> None:
+    if stage not in ("pt", "sft"):
+        conversion.ignore(keys, "packing", "neat_packing")
     is_neat = keys.switch("neat_packing")
     packs = keys.switch("packing", stage == "pt") or is_neat
     if stage == "pt":
-        conversion.ignore(keys, "template")
+        conversion.ignore(keys, "template", "enable_thinking")
         if packs:
             conversion.set("group_texts", True, "LLaMA-Factory's packing of plain text")
             conversion.set("attend_across_documents", True)
         return
-    if packs and stage == "sft":
+    if packs:
         conversion.packs = True
         if not is_neat:
             conversion.differences["packing"] = "Examples never attend to each other, as with neat_packing."
@@ -90,7 +90,7 @@ def _convert_text(conversion: Conversion, keys: Keys, stage: str) -> None:
         conversion.set("chat_template", _TEMPLATES[name], f"for {name}")
     elif name:
         templates.use_own_template(conversion, "template", name)
-    if "enable_thinking" in keys and not keys.switch("enable_thinking"):
+    if not keys.switch("enable_thinking", True):
         conversion.set("chat_template_kwargs", {"enable_thinking": False})
     fate = "left out" if stage == "rm" else "truncated at its end"
     conversion.differences["cutoff_len"] = f"LLaMA-Factory shortens both parts of a longer example. Here it is {fate}."

@@ -15,6 +15,7 @@ from finetune.flags.argument_parser import all_options
 _WIDTH = 120
 _MAX_NAME = 120
 _PLAIN = re.compile(r"[\w./][\w./+-]*", re.ASCII)
+_COMMAND = re.compile("`[^`]*`")
 _KEYWORDS = ("y", "n", "yes", "no", "on", "off", "null")
 
 
@@ -53,14 +54,12 @@ def _name(key: str) -> str:
 
 
 def _comment(text: str, first: str = "# ", later: str = "#   ") -> list[str]:
-    return textwrap.wrap(
-        one_line(text),
-        _WIDTH,
-        initial_indent=first,
-        subsequent_indent=later,
-        break_long_words=False,
-        break_on_hyphens=False,
+    # A command in backticks stays on one line, so that it can be copied.
+    words = _COMMAND.sub(lambda found: found[0].replace(" ", "\0"), one_line(text))
+    lines = textwrap.wrap(
+        words, _WIDTH, initial_indent=first, subsequent_indent=later, break_long_words=False, break_on_hyphens=False
     )
+    return [line.replace("\0", " ") for line in lines]
 
 
 def _findings(title: str, findings: Mapping[str, str]) -> list[str]:

@@ -32,7 +32,7 @@ def report_rest(
 
     `no_effect` has globs. A key is also harmless if it has its `neutral` value, which by default is off.
     """
-    conversion.unused += map(keys.name, keys.empty)
+    conversion.unused += map(keys.name, keys.idle)
     for key in keys:
         value = keys.take(key)
         if any(fnmatchcase(key, glob) for glob in no_effect) or is_same(value, (neutral or {}).get(key, "")):

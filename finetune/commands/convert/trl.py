@@ -95,8 +95,8 @@ def convert_training(conversion: Conversion, keys: Keys, kind: TrlTrainer) -> No
         _convert_sft(conversion, keys)
     else:
         _convert_preference(conversion, keys, kind)
-    if "max_length" in keys.empty:
-        keys.empty.remove("max_length")
+    if "max_length" in keys.idle:
+        keys.idle.remove("max_length")
         conversion.todo["max_length"] = "Truncation cannot be turned off. Set max_length to fit the longest example."
     trainer.convert_rest(conversion, keys, _NO_EFFECT)
     if conversion.flags.get("load_in_4bit"):
