@@ -102,6 +102,8 @@ def _with_stand_ins(config: dict[str, Any], job: str, scratch: Path) -> dict[str
     has_experts = "gate_up_proj" in config.get("lora_target_modules", ())
     config |= {"model_name_or_path": str(scratch / ("mixtral" if has_experts else "llama")), "max_steps": 1}
     config |= {"output_dir": str(scratch / "run"), "cache_dir": str(scratch / "cache")}
+    if "eos_token" in config:
+        config["added_special_tokens"] = [*config.get("added_special_tokens", ()), config["eos_token"]]
     if job != "reward":
         config["sample_answers"] = 0
     if "validation_split_percentage" in config:

@@ -26,6 +26,8 @@ class Mistakes:
         self._lines: list[str] = []
         self._count = 0
         self._needs_help = False
+        self.way_out: str | None = None
+        """A last line, in place of the pointer to `--help`."""
 
     def add(self, line: str) -> None:
         self._count += 1
@@ -64,6 +66,8 @@ class Mistakes:
         if not self._count:
             return
         see = [f"See `{self._prog} --help`."] if self._needs_help else []
+        if self.way_out:
+            see = [self.way_out]
         if self._count == 1:
             raise WrongFlags(" ".join([*self._lines, *see]))
         more = [f"And {self._count - _MOST_LISTED:,} more."] if self._count > _MOST_LISTED else []

@@ -18,6 +18,7 @@ from finetune.flags.config_file import read_config_file
 from finetune.flags.datasets import EntryOptions, respelled
 from finetune.flags.hf_trainer import BOOLEANS, RawValue
 from finetune.flags.mistakes import Mistakes
+from finetune.flags.other_tools import convert_advice
 
 logger = logging.getLogger(__name__)
 
@@ -133,8 +134,9 @@ def _read_config(
     path: Path, fields: Mapping[str, dataclasses.Field[Any]], foreign: Collection[str], mistakes: Mistakes
 ) -> dict[str, RawValue]:
     names = {name: name for name in foreign} | _names_by_spelling(fields)
-    raw_values = {}
-    for key, raw in read_config_file(path).items():
+    raw_values, content = {}, read_config_file(path)
+    mistakes.way_out = convert_advice(path, content)
+    for key, raw in content.items():
         name = names.get(key.replace("-", "_"))
         if name is None:
             mistakes.unknown_key(key, path)

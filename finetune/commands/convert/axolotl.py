@@ -130,12 +130,10 @@ def _convert_tokens(conversion: Conversion, keys: Keys) -> None:
     if keys.switch("train_on_inputs"):
         conversion.set("train_on_prompt", True, key="train_on_inputs")
     special = keys.mapping("special_tokens")
-    added = special.texts("additional_special_tokens")
-    if eos := special.text("eos_token", None):
-        conversion.set("eos_token", eos, key=special.name("eos_token"))
-        # Axolotl adds a token that the vocabulary lacks.
-        added.append(eos)
-    conversion.set("added_special_tokens", list(dict.fromkeys(added)) or None, "unless the tokenizer has them")
+    conversion.set("added_special_tokens", special.texts("additional_special_tokens") or None)
+    conversion.set(
+        "eos_token", special.text("eos_token", None), "if the tokenizer lacks it, add it to added_special_tokens"
+    )
     for key in ("bos_token", "unk_token"):
         if special.take(key):
             conversion.differences[special.name(key)] = "The tokenizer's own is used."
