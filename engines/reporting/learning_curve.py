@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 _MIN_STEPS = 10
+# Much of a good run's fall can come in its first few steps, so its start is judged by no more than these.
+_MAX_FIRST_STEPS = 20
 _LITTLE, _CLEARLY_LEARNED = 0.03, 0.1
 """Shares of the first loss."""
 _LATE_SHARE_OF_FALL = 0.15
@@ -14,59 +16,74 @@ _LATE_SHARE_OF_FALL = 0.15
 _OVERFITTED = 1.1
 """The validation loss over the training loss."""
 
-
-class _Mean(NamedTuple):
-    value: float
-    variance: float
+Lines = Sequence[Mapping[str, Any]]
 
 
-def learning_note(lines: Sequence[Mapping[str, Any]]) -> str | None:
+class _Fall(NamedTuple):
+    before: float
+    after: float
+    margin: float = 0.0
+    """Two standard errors of its size, if the two losses are those of different examples."""
+
+    @property
+    def size(self) -> float:
+        return self.before - self.after
+
+
+def learning_note(lines: Lines) -> str | None:
     """`lines` are those of metrics.jsonl. None if the curve shows neither, or is too short or noisy to tell."""
     steps = [line for line in lines if line.get("loss") is not None and "skipped" not in line]
-    if len(steps) < _MIN_STEPS or not any(line.get("learning_rate") for line in steps):
+    if not any(line.get("learning_rate") for line in steps):
         return None
-    losses = np.array([line["loss"] for line in steps])
-    # Neighbouring steps differ by their examples, and hardly by what was learned between them.
-    noise = np.mean(np.diff(losses) ** 2) / 2
-
-    def mean(part: np.ndarray) -> _Mean:
-        return _Mean(float(part.mean()), float(noise / len(part)))
-
-    # Much of a good run's fall can come in its first few steps.
-    first, last = mean(losses[: np.clip(len(losses) // 10, 3, 20)]), mean(losses[-max(len(losses) // 4, 3) :])
-    fall, scale = first.value - last.value, abs(first.value)
     validation = {line["step"]: line["eval_loss"] for line in lines if line.get("eval_loss") is not None}
+    fall = _training_fall(steps)
+    name, judged = "training", fall
     if 0 in validation and len(validation) > 1:
-        # The same examples before and after tell more than the steps' own do.
-        name, before, after, margin = "validation", validation[0], validation[max(validation)], 0.0
-        is_flat = abs(before - min(validation.values())) < _LITTLE * abs(before) and fall < _CLEARLY_LEARNED * scale
-    else:
-        name, before, after, margin = "training", first.value, last.value, _margin(first, last)
-        is_flat = abs(fall) < _LITTLE * scale and fall + margin < _CLEARLY_LEARNED * scale
-    if is_flat:
+        name, judged = "validation", _Fall(validation[0], min(loss for step, loss in validation.items() if step))
+    if judged is not None and _is_flat(judged):
         return (
-            f"The run barely learned: its {name} loss went from {before:.3f} to {after:.3f}. Unless the model knew "
-            "this data already, try a higher --learning_rate, or more steps."
+            f"The run barely learned: its {name} loss went from {judged.before:.3f} to {judged.after:.3f}. Unless the "
+            "model knew this data already, try a higher --learning_rate, or more steps."
         )
-    # A schedule flattens every curve at its end, so progress is measured by the learning rate summed so far.
-    spent = np.cumsum([line["learning_rate"] for line in steps])
-    *_, third, fourth = np.split(losses, np.searchsorted(spent, spent[-1] * np.array([0.25, 0.5, 0.75])))
-    if not len(third) or not len(fourth) or not _generalises(steps[-1], last.value, list(validation.values())):
+    if fall is None or fall.size <= 0 or not _generalises(steps[-1], fall.after, list(validation.values())):
         return None
-    earlier, later = mean(third), mean(fourth)
-    late_fall = earlier.value - later.value
-    if fall > 0 and late_fall > max(_LATE_SHARE_OF_FALL * fall, _margin(earlier, later)):
+    late = _late_fall(steps)
+    if late is not None and late.size > max(_LATE_SHARE_OF_FALL * fall.size, late.margin):
         return (
-            f"The run was still improving fast: its training loss fell from {earlier.value:.3f} to {later.value:.3f} "
-            f"after step {steps[-len(third) - len(fourth)]['step']:,}. More epochs or a higher --learning_rate would "
-            "likely give a better model."
+            f"The run was still improving fast: its training loss fell from {late.before:.3f} to {late.after:.3f} in "
+            "its later part. More epochs or a higher --learning_rate would likely give a better model."
         )
     return None
 
 
-def _margin(one: _Mean, other: _Mean) -> float:
-    """Two standard errors of the difference."""
-    return 2 * math.sqrt(one.variance + other.variance)
+def _is_flat(fall: _Fall) -> bool:
+    scale = abs(fall.before)
+    return abs(fall.size) < _LITTLE * scale and fall.size + fall.margin < _CLEARLY_LEARNED * scale
+
+
+def _training_fall(steps: Lines) -> _Fall | None:
+    losses, epochs = np.array([line["loss"] for line in steps]), np.array([line.get("epoch", 0) for line in steps])
+    first, last = (losses[np.ceil(epochs) == number] for number in (1, math.floor(epochs[-1])))
+    if epochs[-1] >= 2 and 0 < len(first) <= _MAX_FIRST_STEPS and len(last):
+        # Complete epochs have the same examples, so even a few steps tell.
+        return _Fall(first.mean(), last.mean())
+    if len(losses) < _MIN_STEPS:
+        return None
+    start, end = np.clip(len(losses) // 10, 3, _MAX_FIRST_STEPS), max(len(losses) // 4, 3)
+    return _between(losses[:start], losses[-end:], losses)
+
+
+def _late_fall(steps: Lines) -> _Fall | None:
+    """Between the last two quarters of the summed learning rate: by steps, a schedule flattens every curve's end."""
+    losses, spent = np.array([line["loss"] for line in steps]), np.cumsum([line["learning_rate"] for line in steps])
+    _, third, fourth = np.split(losses, np.searchsorted(spent, spent[-1] * np.array([0.5, 0.75])))
+    return _between(third, fourth, losses) if len(steps) >= _MIN_STEPS and len(third) and len(fourth) else None
+
+
+def _between(earlier: np.ndarray, later: np.ndarray, losses: np.ndarray) -> _Fall:
+    # Neighbouring steps differ by their examples, and hardly by what was learned between them.
+    variance = np.mean(np.diff(losses) ** 2) / 2
+    return _Fall(earlier.mean(), later.mean(), 2 * math.sqrt(variance / len(earlier) + variance / len(later)))
 
 
 def _generalises(last_step: Mapping[str, Any], training_loss: float, validation: Sequence[float]) -> bool:

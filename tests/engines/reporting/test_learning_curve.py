@@ -35,6 +35,7 @@ def settled(spent):
         (flat, {}, "barely learned: its training loss"),
         (flat, {"noise": 0.3, "steps": 12}, None),
         (flat, {"steps": 9}, None),
+        (flat, {"steps": 6, "epochs": 3, "noise": 0.005}, "barely learned"),
         (flat, {"validation": [(0, 4.385), (200, 4.369)]}, "its validation loss went from 4.385 to 4.369"),
         (flat, {"validation": [(0, 4.8), (200, 4.369)]}, None),
         (straight, {}, "still improving fast"),

@@ -25,8 +25,9 @@ def words(tmp_path_factory):
     folder = tmp_path_factory.mktemp("advice")
     (folder / "rows.jsonl").write_text("".join(json.dumps({"text": f"row {n}"}) + "\n" for n in range(40)))
     model = tiny.save_causal_lm(folder / "base", hidden_size=264, num_attention_heads=2, num_hidden_layers=1)
-    rows = str(folder / "rows.jsonl")
-    return ["clm", "--model_name_or_path", str(model), "--train_file", rows, "--validation_file", rows]
+    (folder / "held_out.txt").write_text("another row")
+    rows, held_out = str(folder / "rows.jsonl"), str(folder / "held_out.txt")
+    return ["clm", "--model_name_or_path", str(model), "--train_file", rows, "--validation_file", held_out]
 
 
 def warnings_of(words, flags, folder, capsys):
