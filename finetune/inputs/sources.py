@@ -39,7 +39,7 @@ _SOURCE_FLAGS = frozenset(
         *_ROW_FLAGS,
         *HUB_FLAGS,
         *(field.name for field in options_of(ReadingOptions)),
-        *("train_on_prompt", "group_texts", "line_by_line"),
+        *("train_on_prompt", "assistant_only_loss", "completion_only_loss", "group_texts", "line_by_line"),
         *("text_columns", "label_delimiter", "decimal_comma", "data_dir"),
         *("source_prefix", "source_lang", "target_lang", "lang"),
     }
@@ -49,6 +49,7 @@ _ALTERNATIVES = (
     ({"validation_file"}, {"dataset_validation_split"}, {"validation_split_percentage"}),
     ({"test_file"}, {"dataset_test_split"}),
     ({"text_column"}, {"messages_column"}, {"prompt_column", "completion_column"}),
+    ({"train_on_prompt"}, {"assistant_only_loss", "completion_only_loss"}),
     ({"chosen_column", "rejected_column"}, {"completion_column", "label_column"}),
 )
 

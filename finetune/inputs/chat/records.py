@@ -53,6 +53,8 @@ class Chat:
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     masked: Mapping[int, Mapping[str, list[Span]]] = field(default_factory=dict)
     """For a turn that is trained in part: its texts, by their keys, and the spans of them that are only context."""
+    is_pair: bool = False
+    """Whether the row gave a prompt and its completion, and not one list of messages."""
 
 
 @dataclass(frozen=True)

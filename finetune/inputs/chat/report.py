@@ -40,7 +40,7 @@ class RowNotice(Notice):
     )
     MASKED = (
         "a completion, or a part of one, is masked, but --train_on_prompt trains every token",
-        "Leave that flag out to apply the masks.",
+        "So may false for --assistant_only_loss or --completion_only_loss. Leave the flag out to apply the masks.",
     )
     PROMPT_MARKED_TO_TRAIN = (
         "a message that is not the assistant's is marked to be trained, but only assistant turns are",

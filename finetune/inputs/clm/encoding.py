@@ -44,6 +44,8 @@ class Encoded(NamedTuple):
     findings: Collection[RowNotice | Unread] = ()
     continues: bool = False
     """Whether more of the same document follows."""
+    is_pair: bool = False
+    """Whether the row gave a prompt and its completion."""
 
 
 class _Text(NamedTuple):
@@ -136,11 +138,12 @@ class RecordEncoder:
             return error
         spans = self._token_spans(text.text, text.spans, ids, offsets)
         findings = {*entry.findings, *text.findings, *_lost_text_notices(record)}
+        is_pair = isinstance(record, Completion) or (isinstance(record, Chat) and record.is_pair)
         if isinstance(record, Chat | Formatted):
             if text.masked:
                 spans = without(spans, self._token_spans(text.text, text.masked, ids, offsets))
             stop_ids = text.stop_ids & {ids[end - 1] for start, end in spans if start < end}
-            return Encoded(type(record), ids, spans, stop_ids, findings)
+            return Encoded(type(record), ids, spans, stop_ids, findings, is_pair=is_pair)
         if not spans:
             return Encoded(type(record), [], [], findings=entry.findings)
         opens, closes, start = True, True, spans[0][0]
@@ -151,7 +154,9 @@ class RecordEncoder:
         leading = self._leading if opens and ids[: len(self._leading)] != self._leading else []
         trailing = [self._eos] if closes and ids[-1:] != [self._eos] else []
         ids = leading + ids + trailing
-        return Encoded(type(record), ids, [(len(leading) + start, len(ids))], (self._eos,), findings, not closes)
+        return Encoded(
+            type(record), ids, [(len(leading) + start, len(ids))], (self._eos,), findings, not closes, is_pair
+        )
 
     def _token_spans(self, text: str, spans: Sequence[Span], ids: list[int], offsets: list[Span] | None) -> list[Span]:
         """A token is in a span if any of its characters is."""

@@ -10,7 +10,7 @@ import numpy as np
 import numpy.typing as npt
 
 from engines.data import DOCUMENT_LENGTHS, IGNORE_INDEX
-from finetune.inputs.chat.records import Document, Span
+from finetune.inputs.chat.records import Chat, Document, Span
 from finetune.inputs.chat.report import Report, RowNotice
 from finetune.inputs.clm.encoding import Encoded
 from finetune.inputs.clm.options import ClmDataOptions
@@ -77,13 +77,17 @@ class Fitter(Generic[Key]):
         offset, self._restart_offset = self._restart_offset, None
         if row.kind is Document and (len(row.ids) > 1 or self._is_in_document or offset is not None):
             return self._add_text(entry, row, offset or 0), []
-        spans = [(0, len(row.ids))] if self._options.train_on_prompt and row.trained else row.trained
+        trains_all = self._options.trains_every_token(is_chat=row.kind is Chat, is_pair=row.is_pair)
+        spans = [(0, len(row.ids))] if trains_all and row.trained else row.trained
+        # Masks are reported only where they are overridden.
+        notices = [RowNotice.MASKED] if trains_all and RowNotice.MASKED in row.findings else []
         # Nothing comes before the first token to predict it from.
         spans = [(max(start, 1), end) for start, end in spans if end > max(start, 1)]
         kept = [(start, min(end, self._max_length)) for start, end in spans if start < self._max_length]
         if not kept:
-            return [], [RowNotice.COMPLETION_TRUNCATED if spans else RowNotice.NO_TARGET]
-        notices = [RowNotice.TRUNCATED] if len(row.ids) > self._max_length else []
+            return [], [*notices, RowNotice.COMPLETION_TRUNCATED if spans else RowNotice.NO_TARGET]
+        if len(row.ids) > self._max_length:
+            notices.append(RowNotice.TRUNCATED)
         if self._options.group_texts:
             notices.append(RowNotice.NOT_JOINED)
         ids = row.ids[: self._max_length]

@@ -78,12 +78,34 @@ class ClmDataOptions(TextDataOptions):
     )
     chat_template_kwargs: str | None = option(None, TEMPLATE_KWARGS_HELP, group=_LABELS)
     train_on_prompt: bool = option(False, "Train on every token, not only on the completions.", group=_LABELS)
+    assistant_only_loss: bool | None = option(
+        None,
+        "For chats: train only on the assistant's turns, or if false on every token. Default: true.",
+        group=_LABELS,
+    )
+    completion_only_loss: bool | None = option(
+        None,
+        "For rows of a prompt and its completion: train only on the completion, or if false on the prompt too. "
+        "Default: true.",
+        group=_LABELS,
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
         parse_template_kwargs(self.chat_template_kwargs)
         if self.attend_across_documents and not self.group_texts:
             raise UsageError("--attend_across_documents needs --group_texts, which puts documents in one block.")
+        for flag in ("assistant_only_loss", "completion_only_loss"):
+            if self.train_on_prompt and getattr(self, flag):
+                raise UsageError(f"--train_on_prompt trains every token, and --{flag} only some. Leave one out.")
+
+    def trains_every_token(self, *, is_chat: bool, is_pair: bool) -> bool:
+        """As in TRL, a pair in a chat template is trained in full only if neither flag masks it."""
+        if is_pair:
+            is_unmasked = self.completion_only_loss is False and not (is_chat and self.assistant_only_loss)
+        else:
+            is_unmasked = is_chat and self.assistant_only_loss is False
+        return self.train_on_prompt or is_unmasked
 
     @property
     def keeps_documents_apart(self) -> bool:

@@ -17,7 +17,7 @@ from finetune.inputs.clm.encoding import RecordEncoder
 from finetune.inputs.clm.entries import COLUMN_ADVICE, ClmEntries
 from finetune.inputs.clm.fitting import Fitter, ReportingFitter, example_of
 from finetune.inputs.clm.options import ClmDataOptions, TextDataOptions
-from finetune.inputs.clm.shapes import candidate_shapes
+from finetune.inputs.clm.shapes import candidate_shapes, with_trained_prompt
 from finetune.inputs.readers import Split
 from finetune.inputs.rows import Notices
 
@@ -71,7 +71,13 @@ class ClmPreprocessor(Preprocessor[ClmDataOptions]):
 
     @property
     def flags(self) -> dict[str, Any]:
-        names = ("train_on_prompt", "group_texts", "attend_across_documents")
+        names = (
+            "train_on_prompt",
+            "assistant_only_loss",
+            "completion_only_loss",
+            "group_texts",
+            "attend_across_documents",
+        )
         return super().flags | {name: getattr(self.options, name) for name in names}
 
     @property
@@ -89,12 +95,12 @@ class ClmPreprocessor(Preprocessor[ClmDataOptions]):
 
     def entries(self, split: Split, notices: Notices | None = None) -> ClmEntries:
         shapes = candidate_shapes(self.options, self.template, len(self.tokenizer))
+        if self.options.completion_only_loss is False:
+            shapes = list(map(with_trained_prompt, shapes))
         return ClmEntries(split, shapes, skip_bad_rows=self.options.skip_bad_rows, notices=notices)
 
     def fitter(self, offset: int | None = None) -> ReportingFitter[Any]:
-        # Masks are reported only where they are overridden.
-        unreported = set() if self.options.train_on_prompt else {RowNotice.MASKED}
-        return ReportingFitter(Fitter(self.options, self.max_length, offset), self.max_length, unreported)
+        return ReportingFitter(Fitter(self.options, self.max_length, offset), self.max_length, {RowNotice.MASKED})
 
     def example(self, cells: Mapping[str, npt.ArrayLike]) -> dict[str, np.ndarray]:
         return example_of(cells)

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from engines.data import IGNORE_INDEX
@@ -90,6 +90,8 @@ class PairShape:
     prompt: str
     completion: str
     uses_template: bool
+    trains_prompt: bool = False
+    """Whether the assistant turns in a prompt are trained too."""
 
     @property
     def name(self) -> str:
@@ -117,7 +119,9 @@ class PairShape:
         history = read_history(others, findings)
         if isinstance(prompt, list):
             check_no_context(others, self.prompt)
-            prompt_turns = [turn.as_context() for turn in read_turns(prompt, f'"{self.prompt}"', findings)]
+            prompt_turns = read_turns(prompt, f'"{self.prompt}"', findings)
+            if not self.trains_prompt:
+                prompt_turns = [turn.as_context() for turn in prompt_turns]
         else:
             question = with_context(read_text(prompt, f'"{self.prompt}"'), others)
             if not (
@@ -136,7 +140,7 @@ class PairShape:
                 completions = completions[len(prompt_turns) :]
         else:
             completions = [Turn.of("assistant", read_text(completion, f'"{self.completion}"'))]
-        return [read_chat(others, history + prompt_turns + completions)]
+        return [replace(read_chat(others, history + prompt_turns + completions), is_pair=True)]
 
 
 @dataclass(frozen=True)
@@ -201,6 +205,11 @@ def candidate_shapes(options: TextDataOptions, template: Template | None, vocabu
     ]
 
 
+def with_trained_prompt(shape: Shape[Record]) -> Shape[Record]:
+    """The shape for `--completion_only_loss false`."""
+    return replace(shape, trains_prompt=True) if isinstance(shape, PairShape | TokensShape) else shape
+
+
 def is_read(shape: Shape[Record], column: str, value: Any) -> bool:
     """Whether a cell has an effect. "label" and "mask" are common names, so there it depends on the value."""
     if column not in shape.optional:
@@ -238,6 +247,8 @@ def _check_has_assistant_turn(turns: list[Turn], column: str) -> None:
 @dataclass(frozen=True)
 class TokensShape:
     vocabulary_size: int
+    trains_prompt: bool = False
+    """Whether TRL's `completion_mask` is left unapplied."""
     name = "already tokenised"
     required = ("input_ids",)
     optional = ("labels", "attention_mask", *COLUMNS["token_mask"], _ANSWER_START, _SEQUENCE_STARTS, _SEQUENCE_LENGTHS)
@@ -255,6 +266,9 @@ class TokensShape:
         for name, values in (lists | masks).items():
             if len(values) != len(ids):
                 raise BadRow(f'"{name}" has {len(values)} items, and "input_ids" has {len(ids)}.')
+
+        if self.trains_prompt:
+            masks.pop("completion_mask", None)
 
         labels, attended = lists.get("labels", ids), lists.get("attention_mask")
         first = _answer_start(given.get(_ANSWER_START, 0), len(ids))

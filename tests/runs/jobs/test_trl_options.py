@@ -1,4 +1,4 @@
-"""TRL's options for the end token, the padding token and the 4-bit format mean the same here, and are kept."""
+"""TRL's options for special tokens, masks and the 4-bit format mean the same here, and are kept."""
 
 import json
 
@@ -9,7 +9,9 @@ import transformers
 import engines
 from engines.models.loading import load_model
 from engines.models.quantised_linear import FourBitLinear
-from tests.support import runs, tiny
+from finetune.inputs.clm.examples import load_clm_examples
+from finetune.inputs.clm.options import ClmDataOptions
+from tests.support import chats, runs, tiny
 from tests.support.adapter_jobs import NO_TRIAL, fine_tune, read_json
 
 QLORA = (*NO_TRIAL, "--use_peft", "--load_in_4bit", "--sample_answers", 0)
@@ -74,3 +76,38 @@ def test_a_resume_needs_the_same_format(base, fp4_run, tmp_path):
     with pytest.raises(engines.UsageError, match=r"bits was 4 \(fp4, single\) and is now 4\."):
         fine_tune(base, tmp_path / "run", *QLORA, *resume)
     assert runs.history(fine_tune(base, tmp_path / "run", *QLORA, *FP4, *resume)) == runs.history(fp4_run)
+
+
+TURNS = [chats.user("Hello there"), chats.assistant("Yes"), chats.user("the cat"), chats.assistant("sat on the mat")]
+ROWS = {
+    "chat": {"messages": TURNS},
+    "turns": {"prompt": TURNS[:3], "completion": TURNS[3:]},
+    "texts": {"prompt": "the cat", "completion": " sat"},
+}
+# TRL needs the marks, and here they have no effect.
+MARKED = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}:{% if m.role == 'assistant' %}{% generation %}{{ m.content }}"
+    "<|im_end|>{% endgeneration %}{% else %}{{ m.content }}<|im_end|>{% endif %}{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant:{% endif %}"
+)
+
+
+@pytest.mark.parametrize(
+    ("shape", "assistant_only", "completion_only"),
+    [
+        *(("chat", True, False), ("chat", False, True), ("texts", False, True), ("texts", False, False)),
+        *(("turns", False, None), ("turns", False, False), ("turns", True, False), ("turns", True, True)),
+    ],
+)
+def test_the_same_tokens_are_trained_as_in_trl(shape, assistant_only, completion_only, tmp_path):
+    trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
+    masks = {"assistant_only_loss": assistant_only, "completion_only_loss": completion_only}
+    tokenizer = chats.tiny_tokenizer(None if shape == "texts" else MARKED, adds="$A")
+    arguments = trl.SFTConfig(str(tmp_path), use_cpu=True, bf16=False, report_to="none", **masks)
+    model, rows = tiny.causal_lm(vocab_size=len(tokenizer)), datasets.Dataset.from_list([ROWS[shape]])
+    theirs = trl.SFTTrainer(model, arguments, train_dataset=rows, processing_class=tokenizer).train_dataset[0]
+    (tmp_path / "rows.jsonl").write_text(json.dumps(ROWS[shape]))
+    options = ClmDataOptions(train_file=tmp_path / "rows.jsonl", **masks)
+    ours = load_clm_examples(options, tokenizer, model_limit=None, cache_dir=str(tmp_path), seed=0).train[0]
+    assert ours["input_ids"].tolist() == theirs["input_ids"]
+    assert ours["labels"].tolist()[1:] == theirs["labels"][1:]
