@@ -60,6 +60,11 @@ def linear_cross_entropy(
     return _ChunkedLoss.apply(rows, weight, bias, labels, transform, smoothing, torch.is_grad_enabled())
 
 
+def cross_entropy_in_place(logits: Tensor, labels: Tensor, transform: LogitTransform, smoothing: float = 0.0) -> Tensor:
+    """Return the summed cross-entropy of logits that nothing else reads. They are overwritten with their gradient."""
+    return _LossInPlace.apply(logits, labels, transform, smoothing)
+
+
 def in_place_of_head(
     model: Any, inputs: dict[str, Any], positions: Tensor, function: Callable[[Tensor, nn.Linear], Tensor]
 ) -> Tensor:
@@ -153,6 +158,18 @@ class _ChunkedLoss(torch.autograd.Function):
         if grad_weight is not None:
             grad_weight = accumulation.scaled_gradient(ctx.weight, grad_weight, scale)
         return grad_hidden, grad_weight, grad_bias, None, None, None, None
+
+
+class _LossInPlace(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, labels: Tensor, transform: LogitTransform, smoothing: float) -> Tensor:
+        ctx.gradient = logits.detach()
+        return token_losses(ctx.gradient, labels, transform, leaves_gradient=True, smoothing=smoothing).sum()
+
+    @staticmethod
+    def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
+        gradient, ctx.gradient = ctx.gradient, None
+        return gradient.mul_(*grad_outputs), None, None, None
 
 
 def aligned(weight: Tensor) -> Tensor:

@@ -20,6 +20,9 @@ PACKED_PAIRS = "packed_pairs"
 CALL_COST = {"cuda": 2**20, "cpu": 2**12}
 """The fixed cost of a call of attention, in scores for each head. Less padding than this is not worth another call."""
 
+# For each new shape in bf16, oneDNN compiles a kernel, which a short text does not repay.
+_BF16_FROM_LENGTH = 128
+
 
 class PackedRow(TypedDict):
     """The sources or the targets of a micro-batch. It is a dict, so that its tensors move with the batch."""
@@ -76,9 +79,12 @@ def attend(
     spec = AttentionSpec(
         query.shape[-1] ** -0.5 if scaling is None else scaling, is_causal, sliding_window, softcap, dropout
     )
-    groups = zip(
-        _groups(query, own_row, dtype), _groups(key, key_row, dtype), _groups(value, key_row, dtype), strict=True
-    )
+    # A CPU's flash kernel is fastest in fp32. It has no dropout, and long matrix multiplications are fastest in bf16.
+    is_long = key_row["documents"]["max_length_q"] >= _BF16_FROM_LENGTH
+    is_upcast = query.is_cpu and not (dropout and is_long and dtype == torch.bfloat16)
+    working = torch.promote_types(dtype, torch.float32) if is_upcast else dtype
+    rows = (query, own_row), (key, key_row), (value, key_row)
+    groups = zip(*(_groups(states.to(dtype), row, working) for states, row in rows), strict=True)
     outputs = []
     with torch.autocast(device, enabled=False):
         for (q, k, v), is_real in zip(groups, key_row["masks"], strict=True):
@@ -136,12 +142,10 @@ def _packed_row(lengths: Sequence[int], sizes: list[int]) -> PackedRow:
 
 def _groups(states: Tensor, row: PackedRow, dtype: torch.dtype) -> Iterator[Tensor]:
     """Yield each group of (1, heads, tokens, head size) states as (examples, heads, length, head size)."""
-    tokens = states.squeeze(0).transpose(0, 1).to(dtype)
+    tokens = states.squeeze(0).transpose(0, 1)
     if row["padded_from"] is not None:
         tokens = tokens.index_select(0, row["padded_from"])
-    if tokens.is_cpu:
-        tokens = sdpa.at_least_fp32(tokens)
-    parts = tokens.split([examples * length for examples, length in row["shapes"]])
+    parts = tokens.to(dtype).split([examples * length for examples, length in row["shapes"]])
     for part, shape in zip(parts, row["shapes"], strict=True):
         yield part.unflatten(0, shape).transpose(1, 2)
 

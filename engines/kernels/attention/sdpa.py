@@ -212,5 +212,6 @@ def _eager_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | N
         scores = scores * spec.scale
     if mask is not None:
         scores = scores + mask if mask.is_floating_point() else scores.masked_fill(~mask, -torch.inf)
-    weights = scores.softmax(dim=-1, dtype=torch.float32).to(query.dtype)
+    # A CPU's softmax computes in fp32 in any case, without a copy.
+    weights = scores.softmax(dim=-1, dtype=None if scores.is_cpu else torch.float32).to(query.dtype)
     return ops.dropout(weights, spec.dropout) @ repeated(value, query)
