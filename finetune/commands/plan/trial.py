@@ -26,6 +26,7 @@ from engines.objectives.base import Objective, fused_layers
 from engines.objectives.causal_lm.objective import CausalLM
 from engines.objectives.masked_lm.objective import MaskedLM
 from engines.objectives.preference.objective import Preference
+from engines.objectives.seq2seq.objective import Seq2Seq
 from finetune.commands.plan.meta_model import MetaModel, weights_with_working_copies
 from finetune.commands.plan.tensor_shards import shard
 from finetune.commands.plan.torch_adapter import MemoryMeter, fake_tensor_mode, swap_parameters
@@ -111,7 +112,8 @@ class Trials:
                 tried = _with_one_target(batch) if self._workload.predicts_tokens else batch
                 tried = tried.map(self._mode.from_tensor)
                 with (
-                    _skipping_middle_layers(model, meter) as skipped_bytes,
+                    _skipping_middle_layers(_layers(model), meter) as skipped_bytes,
+                    _skipping_middle_layers(_decoder_layers(model), meter) as skipped_in_decoder,
                     _watching_last_layer(model, meter) as last_layer,
                     meter,
                 ):
@@ -131,7 +133,7 @@ class Trials:
         cast = weights_with_working_copies(model, self._settings) if is_cast else []
         copies = sum(weight.numel() for weight in cast) * shape.dtype.itemsize
         in_forward, in_backward = self._loss_buffers(model, objective, batch, shape.dtype)
-        correction = sum(skipped_bytes) - copies
+        correction = sum(skipped_bytes) + sum(skipped_in_decoder) - copies
         return Measured(
             forward=forward + in_forward + correction,
             loss_backward=last_layer.peak_before_backward + in_backward + correction,
@@ -145,12 +147,15 @@ class Trials:
             # The trial has run this loss on all its targets, but in a CPU's smaller chunks.
             rows = chunk_rows(len(batch.labels), self._device) - chunk_rows(len(batch.labels), _CPU)
             return rows * len(model.get_output_embeddings().weight) * dtype.itemsize, 0
-        if not (isinstance(objective, CausalLM) and objective.fuses_loss):
+        if not (isinstance(objective, CausalLM | Seq2Seq) and objective.fuses_loss):
             return 0, 0
         head, positions = model.get_output_embeddings().weight, len(batch.extras["positions"])
         vocabulary, hidden_size = head.shape
         states = 2 * positions * hidden_size * dtype.itemsize
         logits = chunk_rows(positions, self._device) * vocabulary * dtype.itemsize
+        if isinstance(objective, Seq2Seq) and head.requires_grad:
+            # With the trial's one target, a CPU computes the weight's gradient without this fp32 buffer.
+            states += 4 * head.numel()
         # For a preference loss, the backward pass of a trained output layer computes the logits again.
         is_recomputed = isinstance(objective, Preference) and head.requires_grad
         return states + logits, states + logits if is_recomputed else states
@@ -232,9 +237,9 @@ def _allocate_parameters(model: nn.Module, shape: MicroBatchShape) -> None:
 
 
 @contextmanager
-def _skipping_middle_layers(model: nn.Module, meter: MemoryMeter) -> Iterator[Sequence[int]]:
+def _skipping_middle_layers(layers: Sequence[nn.Module], meter: MemoryMeter) -> Iterator[Sequence[int]]:
     """Run only the first layer and the last two. Yield the bytes that the others would keep, like the second last."""
-    if len(layers := _layers(model)) <= 3:
+    if len(layers) <= 3:
         yield ()
         return
     skipped_bytes: list[int] = []
@@ -312,6 +317,15 @@ def _watching_last_layer(model: nn.Module, meter: MemoryMeter) -> Iterator[_Last
         for layer in _layers(model)[-1:]:
             stack.enter_context(layer.register_forward_hook(after_forward))
         yield found
+
+
+def _decoder_layers(model: nn.Module) -> list[nn.Module]:
+    """The second stack of a model that has an encoder too."""
+    inner = transformers_adapter.inner_model(model)
+    if inner is None or not (inner.config.is_encoder_decoder and inner.can_generate()):
+        return []
+    stack = next((list(m) for m in inner.get_decoder().children() if isinstance(m, nn.ModuleList)), [])
+    return [] if stack == _layers(model) else stack
 
 
 def _layers(model: nn.Module) -> list[nn.Module]:
