@@ -4,7 +4,9 @@ import torch
 import transformers
 from torch.nn.functional import cross_entropy
 
-VOCABULARY = 96
+from tests.support import tiny
+
+VOCABULARY = tiny.VOCABULARY
 
 _T5 = {"d_model": 16, "d_kv": 8, "d_ff": 24, "num_layers": 2, "num_heads": 2, "dropout_rate": 0.0}
 _T5 |= {"relative_attention_num_buckets": 8, "relative_attention_max_distance": 12, "decoder_start_token_id": 0}
@@ -34,6 +36,18 @@ def model(name="t5", **changes):
     if name == "marian":
         built.final_logits_bias.normal_()
     return built
+
+
+def save(folder, name="t5", tokenizer=None, **changes):
+    """A model folder as it is published: Flan-T5's has an output layer of its own, and Marian's has no positions."""
+    tokenizer = tokenizer or tiny.byte_tokenizer()
+    built = model(name, eos_token_id=tokenizer.eos_token_id, **changes)
+    if name == "flan-t5":
+        built.lm_head.weight = torch.nn.Parameter(0.2 * torch.randn_like(built.lm_head.weight))
+        del built.all_tied_weights_keys["lm_head.weight"]
+    built.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
 
 
 def rows(count, seed=0):

@@ -10,7 +10,7 @@ from pathlib import Path
 import pandas
 import yaml
 
-from tests.support import questions, tiny
+from tests.support import encoder_decoders, questions, tiny
 from tests.support.classifiers import save_base
 from tests.support.clm_job import ROOT
 from tests.support.images import save_class_folders, save_model
@@ -22,6 +22,7 @@ DATA = {
     "reward": ["--train_file", "pairs.jsonl"],
     "classify": ["--train_file", "tickets.csv"],
     "qa": ["--train_file", "questions.json"],
+    "seq2seq": ["--train_file", "articles.jsonl"],
     "split": ["--train_file", "tickets.csv"],
     "vision": ["--data_dir", "images"],
 }
@@ -40,6 +41,7 @@ def save_models(folder):
     (folder / "tiny-dpo").symlink_to("tiny-clm")
     (folder / "tiny-reward").symlink_to("tiny-clm")
     save_base(folder / "tiny-qa", "modernbert")
+    encoder_decoders.save(folder / "tiny-seq2seq")
     (folder / "tiny-split").symlink_to("tiny-classify")
 
 
@@ -113,6 +115,8 @@ def _model(job):
 
 
 def _short(job):
+    if job == "seq2seq":
+        return [*_SHORT, "--sample_answers", "0", "--generation_max_length", "3"]
     return [*_SHORT, "--sample_answers", "0"] if job in ("clm", "dpo") else _SHORT
 
 
@@ -158,6 +162,8 @@ def _write_data(pattern, job):
         _write_table(pandas.read_json(ROOT / "data/clm_validation.jsonl", lines=True), path)
     elif job == "qa":
         _write_table(pandas.DataFrame(questions.ROWS), path)
+    elif job == "seq2seq":
+        _write_table(pandas.read_json(ROOT / "data/seq2seq_validation.jsonl", lines=True), path)
     elif job in ("dpo", "reward"):
         _write_table(pandas.read_json(ROOT / "data/dpo_train.jsonl", lines=True), path)
     else:

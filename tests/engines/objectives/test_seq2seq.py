@@ -66,6 +66,25 @@ def test_the_plain_paths_give_the_same_gradients():
     assert_plain_gradients(*prepared(model, 0.2, packing=False, fused_loss=False), model, plain, 0.2)
 
 
+@pytest.mark.parametrize("name", ["t5", "marian"])
+def test_few_targets_and_long_sources_in_bf16_give_the_gradients_of_fp32_to_its_rounding(name):
+    """They take other paths on a CPU. The dropout is too rare to drop anything."""
+    changes = {"dropout_rate": 1e-12} if name == "t5" else {"attention_dropout": 1e-12, "max_position_embeddings": 200}
+    model, rows = (
+        encoder_decoders.model(name, **changes).train(),
+        [{"input_ids": range(3, 150), "labels": range(3, 30)}],
+    )
+    plain = copy.deepcopy(model)
+    objective, collator = prepared(model, 0.1)
+    with objective.active(model):
+        with torch.autocast("cpu", torch.bfloat16):
+            loss = objective.compute_loss(model, collator.collate(rows, [0])).loss
+        (loss / 27).backward()
+    token_losses(plain, rows[0], 0.1).mean().backward()
+    ours, theirs = (torch.cat([p.grad.flatten() for p in m.parameters() if p.requires_grad]) for m in (model, plain))
+    assert (ours - theirs).norm() < 0.1 * theirs.norm()
+
+
 def test_an_evaluations_loss_is_not_smoothed():
     model = encoder_decoders.model().eval()
     with torch.no_grad():
