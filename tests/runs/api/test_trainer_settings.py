@@ -1,6 +1,7 @@
 """Fractional intervals, the first evaluation, a schedule's arguments and NEFTune: as in the Trainer, and resumed."""
 
 import math
+import sys
 
 import pytest
 import torch
@@ -57,6 +58,17 @@ def test_the_first_evaluation_is_of_the_initial_model_without_noise(finished):
 def test_the_initial_model_is_never_the_best(tmp_path):
     metrics = train(tmp_path, max_steps=1, metric_for_best_model="loss", greater_is_better=True, learning_rate=0)
     assert metrics["best_step"] == 1
+
+
+def test_all_trackers_are_the_installed_ones_and_get_the_first_evaluation(tmp_path, monkeypatch):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    for absent in ("wandb", "mlflow"):
+        monkeypatch.setitem(sys.modules, absent, None)
+    train(tmp_path, report_to="all", logging_steps=0.5)
+    events = EventAccumulator(str(next(tmp_path.rglob("events.out.*")).parent)).Reload()
+    assert [point.step for point in events.Scalars("train/loss")] == [4, 8]
+    assert [point.step for point in events.Scalars("eval/loss")] == [0, 3, 6, 8]
 
 
 def test_a_resumed_run_is_identical_and_notices_a_change(finished, tmp_path):
