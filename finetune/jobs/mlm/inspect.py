@@ -96,7 +96,11 @@ def _highlighted(masked: "Masked", tokenizer: Any) -> str:
     labels = dict(zip(masked.positions.tolist(), tokenizer.convert_ids_to_tokens(masked.labels.tolist()), strict=True))
     shown = []
     for position, token in enumerate(tokenizer.convert_ids_to_tokens(masked.input_ids[:_TOKENS_SHOWN].tolist())):
-        shown.append(highlighted(f"{token} -> {labels[position]}") if position in labels else printable(str(token)))
+        if position in labels:
+            treatment = {labels[position]: "kept", tokenizer.mask_token: "masked"}.get(token, f"replaced by {token}")
+            shown.append(highlighted(f"{labels[position]} ({treatment})"))
+        else:
+            shown.append(printable(token))
     if more := len(masked.input_ids) - len(shown):
         shown.append(f"... ({counted(more, 'more token')})")
     return " ".join(shown)

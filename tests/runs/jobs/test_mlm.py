@@ -64,7 +64,7 @@ def test_evaluation_has_the_same_masks_with_any_seed_and_training_lowers_its_los
 def test_inspect_shows_the_masks_that_the_first_step_trains_on(folder, tmp_path, capsys):
     flags = ["--model_name_or_path", folder / "base", "--train_file", TRAIN, "--line_by_line", "--mlm_probability", 0.3]
     finetune("inspect", "mlm", *flags)
-    assert re.search(r"\[CLS\] .*\[\[\[MASK\] -> \S+\]\]", capsys.readouterr().out)
+    assert re.search(r"\[CLS\] .*\[\[\S+ \(masked\)\]\]", capsys.readouterr().out)
     finetune("inspect", "mlm", *flags, "--json")
     rows = [json.loads(line) for line in capsys.readouterr().out.splitlines()]
     finetune("mlm", *flags, *SHORT, "--max_steps", 1, "--shuffle", "false", "--output_dir", tmp_path)
