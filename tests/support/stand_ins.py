@@ -14,6 +14,7 @@ from tests.support import encoder_decoders, questions, tiny
 from tests.support.classifiers import save_base
 from tests.support.clm_job import ROOT
 from tests.support.images import save_class_folders, save_model
+from tests.support.masked_lms import save_masked_lm
 from tests.support.ranks import run_command
 
 DATA = {
@@ -22,6 +23,7 @@ DATA = {
     "reward": ["--train_file", "pairs.jsonl"],
     "classify": ["--train_file", "tickets.csv"],
     "qa": ["--train_file", "questions.json"],
+    "mlm": ["--train_file", "corpus.txt"],
     "seq2seq": ["--train_file", "articles.jsonl"],
     "split": ["--train_file", "tickets.csv"],
     "vision": ["--data_dir", "images"],
@@ -41,6 +43,7 @@ def save_models(folder):
     (folder / "tiny-dpo").symlink_to("tiny-clm")
     (folder / "tiny-reward").symlink_to("tiny-clm")
     save_base(folder / "tiny-qa", "modernbert")
+    save_masked_lm(folder / "tiny-mlm")
     encoder_decoders.save(folder / "tiny-seq2seq")
     (folder / "tiny-split").symlink_to("tiny-classify")
 
@@ -160,6 +163,8 @@ def _write_data(pattern, job):
         shutil.copy(ROOT / "LICENSE", path)
     elif job == "clm":
         _write_table(pandas.read_json(ROOT / "data/clm_validation.jsonl", lines=True), path)
+    elif job == "mlm":
+        path.write_text((ROOT / "data/mlm_train.txt").read_text().replace(".\n", " [MASK].\n") * 2)
     elif job == "qa":
         _write_table(pandas.DataFrame(questions.ROWS), path)
     elif job == "seq2seq":

@@ -26,7 +26,9 @@ def merged_format(adapted: AdaptedHandle) -> FolderFormat:
     model = copy.deepcopy(model)
     model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
     head = model.get_output_embeddings()
-    head.weight = copy.deepcopy(head.weight)
+    # The same setting ties the bias of BERT's output layer to a parameter of its head.
+    for name, parameter in list(head.named_parameters()):
+        setattr(head, name, copy.deepcopy(parameter))
     return adapted.base.format.for_model(model)
 
 

@@ -113,6 +113,16 @@ def test_each_mask_of_a_long_text_is_filled_once_and_a_text_without_one_is_a_bad
     assert "in.jsonl, line 2: the text has no [MASK] to fill" in capsys.readouterr().err
 
 
+def test_a_new_head_that_trained_with_adapters_is_merged_whole(folder, tmp_path):
+    transformers.AutoModel.from_pretrained(folder / "base").save_pretrained(tmp_path / "headless")
+    model = ["--model_name_or_path", tmp_path / "headless", "--tokenizer_name", folder / "base"]
+    finetune("mlm", *model, *DATA, *SHORT, "--use_peft", "--learning_rate", 0.01, "--output_dir", tmp_path / "run")
+    finetune("export", tmp_path / "run", "--merge", "--output_dir", tmp_path / "merged")
+    flags = [*DATA, *SHORT, "--do_train", "false", "--output_dir", tmp_path / "scores"]
+    finetune("mlm", "--model_name_or_path", tmp_path / "merged", *flags)
+    assert results(tmp_path / "scores")["eval_loss"] == pytest.approx(results(tmp_path / "run")["eval_loss"], rel=1e-5)
+
+
 TASKS = {
     "classify": ["--train_file", ROOT / "data/classify_validation.csv"],
     "tag": ["--train_file", ROOT / "data/tag_validation.jsonl"],
@@ -157,6 +167,6 @@ def test_a_command_for_run_mlm_holds_out_validation_data_as_that_script_does(fol
 
 
 def test_plan_takes_a_base_model_for_a_classifier_unless_told_otherwise(folder, capsys):
-    finetune("plan", folder / "base", "--mlm_probability", 0.3, "--max_length", 64, "--json")
+    finetune("plan", folder / "base", "--mlm_probability", 0.3, "--json")
     assert re.search(r"finetune[ .]mlm ", json.loads(capsys.readouterr().out)["recommended"]["command"])
     assert job_for_model(ModelOptions(model_name_or_path=str(folder / "base")), JOBS)[0].name == "classify"
