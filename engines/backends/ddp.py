@@ -71,9 +71,13 @@ class DdpBackend(AutocastBackend):
         self.model.zero_grad()
 
     def _clear_gradients(self) -> None:
-        """DDP's gradients are views of its buckets. Set to None, they would be allocated again beside the buckets."""
+        """DDP's gradients are views of its buckets. Set to None, they would be allocated again beside the buckets.
+
+        A CPU has no caching allocator, and zeroing a gradient is many times faster than faulting its pages in again.
+        """
         is_sparse = any(getattr(module, "sparse", None) is True for module in self.model.modules())
-        self.model.zero_grad(set_to_none=self.mesh.dp_sp_size == 1 or is_sparse)
+        is_kept = self.mesh.dp_sp_size > 1 or self.world.device.type == "cpu"
+        self.model.zero_grad(set_to_none=is_sparse or not is_kept)
 
 
 def _sum_hook(group: dist.ProcessGroup, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:

@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from engines.kernels import liger_adapter, trials
 
+_DRAWS_IN_CACHE = 2**16
 _TRIAL_ROWS = 67
 # From 32,768 rows on, Liger has another kernel for norms as narrow as a head.
 _TRIAL_VALUES = 32768 * 256
@@ -49,11 +50,23 @@ def dropout(values: Tensor, p: float) -> Tensor:
     """Dropout with a faster mask on a CPU, where torch draws one number at a time and takes 5% of an encoder's step."""
     if not (type(values) is Tensor and values.is_cpu and 0 < p < 1) or torch.compiler.is_compiling():
         return functional.dropout(values, p)
+    return values * dropout_mask(values.shape, p, 1 / (1 - p), values.dtype)
+
+
+def dropout_mask(shape: torch.Size, p: float, scale: float, dtype: torch.dtype) -> Tensor:
+    """Return a CPU tensor that is 0 with probability `p`, and otherwise `scale`."""
     # Seeded from torch's generator, so that a run's seed, and a layer's recomputation, give the same mask again.
-    generator, count = np.random.PCG64(int(torch.randint(2**62, (), device="cpu"))), values.numel()
-    draws = generator.random_raw(count // 2 + 1).view(np.uint32)[:count]
-    mask = (draws >= np.uint32(p * 2**32)) * np.float32(1 / (1 - p))
-    return values * torch.from_numpy(mask).view(values.shape).to(values.dtype)
+    generator, threshold = np.random.PCG64(int(torch.randint(2**62, (), device="cpu"))), np.uint32(p * 2**32)
+    mask = torch.empty(shape, dtype=dtype, device="cpu")
+    # numpy has no bf16, so it writes the bits of each value.
+    integers = getattr(torch, f"int{8 * dtype.itemsize}")
+    bits = mask.view(-1).view(integers).numpy()
+    kept = torch.tensor([np.float32(scale)], device="cpu").to(dtype).view(integers).numpy()[0]
+    for start in range(0, len(bits), _DRAWS_IN_CACHE):
+        block = bits[start : start + _DRAWS_IN_CACHE]
+        draws = generator.random_raw((len(block) + 1) // 2).view(np.uint32)[: len(block)]
+        np.multiply((draws >= threshold).view(np.int8), kept, out=block)
+    return mask
 
 
 class _RmsNorm(torch.autograd.Function):

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
-from engines.kernels.attention import cpu_flash_adapter, opaque, sdpa, varlen
+from engines.kernels.attention import cpu_dropout, cpu_flash_adapter, opaque, sdpa, varlen
 from engines.kernels.attention.sdpa import AttentionSpec, listed
 from engines.models import transformers_adapter
 
@@ -190,6 +190,8 @@ def _by_best_kernel(
         return output
     if torch.compiler.is_compiling():
         return opaque.attend(query, key, value, offsets, documents.offsets, spec, documents.prompts)
+    if cpu_dropout.supports(query, key, value, spec):
+        return cpu_dropout.attend(query, key, value, documents.segments, spec)
     return sdpa.attend(query, key, value, offsets, documents.segments, spec, listed(documents.prompts))
 
 
