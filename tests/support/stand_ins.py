@@ -10,7 +10,7 @@ from pathlib import Path
 import pandas
 import yaml
 
-from tests.support import encoder_decoders, questions, tiny
+from tests.support import encoder_decoders, questions, tagged, tiny
 from tests.support.classifiers import save_base
 from tests.support.clm_job import ROOT
 from tests.support.images import save_class_folders, save_model
@@ -22,6 +22,7 @@ DATA = {
     "dpo": ["--train_file", "pairs.jsonl"],
     "reward": ["--train_file", "pairs.jsonl"],
     "classify": ["--train_file", "tickets.csv"],
+    "tag": ["--train_file", "words.conll"],
     "qa": ["--train_file", "questions.json"],
     "mlm": ["--train_file", "corpus.txt"],
     "seq2seq": ["--train_file", "articles.jsonl"],
@@ -43,6 +44,7 @@ def save_models(folder):
     (folder / "tiny-dpo").symlink_to("tiny-clm")
     (folder / "tiny-reward").symlink_to("tiny-clm")
     save_base(folder / "tiny-qa", "modernbert")
+    (folder / "tiny-tag").symlink_to("tiny-qa")
     save_masked_lm(folder / "tiny-mlm")
     encoder_decoders.save(folder / "tiny-seq2seq")
     (folder / "tiny-split").symlink_to("tiny-classify")
@@ -165,6 +167,8 @@ def _write_data(pattern, job):
         _write_table(pandas.read_json(ROOT / "data/clm_validation.jsonl", lines=True), path)
     elif job == "mlm":
         path.write_text((ROOT / "data/mlm_train.txt").read_text().replace(".\n", " [MASK].\n") * 2)
+    elif path.suffix == ".conll":
+        path.write_text(tagged.as_conll(tagged.sentences(8)))
     elif job == "qa":
         _write_table(pandas.DataFrame(questions.ROWS), path)
     elif job == "seq2seq":

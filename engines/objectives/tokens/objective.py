@@ -87,7 +87,7 @@ class TokenObjective(Objective):
         """
         inner = transformers_adapter.inner_model(model)
         # The adapters are inside `inner`. peft's wrapper for question answering would drop token types and positions.
-        return self.rows.logits(inner, inner, self._keywords | batch.inputs, batch.extras[POSITIONS])
+        return self.rows.logits(inner, self._keywords | batch.inputs, batch.extras[POSITIONS])
 
     def metrics(self, loss: float, predictions: Tensor | None) -> dict[str, Any]:
         return {}

@@ -72,10 +72,10 @@ class RowFormat:
                 stack.enter_context(child.register_forward_hook(selection.apply))
             yield
 
-    def logits(self, model: nn.Module, inner: Any, inputs: dict[str, Any], positions: Tensor) -> Tensor:
-        """Return a row for each of `positions`. Call it within `applied`. `model` is `inner`, or wraps it."""
+    def logits(self, model: Any, inputs: dict[str, Any], positions: Tensor) -> Tensor:
+        """Return a row for each of `positions`. Call it within `applied`."""
         is_selected_here = self.selects_after == ""
-        with inner.base_model.register_forward_hook(_Selection(positions).apply) if is_selected_here else nullcontext():
+        with model.base_model.register_forward_hook(_Selection(positions).apply) if is_selected_here else nullcontext():
             rows = logits_of(model(**inputs)).flatten(0, 1)
         has_other_rows = self.selects_after is None and len(rows) != len(positions)
         return rows.index_select(0, positions) if has_other_rows else rows
@@ -123,7 +123,7 @@ class RowTrial:
         ids, (inputs, positions) = self._texts["input_ids"], rows.model_inputs(self._texts, None)
 
         def second_text() -> Tensor:
-            return rows.logits(self._probe, self._probe, inputs, positions).split(PROBE_LENGTHS)[1]
+            return rows.logits(self._probe, inputs, positions).split(PROBE_LENGTHS)[1]
 
         with rows.applied(self._probe):
             return check_isolation(self._probe, ids[1], [ids[0], *ids[2:]], second_text)
@@ -154,4 +154,4 @@ class RowTrial:
 
     def _logits(self, rows: RowFormat, chosen: Sequence[Tensor] | None) -> Tensor:
         with seeded(), rows.applied(self._probe):
-            return rows.logits(self._probe, self._probe, *rows.model_inputs(self._texts, chosen))
+            return rows.logits(self._probe, *rows.model_inputs(self._texts, chosen))

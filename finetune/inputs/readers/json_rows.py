@@ -12,6 +12,7 @@ from engines.system.nesting import MAX_NESTING, nests_too_deep
 from finetune.inputs.readers.decoding import UNDECODABLE, is_undecodable, lines_of, text_chunks
 from finetune.inputs.readers.reading import MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LONG, DataFile, Reading, column_keys
 from finetune.inputs.rows import Place, Row, column_key
+from finetune.inputs.which_job import WORD_COLUMNS
 
 # Not strict: a raw tab inside a string can only mean a tab.
 _DECODER = json.JSONDecoder(strict=False)
@@ -245,6 +246,10 @@ def _from_columns(columns: dict[str, Any], known: frozenset[str]) -> list[Any] |
         return None
     # A lone row can be all lists too, but of messages or of token ids.
     if not any(column_key(name) in known and isinstance(cells[0], str) for name, cells in columns.items()):
+        return None
+    # Or of one sentence's words and their tags.
+    words = (cells for name, cells in columns.items() if column_key(name) in known and column_key(name) in WORD_COLUMNS)
+    if any(all(len(str(cell).split()) < 2 for cell in cells) for cells in words):
         return None
     return [dict(zip(columns, cells, strict=True)) for cells in zip(*columns.values(), strict=True)]
 

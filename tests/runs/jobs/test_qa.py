@@ -9,9 +9,8 @@ from peft import AutoPeftModelForQuestionAnswering
 from torchmetrics.functional.text import squad
 from transformers import AutoModelForQuestionAnswering, AutoTokenizer
 
-from finetune import cli
 from tests.support import classifiers, runs
-from tests.support.layouts import deepspeed_config
+from tests.support.job_runs import LAYOUTS, evaluation, layout_flags, run, run_all
 from tests.support.parity import LR, PLAIN
 from tests.support.questions import ROWS, character_tokenizer, plain_windows, write_rows
 from tests.support.ranks import on_ranks
@@ -19,16 +18,6 @@ from tests.support.reference import assert_same_curve, assert_same_weights
 
 MAX_LENGTH, STRIDE, MAX_ANSWER_LENGTH, BATCH = 40, 12, 6, 7
 WINDOWS = [window for row in ROWS for window, _ in plain_windows(character_tokenizer(), row, MAX_LENGTH, STRIDE)]
-LAYOUTS = ("ddp", "zero1", "zero2", "zero3", "tensor", "pipeline")
-
-
-def run(*words):
-    assert cli.main(list(map(str, words))) == 0
-
-
-def run_all(commands):
-    for words in commands:
-        run(*words)
 
 
 def training(base, folder, **changes):
@@ -37,15 +26,6 @@ def training(base, folder, **changes):
     flags |= {"max_seq_length": MAX_LENGTH, "doc_stride": STRIDE, "max_answer_length": MAX_ANSWER_LENGTH}
     flags |= {"global_batch_size": BATCH, "num_train_epochs": 1, "max_tokens_per_microbatch": 100, "bf16": False}
     return ["qa", *(word for name, value in (flags | changes).items() for word in (f"--{name}", value))]
-
-
-def layout_flags(layout, folder):
-    if layout in ("tensor", "pipeline"):
-        return {f"{layout}_parallel_size": 2}
-    if layout == "ddp":
-        return {}
-    (folder / f"{layout}.json").write_text(json.dumps(deepspeed_config(layout)))
-    return {"deepspeed": folder / f"{layout}.json"}
 
 
 def save_base(folder, name):
@@ -85,11 +65,6 @@ def plain_answer(model, row, threshold):
         spans += [(starts[i] + ends[j], row["context"][offsets[i][0] : offsets[j][1]]) for i, j in pairs]
     score, text = max(spans)
     return "" if min(nulls) - score > threshold else text
-
-
-def evaluation(folder):
-    results = json.loads((folder / "all_results.json").read_text())
-    return {name: value for name, value in results.items() if name.startswith("eval_")}
 
 
 def predicted(model, folder, *flags):
