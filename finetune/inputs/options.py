@@ -151,6 +151,18 @@ class DataOptions(MixtureOptions):
         return bool(self.dataset_name) or any("dataset_name" in json.loads(entry) for entry in self.datasets)
 
 
+@dataclass(frozen=True, kw_only=True)
+class PredictedDataOptions(DataOptions):
+    """For a job that has `--do_predict`."""
+
+    max_predict_samples: int | None = option(
+        None, "Use the first N rows of the test set only. Default: --max_eval_samples.", group=_DATA, at_least=1
+    )
+
+    def max_samples(self, split: SplitName) -> int | None:
+        return (self.max_predict_samples if split == "test" else None) or super().max_samples(split)
+
+
 def check_weight(weight: float, where: str) -> None:
     if not 0 < weight < math.inf:
         advice = " To train without a source, leave it out." if weight == 0 else ""

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from engines.errors import UsageError
 from engines.options import option
-from finetune.inputs.options import DataOptions, check_max_length
+from finetune.inputs.options import PredictedDataOptions, check_max_length
 
 DEFAULT_MAX_LENGTH = 384
 DEFAULT_DOC_STRIDE = 128
@@ -19,7 +19,7 @@ class WindowSizes(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class QaDataOptions(DataOptions):
+class QaDataOptions(PredictedDataOptions):
     max_length: int | None = option(
         None,
         "The most tokens in a question with one window of its context. A longer context gets more windows. Default: "

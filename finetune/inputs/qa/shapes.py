@@ -1,6 +1,7 @@
 """Recognising the columns of question answering data, and reading a row of them."""
 
 import itertools
+import math
 import re
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -23,8 +24,6 @@ _QUESTIONS = ("question", "query")
 _CONTEXTS = ("context", "passage", "paragraph")
 _ANSWERS = ("answers", "answer", "answer_text")
 _START, _IS_IMPOSSIBLE = "answer_start", "is_impossible"
-# pandas writes a column of whole numbers as floats if one is missing.
-_WHOLE_NUMBER = re.compile(r"(-?[0-9]{1,12})(\.0*)?")
 
 
 class AnswerNotice(Notice):
@@ -143,9 +142,14 @@ def _read_start(value: Any) -> int | None:
     """Some datasets write -1 for an offset that they do not know."""
     if is_empty(value) or value != value:
         return None
-    if not (found := _WHOLE_NUMBER.fullmatch(str(value).strip())) or int(found[1]) < -1:
+    try:
+        # pandas writes a column of whole numbers as floats if one is missing.
+        start = float(str(value))
+    except ValueError:
+        start = math.nan
+    if not start.is_integer() or start < -1:
         raise BadRow(f'"{_START}" must be the number of characters before the answer, not {shown(value)}.')
-    return None if int(found[1]) == -1 else int(found[1])
+    return None if start == -1 else int(start)
 
 
 def _locate(text: str, start: int | None, context: str, findings: Findings) -> Span:
@@ -158,7 +162,7 @@ def _locate(text: str, start: int | None, context: str, findings: Findings) -> S
             return first, first + len(answer)
         raise BadRow(f"the answer {shown(answer)} is not in the context.")
     for first in (start + text.index(answer), start):
-        if context.startswith(answer, first):
+        if context[first : first + len(answer)] == answer:
             return first, first + len(answer)
     places = (found.start() for found in re.finditer(re.escape(answer), context))
     nearest = min(places, key=lambda place: abs(place - start), default=None)

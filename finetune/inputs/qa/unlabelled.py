@@ -11,11 +11,11 @@ from finetune.inputs.chat.report import Findings, Report, quoted
 from finetune.inputs.qa.articles import QuestionSplit
 from finetune.inputs.qa.encoding import EncodedWindow, WindowEncoder
 from finetune.inputs.qa.options import QaDataOptions
-from finetune.inputs.qa.shapes import QuestionShape, candidate_shapes
+from finetune.inputs.qa.shapes import QuestionRecord, candidate_shapes
 from finetune.inputs.readers import FileSplit
 from finetune.inputs.readers.paths import resolve
 from finetune.inputs.rows import Notices, Row, RowErrors
-from finetune.inputs.tokenising.entries import ROWS_FOR_SHAPE, present_fields, recognise
+from finetune.inputs.tokenising.entries import ROWS_FOR_SHAPE, Shape, present_fields, recognise
 from finetune.inputs.which_job import other_job_advice
 
 _ADVICE = "Name the columns with --question_column and --context_column."
@@ -26,7 +26,7 @@ class OpenQuestions:
     """Streams rows from the files. Nothing is kept, so every pass reads and tokenises them again."""
 
     split: QuestionSplit
-    shape: QuestionShape
+    shape: Shape[QuestionRecord]
     encoder: WindowEncoder
     skip_bad_rows: bool
     notices: Notices

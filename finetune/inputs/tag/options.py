@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 
 from engines.options import option
-from finetune.inputs.options import DataOptions, SplitName
+from finetune.inputs.options import PredictedDataOptions
 
 _GROUP = "words and tags"
 
 
 @dataclass(frozen=True, kw_only=True)
-class TagDataOptions(DataOptions):
+class TagDataOptions(PredictedDataOptions):
     text_column: str | None = option(
         None,
         "The column of words, or of texts that have spans. Default: tokens, words or text.",
@@ -40,9 +40,3 @@ class TagDataOptions(DataOptions):
     label_all_tokens: bool = option(
         False, "Also train a word's later pieces on its tag, with I- for B-. Metrics still count words.", group=_GROUP
     )
-    max_predict_samples: int | None = option(
-        None, "Use the first N texts of the test set only. Default: --max_eval_samples.", group="data", at_least=1
-    )
-
-    def max_samples(self, split: SplitName) -> int | None:
-        return (self.max_predict_samples if split == "test" else None) or super().max_samples(split)

@@ -164,8 +164,9 @@ def test_an_adapter_on_a_mixture_answers_alike_in_peft_and_merged(tmp_path):
     run("export", tmp_path / "run", "--merge", "--output_dir", tmp_path / "merged")
     assert AutoTokenizer.from_pretrained(tmp_path / "merged").cls_token == "[CLS]"
     rows = predicted(tmp_path / "run", tmp_path, "--null_score_diff_threshold", 100)
-    for auto, folder in ((AutoPeftModelForQuestionAnswering, "run"), (AutoModelForQuestionAnswering, "merged")):
-        model = auto.from_pretrained(tmp_path / folder).eval()
+    # peft's wrapper would drop the token types.
+    adapted = AutoPeftModelForQuestionAnswering.from_pretrained(tmp_path / "run", num_labels=2).get_base_model()
+    for model in (adapted.eval(), AutoModelForQuestionAnswering.from_pretrained(tmp_path / "merged")):
         assert [row["predicted_answer"] for row in rows] == [plain_answer(model, row, 100) for row in ROWS]
 
 

@@ -106,12 +106,13 @@ def test_answers_are_found_with_space_around_them_in_brackets_and_before_the_que
     assert dataset[0]["context_range"][0] == 1
 
 
-def test_limits_and_holding_out_keep_a_questions_windows_together(splits):
+def test_limits_and_holding_out_keep_a_questions_windows_together(splits, write):
     def windows(dataset):
         return [(question.context, len(question.offsets)) for question in dataset.questions()]
 
     whole = windows(splits(ROWS)[0])
     assert windows(splits(ROWS, max_train_samples=2)[0]) == whole[:2]
+    assert windows(splits(ROWS, test_file=write(ROWS), max_predict_samples=3)[2]) == whole[:3]
     train, validation, _ = splits(ROWS, validation_split_percentage=50)
     assert sorted(windows(train) + windows(validation)) == sorted(whole)
     assert windows(splits(ROWS, validation_split_percentage=50, max_eval_samples=2)[1]) == windows(validation)[:2]
