@@ -13,6 +13,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 from benchmarks.harness import on_fresh_ranks, print_table
 from engines.system.memory import peak_memory_bytes
 from finetune.commands.export import command
+from tests.support.tiny import byte_tokenizer
 
 
 def make(folder: Path, layers: int) -> int:
@@ -24,6 +25,7 @@ def make(folder: Path, layers: int) -> int:
     for parameter in model.to_empty(device="cpu").parameters():
         parameter.data.fill_(0.01)
     model.save_pretrained(folder / "base")
+    byte_tokenizer().save_pretrained(folder / "base")
     size = sum(parameter.nbytes for parameter in model.parameters())
     model.name_or_path = str(folder / "base")
     config = LoraConfig(r=16, target_modules="all-linear", task_type="CAUSAL_LM", init_lora_weights=False)
@@ -33,6 +35,10 @@ def make(folder: Path, layers: int) -> int:
 
 def with_export(folder: Path, out: str) -> None:
     command.main([str(folder / "adapter"), "--merge", "--output_dir", out])
+
+
+def with_gguf(folder: Path, out: str) -> None:
+    command.main([str(folder / "adapter"), "--format", "gguf", "--output_dir", out])
 
 
 def with_peft(folder: Path, out: str) -> None:
@@ -54,7 +60,11 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         (size,) = on_fresh_ranks(1, make, Path(name), parser.parse_args().layers)
         rows = []
-        for title, merge in (("finetune export --merge", with_export), ("peft's merge_and_unload", with_peft)):
+        for title, merge in (
+            ("finetune export --merge", with_export),
+            ("finetune export --format gguf", with_gguf),
+            ("peft's merge_and_unload", with_peft),
+        ):
             ((before, peak, seconds),) = on_fresh_ranks(1, measure, merge, Path(name))
             rows.append([title, *(f"{n / 1e9:.2f}" for n in (size, peak, peak - before)), f"{seconds:.0f}"])
     print_table(["merge", "model, GB", "peak memory, GB", "above the imports, GB", "seconds"], rows)

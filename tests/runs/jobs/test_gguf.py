@@ -311,7 +311,11 @@ def test_another_architecture_goes_to_the_converter_of_a_checkout(tmp_path):
     save_model(tmp_path / "model", "gpt_neox", tokenizer_like("gpt2", "chatml"))
     with pytest.raises(UsageError, match="could not convert the model:\nModel GPTNeoXForCausalLM is not supported"):
         to_gguf(tmp_path / "model", tmp_path / "out", "--llama_cpp_dir", tmp_path, "--quantization", "f16")
+    (python := tmp_path / ".venv/bin/python").parent.mkdir(parents=True)
+    python.write_text(f'#!/bin/sh\ntouch "$0.used"\nexec "{sys.executable}" "$@"\n')
+    python.chmod(0o755)
     path = to_gguf(tmp_path / "model", tmp_path / "out", "--llama_cpp_dir", tmp_path)
+    assert python.with_suffix(".used").exists()
     stored_type, name, files = json.loads(gguf.GGUFReader(path).fields["general.description"].contents())
     assert (stored_type, name) == ("bf16", "out")
     assert {"config.json", "model.safetensors", "tokenizer.json", "chat_template.jinja"} <= set(files)

@@ -43,11 +43,14 @@ def quantize(quantizer: Path, source: Path, target: Path, quantization: str) -> 
 
 
 def convert(converter: Path, model: Path, target: Path, stored_type: str, name: str) -> None:
+    """The converter pins transformers 4, so it runs in the checkout's own .venv if there is one."""
+    environment = converter.with_name(".venv")
+    python = shutil.which("python", path=environment / "bin") or sys.executable
     flags = (f"--outfile={target}", f"--outtype={stored_type}", f"--model-name={name}")
-    if failure := _failure_of(sys.executable, converter, model, *flags):
+    if failure := _failure_of(python, converter, model, *flags):
         raise UsageError(
-            f"{converter} could not convert the model:\n{failure}\nInstall any package that it lacks, or try a newer "
-            "checkout."
+            f"{converter} could not convert the model:\n{failure}\nUpdate the checkout, and install its "
+            f"requirements.txt in a virtual environment at {environment}."
         )
 
 

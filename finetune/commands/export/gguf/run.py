@@ -27,7 +27,7 @@ logger = logging.getLogger(__name__)
 
 def write_gguf(origin: Origin, folder: Path, job: ExportJob, write_merged: Callable[[Path], None]) -> None:
     """`write_merged` writes the model for transformers, which is what llama.cpp's converter reads."""
-    options, name = job.model(origin.path), Path(job.output_dir).resolve().name
+    options, name = job.model(origin.path), job.hub.hub_model_id or Path(job.output_dir).resolve().name
     config = None if origin.is_timm else load_config(options)
     if config is None or not is_causal_lm(config) or (origin.head is not None and not origin.head.generates):
         raise UsageError(f"--format gguf is for causal language models, and {origin.path} is not one. Leave it out.")

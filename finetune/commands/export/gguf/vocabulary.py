@@ -132,8 +132,8 @@ class Vocabulary:
         """Return the runs of blanks that are best left to the merges, although Gemma lists them as added tokens.
 
         Text has plain spaces, so it never matches a run of marked ones. And Ollama takes the first added token that
-        matches, not the longest, so it would split every run of line breaks. Merges give the same runs, unless they also
-        join that blank to something else.
+        matches, not the longest, so it would split every run of line breaks. Merges give the same runs, unless they
+        also join that blank to something else.
         """
         joined = {letter for piece in self.pieces if len(set(piece)) > 1 for letter in piece}
         runs = (piece for piece in self.pieces if len(set(piece)) == 1)
