@@ -11,6 +11,8 @@ from pathlib import Path
 from typing import Any
 
 FILE_NAME = "config.json"
+JOB_RECORD = "ds_finetune"
+"""The key under which a job records how the model's inputs were prepared."""
 
 _ROPE = "rope_parameters"
 _THETA_KEYS = {

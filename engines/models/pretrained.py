@@ -16,6 +16,7 @@ from engines.distributed.world import World
 from engines.errors import UsageError
 from engines.models import bottleneck, config_file, dequantising, multimodal, rope_config, vocabulary
 from engines.models.adapters.folder import BASE_FILE, CONTEXT_EXTENSION, AdapterFolder, refuse_hub_adapter
+from engines.models.config_file import JOB_RECORD
 from engines.models.empty_weights import allocate_stored_buffers, empty_weights
 from engines.models.formats import MultimodalFormat, TransformersFormat, named_tensors
 from engines.models.heads import draw_new_tensor, may_be_new
@@ -90,6 +91,9 @@ class Pretrained(ModelSource):
     def _read_config(self) -> Any:
         config = copy.deepcopy(self._config or read_config(self._given, **self._config_keywords))
         dequantising.drop_quantisation(config, self._name)
+        # Marian names the size of its output layer a second time, and added tokens change only the first.
+        if getattr(config, "share_encoder_decoder_embeddings", False):
+            config.decoder_vocab_size = config.vocab_size
         sizes, recorded = vocabulary.other_table_sizes(config), self._earlier.identity if self._earlier else {}
         # The first release left these tables as they were.
         if any(recorded.get(f"the model's {key}") != size for key, size in sizes.items()):
@@ -231,6 +235,8 @@ def read_config(name: str, *, revision: str | None = None, **keywords: Any) -> A
         config = _own_config(adapter.base_name, adapter.base_revision, **keywords)
     if size := adapter.base_record.get("vocab_size"):
         config.get_text_config().vocab_size = size
+    if job_record := adapter.base_record.get(JOB_RECORD):
+        setattr(config, JOB_RECORD, job_record)
     rope_config.restore_extension(config, adapter.base_record.get(CONTEXT_EXTENSION, {}))
     if not adapter.base_record:
         # peft takes seconds to import, and only its users should wait for that.

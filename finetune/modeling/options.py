@@ -5,10 +5,11 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
 
 from engines.errors import UsageError
+from engines.models.config_file import JOB_RECORD
 from engines.options import check_options, option
 
 # The entry of a classifier's config.json that says how its training data was read.
-CONFIG_RECORD = "ds_finetune"
+CONFIG_RECORD = JOB_RECORD
 # That entry's "objective" in a reward model, which is otherwise like a regressor.
 REWARD_OBJECTIVE = "reward"
 

@@ -60,9 +60,6 @@ def seq2seq_source(
     """Return the model, with an embedding for every token, and with `generation` set in its generation config."""
     check_seq2seq(options, config)
     grow_vocabulary(config, tokenizer)
-    # Marian names the size of its output layer a second time.
-    if getattr(config, "share_encoder_decoder_embeddings", False):
-        config.decoder_vocab_size = config.vocab_size
     # T5Gemma's encoder has a config of its own.
     if "encoder" in config.sub_configs:
         grow_vocabulary(config.encoder, tokenizer)

@@ -13,6 +13,7 @@ from engines.errors import UsageError
 from engines.models import bottleneck, transformers_adapter
 from engines.models.adapters.folder import BASE_FILE
 from engines.models.adapters.peft_adapter import stored_tensors
+from engines.models.config_file import JOB_RECORD
 from engines.models.formats import FolderFormat, format_of, named_tensors
 from engines.models.heads import may_be_new
 from engines.models.weight_files import WeightFiles
@@ -118,6 +119,8 @@ class AdapterFormat(FolderFormat):
             # labels.
             (folder / "config.json").unlink()
             record["vocab_size"] = getattr(base.config.get_text_config(), "vocab_size", None)
+            if job_record := getattr(base.config, JOB_RECORD, None):
+                record[JOB_RECORD] = job_record
         config = copy.deepcopy(self._config)
         config.inference_mode = True
         config.base_model_name_or_path, config.revision = record.pop("name_or_path", None), record.pop("revision", None)

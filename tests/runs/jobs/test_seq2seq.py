@@ -106,6 +106,7 @@ def test_a_merged_adapter_with_added_tokens_has_the_runs_loss_in_plain_transform
     ]
     expected = torch.cat([encoder_decoders.token_losses(model, row) for row in rows]).mean().item()
     assert results(tmp_path / "run")["eval_loss"] == pytest.approx(expected, rel=1e-4)
+    assert model.config.ds_finetune["source_prefix"] == PREFIX
     if name == "marian":
         stored = AutoModelForSeq2SeqLM.from_pretrained(folder / name).final_logits_bias
         assert torch.equal(model.final_logits_bias[:, : tiny.VOCABULARY], stored)
