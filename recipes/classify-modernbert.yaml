@@ -7,7 +7,6 @@
 #
 #   finetune classify --config recipes/classify-modernbert.yaml --train_file tickets.csv
 model_name_or_path: answerdotai/ModernBERT-base
-max_length: 2048
 validation_split_percentage: 10
 global_batch_size: 32
 learning_rate: 5e-5

@@ -7,7 +7,7 @@
 #
 #   finetune clm --config recipes/sft-smollm3-3b.yaml --train_file chats.jsonl
 model_name_or_path: HuggingFaceTB/SmolLM3-3B
-max_length: 8192
+max_length: 4096
 validation_split_percentage: 2
 gradient_checkpointing: true
 global_batch_size: 64
