@@ -83,13 +83,12 @@ class QuestionAnswering(PlainTask):
         return features
 
     def scores(self, rows: Rows) -> dict[str, float]:
-        from transformers.data.metrics.squad_metrics import compute_exact, compute_f1
+        from torchmetrics.functional.text import squad
 
-        answers = [(row["answers"]["text"], max(map(self._best_span(row), self._windows(row)))[1]) for row in rows]
-        return {
-            name: 100 * sum(max(score(text, answer) for text in texts) for texts, answer in answers) / len(rows)
-            for name, score in (("exact_match", compute_exact), ("f1", compute_f1))
-        }
+        answers = [
+            {"id": row["id"], "prediction_text": max(map(self._best_span(row), self._windows(row)))[1]} for row in rows
+        ]
+        return {name: float(value) for name, value in squad(answers, rows).items()}
 
     def _windows(self, row: dict[str, Any]) -> Any:
         limits = {"truncation": "only_second", "max_length": self.case.max_length, "stride": DOC_STRIDE}
