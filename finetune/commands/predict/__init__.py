@@ -1,1 +1,1 @@
-"""`finetune predict`: a trained classifier or reward model on a user's rows."""
+"""`finetune predict`: a trained model on a user's rows."""

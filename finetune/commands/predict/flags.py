@@ -24,8 +24,8 @@ _QUESTIONS = "question answering"
 
 @dataclass(frozen=True, kw_only=True)
 class PredictJob(TrainedModelFlags):
-    """Label texts or images with a classifier, or score answers with a reward model. MODEL is a model, a run, a
-    checkpoint or an adapter.
+    """Add a model's predictions to a file's rows: labels, tags, answers, filled masks or rewards. MODEL is a model, a
+    run, a checkpoint or an adapter.
     """
 
     examples = """
