@@ -1,5 +1,6 @@
 """Fast RMSNorm, RoPE, SwiGLU and dropout: Liger's kernels on a GPU, and fewer torch operators elsewhere."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -57,16 +58,20 @@ def dropout_mask(shape: torch.Size, p: float, scale: float, dtype: torch.dtype) 
     """Return a CPU tensor that is 0 with probability `p`, and otherwise `scale`."""
     # Seeded from torch's generator, so that a run's seed, and a layer's recomputation, give the same mask again.
     generator, threshold = np.random.PCG64(int(torch.randint(2**62, (), device="cpu"))), np.uint32(p * 2**32)
-    mask = torch.empty(shape, dtype=dtype, device="cpu")
-    # numpy has no bf16, so it writes the bits of each value.
-    integers = getattr(torch, f"int{8 * dtype.itemsize}")
-    bits = mask.view(-1).view(integers).numpy()
-    kept = torch.tensor([np.float32(scale)], device="cpu").to(dtype).view(integers).numpy()[0]
-    for start in range(0, len(bits), _DRAWS_IN_CACHE):
-        block = bits[start : start + _DRAWS_IN_CACHE]
+    kept = _bits_of(scale, dtype)
+    mask = np.empty(shape.numel(), kept.dtype)
+    for start in range(0, len(mask), _DRAWS_IN_CACHE):
+        block = mask[start : start + _DRAWS_IN_CACHE]
         draws = generator.random_raw((len(block) + 1) // 2).view(np.uint32)[: len(block)]
         np.multiply((draws >= threshold).view(np.int8), kept, out=block)
-    return mask
+    return torch.from_numpy(mask).view(dtype).view(shape)
+
+
+@functools.cache
+def _bits_of(value: float, dtype: torch.dtype) -> np.signedinteger:
+    """numpy has no bf16, so a mask is written as integers with the same bits."""
+    integers, rounded = f"int{8 * dtype.itemsize}", torch.tensor(value, dtype=torch.float32, device="cpu").to(dtype)
+    return np.dtype(integers).type(rounded.view(getattr(torch, integers)).item())
 
 
 class _RmsNorm(torch.autograd.Function):

@@ -1,7 +1,8 @@
 """An encoder's attention with dropout in bf16 on a CPU, whose flash kernel has no dropout.
 
-The scores and their softmax are in fp32, and the other matrix multiplications in bf16, as in a GPU's kernel. The
-backward pass needs the weights before and after dropout, and no mask. The masks are those of `sdpa.by_document`.
+The scores and their softmax are in fp32, and the other matrix multiplications in bf16, as in a GPU's kernel; for
+short documents all are in fp32. The backward pass needs the weights before and after dropout, and no mask. The masks
+are those of `sdpa.by_document`.
 """
 
 from collections.abc import Iterator, Sequence
@@ -13,6 +14,9 @@ from torch.autograd.function import once_differentiable
 
 from engines.kernels import ops
 from engines.kernels.attention.sdpa import AttentionSpec, batches
+
+# Below this length, compiling a bf16 kernel for each new shape costs more than that kernel saves.
+_MIN_BF16_LENGTH = 64
 
 
 def supports(query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> bool:
@@ -35,7 +39,7 @@ class _Attention(torch.autograd.Function):
     ) -> Any:
         output, kept = query.new_empty(query.shape), []
         for (q, k, v), (target,) in zip(_matrices(lengths, query, key, value), batches(lengths, output), strict=True):
-            weights = _product(q.float(), k.float().mT, spec.scale).softmax(dim=-1).bfloat16()
+            weights = _product(q.float(), k.float().mT, spec.scale).softmax(dim=-1).to(v.dtype)
             dropped = ops.dropout_mask(weights.shape, spec.dropout, 1.0, weights.dtype).mul_(weights)
             target.copy_(_product(dropped, v, 1 / (1 - spec.dropout)).view(target.shape))
             kept += [q, k, v, weights, dropped]
@@ -60,9 +64,11 @@ class _Attention(torch.autograd.Function):
 
 
 def _matrices(lengths: Sequence[int], *tensors: Tensor) -> Iterator[list[Tensor]]:
-    """For each run of equally long documents, yield each tensor, contiguous, as (documents * heads, length, size)."""
-    for views in batches(lengths, *tensors):
-        yield [view.contiguous().flatten(0, 1) for view in views]
+    """For each run of equally long documents, yield each tensor as (documents * heads, length, head size)."""
+    is_short = sum(length**2 for length in lengths) < _MIN_BF16_LENGTH * sum(lengths)
+    for views in batches(lengths, *(tensor.float() if is_short else tensor for tensor in tensors)):
+        # Only the kernels for fp32 are as fast on strided matrices.
+        yield [(view if is_short else view.contiguous()).flatten(0, 1) for view in views]
 
 
 def _product(left: Tensor, right: Tensor, scale: float) -> Tensor:

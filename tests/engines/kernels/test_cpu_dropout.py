@@ -8,17 +8,18 @@ from engines.kernels import ops
 from engines.kernels.attention import cpu_dropout, sdpa
 from engines.kernels.attention.sdpa import AttentionSpec
 
-LENGTHS, SPEC = (40, 7, 7, 1), AttentionSpec(0.25, is_causal=False, dropout=0.3)
+SPEC = AttentionSpec(0.25, is_causal=False, dropout=0.3)
 
 
-def test_outputs_and_gradients_are_those_of_fp32_to_rounding():
-    *states, gradient = torch.randn(4, sum(LENGTHS), 3, 16, generator=torch.Generator().manual_seed(0)).bfloat16()
+@pytest.mark.parametrize("lengths", [(40, 7, 7, 1), (100, 7, 7, 1)])
+def test_outputs_and_gradients_are_those_of_fp32_to_rounding(lengths):
+    *states, gradient = torch.randn(4, sum(lengths), 3, 16, generator=torch.Generator().manual_seed(0)).bfloat16()
     assert cpu_dropout.supports(*states, SPEC)
 
     def with_gradients(attend, dtype):
         inputs = [tensor.to(dtype).requires_grad_() for tensor in map(torch.clone, states)]
         torch.manual_seed(1)
-        output = attend(*inputs, LENGTHS, SPEC)
+        output = attend(*inputs, lengths, SPEC)
         return output, *torch.autograd.grad(output, inputs, gradient.to(dtype))
 
     exact = with_gradients(sdpa.by_document, torch.float32)
