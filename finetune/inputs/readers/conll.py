@@ -1,5 +1,6 @@
 """CoNLL files: a line for each word, with its tags in further columns, and a blank line after each sentence."""
 
+import csv
 import re
 import statistics
 from collections.abc import Iterable, Iterator, Sequence
@@ -18,6 +19,7 @@ _USUAL_SHARE = 0.8
 _DOCUMENT_START = "-DOCSTART-"
 _ENTITY_TAG = re.compile(r"O|[BIESLUM]-\S+", re.I)
 _COMMENT = re.compile(r"#([\s#]|$|(begin|end) document|.*=)")
+_QUOTED = re.compile(r'".*"')
 _NUMBER = re.compile(r"[0-9]+([-.][0-9]+)?")
 _CONLL_2003 = (WORDS, "pos_tags", "chunk_tags", "ner_tags")
 _CONLL_U = ("id", WORDS, "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc")
@@ -46,6 +48,8 @@ def looks_like_conll(text: str) -> bool:
 def read_conll(reading: Reading) -> Iterator[Row]:
     """A row for each sentence, with a list for each column. Its place is the line of its first word."""
     lines: Iterator[_Line] = enumerate(lines_of(text_chunks(reading), reading.path), 1)
+    if (delimiter := reading.options.delimiter or " ") not in " \t":
+        lines = ((number, _with_tabs(text, delimiter)) for number, text in lines)
     head = _without_titles(list(islice(lines, _SAMPLE_LINES)), reading)
     sample = [text for _, text in head]
     if table := _word_lines(sample) or [_cells(text) for text in sample if text.startswith("#")]:
@@ -103,7 +107,18 @@ class _Sentences:
 def _cells(text: str) -> list[str]:
     """Between tabs, a word may hold spaces. Only ASCII spaces separate columns: any other may be a word."""
     text = text.rstrip(" \t\n")
-    return [cell.strip(" ") for cell in text.split("\t")] if "\t" in text else list(filter(None, text.split(" ")))
+    if "\t" not in text:
+        return list(filter(None, text.split(" ")))
+    cells = [cell.strip(" ") for cell in text.split("\t")]
+    # A quote is a word like any other, unless the tag is in quotes too.
+    return [cell[1:-1].replace('""', '"') for cell in cells] if all(map(_QUOTED.fullmatch, cells)) else cells
+
+
+def _with_tabs(text: str, delimiter: str) -> str:
+    """A line with many more characters than a word and its tags is left as it is, to be reported."""
+    if len(text) > csv.field_size_limit():
+        return text
+    return "\t".join(next(csv.reader([text.rstrip("\n")], delimiter=delimiter)))
 
 
 def _word_lines(lines: Iterable[str]) -> list[list[str]]:
@@ -132,6 +147,8 @@ def _column_names(columns: Sequence[Sequence[str]], reading: Reading) -> tuple[s
     is_numbered = len(columns) > 2 and columns[0][0] in ("0", "1", "1-2") and all(map(_NUMBER.fullmatch, columns[0]))
     if is_numbered and len(columns) == len(_CONLL_U):
         return _CONLL_U
+    if len(columns) == 2 and _holds_entity_tags(columns[0]) and not _holds_entity_tags(columns[1]):
+        return "ner_tags", WORDS
     words = int(is_numbered)
     others = range(words + 1, len(columns))
     tagged = [index for index in others if _holds_entity_tags(columns[index])]

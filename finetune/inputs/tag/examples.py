@@ -113,6 +113,7 @@ def load_tag_examples(
         tags = _training_tags(summed_counts(train), given or _recorded(train), model_tags)
     others = _in_order(evaluated.keys() - set(tags))
     _refuse_case_variants([*tags, *others], given)
+    _warn_of_unprefixed([*tags, *others])
     _check_other_tags(others, evaluated, tags, "the training data" if trains else "the model")
     for dataset in (*members(train), *members(validation), *members(test)):
         dataset.number_tags(tags, others)
@@ -168,6 +169,16 @@ def _refuse_case_variants(tags: Sequence[str], given: Sequence[str]) -> None:
                 f'the entity types "{other}" and "{kind}" differ only in case. Spell them alike; or, if they are two '
                 "types, list all the tags in a --class_file."
             )
+
+
+def _warn_of_unprefixed(tags: Sequence[str]) -> None:
+    odd = [tag for tag in tags if tag != OUTSIDE and not PREFIXED.fullmatch(tag)]
+    if 0 < len(odd) < len(tags) - 1 and OUTSIDE in tags:
+        logger.warning(
+            "Unlike the other tags, these have no prefix such as B-: %s. Each counts as a type of entity. If they are "
+            "typos, or come from a title above the data, correct the file.",
+            quoted(odd),
+        )
 
 
 def _check_other_tags(others: Sequence[str], counts: Counter[str], tags: Sequence[str], owner: str) -> None:

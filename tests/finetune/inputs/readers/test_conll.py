@@ -34,6 +34,8 @@ FILES = {
     "excel.tsv": ("\ufeffWord\tTag\n" + written("{w}\t{t}", "\t\n\t\n")).replace("\n", "\r\n"),
     "comments.conll": "# id 7 domain=en\n" + written("{w} _ _ {t}", "\n# id 8 domain=en\n").rstrip(),
     "numbered.iob2": "# sent_id = 1\n" + written("{n}\t{w}\t{t}\t-\t-", "\n#text=Oslo\n"),
+    "tag first.bio": written("{t}\t{w}"),
+    "quoted.txt": written('"{w}"\t"{t}"').replace('"""', '""""'),
     "nested.tsv": "#\thttp://example.org\t[2009]\n" + written("{n}\t{w}\t{t}\tO"),
 }
 
@@ -42,6 +44,12 @@ FILES = {
 def test_every_layout_gives_the_same_sentences(name, tmp_path):
     (tmp_path / name).write_bytes(FILES[name].encode())
     assert [(row.fields["tokens"], row.fields["ner_tags"]) for row in read(tmp_path / name)] == SENTENCES
+
+
+def test_another_delimiter_can_be_named(tmp_path):
+    (tmp_path / "a.csv").write_text('word,tag\nOslo,B-LOC\n",",O\n,\nso,O\n')
+    rows = read(tmp_path / "a.csv", file_format="conll", delimiter=",")
+    assert [row.fields["tokens"] for row in rows] == [["Oslo", ","], ["so"]]
 
 
 def test_conll_u_gives_the_words_of_a_contraction(tmp_path):

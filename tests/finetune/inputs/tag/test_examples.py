@@ -110,6 +110,12 @@ def test_bad_data_is_explained(row, message, tmp_path):
         of_rows(tmp_path, [row])
 
 
+def test_a_title_that_reads_as_a_tagged_word_gets_a_warning(tmp_path, caplog):
+    (tmp_path / "a.conll").write_text(f"Annual report\n\n{tagged.as_conll(ROWS)}")
+    load(tmp_path / "a.conll")
+    assert 'no prefix such as B-: "report"' in caplog.text
+
+
 def test_the_head_has_the_training_tags_in_the_order_of_a_trained_model(tmp_path):
     validation = tagged.write_rows(tmp_path / "dev.jsonl", [{"tokens": ["a", "b"], "ner_tags": ["B-PER", "B-ORG"]}])
     examples = of_rows(tmp_path, ROWS, validation_file=str(validation))
