@@ -49,10 +49,11 @@ def test_unset_flags_are_warned_of_until_they_are_given_and_all_flags_are_record
     given = f"{lora} --learning_rate 2e-5 --max_steps 1 --eval_steps 1 --lora_r 4 --report_to tensorboard"
     assert not warnings_of(words, given, tmp_path / "b", capsys)
 
-    flags = runs.status(tmp_path / "b")["flags"]
+    status = json.loads((tmp_path / "b/run.json").read_text())
+    flags = status["flags"]
     assert (flags["model_name_or_path"], flags["train_file"], flags["lora_r"]) == (words[2], [words[4]], 4)
     (text,) = EventAccumulator(str(tmp_path / "b/runs")).Reload().Tensors("flags/text_summary")
-    assert json.loads(text.tensor_proto.string_val[0]) == flags | runs.status(tmp_path / "b")["settings"]
+    assert json.loads(text.tensor_proto.string_val[0]) == flags | status["settings"]
     assert not cli.main(["report", f"{tmp_path}/a", f"{tmp_path}/b", "--output_file", f"{tmp_path}/both.html"])
     cells = Page(tmp_path / "both.html").texts("th", "td", "summary")
     row = cells.index("lora_r")

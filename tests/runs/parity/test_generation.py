@@ -19,6 +19,7 @@ from engines.models.adapters.source import Adapted
 from engines.objectives.causal_lm.objective import CausalLM
 from engines.objectives.generation.evaluation import Generation
 from engines.objectives.generation.options import GenerationOptions
+from engines.objectives.seq2seq.objective import Seq2Seq
 from engines.system import memory
 from engines.trainer.fit import fit
 from engines.trainer.task import Task
@@ -48,11 +49,20 @@ CASES = [
     ("zero3", "gpt2_dropout", None, 1, False),
     ("zero3", "llama", 4, 1, True),
     ("zero3", "llama", 4, 1, False),
+    ("zero3", "t5", None, 1, False),
 ]
 
 
+def tiny_t5():
+    torch.manual_seed(SEED)
+    sizes = {"d_model": 16, "d_kv": 4, "d_ff": 16, "num_layers": 1, "num_heads": 2, "dropout_rate": 0.0}
+    config = transformers.T5Config(vocab_size=tiny.VOCABULARY, decoder_start_token_id=0, **sizes)
+    return transformers.T5ForConditionalGeneration(config)
+
+
 def save_model(folder, name):
-    model = tiny.causal_lm(name, SEED, num_hidden_layers=1, initializer_range=0.3, max_position_embeddings=POSITIONS)
+    sizes = {"num_hidden_layers": 1, "initializer_range": 0.3, "max_position_embeddings": POSITIONS}
+    model = tiny_t5() if name == "t5" else tiny.causal_lm(name, SEED, **sizes)
     others = [token for token in range(tiny.VOCABULARY) if token not in LETTERS]
     model.generation_config.update(eos_token_id=STOPS, suppress_tokens=others, do_sample=True, repetition_penalty=1.5)
     model.save_pretrained(folder)
@@ -63,17 +73,19 @@ def train(base, folder, layout="ddp", bits=None, beams=1, *, generates=True):
     settings = engines.Settings(output_dir=folder, deepspeed=deepspeed_config(layout), **SETTINGS)
     if base.name == "gpt2_dropout":
         settings = replace(settings, max_steps=2, eval_steps=1)
-    model = engines.Pretrained(base)
+    model, objective, rows = engines.Pretrained(base), CausalLM(), ROWS
+    if base.name == "t5":
+        model, objective = engines.Pretrained(base, auto_class=transformers.AutoModelForSeq2SeqLM), Seq2Seq()
+        rows = [row | {"labels": LETTERS} for row in ROWS]
     if bits is not None:
         model = Adapted(model, Lora(r=4, lora_alpha=16), bits or None)
     options = GenerationOptions(
         predict_with_generate=generates, generation_max_length=NEW_TOKENS, generation_num_beams=beams
     )
-    objective = CausalLM()
     objective.generation = Generation.of(
         options, settings, TOKENIZER, split=lambda row: (row["prompt"], REFERENCE), metrics=("rouge", "bleu", "chrf")
     )
-    return fit(Task(model, objective, ROWS, ROWS), settings, world.launched(60))
+    return fit(Task(model, objective, rows, rows), settings, world.launched(60))
 
 
 def train_all(folder):
@@ -125,7 +137,7 @@ def assert_has(metrics, expected):
     assert {name: metrics[name] for name in expected} == pytest.approx(expected)
 
 
-@pytest.mark.parametrize("number", [number for number, case in enumerate(CASES) if not case[2]], ids=str)
+@pytest.mark.parametrize("number", range(4))
 def test_two_ranks_match_plain_generate_and_the_packages(trained, number):
     folder, metrics = trained
     model = transformers.AutoModelForCausalLM.from_pretrained(folder / str(number))
@@ -133,12 +145,13 @@ def test_two_ranks_match_plain_generate_and_the_packages(trained, number):
     assert_has(metrics[number], scores_of(model, CASES[number][3]))
 
 
-def test_sharded_qlora_matches_one_process(trained, tmp_path):
+@pytest.mark.parametrize(("name", "bits", "numbers"), [("llama", 4, (4, 5)), ("t5", None, (6,))])
+def test_sharded_qlora_and_an_encoder_decoder_match_one_process(trained, tmp_path, name, bits, numbers):
     folder, metrics = trained
-    alone = train(folder / "llama", tmp_path, bits=4).metrics
+    alone = train(folder / name, tmp_path, bits=bits).metrics
     assert alone["eval_chrf"] > 0
-    for sharded in metrics[-2:]:
-        assert_has(sharded, {name: value for name, value in alone.items() if name.startswith(("eval_c", "eval_gen"))})
+    for number in numbers:
+        assert_has(metrics[number], {key: alone[key] for key in ("eval_chrf", "eval_gen_len", "eval_gen_samples")})
 
 
 def test_generating_leaves_training_with_dropout_as_it_was(trained):
