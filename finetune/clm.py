@@ -56,7 +56,7 @@ def evaluate(job: ClmJob) -> None:
     config, tokenizer = load_extended(job.model, job.rope, job.data.max_length)
     objective = setup.objective_for(job, tokenizer)
     validation, test = setup.evaluation_sets_for(job, config, tokenizer)
-    model = causal_lm_source(job.model, config, tokenizer, stop_token_ids(validation or test))
+    model = causal_lm_source(job.model, config, tokenizer, stop_token_ids(validation, test))
     evaluate_only(job, model, lambda _: objective, validation, test)
 
 

@@ -190,8 +190,8 @@ def summed_counts(*datasets: TableDataset | Mixture | None) -> Counter[str]:
     return sum((Counter(notes["counts"]) for notes in notes_of(*datasets)), Counter())
 
 
-def stop_token_ids(train: TableDataset | Mixture) -> tuple[int, ...]:
-    return tuple(sorted({token for notes in notes_of(train) for token in notes["stop_ids"]}))
+def stop_token_ids(*datasets: TableDataset | Mixture | None) -> tuple[int, ...]:
+    return tuple(sorted({token for notes in notes_of(*datasets) for token in notes["stop_ids"]}))
 
 
 def tokenising_key(tokenizer: Any, template: Template | None, max_length: int) -> dict[str, Any]:
