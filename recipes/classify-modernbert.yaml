@@ -1,7 +1,7 @@
 # A text classifier from ModernBERT-base and your own labelled texts, on one 16 GB GPU that has bf16. The final model is
 # the one of the best epoch.
 #
-# It needs 6.8 GB on each GPU, as estimated by
+# It needs 9.8 GB on each GPU, as estimated by
 # `finetune plan classify --config recipes/classify-modernbert.yaml --device_memory 16GB`.
 # The settings are common defaults and were not tuned. It has been run only with a tiny model in this one's place.
 #

@@ -1,7 +1,7 @@
 # Full fine-tuning of SmolLM3 3B on your own chats, on one 80 GB GPU. The learning rate stays at its peak and falls in
 # the last 200 steps, so a checkpoint from before them can be trained further.
 #
-# It needs 65.8 GB on each GPU, as estimated by
+# It needs 65.2 GB on each GPU, as estimated by
 # `finetune plan --config recipes/sft-smollm3-3b.yaml --device_memory 80GB`.
 # The settings are common defaults and were not tuned. It has been run only with a tiny model in this one's place.
 #
