@@ -57,11 +57,11 @@ def main() -> None:
     outcomes = ("refused", "with TODO", "converted", "did not start", "started")
     rows = ([name, *map(str, (count.total(), *(count[each] for each in outcomes)))] for name, count in counts.items())
     print_table(["Project", "Configs", *outcomes], rows)
-    for (project, outcome), causes in sorted(reasons.items()):
-        if causes:
+    for (project, outcome), tally in sorted(reasons.items()):
+        if tally:
             print(
                 f"\n{project}, {outcome}:",
-                *(f"  {n} {cause}" for cause, n in causes.most_common(_REASONS_SHOWN)),
+                *(f"  {n} {cause}" for cause, n in tally.most_common(_REASONS_SHOWN)),
                 sep="\n",
             )
 

@@ -56,7 +56,7 @@ def convert_data(conversion: Conversion, keys: Keys) -> None:
         conversion.copy(keys, {"streaming": "streaming", "dataset_streaming": "streaming"})
     evaluates = not is_off(keys.peek("eval_strategy") or keys.peek("evaluation_strategy"))
     if "datasets" not in keys:
-        source = {
+        source: Source = {
             "dataset_name": keys.required("dataset_name"),
             "dataset_config_name": keys.text("dataset_config", None),
         }
