@@ -127,4 +127,7 @@ def resolve(
         *(Override(name, value, f"the DataLoader's {_LOADER_NAMES[name]}") for name, value in loader.items()),
     ]
     settings = merge(settings, overrides)
+    if deepspeed and settings.fp16:
+        # A wrong value should not wait for the weights to load.
+        deepspeed.loss_scaling()
     return RunConfig(settings, deepspeed, precision.choose(settings, world), Mesh.of(settings, world))
