@@ -10,7 +10,7 @@ from finetune.flags.hf_trainer import BOOLEANS
 T = TypeVar("T")
 
 _SWITCHES = BOOLEANS | {"on": True, "off": False}
-_NULLS = ("", "~", "null", "Null", "NULL", [], {})
+_NULLS: tuple[Any, ...] = ("", "~", "null", "Null", "NULL", [], {})
 
 
 class Keys:
