@@ -149,7 +149,7 @@ class SavedAdapter:
         """Whether a tensor is meant to start from random values."""
         return False
 
-    def _stored(self) -> dict[str, Tensor]:
+    def _stored(self) -> Mapping[str, Tensor]:
         return self._files.read_all()
 
     def _by_models_names(self, model: Any) -> dict[str, Tensor]:

@@ -89,7 +89,7 @@ def mlm_max_length(wanted: int | None, model_limit: int | None) -> int:
     return wanted
 
 
-def _split_loader(preprocessor: MlmPreprocessor, cache_dir: str | None) -> SplitLoader[MlmDataOptions, MlmDataset]:
+def _split_loader(preprocessor: Preprocessor[Any], cache_dir: str | None) -> SplitLoader[MlmDataOptions, MlmDataset]:
     return SplitLoader(
         preprocessor.options, lambda own: source_tables(replace(preprocessor, options=own)), MlmDataset, cache_dir
     )
