@@ -7,6 +7,7 @@ import gguf
 import pytest
 import torch
 from huggingface_hub import ModelCard
+from peft import LoraConfig, get_peft_model
 from transformers import AutoTokenizer
 
 from engines.errors import UsageError
@@ -135,6 +136,30 @@ def test_a_trained_adapter_is_merged_and_its_answer_stops(run, trained, tmp_path
         assert worst_error(likeliest(server, ids), model, ids) < 1e-3
         (choice,) = server.post("/v1/chat/completions", messages=QUESTION, temperature=0, max_tokens=40)["choices"]
     assert (choice["message"]["content"], choice["finish_reason"]) == (answer, "stop")
+
+
+def assert_same_file_as_from_a_merged_export(source, folder):
+    merged = export(source, folder / "merged", "--merge")
+    direct, indirect = to_gguf(source, folder / "direct/out"), to_gguf(merged, folder / "indirect/out")
+    assert direct.read_bytes() == indirect.read_bytes()
+    return {tensor.name for tensor in gguf.GGUFReader(direct).tensors}
+
+
+def test_a_checkpoint_of_a_full_model_is_exported(tmp_path):
+    save_model(tmp_path / "base", "qwen3", tokenizer_like("qwen", "chatml"))
+    run = fine_tune(tmp_path / "base", tmp_path / "run", *NO_TRIAL, "--sample_answers", 0)
+    assert_same_file_as_from_a_merged_export(run / "checkpoint-1", tmp_path)
+
+
+@pytest.mark.parametrize(("name", "target"), [("gemma3", "q_proj"), ("llama3", "lm_head")])
+def test_tied_embeddings_are_stored_once_unless_an_adapter_unties_them(name, target, tmp_path):
+    model_type, config, *kinds = MODELS[name]
+    model = save_model(tmp_path / "base", model_type, tokenizer_like(*kinds), **config)
+    model.name_or_path = str(tmp_path / "base")
+    lora = LoraConfig(target_modules=[target], init_lora_weights=False, task_type="CAUSAL_LM")
+    get_peft_model(model, lora).save_pretrained(tmp_path / "adapter")
+    names = assert_same_file_as_from_a_merged_export(tmp_path / "adapter", tmp_path)
+    assert ("output.weight" in names) == (target == "lm_head")
 
 
 @pytest.mark.parametrize(

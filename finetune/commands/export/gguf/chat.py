@@ -39,7 +39,7 @@ class ChatFormat:
     def prompt(self, messages: list[Message]) -> str | None:
         """Return the text that the model answers, or None if no template renders these messages."""
         try:
-            return self.template and self.template.render(self.tokenizer, messages, prompt=True)
+            return self.template.render(self.tokenizer, messages, prompt=True) if self.template else None
         except BadRow:
             return None
 

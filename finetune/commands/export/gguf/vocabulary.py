@@ -199,6 +199,6 @@ def _steps(stage: dict[str, Any] | None) -> list[Step]:
     if stage is None:
         return []
     if stage["type"] == "Sequence":
-        return [step for part in stage.get("normalizers", stage.get("pretokenizers")) for step in _steps(part)]
+        return [step for part in stage.get("normalizers", stage.get("pretokenizers", ())) for step in _steps(part)]
     values = (stage[field] for field in _STEP_FIELDS.get(stage["type"], ()))
     return [(stage["type"], *(next(iter(value.items())) if isinstance(value, dict) else value for value in values))]

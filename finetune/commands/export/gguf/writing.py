@@ -17,6 +17,7 @@ from torch import Tensor
 from engines.errors import UsageError
 from engines.models.formats import named_tensors, unique_names
 from engines.models.multimodal import tower_parameters
+from engines.system.memory import trim_heap
 from finetune.commands.export.gguf.architectures import Architecture, add_hyperparameters, head_dim, rope_factors
 from finetune.commands.export.gguf.vocabulary import Vocabulary
 
@@ -79,6 +80,7 @@ def write_file(
                     converted = _in_llama_cpp(slot.name, tensor.detach(), architecture, head_dim(text))
                     for rows in converted.split(max(1, _VALUES_AT_ONCE // math.prod(converted.shape[1:]))):
                         file.write(_encoded(key, rows, slot.type))
+                    trim_heap()
         file.truncate(_aligned(file.seek(0, 2)))
     assert not slots, f"no values came for {list(slots)}"
 
@@ -139,7 +141,7 @@ def _add_description(writer: GGUFWriter, name: str, stored_type: str, sampling: 
         "repetition_penalty": writer.add_sampling_penalty_repeat,
     }
     for setting, value in sampling.items():
-        adders[setting](value)  # type: ignore[operator]
+        adders[setting](value)
 
 
 def _in_llama_cpp(name: str, tensor: Tensor, architecture: Architecture, head_size: int) -> Tensor:
