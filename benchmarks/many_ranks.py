@@ -142,7 +142,8 @@ def _play(handle: ModelHandle, world: _SimulatedRanks, settings: Settings, saves
     """The first save is counted, which slows it. The others are timed."""
     backend, costs = _Zero3Shares(handle, world), Costs(messages=world.said)
     writer = ModelWriter(backend, handle, handle.format, None, int(settings.max_shard_megabytes * 1e6))
-    description = {"identity": handle.identity(), "settings": as_record(settings), "base_model": handle.reference()}
+    description: dict[str, Any] = {"identity": handle.identity(), "settings": as_record(settings)}
+    description |= {"base_model": handle.reference()}
     description |= {"layout": f"ZeRO-3 on {world.size} ranks", "precision": "bf16", "upcoming_examples": None}
     with (
         tempfile.TemporaryDirectory() as folder,
