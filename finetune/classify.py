@@ -29,6 +29,7 @@ def fine_tune(job: ClassifyJob) -> None:
     announce_if_sample(job)
     config, tokenizer = load_config(job.model), load_tokenizer(job.model)
     examples = setup.examples_for(job, config, tokenizer)  # Bad data fails here, before any weights load.
+    job = job.recording(max_length=examples.max_length)
     targets = setup.targets_for(job, examples)
     if examples.train is None:
         trained = SEQUENCE_CLASSIFICATION.source(job.model, config, tokenizer)

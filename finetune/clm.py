@@ -34,6 +34,7 @@ def fine_tune(job: ClmJob) -> None:
     config, tokenizer = load_extended(job.model, job.rope, job.data.max_length)
     objective = setup.objective_for(job, tokenizer)
     examples = setup.examples_for(job, config, tokenizer)  # Bad data fails here, before any weights load.
+    job = job.recording(max_length=examples.max_length)
     model = setup.model_for(job, config, tokenizer, examples)
     with training_data(examples) as data:
         task = Task(model, objective, data, examples.validation, examples.test, tokenizer=tokenizer)

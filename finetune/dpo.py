@@ -30,6 +30,7 @@ def fine_tune(job: DpoJob) -> None:
     announce_if_sample(job)
     config, tokenizer = load_extended(job.model, job.rope, job.data.max_length)
     examples = setup.examples_for(job, config, tokenizer)  # Bad data fails here, before any weights load.
+    job = job.recording(max_length=examples.max_length)
     task = preference_task(
         model_for(job, config, tokenizer, examples),
         examples.train,

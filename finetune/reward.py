@@ -30,6 +30,7 @@ def fine_tune(job: RewardJob) -> None:
     announce_if_sample(job)
     config, tokenizer = load_extended(job.model, job.rope, job.data.max_length)
     examples = setup.examples_for(job, config, tokenizer)  # Bad data fails here, before any weights load.
+    job = job.recording(max_length=examples.max_length)
     task = Task(
         setup.model_for(job, config, tokenizer, examples),
         setup.objective_for(job),

@@ -40,6 +40,7 @@ def run_edge(job: SplitJob) -> None:
     announce_if_sample(job)
     split_point = setup.split_point_for(job, config)
     examples = examples_for(job, config, tokenizer)
+    job = job.recording(max_length=examples.max_length)
     targets = targets_for(job, examples)
     base = classifier_source(job.model, config, tokenizer, examples)
     model = with_job_adapters(split_point.applied_to(base), job, tokenizer)

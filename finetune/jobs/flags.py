@@ -88,6 +88,12 @@ class JobFlags:
         job, record = flags.into(cls, defaults), job_record(cls, {**defaults, **flags.values}, chosen)
         return replace(job, training=replace(job.training, job=record))
 
+    def recording(self, **resolved: Any) -> Self:
+        """Return the job, with these values on its record for flags whose defaults depend on the model."""
+        if (record := self.training.job) is None:
+            return self
+        return replace(self, training=replace(self.training, job=record._replace(flags=record.flags | resolved)))
+
     @classmethod
     def names_data(cls, values: Mapping[str, Any]) -> bool:
         return bool(values.keys() & {*cls.data_flags, "datasets", "validation_file", "test_file"})
