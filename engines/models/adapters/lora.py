@@ -12,6 +12,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from engines.distributed.world import World
+from engines.errors import UsageError
 from engines.models.adapters import targets
 from engines.models.adapters.folder import AdapterRecords
 from engines.models.adapters.names import check_names, is_inside, matching
@@ -59,6 +60,7 @@ class Lora:
         rows = {name: own for name, own in tables.items() if own and not is_inside(name, fully_trained)}
         chosen = self._targets(model, [*fully_trained, *rows], resumed)
         if rows and ids:
+            _check_rows_can_train(model, embeddings)
             shown = ", ".join(map(str, ids[:8]))
             if len(ids) > 8:
                 shown += ", ..."
@@ -145,6 +147,19 @@ def _blank_rows(base: ModelHandle, embeddings: list[str], tokens: set[int]) -> s
 
 def _with_parameters(modules: dict[str, nn.Module]) -> list[str]:
     return [name for name, module in modules.items() if name and next(module.parameters(), None) is not None]
+
+
+def _check_rows_can_train(model: Any, embeddings: list[str]) -> None:
+    """peft gives all of an encoder-decoder's token tables the rows of the input embeddings, whether tied or not."""
+    if not (model.can_generate() and model.config.is_encoder_decoder):
+        return
+    weight = model.get_output_embeddings().weight
+    first_name = next(name for name, parameter in model.named_parameters() if parameter is weight)
+    if first_name != f"{embeddings[0]}.weight":
+        raise UsageError(
+            f"an adapter cannot learn added tokens for this {type(model).__name__}, whose encoder, decoder and output "
+            "layer do not all use its input embeddings. Leave out the added tokens, or --use_peft."
+        )
 
 
 def _outermost(names: list[str]) -> list[str]:

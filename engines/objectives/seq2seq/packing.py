@@ -42,7 +42,7 @@ def _run_stack(stack: Any, side: int, /, *args: Any, **kwargs: Any) -> Any:
     kwargs |= {"own_row": rows[side], "source_row": rows[0]}
     positions, longest = rows[side]["documents"]["position_ids"], _longest(rows[side])
     if not hasattr(stack, "embed_positions"):
-        if _takes_positions(type(stack)):
+        if _takes_positions(type(stack).forward):
             kwargs["position_ids"] = positions
         return type(stack).forward(stack, *args, **kwargs)
     embed = functools.partial(_embed_positions, stack.embed_positions, positions[0], longest)
@@ -51,8 +51,8 @@ def _run_stack(stack: Any, side: int, /, *args: Any, **kwargs: Any) -> Any:
 
 
 @functools.cache
-def _takes_positions(stack_class: Any) -> bool:
-    return "position_ids" in inspect.signature(stack_class.forward).parameters
+def _takes_positions(forward: Any) -> bool:
+    return "position_ids" in inspect.signature(forward).parameters
 
 
 def _embed_positions(module: nn.Module, positions: Tensor, longest: int, /, *args: Any, **kwargs: Any) -> Tensor:

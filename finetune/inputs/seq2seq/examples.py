@@ -13,7 +13,7 @@ from finetune.inputs.readers import Split
 from finetune.inputs.seq2seq.encoding import Side, set_languages
 from finetune.inputs.seq2seq.options import DEFAULT_LENGTH, Seq2SeqDataOptions
 from finetune.inputs.seq2seq.shapes import COLUMN_ADVICE, Seq2SeqEntries, TextPair
-from finetune.inputs.tokenising.building import EncodedRecord, TableBuilder
+from finetune.inputs.tokenising.building import Cells, EncodedRecord, TableBuilder
 from finetune.inputs.tokenising.splits import SplitLoader, TableDataset
 
 
@@ -113,7 +113,7 @@ class _Builder(TableBuilder[TextPair]):
             Seq2SeqNotice.UNKNOWN_IN_TARGET: unknown in target.ids and unknown not in self._target.after,
         }
         # Generated text is scored against the target as it was written: complete, and with every character.
-        cells = {
+        cells: Cells = {
             "ids": source.ids + target.ids,
             "source_length": [len(source.ids)],
             "reference": text_cell(record.target),

@@ -13,6 +13,8 @@ from tests.support import encoder_decoders, tiny
 PREFIX = "to German: "
 PAIRS = [("a cat", "eine Katze"), ("the old dog", "der alte Hund"), ("no", "nein"), ("a house", "ein Haus")]
 LENGTH = 9
+# More than the spare rows of the embeddings.
+ADDED_TOKENS = ["--added_tokens", *(f"<new{number}>" for number in range(8)), "Katze"]
 
 
 def finetune(*words):
@@ -34,7 +36,7 @@ def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("seq2seq")
     rows = ({"translation": {"en": source, "de": target}} for source, target in PAIRS)
     (folder / "pairs.json").write_text("".join(f"{json.dumps(row)}\n" for row in rows))
-    for name in ("flan-t5", "marian"):
+    for name in ("flan-t5", "marian", "mbart"):
         encoder_decoders.save(folder / name, name)
     return folder
 
@@ -91,13 +93,17 @@ def test_an_evaluation_alone_reads_the_data_as_training_did(run, folder, tmp_pat
     assert results(tmp_path)["eval_loss"] == pytest.approx(results(run)["test_loss"], rel=1e-5)
 
 
-@pytest.mark.parametrize("name", ["flan-t5", "marian"])
-def test_a_merged_adapter_with_added_tokens_has_the_runs_loss_in_plain_transformers(folder, tmp_path, name):
-    added = [f"<new{number}>" for number in range(8)] + ["Katze"]
-    flags = "--use_peft", "--max_steps", 2, "--learning_rate", 0.02, "--bf16", "false", "--sample_answers", 0
-    flags += ("--validation_file", folder / "pairs.json", "--added_tokens", *added, "--output_dir", tmp_path / "run")
+@pytest.mark.parametrize(
+    ("name", "flags"),
+    [("flan-t5", ["--use_peft"]), ("mbart", ["--use_peft", *ADDED_TOKENS]), ("marian", ADDED_TOKENS)],
+    ids=["adapter", "adapter-with-tokens", "tokens"],
+)
+def test_an_export_has_the_runs_loss_in_plain_transformers(folder, tmp_path, name, flags):
+    merge = ["--merge"] if "--use_peft" in flags else []
+    flags = [*flags, "--max_steps", 2, "--learning_rate", 0.02, "--bf16", "false", "--sample_answers", 0]
+    flags += ["--validation_file", folder / "pairs.json", "--output_dir", tmp_path / "run"]
     assert finetune("seq2seq", "--model_name_or_path", folder / name, *data_flags(folder), *flags) == 0
-    assert finetune("export", tmp_path / "run", "--merge", "--output_dir", tmp_path / "merged") == 0
+    assert finetune("export", tmp_path / "run", *merge, "--output_dir", tmp_path / "merged") == 0
 
     model, tokenizer = (auto.from_pretrained(tmp_path / "merged") for auto in (AutoModelForSeq2SeqLM, AutoTokenizer))
     rows = [
@@ -110,6 +116,13 @@ def test_a_merged_adapter_with_added_tokens_has_the_runs_loss_in_plain_transform
     if name == "marian":
         stored = AutoModelForSeq2SeqLM.from_pretrained(folder / name).final_logits_bias
         assert torch.equal(model.final_logits_bias[:, : tiny.VOCABULARY], stored)
+
+
+@pytest.mark.parametrize("name", ["flan-t5", "marian"])
+def test_an_adapter_refuses_added_tokens_that_peft_would_put_in_the_wrong_tables(folder, tmp_path, capsys, name):
+    flags = *data_flags(folder), "--use_peft", *ADDED_TOKENS, "--output_dir", tmp_path
+    assert finetune("seq2seq", "--model_name_or_path", folder / name, *flags) == 2
+    assert "cannot learn added tokens" in capsys.readouterr().err
 
 
 def test_inspect_shows_each_source_with_its_target(folder, capsys):
