@@ -62,10 +62,10 @@ def read_history(fields: Fields, findings: Findings) -> list[Turn]:
     return turns
 
 
-def with_context(prompt: str, fields: Fields) -> str:
-    """The prompt, and after a blank line Alpaca's input."""
+def with_context(prompt: str, fields: Fields, separator: str) -> str:
+    """The prompt, and after it Alpaca's input."""
     contexts = [read_text(fields[column], f'"{column}"') for column in COLUMNS["context"] if column in fields]
-    return "\n\n".join(filter(None, [prompt, *filter(str.strip, contexts)]))
+    return separator.join(filter(None, [prompt, *filter(str.strip, contexts)]))
 
 
 def check_no_context(fields: Fields, messages_column: str) -> None:

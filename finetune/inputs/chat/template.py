@@ -19,6 +19,11 @@ logger = logging.getLogger(__name__)
 _BUNDLED = {path.stem: path for path in sorted(Path(__file__).with_name("templates").glob("*.jinja"))}
 _DEFAULT = "plain"
 
+INPUT_SEPARATOR = "input_separator"
+"""A variable that is read before rendering. Being one, it is cached by, saved with and restored with the template."""
+BLANK_LINE = "\n\n"
+_BUNDLED_KWARGS = {"alpaca": {INPUT_SEPARATOR: "\n\n### Input:\n"}}
+
 TRAINED_WITHOUT_TEMPLATE = "trained_without_chat_template"
 """A key of tokenizer_config.json: the model keeps its template, but was last trained with `--chat_template none`."""
 TRAINED_WITH_KWARGS = "trained_with_chat_template_kwargs"
@@ -85,9 +90,16 @@ def choose_template(choice: str | None, tokenizer: Any, kwargs: Mapping[str, Any
     for name in kwargs:
         if name not in template.kwargs:
             raise UsageError(f'--chat_template_kwargs: "{name}" is an argument of apply_chat_template. Leave it out.')
-        if not template.reads(name):
+        if name == INPUT_SEPARATOR and not isinstance(kwargs[name], str):
+            raise UsageError(f'--chat_template_kwargs: "{name}" must be a text, such as "\\n".')
+        if name != INPUT_SEPARATOR and not template.reads(name):
             logger.warning('--chat_template_kwargs: %s has no variable "%s", so it has no effect.', template.name, name)
     return template
+
+
+def input_separator(template: Template | None) -> str:
+    """What stands between a row's instruction and its input, which make one message."""
+    return BLANK_LINE if template is None else template.kwargs.get(INPUT_SEPARATOR, BLANK_LINE)
 
 
 def keep_template(template: Template | None, tokenizer: Any, *, is_used: bool, kwargs_flag: str | None) -> None:
@@ -128,7 +140,7 @@ def _named(choice: str | None, tokenizer: Any) -> Template:
         return _bundled(_DEFAULT, tokenizer, is_fallback=True)
     if choice is None or choice == "model":
         if not own:
-            raise UsageError(f"--chat_template model: the tokenizer has none. Pass a file, or {' or '.join(_BUNDLED)}.")
+            raise UsageError("--chat_template model: the tokenizer has none. Pass a file, or chatml or plain.")
         if isinstance(own, dict) and "default" not in own:
             raise UsageError(f"the model has the chat templates {', '.join(own)}. Pick one with --chat_template.")
         return Template(own, "the model's chat template")
@@ -158,7 +170,8 @@ def _names_in(source: str) -> frozenset[str]:
 def _bundled(name: str, tokenizer: Any, *, is_fallback: bool = False) -> Template:
     # The tokenizer adds nothing to a rendered chat, so the template has to write the BOS that the model expects.
     opening = "{{- bos_token -}}\n" if tokenizer.bos_token_id in leading_ids(tokenizer) else ""
-    return Template(opening + _BUNDLED[name].read_text("utf-8"), f"the bundled chat template {name!r}", is_fallback)
+    source = opening + _BUNDLED[name].read_text("utf-8")
+    return Template(source, f"the bundled chat template {name!r}", is_fallback, _BUNDLED_KWARGS.get(name, {}))
 
 
 def _read(path: Path) -> str:

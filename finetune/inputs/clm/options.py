@@ -72,8 +72,8 @@ class ClmDataOptions(TextDataOptions):
 
     chat_template: str | None = option(
         None,
-        "A Jinja file, Jinja text, or a name: model, plain, chatml, or none to join each prompt directly to its "
-        "completion. Default: the model's own, or plain if it has none.",
+        "A Jinja file, Jinja text, or a name: model, plain, chatml, alpaca, or none to join each prompt directly to "
+        "its completion. Default: the model's own, or plain if it has none.",
         group=_LABELS,
     )
     chat_template_kwargs: str | None = option(None, TEMPLATE_KWARGS_HELP, group=_LABELS)

@@ -5,7 +5,7 @@ from typing import Any
 
 from engines.errors import UsageError
 from finetune.inputs.chat.records import BadRow, Chat, Completion, Message, shared_length
-from finetune.inputs.chat.template import TRAINED_WITHOUT_TEMPLATE, choose_template, leading_ids
+from finetune.inputs.chat.template import TRAINED_WITHOUT_TEMPLATE, choose_template, input_separator, leading_ids
 from finetune.inputs.chat.values import read_list
 from finetune.inputs.clm.options import ClmDataOptions
 from finetune.inputs.clm.shapes import ChatShape, PairShape, candidate_shapes
@@ -84,13 +84,12 @@ def read_prompts(split: FileSplit, prompter: Prompter, *, column: str | None, sk
 
 
 def _shapes(prompter: Prompter, column: str | None) -> list[ChatShape | PairShape]:
-    uses_template = prompter.template is not None
+    uses_template, separator = prompter.template is not None, input_separator(prompter.template)
+    named = PairShape(column_key(column or "text"), "", uses_template, input_separator=separator)
     if column is not None:
-        return [PairShape(column_key(column), "", uses_template)]
+        return [named]
     shapes = candidate_shapes(ClmDataOptions(), prompter.template, vocabulary_size=0)
-    return [shape for shape in shapes if isinstance(shape, ChatShape | PairShape)] + [
-        PairShape("text", "", uses_template)
-    ]
+    return [*(shape for shape in shapes if isinstance(shape, ChatShape | PairShape)), named]
 
 
 def _ids_of(fields: Mapping[str, Any], shapes: list[ChatShape | PairShape], prompter: Prompter) -> list[int]:

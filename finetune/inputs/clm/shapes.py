@@ -29,7 +29,7 @@ from finetune.inputs.chat.records import (
 )
 from finetune.inputs.chat.report import Findings, RowNotice, unread
 from finetune.inputs.chat.spellings import COLUMNS, PAIRS, is_empty, meaning_of, translate
-from finetune.inputs.chat.template import Template
+from finetune.inputs.chat.template import BLANK_LINE, Template, input_separator
 from finetune.inputs.chat.values import as_boolean, parsed, read_list, read_text, shown
 from finetune.inputs.clm.options import TextDataOptions
 from finetune.inputs.rows import column_key
@@ -92,6 +92,7 @@ class PairShape:
     uses_template: bool
     trains_prompt: bool = False
     """Whether the assistant turns in a prompt are trained too."""
+    input_separator: str = BLANK_LINE
 
     @property
     def name(self) -> str:
@@ -123,7 +124,7 @@ class PairShape:
             if not self.trains_prompt:
                 prompt_turns = [turn.as_context() for turn in prompt_turns]
         else:
-            question = with_context(read_text(prompt, f'"{self.prompt}"'), others)
+            question = with_context(read_text(prompt, f'"{self.prompt}"'), others, self.input_separator)
             if not (
                 self.uses_template or isinstance(completion, list) or others.keys() - {*_CONTEXT, *_ABOUT_COMPLETIONS}
             ):
@@ -230,7 +231,7 @@ def is_rejected(shape: Shape[Record], fields: Fields) -> bool:
 def _pair(prompt: str, completion: str, template: Template | None) -> PairShape:
     # With no template of the model's or the user's, what is called a completion is taken to continue its prompt.
     is_joined = template is None or (template.is_fallback and completion == "completion")
-    return PairShape(prompt, completion, uses_template=not is_joined)
+    return PairShape(prompt, completion, uses_template=not is_joined, input_separator=input_separator(template))
 
 
 def _masked_roles(value: Any) -> set[str | None]:

@@ -12,7 +12,7 @@ from finetune.inputs.cache.table import Chunk, TableWriter
 from finetune.inputs.cache.workers import batched, batched_by_size, map_in_order, progress_bar
 from finetune.inputs.chat.records import BadRow, shared_length
 from finetune.inputs.chat.report import Findings, Report, RowNotice
-from finetune.inputs.chat.template import TRAINED_WITHOUT_TEMPLATE, Template
+from finetune.inputs.chat.template import TRAINED_WITHOUT_TEMPLATE, Template, input_separator
 from finetune.inputs.mixing import FileTally
 from finetune.inputs.pairs.dataset import StoredRow, stored_row, table_columns
 from finetune.inputs.pairs.encoding import Encoded, EncodedSide, PairEncoder
@@ -53,7 +53,10 @@ class Tokenising:
         if self.template is None or was_joined:
             return SideReader(templates_questions=False, templates_texts=False, scores_texts=scores_texts)
         return SideReader(
-            templates_questions=True, templates_texts=not self.template.is_fallback, scores_texts=scores_texts
+            templates_questions=True,
+            templates_texts=not self.template.is_fallback,
+            scores_texts=scores_texts,
+            input_separator=input_separator(self.template),
         )
 
 

@@ -39,9 +39,9 @@ class PairDataOptions(DataOptions):
 
     chat_template: str | None = option(
         None,
-        "A Jinja file, Jinja text, or a name: model, plain, chatml, or none to join each prompt directly to its "
-        "answers, as TRL does with texts. Default: the model's own, or plain if it has none. Texts stay joined for a "
-        "model that was trained that way.",
+        "A Jinja file, Jinja text, or a name: model, plain, chatml, alpaca, or none to join each prompt directly to "
+        "its answers, as TRL does with texts. Default: the model's own, or plain if it has none. Texts stay joined for "
+        "a model that was trained that way.",
         group=_CHATS,
     )
     chat_template_kwargs: str | None = option(None, TEMPLATE_KWARGS_HELP, group=_CHATS)

@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 from finetune.inputs.chat.records import BadRow, Chat
 from finetune.inputs.chat.report import Findings, quoted
-from finetune.inputs.chat.template import TRAINED_WITHOUT_TEMPLATE, choose_template
+from finetune.inputs.chat.template import TRAINED_WITHOUT_TEMPLATE, choose_template, input_separator
 from finetune.inputs.pairs.encoding import PairEncoder
 from finetune.inputs.pairs.shapes import completed_columns, pair_columns
 from finetune.inputs.pairs.sides import BESIDE_ANSWERS, SideReader
@@ -35,7 +35,12 @@ class ScoredTextEncoder:
         # Training saves the template that it used, so a model with none was never shown one.
         self._template = choose_template("model" if tokenizer.chat_template else "none", tokenizer)
         is_templated = self._template is not None and not tokenizer.init_kwargs.get(TRAINED_WITHOUT_TEMPLATE)
-        self._reader = SideReader(templates_questions=is_templated, templates_texts=is_templated, scores_texts=True)
+        self._reader = SideReader(
+            templates_questions=is_templated,
+            templates_texts=is_templated,
+            scores_texts=True,
+            input_separator=input_separator(self._template),
+        )
         self._encoder = PairEncoder(tokenizer, self._template, max_length, scores_texts=True)
         self.max_length = max_length
         self._columns = completed_columns(prompt_column, completion_column)

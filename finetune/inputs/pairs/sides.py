@@ -16,6 +16,7 @@ from finetune.inputs.chat.messages import Turn, is_message, read_turns, spelled_
 from finetune.inputs.chat.records import BadRow, Completion, shared_length
 from finetune.inputs.chat.report import Findings, RowNotice, unread
 from finetune.inputs.chat.spellings import COLUMNS, is_empty
+from finetune.inputs.chat.template import BLANK_LINE
 from finetune.inputs.chat.values import parsed, read_text, shown
 from finetune.inputs.pairs.records import Side
 from finetune.inputs.rows import SPREADSHEET_ERRORS
@@ -38,6 +39,7 @@ class SideReader:
     """Whether it does so in any row."""
     scores_texts: bool
     """Whether a reward model reads each side as one text, so that it does not matter where the answer starts."""
+    input_separator: str = BLANK_LINE
 
     def read(
         self, fields: Fields, prompt_column: str | None, answer_columns: tuple[str, ...], findings: Findings
@@ -47,7 +49,7 @@ class SideReader:
         others = {column: fields[column] for column in beside if not is_empty(fields.get(column))}
         prompt, answers = _read_cells(fields, prompt_column, answer_columns, findings)
         if isinstance(prompt, str):
-            prompt = with_context(prompt, others)
+            prompt = with_context(prompt, others, self.input_separator)
         elif prompt_column is not None:
             check_no_context(others, prompt_column)
 
