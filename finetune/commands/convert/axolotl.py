@@ -168,6 +168,7 @@ def _convert_precision_and_memory(conversion: Conversion, keys: Keys) -> None:
 
 def _convert_adapter(conversion: Conversion, keys: Keys) -> None:
     adapter = keys.text("adapter", None)
+    _convert_freezing(conversion, keys, has_adapter=adapter is not None)
     if adapter is None:
         conversion.ignore(keys, "lora_target_linear", "lora_target_parameters", "lora_model_dir")
         return
@@ -178,6 +179,19 @@ def _convert_adapter(conversion: Conversion, keys: Keys) -> None:
     quantisation = keys.mapping("bnb_config_kwargs")
     conversion.copy(quantisation, {key: key for key in ("bnb_4bit_quant_type", "bnb_4bit_use_double_quant")})
     trainer.report_rest(conversion, quantisation, ("bnb_4bit_compute_dtype", "bnb_4bit_quant_storage", "llm_int8_*"))
+
+
+def _convert_freezing(conversion: Conversion, keys: Keys, *, has_adapter: bool) -> None:
+    """A multimodal model's towers are always frozen here, which is all that many configs ask for."""
+    conversion.ignore(keys, "freeze_mm_modules")
+    parts = {pattern.removeprefix("^").removesuffix(".*") for pattern in keys.texts("unfrozen_parameters")}
+    if not has_adapter and parts - {"embed_tokens"} == {"model.language_model", "lm_head"}:
+        conversion.unused.append("unfrozen_parameters")
+    elif parts:
+        trained = (
+            "Only the adapters and lora_modules_to_save train" if has_adapter else "The whole language model trains"
+        )
+        conversion.todo["unfrozen_parameters"] = f"Weights cannot be picked by a pattern. {trained}."
 
 
 def _convert_loss(conversion: Conversion, keys: Keys, method: str) -> None:

@@ -1,8 +1,10 @@
 """Axolotl's lists of data sets, and the chat template that their `type`s imply."""
 
+import re
+
 from finetune.commands.convert import data, templates
 from finetune.commands.convert.conversion import Conversion, Source
-from finetune.commands.convert.keys import Keys
+from finetune.commands.convert.keys import Keys, as_number
 from finetune.commands.convert.trainer import report_rest
 from finetune.inputs.chat.spellings import REASONING_KEYS, meaning_of
 
@@ -17,6 +19,7 @@ _PAIR_COLUMNS = {
 }
 # The second half of a type such as chatml.intel names the layout of a public data set. These are all detected here.
 _PAIR_LAYOUTS = ("default", "argilla", "argilla_chat", "icr", "intel", "prompt_pairs", "ultra")
+_PLACEHOLDER = re.compile(r"\{\w+\}")
 _OWN = "tokenizer_default"
 _FALLBACK = "tokenizer_default_fallback_"
 _ALPACA = "type: alpaca"
@@ -63,6 +66,9 @@ class _EntryReader:
     def source(self, entry: Keys, default_type: str | None = None) -> Source:
         conversion = self._conversion
         source = data.located(conversion, entry)
+        # Axolotl's weight only ever leaves rows out, and does nothing to pairs or to a stream.
+        if conversion.job == "dpo" or conversion.flags.get("streaming") or (as_number(entry.peek("weight")) or 0) >= 1:
+            conversion.ignore(entry, "weight")
         data.take_sample(conversion, entry.name("weight"), source, entry.number("weight", 1))
         data.take_sample(conversion, entry.name("shards"), source, 1 / entry.count("shards", 1))
         if isinstance(entry.peek("type"), dict):
@@ -111,7 +117,7 @@ class _EntryReader:
         }
         source = {flag: fields.text(key, None) for key, flag in columns.items() if key in fields}
         formats = [key for key in fields if key.endswith("format") or key == "system_prompt"]
-        wrappers = [key for key in formats if not fields.text(key, "").strip("{}").isidentifier()]
+        wrappers = [key for key in formats if not _PLACEHOLDER.fullmatch(fields.text(key, ""))]
         if wrappers:
             self._conversion.todo[fields.path] = (
                 f"{', '.join(wrappers):.200}: format strings are not read. Write the format as Jinja in chat_template."
@@ -163,11 +169,7 @@ def _set_template(conversion: Conversion, formats: dict[str, str], *, is_named: 
     if is_named and "chat_template" not in formats.values():
         conversion.unused.append("chat_template")
     if chosen == _ALPACA:
-        conversion.set("chat_template", templates.AXOLOTL_ALPACA, "the Alpaca prompt")
-        conversion.differences[key] = (
-            "A row's input follows its instruction after a blank line. Axolotl gives such a row an Input heading and "
-            "a longer preamble."
-        )
+        conversion.set("chat_template", "alpaca")
     elif chosen == _JOINED:
         conversion.set("chat_template", "none", "the texts are joined as they are")
     elif chosen == _OWN or chosen.startswith(_FALLBACK):

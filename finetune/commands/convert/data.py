@@ -1,5 +1,6 @@
 """What the tools' ways of naming data have in common: files and Hub datasets, shares of them, and validation data."""
 
+import math
 import re
 from collections.abc import Iterable
 from pathlib import Path
@@ -77,7 +78,7 @@ def hold_out(conversion: Conversion, keys: Keys, key: str) -> None:
         conversion.set("validation_split_percentage", 100 * size, key=name)
     elif size is not None:
         conversion.set("validation_split_percentage", _HELD_OUT_PERCENTAGE, key=name)
-        conversion.set("max_eval_samples", int(size))
+        conversion.set("max_eval_samples", math.ceil(size / len(conversion.sources)), "of each source")
         conversion.differences[name] = (
             f"Rows are held out by percentage. Set validation_split_percentage to what gives {int(size):,} of them."
         )

@@ -5,6 +5,7 @@ from finetune.commands.convert import adapters, templates, trainer
 from finetune.commands.convert.conversion import Conversion, JobName
 from finetune.commands.convert.keys import Keys
 from finetune.commands.convert.llama_factory_data import convert_data
+from finetune.inputs.chat.template import INPUT_SEPARATOR
 
 _JOBS: dict[str, JobName] = {"pt": "clm", "sft": "clm", "dpo": "dpo", "kto": "dpo", "rm": "reward"}
 _RENAMED = {
@@ -45,8 +46,8 @@ def convert(keys: Keys) -> Conversion:
         raise UsageError(f"{keys.file} has no `do_train: true`, and only a config that trains can be converted.")
     conversion = Conversion("llama-factory", _JOBS[stage])
     conversion.copy(keys, _RENAMED)
-    convert_data(conversion, keys, stage)
-    _convert_text(conversion, keys, stage)
+    only_chats = convert_data(conversion, keys, stage)
+    _convert_text(conversion, keys, stage, only_chats=only_chats)
     _convert_model(conversion, keys)
     if conversion.job == "dpo":
         _convert_loss(conversion, keys, stage)
@@ -70,7 +71,7 @@ def convert(keys: Keys) -> Conversion:
     return conversion
 
 
-def _convert_text(conversion: Conversion, keys: Keys, stage: str) -> None:
+def _convert_text(conversion: Conversion, keys: Keys, stage: str, *, only_chats: bool) -> None:
     if stage not in ("pt", "sft"):
         conversion.ignore(keys, "packing", "neat_packing")
     is_neat = keys.switch("neat_packing")
@@ -90,8 +91,16 @@ def _convert_text(conversion: Conversion, keys: Keys, stage: str) -> None:
         conversion.set("chat_template", _TEMPLATES[name], f"for {name}")
     elif name:
         templates.use_own_template(conversion, "template", name)
-    if not keys.switch("enable_thinking", True):
-        conversion.set("chat_template_kwargs", {"enable_thinking": False})
+    else:
+        conversion.set("chat_template", "model", "for a model that has none, LLaMA-Factory uses none")
+    variables: dict[str, str | bool] = {} if keys.switch("enable_thinking", True) else {"enable_thinking": False}
+    if name == "empty":
+        conversion.differences["template"] = "A blank line precedes a row's input, and an EOS token ends its answer."
+    elif only_chats:
+        conversion.set("chat_template_kwargs", variables or None)
+    else:
+        remark = "LLaMA-Factory puts a line break between an instruction and its input"
+        conversion.set("chat_template_kwargs", variables | {INPUT_SEPARATOR: "\n"}, remark)
     fate = "left out" if stage == "rm" else "truncated at its end"
     conversion.differences["cutoff_len"] = f"LLaMA-Factory shortens both parts of a longer example. Here it is {fate}."
 

@@ -1,5 +1,6 @@
 """LLaMA-Factory's data sets, which a config names and a dataset_info.json describes."""
 
+import math
 from pathlib import Path
 
 from finetune.commands.convert import data
@@ -30,18 +31,19 @@ _TAGS = {
 }
 
 
-def convert_data(conversion: Conversion, keys: Keys, stage: str) -> None:
+def convert_data(conversion: Conversion, keys: Keys, stage: str) -> bool:
+    """Return whether all the data sets are known to hold chats, and so have no rows with an `input`."""
     conversion.copy(keys, {"streaming": "streaming"} if conversion.job == "clm" else {})
     registry = _Registry(conversion, keys, stage)
     names = keys.comma_separated("dataset") or keys.refuse("dataset", "given")
     conversion.sources += [registry.source("dataset", name) for name in names]
-    for name in keys.comma_separated("eval_dataset"):
+    for name in (evaluated := keys.comma_separated("eval_dataset")):
         data.evaluate_on(conversion, f"eval_dataset {name}", registry.source("eval_dataset", name))
     data.hold_out(conversion, keys, "val_size")
     if (cap := keys.count("max_samples", None)) is not None:
-        conversion.set("max_train_samples", cap, "of each source")
-        if data.evaluates(conversion):
-            conversion.imply(max_eval_samples=cap)
+        _cap_sources(conversion, cap)
+        if stage == "pt":
+            conversion.differences["max_samples"] = "It counted documents. Here it counts the blocks that they give."
     if keys.text("mix_strategy", "concat") != "concat":
         weights = keys.comma_separated("interleave_probs") or ["1"] * len(names)
         if len(weights) != len(names):
@@ -51,6 +53,24 @@ def convert_data(conversion: Conversion, keys: Keys, stage: str) -> None:
         conversion.differences["mix_strategy"] = (
             "An epoch has as many examples as the sources together, and does not end when one or all of them run out."
         )
+    return registry.chats.issuperset([*names, *evaluated])
+
+
+def _cap_sources(conversion: Conversion, cap: int) -> None:
+    """LLaMA-Factory holds rows out of those that `max_samples` keeps. Here they are held out first."""
+    flags = conversion.flags
+    if "validation_split_percentage" in flags:
+        held_out = flags.get("max_eval_samples") or math.ceil(
+            round(cap * flags["validation_split_percentage"] / 100, 6)
+        )
+        conversion.set("max_eval_samples", held_out, "of each source")
+        conversion.set("max_train_samples", max(cap - held_out, 1), "of each source: max_samples, less those held out")
+    else:
+        conversion.set("max_train_samples", cap, "of each source")
+        conversion.set("max_eval_samples", cap if data.evaluates(conversion) else None, "max_samples")
+    for source in conversion.sources:
+        if source.get("max_train_samples", 0) > flags["max_train_samples"]:
+            del source["max_train_samples"]
 
 
 class _Registry:
@@ -63,6 +83,7 @@ class _Registry:
         path = (self._folder or Path()) / _REGISTRY
         self._entries = read_config_file(path, "cannot read") if self._folder else {}
         self._path = str(path)
+        self.chats: set[str] = set()
 
     def source(self, key: str, name: str) -> Source:
         conversion, where = self._conversion, f"{key} {name}"
@@ -107,6 +128,8 @@ class _Registry:
         """The flags for the columns. Those with the usual names need none."""
         conversion, columns = self._conversion, entry.mapping("columns")
         is_chat = entry.text("formatting", "alpaca") != "alpaca"
+        if is_chat:
+            self.chats.add(entry.path)
         prompt = columns.text("messages", "conversations") if is_chat else columns.text("prompt", "instruction")
         answer = columns.text("response", "output")
         source: Source = {}
@@ -121,10 +144,6 @@ class _Registry:
             conversion.todo[columns.name("messages")] = "Rename this column to messages."
         elif not is_chat and (prompt, answer) != ("instruction", "output"):
             source |= {"prompt_column": prompt, "completion_column": answer}
-        if not is_chat and self._stage != "pt":
-            conversion.differences["dataset"] = (
-                "A blank line, not a line break, separates an instruction and its input."
-            )
         for key, names in _FIXED_COLUMNS.items():
             if columns.text(key, names[0]) not in names:
                 conversion.todo[columns.name(key)] = f"Rename this column to {names[0]}."

@@ -2,7 +2,6 @@
 
 from finetune.commands.convert.conversion import Conversion
 
-_BOS = "{{ bos_token or '' }}"
 _ALPACA_PREAMBLE = (
     "Below is an instruction that describes a task. Write a response that appropriately completes the request."
 )
@@ -20,20 +19,14 @@ def _llama3_header(role: str) -> str:
     return f"<|start_header_id|>{role}<|end_header_id|>\n\n"
 
 
-_ALPACA_TURNS = {
-    "user": "### Instruction:\n{{ m.content }}\n\n",
-    "opening": "### Response:\n",
-    "answer": "{{ m.content + eos_token }}{{ '' if loop.last else '\\n\\n' }}",
-}
 _LLAMA3_TEXT = "{{ m.content | trim }}<|eot_id|>"
-
-AXOLOTL_ALPACA = _template(_BOS + _ALPACA_PREAMBLE + "\n\n", system="", **_ALPACA_TURNS)
-"""What Axolotl's `type: alpaca` makes of a row with no input."""
 
 LLAMA_FACTORY_ALPACA = _template(
     f"{{% if messages[0].role != 'system' %}}{_ALPACA_PREAMBLE}\n\n{{% endif %}}",
     system="{{ m.content }}",
-    **_ALPACA_TURNS,
+    user="### Instruction:\n{{ m.content }}\n\n",
+    opening="### Response:\n",
+    answer="{{ m.content + eos_token }}{{ '' if loop.last else '\\n\\n' }}",
 )
 
 LLAMA_FACTORY_DEFAULT = _template(
@@ -45,7 +38,7 @@ LLAMA_FACTORY_DEFAULT = _template(
 )
 
 LLAMA3 = _template(
-    _BOS,
+    "{{ bos_token or '' }}",
     system=_llama3_header("system") + _LLAMA3_TEXT,
     user=_llama3_header("{{ m.role }}") + _LLAMA3_TEXT,
     opening=_llama3_header("assistant"),

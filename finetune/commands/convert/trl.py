@@ -175,8 +175,10 @@ def _convert_sft(conversion: Conversion, keys: Keys) -> None:
             conversion.set("attend_across_documents", is_wrapped or None)
         elif is_wrapped:
             conversion.differences["packing_strategy"] = "Examples are never split, and never attend to each other."
-    elif is_text:
-        conversion.differences["max_length"] = "TRL truncates a longer text. Here it is split into several examples."
+    elif not all("messages_column" in source for source in conversion.sources):
+        conversion.differences["max_length"] = (
+            "TRL truncates longer plain text. Here it is split into several examples."
+        )
     if (loss := keys.text("loss_type", "nll")) not in ("nll", "chunked_nll"):
         conversion.todo["loss_type"] = f"{loss:.50} is not implemented. The loss is the cross-entropy."
     trainer.report_rest(conversion, keys.mapping("dataset_kwargs"))
@@ -204,6 +206,7 @@ def _convert_preference(conversion: Conversion, keys: Keys, kind: TrlTrainer) ->
 
 
 def _note_joined_texts(conversion: Conversion) -> None:
-    conversion.differences["chat_template"] = (
-        "If the prompts are texts and not messages, set chat_template: none. TRL applies no template to texts."
-    )
+    note = "If the prompts are texts and not messages, set chat_template: none. TRL applies no template to texts."
+    if conversion.job == "clm":
+        note += " If the rows have a text column beside an instruction or a question, set text_column: text."
+    conversion.differences["chat_template"] = note

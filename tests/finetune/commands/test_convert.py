@@ -6,8 +6,14 @@ import textwrap
 
 import pytest
 import yaml
+from transformers import AutoTokenizer
 
 from finetune import cli
+from finetune.inputs.chat.template import choose_template, keep_template
+from finetune.inputs.clm.prompts import Prompter, read_prompts
+from finetune.inputs.pairs.examples import load_pair_examples
+from finetune.inputs.pairs.options import PairDataOptions
+from finetune.inputs.readers import open_split
 from finetune.jobs.clm.flags import ClmJob
 from finetune.jobs.dpo.flags import DpoJob
 from finetune.jobs.reward.flags import RewardJob
@@ -90,6 +96,27 @@ def test_llama_factorys_implied_values_are_written_out(convert):
     assert (training.learning_rate, training.lr_scheduler_type, training.warmup_ratio) == (5e-5, "linear", 0)
     assert (training.gradient_checkpointing, training.bf16, training.eval_steps) == (True, False, 500)
     assert training.resume_from_checkpoint == "auto"
+
+
+@pytest.mark.parametrize(("val_size", "caps"), [("0", (1000, None)), ("0.1", (900, 100)), ("50", (975, 25))])
+def test_llama_factory_holds_rows_out_of_those_that_max_samples_keeps(convert, val_size, caps):
+    config = FACTORY.replace("org/rows", "org/a,org/b") + f"max_samples: 1000\nval_size: {val_size}"
+    data = convert(config).job().data
+    assert (data.max_train_samples, data.max_eval_samples) == caps
+
+
+@pytest.mark.parametrize(
+    ("weight", "extra", "split"), [(0.5, "", "train[:50%]"), (2, "", None), (0.5, "rl: dpo", None)]
+)
+def test_axolotls_weight_only_leaves_out_supervised_rows(convert, weight, extra, split):
+    converted = convert(f"{AXOLOTL}datasets: [{{path: org/a, type: chat_template, weight: {weight}}}]\n{extra}")
+    assert (converted.flags.get("dataset_train_split"), converted.todo) == (split, [])
+
+
+def test_freezing_only_the_towers_needs_no_flag(convert):
+    assert (
+        convert(CHATS + "freeze_mm_modules: true\nunfrozen_parameters: [^model.language_model.*, lm_head]").todo == []
+    )
 
 
 def test_axolotls_implied_values_are_written_out(convert):
@@ -219,6 +246,8 @@ def test_axolotls_ways_of_saying_things(convert, extra, flag, expected):
         (CHATS + "adapter: lora\nlora_target_modules: '.*layers.(3|7).*q_proj'", ["lora_target_modules"]),
         (CHATS + "adapter: lora\nlora_target_modules: " + "(a|b)" * 150, ["lora_target_modules"]),
         (CHATS + "resume_from_checkpoint: out/checkpoint-5", ["resume_from_checkpoint"]),
+        (CHATS + "unfrozen_parameters: [model.layers.3.*, lm_head]", ["unfrozen_parameters"]),
+        (AXOLOTL + "datasets: [{path: a.jsonl, type: {system_prompt: Answer}}]", ["datasets[0].type"]),
         (CHATS + "weight_decay: much", ["`finetune clm` refuses this"]),
         (
             AXOLOTL + "datasets: [{path: a.jsonl, type: chat_template, train_on_eos: last}]",
@@ -297,18 +326,51 @@ def test_a_job_points_to_the_command(config, tmp_path, capsys):
     [
         (
             "base_model: model\ndatasets: [{path: rows.jsonl, type: alpaca}]",
-            "the request.\n\n### Instruction:\nAdd 1 and 2.\n\n### Response:\n[[3<|end|>]]",
+            [
+                "Below is an instruction that describes a task. Write a response that appropriately completes the "
+                "request.\n\n### Instruction:\nAdd 1 and 2.\n\n### Response:\n[[3<|end|>]]",
+                "Below is an instruction that describes a task, paired with an input that provides further context. "
+                "Write a response that appropriately completes the request.\n\n### Instruction:\nAdd these.\n\n"
+                "### Input:\n2, 2\n\n### Response:\n[[4<|end|>]]",
+            ],
         ),
         (
             "model_name_or_path: model\ndo_train: true\ndataset: sums\ndataset_dir: .\ntemplate: default",
-            "Human: Add 1 and 2.<|end|>\nAssistant:[[3<|end|>]]",
+            [
+                "Human: Add 1 and 2.<|end|>\nAssistant:[[3<|end|>]]",
+                "Human: Add these.\n2, 2<|end|>\nAssistant:[[4<|end|>]]",
+            ],
         ),
     ],
 )
 def test_a_named_prompt_format_is_what_is_trained_on(convert, tmp_path, capsys, config, expected):
     tiny.save_causal_lm(tmp_path / "model")
-    (tmp_path / "rows.jsonl").write_text('{"instruction": "Add 1 and 2.", "input": "", "output": "3"}\n')
+    (tmp_path / "rows.jsonl").write_text(
+        '{"instruction": "Add 1 and 2.", "input": "", "output": "3"}\n'
+        '{"instruction": "Add these.", "input": "2, 2", "output": "4"}\n'
+    )
     (tmp_path / "dataset_info.json").write_text('{"sums": {"file_name": "rows.jsonl"}}')
     convert(config)
     assert cli.main(["inspect", "clm", "--config", "converted.yaml", "--cache_dir", "cache"]) == 0
-    assert expected in capsys.readouterr().out
+    shown, log = capsys.readouterr()
+    assert all(example in shown for example in expected), shown
+    assert "no effect" not in log
+
+
+def test_the_input_separator_is_saved_with_the_model_and_reaches_prompts_and_pairs(tmp_path):
+    tokenizer = tiny.byte_tokenizer()
+    keep_template(choose_template("alpaca", tokenizer), tokenizer, is_used=True, kwargs_flag=None)
+    tokenizer.save_pretrained(tmp_path)
+    saved = AutoTokenizer.from_pretrained(tmp_path)
+    (path := tmp_path / "rows.jsonl").write_text(
+        '{"instruction": "Add.", "input": "2, 2", "chosen": "4", "rejected": "5"}'
+    )
+    options = PairDataOptions(train_file=(str(path),))
+    [prompt] = read_prompts(
+        open_split(options, "train"), Prompter(saved, None, None, None), column=None, skip_bad_rows=False
+    )
+    assert saved.decode(prompt.ids).endswith("### Instruction:\nAdd.\n\n### Input:\n2, 2\n\n### Response:\n")
+    pairs = load_pair_examples(
+        options, saved, form="pairs", model_limit=None, cache_dir=str(tmp_path / "cache"), seed=0
+    )
+    assert list(next(pairs.train.table.value_chunks("ids"))[: len(prompt.ids)]) == prompt.ids
