@@ -95,6 +95,9 @@ class Objective(ABC):
         """Apply the fast paths around forward and backward passes. Outside the block the model is unmodified."""
         return nullcontext()
 
+    def _noise_applied(self, batch: Batch) -> AbstractContextManager[None]:
+        return self.noise.applied(batch) if self.noise else nullcontext()
+
     @contextmanager
     def _layers_applied(self, blocks: CompiledBlocks) -> Iterator[None]:
         """For `active`. Tiles cannot be compiled, so a long micro-batch runs compiled blocks as it would any others."""

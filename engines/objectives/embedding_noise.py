@@ -1,14 +1,14 @@
 """NEFTune: uniform noise on the token embeddings, in training.
 
-Each value is a hash of the seed, the step, its document's tokens and its place in that document. A generator would give
+Each value is a hash of the seed, the step, its text's tokens, and its own token and position. A generator would give
 other values for another packing, another slice or another kind of device.
 """
 
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import xxhash
@@ -20,82 +20,124 @@ from engines.data.loader import MicroBatch
 from engines.settings import Settings
 from engines.system.seeds import derive
 
-NOISE_KEYS, NOISE_BOUNDS = "noise_keys", "noise_bounds"
-"""In a batch's `extras`, for each token: what its noise is hashed from, and alpha / sqrt(its document's tokens)."""
+NOISE = "noise"
+"""In a batch's `extras`: two tensors shaped like the input ids, and two more for an encoder-decoder's decoder. They
+hold what each token's noise is hashed from, and alpha / sqrt(its text's length)."""
 
 # MurmurHash3's multipliers and the golden ratio, as signed 32-bit numbers.
 _FIRST, _SECOND, _GOLDEN = 0x85EBCA6B - 2**32, 0xC2B2AE35 - 2**32, 0x9E3779B9 - 2**32
 
 
+class Text(NamedTuple):
+    """Tokens whose noise has one scale. Only `places` may depend on how the batch is laid out."""
+
+    places: Tensor
+    """Among the flattened ids."""
+    positions: Tensor
+    """From 0. The highest gives the text's length."""
+    tokens: Tensor
+    """What tells this text from others."""
+
+
+Texts = Callable[[Batch], Sequence[tuple[Tensor, Sequence[Text]]]]
+"""Gives a batch's input ids with their texts, and then any decoder's."""
+
+
 @dataclass(frozen=True)
 class EmbeddingNoise:
-    embeddings: nn.Module
+    stacks: Sequence[Any]
+    """The model, or its encoder and its decoder."""
+    texts: Texts
     alpha: float
     seed: int
 
     @classmethod
-    def of(cls, model: Any, settings: Settings) -> "EmbeddingNoise | None":
-        if not settings.neftune_noise_alpha or not hasattr(model, "get_input_embeddings"):
+    def of(cls, stacks: Sequence[Any], texts: Texts, settings: Settings) -> "EmbeddingNoise | None":
+        if not settings.neftune_noise_alpha or not all(hasattr(stack, "get_input_embeddings") for stack in stacks):
             return None
-        return cls(model.get_input_embeddings(), settings.neftune_noise_alpha, settings.seed)
+        return cls(stacks, texts, settings.neftune_noise_alpha, settings.seed)
 
     def drawn(self, micro_batches: Sequence[MicroBatch], step: int) -> list[MicroBatch]:
         """Return a training step's micro-batches, on the host, with what `applied` makes their noise from."""
         seed = derive(self.seed, "neftune", step)
-        return [replace(micro, batch=self._with_keys(micro.batch, seed)) for micro in micro_batches]
+
+        def with_keys(batch: Batch) -> Batch:
+            noise = [self._keys_and_bounds(ids, texts, seed) for ids, texts in self.texts(batch)]
+            return replace(batch, extras={**batch.extras, NOISE: noise})
+
+        return [replace(micro, batch=with_keys(micro.batch)) for micro in micro_batches]
 
     @contextmanager
     def applied(self, batch: Batch) -> Iterator[None]:
         """Add the batch's noise in a forward pass. A batch that is evaluated has none."""
+        if NOISE not in batch.extras:
+            yield
+            return
+        side = 0
+
+        def enter_decoder(module: nn.Module, args: Any) -> None:
+            nonlocal side
+            side = 1
 
         def add(module: nn.Module, args: Any, output: Tensor) -> Tensor:
+            keys, bounds = batch.extras[NOISE][side]
             # A multimodal model also looks up single tokens.
-            if NOISE_KEYS not in batch.extras or output.shape[:-1] != batch.extras[NOISE_KEYS].shape:
+            if output.shape[:-1] != keys.shape:
                 return output
-            return output + noise_of(batch, output.shape[-1]).to(output.dtype)
+            return output + noise_of(keys, bounds, output.shape[-1]).to(output.dtype)
 
-        with self.embeddings.register_forward_hook(add):
+        with ExitStack() as hooks:
+            # An encoder and its decoder may have one module for both.
+            for embeddings in {stack.get_input_embeddings() for stack in self.stacks}:
+                hooks.enter_context(embeddings.register_forward_hook(add))
+            for decoder in self.stacks[1:]:
+                hooks.enter_context(decoder.register_forward_pre_hook(enter_decoder))
             yield
 
-    def _with_keys(self, batch: Batch, seed: int) -> Batch:
-        ids = batch.inputs["input_ids"]
+    def _keys_and_bounds(self, ids: Tensor, texts: Sequence[Text], seed: int) -> tuple[Tensor, ...]:
         keys, bounds = torch.zeros(ids.numel(), dtype=torch.int32), torch.zeros(ids.numel())
-        for places in _documents(batch.inputs):
-            start = xxhash.xxh3_64_intdigest(ids.flatten()[places].long().numpy().tobytes(), seed) % 2**32 - 2**31
-            keys[places] = _counters(len(places), ids.device) + start
-            bounds[places] = self.alpha / math.sqrt(len(places))
-        extras = {NOISE_KEYS: _mixed(keys).view(ids.shape), NOISE_BOUNDS: bounds.view(ids.shape)}
+        for places, positions, tokens in texts:
+            start = xxhash.xxh3_64_intdigest(tokens.long().numpy().tobytes(), seed) % 2**32 - 2**31
+            keys[places] = positions.int() * _GOLDEN + start
+            bounds[places] = self.alpha / math.sqrt(int(positions.max()) + 1)
+        both = _mixed(_mixed(keys).view(ids.shape) + ids.int()), bounds.view(ids.shape)
         # A copy to the GPU is asynchronous only from pinned memory.
-        extras = {name: values.pin_memory() if ids.is_pinned() else values for name, values in extras.items()}
-        return replace(batch, extras={**batch.extras, **extras})
+        return tuple(values.pin_memory() if ids.is_pinned() else values for values in both)
 
 
-def noise_of(batch: Batch, hidden_size: int) -> Tensor:
-    keys, bounds = batch.extras[NOISE_KEYS], batch.extras[NOISE_BOUNDS]
-    signed = _mixed(keys[..., None] + _counters(hidden_size, keys.device)).float()
+def noise_of(keys: Tensor, bounds: Tensor, hidden_size: int) -> Tensor:
+    counters = torch.arange(hidden_size, dtype=torch.int32, device=keys.device).mul_(_GOLDEN)
+    signed = _mixed(keys[..., None] + counters).float()
     return signed.mul_(bounds[..., None] / (2**31 * math.sqrt(hidden_size)))
 
 
-def sliced_noise(batch: Batch, start: int, length: int, width: int) -> dict[str, Tensor]:
+def sliced_noise(batch: Batch, start: int, length: int, width: int) -> dict[str, Any]:
     """Return the extras for up to `length` tokens from `start` on, padded to `width`."""
-    names = batch.extras.keys() & {NOISE_KEYS, NOISE_BOUNDS}
-    own = {name: batch.extras[name][:, start : start + length] for name in names}
-    return {name: pad(values, (0, width - values.shape[1])) for name, values in own.items()}
+    if NOISE not in batch.extras:
+        return {}
+    own = [values[:, start : start + length] for values in batch.extras[NOISE][0]]
+    return {NOISE: [tuple(pad(values, (0, width - values.shape[1])) for values in own)]}
 
 
-def _documents(inputs: dict[str, Any]) -> Sequence[Tensor]:
-    """Return the places of each document's tokens among the flattened ids, whether they are packed or padded."""
-    ids, mask, positions = inputs["input_ids"], inputs.get("attention_mask"), inputs.get("position_ids")
-    places = torch.arange(ids.numel()).view(ids.shape)
+def documents_in(ids: Tensor, mask: Tensor | None, positions: Tensor | None) -> list[Text]:
+    """Return a text for each document, whether they are padded under a mask or packed with their positions."""
+    places, flat = torch.arange(ids.numel()).view(ids.shape), ids.flatten()
+    rows = list(places.unbind())
     if mask is not None and mask.shape == ids.shape:
-        return [row[is_real] for row, is_real in zip(places, mask.bool(), strict=True) if is_real.any()]
-    if positions is not None and positions.shape == ids.shape:
-        return places.flatten().tensor_split((positions.flatten()[1:] == 0).nonzero().flatten() + 1)
-    return places.unbind()
+        rows = [row[is_real] for row, is_real in zip(places, mask.bool(), strict=True) if is_real.any()]
+    elif positions is not None and positions.shape == ids.shape:
+        positions = positions.flatten()
+        starts = (positions[1:] == 0).nonzero().flatten() + 1
+        return [
+            Text(own, positions[own] - positions[own[0]], flat[own]) for own in places.flatten().tensor_split(starts)
+        ]
+    return [Text(own, torch.arange(len(own)), flat[own]) for own in rows]
 
 
-def _counters(count: int, device: torch.device) -> Tensor:
-    return torch.arange(count, dtype=torch.int32, device=device).mul_(_GOLDEN)
+def texts_of_inputs(batch: Batch) -> list[tuple[Tensor, list[Text]]]:
+    """The `Texts` of a causal language model."""
+    ids = batch.inputs["input_ids"]
+    return [(ids, documents_in(ids, batch.inputs.get("attention_mask"), batch.inputs.get("position_ids")))]
 
 
 def _mixed(values: Tensor) -> Tensor:

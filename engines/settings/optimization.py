@@ -79,8 +79,8 @@ class OptimizationSettings:
     )
     neftune_noise_alpha: float = option(
         0.0,
-        "NEFTune, for clm: in training, add uniform noise to the token embeddings, of at most this divided by "
-        "sqrt(the example's tokens * the hidden size). 5 is usual, and 0 turns it off.",
+        "NEFTune, for clm, dpo and seq2seq: in training, add uniform noise to the token embeddings, of at most this "
+        "divided by sqrt(the example's tokens * the hidden size). 5 is usual, and 0 turns it off.",
         group="optimizer",
         at_least=0,
     )

@@ -211,8 +211,8 @@ class Setup:
                 logger.warning("%s is set, but there is no validation data.", origin_of(settings, name))
         if settings.neftune_noise_alpha and task.objective.noise is None:
             raise UsageError(
-                "--neftune_noise_alpha is only for `finetune clm` and the train_clm functions, with a model that has "
-                "get_input_embeddings. Leave it out."
+                "--neftune_noise_alpha is only for clm, dpo and seq2seq, with a model that has get_input_embeddings. "
+                "Leave it out."
             )
         if self.best_rule is None:
             return

@@ -26,7 +26,7 @@ from engines.objectives.causal_lm import checks, slicing
 from engines.objectives.causal_lm.collator import TokenCollator, shifted
 from engines.objectives.custom_loss import CustomLoss, LossFn, OwnLoss
 from engines.objectives.custom_metrics import CustomMetrics
-from engines.objectives.embedding_noise import EmbeddingNoise
+from engines.objectives.embedding_noise import EmbeddingNoise, texts_of_inputs
 from engines.objectives.fast_paths import FastPathChecker, is_allowed
 from engines.objectives.model_errors import ModelErrors
 from engines.objectives.rope import LengthDependentRope
@@ -36,6 +36,8 @@ logger = logging.getLogger(__name__)
 
 
 class CausalLM(Objective):
+    _texts = staticmethod(texts_of_inputs)
+
     def __init__(self, loss_fn: LossFn | None = None, custom_metrics: CustomMetrics | None = None) -> None:
         self._loss_fn = None if loss_fn is None else CustomLoss(loss_fn, is_causal_lm=True)
         self.custom_metrics = custom_metrics
@@ -87,8 +89,7 @@ class CausalLM(Objective):
         self._blocks = CompiledBlocks.of(model, settings, device)
         self.tiles = checker.tiled_mlps(model, settings, device, has_loss_fn=self._loss_fn is not None)
         self.offload = ActivationOffload.of(model, settings, device)
-        # A subclass's examples are not single texts, and its loss is its own.
-        self.noise = EmbeddingNoise.of(model, settings) if type(self) is CausalLM else None
+        self.noise = EmbeddingNoise.of([model], self._texts, settings)
         if inner is None:
             self._own_loss = OwnLoss(model, is_replaced=self._loss_fn is not None)
             if self._loss_fn is None and self._own_loss.takes_labels:
@@ -129,7 +130,7 @@ class CausalLM(Objective):
         return slicing.with_own_labels(self._slice_of_tokens(batch, group))
 
     def compute_loss(self, model: nn.Module, batch: Batch) -> LossOutput:
-        with self.noise.applied(batch) if self.noise else nullcontext():
+        with self._noise_applied(batch):
             return self._next_token_loss(model, batch)
 
     def _next_token_loss(self, model: nn.Module, batch: Batch) -> LossOutput:

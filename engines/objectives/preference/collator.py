@@ -1,5 +1,6 @@
 """Collates prompts and their answers: packed with each prompt once, packed with it twice, or padded."""
 
+from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
@@ -13,6 +14,7 @@ from engines.errors import UsageError
 from engines.kernels.attention.packed import Documents
 from engines.objectives.base import refuse_unknown_tokens
 from engines.objectives.causal_lm.collator import padded_inputs
+from engines.objectives.embedding_noise import Text, texts_of_inputs
 from engines.objectives.preference.data import PARTNER, REFERENCE
 
 CHOSEN, REJECTED = 0, 1
@@ -150,6 +152,19 @@ class PreferenceCollator(Collator):
             rows.append(text)
             shared.append(None)
         return spans
+
+
+def texts_of_examples(batch: Batch) -> list[tuple[Tensor, list[Text]]]:
+    """For NEFTune, an example is one text. So its prompt has the same noise whether it is computed once or twice."""
+    ((ids, rows),) = texts_of_inputs(batch)
+    starts = [int(row.places[0]) for row in rows]
+    counts = batch.extras["span_lengths"].view(-1, 3).sum(dim=1).tolist()
+    firsts = [bisect_right(starts, int(own[0])) - 1 for own in batch.extras["positions"].split(counts)]
+    texts = []
+    for first, end, scored in zip(firsts, [*firsts[1:], None], batch.extras["next_tokens"].split(counts), strict=True):
+        places, positions, _ = map(torch.cat, zip(*rows[first:end], strict=True))
+        texts.append(Text(places, positions, scored))
+    return [(ids, texts)]
 
 
 def _positions(span: _Span) -> Tensor:

@@ -22,7 +22,14 @@ from engines.objectives.causal_lm.objective import CausalLM
 from engines.objectives.dropout import DisabledDropout
 from engines.objectives.fast_paths import FastPathChecker, agrees, check_isolation, outputs_of
 from engines.objectives.preference import losses
-from engines.objectives.preference.collator import CHOSEN, MISMATCHED, NO_CUSTOM_COLLATOR, REJECTED, PreferenceCollator
+from engines.objectives.preference.collator import (
+    CHOSEN,
+    MISMATCHED,
+    NO_CUSTOM_COLLATOR,
+    REJECTED,
+    PreferenceCollator,
+    texts_of_examples,
+)
 from engines.objectives.preference.losses import Scores, StepMeans
 from engines.objectives.preference.options import PreferenceOptions
 from engines.optim.learning_rates import LearningRates
@@ -41,6 +48,7 @@ class Preference(CausalLM):
 
     learning_rates = LearningRates(full=1e-6, adapters=1e-5, narrow=None)
     step_columns = len(Scores._fields)
+    _texts = staticmethod(texts_of_examples)
 
     def __init__(self, options: PreferenceOptions) -> None:
         super().__init__()
@@ -85,7 +93,8 @@ class Preference(CausalLM):
         return self._slice_of_tokens(batch, group)
 
     def compute_loss(self, model: nn.Module, batch: Batch) -> LossOutput:
-        token_logps = self._token_log_probs(model, batch).double()
+        with self._noise_applied(batch):
+            token_logps = self._token_log_probs(model, batch).double()
         logps = torch.segment_reduce(token_logps, "sum", lengths=batch.extras["span_lengths"], unsafe=True)
         rows = torch.cat([logps.view(-1, 3), batch.labels], dim=1)
         scores = Scores.of(rows)

@@ -13,6 +13,7 @@ from engines.data.batch import Batch, Collator
 from engines.errors import UsageError
 from engines.kernels.attention.encoder_decoder import CALL_COST, packed_rows
 from engines.objectives.base import refuse_unknown_tokens
+from engines.objectives.embedding_noise import Text, documents_in
 from engines.objectives.seq2seq.packing import ROWS
 
 
@@ -71,3 +72,13 @@ class Seq2SeqCollator(Collator):
         refuse_unknown_tokens(source, self.source_vocabulary, number)
         refuse_unknown_tokens(target, self.target_vocabulary, number)
         return source, target
+
+
+def sources_and_targets(batch: Batch) -> list[tuple[Tensor, list[Text]]]:
+    """For NEFTune: the encoder's ids with their texts, and the decoder's."""
+    sides = batch.inputs["input_ids"], batch.inputs["decoder_input_ids"]
+    if ROWS in batch.inputs:
+        layouts = [(None, row["documents"]["position_ids"]) for row in batch.inputs[ROWS]]
+    else:
+        layouts = [(mask, None) for mask in (batch.inputs["attention_mask"], batch.labels != IGNORE_INDEX)]
+    return [(ids, documents_in(ids, *layout)) for ids, layout in zip(sides, layouts, strict=True)]

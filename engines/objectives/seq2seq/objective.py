@@ -21,10 +21,11 @@ from engines.kernels.offloading import ActivationOffload
 from engines.models import transformers_adapter
 from engines.models.overriding import overriding
 from engines.objectives.base import LossOutput, Objective, fused_layers
+from engines.objectives.embedding_noise import EmbeddingNoise
 from engines.objectives.fast_paths import FastPathChecker, is_allowed
 from engines.objectives.model_errors import ModelErrors
 from engines.objectives.seq2seq import checks, packing
-from engines.objectives.seq2seq.collator import Seq2SeqCollator
+from engines.objectives.seq2seq.collator import Seq2SeqCollator, sources_and_targets
 from engines.objectives.seq2seq.loss import fused_loss, plain_loss
 from engines.optim.learning_rates import LearningRates
 from engines.settings import Settings
@@ -68,6 +69,7 @@ class Seq2Seq(Objective):
         self.layers = checker.checked_layers(fused_layers(model, settings, has_loss_fn=False), settings.fused_layers)
         self._blocks = CompiledBlocks.of(model, settings, device)
         self.offload = ActivationOffload.of(model, settings, device)
+        self.noise = EmbeddingNoise.of([inner.get_encoder(), inner.get_decoder()], sources_and_targets, settings)
         self._errors = checker.errors
         self._dropping_layers = [module for module in inner.modules() if vars(module).get("layerdrop")]
         if self._dropping_layers:
@@ -92,9 +94,10 @@ class Seq2Seq(Objective):
 
     def compute_loss(self, model: nn.Module, batch: Batch) -> LossOutput:
         smoothing = self._label_smoothing if torch.is_grad_enabled() else 0.0
-        if self._fused is None:
-            return LossOutput(plain_loss(model, batch, smoothing), batch.targets)
-        return LossOutput(fused_loss(model, batch, self._fused, smoothing), batch.targets)
+        with self._noise_applied(batch):
+            if self._fused is None:
+                return LossOutput(plain_loss(model, batch, smoothing), batch.targets)
+            return LossOutput(fused_loss(model, batch, self._fused, smoothing), batch.targets)
 
     def metrics(self, loss: float, predictions: Tensor | None) -> dict[str, Any]:
         return {"perplexity": math.inf if loss > 700 else math.exp(loss)}

@@ -2,6 +2,7 @@
 
 import math
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
@@ -9,8 +10,11 @@ import transformers
 
 import engines
 from engines.data.loader import MicroBatch
-from engines.objectives.embedding_noise import noise_of
-from tests.support import runs, tiny
+from engines.objectives.embedding_noise import NOISE, noise_of
+from engines.objectives.preference.objective import Preference
+from engines.objectives.preference.options import PreferenceOptions
+from engines.objectives.seq2seq.objective import Seq2Seq
+from tests.support import encoder_decoders, preferences, runs, tiny
 from tests.support.model_parallel import PADDED, PIPELINE, SEQUENCE, TENSOR, Case, zero
 from tests.support.parity import prepared
 from tests.support.ranks import on_ranks
@@ -85,7 +89,7 @@ def test_a_resumed_run_is_identical_and_notices_a_change(finished, tmp_path):
 def noise_in_step(step, seed=0):
     objective, collator = prepared(tiny.causal_lm(), neftune_noise_alpha=5, seed=seed, packing=False, fused_loss=False)
     batch = collator.collate(tiny.rows(1), [0])
-    return noise_of(objective.noise.drawn([MicroBatch(batch, [0])], step)[0].batch, 512)[0]
+    return noise_of(*objective.noise.drawn([MicroBatch(batch, [0])], step)[0].batch.extras[NOISE][0], 512)[0]
 
 
 def test_the_noise_has_the_trainers_distribution_and_is_independent():
@@ -115,6 +119,54 @@ def test_the_noise_is_the_same_on_every_layout(tmp_path):
         assert_same_curve(history, expected)
 
 
+def noisy_loss(objective, model, collator, examples):
+    """Also gives alpha / sqrt(L) of each side's first text."""
+    batch = collator.collate(examples, range(len(examples)))
+    (micro,) = objective.noise.drawn([MicroBatch(batch, [0])], step=0)
+    with objective.active(model):
+        noisy, plain = (objective.compute_loss(model, each).loss.item() for each in (micro.batch, batch))
+    assert noisy != pytest.approx(plain, rel=1e-4)
+    return noisy, [bounds[0, 0].item() for _, bounds in micro.batch.extras[NOISE]]
+
+
+def prepared_with_noise(objective, model, packing):
+    settings = engines.Settings(neftune_noise_alpha=5, packing=packing, fused_loss=False, fused_layers=False)
+    return objective, model, objective.prepare(model, settings, torch.device("cpu"), has_collator=False)
+
+
+def test_a_pairs_noise_is_the_same_however_it_is_laid_out():
+    objective, model, shared = prepared_with_noise(Preference(PreferenceOptions()), tiny.causal_lm(), packing=True)
+    pairs = preferences.pairs(3)
+    loss, bounds = noisy_loss(objective, model, shared, pairs)
+    assert shared.shares_prompts
+    assert bounds == pytest.approx([5 / math.sqrt(20 + 9)])
+    assert noisy_loss(objective, model, replace(shared, shares_prompts=False), pairs[::-1])[0] == pytest.approx(loss)
+    padded = prepared_with_noise(Preference(PreferenceOptions()), model, packing=False)
+    assert noisy_loss(*padded, pairs)[0] == pytest.approx(loss)
+
+
+@pytest.mark.parametrize("name", ["t5", "bart"])
+def test_an_encoder_and_its_decoder_each_get_their_texts_noise(name):
+    model, rows = encoder_decoders.model(name), encoder_decoders.rows(3)
+    objective, _, collator = padded = prepared_with_noise(Seq2Seq(), model, packing=False)
+    expected = 0
+    for row in rows:
+        (micro,) = objective.noise.drawn([MicroBatch(collator.collate([row], [0]), [0])], step=0)
+        inputs, sides = micro.batch.inputs, micro.batch.extras[NOISE]
+        lengths = torch.tensor([len(row["input_ids"]), len(row["labels"])])
+        torch.testing.assert_close(torch.stack([bounds[0, 0] for _, bounds in sides]), 5 / lengths.sqrt())
+        source, target = (
+            model.get_input_embeddings()(inputs[key]) + noise_of(*side, model.config.d_model)
+            for key, side in zip(("input_ids", "decoder_input_ids"), sides, strict=True)
+        )
+        outputs = model(inputs_embeds=source, decoder_inputs_embeds=target, labels=micro.batch.labels)
+        expected += outputs.loss.item() * len(row["labels"])
+    assert noisy_loss(*padded, rows)[0] == pytest.approx(expected, rel=1e-5)
+    assert noisy_loss(*prepared_with_noise(Seq2Seq(), model, packing=True), rows)[0] == pytest.approx(
+        expected, rel=1e-5
+    )
+
+
 def test_a_classifier_refuses_the_noise(tmp_path):
-    with pytest.raises(engines.UsageError, match="only for `finetune clm`"):
+    with pytest.raises(engines.UsageError, match="only for clm, dpo and seq2seq"):
         Case("classify bert", {"neftune_noise_alpha": 5}).train(tmp_path)
