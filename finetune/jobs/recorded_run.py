@@ -16,6 +16,7 @@ from finetune.flags import parsing
 from finetune.flags.argument_parser import all_options
 from finetune.flags.command_line import as_flags, program_prefix
 from finetune.flags.parsing import ParsedFlags
+from finetune.flags.trl import TRL
 from finetune.jobs import naming_the_right_job
 from finetune.jobs.flags import JobFlags
 
@@ -39,6 +40,7 @@ def parsed_job(cls: type[JobT], argv: Sequence[str], prog: str) -> Iterator[JobT
     the directory where the run was started, so that the recorded relative paths hold.
     """
     flags = parsing.read(cls, argv, prog=prog)
+    flags = _with_the_runs_padding(cls, flags)
     flags, directory = _completed_from_record(cls, flags) or (flags, None)
     with chdir(directory) if directory else nullcontext(), naming_the_right_job():
         yield cls.from_flags(flags)
@@ -56,6 +58,23 @@ def with_base_fallback(job: JobT) -> JobT:
     if getattr(job.model, "tokenizer_name", None) == name:
         changes["tokenizer_name"] = None
     return replace(job, model=replace(job.model, **changes))
+
+
+def _with_the_runs_padding(cls: type[JobFlags], flags: ParsedFlags) -> ParsedFlags:
+    """`dpo` and `reward` once accepted --pad_token without effect, and left it out of the command that they recorded.
+
+    The command that started such a run must still resume it.
+    """
+    if cls.foreign_flags is not TRL or "pad_token" not in flags.values:
+        return flags
+    folder = _resumed_run(flags.values)
+    if folder is None or (status := _status_of(folder)) is None or status["command"] is None:
+        return flags
+    has_trained = status.get("is_trained") or status.get("branched_from") or any(folder.glob("checkpoint-*"))
+    if not has_trained or any(word.startswith("--pad_token") for word in shlex.split(status["command"])):
+        return flags
+    logger.warning("%s was trained without --pad_token, and keeps the padding token that it had.", folder)
+    return replace(flags, values={name: value for name, value in flags.values.items() if name != "pad_token"})
 
 
 def _completed_from_record(cls: type, flags: ParsedFlags) -> tuple[ParsedFlags, Path] | None:

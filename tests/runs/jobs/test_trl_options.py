@@ -9,6 +9,7 @@ import transformers
 import engines
 from engines.models.loading import load_model
 from engines.models.quantised_linear import FourBitLinear
+from finetune import reward
 from finetune.inputs.clm.examples import load_clm_examples
 from finetune.inputs.clm.options import ClmDataOptions
 from tests.support import chats, runs, tiny
@@ -48,6 +49,23 @@ def test_the_end_and_padding_tokens_train_and_are_saved_as_in_trl(base, tmp_path
 def test_a_token_outside_the_vocabulary_is_refused(base, tmp_path):
     with pytest.raises(engines.UsageError, match=r"--eos_token '<eos>' is not a token .*--added_special_tokens"):
         fine_tune(base, tmp_path / "run", "--eos_token", "<eos>")
+
+
+def test_a_run_whose_release_ignored_the_padding_token_resumes_with_its_command(base, tmp_path):
+    """That release left the flag out of its record, so a run without the flag stands for one of its runs."""
+    (pairs := tmp_path / "pairs.jsonl").write_text(json.dumps({"prompt": "2 + 2 =", "chosen": " 4", "rejected": " 5"}))
+
+    def train(name, *flags):
+        words = ("--model_name_or_path", base, "--train_file", pairs, "--max_steps", 3, "--save_steps", 1)
+        words += ("--packing", "false", "--bf16", "false", "--output_dir", tmp_path / name, *flags)
+        reward.main(list(map(str, words)))
+        return runs.history(tmp_path / name), read_json(tmp_path / name / "config.json")["pad_token_id"]
+
+    padded, expected = ("--pad_token", "<|pad|>", "--resume_from_checkpoint"), train("old")
+    assert train("resumed", *padded, tmp_path / "old/checkpoint-1") == expected
+    assert train("again", *padded, tmp_path / "resumed/checkpoint-2") == expected
+    assert train("new", *padded, "auto")[1] == 258 != expected[1]
+    assert train("new", *padded, "auto")[1] == 258
 
 
 @pytest.fixture(scope="module")
