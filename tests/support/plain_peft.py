@@ -21,7 +21,7 @@ def base_model(folder, bits=None, **keywords):
     return model
 
 
-def rounded_base(base, bits):
+def rounded_base(base, bits, quant_type="nf4", double_quant=True):
     """In fp32, with the values that bitsandbytes' formats give back."""
     model = base_model(base)
     for name, parameter in model.named_parameters() if bits else ():
@@ -29,7 +29,8 @@ def rounded_base(base, bits):
         if parameter.ndim == 3 or (is_layer and parameter.ndim == 2):
             rows = parameter.data.flatten(0, -2)
             if bits == 4:
-                rows = bnb.dequantize_4bit(*bnb.quantize_4bit(rows, compress_statistics=True, quant_type="nf4"))
+                packed = bnb.quantize_4bit(rows, compress_statistics=double_quant, quant_type=quant_type)
+                rows = bnb.dequantize_4bit(*packed)
             else:
                 rows = bnb.int8_vectorwise_dequant(*bnb.int8_vectorwise_quant(rows.half())[:2])
             parameter.data = rows.view(parameter.shape)

@@ -25,6 +25,7 @@ ZERO_3 = zero("zero3")
 TILED = {"gradient_checkpointing": True}
 # Half of a row is then a whole block of 4-bit values.
 WIDE = {"hidden_size": 128, "intermediate_size": 128}
+FP4 = {"quant_type": "fp4", "double_quant": False}
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ class Case:
     bits: int | None = None
     changes: dict = field(default_factory=dict)
     job: str = "clm"
+    four_bit: dict = field(default_factory=dict)
 
     def examples(self):
         """The last step has one example, so a second replica has none."""
@@ -44,7 +46,7 @@ class Case:
     def train(self, folder, run, settings):
         auto_class = AutoModelForSequenceClassification if self.job == "classify" else AutoModelForCausalLM
         base = engines.Pretrained(folder / "base", auto_class=auto_class)
-        source = Adapted(base, Lora(r=4, lora_alpha=16, **self.lora), self.bits)
+        source = Adapted(base, Lora(r=4, lora_alpha=16, **self.lora), self.bits, four_bit=self.four_bit)
         train = {"clm": engines.train_clm_ds if "deepspeed" in settings else engines.train_clm_dist}
         train |= {"dpo": engines.train_dpo, "classify": engines.train_dist}
         settings = engines.Settings(**PLAIN | {"bf16": False, "output_dir": folder / run} | settings)
@@ -66,7 +68,7 @@ class Case:
         def base():
             if self.job == "classify":
                 return AutoModelForSequenceClassification.from_pretrained(folder / "base")
-            return plain_peft.rounded_base(folder / "base", self.bits)
+            return plain_peft.rounded_base(folder / "base", self.bits, **self.four_bit)
 
         def loss(model, examples):
             if self.job == "dpo":
@@ -113,6 +115,7 @@ def test_tensor_parallelism_matches_plain_peft(tmp_path):
         Case("qwen2", (TENSOR | TILED, zero("zero2") | TENSOR), everything, 4, WIDE),
         Case("llama", (TENSOR,), {"target_modules": ("k_proj", "down_proj")}, 8, {"num_key_value_heads": 1}, "dpo"),
         Case("bert", (TENSOR,), {"use_dora": True}, job="classify"),
+        Case("llama", (TENSOR, ZERO_3), {}, 4, WIDE | {"num_hidden_layers": 1}, four_bit=FP4),
     ]
     check(2, cases, tmp_path)
 
