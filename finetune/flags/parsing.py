@@ -161,7 +161,8 @@ def _dataset_entries(
             for key, value in respelled(entry, where, fields).items():
                 if (name := names.get(key)) is None:
                     mistakes.unknown_key(key, where, fields)
-                else:
+                    continue
+                with mistakes.collecting():
                     values[name] = None if value in _NULLS else _convert(value, fields[name], f"{key} in {where}")
         entries.append(json.dumps(values, ensure_ascii=False))
     return tuple(entries)
@@ -182,8 +183,13 @@ def _convert(raw: Any, field: dataclasses.Field[Any], origin: str) -> Any:
 
 
 def _checked(value: Any, field: dataclasses.Field[Any]) -> Any:
-    """Refuse an unsupported choice. The dataclass would too, but one at a time; it decides if letter case matters."""
-    if isinstance(value, str) and error_in(value.lower(), field) and (error := error_in(value, field)):
+    """Refuse what the dataclass would refuse one at a time.
+
+    It decides if letter case matters, and may say which of several numbers is wrong.
+    """
+    if isinstance(value, tuple) and not all(isinstance(item, str) for item in value):
+        return value
+    if (error := error_in(value, field)) and (not isinstance(value, str) or error_in(value.lower(), field)):
         raise UsageError(error)
     return value
 

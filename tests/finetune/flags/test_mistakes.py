@@ -67,6 +67,14 @@ def test_one_error_lists_all_kinds_of_mistakes(tmp_path):
     ]
 
 
+def test_numbers_out_of_range_are_listed_with_the_rest():
+    entry = '{"file": "a", "max_train_samples": "x", "wieght": 1}'
+    flags = "--learning_rate -1 --lora_r 0 --warmup_ratio nan --report_to comet --datasets"
+    lines = error_of(*flags.split(), entry).splitlines()
+    assert lines[0] == "there are 6 problems with the flags:"
+    assert lines[1:3] == ["  --learning_rate must be at least 0, not -1.0.", "  --lora_r must be at least 1, not 0."]
+
+
 def test_the_list_has_a_limit():
     lines = error_of(*(f"--key{number}" for number in range(1000))).splitlines()
     assert (len(lines), lines[-2]) == (103, "  And 900 more.")
