@@ -3,7 +3,7 @@ BIN := .venv/bin
 # The tests read saved models with this version too, which llama.cpp's converter and many servers use.
 TRANSFORMERS_4 := "transformers==4.57.*" "huggingface-hub==0.36.*" "tokenizers==0.22.*"
 
-.PHONY: run quick test test-gpu lint install
+.PHONY: run quick test test-gpu test-recipes lint install
 
 run: install
 	PATH="$(CURDIR)/$(BIN):$$PATH" deepspeed finetune/clm.py --deepspeed ds_configs/zero2.json
@@ -17,6 +17,9 @@ test: install
 
 test-gpu: install
 	$(BIN)/python -m pytest -m gpu --numprocesses 4
+
+test-recipes: install
+	$(BIN)/python -m pytest -m recipes tests/finetune/commands/test_recipes.py
 
 lint: install
 	$(BIN)/ruff check .

@@ -45,7 +45,12 @@ MODELS = {
 }
 
 
-@pytest.mark.parametrize("recipe", PLANNED, ids=name_of)
+# Each plan takes seconds, so `make test` makes one. A change to the planner's arithmetic is likely to show in any.
+@pytest.mark.parametrize(
+    "recipe",
+    [pytest.param(path, marks=() if path.stem == "dpo-llama3.1-8b" else pytest.mark.recipes) for path in PLANNED],
+    ids=name_of,
+)
 def test_a_recipe_fits_in_the_memory_that_it_states(recipe, tmp_path, monkeypatch):
     gigabytes, flags = _STATED.search(recipe.read_text()).groups()
     model_type, sizes, parameters = MODELS[yaml.safe_load(recipe.read_text())["model_name_or_path"]]
@@ -57,10 +62,11 @@ def test_a_recipe_fits_in_the_memory_that_it_states(recipe, tmp_path, monkeypatc
     assert sum(each.numel() for each in planner._meta_model.model.parameters()) == parameters
     assert record["fits"]
     assert f"{record['peak'] / 1e9:.1f}" == gigabytes
-    (row,) = (line for line in INDEX.read_text().splitlines() if f"({recipe.name})" in line)
-    assert f"| {gigabytes} GB |" in row
 
 
-def test_the_index_lists_every_recipe():
+def test_the_index_lists_every_recipe_with_its_memory():
     assert sorted(re.findall(r"\]\(([^)]+\.yaml)\)", INDEX.read_text())) == [path.name for path in RECIPES]
     assert len(PLANNED) >= len(MODELS)
+    for recipe in PLANNED:
+        (row,) = (line for line in INDEX.read_text().splitlines() if f"({recipe.name})" in line)
+        assert f"| {_STATED.search(recipe.read_text())[1]} GB |" in row
