@@ -28,7 +28,6 @@ def saves_to_come(settings: Settings, state: TrainState, steps_per_epoch: int) -
 def warn_if_too_small(run: RunFolder, settings: Settings, size: CheckpointBytes, saves: int) -> None:
     """`saves` regular checkpoints are still to come. Those that the run has already take their room now."""
     free, existing = shutil.disk_usage(run.path).free, len(run.checkpoint_steps())
-    each = size.weights if settings.save_only_model else size.with_optimizer
     keeps_best = BestModelRule.of(settings) is not None
 
     def kept(limit: int | None) -> int:
@@ -36,23 +35,25 @@ def warn_if_too_small(run: RunFolder, settings: Settings, size: CheckpointBytes,
         # The best checkpoint is kept beside the newest, whatever the limit.
         return unlimited if limit is None else min(unlimited, max(limit, 1 + keeps_best))
 
-    def needed(limit: int | None) -> float:
+    def needed(limit: int | None, each: float) -> float:
         # A checkpoint is complete before the one that it replaces is removed, and a stop saves the optimizer's state.
         # The final model is smaller than that.
         return max(kept(limit) - existing, 0) * each + size.with_optimizer
 
-    if needed(settings.save_total_limit) <= free:
+    limit, each = settings.save_total_limit, size.weights if settings.save_only_model else size.with_optimizer
+    if needed(limit, each) <= free:
         return
     # More than a few are rarely wanted.
-    if limit := next((limit for limit in (3, 2, 1) if needed(limit) <= free), None):
-        advice = f"Pass --save_total_limit {limit}"
+    if lower := next((lower for lower in (3, 2, 1) if needed(lower, each) <= free), None):
+        advice = f"Pass --save_total_limit {lower}"
+    elif needed(1, size.weights) <= free:
+        advice = "Pass --save_only_model --save_total_limit 1"
     else:
-        advice = "Free some space" if settings.save_only_model else "Pass --save_only_model --save_total_limit 1"
+        advice = "Free some space"
     logger.warning(
-        "%s has %s free, but the run will need %s more: it keeps %s checkpoint(s) of %s, and writes one more before "
-        "it removes any. %s, or choose an --output_dir on a larger disk.",
-        *(run.path, _shown(free), _shown(needed(settings.save_total_limit))),
-        *(f"{kept(settings.save_total_limit):,}", _shown(each), advice),
+        "%s has %s free, but the run will need %s: it keeps %s checkpoint(s) of %s, and needs room to write one more. "
+        "%s, or choose an --output_dir on a larger disk.",
+        *(run.path, _shown(free), _shown(needed(limit, each)), f"{kept(limit):,}", _shown(each), advice),
     )
 
 

@@ -26,8 +26,8 @@ class UsualRate(NamedTuple):
     """What it is usual for, as a message names that."""
 
 
-def usual_learning_rate(rates: LearningRates, model: nn.Module, *, has_adapters: bool) -> UsualRate:
-    parameters = sum(parameter.numel() for parameter in model.parameters())
+def usual_learning_rate(rates: LearningRates, model: nn.Module, parameters: int, *, has_adapters: bool) -> UsualRate:
+    """`parameters` is the whole model's count. The tensors of one that is sharded or quantised do not show it."""
     large, most = _LARGE_WITH_ADAPTERS if has_adapters else _LARGE_IN_FULL
     rate = rates.adapters if has_adapters else rates.full
     if _trains_only_a_head(model) and not has_adapters:

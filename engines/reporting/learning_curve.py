@@ -40,7 +40,9 @@ def learning_note(lines: Lines) -> str | None:
     name, judged = "training", fall
     if 0 in validation and len(validation) > 1:
         name, judged = "validation", _Fall(validation[0], min(loss for step, loss in validation.items() if step))
-    if judged is not None and _is_flat(judged):
+    # If only the training loss fell, the run overfitted, and a higher rate or more steps would make that worse.
+    has_fitted = fall is not None and fall.size - fall.margin > _CLEARLY_LEARNED * abs(fall.before)
+    if judged is not None and _is_flat(judged) and not has_fitted:
         return (
             f"The run barely learned: its {name} loss went from {judged.before:.3f} to {judged.after:.3f}. Unless the "
             "model knew this data already, try a higher --learning_rate, or more steps."

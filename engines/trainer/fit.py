@@ -133,7 +133,7 @@ class _Run:
         if resume_point.final_record is None:
             setup.announce(resume_point.sampler, self._state)
         if not self._state.step:
-            warn_of_unset_flags(setup, resume_point.sampler, self._state.total_steps)
+            warn_of_unset_flags(setup, resume_point.sampler, self._state.total_steps, backend.parameter_count)
         self._sizer = resume_point.sizer(backend)
         # Until now there was nothing to save, and a signal could end a long download at once.
         with self._interrupts.listening():

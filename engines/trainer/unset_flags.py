@@ -23,21 +23,21 @@ _LENGTH_FLAGS = (
 )
 
 
-def warn_of_unset_flags(setup: Setup, sampler: Sampler, total_steps: int) -> None:
+def warn_of_unset_flags(setup: Setup, sampler: Sampler, total_steps: int, parameters: int) -> None:
     """A Python caller's model and loss may be any, so nothing is usual for them, and only jobs are warned."""
     if setup.run_config.settings.job is None:
         return
-    for warning in (*_learning_rate(setup), *_length(setup, sampler, total_steps), *_evaluations(setup)):
+    for warning in (*_learning_rate(setup, parameters), *_length(setup, sampler, total_steps), *_evaluations(setup)):
         logger.warning("%s", warning)
 
 
-def _learning_rate(setup: Setup) -> Iterator[str]:
+def _learning_rate(setup: Setup, parameters: int) -> Iterator[str]:
     settings, model = setup.run_config.settings, setup.handle.model
     # SGD's rates are nothing like Adam's, and a DeepSpeed config may have a rate of its own.
     has_own_rate = any(setup.run_config.json_block(name) for name in ("optimizer", "scheduler"))
     if _is_given(settings, "learning_rate") or settings.optim == "sgd" or has_own_rate:
         return
-    usual = usual_learning_rate(setup.task.objective.learning_rates, model, has_adapters=is_peft(model))
+    usual = usual_learning_rate(setup.task.objective.learning_rates, model, parameters, has_adapters=is_peft(model))
     factor = usual.value / settings.learning_rate
     if not 1 / _WRONG_FACTOR < factor < _WRONG_FACTOR:
         yield (

@@ -30,7 +30,7 @@ def learning_rate(plan: Plan, row: Candidate) -> float | None:
         return None
     objective = workload.objective_for(Data([workload.example(2)]))
     rates, model = objective.learning_rates, plan.meta_model.model
-    return usual_learning_rate(rates, model, has_adapters=row.method.is_adapter).value
+    return usual_learning_rate(rates, model, plan.parameters, has_adapters=row.method.is_adapter).value
 
 
 def _flags(plan: Plan, row: Candidate) -> dict[str, Any]:

@@ -38,6 +38,7 @@ def settled(spent):
         (flat, {"steps": 6, "epochs": 3, "noise": 0.005}, "barely learned"),
         (flat, {"validation": [(0, 4.385), (200, 4.369)]}, "its validation loss went from 4.385 to 4.369"),
         (flat, {"validation": [(0, 4.8), (200, 4.369)]}, None),
+        (straight, {"epochs": 3, "validation": [(0, 2.0), (200, 1.99)]}, None),
         (straight, {}, "still improving fast"),
         (straight, {"epochs": 3, "validation": [(100, 1.2), (200, 1.05)]}, "still improving fast"),
         (straight, {"epochs": 3}, None),
