@@ -1,6 +1,7 @@
 """Generation during evaluation gives what plain `generate` and the metrics' own packages give, on every layout."""
 
 import json
+import signal
 from contextlib import nullcontext
 from dataclasses import replace
 from statistics import mean
@@ -17,6 +18,7 @@ from engines.distributed import world
 from engines.models.adapters.lora import Lora
 from engines.models.adapters.source import Adapted
 from engines.objectives.causal_lm.objective import CausalLM
+from engines.objectives.generation.decoding import Decoder
 from engines.objectives.generation.evaluation import Generation
 from engines.objectives.generation.options import GenerationOptions
 from engines.objectives.seq2seq.objective import Seq2Seq
@@ -44,6 +46,7 @@ SEED = 1
 # The layout, the model, the adapters' bits or None for no adapters, the beams, and whether ZeRO-3's weights fit.
 CASES = [
     ("ddp", "gpt2_dropout", None, 1, True),
+    ("zero1", "llama_tied", None, 1, True),
     ("zero2_offload", "llama", 0, 2, True),
     ("zero3_offload", "llama_tied", None, 1, True),
     ("zero3", "gpt2_dropout", None, 1, False),
@@ -70,7 +73,7 @@ def save_model(folder, name):
 
 
 def train(base, folder, layout="ddp", bits=None, beams=1, *, generates=True):
-    settings = engines.Settings(output_dir=folder, deepspeed=deepspeed_config(layout), **SETTINGS)
+    settings = engines.Settings(output_dir=folder, deepspeed=deepspeed_config(layout), **SETTINGS, **runs.AUTO)
     if base.name == "gpt2_dropout":
         settings = replace(settings, max_steps=2, eval_steps=1)
     model, objective, rows = engines.Pretrained(base), CausalLM(), ROWS
@@ -88,6 +91,18 @@ def train(base, folder, layout="ddp", bits=None, beams=1, *, generates=True):
     return fit(Task(model, objective, rows, rows), settings, world.launched(60))
 
 
+def stop_while_generating(base, folder):
+    """The checkpoint is then saved while ZeRO-3's weights are gathered."""
+    generate = Decoder.generate
+
+    def interrupted(*args, **keywords):
+        signal.raise_signal(signal.SIGTERM)
+        return generate(*args, **keywords)
+
+    with mock.patch.object(Decoder, "generate", interrupted), pytest.raises(engines.TrainingStopped, match="step 1"):
+        train(base, folder, "zero3")
+
+
 def train_all(folder):
     metrics = []
     for number, (layout, name, bits, beams, fits) in enumerate(CASES):
@@ -99,6 +114,8 @@ def train_all(folder):
         ):
             metrics.append(train(folder / name, folder / str(number), layout, bits, beams).metrics)
     train(folder / "gpt2_dropout", folder / "plain", "zero3", generates=False)
+    stop_while_generating(folder / "gpt2_dropout", folder / "stopped")
+    train(folder / "gpt2_dropout", folder / "stopped", "zero3")
     return [{name: value for name, value in own.items() if name.startswith("eval_")} for own in metrics]
 
 
@@ -137,7 +154,7 @@ def assert_has(metrics, expected):
     assert {name: metrics[name] for name in expected} == pytest.approx(expected)
 
 
-@pytest.mark.parametrize("number", range(4))
+@pytest.mark.parametrize("number", range(5))
 def test_two_ranks_match_plain_generate_and_the_packages(trained, number):
     folder, metrics = trained
     model = transformers.AutoModelForCausalLM.from_pretrained(folder / str(number))
@@ -145,7 +162,7 @@ def test_two_ranks_match_plain_generate_and_the_packages(trained, number):
     assert_has(metrics[number], scores_of(model, CASES[number][3]))
 
 
-@pytest.mark.parametrize(("name", "bits", "numbers"), [("llama", 4, (4, 5)), ("t5", None, (6,))])
+@pytest.mark.parametrize(("name", "bits", "numbers"), [("llama", 4, (5, 6)), ("t5", None, (7,))])
 def test_sharded_qlora_and_an_encoder_decoder_match_one_process(trained, tmp_path, name, bits, numbers):
     folder, metrics = trained
     alone = train(folder / name, tmp_path, bits=bits).metrics
@@ -156,7 +173,12 @@ def test_sharded_qlora_and_an_encoder_decoder_match_one_process(trained, tmp_pat
 
 def test_generating_leaves_training_with_dropout_as_it_was(trained):
     folder, _ = trained
-    torch.testing.assert_close(runs.weights(folder / "3"), runs.weights(folder / "plain"), rtol=0, atol=0)
+    torch.testing.assert_close(runs.weights(folder / "4"), runs.weights(folder / "plain"), rtol=0, atol=0)
+
+
+def test_a_run_that_is_stopped_while_it_generates_resumes_exactly(trained):
+    folder, _ = trained
+    runs.assert_identical(folder / "stopped", folder / "4")
 
 
 @pytest.fixture(scope="module")
