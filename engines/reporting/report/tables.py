@@ -53,9 +53,11 @@ def summary(runs: Sequence[History]) -> Rows:
 
 
 def settings(runs: Sequence[History]) -> tuple[Rows, Rows]:
-    """Return the rows of the flags that any run changed from their defaults, and the rows of the others."""
+    """Return the rows of the flags that any run changed or that differ between the runs, and those of the others."""
     rows = _side_by_side([{name: _plain(value) for name, value in (run.flags | run.settings).items()} for run in runs])
     changed = {name for run in runs for name in (*run.status.get("changed_flags", ()), *_changed(run))}
+    # A default may depend on the model, as that of max_length does.
+    changed |= {name for name, values in rows if len(set(filter(None, values))) > 1}
     return [row for row in rows if row[0] in changed], [row for row in rows if row[0] not in changed]
 
 

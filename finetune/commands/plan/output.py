@@ -177,6 +177,8 @@ def _notes(plan: Plan) -> Iterator[str]:
         yield "In bf16, ZeRO sums gradients in fp32 here. The ZeRO paper's numbers are those of --fp16."
     if hardware.is_gpu and plan.run_config.dtype == torch.bfloat16 and plan.run_config.settings.bf16 is None:
         yield "A GPU with no bf16, such as a T4 or a V100, would train in fp32. Plan for one with --bf16 false."
+    if plan.flags.get("predict_with_generate"):
+        yield "The memory of --predict_with_generate is not counted. A lower --per_device_eval_batch_size needs less."
     if any(row.adjusted.method.activations.trials.is_rough for row in rows):
         yield "Some trials cannot run without weights, so their activations are a rule of thumb and may be far off."
 

@@ -19,10 +19,12 @@ def test_only_the_model_has_to_be_named(save, job, tmp_path, capsys):
     assert "rule of thumb" not in output
 
 
-def test_adapters_that_fit_no_layer_are_left_out_of_the_plan(tmp_path, capsys):
-    model = tiny.save_causal_lm(tmp_path)
-    assert cli.main(["plan", str(model), "--use_peft", "false", "--lora_target_modules", "absent"]) == 0
-    assert "LoRA, rank" not in capsys.readouterr().out
+def test_adapters_that_fit_no_layer_and_generation_are_left_out_of_the_plan(tmp_path, capsys):
+    flags = "--use_peft false --lora_target_modules absent --predict_with_generate"
+    assert cli.main(["plan", str(tiny.save_causal_lm(tmp_path)), *flags.split()]) == 0
+    output = capsys.readouterr().out
+    assert "LoRA, rank" not in output
+    assert "--predict_with_generate is not counted" in output
 
 
 @pytest.mark.parametrize(
