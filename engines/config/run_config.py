@@ -94,7 +94,9 @@ class RunConfig:
             )
         return resumed_size
 
-    def limits(self, *, packed: bool, has_tokens: bool, examples: int | None = None) -> MicroBatchLimits:
+    def limits(
+        self, *, packed: bool, has_tokens: bool, examples: int | None = None, stacks: int = 1
+    ) -> MicroBatchLimits:
         """Return the limits of a micro-batch. If its size is given in examples, there is no default token limit."""
         settings, device = self.settings, self.world.device.type
         examples = examples or settings.per_device_train_batch_size
@@ -104,6 +106,9 @@ class RunConfig:
             return MicroBatchLimits(examples or DEFAULT_GLOBAL_BATCH_SIZE, examples, overhead_tokens=1)
         # The limit is on the complete micro-batch, of which each sequence parallel rank holds a slice.
         default = _DEFAULT_MICRO_BATCH_TOKENS[device] * self.mesh.sp_size
+        if device == "cpu":
+            # Each stack needs that many rows for fast matrix multiplications. A GPU raises its limit by itself.
+            default *= stacks
         tokens = settings.max_tokens_per_microbatch or (2**62 if examples else default)
         return MicroBatchLimits(tokens, examples, packed, _OVERHEAD_TOKENS[device])
 

@@ -44,6 +44,8 @@ class Collator(ABC):
     """Whether a micro-batch's examples are concatenated instead of padded."""
     longest_shared: int | None = None
     """A longer example must be alone in its micro-batch, or it would change the results for the others."""
+    stacks = 1
+    """The model's stacks of layers, of which a token runs through one."""
 
     @property
     def uses_dataset_lengths(self) -> bool:

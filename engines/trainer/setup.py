@@ -123,7 +123,7 @@ class Setup:
 
     def loader(self, sampler: Sampler) -> Loader:
         collator = self.collator
-        limits = self.run_config.limits(packed=collator.packed, has_tokens=collator.has_tokens)
+        limits = self.run_config.limits(packed=collator.packed, has_tokens=collator.has_tokens, stacks=collator.stacks)
         limits = self.strategy.micro_batch_limits(limits, self.run_config)
         return self.data.loader(sampler, collator, limits, self.strategy.pins_examples(self.run_config.settings))
 

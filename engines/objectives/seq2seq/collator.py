@@ -29,6 +29,7 @@ class Seq2SeqCollator(Collator):
     source_vocabulary: int | None = None
     target_vocabulary: int | None = None
     longest_shared: int | None = None
+    stacks = 2
 
     def length(self, example: Any) -> int:
         return len(example["input_ids"]) + len(example["labels"])
