@@ -14,6 +14,7 @@ from engines.backends.base import MakeOptimizer, Scored, Step, weighted
 from engines.backends.slices import SHARDED
 from engines.data.loader import MicroBatch
 from engines.distributed.mesh import Mesh
+from engines.kernels import accumulation
 from engines.models.source import ModelHandle
 from engines.objectives.base import LossOutput, ModelWithLoss, Objective
 
@@ -69,15 +70,14 @@ class DdpBackend(AutocastBackend):
     def close(self) -> None:
         self._wrapped = None
         self.model.zero_grad()
+        accumulation.release_gradients(self._trainable.values())
 
     def _clear_gradients(self) -> None:
-        """DDP's gradients are views of its buckets. Set to None, they would be allocated again beside the buckets.
-
-        A CPU has no caching allocator, and zeroing a gradient is many times faster than faulting its pages in again.
-        """
+        """DDP's gradients are views of its buckets. Set to None, they would be allocated again beside the buckets."""
         is_sparse = any(getattr(module, "sparse", None) is True for module in self.model.modules())
-        is_kept = self.mesh.dp_sp_size > 1 or self.world.device.type == "cpu"
-        self.model.zero_grad(set_to_none=is_sparse or not is_kept)
+        if self.mesh.dp_sp_size == 1 and self.world.device.type == "cpu":
+            accumulation.recycle_gradients(self._trainable.values())
+        self.model.zero_grad(set_to_none=self.mesh.dp_sp_size == 1 or is_sparse)
 
 
 def _sum_hook(group: dist.ProcessGroup, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:

@@ -3,13 +3,40 @@
 Autograd would write each micro-batch's gradient to a tensor of its own, cast it, and then add it to the sum so far.
 """
 
+from collections.abc import Iterable
+
 import torch
 from torch import Tensor, nn
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from engines.kernels import torch_adapter, trials
 
 # On a CPU, a result of this many values is still in the cache when it is added.
 _BLOCK_VALUES = 2**20
+
+_spare = WeakTensorKeyDictionary()
+"""For each weight whose gradient is allocated here: the memory of its last one, or None."""
+
+
+def empty_gradient(weight: Tensor) -> Tensor:
+    """Return uninitialised fp32 memory for the weight's gradient."""
+    memory, _spare[weight] = _spare.get(weight), None
+    return weight.new_empty(weight.shape, dtype=torch.float32) if memory is None else memory
+
+
+def recycle_gradients(weights: Iterable[Tensor]) -> None:
+    """Keep the gradients' memory for `empty_gradient`. Call it before setting them to None.
+
+    A CPU has no caching allocator, and faulting a gradient's pages in again takes longer than its update.
+    """
+    for weight in weights:
+        if weight in _spare:
+            _spare[weight] = weight.grad
+
+
+def release_gradients(weights: Iterable[Tensor]) -> None:
+    for weight in weights:
+        _spare.pop(weight, None)
 
 
 def is_possible(weight: Tensor) -> bool:
@@ -33,9 +60,10 @@ def weight_gradient(weight: Tensor, grad_outputs: Tensor, inputs: Tensor, scale:
     if not is_due(weight):
         result = grad_outputs.T @ inputs
         return result if scale == 1 else result.mul_(scale)
-    total = add_matmul(weight.grad, grad_outputs.T, inputs, scale)
     if weight.grad is None:
-        weight.grad = total
+        weight.grad = _add_matmul(empty_gradient(weight), grad_outputs.T, inputs, 0, scale)
+    else:
+        add_matmul(weight.grad, grad_outputs.T, inputs, scale)
     return None
 
 
@@ -58,9 +86,13 @@ def scaled_gradient(weight: Tensor, gradient: Tensor, scale: Tensor | None) -> T
 
 def add_matmul(total: Tensor | None, left: Tensor, right: Tensor, scale: float = 1.0) -> Tensor:
     """Compute `total + scale * left @ right`, in fp32 and in place. With no `total`, a new one is allocated."""
-    beta = 0 if total is None else 1
     if total is None:
-        total = left.new_empty(len(left), right.shape[1], dtype=torch.float32)
+        return _add_matmul(left.new_empty(len(left), right.shape[1], dtype=torch.float32), left, right, 0, scale)
+    return _add_matmul(total, left, right, 1, scale)
+
+
+def _add_matmul(total: Tensor, left: Tensor, right: Tensor, beta: int, scale: float) -> Tensor:
+    """With a `beta` of 0, `total` is overwritten."""
     if left.dtype == torch.float32:
         return torch.addmm(total, left, right, beta=beta, alpha=scale, out=total)
     # In fp16 the result must overflow as it does in the layouts without this fusion, or they would skip different

@@ -117,7 +117,7 @@ class _Embedding(torch.autograd.Function):
         if not accumulation.is_due(weight):
             return None, _add_rows(torch.zeros_like(weight), ids, gradient), None
         if weight.grad is None:
-            weight.grad = torch.zeros_like(weight)
+            weight.grad = accumulation.empty_gradient(weight).zero_()
         _add_rows(weight.grad, ids, gradient)
         return None, None, None
 

@@ -9,7 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
 import engines
-from engines.kernels import ops
+from engines.kernels import accumulation, linear, ops
 from engines.kernels.attention import sdpa
 from engines.kernels.fusing import FusedLayers
 from tests.support import tiny
@@ -207,3 +207,15 @@ def test_attention_with_dropout_is_on_average_attention_without(is_causal):
     plain = torch.nn.functional.scaled_dot_product_attention(query, key, value, is_causal=is_causal, scale=0.5)
     assert not torch.equal(heads[0], heads[1])
     torch.testing.assert_close(heads.mean(dim=0), plain[0, 0], atol=0.03, rtol=0)
+
+
+def test_a_recycled_gradient_is_overwritten_in_the_same_memory():
+    weight, (gradient, rows) = torch.nn.Parameter(torch.ones(4, 4)), torch.randn(2, 3, 4).bfloat16()
+    memory = weight.grad = accumulation.empty_gradient(weight).fill_(torch.nan)
+    accumulation.recycle_gradients([weight])
+    weight.grad = None
+    with torch.autocast("cpu", torch.bfloat16):
+        outputs = linear.linear(rows, weight, None, linear.WorkingWeights())
+    outputs.backward(gradient)
+    assert weight.grad.data_ptr() == memory.data_ptr()
+    assert torch.equal(weight.grad, (gradient.T @ rows).float())
