@@ -38,7 +38,7 @@ from engines.storage import reference_file
 from engines.storage.reference_file import ReferenceFile
 from engines.storage.run_folder import RunFolder
 from engines.system import atomic
-from engines.trainer.evaluator import Evaluator
+from engines.trainer.evaluator import Evaluator, Predictions
 from engines.trainer.resume import ResumePoint
 from engines.trainer.task import evaluation_loaders
 
@@ -242,8 +242,8 @@ def _load(backend: Backend, handle: ModelHandle) -> str:
     return backend.world.gather(digest(sorted(parts)))[0]
 
 
-def _checked(rows: Tensor | None, examples: list[int], data: PreferenceData) -> np.ndarray:
-    assert rows is not None
+def _checked(rows: Predictions | None, examples: list[int], data: PreferenceData) -> np.ndarray:
+    assert isinstance(rows, Tensor)
     values = rows[:, :2].numpy()
     if len(bad := np.flatnonzero(~np.isfinite(values).all(axis=1))):
         raise TrainingFailed(

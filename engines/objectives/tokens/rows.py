@@ -91,6 +91,7 @@ class _Selection:
         self.positions = keywords[_POSITIONS_KEYWORD]
 
     def apply(self, module: nn.Module, arguments: Any, output: Any) -> Any:
+        assert self.positions is not None
         states = output if isinstance(output, Tensor) else output[0]
         selected = states.flatten(0, 1).index_select(0, self.positions)[None]
         if isinstance(output, Tensor):

@@ -18,7 +18,7 @@ from finetune.inputs.tag.cells import LabelledSpan
 from finetune.inputs.tag.options import TagDataOptions
 from finetune.inputs.tag.shapes import COLUMN_ADVICE, TagEntries, TaggedWords, TagNotice, TagRecord
 from finetune.inputs.tag.words import WordEncoder, Words
-from finetune.inputs.tokenising.building import EncodedRecord, TableBuilder
+from finetune.inputs.tokenising.building import Cells, EncodedRecord, TableBuilder
 
 TAG_SEPARATOR = "\n"
 
@@ -71,7 +71,7 @@ class TagBuilder(TableBuilder[TagRecord]):
             return EncodedRecord([], {TagNotice.EMPTY})
         if words.has_unknown:
             findings.add(TagNotice.UNKNOWN_WORD)
-        examples = [
+        examples: list[Cells] = [
             {
                 "ids": window.input_ids,
                 # Nearly every tokenizer gives a single text no other type than 0.

@@ -62,8 +62,8 @@ class TagDataset(TableDataset):
             for (start, stop), tag in zip(pieces, tags, strict=True):
                 labels[start:stop] = self._inside[tag]
         labels[pieces[:, 0]] = tags
-        example = {"input_ids": ids, "labels": labels, "word_starts": pieces[:, 0], "word_ends": pieces[:, 1]}
-        example["continues"] = len(row[SAME_ROW]) > 0
+        words = {"word_starts": pieces[:, 0], "word_ends": pieces[:, 1]}
+        example = {"input_ids": ids, "labels": labels, **words, "continues": len(row[SAME_ROW]) > 0}
         return example | {"token_type_ids": row["types"]} if len(row["types"]) else example
 
 

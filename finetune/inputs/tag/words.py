@@ -74,7 +74,7 @@ class WordEncoder:
             given = [word if is_kept else unknown for word, is_kept in zip(given, has_own, strict=True)]
             tokens, pieces, has_own = self._aligned(*_joined(given))
         if tokens is None or not has_own.all():
-            raise BadRow(f"the tokenizer gives the word {shown(words[has_own.argmin()])} no token of its own.")
+            raise BadRow(f"the tokenizer gives the word {shown(words[int(has_own.argmin())])} no token of its own.")
         text, characters = _joined(words)
         return Words(text, tokens, characters, pieces, has_unknown=given != list(words))
 
@@ -97,7 +97,7 @@ class WordEncoder:
         for start, stop, own in overlapping_windows(
             len(tokens.ids), self.max_length - tokens.frame_length, self.stride
         ):
-            first, last = np.searchsorted(words.pieces[:, 0], own)
+            first, last = words.pieces[:, 0].searchsorted(np.array(own)).tolist()
             if first < last:
                 pieces = words.pieces[first:last].clip(max=stop) - start + len(tokens.before)
                 inputs = tokens.input_ids(start, stop), tokens.token_type_ids(start, stop)
