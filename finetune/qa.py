@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Sequence
 
+from finetune.commands.export.uploading import pushed_to_hub
 from finetune.console.exits import run
 from finetune.jobs.qa.flags import QaJob
 from finetune.jobs.recorded_run import parsed_job, with_base_fallback
@@ -10,7 +11,7 @@ from finetune.jobs.samples import announce_if_sample
 
 
 def main(argv: Sequence[str]) -> None:
-    with parsed_job(QaJob, argv, "finetune qa") as job:
+    with parsed_job(QaJob, argv, "finetune qa") as job, pushed_to_hub(job):
         if job.do_train:
             fine_tune(with_base_fallback(job))
         else:

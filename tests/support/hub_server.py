@@ -17,6 +17,7 @@ class Repo:
     private: bool
     branches: dict = field(default_factory=lambda: {"main": {}})
     """Each branch's files, by name."""
+    commits: int = 0
 
 
 class HubServer(ThreadingHTTPServer):
@@ -96,6 +97,7 @@ class _Handler(BaseHTTPRequestHandler):
                 "files": [{"path": path, "uploadMode": mode, "shouldIgnore": False} for path, mode in modes.items()]
             }
         if call == "commit":
+            repo.commits += 1
             self._commit(repo.branches[branch], map(json.loads, body.splitlines()))
             return {"commitUrl": f"{self.server.url}/{name}/commit/{_COMMIT}", "commitOid": _COMMIT}
         if call == "branch":

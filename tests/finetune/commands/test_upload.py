@@ -9,10 +9,12 @@ from huggingface_hub import constants
 from safetensors.torch import load_file
 
 from finetune import cli
-from tests.support import hub_server
+from finetune.jobs import JOBS
+from tests.support import hub_server, stand_ins
 from tests.support.clm_job import flags_for
 from tests.support.hosts import free_port
 from tests.support.hub_server import READ_TOKEN, WRITE_TOKEN, Repo
+from tests.support.ranks import on_ranks
 
 
 @pytest.fixture
@@ -27,13 +29,23 @@ def hub(monkeypatch, tmp_path):
 
 
 @pytest.fixture(scope="module")
-def train(tmp_path_factory):
-    flags = [*flags_for(tmp_path_factory.mktemp("base")), "--max_steps", 1, "--sample_answers", 0]
+def flags(tmp_path_factory):
+    return [*flags_for(tmp_path_factory.mktemp("base")), "--max_steps", 1, "--sample_answers", 0]
+
+
+@pytest.fixture(scope="module")
+def train(flags):
     return lambda *more: _run("clm", *flags, *more)
 
 
 def _run(*words):
     return cli.main(list(map(str, words)))
+
+
+def _run_against(url, *words):
+    """A rank has imported huggingface_hub before it gets its variables."""
+    constants.ENDPOINT, constants.HF_HUB_OFFLINE, constants.HF_HUB_DISABLE_XET = url, False, True
+    return _run(*words)
 
 
 def test_a_run_uploads_its_model_and_card_privately_and_nothing_else(hub, train, tmp_path, monkeypatch):
@@ -75,6 +87,23 @@ def test_rights_are_checked_before_training(hub, train, tmp_path, monkeypatch, c
     assert train("--output_dir", tmp_path / "run", "--push_to_hub", "--hub_model_id", name) == 2
     assert message in capsys.readouterr().err
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("job", [job.name for job in JOBS])
+def test_every_job_checks_the_rights_before_it_reads_anything(hub, job, tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("HF_TOKEN", READ_TOKEN)
+    inputs = ["--model_name_or_path", tmp_path, *stand_ins.DATA[job]]
+    assert _run(job, *inputs, "--output_dir", tmp_path / "run", "--push_to_hub") == 2
+    assert "could not be uploaded to run (HTTP 403" in capsys.readouterr().err
+
+
+def test_two_ranks_upload_once_and_so_does_the_finished_run_when_it_is_resumed(hub, flags, tmp_path):
+    run = tmp_path / "run"
+    assert on_ranks(2, _run_against, hub.url, "clm", *flags, "--output_dir", run, "--push_to_hub") == [0, 0]
+    assert _run("clm", "--output_dir", run, "--resume_from_checkpoint", "auto", "--hub_model_id", "again") == 0
+    for repo in (hub.repos["spoke/run"], hub.repos["spoke/again"]):
+        assert repo.commits == 1
+        assert repo.branches["main"]["model.safetensors"] == (run / "model.safetensors").read_bytes()
 
 
 def test_a_hub_that_cannot_be_reached_is_reported_before_training(hub, train, tmp_path, monkeypatch, capsys):
