@@ -27,6 +27,10 @@ _BACKEND_FILE, _SPECIAL_FILE, _ADDED_FILE = "tokenizer.json", "special_tokens_ma
 _FOLDER_ATTRIBUTE = "ds_finetune_folder"
 _EXTRA, _ADDITIONAL = "extra_special_tokens", "additional_special_tokens"
 _SETTINGS = ("padding_side", "truncation_side", "model_max_length")
+_GENERIC_CLASS = "PreTrainedTokenizerFast"
+# Some of these say how a tokenizer was loaded, and `_with_changes` writes the others.
+_NOT_OPTIONS = {"is_local", "local_files_only", "tokenizer_class", "chat_template", "added_tokens_decoder"}
+_NOT_OPTIONS |= {_EXTRA, _ADDITIONAL}
 
 Files = dict[str, bytes]
 
@@ -63,19 +67,39 @@ class TokenizerFiles:
 
     def _choose(self, saved: Files, folder: Path) -> Files:
         """The base's files serve only if transformers reads them as the tokenizer that was trained with."""
-        config = with_older_keys(json.loads(saved[CONFIG_FILE]))
-        if self._base and "auto_map" not in config:
-            for with_class in (False, True):
-                # Each tokenizer class fails in its own way on files that are not its own.
-                with suppress(Exception):
-                    files = _with_changes(self._base, saved, self._tokenizer, with_class=with_class)
-                    if _reads_as(files, self._tokenizer, folder):
-                        return files
-            logger.warning(
-                "The tokenizer differs from the files that it was loaded from by more than tokens and a template, so "
-                "it is saved as this version of transformers writes it."
-            )
-        return saved | {CONFIG_FILE: _encoded(config)}
+        tokenizer, config = self._tokenizer, with_older_keys(json.loads(saved[CONFIG_FILE]))
+        if not self._base or "auto_map" in config:
+            return saved | {CONFIG_FILE: _encoded(config)}
+        for with_class in (False, True):
+            # Each tokenizer class fails in its own way on files that are not its own.
+            with suppress(Exception):
+                files = _with_changes(self._base, saved, tokenizer, with_class=with_class)
+                loaded = _loaded(files, folder)
+                if (with_options := _with_options(files, config, loaded, tokenizer)) != files:
+                    files, loaded = with_options, _loaded(with_options, folder)
+                if type(loaded) is type(tokenizer) and _meaning(loaded) == _meaning(tokenizer):
+                    return files
+        logger.warning(
+            "The tokenizer differs from the files that it was loaded from by more than tokens and a template, so it is "
+            "saved as this version of transformers writes it."
+        )
+        files = saved | {CONFIG_FILE: _encoded(config)}
+        if tokenizer.is_fast:
+            with suppress(Exception):
+                files = self._with_vocabulary_files(files, folder)
+            with suppress(Exception):
+                files = _with_class_that_keeps_rules(files, tokenizer, folder)
+        return files
+
+    def _with_vocabulary_files(self, files: Files, folder: Path) -> Files:
+        """Add the base's files such as SentencePiece's model, unless the vocabulary is no longer theirs."""
+        _replace(folder, self._base)
+        if _rules(type(self._tokenizer).from_pretrained(folder))["model"] != _rules(self._tokenizer)["model"]:
+            return files
+        outdated = (_SPECIAL_FILE, _ADDED_FILE, "chat_template.")
+        kept = {name: content for name, content in self._base.items() if not name.startswith(outdated)}
+        # A tool that reads those files looks here for the added tokens.
+        return kept | _with_keys(files, added_tokens_decoder=_added_entries(self._tokenizer))
 
 
 def with_older_keys(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -84,7 +108,7 @@ def with_older_keys(config: Mapping[str, Any]) -> dict[str, Any]:
     if isinstance(config.get(_EXTRA), list):
         config[_ADDITIONAL] = config.pop(_EXTRA)
     if config.get("tokenizer_class") == "TokenizersBackend":
-        config["tokenizer_class"] = "PreTrainedTokenizerFast"
+        config["tokenizer_class"] = _GENERIC_CLASS
     return config
 
 
@@ -109,13 +133,45 @@ def _with_changes(base: Files, saved: Files, tokenizer: Any, *, with_class: bool
     if "chat_template" in config and isinstance(tokenizer.chat_template, str):
         config["chat_template"] = tokenizer.chat_template
     if new := _new_tokens(base, tokenizer):
-        entries = {str(number): token.__getstate__() for number, token in tokenizer.added_tokens_decoder.items()}
-        config["added_tokens_decoder"] = entries
+        entries = config["added_tokens_decoder"] = _added_entries(tokenizer)
         after.get(_ADDED_FILE, {}).update(new)
         if _BACKEND_FILE in base:
             added = [{"id": int(number), **entry} for number, entry in entries.items()]
             files[_BACKEND_FILE] = _encoded(json.loads(base[_BACKEND_FILE]) | {"added_tokens": added})
     return files | {name: _encoded(content) for name, content in after.items() if content != before.get(name)}
+
+
+def _with_options(files: Files, own: Mapping[str, Any], loaded: Any, tokenizer: Any) -> Files:
+    """Take from the tokenizer's `own` config what `loaded` lacks, such as a language or the template's variables."""
+    config = json.loads(files[CONFIG_FILE])
+    changed = {
+        name
+        for name in (own.keys() | config.keys()) - _NOT_OPTIONS
+        if getattr(loaded, name, loaded.init_kwargs.get(name))
+        != getattr(tokenizer, name, tokenizer.init_kwargs.get(name))
+    }
+    kept = {name: value for name, value in config.items() if name not in changed}
+    new = kept | {name: value for name, value in own.items() if name in changed}
+    return files if new == config else files | {CONFIG_FILE: _encoded(new)}
+
+
+def _with_class_that_keeps_rules(files: Files, tokenizer: Any, folder: Path) -> Files:
+    """A model's own class rebuilds parts of tokenizer.json: T5's would end every input with a new end token.
+
+    The generic class reads the file as it is, but cannot switch between languages.
+    """
+    if hasattr(tokenizer, "src_lang") or _meaning(_loaded(files, folder)) == _meaning(tokenizer):
+        return files
+    generic = _with_keys(files, tokenizer_class=_GENERIC_CLASS, model_input_names=tokenizer.model_input_names)
+    return generic if _meaning(_loaded(generic, folder)) == _meaning(tokenizer) else files
+
+
+def _with_keys(files: Files, **keys: Any) -> Files:
+    return files | {CONFIG_FILE: _encoded(json.loads(files[CONFIG_FILE]) | keys)}
+
+
+def _added_entries(tokenizer: Any) -> dict[str, Any]:
+    return {str(number): token.__getstate__() for number, token in tokenizer.added_tokens_decoder.items()}
 
 
 def _new_tokens(base: Files, tokenizer: Any) -> dict[str, int]:
@@ -131,19 +187,21 @@ def _texts(tokens: Any) -> list[str]:
     return [token["content"] if isinstance(token, dict) else token for token in listed if token is not None]
 
 
-def _reads_as(files: Files, tokenizer: Any, folder: Path) -> bool:
+def _loaded(files: Files, folder: Path) -> Any:
     _replace(folder, files)
-    return _meaning(AutoTokenizer.from_pretrained(folder, trust_remote_code=False)) == _meaning(tokenizer)
+    return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
 
 
 def _meaning(tokenizer: Any) -> list[Any]:
-    if tokenizer.is_fast:
-        # A call that pads or truncates leaves its arguments in these.
-        rules = json.loads(tokenizer.backend_tokenizer.to_str()) | {"padding": None, "truncation": None}
-    else:
-        rules = {"vocabulary": tokenizer.get_vocab(), "start and end": tokenizer("")["input_ids"]}
     settings = (getattr(tokenizer, name) for name in (*_SETTINGS, "chat_template", "split_special_tokens"))
-    return [type(tokenizer), rules, tokenizer.special_tokens_map, set(tokenizer.all_special_tokens), *settings]
+    return [_rules(tokenizer), tokenizer.special_tokens_map, set(tokenizer.all_special_tokens), *settings]
+
+
+def _rules(tokenizer: Any) -> dict[str, Any]:
+    if not tokenizer.is_fast:
+        return {"vocabulary": tokenizer.get_vocab(), "start and end": tokenizer("")["input_ids"]}
+    # A call that pads or truncates leaves its arguments in these.
+    return json.loads(tokenizer.backend_tokenizer.to_str()) | {"padding": None, "truncation": None}
 
 
 def _folder_of(tokenizer: Any) -> Path | None:

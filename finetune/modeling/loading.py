@@ -21,6 +21,8 @@ _TOKENIZER_FILES = (
     "special_tokens_map.json",
     "added_tokens.json",
     "chat_template.jinja",
+    # transformers does not fetch Gemma's, which converters need beside the trained model.
+    "tokenizer.model",
 )
 
 

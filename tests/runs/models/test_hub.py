@@ -18,6 +18,7 @@ from huggingface_hub import constants, file_download
 from huggingface_hub.utils import _http
 
 from engines import Pretrained, UsageError
+from engines.models.tokenizer_files import TokenizerFiles
 from finetune.modeling.loading import load_config, load_generation_config, load_tokenizer
 from finetune.modeling.options import ModelOptions
 from finetune.modeling.timm_location import TimmLocation
@@ -165,6 +166,15 @@ def test_a_downloaded_model_needs_no_hub(tokenizer, fault, hub, published, tmp_p
     hub.faults = {"*": fault}
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", fault == "offline")
     assert load(tmp_path / "cache") == load(tmp_path / "cache", hub.folder)
+
+
+def test_a_sentencepiece_model_is_kept_although_transformers_has_no_use_for_it(hub, tmp_path):
+    hub.folder = tmp_path / "gemma"
+    transformers.GemmaTokenizer(tiny.byte_tokenizer().get_vocab(), []).save_pretrained(hub.folder)
+    (hub.folder / "tokenizer.model").write_bytes(b"pieces")
+    tokenizer = load_tokenizer(ModelOptions(model_name_or_path=NAME, cache_dir=str(tmp_path / "cache")))
+    TokenizerFiles(tokenizer).write(tmp_path / "saved")
+    assert (tmp_path / "saved/tokenizer.model").read_bytes() == b"pieces"
 
 
 def test_a_tokenizer_of_added_tokens_alone_is_not_taken_for_the_models(hub, tmp_path):
