@@ -31,6 +31,7 @@ def fine_tune(job: MlmJob) -> None:
     announce_if_sample(job)
     config, tokenizer = load_config(job.model), load_tokenizer(job.model)
     examples = setup.examples_for(job, config, tokenizer)  # Bad data fails here, before any weights load.
+    job = job.recording(max_length=examples.max_length)
     model, objective = setup.model_for(job, config, tokenizer), setup.objective_for(job, tokenizer)
     with training_data(examples) as data:
         task = Task(model, objective, data, eval_data=examples.validation, test_data=examples.test, tokenizer=tokenizer)

@@ -31,6 +31,7 @@ def fine_tune(job: Seq2SeqJob) -> None:
     config, tokenizer = setup.load(job)
     objective = setup.objective_for(job, config, tokenizer)
     examples = setup.examples_for(job, config, tokenizer)  # Bad data fails here, before any weights load.
+    job = job.recording(max_length=examples.max_length, max_target_length=setup.max_lengths(job, config).target)
     task = Task(
         setup.model_for(job, config, tokenizer),
         objective,

@@ -29,6 +29,7 @@ def fine_tune(job: TagJob) -> None:
     announce_if_sample(job)
     config, tokenizer = load_config(job.model), load_tokenizer(job.model)
     examples = setup.examples_for(job, config, tokenizer)  # Bad data fails here, before any weights load.
+    job = job.recording(max_length=examples.encoder.max_length, doc_stride=examples.encoder.stride)
     model, objective = setup.model_for(job, config, examples), setup.objective_for(job, examples)
     validation, test = examples.validation, examples.test
     targets = MetricTargets.among(job.classifier.targets(), objective.metric_names(), validation, test)
