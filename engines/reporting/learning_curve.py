@@ -50,7 +50,8 @@ def learning_note(lines: Lines) -> str | None:
     if fall is None or fall.size <= 0 or not _generalises(steps[-1], fall.after, list(validation.values())):
         return None
     late = _late_fall(steps)
-    if late is not None and late.size > max(_LATE_SHARE_OF_FALL * fall.size, late.margin):
+    # A loss that has come close to 0 has no room for another such fall.
+    if late is not None and late.size > late.margin and min(late.size, fall.after) > _LATE_SHARE_OF_FALL * fall.size:
         return (
             f"The run was still improving fast: its training loss fell from {late.before:.3f} to {late.after:.3f} in "
             "its later part. More epochs or a higher --learning_rate would likely give a better model."

@@ -25,6 +25,11 @@ def straight(spent):
     return 2 - spent
 
 
+def solved(spent):
+    """As the classifier's sample run, which ends with every answer right."""
+    return 0.05 + 1.35 / (1 + np.exp(10 * (spent - 0.55)))
+
+
 def settled(spent):
     return 1 + 0.4 * np.exp(-12 * spent)
 
@@ -44,6 +49,7 @@ def settled(spent):
         (straight, {"epochs": 3}, None),
         (straight, {"epochs": 3, "validation": [(200, 1.6)]}, None),
         (straight, {"epochs": 3, "validation": [(100, 1.0), (200, 1.05)]}, None),
+        (solved, {}, None),
         (settled, {}, None),
         (settled, {"steps": 5000, "noise": 0.1}, None),
     ],
