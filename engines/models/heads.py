@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from engines.models import transformers_adapter
+from engines.models.adapters.folder import AdapterRecords
 from engines.system.seeds import derive
 
 MASKED_LM_SUFFIX = "ForMaskedLM"
@@ -39,6 +40,11 @@ def peft_task(model: Any) -> str | None:
 def is_masked_lm(model: Any) -> bool:
     inner = transformers_adapter.inner_model(model)
     return inner is not None and type(inner).__name__.endswith(MASKED_LM_SUFFIX)
+
+
+def gets_new_head(adapter: AdapterRecords, model: Any) -> bool:
+    """Whether an adapter is a masked language model's, and `model` is for another task."""
+    return adapter.base_class.endswith(MASKED_LM_SUFFIX) and bool(head_modules(model))
 
 
 def head_modules(model: Any) -> list[str]:

@@ -7,6 +7,7 @@ from typing import Any
 from engines.errors import UsageError
 from engines.models.adapters.folder import AdapterFolder
 from engines.models.adapters.names import aliases_of, matching
+from engines.models.heads import gets_new_head
 from engines.models.source import ModelSource
 from finetune.modeling.options import AdapterOptions, ModelOptions
 
@@ -34,6 +35,8 @@ def with_adapters(
     Embeddings that the base model lacks always train.
     """
     if source.adapter_folder is not None and (saved := AdapterFolder.at(source.adapter_folder)):
+        if not options.use_peft and saved.base_class and gets_new_head(saved, source.handle(seed=0).model):
+            return _merged(source, saved)
         _check_same_adapter(saved, options)
         logger.info("%s is an adapter on %s, which stays frozen.", saved.path, saved.base_name)
     if options.four_bit and not options.load_in_4bit:
@@ -72,6 +75,17 @@ def adapters_of(model: ModelOptions, options: AdapterOptions) -> AdapterOptions:
         load_in_8bit=bits == 8,
         bnb_4bit_use_double_quant=double_quant,
     )
+
+
+def _merged(source: ModelSource, saved: AdapterFolder) -> ModelSource:
+    from engines.models.adapters.merged_source import Merged
+
+    logger.info(
+        "%s is a masked language model's adapter. It is merged into %s, and all weights train under a new head. With "
+        "--use_peft, only the adapter and the head do.",
+        *(saved.path, saved.base_name),
+    )
+    return Merged(source)
 
 
 def _check_same_adapter(saved: AdapterFolder, options: AdapterOptions) -> None:

@@ -44,6 +44,11 @@ class AdapterRecords:
         return self.base_record.get(ASKED_TARGETS)
 
     @property
+    def base_class(self) -> str:
+        """The class that it was trained on. peft records that only if it has no task type for it."""
+        return (self.config.get("auto_mapping") or {}).get("base_model_class", "")
+
+    @property
     def trained_token_ids(self) -> set[int]:
         """The tokens whose embedding rows are trained individually."""
         given = self.config.get("trainable_token_indices") or self.config.get("token_indices") or []

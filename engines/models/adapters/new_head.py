@@ -1,6 +1,5 @@
-"""A masked language model's adapter as the start of another task. It trains on, together with that task's new head."""
+"""A masked language model's adapter as the start of another task, whose model has a new head."""
 
-import logging
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
@@ -10,24 +9,16 @@ from torch import Tensor
 from engines.models.adapters import peft_adapter
 from engines.models.adapters.names import is_inside
 from engines.models.adapters.saved import SavedAdapter, is_plain_lora
-from engines.models.heads import MASKED_LM_SUFFIX, head_modules, peft_task
+from engines.models.heads import gets_new_head, head_modules, peft_task
 from engines.models.source import ModelHandle
-
-logger = logging.getLogger(__name__)
 
 
 def adapter_for(path: Path, base: ModelHandle) -> SavedAdapter:
     """Read the adapter that `base` is to run with."""
     saved = SavedAdapter(path)
-    trained_on = (saved.config.auto_mapping or {}).get("base_model_class", "")
-    if not (trained_on.endswith(MASKED_LM_SUFFIX) and head_modules(base.model) and is_plain_lora(saved.config)):
-        return saved
-    logger.info(
-        "%s is a masked language model's adapter, and trains on with a new head. To train all weights, or a new "
-        "adapter, merge it first: finetune export %s --merge --output_dir OUT.",
-        *(path, path),
-    )
-    return _UnderNewHead(path, base)
+    if gets_new_head(saved.folder, base.model) and is_plain_lora(saved.config):
+        return _UnderNewHead(path, base)
+    return saved
 
 
 class _UnderNewHead(SavedAdapter):

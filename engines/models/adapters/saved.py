@@ -60,6 +60,9 @@ class SavedAdapter:
         """Whether it adds tokens before each row, or is active only after certain tokens of a row."""
         return self.config.is_prompt_learning or bool(getattr(self.config, "alora_invocation_tokens", None))
 
+    def fingerprint(self) -> str:
+        return self._files.fingerprint()
+
     def check_base(self, base: ModelHandle) -> None:
         recorded, found = self.folder.base_record.get("fingerprint"), base.reference().get("fingerprint")
         if recorded and found and recorded != found:

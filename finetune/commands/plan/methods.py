@@ -9,6 +9,7 @@ from typing import Any
 from engines.config.run_config import RunConfig
 from engines.errors import UsageError
 from engines.models.adapters.folder import AdapterFolder
+from engines.models.heads import gets_new_head
 from finetune.commands.plan.activations import Activations
 from finetune.commands.plan.meta_model import MetaModel, ParameterCounts
 from finetune.jobs.flags import JobFlags
@@ -41,13 +42,19 @@ class Methods:
 
     def __init__(self, meta_model: MetaModel, options: JobFlags, run_config: RunConfig) -> None:
         self._meta_model, self._options, self._run_config = meta_model, options, run_config
+        self._saved = AdapterFolder.at(options.model.model_name_or_path)
         self._adapters = adapters_of(options.model, options.adapters)
+        if self._saved is not None and gets_new_head(self._saved, meta_model.model):
+            # The job merges such an adapter, unless it is given --use_peft.
+            self._asks_for_adapters = options.adapters.use_peft
+        else:
+            self._asks_for_adapters = self._adapters.use_peft or bool(self._adapters.bits)
         self._is_head_only = getattr(options.model, "head_only", False)
 
     @property
     def requested(self) -> Method:
         """The one that the flags ask for."""
-        if self._is_head_only or not (self._adapters.use_peft or self._adapters.bits):
+        if self._is_head_only or not self._asks_for_adapters:
             return self._full
         return self._qlora if self._adapters.bits else self._lora
 
@@ -72,7 +79,7 @@ class Methods:
 
     @cached_property
     def _lora(self) -> Method:
-        adapted = self._meta_model.adapted(self._adapters, AdapterFolder.at(self._options.model.model_name_or_path))
+        adapted = self._meta_model.adapted(self._adapters, self._saved)
         return self._method(f"LoRA, rank {self._adapters.lora_r}", {"use_peft": True}, adapted)
 
     @cached_property
