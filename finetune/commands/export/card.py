@@ -10,6 +10,7 @@ from huggingface_hub import ModelCardData
 
 from engines.models import bottleneck, rope_config
 from engines.models.adapters.folder import CONTEXT_EXTENSION
+from engines.models.config_file import JOB_RECORD
 from engines.trainer.changes import DATA_SIZE
 from finetune.commands.export.flags import GGUF_FILE
 from finetune.commands.export.origin import Origin
@@ -56,6 +57,8 @@ def model_card(origin: Origin, name: str, *, is_merged: bool, is_gguf: bool = Fa
     elif labels := _labels(origin):
         more = f", and {len(labels) - _MAX_LABELS:,} more" if len(labels) > _MAX_LABELS else ""
         sections.append(f"Its outputs, in order: {', '.join(map(_code, labels[:_MAX_LABELS]))}{more}.")
+    if prefix := _source_prefix(origin):
+        sections.append(f"Start each input with {_code(_literal(prefix))}, as in training.")
     if is_gguf:
         sections += ["## Use", f"```sh\n{_GGUF_USAGE}\n```"]
     elif head is not None:
@@ -122,6 +125,11 @@ def _labels(origin: Origin) -> list[str]:
     return [by_number[number] for number in sorted(by_number, key=int)]
 
 
+def _source_prefix(origin: Origin) -> str | None:
+    described = origin.adapter.base_record if origin.adapter else origin.config
+    return described.get(JOB_RECORD, {}).get("source_prefix")
+
+
 def _usage(origin: Origin, head: Head, name: str, base: str | None, is_adapter: bool) -> str:
     folder = _literal(name)
     if origin.config.get(bottleneck.CONFIG_KEY):
@@ -152,10 +160,10 @@ def _usage(origin: Origin, head: Head, name: str, base: str | None, is_adapter: 
         for key in ("problem_type", "pad_token_id"):
             if origin.config.get(key) is not None:
                 arguments.append(f"{key}={origin.config[key]!r}")
-    return (
-        f"{imports}\n\nmodel = {auto_class}.from_pretrained({', '.join(arguments)})\n"
-        f"tokenizer = AutoTokenizer.from_pretrained({folder})"
-    )
+    lines = [imports, "", f"model = {auto_class}.from_pretrained({', '.join(arguments)})"]
+    if is_adapter and head.peft_task == "QUESTION_ANS":
+        lines.append("model = model.get_base_model()  # It keeps the adapter. peft's wrapper drops token_type_ids.")
+    return "\n".join([*lines, f"tokenizer = AutoTokenizer.from_pretrained({folder})"])
 
 
 def _context_arguments(origin: Origin) -> list[str]:

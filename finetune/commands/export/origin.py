@@ -112,8 +112,9 @@ class Origin:
             return next(head for head in heads if head.class_suffix is None)
         peft_task = self.adapter.config.get("task_type") if self.adapter else None
         of_adapter = [head for head in heads if peft_task and head.peft_task == peft_task]
-        # Another tool may have saved the base model's config beside its adapter.
-        if named := [head for head in of_adapter or heads if head.is_in(self.config)]:
+        # Another tool may have saved the base model's config beside its adapter, or none.
+        config = self.config or {"architectures": [self.adapter.base_class] if self.adapter else []}
+        if named := [head for head in of_adapter or heads if head.is_in(config)]:
             return named[0]
         if of_adapter:
             return next(head for head in of_adapter if head.objective is None)

@@ -113,6 +113,7 @@ def test_an_export_has_the_runs_loss_in_plain_transformers(folder, tmp_path, nam
     expected = torch.cat([encoder_decoders.token_losses(model, row) for row in rows]).mean().item()
     assert results(tmp_path / "run")["eval_loss"] == pytest.approx(expected, rel=1e-4)
     assert model.config.ds_finetune["source_prefix"] == PREFIX
+    assert f'Start each input with `"{PREFIX}"`' in (tmp_path / "merged/README.md").read_text()
     if name == "marian":
         stored = AutoModelForSeq2SeqLM.from_pretrained(folder / name).final_logits_bias
         assert torch.equal(model.final_logits_bias[:, : tiny.VOCABULARY], stored)
