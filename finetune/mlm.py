@@ -33,22 +33,25 @@ def fine_tune(job: MlmJob) -> None:
     examples = setup.examples_for(job, config, tokenizer)  # Bad data fails here, before any weights load.
     job = job.recording(max_length=examples.max_length)
     model, objective = setup.model_for(job, config, tokenizer), setup.objective_for(job, tokenizer)
+    targets = setup.targets_for(job, objective, examples.validation, examples.test)
     with training_data(examples) as data:
         task = Task(model, objective, data, eval_data=examples.validation, test_data=examples.test, tokenizer=tokenizer)
         result = fit(task, job.training, world.launched(job.training.ddp_timeout))
     print_summary(result)
+    targets.enforce(result.metrics, result.output_dir, job.training)
 
 
 def evaluate(job: MlmJob) -> None:
     from finetune.jobs.evaluate_only import evaluate_only
     from finetune.jobs.mlm import setup
     from finetune.modeling.loading import load_config, load_tokenizer
-    from finetune.modeling.task_heads import MASKED_LM
 
     config, tokenizer = load_config(job.model), load_tokenizer(job.model)
     validation, test = setup.evaluation_sets_for(job, config, tokenizer)
-    model = MASKED_LM.source(job.model, config, tokenizer)
-    evaluate_only(job, model, lambda _: setup.objective_for(job, tokenizer), validation, test)
+    model, objective = setup.trained_model(job.model, config, tokenizer), setup.objective_for(job, tokenizer)
+    targets = setup.targets_for(job, objective, validation, test)
+    metrics, folder = evaluate_only(job, model, lambda _: objective, validation, test)
+    targets.enforce(metrics, folder, job.training)
 
 
 if __name__ == "__main__":

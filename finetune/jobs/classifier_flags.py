@@ -1,43 +1,31 @@
 """The flags that the text and image classifiers share: how the loss is weighted, and target metrics."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from engines.errors import UsageError
-from engines.options import check_options, option
-
-_GROUP = "loss and metrics"
+from engines.options import option
+from finetune.jobs.target_options import GROUP, TargetOptions, named_number
 
 
 @dataclass(frozen=True, kw_only=True)
-class ClassifierOptions:
+class ClassifierOptions(TargetOptions):
     class_weights: tuple[str, ...] = option(
         (),
         "Each class's weight in the loss: `balanced`; one number per class, in class order; or "
         "NAME=WEIGHT for the classes whose weight is not 1.",
-        group=_GROUP,
+        group=GROUP,
     )
     label_smoothing_factor: float = option(
         0.0,
         "Label smoothing: the share of a label's probability that is spread over all classes.",
-        group=_GROUP,
+        group=GROUP,
         aliases=("label_smoothing",),
         at_least=0,
         below=1,
     )
-    target_metric: tuple[str, ...] = option(
-        (), "Fail the run if a final metric misses its target: f1=0.86, test_accuracy=0.9, mse=0.5.", group=_GROUP
-    )
-    do_train: bool = option(True, "If false, only evaluate the model on the validation and test data.", group=_GROUP)
-
-    def __post_init__(self) -> None:
-        check_options(self)
-        self.targets()
-
-    def targets(self) -> dict[str, float]:
-        return dict(_named_number(each, "--target_metric", "f1=0.86") for each in self.target_metric)
+    do_train: bool = option(True, "If false, only evaluate the model on the validation and test data.", group=GROUP)
 
     def weights(self, class_counts: Mapping[str, float], *, multi_label_rows: int | None = None) -> list[float] | None:
         """Return the class weights. `class_counts` has each class's number of examples in an epoch, in class order."""
@@ -58,7 +46,7 @@ class ClassifierOptions:
                 raise UsageError(
                     f"--class_weights must be `balanced`, numbers or NAME=WEIGHT, not {' '.join(given)!r}."
                 ) from None
-        named = dict(_named_number(each, "--class_weights", "spam=5") for each in given)
+        named = dict(named_number(each, "--class_weights", "spam=5") for each in given)
         if unknown := [name for name in named if name not in class_counts]:
             raise UsageError(f'--class_weights: there is no class "{unknown[0]}", only {", ".join(class_counts):.300}.')
         return [named.get(name, 1.0) for name in class_counts]
@@ -67,13 +55,3 @@ class ClassifierOptions:
 def evaluate_each_epoch(values: Mapping[str, Any]) -> dict[str, Any]:
     """Return the classifiers' default for --eval_strategy, which gives way to --eval_steps."""
     return {} if "eval_steps" in values else {"eval_strategy": "epoch"}
-
-
-def _named_number(text: str, flag: str, example: str) -> tuple[str, float]:
-    name, _, number = text.rpartition("=")
-    try:
-        if name and math.isfinite(value := float(number)):
-            return name.strip(), value
-    except ValueError:
-        pass
-    raise UsageError(f"{flag} takes a name and a number, as in {example}, not {text!r}.")

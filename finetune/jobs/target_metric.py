@@ -1,4 +1,4 @@
-"""Checks a classifier's final metrics against --target_metric."""
+"""Checks a run's final metrics against --target_metric."""
 
 import logging
 from collections.abc import Mapping, Sequence

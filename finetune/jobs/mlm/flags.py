@@ -8,6 +8,7 @@ from engines.options import check_options, option
 from finetune.inputs.mlm.options import MaskingOptions, MlmDataOptions
 from finetune.jobs.flags import COMMON_TRAINING_FLAGS, TextJobFlags
 from finetune.jobs.samples import sample_path
+from finetune.jobs.target_options import GROUP, TargetOptions
 from finetune.modeling.options import ModelOptions
 
 SAMPLE_MODEL = "distilbert/distilbert-base-uncased"
@@ -32,9 +33,8 @@ class MlmJob(TextJobFlags):
     model: ModelOptions
     data: MlmDataOptions
     masking: MaskingOptions
-    do_train: bool = option(
-        True, "If false, only evaluate the model on the validation and test data.", group="evaluation"
-    )
+    target: TargetOptions
+    do_train: bool = option(True, "If false, only evaluate the model on the validation and test data.", group=GROUP)
 
     def __post_init__(self) -> None:
         check_options(self)

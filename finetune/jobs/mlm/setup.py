@@ -9,6 +9,7 @@ from finetune.inputs.classify.examples import model_length_limit
 from finetune.inputs.mlm.examples import MlmDataset, MlmExamples, load_mlm_examples, load_scored_sets, mlm_max_length
 from finetune.inputs.mlm.vocabulary import mask_id, masking_for
 from finetune.jobs.mlm.flags import MlmJob
+from finetune.jobs.target_metric import MetricTargets
 from finetune.modeling.adapters import added_token_ids, with_adapters
 from finetune.modeling.architectures import WrongModel
 from finetune.modeling.options import ModelOptions
@@ -49,8 +50,20 @@ def model_for(job: MlmJob, config: Any, tokenizer: Any) -> ModelSource:
     return with_adapters(source, job.adapters, token_ids=added_token_ids(job.model, tokenizer))
 
 
+def trained_model(options: ModelOptions, config: Any, tokenizer: Any) -> ModelSource:
+    """Return the model to evaluate. A class of another name, such as BertForPreTraining, may have the head too."""
+    source = MASKED_LM.source(options, config, tokenizer)
+    if not MASKED_LM.is_in(config) and 0 in source.handle(seed=0).new_parameters().values():
+        MASKED_LM.check_trained(options, config)
+    return source
+
+
 def objective_for(job: MlmJob, tokenizer: Any) -> MaskedLM:
     return MaskedLM(masking_for(job.masking, tokenizer))
+
+
+def targets_for(job: MlmJob, objective: MaskedLM, validation: Any, test: Any) -> MetricTargets:
+    return MetricTargets.among(job.target.targets(), objective.metric_names(), validation, test)
 
 
 def _checked_max_length(job: MlmJob, config: Any, tokenizer: Any) -> int:

@@ -7,10 +7,11 @@ import re
 import pytest
 import torch
 import transformers
-from peft import AutoPeftModel
+from peft import AutoPeftModel, LoraConfig, get_peft_model
 from safetensors.torch import load_file
 
 from finetune import cli
+from finetune.commands.plan.command import planner_for
 from finetune.jobs import JOBS, job_for_model
 from finetune.modeling.options import ModelOptions
 from tests.support import runs, tiny
@@ -42,20 +43,13 @@ def folder(tmp_path_factory):
 
 
 def test_evaluation_has_the_same_masks_with_any_seed_and_training_lowers_its_loss(folder, tmp_path):
+    trained = results(folder / "full")
     for name in ("base", "full"):
         flags = ["--validation_file", VALIDATION, "--max_seq_length", 48, "--whole_word_mask", "--bf16", "false"]
-        finetune(
-            "mlm",
-            "--model_name_or_path",
-            folder / name,
-            *flags,
-            "--do_eval",
-            "--seed",
-            1,
-            "--output_dir",
-            tmp_path / name,
-        )
-    trained = results(folder / "full")
+        flags += ["--do_eval", "--seed", 1, "--output_dir", tmp_path / name]
+        # A run that misses its target fails, and still has its metrics.
+        flags += ["--target_metric", f"perplexity={1.001 * trained['eval_perplexity']}"]
+        finetune("mlm", "--model_name_or_path", folder / name, *flags, status=int(name == "base"))
     assert results(tmp_path / "full")["eval_loss"] == pytest.approx(trained["eval_loss"], rel=1e-5)
     assert results(tmp_path / "base")["eval_loss"] > trained["eval_loss"]
     assert trained["eval_perplexity"] == pytest.approx(math.exp(trained["eval_loss"]))
@@ -123,32 +117,55 @@ def test_a_new_head_that_trained_with_adapters_is_merged_whole(folder, tmp_path)
     assert results(tmp_path / "scores")["eval_loss"] == pytest.approx(results(tmp_path / "run")["eval_loss"], rel=1e-5)
 
 
-TASKS = {
-    "classify": ["--train_file", ROOT / "data/classify_validation.csv"],
-    "tag": ["--train_file", ROOT / "data/tag_validation.jsonl"],
-    "qa": ["--train_file", ROOT / "data/qa_validation.json"],
-}
+TASKS = {"classify": "classify_validation.csv", "tag": "tag_validation.jsonl", "qa": "qa_validation.json"}
+
+
+def one_step_of(job, base, output, *flags):
+    """Its learning rate is too low to change a weight."""
+    data = ["--train_file", ROOT / "data" / TASKS[job], "--max_train_samples", 4]
+    step = [*SHORT, "--max_steps", 1, "--learning_rate", 1e-9]
+    finetune(job, "--model_name_or_path", base, *data, *step, *flags, "--output_dir", output)
+    return runs.history(output)[0]
+
+
+def test_a_classifier_trains_all_of_the_encoder_of_a_full_run_or_of_an_adapter(folder, tmp_path):
+    steps = {base: one_step_of("classify", folder / base, tmp_path / base) for base in ("merged", "lora")}
+    assert (steps["lora"]["loss"], steps["lora"]["grad_norm"]) == (
+        steps["merged"]["loss"],
+        steps["merged"]["grad_norm"],
+    )
+    weights = runs.weights(tmp_path / "lora")
+    torch.testing.assert_close(weights, runs.weights(tmp_path / "merged"), atol=0, rtol=0)
+    encoder = {key: each for key, each in load_file(folder / "merged/model.safetensors").items() if "bert." in key}
+    torch.testing.assert_close({key: weights[key] for key in encoder}, encoder)
 
 
 @pytest.mark.parametrize("job", TASKS)
-def test_a_run_is_the_base_of_another_job_and_an_adapter_starts_it_as_its_merged_model_does(folder, job, tmp_path):
-    first_losses = {}
-    for base in ("merged", "lora"):
-        flags = [*TASKS[job], *SHORT, "--max_steps", 1, "--max_train_samples", 4, "--output_dir", tmp_path / base]
-        finetune(job, "--model_name_or_path", folder / base, *flags)
-        first_losses[base] = runs.history(tmp_path / base)[0]["loss"]
-    assert first_losses["lora"] == pytest.approx(first_losses["merged"], rel=1e-5)
-    finetune("export", tmp_path / "lora", "--merge", "--output_dir", tmp_path / "export")
-    # Adam's first step moves each weight of a new head by the learning rate, whichever way the encoder is held.
-    exported, full = load_file(tmp_path / "export/model.safetensors"), runs.weights(tmp_path / "merged")
-    torch.testing.assert_close(exported, full, atol=1e-3, rtol=0)
+def test_with_use_peft_an_adapter_trains_on_under_another_jobs_head(folder, job, tmp_path):
+    one_step_of(job, folder / "lora", tmp_path / "run", "--use_peft")
+    assert (tmp_path / "run/adapter_config.json").exists()
+    finetune("export", tmp_path / "run", "--merge", "--output_dir", tmp_path / "export")
+    exported, start = (load_file(each / "model.safetensors") for each in (tmp_path / "export", folder / "merged"))
+    encoder = {key: tensor for key, tensor in start.items() if key.startswith("bert.")}
+    torch.testing.assert_close({key: exported[key] for key in encoder}, encoder)
 
 
-def test_a_full_run_gives_its_encoder_to_a_classifier(folder, tmp_path):
-    flags = [*TASKS["classify"], *SHORT, "--max_steps", 1, "--learning_rate", 1e-9, "--output_dir", tmp_path]
-    finetune("classify", "--model_name_or_path", folder / "full", *flags)
-    encoder = {key: tensor for key, tensor in runs.weights(folder / "full").items() if key.startswith("bert.")}
-    torch.testing.assert_close({key: runs.weights(tmp_path)[key] for key in encoder}, encoder)
+def test_an_adapter_of_plain_peft_is_merged_as_a_masked_language_model(folder, tmp_path):
+    base = transformers.AutoModelForMaskedLM.from_pretrained(folder / "base")
+    model = get_peft_model(base, LoraConfig(target_modules=["query"], init_lora_weights=False))
+    model.save_pretrained(tmp_path / "adapter")
+    finetune("export", tmp_path / "adapter", "--merge", "--output_dir", tmp_path / "merged")
+    assert transformers.AutoConfig.from_pretrained(tmp_path / "merged").architectures == ["BertForMaskedLM"]
+
+
+def test_evaluation_refuses_a_model_whose_head_would_be_random(folder, tmp_path, capsys):
+    flags = ["--tokenizer_name", folder / "base", "--validation_file", VALIDATION, "--do_train", "false"]
+    for kind, status in (("PreTraining", 0), ("TokenClassification", 2)):
+        getattr(transformers, f"BertFor{kind}").from_pretrained(folder / "base").save_pretrained(tmp_path / kind)
+        finetune(
+            "mlm", "--model_name_or_path", tmp_path / kind, *flags, "--output_dir", tmp_path / "out", status=status
+        )
+    assert "it is a model for `finetune tag`" in capsys.readouterr().err
 
 
 def test_a_model_for_another_job_is_refused_with_that_jobs_name(folder, tmp_path, capsys):
@@ -162,11 +179,12 @@ def test_a_model_for_another_job_is_refused_with_that_jobs_name(folder, tmp_path
 def test_a_command_for_run_mlm_holds_out_validation_data_as_that_script_does(folder, tmp_path):
     flags = "--do_train --do_eval --line_by_line --pad_to_max_length --overwrite_cache --per_device_train_batch_size 4"
     own = ["--model_name_or_path", folder / "base", "--train_file", TRAIN, "--output_dir", tmp_path]
-    finetune("mlm", *own, *flags.split(), "--max_steps", 1)
+    finetune("mlm", *own, *flags.split(), "--max_steps", 1, "--target_metric", "accuracy=1", status=1)
     assert results(tmp_path)["eval_samples"] == 2
 
 
-def test_plan_takes_a_base_model_for_a_classifier_unless_told_otherwise(folder, capsys):
-    finetune("plan", folder / "base", "--mlm_probability", 0.3, "--json")
-    assert re.search(r"finetune[ .]mlm ", json.loads(capsys.readouterr().out)["recommended"]["command"])
+def test_plan_takes_a_base_model_for_a_classifier_unless_told_otherwise(folder):
     assert job_for_model(ModelOptions(model_name_or_path=str(folder / "base")), JOBS)[0].name == "classify"
+    for flags, is_adapter in ([], False), (["--use_peft"], True), (["--mlm_probability", "0.3"], True):
+        planner, _ = planner_for([str(folder / "lora"), "--max_length", "16", *flags])
+        assert planner.as_given().method.is_adapter == is_adapter

@@ -1,5 +1,6 @@
 """The layout never changes a masked language model: it matches transformers' own loss on one example at a time."""
 
+import functools
 import math
 
 import numpy as np
@@ -75,14 +76,19 @@ def train_each(cases, folder):
     return [(result.history, result.metrics, result.model.state_dict()) for result in results]
 
 
+@functools.cache
+def plain_outcome(name):
+    model = model_that_is_sometimes_right(name)
+    curve = plain_training(model)
+    loss, accuracy = plain_loss_and_accuracy(model, [MASKING.for_evaluation(row["input_ids"]) for row in VALIDATION])
+    assert accuracy > 0
+    return model, curve, {"eval_loss": loss.item(), "eval_perplexity": math.exp(loss.item()), "eval_accuracy": accuracy}
+
+
 def assert_match_plain_pytorch(cases, *outcomes_of_ranks):
     for (name, settings), *outcomes in zip(cases, *outcomes_of_ranks, strict=True):
         print(name, settings)
-        model = model_that_is_sometimes_right(name)
-        curve = plain_training(model)
-        loss, accuracy = plain_loss_and_accuracy(model, [MASKING.for_evaluation(r["input_ids"]) for r in VALIDATION])
-        expected = {"eval_loss": loss.item(), "eval_perplexity": math.exp(loss.item()), "eval_accuracy": accuracy}
-        assert accuracy > 0
+        model, curve, expected = plain_outcome(name)
         for history, metrics, weights in outcomes:
             assert_same_curve(history, curve)
             assert_same_weights(weights, model.state_dict())
