@@ -11,7 +11,7 @@ from engines.errors import UsageError
 from finetune.inputs.cache.table import Chunk, TableWriter
 from finetune.inputs.cache.workers import batched, batched_by_size, map_in_order, progress_bar
 from finetune.inputs.chat.records import BadRow, shared_length
-from finetune.inputs.chat.report import Findings, Report, RowNotice
+from finetune.inputs.chat.report import Findings, Notice, Report, RowNotice
 from finetune.inputs.chat.template import TRAINED_WITHOUT_TEMPLATE, Template, input_separator
 from finetune.inputs.mixing import FileTally
 from finetune.inputs.pairs.dataset import StoredRow, stored_row, table_columns
@@ -27,7 +27,7 @@ from finetune.inputs.tokenising.texts import BATCH_CHARACTERS, BATCH_ROWS
 logger = logging.getLogger(__name__)
 
 # The usual advice on these is about loss masks, which an answer cannot have.
-_ADVICE = {RowNotice.UNREAD_KEY: "", RowNotice.PROMPT_MARKED_TO_TRAIN: ""}
+_ADVICE: dict[Notice, str] = {RowNotice.UNREAD_KEY: "", RowNotice.PROMPT_MARKED_TO_TRAIN: ""}
 _LEFT_OUT = (RowNotice.COMPLETION_TRUNCATED, RowNotice.EQUAL_ANSWERS, RowNotice.EQUAL_WHEN_CUT, RowNotice.TOO_LONG)
 
 
