@@ -1,4 +1,4 @@
-"""The table of jobs. Commands look a job up here and call its modules; none of them compares job names.
+"""The table of jobs. Commands look a job up here and call its modules. Only `convert` knows any job by name.
 
 A job called NAME provides:
 
