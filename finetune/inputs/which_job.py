@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
-from finetune.inputs.rows import Row
+from finetune.inputs.rows import Row, column_key
 
 WORD_COLUMNS = ("tokens", "words")
 TAG_COLUMNS = ("ner_tags", "tags", "ner", "labels", "pos_tags", "upos", "chunk_tags")
@@ -37,7 +37,7 @@ def kind_of_row(fields: Mapping[str, Any]) -> DataKind | None:
         return DataKind("words with a tag each", ("tag",))
     if has("text") and has_any(*SPAN_COLUMNS):
         return DataKind("texts with labelled spans", ("tag",))
-    if (has("question", "context") and has_any("answers", "answer_start")) or has("paragraphs") or has("qas"):
+    if (has("question", "context") and _has_extracted_answer(fields)) or has_any("paragraphs", "qas"):
         return DataKind("questions with answers in a context", ("qa",))
     if has("chosen", "rejected") or has("chosen_response", "rejected_response"):
         return DataKind("preference pairs", ("dpo", "reward"))
@@ -54,6 +54,9 @@ def kind_of_row(fields: Mapping[str, Any]) -> DataKind | None:
         return DataKind("labelled images", ("vision",))
     if has_any("text", "sentence", "sentence1", "premise", "question1") and has_any("label", "labels", "gold_label"):
         return DataKind("labelled texts", ("classify",))
+    # A job that knows none of the columns of the rows under "data" takes the whole file for one row.
+    if isinstance(rows := fields.get("data"), list) and rows and isinstance(rows[0], dict):
+        return kind_of_row({column_key(str(name)): value for name, value in rows[0].items()})
     return DataKind("plain text", ("clm", "mlm")) if list(fields) == ["text"] else None
 
 
@@ -65,3 +68,9 @@ def other_job_advice(rows: Iterable[Row], own_jobs: Collection[str]) -> str:
         return ""
     jobs = " or ".join(f"`finetune {job}`" for job in kind.jobs)
     return f" The rows look like {kind.description}: such data is for {jobs}."
+
+
+def _has_extracted_answer(fields: Mapping[str, Any]) -> bool:
+    answer = fields.get("answer")
+    is_in_context = isinstance(answer, str) and answer in str(fields["context"])
+    return is_in_context or any(fields.get(name) is not None for name in ("answers", "answer_start"))

@@ -1,5 +1,7 @@
 """Data that is given to the wrong job names the right one."""
 
+import json
+
 import pytest
 
 from finetune import cli
@@ -36,3 +38,16 @@ def test_the_error_names_the_right_job(models, write, capsys, job, meant_for, fl
     model, data = models[job != "clm"], write([DATA[meant_for]] * 3)
     assert cli.main(["inspect", job, "--model_name_or_path", str(model), "--train_file", str(data), *flags]) == 2
     assert f"such data is for `finetune {meant_for}`" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("job", "document"),
+    [
+        ("clm", {"version": "1.1", "data": [{"title": "Notes", "paragraphs": [{"context": "Ada came.", "qas": []}]}]}),
+        ("tag", {"question": "Who?", "context": "Ada came.", "answer": "Ada"}),
+    ],
+)
+def test_other_forms_of_questions_are_recognised(models, write, capsys, job, document):
+    model, data = models[job != "clm"], write(json.dumps(document), "questions.json")
+    assert cli.main(["inspect", job, "--model_name_or_path", str(model), "--train_file", str(data)]) == 2
+    assert "such data is for `finetune qa`" in capsys.readouterr().err
