@@ -20,7 +20,7 @@ from finetune.inputs.chat.records import (
     without,
 )
 from finetune.inputs.chat.renderers import Renderers
-from finetune.inputs.chat.report import RowNotice, Unread
+from finetune.inputs.chat.report import Notice, RowNotice, Unread
 from finetune.inputs.chat.template import Template, leading_ids
 from finetune.inputs.rows import SPREADSHEET_ERRORS, Place
 from finetune.inputs.tokenising.entries import Entry
@@ -41,7 +41,7 @@ class Encoded(NamedTuple):
     trained: list[Span]
     stop_ids: Collection[int] = ()
     """The tokens in `trained` with which the model learns to end its output."""
-    findings: Collection[RowNotice | Unread] = ()
+    findings: Collection[Notice | Unread] = ()
     continues: bool = False
     """Whether more of the same document follows."""
     is_pair: bool = False
@@ -53,7 +53,7 @@ class _Text(NamedTuple):
 
     text: str
     spans: list[Span]
-    findings: Collection[RowNotice | Unread] = ()
+    findings: Collection[Notice | Unread] = ()
     masked: Sequence[Span] = ()
     """No token with a character in these is trained, even if it has another in `spans`."""
     stop_ids: frozenset[int] = frozenset()

@@ -61,7 +61,7 @@ class QuestionShape:
 
     @property
     def optional(self) -> tuple[str, ...]:
-        return (_START, _IS_IMPOSSIBLE, "id") if self.answers else ()
+        return (_start_column(self.answers), _IS_IMPOSSIBLE, "id") if self.answers else ()
 
     def read(self, fields: Fields, findings: Findings) -> list[QuestionRecord]:
         question, context = (_filled_text(fields, column) for column in (self.question, self.context))
@@ -94,6 +94,11 @@ def candidate_shapes(options: QaDataOptions, *, labelled: bool) -> list[Question
     return [QuestionShape(question, context, column) for question, context in texts for column in answers]
 
 
+def _start_column(answers: str) -> str:
+    """A table that was flattened has "answers.text" and "answers.answer_start"."""
+    return f"{answers.removesuffix('text')}{_START}" if answers.endswith(".text") else _START
+
+
 def _filled_text(fields: Fields, column: str) -> str:
     if not (text := read_text(fields.get(column), f'"{column}"')).strip():
         raise BadRow(f'"{column}" is empty.')
@@ -111,7 +116,7 @@ def _read_answers(fields: Fields, column: str, context: str) -> list[tuple[str, 
     # A table's cell may spell a list or an object. But an answer such as "[12]" is only a piece of its context.
     if isinstance(value, str) and (value.strip() == "[]" or value not in context):
         value = parsed(value)
-    pairs = [] if value is None else _texts_and_starts(value, parsed(fields.get(_START)), column)
+    pairs = [] if value is None else _texts_and_starts(value, parsed(fields.get(_start_column(column))), column)
     texts = ((read_text(text, f'an answer in "{column}"'), start) for text, start in pairs)
     answers = [(text, _read_start(start)) for text, start in texts if text.strip()]
     if is_impossible is not None and is_impossible == bool(answers):
@@ -126,7 +131,7 @@ def _texts_and_starts(value: Any, starts: Any, column: str) -> list[tuple[Any, A
         own = {column_key(str(key)): item for key, item in value.items()}
         if own and "text" not in own:
             raise BadRow(f'"{column}" must have "text" and "{_START}", not {shown(value)}.')
-        value, starts = own.get("text", []), own.get(_START)
+        value, starts = own.get("text", []), own.get(_START, own.get("start"))
     elif isinstance(value, list) and value and all(isinstance(item, dict) for item in value):
         return [pair for item in value for pair in _texts_and_starts(item, None, column)]
     texts = value if isinstance(value, list) else [value]
@@ -161,7 +166,7 @@ def _locate(text: str, start: int | None, context: str, findings: Findings) -> S
                 findings.add(AnswerNotice.AMBIGUOUS)
             return first, first + len(answer)
         raise BadRow(f"the answer {shown(answer)} is not in the context.")
-    for first in (start + text.index(answer), start):
+    for first in (start + text.index(answer), start, _without_carriage_returns(start, context)):
         if context[first : first + len(answer)] == answer:
             return first, first + len(answer)
     places = (found.start() for found in re.finditer(re.escape(answer), context))
@@ -171,3 +176,8 @@ def _locate(text: str, start: int | None, context: str, findings: Findings) -> S
     raise BadRow(
         f'the answer {shown(text)} is not at its "{_START}" of {start}, where the context has {there}. {where}.'
     )
+
+
+def _without_carriage_returns(start: int, context: str) -> int:
+    """A table's cell is read with LF for CRLF, while its offsets may count both characters."""
+    return len(context.replace("\n", "\r\n")[:start].replace("\r\n", "\n"))

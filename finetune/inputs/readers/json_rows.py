@@ -34,7 +34,7 @@ def read_json(reading: Reading) -> Iterator[Row]:
         values = _Scanner(chunks, reading.path).array()
     elif "data" not in reading.known and (opening := _DATA_LIST.match(head)) and _runs_past(head):
         reading.log_guess('reading the rows under "data"')
-        values = _Scanner(chunks, reading.path).array_in_object(opening.end())
+        values = _Scanner(chunks, reading.path).array_in_object(opening.end(), reading.known)
     elif _is_indented(head):
         values = _Scanner(chunks, reading.path).sequence()
     else:
@@ -111,7 +111,7 @@ class _Scanner:
         if self._peek():
             raise self._error('more follows the end of the array. A row must be an object, as in {"messages": [...]}')
 
-    def array_in_object(self, start: int) -> Iterator[_Value]:
+    def array_in_object(self, start: int, known: frozenset[str]) -> Iterator[_Value]:
         """The items of the array at `start`, which must be the last list of rows in the file's one object."""
         self._peek()
         self._move_to(start)
@@ -121,7 +121,7 @@ class _Scanner:
             if not (self._take(":") and self._peek()):
                 raise self._error(f"{key!r:.40} has no value")
             value, _ = self._value()
-            if isinstance(value, list) and any(isinstance(item, dict) for item in value):
+            if isinstance(value, list) and _are_rows(value, known):
                 raise self._error(f'there are rows under {key!r:.40} as well as under "data"')
         if not self._take("}") or self._peek():
             raise self._error("the file must end with the brace that closes its first object")

@@ -2,12 +2,17 @@
 
 import json
 import re
+import string
 
 import datasets
 import numpy as np
 import pytest
+import torch
+from tokenizers import Tokenizer, models, pre_tokenizers, processors
+from transformers import PreTrainedTokenizerFast
 
 from engines import UsageError
+from engines.objectives.question_answering.answers import best_answers, best_spans
 from finetune.inputs.qa.examples import qa_loader
 from finetune.inputs.qa.options import QaDataOptions
 from finetune.inputs.readers import decoding, json_rows
@@ -78,6 +83,8 @@ def test_a_squad_file_may_be_larger_than_a_row(splits, write, monkeypatch, inden
     articles = list(map(article, ROWS * 3))
     for document in ({"version": "v2.0", "data": articles}, {"data": articles, "version": "1.1"}):
         assert splits(write(json.dumps(document, indent=indent), "squad.json"))[0].fingerprint == expected
+    with_notes = {"data": articles, "authors": [{"name": "Ada"}]}
+    assert splits(write(json.dumps(with_notes, indent=indent), "notes.json"))[0].fingerprint == expected
     with pytest.raises(UsageError, match="rows under 'more' as well"):
         splits(write(json.dumps({"data": articles, "more": articles[:1]}, indent=indent), "two.json"))
     with pytest.raises(UsageError, match="must end with the brace"):
@@ -104,6 +111,35 @@ def test_answers_are_found_with_space_around_them_in_brackets_and_before_the_que
         dataset, *_ = splits(rows, tokenizer)
         assert list(trained_answers(dataset)) == ["Ada", "[12]"]
     assert dataset[0]["context_range"][0] == 1
+
+
+def test_an_offset_is_read_under_its_other_names_and_may_count_the_carriage_returns_of_a_cell(splits, write):
+    texts = {"question": "Who?", "context": "Ada.\nBen.\nAda."}
+    files = {
+        write([texts | {"answers": [{"text": "Ada", "start": 10}]}], "start.jsonl"): None,
+        write([texts | {"answers.text": ["Ada"], "answers.answer_start": [10]}], "flat.jsonl"): "answers.text",
+        write('question,context,answer,answer_start\r\nWho?,"Ada.\r\nBen.\r\nAda.",Ada,12\r\n', "crlf.csv"): None,
+    }
+    for path, column in files.items():
+        (example,) = splits(path, answer_column=column)[0]
+        assert example["start_positions"] - example["context_range"][0] == len("Ada.Ben."), path.name
+
+
+def test_a_space_that_sentencepiece_counts_as_part_of_a_word_is_not_part_of_the_answer(splits):
+    pieces = ["<cls>", "<sep>", "▁", "▁Ada", *string.ascii_letters, *string.digits, *string.punctuation]
+    backend = Tokenizer(models.Unigram([(piece, -1.0) for piece in pieces], unk_id=0))
+    backend.pre_tokenizer = pre_tokenizers.Metaspace()
+    backend.post_processor = processors.BertProcessing(("<sep>", 1), ("<cls>", 0))
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, cls_token="<cls>", sep_token="<sep>")
+    context = "So Ada came in 1969."
+    for answer, tokens in (("Ada", ["▁Ada"]), ("1969", list("1969")), ("Ada came", ["▁Ada", *"▁came"])):
+        dataset, *_ = splits([row("Who?", context, answer)], tokenizer)
+        (example,) = dataset
+        first, last = example["start_positions"], example["end_positions"]
+        assert tokenizer.convert_ids_to_tokens(example["input_ids"][first : last + 1].tolist()) == tokens
+        logits = torch.eye(len(example["input_ids"]))[None, [first, last]]
+        spans = best_spans(logits, torch.tensor([example["context_range"]]), torch.tensor([0]), 30, 1)
+        assert best_answers(dataset.questions(), [spans])[0][:2] == (answer, context.index(answer))
 
 
 def test_limits_and_holding_out_keep_a_questions_windows_together(splits, write):
