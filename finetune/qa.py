@@ -25,33 +25,33 @@ def fine_tune(job: QaJob) -> None:
     from engines.trainer.task import Task
     from finetune.console.summary import print_summary
     from finetune.jobs.qa import setup
+    from finetune.jobs.qa.answer_files import save_answers
     from finetune.modeling.loading import load_config, load_tokenizer
 
     announce_if_sample(job)
     config, tokenizer = load_config(job.model), load_tokenizer(job.model)
     examples = setup.examples_for(job, config, tokenizer)  # Bad data fails here, before any weights load.
     rule = setup.answer_rule(job.answers, config, *examples.by_split().values())
-    model, objective = setup.model_for(job, config, tokenizer, rule), rule.objective()
+    model, objective = setup.model_for(job, config, tokenizer, rule), rule.objective(job.n_best_size)
     task = Task(model, objective, examples.train, examples.validation, examples.test, tokenizer=tokenizer)
     result = fit(task, job.training, world.launched(job.training.ddp_timeout))
     print_summary(result)
-    if job.do_predict:
-        setup.save_test_answers(job, objective, examples.test, result.output_dir)
+    save_answers(job, objective, examples.validation, examples.test, result.output_dir)
 
 
 def evaluate(job: QaJob) -> None:
     from finetune.jobs.evaluate_only import evaluate_only
     from finetune.jobs.qa import setup
+    from finetune.jobs.qa.answer_files import save_answers
     from finetune.modeling.loading import load_config, load_tokenizer
     from finetune.modeling.task_heads import QUESTION_ANSWERING
 
     config, tokenizer = load_config(job.model), load_tokenizer(job.model)
     validation, test = setup.evaluation_sets_for(job, config, tokenizer)
-    objective = setup.answer_rule(job.answers, config, validation, test).objective()
+    objective = setup.answer_rule(job.answers, config, validation, test).objective(job.n_best_size)
     model = QUESTION_ANSWERING.source(job.model, config, tokenizer)
     _, folder = evaluate_only(job, model, lambda _: objective, validation, test)
-    if job.do_predict:
-        setup.save_test_answers(job, objective, test, folder)
+    save_answers(job, objective, validation, test, folder)
 
 
 if __name__ == "__main__":

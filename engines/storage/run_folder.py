@@ -26,7 +26,8 @@ EVENTS_FILE = "events.jsonl"
 REPORT_FILE = "report.html"
 COMPLETIONS_FILE = "sample_answers.json"
 PREDICTIONS_FILE = "predictions.txt"
-ANSWERS_FILE = "predict_predictions.json"
+# Each takes the name of a set, as in run_qa.py.
+ANSWERS_FILE, N_BEST_FILE, NULL_ODDS_FILE = "{}_predictions.json", "{}_nbest_predictions.json", "{}_null_odds.json"
 GENERATED_FILE = "generated_predictions.txt"
 TRACKERS_FILE = "trackers.json"
 TENSORBOARD_FOLDER = "runs"
@@ -43,9 +44,13 @@ TOKENIZER_FILES = (
     *("vocab.json", "vocab.txt", "merges.txt", "dict.txt", "*.model", "*.spm", "*.codes", "*.tiktoken"),
 )
 WEIGHT_PATTERNS = ("*model.safetensors.index.json", "*model*.safetensors", "pytorch_model*.bin")
+_PREDICTIONS = (
+    *(PREDICTIONS_FILE, GENERATED_FILE),
+    *(name.format(prefix) for name in (ANSWERS_FILE, N_BEST_FILE, NULL_ODDS_FILE) for prefix in ("eval", "predict")),
+)
 _RECORDS = (
     *(STATUS_FILE, RESULTS_FILE, EVENTS_FILE, REPORT_FILE, COMPLETIONS_FILE, TRACKERS_FILE),
-    *(PREDICTIONS_FILE, ANSWERS_FILE, GENERATED_FILE),
+    *_PREDICTIONS,
     "trace.json",
 )
 
@@ -150,7 +155,7 @@ class RunFolder:
         weights = [] if keeps_model else self.weights()
         self.set_aside([*later, *weights, *others])
         # These describe a model that is no longer the final one, and will be written again.
-        for path in self._matching((REPORT_FILE, COMPLETIONS_FILE, PREDICTIONS_FILE, ANSWERS_FILE, GENERATED_FILE)):
+        for path in self._matching((REPORT_FILE, COMPLETIONS_FILE, *_PREDICTIONS)):
             path.unlink()
         if source is not None and not source.parent.samefile(self.path):
             origin = RunFolder(source.parent, self.world)

@@ -24,8 +24,13 @@ def check_can_predict(do_predict: bool, test: Any, command: str = "predict") -> 
         )
 
 
-def save_predictions(path: Path, text: str | None, settings: Settings) -> None:
-    """Collective. `text` is None if the run had finished before, and so did not evaluate again."""
+def save_predictions(
+    path: Path, text: str | None, settings: Settings, *, beside: Mapping[str, str] | None = None
+) -> None:
+    """Collective. `text` is None if the run had finished before, and so did not evaluate again.
+
+    `beside` has the names and texts of any files that go with it.
+    """
     # These import torch, which `--help` should not wait for.
     from engines.distributed import world
     from engines.storage.run_folder import RunFolder
@@ -34,8 +39,11 @@ def save_predictions(path: Path, text: str | None, settings: Settings) -> None:
     run = RunFolder(path.parent, world.launched(settings.ddp_timeout))
     with run.on_main(path.name):
         if run.world.is_main and text is not None:
-            atomic.write_bytes(path, text.encode())
+            for name, content in {**(beside or {}), path.name: text}.items():
+                atomic.write_bytes(path.with_name(name), content.encode())
     if text is not None or path.exists():
-        logger.info("The test set's predictions are in %s", path)
+        logger.info("The predictions are in %s", path)
     else:
-        logger.warning("The run had finished, so nothing was predicted. Evaluate its model with --do_train false.")
+        logger.warning(
+            "The run was evaluated before, so %s is not written. Evaluate its model with --do_train false.", path.name
+        )

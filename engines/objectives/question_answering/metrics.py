@@ -10,10 +10,11 @@ import numpy as np
 
 from engines.objectives.question_answering.answers import Answer
 
+_GROUPS, _IN_A_GROUP = ("HasAns", "NoAns"), ("exact", "f1", "total")
 NAMES = ("exact_match", "f1", "total")
 NAMES_WITH_UNANSWERABLE = (
     *(*NAMES, "exact"),
-    *(f"{group}_{name}" for group in ("HasAns", "NoAns") for name in ("exact", "f1", "total")),
+    *(f"{group}_{name}" for group in _GROUPS for name in _IN_A_GROUP),
     *("best_exact", "best_exact_thresh", "best_f1", "best_f1_thresh"),
 )
 
@@ -41,21 +42,22 @@ def squad_metrics(
     diffs = np.array([answer.null_score_diff for answer in answers])
     scores = np.where([[answer.is_withheld(null_threshold)] for answer in answers], withheld, answered)
     has_answer = np.array(list(map(bool, references)))
-    overall = _summary(scores)
-    values = (
-        *(*overall, overall[0], *_summary(scores[has_answer]), *_summary(scores[~has_answer])),
-        *_best_threshold(diffs, answered[:, 0], withheld[:, 0]),
-        *_best_threshold(diffs, answered[:, 1], withheld[:, 1]),
-    )
-    return dict(zip(NAMES_WITH_UNANSWERABLE, values, strict=True))
+    metrics = dict(zip(NAMES, _summary(scores), strict=True))
+    metrics["exact"] = metrics["exact_match"]
+    for group, own in zip(_GROUPS, (scores[has_answer], scores[~has_answer]), strict=True):
+        if len(own):
+            metrics |= zip((f"{group}_{name}" for name in _IN_A_GROUP), _summary(own), strict=True)
+    for column, name in enumerate(("best_exact", "best_f1")):
+        metrics[name], metrics[f"{name}_thresh"] = _best_threshold(diffs, answered[:, column], withheld[:, column])
+    return metrics
 
 
 def _words(text: str) -> list[str]:
     return _ARTICLE.sub(" ", text.lower().translate(_NO_PUNCTUATION)).split()
 
 
-def _summary(scores: np.ndarray) -> tuple[float | None, float | None, int]:
-    exact, f1 = scores.mean(0).tolist() if len(scores) else (None, None)
+def _summary(scores: np.ndarray) -> tuple[float, float, int]:
+    exact, f1 = scores.mean(0).tolist()
     return exact, f1, len(scores)
 
 

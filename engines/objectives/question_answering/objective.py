@@ -13,7 +13,7 @@ from engines.data.mixture import sources_of
 from engines.errors import UsageError
 from engines.objectives.base import LossOutput
 from engines.objectives.question_answering import metrics
-from engines.objectives.question_answering.answers import best_answers, best_spans
+from engines.objectives.question_answering.answers import Question, best_answers, best_spans
 from engines.objectives.tokens.collator import COUNTS, TokenCollator
 from engines.objectives.tokens.objective import TokenObjective
 from engines.optim.learning_rates import LearningRates
@@ -43,19 +43,24 @@ class WindowCollator(TokenCollator):
         return self.batch(examples, numbers, labels=labels, targets=len(examples), extras=extras)
 
 
+def questions_of(dataset: Any) -> list[Question]:
+    return [question for source in sources_of(dataset) for question in source.questions()]
+
+
 class QuestionAnswering(TokenObjective):
     """Evaluation needs a dataset whose `questions()` returns a `Question` for each run of windows.
 
-    With a `null_threshold`, a question may be left unanswered.
+    With a `null_threshold`, a question may be left unanswered. The `n_best` spans of each window are predicted.
     """
 
     learning_rates = LearningRates(full=3e-5, adapters=3e-4)
 
-    def __init__(self, *, max_answer_length: int, null_threshold: float | None = None) -> None:
+    def __init__(self, *, max_answer_length: int, null_threshold: float | None = None, n_best: int = 1) -> None:
         super().__init__()
         self._max_answer_length = max_answer_length
-        self._null_threshold = null_threshold
-        self._latest: tuple[Any, list[tuple[str, str]]] | None = None
+        self.null_threshold = null_threshold
+        self._n_best = n_best
+        self._latest: list[tuple[Any, Sequence[Tensor]]] = []
 
     def collator(self, model: Any) -> WindowCollator:
         return WindowCollator()
@@ -65,22 +70,21 @@ class QuestionAnswering(TokenObjective):
         loss = -logits.log_softmax(2).gather(2, batch.labels[:, :, None]).sum() / 2
         if torch.is_grad_enabled():
             return LossOutput(loss, batch.targets)
-        spans = best_spans(logits, batch.extras[_CONTEXTS], batch.extras[_NULLS], self._max_answer_length)
-        return LossOutput(loss, batch.targets, spans, prediction_counts=[1] * len(spans))
+        spans = best_spans(logits, batch.extras[_CONTEXTS], batch.extras[_NULLS], self._max_answer_length, self._n_best)
+        return LossOutput(loss, batch.targets, spans, prediction_counts=[self._n_best] * len(logits))
 
     def metric_names(self) -> list[str]:
-        return list(metrics.NAMES if self._null_threshold is None else metrics.NAMES_WITH_UNANSWERABLE)
+        return list(metrics.NAMES if self.null_threshold is None else metrics.NAMES_WITH_UNANSWERABLE)
 
     def dataset_metrics(self, predictions: Sequence[Tensor], dataset: Any) -> dict[str, Any]:
-        questions = [question for source in sources_of(dataset) for question in source.questions()]
+        self._latest = [*(each for each in self._latest if each[0] is not dataset), (dataset, predictions)]
+        questions = questions_of(dataset)
         answers = best_answers(questions, predictions)
-        texts = ("" if answer.is_withheld(self._null_threshold) else answer.text for answer in answers)
-        self._latest = dataset, [(question.id, text) for question, text in zip(questions, texts, strict=True)]
-        return metrics.squad_metrics(answers, [question.references for question in questions], self._null_threshold)
+        return metrics.squad_metrics(answers, [question.references for question in questions], self.null_threshold)
 
-    def predicted_answers(self, dataset: Any) -> list[tuple[str, str]] | None:
-        """Return each question's id and answer, if the latest evaluation was of this dataset."""
-        return self._latest[1] if self._latest is not None and self._latest[0] is dataset else None
+    def latest_predictions(self, dataset: Any) -> Sequence[Tensor] | None:
+        """Return each window's spans in the latest evaluation of this dataset, if there was one."""
+        return next((predictions for own, predictions in self._latest if own is dataset), None)
 
     def _logits_by_window(self, model: nn.Module, batch: Batch) -> Tensor:
         """Return the shape (windows, 2, tokens), with -inf past each window's end.

@@ -1,12 +1,11 @@
 """The flags of the question answering job."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from engines.errors import UsageError
 from engines.options import check_options, option
-from finetune.flags.hf_trainer import TRAINER
 from finetune.inputs.qa.options import QaDataOptions
 from finetune.jobs.classifier_flags import evaluate_each_epoch
 from finetune.jobs.flags import COMMON_TRAINING_FLAGS, TextJobFlags
@@ -65,8 +64,6 @@ class QaJob(TextJobFlags):
         *("model_name_or_path", "train_file", "validation_file", "max_length", "doc_stride", "max_answer_length"),
         *COMMON_TRAINING_FLAGS,
     )
-    # Every span is considered, and not only those between the n best starts and ends.
-    foreign_flags = replace(TRAINER, not_needed=TRAINER.not_needed | {"n_best_size"})
     sample_task = "to answer questions on a repair shop's notes, from a small model-written data set"
 
     model: ModelOptions
@@ -79,6 +76,9 @@ class QaJob(TextJobFlags):
         False,
         "Write the test set's answers to predict_predictions.json. With --dataset_name, that is its `test` split.",
         group="evaluation",
+    )
+    n_best_size: int = option(
+        20, "How many answers the n-best files list for each question.", group=_GROUP, at_least=1, at_most=1000
     )
 
     def __post_init__(self) -> None:

@@ -1,20 +1,17 @@
 """The question answering job's data, model and objective, from its flags."""
 
-import json
 import logging
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from engines.models.source import ModelSource
 from engines.objectives.question_answering.objective import QuestionAnswering
-from engines.storage.run_folder import ANSWERS_FILE
 from finetune.inputs.classify.examples import model_length_limit
 from finetune.inputs.qa.examples import QaDataset, qa_loader
 from finetune.inputs.qa.options import QaDataOptions, WindowSizes
 from finetune.inputs.rows import counted
 from finetune.inputs.tokenising.splits import Examples, summed_counts
 from finetune.jobs.qa.flags import DEFAULT_MAX_ANSWER_LENGTH, AnswerOptions, QaJob
-from finetune.jobs.saved_predictions import check_can_predict, save_predictions
+from finetune.jobs.saved_predictions import check_can_predict
 from finetune.modeling.adapters import added_token_ids, with_adapters
 from finetune.modeling.task_heads import QUESTION_ANSWERING
 
@@ -30,9 +27,9 @@ class AnswerRule(NamedTuple):
     null_score_diff_threshold: float | None
     """None if every question gets an answer."""
 
-    def objective(self) -> QuestionAnswering:
+    def objective(self, n_best: int = 1) -> QuestionAnswering:
         threshold = self.null_score_diff_threshold
-        return QuestionAnswering(max_answer_length=self.max_answer_length, null_threshold=threshold)
+        return QuestionAnswering(max_answer_length=self.max_answer_length, null_threshold=threshold, n_best=n_best)
 
 
 def handles(name: str, config: Any) -> bool:
@@ -89,18 +86,3 @@ def model_for(job: QaJob, config: Any, tokenizer: Any, rule: AnswerRule) -> Mode
     record = sizes_for(job, config, tokenizer)._asdict() | rule._asdict()
     source = QUESTION_ANSWERING.for_training(job.model, config, tokenizer, record=record, labels=OUTPUTS)
     return with_adapters(source, job.adapters, token_ids=added_token_ids(job.model, tokenizer))
-
-
-def save_test_answers(job: QaJob, objective: QuestionAnswering, test: Any, folder: Path) -> None:
-    """Collective. Write each answer under its question's id, as SQuAD's evaluation script reads them."""
-    answers = objective.predicted_answers(test)
-    text = None if answers is None else f"{json.dumps(_by_id(answers), indent=2)}\n"
-    save_predictions(folder / ANSWERS_FILE, text, job.training)
-
-
-def _by_id(answers: list[tuple[str, str]]) -> dict[str, str]:
-    by_id = dict(answers)
-    if len(by_id) == len(answers) and "" not in by_id:
-        return by_id
-    logger.warning('Not every test question has an "id" of its own, so the answers are numbered from 1.')
-    return {str(number): text for number, (_, text) in enumerate(answers, 1)}

@@ -54,7 +54,8 @@ def plain_training(base):
 
 
 @torch.no_grad()
-def plain_answer(model, row, threshold):
+def plain_spans(model, row):
+    """Every span's score and text, from the best, and the null score."""
     spans, nulls = [], []
     for window, offsets in plain_windows(character_tokenizer(), row, MAX_LENGTH, STRIDE):
         output = outputs(model, window)
@@ -63,8 +64,16 @@ def plain_answer(model, row, threshold):
         inside = [place for place, span in enumerate(offsets) if span]
         pairs = [(first, last) for first in inside for last in inside if 0 <= last - first < MAX_ANSWER_LENGTH]
         spans += [(starts[i] + ends[j], row["context"][offsets[i][0] : offsets[j][1]]) for i, j in pairs]
-    score, text = max(spans)
-    return "" if min(nulls) - score > threshold else text
+    return sorted(spans, reverse=True), min(nulls)
+
+
+def plain_answer(model, row, threshold):
+    ((score, text), *_), null = plain_spans(model, row)
+    return "" if null - score > threshold else text
+
+
+def written(folder, name):
+    return json.loads((folder / f"{name}.json").read_text())
 
 
 def predicted(model, folder, *flags):
@@ -103,6 +112,20 @@ def test_every_layout_matches_plain_pytorch_and_gives_the_same_metrics(trained, 
     assert_same_curve(runs.history(folder), history)
     assert_same_weights(AutoModelForQuestionAnswering.from_pretrained(folder).state_dict(), model.state_dict())
     assert evaluation(folder) == pytest.approx(evaluation(trained), abs=1e-4)
+    assert written(folder, "eval_predictions") == written(trained, "eval_predictions")
+
+
+def test_the_n_best_answers_and_the_null_odds_are_those_of_plain_transformers(trained, plain):
+    n_best, odds = written(trained, "eval_nbest_predictions"), written(trained, "eval_null_odds")
+    for number, row in enumerate(ROWS, 1):
+        spans, null = plain_spans(plain[1], row)
+        listed = sorted([*spans, (null, "")], reverse=True)[:20]
+        scores, texts = zip(*listed, *([] if (null, "") in listed else [(null, "")]), strict=True)
+        own = n_best[str(number)]
+        assert sorted(each["text"] for each in own) == sorted(texts)
+        assert [each["start_logit"] + each["end_logit"] for each in own] == pytest.approx(scores, abs=1e-4)
+        assert [each["probability"] for each in own] == pytest.approx(torch.tensor(scores).softmax(0), abs=1e-4)
+        assert odds[str(number)] == pytest.approx(null - spans[0][0], abs=1e-4)
 
 
 @pytest.mark.parametrize("name", ["modernbert", "deberta_v3", "roberta", "llama"])
@@ -117,6 +140,7 @@ def test_a_resumed_run_is_identical(trained, base, tmp_path):
     run(*training(base, tmp_path / "run", save_steps=1, resume_from_checkpoint="auto"))
     assert_same_weights(runs.weights(tmp_path / "run"), runs.weights(trained), tolerance=0)
     assert evaluation(tmp_path / "run") == evaluation(trained)
+    assert written(tmp_path / "run", "eval_nbest_predictions") == written(trained, "eval_nbest_predictions")
 
 
 def test_answers_and_scores_are_those_of_plain_transformers(trained, plain, tmp_path):
@@ -138,11 +162,12 @@ def test_answers_and_scores_are_those_of_plain_transformers(trained, plain, tmp_
     data = write_rows(
         tmp_path / "rows.jsonl", [ROWS[n] | {"answers": own, "id": f"q{n}"} for n, own in enumerate(texts)]
     )
-    flags = ["--do_eval", "--version_2_with_negative", "--n_best_size", 20, f"--null_score_diff_threshold={threshold}"]
+    flags = ["--do_eval", "--version_2_with_negative", "--n_best_size", 3, f"--null_score_diff_threshold={threshold}"]
     flags += ["--do_predict", "--test_file", data, "--bf16", "false", "--output_dir", tmp_path / "e"]
     run("qa", "--model_name_or_path", trained, "--validation_file", data, *flags)
-    written = json.loads((tmp_path / "e/predict_predictions.json").read_text())
-    assert written == {f"q{n}": answer for n, answer in enumerate(answers)}
+    for name in ("eval", "predict"):
+        assert written(tmp_path / "e", f"{name}_predictions") == {f"q{n}": answer for n, answer in enumerate(answers)}
+        assert set(map(len, written(tmp_path / "e", f"{name}_nbest_predictions").values())) <= {3, 4}
     expected = squad(
         [{"prediction_text": answer, "id": str(n)} for n, answer in enumerate(answers)],
         [{"answers": {"text": own or [""]}, "id": str(n)} for n, own in enumerate(texts)],
@@ -160,7 +185,7 @@ def test_an_adapter_on_a_mixture_answers_alike_in_peft_and_merged(tmp_path):
     words = training(tmp_path / "classifier", tmp_path / "run", use_peft=True, metric_for_best_model="f1")
     run(*words, "--train_file", files[1], "--train_weights", 2, 1, "--validation_file", files[1])
     assert evaluation(tmp_path / "run").keys() >= {"eval_rows_loss", "eval_more_loss"}
-    assert evaluation(tmp_path / "run")["eval_total"] == len(ROWS)
+    assert evaluation(tmp_path / "run")["eval_total"] == len(written(tmp_path / "run", "eval_predictions")) == len(ROWS)
     run("export", tmp_path / "run", "--merge", "--output_dir", tmp_path / "merged")
     assert AutoTokenizer.from_pretrained(tmp_path / "merged").cls_token == "[CLS]"
     rows = predicted(tmp_path / "run", tmp_path, "--null_score_diff_threshold", 100)
