@@ -31,6 +31,7 @@ def fine_tune(job: QaJob) -> None:
     announce_if_sample(job)
     config, tokenizer = load_config(job.model), load_tokenizer(job.model)
     examples = setup.examples_for(job, config, tokenizer)  # Bad data fails here, before any weights load.
+    job = job.recording(**setup.sizes_for(job, config, tokenizer)._asdict())
     rule = setup.answer_rule(job.answers, config, *examples.by_split().values())
     model, objective = setup.model_for(job, config, tokenizer, rule), rule.objective(job.n_best_size)
     task = Task(model, objective, examples.train, examples.validation, examples.test, tokenizer=tokenizer)
