@@ -9,7 +9,7 @@ import numpy as np
 _MIN_STEPS = 10
 # Much of a good run's fall can come in its first few steps, so its start is judged by no more than these.
 _MAX_FIRST_STEPS = 20
-_LITTLE, _CLEARLY_LEARNED = 0.03, 0.1
+_LITTLE, _CLEARLY_LEARNED, _ALMOST_SOLVED = 0.03, 0.1, 0.2
 """Shares of the first loss."""
 _LATE_SHARE_OF_FALL = 0.15
 """A loss that falls in a straight line has 0.29 of its fall between the last two quarters; one that has settled, 0."""
@@ -50,8 +50,8 @@ def learning_note(lines: Lines) -> str | None:
     if fall is None or fall.size <= 0 or not _generalises(steps[-1], fall.after, list(validation.values())):
         return None
     late = _late_fall(steps)
-    # A loss that has come close to 0 has no room for another such fall.
-    if late is not None and late.size > late.margin and min(late.size, fall.after) > _LATE_SHARE_OF_FALL * fall.size:
+    has_room = fall.after > _ALMOST_SOLVED * fall.before
+    if has_room and late is not None and late.size > max(_LATE_SHARE_OF_FALL * fall.size, late.margin):
         return (
             f"The run was still improving fast: its training loss fell from {late.before:.3f} to {late.after:.3f} in "
             "its later part. More epochs or a higher --learning_rate would likely give a better model."
