@@ -29,8 +29,8 @@ _EXTRA, _ADDITIONAL = "extra_special_tokens", "additional_special_tokens"
 _SETTINGS = ("padding_side", "truncation_side", "model_max_length")
 _GENERIC_CLASS = "PreTrainedTokenizerFast"
 # Some of these say how a tokenizer was loaded, and `_with_changes` writes the others.
-_NOT_OPTIONS = {"is_local", "local_files_only", "tokenizer_class", "chat_template", "added_tokens_decoder"}
-_NOT_OPTIONS |= {_EXTRA, _ADDITIONAL}
+_NOT_OPTIONS = {"name_or_path", "is_local", "local_files_only"}
+_NOT_OPTIONS |= {"tokenizer_class", "chat_template", "added_tokens_decoder", _EXTRA, _ADDITIONAL}
 
 Files = dict[str, bytes]
 
@@ -88,7 +88,7 @@ class TokenizerFiles:
             with suppress(Exception):
                 files = self._with_vocabulary_files(files, folder)
             with suppress(Exception):
-                files = _with_class_that_keeps_rules(files, tokenizer, folder)
+                files = _with_class_that_keeps_ends(files, tokenizer, folder)
         return files
 
     def _with_vocabulary_files(self, files: Files, folder: Path) -> Files:
@@ -144,26 +144,26 @@ def _with_changes(base: Files, saved: Files, tokenizer: Any, *, with_class: bool
 def _with_options(files: Files, own: Mapping[str, Any], loaded: Any, tokenizer: Any) -> Files:
     """Take from the tokenizer's `own` config what `loaded` lacks, such as a language or the template's variables."""
     config = json.loads(files[CONFIG_FILE])
-    changed = {
-        name
-        for name in (own.keys() | config.keys()) - _NOT_OPTIONS
-        if getattr(loaded, name, loaded.init_kwargs.get(name))
-        != getattr(tokenizer, name, tokenizer.init_kwargs.get(name))
-    }
+    names = (name for name in (own.keys() | config.keys()) - _NOT_OPTIONS if not name.endswith("_file"))
+    changed = {name for name in names if _option(loaded, name) != _option(tokenizer, name)}
     kept = {name: value for name, value in config.items() if name not in changed}
     new = kept | {name: value for name, value in own.items() if name in changed}
     return files if new == config else files | {CONFIG_FILE: _encoded(new)}
 
 
-def _with_class_that_keeps_rules(files: Files, tokenizer: Any, folder: Path) -> Files:
+def _option(tokenizer: Any, name: str) -> Any:
+    return getattr(tokenizer, name, tokenizer.init_kwargs.get(name))
+
+
+def _with_class_that_keeps_ends(files: Files, tokenizer: Any, folder: Path) -> Files:
     """A model's own class rebuilds parts of tokenizer.json: T5's would end every input with a new end token.
 
     The generic class reads the file as it is, but cannot switch between languages.
     """
-    if hasattr(tokenizer, "src_lang") or _meaning(_loaded(files, folder)) == _meaning(tokenizer):
+    if hasattr(tokenizer, "src_lang") or _loaded(files, folder).encode("a") == tokenizer.encode("a"):
         return files
     generic = _with_keys(files, tokenizer_class=_GENERIC_CLASS, model_input_names=tokenizer.model_input_names)
-    return generic if _meaning(_loaded(generic, folder)) == _meaning(tokenizer) else files
+    return generic if _loaded(generic, folder).encode("a") == tokenizer.encode("a") else files
 
 
 def _with_keys(files: Files, **keys: Any) -> Files:
