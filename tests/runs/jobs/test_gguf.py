@@ -218,6 +218,18 @@ def test_the_template_keeps_the_variables_that_it_was_trained_with(tmp_path):
     assert not (tmp_path / "out" / "Modelfile").exists()
 
 
+@pytest.mark.parametrize(("condition", "asked"), [("enable_thinking", True), ("enable_thinking is not false", False)])
+def test_llama_cpp_may_turn_thinking_off_but_not_on(condition, asked, tmp_path):
+    """It turns it on unasked for a template that it takes for a thinking model's, such as QwQ's."""
+    program("llama-server")
+    template = "{{ messages[-1].content }}{{ '<think>' if " + condition + " else '</think>' }}"
+    tokenizer = tokenizer_like("qwen", template)
+    save_model(tmp_path / "model", "qwen2", tokenizer)
+    with llama_server(to_gguf(tmp_path / "model", tmp_path / "out")) as server:
+        served = served_ids(server, CHAT, chat_template_kwargs={"enable_thinking": asked})
+    assert served == prompt_ids(tokenizer, CHAT, enable_thinking=False)
+
+
 def test_a_model_of_plain_text_has_no_template(tmp_path):
     tokenizer = tokenizer_like("mistral", "chatml")
     tokenizer.init_kwargs[TRAINED_WITHOUT_TEMPLATE] = True
@@ -325,6 +337,7 @@ if flags.outtype == "f16":
     raise SystemExit("Model GPTNeoXForCausalLM is not supported")
 writer = gguf.GGUFWriter(flags.outfile, "gptneox")
 writer.add_description(json.dumps([flags.outtype, flags.model_name, os.listdir(flags.model)]))
+gguf.SpecialVocab(flags.model).add_to_gguf(writer)
 writer.write_header_to_file()
 writer.write_kv_data_to_file()
 """
@@ -333,7 +346,10 @@ writer.write_kv_data_to_file()
 def test_another_architecture_goes_to_the_converter_of_a_checkout(tmp_path):
     """No package has llama.cpp's converter, so a script with its flags stands in for it."""
     (tmp_path / "convert_hf_to_gguf.py").write_text(CONVERTER)
-    save_model(tmp_path / "model", "gpt_neox", tokenizer_like("gpt2", "chatml"))
+    tokenizer = tokenizer_like("gpt2", "chatml")
+    tokenizer.init_kwargs[TRAINED_WITH_KWARGS] = {"tone": "dry"}
+    save_model(tmp_path / "model", "gpt_neox", tokenizer)
+    tokenizer.save_pretrained(tmp_path / "model", save_jinja_files=False)
     with pytest.raises(UsageError, match="could not convert the model:\nModel GPTNeoXForCausalLM is not supported"):
         to_gguf(tmp_path / "model", tmp_path / "out", "--llama_cpp_dir", tmp_path, "--quantization", "f16")
     (python := tmp_path / ".venv/bin/python").parent.mkdir(parents=True)
@@ -341,7 +357,9 @@ def test_another_architecture_goes_to_the_converter_of_a_checkout(tmp_path):
     python.chmod(0o755)
     path = to_gguf(tmp_path / "model", tmp_path / "out", "--llama_cpp_dir", tmp_path)
     assert python.with_suffix(".used").exists()
-    stored_type, name, files = json.loads(gguf.GGUFReader(path).fields["general.description"].contents())
+    fields = gguf.GGUFReader(path).fields
+    assert fields["tokenizer.chat_template"].contents().startswith("{% set tone = 'dry' %}")
+    stored_type, name, files = json.loads(fields["general.description"].contents())
     assert (stored_type, name) == ("bf16", "out")
     assert {"config.json", "model.safetensors", "tokenizer.json", "chat_template.jinja"} <= set(files)
     assert {file.name for file in path.parent.iterdir()} == {"model.gguf", "Modelfile", "README.md"}

@@ -1,6 +1,6 @@
 """The chat format that the model was trained with: its template, its first token and its stop tokens."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from finetune.inputs.chat.records import BadRow, Message
@@ -79,6 +79,10 @@ class ChatFormat:
             return {}
         # llama.cpp defines these itself, so Llama 3.1 would see today's date and not the one that it was trained with.
         unset = [*_SERVER_VARIABLES, *(["bos_token"] if self.tokenizer.bos_token is None else [])]
+        # It also turns thinking on. A request may still switch that, unless the template's own default is another.
+        thinking = replace(self, template=self.template.with_kwargs({"enable_thinking": True}, self.tokenizer))
+        if thinking.sample != self.sample:
+            unset.append("enable_thinking")
         values = {name: "undefined" for name in unset if self.template.reads(name)}
         # These are not mere defaults, because llama.cpp also defines `enable_thinking` in every request.
         values |= {name: repr(value) for name, value in self.template.kwargs.items() if name.isidentifier()}

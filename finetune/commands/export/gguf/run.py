@@ -1,5 +1,6 @@
 """Fills the exported folder with the GGUF file and its Modelfile."""
 
+import json
 import logging
 import shutil
 from collections.abc import Callable
@@ -10,6 +11,8 @@ import torch
 
 from engines.distributed.world import World
 from engines.errors import UsageError
+from engines.models import tokenizer_files
+from engines.system import atomic
 from finetune.commands.export.flags import GGUF_FILE, ExportJob
 from finetune.commands.export.gguf import llama_cpp
 from finetune.commands.export.gguf.architectures import architecture_of
@@ -44,8 +47,7 @@ def write_gguf(origin: Origin, folder: Path, job: ExportJob, write_merged: Calla
         merged = folder / "merged"
         merged.mkdir()
         write_merged(merged)
-        if template := chat.jinja_templates().get("default"):
-            (merged / "chat_template.jinja").write_text(template, "utf-8")
+        _put_template(chat.jinja_templates().get("default"), merged)
         llama_cpp.convert(converter, merged, path, stored_type, name)
         shutil.rmtree(merged)
         adds_bos = _adds_bos(path, chat)
@@ -57,6 +59,16 @@ def write_gguf(origin: Origin, folder: Path, job: ExportJob, write_merged: Calla
         path.unlink()
     if text := modelfile(chat, GGUF_FILE, adds_bos=adds_bos):
         (folder / "Modelfile").write_text(text, "utf-8")
+
+
+def _put_template(template: str | None, folder: Path) -> None:
+    """Some versions of the converter prefer the config's template, and others the file's."""
+    for path in folder.glob("chat_template.*"):
+        path.unlink()
+    if template:
+        (folder / "chat_template.jinja").write_text(template, "utf-8")
+    config = folder / tokenizer_files.CONFIG_FILE
+    atomic.write_json(config, json.loads(config.read_bytes()) | {"chat_template": template})
 
 
 def _weights(origin: Origin, job: ExportJob, config: object, stored_type: str) -> Weights:
