@@ -3,6 +3,7 @@
 import atexit
 import gc
 import os
+import re
 import signal
 import sys
 from collections.abc import Callable, Sequence
@@ -18,6 +19,7 @@ from finetune.console import logs
 Main = Callable[[Sequence[str]], None]
 
 _HUGE_PAGES = Path("/sys/kernel/mm/transparent_hugepage")
+_HUB_TOKEN_FLAG = re.compile("--(hub[-_]|use[-_]auth[-_])?token")
 _JOIN_SECONDS = 120
 _BARRIER_SECONDS = 20
 _COLLECTIONS_BETWEEN_FULL_ONES = 1000
@@ -124,7 +126,18 @@ def _all_ranks_end_too() -> bool:
         return False
 
 
+def _without_hub_tokens(words: list[str]) -> list[str]:
+    """The message ends up in a job's log. Without the flag, the token is the one of HF_TOKEN or of the login."""
+    return [
+        word
+        for previous, word in pairwise(["", *words])
+        if not _HUB_TOKEN_FLAG.fullmatch(word.partition("=")[0])
+        and (word.startswith("--") or not _HUB_TOKEN_FLAG.fullmatch(previous))
+    ]
+
+
 def _resume_command(words: list[str], output_dir: Path | None) -> str:
+    words = _without_hub_tokens(words)
     if output_dir is None:
         # Nothing was written, so the run starts again where it started this time.
         return shown_command(words)
