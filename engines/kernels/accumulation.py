@@ -24,6 +24,13 @@ def empty_gradient(weight: Tensor) -> Tensor:
     return weight.new_empty(weight.shape, dtype=torch.float32) if memory is None else memory
 
 
+def gradient_so_far(weight: Tensor) -> Tensor:
+    """Return the weight's `.grad`, which starts at zero, for a backward pass that `is_due` to add to."""
+    if weight.grad is None:
+        weight.grad = empty_gradient(weight).zero_()
+    return weight.grad
+
+
 def recycle_gradients(weights: Iterable[Tensor]) -> None:
     """Keep the gradients' memory for `empty_gradient`. Call it before setting them to None.
 

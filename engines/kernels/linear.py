@@ -116,9 +116,7 @@ class _Embedding(torch.autograd.Function):
             gradient = gradient.masked_fill((ids == ctx.padding_id)[:, None], 0)
         if not accumulation.is_due(weight):
             return None, _add_rows(torch.zeros_like(weight), ids, gradient), None
-        if weight.grad is None:
-            weight.grad = accumulation.empty_gradient(weight).zero_()
-        _add_rows(weight.grad, ids, gradient)
+        _add_rows(accumulation.gradient_so_far(weight), ids, gradient)
         return None, None, None
 
 

@@ -175,8 +175,8 @@ class _Tiled(torch.autograd.Function):
 
 def _sum_for(weight: Tensor) -> Tensor:
     """Return the tensor that a weight's gradient is summed in: its own `.grad`, where that can be added to."""
-    if accumulation.is_due(weight) and weight.grad is not None:
-        return weight.grad
+    if accumulation.is_due(weight):
+        return accumulation.gradient_so_far(weight)
     return torch.zeros_like(weight, dtype=torch.promote_types(weight.dtype, torch.float32))
 
 

@@ -20,7 +20,8 @@ def test_outputs_and_gradients_are_those_of_fp32_to_rounding(lengths):
         inputs = [tensor.to(dtype).requires_grad_() for tensor in map(torch.clone, states)]
         torch.manual_seed(1)
         output = attend(*inputs, lengths, SPEC)
-        return output, *torch.autograd.grad(output, inputs, gradient.to(dtype))
+        with torch.autocast("cpu", enabled=dtype == torch.bfloat16):
+            return output, *torch.autograd.grad(output, inputs, gradient.to(dtype))
 
     exact = with_gradients(sdpa.by_document, torch.float32)
     for ours, expected in zip(with_gradients(cpu_dropout.attend, torch.bfloat16), exact, strict=True):

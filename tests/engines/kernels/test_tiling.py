@@ -8,7 +8,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 from transformers.models.llama.modeling_llama import LlamaMLP
 
-from engines.kernels import compiling
+from engines.kernels import accumulation, compiling
 from engines.kernels.tiling.function import in_tiles
 from engines.kernels.tiling.mlps import TILE_TOKENS
 from engines.models.source import enable_activation_checkpointing
@@ -127,3 +127,12 @@ def test_bf16_gradients_are_summed_over_the_tiles_in_fp32():
     layer, hidden = torch.nn.Linear(1, 1, dtype=torch.bfloat16), torch.ones(300, 1, dtype=torch.bfloat16)
     in_tiles(layer, layer.forward, 1, [hidden], {}).sum().backward()
     assert layer.weight.grad.item() == 300
+
+
+def test_tiles_sum_in_a_recycled_gradient_and_allocate_no_second_one():
+    layer = torch.nn.Linear(1, 1)
+    memory = layer.weight.grad = accumulation.empty_gradient(layer.weight).fill_(torch.nan)
+    accumulation.recycle_gradients([layer.weight])
+    layer.zero_grad()
+    in_tiles(layer, layer.forward, 1, [torch.ones(3, 1)], {}).sum().backward()
+    assert (layer.weight.grad.data_ptr(), layer.weight.grad.item()) == (memory.data_ptr(), 3)
