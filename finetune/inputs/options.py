@@ -54,6 +54,11 @@ class ReadingOptions:
             except LookupError:
                 raise UsageError(f"--encoding {self.encoding} is not a text encoding that Python knows.") from None
 
+    @property
+    def expects_conll(self) -> bool:
+        """Whether to look for CoNLL among a folder's other data, and in the content of .txt and .tsv files."""
+        return False
+
 
 @dataclass(frozen=True, kw_only=True)
 class MixtureOptions(ReadingOptions):

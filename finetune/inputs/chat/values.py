@@ -14,7 +14,7 @@ _STRING_OR_GAP = re.compile(rf"{_STRING}|(?<=[\d}}\]])\s++(?=[-\d{{\[])")
 # Within an object, numpy writes an array as array([1, 2], dtype=int32).
 _STRING_OR_CALL = re.compile(rf"{_STRING}|\barray(?=\(\[)|(?<=\]),\s*+dtype=\w++(?=\))")
 # Python would join the strings of such an array into one.
-_SPACED_STRINGS = re.compile(rf"\s*\[\s*{_STRING}(?:\s++{_STRING})++\s*\]\s*")
+_SPACED_STRINGS = re.compile(rf"\[\s*{_STRING}(?:\s++{_STRING})++\s*\]")
 # Python's parser takes hundreds of bytes for each item of a list.
 _MAX_PYTHON_CHARACTERS = 4_000_000
 
@@ -50,9 +50,7 @@ def parsed(value: Any) -> Any:
     """The list or object that a string spells as JSON or, as pandas and `datasets` do, as Python. Else the value."""
     if not isinstance(value, str) or not value.lstrip().startswith(("[", "{")):
         return value
-    parsers = [load_json, ast.literal_eval, _numpy_list] if len(value) <= _MAX_PYTHON_CHARACTERS else [load_json]
-    if len(parsers) > 1 and _SPACED_STRINGS.fullmatch(value):
-        value = f"[{','.join(re.findall(_STRING, value))}]"
+    parsers = [load_json, _python_value, _numpy_list] if len(value) <= _MAX_PYTHON_CHARACTERS else [load_json]
     for parse in parsers:
         try:
             return parse(value.strip())
@@ -65,6 +63,10 @@ def shown(value: Any) -> str:
     """The start of a value, for an error message."""
     text = json.dumps(value, ensure_ascii=False, default=str)
     return text if len(text) <= 40 else text[:37] + "..."
+
+
+def _python_value(text: str) -> Any:
+    return ast.literal_eval(f"[{','.join(re.findall(_STRING, text))}]" if _SPACED_STRINGS.fullmatch(text) else text)
 
 
 def _numpy_list(text: str) -> Any:

@@ -35,7 +35,7 @@ def splits_in(data_dir: Path) -> dict[SplitName, Path]:
     found: dict[SplitName, Path] = {}
     for path in entries:
         split = _SPLIT_NAMES.get((path.name if path.is_dir() else path.name.partition(".")[0]).lower())
-        if split is None or not (path.is_dir() or format_by_name(path)):
+        if split is None or not (path.is_dir() or format_by_name(path) not in (None, "conll")):
             continue
         if found.setdefault(split, path) != path and found[split].is_dir() == path.is_dir():
             raise UsageError(f"{found[split]} and {path} could both be the {split} set. Remove or rename one.")

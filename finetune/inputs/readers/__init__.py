@@ -14,7 +14,9 @@ def open_split(options: DataOptions, split: SplitName, *, cache_dir: str | None 
     Sample limits and `validation_split_percentage` count examples, not rows, so they are left to the caller.
     """
     if patterns := getattr(options, f"{split}_file"):
-        files = resolve_entries(patterns, flag=f"--{split}_file", any_suffix=bool(options.file_format))
+        files = resolve_entries(
+            patterns, flag=f"--{split}_file", any_suffix=bool(options.file_format), conll=options.expects_conll
+        )
         return FileSplit(tuple(files), options, entries=tuple(files.values()), has_parts=split == "validation")
     if options.dataset_name:
         return open_hub_split(options, split, cache_dir)

@@ -11,9 +11,7 @@ from finetune.inputs.readers.decoding import UNDECODABLE, is_undecodable, lines_
 from finetune.inputs.readers.reading import MAX_ROW_CHARACTERS, TOO_LONG, Reading, column_keys
 from finetune.inputs.rows import Place, Row, column_key, counted
 
-WORDS = "tokens"
-"""The column of words. A job that knows it gets a .txt or .tsv file as CoNLL, if it looks like that."""
-
+_WORDS = "tokens"
 _SAMPLE_LINES = 2000
 _USUAL_SHARE = 0.8
 _DOCUMENT_START = "-DOCSTART-"
@@ -21,8 +19,8 @@ _ENTITY_TAG = re.compile(r"O|[BIESLUM]-\S+", re.I)
 _COMMENT = re.compile(r"#([\s#]|$|(begin|end) document|.*=)")
 _QUOTED = re.compile(r'".*"')
 _NUMBER = re.compile(r"[0-9]+([-.][0-9]+)?")
-_CONLL_2003 = (WORDS, "pos_tags", "chunk_tags", "ner_tags")
-_CONLL_U = ("id", WORDS, "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc")
+_CONLL_2003 = (_WORDS, "pos_tags", "chunk_tags", "ner_tags")
+_CONLL_U = ("id", _WORDS, "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc")
 _WORD_TITLES = ("token", "tokens", "word", "words", "text", "form")
 _TAG_TITLE = re.compile(r"(\w+_)?(tags?|labels?|ner|pos)")
 
@@ -148,7 +146,7 @@ def _column_names(columns: Sequence[Sequence[str]], reading: Reading) -> tuple[s
     if is_numbered and len(columns) == len(_CONLL_U):
         return _CONLL_U
     if len(columns) == 2 and _holds_entity_tags(columns[0]) and not _holds_entity_tags(columns[1]):
-        return "ner_tags", WORDS
+        return "ner_tags", _WORDS
     words = int(is_numbered)
     others = range(words + 1, len(columns))
     tagged = [index for index in others if _holds_entity_tags(columns[index])]
@@ -158,7 +156,7 @@ def _column_names(columns: Sequence[Sequence[str]], reading: Reading) -> tuple[s
         reading.log_guess(f"taking column {words + 1} for the words and {tags + 1} for their tags (--column_names)")
     if not is_numbered and len(columns) == len(_CONLL_2003) == tags + 1:
         return _CONLL_2003
-    named = {tags: "ner_tags" if tagged else "tags", words: WORDS}
+    named = {tags: "ner_tags" if tagged else "tags", words: _WORDS}
     return tuple(named.get(index, f"column_{index + 1}") for index in range(len(columns)))
 
 

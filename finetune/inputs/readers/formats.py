@@ -55,7 +55,7 @@ def format_of(path: DataFile, encoding: str | None) -> FileFormat:
         if head.startswith(signature):
             raise UsageError(f"{path} {cause}.")
     # Training on the keys and delimiters of rows that were saved as .txt, as Excel saves them, would go unnoticed.
-    if named in (None, "text") and (kind_of_rows := _rows_in(head, encoding)):
+    if named in (None, "text", "conll") and (kind_of_rows := _rows_in(head, encoding)):
         return kind_of_rows
     if named is None and is_conll(path, encoding):
         return "conll"

@@ -33,18 +33,20 @@ _SPLIT_WORDS = {
 }
 
 
-def resolve(patterns: Sequence[str], *, flag: str, any_suffix: bool = False) -> tuple[Path, ...]:
+def resolve(patterns: Sequence[str], *, flag: str, any_suffix: bool = False, conll: bool = False) -> tuple[Path, ...]:
     """The files in the order given; within a folder or a glob, by name, with `part-2` before `part-10`."""
-    return tuple(resolve_entries(patterns, flag=flag, any_suffix=any_suffix))
+    return tuple(resolve_entries(patterns, flag=flag, any_suffix=any_suffix, conll=conll))
 
 
-def resolve_entries(patterns: Sequence[str], *, flag: str, any_suffix: bool = False) -> dict[Path, str]:
+def resolve_entries(
+    patterns: Sequence[str], *, flag: str, any_suffix: bool = False, conll: bool = False
+) -> dict[Path, str]:
     """The same files, each with the first of the patterns that names it."""
     files: dict[str, tuple[Path, str]] = {}
     # A corpus may have 100,000 files in a few folders.
     real_folder = functools.cache(os.path.realpath)
     for pattern in patterns:
-        for path in _expand(pattern, flag, any_suffix):
+        for path in _expand(pattern, flag, any_suffix, conll):
             folder, name = os.path.split(path)
             real = os.path.realpath(path) if path.is_symlink() else f"{real_folder(folder).rstrip('/')}/{name}"
             if real in files:
@@ -54,12 +56,12 @@ def resolve_entries(patterns: Sequence[str], *, flag: str, any_suffix: bool = Fa
     return {path: entries[path] for path in without_auxiliary_files(list(entries))}
 
 
-def _expand(pattern: str, flag: str, any_suffix: bool) -> list[Path]:
+def _expand(pattern: str, flag: str, any_suffix: bool, conll: bool) -> list[Path]:
     path = Path(pattern).expanduser()
     if path.is_file():
         return [path]
     if pattern and path.is_dir():
-        return _data_files(path, flag, any_suffix)
+        return _data_files(path, flag, any_suffix, conll)
     if pattern and path.exists():
         raise UsageError(f"{flag} {pattern} is a pipe or a device, which cannot be read twice. Save it to a file.")
     # Path.glob takes no absolute pattern.
@@ -67,7 +69,7 @@ def _expand(pattern: str, flag: str, any_suffix: bool) -> list[Path]:
     if files := [match for match in matches if match.is_file()]:
         return files
     if matches:
-        return [file for folder in matches for file in _data_files(folder, flag, any_suffix)]
+        return [file for folder in matches for file in _data_files(folder, flag, any_suffix, conll)]
     if is_url(pattern):
         streaming = " `finetune clm --streaming` trains on URLs." if flag == "--train_file" else ""
         raise UsageError(
@@ -77,13 +79,15 @@ def _expand(pattern: str, flag: str, any_suffix: bool) -> list[Path]:
     raise UsageError(f"{flag} {pattern}: no such file.{_suggestion(path)}")
 
 
-def _data_files(folder: Path, flag: str, any_suffix: bool) -> list[Path]:
+def _data_files(folder: Path, flag: str, any_suffix: bool, conll: bool) -> list[Path]:
     refuse_delta_table(folder, flag)
-    return data_files_among((path for path in folder.rglob("*") if not path.is_dir()), folder, flag, any_suffix)
+    return data_files_among((path for path in folder.rglob("*") if not path.is_dir()), folder, flag, any_suffix, conll)
 
 
-def data_files_among(paths: Iterable[PathT], folder: PurePath, flag: str, any_suffix: bool) -> list[PathT]:
-    """Those of all the files in a folder that hold data."""
+def data_files_among(
+    paths: Iterable[PathT], folder: PurePath, flag: str, any_suffix: bool, conll: bool = False
+) -> list[PathT]:
+    """Those of all the files in a folder that hold data. Without `conll`, CoNLL files do only if no others do."""
     files: list[PathT] = []
     ignored: list[PathT] = []
     for path in in_natural_order(paths):
@@ -97,6 +101,8 @@ def data_files_among(paths: Iterable[PathT], folder: PurePath, flag: str, any_su
             ignored.append(path)
     if not files:
         raise UsageError(f"{flag} {folder}: the folder has no data files. If they have no suffix, pass --file_format.")
+    if not (any_suffix or conll) and (others := [path for path in files if format_by_name(path) != "conll"]):
+        files, ignored = others, ignored + [path for path in files if format_by_name(path) == "conll"]
     _refuse_mixed_splits(files, folder, flag)
     if ignored:
         names = ", ".join(path.name for path in ignored[:5])

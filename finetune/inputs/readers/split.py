@@ -8,7 +8,7 @@ from typing import Any, Protocol
 from engines.errors import UsageError
 from finetune.inputs.options import FileFormat, ReadingOptions
 from finetune.inputs.readers.columnar import columnar_class_names, read_columnar
-from finetune.inputs.readers.conll import WORDS, read_conll
+from finetune.inputs.readers.conll import read_conll
 from finetune.inputs.readers.dataset_folders import partition_values
 from finetune.inputs.readers.delimited import read_delimited
 from finetune.inputs.readers.formats import format_by_name, format_of, is_conll
@@ -108,9 +108,13 @@ def chosen_format(reading: Reading) -> FileFormat:
     if reading.options.file_format is not None:
         return reading.options.file_format
     kind = format_of(reading.path, reading.options.encoding)
-    if kind in ("text", "tsv") and WORDS in reading.known and is_conll(reading.path, reading.options.encoding):
-        kind = "conll"
-    if kind != format_by_name(reading.path):
+    named = format_by_name(reading.path)
+    if reading.options.expects_conll:
+        # A first word such as "text", or a comment with commas, looks like a table's header.
+        is_named = named == "conll" and kind in ("csv", "tsv")
+        if is_named or (kind in ("text", "tsv") and is_conll(reading.path, reading.options.encoding)):
+            kind = "conll"
+    if kind != named:
         reading.log_guess(f"reading it as {kind}, based on its content (--file_format)")
     return kind
 

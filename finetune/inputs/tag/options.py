@@ -40,3 +40,7 @@ class TagDataOptions(PredictedDataOptions):
     label_all_tokens: bool = option(
         False, "Also train a word's later pieces on its tag, with I- for B-. Metrics still count words.", group=_GROUP
     )
+
+    @property
+    def expects_conll(self) -> bool:
+        return True

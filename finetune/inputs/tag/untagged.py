@@ -10,8 +10,10 @@ from finetune.inputs.chat.values import read_text
 from finetune.inputs.options import DataOptions
 from finetune.inputs.readers import FileSplit
 from finetune.inputs.readers.paths import resolve
+from finetune.inputs.readers.split import reading_identity
 from finetune.inputs.rows import Notices, Row, RowErrors, column_key
 from finetune.inputs.tag.cells import read_words
+from finetune.inputs.tag.options import TagDataOptions
 from finetune.inputs.tag.shapes import TEXT_COLUMNS
 from finetune.inputs.tag.words import WordEncoder, Words
 from finetune.inputs.tokenising.entries import ROWS_FOR_SHAPE
@@ -32,7 +34,8 @@ class UntaggedRows:
         column: str | None,
         trained: str | None,
     ) -> None:
-        self.split = FileSplit(resolve(patterns, flag="FILE", any_suffix=bool(options.file_format)), options)
+        files = resolve(patterns, flag="FILE", any_suffix=bool(options.file_format), conll=True)
+        self.split = FileSplit(files, TagDataOptions(**reading_identity(options)))
         self._encoder, self._skip_bad_rows, self._notices = encoder, options.skip_bad_rows, Notices()
         wanted = [
             column_key(name) for name in ([column] if column else [trained, *TEXT_COLUMNS, *WORD_COLUMNS]) if name

@@ -5,9 +5,11 @@ import json
 import pytest
 
 from engines import UsageError
+from finetune.inputs.chat.values import parsed
 from finetune.inputs.options import DataOptions
 from finetune.inputs.readers import open_split
 from finetune.inputs.rows import RowErrors
+from finetune.inputs.tag.options import TagDataOptions
 
 SENTENCES = [(["#", "EU", "rejects", '"'], ["O", "B-ORG", "O", "O"]), (["#Oslo", "#", "é"], ["B-LOC", "O", "O"])]
 
@@ -19,10 +21,10 @@ def written(line, between="\n"):
     )
 
 
-def read(path, known=("tokens",), **flags):
+def read(path, options=TagDataOptions, **flags):
     errors = RowErrors()
-    split = open_split(DataOptions(train_file=str(path), **flags), "train")
-    rows = list(errors.counting_as_good(split.rows(errors, known_columns=known)))
+    split = open_split(options(train_file=str(path), **flags), "train")
+    rows = list(errors.counting_as_good(split.rows(errors, known_columns=("tokens",))))
     errors.finish()
     return rows
 
@@ -34,6 +36,7 @@ FILES = {
     "excel.tsv": ("\ufeffWord\tTag\n" + written("{w}\t{t}", "\t\n\t\n")).replace("\n", "\r\n"),
     "comments.conll": "# id 7 domain=en\n" + written("{w} _ _ {t}", "\n# id 8 domain=en\n").rstrip(),
     "numbered.iob2": "# sent_id = 1\n" + written("{n}\t{w}\t{t}\t-\t-", "\n#text=Oslo\n"),
+    "commas.conll": "# text = well, question, answer\n" + written("{w} {t}"),
     "tag first.bio": written("{t}\t{w}"),
     "quoted.txt": written('"{w}"\t"{t}"').replace('"""', '""""'),
     "nested.tsv": "#\thttp://example.org\t[2009]\n" + written("{n}\t{w}\t{t}\tO"),
@@ -69,8 +72,29 @@ def test_a_line_with_no_tag_is_named(tmp_path):
 def test_prose_and_other_jobs_text_stay_plain_text(tmp_path):
     (tmp_path / "words.txt").write_text(FILES["spaces.txt"])
     (tmp_path / "prose.txt").write_text("Ada came home\n\nBo left early\nWe stayed in\n")
-    assert list(read(tmp_path / "words.txt", known=("text",))[0].fields) == ["text"]
+    assert list(read(tmp_path / "words.txt", DataOptions)[0].fields) == ["text"]
     assert list(read(tmp_path / "prose.txt")[0].fields) == ["text"]
+
+
+def test_other_jobs_read_their_folders_and_tables_as_they_did_before_conll(tmp_path):
+    (tmp_path / "train.tsv").write_text("tokens\tlabel\nso\tO\nOslo\tB-LOC\n")
+    (tmp_path / "test.conll").write_text(FILES["tabs.conll"])
+    (tmp_path / "people.bio").write_text('{"text": "Ada"}\n')
+    assert [row.fields["tokens"] for row in read(tmp_path, DataOptions)] == ["so", "Oslo"]
+    assert read(tmp_path / "people.bio", DataOptions)[0].fields == {"text": "Ada"}
+
+
+def test_tagging_reads_a_folders_conll_files_beside_its_others(tmp_path):
+    (tmp_path / "a.conll").write_text(FILES["tabs.conll"])
+    # Another job reads them if they are all there is, and can then say which job they are for.
+    assert len(read(tmp_path, DataOptions)) == 2
+    (tmp_path / "b.jsonl").write_text('{"tokens": ["so"], "ner_tags": ["O"]}\n')
+    assert len(read(tmp_path)) == 3
+
+
+def test_numpys_strings_are_kept_apart_and_a_text_that_only_looks_like_them_is_unchanged():
+    assert parsed(""" ['a' "it's"\n 'b']""") == ["a", "it's", "b"]
+    assert parsed(r"['\x' 'b']") == r"['\x' 'b']"
 
 
 def test_wnut_reads_the_same_as_its_json(shared_data):
