@@ -48,20 +48,20 @@ def read_conll(reading: Reading) -> Iterator[Row]:
     lines: Iterator[_Line] = enumerate(lines_of(text_chunks(reading), reading.path), 1)
     if (delimiter := reading.options.delimiter or " ") not in " \t":
         lines = ((number, _with_tabs(text, delimiter)) for number, text in lines)
-    head = _without_titles(list(islice(lines, _SAMPLE_LINES)), reading)
+    head, words = _without_titles(list(islice(lines, _SAMPLE_LINES)), reading)
     sample = [text for _, text in head]
     if table := _word_lines(sample) or [_cells(text) for text in sample if text.startswith("#")]:
-        yield from _Sentences(reading, table).rows(chain(head, lines))
+        yield from _Sentences(reading, table, words).rows(chain(head, lines))
 
 
 class _Sentences:
     """Reads one file, whose columns it learns from `table`, the cells of its first words."""
 
-    def __init__(self, reading: Reading, table: Sequence[list[str]]) -> None:
+    def __init__(self, reading: Reading, table: Sequence[list[str]], words: int | None) -> None:
         self._reading, self._source = reading, str(reading.path)
         self._width = statistics.mode(map(len, table))
         columns = list(zip(*(cells for cells in table if len(cells) == self._width), strict=True))
-        self._names = _column_names(columns, reading)
+        self._names = _column_names(columns, words, reading)
         self._tags = set(columns[-1])
 
     def rows(self, lines: Iterable[_Line]) -> Iterator[Row]:
@@ -123,19 +123,20 @@ def _word_lines(lines: Iterable[str]) -> list[list[str]]:
     return [_cells(text) for text in lines if text.strip() and not text.startswith(("#", _DOCUMENT_START))]
 
 
-def _without_titles(head: list[_Line], reading: Reading) -> list[_Line]:
-    """A file that was saved from a spreadsheet may start with the names of its columns."""
+def _without_titles(head: list[_Line], reading: Reading) -> tuple[list[_Line], int | None]:
+    """A file from a spreadsheet may start with its columns' names. If so, also return which one has the words."""
     first = next((index for index, (_, text) in enumerate(head) if text.strip()), None)
     if first is None or reading.options.header_row == 0:
-        return head
-    word, *others = map(column_key, _cells(head[first][1]))
-    if word not in _WORD_TITLES or not others or not _TAG_TITLE.fullmatch(others[-1]):
-        return head
+        return head, None
+    titles = list(map(column_key, _cells(head[first][1])))
+    words = [index for index, title in enumerate(titles) if title in _WORD_TITLES]
+    if not words or not _TAG_TITLE.fullmatch(titles[-1]):
+        return head, None
     reading.log_guess(f"taking line {head[first][0]} for the columns' titles (--header_row 0 reads it as a word)")
-    return head[first + 1 :]
+    return head[first + 1 :], words[-1]
 
 
-def _column_names(columns: Sequence[Sequence[str]], reading: Reading) -> tuple[str, ...]:
+def _column_names(columns: Sequence[Sequence[str]], words: int | None, reading: Reading) -> tuple[str, ...]:
     if given := reading.options.column_names:
         if len(given) != len(columns):
             raise UsageError(
@@ -147,14 +148,15 @@ def _column_names(columns: Sequence[Sequence[str]], reading: Reading) -> tuple[s
         return _CONLL_U
     if len(columns) == 2 and _holds_entity_tags(columns[0]) and not _holds_entity_tags(columns[1]):
         return "ner_tags", _WORDS
-    words = int(is_numbered)
+    if words is None or words >= len(columns):
+        words = int(is_numbered)
     others = range(words + 1, len(columns))
     tagged = [index for index in others if _holds_entity_tags(columns[index])]
     # After a number, GermEval has the entities and then those that are nested in them.
     tags = (tagged[0] if is_numbered else tagged[-1]) if tagged else len(columns) - 1
     if len(columns) > 2:
         reading.log_guess(f"taking column {words + 1} for the words and {tags + 1} for their tags (--column_names)")
-    if not is_numbered and len(columns) == len(_CONLL_2003) == tags + 1:
+    if words == 0 and len(columns) == len(_CONLL_2003) == tags + 1:
         return _CONLL_2003
     named = {tags: "ner_tags" if tagged else "tags", words: _WORDS}
     return tuple(named.get(index, f"column_{index + 1}") for index in range(len(columns)))

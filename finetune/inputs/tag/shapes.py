@@ -111,6 +111,12 @@ class TagEntries(Entries[TagRecord]):
         if likely and advice and not any(_is_tagged(likely, row) for row in rows):
             label = likely.required[1]
             raise UsageError(f'{rows[0].place.source}: "{label}" has neither spans nor a tag for each word.{advice}')
+        if likely and len(rows) > 1 and all(_is_one_word(likely, row) for row in rows):
+            raise UsageError(
+                f"{rows[0].place.source} has one word in each row, so the model would see no word's context. Give each "
+                "sentence one row, with a list of words and a list of tags. Or put an empty row after each sentence, "
+                "and pass --file_format conll, with --delimiter , for CSV."
+            )
         shape = super()._shape_of(rows)
         self.recorded_tags = self._recorded.get(shape.required[1], ())
         return shape
@@ -129,6 +135,12 @@ def _label_columns(options: TagDataOptions) -> list[str]:
 def _recorded_names(recorded: Mapping[str, Sequence[str]], column: str) -> Sequence[str]:
     """Those of a column of tags, or of the labels in a column of spans."""
     return next((names for key, names in recorded.items() if column in (key, key.partition(".")[0])), ())
+
+
+def _is_one_word(shape: Shape[TagRecord], row: Row) -> bool:
+    text, labels = (parsed(row.fields.get(column)) for column in shape.required)
+    has_lists = any(isinstance(cell, list | dict) for cell in (text, labels))
+    return not has_lists and labels not in (None, "") and len(str(text).split()) <= 1
 
 
 def _is_tagged(shape: Shape[TagRecord], row: Row) -> bool:

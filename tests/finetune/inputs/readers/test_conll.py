@@ -37,6 +37,7 @@ FILES = {
     "comments.conll": "# id 7 domain=en\n" + written("{w} _ _ {t}", "\n# id 8 domain=en\n").rstrip(),
     "numbered.iob2": "# sent_id = 1\n" + written("{n}\t{w}\t{t}\t-\t-", "\n#text=Oslo\n"),
     "commas.conll": "# text = well, question, answer\n" + written("{w} {t}"),
+    "titled.conll": "Sentence #\tWord\tPOS\tTag\n" + written("s{n}\t{w}\tNN\t{t}"),
     "tag first.bio": written("{t}\t{w}"),
     "quoted.txt": written('"{w}"\t"{t}"').replace('"""', '""""'),
     "nested.tsv": "#\thttp://example.org\t[2009]\n" + written("{n}\t{w}\t{t}\tO"),

@@ -110,6 +110,14 @@ def test_bad_data_is_explained(row, message, tmp_path):
         of_rows(tmp_path, [row])
 
 
+def test_a_table_with_a_row_for_each_word_is_refused_and_the_advice_works(tmp_path):
+    (tmp_path / "a.csv").write_text("sentence_id,words,labels\n0,Ada,B-PER\n0,saw,O\n,,\n1,Bo,B-PER\n")
+    with pytest.raises(UsageError, match="one word in each row"):
+        load(tmp_path / "a.csv")
+    examples = load(tmp_path / "a.csv", file_format="conll", delimiter=",")
+    assert (len(examples.train), first_pieces(examples)) == (2, [("A", "B-PER"), ("saw", "O"), ("B", "B-PER")])
+
+
 def test_a_title_that_reads_as_a_tagged_word_gets_a_warning(tmp_path, caplog):
     (tmp_path / "a.conll").write_text(f"Annual report\n\n{tagged.as_conll(ROWS)}")
     load(tmp_path / "a.conll")
