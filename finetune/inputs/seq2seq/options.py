@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from engines.errors import UsageError
 from engines.options import option
-from finetune.inputs.options import DataOptions
+from finetune.inputs.options import PredictedDataOptions
 from finetune.inputs.rows import column_key
 
 DEFAULT_LENGTH = 1024
@@ -14,7 +14,7 @@ _LENGTH = f"Default: {DEFAULT_LENGTH:,}, or the model's limit if that is lower."
 
 
 @dataclass(frozen=True, kw_only=True)
-class Seq2SeqDataOptions(DataOptions):
+class Seq2SeqDataOptions(PredictedDataOptions):
     source_column: str | None = option(
         None, "The column of sources, if its name is not a standard one.", group=_GROUP, aliases=("text_column",)
     )

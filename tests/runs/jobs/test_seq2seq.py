@@ -63,6 +63,7 @@ def run(folder):
         *("--max_source_length", 40, "--val_max_target_length", LENGTH, "--ignore_pad_token_for_loss", "True"),
         *("--per_device_train_batch_size", 4, "--max_steps", 25, "--learning_rate", 0.03, "--bf16", "false"),
         *("--label_smoothing_factor", 0.05, "--output_dir", folder / "run", "--overwrite_output_dir"),
+        *("--max_eval_samples", 1, "--max_predict_samples", len(PAIRS)),
     )
     assert status == 0
     return folder / "run"
