@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,7 @@ _TOKENIZER_FILES = (
     # transformers does not fetch Gemma's, which converters need beside the trained model.
     "tokenizer.model",
 )
+_SENTENCEPIECE_FILES = ("source.spm", "sentencepiece.bpe.model", "spiece.model", "spm.model")
 
 
 def load_config(options: ModelOptions) -> PreTrainedConfig:
@@ -81,6 +83,10 @@ def _read_tokenizer(name: str, files: ModelFiles, options: ModelOptions) -> PreT
         # Each tokenizer class fails in its own way when a file is missing.
         if "trust_remote_code" not in str(error):
             files.raise_failure()
+            if find_spec("sentencepiece") is None and any(map(files.fetch, _SENTENCEPIECE_FILES)):
+                raise UsageError(
+                    f"the tokenizer of {name} is a SentencePiece model. Run: pip install sentencepiece protobuf"
+                ) from error
         raise
     # Other classes load with no vocabulary. Their length may not show it, since it counts the added tokens.
     vocabulary = tokenizer.vocab_files_names.values()

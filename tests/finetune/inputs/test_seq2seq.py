@@ -8,6 +8,8 @@ import transformers
 from engines import UsageError
 from finetune.inputs.seq2seq.examples import MaxLengths, split_loader
 from finetune.inputs.seq2seq.options import Seq2SeqDataOptions
+from finetune.modeling.loading import load_tokenizer
+from finetune.modeling.options import ModelOptions
 from finetune.modeling.seq2seq import first_token_settings
 from tests.support import tiny
 
@@ -105,6 +107,14 @@ def test_a_multilingual_model_needs_languages_that_it_knows(load):
         load(rows, tokenizer)
     with pytest.raises(UsageError, match=r"--target_lang de is not one of .* such as deu_Latn"):
         load(rows, tokenizer, source_lang="eng_Latn", target_lang="de")
+
+
+def test_a_tokenizer_that_fails_without_sentencepiece_gives_the_command_that_installs_it(tmp_path, monkeypatch):
+    transformers.MarianConfig().save_pretrained(tmp_path)
+    (tmp_path / "source.spm").touch()
+    monkeypatch.setattr("finetune.modeling.loading.find_spec", lambda _: None)
+    with pytest.raises(UsageError, match="Run: pip install sentencepiece"):
+        load_tokenizer(ModelOptions(model_name_or_path=str(tmp_path)))
 
 
 def test_lengths_must_fit_the_models_positions():
