@@ -14,7 +14,7 @@ from engines.data.microbatches import MicroBatchLimits, assign_micro_batches
 from engines.kernels.attention import packed, sdpa
 from engines.kernels.probe import probe_model
 from engines.objectives.rope import LengthDependentRope
-from tests.support import tiny
+from tests.support import encoder_decoders, tiny
 from tests.support.parity import LR, PLAIN, prepared
 from tests.support.reference import assert_same_curve, plain_training, sgd, token_losses
 
@@ -146,6 +146,20 @@ def test_a_model_that_padding_changes_runs_one_example_at_a_time(caplog):
 def test_a_model_whose_own_loss_does_not_shift_labels_still_predicts_the_next_token(fused_loss, tmp_path):
     sizes = {"decoder_layers": 1, "decoder_attention_heads": 4, "decoder_ffn_dim": 48, "dropout": 0.0}
     assert_trains_like_plain_pytorch(build("bart", **sizes), tmp_path, fused_loss=fused_loss)
+
+
+@pytest.mark.parametrize("name", ["t5", "flan-t5"])
+def test_a_t5_classifier_with_fused_layers_gets_plain_pytorchs_gradient(name, tmp_path):
+    config = encoder_decoders.model(name, eos_token_id=1, num_labels=2).config
+    model = transformers.AutoModelForSequenceClassification.from_config(config)
+    sources = (row["input_ids"] for row in encoder_decoders.rows(4))
+    rows = [{"input_ids": [*ids, 1], "labels": number % 2} for number, ids in enumerate(sources)]
+    plain = copy.deepcopy(model)
+    loss = sum(plain(torch.tensor([row["input_ids"]]), labels=torch.tensor([row["labels"]])).loss for row in rows) / 4
+    loss.backward()
+    expected = {"loss": loss.item(), "grad_norm": nn.utils.clip_grad_norm_(plain.parameters(), torch.inf).item()}
+    settings = engines.Settings(**PLAIN, bf16=False, fused_layers=True, max_steps=1, output_dir=tmp_path)
+    assert_same_curve(engines.train(model, rows, settings).history, [expected])
 
 
 GEMMA_4_31B = {

@@ -1,5 +1,7 @@
 """An encoder-decoder trains as in plain PyTorch on every data parallel layout, and resumes exactly."""
 
+from unittest import mock
+
 import pytest
 import torch
 from transformers import AutoModelForSeq2SeqLM
@@ -22,6 +24,11 @@ SETTINGS = {"bf16": False, "optim": "sgd", "learning_rate": LEARNING_RATE, "lr_s
 SETTINGS |= {"warmup_steps": 0, "max_grad_norm": 0, "shuffle": False, "num_train_epochs": 1, "save_steps": 0}
 SETTINGS |= {"global_batch_size": BATCH, "max_tokens_per_microbatch": 90, "weight_decay": 0}
 CASES = [("ddp", "t5"), ("zero1", "marian"), ("zero2", "flan-t5"), ("zero3", "t5"), ("zero3", "marian")]
+REFUSED = {
+    "tensor_parallel_size": "it has both an encoder and a decoder",
+    "pipeline_parallel_size": "it has both an encoder and a decoder",
+    "sequence_parallel_size": "only for the clm and dpo jobs",
+}
 
 
 def train(layout, base, folder, callbacks=(), **settings):
@@ -34,6 +41,13 @@ def train(layout, base, folder, callbacks=(), **settings):
 def train_all(folder):
     for layout, name in CASES:
         train(layout, folder / name, folder / f"{layout}-{name}", gradient_checkpointing=layout == "zero3")
+    refusals = {}
+    loading_fails = mock.patch("engines.models.pretrained.PretrainedHandle.tensors", side_effect=AssertionError)
+    for flag in REFUSED:
+        with loading_fails, pytest.raises(engines.UsageError) as refusal:
+            train("ddp", folder / "t5", folder / "refused", **{flag: 2})
+        refusals[flag] = str(refusal.value)
+    return refusals
 
 
 @pytest.fixture(scope="module")
@@ -45,8 +59,12 @@ def bases(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def trained(bases):
-    on_ranks(2, train_all, bases)
+def refusals(bases):
+    return on_ranks(2, train_all, bases)
+
+
+@pytest.fixture(scope="module")
+def trained(bases, refusals):
     train("ddp", bases / "flan-t5", bases / "alone-flan-t5")
     return bases
 
@@ -73,6 +91,11 @@ def test_gradients_weights_and_metrics_are_those_of_plain_pytorch(trained, layou
     assert_same_weights(AutoModelForSeq2SeqLM.from_pretrained(run).state_dict(), plain.state_dict())
     eval_loss = torch.cat([token_losses(plain, row) for row in HELD_OUT]).mean().item()
     assert history[-1]["eval_loss"] == pytest.approx(eval_loss, rel=1e-5)
+
+
+@pytest.mark.parametrize(("flag", "reason"), REFUSED.items())
+def test_model_parallelism_is_refused_on_every_rank_before_weights_load(refusals, flag, reason):
+    assert all(f"--{flag}" in messages[flag] and reason in messages[flag] for messages in refusals)
 
 
 def test_a_run_with_dropout_resumes_exactly(tmp_path):
