@@ -27,6 +27,8 @@ class PlanWorkload:
     """The tokens in the longest text. None if the examples are images."""
     pair_length: int | None = None
     """If an example is a pair of texts, the most tokens that it has in all."""
+    target_length: int = 0
+    """If a text comes with a target for a decoder, the most tokens in that. It is assumed no longer than its text."""
     image_shape: tuple[int, ...] = ()
     predicts_tokens: bool = False
     """Whether the loss takes logits over the vocabulary at each position."""
@@ -40,9 +42,9 @@ class PlanWorkload:
         """The most that `max_length` can be."""
         return None if self.is_extensible else self.positions
 
-    @property
-    def texts_per_example(self) -> int:
-        return 2 if self.pair_length else 1
+    def example_length(self, max_length: int) -> int:
+        """Return the tokens of an example whose texts are that long."""
+        return 2 * max_length if self.pair_length else max_length + min(max_length, self.target_length)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -65,7 +65,7 @@ class Activations:
         lengths, limit = [int(tiles * self._tile) for tiles in _ANCHORS], self._workload.length_limit
         if limit is None:
             return lengths
-        limit *= self._workload.texts_per_example
+        limit = self._workload.example_length(limit)
         return [*(length for length in lengths if length < limit), limit] if limit < lengths[-1] else lengths
 
     @cached_property

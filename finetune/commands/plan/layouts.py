@@ -48,8 +48,8 @@ def savings_by_cost(
 
 def micro_batches(workload: PlanWorkload, run_config: RunConfig) -> list[tuple[int, ...]]:
     """Return the largest allowed micro-batch of full-length examples, then halves of it, down to one example."""
-    length = workload.pair_length or workload.max_length
-    limits = run_config.limits(packed=True, has_tokens=length is not None)
+    length = workload.pair_length or (workload.max_length and workload.example_length(workload.max_length))
+    limits = run_config.limits(packed=True, has_tokens=length is not None, stacks=2 if workload.target_length else 1)
     examples = math.ceil(run_config.global_batch_size() / run_config.mesh.dp_size)
     length = length or 1
     tokens = max(min(limits.tokens, length * min(examples, limits.examples or examples)), length)

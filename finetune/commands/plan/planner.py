@@ -107,12 +107,13 @@ class Planner:
         self._job, self._flags, self.hardware = job, flags, hardware
         self._run_config = _run_config(options.training, hardware)
         self._meta_model = meta_model_of(job, options)
-        if self._run_config.mesh.sp_size > 1 and not self._meta_model.workload.predicts_tokens:
+        workload = self._meta_model.workload
+        if self._run_config.mesh.sp_size > 1 and (workload.target_length or not workload.predicts_tokens):
             raise UsageError("--sequence_parallel_size is only for the clm and dpo jobs. Leave it out.")
-        if self._run_config.settings.offload_activations and self._meta_model.workload.max_length is None:
+        if self._run_config.settings.offload_activations and workload.max_length is None:
             raise UsageError("--offload_activations is only for texts. Pass --gradient_checkpointing in its place.")
         self._methods = Methods(self._meta_model, options, self._run_config)
-        self._micro_batches = micro_batches(self._meta_model.workload, self._run_config)
+        self._micro_batches = micro_batches(workload, self._run_config)
         self._given = Savings(*(getattr(self._run_config.settings, name) for name in Savings._fields))
         self._load_config, self._savings = cache(DeepSpeedJson.load), cache(self._savings_for)
 
@@ -196,7 +197,7 @@ class Planner:
         return lengths[fits - 1] if fits else None
 
     def _at_length(self, max_length: int, method: Method, layout: CandidateLayout) -> Candidate:
-        alone = layout._replace(lengths=(self._meta_model.workload.texts_per_example * max_length,))
+        alone = layout._replace(lengths=(self._meta_model.workload.example_length(max_length),))
         peaks = method.activations.interpolated(self._shape(method, alone), layout.savings)
         return self._candidate(method, alone, peaks)
 

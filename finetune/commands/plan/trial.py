@@ -1,8 +1,9 @@
 """Measures a micro-batch's memory by running the job's forward and backward pass on fake tensors."""
 
 import copy
+import functools
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -15,8 +16,8 @@ from engines.config.run_config import RunConfig
 from engines.data.batch import Batch, Collator
 from engines.data.dataset import as_data
 from engines.errors import UsageError
-from engines.kernels import accumulation
-from engines.kernels.attention import packed
+from engines.kernels import accumulation, ops
+from engines.kernels.attention import packed, sdpa
 from engines.kernels.cross_entropy import chunk_rows
 from engines.kernels.tiling.mlps import TILE_TOKENS, TiledMlps
 from engines.models import quantised, transformers_adapter
@@ -170,6 +171,9 @@ class Trials:
                 stack.enter_context(_one_layer_backward(model))
             if is_gpu and inner is not None and transformers_adapter.attention_of(inner) == packed.PACKED_ATTENTION:
                 stack.enter_context(transformers_adapter.using_attention(inner, _WITHOUT_DROPOUT))
+            if is_gpu and self._workload.target_length:
+                stack.enter_context(overriding(sdpa, dense=functools.partial(_dense_on_a_gpu, sdpa.dense)))
+                stack.enter_context(overriding(ops, dropout=_dropout_on_a_gpu))
             if is_gpu and shape.is_autocast and not (shape.dtype == torch.bfloat16 and self._keeps_bf16):
                 # Autocast runs LayerNorm in fp32 on a GPU, and not on a CPU.
                 for norm in (module for module in model.modules() if isinstance(module, nn.LayerNorm)):
@@ -214,6 +218,37 @@ def _attend_without_dropout(*arguments: Any, **keywords: Any) -> Any:
 
 
 AttentionInterface.register(_WITHOUT_DROPOUT, _attend_without_dropout)
+
+
+def _dropout_on_a_gpu(values: Tensor, p: float) -> Tensor:
+    """Keeps a byte for each value, where a CPU keeps a number. That shows in T5, which drops its widest states too."""
+    return torch.native_dropout(values, p, True)[0] if p else values
+
+
+def _dense_on_a_gpu(
+    on_a_cpu: Callable[..., Tensor], query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, spec: Any
+) -> Tensor:
+    if spec.cap is not None:
+        return on_a_cpu(query, key, value, mask, spec)
+    if mask is not None and mask.ndim == 4 and not spec.is_causal:
+        # A trial's examples are equally long. Real ones each have a copy of T5's bias, which hides their padding.
+        mask = mask.expand(len(query), -1, -1, -1).contiguous()
+    return _AttentionKernel.apply(query, key, value, mask)
+
+
+class _AttentionKernel(torch.autograd.Function):
+    """Allocates what a GPU's kernel does. With dropout or a trained bias, a CPU also keeps the attention weights."""
+
+    @staticmethod
+    def forward(ctx: Any, query: Tensor, *others: Tensor | None) -> Tensor:
+        output = torch.empty_like(query)
+        ctx.save_for_backward(query, *others, output)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, *_: Tensor) -> tuple[Tensor | None, ...]:
+        inputs = zip(ctx.saved_tensors[:-1], ctx.needs_input_grad, strict=True)
+        return tuple(torch.empty_like(tensor) if is_needed else None for tensor, is_needed in inputs)
 
 
 def _with_one_target(batch: Batch) -> Batch:

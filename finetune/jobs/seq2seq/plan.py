@@ -16,18 +16,20 @@ from finetune.modeling.task_heads import SEQ2SEQ_LM
 
 
 def describe(job: Seq2SeqJob) -> tuple[nn.Module, PlanWorkload]:
-    """The plan's lengths are those of sources. Each comes with a target as long, up to --max_target_length."""
+    """The plan's `max_length` is that of a source. Each comes with a target as long, up to --max_target_length."""
     config = load_config(job.model)
     check_seq2seq(job.model, config)
     longest = max_lengths(job, config)
 
     def example(length: int) -> dict[str, Any]:
-        return {"input_ids": torch.full((length,), 5), "labels": torch.full((min(length, longest.target),), 5)}
+        target = min(length // 2, longest.target)
+        return {"input_ids": torch.full((length - target,), 5), "labels": torch.full((target,), 5)}
 
     return SEQ2SEQ_LM.skeleton(job.model, config), PlanWorkload(
         example=example,
         objective_for=lambda _: Seq2Seq(job.label_smoothing_factor),
         max_length=longest.source,
+        target_length=longest.target,
         predicts_tokens=True,
         positions=stack_positions(config, "encoder"),
     )

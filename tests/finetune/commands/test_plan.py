@@ -43,3 +43,9 @@ def test_a_mistake_exits_2(flags, message, tmp_path, capsys):
     transformers.LlamaConfig(max_position_embeddings=4096).save_pretrained(tmp_path)
     assert cli.main(["plan", str(tmp_path), *flags.split()]) == 2
     assert message in capsys.readouterr().err
+
+
+def test_an_encoder_decoder_is_not_planned_with_the_sequence_parallelism_that_its_run_refuses(tmp_path, capsys):
+    transformers.T5Config(num_layers=1).save_pretrained(tmp_path)
+    assert cli.main(["plan", str(tmp_path), "--devices", "2", "--sequence_parallel_size", "2"]) == 2
+    assert "only for the clm and dpo jobs" in capsys.readouterr().err
