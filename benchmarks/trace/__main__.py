@@ -2,10 +2,10 @@
 
     python -m benchmarks.trace 135M,zero2 1.5B,lora 8B,zero3,ranks=8,micro_batches=1
 
-A case is a model (tiny, 135M, 0.5B, 1.5B, 8B, 70B or bert), then any of: zero1, zero2, zero3, zero2_offload,
-zero3_offload; classify, dpo, reward; lora, qlora, gradient_checkpointing, offload_activations, fp16; ranks=1,
-sequence_parallel_size=1, micro_batches=2, tokens=4096 (of a micro-batch), length=1024 (of an example); a size of the
-model, such as num_hidden_layers=4. An offloaded optimizer takes real memory and time.
+A case is a model (tiny, 135M, 0.5B, 1.5B, 8B, 70B, bert, t5 or bart), then any of: zero1, zero2, zero3, zero2_offload,
+zero3_offload; classify, dpo, reward, tag, qa, mlm; lora, qlora, gradient_checkpointing, offload_activations, fp16;
+ranks=1, sequence_parallel_size=1, micro_batches=2, tokens=4096 (of a micro-batch), length=1024 (of an example); a size
+of the model, such as num_hidden_layers=4. An offloaded optimizer takes real memory and time.
 """
 
 import argparse

@@ -29,12 +29,21 @@ MODELS = {
     "8B": _sizes("llama", 128256, 4096, 14336, 32, 32) | _decoder(8, is_tied=False),
     "70B": _sizes("llama", 128256, 8192, 28672, 80, 64) | _decoder(8, is_tied=False),
     "bert": _sizes("bert", 30522, 768, 3072, 12, 12),
+    "t5": {"model_type": "t5", "vocab_size": 32128, "d_model": 768, "d_ff": 3072, "num_layers": 12, "num_heads": 12}
+    | {"decoder_start_token_id": 0},
+    "bart": {"model_type": "bart", "vocab_size": 50265, "d_model": 1024, "encoder_layers": 12, "decoder_layers": 12},
 }
-"""A tiny Llama; the sizes of SmolLM2-135M, Qwen2.5-0.5B and 1.5B, Llama-3-8B and 70B, and BERT-base."""
+"""A tiny Llama; SmolLM2-135M, Qwen2.5-0.5B and 1.5B, Llama-3-8B and 70B, BERT-base, T5-base and BART-large."""
+
+_OWN_DEFAULTS: dict[str, dict[str, Any]] = {
+    "bert": {"job": "classify", "length": 128},
+    "t5": {"job": "seq2seq"},
+    "bart": {"job": "seq2seq"},
+}
 
 LAYOUTS = ("zero1", "zero2", "zero3", "zero2_offload", "zero3_offload")
 _SWITCHES = ("lora", "qlora", "gradient_checkpointing", "offload_activations", "fp16")
-JOBS = ("clm", "classify", "dpo", "reward")
+JOBS = ("clm", "classify", "dpo", "reward", "tag", "qa", "mlm", "seq2seq")
 
 
 @dataclass(frozen=True)
@@ -48,7 +57,10 @@ class TraceCase:
     tokens: int = 4096
     """In a micro-batch, of which a sequence parallel rank has a slice."""
     length: int = 1024
-    """The tokens of each example. Half of a dpo pair's are its prompt, and a reward pair has two equally long texts."""
+    """The tokens of each example.
+
+    Half of a dpo pair's are its prompt, a reward pair has two equally long texts, and a seq2seq target has a quarter.
+    """
     lora: bool = False
     qlora: bool = False
     gradient_checkpointing: bool = False
@@ -62,8 +74,7 @@ class TraceCase:
         name, *words = text.split(",")
         if name not in MODELS:
             raise ValueError(f"{text}: the model must be one of {', '.join(MODELS)}")
-        config = dict(MODELS[name])
-        values: dict[str, Any] = {"job": "classify", "length": 128} if name == "bert" else {}
+        config, values = dict(MODELS[name]), dict(_OWN_DEFAULTS.get(name, {}))
         numbers = [field.name for field in fields(cls) if field.type is int]
         for word in words:
             key, _, value = word.partition("=")
@@ -94,7 +105,7 @@ class TraceCase:
 
     @property
     def is_classifier(self) -> bool:
-        return self.job in ("classify", "reward")
+        return self.job in ("classify", "reward", "tag", "qa")
 
     @property
     def has_adapters(self) -> bool:
@@ -107,7 +118,7 @@ class TraceCase:
     @property
     def shortest(self) -> int:
         """The fewest tokens that an example can have."""
-        return 4 if self.job == "dpo" else 2
+        return 4 if self.job in ("dpo", "seq2seq") else 2
 
     def resized(self, **sizes: Any) -> Self:
         return replace(self, config={**self.config, **sizes})

@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 import torch
+import transformers
 from accelerate import init_empty_weights
 from torch import Tensor, nn
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from benchmarks.trace import cuda_adapter
 from benchmarks.trace.cases import TraceCase
@@ -21,15 +21,22 @@ from benchmarks.trace.dispatch_adapter import Recorder
 from benchmarks.trace.records import Trace
 from engines import Callback, Settings
 from engines.api import classification_task, preference_task
+from engines.data import IGNORE_INDEX
 from engines.distributed.world import World
 from engines.kernels import trials
 from engines.models.adapters.lora import Lora
 from engines.models.adapters.source import Adapted
 from engines.models.formats import TransformersFormat
 from engines.models.source import ModelHandle, ModelSource
+from engines.objectives.base import Objective
 from engines.objectives.causal_lm.objective import CausalLM
+from engines.objectives.masked_lm.masking import Masking
+from engines.objectives.masked_lm.objective import MaskedLM
 from engines.objectives.preference.options import PreferenceOptions
+from engines.objectives.question_answering.objective import QuestionAnswering
 from engines.objectives.reward import Reward
+from engines.objectives.seq2seq.objective import Seq2Seq
+from engines.objectives.tagging.objective import Tagging
 from engines.trainer.fit import fit
 from engines.trainer.task import Task
 
@@ -37,6 +44,14 @@ ChangeModel = Callable[[nn.Module], object]
 
 # The first step makes the optimizer's state and shows ZeRO-3 what to prefetch. DeepSpeed's timer starts after two.
 _TRACED_STEP = 3
+_HEADS = {
+    **dict.fromkeys(("clm", "dpo"), "CausalLM"),
+    **dict.fromkeys(("classify", "reward"), "SequenceClassification"),
+    "tag": "TokenClassification",
+    "qa": "QuestionAnswering",
+    "mlm": "MaskedLM",
+    "seq2seq": "Seq2SeqLM",
+}
 
 
 def trace_step(case: TraceCase, change_model: ChangeModel | None = None) -> Trace:
@@ -58,7 +73,7 @@ def trace_step(case: TraceCase, change_model: ChangeModel | None = None) -> Trac
 
 def config_of(case: TraceCase) -> Any:
     labels = {"num_labels": 1 if case.job == "reward" else 2, "pad_token_id": 0} if case.is_classifier else {}
-    return AutoConfig.for_model(**case.config, **labels)
+    return transformers.AutoConfig.for_model(**case.config, **labels)
 
 
 def _task(case: TraceCase, recorder: Recorder, change_model: ChangeModel | None) -> Task:
@@ -70,16 +85,38 @@ def _task(case: TraceCase, recorder: Recorder, change_model: ChangeModel | None)
     may_tile = case.settings()["gradient_checkpointing"] and (case.deepspeed or "").startswith("zero3")
     by_step = [case.shortest, case.length if may_tile else case.shortest, *[case.length] * _TRACED_STEP]
     lengths = np.repeat(by_step, case.settings()["global_batch_size"])
-    examples, callbacks = [_example(case.job, length) for length in lengths], [_Stopper(recorder)]
+    examples = [_example(case.job, length, number) for number, length in enumerate(lengths)]
+    callbacks = [_Stopper(recorder)]
     if case.job == "classify":
         return classification_task(source, examples, None, callbacks=callbacks)
     if case.job == "dpo":
         return preference_task(source, examples, PreferenceOptions(), None, callbacks=callbacks)
-    return Task(source, Reward() if case.job == "reward" else CausalLM(), examples, callbacks=callbacks)
+    return Task(source, _objective(case), examples, callbacks=callbacks)
 
 
-def _example(job: str, length: int) -> dict[str, Any]:
+def _objective(case: TraceCase) -> Objective:
+    if case.job == "tag":
+        return Tagging(["O", "B-NAME"])
+    if case.job == "qa":
+        return QuestionAnswering(max_answer_length=30)
+    if case.job == "mlm":
+        return MaskedLM(Masking(mask_id=4, is_ordinary=np.ones(case.config["vocab_size"], bool), probability=0.15))
+    if case.job == "seq2seq":
+        return Seq2Seq()
+    return Reward() if case.job == "reward" else CausalLM()
+
+
+def _example(job: str, length: int, number: int) -> dict[str, Any]:
     ids = np.full(length, 5)
+    if job == "seq2seq":
+        # Neighbours differ a little on each side, so that attention has padding to mask, as it has on real data.
+        target = length // 4 + number % 3
+        return {"input_ids": ids[target:], "labels": ids[:target]}
+    if job == "tag":
+        return {"input_ids": ids, "labels": np.resize([0, 1, 0, IGNORE_INDEX], length)}
+    if job == "qa":
+        positions = dict.fromkeys(("start_positions", "end_positions", "null_position"), 0)
+        return {"input_ids": ids, "context_range": (1, length), **positions}
     if job == "dpo":
         return {"prompt_ids": ids[::2], "chosen_ids": ids[::4], "rejected_ids": ids[::4]}
     if job == "reward":
@@ -123,7 +160,7 @@ class _IdenticalRanks(World):
 
 class _Weightless(ModelSource, ModelHandle):
     def __init__(self, case: TraceCase, change_model: ChangeModel | None) -> None:
-        auto = AutoModelForSequenceClassification if case.is_classifier else AutoModelForCausalLM
+        auto = getattr(transformers, f"AutoModelFor{_HEADS[case.job]}")
         with init_empty_weights(include_buffers=False):
             model = auto.from_config(config_of(case), dtype=torch.float32)
         model.tie_weights()

@@ -33,6 +33,7 @@ _PRELOADED = (
     "transformers.models.bert.modeling_bert",
     "transformers.models.llama.modeling_llama",
     "transformers.models.qwen2.modeling_qwen2",
+    "transformers.models.t5.modeling_t5",
 )
 
 

@@ -14,6 +14,7 @@ from tests.benchmarks import planted
 # The state, the activations and DeepSpeed's buckets are each over a tenth of the peak, wherever there are any.
 SIZES = "num_hidden_layers=2,vocab_size=8192,hidden_size=768,intermediate_size=3072,num_attention_heads=12"
 MODELS = {"clm": f"135M,{SIZES},tokens=3072", "classify": f"bert,{SIZES},tokens=6144"}
+MODELS["seq2seq"] = "t5,num_layers=1,vocab_size=512,micro_batches=1,tokens=8192"
 # A fifteenth of SmolLM2-135M, with as large a fraction of its parameters in the embeddings.
 SLICE_OF_SMOLLM2 = TraceCase.parse("135M,zero2,num_hidden_layers=2,vocab_size=3280")
 ADAMS_STATE = 8
@@ -38,6 +39,7 @@ def tracer():
         ("clm", ",zero3_offload,ranks=8"),
         ("classify", ",lora,micro_batches=1"),
         ("classify", ",zero3,ranks=8,micro_batches=1"),
+        ("seq2seq", ""),
     ],
 )
 def test_a_step_mixes_no_devices_and_takes_the_memory_that_the_plan_says(job, layout, tracer):
@@ -106,6 +108,23 @@ def test_a_step_on_pairs_mixes_no_devices_and_waits_only_at_its_end(words, passe
     assert launches["liger_cross_entropy_kernel"] == passes_over_the_logits * case.micro_batches
     # Each prompt's queries are computed once.
     assert {kernel.shapes[0][0] for kernel in trace.kernels if kernel.kind == "attention"} == {case.tokens}
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        *(f"bert,num_hidden_layers=1,micro_batches=1,tokens=256,{job}" for job in ("tag", "qa", "mlm")),
+        MODELS["seq2seq"],
+    ],
+    ids=["tag", "qa", "mlm", "seq2seq"],
+)
+def test_an_encoders_step_mixes_no_devices_waits_only_at_its_end_and_fuses_attention(words, tracer):
+    trace = tracer.trace(TraceCase.parse(words))
+    # For the loss and the gradient norm.
+    assert len(trace.waits) == 2, trace.waits
+    names = {kernel.name for kernel in trace.kernels}
+    assert "_scaled_dot_product_efficient_attention_backward" in names
+    assert "bmm" not in names
 
 
 def test_the_modelled_work_is_six_operations_for_each_weight_and_token_and_that_of_attention(tracer):
