@@ -68,6 +68,11 @@ class Tagged:
             labels = []
         if holds_spans(labels) or (labels == [] and isinstance(text, str) and self.text not in WORD_COLUMNS):
             text = read_text(text, f'"{self.text}", which the spans count the characters of,')
+            is_from_table = isinstance(fields.get(self.label), str)
+            if is_from_table and "\n" in text and "\r" not in text and not self._fits(text, labels):
+                # A table's cell is read with LF for CRLF, while its offsets may count both characters.
+                with_returns = text.replace("\n", "\r\n")
+                text = with_returns if self._fits(with_returns, labels) else text
             return [TextWithSpans(text, read_spans(labels, self.label, text, self.names))]
         words, tags = read_words(text, self.text), read_tags(labels, self.label, self.names)
         if len(words) != len(tags):
@@ -75,6 +80,15 @@ class Tagged:
                 f'"{self.text}" has {counted(len(words), "word")}, but "{self.label}" has {counted(len(tags), "tag")}.'
             )
         return [TaggedWords(words, tags)]
+
+    def _fits(self, text: str, labels: object) -> bool:
+        """Whether the spans are valid for this text, and none of them cuts a word."""
+        try:
+            spans = read_spans(labels, self.label, text, self.names)
+        except BadRow:
+            return False
+        edges = (edge for span in spans for edge in (span.start, span.end) if 0 < edge < len(text))
+        return not any(text[edge - 1 : edge + 1].isalnum() for edge in edges)
 
 
 class TagEntries(Entries[TagRecord]):

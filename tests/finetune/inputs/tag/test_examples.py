@@ -90,6 +90,15 @@ def test_spans_tag_the_words_that_they_touch(labels, tmp_path):
     assert pieces[:6] == [("A", "B-PER"), ("Love", "I-PER"), ("saw", "O"), ("北", "B-LOC"), ("京", "I-LOC"), (",", "O")]
 
 
+@pytest.mark.parametrize("line_end", ["\n", "\r\n"])
+def test_spans_in_a_table_may_count_carriage_returns(line_end, tmp_path):
+    text = f"Ada saw{line_end * 3}Oslo in Oslo."
+    spans = [[text.index("Oslo"), text.index(" in"), "LOC"]]
+    (tmp_path / "rows.csv").write_bytes(f'text,spans\r\n"{text}","{spans}"\r\n'.encode())
+    expected = of_rows(tmp_path, [{"text": text, "spans": spans}])
+    assert plain(load(tmp_path / "rows.csv")) == plain(expected)
+
+
 @pytest.mark.parametrize(
     ("row", "message"),
     [
