@@ -50,7 +50,7 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     @torch.autocast("cpu", enabled=False)
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         gradients, kept = [gradient.new_empty(gradient.shape) for _ in range(3)], iter(ctx.saved_tensors)
         dropout_scale = 1 / (1 - ctx.spec.dropout)
         scale = ctx.spec.scale * dropout_scale

@@ -78,6 +78,7 @@ class Seq2SeqCollator(Collator):
 def sources_and_targets(batch: Batch) -> list[tuple[Tensor, list[Text]]]:
     """For NEFTune: the encoder's ids with their texts, and the decoder's."""
     sides = batch.inputs["input_ids"], batch.inputs["decoder_input_ids"]
+    layouts: list[tuple[Tensor | None, Tensor | None]]
     if ROWS in batch.inputs:
         layouts = [(None, row["documents"]["position_ids"]) for row in batch.inputs[ROWS]]
     else:

@@ -110,7 +110,8 @@ class WordEncoder:
         except NoTokens:
             return None, characters, np.zeros(len(characters), bool)
         (starts, ends), (token_starts, token_ends) = characters.T, tokens.offsets.T
-        firsts, stops = np.searchsorted(token_ends, starts, "right"), np.searchsorted(token_starts, ends)
+        firsts: np.ndarray = token_ends.searchsorted(starts, "right")
+        stops: np.ndarray = token_starts.searchsorted(ends)
         is_shared = np.append(False, firsts[1:] < np.maximum.accumulate(stops)[:-1])
         has_own = (firsts < stops) & (starts < ends) & ~is_shared
         # The space before a rare word may be a token of its own, which tokenizers count as that word's first piece.

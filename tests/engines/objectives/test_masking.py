@@ -39,7 +39,10 @@ def test_the_seed_the_epoch_and_the_example_each_change_the_masks():
 def test_the_masks_are_those_that_earlier_checkpoints_were_trained_with():
     ids = np.arange(5, 45)
     training, evaluation = MASKING.for_training(ids, 42, 1, 7), MASKING.for_evaluation(ids)
-    assert [training.positions.tolist(), training.input_ids[training.positions].tolist()] == [[7, 12, 24, 34, 35, 37], [4, 4, 4, 4, 4, 548]]
+    assert [training.positions.tolist(), training.input_ids[training.positions].tolist()] == [
+        [7, 12, 24, 34, 35, 37],
+        [4, 4, 4, 4, 4, 548],
+    ]
     assert evaluation.positions.tolist() == [0, 9, 11, 14, 35, 36]
 
 
