@@ -47,7 +47,8 @@ def check(ranks, layout, folder, options, name="llama", *, has_other_reference=F
     "options",
     [
         *({"loss_type": [name]} for name in ("sigmoid", "hinge", "sigmoid_norm", "apo_zero", "simpo", "orpo")),
-        {"loss_type": ["ipo"], "beta": 2.0},
+        # Its loss is the square of a difference, which has few exact digits where the model comes close to the target.
+        {"loss_type": ["ipo"], "beta": 0.5},
         {"loss_type": ["robust"], "label_smoothing": 0.2},
         WITH_SFT,
         KTO,
