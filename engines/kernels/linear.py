@@ -1,5 +1,6 @@
 """Linear layers, LoRA layers and embeddings that cast a weight once a step, and add its gradient in place."""
 
+from collections import defaultdict
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ class WorkingWeights:
     def __init__(self) -> None:
         # A tiled MLP's backward pass has short-lived parameters of its own.
         self._copies = WeakTensorKeyDictionary()
+        self._spare: defaultdict[tuple[Any, ...], list[Tensor]] = defaultdict(list)
 
     def of(self, weight: Tensor, dtype: torch.dtype) -> Tensor:
         if weight.dtype == dtype:
@@ -24,10 +26,15 @@ class WorkingWeights:
         if not (isinstance(weight, nn.Parameter) and weight.requires_grad):
             return weight.detach().to(dtype)
         if weight not in self._copies or self._copies[weight].dtype != dtype:
-            self._copies[weight] = weight.detach().to(dtype)
+            spare = self._spare[weight.shape, weight.stride(), weight.device, dtype]
+            self._copies[weight] = spare.pop().copy_(weight.detach()) if spare else weight.detach().to(dtype)
         return self._copies[weight]
 
     def clear(self) -> None:
+        """On a CPU the memory is kept for the next copies: faulting its pages in takes longer than the cast."""
+        for copy in self._copies.values():
+            if copy.is_cpu and not copy.is_inference():
+                self._spare[copy.shape, copy.stride(), copy.device, copy.dtype].append(copy)
         self._copies.clear()
 
 

@@ -219,3 +219,14 @@ def test_a_recycled_gradient_is_overwritten_in_the_same_memory():
     outputs.backward(gradient)
     assert weight.grad.data_ptr() == memory.data_ptr()
     assert torch.equal(weight.grad, (gradient.T @ rows).float())
+
+
+def test_a_cpu_casts_the_next_steps_weights_into_the_same_memory():
+    working, weights = linear.WorkingWeights(), [torch.nn.Parameter(torch.randn(4, 3)) for _ in range(2)]
+    first = [working.of(weight, torch.bfloat16) for weight in weights]
+    working.clear()
+    for weight in weights:
+        weight.data.add_(1)
+    second = [working.of(weight, torch.bfloat16) for weight in weights]
+    assert {copy.data_ptr() for copy in second} == {copy.data_ptr() for copy in first}
+    assert all(torch.equal(copy, weight.bfloat16()) for copy, weight in zip(second, weights, strict=True))
