@@ -59,10 +59,11 @@ class TablesMade(TorchDispatchMode):
 def test_a_weight_is_cast_once_a_step_and_has_one_gradient():
     model = tiny.causal_lm()
     layers = FusedLayers(model)
-    for _ in range(2):
+    # On a CPU the second step casts into the first one's memory.
+    for new_copies in (2, 0):
         with layers.applied(), TablesMade(model.model.layers[0].mlp.down_proj.weight.shape) as made:
             accumulated(model, autocast=True)
-        assert made.dtypes == [torch.bfloat16] * 2 + [torch.float32] * 2
+        assert made.dtypes == [torch.bfloat16] * new_copies + [torch.float32] * 2
 
 
 @pytest.mark.parametrize(("name", "dtype"), [("llama", torch.bfloat16), ("mixtral", torch.float32)])
