@@ -10,21 +10,21 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM, GenerationConfig
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, GenerationConfig
 
 from engines.distributed.world import World
 from engines.errors import UsageError
 from engines.models import bottleneck, config_file, dequantising, multimodal, rope_config, vocabulary
-from engines.models.adapters.folder import BASE_FILE, CONTEXT_EXTENSION, AdapterFolder, refuse_hub_adapter
-from engines.models.config_file import JOB_RECORD
+from engines.models.adapters.folder import BASE_FILE, AdapterFolder, refuse_hub_adapter
+from engines.models.config_reading import read_config, read_generation_config, read_stored_config
 from engines.models.empty_weights import allocate_stored_buffers, empty_weights
 from engines.models.formats import MultimodalFormat, TransformersFormat, named_tensors
 from engines.models.heads import draw_new_tensor, may_be_new
-from engines.models.hub import explain_hub_errors, model_files
+from engines.models.hub import model_files
 from engines.models.loading import load_model
 from engines.models.source import EarlierRun, ModelHandle, ModelSource
 from engines.models.weight_files import WeightFiles
-from engines.storage.manifest import check_weights, refuse_half
+from engines.storage.manifest import check_weights
 from engines.storage.run_folder import PROCESSOR_FILES
 from engines.system.nesting import load_json
 
@@ -106,7 +106,7 @@ class Pretrained(ModelSource):
 
     def _stored_config(self) -> Any:
         """Return the config beside the weights, which a caller's or an adapter's may differ from."""
-        return _own_config(self._name, **self._config_keywords)
+        return read_stored_config(self._name, **self._config_keywords)
 
     def _config_content(self) -> dict[str, Any] | None:
         """A caller who gives a config may name a folder that has none."""
@@ -223,45 +223,6 @@ def with_new_bottleneck(source: Pretrained, low_rank: bottleneck.Bottleneck) -> 
     return source
 
 
-def read_config(name: str, *, revision: str | None = None, **keywords: Any) -> Any:
-    """Read a model's config. An adapter without one gets its base model's, with the sizes and RoPE of its training."""
-    if (adapter := AdapterFolder.at(name)) is None:
-        if Path(name).is_dir() and not Path(name, "config.json").exists():
-            refuse_half(Path(name))
-        return _own_config(name, revision, **keywords)
-    if (adapter.path / "config.json").is_file():
-        config = _own_config(name, revision, **keywords)
-    else:
-        config = _own_config(adapter.base_name, adapter.base_revision, **keywords)
-    if size := adapter.base_record.get("vocab_size"):
-        config.get_text_config().vocab_size = size
-    if job_record := adapter.base_record.get(JOB_RECORD):
-        setattr(config, JOB_RECORD, job_record)
-    rope_config.restore_extension(config, adapter.base_record.get(CONTEXT_EXTENSION, {}))
-    if not adapter.base_record:
-        # peft takes seconds to import, and only its users should wait for that.
-        from engines.models.adapters.resizing import fit_config
-
-        fit_config(config, adapter, bool(keywords.get("trust_remote_code")))
-    return config
-
-
-def read_generation_config(name: str, *, revision: str | None, cache_dir: str | None) -> GenerationConfig | None:
-    """Read a model's generation config. Return None if it has none, as older models do not."""
-    with model_files(name, "generation config", revision=revision, cache_dir=cache_dir) as files:
-        path = files.fetch("generation_config.json")
-        files.check_optional("generation config")
-    return None if path is None else GenerationConfig.from_pretrained(path.parent)
-
-
-def _own_config(name: str, revision: str | None, cache_dir: str | None = None, **keywords: Any) -> Any:
-    with model_files(name, "config", revision=revision, cache_dir=cache_dir) as files, explain_hub_errors(name):
-        if files.fetch("config.json") is None:
-            refuse_hub_adapter(name, files)
-        files.raise_failure()
-        return AutoConfig.from_pretrained(name, revision=files.revision, cache_dir=cache_dir, **keywords)
-
-
 class PretrainedHandle(ModelHandle):
     model: Any
     format: TransformersFormat
@@ -329,7 +290,7 @@ class PretrainedHandle(ModelHandle):
             return {}
         # An adapter has no config of its own, and damage to one is left for the resume itself to report.
         with suppress(Exception):
-            return rope_config.identity(_own_config(str(earlier.folder), **self._source._config_keywords))
+            return rope_config.identity(read_stored_config(str(earlier.folder), **self._source._config_keywords))
         return rope_config.identity(self._source._stored_config())
 
     def reference(self) -> dict[str, Any]:
@@ -375,7 +336,7 @@ class PretrainedHandle(ModelHandle):
         # A buffer that the files lack keeps the value that its module gave it.
         new = [name for name in missing if name in self._parameters]
         factors = [name for name in new if bottleneck.factor_name(name)]
-        lost = [name for name in new if name not in self._may_be_new | self._computed]
+        lost = [name for name in new if name not in self._may_be_new and name not in self._computed]
         if not self._source._has_new_bottleneck and self._source.adapter_folder is None:
             lost += factors
         if lost:

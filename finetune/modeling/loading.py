@@ -11,8 +11,8 @@ from transformers import AutoTokenizer, GenerationConfig, PreTrainedConfig, PreT
 
 from engines.errors import UsageError
 from engines.models.adapters.folder import AdapterFolder
+from engines.models.config_reading import read_config, read_generation_config
 from engines.models.hub import ModelFiles, explain_hub_errors, model_files
-from engines.models.pretrained import read_config, read_generation_config
 from engines.models.tokenizer_files import note_folder
 from finetune.modeling.options import ModelOptions
 
