@@ -27,12 +27,11 @@ def write(config: Any, base: Mapping[str, Any] | None, folder: Path) -> None:
     """`base` is the content of the base model's file. It is kept, except for what `config` has changed."""
     config.save_pretrained(folder)
     saved = json.loads((folder / FILE_NAME).read_bytes())
-    candidates = [with_older_keys(saved)]
+    wanted, candidates = _as_read(config, saved), [with_older_keys(saved)]
     # A model that is trained as the language model of a multimodal one has another kind of config.
     is_same_kind = base is not None and base.get("model_type") == saved.get("model_type")
     if base and is_same_kind and (as_read := _as_read(config, base)) is not None:
-        candidates.insert(0, _with_changes(base, as_read, _as_read(config, saved) or saved))
-    wanted = _as_read(config, saved)
+        candidates.insert(0, _with_changes(base, as_read, wanted or saved))
     # Only transformers knows how a class reads its keys, so it has the last word.
     content = next((each for each in candidates if _as_read(config, each) == wanted), saved)
     (folder / FILE_NAME).write_text(json.dumps(content, indent=2, sort_keys=True) + "\n")
