@@ -1,5 +1,6 @@
 """The interface between the training loop and its loss."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -144,6 +145,11 @@ def refuse_unknown_tokens(ids: Tensor, vocab_size: int | None, example: int) -> 
             f"example {example} has token {int(invalid[0])}, but the model's vocabulary has {vocab_size}. "
             "Was it made with another tokenizer?"
         )
+
+
+def perplexity(loss: float) -> float:
+    """Infinite for a loss at which `math.exp` would soon overflow."""
+    return math.inf if loss > 700 else math.exp(loss)
 
 
 def logits_of(outputs: Any) -> Tensor:

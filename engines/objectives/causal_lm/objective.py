@@ -2,7 +2,6 @@
 
 import inspect
 import logging
-import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from typing import Any
@@ -21,7 +20,7 @@ from engines.kernels.cross_entropy import LogitTransform, fused_loss
 from engines.kernels.log_probs import token_log_probs
 from engines.kernels.offloading import ActivationOffload
 from engines.models import transformers_adapter
-from engines.objectives.base import LossOutput, Objective, fused_layers, logits_of
+from engines.objectives.base import LossOutput, Objective, fused_layers, logits_of, perplexity
 from engines.objectives.causal_lm import checks, slicing
 from engines.objectives.causal_lm.collator import TokenCollator, shifted
 from engines.objectives.custom_loss import CustomLoss, LossFn, OwnLoss
@@ -151,7 +150,7 @@ class CausalLM(Objective):
         if predictions is not None:
             total, count = predictions.double().sum(dim=0)
             loss = float(total / count)
-        return {"perplexity": math.inf if loss > 700 else math.exp(loss)}
+        return {"perplexity": perplexity(loss)}
 
     def metric_names(self) -> list[str]:
         return list(self.metrics(0.0, None))

@@ -17,7 +17,7 @@ from engines.kernels.cross_entropy import LogitTransform, aligned, linear_cross_
 from engines.kernels.probe import LONGEST_DOCUMENT, documents, plain_inputs
 from engines.models import transformers_adapter
 from engines.models.overriding import overriding
-from engines.objectives.base import LossOutput, logits_of, refuse_unknown_tokens
+from engines.objectives.base import LossOutput, logits_of, perplexity, refuse_unknown_tokens
 from engines.objectives.fast_paths import FastPathChecker, is_allowed
 from engines.objectives.masked_lm.masking import Masked, Masking
 from engines.objectives.tokens.collator import COUNTS, TokenCollator, integers
@@ -104,8 +104,7 @@ class MaskedLM(TokenObjective):
 
     def metrics(self, loss: float, predictions: Tensor | None) -> dict[str, Any]:
         hits, targets = (0, 0) if predictions is None else predictions.double().sum(dim=0).tolist()
-        perplexity = math.inf if loss > 700 else math.exp(loss)
-        return {"perplexity": perplexity, "accuracy": hits / targets if targets else math.nan}
+        return {"perplexity": perplexity(loss), "accuracy": hits / targets if targets else math.nan}
 
     def metric_names(self) -> list[str]:
         return list(self.metrics(0.0, None))

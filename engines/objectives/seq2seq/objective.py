@@ -2,7 +2,6 @@
 
 import functools
 import logging
-import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -20,10 +19,11 @@ from engines.kernels.cross_entropy import LogitTransform
 from engines.kernels.offloading import ActivationOffload
 from engines.models import transformers_adapter
 from engines.models.overriding import overriding
-from engines.objectives.base import LossOutput, Objective, fused_layers
+from engines.objectives.base import LossOutput, Objective, fused_layers, perplexity
 from engines.objectives.embedding_noise import EmbeddingNoise
 from engines.objectives.fast_paths import FastPathChecker, is_allowed
 from engines.objectives.model_errors import ModelErrors
+from engines.objectives.packed_rows import pad_id_of
 from engines.objectives.seq2seq import checks, packing
 from engines.objectives.seq2seq.collator import Seq2SeqCollator, sources_and_targets
 from engines.objectives.seq2seq.loss import fused_loss, plain_loss
@@ -100,7 +100,7 @@ class Seq2Seq(Objective):
             return LossOutput(fused_loss(model, batch, self._fused, smoothing), batch.targets)
 
     def metrics(self, loss: float, predictions: Tensor | None) -> dict[str, Any]:
-        return {"perplexity": math.inf if loss > 700 else math.exp(loss)}
+        return {"perplexity": perplexity(loss)}
 
     def metric_names(self) -> list[str]:
         return ["perplexity"]
@@ -113,7 +113,7 @@ def _collator_for(model: Any, device: torch.device) -> Seq2SeqCollator:
     head = model.get_output_embeddings()
     return Seq2SeqCollator(
         _decoder_start_id(model),
-        pad_id=getattr(model.config.get_text_config(), "pad_token_id", None) or 0,
+        pad_id=pad_id_of(model),
         call_cost=CALL_COST[device.type],
         source_vocabulary=getattr(model.get_input_embeddings(), "num_embeddings", None),
         target_vocabulary=getattr(head, "out_features", None),
