@@ -1,7 +1,9 @@
 """The sample run, which a job does when neither a model nor data is named."""
 
 import logging
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from finetune.jobs.flags import JobFlags
 
@@ -13,6 +15,12 @@ def sample_path(name: str) -> Path:
     package = Path(__file__).resolve().parents[1]
     installed = package / "data"
     return (installed if installed.is_dir() else package.parent / "data") / name
+
+
+def sample_files(name: str, values: Mapping[str, Any]) -> dict[str, tuple[str]]:
+    """Return the data flags for the sample `name`, which has `{split}` in it. Held-out rows replace its validation."""
+    splits = ("train",) if "validation_split_percentage" in values else ("train", "validation")
+    return {f"{split}_file": (str(sample_path(name.format(split=split))),) for split in splits}
 
 
 def announce_if_sample(job: JobFlags) -> None:

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 from finetune.inputs.labels.options import ClassifyDataOptions
 from finetune.jobs.classifier_flags import ClassifierOptions, evaluate_each_epoch
 from finetune.jobs.flags import COMMON_TRAINING_FLAGS, JobFlags
-from finetune.jobs.samples import sample_path
+from finetune.jobs.samples import sample_files
 from finetune.modeling.options import ModelOptions
 
 SAMPLE_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
@@ -44,12 +44,9 @@ class ClassifyJob(JobFlags):
 
     @classmethod
     def sample_defaults(cls, values: Mapping[str, Any]) -> dict[str, Any]:
-        defaults = {
+        return {
             "model_name_or_path": SAMPLE_MODEL,
-            "train_file": (str(sample_path("classify_train.csv")),),
+            **sample_files("classify_{split}.csv", values),
             "learning_rate": 1e-3 if values.get("use_peft") else 2e-4,
             "global_batch_size": 8,
         }
-        if "validation_split_percentage" not in values:
-            defaults["validation_file"] = (str(sample_path("classify_validation.csv")),)
-        return defaults

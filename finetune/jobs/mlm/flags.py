@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 from engines.options import check_options, option
 from finetune.inputs.mlm.options import MaskingOptions, MlmDataOptions
 from finetune.jobs.flags import COMMON_TRAINING_FLAGS, TextJobFlags
-from finetune.jobs.samples import sample_path
+from finetune.jobs.samples import sample_files
 from finetune.jobs.target_options import GROUP, TargetOptions
 from finetune.modeling.options import ModelOptions
 
@@ -41,13 +41,10 @@ class MlmJob(TextJobFlags):
 
     @classmethod
     def sample_defaults(cls, values: Mapping[str, Any]) -> dict[str, Any]:
-        defaults = {
+        return {
             "model_name_or_path": SAMPLE_MODEL,
-            "train_file": (str(sample_path("mlm_train.txt")),),
+            **sample_files("mlm_{split}.txt", values),
             "line_by_line": True,
             "learning_rate": 1e-3 if values.get("use_peft") else 5e-5,
             "global_batch_size": 16,
         }
-        if "validation_split_percentage" not in values:
-            defaults["validation_file"] = (str(sample_path("mlm_validation.txt")),)
-        return defaults

@@ -9,7 +9,7 @@ from engines.options import check_options, option
 from finetune.inputs.qa.options import QaDataOptions
 from finetune.jobs.classifier_flags import evaluate_each_epoch
 from finetune.jobs.flags import COMMON_TRAINING_FLAGS, TextJobFlags
-from finetune.jobs.samples import sample_path
+from finetune.jobs.samples import sample_files
 from finetune.jobs.saved_predictions import split_to_predict
 from finetune.modeling.options import ModelOptions
 
@@ -90,12 +90,9 @@ class QaJob(TextJobFlags):
 
     @classmethod
     def sample_defaults(cls, values: Mapping[str, Any]) -> dict[str, Any]:
-        defaults = {
+        return {
             "model_name_or_path": SAMPLE_MODEL,
-            "train_file": (str(sample_path("qa_train.json")),),
+            **sample_files("qa_{split}.json", values),
             "learning_rate": 2e-3 if values.get("use_peft") else 3e-4,
             "global_batch_size": 8,
         }
-        if "validation_split_percentage" not in values:
-            defaults["validation_file"] = (str(sample_path("qa_validation.json")),)
-        return defaults

@@ -9,7 +9,7 @@ from engines.options import check_options, option
 from finetune.flags.hf_trainer import TRAINER
 from finetune.inputs.seq2seq.options import Seq2SeqDataOptions
 from finetune.jobs.flags import COMMON_TRAINING_FLAGS, TextJobFlags
-from finetune.jobs.samples import sample_path
+from finetune.jobs.samples import sample_files
 from finetune.jobs.saved_predictions import split_to_predict
 from finetune.modeling.options import ModelOptions
 
@@ -81,13 +81,10 @@ class Seq2SeqJob(TextJobFlags):
 
     @classmethod
     def sample_defaults(cls, values: Mapping[str, Any]) -> dict[str, Any]:
-        defaults = {
+        return {
             "model_name_or_path": SAMPLE_MODEL,
-            "train_file": (str(sample_path("seq2seq_train.jsonl")),),
+            **sample_files("seq2seq_{split}.jsonl", values),
             "source_prefix": "summarize: ",
             "learning_rate": 1e-3,
             "global_batch_size": 8,
         }
-        if "validation_split_percentage" not in values:
-            defaults["validation_file"] = (str(sample_path("seq2seq_validation.jsonl")),)
-        return defaults

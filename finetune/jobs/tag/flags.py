@@ -8,13 +8,12 @@ from engines.options import check_options, option
 from finetune.inputs.tag.options import TagDataOptions
 from finetune.jobs.classifier_flags import ClassifierOptions, evaluate_each_epoch
 from finetune.jobs.flags import COMMON_TRAINING_FLAGS, TextJobFlags
-from finetune.jobs.samples import sample_path
+from finetune.jobs.samples import sample_files
 from finetune.jobs.saved_predictions import split_to_predict
+from finetune.jobs.target_options import GROUP
 from finetune.modeling.options import ModelOptions
 
 SAMPLE_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
-
-_GROUP = "loss and metrics"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,12 +36,12 @@ class TagJob(TextJobFlags):
     data: TagDataOptions
     classifier: ClassifierOptions
     return_entity_level_metrics: bool = option(
-        False, "Also log each type's scores as metrics of their own, such as eval_PER_f1.", group=_GROUP
+        False, "Also log each type's scores as metrics of their own, such as eval_PER_f1.", group=GROUP
     )
     do_predict: bool = option(
         False,
         "Write the test set's predicted tags to predictions.txt. With --dataset_name, that is its `test` split.",
-        group=_GROUP,
+        group=GROUP,
     )
 
     def __post_init__(self) -> None:
@@ -54,12 +53,9 @@ class TagJob(TextJobFlags):
 
     @classmethod
     def sample_defaults(cls, values: Mapping[str, Any]) -> dict[str, Any]:
-        defaults = {
+        return {
             "model_name_or_path": SAMPLE_MODEL,
-            "train_file": (str(sample_path("tag_train.jsonl")),),
+            **sample_files("tag_{split}.jsonl", values),
             "learning_rate": 2e-3 if values.get("use_peft") else 4e-4,
             "global_batch_size": 4,
         }
-        if "validation_split_percentage" not in values:
-            defaults["validation_file"] = (str(sample_path("tag_validation.jsonl")),)
-        return defaults
